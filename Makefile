@@ -1,0 +1,39 @@
+# Every target does its own set-up. It needs only Python 3.11 or later, and make.
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos kvgraft/v1/registry.proto
+
+.PHONY: demo test lint format protos
+
+demo: .venv/installed
+	$(BIN)/kvgraft demo
+
+test: .venv/installed
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+lint: .venv/installed .venv-protoc/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	out=$$(mktemp -d) && $(PROTOC) --python_out=$$out --pyi_out=$$out && \
+	  diff -r -x __init__.py -x __pycache__ $$out/kvgraft/v1 client/kvgraft/v1 && rm -r $$out
+
+format: .venv/installed
+	$(BIN)/ruff format -q .
+	$(BIN)/ruff check -q --fix .
+
+protos: .venv-protoc/installed
+	$(PROTOC) --python_out=client --pyi_out=client
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e '.[torch,postgres,dev]'
+	touch $@
+
+# Generated code demands a protobuf runtime at least as new as its generator. An old generator lets
+# kvgraft install beside packages that pin protobuf.
+.venv-protoc/installed:
+	$(PYTHON) -m venv .venv-protoc
+	.venv-protoc/bin/pip install -q --only-binary :all: grpcio-tools==1.66.2
+	touch $@

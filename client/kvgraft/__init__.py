@@ -1,0 +1,46 @@
+"""kvgraft's client: connect to a registry, and move, check and manage artifacts without a model.
+
+Only the names in `__all__` are public. To deposit and graft, see `kvgraft_worker.Worker`.
+"""
+
+from kvgraft.artifact import Artifact
+from kvgraft.errors import (
+    Conflict,
+    Denied,
+    FingerprintMismatch,
+    IntegrityError,
+    InvalidInput,
+    KvgraftError,
+    KvgraftWarning,
+    LimitExceeded,
+    NotFound,
+    StorageError,
+    TrustError,
+    Unreachable,
+    UnsupportedModel,
+)
+from kvgraft.fingerprint import Fingerprint
+from kvgraft.lookup import MissReason
+from kvgraft.registry import ArtifactSummary, Registry, connect
+
+__all__ = [
+    "Artifact",
+    "ArtifactSummary",
+    "Conflict",
+    "Denied",
+    "Fingerprint",
+    "FingerprintMismatch",
+    "IntegrityError",
+    "InvalidInput",
+    "KvgraftError",
+    "KvgraftWarning",
+    "LimitExceeded",
+    "MissReason",
+    "NotFound",
+    "Registry",
+    "StorageError",
+    "TrustError",
+    "Unreachable",
+    "UnsupportedModel",
+    "connect",
+]

@@ -1,0 +1,69 @@
+"""JSON with one spelling (sorted keys, no spaces), read into checked types."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from kvgraft.errors import InvalidInput
+
+T = TypeVar("T")
+
+
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A JSON object with a fixed set of fields."""
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def _from_text(kind: Any, value: object) -> object:
+    """Build `Digest` and the other checked strings."""
+    try:
+        return kind(value)
+    except InvalidInput as error:
+        # msgspec adds the path of the field to a ValueError.
+        raise ValueError(str(error)) from None
+
+
+def _to_text(value: object) -> str:
+    if isinstance(value, str):
+        return str(value)
+    raise NotImplementedError(type(value))
+
+
+def encode(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value, order="sorted", enc_hook=_to_text)
+    except UnicodeEncodeError as error:
+        raise InvalidInput(f"{error.object!r:.80} is not valid Unicode") from None
+
+
+def plain(value: object) -> Any:
+    """The value as dicts, lists, strings and numbers."""
+    return msgspec.to_builtins(value, enc_hook=_to_text)
+
+
+def decode(data: bytes, kind: type[T], what: str) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind, dec_hook=_from_text)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InvalidInput(f"{what} is malformed: {error!s:.300}") from None
+
+
+def convert(value: object, kind: type[T], what: str) -> T:
+    try:
+        return msgspec.convert(value, type=kind, dec_hook=_from_text)
+    except msgspec.ValidationError as error:
+        raise InvalidInput(f"{what} is malformed: {error!s:.300}") from None
+
+
+def require_format(found: int, known: int, what: str) -> None:
+    if found != known:
+        raise InvalidInput(f"{what} has format {found}, and this kvgraft reads {known}: upgrade kvgraft")
+
+
+def decode_versioned(data: bytes, kind: type[T], what: str, known: int = 1) -> T:
+    """Check `format` first, so that a newer file is called newer and not malformed."""
+    require_format(decode(data, _Versioned, what).format, known, what)
+    return decode(data, kind, what)

@@ -1,0 +1,160 @@
+"""How a chunk is stored: a versioned header, then its bytes raw or in byte planes.
+
+Only the top byte of a float, its sign and most of its exponent, is predictable. It is entropy-coded
+with zstd. The other bytes are noise, and stay as they are. See docs/format.md.
+
+Content is passed as *pieces*: flat arrays that, joined, make the chunk. They are usually views of a
+model's cache, so state is coded and decoded with no copy in between.
+"""
+
+import hashlib
+import struct
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import zstandard
+
+from kvgraft import limits
+from kvgraft.digest import Bytes, Digest
+from kvgraft.errors import IntegrityError
+from kvgraft.manifest import Chunk
+
+_HEADER = struct.Struct("<4sBBHQ")  # magic, version, codec, item width, content size
+_MAGIC, _VERSION = b"KVGC", 1
+_RAW, _PLANES = 0, 1
+_WIDTHS = (1, 2, 4)
+
+HEADER_BYTES = _HEADER.size
+MAX_STORED_BYTES = HEADER_BYTES + limits.CHUNK_BYTES
+
+# Exponents rarely repeat in runs. With matching all but off, zstd is a plain Huffman coder, which on
+# real state is both smaller and twice as fast as level 1.
+_HUFFMAN = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_FAST,
+    min_match=7,
+    hash_log=6,
+    chain_log=6,
+    search_log=1,
+    window_log=17,
+    write_content_size=1,
+)
+
+
+def as_bytes(data: bytes | bytearray | memoryview) -> Bytes:
+    return np.frombuffer(data, np.uint8)
+
+
+def split(pieces: Sequence[Bytes]) -> Iterator[list[Bytes]]:
+    """Regroup the pieces of a part as the pieces of each of its chunks."""
+    group: list[Bytes] = []
+    room = limits.CHUNK_BYTES
+    for piece in pieces:
+        while len(piece) >= room:
+            yield [*group, piece[:room]]
+            piece, group, room = piece[room:], [], limits.CHUNK_BYTES
+        if len(piece):
+            group.append(piece)
+            room -= len(piece)
+    if group:
+        yield group
+
+
+def name(pieces: Sequence[Bytes]) -> Chunk:
+    return Chunk(Digest.of_pieces(pieces), sum(map(len, pieces)))
+
+
+def raw_header(size: int) -> bytes:
+    return _HEADER.pack(_MAGIC, _VERSION, _RAW, 1, size)
+
+
+def encode(pieces: Sequence[Bytes], width: int) -> bytes:
+    """Encode content whose items are `width` bytes wide. It never grows by more than the header."""
+    size = sum(map(len, pieces))
+    if width in _WIDTHS and size % width == 0:
+        if any(len(piece) % width for piece in pieces):
+            pieces = [np.concatenate(pieces)]
+        top = np.empty(size // width, np.uint8)
+        low = np.empty((len(top), width - 1), np.uint8)
+        at = 0
+        for piece in pieces:
+            items = piece.reshape(-1, width)
+            top[at : at + len(items)] = items[:, -1]
+            for plane in range(width - 1):
+                low[at : at + len(items), plane] = items[:, plane]
+            at += len(items)
+        frame = zstandard.ZstdCompressor(compression_params=_HUFFMAN).compress(top.data)
+        if len(frame) < len(top):
+            return b"".join([_HEADER.pack(_MAGIC, _VERSION, _PLANES, width, size), low.ravel().data, frame])
+    return b"".join([raw_header(size), *(piece.data for piece in pieces)])
+
+
+def damaged(chunk: Chunk, why: str) -> IntegrityError:
+    return IntegrityError(f"chunk {chunk.digest.short} is damaged: {why}")
+
+
+def decode_into(stored: Bytes, chunk: Chunk, targets: Sequence[Bytes]) -> None:
+    """Decode into `targets`, and check the digest. After an error the targets hold garbage."""
+    if sum(map(len, targets)) != chunk.size:
+        raise IntegrityError(f"chunk {chunk.digest.short} does not have the size of the state it is for")
+    if not HEADER_BYTES < len(stored) <= HEADER_BYTES + chunk.size:
+        raise damaged(chunk, f"{len(stored):,} bytes cannot encode {chunk.size:,}")
+    magic, version, codec, width, size = _HEADER.unpack(stored[:HEADER_BYTES].data)
+    if magic != _MAGIC or size != chunk.size:
+        raise damaged(chunk, "its header is wrong")
+    if version != _VERSION or codec not in (_RAW, _PLANES):
+        raise damaged(chunk, f"version {version}, codec {codec} is unknown; a newer kvgraft may read it")
+    body = stored[HEADER_BYTES:]
+    if codec == _RAW and width == 1 and len(body) == size:
+        filled = _scatter(body, targets)
+    elif codec == _RAW or width not in _WIDTHS or size % width:
+        raise damaged(chunk, "its header does not fit its length")
+    elif any(len(target) % width for target in targets):
+        filled = _scatter(decode(stored, chunk), targets)
+    else:
+        filled = _merge_planes(body, width, _top_plane(body, width, chunk), targets)
+    # Each target is hashed as soon as it is filled, while it is still in the processor's cache.
+    sha = hashlib.sha256()
+    for target in filled:
+        sha.update(target.data)
+    if sha.digest() != chunk.digest.raw:
+        raise damaged(chunk, "its SHA-256 is wrong")
+
+
+def decode(stored: Bytes, chunk: Chunk) -> Bytes:
+    content = np.empty(chunk.size, np.uint8)
+    decode_into(stored, chunk, [content[at : at + (1 << 18)] for at in range(0, chunk.size, 1 << 18)])
+    return content
+
+
+def _scatter(content: Bytes, targets: Sequence[Bytes]) -> Iterator[Bytes]:
+    at = 0
+    for target in targets:
+        target[:] = content[at : at + len(target)]
+        at += len(target)
+        yield target
+
+
+def _top_plane(body: Bytes, width: int, chunk: Chunk) -> Bytes:
+    count = chunk.size // width
+    frame = body[chunk.size - count :].data
+    try:
+        # The frame's own claim decides how much zstd allocates, so it is checked first.
+        if zstandard.frame_content_size(frame) != count:
+            raise damaged(chunk, "its exponents have the wrong size")
+        return as_bytes(zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False))
+    except zstandard.ZstdError as error:
+        raise damaged(chunk, str(error)) from None
+
+
+def _merge_planes(body: Bytes, width: int, top: Bytes, targets: Sequence[Bytes]) -> Iterator[Bytes]:
+    # Reading four bytes at a stride of three moves a float32's low bytes in one pass. The fourth byte
+    # belongs to the next item, or to the frame, and the top plane then overwrites it.
+    low = np.ndarray(len(top), "<u4", body, 0, (3,)) if width == 4 else body
+    at = 0
+    for target in targets:
+        end = at + len(target) // width
+        if width > 1:
+            target.view(f"<u{width}")[:] = low[at:end]
+        target[width - 1 :: width] = top[at:end]
+        at = end
+        yield target

@@ -1,0 +1,148 @@
+"""A registry, seen through this machine's trust. `Registry` and the worker are both built on it."""
+
+import os
+import random
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeAlias, TypeVar
+
+from kvgraft import archive, fingerprint
+from kvgraft.artifact import Artifact
+from kvgraft.attestation import Attestation, Tag
+from kvgraft.digest import Digest
+from kvgraft.download import Download
+from kvgraft.errors import Conflict, IntegrityError, InvalidInput, NotFound
+from kvgraft.fingerprint import Fingerprint
+from kvgraft.home import Home
+from kvgraft.policy import Policy
+from kvgraft.reference import Reference, check_name
+from kvgraft.service import Service
+from kvgraft.source import ChunkSource, Located
+from kvgraft.tags import Tags
+from kvgraft.upload import Upload
+from kvgraft.v1 import registry_pb2 as pb
+
+Target: TypeAlias = str | os.PathLike[str]
+"""A reference, or the path of an archive."""
+
+R = TypeVar("R")
+
+_TAG_ATTEMPTS = 20
+
+
+class Connection:
+    def __init__(self, service: Service, home: Home, namespace: str) -> None:
+        self.service = service
+        self.home = home
+        self.namespace = check_name(namespace, "namespace")
+        # Filed by address: whatever else names a registry, the registry itself could change.
+        self.folder = home.path / "registries" / Digest.of(os.fsencode(service.address)).hex[:32]
+        self.tags = Tags(service, home, self.folder / "tags")
+
+    def policy(self, namespace: str) -> Policy:
+        return self.home.policy()
+
+    def source(self, namespace: str) -> ChunkSource:
+        return Download(self.service, namespace)
+
+    def get(self, namespace: str, digest: str) -> Artifact:
+        request = pb.GetArtifactRequest(namespace=namespace, digest=digest)
+        artifact = Artifact.received(self.service.call(request, pb.GetArtifactResponse).artifact)
+        if not artifact.digest.startswith(digest):
+            raise IntegrityError(f"asked for {digest:.19}, the registry sent {artifact.digest.short}")
+        return artifact
+
+    def resolve(self, target: Target, *, only: str = "", check_tags: bool = True) -> list[Located]:
+        """What a target names: for a tag, an artifact for each fingerprint, newest first.
+
+        `only` keeps the fingerprints that start with it. Tags are checked against the trust policy here.
+        The artifacts are not: that is `check`.
+        """
+        if archive.is_archive(target):
+            opened = archive.Archive(Path(target))
+            return [Located(opened.artifact, opened, self.namespace, str(target))]
+        reference = Reference.parse(str(target), self.namespace)
+        if reference.digest:
+            return [self._located(reference, self.get(reference.namespace, reference.digest))]
+        entries = select(self.tags.entries(reference), only, reference)
+        if check_tags:
+            entries = self._trusted(entries)
+        return [self._tagged(reference, entry) for entry in entries]
+
+    def resolve_for(self, target: Target, mine: Fingerprint) -> Located:
+        """The trusted artifact that this machine can graft, or an error that says why there is none."""
+        try:
+            found = self.resolve(target, only=mine.digest)
+        except _OtherFingerprints:
+            found = self.resolve(target)
+        nearest = min(found, key=lambda located: len(mine.differences(located.artifact.fingerprint)))
+        self.check(nearest)
+        if nearest.artifact.state.fingerprint != dict(mine):
+            raise fingerprint.mismatch(nearest.label, nearest.artifact.fingerprint, mine)
+        return nearest
+
+    def check(self, located: Located) -> None:
+        self.policy(located.namespace).check(located.artifact, located.namespace)
+
+    def _trusted(self, entries: list[Attestation[Tag]]) -> list[Attestation[Tag]]:
+        """Drop the entries that strangers signed, so that they cannot spoil a tag for everyone."""
+        namespace = entries[0].claim.namespace
+        policy = self.policy(namespace)
+        trusted = [entry for entry in entries if policy.accepts_tag(entry)]
+        if not trusted:
+            policy.check_tag(entries[0])
+        for entry in trusted:
+            self.tags.advance(entry)
+        return trusted
+
+    def _located(self, reference: Reference, artifact: Artifact) -> Located:
+        return Located(artifact, self.source(reference.namespace), reference.namespace, str(reference))
+
+    def _tagged(self, reference: Reference, entry: Attestation[Tag]) -> Located:
+        artifact = self.get(reference.namespace, entry.subject)
+        if artifact.fingerprint.digest != entry.claim.fingerprint:
+            raise IntegrityError(f"the tag {reference} is signed for another fingerprint than its artifact's")
+        return self._located(reference, artifact)
+
+    def commit(self, upload: Upload, artifact: Artifact, name: Reference | None) -> pb.CommitArtifactResponse:
+        if name is None:
+            return upload.commit(artifact)
+        return self._with_tag(name, artifact, lambda envelope: upload.commit(artifact, envelope))
+
+    def set_tag(self, name: Reference, artifact: Artifact) -> None:
+        def send(envelope: bytes) -> pb.SetTagResponse:
+            request = pb.SetTagRequest(namespace=name.namespace, attestation=envelope)
+            return self.service.call(request, pb.SetTagResponse)
+
+        self._with_tag(name, artifact, send)
+
+    def _with_tag(self, name: Reference, artifact: Artifact, send: Callable[[bytes], R]) -> R:
+        """Sign the tag's next value and send it, again if another writer took that counter first."""
+        for attempt in range(_TAG_ATTEMPTS):
+            entry = self.tags.sign(name, artifact)
+            try:
+                reply = send(entry.envelope)
+            except Conflict:
+                if self.tags.counter(name) < entry.claim.counter:
+                    raise
+                time.sleep(random.SystemRandom().uniform(0, 0.02 * (attempt + 1)))
+            else:
+                self.tags.advance(entry, own=True)
+                return reply
+        raise Conflict(f"other writers keep moving the tag {name}: try again")
+
+
+class _OtherFingerprints(NotFound):
+    """The tag exists, but not for the fingerprint that was asked for."""
+
+
+def select(entries: list[Attestation[Tag]], only: str, reference: Reference) -> list[Attestation[Tag]]:
+    prefix = only.removeprefix("sha256:")
+    chosen = [entry for entry in entries if entry.claim.fingerprint.hex.startswith(prefix)]
+    held = ", ".join(entry.claim.fingerprint.short for entry in entries)
+    if not chosen:
+        raise _OtherFingerprints(f"{reference} has no fingerprint {only!r:.80}: it has {held}")
+    if prefix and len(chosen) > 1:
+        raise InvalidInput(f"the fingerprint {only} is ambiguous: {reference} has {held}")
+    return chosen

@@ -1,0 +1,80 @@
+"""Every error that kvgraft raises, each with its exit code and the name of its gRPC status."""
+
+from typing import ClassVar
+
+
+class KvgraftError(Exception):
+    """The base of all kvgraft errors."""
+
+    exit_code: ClassVar[int] = 1
+    status: ClassVar[str] = "INTERNAL"
+
+
+class Conflict(KvgraftError):
+    """Something else changed the registry first. The operation can be run again."""
+
+    status = "ABORTED"
+
+
+class StorageError(KvgraftError):
+    """A local file could not be read or written."""
+
+
+class InvalidInput(KvgraftError):
+    """An argument or a file is not what it must be."""
+
+    exit_code = 2
+    status = "INVALID_ARGUMENT"
+
+
+class LimitExceeded(InvalidInput):
+    """The input is past a stated limit."""
+
+    status = "OUT_OF_RANGE"
+
+
+class UnsupportedModel(InvalidInput):
+    """This model's state cannot be grafted exactly."""
+
+
+class NotFound(KvgraftError):
+    """There is no such artifact, tag, file or model."""
+
+    exit_code = 3
+    status = "NOT_FOUND"
+
+
+class FingerprintMismatch(KvgraftError):
+    """The artifact was made for another model, runtime or machine."""
+
+    exit_code = 4
+    status = "FAILED_PRECONDITION"
+
+
+class IntegrityError(KvgraftError):
+    """Bytes do not match their digest or signature."""
+
+    exit_code = 5
+    status = "DATA_LOSS"
+
+
+class TrustError(IntegrityError):
+    """The bytes are intact, but the trust policy does not accept them."""
+
+
+class Denied(KvgraftError):
+    """The registry does not allow this caller to do that."""
+
+    exit_code = 6
+    status = "PERMISSION_DENIED"
+
+
+class Unreachable(KvgraftError):
+    """The registry, its database or its bucket did not answer."""
+
+    exit_code = 7
+    status = "UNAVAILABLE"
+
+
+class KvgraftWarning(UserWarning):
+    """Something went wrong, and the result is still exact."""

@@ -1,0 +1,58 @@
+"""Local files that are whole or absent, even after a kill or a full disk."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from kvgraft.errors import StorageError
+
+
+@contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Turn an OSError into `cannot <action>: <cause>`."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"cannot {action}: {error.strerror or error}") from error
+
+
+@contextmanager
+def replacing(path: Path, *, mode: int = 0o600, durable: bool = True) -> Iterator[BinaryIO]:
+    """Write under a temporary name, and rename when the block succeeds."""
+    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with explained(f"write {path}"):
+            with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            temporary.replace(path)
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def write(path: Path, data: bytes, *, durable: bool = True) -> None:
+    """Replace a file that only its owner can read, making its folder if need be."""
+    make_folder(path.parent)
+    with replacing(path, durable=durable) as file:
+        file.write(data)
+
+
+def read(path: Path) -> bytes | None:
+    """A file's content, or None if there is no such file."""
+    with explained(f"read {path}"):
+        try:
+            return path.read_bytes()
+        except FileNotFoundError:
+            return None
+
+
+def make_folder(path: Path) -> None:
+    # State reveals its prompt, so folders are private.
+    with explained(f"create the folder {path}"):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,0 +1,95 @@
+"""Everything that decides the bits of a computation, and how two such things differ."""
+
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias
+
+from kvgraft import canonical
+from kvgraft.digest import Digest
+from kvgraft.errors import FingerprintMismatch
+
+Value: TypeAlias = str | int | bool
+
+CANARY = "canary"
+_FLAGS = ("device", "dtype", "threads", "step", "attention")
+_PACKAGES = {"torch": "torch", "engine_version": "transformers"}
+_MOST_ROWS = 12
+
+
+class Fingerprint(Mapping[str, Value]):
+    """Named fields, and their digest. Equal fingerprints compute equal bytes."""
+
+    def __init__(self, fields: Mapping[str, Value]) -> None:
+        self._fields = dict(sorted(fields.items()))
+        self.digest = Digest.of(canonical.encode(self._fields))
+
+    def __getitem__(self, name: str) -> Value:
+        return self._fields[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        return f"Fingerprint({self.digest.short})"
+
+    def differences(self, other: "Fingerprint") -> list[str]:
+        """The names of the fields that differ, those that a user can act on first."""
+        names = {name for name in {*self, *other} if self.get(name) != other.get(name)}
+        # These follow from other fields, and would only hide the cause.
+        if "dtype" in names:
+            names -= {"weights", "adapters"} if ("adapters" in self) == ("adapters" in other) else {"weights"}
+        if len(names) > 1:
+            names.discard(CANARY)
+        return sorted(names, key=lambda name: (name.startswith("config."), name))
+
+    def flags(self, names: Iterable[str] = _FLAGS) -> str:
+        """The command-line flags that give these fields their values."""
+        return " ".join(f"--{n} {shlex.quote(str(self[n]))}" for n in names if n in _FLAGS and n in self)
+
+    def nearest(self, others: Iterable["Fingerprint"]) -> "Fingerprint":
+        return min(others, key=lambda other: len(self.differences(other)))
+
+
+def _shown(value: Value | None) -> str:
+    text = "(none)" if value is None else str(value)
+    return text[:19] if text.startswith("sha256:") else text[:60]
+
+
+def summarise_mismatch(theirs: Fingerprint, mine: Fingerprint) -> str:
+    """One line, for a miss."""
+    names = theirs.differences(mine)
+    said = [f"{n} is {_shown(theirs.get(n))} there and {_shown(mine.get(n))} here" for n in names[:6]]
+    return "; ".join(said) + (f"; and {len(names) - 6} more" if len(names) > 6 else "")
+
+
+def _remedies(theirs: Fingerprint, names: list[str]) -> Iterator[str]:
+    if flags := theirs.flags(names):
+        yield flags
+    for name in names:
+        if name in _PACKAGES and name in theirs and "engine" not in names:
+            yield f"{_PACKAGES[name]} {theirs[name]}"
+        elif name.startswith("env."):
+            yield f"with {name[4:]}={theirs[name]}" if name in theirs else f"with {name[4:]} unset"
+    if {"weights", "adapters"} & {*names}:
+        yield "the model and adapters that `kvgraft inspect` names"
+
+
+def mismatch(label: str, theirs: Fingerprint, mine: Fingerprint) -> FingerprintMismatch:
+    """The error for a named artifact: a table of the fields that differ, and what would mend them."""
+    names = theirs.differences(mine)
+    rows = [("", label[:40], "this machine")]
+    rows += [(name, _shown(theirs.get(name)), _shown(mine.get(name))) for name in names[:_MOST_ROWS]]
+    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
+    lines = [f"{label} was not deposited for this machine"]
+    lines += [f"  {name:{first}}   {there:{second}}   {here}" for name, there, here in rows]
+    if len(names) > _MOST_ROWS:
+        lines.append(f"  and {len(names) - _MOST_ROWS} more fields")
+    if names == [CANARY]:
+        lines.append("Every declared field is equal, but a fixed probe gives other bits on this machine.")
+    rebuild = f"`kvgraft deposit --from {shlex.quote(label)}` to make it for this machine."
+    remedies = " and ".join(_remedies(theirs, names))
+    lines.append(f"Try {remedies}, or run {rebuild}" if remedies else f"Run {rebuild}")
+    return FingerprintMismatch("\n".join(lines))

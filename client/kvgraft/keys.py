@@ -1,0 +1,85 @@
+"""Ed25519 keys."""
+
+import re
+from typing import Self
+
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from kvgraft.errors import InvalidInput
+
+_PATTERN = re.compile(r"[0-9a-f]{64}")
+_PUBLIC_PEM = re.compile(r"-----BEGIN PUBLIC KEY-----(.*?)-----END PUBLIC KEY-----", re.DOTALL)
+
+
+class KeyId(str):
+    """A public key, as 64 hex digits. It is its own id, so anyone can check a signature that names it."""
+
+    __slots__ = ()
+
+    def __new__(cls, text: str) -> Self:
+        if not isinstance(text, str) or not _PATTERN.fullmatch(text):
+            raise InvalidInput(f"{text!r:.90} is not a key id: expected 64 hex digits")
+        return super().__new__(cls, text)
+
+    @classmethod
+    def from_pem(cls, text: str, source: str = "the text") -> Self:
+        if "PRIVATE KEY" in text:
+            raise InvalidInput(f"{source} is a private key: share the output of `kvgraft key export` instead")
+        bodies = _PUBLIC_PEM.findall(text)
+        if len(bodies) != 1:
+            raise InvalidInput(f"{source} must hold one PEM public key, and holds {len(bodies)}")
+        # Mail and chat indent and rewrap keys.
+        pem = f"-----BEGIN PUBLIC KEY-----\n{''.join(bodies[0].split())}\n-----END PUBLIC KEY-----\n"
+        try:
+            key = serialization.load_pem_public_key(pem.encode())
+        except (ValueError, UnsupportedAlgorithm):
+            raise InvalidInput(f"{source} is not a valid PEM public key") from None
+        if not isinstance(key, Ed25519PublicKey):
+            raise InvalidInput(f"{source} is not an Ed25519 key")
+        return cls(key.public_bytes_raw().hex())
+
+    @property
+    def short(self) -> str:
+        return self[:12]
+
+    def _key(self) -> Ed25519PublicKey:
+        return Ed25519PublicKey.from_public_bytes(bytes.fromhex(self))
+
+    def pem(self) -> str:
+        encoding, form = serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+        return self._key().public_bytes(encoding, form).decode()
+
+    def verifies(self, signature: bytes, message: bytes) -> bool:
+        try:
+            self._key().verify(signature, message)
+        except InvalidSignature:
+            return False
+        return True
+
+
+class SigningKey:
+    """A private key."""
+
+    def __init__(self, key: Ed25519PrivateKey | None = None) -> None:
+        self._key = key or Ed25519PrivateKey.generate()
+        self.id = KeyId(self._key.public_key().public_bytes_raw().hex())
+
+    @classmethod
+    def from_pem(cls, data: bytes, source: str) -> Self:
+        try:
+            key = serialization.load_pem_private_key(data, password=None)
+        except (ValueError, TypeError, UnsupportedAlgorithm):
+            raise InvalidInput(f"{source} is not an unencrypted PEM private key") from None
+        if not isinstance(key, Ed25519PrivateKey):
+            raise InvalidInput(f"{source} is not an Ed25519 key")
+        return cls(key)
+
+    def pem(self) -> bytes:
+        return self._key.private_bytes(
+            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        )
+
+    def sign(self, message: bytes) -> bytes:
+        return self._key.sign(message)

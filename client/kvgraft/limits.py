@@ -1,0 +1,23 @@
+"""Limits that clients and registries both enforce. docs/format.md lists them."""
+
+from kvgraft.errors import LimitExceeded
+
+MIB = 1 << 20
+
+CHUNK_BYTES = 16 * MIB
+MANIFEST_BYTES = 32 * MIB
+CHUNKS = 250_000
+TOKENS = 16_000_000
+ATTESTATION_BYTES = MIB
+ATTESTATIONS = 500
+TAG_FINGERPRINTS = 256
+NAME_LENGTH = 128
+BATCH = 1_000
+TRUSTED_KEYS = 1_000
+TEXT_BYTES = 64 * MIB
+SOURCE_FILES = 2_000
+
+
+def require_at_most(limit: int, value: int, what: str) -> None:
+    if value > limit:
+        raise LimitExceeded(f"{what}: {value:,} is over the limit of {limit:,}")

@@ -1,0 +1,136 @@
+"""Moving chunks into a registry, and committing them as an artifact."""
+
+import secrets
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Self
+
+from kvgraft import codec, limits, parallel
+from kvgraft.artifact import Artifact
+from kvgraft.digest import Bytes
+from kvgraft.errors import IntegrityError, KvgraftError
+from kvgraft.manifest import Chunk
+from kvgraft.service import PIECE_BYTES, Service
+from kvgraft.source import Progress
+from kvgraft.v1 import registry_pb2 as pb
+
+_BATCH_BYTES = 128 * limits.MIB
+_ATTEMPTS = 3
+
+
+def _batches(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
+    """Runs that are short enough to confirm in one call, and to lose little to a kill."""
+    batch: list[Chunk] = []
+    size = 0
+    for chunk in dict.fromkeys(chunks):
+        batch.append(chunk)
+        size += chunk.size
+        if len(batch) == limits.BATCH or size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+class Upload:
+    """A session with the registry. While it is open, a collection spares the chunks that it offered."""
+
+    def __init__(self, service: Service, namespace: str) -> None:
+        self._service = service
+        self._namespace = namespace
+        self._session = secrets.token_hex(16)
+        self._ended = threading.Event()
+        self._committed = False
+
+    def __enter__(self) -> Self:
+        # The first call also finds a missing right or registry before any work is done.
+        lease = self._offer([]).lease_seconds
+        self._renewer = threading.Thread(target=self._renew, args=(lease / 3,), daemon=True)
+        self._renewer.start()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._stop_renewing()
+        if not self._committed:
+            with suppress(KvgraftError):  # The session expires by itself.
+                request = pb.EndSessionRequest(namespace=self._namespace, session=self._session)
+                self._service.call(request, pb.EndSessionResponse)
+
+    def _renew(self, interval: float) -> None:
+        while not self._ended.wait(max(interval, 0.05)):
+            with suppress(KvgraftError):  # The commit checks every chunk again.
+                self._offer([])
+
+    def _stop_renewing(self) -> None:
+        self._ended.set()
+        self._renewer.join()
+
+    def _offer(self, chunks: Sequence[Chunk], *, lease_only: bool = False) -> pb.OfferChunksResponse:
+        request = pb.OfferChunksRequest(
+            namespace=self._namespace,
+            session=self._session,
+            chunks=[pb.Chunk(digest=chunk.digest, size=chunk.size) for chunk in chunks],
+            lease_only=lease_only,
+        )
+        return self._service.call(request, pb.OfferChunksResponse)
+
+    def lease(self, chunks: Sequence[Chunk]) -> set[str]:
+        """Keep the chunks that the registry has, and return the digests of those that it lacks."""
+        return {u.digest for batch in _batches(chunks) for u in self._offer(batch, lease_only=True).uploads}
+
+    def send(
+        self, chunks: Sequence[Chunk], load: Callable[[Chunk], Bytes], progress: Progress | None = None
+    ) -> None:
+        """Upload the chunks that the registry lacks. `load` gives a chunk as it is stored."""
+        done, total = 0, sum(chunk.size for chunk in chunks)
+        for batch in _batches(chunks):
+            self._send_batch(batch, load)
+            done += sum(chunk.size for chunk in batch)
+            if progress:
+                progress(done, total)
+
+    def send_content(self, pieces: Sequence[Bytes], width: int) -> tuple[Chunk, ...]:
+        """Split content into chunks, and upload those that the registry lacks."""
+        groups = list(codec.split(pieces))
+        chunks = tuple(map(codec.name, groups))
+        content = dict(zip(chunks, groups, strict=True))
+        self.send(chunks, lambda chunk: codec.as_bytes(codec.encode(content[chunk], width)))
+        return chunks
+
+    def _send_batch(self, batch: Sequence[Chunk], load: Callable[[Chunk], Bytes]) -> None:
+        wanted: dict[str, Chunk] = {chunk.digest: chunk for chunk in batch}
+        for _ in range(_ATTEMPTS):
+            uploads = self._offer(batch).uploads
+            if not uploads:
+                return
+            list(parallel.ordered(lambda u: self._put(u, load(wanted[u.digest])), uploads, parallel.cores()))
+            request = pb.ConfirmChunksRequest(
+                namespace=self._namespace, session=self._session, tickets=[u.ticket for u in uploads]
+            )
+            rejected = self._service.call(request, pb.ConfirmChunksResponse).rejected
+            if not rejected:
+                return
+            batch = [wanted[upload.digest] for upload in uploads if upload.ticket in rejected]
+        raise IntegrityError(f"the registry keeps rejecting an upload: {next(iter(rejected.values()))}")
+
+    def _put(self, upload: pb.Upload, stored: Bytes) -> None:
+        self._service.write_chunk(
+            pb.WriteChunkRequest(
+                namespace=self._namespace,
+                session=self._session,
+                ticket=upload.ticket,
+                data=stored[at : at + PIECE_BYTES].tobytes(),
+            )
+            for at in range(0, len(stored), PIECE_BYTES)
+        )
+
+    def commit(self, artifact: Artifact, tag: bytes = b"") -> pb.CommitArtifactResponse:
+        # A renewal that arrived after the commit would open the session again.
+        self._stop_renewing()
+        request = pb.CommitArtifactRequest(
+            namespace=self._namespace, session=self._session, artifact=artifact.message(), tag=tag
+        )
+        reply = self._service.call(request, pb.CommitArtifactResponse)
+        self._committed = True
+        return reply

@@ -1,0 +1,1 @@
+"""Messages generated from protos/kvgraft/v1 by `make protos`."""

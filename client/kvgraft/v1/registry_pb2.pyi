@@ -1,0 +1,341 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Chunk(_message.Message):
+    __slots__ = ("digest", "size")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    size: int
+    def __init__(self, digest: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+
+class Artifact(_message.Message):
+    __slots__ = ("manifest", "attestations")
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    ATTESTATIONS_FIELD_NUMBER: _ClassVar[int]
+    manifest: bytes
+    attestations: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, manifest: _Optional[bytes] = ..., attestations: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class OfferChunksRequest(_message.Message):
+    __slots__ = ("namespace", "session", "chunks", "lease_only")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_ONLY_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    session: str
+    chunks: _containers.RepeatedCompositeFieldContainer[Chunk]
+    lease_only: bool
+    def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., lease_only: bool = ...) -> None: ...
+
+class Upload(_message.Message):
+    __slots__ = ("digest", "ticket", "url", "headers")
+    class HeadersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    URL_FIELD_NUMBER: _ClassVar[int]
+    HEADERS_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    ticket: str
+    url: str
+    headers: _containers.ScalarMap[str, str]
+    def __init__(self, digest: _Optional[str] = ..., ticket: _Optional[str] = ..., url: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class OfferChunksResponse(_message.Message):
+    __slots__ = ("uploads", "lease_seconds")
+    UPLOADS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    uploads: _containers.RepeatedCompositeFieldContainer[Upload]
+    lease_seconds: float
+    def __init__(self, uploads: _Optional[_Iterable[_Union[Upload, _Mapping]]] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
+
+class WriteChunkRequest(_message.Message):
+    __slots__ = ("namespace", "session", "ticket", "data")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    session: str
+    ticket: str
+    data: bytes
+    def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ..., ticket: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class WriteChunkResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ConfirmChunksRequest(_message.Message):
+    __slots__ = ("namespace", "session", "tickets")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    session: str
+    tickets: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ..., tickets: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ConfirmChunksResponse(_message.Message):
+    __slots__ = ("rejected",)
+    class RejectedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    REJECTED_FIELD_NUMBER: _ClassVar[int]
+    rejected: _containers.ScalarMap[str, str]
+    def __init__(self, rejected: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class CommitArtifactRequest(_message.Message):
+    __slots__ = ("namespace", "session", "artifact", "tag")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    ARTIFACT_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    session: str
+    artifact: Artifact
+    tag: bytes
+    def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ..., artifact: _Optional[_Union[Artifact, _Mapping]] = ..., tag: _Optional[bytes] = ...) -> None: ...
+
+class CommitArtifactResponse(_message.Message):
+    __slots__ = ("created", "divergent_steps")
+    CREATED_FIELD_NUMBER: _ClassVar[int]
+    DIVERGENT_STEPS_FIELD_NUMBER: _ClassVar[int]
+    created: bool
+    divergent_steps: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, created: bool = ..., divergent_steps: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class EndSessionRequest(_message.Message):
+    __slots__ = ("namespace", "session")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    session: str
+    def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ...) -> None: ...
+
+class EndSessionResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class LookupPrefixRequest(_message.Message):
+    __slots__ = ("namespace", "step_keys", "depositors", "replayers", "replays", "accept_replayed", "opening", "page_token")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    STEP_KEYS_FIELD_NUMBER: _ClassVar[int]
+    DEPOSITORS_FIELD_NUMBER: _ClassVar[int]
+    REPLAYERS_FIELD_NUMBER: _ClassVar[int]
+    REPLAYS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPT_REPLAYED_FIELD_NUMBER: _ClassVar[int]
+    OPENING_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    step_keys: _containers.RepeatedScalarFieldContainer[str]
+    depositors: _containers.RepeatedScalarFieldContainer[str]
+    replayers: _containers.RepeatedScalarFieldContainer[str]
+    replays: int
+    accept_replayed: bool
+    opening: str
+    page_token: str
+    def __init__(self, namespace: _Optional[str] = ..., step_keys: _Optional[_Iterable[str]] = ..., depositors: _Optional[_Iterable[str]] = ..., replayers: _Optional[_Iterable[str]] = ..., replays: _Optional[int] = ..., accept_replayed: bool = ..., opening: _Optional[str] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class LookupPrefixResponse(_message.Message):
+    __slots__ = ("artifact", "matched_steps", "next_page_token", "other_signers", "other_fingerprints")
+    ARTIFACT_FIELD_NUMBER: _ClassVar[int]
+    MATCHED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    OTHER_SIGNERS_FIELD_NUMBER: _ClassVar[int]
+    OTHER_FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
+    artifact: Artifact
+    matched_steps: int
+    next_page_token: str
+    other_signers: _containers.RepeatedScalarFieldContainer[str]
+    other_fingerprints: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, artifact: _Optional[_Union[Artifact, _Mapping]] = ..., matched_steps: _Optional[int] = ..., next_page_token: _Optional[str] = ..., other_signers: _Optional[_Iterable[str]] = ..., other_fingerprints: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class GetArtifactRequest(_message.Message):
+    __slots__ = ("namespace", "digest")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    digest: str
+    def __init__(self, namespace: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
+
+class GetArtifactResponse(_message.Message):
+    __slots__ = ("artifact",)
+    ARTIFACT_FIELD_NUMBER: _ClassVar[int]
+    artifact: Artifact
+    def __init__(self, artifact: _Optional[_Union[Artifact, _Mapping]] = ...) -> None: ...
+
+class ListArtifactsRequest(_message.Message):
+    __slots__ = ("namespace", "name", "fingerprint", "page_size", "page_token")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    name: str
+    fingerprint: str
+    page_size: int
+    page_token: str
+    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class ArtifactSummary(_message.Message):
+    __slots__ = ("digest", "kind", "fingerprint", "model", "tokens", "size", "stored_bytes", "reclaimable_bytes", "damaged_chunks", "tags", "created_at", "used_at")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RECLAIMABLE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    CREATED_AT_FIELD_NUMBER: _ClassVar[int]
+    USED_AT_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    kind: str
+    fingerprint: str
+    model: str
+    tokens: int
+    size: int
+    stored_bytes: int
+    reclaimable_bytes: int
+    damaged_chunks: int
+    tags: _containers.RepeatedScalarFieldContainer[str]
+    created_at: float
+    used_at: float
+    def __init__(self, digest: _Optional[str] = ..., kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ..., size: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., reclaimable_bytes: _Optional[int] = ..., damaged_chunks: _Optional[int] = ..., tags: _Optional[_Iterable[str]] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ...) -> None: ...
+
+class ListArtifactsResponse(_message.Message):
+    __slots__ = ("artifacts", "next_page_token")
+    ARTIFACTS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    artifacts: _containers.RepeatedCompositeFieldContainer[ArtifactSummary]
+    next_page_token: str
+    def __init__(self, artifacts: _Optional[_Iterable[_Union[ArtifactSummary, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class DeleteArtifactRequest(_message.Message):
+    __slots__ = ("namespace", "digest")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    digest: str
+    def __init__(self, namespace: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
+
+class DeleteArtifactResponse(_message.Message):
+    __slots__ = ("digest",)
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    def __init__(self, digest: _Optional[str] = ...) -> None: ...
+
+class LocateChunksRequest(_message.Message):
+    __slots__ = ("namespace", "digests")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    digests: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, namespace: _Optional[str] = ..., digests: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class LocateChunksResponse(_message.Message):
+    __slots__ = ("urls",)
+    class UrlsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    URLS_FIELD_NUMBER: _ClassVar[int]
+    urls: _containers.ScalarMap[str, str]
+    def __init__(self, urls: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class ReadChunkRequest(_message.Message):
+    __slots__ = ("namespace", "digest")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    digest: str
+    def __init__(self, namespace: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
+
+class ReadChunkResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class ReportDamageRequest(_message.Message):
+    __slots__ = ("namespace", "digest")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    digest: str
+    def __init__(self, namespace: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
+
+class ReportDamageResponse(_message.Message):
+    __slots__ = ("quarantined",)
+    QUARANTINED_FIELD_NUMBER: _ClassVar[int]
+    quarantined: bool
+    def __init__(self, quarantined: bool = ...) -> None: ...
+
+class GetTagRequest(_message.Message):
+    __slots__ = ("namespace", "name", "tag")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    name: str
+    tag: str
+    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., tag: _Optional[str] = ...) -> None: ...
+
+class GetTagResponse(_message.Message):
+    __slots__ = ("attestations", "counter")
+    ATTESTATIONS_FIELD_NUMBER: _ClassVar[int]
+    COUNTER_FIELD_NUMBER: _ClassVar[int]
+    attestations: _containers.RepeatedScalarFieldContainer[bytes]
+    counter: int
+    def __init__(self, attestations: _Optional[_Iterable[bytes]] = ..., counter: _Optional[int] = ...) -> None: ...
+
+class SetTagRequest(_message.Message):
+    __slots__ = ("namespace", "attestation")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    ATTESTATION_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    attestation: bytes
+    def __init__(self, namespace: _Optional[str] = ..., attestation: _Optional[bytes] = ...) -> None: ...
+
+class SetTagResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DeleteTagRequest(_message.Message):
+    __slots__ = ("namespace", "name", "tag", "fingerprint")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    name: str
+    tag: str
+    fingerprint: str
+    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., tag: _Optional[str] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+
+class DeleteTagResponse(_message.Message):
+    __slots__ = ("deleted",)
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    deleted: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, deleted: _Optional[_Iterable[str]] = ...) -> None: ...

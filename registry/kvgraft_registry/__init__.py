@@ -1,0 +1,1 @@
+"""The registry service, its catalog and its chunk stores. It has no public Python names."""

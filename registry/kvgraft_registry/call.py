@@ -1,0 +1,33 @@
+"""What a handler works with."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from kvgraft_registry import schema
+from kvgraft_registry.database import Database
+from kvgraft_registry.settings import Settings
+from kvgraft_registry.stores import Store
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    database: Database
+    store: Store
+    settings: Settings
+    local: bool
+    """Whether the caller is in this process."""
+
+    @contextmanager
+    def change(self) -> Iterator[sa.Connection]:
+        """A transaction that changes artifacts or tags."""
+        with self.database.write() as db:
+            take_turn(db)
+            yield db
+
+
+def take_turn(db: sa.Connection) -> None:
+    """Wait for every other change. A transaction that also locks objects must lock those first."""
+    db.execute(sa.update(schema.catalog).values(changes=schema.catalog.c.changes + 1))

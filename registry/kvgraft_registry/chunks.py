@@ -1,0 +1,112 @@
+"""Live chunks: finding, reading, checking and quarantining them."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import sqlalchemy as sa
+
+from kvgraft import codec, limits
+from kvgraft.digest import Bytes, Digest
+from kvgraft.errors import Conflict, IntegrityError, NotFound
+from kvgraft.manifest import Chunk
+from kvgraft.service import PIECE_BYTES
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry.call import Call
+from kvgraft_registry.database import batches
+from kvgraft_registry.schema import State, objects
+from kvgraft_registry.stores import Store
+
+_log = logging.getLogger(__name__)
+
+IS_LIVE = objects.c.state == State.LIVE.value
+
+
+def live(
+    db: sa.Connection, namespace: str, digests: Iterable[str], *, lock: bool = False
+) -> dict[Digest, Any]:
+    """The rows of those chunks that are live. Everyone locks in digest order, so nobody deadlocks."""
+    rows = {}
+    for batch in batches(sorted({Digest(digest) for digest in digests})):
+        query = sa.select(objects).where(
+            objects.c.namespace == namespace, objects.c.digest.in_(batch), IS_LIVE
+        )
+        if lock:
+            query = query.order_by(objects.c.digest).with_for_update(read=True)
+        rows.update({row.digest: row for row in db.execute(query)})
+    return rows
+
+
+def require_live(rows: dict[Digest, Any], chunks: Sequence[Chunk]) -> None:
+    lacking = [c for c in chunks if c.digest not in rows or rows[c.digest].size != c.size]
+    if lacking:
+        raise Conflict(
+            f"the registry lacks {len(lacking):,} of the artifact's chunks, such as "
+            f"{lacking[0].digest.short}: deposit or publish it again"
+        )
+
+
+def verified(store: Store, row: Any) -> tuple[Bytes, int]:
+    """An object's content and its stored size, or an IntegrityError."""
+    chunk = Chunk(row.digest, row.size)
+    stored = store.get(row.key, codec.HEADER_BYTES + chunk.size + 1)
+    if stored is None:
+        raise codec.damaged(chunk, "the store does not have it")
+    return codec.decode(codec.as_bytes(stored), chunk), len(stored)
+
+
+def quarantine(call: Call, row: Any, error: IntegrityError) -> None:
+    """No client is sent to the object again, and the next deposit finds the chunk missing."""
+    with call.database.write() as db:
+        db.execute(sa.update(objects).where(objects.c.key == row.key).values(state=State.DOOMED.value))
+    _log.info("quarantined in %s: %s", row.namespace, error)
+
+
+def content(call: Call, namespace: str, chunks: Sequence[Chunk]) -> bytes:
+    with call.database.read() as db:
+        rows = live(db, namespace, (chunk.digest for chunk in chunks))
+    require_live(rows, chunks)
+    pieces = []
+    for chunk in chunks:
+        try:
+            pieces.append(verified(call.store, rows[chunk.digest])[0])
+        except IntegrityError as error:
+            quarantine(call, rows[chunk.digest], error)
+            raise Conflict(f"{error}; deposit or publish it again") from None
+    return np.concatenate(pieces).tobytes()
+
+
+def locate(call: Call, request: pb.LocateChunksRequest) -> pb.LocateChunksResponse:
+    limits.require_at_most(limits.BATCH, len(request.digests), "chunks in one call")
+    with call.database.read() as db:
+        rows = live(db, request.namespace, request.digests)
+    urls = {str(digest): call.store.read_url(row.key, local=call.local) for digest, row in rows.items()}
+    return pb.LocateChunksResponse(urls=urls)
+
+
+def _one(call: Call, namespace: str, digest: str) -> Any:
+    with call.database.read() as db:
+        return live(db, namespace, [digest]).get(Digest(digest))
+
+
+def read(call: Call, request: pb.ReadChunkRequest) -> Iterator[pb.ReadChunkResponse]:
+    row = _one(call, request.namespace, request.digest)
+    stored = row and call.store.get(row.key, codec.MAX_STORED_BYTES + 1)
+    if stored is None:
+        raise NotFound(f"there is no chunk {request.digest:.19} in {request.namespace}")
+    return (
+        pb.ReadChunkResponse(data=stored[at : at + PIECE_BYTES]) for at in range(0, len(stored), PIECE_BYTES)
+    )
+
+
+def report_damage(call: Call, request: pb.ReportDamageRequest) -> pb.ReportDamageResponse:
+    row = _one(call, request.namespace, request.digest)
+    if row is None:
+        return pb.ReportDamageResponse(quarantined=True)
+    try:
+        verified(call.store, row)
+    except IntegrityError as error:
+        quarantine(call, row, error)
+        return pb.ReportDamageResponse(quarantined=True)
+    return pb.ReportDamageResponse(quarantined=False)

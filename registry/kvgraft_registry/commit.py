@@ -1,0 +1,126 @@
+"""Making an artifact visible. It is visible only when it is complete and has been verified."""
+
+from collections.abc import Iterator
+
+import sqlalchemy as sa
+
+from kvgraft import attestation, canonical, limits, schedule
+from kvgraft.artifact import Artifact
+from kvgraft.attestation import Attestation, Claim, Deposit
+from kvgraft.digest import Digest
+from kvgraft.errors import InvalidInput
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry import chunks, schema, tags, uploads
+from kvgraft_registry.artifacts import find
+from kvgraft_registry.call import Call, take_turn
+from kvgraft_registry.database import now, upsert
+from kvgraft_registry.schema import artifacts, attestations, step_results
+
+
+def commit(call: Call, request: pb.CommitArtifactRequest) -> pb.CommitArtifactResponse:
+    namespace = request.namespace
+    artifact = Artifact(request.artifact.manifest, request.artifact.attestations)
+    if not artifact.claims(Deposit):
+        raise InvalidInput(f"{artifact.digest.short} has no deposit attestation")
+    tag = attestation.verify_tag(request.tag) if request.tag else None
+    if tag and tag.subject != artifact.digest:
+        raise InvalidInput(f"the tag is for {tag.subject.short}, not for {artifact.digest.short}")
+    opening = _check_tokens(call, namespace, artifact) if artifact.kind == "state" else None
+
+    with call.database.write() as db:
+        if request.session:
+            uploads.close_session(db, namespace, request.session)
+        # Held until the end, so that no collection can doom a chunk that is about to be referenced.
+        held = chunks.live(db, namespace, (chunk.digest for chunk in artifact.chunks), lock=True)
+        chunks.require_live(held, artifact.chunks)
+        take_turn(db)
+        existing = find(db, namespace, artifact.digest)
+        number = existing.id if existing else _insert(db, namespace, artifact, opening)
+        db.execute(sa.update(artifacts).where(artifacts.c.id == number).values(used_at=now(db)))
+        divergent = [] if existing else _record_results(db, namespace, number, artifact)
+        for found in artifact.attestations:
+            add_attestation(db, namespace, number, artifact, found)
+        if tag:
+            tags.apply(db, namespace, tag)
+    return pb.CommitArtifactResponse(created=not existing, divergent_steps=divergent)
+
+
+def _check_tokens(call: Call, namespace: str, artifact: Artifact) -> Digest:
+    """Prove that the step keys are those of the tokens, and return the prompt's opening."""
+    tokens = artifact.state.tokens
+    segments = schedule.unpack_segments(chunks.content(call, namespace, tokens.chunks), tokens.segments)
+    artifact.state.check_steps(segments)
+    return schedule.opening(segments)
+
+
+def _insert(db: sa.Connection, namespace: str, artifact: Artifact, opening: Digest | None) -> int:
+    row = sa.insert(artifacts).values(
+        namespace=namespace,
+        digest=artifact.digest,
+        kind=artifact.kind,
+        fingerprint=artifact.fingerprint.digest,
+        fingerprint_fields=canonical.encode(dict(artifact.fingerprint)),
+        opening=opening,
+        model=artifact.claims(Deposit)[0].claim.model[:200].replace("\0", ""),
+        tokens=artifact.tokens,
+        size=artifact.size,
+        created_at=now(db),
+        used_at=0,
+    )
+    number: int = db.execute(row.returning(artifacts.c.id)).scalar_one()
+    db.execute(sa.insert(schema.manifests).values(artifact=number, data=artifact.data))
+    references = sa.insert(schema.artifact_chunks).values(artifact=number, namespace=namespace)
+    db.execute(references, [{"digest": chunk.digest} for chunk in artifact.chunks])
+    return number
+
+
+def _results(artifact: Artifact) -> Iterator[dict[str, object]]:
+    for step in artifact.state.steps:
+        for part, held in enumerate(step.parts):
+            if held:
+                yield {"key": step.key, "part": part, "result": Digest.of(canonical.encode(held))}
+
+
+def _record_results(db: sa.Connection, namespace: str, number: int, artifact: Artifact) -> list[Digest]:
+    """Record what each step came to, and return the keys for which another artifact has other bytes."""
+    results = list(_results(artifact)) if artifact.kind == "state" else []
+    if not results:
+        return []
+    db.execute(sa.insert(step_results).values(namespace=namespace, artifact=number), results)
+    ours, theirs = step_results, step_results.alias()
+
+    def rival(differs: sa.ColumnElement[bool]) -> sa.ScalarSelect[int]:
+        same_step = [theirs.c[name] == ours.c[name] for name in ("namespace", "key", "part")]
+        return sa.select(theirs.c.artifact).where(*same_step, differs).limit(1).scalar_subquery()
+
+    # Two ranges, where `!=` would walk over every artifact that agrees.
+    other = sa.func.coalesce(rival(theirs.c.result < ours.c.result), rival(theirs.c.result > ours.c.result))
+    rivals = {k: o for k, o in db.execute(sa.select(ours.c.key, other).where(ours.c.artifact == number)) if o}
+    rows = [
+        {"artifact": number, "other": rivals[step.key], "key": step.key, "step": index}
+        for index, step in enumerate(artifact.state.steps)
+        if step.key in rivals
+    ]
+    upsert(db, schema.divergences, rows)
+    return [step.key for step in artifact.state.steps if step.key in rivals][: limits.BATCH]
+
+
+def add_attestation(
+    db: sa.Connection, namespace: str, number: int, artifact: Artifact, found: Attestation[Claim]
+) -> None:
+    """Keep a key's first attestation of each kind, and index the steps that it vouches for."""
+    query = sa.select(attestations.c.kind, attestations.c.signer).where(attestations.c.artifact == number)
+    known = {tuple(row) for row in db.execute(query)}
+    if (found.claim.kind, found.signer) in known:
+        return
+    limits.require_at_most(limits.ATTESTATIONS, len(known) + 1, "attestations on one artifact")
+    row = {
+        "artifact": number,
+        "kind": found.claim.kind,
+        "signer": str(found.signer),
+        "envelope": found.envelope,
+    }
+    db.execute(sa.insert(attestations).values(row))
+    if artifact.kind == "state" and isinstance(found.claim, Deposit):
+        vouched = {"namespace": namespace, "signer": str(found.signer), "artifact": number, "deposited": True}
+        upsert(db, schema.steps, [vouched | {"key": step.key} for step in artifact.state.steps], "deposited")

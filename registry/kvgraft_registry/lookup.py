@@ -1,0 +1,125 @@
+"""Longest-prefix lookup.
+
+An artifact that holds a step holds all the steps before it, so the longest match is found by
+bisection: about log2(steps) probes of one index, however much is stored.
+"""
+
+import re
+from bisect import bisect_left
+from typing import Any
+
+import sqlalchemy as sa
+
+from kvgraft import limits
+from kvgraft.digest import Digest
+from kvgraft.errors import InvalidInput
+from kvgraft.keys import KeyId
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry import artifacts, schema
+from kvgraft_registry.call import Call
+from kvgraft_registry.database import now
+from kvgraft_registry.schema import attestations, steps
+
+_TOKEN = re.compile(r"([0-9]{1,9}):([0-9a-f]{64}):([0-9]{1,18})")
+_MOST_REASONS = 8
+
+
+class _Search:
+    def __init__(self, db: sa.Connection, request: pb.LookupPrefixRequest) -> None:
+        self._db = db
+        self._keys = request.step_keys
+        query = sa.select(steps.c.signer, steps.c.artifact).where(
+            steps.c.namespace == request.namespace,
+            steps.c.key == sa.bindparam("key"),
+            steps.c.signer.in_([str(KeyId(key)) for key in request.depositors]),
+        )
+        if not request.accept_replayed:
+            query = query.where(steps.c.deposited)
+        if request.replays:
+            replays = sa.select(sa.func.count()).where(
+                attestations.c.artifact == steps.c.artifact,
+                attestations.c.kind == "replay",
+                attestations.c.signer != steps.c.signer,
+                attestations.c.signer.in_([str(KeyId(key)) for key in request.replayers]),
+            )
+            query = query.where(replays.scalar_subquery() >= min(request.replays, limits.ATTESTATIONS))
+        self._query = query.order_by(steps.c.signer, steps.c.artifact).limit(1)
+
+    def first(self, depth: int, *more: sa.ColumnElement[bool]) -> Any:
+        query = self._query.where(*more) if more else self._query
+        return self._db.execute(query, {"key": Digest(self._keys[depth - 1])}).first()
+
+    def longest(self) -> tuple[int, Any]:
+        """How many steps the best artifact holds, and its row."""
+        found = {}
+
+        def lacking(depth: int) -> bool:
+            found[depth] = self.first(depth)
+            return found[depth] is None
+
+        # Most prompts are a stored context and a question, or are not stored at all.
+        count = len(self._keys)
+        if not count or not lacking(count):
+            return count, found.get(count)
+        if count == 1 or lacking(1):
+            return 0, None
+        depth = 1 + bisect_left(range(2, count), True, key=lacking)
+        return depth, found[depth]
+
+    def after(self, depth: int, signer: str, artifact: int) -> tuple[int, Any]:
+        """The next match of the same length, or else the first of a shorter one."""
+        more = [sa.tuple_(steps.c.signer, steps.c.artifact) > (signer, artifact)]
+        while depth:
+            if depth < len(self._keys):
+                deeper = steps.alias()
+                same = [deeper.c[name] == steps.c[name] for name in ("namespace", "signer", "artifact")]
+                more.append(~sa.exists().where(*same, deeper.c.key == Digest(self._keys[depth])))
+            if row := self.first(depth, *more):
+                return depth, row
+            depth, more = depth - 1, []
+        return 0, None
+
+
+def _explain(db: sa.Connection, request: pb.LookupPrefixRequest) -> pb.LookupPrefixResponse:
+    reply = pb.LookupPrefixResponse()
+    if request.step_keys:
+        first = (steps.c.namespace == request.namespace) & (steps.c.key == Digest(request.step_keys[0]))
+        # A depositor that the client trusts, and that only lacks replays, is the more useful reason.
+        for among in (steps.c.signer.in_(list(request.depositors)), sa.true()):
+            signers = sa.select(steps.c.signer).where(first, steps.c.deposited, among).limit(1)
+            reply.other_signers.extend(db.execute(signers).scalars())
+    if request.opening:
+        table = schema.artifacts
+        query = (
+            sa.select(table.c.fingerprint, table.c.fingerprint_fields).order_by(table.c.fingerprint).limit(1)
+        )
+        query = query.where(
+            table.c.namespace == request.namespace, table.c.opening == Digest(request.opening)
+        )
+        # One probe for each fingerprint, where DISTINCT would read every artifact.
+        row = db.execute(query).first()
+        while row and len(reply.other_fingerprints) < _MOST_REASONS:
+            reply.other_fingerprints.append(row.fingerprint_fields)
+            row = db.execute(query.where(table.c.fingerprint > row.fingerprint)).first()
+    return reply
+
+
+def lookup(call: Call, request: pb.LookupPrefixRequest) -> pb.LookupPrefixResponse:
+    limits.require_at_most(limits.CHUNKS, len(request.step_keys), "step keys in a lookup")
+    for keys in (request.depositors, request.replayers):
+        limits.require_at_most(limits.TRUSTED_KEYS, len(keys), "trusted keys in a lookup")
+    token = _TOKEN.fullmatch(request.page_token)
+    if request.page_token and not (token and int(token[1]) <= len(request.step_keys)):
+        raise InvalidInput("the page token is not one that this registry gave")
+    with call.database.read() as db:
+        search = _Search(db, request)
+        depth, row = search.after(int(token[1]), token[2], int(token[3])) if token else search.longest()
+        if row is None:
+            return pb.LookupPrefixResponse() if token else _explain(db, request)
+        artifact = artifacts.load(db, row.artifact, {*request.depositors, *request.replayers})
+        record = db.execute(sa.select(schema.artifacts).where(schema.artifacts.c.id == row.artifact)).one()
+        time = now(db)
+    artifacts.mark_used(call, record, time)
+    return pb.LookupPrefixResponse(
+        artifact=artifact, matched_steps=depth, next_page_token=f"{depth}:{row.signer}:{row.artifact}"
+    )

@@ -1,0 +1,212 @@
+"""The catalog's tables. A change here needs a revision in kvgraft_migrations."""
+
+from enum import StrEnum
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Dialect,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+    UniqueConstraint,
+    text,
+)
+
+from kvgraft.digest import Digest
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+    }
+)
+
+
+class Sha256(TypeDecorator[Digest]):
+    """A digest as 32 bytes: half the size of its text, and sorted alike in every locale."""
+
+    impl = LargeBinary
+    cache_ok = True
+
+    def process_bind_param(self, value: Digest | None, dialect: Dialect) -> bytes | None:
+        return None if value is None else Digest(value).raw
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> Digest | None:
+        return None if value is None else Digest.from_raw(bytes(value))
+
+
+class State(StrEnum):
+    """An object only ever moves down this list. In particular, a doomed one is never revived."""
+
+    PENDING = "pending"
+    LIVE = "live"
+    DOOMED = "doomed"
+
+
+# SQLite numbers rows only in a column that is declared INTEGER.
+_Id = BigInteger().with_variant(Integer, "sqlite")
+
+
+def _required(name: str, kind: Any, *more: Any) -> Column[Any]:
+    return Column(name, kind, *more, nullable=False)
+
+
+def _key(name: str, kind: Any, *more: Any) -> Column[Any]:
+    return Column(name, kind, *more, primary_key=True, autoincrement=False)
+
+
+def _of_artifact() -> ForeignKey:
+    return ForeignKey("artifacts.id", ondelete="CASCADE")
+
+
+# One row. Every change to artifacts and tags locks it, so those changes have one order.
+catalog = Table(
+    "catalog",
+    metadata,
+    _key("id", Text),
+    _required("changes", BigInteger),
+)
+
+# One upload of one chunk. Its key in the store is used once.
+objects = Table(
+    "objects",
+    metadata,
+    _key("key", Text),
+    _required("namespace", Text),
+    _required("digest", Sha256),
+    _required("size", BigInteger),
+    _required("stored_size", BigInteger),
+    _required("state", Text),
+    Index(
+        "one_live_object_per_chunk",
+        "namespace",
+        "digest",
+        unique=True,
+        sqlite_where=text("state = 'live'"),
+        postgresql_where=text("state = 'live'"),
+    ),
+    Index("objects_by_chunk", "namespace", "digest", "key"),
+)
+
+sessions = Table(
+    "sessions",
+    metadata,
+    _key("id", Text),
+    _required("namespace", Text),
+    _required("expires_at", Double),
+)
+
+leases = Table(
+    "leases",
+    metadata,
+    _key("session", Text, ForeignKey("sessions.id", ondelete="CASCADE")),
+    _key("key", Text),
+    Index("leases_by_object", "key"),
+)
+
+artifacts = Table(
+    "artifacts",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _required("namespace", Text),
+    _required("digest", Sha256),
+    _required("kind", Text),
+    _required("fingerprint", Sha256),
+    Column("opening", Sha256),
+    _required("model", Text),
+    _required("tokens", BigInteger),
+    _required("size", BigInteger),
+    _required("created_at", Double),
+    _required("used_at", Double),
+    _required("fingerprint_fields", LargeBinary),
+    UniqueConstraint("namespace", "digest"),
+    Index("artifacts_by_opening", "namespace", "opening", "fingerprint"),
+    Index("artifacts_in_order", "namespace", "id"),
+    sqlite_autoincrement=True,
+)
+
+manifests = Table(
+    "manifests",
+    metadata,
+    _key("artifact", _Id, _of_artifact()),
+    _required("data", LargeBinary),
+)
+
+artifact_chunks = Table(
+    "artifact_chunks",
+    metadata,
+    _key("artifact", _Id, _of_artifact()),
+    _key("digest", Sha256),
+    _required("namespace", Text),
+    Index("artifacts_by_chunk", "namespace", "digest", "artifact"),
+)
+
+attestations = Table(
+    "attestations",
+    metadata,
+    _key("artifact", _Id, _of_artifact()),
+    _key("kind", Text),
+    _key("signer", Text),
+    _required("envelope", LargeBinary),
+)
+
+# A row for each step of each artifact and each key that vouches for it. The signer comes before the
+# artifact, so that a lookup never walks over what strangers deposited.
+steps = Table(
+    "steps",
+    metadata,
+    _key("namespace", Text),
+    _key("key", Sha256),
+    _key("signer", Text),
+    _key("artifact", _Id, _of_artifact()),
+    _required("deposited", Boolean),
+    Index("steps_by_artifact", "artifact"),
+    sqlite_with_rowid=False,
+)
+
+# What each part of a step came to. Two results for one step and part are a divergence.
+step_results = Table(
+    "step_results",
+    metadata,
+    _key("namespace", Text),
+    _key("key", Sha256),
+    _key("part", Integer),
+    _key("result", Sha256),
+    _key("artifact", _Id, _of_artifact()),
+    Index("step_results_by_artifact", "artifact"),
+    sqlite_with_rowid=False,
+)
+
+divergences = Table(
+    "divergences",
+    metadata,
+    _key("artifact", _Id, _of_artifact()),
+    _key("other", _Id, _of_artifact()),
+    _required("key", Sha256),
+    _required("step", Integer),
+    Index("divergences_by_other", "other"),
+)
+
+# A removed tag keeps its row, with no artifact, so that its counter never goes back.
+tags = Table(
+    "tags",
+    metadata,
+    _key("namespace", Text),
+    _key("name", Text),
+    _key("tag", Text),
+    _key("fingerprint", Sha256),
+    Column("artifact", _Id, ForeignKey("artifacts.id")),
+    _required("counter", BigInteger),
+    _required("envelope", LargeBinary),
+    Index("tags_by_artifact", "artifact"),
+)

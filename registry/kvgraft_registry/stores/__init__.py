@@ -1,0 +1,32 @@
+"""Where chunks' bytes are kept. A store knows keys and bytes; the catalog knows what they mean."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class Listed:
+    key: str
+    size: int
+    modified_at: float
+
+
+class Store(Protocol):
+    """A store that cannot answer raises. It never calls a key missing unless it knows."""
+
+    name: str
+
+    def put(self, key: str, data: bytes) -> None:
+        """Store durably under a new key. If the key is taken, keep what is there."""
+
+    def get(self, key: str, limit: int) -> bytes | None:
+        """The first `limit` bytes, or None if there is no such key."""
+
+    def delete(self, keys: Sequence[str]) -> None:
+        """Keys that are already gone are no error."""
+
+    def list(self, prefix: str) -> Iterator[Listed]: ...
+
+    def read_url(self, key: str, *, local: bool) -> str:
+        """Where a client can read a key by itself, or "". A `local` client is in this process."""

@@ -1,0 +1,66 @@
+"""Chunks as files in a folder."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from kvgraft import files
+from kvgraft_registry.stores import Listed
+
+
+class FolderStore:
+    def __init__(self, folder: Path) -> None:
+        files.make_folder(folder)
+        self._folder = folder
+        self.name = str(folder)
+
+    def put(self, key: str, data: bytes) -> None:
+        # No temporary name: nobody reads a key until it has been hashed, and what a kill leaves
+        # half written is still under the name by which the collector will remove it.
+        path = self._folder / key
+        with files.explained(f"store a chunk in {self._folder}"), suppress(FileExistsError):
+            for folder in reversed(path.parents[: key.count("/")]):
+                folder.mkdir(mode=0o700, exist_ok=True)
+            with path.open("xb") as file:
+                try:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                except OSError:
+                    path.unlink()
+                    raise
+            _sync_folder(path.parent)
+
+    def get(self, key: str, limit: int) -> bytes | None:
+        with (
+            files.explained(f"read a chunk in {self._folder}"),
+            suppress(FileNotFoundError),
+            (self._folder / key).open("rb") as file,
+        ):
+            return file.read(limit)
+        return None
+
+    def delete(self, keys: Sequence[str]) -> None:
+        with files.explained(f"remove a chunk from {self._folder}"):
+            for key in keys:
+                (self._folder / key).unlink(missing_ok=True)
+
+    def list(self, prefix: str) -> Iterator[Listed]:
+        for path in (self._folder / prefix).rglob("*"):
+            with suppress(FileNotFoundError):
+                if path.is_file():
+                    status = path.stat()
+                    yield Listed(path.relative_to(self._folder).as_posix(), status.st_size, status.st_mtime)
+
+    def read_url(self, key: str, *, local: bool) -> str:
+        return str(self._folder / key) if local else ""
+
+
+def _sync_folder(folder: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

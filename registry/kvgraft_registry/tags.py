@@ -1,0 +1,89 @@
+"""Tags. Each holds one artifact for each fingerprint, under a signed counter that only grows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from kvgraft import attestation, limits
+from kvgraft.attestation import Attestation, Tag
+from kvgraft.digest import Digest
+from kvgraft.errors import Conflict, InvalidInput, NotFound
+from kvgraft.reference import check_name
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry import artifacts, schema
+from kvgraft_registry.call import Call
+from kvgraft_registry.database import upsert
+from kvgraft_registry.schema import tags
+
+# Clients count up by one. Without a bound, one writer could use up a tag's counter for good.
+_LONGEST_LEAP = 1_000_000
+
+
+def _rows(db: sa.Connection, namespace: str, name: str, tag: str) -> Sequence[Any]:
+    """Newest first, with removed ones."""
+    named = (tags.c.name == check_name(name, "name")) & (tags.c.tag == check_name(tag, "tag"))
+    return db.execute(
+        sa.select(tags).where(tags.c.namespace == namespace, named).order_by(-tags.c.counter)
+    ).all()
+
+
+def get(call: Call, request: pb.GetTagRequest) -> pb.GetTagResponse:
+    with call.database.read() as db:
+        rows = _rows(db, request.namespace, request.name, request.tag)
+    return pb.GetTagResponse(
+        attestations=[row.envelope for row in rows if row.artifact], counter=rows[0].counter if rows else 0
+    )
+
+
+def apply(db: sa.Connection, namespace: str, entry: Attestation[Tag]) -> None:
+    claim = entry.claim
+    if claim.namespace != namespace:
+        raise InvalidInput(
+            f"the tag is signed for the namespace {claim.namespace!r:.80}, not for {namespace}"
+        )
+    artifact = artifacts.require(db, namespace, entry.subject)
+    if artifact.fingerprint != claim.fingerprint:
+        raise InvalidInput("the tag is signed for another fingerprint than its artifact's")
+    rows = _rows(db, namespace, claim.name, claim.tag)
+    if any(row.artifact and row.envelope == entry.envelope for row in rows):
+        return  # The same call, sent again.
+    highest = rows[0].counter if rows else 0
+    if claim.counter <= highest:
+        raise Conflict(f"the tag {claim.name}:{claim.tag} has moved on to counter {highest}")
+    limits.require_at_most(_LONGEST_LEAP, claim.counter - highest, "the growth of a tag's counter")
+    others = [row for row in rows if row.artifact and row.fingerprint != claim.fingerprint]
+    limits.require_at_most(limits.TAG_FINGERPRINTS, len(others) + 1, "fingerprints in one tag")
+    key = {"namespace": namespace, "name": claim.name, "tag": claim.tag, "fingerprint": claim.fingerprint}
+    value = {"artifact": artifact.id, "counter": claim.counter, "envelope": entry.envelope}
+    upsert(db, tags, [key | value], *value)
+
+
+def set_tag(call: Call, request: pb.SetTagRequest) -> pb.SetTagResponse:
+    entry = attestation.verify_tag(request.attestation)
+    with call.change() as db:
+        apply(db, request.namespace, entry)
+    return pb.SetTagResponse()
+
+
+def remove(db: sa.Connection, row: Any) -> Digest | None:
+    """Remove one fingerprint of a tag. If nothing else holds its artifact, remove and return that."""
+    this = [tags.c[name] == getattr(row, name) for name in ("namespace", "name", "tag", "fingerprint")]
+    db.execute(sa.update(tags).where(*this).values(artifact=None))
+    if db.execute(sa.select(tags.c.name).where(tags.c.artifact == row.artifact).limit(1)).first():
+        return None
+    artifact = db.execute(sa.select(schema.artifacts).where(schema.artifacts.c.id == row.artifact)).one()
+    artifacts.remove(db, artifact)
+    return Digest(artifact.digest)
+
+
+def delete(call: Call, request: pb.DeleteTagRequest) -> pb.DeleteTagResponse:
+    with call.change() as db:
+        rows = _rows(db, request.namespace, request.name, request.tag)
+        chosen = [row for row in rows if row.artifact and request.fingerprint in ("", row.fingerprint)]
+        if not chosen:
+            raise NotFound(
+                f"there is no tag {request.name}:{request.tag} in the namespace {request.namespace}"
+            )
+        deleted = [digest for row in chosen if (digest := remove(db, row))]
+    return pb.DeleteTagResponse(deleted=deleted)
