@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 
 from kvgraft import archive, fingerprint
 from kvgraft.artifact import Artifact
-from kvgraft.attestation import Attestation, Tag
+from kvgraft.attestation import Attestation, Deposit, Tag
 from kvgraft.digest import Digest
 from kvgraft.download import Download
 from kvgraft.errors import Conflict, IntegrityError, InvalidInput, NotFound
@@ -70,7 +70,7 @@ class Connection:
             entries = self._trusted(entries)
         return [self._tagged(reference, entry) for entry in entries]
 
-    def resolve_for(self, target: Target, mine: Fingerprint) -> Located:
+    def resolve_for(self, target: Target, mine: Fingerprint, *, any_machine: bool = False) -> Located:
         """The trusted artifact that this machine can graft, or an error that says why there is none."""
         try:
             found = self.resolve(target, only=mine.digest)
@@ -78,12 +78,13 @@ class Connection:
             found = self.resolve(target)
         nearest = min(found, key=lambda located: len(mine.differences(located.artifact.fingerprint)))
         self.check(nearest)
-        if nearest.artifact.state.fingerprint != dict(mine):
+        if Fingerprint(nearest.artifact.state.fingerprint).digest != mine.digest and not any_machine:
             raise fingerprint.mismatch(nearest.label, nearest.artifact.fingerprint, mine)
         return nearest
 
-    def check(self, located: Located) -> None:
-        self.policy(located.namespace).check(located.artifact, located.namespace)
+    def check(self, located: Located) -> Attestation[Deposit]:
+        """Return the deposit on which an artifact is trusted, or raise."""
+        return self.policy(located.namespace).check(located.artifact, located.namespace)
 
     def _trusted(self, entries: list[Attestation[Tag]]) -> list[Attestation[Tag]]:
         """Drop the entries that strangers signed, so that they cannot spoil a tag for everyone."""

@@ -45,12 +45,17 @@ class Fingerprint(Mapping[str, Value]):
             names.discard(CANARY)
         return sorted(names, key=lambda name: (name.startswith("config."), name))
 
-    def flags(self, names: Iterable[str] = _FLAGS) -> str:
-        """The command-line flags that give these fields their values."""
-        return " ".join(f"--{n} {shlex.quote(str(self[n]))}" for n in names if n in _FLAGS and n in self)
+    def settings(self) -> dict[str, str]:
+        """The command-line options that give fields their values."""
+        found = {name: str(self[name]) for name in _FLAGS if name in self}
+        return found | {"device": "auto"} if "device_map" in self else found
 
     def nearest(self, others: Iterable["Fingerprint"]) -> "Fingerprint":
         return min(others, key=lambda other: len(self.differences(other)))
+
+
+def flags(settings: Mapping[str, str]) -> str:
+    return shlex.join(word for name, value in settings.items() for word in (f"--{name}", value))
 
 
 def _shown(value: Value | None) -> str:
@@ -66,8 +71,8 @@ def summarise_mismatch(theirs: Fingerprint, mine: Fingerprint) -> str:
 
 
 def _remedies(theirs: Fingerprint, names: list[str]) -> Iterator[str]:
-    if flags := theirs.flags(names):
-        yield flags
+    if settings := {name: value for name, value in theirs.settings().items() if name in names}:
+        yield flags(settings)
     for name in names:
         if name in _PACKAGES and name in theirs and "engine" not in names:
             yield f"{_PACKAGES[name]} {theirs[name]}"

@@ -11,6 +11,7 @@ from typing import Self
 
 from kvgraft import archive
 from kvgraft.artifact import Artifact
+from kvgraft.attestation import Deposit
 from kvgraft.connection import Connection, Target, select
 from kvgraft.errors import InvalidInput, KvgraftError, KvgraftWarning, TrustError
 from kvgraft.home import Home
@@ -133,6 +134,8 @@ class Registry:
         """Store an archive's artifact, with its attestations, and tag it with this machine's key."""
         tag = Reference.parse_tag(name, self.namespace) if name is not None else None
         [located] = self._connection.resolve(Path(path))
+        if not located.artifact.claims(Deposit):
+            raise TrustError(f"{path} has no deposit attestation")
         # A damaged archive must leave nothing behind, so it is read through before anything is sent.
         located.verify_chunks()
         self._store(located, tag, progress)

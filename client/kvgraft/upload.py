@@ -38,7 +38,7 @@ class Upload:
 
     def __init__(self, service: Service, namespace: str) -> None:
         self._service = service
-        self._namespace = namespace
+        self.namespace = namespace
         self._session = secrets.token_hex(16)
         self._ended = threading.Event()
         self._committed = False
@@ -54,7 +54,7 @@ class Upload:
         self._stop_renewing()
         if not self._committed:
             with suppress(KvgraftError):  # The session expires by itself.
-                request = pb.EndSessionRequest(namespace=self._namespace, session=self._session)
+                request = pb.EndSessionRequest(namespace=self.namespace, session=self._session)
                 self._service.call(request, pb.EndSessionResponse)
 
     def _renew(self, interval: float) -> None:
@@ -68,7 +68,7 @@ class Upload:
 
     def _offer(self, chunks: Sequence[Chunk], *, lease_only: bool = False) -> pb.OfferChunksResponse:
         request = pb.OfferChunksRequest(
-            namespace=self._namespace,
+            namespace=self.namespace,
             session=self._session,
             chunks=[pb.Chunk(digest=chunk.digest, size=chunk.size) for chunk in chunks],
             lease_only=lease_only,
@@ -78,6 +78,15 @@ class Upload:
     def lease(self, chunks: Sequence[Chunk]) -> set[str]:
         """Keep the chunks that the registry has, and return the digests of those that it lacks."""
         return {u.digest for batch in _batches(chunks) for u in self._offer(batch, lease_only=True).uploads}
+
+    def recheck(self, chunks: Sequence[Chunk]) -> None:
+        """Have the registry hash its copies, so that it counts the damaged ones as missing."""
+
+        def report(chunk: Chunk) -> None:
+            request = pb.ReportDamageRequest(namespace=self.namespace, digest=chunk.digest)
+            self._service.call(request, pb.ReportDamageResponse)
+
+        list(parallel.ordered(report, chunks, parallel.cores()))
 
     def send(
         self, chunks: Sequence[Chunk], load: Callable[[Chunk], Bytes], progress: Progress | None = None
@@ -106,7 +115,7 @@ class Upload:
                 return
             list(parallel.ordered(lambda u: self._put(u, load(wanted[u.digest])), uploads, parallel.cores()))
             request = pb.ConfirmChunksRequest(
-                namespace=self._namespace, session=self._session, tickets=[u.ticket for u in uploads]
+                namespace=self.namespace, session=self._session, tickets=[u.ticket for u in uploads]
             )
             rejected = self._service.call(request, pb.ConfirmChunksResponse).rejected
             if not rejected:
@@ -117,7 +126,7 @@ class Upload:
     def _put(self, upload: pb.Upload, stored: Bytes) -> None:
         self._service.write_chunk(
             pb.WriteChunkRequest(
-                namespace=self._namespace,
+                namespace=self.namespace,
                 session=self._session,
                 ticket=upload.ticket,
                 data=stored[at : at + PIECE_BYTES].tobytes(),
@@ -129,7 +138,7 @@ class Upload:
         # A renewal that arrived after the commit would open the session again.
         self._stop_renewing()
         request = pb.CommitArtifactRequest(
-            namespace=self._namespace, session=self._session, artifact=artifact.message(), tag=tag
+            namespace=self.namespace, session=self._session, artifact=artifact.message(), tag=tag
         )
         reply = self._service.call(request, pb.CommitArtifactResponse)
         self._committed = True

@@ -1,0 +1,1 @@
+"""Measurements for the docs. Run one as `python -m benchmarks.NAME`."""

@@ -1,0 +1,3 @@
+from kvgraft_cli.main import main
+
+main()

@@ -1,0 +1,157 @@
+"""The command `ask`."""
+
+import os
+import secrets
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import kvgraft
+from kvgraft import archive, text
+from kvgraft.errors import IntegrityError, InvalidInput, NotFound
+from kvgraft.schedule import DEFAULT_STEP
+from kvgraft_cli import documents, options, output
+
+if TYPE_CHECKING:
+    from kvgraft_worker import Generation
+
+_SAMPLING = "Sampling"
+
+
+def _state_size(context: str, registry: kvgraft.Registry) -> int | None:
+    """The size of the artifact that `--context` names, or None if it names text to read."""
+    # Unlike Path's, these answer False for a name that is too long.
+    exists, is_folder = os.path.exists(context), os.path.isdir(context)  # noqa: PTH110, PTH112
+    if archive.is_archive(context):
+        return registry.inspect(context)[0].size
+    if context == documents.STANDARD_INPUT or (exists and not is_folder):
+        return None
+    try:
+        return registry.inspect(context)[0].size
+    except (InvalidInput, NotFound) as error:
+        if is_folder:
+            return None
+        if ":" in context:
+            raise
+        raise NotFound(f"there is no file {context}, and {error}") from None
+
+
+def _facts(reply: "Generation") -> dict[str, Any]:
+    return {
+        "text": reply.text,
+        "tokens_grafted": reply.grafted,
+        "tokens_computed": reply.computed,
+        "logits_sha256": reply.logits_sha256,
+        "seconds_to_first_token": round(reply.seconds, 4),
+        "artifact": reply.artifact,
+        "miss_reason": reply.miss_reason,
+        "finish_reason": reply.finish_reason,
+    }
+
+
+def _comparison(reply: "Generation", fresh: "Generation") -> str:
+    rows = [("", "grafted", "computed", "first token", "SHA-256 of the logits")]
+    for name, run in (("graft", reply), ("fresh", fresh)):
+        rows.append(
+            (name, f"{run.grafted:,}", f"{run.computed:,}", f"{run.seconds:.3f} s", run.logits_sha256)
+        )
+    if reply.logits_sha256 != fresh.logits_sha256:
+        verdict = "The logits DIFFER."
+    elif reply.grafted:
+        verdict = (
+            f"The logits are byte-identical, and the graft was {fresh.seconds / reply.seconds:.1f}x sooner."
+        )
+    else:
+        verdict = "The logits are byte-identical, but nothing was grafted."
+    return f"\n{output.table(rows)}\n{verdict}"
+
+
+def ask(
+    question: Annotated[str, Argument(help="What to ask.")],
+    model: options.Model,
+    context: Annotated[
+        str,
+        Option("--context", "-c", metavar="REF_OR_FILE", help="A reference, an archive, or text to look up."),
+    ],
+    fresh: Annotated[bool, Option("--fresh", help="Graft nothing.")] = False,
+    check: Annotated[bool, Option("--check", help="Also compute it fresh, and compare the logits.")] = False,
+    explain: Annotated[bool, Option("--explain", help="Say what was grafted, or why a miss missed.")] = False,
+    raw: Annotated[bool, Option("--raw", help="With a text file: no chat template.")] = False,
+    encoding: options.Encoding = None,
+    max_new_tokens: Annotated[int, Option(min=0, help="The longest reply.", rich_help_panel=_SAMPLING)] = 128,
+    temperature: Annotated[float, Option(min=0, help="0 is greedy.", rich_help_panel=_SAMPLING)] = 0.0,
+    top_k: Annotated[int, Option(min=0, help="0 keeps every token.", rich_help_panel=_SAMPLING)] = 0,
+    top_p: Annotated[
+        float, Option(min=0, max=1, help="1 keeps every token.", rich_help_panel=_SAMPLING)
+    ] = 1.0,
+    seed: Annotated[
+        int | None, Option(min=0, help="Makes sampling repeatable.", rich_help_panel=_SAMPLING)
+    ] = None,
+    revision: options.Revision = None,
+    adapter: options.Adapter = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    threads: options.Threads = None,
+    attention: options.Attention = None,
+    step: options.Step = DEFAULT_STEP,
+    as_json: options.Json = False,
+) -> None:
+    """Graft a context and answer a question."""
+    question = text.normalise(question)
+    if not question.strip():
+        raise InvalidInput("the question is empty")
+    if fresh and check:
+        raise InvalidInput("--check compares a graft with a fresh run: leave out --fresh")
+    with kvgraft.connect() as registry:
+        size = _state_size(context, registry)
+        read = documents.read([context], encoding) if size is None else None
+        choice = options.ModelChoice(model, revision, adapter, dtype, device, threads, attention, step)
+        worker = choice.load(registry, reserve=size or 0)
+
+        def run(**how: Any) -> "Generation":
+            if read is None:
+                return worker.ask(question, context, **how)
+            if raw:
+                return worker.generate([*documents.as_segments(read), question], **how)
+            turn = {"role": "user", "content": question}
+            return worker.generate(worker.chat([*documents.as_messages(read), turn]), **how)
+
+        seed = secrets.randbits(32) if seed is None else seed
+        with closing(output.Bar("Reading the context")) as bar:
+
+            def show(piece: str) -> None:
+                bar.close()
+                output.say(piece, end="")
+
+            sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+            on_text = None if as_json else show
+            reply = run(fresh=fresh, max_new_tokens=max_new_tokens, on_text=on_text, progress=bar, **sampling)
+        if not as_json:
+            output.say()
+        facts = _facts(reply) | ({"seed": seed} if temperature else {})
+        if explain:
+            output.note(f"Grafted from {reply.artifact}" if reply.artifact else "Nothing was grafted")
+            if reply.miss_reason:
+                output.note(f"Why: {reply.miss_reason}")
+        if not check:
+            if as_json:
+                output.emit_json(facts)
+            else:
+                hint = "" if reply.grafted or explain or fresh else " (--explain says why)"
+                counts = (
+                    f"{output.counted(reply.grafted, 'token')} grafted{hint}, {reply.computed:,} computed"
+                )
+                output.note(f"{counts}; first token in {reply.seconds:.3f} s")
+            return
+        with output.progress("Computing it fresh") as progress:
+            again = run(fresh=True, max_new_tokens=0, progress=progress)
+
+    facts["check"] = {
+        "equal": again.logits_sha256 == reply.logits_sha256,
+        "logits_sha256": again.logits_sha256,
+        "seconds_to_first_token": round(again.seconds, 4),
+    }
+    output.report(as_json, facts, _comparison(reply, again))
+    if again.logits_sha256 != reply.logits_sha256:
+        raise IntegrityError(f"the graft of {reply.artifact} does not give the logits of a fresh computation")

@@ -1,0 +1,45 @@
+"""The command `demo`: the main job, in two processes."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from importlib import resources
+from pathlib import Path
+
+import typer
+
+from kvgraft_cli import options, output
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "How long is the probation period?"
+
+
+def demo(model: options.Model = MODEL, as_json: options.Json = False) -> None:
+    """Deposit a sample handbook in one process and graft it in another, in a throwaway registry."""
+    commands = [
+        ["deposit", "handbook.txt", "--model", model, "-t", "handbook:v1"],
+        ["ask", QUESTION, "--model", model, "--context", "handbook:v1", "--check", "--max-new-tokens", "48"],
+    ]
+    results = {}
+    with tempfile.TemporaryDirectory(prefix="kvgraft-demo-") as folder:
+        document = Path(folder, "handbook.txt")
+        document.write_bytes((resources.files("kvgraft_cli") / document.name).read_bytes())
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("KVGRAFT_")}
+        environment["KVGRAFT_HOME"] = str(Path(folder, "home"))
+        for command in commands:
+            output.note(f"\n$ kvgraft {shlex.join(command)}")
+            words = [str(document) if word == document.name else word for word in command]
+            done = subprocess.run(
+                [sys.executable, "-m", "kvgraft_cli", *words, *["--json"] * as_json],
+                env=environment,
+                stdout=subprocess.PIPE if as_json else None,
+                check=False,
+            )
+            if done.returncode:
+                raise typer.Exit(done.returncode)
+            results[command[0]] = json.loads(done.stdout) if as_json else None
+    if as_json:
+        output.emit_json(results)

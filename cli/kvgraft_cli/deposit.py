@@ -1,0 +1,97 @@
+"""The commands `deposit` and `fingerprint`."""
+
+import sys
+import time
+from typing import Annotated
+
+from typer import Argument, Option
+
+import kvgraft
+from kvgraft.errors import InvalidInput
+from kvgraft.reference import Reference
+from kvgraft.schedule import DEFAULT_STEP
+from kvgraft_cli import documents, options, output
+
+
+def deposit(
+    model: options.Model,
+    files: Annotated[
+        list[str] | None, Argument(metavar="FILE…", help="Text files or folders. - is standard input.")
+    ] = None,
+    tag: options.NewTag = None,
+    raw: Annotated[bool, Option("--raw", help="No chat template: each file is one segment.")] = False,
+    request: Annotated[
+        str | None, Option(metavar="FILE", help="An OpenAI chat request: deposit all before its question.")
+    ] = None,
+    origin: Annotated[
+        str | None, Option("--from", metavar="REF", help="Deposit this artifact's tokens for this machine.")
+    ] = None,
+    encoding: options.Encoding = None,
+    revision: options.Revision = None,
+    adapter: options.Adapter = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    threads: options.Threads = None,
+    attention: options.Attention = None,
+    step: options.Step = DEFAULT_STEP,
+    as_json: options.Json = False,
+) -> None:
+    """Compute a document's KV state, sign it and store it."""
+    given = [bool(files), request is not None, origin is not None]
+    if not any(given) and not sys.stdin.isatty():
+        files = [documents.STANDARD_INPUT]
+    elif sum(given) != 1:
+        raise InvalidInput("give one of: files, --request FILE, or --from REF")
+    if raw and not files:
+        raise InvalidInput("--raw goes with files, not with --request or --from")
+
+    with kvgraft.connect() as registry:
+        # All that can be wrong with the input is found before the slow loading of a model.
+        if tag is not None:
+            Reference.parse_tag(tag, registry.namespace)
+        if origin is not None:
+            registry.inspect(origin)
+        read = documents.read([request] if request is not None else files or [], encoding)
+        messages, tools = documents.parse_request(read[0]) if request else (documents.as_messages(read), None)
+
+        choice = options.ModelChoice(model, revision, adapter, dtype, device, threads, attention, step)
+        worker = choice.load(registry)
+        started = time.perf_counter()
+        with output.progress("Depositing") as progress:
+            if origin is not None:
+                artifact = worker.rebuild(origin, tag, progress=progress)
+            else:
+                prompt = documents.as_segments(read) if raw else worker.chat(messages, tools)
+                artifact = worker.deposit(prompt, tag, sources=documents.sources(read), progress=progress)
+        seconds = time.perf_counter() - started
+
+    facts = {
+        "digest": artifact.digest,
+        "tokens": artifact.tokens,
+        "size": artifact.size,
+        "fingerprint": artifact.fingerprint.digest,
+        "seconds": round(seconds, 3),
+    }
+    tokens, size = output.counted(artifact.tokens, "token"), output.size(artifact.size)
+    summary = f"{tokens}, {size} of state, in {seconds:.1f} s"
+    name = tag or origin
+    output.report(as_json, facts, f"Deposited {f'{name}: ' if name else ''}{summary}\n{artifact.digest}")
+
+
+def fingerprint(
+    model: options.Model,
+    revision: options.Revision = None,
+    adapter: options.Adapter = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    threads: options.Threads = None,
+    attention: options.Attention = None,
+    step: options.Step = DEFAULT_STEP,
+    as_json: options.Json = False,
+) -> None:
+    """Show everything that decides this machine's bits for a model."""
+    with kvgraft.connect() as registry:
+        choice = options.ModelChoice(model, revision, adapter, dtype, device, threads, attention, step)
+        found = choice.load(registry).fingerprint
+    text = output.table([("fingerprint", found.digest), *found.items()])
+    output.report(as_json, {"digest": found.digest, "fields": dict(found)}, text)

@@ -1,0 +1,122 @@
+"""Reading what a user wants deposited: files, folders, standard input and OpenAI requests."""
+
+import json
+import os
+import sys
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvgraft import limits, text
+from kvgraft.digest import Digest
+from kvgraft.errors import InvalidInput
+from kvgraft_cli import output
+
+STANDARD_INPUT = "-"
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    name: str
+    digest: Digest
+    """Of the file as it is on disk."""
+    text: str
+    """Without blank lines at its ends."""
+    ends_line: bool
+
+
+def _read(path: str, name: str, encoding: str | None) -> Document:
+    if path == STANDARD_INPUT:
+        name = path = "standard input"
+        data = text.read_stream(sys.stdin.buffer, path)
+    else:
+        data = text.read_file(Path(path))
+    whole = text.decode(data, path, encoding)
+    ends_line = "\n" in whole[len(whole.rstrip()) :]
+    return Document(os.fsencode(name).decode(errors="replace"), Digest.of(data), text.trim(whole), ends_line)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Without hidden ones, in an order that no file system or locale changes."""
+    found: list[Path] = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += (
+            path for name in names if not name.startswith(".") and (path := Path(parent, name)).is_file()
+        )
+        limits.require_at_most(limits.SOURCE_FILES, len(found), f"files in {folder}")
+    return sorted(found, key=lambda path: [unicodedata.normalize("NFC", part) for part in path.parts])
+
+
+def _read_folder(folder: Path, encoding: str | None) -> Iterator[Document]:
+    count = 0
+    for path in _files_in(folder):
+        try:
+            document = _read(
+                str(path), (folder.resolve().name / path.relative_to(folder)).as_posix(), encoding
+            )
+        except text.BinaryFile:
+            output.note(f"warning: skipping {path}, which is not text")
+            continue
+        if document.text:
+            count += 1
+            yield document
+    if not count:
+        raise InvalidInput(f"the folder {folder} has no text files")
+
+
+def read(paths: Sequence[str], encoding: str | None) -> list[Document]:
+    documents: list[Document] = []
+    length = 0
+    for path in paths:
+        if not path:
+            raise InvalidInput("a file's name is empty")
+        is_folder = path != STANDARD_INPUT and os.path.isdir(path)  # noqa: PTH112
+        for document in (
+            _read_folder(Path(path), encoding) if is_folder else [_read(path, Path(path).name, encoding)]
+        ):
+            if not document.text:
+                raise InvalidInput(f"{document.name if path == STANDARD_INPUT else path} is empty")
+            documents.append(document)
+            length += len(document.text)
+            limits.require_at_most(limits.TEXT_BYTES, length, "characters in all the files")
+    limits.require_at_most(limits.SOURCE_FILES, len(documents), "files")
+    return documents
+
+
+def sources(documents: Sequence[Document]) -> dict[str, str]:
+    """Names and digests, for the attestation. Files of one name from two folders are both kept."""
+    found: dict[str, str] = {}
+    for number, document in enumerate(documents, 1):
+        found[f"{document.name} ({number})" if document.name in found else document.name] = document.digest
+    return found
+
+
+def as_messages(documents: Sequence[Document]) -> list[dict[str, Any]]:
+    return [{"role": "system", "content": "\n\n".join(document.text for document in documents)}]
+
+
+def as_segments(documents: Sequence[Document]) -> list[str]:
+    """Raw text goes on where the file stops, so whether it ends its last line matters."""
+    return [document.text + "\n" * document.ends_line for document in documents]
+
+
+def parse_request(document: Document) -> tuple[list[Any], list[Any] | None]:
+    """The messages and tools of an OpenAI chat request, without the question that ends it."""
+    try:
+        request = json.loads(document.text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{document.name} is not valid JSON: {error}") from None
+    request = {"messages": request} if isinstance(request, list) else request
+    if not isinstance(request, dict) or not isinstance(request.get("messages"), list):
+        raise InvalidInput(f'{document.name} is not an OpenAI chat request: it has no list of "messages"')
+    messages = list(request["messages"])
+    if messages and isinstance(messages[-1], dict) and messages[-1].get("role") == "user":
+        messages.pop()
+    if not messages and not request.get("tools"):
+        raise InvalidInput(
+            f"{document.name} has nothing to deposit: no system prompt, tools or earlier turns"
+        )
+    return messages, request.get("tools")

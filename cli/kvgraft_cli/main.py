@@ -1,0 +1,79 @@
+"""The entry point: the table of commands, and errors as one line and an exit code."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Annotated, Any
+
+import typer
+
+from kvgraft.errors import KvgraftError, KvgraftWarning
+from kvgraft_cli import artifacts, ask, demo, deposit, keys, output, provenance
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_PANELS: dict[str, list[Any]] = {
+    "With a model": [deposit.deposit, ask.ask, deposit.fingerprint, demo.demo],
+    "Artifacts": [
+        artifacts.ls,
+        provenance.inspect,
+        artifacts.pull,
+        artifacts.publish,
+        artifacts.tag,
+        artifacts.rm,
+    ],
+    "Trust": [provenance.verify],
+}
+for _panel, _commands in _PANELS.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel)(_command)
+app.add_typer(keys.app, name="key", rich_help_panel="Trust")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        output.say(f"kvgraft {metadata.version('kvgraft')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Deposit a language model's KV state once, and graft it byte-exactly on any matching machine."""
+
+
+def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
+    output.note(f"warning: {message}")
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command, and return its exit code."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", KvgraftWarning)
+        warnings.showwarning = _show_warning
+        try:
+            app(list(arguments), prog_name="kvgraft")
+        except SystemExit as done:
+            return int(done.code or 0)
+        except KvgraftError as error:
+            if os.environ.get("KVGRAFT_DEBUG"):
+                raise
+            output.note(f"error: {error}")
+            return error.exit_code
+    return 0
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")
+    sys.exit(run(sys.argv[1:]))

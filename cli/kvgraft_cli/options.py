@@ -1,0 +1,90 @@
+"""Options that several commands share."""
+
+import logging
+import os
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import kvgraft
+from kvgraft_cli import output
+
+if TYPE_CHECKING:
+    from kvgraft_worker import Worker
+
+_MODEL = "Model"
+
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Ref = Annotated[str, Argument(metavar="REF", help="name:tag, namespace/name:tag or sha256:…")]
+RefOrArchive = Annotated[str, Argument(metavar="REF_OR_ARCHIVE", help="A reference, or a .kvg file.")]
+NewTag = Annotated[str | None, Option("--tag", "-t", metavar="REF", help="Name it, as name:tag.")]
+OneFingerprint = Annotated[
+    str,
+    Option("--fingerprint", help="Only the tag's artifact whose fingerprint starts so.", show_default=False),
+]
+Encoding = Annotated[str | None, Option(help="The files' encoding, if not UTF-8 or marked by a BOM.")]
+
+Model = Annotated[
+    str,
+    Option("--model", "-m", envvar="KVGRAFT_MODEL", help="A hub name or a folder.", rich_help_panel=_MODEL),
+]
+Revision = Annotated[str | None, Option(help="A hub branch, tag or commit.", rich_help_panel=_MODEL)]
+Adapter = Annotated[str | None, Option(help="A PEFT adapter's hub name or folder.", rich_help_panel=_MODEL)]
+Dtype = Annotated[
+    str | None,
+    Option(
+        help="float32, bfloat16 or float16. Default: the model's own on CUDA, else float32.",
+        rich_help_panel=_MODEL,
+    ),
+]
+Device = Annotated[
+    str | None,
+    Option(
+        help="cpu, cuda, cuda:N, mps, or auto for all GPUs. Default: cuda, else cpu.", rich_help_panel=_MODEL
+    ),
+]
+Threads = Annotated[
+    int | None, Option(min=1, help="CPU threads. They change the bits.", rich_help_panel=_MODEL)
+]
+Attention = Annotated[
+    str | None, Option(help="The attention implementation, such as eager.", rich_help_panel=_MODEL)
+]
+Step = Annotated[int, Option(min=1, help="The most tokens in one forward pass.", rich_help_panel=_MODEL)]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelChoice:
+    model: str
+    revision: str | None
+    adapter: str | None
+    dtype: str | None
+    device: str | None
+    threads: int | None
+    attention: str | None
+    step: int
+
+    def load(self, registry: kvgraft.Registry, reserve: int = 0) -> "Worker":
+        from kvgraft_worker import Worker
+
+        # The libraries' own bars and advice would bury our one line.
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+        if not sys.stderr.isatty():
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        else:
+            output.note(f"Loading {self.model}")
+        logging.getLogger("httpx").setLevel(logging.WARNING)
+        return Worker.from_pretrained(
+            self.model,
+            revision=self.revision,
+            adapter=self.adapter,
+            dtype=self.dtype,
+            device=self.device,
+            threads=self.threads,
+            attention=self.attention,
+            reserve=reserve,
+            step=self.step,
+            registry=registry,
+        )

@@ -1,0 +1,95 @@
+"""Results go to standard output. Progress, warnings and errors go to standard error."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from kvgraft import source
+
+# Names in attestations and a model's replies are other people's text: they must not drive a terminal.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    return _UNPRINTABLE.sub("\ufffd", str(text))
+
+
+def say(text: object = "", end: str = "\n") -> None:
+    print(printable(text), end=end, flush=True)
+
+
+def note(text: object) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def emit_json(value: object) -> None:
+    def spell(other: object) -> str:
+        return other.isoformat(timespec="seconds") if isinstance(other, datetime) else str(other)
+
+    print(json.dumps(value, indent=2, default=spell), flush=True)
+
+
+def report(as_json: bool, value: object, text: str) -> None:
+    if as_json:
+        emit_json(value)
+    else:
+        say(text)
+
+
+def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
+    """Aligned columns that are never wrapped or cut, so that digests can be copied and piped."""
+    cells = [[re.sub(r"[\n\t]", " ", str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.0f} {unit}" if unit == "B" or count >= 10 else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def when(time: datetime | float) -> str:
+    moment = time if isinstance(time, datetime) else datetime.fromtimestamp(time, UTC)
+    return moment.strftime("%Y-%m-%d %H:%M UTC")
+
+
+class Bar:
+    """A progress bar, shown only on a terminal."""
+
+    def __init__(self, action: str) -> None:
+        console = Console(stderr=True)
+        columns = TextColumn(action, markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+        self._bar = Progress(
+            *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+        )
+        self._task = self._bar.add_task(action, total=None)
+        self._bar.start()
+
+    def __call__(self, done: int, total: int) -> None:
+        self._bar.update(self._task, completed=done, total=total)
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+
+@contextmanager
+def progress(action: str) -> Iterator[source.Progress]:
+    bar = Bar(action)
+    try:
+        yield bar
+    finally:
+        bar.close()

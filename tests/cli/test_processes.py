@@ -1,0 +1,82 @@
+"""The main job across processes, on other machines, on the real model and once installed."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import exactness
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_other_processes_hit_and_other_machines_miss(process, document, with_model):
+    import torch
+
+    stored = process(
+        "deposit", document, *with_model, "-t", "doc", "--threads", 2, "--json", PYTHONHASHSEED=1
+    ).json
+
+    def ask(context, *more, threads=2, **environment):
+        return process("ask", "Why?", *with_model, "-c", context, "--threads", threads, *more, **environment)
+
+    hit = ask(document, "--json", "--check", PYTHONHASHSEED=2).json
+    assert hit["tokens_grafted"] == stored["tokens"] and hit["check"]["equal"]
+    machines = [({"MKL_CBWR": "COMPATIBLE"}, "MKL_CBWR unset"), ({"threads": 5}, "--threads 2")]
+    if torch.backends.cpu.get_cpu_capability() != "DEFAULT":
+        machines.append(({"ATEN_CPU_CAPABILITY": "default"}, "cpu_instructions"))
+    for machine, words in machines:
+        refused = ask("doc", **machine)
+        assert refused.code == 4 and words in refused.err, refused
+        missed = ask(document, "--json", **machine).json
+        assert missed["tokens_grafted"] == 0 and missed["miss_reason"].startswith("another fingerprint")
+
+
+def test_a_model_that_the_hub_lacks_gets_one_line(process, document):
+    process("deposit", document, "--model", "no/such-model", HF_HUB_OFFLINE=1).refused(3, "no/such-model")
+
+
+@pytest.mark.parametrize("model", exactness.MODELS)
+def test_real_models_graft_exactly_across_processes(model):
+    figures = exactness.measure(model, characters=1500, questions=3)
+    assert (figures["equal_hashes"], figures["equal_texts"], figures["largest_kl"]) == (3, 3, 0)
+    assert figures["moved"]["equal_hashes"] == 0 and figures["moved"]["largest_kl"] > 0
+
+
+def test_the_demo_grafts_a_few_thousand_tokens(process):
+    shown = process("demo", "--json").json
+    assert (
+        shown["ask"]["tokens_grafted"] == shown["deposit"]["tokens"] > 2000 and shown["ask"]["check"]["equal"]
+    )
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_runs_once_installed_outside_the_checkout(process, document, with_model, tmp_path, source):
+    def run(*command):
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", ROOT)
+        target = next(Path("dist").iterdir())
+    else:
+        target = f"git+{ROOT.as_uri()}"
+    run(sys.executable, "-m", "venv", "venv")
+    run("venv/bin/pip", "install", "--no-compile", target)
+    program = [tmp_path / "venv/bin/kvgraft"]
+    assert "torch" not in run("venv/bin/pip", "list")
+    assert process("ls", "--json", program=program).json == []
+    process("deposit", document, *with_model, program=program).refused(1, "pip install", "[torch]")
+
+    # torch is large, so the new environment borrows it. A .pth file does not follow the editable install.
+    packages = next(tmp_path.glob("venv/lib/*/site-packages"))
+    (packages / "torch.pth").write_text(str(Path(pytest.__file__).parents[1]))
+    assert run("venv/bin/python", "-c", "import kvgraft_worker as w; print(w.__file__)").startswith(
+        str(packages)
+    )
+    assert (packages / "kvgraft_cli/handbook.txt").is_file()
+    stored = process("deposit", document, *with_model, "-t", "doc", "--json", program=program).json
+    reply = process("ask", "Why?", *with_model, "-c", "doc", "--check", "--json", program=program).json
+    assert reply["tokens_grafted"] == stored["tokens"] and reply["check"]["equal"]

@@ -1,0 +1,95 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import kvgraft
+from kvgraft_cli import main
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# Tests share the cores. Left to spin, idle OpenMP threads would starve the other tests.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true", AWS_ACCESS_KEY_ID="tester", AWS_SECRET_ACCESS_KEY="tester-secret"
+)
+for name in [name for name in os.environ if name.startswith("KVGRAFT_")]:
+    del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVGRAFT_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def registry():
+    with kvgraft.connect() as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    from tests.support.models import tiny, tiny_tokenizer
+
+    folder = tmp_path_factory.mktemp("models") / "tiny-llama"
+    tiny().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@dataclass
+class Ran:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+    def refused(self, code, *words):
+        """Assert one clear line, with no traceback."""
+        lines = [line for line in self.err.splitlines() if "Loading weights" not in line and line]
+        assert (self.code, self.out, len(lines)) == (code, "", 1), self
+        assert lines[0].startswith("error: ") and all(word in lines[0] for word in words), lines[0]
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs a command in this process, which spares each one the import of torch."""
+
+    def run(*arguments, **environment):
+        capsys.readouterr()
+        with monkeypatch.context() as patch:
+            for name, value in environment.items():
+                patch.setenv(name, str(value))
+            code = main.run([str(argument) for argument in arguments])
+        return Ran(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def process():
+    """Runs a command in a process of its own."""
+
+    def run(*arguments, stdin="", program=(sys.executable, "-m", "kvgraft_cli"), **environment):
+        environment = {**os.environ, **{name: str(value) for name, value in environment.items()}}
+        command = [*program, *map(str, arguments)]
+        done = subprocess.run(
+            command, env=environment, input=stdin, capture_output=True, text=True, timeout=900
+        )
+        return Ran(done.returncode, done.stdout, done.stderr)
+
+    return run

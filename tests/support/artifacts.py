@@ -1,0 +1,94 @@
+"""Artifacts of random bytes, for tests that need no model."""
+
+import random
+
+from kvgraft import attestation, canonical, codec, schedule
+from kvgraft.artifact import Artifact
+from kvgraft.attestation import Deposit
+from kvgraft.digest import Digest
+from kvgraft.fingerprint import Fingerprint
+from kvgraft.lookup import PrefixSearch
+from kvgraft.manifest import Part, StateManifest, StoredStep, Tensor, Tokens
+from kvgraft.reference import Reference
+from kvgraft.upload import Upload
+
+
+def machine(name="a", step=4):
+    return Fingerprint({"engine": "test", "machine": name, "step": step})
+
+
+class Made:
+    """An artifact and its chunks. A step's bytes are a function of its key, as a model's are."""
+
+    def __init__(self, tokens, key, fingerprint=None, row=16, salt=""):
+        self.fingerprint = fingerprint or machine()
+        self.content = {}
+        self.tokens = list(tokens)
+        self.steps = schedule.plan(self.fingerprint.digest, [self.tokens], self.fingerprint["step"])
+        stored = tuple(
+            StoredStep(
+                s.key, len(s.tokens), (self._add(random.Random(s.key + salt).randbytes(row * len(s.tokens))),)
+            )
+            for s in self.steps
+        )
+        prompt = Tokens(self._add(schedule.pack_tokens(self.tokens)), (len(self.tokens),), "raw", None)
+        layout = (Part(0, "full", "append", None, (Tensor("state", "uint8", (-1, row)),)),)
+        self.manifest = StateManifest(1, dict(self.fingerprint), prompt, layout, stored)
+        self.artifact = signed(self.manifest, key)
+        self.digest = self.artifact.digest
+
+    def _add(self, data):
+        groups = list(codec.split([codec.as_bytes(data)]))
+        chunks = tuple(map(codec.name, groups))
+        self.content.update(zip(chunks, groups, strict=True))
+        return chunks
+
+    def load(self, chunk):
+        return codec.as_bytes(codec.encode(self.content[chunk], 1))
+
+    def publish(self, registry, name=None):
+        connection = registry._connection
+        tag = name and Reference.parse(name, registry.namespace)
+        with Upload(connection.service, tag.namespace if tag else registry.namespace) as upload:
+            upload.send(self.artifact.chunks, self.load)
+            self.reply = connection.commit(upload, self.artifact, tag)
+        return self
+
+
+def signed(manifest, key):
+    data = canonical.encode(manifest)
+    return Artifact(data, [attestation.sign(key, Digest.of(data), Deposit(model="test")).envelope])
+
+
+def key_of(registry):
+    return registry._connection.home.signing_key()
+
+
+def put(registry, tokens, name=None, *, key=None, **options):
+    return Made(tokens, key or key_of(registry), **options).publish(registry, name)
+
+
+def search(registry, tokens, fingerprint=None):
+    mine, tokens = fingerprint or machine(), list(tokens)
+    steps = schedule.plan(mine.digest, [tokens], mine["step"])
+    return PrefixSearch(registry._connection, registry.namespace, mine, steps, schedule.opening([tokens]))
+
+
+def matches(registry, tokens, fingerprint=None):
+    return [(m.located.artifact.digest, m.steps) for m in search(registry, tokens, fingerprint)]
+
+
+def chunk_file(registry, chunk):
+    """Where an embedded registry keeps a chunk."""
+    from pathlib import Path
+
+    from kvgraft.v1 import registry_pb2 as pb
+
+    request = pb.LocateChunksRequest(namespace=registry.namespace, digests=[chunk.digest])
+    return Path(registry._connection.service.call(request, pb.LocateChunksResponse).urls[chunk.digest])
+
+
+def flip_bit(path, at=-3):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)

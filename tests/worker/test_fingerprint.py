@@ -1,0 +1,248 @@
+"""State is used only by a machine that would have computed it, and odd models are refused by name."""
+
+import peft
+import pytest
+import torch
+import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+import kvgraft
+from kvgraft_worker import Worker
+from kvgraft_worker.hf import runtime, weights
+from tests.support.models import assert_exact, ids, tiny
+
+DOCUMENT, QUESTION = ids(50), ids(7, seed=1)
+PROMPT = [DOCUMENT, QUESTION]
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield before
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("field", "changes", "step", "advice"),
+    [
+        ("dtype", {"dtype": torch.bfloat16}, 16, "--dtype float32"),
+        ("attention", {"attention": "eager"}, 16, "--attention sdpa"),
+        ("weights", {"seed": 1}, 16, "kvgraft inspect"),
+        ("config.rms_norm_eps", {"rms_norm_eps": 1e-3}, 16, "deposit --from doc:v1"),
+        ("step", {}, 8, "--step 16"),
+    ],
+)
+def test_another_machine_misses_and_is_told_why(worker, make_worker, field, changes, step, advice):
+    worker.deposit([DOCUMENT], "doc:v1")
+    model = tiny(**changes)
+    other = make_worker(model, step=step)
+    result = other.prefill(PROMPT)
+    assert_exact(result, model, PROMPT, grafted=0, step=step)
+    assert result.miss_reason.kind == "another fingerprint" and field in result.miss_reason
+    with pytest.raises(kvgraft.FingerprintMismatch, match=f"(?s)\n  {field} .*{advice}"):
+        other.prefill([QUESTION], context="doc:v1")
+
+
+def test_a_change_of_threads_is_noticed(model, worker, threads):
+    worker.deposit([DOCUMENT], "doc:v1")
+    torch.set_num_threads(threads + 3)
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+    with pytest.raises(kvgraft.FingerprintMismatch, match=f"--threads {threads}"):
+        worker.prefill([QUESTION], context="doc:v1")
+    torch.set_num_threads(threads)
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=50)
+
+
+def test_the_canary_catches_what_no_declared_field_does(worker, make_worker, monkeypatch):
+    worker.deposit([DOCUMENT], "doc:v1")
+    honest = torch.nn.functional.silu
+    monkeypatch.setattr(torch.nn.functional, "silu", lambda x, **_: honest(x.double()).float())
+    with pytest.raises(kvgraft.FingerprintMismatch, match="(?s)canary.*Every declared field is equal"):
+        make_worker(tiny()).prefill([QUESTION], context="doc:v1")
+
+
+def test_names_and_generation_defaults_do_not_matter(worker, make_worker, model_folder):
+    renamed = tiny(eos_token_id=9, use_cache=False)
+    renamed.config.name_or_path = "somewhere/else"
+    renamed.generation_config.temperature = 0.3
+    loaded = Worker.from_pretrained(model_folder, step=16, device="cpu")
+    assert make_worker(renamed).fingerprint == worker.fingerprint == loaded.fingerprint
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.lm_head.weight.detach().mul_(2),
+        lambda m: m.load_state_dict(tiny(seed=3).state_dict()),
+        lambda m: m.to(torch.bfloat16),
+        lambda m: m.set_attn_implementation("eager"),
+        lambda m: m.model.rotary_emb.inv_freq.mul_(2),
+        lambda m: setattr(m.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
+        lambda m: setattr(m.model.layers[0].mlp, "forward", lambda x: x),
+        lambda m: setattr(m.model.layers[0].self_attn, "scaling", 0.5),
+        lambda m: setattr(m.config, "num_hidden_layers", 2),
+    ],
+)
+def test_a_model_that_changes_under_the_worker_gets_no_old_state(model, worker, change):
+    worker.deposit([DOCUMENT])
+    change(model)
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+
+
+def test_an_edit_through_data_is_seen_after_refresh(model, worker):
+    worker.deposit([DOCUMENT])
+    model.model.layers[0].mlp.up_proj.weight.data.mul_(2)
+    worker.refresh()
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+
+
+def test_autocast_gets_its_own_fingerprint(model, worker):
+    worker.deposit([DOCUMENT])
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+
+
+def _lora():
+    return peft.LoraConfig(
+        r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+    )
+
+
+def test_one_adapters_state_is_never_used_by_another(make_worker):
+    model = peft.get_peft_model(tiny(), _lora(), "one")
+    model.add_adapter("two", _lora())
+    worker = make_worker(model)
+    worker.deposit([DOCUMENT], "doc:v1")
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=50)
+    model.set_adapter("two")
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+    with pytest.raises(kvgraft.FingerprintMismatch, match="adapters"):
+        worker.prefill([QUESTION], context="doc:v1")
+    model.set_adapter("one")
+    with model.disable_adapter():
+        assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+        assert worker.fingerprint == make_worker(tiny()).fingerprint
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=50)
+    model.base_model.model.model.layers[0].self_attn.q_proj.set_scale("one", 0.5)
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+    worker.deposit([DOCUMENT])
+    model.merge_adapter()
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+
+
+def test_a_saved_adapter_matches_under_any_name(make_worker, model_folder, tmp_path):
+    model = peft.get_peft_model(tiny(), _lora(), "mine")
+    model.save_pretrained(tmp_path)
+    make_worker(model).deposit([DOCUMENT])
+    loaded = Worker.from_pretrained(model_folder, adapter=str(tmp_path / "mine"), step=16, device="cpu")
+    assert_exact(loaded.prefill(PROMPT), model, PROMPT, grafted=50)
+
+
+def test_adapters_added_through_transformers_are_seen(model, worker):
+    worker.deposit([DOCUMENT])
+    model.add_adapter(_lora())
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+    model.disable_adapters()
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=50)
+
+
+def test_the_weight_digest_is_remembered_until_a_file_changes(tmp_path, monkeypatch):
+    from tests.support.models import tiny_tokenizer
+
+    tiny_tokenizer().save_pretrained(tmp_path / "m")
+    tiny().save_pretrained(tmp_path / "m")
+    first = Worker.from_pretrained(tmp_path / "m").fingerprint
+    hashed, honest = [], weights.digest
+    monkeypatch.setattr(
+        weights, "digest", lambda named: (hashed.extend(n for n, _ in named), honest(named))[1]
+    )
+    assert Worker.from_pretrained(tmp_path / "m").fingerprint == first
+    assert "lm_head.weight" not in hashed
+    tiny(seed=1).save_pretrained(tmp_path / "m")
+    assert Worker.from_pretrained(tmp_path / "m").fingerprint["weights"] != first["weights"]
+
+
+def test_the_callers_model_and_process_are_left_as_they_were(make_worker):
+    model = tiny(attention_dropout=0.5).train()
+    worker = make_worker(model)
+    worker.deposit([DOCUMENT])
+    result = worker.prefill(PROMPT)
+    assert all(module.training for module in model.modules()) and torch.is_grad_enabled()
+    assert ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
+    assert_exact(result, model.eval(), PROMPT, grafted=50)
+
+
+def test_a_model_made_in_inference_mode_works(make_worker):
+    with torch.inference_mode():
+        model = tiny()
+        worker = make_worker(model)
+        worker.deposit([DOCUMENT])
+        assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=50)
+
+
+def test_cuda_settings_are_deterministic_only_for_the_call(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+    with runtime.deterministic():
+        assert torch.are_deterministic_algorithms_enabled() and torch.backends.cudnn.deterministic
+    assert not torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.deterministic
+
+
+def test_gpu_fields_come_from_the_cards(monkeypatch):
+    card = type("Card", (), {"major": 9, "minor": 0, "multi_processor_count": 132})
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    fields = runtime.fields([torch.device("cuda:0"), torch.device("cuda:1")])
+    assert (fields["gpu_capability"], fields["gpu_multiprocessors"]) == ("9.0 9.0", "132 132")
+    assert "threads" not in fields
+
+
+@pytest.mark.parametrize("hook", [lambda m, args, out: out + 1, lambda m, args, out: [out.add_(1), None][1]])
+def test_a_hook_that_steers_is_refused(model, worker, hook):
+    worker.deposit([DOCUMENT])
+    handle = model.model.layers[0].mlp.register_forward_hook(hook)
+    with pytest.raises(kvgraft.UnsupportedModel, match="hook on a LlamaMLP"):
+        worker.prefill(PROMPT)
+    handle.remove()
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=50)
+
+
+def test_dynamic_rope_is_exact_within_its_original_length_and_refused_past_it(make_worker):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
+    model = tiny(rope_parameters=rope, max_position_embeddings=64)
+    worker = make_worker(model)
+    worker.deposit([DOCUMENT])
+    model(torch.tensor([ids(200)]))  # The caller's own long prompt leaves other frequencies behind.
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=50)
+    with pytest.raises(kvgraft.LimitExceeded, match="dynamic RoPE"):
+        worker.prefill([DOCUMENT, ids(14)])
+
+
+def test_state_kept_outside_the_cache_is_refused(make_worker):
+    model = tiny()
+    mlp, calls = model.model.layers[0].mlp, iter(range(10_000))
+    honest = mlp.forward
+    mlp.forward = lambda x: honest(x) + next(calls)
+    with pytest.raises(kvgraft.UnsupportedModel, match="outside its cache"):
+        make_worker(model)
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (
+            lambda: tiny("falcon_h1", mamba_d_ssm=64, mamba_n_heads=4, mamba_d_state=8),
+            "LinearAttentionAndFull",
+        ),
+        (lambda: transformers.LlamaModel(tiny().config), "LlamaModel"),
+        (
+            lambda: peft.get_peft_model(
+                tiny(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+            ),
+            "PromptTuning",
+        ),
+        (lambda: tiny().to("meta"), "offloaded"),
+    ],
+)
+def test_what_cannot_be_exact_is_refused_by_name(make_worker, make, named):
+    with pytest.raises(kvgraft.UnsupportedModel, match=named):
+        make_worker(make())

@@ -1,0 +1,148 @@
+"""Computing a prompt's state and storing it as it comes."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+
+from kvgraft import attestation, canonical, codec, limits, manifest, parallel, schedule
+from kvgraft.artifact import Artifact
+from kvgraft.attestation import Deposit, Source
+from kvgraft.connection import Connection
+from kvgraft.digest import Bytes, Digest
+from kvgraft.errors import KvgraftWarning
+from kvgraft.keys import KeyId
+from kvgraft.lookup import Match, PrefixSearch
+from kvgraft.manifest import Chunk, Part, StateManifest, StoredStep, Tokens
+from kvgraft.reference import Reference
+from kvgraft.schedule import Step
+from kvgraft.source import Progress
+from kvgraft.upload import Upload
+from kvgraft_worker import graft
+from kvgraft_worker.engine import Context
+from kvgraft_worker.machine import Machine
+from kvgraft_worker.prompt import Prompt
+
+Keep = Callable[[Sequence[Bytes], int], tuple[Chunk, ...]]
+"""Takes a part's content and item width, and returns its chunks."""
+
+
+def _is_stored(part: Part, step: Step) -> bool:
+    return part.mode == "append" or step.snapshot
+
+
+class Computation:
+    """Runs steps on this thread, while other threads hash and keep the steps before."""
+
+    def __init__(self, context: Context, layout: Sequence[Part], keep: Keep) -> None:
+        self._context = context
+        self._layout = layout
+        self._keep = keep
+        self.logits: Digest | None = None
+
+    def run(self, steps: Sequence[Step], progress: Progress | None) -> list[StoredStep]:
+        def compute() -> Iterator[tuple[Step, list[Sequence[Bytes]]]]:
+            for step in steps:
+                if step is steps[-1]:
+                    self.logits = self._context.run(step.tokens).digest()
+                else:
+                    self._context.advance(step.tokens)
+                parts = enumerate(self._layout)
+                yield step, [self._context.export(i) if _is_stored(part, step) else [] for i, part in parts]
+                if progress:
+                    progress(step.end, steps[-1].end)
+
+        def store(computed: tuple[Step, list[Sequence[Bytes]]]) -> StoredStep:
+            step, parts = computed
+            chunks = (
+                self._keep(p, part.width) if p else () for p, part in zip(parts, self._layout, strict=True)
+            )
+            return StoredStep(step.key, len(step.tokens), tuple(chunks))
+
+        with closing(parallel.ordered(store, compute(), parallel.cores())) as stored:
+            return list(stored)
+
+
+def _reusable(match: Match, steps: Sequence[Step], upload: Upload) -> list[StoredStep]:
+    """The leading steps of an artifact, as a fresh deposit of this prompt would list them."""
+    state = match.located.artifact.state
+    reusable = []
+    # The last step always runs: state holds no logits.
+    for step, theirs in zip(steps[:-1], state.steps[: match.steps], strict=False):
+        wanted = [_is_stored(part, step) for part in state.parts]
+        if any(want and not chunks for want, chunks in zip(wanted, theirs.parts, strict=True)):
+            break
+        parts = tuple(chunks if want else () for want, chunks in zip(wanted, theirs.parts, strict=True))
+        reusable.append(StoredStep(theirs.key, theirs.tokens, parts))
+    missing = upload.lease([chunk for step in reusable for part in step.parts for chunk in part])
+    lost = (i for i, step in enumerate(reusable) if any(c.digest in missing for p in step.parts for c in p))
+    return reusable[: next(lost, None)]
+
+
+def _graft_own(
+    connection: Connection, machine: Machine, context: Context, prompt: Prompt, upload: Upload, key: KeyId
+) -> list[StoredStep]:
+    """A key signs only what it computed, so only its own artifacts are extended."""
+    steps = machine.plan(prompt)
+    opening = schedule.opening(prompt.segments)
+    search = PrefixSearch(connection, upload.namespace, machine.fingerprint, steps, opening, vouched_by=key)
+    match = next(iter(search), None)
+    if match is None:
+        return []
+    if match.steps == len(steps):
+        # Depositing a prompt again is how its artifact is repaired, whether or not anyone met the damage.
+        upload.recheck(match.located.artifact.chunks)
+    reusable = _reusable(match, steps, upload)
+    return reusable[: graft.restore(context, machine.engine.layout, match, len(reusable)).steps]
+
+
+def _check_size(layout: Sequence[Part], steps: Sequence[Step]) -> None:
+    """Refuse before computing what could not be stored afterwards."""
+    whole = {rows: [part.size(rows) for part in layout] for rows in {len(step.tokens) for step in steps}}
+    count = sum(
+        len(manifest.split_sizes(size))
+        for step in steps
+        for part, size in zip(layout, whole[len(step.tokens)], strict=True)
+        if _is_stored(part, step)
+    )
+    limits.require_at_most(limits.CHUNKS, count, "chunks in the artifact (a larger --step makes fewer)")
+    listed = 110 * (count + len(steps))
+    limits.require_at_most(
+        limits.MANIFEST_BYTES, listed, "bytes in the manifest (a larger --step makes fewer)"
+    )
+
+
+def deposit(
+    connection: Connection,
+    machine: Machine,
+    prompt: Prompt,
+    name: Reference | None,
+    sources: Sequence[Source],
+    progress: Progress | None,
+) -> Artifact:
+    engine, steps, key = machine.engine, machine.plan(prompt), connection.home.signing_key()
+    _check_size(engine.layout, steps)
+    with Upload(connection.service, name.namespace if name else connection.namespace) as upload:
+        context = machine.open(prompt.tokens)
+        stored = _graft_own(connection, machine, context, prompt, upload, key.id)
+        computation = Computation(context, engine.layout, upload.send_content)
+        stored += computation.run(steps[len(stored) :], progress)
+        ids = codec.as_bytes(b"".join(map(schedule.pack_tokens, prompt)))
+        tokens = Tokens(
+            upload.send_content([ids], 1), tuple(map(len, prompt)), prompt.framing, prompt.tokenizer
+        )
+        data = canonical.encode(
+            StateManifest(manifest.FORMAT, dict(machine.fingerprint), tokens, engine.layout, tuple(stored))
+        )
+        claim = Deposit(
+            model=engine.origin.model,
+            revision=engine.origin.revision,
+            settings=machine.settings(),
+            sources=tuple(sources),
+            logits=computation.logits,
+        )
+        artifact = Artifact(data, [attestation.sign(key, Digest.of(data), claim).envelope])
+        divergent = connection.commit(upload, artifact, name).divergent_steps
+    if divergent:
+        message = f"another artifact has other bytes for {len(divergent)} of these steps: run `kvgraft audit`"
+        warnings.warn(message, KvgraftWarning, stacklevel=3)
+    return artifact

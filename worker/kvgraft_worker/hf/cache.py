@@ -1,0 +1,64 @@
+"""A transformers cache that shows us each step's new rows, and a layer that grows without copying."""
+
+from typing import Any
+
+import torch
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+class StateComplete(Exception):
+    """Ends a forward pass whose remaining work would only make logits."""
+
+
+class RecordingCache(DynamicCache):
+    """Behaves as a stock cache, except while `recorded` is set."""
+
+    recorded: list[tuple[int, Pair]] | None = None
+    stop_after: int | None = None
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Pair:
+        states = super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        if self.recorded is not None and key_states is not None:
+            self.recorded.append((layer_idx, (key_states, value_states)))
+            if layer_idx == self.stop_after:
+                raise StateComplete
+        return states
+
+
+class GrowingLayer(DynamicLayer):
+    """A full-attention layer whose keys and values are the leading rows of larger buffers."""
+
+    def __init__(self, buffers: Pair) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.buffers = buffers
+        self.lazy_initialization(*buffers)
+        self.show(0)
+
+    def show(self, rows: int) -> None:
+        keys, values = self.buffers
+        self._shown = self.keys, self.values = keys[:, :, :rows], values[:, :, :rows]
+
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Pair:
+        # Once its owner crops it, batches it or wants gradients, it is an ordinary layer.
+        ours = self.keys is self._shown[0] and self.values is self._shown[1]
+        if not ours or key_states.requires_grad or value_states.requires_grad:
+            return super().update(key_states, value_states, *args, **kwargs)
+        start = self._shown[0].shape[2]
+        end = start + key_states.shape[2]
+        if end > self.buffers[0].shape[2]:
+            with torch.inference_mode(False):
+                self.buffers = _grown(self._shown[0], end + end // 4), _grown(self._shown[1], end + end // 4)
+        self.buffers[0][:, :, start:end] = key_states
+        self.buffers[1][:, :, start:end] = value_states
+        self.show(end)
+        return self._shown
+
+
+def _grown(rows: torch.Tensor, capacity: int) -> torch.Tensor:
+    buffer = rows.new_empty((*rows.shape[:2], capacity, rows.shape[3]))
+    buffer[:, :, : rows.shape[2]] = rows
+    return buffer

@@ -1,0 +1,60 @@
+"""Keeping a caller's model a function of its fingerprint while we run it, and as it was afterwards."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.modules import module as every_module
+from torch.utils._pytree import tree_leaves
+
+from kvgraft.errors import UnsupportedModel
+
+
+@contextmanager
+def evaluating(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
+    """Dropout would make every run differ."""
+    training = [module for module in modules if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _marks(values: object) -> list[tuple[int, int]]:
+    tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor))
+    return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+
+
+def _watched(hook: Callable[..., Any]) -> Callable[..., Any]:
+    def watch(module: torch.nn.Module, *values: Any) -> Any:
+        before = _marks(values)
+        result = hook(module, *values)
+        unchanged = result is None or _marks(result) in (before, _marks(values[-1]))
+        if not unchanged or _marks(values) != before:
+            raise UnsupportedModel(
+                f"a forward hook on a {type(module).__name__} changes what the model computes, which no "
+                "fingerprint can cover: remove the hook"
+            )
+        return result
+
+    return watch
+
+
+@contextmanager
+def watching_hooks(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
+    """A hook may look. One that alters a tensor, such as a steering vector, is refused."""
+    tables: list[Any] = [every_module._global_forward_hooks, every_module._global_forward_pre_hooks]
+    tables += (table for m in modules for table in (m._forward_hooks, m._forward_pre_hooks) if table)
+    hooks = [(table, key, hook) for table in tables for key, hook in table.items()]
+    for table, key, hook in hooks:
+        table[key] = _watched(hook)
+    try:
+        yield
+    finally:
+        for table, key, hook in hooks:
+            if key in table:
+                table[key] = hook

@@ -1,0 +1,164 @@
+"""How each kind of cache layer is exported and restored. Layers of one kind make one part of a step."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from kvgraft.digest import Bytes
+from kvgraft.manifest import ROWS
+from kvgraft_worker.engine import Slot
+from kvgraft_worker.hf.buffers import Buffers
+from kvgraft_worker.hf.cache import GrowingLayer, Pair
+from kvgraft_worker.hf.tensors import copied_bytes, flat_bytes
+
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """One tensor of one layer's state, without its batch dimension."""
+
+    layer: int
+    field: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    device: torch.device
+
+    def sized(self, rows: int) -> tuple[int, ...]:
+        return tuple(rows if n == ROWS else n for n in self.shape)
+
+    def size(self, rows: int) -> int:
+        return math.prod(self.sized(rows)) * self.dtype.itemsize
+
+    def staging(self, rows: int) -> torch.Tensor:
+        return torch.empty(
+            self.sized(rows), dtype=self.dtype, device="cpu", pin_memory=self.device.type == "cuda"
+        )
+
+
+class Group(ABC):
+    """The layers of one kind, in one context."""
+
+    def __init__(self, specs: Sequence[Spec], layers: list[Any]) -> None:
+        self._specs = specs
+        self._layers = layers
+        self._kept: dict[int, list[torch.Tensor]] = {}
+        """Verified tensors on the host, by the position at which their step ends."""
+
+    @abstractmethod
+    def export(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[Bytes]: ...
+
+    @abstractmethod
+    def resume(self, position: int) -> None: ...
+
+    def slot(self, start: int, rows: int) -> Slot:
+        tensors = [spec.staging(rows) for spec in self._specs]
+        return Slot([flat_bytes(t) for t in tensors], lambda: self._keep(start, rows, tensors))
+
+    def _keep(self, start: int, rows: int, tensors: list[torch.Tensor]) -> None:
+        self._kept[start + rows] = tensors
+
+
+class Rows(Group):
+    """Attention in stock layers, which keep all their rows or, with a window, the last `window - 1`."""
+
+    def export(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[Bytes]:
+        return [copied_bytes(recorded[spec.layer][spec.field == "values"]) for spec in self._specs]
+
+    def resume(self, position: int) -> None:
+        steps: list[list[torch.Tensor]] = []
+        end = position
+        while end in self._kept:
+            steps.insert(0, self._kept.pop(end))
+            end -= steps[0][0].shape[1]
+        self._kept.clear()
+        for index in range(0, len(self._specs), 2):
+            spec = self._specs[index]
+            keys, values = (torch.cat([step[i] for step in steps], 1)[None] for i in (index, index + 1))
+            layer = self._layers[spec.layer]
+            layer.update(keys.to(spec.device), values.to(spec.device))
+            if layer.is_sliding:
+                layer.cumulative_length = position
+
+
+class RowsInPlace(Group):
+    """Full attention, in one buffer for each device. On the CPU, chunks are decoded straight into it."""
+
+    def __init__(self, specs: Sequence[Spec], layers: list[Any], capacity: int, host: Buffers | None) -> None:
+        """Without `host`, every device is treated as an accelerator."""
+        super().__init__(specs, layers)
+        self._tensors: dict[Spec, torch.Tensor] = {}
+        self._heads: list[Any] = []
+        for device in dict.fromkeys(spec.device for spec in specs):
+            here = [spec for spec in specs if spec.device == device]
+            offsets = list(accumulate((spec.size(capacity) for spec in here), initial=0))
+            array = host.take(offsets[-1]) if host and device.type == "cpu" else None
+            memory = (
+                torch.empty(offsets[-1], dtype=torch.uint8, device=device)
+                if array is None
+                else torch.from_numpy(array)
+            )
+            for spec, start, end in zip(here, offsets, offsets[1:], strict=False):
+                self._tensors[spec] = memory[start:end].view(spec.dtype).view(1, *spec.sized(capacity))
+                if array is not None:
+                    self._heads.append(array[start:end].reshape(spec.shape[0], -1))
+        self._direct = len(self._heads) == len(specs)
+        for keys, values in zip(specs[::2], specs[1::2], strict=True):
+            layers[keys.layer] = GrowingLayer((self._tensors[keys], self._tensors[values]))
+
+    def _views(self, start: int, rows: int) -> list[Bytes]:
+        views: list[Bytes] = []
+        for spec, heads in zip(self._specs, self._heads, strict=True):
+            width = spec.shape[2] * spec.dtype.itemsize
+            views.extend(heads[:, start * width : (start + rows) * width])
+        return views
+
+    def export(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[Bytes]:
+        if self._direct:
+            return self._views(start, rows)
+        return [copied_bytes(self._tensors[spec][:, :, start : start + rows]) for spec in self._specs]
+
+    def slot(self, start: int, rows: int) -> Slot:
+        return Slot(self._views(start, rows)) if self._direct else super().slot(start, rows)
+
+    def _keep(self, start: int, rows: int, tensors: list[torch.Tensor]) -> None:
+        for spec, tensor in zip(self._specs, tensors, strict=True):
+            self._tensors[spec][0, :, start : start + rows].copy_(tensor)
+
+    def resume(self, position: int) -> None:
+        for device in {spec.device for spec in self._specs if spec.device.type != "cpu"}:
+            # The copies were made on other threads, whose stream may not be the model's.
+            torch.get_device_module(device).synchronize(*([device] if device.type == "cuda" else []))
+        for spec in self._specs[::2]:
+            self._layers[spec.layer].show(position)
+
+
+def recurrent_state(layer: Any) -> dict[str, torch.Tensor]:
+    """All that a recurrent or convolutional layer holds, by field."""
+    found = {f"conv.{i}": state for i, state in layer.conv_states.items() if state is not None}
+    found |= {f"recurrent.{i}": state for i, state in layer.recurrent_states.items() if state is not None}
+    return {**found, "position": layer.cumulative_length_linear.view(1, 1)} if found else {}
+
+
+class Snapshots(Group):
+    """Recurrent and convolutional layers, whose whole state is replaced at each step."""
+
+    def export(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[Bytes]:
+        return [copied_bytes(recurrent_state(self._layers[s.layer])[s.field]) for s in self._specs]
+
+    def resume(self, position: int) -> None:
+        for spec, tensor in zip(self._specs, self._kept[position], strict=True):
+            layer, state = self._layers[spec.layer], tensor[None].to(spec.device)
+            kind, _, index = spec.field.partition(".")
+            if kind == "conv":
+                layer.update_conv_state(state, int(index))
+            elif kind == "recurrent":
+                layer.update_recurrent_state(state, int(index))
+            else:
+                layer.cumulative_length_linear.fill_(int(tensor))
+        self._kept.clear()

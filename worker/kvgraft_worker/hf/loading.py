@@ -1,0 +1,160 @@
+"""Loading a model by hub name or folder."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import psutil
+import torch
+import transformers
+from huggingface_hub import errors as hub_errors
+
+from kvgraft import canonical, files
+from kvgraft.digest import Digest
+from kvgraft.errors import Denied, InvalidInput, KvgraftError, NotFound, Unreachable
+from kvgraft_worker.engine import Origin
+from kvgraft_worker.hf import Request, runtime
+from kvgraft_worker.hf.buffers import Buffers
+from kvgraft_worker.hf.engine import Remembered, TransformersEngine
+from kvgraft_worker.hf.tokenizer import TransformersTokenizer
+
+_DTYPES = ("float32", "bfloat16", "float16")
+_MOST_THREADS = 1024
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    """The libraries raise many kinds of error, each with a page of text."""
+    try:
+        yield
+    except KvgraftError:
+        raise
+    except Exception as error:
+        causes = list(_causes(error))
+        statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+        if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
+            raise Denied(f"{what} is gated: accept its terms on the hub, and set HF_TOKEN") from error
+        if statuses & {401, 403, 404} or any(isinstance(c, hub_errors.HFValidationError) for c in causes):
+            raise NotFound(f"there is no {what}: it is not a folder, and the hub does not have it") from error
+        if any(isinstance(cause, hub_errors.LocalEntryNotFoundError) for cause in causes):
+            raise NotFound(f"there is no {what} on this machine, and the hub did not provide it") from error
+        kind = (
+            Unreachable
+            if any(isinstance(c, ConnectionError | TimeoutError) for c in causes)
+            else InvalidInput
+        )
+        raise kind(
+            f"cannot load the {what}: {(str(error).strip() or repr(error)).splitlines()[0]:.300}"
+        ) from error
+
+
+def _device(asked: str | None) -> str:
+    if asked is None:
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if asked != "auto":
+        try:
+            torch.empty(0, device=asked)
+        except (RuntimeError, AssertionError, ImportError):
+            raise InvalidInput(
+                f"torch has no device {asked!r} here: use cpu, cuda, cuda:N, mps or auto"
+            ) from None
+    return asked
+
+
+def _folder(name: str, revision: str | None) -> Path:
+    """Where a model's files are, or will be."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        raise InvalidInput(f"{name} is a file: --model takes a hub name, or a folder with config.json")
+    if not path.is_dir():
+        if path.is_absolute() or name.startswith("."):
+            raise NotFound(f"there is no model folder {name}")
+        return Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision)).parent
+    if not (path / "config.json").is_file():
+        raise NotFound(f"there is no model in the folder {name}: it has no config.json")
+    return path
+
+
+def _identity(folder: Path) -> list[object]:
+    """Changes when a file does: a write can keep the size and forge mtime, but not ctime."""
+    statuses = ((path.name, path.stat()) for path in sorted(folder.iterdir()) if path.is_file())
+    return [(ascii(n), s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in statuses]
+
+
+def _remembered(path: Path) -> Remembered:
+    def digest(compute: Callable[[], Digest]) -> Digest:
+        with suppress(KvgraftError):
+            return Digest((files.read(path) or b"").decode("latin-1"))
+        computed = compute()
+        with suppress(KvgraftError):  # It is only a cache.
+            files.write(path, computed.encode())
+        return computed
+
+    return digest
+
+
+def load(request: Request, digests: Path) -> tuple[TransformersEngine, TransformersTokenizer]:
+    if request.dtype not in (None, *_DTYPES):
+        raise InvalidInput(f"the dtype must be one of {', '.join(_DTYPES)}, not {request.dtype!r}")
+    if request.threads is not None:
+        if not 1 <= request.threads <= _MOST_THREADS:
+            raise InvalidInput(f"the thread count must be from 1 to {_MOST_THREADS:,}, not {request.threads}")
+        torch.set_num_threads(request.threads)
+    if torch.cuda.is_available():
+        runtime.ask_for_repeatable_cublas()
+    device = _device(request.device)
+    buffers = Buffers()
+    if request.reserve and device == "cpu":
+        buffers.reserve(min(request.reserve, psutil.virtual_memory().available // 4))
+    on_cuda = torch.cuda.is_available() and device.startswith(("cuda", "auto"))
+    dtype = request.dtype or ("auto" if on_cuda else "float32")
+
+    with _explained(
+        f"model {request.model}" + (f" at revision {request.revision}" if request.revision else "")
+    ):
+        folder = _folder(request.model, request.revision)
+        local = Path(request.model).expanduser().is_dir()
+        name, revision = (str(folder), None) if local else (request.model, folder.name)
+        before = _identity(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=False
+        )
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            revision=revision,
+            dtype=dtype,
+            device_map=None if device == "cpu" else device,
+            attn_implementation=request.attention,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    model, report = loaded
+    if report["missing_keys"]:
+        raise InvalidInput(
+            f"{request.model} lacks weights that would be random, such as {min(report['missing_keys'])}"
+        )
+    if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
+        raise InvalidInput(f"{request.model} has no tokenizer files")
+
+    remembered = None
+    if request.adapter:
+        with _explained(f"adapter {request.adapter}"):
+            import peft
+
+            model = peft.PeftModel.from_pretrained(model, request.adapter)
+    elif _identity(folder) == before:
+        key = ["weights.v1", before, dtype, device, transformers.__version__, str(torch.__version__)]
+        remembered = _remembered(digests / Digest.of(canonical.encode(key)).hex)
+    # A folder's path means nothing to a colleague, and may be private.
+    shown = os.fsencode(folder.resolve().name).decode(errors="replace") if local else request.model
+    origin = Origin(shown, revision or "", {"adapter": request.adapter} if request.adapter else {})
+    return TransformersEngine(model, tokenizer, origin, remembered, buffers), TransformersTokenizer(tokenizer)

@@ -1,0 +1,56 @@
+"""An engine on a schedule, with a fingerprint that is kept true."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kvgraft import schedule
+from kvgraft.errors import InvalidInput
+from kvgraft.fingerprint import CANARY, Fingerprint
+from kvgraft.schedule import Step
+from kvgraft_worker import canary
+from kvgraft_worker.engine import Context, Engine
+from kvgraft_worker.prompt import Prompt
+
+MOST_STEP = 65_536
+
+
+class Machine:
+    def __init__(self, engine: Engine, step: int) -> None:
+        if type(step) is not int or not 1 <= step <= MOST_STEP:
+            raise InvalidInput(f"the step must be a whole number from 1 to {MOST_STEP:,}, not {step!r}")
+        self.engine = engine
+        self._step = step
+        self._lock = threading.RLock()
+        self._current = False
+        self.refresh()
+
+    def refresh(self) -> None:
+        with self._lock, self.engine.working():
+            self._measure(thorough=True)
+
+    def _measure(self, *, thorough: bool) -> None:
+        # If this fails half way, the old fingerprint must not serve the next call.
+        self._current = False
+        fields = self.engine.describe(thorough=thorough)
+        verdict = canary.run(self.engine, self._step)
+        self.fingerprint = Fingerprint({**fields, "step": self._step, CANARY: str(verdict.canary)})
+        self._stock, self._current = verdict.stock, True
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Surrounds a call. If the model has changed under us, it gets its new fingerprint first."""
+        with self._lock, self.engine.working():
+            if not self._current or self.engine.changed():
+                self._measure(thorough=False)
+            yield
+
+    def plan(self, prompt: Prompt) -> list[Step]:
+        return schedule.plan(self.fingerprint.digest, prompt, self._step)
+
+    def open(self, capacity: int) -> Context:
+        return self.engine.open(min(capacity, self.engine.context_length), stock=self._stock)
+
+    def settings(self) -> dict[str, str]:
+        """The flags with which a colleague gets this fingerprint."""
+        return {**self.fingerprint.settings(), **self.engine.origin.settings}

@@ -1,0 +1,71 @@
+"""Running a prompt: graft what is stored, and compute the rest."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvgraft import schedule
+from kvgraft.connection import Connection
+from kvgraft.errors import InvalidInput, KvgraftError, KvgraftWarning
+from kvgraft.lookup import Match, MissReason, PrefixSearch
+from kvgraft.schedule import Step
+from kvgraft.source import Located, Progress
+from kvgraft_worker import graft
+from kvgraft_worker.engine import Context, Logits
+from kvgraft_worker.machine import Machine
+from kvgraft_worker.prompt import Prompt
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    steps: int = 0
+    artifact: str | None = None
+    miss_reason: MissReason | None = None
+
+
+FRESH = Hit(miss_reason=MissReason("fresh", "no graft was asked for"))
+_TOO_SHORT = Hit(miss_reason=MissReason("nothing stored", "no stored step comes before the prompt's last"))
+
+
+def graft_named(machine: Machine, context: Context, steps: Sequence[Step], located: Located) -> Hit:
+    """The caller asked for this artifact, so any failure is an error."""
+    # The last step always runs: state holds no logits.
+    grafted = graft.restore(context, machine.engine.layout, Match.of(located, steps), len(steps) - 1)
+    if grafted.error:
+        raise grafted.error
+    return Hit(grafted.steps, located.artifact.digest) if grafted.steps else _TOO_SHORT
+
+
+def graft_prefix(
+    connection: Connection, machine: Machine, context: Context, steps: Sequence[Step], prompt: Prompt
+) -> Hit:
+    """Nobody asked for any artifact, so a failure costs only a warning and the time to compute."""
+    if len(steps) == 1:
+        return _TOO_SHORT
+    opening = schedule.opening(prompt.segments)
+    search = PrefixSearch(connection, connection.namespace, machine.fingerprint, steps[:-1], opening)
+    try:
+        match = graft.best(search, len(steps) - 1)
+    except InvalidInput:
+        raise  # A broken trust file is the user's to mend, and would otherwise make every call a miss.
+    except KvgraftError as error:
+        hit = Hit(miss_reason=MissReason.of(error))
+    else:
+        hit = Hit(miss_reason=search.reason) if match is None else _graft_match(machine, context, match)
+    if hit.miss_reason and hit.miss_reason.kind in ("untrusted", "damaged", "no registry"):
+        warnings.warn(f"computing instead of grafting: {hit.miss_reason}", KvgraftWarning, stacklevel=4)
+    return hit
+
+
+def _graft_match(machine: Machine, context: Context, match: Match) -> Hit:
+    grafted = graft.restore(context, machine.engine.layout, match, match.steps)
+    reason = MissReason.of(grafted.error) if grafted.error else None
+    return Hit(grafted.steps, match.located.artifact.digest if grafted.steps else None, reason)
+
+
+def compute(context: Context, steps: Sequence[Step], progress: Progress | None) -> Logits:
+    for step in steps[:-1]:
+        context.advance(step.tokens)
+        if progress:
+            progress(step.end, steps[-1].end)
+    return context.run(steps[-1].tokens)

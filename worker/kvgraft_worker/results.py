@@ -1,0 +1,44 @@
+"""What a worker returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvgraft.lookup import MissReason
+
+
+@dataclass(frozen=True, slots=True)
+class _Result:
+    logits: Any = field(repr=False)
+    """Of the prompt's last position, with shape (vocabulary,)."""
+    logits_sha256: str
+    """The SHA-256 of their bytes, in hex."""
+    grafted: int
+    """Prompt tokens whose state was restored."""
+    computed: int
+    """Prompt tokens that the model ran."""
+    artifact: str | None
+    """The digest of the artifact that was grafted."""
+    miss_reason: MissReason | None
+    """None on a hit. Set if nothing was grafted, or if a failure cut the graft short."""
+    seconds: float
+    """From the call to the logits: the time to first token."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prefill(_Result):
+    """A prompt, run to its last position."""
+
+    cache: Any = field(repr=False)
+    """The caller's own, to go on with in the engine."""
+
+
+@dataclass(frozen=True, slots=True)
+class Generation(_Result):
+    """A prompt and its reply."""
+
+    text: str
+    """Empty if the worker has no tokenizer."""
+    tokens: list[int]
+    """Without the token that ended the reply."""
+    finish_reason: str
+    """`stop`, or `length` if `max_new_tokens` or the model's context ran out."""

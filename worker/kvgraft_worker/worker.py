@@ -1,0 +1,238 @@
+"""The worker: a model and a registry."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import kvgraft
+from kvgraft import archive, limits
+from kvgraft.artifact import Artifact
+from kvgraft.attestation import Source
+from kvgraft.connection import Target
+from kvgraft.digest import Digest
+from kvgraft.errors import FingerprintMismatch, InvalidInput
+from kvgraft.fingerprint import Fingerprint
+from kvgraft.reference import Reference
+from kvgraft.schedule import DEFAULT_STEP
+from kvgraft.source import Located, Progress
+from kvgraft_worker import chat, decoding, deposit, hf, prefill, prompt
+from kvgraft_worker.engine import Context, Engine, Logits
+from kvgraft_worker.machine import Machine
+from kvgraft_worker.prompt import Message, Prompt, Segments, Tokenizer
+from kvgraft_worker.results import Generation, Prefill
+
+# Room for a reply, beside the prompt. A longer one costs one copy of the state.
+_SPARE_TOKENS = 256
+
+
+class _Question(str):
+    """A segment that is framed as its context was."""
+
+
+class Worker:
+    """Made by `from_transformers` or `from_pretrained`. Calls from several threads take turns."""
+
+    def __init__(
+        self, engine: Engine, tokenizer: Tokenizer | None, registry: kvgraft.Registry | None, step: int
+    ) -> None:
+        self.registry = registry or kvgraft.connect()
+        self._connection = self.registry._connection
+        self._tokenizer = tokenizer
+        self._machine = Machine(engine, step)
+
+    @classmethod
+    def from_transformers(
+        cls,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        registry: kvgraft.Registry | None = None,
+        step: int = DEFAULT_STEP,
+    ) -> Self:
+        """Work with a causal language model that the caller has loaded, with or without PEFT adapters."""
+        return cls(*hf.wrap(model, tokenizer), registry, step)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str,
+        *,
+        revision: str | None = None,
+        adapter: str | None = None,
+        dtype: str | None = None,
+        device: str | None = None,
+        threads: int | None = None,
+        attention: str | None = None,
+        reserve: int = 0,
+        registry: kvgraft.Registry | None = None,
+        step: int = DEFAULT_STEP,
+    ) -> Self:
+        """Load a model from a hub name or a folder, as the command line does.
+
+        On the CPU, `reserve` bytes of memory for state are made ready while the model loads.
+        """
+        registry = registry or kvgraft.connect()
+        request = hf.Request(str(model), revision, adapter, dtype, device, threads, attention, reserve)
+        return cls(*hf.load(request, registry._connection.home.path / "weights"), registry, step)
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        with self._machine.working():
+            return self._machine.fingerprint
+
+    def refresh(self) -> None:
+        """Measure the fingerprint again. Needed only after editing a weight through `.data`."""
+        self._machine.refresh()
+
+    def chat(self, messages: Sequence[Message], tools: Sequence[Message] | None = None) -> Prompt:
+        """Render OpenAI-style messages with the model's template.
+
+        After a user's or a tool's message, the prompt ends where the reply starts. After any other, it
+        ends where the next question starts: that is the context to deposit.
+        """
+        return chat.prompt(prompt.require_tokenizer(self._tokenizer), self._machine.engine, messages, tools)
+
+    def deposit(
+        self,
+        segments: Segments,
+        name: str | None = None,
+        *,
+        sources: Mapping[str, str] | None = None,
+        progress: Progress | None = None,
+    ) -> Artifact:
+        """Compute, sign and store a prompt's state. `sources` has file names and their `sha256:…`."""
+        tag = None if name is None else Reference.parse_tag(name, self.registry.namespace)
+        files = [Source(file, Digest(digest)) for file, digest in (sources or {}).items()]
+        limits.require_at_most(limits.SOURCE_FILES, len(files), "source files")
+        with self._machine.working():
+            tokens = prompt.tokenise(segments, self._tokenizer, self._machine.engine)
+            prompt.check(tokens, self._machine.engine)
+            return deposit.deposit(self._connection, self._machine, tokens, tag, files, progress)
+
+    def rebuild(
+        self, target: Target, name: str | None = None, *, progress: Progress | None = None
+    ) -> Artifact:
+        """Deposit a trusted artifact's tokens for this machine, by default under the same tag."""
+        located = self._connection.resolve(target)[0]
+        trusted = self._connection.check(located)
+        if name is None and not archive.is_archive(target):
+            reference = Reference.parse(str(target), self.registry.namespace)
+            name = None if reference.digest else f"{reference.namespace}/{reference.name}:{reference.tag}"
+        sources = {source.name: source.digest for source in trusted.claim.sources}
+        return self.deposit(self._prompt_of(located), name, sources=sources, progress=progress)
+
+    def prefill(
+        self,
+        segments: Segments,
+        *,
+        context: Target | None = None,
+        fresh: bool = False,
+        progress: Progress | None = None,
+    ) -> Prefill:
+        """Run a prompt, grafting its longest trusted prefix.
+
+        With `context`, a reference or an archive, the prompt is that artifact's and then `segments`, and
+        a graft that fails is an error. With `fresh`, nothing is grafted.
+        """
+        started = time.perf_counter()
+        with self._machine.working():
+            state, _, facts = self._run(segments, context, fresh, _SPARE_TOKENS, progress, started)
+            return Prefill(**facts, cache=state.release())
+
+    def generate(
+        self,
+        segments: Segments,
+        *,
+        context: Target | None = None,
+        fresh: bool = False,
+        max_new_tokens: int = 128,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        on_text: Callable[[str], None] | None = None,
+        progress: Progress | None = None,
+    ) -> Generation:
+        """`prefill`, then decode: greedily, or with a `temperature` by sampling. `on_text` streams it."""
+        started = time.perf_counter()
+        sampling = decoding.Sampling(max_new_tokens, temperature, top_k, top_p, seed)
+        stream = on_text and decoding.TextStream(prompt.require_tokenizer(self._tokenizer), on_text)
+        reply: list[int] = []
+        with self._machine.working():
+            spare = min(max_new_tokens, 4 * _SPARE_TOKENS)
+            state, logits, facts = self._run(segments, context, fresh, spare, progress, started)
+            engine = self._machine.engine
+            most = min(max_new_tokens, engine.context_length - facts["grafted"] - facts["computed"] + 1)
+            for token in decoding.tokens(state, logits, sampling, engine.stop_tokens, most):
+                reply.append(token)
+                if stream:
+                    stream.update(reply)
+        if stream:
+            stream.update(reply, final=True)
+        text = self._tokenizer.decode(reply) if self._tokenizer else ""
+        return Generation(
+            **facts, text=text, tokens=reply, finish_reason="stop" if len(reply) < most else "length"
+        )
+
+    def ask(self, question: str, context: Target, **options: Any) -> Generation:
+        """`generate` a reply to a question after a deposited context: as a chat turn, unless that is raw."""
+        if not isinstance(question, str) or not question.strip():
+            raise InvalidInput("the question is empty")
+        return self.generate([_Question(question)], context=context, **options)
+
+    def _prompt_of(self, located: Located) -> Prompt:
+        tokens = located.artifact.state.tokens
+        if tokens.tokenizer and self._tokenizer and tokens.tokenizer != self._tokenizer.digest:
+            raise FingerprintMismatch(
+                f"{located.label} was made with another tokenizer, so its ids mean other text here: "
+                "deposit its source files again"
+            )
+        return Prompt(located.segments(), tokens.framing, tokens.tokenizer)
+
+    def _after(self, start: Prompt, segments: Segments) -> Prompt:
+        engine = self._machine.engine
+        if (
+            start.framing == "chat"
+            and isinstance(segments, list)
+            and segments
+            and type(segments[0]) is _Question
+        ):
+            segments = [chat.question(prompt.require_tokenizer(self._tokenizer), engine, segments[0])]
+        rest = prompt.tokenise(segments, self._tokenizer, engine, first=False)
+        return Prompt([*start, *rest], start.framing, start.tokenizer)
+
+    def _run(
+        self,
+        segments: Segments,
+        target: Target | None,
+        fresh: bool,
+        spare: int,
+        progress: Progress | None,
+        started: float,
+    ) -> tuple[Context, Logits, dict[str, Any]]:
+        machine, connection = self._machine, self._connection
+        if target is None:
+            located, tokens = None, prompt.tokenise(segments, self._tokenizer, machine.engine)
+        else:
+            # A fresh run takes only the tokens, and any machine's will do.
+            located = connection.resolve_for(target, machine.fingerprint, any_machine=fresh)
+            tokens = self._after(self._prompt_of(located), segments)
+        prompt.check(tokens, machine.engine)
+        steps, context = machine.plan(tokens), machine.open(tokens.tokens + spare)
+        if fresh:
+            hit = prefill.FRESH
+        elif located:
+            hit = prefill.graft_named(machine, context, steps, located)
+        else:
+            hit = prefill.graft_prefix(connection, machine, context, steps, tokens)
+        logits = prefill.compute(context, steps[hit.steps :], progress)
+        facts = {
+            "logits": logits.native,
+            "logits_sha256": logits.digest().hex,
+            "grafted": steps[hit.steps].start,
+            "computed": tokens.tokens - steps[hit.steps].start,
+            "artifact": hit.artifact,
+            "miss_reason": hit.miss_reason,
+            "seconds": time.perf_counter() - started,
+        }
+        return context, logits, facts
