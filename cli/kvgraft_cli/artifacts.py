@@ -1,5 +1,6 @@
 """The commands that move and manage artifacts. None needs a model."""
 
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,6 +8,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import kvgraft
+from kvgraft import endpoints
+from kvgraft.errors import InvalidInput
+from kvgraft.home import Home
+from kvgraft.reference import Reference
 from kvgraft_cli import options, output
 
 
@@ -55,7 +60,9 @@ def publish(
 
 
 def ls(
-    name: Annotated[str | None, Argument(help="Only artifacts with this name, or name:tag.")] = None,
+    name: Annotated[
+        str | None, Argument(help="Only artifacts with this name, name:tag or namespace/.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """List artifacts."""
@@ -72,7 +79,7 @@ def ls(
 
 def _row(row: kvgraft.ArtifactSummary) -> tuple[str, ...]:
     return (
-        ", ".join(row.tags) or "-",
+        ", ".join(tag + " (immutable)" * (tag in row.immutable_tags) for tag in row.tags) or "-",
         row.digest[:19],
         row.fingerprint[7:19],
         row.model or row.kind,
@@ -86,13 +93,66 @@ def _row(row: kvgraft.ArtifactSummary) -> tuple[str, ...]:
 
 def tag(
     reference: options.Ref,
-    name: Annotated[str, Argument(metavar="NEW", help="name:tag")],
+    name: Annotated[str | None, Argument(metavar="NEW", help="name:tag")] = None,
+    immutable: Annotated[
+        bool | None,
+        Option(
+            "--immutable/--mutable",
+            help="Forbid, or allow again, moving or removing the tag.",
+            show_default=False,
+        ),
+    ] = None,
     fingerprint: options.OneFingerprint = "",
     as_json: options.Json = False,
 ) -> None:
-    """Give an artifact another name, signed with this machine's key."""
+    """Give an artifact another name, signed with this machine's key, or make a tag immutable."""
+    if name is None and immutable is None:
+        raise InvalidInput("give a new name, or --immutable or --mutable")
     with kvgraft.connect() as registry:
-        report(as_json, "Tagged", registry.tag(reference, name, fingerprint=fingerprint), f" as {name}")
+        tagged = (
+            registry.inspect(reference)
+            if name is None
+            else registry.tag(reference, name, fingerprint=fingerprint)
+        )
+        if immutable is not None:
+            namespace = Reference.parse(reference, registry.namespace).namespace
+            target = Reference.parse_tag(name or reference, namespace)
+            registry.set_immutable(f"{target.namespace}/{target.name}:{target.tag}", immutable)
+    state = "" if immutable is None else f", {'immutable' if immutable else 'mutable'}"
+    report(as_json, "Tagged", tagged, f" as {name or reference}{state}")
+
+
+def _other_registry(address: str | None, variable: str) -> kvgraft.Registry:
+    """KVGRAFT_TOKEN is for the current registry, and is not sent to any other."""
+    current = address is None or endpoints.normalise(address) == endpoints.default_address(Home())
+    return kvgraft.connect(address, token=os.environ.get(variable) or (None if current else ""))
+
+
+def copy(
+    reference: options.Ref,
+    source: Annotated[
+        str | None, Option("--from", metavar="REGISTRY", help="Default: the current one.")
+    ] = None,
+    target: Annotated[
+        str | None, Option("--to", metavar="REGISTRY", help="Default: the current one.")
+    ] = None,
+    tag: options.NewTag = None,
+    fingerprint: options.OneFingerprint = "",
+    as_json: options.Json = False,
+) -> None:
+    """Copy an artifact between registries, with its attestations.
+
+    Tokens come from `kvgraft login`, or from KVGRAFT_FROM_TOKEN and KVGRAFT_TO_TOKEN.
+    """
+    if source is None and target is None:
+        raise InvalidInput("name the other registry with --to or --from")
+    with (
+        _other_registry(source, "KVGRAFT_FROM_TOKEN") as here,
+        _other_registry(target, "KVGRAFT_TO_TOKEN") as there,
+        output.progress("Copying") as progress,
+    ):
+        copied = here.copy(reference, there, tag, fingerprint=fingerprint, progress=progress)
+    report(as_json, "Copied", copied, f" to {there.address}")
 
 
 def rm(
@@ -112,3 +172,5 @@ def rm(
                 )
     if as_json:
         output.emit_json({"removed": references, "deleted": deleted})
+    elif deleted:
+        output.note("`kvgraft gc` frees the space.")

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from kvgraft.errors import KvgraftError, KvgraftWarning
-from kvgraft_cli import artifacts, ask, demo, deposit, keys, output, provenance
+from kvgraft_cli import access, artifacts, ask, demo, deposit, keys, lifecycle, output, provenance, serve
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -27,13 +27,17 @@ _PANELS: dict[str, list[Any]] = {
         artifacts.publish,
         artifacts.tag,
         artifacts.rm,
+        artifacts.copy,
     ],
     "Trust": [provenance.verify],
+    "Sharing": [access.login, access.logout, access.whoami],
+    "Operating": [serve.serve, serve.migrate, lifecycle.gc, lifecycle.quota],
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
         app.command(rich_help_panel=_panel)(_command)
 app.add_typer(keys.app, name="key", rich_help_panel="Trust")
+app.add_typer(access.tokens, name="token", rich_help_panel="Operating")
 
 
 def _print_version(asked: bool) -> None:
@@ -73,6 +77,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's own lines would repeat ours.
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")

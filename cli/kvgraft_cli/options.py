@@ -24,6 +24,15 @@ OneFingerprint = Annotated[
     str,
     Option("--fingerprint", help="Only the tag's artifact whose fingerprint starts so.", show_default=False),
 ]
+Namespace = Annotated[str | None, Option("--namespace", "-n", help="Default: KVGRAFT_NAMESPACE, or default.")]
+Database = Annotated[
+    str | None,
+    Option(
+        envvar="KVGRAFT_DATABASE",
+        metavar="URL",
+        help="postgresql://… or an SQLite file. Default: the embedded one.",
+    ),
+]
 Encoding = Annotated[str | None, Option(help="The files' encoding, if not UTF-8 or marked by a BOM.")]
 
 Model = Annotated[

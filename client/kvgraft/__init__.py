@@ -14,6 +14,7 @@ from kvgraft.errors import (
     KvgraftWarning,
     LimitExceeded,
     NotFound,
+    QuotaExceeded,
     StorageError,
     TrustError,
     Unreachable,
@@ -21,11 +22,12 @@ from kvgraft.errors import (
 )
 from kvgraft.fingerprint import Fingerprint
 from kvgraft.lookup import MissReason
-from kvgraft.registry import ArtifactSummary, Registry, connect
+from kvgraft.registry import ArtifactSummary, Collected, Registry, connect
 
 __all__ = [
     "Artifact",
     "ArtifactSummary",
+    "Collected",
     "Conflict",
     "Denied",
     "Fingerprint",
@@ -37,6 +39,7 @@ __all__ = [
     "LimitExceeded",
     "MissReason",
     "NotFound",
+    "QuotaExceeded",
     "Registry",
     "StorageError",
     "TrustError",

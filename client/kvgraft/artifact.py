@@ -21,6 +21,8 @@ class Artifact:
     def __init__(self, data: bytes, envelopes: Iterable[bytes] = ()) -> None:
         unique = list(dict.fromkeys(envelopes))
         limits.require_at_most(limits.ATTESTATIONS, len(unique), "attestations on one artifact")
+        limits.require_at_most(limits.ALL_ATTESTATION_BYTES, sum(map(len, unique)), "bytes of attestations")
+        limits.require_at_most(limits.MANIFEST_BYTES, len(data), "bytes in the manifest")
         self.data = data
         self.digest = Digest.of(data)
         self.attestations: Sequence[Attestation[Claim]] = [attestation.verify(e) for e in unique]

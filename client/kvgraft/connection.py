@@ -5,14 +5,15 @@ import random
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 from kvgraft import archive, fingerprint
 from kvgraft.artifact import Artifact
 from kvgraft.attestation import Attestation, Deposit, Tag
+from kvgraft.cache import CachedSource, LocalCache
 from kvgraft.digest import Digest
 from kvgraft.download import Download
-from kvgraft.errors import Conflict, IntegrityError, InvalidInput, NotFound
+from kvgraft.errors import Conflict, IntegrityError, InvalidInput, NotFound, Unreachable
 from kvgraft.fingerprint import Fingerprint
 from kvgraft.home import Home
 from kvgraft.policy import Policy
@@ -26,6 +27,8 @@ from kvgraft.v1 import registry_pb2 as pb
 Target: TypeAlias = str | os.PathLike[str]
 """A reference, or the path of an archive."""
 
+Purpose: TypeAlias = Literal["", "pull", "graft"]
+
 R = TypeVar("R")
 
 _TAG_ATTEMPTS = 20
@@ -38,22 +41,40 @@ class Connection:
         self.namespace = check_name(namespace, "namespace")
         # Filed by address: whatever else names a registry, the registry itself could change.
         self.folder = home.path / "registries" / Digest.of(os.fsencode(service.address)).hex[:32]
+        self.cache = None if service.local else LocalCache.of(home)
         self.tags = Tags(service, home, self.folder / "tags")
 
     def policy(self, namespace: str) -> Policy:
         return self.home.policy()
 
-    def source(self, namespace: str) -> ChunkSource:
-        return Download(self.service, namespace)
+    def source(self, namespace: str, purpose: Purpose = "") -> ChunkSource:
+        """A look, such as `verify`, is at the registry's own copy, and so passes the cache by."""
+        download = Download(self.service, namespace)
+        if self.cache is None or not purpose:
+            return download
+        return CachedSource(self.cache, download, must_keep=purpose == "pull")
 
-    def get(self, namespace: str, digest: str) -> Artifact:
-        request = pb.GetArtifactRequest(namespace=namespace, digest=digest)
-        artifact = Artifact.received(self.service.call(request, pb.GetArtifactResponse).artifact)
+    def get(self, namespace: str, digest: str, purpose: Purpose = "", *, offline: bool = False) -> Artifact:
+        """If `offline` is allowed, the local cache stands in for a registry that does not answer."""
+        shelf = f"{self.folder.name}-{Digest.of(namespace.encode()).hex[:16]}"
+        kept = self.cache.artifact(shelf, digest) if self.cache and offline else None
+        request = pb.GetArtifactRequest(namespace=namespace, digest=digest, purpose=purpose)
+        try:
+            reply = self.service.call(request, pb.GetArtifactResponse, hurry=kept is not None)
+        except Unreachable:
+            if kept is None:
+                raise
+            return kept
+        artifact = Artifact.received(reply.artifact)
+        if self.cache and purpose:
+            self.cache.keep_artifact(shelf, artifact)
         if not artifact.digest.startswith(digest):
             raise IntegrityError(f"asked for {digest:.19}, the registry sent {artifact.digest.short}")
         return artifact
 
-    def resolve(self, target: Target, *, only: str = "", check_tags: bool = True) -> list[Located]:
+    def resolve(
+        self, target: Target, purpose: Purpose = "", *, only: str = "", check_tags: bool = True
+    ) -> list[Located]:
         """What a target names: for a tag, an artifact for each fingerprint, newest first.
 
         `only` keeps the fingerprints that start with it. Tags are checked against the trust policy here.
@@ -64,16 +85,17 @@ class Connection:
             return [Located(opened.artifact, opened, self.namespace, str(target))]
         reference = Reference.parse(str(target), self.namespace)
         if reference.digest:
-            return [self._located(reference, self.get(reference.namespace, reference.digest))]
+            artifact = self.get(reference.namespace, reference.digest, purpose, offline=True)
+            return [self._located(reference, artifact, purpose)]
         entries = select(self.tags.entries(reference), only, reference)
         if check_tags:
             entries = self._trusted(entries)
-        return [self._tagged(reference, entry) for entry in entries]
+        return [self._tagged(reference, entry, purpose) for entry in entries]
 
     def resolve_for(self, target: Target, mine: Fingerprint, *, any_machine: bool = False) -> Located:
         """The trusted artifact that this machine can graft, or an error that says why there is none."""
         try:
-            found = self.resolve(target, only=mine.digest)
+            found = self.resolve(target, "graft", only=mine.digest)
         except _OtherFingerprints:
             found = self.resolve(target)
         nearest = min(found, key=lambda located: len(mine.differences(located.artifact.fingerprint)))
@@ -97,14 +119,15 @@ class Connection:
             self.tags.advance(entry)
         return trusted
 
-    def _located(self, reference: Reference, artifact: Artifact) -> Located:
-        return Located(artifact, self.source(reference.namespace), reference.namespace, str(reference))
+    def _located(self, reference: Reference, artifact: Artifact, purpose: Purpose) -> Located:
+        source = self.source(reference.namespace, purpose)
+        return Located(artifact, source, reference.namespace, str(reference))
 
-    def _tagged(self, reference: Reference, entry: Attestation[Tag]) -> Located:
-        artifact = self.get(reference.namespace, entry.subject)
+    def _tagged(self, reference: Reference, entry: Attestation[Tag], purpose: Purpose) -> Located:
+        artifact = self.get(reference.namespace, entry.subject, purpose)
         if artifact.fingerprint.digest != entry.claim.fingerprint:
             raise IntegrityError(f"the tag {reference} is signed for another fingerprint than its artifact's")
-        return self._located(reference, artifact)
+        return self._located(reference, artifact, purpose)
 
     def commit(self, upload: Upload, artifact: Artifact, name: Reference | None) -> pb.CommitArtifactResponse:
         if name is None:

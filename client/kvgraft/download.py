@@ -1,5 +1,6 @@
-"""Reading chunks from a registry."""
+"""Reading chunks from a registry: from its folder, from its bucket, or through the registry itself."""
 
+import itertools
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,17 +8,28 @@ from pathlib import Path
 
 import numpy as np
 
-from kvgraft import codec, files, limits
+from kvgraft import bucket, codec, files, limits, parallel
 from kvgraft.digest import Bytes
-from kvgraft.errors import IntegrityError, KvgraftError
+from kvgraft.errors import IntegrityError, KvgraftError, NotFound
 from kvgraft.manifest import Chunk
 from kvgraft.service import Service
 from kvgraft.source import ChunkSource
 from kvgraft.v1 import registry_pb2 as pb
 
+_ATTEMPTS = 3
+
+
+class _NoCopy(IntegrityError):
+    def __init__(self, chunk: Chunk) -> None:
+        super().__init__(
+            f"the registry has no sound copy of chunk {chunk.digest.short}: it was damaged or has just been "
+            "removed; deposit it again to repair it"
+        )
+
 
 class Download(ChunkSource):
     def __init__(self, service: Service, namespace: str) -> None:
+        self.threads = parallel.transfers(service.local)
         self._service = service
         self._namespace = namespace
         self._lock = threading.Lock()
@@ -29,35 +41,67 @@ class Download(ChunkSource):
             self._expected.update((chunk.digest, None) for chunk in chunks)
 
     def _locate(self, chunk: Chunk) -> str:
-        """Locate this chunk and, in the same call, the next ones expected."""
+        """Locate this chunk and, in the same call, the next ones expected. A URL is used once."""
         with self._lock:
             if chunk.digest not in self._urls:
                 self._expected.pop(chunk.digest, None)
-                digests = [chunk.digest, *list(self._expected)[: limits.BATCH - 1]]
+                digests = [chunk.digest, *itertools.islice(self._expected, limits.BATCH - 1)]
                 request = pb.LocateChunksRequest(namespace=self._namespace, digests=digests)
                 self._urls.update(self._service.call(request, pb.LocateChunksResponse).urls)
                 for digest in digests:
                     self._expected.pop(digest, None)
             url = self._urls.pop(chunk.digest, None)
         if url is None:
-            raise codec.damaged(chunk, "the registry has no sound copy; deposit it again to repair it")
+            raise _NoCopy(chunk)
         return url
 
     def fetch(self, chunk: Chunk, targets: Sequence[Bytes]) -> Bytes:
+        for _ in range(_ATTEMPTS):
+            try:
+                stored = self._read(chunk)
+                codec.decode_into(stored, chunk, targets)
+            except _NoCopy:
+                raise
+            except IntegrityError as error:
+                failure = error
+                # If the registry finds its own copy sound, the damage came on the way.
+                if self._quarantined(chunk):
+                    break
+            else:
+                return stored
+        raise IntegrityError(f"{failure}; deposit it again to repair it")
+
+    def _quarantined(self, chunk: Chunk) -> bool:
+        with suppress(KvgraftError):
+            request = pb.ReportDamageRequest(namespace=self._namespace, digest=chunk.digest)
+            return self._service.call(request, pb.ReportDamageResponse).quarantined
+        return True
+
+    def _read(self, chunk: Chunk) -> Bytes:
         url = self._locate(chunk)
+        if self._service.local:
+            return self._read_file(Path(url), chunk)
+        for _ in bucket.attempts(url):
+            found = bucket.get(url, codec.HEADER_BYTES + chunk.size + 1)
+            if not isinstance(found, bucket.Outcome):
+                return found
+            if found is bucket.Outcome.STALE:
+                url = self._locate(chunk)
         try:
-            stored = self._read_file(Path(url), chunk)
-            codec.decode_into(stored, chunk, targets)
-        except IntegrityError as error:
-            with suppress(KvgraftError):
-                request = pb.ReportDamageRequest(namespace=self._namespace, digest=chunk.digest)
-                self._service.call(request, pb.ReportDamageResponse)
-            raise IntegrityError(f"{error}; deposit it again to repair it") from None
-        return stored
+            request = pb.ReadChunkRequest(namespace=self._namespace, digest=chunk.digest)
+            return codec.as_bytes(self._service.read_chunk(request))
+        except NotFound:
+            raise codec.damaged(chunk, "the store does not have it") from None
 
     def _read_file(self, path: Path, chunk: Chunk) -> Bytes:
-        with files.explained(f"read {path}"):
-            try:
-                return np.fromfile(path, np.uint8, min(path.stat().st_size, codec.MAX_STORED_BYTES + 1))
-            except FileNotFoundError:
-                raise codec.damaged(chunk, "its file is gone") from None
+        stored = read_stored(path)
+        if stored is None:
+            raise codec.damaged(chunk, "its file is gone")
+        return stored
+
+
+def read_stored(path: Path) -> Bytes | None:
+    """A stored chunk's file, or None if there is none. One that is too long is cut, and fails its check."""
+    with files.explained(f"read {path}"), suppress(FileNotFoundError):
+        return np.fromfile(path, np.uint8, min(path.stat().st_size, codec.MAX_STORED_BYTES + 1))
+    return None

@@ -69,11 +69,29 @@ class Denied(KvgraftError):
     status = "PERMISSION_DENIED"
 
 
+class Unauthenticated(Denied):
+    """There is no token, or it is unknown, expired or revoked."""
+
+    status = "UNAUTHENTICATED"
+
+
+class QuotaExceeded(Denied):
+    """The namespace is full."""
+
+    status = "RESOURCE_EXHAUSTED"
+
+
 class Unreachable(KvgraftError):
     """The registry, its database or its bucket did not answer."""
 
     exit_code = 7
     status = "UNAVAILABLE"
+
+
+class RateLimited(Unreachable):
+    """The caller makes more calls than the registry allows."""
+
+    status = "RESOURCE_EXHAUSTED"
 
 
 class KvgraftWarning(UserWarning):

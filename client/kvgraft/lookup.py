@@ -93,7 +93,9 @@ class PrefixSearch:
         )
         seen = set()
         for _ in range(_MOST_PAGES):
-            reply = self._connection.service.call(request, pb.LookupPrefixResponse)
+            reply = self._connection.service.call(
+                request, pb.LookupPrefixResponse, hurry=not self._vouched_by
+            )
             if not reply.HasField("artifact"):
                 self._explain(reply, policy)
                 return
@@ -114,7 +116,7 @@ class PrefixSearch:
             policy.check(artifact, self._namespace)
         if artifact.fingerprint.digest != self._mine.digest:
             raise IntegrityError(f"the registry offered {artifact.digest.short}, of another fingerprint")
-        source = self._connection.source(self._namespace)
+        source = self._connection.source(self._namespace, "graft")
         return Match.of(Located(artifact, source, self._namespace, artifact.digest.short), self._steps)
 
     def _explain(self, reply: pb.LookupPrefixResponse, policy: Policy) -> None:

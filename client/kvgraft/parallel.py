@@ -18,6 +18,11 @@ def cores() -> int:
     return min(usable, MOST_THREADS)
 
 
+def transfers(local: bool) -> int:
+    """Over a network, threads also wait."""
+    return cores() if local else min(2 * cores(), MOST_THREADS)
+
+
 def ordered(
     work: Callable[[T], R], items: Iterable[T], threads: int, ahead: int = 0
 ) -> Generator[R, None, None]:

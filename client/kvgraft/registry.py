@@ -4,20 +4,21 @@ import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from importlib.metadata import entry_points
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from kvgraft import archive
+from google.protobuf.message import Message
+
+from kvgraft import archive, endpoints
 from kvgraft.artifact import Artifact
 from kvgraft.attestation import Deposit
 from kvgraft.connection import Connection, Target, select
-from kvgraft.errors import InvalidInput, KvgraftError, KvgraftWarning, TrustError
+from kvgraft.errors import InvalidInput, KvgraftWarning, TrustError
 from kvgraft.home import Home
 from kvgraft.keys import KeyId
-from kvgraft.reference import DEFAULT_NAMESPACE, Reference, check_name
-from kvgraft.service import Service
+from kvgraft.reference import Reference, check_name
+from kvgraft.service import pages
 from kvgraft.source import Located, Progress
 from kvgraft.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
@@ -37,8 +38,22 @@ class ArtifactSummary:
     reclaimable_bytes: int
     damaged_chunks: int
     tags: tuple[str, ...]
+    immutable_tags: tuple[str, ...]
     created_at: datetime
     used_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Collected:
+    """What a collection removed, or would remove."""
+
+    artifacts: int
+    references: tuple[str, ...]
+    """The first 1,000 of those artifacts."""
+    chunks: int
+    chunk_bytes: int
+    orphans: int
+    orphan_bytes: int
 
 
 class Registry:
@@ -77,17 +92,16 @@ class Registry:
         self._connection.home.trust(KeyId.from_pem(public_key), name, namespaces)
 
     def artifacts(self, name: str | None = None) -> Iterator[ArtifactSummary]:
-        """The namespace's artifacts, oldest first, or only those tagged `[namespace/]name[:tag]`."""
-        reference = Reference.parse_tag(name, self.namespace) if name else Reference(self.namespace)
+        """The namespace's artifacts, oldest first. `name` is `[namespace/]name[:tag]` or `namespace/`."""
+        if not name or name.endswith("/"):
+            reference = Reference(check_name(name[:-1], "namespace") if name else self.namespace)
+        else:
+            reference = Reference.parse_tag(name, self.namespace)
         request = pb.ListArtifactsRequest(namespace=reference.namespace, name=reference.name)
-        while True:
-            page = self._connection.service.call(request, pb.ListArtifactsResponse)
+        for page in pages(self._connection.service, request, pb.ListArtifactsResponse):
             for row in page.artifacts:
                 if ":" not in (name or "") or f"{reference.name}:{reference.tag}" in row.tags:
                     yield _summary(row)
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
 
     def inspect(self, target: Target, *, fingerprint: str = "") -> list[Artifact]:
         """What a reference or archive holds, trusted or not. No chunk is read."""
@@ -113,8 +127,8 @@ class Registry:
         fingerprint: str = "",
         progress: Progress | None = None,
     ) -> list[Artifact]:
-        """Fetch and verify what a reference names. With `output`, write it there as an archive."""
-        found = self._connection.resolve(reference, only=fingerprint)
+        """Fetch and verify what a reference names, into the local cache and an archive at `output`."""
+        found = self._connection.resolve(reference, "pull", only=fingerprint)
         if output is not None and len(found) > 1:
             held = ", ".join(located.artifact.fingerprint.digest.short for located in found)
             raise InvalidInput(
@@ -122,10 +136,12 @@ class Registry:
             )
         for located in found:
             self._warn_if_untrusted(located)
-            if output is None:
-                located.verify_chunks(progress)
-            else:
+            if output is not None:
                 archive.write(Path(output), located, progress)
+                continue
+            if cache := self._connection.cache:
+                cache.require_room(located.artifact.size)
+            located.verify_chunks(progress)
         return [located.artifact for located in found]
 
     def publish(
@@ -138,11 +154,30 @@ class Registry:
             raise TrustError(f"{path} has no deposit attestation")
         # A damaged archive must leave nothing behind, so it is read through before anything is sent.
         located.verify_chunks()
-        self._store(located, tag, progress)
+        self._store(located, tag or Reference(self.namespace), progress)
         return located.artifact
 
-    def _store(self, located: Located, tag: Reference | None, progress: Progress | None) -> None:
-        namespace = tag.namespace if tag else self.namespace
+    def copy(
+        self,
+        reference: str,
+        destination: "Registry",
+        name: str | None = None,
+        *,
+        fingerprint: str = "",
+        progress: Progress | None = None,
+    ) -> list[Artifact]:
+        """Copy artifacts, with their attestations, to another registry. By default a tag keeps its name."""
+        target = Reference.parse(reference, destination.namespace)
+        if name is not None:
+            target = Reference.parse_tag(name, destination.namespace)
+        found = self._connection.resolve(reference, "pull", only=fingerprint)
+        for located in reversed(found):
+            destination._store(located, target, progress)
+        return [located.artifact for located in found]
+
+    def _store(self, located: Located, target: Reference, progress: Progress | None) -> None:
+        """Store an artifact in the target's namespace, and under its tag if it has one."""
+        namespace, tag = target.namespace, target if target.tag else None
         with Upload(self._connection.service, namespace) as upload:
             located.source.expect(located.artifact.chunks)
             upload.send(located.artifact.chunks, located.source.stored, progress)
@@ -167,6 +202,41 @@ class Registry:
                 self._store(located, tag, None)
         return [located.artifact for located in found]
 
+    def set_immutable(self, name: str, immutable: bool = True) -> None:
+        """An immutable tag cannot be moved or removed, but can gain fingerprints for the same prompt."""
+        tag = Reference.parse_tag(name, self.namespace)
+        request = pb.SetTagImmutableRequest(
+            namespace=tag.namespace, name=tag.name, tag=tag.tag, immutable=immutable
+        )
+        self._connection.service.call(request, pb.SetTagImmutableResponse)
+
+    def collect(
+        self,
+        *,
+        dry_run: bool = False,
+        keep_last: int | None = None,
+        unused_for: timedelta | None = None,
+        all_namespaces: bool = False,
+        sweep: bool = False,
+        grace: timedelta = timedelta(days=1),
+        adopt_store: bool = False,
+    ) -> Collected:
+        """Apply retention to this namespace, and free unneeded chunks. Safe while others read and write."""
+        if (keep_last is not None and not 0 < keep_last < 1 << 32) or (
+            unused_for is not None and unused_for <= timedelta(0)
+        ):
+            raise InvalidInput("retention must keep something: give a count or a time above zero")
+        request = pb.CollectRequest(
+            namespace="*" if all_namespaces else self.namespace,
+            dry_run=dry_run,
+            keep_last=keep_last,
+            unused_seconds=unused_for.total_seconds() if unused_for else 0,
+            sweep=sweep,
+            grace_seconds=grace.total_seconds(),
+            adopt_store=adopt_store,
+        )
+        return Collected(**_fields(self._connection.service.call(request, pb.CollectResponse)))
+
     def remove(self, reference: str, *, fingerprint: str = "") -> list[str]:
         """Remove a tag and what only it held, or an artifact and its tags. Returns the digests removed."""
         connection, parsed = self._connection, Reference.parse(reference, self.namespace)
@@ -181,30 +251,33 @@ class Registry:
         return list(connection.service.call(untag, pb.DeleteTagResponse).deleted)
 
 
+def _fields(message: Message) -> dict[str, Any]:
+    values = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+    return {
+        name: value if isinstance(value, str | int | float) else tuple(value)
+        for name, value in values.items()
+    }
+
+
 def _summary(row: pb.ArtifactSummary) -> ArtifactSummary:
-    fields = {field.name: getattr(row, field.name) for field in row.DESCRIPTOR.fields}
+    fields = _fields(row)
     fields.update({name: datetime.fromtimestamp(fields[name], UTC) for name in ("created_at", "used_at")})
-    fields["tags"] = tuple(row.tags)
     return ArtifactSummary(**fields)
-
-
-def _embedded(folder: Path) -> Service:
-    for entry in entry_points(group="kvgraft.services", name="embedded"):
-        service: Service = entry.load()(folder)
-        return service
-    raise KvgraftError("the embedded registry is missing: install kvgraft, rather than copying its folders")
 
 
 def connect(
     address: str | os.PathLike[str] | None = None,
     *,
+    token: str | None = None,
     namespace: str | None = None,
+    ca_cert: str | os.PathLike[str] | None = None,
     home: str | os.PathLike[str] | None = None,
 ) -> Registry:
-    """Open a registry: a folder, or by default `KVGRAFT_REGISTRY`, or else the one in this user's home."""
+    """Open a registry: a folder, `grpc://host:port` or `grpcs://host:port`.
+
+    What is not given comes from the environment, then from `kvgraft login`. With neither, it is the
+    embedded registry in this user's home.
+    """
     own = Home(home)
-    address = address or os.environ.get("KVGRAFT_REGISTRY") or own.path / "registry"
-    namespace = check_name(namespace or os.environ.get("KVGRAFT_NAMESPACE") or DEFAULT_NAMESPACE, "namespace")
-    if "://" in str(address):
-        raise InvalidInput(f"{address} is not a folder")
-    return Registry(Connection(_embedded(Path(address).expanduser().resolve()), own, namespace))
+    endpoint = endpoints.choose(own, address, token, namespace, ca_cert)
+    return Registry(Connection(endpoint.open(), own, endpoint.namespace))

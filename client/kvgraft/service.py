@@ -1,10 +1,12 @@
 """The registry's interface, as the client sees it: the messages of protos/, over some transport."""
 
 from collections.abc import Iterable, Iterator
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from google.protobuf.message import Message
 
+from kvgraft.codec import MAX_STORED_BYTES
+from kvgraft.digest import Bytes
 from kvgraft.v1 import registry_pb2 as pb
 
 R = TypeVar("R", bound=Message)
@@ -22,15 +24,41 @@ class Service(Protocol):
     local: bool
     """Whether it runs in this process, and so gives paths where others give URLs."""
 
-    def call(self, request: Message, reply: type[R]) -> R:
-        """Make the unary call that takes this kind of request."""
+    def call(self, request: Message, reply: type[R], *, hurry: bool = False) -> R:
+        """Make the unary call that takes this kind of request. In a `hurry`, give up soon."""
 
-    def write_chunk(self, requests: Iterable[pb.WriteChunkRequest]) -> None: ...
+    def write_chunk(self, header: pb.WriteChunkRequest, stored: Bytes) -> None: ...
 
-    def read_chunk(self, request: pb.ReadChunkRequest) -> Iterator[pb.ReadChunkResponse]: ...
+    def read_chunk(self, request: pb.ReadChunkRequest) -> bytes: ...
 
     def close(self) -> None: ...
 
 
 def method_of(request: Message) -> str:
     return str(request.DESCRIPTOR.name).removesuffix("Request")
+
+
+def upload_messages(header: pb.WriteChunkRequest, stored: Bytes) -> Iterator[pb.WriteChunkRequest]:
+    yield header
+    for at in range(0, len(stored), PIECE_BYTES):
+        yield pb.WriteChunkRequest(data=stored[at : at + PIECE_BYTES].tobytes())
+
+
+def joined(replies: Iterable[pb.ReadChunkResponse]) -> bytes:
+    """A streamed chunk. One that goes on past any chunk's size is cut, and then fails its check."""
+    pieces, size = [], 0
+    for reply in replies:
+        pieces.append(reply.data)
+        size += len(pieces[-1])
+        if size > MAX_STORED_BYTES:
+            break
+    return b"".join(pieces)
+
+
+def pages(service: Service, request: Any, reply: type[R]) -> Iterator[R]:
+    while True:
+        page: Any = service.call(request, reply)
+        yield page
+        if not page.next_page_token:
+            return
+        request.page_token = page.next_page_token

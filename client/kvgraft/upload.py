@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Self
 
-from kvgraft import codec, limits, parallel
+from kvgraft import bucket, codec, limits, parallel
 from kvgraft.artifact import Artifact
 from kvgraft.digest import Bytes
-from kvgraft.errors import IntegrityError, KvgraftError
+from kvgraft.errors import Conflict, IntegrityError, KvgraftError
 from kvgraft.manifest import Chunk
-from kvgraft.service import PIECE_BYTES, Service
+from kvgraft.service import Service
 from kvgraft.source import Progress
 from kvgraft.v1 import registry_pb2 as pb
 
@@ -55,7 +55,7 @@ class Upload:
         if not self._committed:
             with suppress(KvgraftError):  # The session expires by itself.
                 request = pb.EndSessionRequest(namespace=self.namespace, session=self._session)
-                self._service.call(request, pb.EndSessionResponse)
+                self._service.call(request, pb.EndSessionResponse, hurry=True)
 
     def _renew(self, interval: float) -> None:
         while not self._ended.wait(max(interval, 0.05)):
@@ -109,11 +109,15 @@ class Upload:
 
     def _send_batch(self, batch: Sequence[Chunk], load: Callable[[Chunk], Bytes]) -> None:
         wanted: dict[str, Chunk] = {chunk.digest: chunk for chunk in batch}
+
+        def put(upload: pb.Upload) -> None:
+            self._put(upload, wanted[upload.digest], load(wanted[upload.digest]))
+
         for _ in range(_ATTEMPTS):
             uploads = self._offer(batch).uploads
             if not uploads:
                 return
-            list(parallel.ordered(lambda u: self._put(u, load(wanted[u.digest])), uploads, parallel.cores()))
+            list(parallel.ordered(put, uploads, parallel.transfers(self._service.local)))
             request = pb.ConfirmChunksRequest(
                 namespace=self.namespace, session=self._session, tickets=[u.ticket for u in uploads]
             )
@@ -121,18 +125,24 @@ class Upload:
             if not rejected:
                 return
             batch = [wanted[upload.digest] for upload in uploads if upload.ticket in rejected]
-        raise IntegrityError(f"the registry keeps rejecting an upload: {next(iter(rejected.values()))}")
+        reason = next(iter(rejected.values()))
+        kind = IntegrityError if "damaged" in reason else Conflict
+        raise kind(f"the registry keeps rejecting an upload: {reason}")
 
-    def _put(self, upload: pb.Upload, stored: Bytes) -> None:
-        self._service.write_chunk(
-            pb.WriteChunkRequest(
-                namespace=self.namespace,
-                session=self._session,
-                ticket=upload.ticket,
-                data=stored[at : at + PIECE_BYTES].tobytes(),
-            )
-            for at in range(0, len(stored), PIECE_BYTES)
-        )
+    def _put(self, upload: pb.Upload, chunk: Chunk, stored: Bytes) -> None:
+        """Straight to the bucket if possible. Whether it arrived is for the confirmation to say."""
+        for _ in bucket.attempts(upload.url):
+            outcome = bucket.put(upload.url, upload.headers, stored)
+            if outcome is bucket.Outcome.DONE:
+                return
+            if outcome is bucket.Outcome.STALE:
+                renewed = self._offer([chunk]).uploads
+                if not renewed or renewed[0].ticket != upload.ticket:
+                    return
+                upload = renewed[0]
+        header = pb.WriteChunkRequest(namespace=self.namespace, session=self._session, ticket=upload.ticket)
+        with suppress(Conflict):
+            self._service.write_chunk(header, stored)
 
     def commit(self, artifact: Artifact, tag: bytes = b"") -> pb.CommitArtifactResponse:
         # A renewal that arrived after the commit would open the session again.

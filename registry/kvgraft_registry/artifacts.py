@@ -1,24 +1,30 @@
 """Reading, listing and removing artifacts."""
 
-from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
 
-from kvgraft import limits
 from kvgraft.digest import Digest
-from kvgraft.errors import InvalidInput, KvgraftError, NotFound
+from kvgraft.errors import Denied, InvalidInput, KvgraftError, NotFound
 from kvgraft.reference import check_digest_prefix, check_name
 from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry import paging
 from kvgraft_registry.call import Call
 from kvgraft_registry.chunks import IS_LIVE
 from kvgraft_registry.database import now
-from kvgraft_registry.schema import artifact_chunks, artifacts, attestations, manifests, objects, tags
+from kvgraft_registry.schema import (
+    artifact_chunks,
+    artifacts,
+    attestations,
+    immutable_tags,
+    manifests,
+    objects,
+    tags,
+)
 
-_USE_RESOLUTION = 3600
-_PAGE = 200
+USE_RESOLUTION = 3600
 
 
 def find(db: sa.Connection, namespace: str, prefix: str) -> Any:
@@ -50,7 +56,7 @@ def load(db: sa.Connection, number: int, signers: Collection[str] | None = None)
 
 def mark_used(call: Call, row: Any, time: float) -> None:
     """Retention needs only the hour, so most reads write nothing."""
-    if row.used_at < time - _USE_RESOLUTION:
+    if row.used_at < time - USE_RESOLUTION:
         with suppress(KvgraftError), call.database.write() as db:  # A full disk must not stop reads.
             db.execute(sa.update(artifacts).where(artifacts.c.id == row.id).values(used_at=time))
 
@@ -59,18 +65,9 @@ def get(call: Call, request: pb.GetArtifactRequest) -> pb.GetArtifactResponse:
     with call.database.read() as db:
         row = require(db, request.namespace, request.digest)
         artifact, time = load(db, row.id), now(db)
-    mark_used(call, row, time)
+    if request.purpose:
+        mark_used(call, row, time)
     return pb.GetArtifactResponse(artifact=artifact)
-
-
-def page_start(token: str) -> int:
-    if token and not (token.isascii() and token.isdecimal() and len(token) < 19):
-        raise InvalidInput("the page token is not one that this registry gave")
-    return int(token or 0)
-
-
-def page_size(asked: int) -> int:
-    return min(asked or _PAGE, limits.BATCH)
 
 
 def _usage(db: sa.Connection, numbers: list[int]) -> dict[int, dict[str, Any]]:
@@ -100,37 +97,44 @@ def _usage(db: sa.Connection, numbers: list[int]) -> dict[int, dict[str, Any]]:
     }
 
 
+def _tags(db: sa.Connection, numbers: list[int]) -> list[Any]:
+    """Each with whether it is `immutable`."""
+    same = [tags.c[name] == immutable_tags.c[name] for name in ("namespace", "name", "tag")]
+    query = sa.select(tags.c.artifact, tags.c.name, tags.c.tag, sa.exists().where(*same).label("immutable"))
+    return sorted(db.execute(query.where(tags.c.artifact.in_(numbers))), key=lambda row: (row.name, row.tag))
+
+
 def list_page(call: Call, request: pb.ListArtifactsRequest) -> pb.ListArtifactsResponse:
-    size = page_size(request.page_size)
-    query = sa.select(artifacts).where(
-        artifacts.c.namespace == request.namespace, artifacts.c.id > page_start(request.page_token)
-    )
+    query = sa.select(artifacts).where(artifacts.c.namespace == request.namespace)
     if request.name:
         named = tags.c.name == check_name(request.name, "name")
         query = query.where(sa.exists().where(tags.c.artifact == artifacts.c.id, named))
     if request.fingerprint:
         query = query.where(artifacts.c.fingerprint == Digest(request.fingerprint))
     with call.database.read() as db:
-        rows = db.execute(query.order_by(artifacts.c.id).limit(size)).all()
+        rows, more = paging.page(db, query, artifacts.c.id, request)
         numbers = [row.id for row in rows]
-        usage, names = _usage(db, numbers), defaultdict(list)
-        for tag in db.execute(
-            sa.select(tags.c.artifact, tags.c.name, tags.c.tag).where(tags.c.artifact.in_(numbers))
-        ):
-            names[tag.artifact].append(f"{tag.name}:{tag.tag}")
+        usage, held = _usage(db, numbers), _tags(db, numbers)
     copied = ("digest", "kind", "fingerprint", "model", "tokens", "size", "created_at", "used_at")
-    summaries = [
-        pb.ArtifactSummary(
-            tags=sorted(names[row.id]), **{name: getattr(row, name) for name in copied} | usage[row.id]
-        )
+    summaries = {
+        row.id: pb.ArtifactSummary(**{name: getattr(row, name) for name in copied} | usage[row.id])
         for row in rows
-    ]
-    return pb.ListArtifactsResponse(
-        artifacts=summaries, next_page_token=str(numbers[-1]) if len(rows) == size else ""
-    )
+    }
+    for tag in held:
+        summaries[tag.artifact].tags.append(f"{tag.name}:{tag.tag}")
+        if tag.immutable:
+            summaries[tag.artifact].immutable_tags.append(f"{tag.name}:{tag.tag}")
+    return pb.ListArtifactsResponse(artifacts=summaries.values(), next_page_token=more)
 
 
-def remove(db: sa.Connection, row: Any) -> None:
+def immutable(name: str, tag: str) -> Denied:
+    return Denied(f"the tag {name}:{tag} is immutable: an admin can undo that with `kvgraft tag --mutable`")
+
+
+def remove(call: Call, db: sa.Connection, row: Any) -> None:
+    for tag in _tags(db, [row.id]):
+        if tag.immutable:
+            raise immutable(tag.name, tag.tag)
     db.execute(sa.update(tags).where(tags.c.artifact == row.id).values(artifact=None))
     db.execute(sa.delete(artifacts).where(artifacts.c.id == row.id))
 
@@ -138,5 +142,5 @@ def remove(db: sa.Connection, row: Any) -> None:
 def delete(call: Call, request: pb.DeleteArtifactRequest) -> pb.DeleteArtifactResponse:
     with call.change() as db:
         row = require(db, request.namespace, request.digest)
-        remove(db, row)
+        remove(call, db, row)
     return pb.DeleteArtifactResponse(digest=row.digest)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from kvgraft_registry import schema
+from kvgraft_registry.access import Caller
 from kvgraft_registry.database import Database
 from kvgraft_registry.settings import Settings
 from kvgraft_registry.stores import Store
@@ -17,12 +18,13 @@ class Call:
     database: Database
     store: Store
     settings: Settings
+    caller: Caller
     local: bool
     """Whether the caller is in this process."""
 
     @contextmanager
     def change(self) -> Iterator[sa.Connection]:
-        """A transaction that changes artifacts or tags."""
+        """A transaction that changes artifacts, tags or tokens."""
         with self.database.write() as db:
             take_turn(db)
             yield db

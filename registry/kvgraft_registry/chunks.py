@@ -20,7 +20,8 @@ from kvgraft_registry.stores import Store
 
 _log = logging.getLogger(__name__)
 
-IS_LIVE = objects.c.state == State.LIVE.value
+# A literal: a planner cannot match a parameter to the partial index.
+IS_LIVE = objects.c.state == sa.literal_column(f"'{State.LIVE}'")
 
 
 def live(
@@ -60,7 +61,7 @@ def quarantine(call: Call, row: Any, error: IntegrityError) -> None:
     """No client is sent to the object again, and the next deposit finds the chunk missing."""
     with call.database.write() as db:
         db.execute(sa.update(objects).where(objects.c.key == row.key).values(state=State.DOOMED.value))
-    _log.info("quarantined in %s: %s", row.namespace, error)
+    _log.warning("quarantined in %s: %s", row.namespace, error)
 
 
 def content(call: Call, namespace: str, chunks: Sequence[Chunk]) -> bytes:

@@ -10,7 +10,7 @@ from kvgraft.attestation import Attestation, Claim, Deposit
 from kvgraft.digest import Digest
 from kvgraft.errors import InvalidInput
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import chunks, schema, tags, uploads
+from kvgraft_registry import chunks, ownership, schema, tags, uploads
 from kvgraft_registry.artifacts import find
 from kvgraft_registry.call import Call, take_turn
 from kvgraft_registry.database import now, upsert
@@ -41,7 +41,8 @@ def commit(call: Call, request: pb.CommitArtifactRequest) -> pb.CommitArtifactRe
         for found in artifact.attestations:
             add_attestation(db, namespace, number, artifact, found)
         if tag:
-            tags.apply(db, namespace, tag)
+            tags.apply(call, db, namespace, tag)
+    ownership.try_update(call.database, call.store)
     return pb.CommitArtifactResponse(created=not existing, divergent_steps=divergent)
 
 
@@ -61,6 +62,7 @@ def _insert(db: sa.Connection, namespace: str, artifact: Artifact, opening: Dige
         fingerprint=artifact.fingerprint.digest,
         fingerprint_fields=canonical.encode(dict(artifact.fingerprint)),
         opening=opening,
+        prompt=Digest.of(canonical.encode(artifact.state.tokens)) if opening else None,
         model=artifact.claims(Deposit)[0].claim.model[:200].replace("\0", ""),
         tokens=artifact.tokens,
         size=artifact.size,
@@ -109,11 +111,16 @@ def add_attestation(
     db: sa.Connection, namespace: str, number: int, artifact: Artifact, found: Attestation[Claim]
 ) -> None:
     """Keep a key's first attestation of each kind, and index the steps that it vouches for."""
-    query = sa.select(attestations.c.kind, attestations.c.signer).where(attestations.c.artifact == number)
-    known = {tuple(row) for row in db.execute(query)}
+    columns = attestations.c.kind, attestations.c.signer, sa.func.length(attestations.c.envelope)
+    known = {
+        (kind, signer): size
+        for kind, signer, size in db.execute(sa.select(*columns).where(attestations.c.artifact == number))
+    }
     if (found.claim.kind, found.signer) in known:
         return
     limits.require_at_most(limits.ATTESTATIONS, len(known) + 1, "attestations on one artifact")
+    size = sum(known.values()) + len(found.envelope)
+    limits.require_at_most(limits.ALL_ATTESTATION_BYTES, size, "bytes of attestations")
     row = {
         "artifact": number,
         "kind": found.claim.kind,

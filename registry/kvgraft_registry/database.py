@@ -1,7 +1,9 @@
 """Transactions on the catalog, alike on SQLite and PostgreSQL."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +19,7 @@ T = TypeVar("T")
 
 _WAIT_SECONDS = 120
 _BATCH = 500
+_MIGRATION_LOCK = int.from_bytes(b"kvgraft")
 
 
 def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
@@ -48,42 +51,80 @@ def _prepare_sqlite(connection: Any, record: object) -> None:
     connection.execute("PRAGMA foreign_keys = ON")
 
 
+def _url(text: str) -> sa.URL:
+    if "://" not in text:
+        return sa.URL.create("sqlite", database=str(Path(text).expanduser()))
+    try:
+        url = sa.make_url(text)
+    except (sa.exc.ArgumentError, ValueError):
+        url = sa.URL.create("malformed")
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
+        # Not quoted: it may hold a password.
+        raise InvalidInput(
+            "a database is postgresql://user:password@host:port/name, or an SQLite file's path"
+        )
+    return url
+
+
 class Database:
-    def __init__(self, path: Path) -> None:
-        self.name = str(path)
-        self._file = path
+    def __init__(self, url: str, connections: int) -> None:
+        parsed = _url(url)
+        self._file = Path(parsed.database or "") if parsed.get_backend_name() == "sqlite" else None
+        shown = sa.URL.create("postgresql", None, None, parsed.host, parsed.port, parsed.database)
+        self.name = str(self._file or shown)
+        if self._file:
+            files.make_folder(self._file.parent)
+        elif not find_spec("psycopg"):
+            raise KvgraftError(
+                "PostgreSQL needs its driver: in a clone of kvgraft, run pip install '.[postgres]'"
+            )
         self._engine = sa.create_engine(
-            sa.URL.create("sqlite", database=str(path)),
-            connect_args={"timeout": _WAIT_SECONDS},
+            parsed,
+            connect_args={"timeout": _WAIT_SECONDS} if self._file else {"connect_timeout": 10},
+            pool_size=connections,
+            max_overflow=0,
             pool_timeout=_WAIT_SECONDS,
             hide_parameters=True,
         )
-        sa.event.listen(self._engine, "connect", _prepare_sqlite)
+        # A read sees one moment, as it does on SQLite.
+        self._reader = (
+            self._engine if self._file else self._engine.execution_options(isolation_level="REPEATABLE READ")
+        )
+        self._process = os.getpid()
+        if self._file:
+            sa.event.listen(self._engine, "connect", _prepare_sqlite)
 
     def close(self) -> None:
         self._engine.dispose()
 
     def read(self) -> AbstractContextManager[sa.Connection]:
-        return self._transaction("BEGIN")
+        return self._transaction(self._reader, "BEGIN")
 
     def write(self) -> AbstractContextManager[sa.Connection]:
         # Taking SQLite's lock at once makes writers queue. Taken later, it would make one of them fail.
-        return self._transaction("BEGIN IMMEDIATE")
+        return self._transaction(self._engine, "BEGIN IMMEDIATE")
 
     @contextmanager
-    def _transaction(self, begin: str) -> Iterator[sa.Connection]:
+    def _transaction(self, engine: sa.Engine, on_sqlite: str) -> Iterator[sa.Connection]:
+        if os.getpid() != self._process:  # A forked child must not use its parent's connections.
+            self._engine.dispose(close=False)
+            self._process = os.getpid()
         try:
-            with self._engine.begin() as db:
-                db.exec_driver_sql(begin)
+            with engine.begin() as db:
+                if self._file:
+                    db.exec_driver_sql(on_sqlite)
                 yield db
-        except (sa.exc.IntegrityError, sa.exc.ProgrammingError):
+        except (sa.exc.IntegrityError, sa.exc.DataError):
             raise
         except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
             raise self._explained(error) from error
 
     def _explained(self, error: Exception) -> KvgraftError:
         cause = str(getattr(error, "orig", "no connection came free")).strip().splitlines()[0]
-        kind = StorageError if "full" in cause else Unreachable
+        lasting = isinstance(error, sa.exc.ProgrammingError) or "is full" in cause or "No space" in cause
+        kind = StorageError if lasting else Unreachable
         return kind(f"cannot use the catalog {self.name}: {cause}")
 
     def revision(self) -> str | None:
@@ -103,16 +144,22 @@ class Database:
 
     def migrate(self) -> str | None:
         """Bring the schema up to date, and return the revision that it had. Several can run at once."""
-        # Changing the journal mode does not wait for SQLite's own lock, so newcomers queue here.
-        with files.explained(f"open {self._file}"), FileLock(f"{self._file}.lock", mode=0o600):
-            if not self._file.exists():
-                self._file.touch(mode=0o600)
-            if self.revision() is None:
-                with self._transaction("PRAGMA journal_mode = WAL"):
-                    pass
+        if self._file:
+            self._create(self._file)
         if self.revision() == kvgraft_migrations.HEAD:
             return kvgraft_migrations.HEAD
         with self.write() as db:
+            if not self._file:
+                db.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
             before = self._revision(db)
             kvgraft_migrations.upgrade(db)
         return before
+
+    def _create(self, file: Path) -> None:
+        # Changing the journal mode does not wait for SQLite's own lock, so newcomers queue here.
+        with files.explained(f"open {file}"), FileLock(f"{file}.lock", mode=0o600):
+            if not file.exists():
+                file.touch(mode=0o600)
+            if self.revision() is None:
+                with self._transaction(self._engine, "PRAGMA journal_mode = WAL"):
+                    pass

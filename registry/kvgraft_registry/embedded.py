@@ -1,14 +1,15 @@
-"""The registry in the caller's own process: SQLite and chunks in one folder."""
+"""The service in the caller's own process."""
 
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import cast
 
 from google.protobuf.message import Message
 
-from kvgraft.service import R
+from kvgraft.digest import Bytes
+from kvgraft.service import R, joined, upload_messages
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import service
+from kvgraft_registry import ownership, service
+from kvgraft_registry.access import OWNER
 from kvgraft_registry.call import Call
 from kvgraft_registry.database import Database
 from kvgraft_registry.settings import Settings
@@ -18,22 +19,27 @@ CATALOG_FILE = "catalog.db"
 
 
 class EmbeddedService:
+    """SQLite and chunks in one folder or, for work on tokens alone, another `database`."""
+
     local = True
 
-    def __init__(self, folder: Path, settings: Settings | None = None) -> None:
-        self.address = str(folder)
-        store, database = FolderStore(folder), Database(folder / CATALOG_FILE)
-        database.migrate()
-        self._call = Call(database, store, settings or Settings(), local=True)
+    def __init__(self, folder: Path, settings: Settings | None = None, database: str | None = None) -> None:
+        settings, store = settings or Settings(), FolderStore(folder)
+        catalog = Database(database or str(folder / CATALOG_FILE), settings.connections)
+        catalog.migrate()
+        if database is None:
+            ownership.try_update(catalog, store)
+        self.address = catalog.name if database else str(folder)
+        self._call = Call(catalog, store, settings, OWNER, local=True)
 
-    def call(self, request: Message, reply: type[R]) -> R:
+    def call(self, request: Message, reply: type[R], *, hurry: bool = False) -> R:
         return cast(R, service.unary(self._call, request))
 
-    def write_chunk(self, requests: Iterable[pb.WriteChunkRequest]) -> None:
-        service.write_chunk(self._call, iter(requests))
+    def write_chunk(self, header: pb.WriteChunkRequest, stored: Bytes) -> None:
+        service.write_chunk(self._call, upload_messages(header, stored))
 
-    def read_chunk(self, request: pb.ReadChunkRequest) -> Iterator[pb.ReadChunkResponse]:
-        return service.read_chunk(self._call, request)
+    def read_chunk(self, request: pb.ReadChunkRequest) -> bytes:
+        return joined(service.read_chunk(self._call, request))
 
     def close(self) -> None:
         self._call.database.close()

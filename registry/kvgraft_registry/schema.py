@@ -123,6 +123,7 @@ artifacts = Table(
     _required("kind", Text),
     _required("fingerprint", Sha256),
     Column("opening", Sha256),
+    Column("prompt", Sha256),
     _required("model", Text),
     _required("tokens", BigInteger),
     _required("size", BigInteger),
@@ -209,4 +210,42 @@ tags = Table(
     _required("counter", BigInteger),
     _required("envelope", LargeBinary),
     Index("tags_by_artifact", "artifact"),
+)
+
+immutable_tags = Table(
+    "immutable_tags",
+    metadata,
+    _key("namespace", Text),
+    _key("name", Text),
+    _key("tag", Text),
+)
+
+# Each name that an artifact has had, and when it last got it. Retention counts versions by these.
+names = Table(
+    "names",
+    metadata,
+    _key("artifact", _Id, _of_artifact()),
+    _key("name", Text),
+    _required("change", BigInteger),
+)
+
+quotas = Table(
+    "quotas",
+    metadata,
+    _key("namespace", Text),
+    _required("bytes", BigInteger),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("number", _Id, primary_key=True),
+    _required("id", Text),
+    _required("secret_digest", Sha256),
+    _required("owner", Text),
+    _required("grants", Text),
+    _required("created_at", Double),
+    _required("expires_at", Double),
+    _required("revoked", Boolean),
+    UniqueConstraint("id"),
 )

@@ -1,4 +1,4 @@
-"""The service: each call of protos/, and its handler."""
+"""The service: each call of protos/, the right that it needs, and its handler."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,44 +9,56 @@ from kvgraft.errors import InvalidInput
 from kvgraft.reference import check_name
 from kvgraft.service import method_of
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import artifacts, chunks, commit, lookup, tags, uploads
+from kvgraft_registry import artifacts, chunks, collector, commit, lookup, quotas, tags, tokens, uploads
+from kvgraft_registry.access import Right
 from kvgraft_registry.call import Call
 
-_UNARY: dict[str, Callable[[Call, Any], Message]] = {
-    "OfferChunks": uploads.offer,
-    "ConfirmChunks": uploads.confirm,
-    "CommitArtifact": commit.commit,
-    "EndSession": uploads.end_session,
-    "LookupPrefix": lookup.lookup,
-    "GetArtifact": artifacts.get,
-    "ListArtifacts": artifacts.list_page,
-    "DeleteArtifact": artifacts.delete,
-    "LocateChunks": chunks.locate,
-    "ReportDamage": chunks.report_damage,
-    "GetTag": tags.get,
-    "SetTag": tags.set_tag,
-    "DeleteTag": tags.delete,
+# A right is needed in the request's namespace. With None, the handler decides.
+_UNARY: dict[str, tuple[Right | None, Callable[[Call, Any], Message]]] = {
+    "OfferChunks": (Right.WRITE, uploads.offer),
+    "ConfirmChunks": (Right.WRITE, uploads.confirm),
+    "CommitArtifact": (Right.WRITE, commit.commit),
+    "EndSession": (Right.WRITE, uploads.end_session),
+    "LookupPrefix": (Right.READ, lookup.lookup),
+    "GetArtifact": (Right.READ, artifacts.get),
+    "ListArtifacts": (Right.READ, artifacts.list_page),
+    "DeleteArtifact": (Right.WRITE, artifacts.delete),
+    "LocateChunks": (Right.READ, chunks.locate),
+    "ReportDamage": (Right.READ, chunks.report_damage),
+    "GetTag": (Right.READ, tags.get),
+    "SetTag": (Right.WRITE, tags.set_tag),
+    "DeleteTag": (Right.WRITE, tags.delete),
+    "SetTagImmutable": (Right.WRITE, tags.set_immutable),
+    "Collect": (None, collector.collect),
+    "GetUsage": (Right.READ, quotas.usage),
+    "SetQuota": (Right.ADMIN, quotas.set_quota),
+    "WhoAmI": (None, tokens.who_am_i),
+    "CreateToken": (None, tokens.create),
+    "ListTokens": (None, tokens.list_page),
+    "RevokeToken": (None, tokens.revoke),
 }
 
 
-def _admit(call: Call, request: Any) -> None:
-    check_name(request.namespace, "namespace")
+def _admit(call: Call, right: Right, request: Any) -> None:
+    call.caller.require(right, check_name(request.namespace, "namespace"))
 
 
 def unary(call: Call, request: Message) -> Message:
-    _admit(call, request)
-    return _UNARY[method_of(request)](call, request)
+    right, handler = _UNARY[method_of(request)]
+    if right:
+        _admit(call, right, request)
+    return handler(call, request)
 
 
 def write_chunk(call: Call, requests: Iterator[pb.WriteChunkRequest]) -> pb.WriteChunkResponse:
     first = next(requests, None)
     if first is None:
         raise InvalidInput("an upload has no content")
-    _admit(call, first)
+    _admit(call, Right.WRITE, first)
     uploads.write(call, first, requests)
     return pb.WriteChunkResponse()
 
 
 def read_chunk(call: Call, request: pb.ReadChunkRequest) -> Iterator[pb.ReadChunkResponse]:
-    _admit(call, request)
+    _admit(call, Right.READ, request)
     return chunks.read(call, request)

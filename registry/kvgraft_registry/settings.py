@@ -7,3 +7,14 @@ from dataclasses import dataclass
 class Settings:
     lease_seconds: float = 600
     """An upload session that is silent for this long loses its hold on its chunks."""
+    url_seconds: int = 300
+    """How long a presigned URL lasts."""
+    connections: int = 10
+    """To the database, from one replica. Further calls wait for one."""
+    threads: int = 48
+    """Calls that one replica works on at once. Further calls wait."""
+    calls_per_second: float = 5000
+    """For one token, or one address without a token, on one replica."""
+    authenticate: bool = True
+    stop_seconds: float = 25
+    """How long a stopping replica lets calls finish."""

@@ -12,9 +12,10 @@ from kvgraft.errors import Conflict, InvalidInput, NotFound
 from kvgraft.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import artifacts, schema
+from kvgraft_registry.access import Right
 from kvgraft_registry.call import Call
 from kvgraft_registry.database import upsert
-from kvgraft_registry.schema import tags
+from kvgraft_registry.schema import immutable_tags, tags
 
 # Clients count up by one. Without a bound, one writer could use up a tag's counter for good.
 _LONGEST_LEAP = 1_000_000
@@ -36,7 +37,31 @@ def get(call: Call, request: pb.GetTagRequest) -> pb.GetTagResponse:
     )
 
 
-def apply(db: sa.Connection, namespace: str, entry: Attestation[Tag]) -> None:
+def _immutable_row(namespace: str, name: str, tag: str) -> list[sa.ColumnElement[bool]]:
+    return [
+        immutable_tags.c.namespace == namespace,
+        immutable_tags.c.name == name,
+        immutable_tags.c.tag == tag,
+    ]
+
+
+def _is_immutable(db: sa.Connection, namespace: str, name: str, tag: str) -> bool:
+    return (
+        db.execute(sa.select(immutable_tags).where(*_immutable_row(namespace, name, tag))).first() is not None
+    )
+
+
+def _keeps_meaning(db: sa.Connection, rows: Sequence[Any], artifact: Any) -> bool:
+    """Whether a tag would only hold what it does, or the same prompt for one more fingerprint."""
+    held = schema.artifacts.c.id.in_([row.artifact for row in rows if row.artifact])
+    return all(
+        other.id == artifact.id
+        or (other.fingerprint != artifact.fingerprint and other.prompt == artifact.prompt is not None)
+        for other in db.execute(sa.select(schema.artifacts).where(held))
+    )
+
+
+def apply(call: Call, db: sa.Connection, namespace: str, entry: Attestation[Tag]) -> None:
     claim = entry.claim
     if claim.namespace != namespace:
         raise InvalidInput(
@@ -48,6 +73,8 @@ def apply(db: sa.Connection, namespace: str, entry: Attestation[Tag]) -> None:
     rows = _rows(db, namespace, claim.name, claim.tag)
     if any(row.artifact and row.envelope == entry.envelope for row in rows):
         return  # The same call, sent again.
+    if _is_immutable(db, namespace, claim.name, claim.tag) and not _keeps_meaning(db, rows, artifact):
+        raise artifacts.immutable(claim.name, claim.tag)
     highest = rows[0].counter if rows else 0
     if claim.counter <= highest:
         raise Conflict(f"the tag {claim.name}:{claim.tag} has moved on to counter {highest}")
@@ -57,33 +84,53 @@ def apply(db: sa.Connection, namespace: str, entry: Attestation[Tag]) -> None:
     key = {"namespace": namespace, "name": claim.name, "tag": claim.tag, "fingerprint": claim.fingerprint}
     value = {"artifact": artifact.id, "counter": claim.counter, "envelope": entry.envelope}
     upsert(db, tags, [key | value], *value)
+    change = db.execute(sa.select(schema.catalog.c.changes)).scalar_one()
+    upsert(db, schema.names, [{"artifact": artifact.id, "name": claim.name, "change": change}], "change")
 
 
 def set_tag(call: Call, request: pb.SetTagRequest) -> pb.SetTagResponse:
     entry = attestation.verify_tag(request.attestation)
     with call.change() as db:
-        apply(db, request.namespace, entry)
+        apply(call, db, request.namespace, entry)
     return pb.SetTagResponse()
 
 
-def remove(db: sa.Connection, row: Any) -> Digest | None:
+def _remove(call: Call, db: sa.Connection, row: Any) -> Digest | None:
     """Remove one fingerprint of a tag. If nothing else holds its artifact, remove and return that."""
     this = [tags.c[name] == getattr(row, name) for name in ("namespace", "name", "tag", "fingerprint")]
     db.execute(sa.update(tags).where(*this).values(artifact=None))
     if db.execute(sa.select(tags.c.name).where(tags.c.artifact == row.artifact).limit(1)).first():
         return None
     artifact = db.execute(sa.select(schema.artifacts).where(schema.artifacts.c.id == row.artifact)).one()
-    artifacts.remove(db, artifact)
+    artifacts.remove(call, db, artifact)
     return Digest(artifact.digest)
+
+
+def _existing(db: sa.Connection, request: Any, fingerprint: str = "") -> list[Any]:
+    rows = _rows(db, request.namespace, request.name, request.tag)
+    chosen = [row for row in rows if row.artifact and fingerprint in ("", row.fingerprint)]
+    if not chosen:
+        raise NotFound(f"there is no tag {request.name}:{request.tag} in the namespace {request.namespace}")
+    return chosen
 
 
 def delete(call: Call, request: pb.DeleteTagRequest) -> pb.DeleteTagResponse:
     with call.change() as db:
-        rows = _rows(db, request.namespace, request.name, request.tag)
-        chosen = [row for row in rows if row.artifact and request.fingerprint in ("", row.fingerprint)]
-        if not chosen:
-            raise NotFound(
-                f"there is no tag {request.name}:{request.tag} in the namespace {request.namespace}"
-            )
-        deleted = [digest for row in chosen if (digest := remove(db, row))]
+        rows = _existing(db, request, request.fingerprint)
+        if _is_immutable(db, request.namespace, request.name, request.tag):
+            raise artifacts.immutable(request.name, request.tag)
+        deleted = [digest for row in rows if (digest := _remove(call, db, row))]
     return pb.DeleteTagResponse(deleted=deleted)
+
+
+def set_immutable(call: Call, request: pb.SetTagImmutableRequest) -> pb.SetTagImmutableResponse:
+    if not request.immutable:
+        call.caller.require(Right.ADMIN, request.namespace)
+    key = {"namespace": request.namespace, "name": request.name, "tag": request.tag}
+    with call.change() as db:
+        _existing(db, request)
+        if request.immutable:
+            upsert(db, immutable_tags, [key])
+        else:
+            db.execute(sa.delete(immutable_tags).where(*_immutable_row(**key)))
+    return pb.SetTagImmutableResponse()

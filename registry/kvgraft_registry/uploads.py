@@ -12,7 +12,7 @@ from kvgraft import codec, limits, parallel
 from kvgraft.digest import Digest
 from kvgraft.errors import Conflict, IntegrityError, InvalidInput
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import chunks
+from kvgraft_registry import chunks, quotas
 from kvgraft_registry.call import Call
 from kvgraft_registry.database import batches, now, upsert
 from kvgraft_registry.schema import State, leases, objects, sessions
@@ -52,17 +52,34 @@ def offer(call: Call, request: pb.OfferChunksRequest) -> pb.OfferChunksResponse:
         _renew(call, db, namespace, session)
         held = chunks.live(db, namespace, sizes, lock=True)
         missing = [digest for digest in sizes if digest not in held]
-        tickets = {} if request.lease_only else {digest: _new_key() for digest in missing}
-        pending = [
-            {"key": key, "digest": digest, "size": sizes[digest], "stored_size": sizes[digest]}
-            for digest, key in tickets.items()
-        ]
-        if pending:
-            db.execute(sa.insert(objects).values(namespace=namespace, state=State.PENDING.value), pending)
+        tickets = (
+            {} if request.lease_only else _tickets(db, namespace, session, {d: sizes[d] for d in missing})
+        )
         keys = [*(row.key for row in held.values()), *tickets.values()]
         upsert(db, leases, [{"session": session, "key": key} for key in keys])
-    uploads = [pb.Upload(digest=digest, ticket=tickets.get(digest, "")) for digest in missing]
-    return pb.OfferChunksResponse(uploads=uploads, lease_seconds=call.settings.lease_seconds)
+    reply = pb.OfferChunksResponse(lease_seconds=call.settings.lease_seconds)
+    for digest in missing:
+        url, headers = call.store.write_url(tickets[digest]) if tickets else ("", {})
+        reply.uploads.add(digest=digest, ticket=tickets.get(digest, ""), url=url, headers=headers)
+    return reply
+
+
+def _tickets(db: sa.Connection, namespace: str, session: str, sizes: dict[Digest, int]) -> dict[Digest, str]:
+    """An object key for each chunk. A session that offers a chunk again gets the same one."""
+    ours = sa.exists().where(leases.c.key == objects.c.key, leases.c.session == session)
+    query = sa.select(objects).where(
+        objects.c.namespace == namespace, objects.c.state == State.PENDING.value, ours
+    )
+    rows = [
+        row for batch in batches(list(sizes)) for row in db.execute(query.where(objects.c.digest.in_(batch)))
+    ]
+    tickets = {row.digest: row.key for row in rows if row.size == sizes[row.digest]}
+    new = {digest: _new_key() for digest in sizes if digest not in tickets}
+    if new:
+        quotas.require_room(db, namespace, sum(sizes[digest] for digest in new))
+        pending = [{"key": k, "digest": d, "size": sizes[d], "stored_size": sizes[d]} for d, k in new.items()]
+        db.execute(sa.insert(objects).values(namespace=namespace, state=State.PENDING.value), pending)
+    return tickets | new
 
 
 def _held(db: sa.Connection, session: str, tickets: Sequence[str]) -> list[Any]:

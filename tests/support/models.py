@@ -11,8 +11,8 @@ STEP = 16
 
 _COMMON = dict(
     vocab_size=VOCABULARY, hidden_size=64, intermediate_size=96, num_hidden_layers=3, num_attention_heads=4,
-    num_key_value_heads=2, max_position_embeddings=1024, initializer_range=0.1, pad_token_id=0, bos_token_id=1,
-    eos_token_id=2,
+    num_key_value_heads=2, max_position_embeddings=1024, initializer_range=0.1, pad_token_id=0,
+    bos_token_id=1, eos_token_id=2,
 )  # fmt: skip
 _MIXED = ["sliding_attention", "full_attention"] * 2
 

@@ -166,12 +166,14 @@ class LookupPrefixResponse(_message.Message):
     def __init__(self, artifact: _Optional[_Union[Artifact, _Mapping]] = ..., matched_steps: _Optional[int] = ..., next_page_token: _Optional[str] = ..., other_signers: _Optional[_Iterable[str]] = ..., other_fingerprints: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class GetArtifactRequest(_message.Message):
-    __slots__ = ("namespace", "digest")
+    __slots__ = ("namespace", "digest", "purpose")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PURPOSE_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     digest: str
-    def __init__(self, namespace: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
+    purpose: str
+    def __init__(self, namespace: _Optional[str] = ..., digest: _Optional[str] = ..., purpose: _Optional[str] = ...) -> None: ...
 
 class GetArtifactResponse(_message.Message):
     __slots__ = ("artifact",)
@@ -194,7 +196,7 @@ class ListArtifactsRequest(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
 
 class ArtifactSummary(_message.Message):
-    __slots__ = ("digest", "kind", "fingerprint", "model", "tokens", "size", "stored_bytes", "reclaimable_bytes", "damaged_chunks", "tags", "created_at", "used_at")
+    __slots__ = ("digest", "kind", "fingerprint", "model", "tokens", "size", "stored_bytes", "reclaimable_bytes", "damaged_chunks", "tags", "created_at", "used_at", "immutable_tags")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -207,6 +209,7 @@ class ArtifactSummary(_message.Message):
     TAGS_FIELD_NUMBER: _ClassVar[int]
     CREATED_AT_FIELD_NUMBER: _ClassVar[int]
     USED_AT_FIELD_NUMBER: _ClassVar[int]
+    IMMUTABLE_TAGS_FIELD_NUMBER: _ClassVar[int]
     digest: str
     kind: str
     fingerprint: str
@@ -219,7 +222,8 @@ class ArtifactSummary(_message.Message):
     tags: _containers.RepeatedScalarFieldContainer[str]
     created_at: float
     used_at: float
-    def __init__(self, digest: _Optional[str] = ..., kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ..., size: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., reclaimable_bytes: _Optional[int] = ..., damaged_chunks: _Optional[int] = ..., tags: _Optional[_Iterable[str]] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ...) -> None: ...
+    immutable_tags: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, digest: _Optional[str] = ..., kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ..., size: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., reclaimable_bytes: _Optional[int] = ..., damaged_chunks: _Optional[int] = ..., tags: _Optional[_Iterable[str]] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ..., immutable_tags: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ListArtifactsResponse(_message.Message):
     __slots__ = ("artifacts", "next_page_token")
@@ -339,3 +343,165 @@ class DeleteTagResponse(_message.Message):
     DELETED_FIELD_NUMBER: _ClassVar[int]
     deleted: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, deleted: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class SetTagImmutableRequest(_message.Message):
+    __slots__ = ("namespace", "name", "tag", "immutable")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    IMMUTABLE_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    name: str
+    tag: str
+    immutable: bool
+    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., tag: _Optional[str] = ..., immutable: bool = ...) -> None: ...
+
+class SetTagImmutableResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class CollectRequest(_message.Message):
+    __slots__ = ("namespace", "dry_run", "keep_last", "unused_seconds", "sweep", "grace_seconds", "adopt_store")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    KEEP_LAST_FIELD_NUMBER: _ClassVar[int]
+    UNUSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SWEEP_FIELD_NUMBER: _ClassVar[int]
+    GRACE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ADOPT_STORE_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    dry_run: bool
+    keep_last: int
+    unused_seconds: float
+    sweep: bool
+    grace_seconds: float
+    adopt_store: bool
+    def __init__(self, namespace: _Optional[str] = ..., dry_run: bool = ..., keep_last: _Optional[int] = ..., unused_seconds: _Optional[float] = ..., sweep: bool = ..., grace_seconds: _Optional[float] = ..., adopt_store: bool = ...) -> None: ...
+
+class CollectResponse(_message.Message):
+    __slots__ = ("artifacts", "references", "chunks", "chunk_bytes", "orphans", "orphan_bytes")
+    ARTIFACTS_FIELD_NUMBER: _ClassVar[int]
+    REFERENCES_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ORPHANS_FIELD_NUMBER: _ClassVar[int]
+    ORPHAN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    artifacts: int
+    references: _containers.RepeatedScalarFieldContainer[str]
+    chunks: int
+    chunk_bytes: int
+    orphans: int
+    orphan_bytes: int
+    def __init__(self, artifacts: _Optional[int] = ..., references: _Optional[_Iterable[str]] = ..., chunks: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., orphans: _Optional[int] = ..., orphan_bytes: _Optional[int] = ...) -> None: ...
+
+class GetUsageRequest(_message.Message):
+    __slots__ = ("namespace",)
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    def __init__(self, namespace: _Optional[str] = ...) -> None: ...
+
+class GetUsageResponse(_message.Message):
+    __slots__ = ("stored_bytes", "quota_bytes")
+    STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    stored_bytes: int
+    quota_bytes: int
+    def __init__(self, stored_bytes: _Optional[int] = ..., quota_bytes: _Optional[int] = ...) -> None: ...
+
+class SetQuotaRequest(_message.Message):
+    __slots__ = ("namespace", "quota_bytes")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    quota_bytes: int
+    def __init__(self, namespace: _Optional[str] = ..., quota_bytes: _Optional[int] = ...) -> None: ...
+
+class SetQuotaResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Token(_message.Message):
+    __slots__ = ("id", "owner", "grants", "created_at", "expires_at", "revoked")
+    class GrantsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    GRANTS_FIELD_NUMBER: _ClassVar[int]
+    CREATED_AT_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
+    REVOKED_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    owner: str
+    grants: _containers.ScalarMap[str, str]
+    created_at: float
+    expires_at: float
+    revoked: bool
+    def __init__(self, id: _Optional[str] = ..., owner: _Optional[str] = ..., grants: _Optional[_Mapping[str, str]] = ..., created_at: _Optional[float] = ..., expires_at: _Optional[float] = ..., revoked: bool = ...) -> None: ...
+
+class WhoAmIRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WhoAmIResponse(_message.Message):
+    __slots__ = ("token",)
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    token: Token
+    def __init__(self, token: _Optional[_Union[Token, _Mapping]] = ...) -> None: ...
+
+class CreateTokenRequest(_message.Message):
+    __slots__ = ("owner", "grants", "lifetime_seconds")
+    class GrantsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    GRANTS_FIELD_NUMBER: _ClassVar[int]
+    LIFETIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    owner: str
+    grants: _containers.ScalarMap[str, str]
+    lifetime_seconds: float
+    def __init__(self, owner: _Optional[str] = ..., grants: _Optional[_Mapping[str, str]] = ..., lifetime_seconds: _Optional[float] = ...) -> None: ...
+
+class CreateTokenResponse(_message.Message):
+    __slots__ = ("token", "secret")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    token: Token
+    secret: str
+    def __init__(self, token: _Optional[_Union[Token, _Mapping]] = ..., secret: _Optional[str] = ...) -> None: ...
+
+class ListTokensRequest(_message.Message):
+    __slots__ = ("page_size", "page_token")
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    page_size: int
+    page_token: str
+    def __init__(self, page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class ListTokensResponse(_message.Message):
+    __slots__ = ("tokens", "next_page_token")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedCompositeFieldContainer[Token]
+    next_page_token: str
+    def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class RevokeTokenRequest(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class RevokeTokenResponse(_message.Message):
+    __slots__ = ("token",)
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    token: Token
+    def __init__(self, token: _Optional[_Union[Token, _Mapping]] = ...) -> None: ...

@@ -20,6 +20,7 @@ def upgrade() -> None:
         sa.Column("kind", sa.Text(), nullable=False),
         sa.Column("fingerprint", sa.LargeBinary(), nullable=False),
         sa.Column("opening", sa.LargeBinary(), nullable=True),
+        sa.Column("prompt", sa.LargeBinary(), nullable=True),
         sa.Column("model", sa.Text(), nullable=False),
         sa.Column("tokens", sa.BigInteger(), nullable=False),
         sa.Column("size", sa.BigInteger(), nullable=False),
@@ -41,6 +42,13 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name=op.f("pk_catalog")),
     )
     op.create_table(
+        "immutable_tags",
+        sa.Column("namespace", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("tag", sa.Text(), autoincrement=False, nullable=False),
+        sa.PrimaryKeyConstraint("namespace", "name", "tag", name=op.f("pk_immutable_tags")),
+    )
+    op.create_table(
         "objects",
         sa.Column("key", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("namespace", sa.Text(), nullable=False),
@@ -60,11 +68,30 @@ def upgrade() -> None:
         postgresql_where=sa.text("state = 'live'"),
     )
     op.create_table(
+        "quotas",
+        sa.Column("namespace", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("bytes", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("namespace", name=op.f("pk_quotas")),
+    )
+    op.create_table(
         "sessions",
         sa.Column("id", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("namespace", sa.Text(), nullable=False),
         sa.Column("expires_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_sessions")),
+    )
+    op.create_table(
+        "tokens",
+        sa.Column("number", _ID, nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("secret_digest", sa.LargeBinary(), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=False),
+        sa.Column("grants", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.Column("revoked", sa.Boolean(), nullable=False),
+        sa.PrimaryKeyConstraint("number", name=op.f("pk_tokens")),
+        sa.UniqueConstraint("id", name=op.f("uq_tokens_id")),
     )
     op.create_table(
         "artifact_chunks",
@@ -123,6 +150,16 @@ def upgrade() -> None:
             ["artifact"], ["artifacts.id"], name=op.f("fk_manifests_artifact"), ondelete="CASCADE"
         ),
         sa.PrimaryKeyConstraint("artifact", name=op.f("pk_manifests")),
+    )
+    op.create_table(
+        "names",
+        sa.Column("artifact", _ID, autoincrement=False, nullable=False),
+        sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("change", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["artifact"], ["artifacts.id"], name=op.f("fk_names_artifact"), ondelete="CASCADE"
+        ),
+        sa.PrimaryKeyConstraint("artifact", "name", name=op.f("pk_names")),
     )
     op.create_table(
         "step_results",

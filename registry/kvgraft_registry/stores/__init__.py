@@ -20,6 +20,9 @@ class Store(Protocol):
     def put(self, key: str, data: bytes) -> None:
         """Store durably under a new key. If the key is taken, keep what is there."""
 
+    def replace(self, key: str, data: bytes) -> None:
+        """Store under a key that may be taken. A reader gets the old bytes or the new."""
+
     def get(self, key: str, limit: int) -> bytes | None:
         """The first `limit` bytes, or None if there is no such key."""
 
@@ -30,3 +33,9 @@ class Store(Protocol):
 
     def read_url(self, key: str, *, local: bool) -> str:
         """Where a client can read a key by itself, or "". A `local` client is in this process."""
+
+    def write_url(self, key: str) -> tuple[str, dict[str, str]]:
+        """Where a client can write a new key by itself, or "", and the headers to send."""
+
+    def probe(self) -> str | None:
+        """Try every operation. Raise if the store cannot serve, and return any lesser trouble."""

@@ -1,6 +1,7 @@
 """Chunks as files in a folder."""
 
 import os
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -32,6 +33,9 @@ class FolderStore:
                     raise
             _sync_folder(path.parent)
 
+    def replace(self, key: str, data: bytes) -> None:
+        files.write(self._folder / key, data)
+
     def get(self, key: str, limit: int) -> bytes | None:
         with (
             files.explained(f"read a chunk in {self._folder}"),
@@ -55,6 +59,15 @@ class FolderStore:
 
     def read_url(self, key: str, *, local: bool) -> str:
         return str(self._folder / key) if local else ""
+
+    def write_url(self, key: str) -> tuple[str, dict[str, str]]:
+        return "", {}
+
+    def probe(self) -> str | None:
+        key = f".probe-{secrets.token_hex(8)}"
+        self.put(key, b"probe")
+        self.delete([key])
+        return None
 
 
 def _sync_folder(folder: Path) -> None:

@@ -1,0 +1,70 @@
+"""The commands `gc` and `quota`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+import kvgraft
+from kvgraft import units
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_cli import options, output
+
+
+def gc(
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
+    keep_last: Annotated[
+        int | None, Option(min=1, metavar="N", help="Remove all but the newest N artifacts of each name.")
+    ] = None,
+    unused_for: Annotated[
+        str | None,
+        Option(metavar="TIME", help="Remove artifacts that nobody has used for this long, such as 30d."),
+    ] = None,
+    namespace: options.Namespace = None,
+    all_namespaces: Annotated[
+        bool, Option("--all-namespaces", help="Apply retention to every namespace.")
+    ] = False,
+    sweep: Annotated[
+        bool, Option("--sweep", help="Also remove objects that the catalog does not know.")
+    ] = False,
+    grace: Annotated[str, Option(metavar="TIME", help="The sweep spares objects younger than this.")] = "1d",
+    adopt_store: Annotated[
+        bool, Option("--adopt-store", help="Sweep a store that is another catalog's, or newer than this one.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Free the chunks that nothing needs. With both retention rules, what either keeps is kept."""
+    with kvgraft.connect(namespace=namespace) as registry:
+        done = registry.collect(
+            dry_run=dry_run,
+            keep_last=keep_last,
+            unused_for=None if unused_for is None else units.duration(unused_for, "--unused-for"),
+            all_namespaces=all_namespaces,
+            sweep=sweep,
+            grace=units.duration(grace, "--grace"),
+            adopt_store=adopt_store,
+        )
+    verb = "Would remove" if dry_run else "Removed"
+    counts = [output.counted(done.artifacts, "artifact"), output.counted(done.chunks, "chunk")]
+    counts += [output.counted(done.orphans, "orphan")] * sweep
+    lines = [f"{verb} {reference}" for reference in done.references]
+    lines.append(f"{verb} {', '.join(counts)}: {output.size(done.chunk_bytes + done.orphan_bytes)}")
+    output.report(as_json, asdict(done) | {"dry_run": dry_run}, "\n".join(lines))
+
+
+def quota(
+    size: Annotated[str | None, Argument(help="A new quota such as 500GB, or none.")] = None,
+    namespace: options.Namespace = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show what a namespace stores, or set its quota."""
+    with kvgraft.connect(namespace=namespace) as registry:
+        service, name = registry._connection.service, registry.namespace
+        if size is not None:
+            limit = None if size == "none" else units.size(size, "the quota")
+            service.call(pb.SetQuotaRequest(namespace=name, quota_bytes=limit), pb.SetQuotaResponse)
+        usage = service.call(pb.GetUsageRequest(namespace=name), pb.GetUsageResponse)
+    limit = usage.quota_bytes if usage.HasField("quota_bytes") else None
+    facts = {"namespace": name, "stored_bytes": usage.stored_bytes, "quota_bytes": limit}
+    against = "with no quota" if limit is None else f"of {output.size(limit)}"
+    output.report(as_json, facts, f"{name} stores {output.size(usage.stored_bytes)} {against}")

@@ -1,0 +1,160 @@
+"""The commands `serve` and `migrate`."""
+
+import json
+import logging
+import signal
+import ssl
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from kvgraft import endpoints, text, units
+from kvgraft.errors import InvalidInput
+from kvgraft.home import Home
+from kvgraft_cli import options, output
+
+if TYPE_CHECKING:
+    from kvgraft_registry.database import Database
+    from kvgraft_registry.server import Tls
+
+
+def _option(name: str, about: str, panel: str | None = None, **more: Any) -> Any:
+    variable = "KVGRAFT_" + name.upper().replace("-", "_")
+    return Option(f"--{name}", envvar=variable, help=about, rich_help_panel=panel, **more)
+
+
+def _open(database: str | None, connections: int) -> "Database":
+    from kvgraft_registry.database import Database
+    from kvgraft_registry.embedded import CATALOG_FILE
+
+    return Database(database or str(Home().path / "registry" / CATALOG_FILE), connections)
+
+
+def _tls(certificate: Path | None, key: Path | None) -> "Tls | None":
+    from kvgraft_registry.server import Tls
+
+    if not certificate and not key:
+        return None
+    if not certificate or not key:
+        raise InvalidInput("TLS needs both --tls-cert and --tls-key")
+    pair = Tls(text.read_file(certificate), text.read_file(key))
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except ssl.SSLError:
+        raise InvalidInput(
+            f"{certificate} and {key} are not a PEM certificate and its unencrypted key"
+        ) from None
+    return pair
+
+
+def _seconds(given: str, flag: str) -> float:
+    seconds = units.duration(given, flag).total_seconds()
+    if not 1 <= seconds <= 7 * 86_400:
+        raise InvalidInput(f"{flag} must be from 1s to 7d")
+    return seconds
+
+
+def _log_to_standard_error(verbose: bool) -> logging.Logger:
+    # Only our own logger: at debug level, boto3's would print signatures.
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    log = logging.getLogger("kvgraft_registry")
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG if verbose else logging.INFO)
+    return log
+
+
+def serve(
+    listen: Annotated[str, _option("listen", "host:port. Port 0 picks a free one.")] = "127.0.0.1:7443",
+    database: options.Database = None,
+    store: Annotated[
+        str | None, _option("store", "s3://bucket/prefix or a folder. Default: the embedded one.")
+    ] = None,
+    s3_endpoint: Annotated[str | None, _option("s3-endpoint", "For a store other than AWS.", "S3")] = None,
+    s3_public_endpoint: Annotated[
+        str | None, _option("s3-public-endpoint", "As clients reach it.", "S3")
+    ] = None,
+    s3_region: Annotated[str | None, _option("s3-region", "Default: AWS's own settings.", "S3")] = None,
+    s3_sse: Annotated[
+        str | None, _option("s3-sse", "Server-side encryption: AES256 or aws:kms.", "S3")
+    ] = None,
+    s3_kms_key: Annotated[str | None, _option("s3-kms-key", "The key for aws:kms.", "S3")] = None,
+    no_presign: Annotated[bool, _option("no-presign", "Carry all bytes through the registry.", "S3")] = False,
+    url_lifetime: Annotated[str, _option("url-lifetime", "Of a presigned URL.", "S3")] = "5m",
+    tls_cert: Annotated[Path | None, _option("tls-cert", "A PEM certificate chain.", "Access")] = None,
+    tls_key: Annotated[Path | None, _option("tls-key", "Its PEM private key.", "Access")] = None,
+    no_auth: Annotated[bool, _option("no-auth", "Make every caller an admin.", "Access")] = False,
+    insecure: Annotated[
+        bool, _option("insecure", "Allow no TLS, or --no-auth, beyond loopback.", "Access")
+    ] = False,
+    rate_limit: Annotated[
+        int, _option("rate-limit", "Calls a second for one token.", "Limits", min=1)
+    ] = 5000,
+    connections: Annotated[int, _option("connections", "To the database.", "Limits", min=1)] = 10,
+    lease: Annotated[str, _option("lease", "How long a silent upload keeps its chunks.", "Limits")] = "10m",
+    verbose: Annotated[bool, _option("verbose", "Log every call.")] = False,
+    as_json: Annotated[bool, _option("json", "Print the address as a line of JSON.")] = False,
+) -> None:
+    """Run a registry that a team can share."""
+    from kvgraft_registry import ownership, tokens
+    from kvgraft_registry.server import Server
+    from kvgraft_registry.settings import Settings
+    from kvgraft_registry.stores import Store
+    from kvgraft_registry.stores.folder import FolderStore
+
+    (host, port), tls = endpoints.split_host(listen), _tls(tls_cert, tls_key)
+    if not endpoints.is_loopback(host) and not insecure and (no_auth or not tls):
+        lacking = "authentication" if no_auth else "TLS (--tls-cert and --tls-key)"
+        raise InvalidInput(
+            f"{host} is beyond loopback, and there is no {lacking}: to allow that, pass --insecure"
+        )
+    settings = Settings(
+        lease_seconds=_seconds(lease, "--lease"),
+        url_seconds=int(_seconds(url_lifetime, "--url-lifetime")),
+        connections=connections,
+        calls_per_second=rate_limit,
+        authenticate=not no_auth,
+    )
+    chunks: Store
+    if store and store.startswith("s3://"):
+        from kvgraft_registry.stores.s3 import S3Options, S3Store
+
+        s3 = S3Options(s3_endpoint, s3_public_endpoint, s3_region, s3_sse, s3_kms_key, not no_presign)
+        chunks = S3Store(store, s3, settings.url_seconds)
+    elif "://" in (store or "") or s3_endpoint or s3_public_endpoint or s3_sse:
+        raise InvalidInput("--store is a folder or s3://bucket/prefix, and the --s3 options need the latter")
+    else:
+        chunks = FolderStore(Path(store).expanduser().absolute() if store else Home().path / "registry")
+    trouble = chunks.probe()
+    catalog = _open(database, connections)
+    catalog.migrate()
+    foreign = ownership.update(catalog, chunks)
+
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    server = Server(catalog, chunks, settings)
+    address = f"{'grpcs' if tls else 'grpc'}://{host}:{server.start(f'{host}:{port}', tls)}"
+    log = _log_to_standard_error(verbose)
+    for warning in filter(None, (trouble, foreign)):
+        log.warning("%s", warning)
+    if not no_auth and not tokens.exist(catalog):
+        where = " --database URL" if database else ""
+        log.warning("no tokens yet: on this machine, run `kvgraft token create NAME --admin '*'%s`", where)
+    facts = {"address": address, "database": catalog.name, "store": chunks.name}
+    output.say(json.dumps(facts) if as_json else f"Serving {catalog.name} and {chunks.name} at {address}")
+    stop.wait()
+    log.info("stopping")
+    server.stop()
+
+
+def migrate(database: options.Database = None, as_json: options.Json = False) -> None:
+    """Bring a catalog's schema up to date. Several can run at once."""
+    catalog = _open(database, 1)
+    before, after = catalog.migrate(), catalog.revision()
+    catalog.close()
+    said = "is up to date" if before == after else f"went from {before or 'empty'}"
+    facts = {"database": catalog.name, "from": before, "to": after}
+    output.report(as_json, facts, f"{catalog.name} {said}: schema {after}")

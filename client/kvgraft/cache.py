@@ -1,0 +1,150 @@
+"""The local cache of chunks and manifests. Processes share it, and nothing in it is taken on trust."""
+
+import os
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock
+from google.protobuf.message import DecodeError
+
+from kvgraft import codec, files, units
+from kvgraft.artifact import Artifact
+from kvgraft.digest import Bytes
+from kvgraft.download import read_stored
+from kvgraft.errors import IntegrityError, KvgraftError, KvgraftWarning, LimitExceeded, StorageError
+from kvgraft.home import Home
+from kvgraft.manifest import Chunk
+from kvgraft.source import ChunkSource
+from kvgraft.v1 import registry_pb2 as pb
+
+_DEFAULT_SIZE = "20GB"
+_EVICT_TO = 0.9
+_ABANDONED_SECONDS = 3600
+
+
+class LocalCache:
+    """Files, evicted by last use. A counter file spares each write a walk over all of them."""
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self._folder = folder / "v1"
+        self._limit = limit
+        self._lock = FileLock(self._folder / "lock", mode=0o600)
+
+    @classmethod
+    def of(cls, home: Home) -> Self | None:
+        limit = units.size(os.environ.get("KVGRAFT_CACHE_SIZE") or _DEFAULT_SIZE, "KVGRAFT_CACHE_SIZE")
+        return cls(home.path / "cache", limit) if limit else None
+
+    def require_room(self, size: int) -> None:
+        if size > self._limit:
+            raise LimitExceeded(
+                f"the artifact has {size:,} bytes and the local cache holds {self._limit:,}: "
+                "raise KVGRAFT_CACHE_SIZE, or pull it to an archive with -o"
+            )
+
+    def path(self, chunk: Chunk) -> Path:
+        return self._folder / chunk.digest.hex[:2] / chunk.digest.hex
+
+    def read(self, chunk: Chunk, targets: Sequence[Bytes]) -> Bytes | None:
+        path = self.path(chunk)
+        with suppress(StorageError, OSError):
+            if (stored := read_stored(path)) is None:
+                return None
+            try:
+                codec.decode_into(stored, chunk, targets)
+            except IntegrityError:
+                path.unlink()
+                return None
+            _touch(path)
+            return stored
+        return None
+
+    def keep(self, path: Path, data: bytes | memoryview) -> None:
+        if len(data) > self._limit * _EVICT_TO:
+            return
+        files.make_folder(self._folder)
+        files.make_folder(path.parent)
+        # Counted before it is written: a kill in between only brings the next walk forward.
+        with files.explained(f"write to the local cache {self._folder}"), self._lock:
+            counter = self._folder / "size"
+            known = files.read(counter) or b""
+            total = int(known) + len(data) if known.isdigit() else self._limit + 1
+            if total > self._limit:
+                total = self._evict(int(self._limit * _EVICT_TO) - len(data)) + len(data)
+            files.write(counter, b"%d" % total, durable=False)
+        # Not synced: what a power cut damages fails its check, and is fetched again.
+        with files.replacing(path, durable=False) as file:
+            file.write(data)
+
+    def _entries(self) -> Iterator[tuple[float, int, Path]]:
+        for path in self._folder.glob("*/*"):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                yield status.st_mtime, status.st_size, path
+
+    def _evict(self, target: int) -> int:
+        """Remove the least recently used files, down to `target` bytes, and return what is left."""
+        entries = sorted(self._entries())
+        total = sum(size for _, size, _ in entries)
+        for used, size, path in entries:
+            unfinished = path.name.startswith(".")
+            if used < time.time() - _ABANDONED_SECONDS if unfinished else total > target:
+                path.unlink(missing_ok=True)
+                total -= size
+        return total
+
+    def artifact(self, shelf: str, prefix: str) -> Artifact | None:
+        """`shelf` names a registry and a namespace."""
+        paths = list((self._folder / shelf).glob(prefix.removeprefix("sha256:") + "*"))
+        with suppress(KvgraftError, DecodeError):
+            if len(paths) == 1:
+                artifact = Artifact.received(pb.Artifact.FromString(files.read(paths[0]) or b""))
+                _touch(paths[0])
+                return artifact if artifact.digest.startswith(prefix) else None
+        return None
+
+    def keep_artifact(self, shelf: str, artifact: Artifact) -> None:
+        path, data = self._folder / shelf / artifact.digest.hex, artifact.message().SerializeToString()
+        with suppress(StorageError):  # If the disk is full, its chunks will say so.
+            if files.read(path) == data:
+                _touch(path)
+            else:
+                self.keep(path, data)
+
+
+def _touch(path: Path) -> None:
+    with suppress(OSError):
+        os.utime(path)
+
+
+class CachedSource(ChunkSource):
+    def __init__(self, cache: LocalCache, remote: ChunkSource, *, must_keep: bool) -> None:
+        """Unless it `must_keep` what it fetches, a full disk is only a warning."""
+        self._cache = cache
+        self._remote = remote
+        self._must_keep = must_keep
+        self._keeping = True
+
+    def expect(self, chunks: Sequence[Chunk]) -> None:
+        absent = [chunk for chunk in chunks if not self._cache.path(chunk).exists()]
+        self._remote.expect(absent)
+        if absent:
+            self.threads = self._remote.threads
+
+    def fetch(self, chunk: Chunk, targets: Sequence[Bytes]) -> Bytes:
+        stored = self._cache.read(chunk, targets)
+        if stored is None:
+            stored = self._remote.fetch(chunk, targets)
+            try:
+                if self._keeping:
+                    self._cache.keep(self._cache.path(chunk), stored.data)
+            except StorageError as error:
+                if self._must_keep:
+                    raise
+                self._keeping = False
+                warnings.warn(f"not caching: {error}", KvgraftWarning, stacklevel=1)
+        return stored

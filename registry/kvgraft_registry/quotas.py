@@ -1,0 +1,48 @@
+"""Quotas on a namespace's stored bytes. An upload counts at its full size until it is confirmed."""
+
+import sqlalchemy as sa
+
+from kvgraft import limits
+from kvgraft.errors import QuotaExceeded
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry.access import EVERY, Right
+from kvgraft_registry.call import Call
+from kvgraft_registry.database import upsert
+from kvgraft_registry.schema import State, objects, quotas
+
+
+def _stored(db: sa.Connection, namespace: str) -> int:
+    counted = (objects.c.namespace == namespace) & (objects.c.state != State.DOOMED.value)
+    return int(db.execute(sa.select(sa.func.sum(objects.c.stored_size)).where(counted)).scalar() or 0)
+
+
+def _quota(namespace: str) -> sa.Select[int]:
+    return sa.select(quotas.c.bytes).where(quotas.c.namespace == namespace)
+
+
+def require_room(db: sa.Connection, namespace: str, size: int) -> None:
+    # Locked, so that two uploads cannot both take the last of the room.
+    quota = db.execute(_quota(namespace).with_for_update()).scalar()
+    if quota is not None and (stored := _stored(db, namespace)) + size > quota:
+        raise QuotaExceeded(
+            f"the namespace {namespace} stores {stored:,} bytes, and {size:,} more would pass its quota of "
+            f"{quota:,}: remove artifacts and run `kvgraft gc`, or raise it with `kvgraft quota`"
+        )
+
+
+def usage(call: Call, request: pb.GetUsageRequest) -> pb.GetUsageResponse:
+    with call.database.read() as db:
+        quota = db.execute(_quota(request.namespace)).scalar()
+        return pb.GetUsageResponse(stored_bytes=_stored(db, request.namespace), quota_bytes=quota)
+
+
+def set_quota(call: Call, request: pb.SetQuotaRequest) -> pb.SetQuotaResponse:
+    # A namespace's own admin is who the quota is there to hold back.
+    call.caller.require(Right.ADMIN, EVERY)
+    limits.require_at_most(1 << 62, request.quota_bytes, "bytes in a quota")
+    with call.database.write() as db:
+        if request.HasField("quota_bytes"):
+            upsert(db, quotas, [{"namespace": request.namespace, "bytes": request.quota_bytes}], "bytes")
+        else:
+            db.execute(sa.delete(quotas).where(quotas.c.namespace == request.namespace))
+    return pb.SetQuotaResponse()

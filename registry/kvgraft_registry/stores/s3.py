@@ -1,0 +1,193 @@
+"""Chunks in an S3-compatible bucket."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+
+from kvgraft import parallel
+from kvgraft.errors import InvalidInput, StorageError, Unreachable
+from kvgraft_registry.stores import Listed
+
+_ADVICE = {
+    "NoSuchBucket": "there is no such bucket",
+    "InvalidAccessKeyId": "it does not know the access key",
+    "SignatureDoesNotMatch": "the secret key is wrong",
+    "AccessDenied": "access is denied; the registry needs to get, put, delete and list under its prefix",
+    "RequestTimeTooSkewed": "this machine's clock is wrong",
+    "PermanentRedirect": "the bucket is in another region; set --s3-region",
+    "AuthorizationHeaderMalformed": "the bucket is in another region; set --s3-region",
+}
+_PASSING = ("RequestTimeout", "SlowDown", "ConditionalRequestConflict", "IncompleteBody")
+
+
+@dataclass(frozen=True, slots=True)
+class S3Options:
+    endpoint: str | None = None
+    public_endpoint: str | None = None
+    """How clients reach the bucket, if not as the registry does. A signature covers the host."""
+    region: str | None = None
+    encryption: str | None = None
+    kms_key: str | None = None
+    presign: bool = True
+
+
+def _code(error: exceptions.ClientError) -> str:
+    return error.response.get("Error", {}).get("Code", "")
+
+
+class S3Store:
+    def __init__(self, url: str, options: S3Options, url_seconds: int) -> None:
+        self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        self._prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
+        self.name = f"s3://{self._bucket}/{self._prefix}".rstrip("/")
+        if options.encryption not in (None, "AES256", "aws:kms") or (
+            options.kms_key and options.encryption != "aws:kms"
+        ):
+            raise InvalidInput("--s3-sse is AES256 or aws:kms, and --s3-kms-key goes with aws:kms")
+        encryption = {"ServerSideEncryption": options.encryption, "SSEKMSKeyId": options.kms_key}
+        self._encryption = {name: value for name, value in encryption.items() if value}
+        self._url_seconds = url_seconds
+        self._presign_reads = self._presign_writes = options.presign
+        with self._explained():
+            session = boto3.Session(region_name=options.region)
+            self._client = _client(session, options.endpoint)
+            self._signer = (
+                _client(session, options.public_endpoint) if options.public_endpoint else self._client
+            )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Only codes are passed on: a bucket's own message can quote the signed request."""
+        try:
+            yield
+        except exceptions.ClientError as error:
+            status, code = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), _code(error)
+            kind = (
+                Unreachable
+                if (status >= 500 and status != 501) or status == 429 or code in _PASSING
+                else StorageError
+            )
+            cause = _ADVICE.get(code, f"{error.operation_name} gave {status} {code}")
+            raise kind(f"cannot use the bucket {self.name}: {cause}") from None
+        except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
+            raise StorageError(
+                f"cannot use the bucket {self.name}: no variable, profile or role gives AWS credentials"
+            ) from None
+        except (exceptions.ParamValidationError, exceptions.ProfileNotFound) as error:
+            raise InvalidInput(
+                f"cannot use the bucket {self.name}: {' '.join(str(error).split()):.120}"
+            ) from None
+        except exceptions.BotoCoreError as error:
+            raise Unreachable(f"cannot reach the bucket {self.name}: {type(error).__name__}") from None
+
+    def _at(self, key: str) -> dict[str, Any]:
+        return {"Bucket": self._bucket, "Key": self._prefix + key}
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._explained():
+            try:
+                self._client.put_object(Body=data, IfNoneMatch="*", **self._at(key), **self._encryption)
+            except exceptions.ClientError as error:
+                if _code(error) != "PreconditionFailed":
+                    raise
+
+    def replace(self, key: str, data: bytes) -> None:
+        with self._explained():
+            self._client.put_object(Body=data, **self._at(key), **self._encryption)
+
+    def get(self, key: str, limit: int) -> bytes | None:
+        with self._explained():
+            try:
+                reply = self._client.get_object(**self._at(key))
+            except exceptions.ClientError as error:
+                if _code(error) == "NoSuchKey":
+                    return None
+                raise
+            with closing(reply["Body"]) as body:
+                data: bytes = body.read(limit) if reply["ContentLength"] > limit else body.read()
+        if len(data) != min(limit, reply["ContentLength"]):
+            raise Unreachable(f"the bucket {self.name} cut a reply short")
+        return data
+
+    def delete(self, keys: Sequence[str]) -> None:
+        # One by one: a batch needs a checksum header, and stores and boto3 versions disagree on which.
+        with self._explained():
+            list(
+                parallel.ordered(
+                    lambda k: self._client.delete_object(**self._at(k)), keys, parallel.MOST_THREADS
+                )
+            )
+
+    def list(self, prefix: str) -> Iterator[Listed]:
+        paginator = self._client.get_paginator("list_objects_v2")
+        with self._explained():
+            for page in paginator.paginate(Bucket=self._bucket, Prefix=f"{self._prefix}{prefix}/"):
+                for found in page.get("Contents", ()):
+                    yield Listed(
+                        found["Key"][len(self._prefix) :], found["Size"], found["LastModified"].timestamp()
+                    )
+
+    def _signed(self, operation: str, parameters: dict[str, Any]) -> str:
+        with self._explained():
+            return str(
+                self._signer.generate_presigned_url(operation, parameters, ExpiresIn=self._url_seconds)
+            )
+
+    def read_url(self, key: str, *, local: bool) -> str:
+        return self._signed("get_object", self._at(key)) if self._presign_reads else ""
+
+    def write_url(self, key: str) -> tuple[str, dict[str, str]]:
+        if not self._presign_writes:
+            return "", {}
+        # Signed, so that the URL cannot overwrite the object after it has been verified.
+        headers = {
+            "If-None-Match": "*",
+            "x-amz-server-side-encryption": self._encryption.get("ServerSideEncryption"),
+            "x-amz-server-side-encryption-aws-kms-key-id": self._encryption.get("SSEKMSKeyId"),
+        }
+        url = self._signed("put_object", {"IfNoneMatch": "*", **self._at(key), **self._encryption})
+        return url, {name: value for name, value in headers.items() if value}
+
+    def probe(self) -> str | None:
+        key = f"probes/{secrets.token_hex(8)}"
+        # Without the right to list, a missing key is "denied", and damage could never be confirmed.
+        self.get(key, 1)
+        self.put(key, b"first")
+        try:
+            self.put(key, b"second")
+            kept = self.get(key, 16)
+        finally:
+            self.delete([key])
+        if kept is None:
+            raise StorageError(f"cannot use the bucket {self.name}: it does not return what was just written")
+        if kept != b"first":
+            self._presign_writes = False
+            return f"the bucket {self.name} ignores If-None-Match, so uploads will go through the registry"
+        return None
+
+
+def _client(session: boto3.Session, endpoint: str | None) -> Any:
+    parts = urlsplit(endpoint or "http://default")
+    if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc:
+        raise InvalidInput("an S3 endpoint is http://host:port or https://host, with no user or password")
+    config = Config(
+        signature_version="s3v4",
+        s3={"addressing_style": "path" if endpoint else "virtual"},
+        # Many S3-compatible stores reject the checksums that boto3 adds by default. Ours is the SHA-256.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        retries={"mode": "standard", "total_max_attempts": 3},
+        connect_timeout=5,
+        max_pool_connections=64,
+    )
+    try:
+        return session.client("s3", endpoint_url=endpoint, config=config)
+    except ValueError:
+        raise InvalidInput(f"{endpoint} is not a valid S3 endpoint") from None

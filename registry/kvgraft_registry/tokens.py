@@ -1,0 +1,117 @@
+"""Tokens. A secret is 256 random bits, so a plain SHA-256 is hash enough to store."""
+
+import hmac
+import json
+import re
+import secrets
+from typing import Any
+
+import sqlalchemy as sa
+
+from kvgraft import limits
+from kvgraft.digest import Digest
+from kvgraft.errors import InvalidInput, NotFound, Unauthenticated
+from kvgraft.reference import check_name
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry import paging
+from kvgraft_registry.access import EVERY, Caller, Right
+from kvgraft_registry.call import Call
+from kvgraft_registry.database import Database, now
+from kvgraft_registry.schema import tokens
+
+_SECRET = re.compile(r"kvg1_([0-9a-f]{12})_[0-9a-f]{64}")
+_ID = re.compile(r"[0-9a-f]{12}")
+_LONGEST_LIFE = 1000 * 365 * 86_400
+
+
+def _grants(row: Any) -> dict[str, Right]:
+    return {namespace: Right.parse(word) for namespace, word in json.loads(row.grants).items()}
+
+
+def _message(row: Any) -> pb.Token:
+    copied = {name: getattr(row, name) for name in ("id", "owner", "created_at", "expires_at", "revoked")}
+    return pb.Token(grants=json.loads(row.grants), **copied)
+
+
+def authenticate(database: Database, secret: str) -> Caller:
+    if not secret:
+        raise Unauthenticated("the registry needs a token: run `kvgraft login`, or set KVGRAFT_TOKEN")
+    row, time = None, 0.0
+    if found := _SECRET.fullmatch(secret):
+        with database.read() as db:
+            row, time = db.execute(sa.select(tokens).where(tokens.c.id == found[1])).first(), now(db)
+    if row is None or not hmac.compare_digest(row.secret_digest, Digest.of(secret.encode())):
+        raise Unauthenticated("the registry does not know this token")
+    if row.revoked or 0 < row.expires_at <= time:
+        raise Unauthenticated(f"the token {row.id} has {'been revoked' if row.revoked else 'expired'}")
+    return Caller(row.owner, _grants(row), row.id, row.expires_at)
+
+
+def exist(database: Database) -> bool:
+    with database.read() as db:
+        return db.execute(sa.select(tokens.c.id).limit(1)).first() is not None
+
+
+def who_am_i(call: Call, request: pb.WhoAmIRequest) -> pb.WhoAmIResponse:
+    caller = call.caller
+    grants = {namespace: right.word for namespace, right in caller.grants.items()}
+    return pb.WhoAmIResponse(
+        token=pb.Token(id=caller.token, owner=caller.owner, grants=grants, expires_at=caller.expires_at)
+    )
+
+
+def create(call: Call, request: pb.CreateTokenRequest) -> pb.CreateTokenResponse:
+    if not request.grants:
+        raise InvalidInput("a token needs a right: give --read, --write or --admin with a namespace")
+    limits.require_at_most(limits.BATCH, len(request.grants), "namespaces in a token")
+    for namespace, word in request.grants.items():
+        Right.parse(word)
+        call.caller.require(
+            Right.ADMIN, namespace if namespace == EVERY else check_name(namespace, "namespace")
+        )
+    limits.require_at_most(limits.NAME_LENGTH, len(request.owner), "characters in an owner's name")
+    if not request.owner.strip() or not request.owner.isprintable():
+        raise InvalidInput("a token needs its owner's name, in printable characters")
+    if not 0 <= request.lifetime_seconds <= _LONGEST_LIFE:
+        raise InvalidInput("a token's lifetime must be from 0 to 1,000 years")
+    name = secrets.token_hex(6)
+    secret = f"kvg1_{name}_{secrets.token_hex(32)}"
+    with call.change() as db:
+        time = now(db)
+        ends = [call.caller.expires_at, request.lifetime_seconds and time + request.lifetime_seconds]
+        insert = sa.insert(tokens).values(
+            id=name,
+            secret_digest=Digest.of(secret.encode()),
+            owner=request.owner,
+            grants=json.dumps(dict(request.grants), sort_keys=True),
+            created_at=time,
+            expires_at=min(filter(None, ends), default=0),
+            revoked=False,
+        )
+        row = db.execute(insert.returning(tokens)).one()
+    return pb.CreateTokenResponse(token=_message(row), secret=secret)
+
+
+def _manages(caller: Caller, row: Any) -> bool:
+    return row.id == caller.token or all(caller.can(Right.ADMIN, namespace) for namespace in _grants(row))
+
+
+def list_page(call: Call, request: pb.ListTokensRequest) -> pb.ListTokensResponse:
+    with call.database.read() as db:
+        rows, more = paging.page(db, sa.select(tokens), tokens.c.number, request)
+    return pb.ListTokensResponse(
+        tokens=[_message(r) for r in rows if _manages(call.caller, r)], next_page_token=more
+    )
+
+
+def revoke(call: Call, request: pb.RevokeTokenRequest) -> pb.RevokeTokenResponse:
+    if not _ID.fullmatch(request.id):
+        # Not quoted: it may be the secret itself.
+        raise InvalidInput("a token's id has 12 hex digits: see `kvgraft token list`")
+    with call.change() as db:
+        this = tokens.c.id == request.id
+        row = db.execute(sa.select(tokens).where(this)).first()
+        if row is None or not _manages(call.caller, row):
+            raise NotFound(f"there is no token {request.id} that you may revoke")
+        row = db.execute(sa.update(tokens).where(this).values(revoked=True).returning(tokens)).one()
+    return pb.RevokeTokenResponse(token=_message(row))
