@@ -21,17 +21,14 @@ _SAMPLING = "Sampling"
 
 def _state_size(context: str, registry: kvgraft.Registry) -> int | None:
     """The size of the artifact that `--context` names, or None if it names text to read."""
-    # Unlike Path's, these answer False for a name that is too long.
-    exists, is_folder = os.path.exists(context), os.path.isdir(context)  # noqa: PTH110, PTH112
     if archive.is_archive(context):
         return registry.inspect(context)[0].size
-    if context == documents.STANDARD_INPUT or (exists and not is_folder):
+    # Unlike Path's, this answers False for a name that is too long.
+    if context == documents.STANDARD_INPUT or os.path.exists(context):  # noqa: PTH110
         return None
     try:
         return registry.inspect(context)[0].size
     except (InvalidInput, NotFound) as error:
-        if is_folder:
-            return None
         if ":" in context:
             raise
         raise NotFound(f"there is no file {context}, and {error}") from None
@@ -105,6 +102,8 @@ def ask(
         raise InvalidInput("--check compares a graft with a fresh run: leave out --fresh")
     with kvgraft.connect() as registry:
         size = _state_size(context, registry)
+        if raw and size is not None:
+            raise InvalidInput("--raw goes with a text file: an artifact keeps the framing that it was given")
         read = documents.read([context], encoding) if size is None else None
         choice = options.ModelChoice(model, revision, adapter, dtype, device, threads, attention, step)
         worker = choice.load(registry, reserve=size or 0)

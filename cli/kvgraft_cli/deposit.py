@@ -1,5 +1,6 @@
 """The commands `deposit` and `fingerprint`."""
 
+import os
 import sys
 import time
 from typing import Annotated
@@ -11,6 +12,16 @@ from kvgraft.errors import InvalidInput
 from kvgraft.reference import Reference
 from kvgraft.schedule import DEFAULT_STEP
 from kvgraft_cli import documents, options, output
+
+
+def _warn_of_other_prompts(registry: kvgraft.Registry, tag: str, artifact: kvgraft.Artifact) -> None:
+    for other in registry.inspect(tag):
+        if other.kind == "state" and other.state.tokens != artifact.state.tokens:
+            machine = other.fingerprint.digest.hex[:12]
+            output.note(
+                f"warning: {tag} still holds another prompt for the fingerprint {machine}: "
+                f"deposit it there too, or run `kvgraft rm {tag} --fingerprint {machine}`"
+            )
 
 
 def deposit(
@@ -45,6 +56,9 @@ def deposit(
     if raw and not files:
         raise InvalidInput("--raw goes with files, not with --request or --from")
 
+    if request is not None and os.path.isdir(request):  # noqa: PTH112
+        raise InvalidInput(f"--request takes one JSON file, and {request} is a folder")
+
     with kvgraft.connect() as registry:
         # All that can be wrong with the input is found before the slow loading of a model.
         if tag is not None:
@@ -64,6 +78,8 @@ def deposit(
                 prompt = documents.as_segments(read) if raw else worker.chat(messages, tools)
                 artifact = worker.deposit(prompt, tag, sources=documents.sources(read), progress=progress)
         seconds = time.perf_counter() - started
+        if tag is not None:
+            _warn_of_other_prompts(registry, tag, artifact)
 
     facts = {
         "digest": artifact.digest,

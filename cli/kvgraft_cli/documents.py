@@ -40,12 +40,20 @@ def _read(path: str, name: str, encoding: str | None) -> Document:
 
 def _files_in(folder: Path) -> list[Path]:
     """Without hidden ones, in an order that no file system or locale changes."""
+
+    def unreadable(error: OSError) -> None:
+        raise InvalidInput(f"cannot read {error.filename}: {error.strerror}")
+
     found: list[Path] = []
-    for parent, folders, names in os.walk(folder):
+    for parent, folders, names in os.walk(folder, onerror=unreadable):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        found += (
-            path for name in names if not name.startswith(".") and (path := Path(parent, name)).is_file()
-        )
+        for path in (Path(parent, name) for name in (*folders, *names) if not name.startswith(".")):
+            if path.is_file():
+                found.append(path)
+            elif path.is_symlink() or not path.is_dir():
+                output.note(
+                    f"warning: skipping {path}, which is a special file or a link that is not to a file"
+                )
         limits.require_at_most(limits.SOURCE_FILES, len(found), f"files in {folder}")
     return sorted(found, key=lambda path: [unicodedata.normalize("NFC", part) for part in path.parts])
 
@@ -57,8 +65,8 @@ def _read_folder(folder: Path, encoding: str | None) -> Iterator[Document]:
             document = _read(
                 str(path), (folder.resolve().name / path.relative_to(folder)).as_posix(), encoding
             )
-        except text.BinaryFile:
-            output.note(f"warning: skipping {path}, which is not text")
+        except text.BinaryFile as error:
+            output.note(f"warning: skipping a file: {error}")
             continue
         if document.text:
             count += 1
@@ -112,11 +120,15 @@ def parse_request(document: Document) -> tuple[list[Any], list[Any] | None]:
     request = {"messages": request} if isinstance(request, list) else request
     if not isinstance(request, dict) or not isinstance(request.get("messages"), list):
         raise InvalidInput(f'{document.name} is not an OpenAI chat request: it has no list of "messages"')
-    messages = list(request["messages"])
-    if messages and isinstance(messages[-1], dict) and messages[-1].get("role") == "user":
+    if "system" in request:
+        raise InvalidInput(f'{document.name} has a top-level "system": make it the first of the "messages"')
+    messages, tools = list(request["messages"]), request.get("tools")
+    if not tools and isinstance(request.get("functions"), list):
+        tools = [{"type": "function", "function": function} for function in request["functions"]]
+    while messages and isinstance(messages[-1], dict) and messages[-1].get("role") == "user":
         messages.pop()
-    if not messages and not request.get("tools"):
+    if not messages and not tools:
         raise InvalidInput(
             f"{document.name} has nothing to deposit: no system prompt, tools or earlier turns"
         )
-    return messages, request.get("tools")
+    return messages, tools

@@ -79,6 +79,8 @@ def test_a_mismatch_names_the_field_and_from_rebuilds_the_tag(cli, ask, deposite
     assert rebuilt["digest"] == cli("deposit", document, *with_model, *half, "--json").json["digest"]
     assert ask("doc:v1", *half, "--json").json["artifact"] == rebuilt["digest"]
     assert ask("doc:v1", "--json").json["artifact"] == deposited["digest"]
+    Path(document).write_text("Another text")
+    assert "still holds another prompt" in cli("deposit", document, *with_model, "-t", "doc:v1").err
 
 
 def test_a_request_is_deposited_without_its_question(cli, ask, with_model):
@@ -123,6 +125,7 @@ def test_ls_tag_rm_and_verify(cli, deposited, registry):
     assert cli("tag", "doc:v1", "doc:stable").code == 0
     assert [row["tags"] for row in cli("ls", "--json").json] == [["doc:stable", "doc:v1"]]
     assert cli("verify", "doc:stable", "--json").json["digest"] == deposited["digest"]
+    cli("pull", "doc:v1", "-o", ".").refused(2, "folder")
     flip_bit(chunk_file(registry, registry.inspect("doc:v1")[0].chunks[2]))
     cli("verify", "doc:v1").refused(5, "damaged")
     cli("pull", "doc:v1", "-o", "doc.kvg").refused(5, "damaged")

@@ -85,6 +85,8 @@ def test_a_bad_file_gets_one_line_and_stores_nothing(cli, with_model, home, data
         ('{"prompt": 1}', '"messages"'),
         ('[{"role": "user"}]', "nothing"),
         ("[1]", "role"),
+        ('{"system": "x", "messages": []}', "top-level"),
+        pytest.param('{"messages": [], "tools": [{"a":' + "[" * 600 + "]" * 600 + "}]}", "nested", id="deep"),
     ],
 )
 def test_a_bad_request_gets_one_line(cli, with_model, text, words):
@@ -102,7 +104,18 @@ def test_what_is_missing_or_wrong_is_named(cli, document, with_model, model_fold
     cli("deposit", document, *with_model, "--dtype", "int3").refused(2, "int3")
     cli("deposit", document, *with_model, "--device", "abacus").refused(2, "abacus")
     cli("publish", document).refused(2, "not a kvgraft archive")
+    cli("publish", "x" * 300 + ".kvg").refused(3, "no archive")
+    cli("deposit", "--request", ".", *with_model).refused(2, "folder")
     Path("cut").mkdir()
     for path in Path(model_folder).iterdir():
         Path("cut", path.name).write_bytes(path.read_bytes()[:50_000])
     cli("deposit", document, "--model", "cut").refused(2, "cannot load the model cut")
+
+
+def test_what_a_folder_leaves_out_is_said(cli, document, with_model):
+    Path("d").mkdir()
+    Path("d/a.txt").write_text(TEXT)
+    Path("d/up").symlink_to("..")
+    Path("d/broken").symlink_to("absent")
+    said = cli("deposit", "d", *with_model).err
+    assert "skipping d/up" in said and "skipping d/broken" in said

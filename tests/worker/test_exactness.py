@@ -1,6 +1,8 @@
 """A miss, a partial hit and a full hit give the bytes of stock transformers on the same schedule."""
 
 import copy
+import io
+import itertools
 import random
 import tracemalloc
 
@@ -196,10 +198,22 @@ def test_parts_larger_than_a_chunk_are_split(make_worker):
 def test_a_deposit_holds_no_second_copy_of_the_state(make_worker):
     worker = make_worker(tiny(head_dim=256, num_key_value_heads=4))
     tracemalloc.start()  # It sees bytes and numpy arrays, and not the cache, which is mapped.
-    artifact = worker.deposit([ids(1000)])
+    with torch.profiler.profile(profile_memory=True) as profile:  # And this sees tensors.
+        artifact = worker.deposit([ids(1000)])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < artifact.size / 3
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    tensors = max(
+        itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns()))
+    )
+    assert tensors and peak + tensors < artifact.size / 2
+
+
+def test_a_released_cache_holds_nothing_of_an_earlier_prompt(worker):
+    secret = as_bytes(worker.prefill([ids(300, 7)]).cache.layers[0].keys[0, 0, 200])
+    saved = io.BytesIO()
+    torch.save(worker.prefill([ids(100)]).cache.layers[0].keys, saved)
+    assert secret not in saved.getvalue()
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "qwen3-next"])

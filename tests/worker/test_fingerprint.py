@@ -70,6 +70,11 @@ def test_names_and_generation_defaults_do_not_matter(worker, make_worker, model_
     assert make_worker(renamed).fingerprint == worker.fingerprint == loaded.fingerprint
 
 
+def _fused_step(model):
+    model(torch.tensor([DOCUMENT])).logits.sum().backward()
+    torch.optim.AdamW(model.parameters(), fused=True).step()
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -82,6 +87,8 @@ def test_names_and_generation_defaults_do_not_matter(worker, make_worker, model_
         lambda m: setattr(m.model.layers[0].mlp, "forward", lambda x: x),
         lambda m: setattr(m.model.layers[0].self_attn, "scaling", 0.5),
         lambda m: setattr(m.config, "num_hidden_layers", 2),
+        lambda m: m.model.layers[0].mlp.up_proj.weight.data.mul_(2),
+        _fused_step,
     ],
 )
 def test_a_model_that_changes_under_the_worker_gets_no_old_state(model, worker, change):
@@ -90,11 +97,35 @@ def test_a_model_that_changes_under_the_worker_gets_no_old_state(model, worker, 
     assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
 
 
-def test_an_edit_through_data_is_seen_after_refresh(model, worker):
-    worker.deposit([DOCUMENT])
-    model.model.layers[0].mlp.up_proj.weight.data.mul_(2)
+def test_one_number_edited_through_data_is_seen_by_refresh_and_before_signing(model, worker):
+    first = worker.deposit([DOCUMENT])
+    model.model.layers[0].mlp.up_proj.weight.data[0, 1] += 1
     worker.refresh()
     assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+    second = worker.fingerprint
+    model.model.layers[0].mlp.up_proj.weight.data[0, 1] += 1
+    assert worker.deposit([DOCUMENT]).fingerprint not in (first.fingerprint, second)
+
+
+def test_a_changed_constant_or_class_is_seen(make_worker, monkeypatch):
+    model = tiny("mixtral", num_local_experts=4, sliding_window=None)
+    worker = make_worker(model)
+    worker.deposit([DOCUMENT])
+    for module in model.modules():
+        if hasattr(module, "top_k"):
+            module.top_k = 1
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+    worker.deposit([DOCUMENT])
+    monkeypatch.setattr(type(model.model.norm), "forward", lambda self, x: x * self.weight)
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+
+
+def test_an_overflowing_model_is_not_deposited(model, worker, registry):
+    model.lm_head.weight.detach()[7] = torch.nan
+    for call in (worker.deposit, worker.generate):
+        with pytest.raises(kvgraft.UnsupportedModel, match="NaN"):
+            call([DOCUMENT])
+    assert list(registry.artifacts()) == []
 
 
 def test_autocast_gets_its_own_fingerprint(model, worker):
@@ -129,6 +160,21 @@ def test_one_adapters_state_is_never_used_by_another(make_worker):
     worker.deposit([DOCUMENT])
     model.merge_adapter()
     assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+
+
+def test_a_hot_swap_or_a_merge_that_is_undone_is_seen(make_worker, tmp_path):
+    from peft.utils.hotswap import hotswap_adapter
+
+    peft.get_peft_model(tiny(seed=5), _lora()).save_pretrained(tmp_path / "other")
+    model = peft.get_peft_model(tiny(), _lora())
+    worker = make_worker(model)
+    for change in (
+        lambda: hotswap_adapter(model, str(tmp_path / "other"), "default"),
+        lambda: (model.merge_adapter(), model.unmerge_adapter()),
+    ):
+        worker.deposit([DOCUMENT])
+        change()
+        assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
 
 
 def test_a_saved_adapter_matches_under_any_name(make_worker, model_folder, tmp_path):
@@ -179,6 +225,8 @@ def test_a_model_made_in_inference_mode_works(make_worker):
         worker = make_worker(model)
         worker.deposit([DOCUMENT])
         assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=50)
+        model.load_state_dict(tiny(seed=3).state_dict())
+        assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
 
 
 def test_cuda_settings_are_deterministic_only_for_the_call(monkeypatch):

@@ -114,6 +114,14 @@ def test_another_tokenizer_cannot_use_a_named_artifact(model, worker, make_worke
     tokenizer.add_tokens(["extra"])
     with pytest.raises(kvgraft.FingerprintMismatch, match="another tokenizer"):
         make_worker(model, tokenizer).ask("Why?", "doc")
+    with pytest.raises(kvgraft.FingerprintMismatch, match="chat template"):
+        make_worker(model, tiny_tokenizer(TEMPLATE.replace("\n", " "))).ask("Why?", "doc")
+
+
+def test_no_question_can_follow_a_context_that_awaits_a_reply(worker):
+    worker.deposit(worker.chat([SYSTEM, user("First?")]), "doc")
+    with pytest.raises(kvgraft.InvalidInput, match="reply starts"):
+        worker.ask("Second?", "doc")
 
 
 def test_greedy_decoding_is_stock_transformers(model, worker):

@@ -100,7 +100,10 @@ def prompt(
         isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)
     ):
         raise InvalidInput("tools must be a list of JSON schemas")
-    messages, tools = _escaped([list(_normalised(messages)), tools or None], tokenizer, engine)
+    try:
+        messages, tools = _escaped([list(_normalised(messages)), tools or None], tokenizer, engine)
+    except RecursionError:
+        raise InvalidInput("the messages or tools are nested too deeply") from None
     renderer = _Renderer(tokenizer, tools)
     if tools and renderer.before_question([]) == _Renderer(tokenizer, None).before_question([]):
         warnings.warn(
@@ -121,11 +124,23 @@ def prompt(
         if text.startswith(start):
             cuts.add(len(start))
     segments = [tokenizer.encode_rendered(text[start:end]) for start, end in pairwise(sorted(cuts))]
-    return Prompt(segments, "chat", tokenizer.digest)
+    return Prompt(segments, "chat", tokenizer.chat_digest)
 
 
-def question(tokenizer: Tokenizer, engine: Engine, text: str) -> list[int]:
+def _awaits_reply(tokenizer: Tokenizer, context: Prompt) -> bool:
+    turn = [{"role": "user", "content": _MARK}]
+    asked, answered = (tokenizer.render(turn, None, reply=reply) for reply in (False, True))
+    opener = tokenizer.encode_rendered(answered[len(asked) :])
+    return bool(opener) and list(context.segments[-1][-len(opener) :]) == opener
+
+
+def question(tokenizer: Tokenizer, engine: Engine, context: Prompt, text: str) -> list[int]:
     """The segment that follows a chat context: the question, and the start of the reply."""
+    if _awaits_reply(tokenizer, context):
+        raise InvalidInput(
+            "this context ends where the model's reply starts, so no question can follow it: "
+            "deposit a chat that ends with a system or an assistant message"
+        )
     renderer = _Renderer(tokenizer, None)
     whole = renderer.whole([{"role": "user", "content": _escaped(text, tokenizer, engine)}])
     return tokenizer.encode_rendered(whole.removeprefix(renderer.before_question([])))

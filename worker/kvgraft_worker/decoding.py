@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvgraft.errors import InvalidInput
-from kvgraft_worker.engine import Context, Logits
+from kvgraft_worker.engine import Context, Logits, require_numbers
 from kvgraft_worker.prompt import Tokenizer
 
 
@@ -30,7 +30,7 @@ class Sampling:
             raise InvalidInput(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
 
     def choose(self, logits: Logits, random: np.random.Generator) -> int:
-        scores = logits.floats()
+        scores = require_numbers(logits.floats())
         if not self.temperature:
             return int(scores.argmax())
         order = np.argsort(-scores, kind="stable")[: self.top_k or None]

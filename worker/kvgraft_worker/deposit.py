@@ -18,7 +18,7 @@ from kvgraft.schedule import Step
 from kvgraft.source import Progress
 from kvgraft.upload import Upload
 from kvgraft_worker import graft
-from kvgraft_worker.engine import Context
+from kvgraft_worker.engine import Context, require_numbers
 from kvgraft_worker.machine import Machine
 from kvgraft_worker.prompt import Prompt
 
@@ -43,7 +43,9 @@ class Computation:
         def compute() -> Iterator[tuple[Step, list[Sequence[Bytes]]]]:
             for step in steps:
                 if step is steps[-1]:
-                    self.logits = self._context.run(step.tokens).digest()
+                    logits = self._context.run(step.tokens)
+                    require_numbers(logits.floats())
+                    self.logits = logits.digest()
                 else:
                     self._context.advance(step.tokens)
                 parts = enumerate(self._layout)

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from kvgraft.digest import Bytes, Digest
+from kvgraft.errors import UnsupportedModel
 from kvgraft.fingerprint import Value
 from kvgraft.manifest import Part
 
@@ -33,6 +34,14 @@ class Logits(Protocol):
         """Of their bytes, in their own dtype."""
 
     def floats(self) -> npt.NDArray[np.float32]: ...
+
+
+def require_numbers(scores: npt.NDArray[np.float32]) -> npt.NDArray[np.float32]:
+    if not np.isfinite(scores.max()):
+        raise UnsupportedModel(
+            "the model's logits are NaN or infinite: if it overflows float16, use bfloat16"
+        )
+    return scores
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,8 +86,8 @@ class Engine(Protocol):
     def working(self) -> AbstractContextManager[None]:
         """Surrounds all use of the model, and leaves the model and the process as it found them."""
 
-    def changed(self) -> bool:
-        """Cheaply: whether `describe` might now give another answer."""
+    def changed(self, *, careful: bool) -> bool:
+        """Whether `describe` might now give another answer. It is cheap, unless it is `careful`."""
 
     def describe(self, *, thorough: bool = False) -> dict[str, Value]:
         """The declared fields of the fingerprint. Also brings the attributes above up to date."""

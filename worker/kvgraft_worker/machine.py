@@ -38,10 +38,10 @@ class Machine:
         self._stock, self._current = verdict.stock, True
 
     @contextmanager
-    def working(self) -> Iterator[None]:
+    def working(self, *, signing: bool = False) -> Iterator[None]:
         """Surrounds a call. If the model has changed under us, it gets its new fingerprint first."""
         with self._lock, self.engine.working():
-            if not self._current or self.engine.changed():
+            if self.engine.changed(careful=signing) or not self._current:
                 self._measure(thorough=False)
             yield
 

@@ -27,17 +27,26 @@ FRESH = Hit(miss_reason=MissReason("fresh", "no graft was asked for"))
 _TOO_SHORT = Hit(miss_reason=MissReason("nothing stored", "no stored step comes before the prompt's last"))
 
 
-def graft_named(machine: Machine, context: Context, steps: Sequence[Step], located: Located) -> Hit:
+def graft_named(
+    machine: Machine, context: Context, steps: Sequence[Step], located: Located, progress: Progress | None
+) -> Hit:
     """The caller asked for this artifact, so any failure is an error."""
     # The last step always runs: state holds no logits.
-    grafted = graft.restore(context, machine.engine.layout, Match.of(located, steps), len(steps) - 1)
+    grafted = graft.restore(
+        context, machine.engine.layout, Match.of(located, steps), len(steps) - 1, progress
+    )
     if grafted.error:
         raise grafted.error
     return Hit(grafted.steps, located.artifact.digest) if grafted.steps else _TOO_SHORT
 
 
 def graft_prefix(
-    connection: Connection, machine: Machine, context: Context, steps: Sequence[Step], prompt: Prompt
+    connection: Connection,
+    machine: Machine,
+    context: Context,
+    steps: Sequence[Step],
+    prompt: Prompt,
+    progress: Progress | None,
 ) -> Hit:
     """Nobody asked for any artifact, so a failure costs only a warning and the time to compute."""
     if len(steps) == 1:
@@ -51,14 +60,18 @@ def graft_prefix(
     except KvgraftError as error:
         hit = Hit(miss_reason=MissReason.of(error))
     else:
-        hit = Hit(miss_reason=search.reason) if match is None else _graft_match(machine, context, match)
+        hit = (
+            Hit(miss_reason=search.reason)
+            if match is None
+            else _graft_match(machine, context, match, progress)
+        )
     if hit.miss_reason and hit.miss_reason.kind in ("untrusted", "damaged", "no registry"):
         warnings.warn(f"computing instead of grafting: {hit.miss_reason}", KvgraftWarning, stacklevel=4)
     return hit
 
 
-def _graft_match(machine: Machine, context: Context, match: Match) -> Hit:
-    grafted = graft.restore(context, machine.engine.layout, match, match.steps)
+def _graft_match(machine: Machine, context: Context, match: Match, progress: Progress | None) -> Hit:
+    grafted = graft.restore(context, machine.engine.layout, match, match.steps, progress)
     reason = MissReason.of(grafted.error) if grafted.error else None
     return Hit(grafted.steps, match.located.artifact.digest if grafted.steps else None, reason)
 

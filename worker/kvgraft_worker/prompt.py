@@ -21,6 +21,10 @@ class Tokenizer(Protocol):
     def digest(self) -> Digest:
         """Of what each id means."""
 
+    @property
+    def chat_digest(self) -> Digest:
+        """Of that, and of the chat template."""
+
     def encode(self, text: str, *, first: bool) -> list[int]:
         """Never gives a control token, but for those that start a prompt if the segment is `first`."""
 

@@ -29,13 +29,19 @@ class _Question(str):
     """A segment that is framed as its context was."""
 
 
+def _connected(registry: kvgraft.Registry | None) -> kvgraft.Registry:
+    if registry is not None and not isinstance(registry, kvgraft.Registry):
+        raise InvalidInput(f"registry must come from kvgraft.connect(), and is a {type(registry).__name__}")
+    return registry or kvgraft.connect()
+
+
 class Worker:
     """Made by `from_transformers` or `from_pretrained`. Calls from several threads take turns."""
 
     def __init__(
         self, engine: Engine, tokenizer: Tokenizer | None, registry: kvgraft.Registry | None, step: int
     ) -> None:
-        self.registry = registry or kvgraft.connect()
+        self.registry = _connected(registry)
         self._connection = self.registry._connection
         self._tokenizer = tokenizer
         self._machine = Machine(engine, step)
@@ -71,7 +77,7 @@ class Worker:
 
         On the CPU, `reserve` bytes of memory for state are made ready while the model loads.
         """
-        registry = registry or kvgraft.connect()
+        registry = _connected(registry)
         request = hf.Request(str(model), revision, adapter, dtype, device, threads, attention, reserve)
         return cls(*hf.load(request, registry._connection.home.path / "weights"), registry, step)
 
@@ -81,7 +87,7 @@ class Worker:
             return self._machine.fingerprint
 
     def refresh(self) -> None:
-        """Measure the fingerprint again. Needed only after editing a weight through `.data`."""
+        """Measure the fingerprint again. Needed after a small edit that passes a version counter by."""
         self._machine.refresh()
 
     def chat(self, messages: Sequence[Message], tools: Sequence[Message] | None = None) -> Prompt:
@@ -102,9 +108,11 @@ class Worker:
     ) -> Artifact:
         """Compute, sign and store a prompt's state. `sources` has file names and their `sha256:…`."""
         tag = None if name is None else Reference.parse_tag(name, self.registry.namespace)
-        files = [Source(file, Digest(digest)) for file, digest in (sources or {}).items()]
+        if not isinstance(sources or {}, Mapping):
+            raise InvalidInput("sources must map each file's name to its sha256:…")
+        files = [Source(str(file), Digest(digest)) for file, digest in (sources or {}).items()]
         limits.require_at_most(limits.SOURCE_FILES, len(files), "source files")
-        with self._machine.working():
+        with self._machine.working(signing=True):
             tokens = prompt.tokenise(segments, self._tokenizer, self._machine.engine)
             prompt.check(tokens, self._machine.engine)
             return deposit.deposit(self._connection, self._machine, tokens, tag, files, progress)
@@ -182,10 +190,11 @@ class Worker:
 
     def _prompt_of(self, located: Located) -> Prompt:
         tokens = located.artifact.state.tokens
-        if tokens.tokenizer and self._tokenizer and tokens.tokenizer != self._tokenizer.digest:
+        ours = (self._tokenizer.digest, self._tokenizer.chat_digest) if self._tokenizer else ()
+        if tokens.tokenizer and ours and tokens.tokenizer not in ours:
             raise FingerprintMismatch(
-                f"{located.label} was made with another tokenizer, so its ids mean other text here: "
-                "deposit its source files again"
+                f"{located.label} was made with another tokenizer or chat template, so its tokens are not "
+                "what this model expects: deposit its source files again"
             )
         return Prompt(located.segments(), tokens.framing, tokens.tokenizer)
 
@@ -197,7 +206,7 @@ class Worker:
             and segments
             and type(segments[0]) is _Question
         ):
-            segments = [chat.question(prompt.require_tokenizer(self._tokenizer), engine, segments[0])]
+            segments = [chat.question(prompt.require_tokenizer(self._tokenizer), engine, start, segments[0])]
         rest = prompt.tokenise(segments, self._tokenizer, engine, first=False)
         return Prompt([*start, *rest], start.framing, start.tokenizer)
 
@@ -222,9 +231,9 @@ class Worker:
         if fresh:
             hit = prefill.FRESH
         elif located:
-            hit = prefill.graft_named(machine, context, steps, located)
+            hit = prefill.graft_named(machine, context, steps, located, progress)
         else:
-            hit = prefill.graft_prefix(connection, machine, context, steps, tokens)
+            hit = prefill.graft_prefix(connection, machine, context, steps, tokens, progress)
         logits = prefill.compute(context, steps[hit.steps :], progress)
         facts = {
             "logits": logits.native,

@@ -60,4 +60,6 @@ class TransformersContext:
         self._start = self._end = position
 
     def release(self) -> Any:
+        for group in self._groups:
+            group.clear_spare(self._end)
         return self._cache

@@ -67,6 +67,7 @@ class TransformersEngine:
         self._turn = _turns.setdefault(self._base, threading.RLock())
         self._remembered = remembered
         self._weights: tuple[list[object], dict[str, Value]] | None = None
+        self._contents: weights.Contents
         self._stamp: object = None
 
     @contextmanager
@@ -100,8 +101,10 @@ class TransformersEngine:
     def _current_stamp(self) -> object:
         return weights.stamp(self._modules), self._cheap_fields(), attention.is_stock()
 
-    def changed(self) -> bool:
-        return self._current_stamp() != self._stamp
+    def changed(self, *, careful: bool) -> bool:
+        if self._weights and self._contents.changed(whole=careful):
+            self._weights = None
+        return self._weights is None or self._current_stamp() != self._stamp
 
     def describe(self, *, thorough: bool = False) -> dict[str, Value]:
         configs = getattr(self._model, "peft_config", None) or {}
@@ -113,6 +116,8 @@ class TransformersEngine:
                 )
         marks = weights.stamp(self._modules)
         if thorough or self._weights is None or self._weights[0] != marks:
+            self._weights = None
+            self._contents = weights.Contents(self._base)
             self._weights = marks, self._weight_fields(configs)
         self.vocabulary = self._base.get_input_embeddings().weight.shape[0]
         self.context_length, self.context_limit = configuration.context_length(self._base.config)

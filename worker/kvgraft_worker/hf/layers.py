@@ -56,6 +56,9 @@ class Group(ABC):
     @abstractmethod
     def resume(self, position: int) -> None: ...
 
+    def clear_spare(self, position: int) -> None:  # noqa: B027
+        """Zero any memory that the cache holds beyond `position`."""
+
     def slot(self, start: int, rows: int) -> Slot:
         tensors = [spec.staging(rows) for spec in self._specs]
         return Slot([flat_bytes(t) for t in tensors], lambda: self._keep(start, rows, tensors))
@@ -77,9 +80,9 @@ class Rows(Group):
             steps.insert(0, self._kept.pop(end))
             end -= steps[0][0].shape[1]
         self._kept.clear()
-        for index in range(0, len(self._specs), 2):
-            spec = self._specs[index]
-            keys, values = (torch.cat([step[i] for step in steps], 1)[None] for i in (index, index + 1))
+        for spec in self._specs[::2]:
+            # Each layer's staged rows are let go as it is filled, so the state is never held twice.
+            keys, values = (torch.cat([step.pop(0) for step in steps], 1)[None] for _ in range(2))
             layer = self._layers[spec.layer]
             layer.update(keys.to(spec.device), values.to(spec.device))
             if layer.is_sliding:
@@ -110,6 +113,11 @@ class RowsInPlace(Group):
         self._direct = len(self._heads) == len(specs)
         for keys, values in zip(specs[::2], specs[1::2], strict=True):
             layers[keys.layer] = GrowingLayer((self._tensors[keys], self._tensors[values]))
+
+    def clear_spare(self, position: int) -> None:
+        # A reused buffer still has rows of an earlier prompt, and saving a view saves its whole buffer.
+        for tensor in self._tensors.values():
+            tensor[:, :, position:] = 0
 
     def _views(self, start: int, rows: int) -> list[Bytes]:
         views: list[Bytes] = []

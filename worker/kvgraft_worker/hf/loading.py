@@ -147,6 +147,10 @@ def load(request: Request, digests: Path) -> tuple[TransformersEngine, Transform
 
     remembered = None
     if request.adapter:
+        if Path(request.adapter).is_dir() and not Path(request.adapter, "adapter_config.json").is_file():
+            raise NotFound(
+                f"there is no adapter in the folder {request.adapter}: it has no adapter_config.json"
+            )
         with _explained(f"adapter {request.adapter}"):
             import peft
 

@@ -43,6 +43,7 @@ class TransformersTokenizer:
         self._tokenizer = tokenizer
         self.digest = Digest.of(canonical.encode(tokenizer.get_vocab()))
         template = str(tokenizer.chat_template or "")
+        self.chat_digest = Digest.of(self.digest.raw + template.encode())
         # Markers such as <tool_call> are often not flagged as special, but the template gives them away.
         self._control = {
             token.content: number
@@ -97,7 +98,7 @@ class TransformersTokenizer:
                     chat_template=_without_today(self._tokenizer.get_chat_template(tools=tools)),
                 )
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
             raise InvalidInput(f"the model's chat template rejects these messages: {error}") from None
 
     def encode_rendered(self, text: str) -> list[int]:

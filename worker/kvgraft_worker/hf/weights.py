@@ -1,6 +1,7 @@
 """The digests of a model's weights and active adapters, as they are in memory."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,9 @@ from kvgraft_worker.hf import configuration
 from kvgraft_worker.hf.tensors import dtype_name, flat_bytes
 
 Named = Sequence[tuple[str, torch.Tensor]]
+
+_SCALARS = (float, int, bool, str)
+_SAMPLE = 32
 
 # PEFT moves a wrapped module's own weights under these names.
 _WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
@@ -42,18 +46,55 @@ def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 def stamp(modules: Sequence[torch.nn.Module]) -> list[object]:
-    """Changes when a weight, a module or an adapter's state does, except for an edit through `.data`."""
+    """Changes when a module, an adapter's state, or a weight's address or version counter does."""
     marks: list[object] = []
     for module in modules:
-        marks += type(module), module.__dict__.get("forward")
-        # Constants such as an attention's scale or a norm's epsilon.
-        marks += (value for value in module.__dict__.values() if type(value) is float)
+        marks += type(module), type(module).forward, module.__dict__.get("forward")
+        # Constants such as an attention's scale or a router's top k.
+        marks += (value for value in module.__dict__.values() if type(value) in _SCALARS)
         marks += (_identity(p) for p in module._parameters.values() if p is not None)
         if module._buffers:
             marks += (_identity(buffer) for _, buffer in own_buffers(module))
         if hasattr(type(module), "adapter_layer_names"):
             marks.append(_adapter_state(module))
     return marks
+
+
+class Contents:
+    """Reads the weights themselves, for edits that pass their version counters by.
+
+    Fused optimisers, PEFT's hot swap and merge, `.data` and inference mode all make such edits.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        tensors = (tensor for named in model.named_parameters() for tensor in _plain(*named))
+        self._tensors = [tensor.detach() for tensor in tensors if tensor.numel()]
+        samples: dict[object, list[torch.Tensor]] = defaultdict(list)
+        for tensor in self._tensors:
+            # Its memory in order. An odd stride visits every column, and not only the first.
+            extent = 1 + sum(
+                (n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            samples[tensor.device, tensor.dtype].append(
+                tensor.as_strided((extent,), (1,))[:: extent // _SAMPLE | 1]
+            )
+        self._samples = list(samples.values())
+        self._seen = self._sample(), self._checksums()
+
+    def _sample(self) -> list[bytes]:
+        return [flat_bytes(torch.cat(views)).tobytes() for views in self._samples]
+
+    def _checksums(self) -> list[int]:
+        def checksum(tensor: torch.Tensor) -> torch.Tensor:
+            flat = tensor.contiguous().view(-1)
+            aligned = not (flat.nbytes % 8 or flat.storage_offset() * flat.itemsize % 8)
+            return flat.as_strided(flat.shape, (1,)).view(torch.int64 if aligned else torch.uint8).sum()
+
+        return [int(total) for total in list(map(checksum, self._tensors))]
+
+    def changed(self, *, whole: bool) -> bool:
+        """By a sample of each tensor, or at the speed of memory by the `whole` of each."""
+        return self._sample() != self._seen[0] or (whole and self._checksums() != self._seen[1])
 
 
 def _adapter_state(module: Any) -> tuple[list[str], list[str], str]:
