@@ -3,19 +3,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos kvgraft/v1/registry.proto
 
-.PHONY: demo test lint format protos
+.PHONY: demo test servers lint format protos
 
 demo: .venv/installed
 	$(BIN)/kvgraft demo
 
-test: .venv/installed
+test: .venv/installed servers
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
-lint: .venv/installed .venv-protoc/installed
+lint: .venv/installed .venv-protoc/installed servers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	cd protos && ../.servers/bin/buf lint
 	out=$$(mktemp -d) && $(PROTOC) --python_out=$$out --pyi_out=$$out && \
 	  diff -r -x __init__.py -x __pycache__ $$out/kvgraft/v1 client/kvgraft/v1 && rm -r $$out
 
@@ -36,4 +37,12 @@ protos: .venv-protoc/installed
 .venv-protoc/installed:
 	$(PYTHON) -m venv .venv-protoc
 	.venv-protoc/bin/pip install -q --only-binary :all: grpcio-tools==1.66.2
+	touch $@
+
+# The real servers that tests run on loopback. Without micromamba those tests are skipped, or in CI fail.
+servers:
+	@if command -v micromamba >/dev/null; then $(MAKE) -s .servers/installed; fi
+
+.servers/installed:
+	micromamba create -q -y -p $(CURDIR)/.servers -c conda-forge postgresql minio-server seaweedfs buf grpcurl
 	touch $@

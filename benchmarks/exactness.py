@@ -12,7 +12,6 @@ import json
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from importlib import resources
 
 import torch
 import transformers
@@ -102,7 +101,7 @@ def _compare(answers, expected):
 
 @torch.no_grad()
 def measure(name, characters=None, questions=50):
-    text = (resources.files("kvgraft_cli") / "handbook.txt").read_text()[:characters]
+    text = workload.handbook()[:characters]
     system = {"role": "system", "content": text}
     with tempfile.TemporaryDirectory() as home:
         tokens = _in_a_new_process(_deposit, name, home, system)

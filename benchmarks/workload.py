@@ -1,6 +1,7 @@
 """The document and model that the benchmarks share."""
 
 import os
+from importlib import resources
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -12,3 +13,8 @@ def document() -> str:
     if not path.is_file():
         raise SystemExit(f"there is no {path}: set GPL3 to a copy of the GPL-3 text")
     return path.read_text()
+
+
+def handbook() -> str:
+    """The sample document that the demo uses."""
+    return (resources.files("kvgraft_cli") / "handbook.txt").read_text()

@@ -2,6 +2,8 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import pytest
@@ -9,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 import kvgraft
 from kvgraft_cli import main
+from tests.support import servers
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -17,9 +20,7 @@ settings.load_profile("seeded")
 
 # Tests share the cores. Left to spin, idle OpenMP threads would starve the other tests.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-os.environ.update(
-    AWS_EC2_METADATA_DISABLED="true", AWS_ACCESS_KEY_ID="tester", AWS_SECRET_ACCESS_KEY="tester-secret"
-)
+os.environ.update(servers.CREDENTIALS)
 for name in [name for name in os.environ if name.startswith("KVGRAFT_")]:
     del os.environ[name]
 
@@ -93,3 +94,30 @@ def process():
         return Ran(done.returncode, done.stdout, done.stderr)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    with servers.Postgres(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with servers.Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def seaweed(tmp_path_factory):
+    with servers.Seaweed(tmp_path_factory.mktemp("seaweed")) as server:
+        yield server
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts replicas that stop with the test."""
+    with ExitStack() as stack:
+        yield lambda *flags, **more: stack.enter_context(
+            servers.Replica(tempfile.mkdtemp(dir=tmp_path), *flags, **more)
+        )

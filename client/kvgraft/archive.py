@@ -65,7 +65,7 @@ class Archive(ChunkSource):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not path.exists():
+        if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
             raise NotFound(f"there is no archive {path}")
         if not path.is_file():
             raise InvalidInput(f"{path} is not a kvgraft archive: it is not a file")

@@ -1,13 +1,11 @@
 """A registry, seen through this machine's trust. `Registry` and the worker are both built on it."""
 
 import os
-import random
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar, cast
 
-from kvgraft import archive, fingerprint
+from kvgraft import archive, backoff, fingerprint
 from kvgraft.artifact import Artifact
 from kvgraft.attestation import Attestation, Deposit, Tag
 from kvgraft.cache import CachedSource, LocalCache
@@ -83,7 +81,7 @@ class Connection:
         if archive.is_archive(target):
             opened = archive.Archive(Path(target))
             return [Located(opened.artifact, opened, self.namespace, str(target))]
-        reference = Reference.parse(str(target), self.namespace)
+        reference = Reference.parse(cast(str, target), self.namespace)
         if reference.digest:
             artifact = self.get(reference.namespace, reference.digest, purpose, offline=True)
             return [self._located(reference, artifact, purpose)]
@@ -143,14 +141,13 @@ class Connection:
 
     def _with_tag(self, name: Reference, artifact: Artifact, send: Callable[[bytes], R]) -> R:
         """Sign the tag's next value and send it, again if another writer took that counter first."""
-        for attempt in range(_TAG_ATTEMPTS):
+        for _ in backoff.attempts(_TAG_ATTEMPTS):
             entry = self.tags.sign(name, artifact)
             try:
                 reply = send(entry.envelope)
             except Conflict:
                 if self.tags.counter(name) < entry.claim.counter:
                     raise
-                time.sleep(random.SystemRandom().uniform(0, 0.02 * (attempt + 1)))
             else:
                 self.tags.advance(entry, own=True)
                 return reply

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from kvgraft.errors import StorageError
+from kvgraft.errors import InvalidInput, StorageError
 
 
 @contextmanager
@@ -22,9 +22,11 @@ def explained(action: str) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path, *, mode: int = 0o600, durable: bool = True) -> Iterator[BinaryIO]:
     """Write under a temporary name, and rename when the block succeeds."""
-    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    temporary = path.parent / f".{secrets.token_hex(8)}.tmp"
     try:
         with explained(f"write {path}"):
+            if path.exists() and not path.is_file():
+                raise InvalidInput(f"cannot write {path}: it is a folder or a device, not a file")
             with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 yield file
                 if durable:

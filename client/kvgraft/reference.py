@@ -41,7 +41,9 @@ class Reference:
     @classmethod
     def parse(cls, text: str, namespace: str) -> Self:
         if not isinstance(text, str):
-            raise InvalidInput(f"a reference is a string, not {type(text).__name__}")
+            raise InvalidInput(
+                f"a reference is a string, such as artifact.digest, not a {type(text).__name__}"
+            )
         if "/" in text:
             namespace, _, text = text.partition("/")
         check_name(namespace, "namespace")

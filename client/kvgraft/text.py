@@ -62,6 +62,8 @@ def decode(data: bytes, source: str, encoding: str | None = None) -> str:
     for signature, what in _SIGNATURES.items():
         if data.startswith(signature):
             raise BinaryFile(f"{source} is {what}, not text: export it as plain text first")
+    if data[257:263] == b"ustar\0":
+        raise BinaryFile(f"{source} is an archive, not text: `kvgraft publish` stores a .kvg file")
     marked = next((name for mark, name in _MARKS if data.startswith(mark)), None)
     chosen = marked or encoding or _unmarked_utf16(data) or "utf-8"
     try:

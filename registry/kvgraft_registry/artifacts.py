@@ -85,6 +85,7 @@ def _usage(db: sa.Connection, numbers: list[int]) -> dict[int, dict[str, Any]]:
             sa.func.sum(sa.case((shared, 0), else_=stored)).label("reclaimable_bytes"),
             (sa.func.count() - sa.func.count(objects.c.key)).label("damaged_chunks"),
         )
+        .select_from(ours)
         .outerjoin(
             objects, (objects.c.namespace == ours.c.namespace) & (objects.c.digest == ours.c.digest) & IS_LIVE
         )

@@ -1,9 +1,12 @@
 """What every deployment of the registry must do."""
 
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import msgspec
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import kvgraft
 from kvgraft import codec
@@ -11,6 +14,13 @@ from kvgraft.keys import SigningKey
 from kvgraft.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
 from tests.support.artifacts import Made, key_of, machine, matches, put, search, signed
+
+ANY = "sha256:" + "0" * 64
+
+
+@pytest.fixture
+def registry(any_registry):
+    return any_registry
 
 
 def test_what_is_published_pulls_whole(registry, tmp_path):
@@ -45,7 +55,7 @@ def test_lookup_gives_the_longest_prefix_first_in_one_call(registry, monkeypatch
     service, calls = registry._connection.service, []
     honest = service.call
     monkeypatch.setattr(
-        service, "call", lambda request, reply: (calls.append(type(request)), honest(request, reply))[1]
+        service, "call", lambda request, *a, **k: (calls.append(type(request)), honest(request, *a, **k))[1]
     )
     next(iter(search(registry, range(100))))
     assert calls == [pb.LookupPrefixRequest]
@@ -167,3 +177,119 @@ def test_a_false_report_of_damage_changes_nothing(registry):
     with Upload(registry._connection.service, registry.namespace) as upload:
         upload.recheck(made.artifact.chunks)
     assert next(registry.artifacts()).damaged_chunks == 0
+
+
+def test_collection_frees_only_what_nothing_needs(registry):
+    kept, gone = put(registry, range(8), "kept", row=1000), put(registry, range(16), "gone", row=1000)
+    reclaimable = next(registry.artifacts("gone")).reclaimable_bytes
+    registry.remove("gone")
+    planned = registry.collect(dry_run=True)
+    assert (planned.chunks, planned.chunk_bytes) == (3, reclaimable) and registry.collect() == planned
+    assert registry.collect().chunks == 0 and registry.verify("kept")[0].digest == kept.digest
+    assert gone.publish(registry, "gone").digest == registry.verify("gone")[0].digest
+
+
+def test_a_collection_between_upload_and_commit_spares_the_upload(registry):
+    registry.remove(put(registry, range(8)).digest)  # Its chunks are live, and unneeded until offered.
+    made = Made(range(12), key_of(registry))
+    with Upload(registry._connection.service, registry.namespace) as upload:
+        upload.send(made.artifact.chunks, made.load)
+        assert registry.collect().chunks == 1
+        upload.commit(made.artifact)
+    assert registry.verify(made.digest)
+
+
+def test_an_upload_that_lost_its_leases_fails_and_can_be_retried(registry):
+    made, service = Made(range(12), key_of(registry)), registry._connection.service
+    with Upload(service, registry.namespace) as upload:
+        upload.send(made.artifact.chunks, made.load)
+    assert registry.collect().chunks == len(made.artifact.chunks)
+    with Upload(service, registry.namespace) as upload, pytest.raises(kvgraft.Conflict, match="again"):
+        upload.commit(made.artifact)
+    assert registry.verify(made.publish(registry).digest)
+
+
+def test_keep_last_counts_versions_of_each_name_and_fingerprint(registry):
+    frozen = put(registry, [0], "doc:v0")
+    registry.set_immutable("doc:v0")
+    old = [put(registry, range(8), "doc:v1"), put(registry, range(9), "doc:latest")]
+    kept = [frozen, put(registry, [3], "doc:latest"), put(registry, [4], "doc:v2"), put(registry, [5])]
+    kept += [put(registry, [6], "other"), put(registry, [7], "doc:v1", fingerprint=machine("b"))]
+    assert registry.collect(keep_last=2, unused_for=timedelta(days=1)).artifacts == 0
+    planned = registry.collect(keep_last=2, dry_run=True)
+    assert planned.references == tuple(f"{registry.namespace}/{made.digest}" for made in old)
+    assert planned.chunks == 5 and registry.collect(keep_last=2) == planned
+    assert [row.digest for row in registry.artifacts()] == [made.digest for made in kept]
+
+
+def test_an_immutable_tag_only_gains_fingerprints_for_its_prompt(registry):
+    made, other = put(registry, range(8), "doc"), put(registry, range(9))
+    registry.set_immutable("doc")
+    for change in (
+        lambda: registry.tag(other.digest, "doc"),
+        lambda: put(registry, range(9), "doc", fingerprint=machine("b")),
+        lambda: registry.remove("doc"),
+        lambda: registry.remove(made.digest),
+    ):
+        with pytest.raises(kvgraft.Denied, match="immutable"):
+            change()
+    made.publish(registry, "doc")
+    put(registry, range(8), "doc", fingerprint=machine("b"))
+    assert [row.immutable_tags for row in registry.artifacts("doc")] == [("doc:latest",)] * 2
+    registry.set_immutable("doc", False)
+    assert len(registry.remove("doc")) == 2
+
+
+def test_copy_keeps_attestations_and_every_fingerprint(registry, tmp_path):
+    colleague = SigningKey()
+    registry.trust(colleague.id.pem())
+    made = [put(registry, range(8), "doc", key=colleague, fingerprint=machine(name)) for name in "ab"]
+    with kvgraft.connect(tmp_path / "elsewhere") as elsewhere:
+        registry.copy("doc", elsewhere)
+        elsewhere.copy("doc", registry, f"{registry.namespace}-other/back")
+        for copies in (elsewhere.verify("doc"), registry.verify(f"{registry.namespace}-other/back")):
+            assert [c.message() for c in copies] == [m.artifact.message() for m in reversed(made)]
+
+
+@pytest.mark.parametrize(
+    ("request_", "words"),
+    [
+        (lambda: pb.CommitArtifactRequest(artifact=pb.Artifact(manifest=bytes(33 << 20))), "manifest"),
+        (
+            lambda: pb.OfferChunksRequest(session="0" * 32, chunks=[pb.Chunk(digest=ANY, size=17 << 20)]),
+            "chunk",
+        ),
+        (lambda: pb.LocateChunksRequest(digests=[ANY] * 1001), "chunks in one call"),
+        (lambda: pb.LookupPrefixRequest(step_keys=[ANY] * 250_001), "step keys"),
+        (lambda: pb.GetTagRequest(name="n" * 129, tag="v"), "characters in the name"),
+    ],
+)
+def test_what_is_past_a_limit_is_refused(registry, request_, words):
+    request = request_()
+    request.namespace = registry.namespace
+    with pytest.raises(kvgraft.LimitExceeded, match=f"{words}.*over the limit"):
+        registry._connection.service.call(request, pb.EndSessionResponse)
+
+
+@given(data=st.data())
+@settings(max_examples=150)
+def test_odd_requests_get_a_reply_or_a_typed_error(registry, data):
+    methods = pb.DESCRIPTOR.services_by_name["RegistryService"].methods
+    method = data.draw(
+        st.sampled_from([m for m in methods if not m.name.endswith("Chunk") and m.name != "SetQuota"])
+    )
+    request = getattr(pb, method.input_type.name)()
+    text = st.sampled_from(["", "a", "\0", "' OR 1=1 --", "0" * 32, "0" * 64, ANY, "9" * 30, "1:x", "é", "*"])
+    values = {9: text, 12: st.binary(max_size=9), 8: st.booleans(), 1: st.floats()}
+    values |= {4: st.sampled_from([0, 1, 2**64 - 1]), 13: st.sampled_from([0, 1, 2**32 - 1])}
+    for field in request.DESCRIPTOR.fields:
+        if field.name == "namespace":
+            request.namespace = registry.namespace
+        elif field.type in values and field.is_repeated:
+            getattr(request, field.name).extend(data.draw(st.lists(values[field.type], max_size=2)))
+        elif field.type in values:
+            setattr(request, field.name, data.draw(values[field.type]))
+    try:
+        registry._connection.service.call(request, getattr(pb, method.output_type.name))
+    except kvgraft.KvgraftError as error:
+        assert type(error) is not kvgraft.KvgraftError and not isinstance(error, kvgraft.Unreachable), request

@@ -1,11 +1,14 @@
 """The embedded registry under several processes, kills and tampering."""
 
+import os
 import random
+import shutil
 import sqlite3
 import subprocess
 import sys
 import time
 from contextlib import closing
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -16,7 +19,7 @@ from alembic.script import ScriptDirectory
 import kvgraft
 import kvgraft_migrations
 from kvgraft_registry import schema
-from tests.support.artifacts import put
+from tests.support.artifacts import matches, put
 
 WRITER = """
 import sys, kvgraft
@@ -91,3 +94,41 @@ def test_migrations_and_tables_agree(registry):
         assert compare_metadata(MigrationContext.configure(db), schema.metadata) == []
     scripts = ScriptDirectory(str(Path(kvgraft_migrations.__file__).parent)).walk_revisions()
     assert [script.revision for script in scripts][::-1] == list(kvgraft_migrations.REVISIONS)
+
+
+def test_unused_for_goes_by_pulls_and_grafts_and_not_by_looks(registry):
+    looked, pulled, grafted = (put(registry, [n] * 8, f"doc{n}") for n in range(3))
+    sql(registry, "UPDATE artifacts SET used_at = used_at - 31 * 86400")
+    assert registry.collect(unused_for=timedelta(days=32)).artifacts == 0
+    registry.verify(looked.digest)
+    registry.pull(pulled.digest)
+    assert matches(registry, grafted.tokens)
+    assert registry.collect(unused_for=timedelta(days=30)).references == (f"default/{looked.digest}",)
+
+
+def test_the_sweep_has_a_grace_period_and_spares_a_store_that_is_not_its_own(registry, tmp_path):
+    def sweep(registry, **options):
+        return registry.collect(sweep=True, **{"grace": timedelta(0)} | options).orphans
+
+    folder, backup = Path(registry.address), tmp_path / "backup.db"
+    put(registry, range(8), "doc")
+    (folder / "chunks/stray").write_bytes(b"x")
+    os.utime(folder / "chunks/stray", (time.time() - 60,) * 2)
+    assert (registry.collect().orphans, sweep(registry, grace=timedelta(hours=1))) == (0, 0)
+    assert (sweep(registry, dry_run=True), sweep(registry), sweep(registry)) == (1, 1, 0)
+
+    sql(registry, "VACUUM INTO ?", str(backup))
+    put(registry, range(20, 28), "later")
+    registry.close()
+    shutil.copy(backup, folder / "catalog.db")
+    restored = kvgraft.connect(folder, home=tmp_path / "newcomer")
+    for n in range(3):  # It catches up in number, and is still not trusted to sweep.
+        put(restored, [n])
+    with pytest.raises(kvgraft.Conflict, match="newer than this catalog"):
+        sweep(restored)
+    assert (sweep(restored, adopt_store=True), sweep(restored)) == (3, 0)
+
+    restored.close()
+    (folder / "catalog.db").unlink()
+    with pytest.raises(kvgraft.Conflict, match="another catalog"):
+        sweep(kvgraft.connect(folder, home=tmp_path / "another"))

@@ -1,0 +1,133 @@
+"""The same commands, with only KVGRAFT_REGISTRY changed."""
+
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from benchmarks import workload
+from tests.support import servers
+
+
+def test_a_pulled_artifact_grafts_by_digest_with_the_registry_down(
+    cli, serve, postgres, minio, document, with_model
+):
+    replica = serve("--no-auth", "--database", postgres.new_database(), *servers.on_s3(minio))
+    remote = {"KVGRAFT_REGISTRY": replica.address}
+
+    def ask(context, *more):
+        return cli("ask", "Why?", *with_model, "-c", context, "--max-new-tokens", 2, *more, **remote)
+
+    stored = cli("deposit", document, *with_model, "-t", "doc", "--json", **remote).json
+    assert stored["digest"] == cli("deposit", document, *with_model, "--json").json["digest"]
+    assert cli("pull", "doc", **remote).code == 0
+    replica.stop()
+    reply = ask(stored["digest"][:19], "--check", "--json").json
+    assert reply["tokens_grafted"] == stored["tokens"] and reply["check"]["equal"]
+    ask("doc").refused(7, "does not answer")
+    computed = ask(document, "--json").json
+    assert (
+        computed["miss_reason"].startswith("no registry")
+        and computed["logits_sha256"] == reply["logits_sha256"]
+    )
+
+
+def test_copy_gc_and_immutable_tags(cli, serve, document, with_model):
+    replica = serve()
+    token = replica.token({"*": "admin"})
+    remote = {"KVGRAFT_REGISTRY": replica.address, "KVGRAFT_TOKEN": token}
+    stored = cli("deposit", document, *with_model, "-t", "doc:v1", "--json").json
+    cli("copy", "doc:v1", "--to", replica.address, KVGRAFT_TOKEN=token).refused(6, "needs a token")
+    assert cli("copy", "doc:v1", "--to", replica.address, KVGRAFT_TO_TOKEN=token).code == 0
+    assert (
+        cli("tag", "doc:v1", "--immutable", **remote).code == 0 and "(immutable)" in cli("ls", **remote).out
+    )
+    cli("rm", "doc:v1", **remote).refused(6, "immutable")
+    assert cli("verify", "doc:v1", "--json", **remote).json["digest"] == stored["digest"]
+    [row] = cli("ls", "--json", **remote).json
+    assert cli("tag", "doc:v1", "--mutable", **remote).code == cli("rm", "doc:v1", **remote).code == 0
+    assert "Would remove" in cli("gc", "--dry-run", **remote).out
+    assert cli("gc", "--json", **remote).json["chunk_bytes"] == row["reclaimable_bytes"] > 0
+    cli("gc", "--unused-for", "30", **remote).refused(2, "30d")
+
+
+@pytest.mark.slow
+def test_a_worker_and_a_client_on_other_hosts(process, tmp_path):
+    """Three network namespaces, joined only to each other, with addresses reserved for documentation."""
+    from huggingface_hub import snapshot_download
+
+    model = snapshot_download(workload.MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    hosts = {role: f"kvgraft-{role}-{secrets.token_hex(3)}" for role in ("server", "worker", "client")}
+    inside = {role: ["ip", "netns", "exec", name] for role, name in hosts.items()}
+    if os.geteuid() or not shutil.which("ip"):
+        servers.unavailable("network namespaces need root and iproute2")
+
+    def ip(role, words):
+        subprocess.run(["ip", "-n", hosts[role], *words.split()], check=True)
+
+    def run(role, *arguments, stdin=""):
+        program = [
+            *inside[role],
+            "env",
+            *(f"-u{name}" for name in servers.CREDENTIALS),
+            sys.executable,
+            "-m",
+            "kvgraft_cli",
+        ]
+        return process(
+            *arguments, program=program, stdin=stdin, KVGRAFT_HOME=tmp_path / role, HF_HUB_OFFLINE=1
+        )
+
+    with ExitStack() as stack:
+        for role, name in hosts.items():
+            subprocess.run(["ip", "netns", "add", name], check=True)
+            stack.callback(subprocess.run, ["ip", "netns", "delete", name])
+            ip(role, "link set lo up")
+        for words in ("link add lan type bridge", "address add 192.0.2.1/24 dev lan", "link set lan up"):
+            ip("server", words)
+        for number, role in enumerate(("worker", "client"), 2):
+            ip("server", f"link add {role} master lan up type veth peer name eth0 netns {hosts[role]}")
+            ip(role, f"address add 192.0.2.{number}/24 dev eth0")
+            ip(role, "link set eth0 up")
+        postgres = stack.enter_context(servers.Postgres(tmp_path / "postgres", inside["server"]))
+        minio = stack.enter_context(servers.Minio(tmp_path / "minio", inside["server"], host="0.0.0.0"))
+        flags = [
+            "--database",
+            postgres.url(),
+            *servers.on_s3(minio),
+            *servers.certificate(tmp_path, "192.0.2.1"),
+        ]
+        flags += ["--s3-public-endpoint", f"http://192.0.2.1:{minio.port}", "--verbose"]
+        replica = stack.enter_context(
+            servers.Replica(tmp_path / "replica", *flags, inside=inside["server"], host="192.0.2.1")
+        )
+        for role, right in (("worker", "--write"), ("client", "--read")):
+            token = run("server", "token", "create", role, right, "default", "--database", postgres.url()).out
+            assert (
+                run(role, "login", replica.address, "--token-stdin", "--ca-cert", "tls.crt", stdin=token).code
+                == 0
+            )
+
+        Path("doc.txt").write_text(workload.handbook()[:2500])
+        stored = run("worker", "deposit", "doc.txt", "--model", model, "-t", "doc:v1", "--json").json
+        assert run("client", "key", "trust", "-", stdin=run("worker", "key", "export").out).code == 0
+        reply = run(
+            "client",
+            "ask",
+            "Who may join?",
+            "--model",
+            model,
+            "-c",
+            "doc:v1",
+            "--check",
+            "--max-new-tokens",
+            4,
+            "--json",
+        ).json
+    assert reply["tokens_grafted"] == stored["tokens"] > 500 and reply["check"]["equal"]
+    assert "LocateChunks" in replica.log.read_text() and "ReadChunk" not in replica.log.read_text()

@@ -1,0 +1,122 @@
+"""What every chunk store must do, and what is particular to S3."""
+
+import time
+
+import pytest
+import urllib3
+
+import kvgraft
+from kvgraft import codec
+from kvgraft.upload import Upload
+from kvgraft_registry.stores.folder import FolderStore
+from kvgraft_registry.stores.s3 import S3Options, S3Store
+from tests.support.artifacts import put
+from tests.support.proxy import Proxy
+from tests.support.servers import free_port, on_s3
+
+
+def s3(bucket, url=None, seconds=60, **options):
+    return S3Store(url or bucket.new_store(), S3Options(**{"endpoint": bucket.endpoint} | options), seconds)
+
+
+@pytest.fixture(params=["minio", "seaweed"])
+def bucket(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["folder", "minio", "seaweed"])
+def store(request, tmp_path):
+    return (
+        FolderStore(tmp_path / "store")
+        if request.param == "folder"
+        else s3(request.getfixturevalue(request.param))
+    )
+
+
+def test_a_key_is_written_once_and_read_within_a_limit(store):
+    assert store.probe() is None and store.get("chunks/aa/1", 9) is None
+    store.put("chunks/aa/1", b"first")
+    store.put("chunks/aa/1", b"second")
+    assert (store.get("chunks/aa/1", 9), store.get("chunks/aa/1", 2)) == (b"first", b"fi")
+    for value in (b"one", b"two"):
+        store.replace("marker", value)
+        assert store.get("marker", 9) == value
+
+
+def test_listing_goes_past_one_page_and_deleting_is_idempotent(store):
+    keys = [f"chunks/{n % 7}/{n}" for n in range(1010)]
+    for key in [*keys, "chunksx/other"]:
+        store.put(key, b"abc")
+    listed = list(store.list("chunks"))
+    assert sorted(found.key for found in listed) == sorted(keys)
+    assert all(found.size == 3 and abs(found.modified_at - time.time()) < 600 for found in listed)
+    store.delete(keys[1:])
+    store.delete(keys[1:3])
+    assert [found.key for found in store.list("chunks")] == keys[:1]
+
+
+def test_a_presigned_url_cannot_overwrite(bucket):
+    store, http = s3(bucket), urllib3.PoolManager(timeout=60)
+    url, headers = store.write_url("chunks/1")
+    assert http.request("PUT", url, body=b"first", headers=headers).status == 200
+    assert http.request("PUT", url, body=b"second", headers=headers).status == 412
+    assert http.request("PUT", url, body=b"second").status in (400, 403)
+    assert http.request("GET", store.read_url("chunks/1", local=False)).data == b"first"
+
+
+def test_a_wrong_body_that_the_bucket_accepts_never_becomes_live(bucket, serve):
+    store = bucket.new_store()
+    registry = kvgraft.connect(serve("--no-auth", *on_s3(bucket, store)).address)
+    made = put(registry, range(8), "doc")
+    chunk = codec.name([codec.as_bytes(b"honest")])
+    with Upload(registry._connection.service, "default") as upload:
+        with pytest.raises(kvgraft.IntegrityError, match="SHA-256"):
+            upload.send([chunk], lambda _: codec.as_bytes(codec.raw_header(6) + b"forged"))
+        assert len(bucket.keys(store)) > len(made.artifact.chunks) and upload.lease([chunk]) == {chunk.digest}
+    registry.collect()
+    assert len(bucket.keys(store)) == len(made.artifact.chunks) and registry.verify("doc")
+
+
+@pytest.mark.parametrize(
+    "options", [["--s3-sse", "AES256"], ["--s3-sse", "aws:kms", "--s3-kms-key", "test-key"]]
+)
+def test_server_side_encryption_covers_presigned_uploads(minio, serve, options):
+    store = minio.new_store()
+    with Proxy(minio) as public:
+        replica = serve("--no-auth", *on_s3(minio, store), "--s3-public-endpoint", public.endpoint, *options)
+        registry = kvgraft.connect(replica.address)
+        assert registry.verify(put(registry, range(4)).digest)
+    assert [method for method, _ in public.requests].count("PUT") == 2
+    prefix = store.removeprefix("s3://bucket/")
+    heads = [minio.client.head_object(Bucket="bucket", Key=f"{prefix}/{key}") for key in minio.keys(store)]
+    assert [head["ServerSideEncryption"] for head in heads] == [options[1]] * 2
+
+
+@pytest.mark.parametrize("fault", [503, "cut"])
+def test_a_failing_bucket_is_never_taken_as_missing(minio, fault):
+    with Proxy(minio) as proxy:
+        store = s3(minio, endpoint=proxy.endpoint)
+        store.put("chunks/1", b"content")
+        proxy.fail(fault, 99)
+        with pytest.raises(kvgraft.Unreachable):
+            store.get("chunks/1", 99)
+
+
+def test_a_bucket_that_ignores_conditions_gets_no_presigned_uploads(minio, monkeypatch):
+    store = s3(minio)
+    store._client.meta.events.register(
+        "before-sign.s3.PutObject", lambda request, **_: request.headers.__delitem__("If-None-Match")
+    )
+    assert "If-None-Match" in store.probe() and store.write_url("chunks/1") == ("", {})
+
+
+def test_the_probe_says_in_one_line_what_is_wrong(cli, minio):
+    def probe(store="s3://bucket/x", endpoint=minio.endpoint, **environment):
+        return cli("serve", "--store", store, "--s3-endpoint", endpoint, **environment)
+
+    probe("s3://absent").refused(1, "no such bucket")
+    probe("s3://no bucket").refused(2, "bucket name")
+    probe(AWS_SECRET_ACCESS_KEY="wrong").refused(1, "secret key is wrong")
+    probe(AWS_ACCESS_KEY_ID="stranger").refused(1, "does not know the access key")
+    probe(endpoint=f"http://127.0.0.1:{free_port()}").refused(7, "cannot reach")
+    probe(endpoint="127.0.0.1:9").refused(2, "http://")
