@@ -83,6 +83,9 @@ def _check(registry, journal, bucket_keys):
     needed = {chunk for row in registry.artifacts() for chunk in registry.verify(row.digest)[0].chunks}
     if len(bucket_keys()) != len(needed):
         violations.append(f"the bucket has {len(bucket_keys())} objects for {len(needed)} chunks")
+    violations += [
+        f"{finding.subject}: {finding.problem}" for finding in registry.audit(read_data=1).findings
+    ]
     marks = collections.Counter(line[0] for line in lines)
     names = {"+": "published", "=": "pulled", "-": "deleted", "c": "collections", "r": "failed_and_retriable"}
     figures = {name: marks[mark] for mark, name in names.items()}

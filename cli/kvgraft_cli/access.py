@@ -17,7 +17,7 @@ from kvgraft.errors import InvalidInput, NotFound
 from kvgraft.home import Home
 from kvgraft.service import Service, pages
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_cli import options, output
+from kvgraft_cli import options, output, signers
 
 tokens = Typer(help="Tokens for a shared registry.", no_args_is_help=True)
 
@@ -75,9 +75,10 @@ def login(
     token_stdin: Annotated[bool, Option("--token-stdin", help="Read the token from standard input.")] = False,
     namespace: options.Namespace = None,
     ca_cert: Annotated[Path | None, Option(help="The PEM certificate to trust for this registry.")] = None,
+    yes: signers.Yes = False,
     as_json: options.Json = False,
 ) -> None:
-    """Check a token, and use that registry from now on."""
+    """Check a token, use that registry from now on, and offer to trust its signers."""
     if "://" not in endpoints.normalise(url):
         raise InvalidInput(f"{url} is not a registry's URL: expected grpcs://host:port")
     home = Home()
@@ -91,6 +92,8 @@ def login(
         endpoints.remember(
             home, endpoint.address, endpoints.Login(endpoint.token, connection.namespace, endpoint.ca_cert)
         )
+        if {"*", connection.namespace} & {*grants}:
+            facts |= signers.offer_keys(connection, yes)
     if endpoints.default_address(home) != endpoint.address:
         output.note("warning: KVGRAFT_REGISTRY names another registry, and comes first while it is set")
     output.report(as_json, facts, shown)

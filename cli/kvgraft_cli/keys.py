@@ -1,21 +1,27 @@
 """The `key` commands."""
 
+import os
 import sys
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from kvgraft import text
+import kvgraft
+from kvgraft import canonical, text
 from kvgraft.errors import InvalidInput, NotFound
 from kvgraft.home import Home
 from kvgraft.keys import KeyId
+from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_cli import options, output
 
 app = Typer(help="This machine's signing key, and the keys that it trusts.", no_args_is_help=True)
 
 Name = Annotated[str | None, Option(help="What to call the key.")]
-Key = Annotated[str, Argument(metavar="KEY", help="A key's name, or the first 8 or more digits of its id.")]
+Key = Annotated[
+    str, Argument(metavar="KEY", help="A key's name, its id, or the first 8 or more digits of that.")
+]
 
 
 def read_public_key(file: str) -> KeyId:
@@ -31,6 +37,22 @@ def choose(wanted: str, known: list[tuple[str, KeyId]]) -> KeyId:
     if not found:
         raise NotFound(f"there is no key {wanted}: see `kvgraft key list`")
     return found.pop()
+
+
+def find(registry: kvgraft.Registry, wanted: str) -> KeyId:
+    """A key by its id or PEM file, or by its name or first digits here or among the namespace's signers."""
+    with suppress(InvalidInput):
+        return KeyId(wanted)
+    connection = registry._connection
+    if wanted == "-" or (os.path.isfile(wanted) and wanted not in connection.home.policy().keys):  # noqa: PTH113
+        return read_public_key(wanted)
+    connection.home.signing_key()
+    signers = connection.service.call(
+        pb.ListSignersRequest(namespace=registry.namespace), pb.ListSignersResponse
+    ).signers
+    known = [(name, entry.key) for name, entry in connection.home.policy().keys.items()]
+    known += [(signer.name, KeyId(signer.key)) for signer in signers]
+    return choose(wanted, known + [("", key) for key in connection.home.notices().revoked])
 
 
 @app.command()
@@ -85,9 +107,13 @@ def list_keys(as_json: options.Json = False) -> None:
     """List the keys that this machine trusts."""
     home = Home()
     own = home.signing_key().id
-    keys = home.policy().keys
-    facts = [
-        {"name": n, "key": e.key, "namespaces": e.namespaces, "own": e.key == own} for n, e in keys.items()
+    notices = home.notices()
+    facts: list[dict[str, Any]] = [
+        {"name": name, **canonical.plain(entry), "status": notices.status(entry.key), "own": entry.key == own}
+        for name, entry in home.policy().keys.items()
     ]
-    rows = [(n, e.key, " ".join(e.namespaces), "this machine" * (e.key == own)) for n, e in keys.items()]
-    output.report(as_json, facts, output.table([("NAME", "KEY", "NAMESPACES", ""), *rows]))
+    rows = [("NAME", "KEY", "STATUS", "NAMESPACES", "")]
+    for row in facts:
+        notes = ["this machine"] * row["own"] + ["replays only"] * (not row["deposit"])
+        rows.append((row["name"], row["key"], row["status"], " ".join(row["namespaces"]), ", ".join(notes)))
+    output.report(as_json, facts, output.table(rows))

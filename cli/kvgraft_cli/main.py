@@ -10,7 +10,21 @@ from typing import Annotated, Any
 import typer
 
 from kvgraft.errors import KvgraftError, KvgraftWarning
-from kvgraft_cli import access, artifacts, ask, demo, deposit, keys, lifecycle, output, provenance, serve
+from kvgraft_cli import (
+    access,
+    artifacts,
+    ask,
+    demo,
+    deposit,
+    history,
+    keys,
+    lifecycle,
+    output,
+    provenance,
+    replay,
+    serve,
+    signers,
+)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -19,7 +33,7 @@ app = typer.Typer(
 )
 
 _PANELS: dict[str, list[Any]] = {
-    "With a model": [deposit.deposit, ask.ask, deposit.fingerprint, demo.demo],
+    "With a model": [deposit.deposit, ask.ask, replay.replay, deposit.fingerprint, demo.demo],
     "Artifacts": [
         artifacts.ls,
         provenance.inspect,
@@ -29,13 +43,15 @@ _PANELS: dict[str, list[Any]] = {
         artifacts.rm,
         artifacts.copy,
     ],
-    "Trust": [provenance.verify],
+    "Trust": [provenance.verify, history.audit, history.log],
     "Sharing": [access.login, access.logout, access.whoami],
     "Operating": [serve.serve, serve.migrate, lifecycle.gc, lifecycle.quota],
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
         app.command(rich_help_panel=_panel)(_command)
+for _command in (signers.sync, signers.register, signers.unregister, signers.retire, signers.revoke):
+    keys.app.command()(_command)
 app.add_typer(keys.app, name="key", rich_help_panel="Trust")
 app.add_typer(access.tokens, name="token", rich_help_panel="Operating")
 

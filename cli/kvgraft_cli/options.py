@@ -3,12 +3,16 @@
 import logging
 import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import kvgraft
+from kvgraft import units
+from kvgraft.errors import InvalidInput
 from kvgraft_cli import output
 
 if TYPE_CHECKING:
@@ -97,3 +101,16 @@ class ModelChoice:
             step=self.step,
             registry=registry,
         )
+
+
+def moment(given: str, flag: str) -> datetime:
+    """An ISO 8601 date or time, in UTC unless it says otherwise, or an age such as 7d."""
+    with suppress(InvalidInput):
+        return datetime.now(UTC) - units.duration(given, flag)
+    try:
+        parsed = datetime.fromisoformat(given.strip().removesuffix(" UTC"))
+    except ValueError:
+        raise InvalidInput(
+            f"{flag} takes a time such as 2026-01-31, 2026-01-31T14:00 or 7d, not {given!r:.60}"
+        ) from None
+    return parsed.replace(tzinfo=parsed.tzinfo or UTC)

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import kvgraft
-from kvgraft import canonical, fingerprint
-from kvgraft.attestation import Deposit
+from kvgraft import canonical, fingerprint, logwatch, verification
+from kvgraft.attestation import Deposit, Dispute, Replay
 from kvgraft.errors import TrustError
+from kvgraft.home import Home
 from kvgraft.policy import Policy
 from kvgraft.source import Located
 from kvgraft_cli import options, output
@@ -34,6 +35,11 @@ def _history(artifact: kvgraft.Artifact, policy: Policy) -> Iterator[tuple[str, 
             yield "  from", f"{source.name}  {source.digest}"
         if len(deposit.claim.sources) > _MOST_SOURCES:
             yield "", f"and {len(deposit.claim.sources) - _MOST_SOURCES:,} more files: see --json"
+    for replay in artifact.claims(Replay):
+        yield "replayed", f"{replay.claim.time} by {policy.describe(replay.signer)}"
+    for dispute in artifact.claims(Dispute):
+        where = f"at step {dispute.claim.step}, in {dispute.claim.tensor}"
+        yield "disputed", f"{dispute.claim.time} by {policy.describe(dispute.signer)}, {where}"
 
 
 def _how_to_match(artifact: kvgraft.Artifact) -> str:
@@ -45,7 +51,7 @@ def _how_to_match(artifact: kvgraft.Artifact) -> str:
 
 
 def _inspected(registry: kvgraft.Registry, located: Located) -> tuple[dict[str, Any], str]:
-    artifact, policy = located.artifact, registry._connection.policy(located.namespace)
+    artifact, policy = located.artifact, registry._connection.home.policy()
     try:
         registry._connection.check(located)
         refusal = None
@@ -85,17 +91,33 @@ def inspect(
     output.report(as_json, several([facts for facts, _ in shown]), "\n\n".join(text for _, text in shown))
 
 
+def _verified(home: Home, located: Located) -> tuple[dict[str, Any], str]:
+    artifact, inclusion, policy = located.artifact, located.inclusion, home.policy()
+    facts = brief(artifact) | {"verified": True, "attestations": _signed(artifact, policy), "log": None}
+    logged = "not shown: the archive has no log proofs"
+    if inclusion:
+        head, pinned = inclusion.checkpoint, logwatch.is_pinned(home, inclusion)
+        indexes = sorted(inclusion.entries[found.digest].index for found in artifact.attestations)
+        facts["log"] = {
+            "origin": head.origin,
+            "key": inclusion.log_key,
+            "size": head.size,
+            "entries": indexes,
+            "pinned": pinned,
+        }
+        key = f"whose key {inclusion.log_key.short} this machine has {'' if pinned else 'NOT '}pinned"
+        logged = f"at {', '.join(map(str, indexes))} of the {head.size} entries of {head.origin}, {key}"
+    size = f"{output.counted(len(artifact.chunks), 'chunk')}, {output.size(artifact.size)}"
+    return facts, f"Verified {artifact.digest}: {size}\n" + output.table(
+        [*_history(artifact, policy), ("logged", logged)], "  "
+    )
+
+
 def verify(
     target: options.RefOrArchive, fingerprint: options.OneFingerprint = "", as_json: options.Json = False
 ) -> None:
-    """Check an artifact's signatures, trust, step keys and every chunk, without a model."""
+    """Check an artifact's signatures, trust, log inclusion and every chunk, without a model."""
     with kvgraft.connect() as registry, output.progress("Verifying") as progress:
-        artifacts = registry.verify(target, fingerprint=fingerprint, progress=progress)
-        policy = registry._connection.home.policy()
-    facts = [brief(a) | {"verified": True, "attestations": _signed(a, policy)} for a in artifacts]
-    texts = [
-        f"Verified {a.digest}: {output.counted(len(a.chunks), 'chunk')}, {output.size(a.size)}\n"
-        + output.table(_history(a, policy), "  ")
-        for a in artifacts
-    ]
-    output.report(as_json, several(facts), "\n".join(texts))
+        found = verification.verify(registry._connection, target, fingerprint, progress)
+    shown = [_verified(registry._connection.home, located) for located in found]
+    output.report(as_json, several([facts for facts, _ in shown]), "\n".join(text for _, text in shown))

@@ -94,6 +94,9 @@ def serve(
     ] = 5000,
     connections: Annotated[int, _option("connections", "To the database.", "Limits", min=1)] = 10,
     lease: Annotated[str, _option("lease", "How long a silent upload keeps its chunks.", "Limits")] = "10m",
+    keep_reads: Annotated[
+        str, _option("keep-reads", "How long to remember who read what.", "Limits")
+    ] = "90d",
     verbose: Annotated[bool, _option("verbose", "Log every call.")] = False,
     as_json: Annotated[bool, _option("json", "Print the address as a line of JSON.")] = False,
 ) -> None:
@@ -115,6 +118,7 @@ def serve(
         url_seconds=int(_seconds(url_lifetime, "--url-lifetime")),
         connections=connections,
         calls_per_second=rate_limit,
+        reads_seconds=units.duration(keep_reads, "--keep-reads").total_seconds(),
         authenticate=not no_auth,
     )
     chunks: Store

@@ -4,6 +4,7 @@ Only the names in `__all__` are public. To deposit and graft, see `kvgraft_worke
 """
 
 from kvgraft.artifact import Artifact
+from kvgraft.audit import AuditReport, Finding
 from kvgraft.errors import (
     Conflict,
     Denied,
@@ -27,9 +28,11 @@ from kvgraft.registry import ArtifactSummary, Collected, Registry, connect
 __all__ = [
     "Artifact",
     "ArtifactSummary",
+    "AuditReport",
     "Collected",
     "Conflict",
     "Denied",
+    "Finding",
     "Fingerprint",
     "FingerprintMismatch",
     "IntegrityError",

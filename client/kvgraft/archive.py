@@ -10,8 +10,9 @@ from typing import BinaryIO
 
 from kvgraft import canonical, codec, files, limits, parallel
 from kvgraft.artifact import Artifact
-from kvgraft.digest import Bytes, Digest
+from kvgraft.digest import Bytes
 from kvgraft.errors import IntegrityError, InvalidInput, LimitExceeded, NotFound
+from kvgraft.logformat import Receipt
 from kvgraft.manifest import Chunk
 from kvgraft.source import ChunkSource, Located, Progress
 
@@ -23,7 +24,7 @@ _MOST_MEMBERS = 2 * (limits.CHUNKS + limits.ATTESTATIONS)
 _MOST_BYTES = (
     (re.compile(r"chunks/[0-9a-f]{64}"), codec.MAX_STORED_BYTES),
     (re.compile(r"attestations/[^/.][^/]*\.json"), limits.ATTESTATION_BYTES),
-    (re.compile(r"manifest\.json"), limits.MANIFEST_BYTES),
+    (re.compile(r"(manifest|log)\.json"), limits.MANIFEST_BYTES),
     # What tar programs add when an archive is packed again: `._` files and extended headers.
     (re.compile(r".*", re.DOTALL), limits.MIB),
 )
@@ -41,7 +42,7 @@ def _write_member(file: BinaryIO, name: str, data: bytes | memoryview) -> None:
     file.write(bytes(-len(data) % _BLOCK))
 
 
-def write(path: Path, located: Located, progress: Progress | None = None) -> None:
+def write(path: Path, located: Located, receipt: Receipt | None, progress: Progress | None = None) -> None:
     """Verify each chunk, and write the archive whole or not at all."""
     artifact, source = located.artifact, located.source
     source.expect(artifact.chunks)
@@ -50,7 +51,9 @@ def write(path: Path, located: Located, progress: Progress | None = None) -> Non
         _write_member(file, "archive.json", canonical.encode(_Version(FORMAT)))
         _write_member(file, "manifest.json", artifact.data)
         for found in artifact.attestations:
-            _write_member(file, f"attestations/{Digest.of(found.envelope).hex}.json", found.envelope)
+            _write_member(file, f"attestations/{found.digest.hex}.json", found.envelope)
+        if receipt:
+            _write_member(file, "log.json", canonical.encode(receipt))
         done, total = 0, artifact.size
         for chunk, data in zip(artifact.chunks, stored, strict=True):
             _write_member(file, f"chunks/{chunk.digest.hex}", data.data)
@@ -81,6 +84,11 @@ class Archive(ChunkSource):
         limits.require_at_most(limits.ATTESTATIONS, len(signed), f"attestations in {path}")
         try:
             self.artifact = Artifact(self._read("manifest.json"), map(self._read, signed))
+            self.inclusion = None
+            if "log.json" in self._members:
+                self.inclusion = canonical.decode_versioned(
+                    self._read("log.json"), Receipt, "its log.json"
+                ).open()
         except LimitExceeded:
             raise
         except (InvalidInput, IntegrityError) as error:

@@ -46,6 +46,27 @@ class Deposit(Claim, frozen=True):
     logits: Digest | None = None
 
 
+class Replay(Claim, frozen=True):
+    """I computed this artifact again from its tokens, and every chunk was equal."""
+
+    kind = "replay"
+
+    logits: Digest | None = None
+
+
+class Dispute(Claim, frozen=True):
+    """I computed this artifact again, and got other bytes."""
+
+    kind = "dispute"
+
+    step: Annotated[int, Meta(ge=0, le=limits.CHUNKS)]
+    key: Digest
+    tensor: Annotated[str, Meta(max_length=300)]
+    part: Annotated[int, Meta(ge=0, le=1 << 16)] = 0
+    chunks: Annotated[tuple[Digest, ...], Meta(max_length=limits.BATCH)] = ()
+    """The wrong chunks of that part. With none, only the subject is disputed."""
+
+
 class Tag(Claim, frozen=True):
     """This name means this artifact, for this fingerprint, until a higher counter says otherwise."""
 
@@ -62,7 +83,7 @@ def _predicate_type(claim: type[Claim]) -> str:
     return f"urn:kvgraft:attestation:{claim.kind}:v1"
 
 
-_CLAIMS: dict[str, type[Claim]] = {_predicate_type(claim): claim for claim in (Deposit, Tag)}
+_CLAIMS: dict[str, type[Claim]] = {_predicate_type(claim): claim for claim in (Deposit, Replay, Dispute, Tag)}
 
 C = TypeVar("C", bound=Claim, covariant=True)
 Signed = TypeVar("Signed", bound=Claim)
@@ -76,6 +97,11 @@ class Attestation(Generic[C]):
     signer: KeyId
     subject: Digest
     claim: C
+
+    @property
+    def digest(self) -> Digest:
+        """Names it in the log."""
+        return Digest.of(self.envelope)
 
 
 class _Signature(msgspec.Struct):

@@ -1,24 +1,28 @@
 """A registry, seen through this machine's trust. `Registry` and the worker are both built on it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal, TypeAlias, TypeVar, cast
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from kvgraft import archive, backoff, fingerprint
 from kvgraft.artifact import Artifact
-from kvgraft.attestation import Attestation, Deposit, Tag
+from kvgraft.attestation import Attestation, Claim, Deposit, Dispute, Tag
 from kvgraft.cache import CachedSource, LocalCache
 from kvgraft.digest import Digest
 from kvgraft.download import Download
 from kvgraft.errors import Conflict, IntegrityError, InvalidInput, NotFound, Unreachable
 from kvgraft.fingerprint import Fingerprint
 from kvgraft.home import Home
-from kvgraft.policy import Policy
+from kvgraft.keys import KeyId
+from kvgraft.logformat import Inclusion, Receipt
+from kvgraft.logwatch import LogWatch
+from kvgraft.notices import Disputed
 from kvgraft.reference import Reference, check_name
-from kvgraft.service import Service
+from kvgraft.service import Service, pages
 from kvgraft.source import ChunkSource, Located
 from kvgraft.tags import Tags
+from kvgraft.trust import Trust
 from kvgraft.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
 
@@ -40,10 +44,50 @@ class Connection:
         # Filed by address: whatever else names a registry, the registry itself could change.
         self.folder = home.path / "registries" / Digest.of(os.fsencode(service.address)).hex[:32]
         self.cache = None if service.local else LocalCache.of(home)
+        self.log = LogWatch(service, home, self.folder)
         self.tags = Tags(service, home, self.folder / "tags")
 
-    def policy(self, namespace: str) -> Policy:
-        return self.home.policy()
+    def trust(self, namespace: str, inclusion: Inclusion | None = None, *, offline: bool = False) -> Trust:
+        """The policy as the file has it now, and the log's notices, read first unless `offline`."""
+        policy = self.home.policy()
+        if not offline:
+            self.log.keep_current(namespace, policy.longest_offline())
+
+        def logged(found: Attestation[Claim]) -> Iterator[tuple[KeyId, int]]:
+            if inclusion and found.digest in inclusion.entries:
+                yield inclusion.log_key, inclusion.entries[found.digest].index
+            proven = self.log.remembered_receipt(namespace, found.digest).open()
+            if found.digest in proven.entries:
+                yield proven.log_key, proven.entries[found.digest].index
+
+        return Trust(policy, self.home.notices(), namespace, logged)
+
+    def receipt(self, located: Located) -> Receipt:
+        """Proof that all of an artifact's attestations are in the registry's log."""
+        digests = [found.digest for found in located.artifact.attestations]
+        receipt = self.log.receipt(located.namespace, digests)
+        if not receipt.open().entries.keys() >= {*digests}:
+            raise IntegrityError(
+                f"an attestation of {located.artifact.digest.short} is not in the registry's log"
+            )
+        return receipt
+
+    def logged_before(self, namespace: str, found: Attestation[Claim], time: float | None) -> bool:
+        if time is None:
+            return True
+        entry = self.log.receipt(namespace, [found.digest]).open().entries.get(found.digest)
+        return bool(entry and entry.body and entry.body.time < time)
+
+    def listing(self, namespace: str, **filters: Any) -> Iterator[pb.ArtifactSummary]:
+        request = pb.ListArtifactsRequest(namespace=namespace, **filters)
+        return (
+            row for page in pages(self.service, request, pb.ListArtifactsResponse) for row in page.artifacts
+        )
+
+    def namespaces(self) -> list[str]:
+        """Those that hold anything and that the caller can read, or else the current one."""
+        listed = pages(self.service, pb.ListNamespacesRequest(), pb.ListNamespacesResponse)
+        return [name for page in listed for name in page.namespaces] or [self.namespace]
 
     def source(self, namespace: str, purpose: Purpose = "") -> ChunkSource:
         """A look, such as `verify`, is at the registry's own copy, and so passes the cache by."""
@@ -80,7 +124,7 @@ class Connection:
         """
         if archive.is_archive(target):
             opened = archive.Archive(Path(target))
-            return [Located(opened.artifact, opened, self.namespace, str(target))]
+            return [Located(opened.artifact, opened, self.namespace, str(target), opened.inclusion)]
         reference = Reference.parse(cast(str, target), self.namespace)
         if reference.digest:
             artifact = self.get(reference.namespace, reference.digest, purpose, offline=True)
@@ -90,29 +134,37 @@ class Connection:
             entries = self._trusted(entries)
         return [self._tagged(reference, entry, purpose) for entry in entries]
 
-    def resolve_for(self, target: Target, mine: Fingerprint, *, any_machine: bool = False) -> Located:
-        """The trusted artifact that this machine can graft, or an error that says why there is none."""
+    def resolve_for(
+        self, target: Target, mine: Fingerprint, *, any_machine: bool = False, trusted: bool = True
+    ) -> Located:
+        """The trusted artifact that this machine can graft, or an error that says why there is none.
+
+        A replay needs no trust, and does not count as a use.
+        """
         try:
-            found = self.resolve(target, "graft", only=mine.digest)
+            found = self.resolve(target, "graft" if trusted else "", only=mine.digest, check_tags=trusted)
         except _OtherFingerprints:
-            found = self.resolve(target)
+            found = self.resolve(target, check_tags=trusted)
         nearest = min(found, key=lambda located: len(mine.differences(located.artifact.fingerprint)))
-        self.check(nearest)
+        if trusted:
+            self.check(nearest)
         if Fingerprint(nearest.artifact.state.fingerprint).digest != mine.digest and not any_machine:
             raise fingerprint.mismatch(nearest.label, nearest.artifact.fingerprint, mine)
         return nearest
 
     def check(self, located: Located) -> Attestation[Deposit]:
         """Return the deposit on which an artifact is trusted, or raise."""
-        return self.policy(located.namespace).check(located.artifact, located.namespace)
+        if disputes := located.artifact.claims(Dispute):
+            self.home.hear(disputes=[Disputed.of(dispute) for dispute in disputes])
+        return self.trust(located.namespace, located.inclusion).check(located.artifact)
 
     def _trusted(self, entries: list[Attestation[Tag]]) -> list[Attestation[Tag]]:
         """Drop the entries that strangers signed, so that they cannot spoil a tag for everyone."""
         namespace = entries[0].claim.namespace
-        policy = self.policy(namespace)
-        trusted = [entry for entry in entries if policy.accepts_tag(entry)]
+        trust = self.trust(namespace)
+        trusted = [entry for entry in entries if trust.accepts(entry)]
         if not trusted:
-            policy.check_tag(entries[0])
+            trust.check_tag(entries[0])
         for entry in trusted:
             self.tags.advance(entry)
         return trusted

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from kvgraft import files, policy, text
+from kvgraft import canonical, files, policy, text
 from kvgraft.errors import InvalidInput
 from kvgraft.keys import KeyId, SigningKey
-from kvgraft.policy import Policy
+from kvgraft.notices import Disputed, Notices, Retirement
+from kvgraft.policy import Policy, TrustedKey
 from kvgraft.reference import check_name
 
 
@@ -19,11 +20,13 @@ class Home:
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.path = Path(path or os.environ.get("KVGRAFT_HOME") or "~/.kvgraft").expanduser().absolute()
-        self.key_path = self.path / "keys" / "signing.pem"
+        self._mounted_key = os.environ.get("KVGRAFT_SIGNING_KEY")
+        self.key_path = Path(self._mounted_key or self.path / "keys" / "signing.pem")
         self.policy_path = self.path / "trust.toml"
         files.make_folder(self.path)
         self._lock = FileLock(self.path / ".lock", mode=0o600)
         self._parsed: tuple[bytes, Policy] = (b"", Policy())
+        self._notices: tuple[bytes, Notices] = (b"", Notices())
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -37,14 +40,42 @@ class Home:
 
     def signing_key(self) -> SigningKey:
         """The first use creates a key and trusts it."""
+        if self._mounted_key:
+            return self._mounted()
         if not self.key_path.exists():
             with self.locked():
                 if not self.key_path.exists():
                     return self.new_key()
         return SigningKey.from_pem(files.read(self.key_path) or b"", str(self.key_path))
 
+    def _mounted(self) -> SigningKey:
+        source = "the file that KVGRAFT_SIGNING_KEY names"
+        if "PRIVATE KEY" in str(self.key_path) or not os.path.exists(self.key_path):  # noqa: PTH110
+            # Not quoted: it may be the key itself.
+            raise InvalidInput(
+                "KVGRAFT_SIGNING_KEY must be the path of a PEM file, and there is no such file"
+            )
+        key = SigningKey.from_pem(text.decode(text.read_file(self.key_path), source).encode(), source)
+        if not self.policy_path.exists():
+            self.trust(key.id, "me")
+        return key
+
+    def private_key(self, wanted: KeyId) -> SigningKey | None:
+        """The current key or an earlier one, if this machine has it."""
+        for path in filter(Path.exists, (self.key_path, self.path / "keys" / f"{wanted.short}.pem")):
+            key = (
+                self.signing_key()
+                if path == self.key_path
+                else SigningKey.from_pem(files.read(path) or b"", str(path))
+            )
+            if key.id == wanted:
+                return key
+        return None
+
     def new_key(self, name: str | None = None) -> SigningKey:
         """Sign with a new key from now on. The old one is kept beside it, and stays trusted."""
+        if self._mounted_key:
+            raise InvalidInput("KVGRAFT_SIGNING_KEY names this machine's key: replace that file, or unset it")
         key = SigningKey()
         with self.locked():
             # Trust comes first: a kill in between must not leave a key that its own machine refuses.
@@ -63,6 +94,34 @@ class Home:
             self._parsed = data, parsed
         return parsed
 
+    def notices(self) -> Notices:
+        path = self.path / "notices.json"
+        data, (known, parsed) = files.read(path) or b"", self._notices
+        if data and data != known:
+            parsed = canonical.decode_versioned(data, Notices, str(path))
+            self._notices = data, parsed
+        return parsed
+
+    def hear(
+        self,
+        revoked: Sequence[KeyId] = (),
+        retired: Sequence[Retirement] = (),
+        disputes: Sequence[Disputed] = (),
+    ) -> None:
+        with self.locked():
+            known = self.notices()
+            if (more := known.plus(revoked, retired, disputes)) != known:
+                files.write(self.path / "notices.json", canonical.encode(more))
+
+    def trust_also(self, key: KeyId, name: str, namespace: str) -> None:
+        """Trust a key in one more namespace. If it is new, it gets `name`, or one like it that is free."""
+        with self.locked():
+            current = self.policy()
+            if known := current.name_of(key):
+                self.trust(key, known, [*current.keys[known].namespaces, namespace])
+            else:
+                self.trust(key, f"{name[:100]}-{key.short}" if name in current.keys else name, [namespace])
+
     def trust(self, key: KeyId, name: str | None = None, namespaces: Sequence[str] = ()) -> str:
         """Accept a key's deposits and tags, in these namespaces or in all. Returns its name."""
         for namespace in {*namespaces} - {policy.EVERY_NAMESPACE}:
@@ -72,10 +131,11 @@ class Home:
             name = check_name(name or known or key.short, "key name")
             if name != known and name in current.keys:
                 raise InvalidInput(f"another trusted key is named {name}: choose a name with --name")
-            kept = current.keys[known].namespaces if known else [policy.EVERY_NAMESPACE]
+            kept = current.keys[known] if known else TrustedKey(key)
             if known and known != name:
                 del table[known]
-            table[name] = {"key": str(key), "namespaces": list(namespaces or kept)}
+            entry = {"key": str(key), "namespaces": list(namespaces or kept.namespaces)}
+            table[name] = entry if kept.deposit else {**entry, "deposit": False}
         return name
 
     def distrust(self, key: KeyId) -> None:

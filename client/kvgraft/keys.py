@@ -76,6 +76,10 @@ class SigningKey:
             raise InvalidInput(f"{source} is not an Ed25519 key")
         return cls(key)
 
+    @classmethod
+    def from_seed(cls, seed: bytes) -> Self:
+        return cls(Ed25519PrivateKey.from_private_bytes(seed))
+
     def pem(self) -> bytes:
         return self._key.private_bytes(
             serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
@@ -83,3 +87,8 @@ class SigningKey:
 
     def sign(self, message: bytes) -> bytes:
         return self._key.sign(message)
+
+
+def ending(origin: str, *, revoke: bool) -> bytes:
+    """What a key signs to ask one log for its own retirement or revocation."""
+    return f"kvgraft.end.v1 {origin} {'revoke' if revoke else 'retire'}".encode()

@@ -11,9 +11,9 @@ from kvgraft.digest import Digest
 from kvgraft.errors import IntegrityError, KvgraftError, TrustError
 from kvgraft.fingerprint import Fingerprint, Value
 from kvgraft.keys import KeyId
-from kvgraft.policy import Policy
 from kvgraft.schedule import Step
 from kvgraft.source import Located
+from kvgraft.trust import Trust
 from kvgraft.v1 import registry_pb2 as pb
 
 MissKind: TypeAlias = Literal[
@@ -83,11 +83,13 @@ class PrefixSearch:
         self.reason = MissReason("nothing stored", f"no artifact in {namespace} starts with these tokens")
 
     def __iter__(self) -> Iterator[Match]:
-        policy = self._connection.policy(self._namespace)
+        trust = self._connection.trust(self._namespace)
         request = pb.LookupPrefixRequest(
             namespace=self._namespace,
             step_keys=[step.key for step in self._steps],
-            depositors=[self._vouched_by] if self._vouched_by else sorted(policy.depositors(self._namespace)),
+            depositors=[self._vouched_by] if self._vouched_by else sorted(trust.depositors),
+            replayers=sorted(trust.replayers),
+            replays=0 if self._vouched_by else trust.replays,
             accept_replayed=bool(self._vouched_by),
             opening=self._opening,
         )
@@ -97,10 +99,10 @@ class PrefixSearch:
                 request, pb.LookupPrefixResponse, hurry=not self._vouched_by
             )
             if not reply.HasField("artifact"):
-                self._explain(reply, policy)
+                self._explain(reply, trust)
                 return
             try:
-                match = self._checked(Artifact.received(reply.artifact), policy)
+                match = self._checked(Artifact.received(reply.artifact), trust)
             except IntegrityError as error:
                 self.reason = MissReason.of(error)
             else:
@@ -109,23 +111,28 @@ class PrefixSearch:
                     yield match
             request.page_token = reply.next_page_token
 
-    def _checked(self, artifact: Artifact, policy: Policy) -> Match:
+    def _checked(self, artifact: Artifact, trust: Trust) -> Match:
         if self._vouched_by:
-            policy.check_vouched(artifact, self._vouched_by)
+            trust.check_vouched(artifact, self._vouched_by)
         else:
-            policy.check(artifact, self._namespace)
+            trust.check(artifact)
         if artifact.fingerprint.digest != self._mine.digest:
             raise IntegrityError(f"the registry offered {artifact.digest.short}, of another fingerprint")
         source = self._connection.source(self._namespace, "graft")
         return Match.of(Located(artifact, source, self._namespace, artifact.digest.short), self._steps)
 
-    def _explain(self, reply: pb.LookupPrefixResponse, policy: Policy) -> None:
+    def _explain(self, reply: pb.LookupPrefixResponse, trust: Trust) -> None:
         kind = dict[str, Value]
         others = [Fingerprint(canonical.decode(f, kind, "a fingerprint")) for f in reply.other_fingerprints]
         others = [other for other in others if other.digest != self._mine.digest]
         if reply.other_signers:
-            refusal = policy.refusal(KeyId(reply.other_signers[0]), self._namespace)
-            self.reason = MissReason("untrusted", f"this prefix was deposited by {refusal}")
+            signer = KeyId(reply.other_signers[0])
+            if signer not in trust.depositors:
+                why = f"was deposited by {trust.refusal(signer)}"
+            else:
+                lacks = f"lacks the {trust.replays} replays by other keys that the policy needs, or "
+                why = f"{lacks if trust.replays else ''}is disputed"
+            self.reason = MissReason("untrusted", f"this prefix {why}")
         elif others:
             detail = fingerprint.summarise_mismatch(self._mine.nearest(others), self._mine)
             self.reason = MissReason("another fingerprint", detail)

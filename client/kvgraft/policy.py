@@ -1,14 +1,16 @@
-"""The trust policy: whose state this machine accepts. Pure logic; `home` reads the file."""
+"""The trust policy: the file `trust.toml`, as a value. See docs/security.md."""
 
 import tomllib
-from typing import Self
+from datetime import timedelta
+from typing import Annotated, Self
 
-from kvgraft import canonical, limits
-from kvgraft.artifact import Artifact
-from kvgraft.attestation import Attestation, Deposit, Tag
+from msgspec import Meta
+
+from kvgraft import canonical, limits, units
 from kvgraft.canonical import Record
-from kvgraft.errors import InvalidInput, TrustError
+from kvgraft.errors import InvalidInput
 from kvgraft.keys import KeyId
+from kvgraft.reference import check_name
 
 FORMAT = 1
 EVERY_NAMESPACE = "*"
@@ -16,17 +18,35 @@ EVERY_NAMESPACE = "*"
 TEMPLATE = f"""\
 # Whose state this machine grafts. A running process picks up changes to this file.
 format = {FORMAT}
+
+# How many keys other than the depositor's must have replayed an artifact.
+# To ask more in one namespace, add a table such as [namespaces.prod] with its own `replays`.
+replays = 0
+
+# Refuse to graft after this long without reading the registry's log, where revocations are.
+# max_checkpoint_age = "7d"
+
+# Each key counts in its `namespaces`. With `deposit = false`, it may only replay and dispute.
 """
+
+_Replays = Annotated[int, Meta(ge=0, le=limits.ATTESTATIONS)]
 
 
 class TrustedKey(Record, frozen=True):
     key: KeyId
     namespaces: tuple[str, ...] = (EVERY_NAMESPACE,)
-    """Where its deposits and tags count."""
+    deposit: bool = True
+
+
+class NamespaceRules(Record, frozen=True):
+    replays: _Replays
 
 
 class Policy(Record, frozen=True):
     format: int = FORMAT
+    replays: _Replays = 0
+    max_checkpoint_age: str | None = None
+    namespaces: dict[str, NamespaceRules] = {}  # noqa: RUF012
     keys: dict[str, TrustedKey] = {}  # noqa: RUF012
 
     @classmethod
@@ -38,7 +58,22 @@ class Policy(Record, frozen=True):
         canonical.require_format(table.get("format", FORMAT), FORMAT, source)
         policy = canonical.convert(table, cls, source)
         limits.require_at_most(limits.TRUSTED_KEYS, len(policy.keys), f"keys in {source}")
+        try:
+            # A rule for a namespace that cannot exist would silently never apply.
+            scopes = {name for entry in policy.keys.values() for name in entry.namespaces} - {EVERY_NAMESPACE}
+            for namespace in (*policy.namespaces, *scopes):
+                check_name(namespace, "namespace")
+            policy.longest_offline()
+        except InvalidInput as error:
+            raise InvalidInput(f"in {source}, {error}") from None
         return policy
+
+    def longest_offline(self) -> timedelta | None:
+        age = self.max_checkpoint_age
+        return None if age is None else units.duration(age, "max_checkpoint_age")
+
+    def replays_in(self, namespace: str) -> int:
+        return self.namespaces[namespace].replays if namespace in self.namespaces else self.replays
 
     def name_of(self, key: KeyId) -> str | None:
         return next((name for name, entry in self.keys.items() if entry.key == key), None)
@@ -47,42 +82,13 @@ class Policy(Record, frozen=True):
         name = self.name_of(key)
         return f"{name} ({key.short})" if name else key.short
 
+    def _entries(self, namespace: str) -> list[TrustedKey]:
+        return [entry for entry in self.keys.values() if {namespace, EVERY_NAMESPACE} & {*entry.namespaces}]
+
     def depositors(self, namespace: str) -> set[KeyId]:
-        return {e.key for e in self.keys.values() if {namespace, EVERY_NAMESPACE} & {*e.namespaces}}
+        """Whose deposits and tags count."""
+        return {entry.key for entry in self._entries(namespace) if entry.deposit}
 
-    def check(self, artifact: Artifact, namespace: str) -> Attestation[Deposit]:
-        """Return the deposit on which the artifact is trusted, or raise."""
-        deposits = artifact.claims(Deposit)
-        allowed = self.depositors(namespace)
-        for deposit in deposits:
-            if deposit.signer in allowed:
-                return deposit
-        if not deposits:
-            raise TrustError(f"{artifact.digest.short} has no deposit attestation")
-        raise TrustError(
-            f"{artifact.digest.short} was deposited by {self.refusal(deposits[0].signer, namespace)}"
-        )
-
-    def check_vouched(self, artifact: Artifact, key: KeyId) -> None:
-        """Raise unless `key` computed this artifact itself, and so may sign an extension of it."""
-        if key not in {deposit.signer for deposit in artifact.claims(Deposit)}:
-            raise TrustError(f"{artifact.digest.short} was not computed by key {self.describe(key)}")
-
-    def accepts_tag(self, tag: Attestation[Tag]) -> bool:
-        return tag.signer in self.depositors(tag.claim.namespace)
-
-    def check_tag(self, tag: Attestation[Tag]) -> None:
-        claim = tag.claim
-        if not self.accepts_tag(tag):
-            raise TrustError(
-                f"{claim.name}:{claim.tag} was tagged by {self.refusal(tag.signer, claim.namespace)}"
-            )
-
-    def refusal(self, key: KeyId, namespace: str) -> str:
-        """Names a key whose deposits do not count, and says why."""
-        if self.name_of(key):
-            return f"key {self.describe(key)}, which is not trusted in the namespace {namespace}"
-        return (
-            f"key {key.short}, which is not trusted here: "
-            "get its owner's `kvgraft key export`, and run `kvgraft key trust FILE`"
-        )
+    def witnesses(self, namespace: str) -> set[KeyId]:
+        """Whose replays and disputes count."""
+        return {entry.key for entry in self._entries(namespace)}

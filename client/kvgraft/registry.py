@@ -10,15 +10,16 @@ from typing import Any, Self
 
 from google.protobuf.message import Message
 
-from kvgraft import archive, endpoints
+from kvgraft import archive, audit, endpoints, verification
 from kvgraft.artifact import Artifact
 from kvgraft.attestation import Deposit
+from kvgraft.audit import AuditReport
 from kvgraft.connection import Connection, Target, select
-from kvgraft.errors import InvalidInput, KvgraftWarning, TrustError
+from kvgraft.errors import InvalidInput, KvgraftWarning, TrustError, Unreachable
 from kvgraft.home import Home
 from kvgraft.keys import KeyId
+from kvgraft.logformat import Receipt
 from kvgraft.reference import Reference, check_name
-from kvgraft.service import pages
 from kvgraft.source import Located, Progress
 from kvgraft.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
@@ -97,11 +98,9 @@ class Registry:
             reference = Reference(check_name(name[:-1], "namespace") if name else self.namespace)
         else:
             reference = Reference.parse_tag(name, self.namespace)
-        request = pb.ListArtifactsRequest(namespace=reference.namespace, name=reference.name)
-        for page in pages(self._connection.service, request, pb.ListArtifactsResponse):
-            for row in page.artifacts:
-                if ":" not in (name or "") or f"{reference.name}:{reference.tag}" in row.tags:
-                    yield _summary(row)
+        for row in self._connection.listing(reference.namespace, name=reference.name):
+            if ":" not in (name or "") or f"{reference.name}:{reference.tag}" in row.tags:
+                yield _summary(row)
 
     def inspect(self, target: Target, *, fingerprint: str = "") -> list[Artifact]:
         """What a reference or archive holds, trusted or not. No chunk is read."""
@@ -112,12 +111,18 @@ class Registry:
     def verify(
         self, target: Target, *, fingerprint: str = "", progress: Progress | None = None
     ) -> list[Artifact]:
-        """Check signatures, trust, step keys and every chunk of a reference or archive, or raise."""
-        found = self._connection.resolve(target, only=fingerprint)
-        for located in found:
-            self._connection.check(located)
-            located.verify_chunks(progress)
-        return [located.artifact for located in found]
+        """Check signatures, trust, log inclusion, step keys and every chunk of a reference or archive."""
+        return [
+            located.artifact
+            for located in verification.verify(self._connection, target, fingerprint, progress)
+        ]
+
+    def audit(
+        self, *, all_namespaces: bool = False, read_data: float = 0, progress: Progress | None = None
+    ) -> AuditReport:
+        """Check the log, and all else against it. `read_data` is the share of chunks to hash, from 0 to 1."""
+        namespaces = self._connection.namespaces() if all_namespaces else [self.namespace]
+        return audit.audit(self._connection, namespaces, read_data, progress)
 
     def pull(
         self,
@@ -137,12 +142,21 @@ class Registry:
         for located in found:
             self._warn_if_untrusted(located)
             if output is not None:
-                archive.write(Path(output), located, progress)
+                archive.write(Path(output), located, self._receipt(located), progress)
                 continue
             if cache := self._connection.cache:
                 cache.require_room(located.artifact.size)
             located.verify_chunks(progress)
         return [located.artifact for located in found]
+
+    def _receipt(self, located: Located) -> Receipt | None:
+        if isinstance(located.source, archive.Archive):
+            raise InvalidInput(f"{located.label} is an archive already")
+        try:
+            return self._connection.receipt(located)
+        except Unreachable as error:
+            warnings.warn(f"the archive will have no log proofs: {error}", KvgraftWarning, stacklevel=3)
+            return None
 
     def publish(
         self, path: str | os.PathLike[str], name: str | None = None, *, progress: Progress | None = None
@@ -261,6 +275,7 @@ def _fields(message: Message) -> dict[str, Any]:
 
 def _summary(row: pb.ArtifactSummary) -> ArtifactSummary:
     fields = _fields(row)
+    del fields["divergences"]
     fields.update({name: datetime.fromtimestamp(fields[name], UTC) for name in ("created_at", "used_at")})
     return ArtifactSummary(**fields)
 

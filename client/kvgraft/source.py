@@ -10,6 +10,7 @@ import numpy as np
 from kvgraft import codec, parallel, schedule
 from kvgraft.artifact import Artifact
 from kvgraft.digest import Bytes
+from kvgraft.logformat import Inclusion
 from kvgraft.manifest import Chunk
 
 Progress: TypeAlias = Callable[[int, int], None]
@@ -68,6 +69,8 @@ class Located:
     namespace: str
     label: str
     """What the user called it."""
+    inclusion: Inclusion | None = None
+    """The log proofs that an archive came with."""
 
     def segments(self) -> list[list[int]]:
         """Its prompt, checked against its step keys."""

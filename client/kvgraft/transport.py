@@ -66,6 +66,7 @@ class GrpcService:
         self._process = os.getpid()
         self._replica = self._process % len(self._channels)
         self._answering = False
+        self._given_up_until = 0.0
 
     def close(self) -> None:
         for channel in self._channels:
@@ -109,6 +110,8 @@ class GrpcService:
             )
         # A registry that was just answering is probably restarting. One that was not is probably down.
         patience = self._patience if self._answering and not hurry else min(self._patience, _BRIEF_PATIENCE)
+        if hurry and time.monotonic() < self._given_up_until:
+            patience = 0
         first_failure = None
         for attempt in itertools.count():
             replica = self._replica
@@ -130,6 +133,7 @@ class GrpcService:
                 timed_out or time.monotonic() - first_failure >= patience
             ):
                 self._answering = self._answering and hurry
+                self._given_up_until = time.monotonic() + _HURRIED_DEADLINE
                 raise error from None
             time.sleep(backoff.pause(attempt))
         raise AssertionError("unreachable")

@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Self
@@ -9,7 +10,7 @@ from typing import Self
 from kvgraft import bucket, codec, limits, parallel
 from kvgraft.artifact import Artifact
 from kvgraft.digest import Bytes
-from kvgraft.errors import Conflict, IntegrityError, KvgraftError
+from kvgraft.errors import Conflict, IntegrityError, KvgraftError, KvgraftWarning
 from kvgraft.manifest import Chunk
 from kvgraft.service import Service
 from kvgraft.source import Progress
@@ -36,15 +37,16 @@ def _batches(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
 class Upload:
     """A session with the registry. While it is open, a collection spares the chunks that it offered."""
 
-    def __init__(self, service: Service, namespace: str) -> None:
+    def __init__(self, service: Service, namespace: str, signer: str = "") -> None:
         self._service = service
+        self._signer = signer
         self.namespace = namespace
         self._session = secrets.token_hex(16)
         self._ended = threading.Event()
         self._committed = False
 
     def __enter__(self) -> Self:
-        # The first call also finds a missing right or registry before any work is done.
+        # The first call also finds a missing right, signer or registry before any work is done.
         lease = self._offer([]).lease_seconds
         self._renewer = threading.Thread(target=self._renew, args=(lease / 3,), daemon=True)
         self._renewer.start()
@@ -72,6 +74,7 @@ class Upload:
             session=self._session,
             chunks=[pb.Chunk(digest=chunk.digest, size=chunk.size) for chunk in chunks],
             lease_only=lease_only,
+            signer="" if chunks else self._signer,
         )
         return self._service.call(request, pb.OfferChunksResponse)
 
@@ -152,4 +155,6 @@ class Upload:
         )
         reply = self._service.call(request, pb.CommitArtifactResponse)
         self._committed = True
+        for reason in reply.dropped:
+            warnings.warn(f"an attestation was left out: {reason}", KvgraftWarning, stacklevel=1)
         return reply

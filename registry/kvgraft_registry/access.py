@@ -37,6 +37,11 @@ class Caller:
     """The token's id."""
     expires_at: float = 0
 
+    @property
+    def label(self) -> str:
+        """For the log."""
+        return f"{self.owner} ({self.token})" if self.token else self.owner
+
     def can(self, right: Right, namespace: str) -> bool:
         return max(self.grants.get(namespace, 0), self.grants.get(EVERY, 0)) >= right
 

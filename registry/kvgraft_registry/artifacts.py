@@ -1,36 +1,36 @@
 """Reading, listing and removing artifacts."""
 
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
+from kvgraft import limits
 from kvgraft.digest import Digest
-from kvgraft.errors import Denied, InvalidInput, KvgraftError, NotFound
-from kvgraft.reference import check_digest_prefix, check_name
+from kvgraft.errors import Denied, InvalidInput, NotFound
+from kvgraft.keys import KeyId
+from kvgraft.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import paging
+from kvgraft_registry import log, paging, reads
+from kvgraft_registry.access import EVERY
 from kvgraft_registry.call import Call
 from kvgraft_registry.chunks import IS_LIVE
-from kvgraft_registry.database import now
 from kvgraft_registry.schema import (
     artifact_chunks,
     artifacts,
     attestations,
+    divergences,
     immutable_tags,
+    log_entries,
     manifests,
     objects,
     tags,
 )
 
-USE_RESOLUTION = 3600
-
 
 def find(db: sa.Connection, namespace: str, prefix: str) -> Any:
     """The row of the artifact whose digest starts so, or None."""
-    check_digest_prefix(prefix)
-    within = artifacts.c.digest.between(Digest(prefix.ljust(71, "0")), Digest(prefix.ljust(71, "f")))
+    within = paging.starts_with(artifacts.c.digest, prefix)
     rows = db.execute(sa.select(artifacts).where(artifacts.c.namespace == namespace, within).limit(2)).all()
     if len(rows) > 1:
         raise InvalidInput(f"several artifacts start with {prefix}: give more digits")
@@ -54,19 +54,12 @@ def load(db: sa.Connection, number: int, signers: Collection[str] | None = None)
     )
 
 
-def mark_used(call: Call, row: Any, time: float) -> None:
-    """Retention needs only the hour, so most reads write nothing."""
-    if row.used_at < time - USE_RESOLUTION:
-        with suppress(KvgraftError), call.database.write() as db:  # A full disk must not stop reads.
-            db.execute(sa.update(artifacts).where(artifacts.c.id == row.id).values(used_at=time))
-
-
 def get(call: Call, request: pb.GetArtifactRequest) -> pb.GetArtifactResponse:
     with call.database.read() as db:
         row = require(db, request.namespace, request.digest)
-        artifact, time = load(db, row.id), now(db)
+        artifact = load(db, row.id)
     if request.purpose:
-        mark_used(call, row, time)
+        reads.record(call, row, request.purpose)
     return pb.GetArtifactResponse(artifact=artifact)
 
 
@@ -101,26 +94,54 @@ def _usage(db: sa.Connection, numbers: list[int]) -> dict[int, dict[str, Any]]:
 def _tags(db: sa.Connection, numbers: list[int]) -> list[Any]:
     """Each with whether it is `immutable`."""
     same = [tags.c[name] == immutable_tags.c[name] for name in ("namespace", "name", "tag")]
-    query = sa.select(tags.c.artifact, tags.c.name, tags.c.tag, sa.exists().where(*same).label("immutable"))
+    query = sa.select(
+        tags.c.artifact,
+        tags.c.name,
+        tags.c.tag,
+        tags.c.fingerprint,
+        sa.exists().where(*same).label("immutable"),
+    )
     return sorted(db.execute(query.where(tags.c.artifact.in_(numbers))), key=lambda row: (row.name, row.tag))
 
 
-def list_page(call: Call, request: pb.ListArtifactsRequest) -> pb.ListArtifactsResponse:
-    query = sa.select(artifacts).where(artifacts.c.namespace == request.namespace)
+def _filters(request: pb.ListArtifactsRequest) -> Iterator[sa.ColumnElement[bool]]:
+    tagged, attested = tags.c.artifact == artifacts.c.id, attestations.c.artifact == artifacts.c.id
     if request.name:
-        named = tags.c.name == check_name(request.name, "name")
-        query = query.where(sa.exists().where(tags.c.artifact == artifacts.c.id, named))
+        yield sa.exists().where(tagged, tags.c.name == check_name(request.name, "name"))
     if request.fingerprint:
-        query = query.where(artifacts.c.fingerprint == Digest(request.fingerprint))
+        yield artifacts.c.fingerprint == Digest(request.fingerprint)
+    if request.digest:
+        yield artifacts.c.digest == Digest(request.digest)
+    if request.signed_by:
+        key = str(KeyId(request.signed_by))
+        yield sa.exists().where(attested, attestations.c.signer == key) | sa.exists().where(
+            tagged, tags.c.signer == key
+        )
+    if request.not_replayed_by:
+        by_key = attestations.c.signer == str(KeyId(request.not_replayed_by))
+        yield ~sa.exists().where(attested, by_key, attestations.c.kind.in_(["replay", "dispute"]))
+
+
+def _divergences(db: sa.Connection, numbers: list[int]) -> Sequence[Any]:
+    query = sa.select(divergences, artifacts.c.digest).join_from(
+        divergences, artifacts, divergences.c.other == artifacts.c.id
+    )
+    return db.execute(query.where(divergences.c.artifact.in_(numbers))).all()
+
+
+def list_page(call: Call, request: pb.ListArtifactsRequest) -> pb.ListArtifactsResponse:
+    query = sa.select(artifacts).where(artifacts.c.namespace == request.namespace, *_filters(request))
     with call.database.read() as db:
         rows, more = paging.page(db, query, artifacts.c.id, request)
         numbers = [row.id for row in rows]
-        usage, held = _usage(db, numbers), _tags(db, numbers)
+        usage, held, rivals = _usage(db, numbers), _tags(db, numbers), _divergences(db, numbers)
     copied = ("digest", "kind", "fingerprint", "model", "tokens", "size", "created_at", "used_at")
     summaries = {
         row.id: pb.ArtifactSummary(**{name: getattr(row, name) for name in copied} | usage[row.id])
         for row in rows
     }
+    for rival in rivals:
+        summaries[rival.artifact].divergences[rival.digest] = rival.step
     for tag in held:
         summaries[tag.artifact].tags.append(f"{tag.name}:{tag.tag}")
         if tag.immutable:
@@ -136,6 +157,16 @@ def remove(call: Call, db: sa.Connection, row: Any) -> None:
     for tag in _tags(db, [row.id]):
         if tag.immutable:
             raise immutable(tag.name, tag.tag)
+        log.append(
+            call,
+            db,
+            "untag",
+            row.namespace,
+            artifact=row.digest,
+            tag=f"{tag.name}:{tag.tag}",
+            fingerprint=tag.fingerprint,
+        )
+    log.append(call, db, "delete", row.namespace, artifact=row.digest)
     db.execute(sa.update(tags).where(tags.c.artifact == row.id).values(artifact=None))
     db.execute(sa.delete(artifacts).where(artifacts.c.id == row.id))
 
@@ -145,3 +176,17 @@ def delete(call: Call, request: pb.DeleteArtifactRequest) -> pb.DeleteArtifactRe
         row = require(db, request.namespace, request.digest)
         remove(call, db, row)
     return pb.DeleteArtifactResponse(digest=row.digest)
+
+
+def list_namespaces(call: Call, request: pb.ListNamespacesRequest) -> pb.ListNamespacesResponse:
+    """By the log as well, so that an audit notices a namespace that has been emptied behind its back."""
+    after = request.page_token and check_name(request.page_token, "page token")
+    both = sa.union(*(sa.select(table.c.namespace) for table in (artifacts, log_entries))).subquery()
+    query = sa.select(both.c.namespace).where(both.c.namespace > after, both.c.namespace != EVERY)
+    if EVERY not in call.caller.grants:
+        query = query.where(both.c.namespace.in_(list(call.caller.grants)))
+    with call.database.read() as db:
+        names = db.execute(query.order_by(both.c.namespace).limit(limits.BATCH)).scalars().all()
+    return pb.ListNamespacesResponse(
+        namespaces=names, next_page_token=names[-1] if len(names) == limits.BATCH else ""
+    )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
-from kvgraft import codec, limits
+from kvgraft import codec, limits, parallel
 from kvgraft.digest import Bytes, Digest
 from kvgraft.errors import Conflict, IntegrityError, NotFound
 from kvgraft.manifest import Chunk
@@ -64,6 +64,16 @@ def quarantine(call: Call, row: Any, error: IntegrityError) -> None:
     _log.warning("quarantined in %s: %s", row.namespace, error)
 
 
+def _is_sound(call: Call, row: Any) -> bool:
+    """If it is not, it is quarantined."""
+    try:
+        verified(call.store, row)
+    except IntegrityError as error:
+        quarantine(call, row, error)
+        return False
+    return True
+
+
 def content(call: Call, namespace: str, chunks: Sequence[Chunk]) -> bytes:
     with call.database.read() as db:
         rows = live(db, namespace, (chunk.digest for chunk in chunks))
@@ -82,6 +92,13 @@ def locate(call: Call, request: pb.LocateChunksRequest) -> pb.LocateChunksRespon
     limits.require_at_most(limits.BATCH, len(request.digests), "chunks in one call")
     with call.database.read() as db:
         rows = live(db, request.namespace, request.digests)
+    if request.check:
+        sizes = list(
+            parallel.ordered(call.store.size, [row.key for row in rows.values()], parallel.MOST_THREADS)
+        )
+        for row, size in zip(list(rows.values()), sizes, strict=True):
+            if size != row.stored_size and not _is_sound(call, row):
+                del rows[row.digest]
     urls = {str(digest): call.store.read_url(row.key, local=call.local) for digest, row in rows.items()}
     return pb.LocateChunksResponse(urls=urls)
 
@@ -103,11 +120,4 @@ def read(call: Call, request: pb.ReadChunkRequest) -> Iterator[pb.ReadChunkRespo
 
 def report_damage(call: Call, request: pb.ReportDamageRequest) -> pb.ReportDamageResponse:
     row = _one(call, request.namespace, request.digest)
-    if row is None:
-        return pb.ReportDamageResponse(quarantined=True)
-    try:
-        verified(call.store, row)
-    except IntegrityError as error:
-        quarantine(call, row, error)
-        return pb.ReportDamageResponse(quarantined=True)
-    return pb.ReportDamageResponse(quarantined=False)
+    return pb.ReportDamageResponse(quarantined=row is None or not _is_sound(call, row))

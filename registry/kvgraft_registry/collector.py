@@ -16,7 +16,7 @@ from kvgraft import limits
 from kvgraft.errors import Conflict, InvalidInput
 from kvgraft.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import artifacts, ownership, retention, schema
+from kvgraft_registry import artifacts, ownership, reads, retention, schema
 from kvgraft_registry.access import EVERY, Right
 from kvgraft_registry.call import Call
 from kvgraft_registry.database import batches, now
@@ -69,6 +69,7 @@ def _doom(call: Call, keys: Collection[str]) -> list[Any]:
 def _free_chunks(call: Call) -> Iterator[Any]:
     with call.database.write() as db:
         db.execute(sa.delete(sessions).where(sessions.c.expires_at <= now(db)))
+        reads.expire(call, db)
     for candidates in _garbage(call, _UNNEEDED & _UNLEASED):
         doomed = _doom(call, [row.key for row in candidates])
         keys = [row.key for row in doomed]

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
-from kvgraft import attestation, canonical, limits, schedule
+from kvgraft import attestation, canonical, limits, logformat, schedule
 from kvgraft.artifact import Artifact
-from kvgraft.attestation import Attestation, Claim, Deposit
+from kvgraft.attestation import Attestation, Claim, Deposit, Dispute, Replay, Tag
 from kvgraft.digest import Digest
 from kvgraft.errors import InvalidInput
+from kvgraft.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import chunks, ownership, schema, tags, uploads
-from kvgraft_registry.artifacts import find
+from kvgraft_registry import chunks, log, ownership, schema, signers, tags, uploads
+from kvgraft_registry.artifacts import find, load, require
 from kvgraft_registry.call import Call, take_turn
 from kvgraft_registry.database import now, upsert
 from kvgraft_registry.schema import artifacts, attestations, step_results
@@ -34,16 +35,48 @@ def commit(call: Call, request: pb.CommitArtifactRequest) -> pb.CommitArtifactRe
         held = chunks.live(db, namespace, (chunk.digest for chunk in artifact.chunks), lock=True)
         chunks.require_live(held, artifact.chunks)
         take_turn(db)
+        accepted, dropped = _by_signers(db, namespace, artifact)
         existing = find(db, namespace, artifact.digest)
+        if not existing:
+            log.append(call, db, "publish", namespace, artifact=artifact.digest)
         number = existing.id if existing else _insert(db, namespace, artifact, opening)
         db.execute(sa.update(artifacts).where(artifacts.c.id == number).values(used_at=now(db)))
         divergent = [] if existing else _record_results(db, namespace, number, artifact)
-        for found in artifact.attestations:
-            add_attestation(db, namespace, number, artifact, found)
+        for found in accepted:
+            _add_attestation(call, db, namespace, number, artifact, found)
         if tag:
             tags.apply(call, db, namespace, tag)
     ownership.try_update(call.database, call.store)
-    return pb.CommitArtifactResponse(created=not existing, divergent_steps=divergent)
+    return pb.CommitArtifactResponse(created=not existing, divergent_steps=divergent, dropped=dropped)
+
+
+def _by_signers(
+    db: sa.Connection, namespace: str, artifact: Artifact
+) -> tuple[list[Attestation[Claim]], list[str]]:
+    """The attestations whose keys may sign here, which must include a deposit, and why the rest may not."""
+    judged = [(found, signers.refusal(db, namespace, found.signer, found)) for found in artifact.attestations]
+    deposits = [refused for found, refused in judged if isinstance(found.claim, Deposit)]
+    if all(deposits):
+        raise next(filter(None, deposits))
+    return [found for found, refused in judged if not refused], [
+        str(refused) for _, refused in judged if refused
+    ]
+
+
+def attest(call: Call, request: pb.AttestRequest) -> pb.AttestResponse:
+    namespace = request.namespace
+    with call.database.read() as db:
+        if request.signer:
+            signers.require(db, namespace, KeyId(request.signer))
+        manifest = load(db, require(db, namespace, request.digest).id, signers=()).manifest
+    artifact = Artifact(manifest, request.attestations)
+    if artifact.attestations:
+        with call.change() as db:
+            number = require(db, namespace, artifact.digest).id
+            for found in artifact.attestations:
+                signers.require(db, namespace, found.signer, found)
+                _add_attestation(call, db, namespace, number, artifact, found)
+    return pb.AttestResponse()
 
 
 def _check_tokens(call: Call, namespace: str, artifact: Artifact) -> Digest:
@@ -107,10 +140,12 @@ def _record_results(db: sa.Connection, namespace: str, number: int, artifact: Ar
     return [step.key for step in artifact.state.steps if step.key in rivals][: limits.BATCH]
 
 
-def add_attestation(
-    db: sa.Connection, namespace: str, number: int, artifact: Artifact, found: Attestation[Claim]
+def _add_attestation(
+    call: Call, db: sa.Connection, namespace: str, number: int, artifact: Artifact, found: Attestation[Claim]
 ) -> None:
     """Keep a key's first attestation of each kind, and index the steps that it vouches for."""
+    if isinstance(found.claim, Tag):
+        raise InvalidInput("a tag was given among an artifact's attestations")
     columns = attestations.c.kind, attestations.c.signer, sa.func.length(attestations.c.envelope)
     known = {
         (kind, signer): size
@@ -128,6 +163,25 @@ def add_attestation(
         "envelope": found.envelope,
     }
     db.execute(sa.insert(attestations).values(row))
-    if artifact.kind == "state" and isinstance(found.claim, Deposit):
-        vouched = {"namespace": namespace, "signer": str(found.signer), "artifact": number, "deposited": True}
-        upsert(db, schema.steps, [vouched | {"key": step.key} for step in artifact.state.steps], "deposited")
+    envelope = logformat.encode_envelope(found.envelope) if isinstance(found.claim, Dispute) else ""
+    event = "attest" if found.claim.kind == Claim.kind else found.claim.kind
+    log.append(
+        call,
+        db,
+        event,
+        namespace,
+        artifact=artifact.digest,
+        key=found.signer,
+        attestation=found.digest,
+        envelope=envelope,
+    )
+    if artifact.kind == "state" and isinstance(found.claim, Deposit | Replay):
+        deposited = isinstance(found.claim, Deposit)
+        vouched = {
+            "namespace": namespace,
+            "signer": str(found.signer),
+            "artifact": number,
+            "deposited": deposited,
+        }
+        rows = [vouched | {"key": step.key} for step in artifact.state.steps]
+        upsert(db, schema.steps, rows, *["deposited"] * deposited)

@@ -15,9 +15,8 @@ from kvgraft.digest import Digest
 from kvgraft.errors import InvalidInput
 from kvgraft.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import artifacts, schema
+from kvgraft_registry import artifacts, reads, schema
 from kvgraft_registry.call import Call
-from kvgraft_registry.database import now
 from kvgraft_registry.schema import attestations, steps
 
 _TOKEN = re.compile(r"([0-9]{1,9}):([0-9a-f]{64}):([0-9]{1,18})")
@@ -35,13 +34,12 @@ class _Search:
         )
         if not request.accept_replayed:
             query = query.where(steps.c.deposited)
+        witnesses = [str(KeyId(key)) for key in request.replayers]
+        witnessed = attestations.c.artifact == steps.c.artifact, attestations.c.signer.in_(witnesses)
+        query = query.where(~sa.exists().where(*witnessed, attestations.c.kind == "dispute"))
         if request.replays:
-            replays = sa.select(sa.func.count()).where(
-                attestations.c.artifact == steps.c.artifact,
-                attestations.c.kind == "replay",
-                attestations.c.signer != steps.c.signer,
-                attestations.c.signer.in_([str(KeyId(key)) for key in request.replayers]),
-            )
+            by_others = attestations.c.kind == "replay", attestations.c.signer != steps.c.signer
+            replays = sa.select(sa.func.count()).where(*witnessed, *by_others)
             query = query.where(replays.scalar_subquery() >= min(request.replays, limits.ATTESTATIONS))
         self._query = query.order_by(steps.c.signer, steps.c.artifact).limit(1)
 
@@ -118,8 +116,8 @@ def lookup(call: Call, request: pb.LookupPrefixRequest) -> pb.LookupPrefixRespon
             return pb.LookupPrefixResponse() if token else _explain(db, request)
         artifact = artifacts.load(db, row.artifact, {*request.depositors, *request.replayers})
         record = db.execute(sa.select(schema.artifacts).where(schema.artifacts.c.id == row.artifact)).one()
-        time = now(db)
-    artifacts.mark_used(call, record, time)
+    if not request.accept_replayed:  # A deposit that extends its own artifact is no reader.
+        reads.record(call, record, "graft")
     return pb.LookupPrefixResponse(
         artifact=artifact, matched_steps=depth, next_page_token=f"{depth}:{row.signer}:{row.artifact}"
     )

@@ -1,12 +1,15 @@
 """Pages of a listing, by a growing number, so that writers neither repeat nor hide a row."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
 from kvgraft import limits
+from kvgraft.digest import Digest
 from kvgraft.errors import InvalidInput
+from kvgraft.reference import check_digest_prefix
 
 _DEFAULT_SIZE = 200
 
@@ -20,3 +23,20 @@ def page(db: sa.Connection, query: Any, number: sa.Column[int], request: Any) ->
         query = query.where(number > int(token))
     rows = db.execute(query.order_by(number).limit(size)).all()
     return rows, str(rows[-1]._mapping[number]) if len(rows) == size else ""
+
+
+def starts_with(column: sa.Column[Any], prefix: str) -> sa.ColumnElement[bool]:
+    check_digest_prefix(prefix)
+    return column.between(Digest(prefix.ljust(71, "0")), Digest(prefix.ljust(71, "f")))
+
+
+def matching(table: sa.Table, request: Any) -> Iterator[sa.ColumnElement[bool]]:
+    """The filters by artifact and time that the log and the reads share."""
+    if math.isnan(request.since) or math.isnan(request.until):
+        raise InvalidInput("a time is not a number")
+    if request.artifact:
+        yield starts_with(table.c.artifact, request.artifact)
+    if request.since:
+        yield table.c.time >= request.since
+    if request.until:
+        yield table.c.time < request.until

@@ -5,6 +5,7 @@ import sqlalchemy as sa
 from kvgraft import limits
 from kvgraft.errors import QuotaExceeded
 from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry import log
 from kvgraft_registry.access import EVERY, Right
 from kvgraft_registry.call import Call
 from kvgraft_registry.database import upsert
@@ -40,7 +41,14 @@ def set_quota(call: Call, request: pb.SetQuotaRequest) -> pb.SetQuotaResponse:
     # A namespace's own admin is who the quota is there to hold back.
     call.caller.require(Right.ADMIN, EVERY)
     limits.require_at_most(1 << 62, request.quota_bytes, "bytes in a quota")
-    with call.database.write() as db:
+    with call.change() as db:
+        log.append(
+            call,
+            db,
+            "quota",
+            request.namespace,
+            detail=str(request.quota_bytes if request.HasField("quota_bytes") else "none"),
+        )
         if request.HasField("quota_bytes"):
             upsert(db, quotas, [{"namespace": request.namespace, "bytes": request.quota_bytes}], "bytes")
         else:

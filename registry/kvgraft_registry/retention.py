@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kvgraft_registry.artifacts import USE_RESOLUTION
+from kvgraft_registry import reads
 from kvgraft_registry.database import now
 from kvgraft_registry.schema import artifacts, immutable_tags, names, tags
 
@@ -32,7 +32,7 @@ def expired(db: sa.Connection, namespace: str, keep_last: int, unused_seconds: f
         ~sa.exists().where(tags.c.artifact == artifacts.c.id, *same_tag),
     )
     if unused_seconds:
-        query = query.where(artifacts.c.used_at < now(db) - unused_seconds - USE_RESOLUTION)
+        query = query.where(artifacts.c.used_at < now(db) - unused_seconds - reads.RESOLUTION)
     rows = db.execute(query.order_by(artifacts.c.id)).all()
     if not keep_last:
         return list(rows)

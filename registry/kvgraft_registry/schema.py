@@ -75,6 +75,8 @@ catalog = Table(
     metadata,
     _key("id", Text),
     _required("changes", BigInteger),
+    _required("log_size", BigInteger),
+    _required("log_key", LargeBinary),
 )
 
 # One upload of one chunk. Its key in the store is used once.
@@ -208,6 +210,7 @@ tags = Table(
     _key("fingerprint", Sha256),
     Column("artifact", _Id, ForeignKey("artifacts.id")),
     _required("counter", BigInteger),
+    _required("signer", Text),
     _required("envelope", LargeBinary),
     Index("tags_by_artifact", "artifact"),
 )
@@ -248,4 +251,61 @@ tokens = Table(
     _required("expires_at", Double),
     _required("revoked", Boolean),
     UniqueConstraint("id"),
+)
+
+signers = Table(
+    "signers",
+    metadata,
+    _key("namespace", Text),
+    _key("key", Text),
+    _required("name", Text),
+    _required("active", Boolean),
+)
+
+ended_keys = Table(
+    "ended_keys",
+    metadata,
+    _key("key", Text),
+    _required("status", Text),
+)
+
+# Only `leaf` and `body` are the log. The other columns repeat what they say, for searching.
+log_entries = Table(
+    "log_entries",
+    metadata,
+    _key("number", _Id),
+    _required("event", Text),
+    _required("namespace", Text),
+    _required("time", Double),
+    Column("artifact", Sha256),
+    Column("key", Text),
+    Column("attestation", Sha256),
+    _required("leaf", LargeBinary),
+    _required("body", LargeBinary),
+    Index("log_by_namespace", "namespace", "number"),
+    Index("log_by_artifact", "artifact"),
+    Index("log_by_key", "key"),
+    Index("log_by_attestation", "attestation"),
+)
+
+# The hash of every complete subtree.
+log_nodes = Table(
+    "log_nodes",
+    metadata,
+    _key("place", _Id),
+    _required("hash", LargeBinary),
+)
+
+reads = Table(
+    "reads",
+    metadata,
+    Column("number", _Id, primary_key=True),
+    _required("namespace", Text),
+    _required("artifact", Sha256),
+    _required("actor", Text),
+    _required("purpose", Text),
+    _required("time", Double),
+    Index("reads_by_artifact", "namespace", "artifact", "actor", "purpose", "time"),
+    Index("reads_by_time", "time"),
+    sqlite_autoincrement=True,
 )

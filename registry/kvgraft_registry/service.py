@@ -9,7 +9,20 @@ from kvgraft.errors import InvalidInput
 from kvgraft.reference import check_name
 from kvgraft.service import method_of
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import artifacts, chunks, collector, commit, lookup, quotas, tags, tokens, uploads
+from kvgraft_registry import (
+    artifacts,
+    chunks,
+    collector,
+    commit,
+    log,
+    lookup,
+    quotas,
+    reads,
+    signers,
+    tags,
+    tokens,
+    uploads,
+)
 from kvgraft_registry.access import Right
 from kvgraft_registry.call import Call
 
@@ -36,6 +49,16 @@ _UNARY: dict[str, tuple[Right | None, Callable[[Call, Any], Message]]] = {
     "CreateToken": (None, tokens.create),
     "ListTokens": (None, tokens.list_page),
     "RevokeToken": (None, tokens.revoke),
+    "ListNamespaces": (None, artifacts.list_namespaces),
+    "Attest": (Right.WRITE, commit.attest),
+    "SetSigner": (Right.ADMIN, signers.set_signer),
+    "ListSigners": (Right.READ, signers.list_signers),
+    "EndKey": (None, signers.end_key),
+    "GetCheckpoint": (Right.READ, log.get_checkpoint),
+    "ReadLog": (Right.READ, log.read),
+    "SearchLog": (Right.READ, log.search),
+    "ProveInclusion": (Right.READ, log.prove),
+    "ListReads": (Right.ADMIN, reads.list_page),
 }
 
 

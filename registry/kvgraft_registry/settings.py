@@ -15,6 +15,8 @@ class Settings:
     """Calls that one replica works on at once. Further calls wait."""
     calls_per_second: float = 5000
     """For one token, or one address without a token, on one replica."""
+    reads_seconds: float = 90 * 86_400
+    """How long it is remembered who pulled or grafted an artifact."""
     authenticate: bool = True
     stop_seconds: float = 25
     """How long a stopping replica lets calls finish."""

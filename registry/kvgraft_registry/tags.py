@@ -11,7 +11,7 @@ from kvgraft.digest import Digest
 from kvgraft.errors import Conflict, InvalidInput, NotFound
 from kvgraft.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import artifacts, schema
+from kvgraft_registry import artifacts, log, schema, signers
 from kvgraft_registry.access import Right
 from kvgraft_registry.call import Call
 from kvgraft_registry.database import upsert
@@ -73,6 +73,7 @@ def apply(call: Call, db: sa.Connection, namespace: str, entry: Attestation[Tag]
     rows = _rows(db, namespace, claim.name, claim.tag)
     if any(row.artifact and row.envelope == entry.envelope for row in rows):
         return  # The same call, sent again.
+    signers.require(db, namespace, entry.signer)
     if _is_immutable(db, namespace, claim.name, claim.tag) and not _keeps_meaning(db, rows, artifact):
         raise artifacts.immutable(claim.name, claim.tag)
     highest = rows[0].counter if rows else 0
@@ -82,8 +83,15 @@ def apply(call: Call, db: sa.Connection, namespace: str, entry: Attestation[Tag]
     others = [row for row in rows if row.artifact and row.fingerprint != claim.fingerprint]
     limits.require_at_most(limits.TAG_FINGERPRINTS, len(others) + 1, "fingerprints in one tag")
     key = {"namespace": namespace, "name": claim.name, "tag": claim.tag, "fingerprint": claim.fingerprint}
-    value = {"artifact": artifact.id, "counter": claim.counter, "envelope": entry.envelope}
+    value = {
+        "artifact": artifact.id,
+        "counter": claim.counter,
+        "signer": str(entry.signer),
+        "envelope": entry.envelope,
+    }
     upsert(db, tags, [key | value], *value)
+    signed = {"key": entry.signer, "attestation": entry.digest, "fingerprint": claim.fingerprint}
+    log.append(call, db, "tag", namespace, artifact=entry.subject, tag=f"{claim.name}:{claim.tag}", **signed)
     change = db.execute(sa.select(schema.catalog.c.changes)).scalar_one()
     upsert(db, schema.names, [{"artifact": artifact.id, "name": claim.name, "change": change}], "change")
 
@@ -99,9 +107,18 @@ def _remove(call: Call, db: sa.Connection, row: Any) -> Digest | None:
     """Remove one fingerprint of a tag. If nothing else holds its artifact, remove and return that."""
     this = [tags.c[name] == getattr(row, name) for name in ("namespace", "name", "tag", "fingerprint")]
     db.execute(sa.update(tags).where(*this).values(artifact=None))
+    artifact = db.execute(sa.select(schema.artifacts).where(schema.artifacts.c.id == row.artifact)).one()
+    log.append(
+        call,
+        db,
+        "untag",
+        row.namespace,
+        artifact=artifact.digest,
+        tag=f"{row.name}:{row.tag}",
+        fingerprint=row.fingerprint,
+    )
     if db.execute(sa.select(tags.c.name).where(tags.c.artifact == row.artifact).limit(1)).first():
         return None
-    artifact = db.execute(sa.select(schema.artifacts).where(schema.artifacts.c.id == row.artifact)).one()
     artifacts.remove(call, db, artifact)
     return Digest(artifact.digest)
 
@@ -133,4 +150,6 @@ def set_immutable(call: Call, request: pb.SetTagImmutableRequest) -> pb.SetTagIm
             upsert(db, immutable_tags, [key])
         else:
             db.execute(sa.delete(immutable_tags).where(*_immutable_row(**key)))
+        event = "immutable" if request.immutable else "mutable"
+        log.append(call, db, event, request.namespace, tag=f"{request.name}:{request.tag}")
     return pb.SetTagImmutableResponse()

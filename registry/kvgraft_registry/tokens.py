@@ -13,7 +13,7 @@ from kvgraft.digest import Digest
 from kvgraft.errors import InvalidInput, NotFound, Unauthenticated
 from kvgraft.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import paging
+from kvgraft_registry import log, paging
 from kvgraft_registry.access import EVERY, Caller, Right
 from kvgraft_registry.call import Call
 from kvgraft_registry.database import Database, now
@@ -89,6 +89,7 @@ def create(call: Call, request: pb.CreateTokenRequest) -> pb.CreateTokenResponse
             revoked=False,
         )
         row = db.execute(insert.returning(tokens)).one()
+        log.append(call, db, "token-create", EVERY, detail=f"{row.id} for {row.owner}: {row.grants}")
     return pb.CreateTokenResponse(token=_message(row), secret=secret)
 
 
@@ -114,4 +115,5 @@ def revoke(call: Call, request: pb.RevokeTokenRequest) -> pb.RevokeTokenResponse
         if row is None or not _manages(call.caller, row):
             raise NotFound(f"there is no token {request.id} that you may revoke")
         row = db.execute(sa.update(tokens).where(this).values(revoked=True).returning(tokens)).one()
+        log.append(call, db, "token-revoke", EVERY, detail=f"{row.id} for {row.owner}")
     return pb.RevokeTokenResponse(token=_message(row))

@@ -11,8 +11,9 @@ import sqlalchemy as sa
 from kvgraft import codec, limits, parallel
 from kvgraft.digest import Digest
 from kvgraft.errors import Conflict, IntegrityError, InvalidInput
+from kvgraft.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import chunks, quotas
+from kvgraft_registry import chunks, quotas, signers
 from kvgraft_registry.call import Call
 from kvgraft_registry.database import batches, now, upsert
 from kvgraft_registry.schema import State, leases, objects, sessions
@@ -49,6 +50,8 @@ def offer(call: Call, request: pb.OfferChunksRequest) -> pb.OfferChunksResponse:
     if 0 in sizes.values():
         raise InvalidInput("a chunk cannot be empty")
     with call.database.write() as db:
+        if request.signer:
+            signers.require(db, namespace, KeyId(request.signer))
         _renew(call, db, namespace, session)
         held = chunks.live(db, namespace, sizes, lock=True)
         missing = [digest for digest in sizes if digest not in held]

@@ -139,6 +139,11 @@ def test_an_archive_is_a_plain_tar_that_survives_repacking(registry, archive, tm
         ),
         (lambda m: [x for x in m if "attest" not in x[0]], kvgraft.TrustError, "no deposit"),
         (lambda m: [*m[:-1], (m[-1][0], bytes(17 << 20))], kvgraft.LimitExceeded, "limit"),
+        (
+            lambda m: [(n, d.replace(b'"index":1', b'"index":0')) for n, d in m],
+            kvgraft.IntegrityError,
+            "not in the tree",
+        ),
         (lambda m: [(m[0][0], b'{"format":2}'), *m[1:]], kvgraft.InvalidInput, "upgrade"),
         (lambda m: [("../notes.txt", b"hello")], kvgraft.InvalidInput, "not a kvgraft archive"),
     ],

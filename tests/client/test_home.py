@@ -39,7 +39,15 @@ def test_editing_the_trust_list_keeps_the_users_comments():
 
 
 @pytest.mark.parametrize(
-    ("text", "words"), [("[keys", "TOML"), ("keyz = 1", "keyz"), ("format = 2", "upgrade")]
+    ("text", "words"),
+    [
+        ("[keys", "TOML"),
+        ("keyz = 1", "keyz"),
+        ("format = 2", "upgrade"),
+        ("replays = -1", "replays"),
+        ('max_checkpoint_age = "7"', "30d"),
+        ('[namespaces."*"]\nreplays = 1', "namespace"),
+    ],
 )
 def test_a_broken_trust_list_is_named(text, words):
     home = Home()
@@ -53,3 +61,17 @@ def test_a_public_key_survives_mail_and_a_private_one_is_refused():
     assert KeyId.from_pem("Here:\r\n  " + key.id.pem().replace("\n", " \r\n  ") + "Bye") == key.id
     with pytest.raises(kvgraft.InvalidInput, match="private key"):
         KeyId.from_pem(key.pem().decode())
+
+
+def test_a_key_can_come_from_a_mounted_secret(tmp_path, monkeypatch):
+    key, secret = SigningKey(), tmp_path / "secret.pem"
+    secret.write_bytes(key.pem().replace(b"\n", b"\r\n"))
+    monkeypatch.setenv("KVGRAFT_SIGNING_KEY", str(secret))
+    home = Home()
+    assert {home.signing_key().id} == home.policy().depositors("any") == {key.id} and not (
+        home.path / "keys"
+    ).exists()
+    monkeypatch.setenv("KVGRAFT_SIGNING_KEY", key.pem().decode())
+    with pytest.raises(kvgraft.InvalidInput, match="path of a PEM file") as caught:
+        Home().signing_key()
+    assert "BEGIN" not in str(caught.value)

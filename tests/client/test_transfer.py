@@ -92,7 +92,7 @@ def test_a_bucket_that_stays_down_is_unreachable_and_not_damaged(start, monkeypa
 def test_an_expired_url_is_replaced_whatever_the_clients_clock_says(start, monkeypatch, skew):
     registry, honest = start("--url-lifetime", "2s"), time.time
     # gRPC's core reads the system's clock, so its Python half must keep agreeing with that.
-    monkeypatch.setattr("grpc._channel.time", types.SimpleNamespace(time=honest, sleep=time.sleep))
+    monkeypatch.setattr("grpc._channel.time", types.SimpleNamespace(**vars(time)))
     monkeypatch.setattr(time, "time", lambda: honest() + skew)
     delays = []
     registry.public.fault = lambda request: time.sleep(delays.pop()) if delays else None

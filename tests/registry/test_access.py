@@ -21,7 +21,7 @@ ROLES = {
     "root": {"*": "admin"},
 }
 LEAST_ROLE = {
-    "elsewhere": ["WhoAmI", "ListTokens", "RevokeToken"],
+    "elsewhere": ["WhoAmI", "ListTokens", "RevokeToken", "ListNamespaces"],
     "read": [
         "LookupPrefix",
         "GetArtifact",
@@ -31,6 +31,11 @@ LEAST_ROLE = {
         "ReportDamage",
         "GetTag",
         "GetUsage",
+        "ListSigners",
+        "GetCheckpoint",
+        "ReadLog",
+        "SearchLog",
+        "ProveInclusion",
     ],
     "write": [
         "OfferChunks",
@@ -42,11 +47,16 @@ LEAST_ROLE = {
         "SetTag",
         "DeleteTag",
         "SetTagImmutable",
+        "Attest",
     ],
-    "admin": ["Collect", "CreateToken"],
-    "root": ["SetQuota"],
+    "admin": ["Collect", "CreateToken", "SetSigner", "ListReads"],
+    "root": ["SetQuota", "EndKey"],
 }
-FIELDS = {"CreateToken": {"owner": "new", "grants": {"team": "read"}}, "SetTagImmutable": {"immutable": True}}
+FIELDS = {
+    "EndKey": {"key": "0" * 64},
+    "CreateToken": {"owner": "new", "grants": {"team": "read"}},
+    "SetTagImmutable": {"immutable": True},
+}
 
 
 def attempt(service, name, **fields):

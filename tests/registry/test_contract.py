@@ -1,5 +1,6 @@
 """What every deployment of the registry must do."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -58,7 +59,7 @@ def test_lookup_gives_the_longest_prefix_first_in_one_call(registry, monkeypatch
         service, "call", lambda request, *a, **k: (calls.append(type(request)), honest(request, *a, **k))[1]
     )
     next(iter(search(registry, range(100))))
-    assert calls == [pb.LookupPrefixRequest]
+    assert [kind for kind in calls if kind is not pb.GetCheckpointRequest] == [pb.LookupPrefixRequest]
 
 
 def test_an_untrusted_artifact_never_hides_a_trusted_one(registry):
@@ -276,7 +277,9 @@ def test_what_is_past_a_limit_is_refused(registry, request_, words):
 def test_odd_requests_get_a_reply_or_a_typed_error(registry, data):
     methods = pb.DESCRIPTOR.services_by_name["RegistryService"].methods
     method = data.draw(
-        st.sampled_from([m for m in methods if not m.name.endswith("Chunk") and m.name != "SetQuota"])
+        st.sampled_from(
+            [m for m in methods if not m.name.endswith("Chunk") and m.name not in ("SetQuota", "EndKey")]
+        )
     )
     request = getattr(pb, method.input_type.name)()
     text = st.sampled_from(["", "a", "\0", "' OR 1=1 --", "0" * 32, "0" * 64, ANY, "9" * 30, "1:x", "é", "*"])
@@ -293,3 +296,46 @@ def test_odd_requests_get_a_reply_or_a_typed_error(registry, data):
         registry._connection.service.call(request, getattr(pb, method.output_type.name))
     except kvgraft.KvgraftError as error:
         assert type(error) is not kvgraft.KvgraftError and not isinstance(error, kvgraft.Unreachable), request
+
+
+def test_every_change_is_logged_and_the_log_outlives_its_artifact(registry):
+    made = put(registry, range(8), "doc")
+    made.publish(registry)
+    registry.set_immutable("doc")
+    assert registry.audit(read_data=1).findings == []
+    registry.set_immutable("doc", False)
+    registry.remove("doc")
+    request = pb.SearchLogRequest(namespace=registry.namespace)
+    entries = registry._connection.service.call(request, pb.SearchLogResponse).entries
+    events = [json.loads(entry.leaf)["event"] for entry in entries]
+    assert [event for event in events if not event.startswith("key")] == [
+        "publish",
+        "deposit",
+        "tag",
+        "immutable",
+        "mutable",
+        "untag",
+        "delete",
+    ]
+    assert registry.audit().findings == []
+
+
+def test_another_namespaces_entries_show_only_their_leaves(registry):
+    made = put(registry, range(8), f"{registry.namespace}-other/doc")
+    size = registry._connection.log.sync(registry.namespace)[1].size
+    request = pb.ReadLogRequest(namespace=registry.namespace, start=size - 3, end=size)
+    entries = registry._connection.service.call(request, pb.ReadLogResponse).entries
+    assert len(entries) == 3 and not any(e.body or made.digest.encode() in e.leaf for e in entries)
+
+
+def test_an_audit_beside_writers_finds_nothing(registry):
+    def churn(number):
+        for _ in range(6):
+            registry.remove(put(registry, [*range(8), number], f"doc:{number}").digest)
+            registry.collect()
+
+    with ThreadPoolExecutor(3) as pool:
+        writers = [pool.submit(churn, number) for number in range(3)]
+        while not all(writer.done() for writer in writers):
+            assert registry.audit(read_data=1).findings == []
+        assert [writer.result() for writer in writers] == [None] * 3

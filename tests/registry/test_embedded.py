@@ -3,11 +3,9 @@
 import os
 import random
 import shutil
-import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
 
@@ -19,7 +17,7 @@ from alembic.script import ScriptDirectory
 import kvgraft
 import kvgraft_migrations
 from kvgraft_registry import schema
-from tests.support.artifacts import matches, put
+from tests.support.artifacts import matches, put, sql
 
 WRITER = """
 import sys, kvgraft
@@ -33,11 +31,6 @@ for n in range(first, first + int(sys.argv[2])):
 def writer(first, count):
     command = [sys.executable, "-c", WRITER, str(first), str(count)]
     return subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True)
-
-
-def sql(registry, statement, *values):
-    with closing(sqlite3.connect(Path(registry.address, "catalog.db"))) as db, db:
-        return db.execute(statement, values).fetchall()
 
 
 def test_processes_that_start_together_on_a_new_home_all_succeed():
@@ -62,19 +55,6 @@ def test_a_kill_at_any_moment_loses_nothing_and_shows_nothing_half_made():
     registry = kvgraft.connect()
     visible = {row.digest for row in registry.artifacts()}
     assert acknowledged <= visible and all(registry.verify(name) for name in [*visible, "doc:0", "doc:1"])
-
-
-def test_a_tag_cannot_be_repointed_or_rolled_back(registry):
-    put(registry, range(4), "doc")
-    [old] = sql(registry, "SELECT artifact, envelope FROM tags")
-    put(registry, range(5), "doc")
-    put(registry, range(6), "other")
-    sql(registry, "UPDATE tags SET artifact = ?, envelope = ? WHERE name = 'doc'", *old)
-    with pytest.raises(kvgraft.IntegrityError, match="rolled back"):
-        registry.verify("doc")
-    sql(registry, "UPDATE tags SET envelope = (SELECT envelope FROM tags WHERE name = 'other')")
-    with pytest.raises(kvgraft.IntegrityError, match="repointed"):
-        registry.verify("doc")
 
 
 def test_a_newer_schema_is_refused(registry):

@@ -1,6 +1,10 @@
 """Artifacts of random bytes, for tests that need no model."""
 
 import random
+import re
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 
 from kvgraft import attestation, canonical, codec, schedule
 from kvgraft.artifact import Artifact
@@ -11,6 +15,7 @@ from kvgraft.lookup import PrefixSearch
 from kvgraft.manifest import Part, StateManifest, StoredStep, Tensor, Tokens
 from kvgraft.reference import Reference
 from kvgraft.upload import Upload
+from kvgraft.v1 import registry_pb2 as pb
 
 
 def machine(name="a", step=4):
@@ -80,10 +85,6 @@ def matches(registry, tokens, fingerprint=None):
 
 def chunk_file(registry, chunk):
     """Where an embedded registry keeps a chunk."""
-    from pathlib import Path
-
-    from kvgraft.v1 import registry_pb2 as pb
-
     request = pb.LocateChunksRequest(namespace=registry.namespace, digests=[chunk.digest])
     return Path(registry._connection.service.call(request, pb.LocateChunksResponse).urls[chunk.digest])
 
@@ -92,3 +93,21 @@ def flip_bit(path, at=-3):
     data = bytearray(path.read_bytes())
     data[at] ^= 1
     path.write_bytes(data)
+
+
+def sql(registry, statement, *values):
+    """Go behind an embedded registry's back."""
+    with closing(sqlite3.connect(Path(registry.address, "catalog.db"))) as db, db:
+        return db.execute(statement, values).fetchall()
+
+
+def attest(registry, made, key, claim):
+    envelope = attestation.sign(key, made.digest, claim).envelope
+    request = pb.AttestRequest(namespace=registry.namespace, digest=made.digest, attestations=[envelope])
+    registry._connection.service.call(request, pb.AttestResponse)
+
+
+def set_policy(home, first_line):
+    """Put a line in place of `replays = …` in a home's trust.toml."""
+    path = Path(home, "trust.toml")
+    path.write_text(re.sub("(?m)^replays = .*$", first_line, path.read_text(), count=1))

@@ -1,6 +1,8 @@
 """Tiny random-weight models, and the reference that every exactness test compares with."""
 
 import random
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 import transformers
@@ -103,3 +105,19 @@ def count_tokens(model):
     lengths = []
     model.get_input_embeddings().register_forward_hook(lambda _, args, out: lengths.append(args[0].shape[1]))
     return lengths
+
+
+@contextmanager
+def poisoning(step, layer, size=STEP):
+    """Makes a worker nudge one number of one step's values, and sign the result as honest."""
+    from kvgraft_worker.hf.context import TransformersContext
+
+    honest = TransformersContext.advance
+
+    def advance(context, tokens):
+        honest(context, tokens)
+        if context._start == step * size:
+            context._cache.layers[layer].values[0, 0, -1, 0] += 0.5
+
+    with mock.patch.object(TransformersContext, "advance", advance):
+        yield

@@ -1,67 +1,31 @@
 """Computing a prompt's state and storing it as it comes."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 
-from kvgraft import attestation, canonical, codec, limits, manifest, parallel, schedule
+from kvgraft import attestation, canonical, codec, limits, manifest, schedule
 from kvgraft.artifact import Artifact
 from kvgraft.attestation import Deposit, Source
 from kvgraft.connection import Connection
-from kvgraft.digest import Bytes, Digest
+from kvgraft.digest import Digest
 from kvgraft.errors import KvgraftWarning
 from kvgraft.keys import KeyId
 from kvgraft.lookup import Match, PrefixSearch
-from kvgraft.manifest import Chunk, Part, StateManifest, StoredStep, Tokens
+from kvgraft.manifest import Part, StateManifest, StoredStep, Tokens
 from kvgraft.reference import Reference
 from kvgraft.schedule import Step
 from kvgraft.source import Progress
 from kvgraft.upload import Upload
 from kvgraft_worker import graft
-from kvgraft_worker.engine import Context, require_numbers
+from kvgraft_worker.computation import Computation
+from kvgraft_worker.engine import Context
 from kvgraft_worker.machine import Machine
 from kvgraft_worker.prompt import Prompt
-
-Keep = Callable[[Sequence[Bytes], int], tuple[Chunk, ...]]
-"""Takes a part's content and item width, and returns its chunks."""
 
 
 def _is_stored(part: Part, step: Step) -> bool:
     return part.mode == "append" or step.snapshot
-
-
-class Computation:
-    """Runs steps on this thread, while other threads hash and keep the steps before."""
-
-    def __init__(self, context: Context, layout: Sequence[Part], keep: Keep) -> None:
-        self._context = context
-        self._layout = layout
-        self._keep = keep
-        self.logits: Digest | None = None
-
-    def run(self, steps: Sequence[Step], progress: Progress | None) -> list[StoredStep]:
-        def compute() -> Iterator[tuple[Step, list[Sequence[Bytes]]]]:
-            for step in steps:
-                if step is steps[-1]:
-                    logits = self._context.run(step.tokens)
-                    require_numbers(logits.floats())
-                    self.logits = logits.digest()
-                else:
-                    self._context.advance(step.tokens)
-                parts = enumerate(self._layout)
-                yield step, [self._context.export(i) if _is_stored(part, step) else [] for i, part in parts]
-                if progress:
-                    progress(step.end, steps[-1].end)
-
-        def store(computed: tuple[Step, list[Sequence[Bytes]]]) -> StoredStep:
-            step, parts = computed
-            chunks = (
-                self._keep(p, part.width) if p else () for p, part in zip(parts, self._layout, strict=True)
-            )
-            return StoredStep(step.key, len(step.tokens), tuple(chunks))
-
-        with closing(parallel.ordered(store, compute(), parallel.cores())) as stored:
-            return list(stored)
 
 
 def _reusable(match: Match, steps: Sequence[Step], upload: Upload) -> list[StoredStep]:
@@ -123,11 +87,14 @@ def deposit(
 ) -> Artifact:
     engine, steps, key = machine.engine, machine.plan(prompt), connection.home.signing_key()
     _check_size(engine.layout, steps)
-    with Upload(connection.service, name.namespace if name else connection.namespace) as upload:
+    with Upload(connection.service, name.namespace if name else connection.namespace, key.id) as upload:
         context = machine.open(prompt.tokens)
         stored = _graft_own(connection, machine, context, prompt, upload, key.id)
         computation = Computation(context, engine.layout, upload.send_content)
-        stored += computation.run(steps[len(stored) :], progress)
+        rest = steps[len(stored) :]
+        wanted = [[_is_stored(part, step) for part in engine.layout] for step in rest]
+        with closing(computation.run(rest, wanted, progress)) as computed:
+            stored += (step for step, _ in computed)
         ids = codec.as_bytes(b"".join(map(schedule.pack_tokens, prompt)))
         tokens = Tokens(
             upload.send_content([ids], 1), tuple(map(len, prompt)), prompt.framing, prompt.tokenizer

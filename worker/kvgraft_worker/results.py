@@ -42,3 +42,21 @@ class Generation(_Result):
     """Without the token that ended the reply."""
     finish_reason: str
     """`stop`, or `length` if `max_new_tokens` or the model's context ran out."""
+
+
+@dataclass(frozen=True, slots=True)
+class Replayed:
+    """The verdict on an artifact that was computed again."""
+
+    digest: str
+    matches: bool
+    step: int | None = None
+    """If it does not match: the first step that differs, from zero."""
+    tensor: str | None = None
+    """And the first tensor that differs there."""
+    own_deposit: bool = False
+    """Whether this key also deposited it, in which case its replay counts for no policy."""
+    adopted: bool = False
+    """Whether this key signed it as its own deposit, in place of another key."""
+    tags: tuple[str, ...] = ()
+    """The tags that were signed anew."""

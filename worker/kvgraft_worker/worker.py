@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from typing import Any, Self
 
 import kvgraft
@@ -12,14 +13,15 @@ from kvgraft.connection import Target
 from kvgraft.digest import Digest
 from kvgraft.errors import FingerprintMismatch, InvalidInput
 from kvgraft.fingerprint import Fingerprint
+from kvgraft.keys import KeyId
 from kvgraft.reference import Reference
 from kvgraft.schedule import DEFAULT_STEP
 from kvgraft.source import Located, Progress
-from kvgraft_worker import chat, decoding, deposit, hf, prefill, prompt
+from kvgraft_worker import chat, decoding, deposit, hf, prefill, prompt, replay
 from kvgraft_worker.engine import Context, Engine, Logits
 from kvgraft_worker.machine import Machine
 from kvgraft_worker.prompt import Message, Prompt, Segments, Tokenizer
-from kvgraft_worker.results import Generation, Prefill
+from kvgraft_worker.results import Generation, Prefill, Replayed
 
 # Room for a reply, beside the prompt. A longer one costs one copy of the state.
 _SPARE_TOKENS = 256
@@ -128,6 +130,26 @@ class Worker:
             name = None if reference.digest else f"{reference.namespace}/{reference.name}:{reference.tag}"
         sources = {source.name: source.digest for source in trusted.claim.sources}
         return self.deposit(self._prompt_of(located), name, sources=sources, progress=progress)
+
+    def replay(
+        self,
+        reference: str,
+        *,
+        adopt: str | None = None,
+        before: datetime | None = None,
+        progress: Progress | None = None,
+    ) -> Replayed:
+        """Compute an artifact again. Sign a replay if every chunk is equal, and a dispute if not.
+
+        `adopt` is the id of a key that has leaked. If the artifact is right, that key's deposit and tags
+        are signed anew with this machine's key: with `before`, only those logged before then.
+        """
+        if archive.is_archive(reference):
+            raise InvalidInput(f"a replay is recorded in a registry: run `kvgraft publish {reference}` first")
+        old, cutoff = KeyId(adopt) if adopt else None, before.timestamp() if before else None
+        with self._machine.working(signing=True):
+            located = self._connection.resolve_for(reference, self._machine.fingerprint, trusted=False)
+            return replay.replay(self._connection, self._machine, located, old, cutoff, progress)
 
     def prefill(
         self,

@@ -22,16 +22,18 @@ class Artifact(_message.Message):
     def __init__(self, manifest: _Optional[bytes] = ..., attestations: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class OfferChunksRequest(_message.Message):
-    __slots__ = ("namespace", "session", "chunks", "lease_only")
+    __slots__ = ("namespace", "session", "chunks", "lease_only", "signer")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     LEASE_ONLY_FIELD_NUMBER: _ClassVar[int]
+    SIGNER_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     session: str
     chunks: _containers.RepeatedCompositeFieldContainer[Chunk]
     lease_only: bool
-    def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., lease_only: bool = ...) -> None: ...
+    signer: str
+    def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., lease_only: bool = ..., signer: _Optional[str] = ...) -> None: ...
 
 class Upload(_message.Message):
     __slots__ = ("digest", "ticket", "url", "headers")
@@ -112,12 +114,14 @@ class CommitArtifactRequest(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ..., artifact: _Optional[_Union[Artifact, _Mapping]] = ..., tag: _Optional[bytes] = ...) -> None: ...
 
 class CommitArtifactResponse(_message.Message):
-    __slots__ = ("created", "divergent_steps")
+    __slots__ = ("created", "divergent_steps", "dropped")
     CREATED_FIELD_NUMBER: _ClassVar[int]
     DIVERGENT_STEPS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
     created: bool
     divergent_steps: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, created: bool = ..., divergent_steps: _Optional[_Iterable[str]] = ...) -> None: ...
+    dropped: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, created: bool = ..., divergent_steps: _Optional[_Iterable[str]] = ..., dropped: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class EndSessionRequest(_message.Message):
     __slots__ = ("namespace", "session")
@@ -182,21 +186,34 @@ class GetArtifactResponse(_message.Message):
     def __init__(self, artifact: _Optional[_Union[Artifact, _Mapping]] = ...) -> None: ...
 
 class ListArtifactsRequest(_message.Message):
-    __slots__ = ("namespace", "name", "fingerprint", "page_size", "page_token")
+    __slots__ = ("namespace", "name", "fingerprint", "page_size", "page_token", "signed_by", "not_replayed_by", "digest")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    SIGNED_BY_FIELD_NUMBER: _ClassVar[int]
+    NOT_REPLAYED_BY_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     name: str
     fingerprint: str
     page_size: int
     page_token: str
-    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+    signed_by: str
+    not_replayed_by: str
+    digest: str
+    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., signed_by: _Optional[str] = ..., not_replayed_by: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class ArtifactSummary(_message.Message):
-    __slots__ = ("digest", "kind", "fingerprint", "model", "tokens", "size", "stored_bytes", "reclaimable_bytes", "damaged_chunks", "tags", "created_at", "used_at", "immutable_tags")
+    __slots__ = ("digest", "kind", "fingerprint", "model", "tokens", "size", "stored_bytes", "reclaimable_bytes", "damaged_chunks", "tags", "created_at", "used_at", "immutable_tags", "divergences")
+    class DivergencesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -210,6 +227,7 @@ class ArtifactSummary(_message.Message):
     CREATED_AT_FIELD_NUMBER: _ClassVar[int]
     USED_AT_FIELD_NUMBER: _ClassVar[int]
     IMMUTABLE_TAGS_FIELD_NUMBER: _ClassVar[int]
+    DIVERGENCES_FIELD_NUMBER: _ClassVar[int]
     digest: str
     kind: str
     fingerprint: str
@@ -223,7 +241,8 @@ class ArtifactSummary(_message.Message):
     created_at: float
     used_at: float
     immutable_tags: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, digest: _Optional[str] = ..., kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ..., size: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., reclaimable_bytes: _Optional[int] = ..., damaged_chunks: _Optional[int] = ..., tags: _Optional[_Iterable[str]] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ..., immutable_tags: _Optional[_Iterable[str]] = ...) -> None: ...
+    divergences: _containers.ScalarMap[str, int]
+    def __init__(self, digest: _Optional[str] = ..., kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ..., size: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., reclaimable_bytes: _Optional[int] = ..., damaged_chunks: _Optional[int] = ..., tags: _Optional[_Iterable[str]] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ..., immutable_tags: _Optional[_Iterable[str]] = ..., divergences: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class ListArtifactsResponse(_message.Message):
     __slots__ = ("artifacts", "next_page_token")
@@ -248,12 +267,14 @@ class DeleteArtifactResponse(_message.Message):
     def __init__(self, digest: _Optional[str] = ...) -> None: ...
 
 class LocateChunksRequest(_message.Message):
-    __slots__ = ("namespace", "digests")
+    __slots__ = ("namespace", "digests", "check")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    CHECK_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     digests: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, namespace: _Optional[str] = ..., digests: _Optional[_Iterable[str]] = ...) -> None: ...
+    check: bool
+    def __init__(self, namespace: _Optional[str] = ..., digests: _Optional[_Iterable[str]] = ..., check: bool = ...) -> None: ...
 
 class LocateChunksResponse(_message.Message):
     __slots__ = ("urls",)
@@ -505,3 +526,221 @@ class RevokeTokenResponse(_message.Message):
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     token: Token
     def __init__(self, token: _Optional[_Union[Token, _Mapping]] = ...) -> None: ...
+
+class ListNamespacesRequest(_message.Message):
+    __slots__ = ("page_token",)
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    page_token: str
+    def __init__(self, page_token: _Optional[str] = ...) -> None: ...
+
+class ListNamespacesResponse(_message.Message):
+    __slots__ = ("namespaces", "next_page_token")
+    NAMESPACES_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    namespaces: _containers.RepeatedScalarFieldContainer[str]
+    next_page_token: str
+    def __init__(self, namespaces: _Optional[_Iterable[str]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class AttestRequest(_message.Message):
+    __slots__ = ("namespace", "digest", "attestations", "signer")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ATTESTATIONS_FIELD_NUMBER: _ClassVar[int]
+    SIGNER_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    digest: str
+    attestations: _containers.RepeatedScalarFieldContainer[bytes]
+    signer: str
+    def __init__(self, namespace: _Optional[str] = ..., digest: _Optional[str] = ..., attestations: _Optional[_Iterable[bytes]] = ..., signer: _Optional[str] = ...) -> None: ...
+
+class AttestResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SetSignerRequest(_message.Message):
+    __slots__ = ("namespace", "key", "name", "remove")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REMOVE_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    key: str
+    name: str
+    remove: bool
+    def __init__(self, namespace: _Optional[str] = ..., key: _Optional[str] = ..., name: _Optional[str] = ..., remove: bool = ...) -> None: ...
+
+class SetSignerResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListSignersRequest(_message.Message):
+    __slots__ = ("namespace",)
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    def __init__(self, namespace: _Optional[str] = ...) -> None: ...
+
+class Signer(_message.Message):
+    __slots__ = ("key", "name", "status")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    name: str
+    status: str
+    def __init__(self, key: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ...) -> None: ...
+
+class ListSignersResponse(_message.Message):
+    __slots__ = ("signers", "restricted")
+    SIGNERS_FIELD_NUMBER: _ClassVar[int]
+    RESTRICTED_FIELD_NUMBER: _ClassVar[int]
+    signers: _containers.RepeatedCompositeFieldContainer[Signer]
+    restricted: bool
+    def __init__(self, signers: _Optional[_Iterable[_Union[Signer, _Mapping]]] = ..., restricted: bool = ...) -> None: ...
+
+class EndKeyRequest(_message.Message):
+    __slots__ = ("key", "revoke", "proof")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    REVOKE_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    revoke: bool
+    proof: bytes
+    def __init__(self, key: _Optional[str] = ..., revoke: bool = ..., proof: _Optional[bytes] = ...) -> None: ...
+
+class EndKeyResponse(_message.Message):
+    __slots__ = ("status",)
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    status: str
+    def __init__(self, status: _Optional[str] = ...) -> None: ...
+
+class GetCheckpointRequest(_message.Message):
+    __slots__ = ("namespace", "known_size")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    known_size: int
+    def __init__(self, namespace: _Optional[str] = ..., known_size: _Optional[int] = ...) -> None: ...
+
+class GetCheckpointResponse(_message.Message):
+    __slots__ = ("checkpoint", "log_key", "consistency")
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    LOG_KEY_FIELD_NUMBER: _ClassVar[int]
+    CONSISTENCY_FIELD_NUMBER: _ClassVar[int]
+    checkpoint: str
+    log_key: str
+    consistency: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, checkpoint: _Optional[str] = ..., log_key: _Optional[str] = ..., consistency: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class LogEntry(_message.Message):
+    __slots__ = ("index", "leaf", "body")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    LEAF_FIELD_NUMBER: _ClassVar[int]
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    leaf: bytes
+    body: bytes
+    def __init__(self, index: _Optional[int] = ..., leaf: _Optional[bytes] = ..., body: _Optional[bytes] = ...) -> None: ...
+
+class ReadLogRequest(_message.Message):
+    __slots__ = ("namespace", "start", "end", "notices_only")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    NOTICES_ONLY_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    start: int
+    end: int
+    notices_only: bool
+    def __init__(self, namespace: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., notices_only: bool = ...) -> None: ...
+
+class ReadLogResponse(_message.Message):
+    __slots__ = ("entries",)
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[LogEntry]
+    def __init__(self, entries: _Optional[_Iterable[_Union[LogEntry, _Mapping]]] = ...) -> None: ...
+
+class SearchLogRequest(_message.Message):
+    __slots__ = ("namespace", "artifact", "since", "until", "key", "page_size", "page_token")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    ARTIFACT_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    artifact: str
+    since: float
+    until: float
+    key: str
+    page_size: int
+    page_token: str
+    def __init__(self, namespace: _Optional[str] = ..., artifact: _Optional[str] = ..., since: _Optional[float] = ..., until: _Optional[float] = ..., key: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class SearchLogResponse(_message.Message):
+    __slots__ = ("entries", "next_page_token")
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[LogEntry]
+    next_page_token: str
+    def __init__(self, entries: _Optional[_Iterable[_Union[LogEntry, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class ProveInclusionRequest(_message.Message):
+    __slots__ = ("namespace", "size", "attestations")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    ATTESTATIONS_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    size: int
+    attestations: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, namespace: _Optional[str] = ..., size: _Optional[int] = ..., attestations: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class InclusionProof(_message.Message):
+    __slots__ = ("entry", "hashes")
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    entry: LogEntry
+    hashes: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, entry: _Optional[_Union[LogEntry, _Mapping]] = ..., hashes: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class ProveInclusionResponse(_message.Message):
+    __slots__ = ("proofs",)
+    PROOFS_FIELD_NUMBER: _ClassVar[int]
+    proofs: _containers.RepeatedCompositeFieldContainer[InclusionProof]
+    def __init__(self, proofs: _Optional[_Iterable[_Union[InclusionProof, _Mapping]]] = ...) -> None: ...
+
+class ListReadsRequest(_message.Message):
+    __slots__ = ("namespace", "artifact", "since", "until", "page_size", "page_token")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    ARTIFACT_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    artifact: str
+    since: float
+    until: float
+    page_size: int
+    page_token: str
+    def __init__(self, namespace: _Optional[str] = ..., artifact: _Optional[str] = ..., since: _Optional[float] = ..., until: _Optional[float] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class Read(_message.Message):
+    __slots__ = ("artifact", "actor", "purpose", "time")
+    ARTIFACT_FIELD_NUMBER: _ClassVar[int]
+    ACTOR_FIELD_NUMBER: _ClassVar[int]
+    PURPOSE_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    artifact: str
+    actor: str
+    purpose: str
+    time: float
+    def __init__(self, artifact: _Optional[str] = ..., actor: _Optional[str] = ..., purpose: _Optional[str] = ..., time: _Optional[float] = ...) -> None: ...
+
+class ListReadsResponse(_message.Message):
+    __slots__ = ("reads", "next_page_token")
+    READS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    reads: _containers.RepeatedCompositeFieldContainer[Read]
+    next_page_token: str
+    def __init__(self, reads: _Optional[_Iterable[_Union[Read, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...

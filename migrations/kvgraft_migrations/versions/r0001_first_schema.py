@@ -39,7 +39,15 @@ def upgrade() -> None:
         "catalog",
         sa.Column("id", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("changes", sa.BigInteger(), nullable=False),
+        sa.Column("log_size", sa.BigInteger(), nullable=False),
+        sa.Column("log_key", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_catalog")),
+    )
+    op.create_table(
+        "ended_keys",
+        sa.Column("key", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("key", name=op.f("pk_ended_keys")),
     )
     op.create_table(
         "immutable_tags",
@@ -47,6 +55,29 @@ def upgrade() -> None:
         sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("tag", sa.Text(), autoincrement=False, nullable=False),
         sa.PrimaryKeyConstraint("namespace", "name", "tag", name=op.f("pk_immutable_tags")),
+    )
+    op.create_table(
+        "log_entries",
+        sa.Column("number", _ID, autoincrement=False, nullable=False),
+        sa.Column("event", sa.Text(), nullable=False),
+        sa.Column("namespace", sa.Text(), nullable=False),
+        sa.Column("time", sa.Double(), nullable=False),
+        sa.Column("artifact", sa.LargeBinary(), nullable=True),
+        sa.Column("key", sa.Text(), nullable=True),
+        sa.Column("attestation", sa.LargeBinary(), nullable=True),
+        sa.Column("leaf", sa.LargeBinary(), nullable=False),
+        sa.Column("body", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("number", name=op.f("pk_log_entries")),
+    )
+    op.create_index("log_by_artifact", "log_entries", ["artifact"], unique=False)
+    op.create_index("log_by_attestation", "log_entries", ["attestation"], unique=False)
+    op.create_index("log_by_key", "log_entries", ["key"], unique=False)
+    op.create_index("log_by_namespace", "log_entries", ["namespace", "number"], unique=False)
+    op.create_table(
+        "log_nodes",
+        sa.Column("place", _ID, autoincrement=False, nullable=False),
+        sa.Column("hash", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("place", name=op.f("pk_log_nodes")),
     )
     op.create_table(
         "objects",
@@ -74,11 +105,34 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("namespace", name=op.f("pk_quotas")),
     )
     op.create_table(
+        "reads",
+        sa.Column("number", _ID, nullable=False),
+        sa.Column("namespace", sa.Text(), nullable=False),
+        sa.Column("artifact", sa.LargeBinary(), nullable=False),
+        sa.Column("actor", sa.Text(), nullable=False),
+        sa.Column("purpose", sa.Text(), nullable=False),
+        sa.Column("time", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("number", name=op.f("pk_reads")),
+        sqlite_autoincrement=True,
+    )
+    op.create_index(
+        "reads_by_artifact", "reads", ["namespace", "artifact", "actor", "purpose", "time"], unique=False
+    )
+    op.create_index("reads_by_time", "reads", ["time"], unique=False)
+    op.create_table(
         "sessions",
         sa.Column("id", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("namespace", sa.Text(), nullable=False),
         sa.Column("expires_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_sessions")),
+    )
+    op.create_table(
+        "signers",
+        sa.Column("namespace", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("key", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("active", sa.Boolean(), nullable=False),
+        sa.PrimaryKeyConstraint("namespace", "key", name=op.f("pk_signers")),
     )
     op.create_table(
         "tokens",
@@ -199,10 +253,11 @@ def upgrade() -> None:
         sa.Column("fingerprint", sa.LargeBinary(), autoincrement=False, nullable=False),
         sa.Column("artifact", _ID, nullable=True),
         sa.Column("counter", sa.BigInteger(), nullable=False),
+        sa.Column("signer", sa.Text(), nullable=False),
         sa.Column("envelope", sa.LargeBinary(), nullable=False),
         sa.ForeignKeyConstraint(["artifact"], ["artifacts.id"], name=op.f("fk_tags_artifact")),
         sa.PrimaryKeyConstraint("namespace", "name", "tag", "fingerprint", name=op.f("pk_tags")),
     )
     op.create_index("tags_by_artifact", "tags", ["artifact"], unique=False)
-    first_row = sa.text("INSERT INTO catalog (id, changes) VALUES (:id, 0)")
-    op.execute(first_row.bindparams(id=secrets.token_hex(16)))
+    first_row = sa.text("INSERT INTO catalog (id, changes, log_size, log_key) VALUES (:id, 0, 0, :key)")
+    op.execute(first_row.bindparams(id=secrets.token_hex(16), key=secrets.token_bytes(32)))

@@ -26,6 +26,9 @@ class Store(Protocol):
     def get(self, key: str, limit: int) -> bytes | None:
         """The first `limit` bytes, or None if there is no such key."""
 
+    def size(self, key: str) -> int | None:
+        """None if there is no such key."""
+
     def delete(self, keys: Sequence[str]) -> None:
         """Keys that are already gone are no error."""
 

@@ -45,6 +45,11 @@ class FolderStore:
             return file.read(limit)
         return None
 
+    def size(self, key: str) -> int | None:
+        with files.explained(f"read a chunk in {self._folder}"), suppress(FileNotFoundError):
+            return (self._folder / key).stat().st_size
+        return None
+
     def delete(self, keys: Sequence[str]) -> None:
         with files.explained(f"remove a chunk from {self._folder}"):
             for key in keys:

@@ -116,6 +116,15 @@ class S3Store:
             raise Unreachable(f"the bucket {self.name} cut a reply short")
         return data
 
+    def size(self, key: str) -> int | None:
+        with self._explained():
+            try:
+                return int(self._client.head_object(**self._at(key))["ContentLength"])
+            except exceptions.ClientError as error:
+                if _code(error) == "404":
+                    return None
+                raise
+
     def delete(self, keys: Sequence[str]) -> None:
         # One by one: a batch needs a checksum header, and stores and boto3 versions disagree on which.
         with self._explained():
