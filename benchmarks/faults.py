@@ -10,6 +10,7 @@ import collections
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -168,6 +169,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if arguments.client:
         _client(int(arguments.client[0]), arguments.client[1])
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the servers and clients stop too.
     with tempfile.TemporaryDirectory() as scratch:
         result = run(Path(scratch), arguments.faults, arguments.seed)
     print(json.dumps(result, indent=2))

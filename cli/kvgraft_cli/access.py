@@ -1,6 +1,7 @@
 """The commands `login`, `logout`, `whoami` and `token`."""
 
 import getpass
+import os
 import sys
 import time
 from contextlib import closing
@@ -31,6 +32,7 @@ def _facts(token: pb.Token) -> dict[str, Any]:
         "grants": dict(sorted(token.grants.items())),
         "expires_at": datetime.fromtimestamp(token.expires_at, UTC) if token.expires_at else None,
         "revoked": token.revoked,
+        "made_by": token.made_by,
     }
 
 
@@ -80,22 +82,22 @@ def login(
 ) -> None:
     """Check a token, use that registry from now on, and offer to trust its signers."""
     if "://" not in endpoints.normalise(url):
-        raise InvalidInput(f"{url} is not a registry's URL: expected grpcs://host:port")
+        raise InvalidInput("login takes a registry's URL, such as grpcs://host:port")
     home = Home()
-    endpoint = endpoints.choose(home, url, _read_token() if token_stdin else None, namespace, ca_cert)
+    endpoint = endpoints.choose(home, url, _read_token() if token_stdin else "", namespace, ca_cert)
     with closing(endpoint.open()) as service:
         grants = service.call(pb.WhoAmIRequest(), pb.WhoAmIResponse).token.grants
-        # With rights in one namespace only, that is the one that is meant.
-        only = next(iter(grants)) if len(grants) == 1 and "*" not in grants else None
-        connection = Connection(service, home, namespace or only or endpoint.namespace)
+        usable = {"*", endpoint.namespace} & {*grants}
+        connection = Connection(service, home, endpoint.namespace if usable or namespace else min(grants))
         facts, shown = _identity(connection)
         endpoints.remember(
             home, endpoint.address, endpoints.Login(endpoint.token, connection.namespace, endpoint.ca_cert)
         )
         if {"*", connection.namespace} & {*grants}:
             facts |= signers.offer_keys(connection, yes)
-    if endpoints.default_address(home) != endpoint.address:
-        output.note("warning: KVGRAFT_REGISTRY names another registry, and comes first while it is set")
+    for variable, ours in (("KVGRAFT_REGISTRY", url), ("KVGRAFT_TOKEN", endpoint.token)):
+        if (os.environ.get(variable) or ours) != ours:
+            output.note(f"warning: {variable} is set, and comes before this login")
     output.report(as_json, facts, shown)
 
 
@@ -169,7 +171,10 @@ def list_tokens(database: options.Database = None, as_json: options.Json = False
             for page in pages(service, pb.ListTokensRequest(), pb.ListTokensResponse)
             for token in page.tokens
         ]
-    rows = [("ID", "OWNER", "RIGHTS", "EXPIRES"), *((t.id, t.owner, _rights(t), _expiry(t)) for t in found)]
+    rows = [
+        ("ID", "OWNER", "RIGHTS", "EXPIRES", "MADE BY"),
+        *((t.id, t.owner, _rights(t), _expiry(t), t.made_by) for t in found),
+    ]
     output.report(as_json, [_facts(token) for token in found], output.table(rows))
 
 

@@ -63,15 +63,16 @@ def ls(
     name: Annotated[
         str | None, Argument(help="Only artifacts with this name, name:tag or namespace/.")
     ] = None,
+    namespace: options.Namespace = None,
     as_json: options.Json = False,
 ) -> None:
     """List artifacts."""
-    with kvgraft.connect() as registry:
+    with kvgraft.connect(namespace=namespace) as registry:
         found = list(registry.artifacts(name))
     if as_json:
         output.emit_json([asdict(row) for row in found])
     elif not found:
-        output.note(f"No artifacts{f' named {name}' if name else ''} in the namespace {registry.namespace}.")
+        output.note(f"No artifacts in {name or f'the namespace {registry.namespace}'}.")
     else:
         header = ("TAGS", "DIGEST", "FINGERPRINT", "MODEL", "TOKENS", "STORED", "RECLAIMABLE", "CREATED", "")
         output.say(output.table([header, *map(_row, found)]))
@@ -124,6 +125,8 @@ def tag(
 
 def _other_registry(address: str | None, variable: str) -> kvgraft.Registry:
     """KVGRAFT_TOKEN is for the current registry, and is not sent to any other."""
+    if address and not {*"/:"} & {*address} and not Path(address).is_dir():
+        raise InvalidInput(f"for a registry, write grpcs://{address}; for a new folder, ./{address}")
     current = address is None or endpoints.normalise(address) == endpoints.default_address(Home())
     return kvgraft.connect(address, token=os.environ.get(variable) or (None if current else ""))
 

@@ -1,5 +1,6 @@
 """The commands `log` and `audit`."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -12,7 +13,6 @@ import kvgraft
 from kvgraft import canonical, checkpoint
 from kvgraft.errors import IntegrityError, InvalidInput
 from kvgraft.keys import KeyId
-from kvgraft.logformat import Entry
 from kvgraft.reference import Reference
 from kvgraft.service import pages
 from kvgraft.v1 import registry_pb2 as pb
@@ -21,14 +21,16 @@ from kvgraft_cli import keys, options, output
 AllNamespaces = Annotated[bool, Option("--all-namespaces", help="Every namespace that you can read.")]
 
 
-def _entries(registry: kvgraft.Registry, request: pb.SearchLogRequest) -> Iterator[dict[str, Any]]:
-    registry._connection.log.sync(request.namespace)
-    for page in pages(registry._connection.service, request, pb.SearchLogResponse):
-        for entry in (Entry.parse(message.index, message.leaf, message.body) for message in page.entries):
-            facts = {
-                k: v for k, v in (canonical.plain(entry.body) or {}).items() if k not in ("salt", "envelope")
-            }
-            yield {"index": entry.index, "event": entry.leaf.event, **facts}
+def _entries(registry: kvgraft.Registry, namespace: str) -> list[dict[str, Any]]:
+    """All that the caller may see. The whole tree is checked, so nothing is forged or left out."""
+    watch = registry._connection.log
+    entries = [entry for entry in watch.walk(namespace, watch.sync(namespace)[1], 0, []) if entry.body]
+    hidden = ("salt", "envelope")
+    return [
+        {"index": e.index, "event": e.leaf.event}
+        | {k: v for k, v in canonical.plain(e.body).items() if k not in hidden}
+        for e in entries
+    ]
 
 
 def _reads(registry: kvgraft.Registry, request: pb.ListReadsRequest) -> Iterator[dict[str, Any]]:
@@ -77,28 +79,31 @@ def log(
     """List the registry's history."""
     if reads and key:
         raise InvalidInput("reads are made with tokens, not keys: leave out --key")
-    window: dict[str, Any] = {
-        n: options.moment(t, f"--{n}").timestamp() for n, t in (("since", since), ("until", until)) if t
-    }
+    start = options.moment(since, "--since").timestamp() if since else 0
+    end = options.moment(until, "--until").timestamp() if until else math.inf
     found: list[dict[str, Any]] = []
     with kvgraft.connect(namespace=namespace) as registry:
         if head:
             return _print_checkpoint(registry, as_json)
-        signer, policy = keys.find(registry, key) if key else "", registry._connection.home.policy()
+        signer, policy = keys.find(registry, key) if key else None, registry._connection.home.policy()
         own = Reference.parse(artifact, registry.namespace).namespace if artifact else registry.namespace
+        digests = tuple(_artifacts(registry, artifact))
         for name in registry._connection.namespaces() if all_namespaces else [own]:
-            for digest in _artifacts(registry, artifact):
-                if reads:
-                    found += _reads(registry, pb.ListReadsRequest(namespace=name, artifact=digest, **window))
-                else:
-                    found += _entries(
-                        registry, pb.SearchLogRequest(namespace=name, artifact=digest, key=signer, **window)
-                    )
-    found = (
-        sorted(found, key=lambda row: row["time"])
-        if reads
-        else [row for _, row in sorted({row["index"]: row for row in found}.items())]
-    )
+            if not reads:
+                found += _entries(registry, name)
+            for digest in digests if reads else ():
+                found += _reads(
+                    registry, pb.ListReadsRequest(namespace=name, artifact=digest, since=start, until=end)
+                )
+    # Key events are seen from every namespace.
+    found = found if reads else [row for _, row in sorted({row["index"]: row for row in found}.items())]
+    found = [
+        row
+        for row in found
+        if start <= row["time"] < end
+        and row.get("artifact", "").startswith(digests)
+        and signer in (None, row.get("key"))
+    ]
     rows = [("INDEX", "TIME", "EVENT", "NAMESPACE", "BY", "ARTIFACT", "KEY", "DETAIL")]
     for row in found:
         row["time"] = datetime.fromtimestamp(row["time"], UTC)

@@ -25,6 +25,8 @@ Key = Annotated[
 
 
 def read_public_key(file: str) -> KeyId:
+    with suppress(InvalidInput):
+        return KeyId(file)
     source = "standard input" if file == "-" else file
     data = text.read_stream(sys.stdin.buffer, source) if file == "-" else text.read_file(Path(file))
     return KeyId.from_pem(text.decode(data, source), source)
@@ -82,7 +84,9 @@ def export(as_json: options.Json = False) -> None:
 
 @app.command()
 def trust(
-    file: Annotated[str, Argument(metavar="FILE", help="From `kvgraft key export`. - is standard input.")],
+    file: Annotated[
+        str, Argument(metavar="FILE", help="From `kvgraft key export`, or a key's id. - is standard input.")
+    ],
     name: Name = None,
     namespace: Annotated[list[str] | None, Option(help="Only in this namespace. Can be repeated.")] = None,
     as_json: options.Json = False,

@@ -33,7 +33,10 @@ def gc(
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Free the chunks that nothing needs. With both retention rules, what either keeps is kept."""
+    """Free the chunks that nothing needs, in every namespace that you administer.
+
+    Retention applies to one namespace. With both of its rules, what either keeps is kept.
+    """
     with kvgraft.connect(namespace=namespace) as registry:
         done = registry.collect(
             dry_run=dry_run,
@@ -48,7 +51,8 @@ def gc(
     counts = [output.counted(done.artifacts, "artifact"), output.counted(done.chunks, "chunk")]
     counts += [output.counted(done.orphans, "orphan")] * sweep
     lines = [f"{verb} {reference}" for reference in done.references]
-    lines.append(f"{verb} {', '.join(counts)}: {output.size(done.chunk_bytes + done.orphan_bytes)}")
+    freed = output.size(done.chunk_bytes + done.orphan_bytes)
+    lines.append(f"{verb} {', '.join(counts)}: {freed} of {registry.address}")
     output.report(as_json, asdict(done) | {"dry_run": dry_run}, "\n".join(lines))
 
 
@@ -67,4 +71,6 @@ def quota(
     limit = usage.quota_bytes if usage.HasField("quota_bytes") else None
     facts = {"namespace": name, "stored_bytes": usage.stored_bytes, "quota_bytes": limit}
     against = "with no quota" if limit is None else f"of {output.size(limit)}"
-    output.report(as_json, facts, f"{name} stores {output.size(usage.stored_bytes)} {against}")
+    output.report(
+        as_json, facts, f"{name} stores {output.size(usage.stored_bytes)} {against} in {registry.address}"
+    )

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvgraft.errors import KvgraftError, KvgraftWarning
+from kvgraft.errors import InvalidInput, KvgraftError, KvgraftWarning
 from kvgraft_cli import (
     access,
     artifacts,
@@ -89,6 +89,11 @@ def run(arguments: Sequence[str]) -> int:
                 raise
             output.note(f"error: {error}")
             return error.exit_code
+        except UnicodeEncodeError as error:
+            if not any(str(error.object) in argument for argument in arguments):
+                raise
+            output.note("error: an argument is not valid UTF-8")
+            return InvalidInput.exit_code
     return 0
 
 

@@ -106,7 +106,10 @@ def _verified(home: Home, located: Located) -> tuple[dict[str, Any], str]:
             "pinned": pinned,
         }
         key = f"whose key {inclusion.log_key.short} this machine has {'' if pinned else 'NOT '}pinned"
-        logged = f"at {', '.join(map(str, indexes))} of the {head.size} entries of {head.origin}, {key}"
+        # A signer can claim any time. This one is the registry's.
+        first = min(entry.body.time for entry in inclusion.entries.values() if entry.body)
+        places = f"entries {', '.join(map(str, indexes))} of {head.size}"
+        logged = f"{output.when(first)}, {places} in {head.origin}, {key}"
     size = f"{output.counted(len(artifact.chunks), 'chunk')}, {output.size(artifact.size)}"
     return facts, f"Verified {artifact.digest}: {size}\n" + output.table(
         [*_history(artifact, policy), ("logged", logged)], "  "

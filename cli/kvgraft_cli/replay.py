@@ -1,5 +1,6 @@
 """The command `replay`."""
 
+import itertools
 import json
 import time
 from collections.abc import Iterator
@@ -9,7 +10,14 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import kvgraft
-from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError, NotFound, Unreachable
+from kvgraft.errors import (
+    FingerprintMismatch,
+    IntegrityError,
+    InvalidInput,
+    KvgraftError,
+    NotFound,
+    Unreachable,
+)
 from kvgraft.keys import KeyId
 from kvgraft.schedule import DEFAULT_STEP
 from kvgraft_cli import keys, options, output
@@ -18,6 +26,7 @@ if TYPE_CHECKING:
     from kvgraft_worker import Replayed
 
 FOLLOW_SECONDS = 10
+_POLLS_BEFORE_A_RETRY = 30
 
 
 def _line(result: "Replayed") -> str:
@@ -29,23 +38,15 @@ def _line(result: "Replayed") -> str:
     return f"Replayed {result.digest}: every chunk is equal" + "".join(f"; {note}" for note in notes)
 
 
-def _due(registry: kvgraft.Registry, mine: kvgraft.Fingerprint, signer: KeyId | None) -> Iterator[str]:
+def _due(
+    registry: kvgraft.Registry, namespaces: list[str], mine: kvgraft.Fingerprint, signer: KeyId | None
+) -> Iterator[str]:
     """The registry knows what each key has signed, so a restart goes on where it stopped."""
     connection = registry._connection
-    if signer is None:
-        own = connection.home.signing_key().id
-        yield from (
-            row.digest
-            for row in connection.listing(registry.namespace, fingerprint=mine.digest, not_replayed_by=own)
-        )
-        return
-    for row in connection.listing(registry.namespace, signed_by=signer):
-        if row.fingerprint == mine.digest:
-            yield row.digest
-        else:
-            output.note(
-                f"warning: {row.digest:.19} needs another machine: see `kvgraft inspect {row.digest:.19}`"
-            )
+    pending = {"fingerprint": mine.digest, "not_replayed_by": connection.home.signing_key().id}
+    for namespace in namespaces:
+        rows = connection.listing(namespace, **({"signed_by": signer} if signer else pending))
+        yield from (f"{namespace}/{row.digest}" for row in rows if row.kind == "state")
 
 
 def replay(
@@ -55,7 +56,9 @@ def replay(
         bool, Option("--pending", help="All of this fingerprint that this key has not replayed.")
     ] = False,
     follow: Annotated[bool, Option("--follow", help="With --pending: keep waiting for more.")] = False,
-    signed_by: Annotated[str | None, Option(metavar="KEY", help="All that this key signed.")] = None,
+    signed_by: Annotated[
+        str | None, Option(metavar="KEY", help="All that this key signed, in every namespace unless -n.")
+    ] = None,
     adopt: Annotated[
         bool, Option("--adopt", help="With --signed-by: sign what is right, and its tags, anew.")
     ] = False,
@@ -90,7 +93,7 @@ def replay(
         worker = choice.load(registry)
 
         def run(target: str) -> None:
-            with output.progress(f"Replaying {target:.19}") as progress:
+            with output.progress("Replaying") as progress:
                 result = worker.replay(
                     target, adopt=signer if adopt else None, before=cutoff, progress=progress
                 )
@@ -100,21 +103,25 @@ def replay(
                 output.say(json.dumps(asdict(result)) if as_json else _line(result))
 
         def run_all() -> None:
-            for digest in _due(registry, worker.fingerprint, signer):
+            # A key's end reaches every namespace, so its recovery does too.
+            names = registry._connection.namespaces() if signer and not namespace else [registry.namespace]
+            for target in _due(registry, names, worker.fingerprint, signer):
                 try:
-                    if digest not in failed:
-                        run(digest)
+                    if target not in failed:
+                        run(target)
                 except NotFound:
                     pass  # It was removed meanwhile.
-                except (IntegrityError, InvalidInput) as error:  # One bad artifact must not hold up the rest.
-                    failed[digest] = error
-                    output.note(f"warning: cannot replay {digest:.19}: {error}")
+                except (IntegrityError, InvalidInput, FingerprintMismatch) as error:
+                    failed[target] = error  # One artifact must not hold up the rest.
+                    output.note(f"warning: cannot replay {target}: {str(error).splitlines()[0]}")
 
-        while follow:
+        for poll in itertools.count(1) if follow else ():
             try:
                 run_all()
             except Unreachable as error:
                 output.note(f"warning: {error}")
+            if poll % _POLLS_BEFORE_A_RETRY == 0:
+                failed.clear()
             time.sleep(FOLLOW_SECONDS)
         run_all() if reference is None else run(reference)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from kvgraft import endpoints, text, units
+from kvgraft import endpoints, files, text, units
 from kvgraft.errors import InvalidInput
 from kvgraft.home import Home
 from kvgraft_cli import options, output
@@ -72,6 +72,9 @@ def serve(
     store: Annotated[
         str | None, _option("store", "s3://bucket/prefix or a folder. Default: the embedded one.")
     ] = None,
+    adopt_store: Annotated[
+        bool, _option("adopt-store", "Claim a store that lacks this catalog's chunks.")
+    ] = False,
     s3_endpoint: Annotated[str | None, _option("s3-endpoint", "For a store other than AWS.", "S3")] = None,
     s3_public_endpoint: Annotated[
         str | None, _option("s3-public-endpoint", "As clients reach it.", "S3")
@@ -130,10 +133,12 @@ def serve(
     elif "://" in (store or "") or s3_endpoint or s3_public_endpoint or s3_sse:
         raise InvalidInput("--store is a folder or s3://bucket/prefix, and the --s3 options need the latter")
     else:
-        chunks = FolderStore(Path(store).expanduser().absolute() if store else Home().path / "registry")
+        chunks = FolderStore(files.expanded(store).absolute() if store else Home().path / "registry")
     trouble = chunks.probe()
     catalog = _open(database, connections)
     catalog.migrate()
+    if adopt_store:
+        ownership.claim(catalog, chunks)
     foreign = ownership.update(catalog, chunks)
 
     stop = threading.Event()

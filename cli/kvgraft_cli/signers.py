@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import kvgraft
 from kvgraft.connection import Connection
+from kvgraft.errors import IntegrityError
 from kvgraft.keys import KeyId, ending
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_cli import keys, options, output
@@ -42,11 +43,13 @@ def offer_keys(connection: Connection, yes: bool) -> dict[str, Any]:
     output.note(f"Keys of {namespace}:\n" + output.table([*rows, ("the log", log_key, "", "")], "  "))
     pinned = yes or _consents("Compare these with an admin's `kvgraft key sync`. Trust them?")
     if pinned:
-        connection.log.sync(namespace)
+        if connection.log.sync(namespace)[0] != log_key:
+            connection.log.reset()
+            raise IntegrityError("the registry changed its log key after showing it")
         for signer in new:
             home.trust_also(KeyId(signer.key), signer.name, namespace)
     else:
-        output.note("Nothing was pinned. Once you have checked them, run `kvgraft key sync --yes`.")
+        output.note("No signer was trusted. Once you have checked these keys, run `kvgraft key sync --yes`.")
     approval = None
     if reply.restricted and own not in [signer.key for signer in reply.signers]:
         approval = f"kvgraft key register {own} --name NAME -n {namespace}"
@@ -97,6 +100,11 @@ def _end(connection: Connection, key: KeyId, *, revoke: bool) -> str:
         )
     status = connection.service.call(request, pb.EndKeyResponse).status
     connection.log.sync(connection.namespace)
+    if connection.home.notices().status(key) not in (status, "revoked"):
+        connection.home.hear(revoked=[key] * revoke)
+        raise IntegrityError(
+            f"the registry says that {key.short} is {status}, but its log does not: run `kvgraft audit`"
+        )
     return status
 
 
@@ -113,7 +121,7 @@ def revoke(
     dry_run: Annotated[bool, Option("--dry-run", help="Only list what it has signed.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """End a key that has leaked. Nothing that it has signed counts any more. This cannot be undone."""
+    """End a key that has leaked. Its deposits, tags and replays no longer count. This cannot be undone."""
     with kvgraft.connect() as registry:
         connection, found = registry._connection, keys.find(registry, key)
         if not dry_run:
@@ -131,5 +139,5 @@ def revoke(
     said = f"{verb} {found.short}, which signed or tagged {count}"
     if rows:
         said += f":\n{output.table(rows, '  ')}\nRemove any that a thief made, and then run "
-        said += f"`kvgraft replay --signed-by {found.short} --adopt`."
+        said += f"`kvgraft replay --signed-by {found.short} --adopt --before TIME_OF_THE_LEAK`."
     output.report(as_json, {"key": found, "dry_run": dry_run, "affected": affected}, said)

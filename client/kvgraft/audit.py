@@ -2,10 +2,11 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from kvgraft import limits, logformat, parallel
+from kvgraft import canonical, limits, logformat, parallel
 from kvgraft.artifact import Artifact
 from kvgraft.attestation import Deposit
 from kvgraft.checkpoint import Checkpoint
@@ -27,7 +28,7 @@ _REMEDIES = {
     "tag": "Set the tag again with `kvgraft tag`, and find out who can write to the database.",
     "chunk": "Deposit or publish the artifact again, which repairs it.",
     "divergence": "Run `kvgraft replay` on both, and remove the one that differs.",
-    "disputed": "Remove it with `kvgraft rm`, and look into the key that deposited it.",
+    "disputed": "Replay it elsewhere. If it is wrong, remove it; if not, distrust the disputing key.",
     "revoked": "Run `kvgraft replay --signed-by KEY --adopt`, or remove it.",
     "lost revocation": "Run `kvgraft key revoke` again, so that other machines hear of it.",
 }
@@ -62,18 +63,23 @@ class _Expected:
         self.tags: dict[str, dict[Digest | None, Digest | None]] = defaultdict(dict)
         self.immutable: set[str] = set()
         self.revoked: set[str] = set()
+        self.signers: set[str] = set()
         self.touched: set[str] = set()
+        self.deleted: set[str] = set()
         for entry in entries:
             if entry.body and entry.body.namespace in (namespace, logformat.PUBLIC):
                 self._apply(entry.leaf.event, entry.body)
 
     def _apply(self, event: str, body: logformat.Body) -> None:
         artifact = body.artifact or ""
-        self.touched |= {artifact, body.tag}
+        self.touched |= {artifact, body.tag, body.key or ""}
         if event == "publish":
             self.artifacts[artifact] = set()
         elif event == "delete":
             self.artifacts.pop(artifact, None)
+            self.deleted.add(artifact)
+        elif event in ("signer-add", "signer-remove"):
+            (self.signers.add if event == "signer-add" else self.signers.discard)(body.key or "")
         elif event == "tag":
             self.tags[body.tag][body.fingerprint] = body.attestation
         elif event == "untag":
@@ -93,6 +99,7 @@ class _Audit:
         self._share = share
         self._report = report
         self._chunks: dict[Digest, str | None] = {}
+        self._results: dict[tuple[bytes, int], tuple[bytes, Digest]] = {}
 
     def run(self, progress: Progress | None) -> None:
         connection, namespace = self._connection, self._namespace
@@ -116,10 +123,15 @@ class _Audit:
             findings += self._tag(tag, expected, trust)
         if head and expected:
             findings += self._against_log(rows, expected)
-            # What changed while we looked is left to the next audit.
+            # What changed while we looked may rightly differ from the log as it was.
             later = connection.log.walk(namespace, connection.log.sync(namespace)[1], head.size, edge)
-            moved = _Expected(later, namespace).touched
-            findings = [finding for finding in findings if finding.subject not in moved]
+            moved = _Expected(later, namespace)
+            findings = [
+                finding
+                for finding in findings
+                if finding.subject
+                not in (moved.touched if finding.kind in ("catalog", "tag") else moved.deleted)
+            ]
         self._report.findings += [Finding(f.kind, f"{namespace}/{f.subject}", f.problem) for f in findings]
         self._report.artifacts += len(rows)
         self._report.chunks += len(self._chunks)
@@ -135,6 +147,10 @@ class _Audit:
             yield Finding("catalog", digest, problem)
         for tag in sorted(expected.immutable ^ {tag for row in rows for tag in row.immutable_tags}):
             yield Finding("catalog", tag, "the catalog and the log disagree on whether it is immutable")
+        request = pb.ListSignersRequest(namespace=self._namespace)
+        signers = self._connection.service.call(request, pb.ListSignersResponse).signers
+        for key in sorted(expected.signers ^ {signer.key for signer in signers}):
+            yield Finding("catalog", key, "the catalog and the log disagree on whether this key is a signer")
 
     def _artifact(
         self, row: pb.ArtifactSummary, expected: _Expected | None, trust: Trust
@@ -156,9 +172,22 @@ class _Audit:
             yield Finding(
                 "chunk", row.digest, f"{len(damage):,} of its chunks are missing or damaged: {damage[0]}"
             )
-        for other, step in sorted(row.divergences.items()):
-            yield Finding("divergence", row.digest, f"from step {step} it has other bytes than {other}")
+        yield from self._divergences(artifact)
         yield from self._standing(artifact, expected, trust)
+
+    def _divergences(self, artifact: Artifact) -> Iterator[Finding]:
+        rivals: dict[Digest, int] = {}
+        for number, step in enumerate(artifact.state.steps if artifact.kind == "state" else ()):
+            for part, chunks in enumerate(step.parts):
+                if chunks:
+                    result = Digest.of(canonical.encode(chunks)).raw
+                    first, other = self._results.setdefault((step.key.raw, part), (result, artifact.digest))
+                    if first != result:
+                        rivals.setdefault(other, number)
+        for other, number in rivals.items():
+            yield Finding(
+                "divergence", artifact.digest, f"from step {number} it has other bytes than {other}"
+            )
 
     def _standing(self, artifact: Artifact, expected: _Expected | None, trust: Trust) -> Iterator[Finding]:
         try:
@@ -223,12 +252,15 @@ class _Audit:
 
 
 def audit(
-    connection: Connection, namespaces: Iterable[str], share: float, progress: Progress | None
+    connection: Connection, namespaces: Sequence[str], share: float, progress: Progress | None
 ) -> AuditReport:
     """`share` is the fraction of chunks to download and hash."""
     if not 0 <= share <= 1:
         raise InvalidInput("the share of data to read must be from 0 to 100%")
     report = AuditReport()
+    for namespace in namespaces:  # A dispute in one reaches into the others.
+        with suppress(IntegrityError):
+            connection.log.sync(namespace)
     for namespace in namespaces:
         _Audit(connection, namespace, share, report).run(progress)
     return report

@@ -1,9 +1,9 @@
 """Moving bytes to and from a bucket by presigned URL. A URL is a secret: none reaches an error or a log.
 
-Nothing here is final. What fails is tried again, and in the end goes through the registry instead.
+Nothing here is final. What fails is tried again with a new URL, and in the end goes through the
+registry instead. Only the bucket says whether a URL has expired, so this machine's clock does not matter.
 """
 
-import enum
 import logging
 import os
 import re
@@ -16,24 +16,17 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from kvgraft import backoff, parallel
+from kvgraft import parallel
 from kvgraft.digest import Bytes
 
 if TYPE_CHECKING:
     import urllib3
 
-_ATTEMPTS = 5
+ATTEMPTS = 5
 _AVOID_SECONDS = 60
 _QUERY = re.compile(r"\?\S*X-Amz-\S*")
 
 _avoided_until: dict[str, float] = {}
-
-
-class Outcome(enum.Enum):
-    DONE = enum.auto()
-    STALE = enum.auto()
-    """The URL has expired, or its object is gone. The bucket says so, not this machine's clock."""
-    FAILED = enum.auto()
 
 
 def _without_signatures(record: logging.LogRecord) -> bool:
@@ -55,18 +48,11 @@ def _pool(process: int) -> "urllib3.PoolManager":
     )
 
 
-def attempts(url: str) -> Iterator[int]:
-    """Ends early, or never starts, for a bucket that this machine cannot reach."""
-    for attempt in backoff.attempts(_ATTEMPTS if url.startswith(("http://", "https://")) else 0):
-        if _is_avoided(url):
-            return
-        yield attempt
-        if _is_avoided(url):
-            return
-
-
-def _is_avoided(url: str) -> bool:
-    return time.monotonic() < _avoided_until.get(urlsplit(url).netloc, 0)
+def is_usable(url: str) -> bool:
+    """False for no URL, and for a while for a bucket that this machine could not reach."""
+    return url.startswith(("http://", "https://")) and time.monotonic() >= _avoided_until.get(
+        urlsplit(url).netloc, 0
+    )
 
 
 @contextmanager
@@ -83,22 +69,18 @@ def _tolerating(url: str) -> Iterator[None]:
         pass
 
 
-def _failure(status: int) -> Outcome:
-    return Outcome.STALE if status in (400, 403, 404) else Outcome.FAILED
-
-
-def put(url: str, headers: Mapping[str, str], stored: Bytes) -> Outcome:
+def put(url: str, headers: Mapping[str, str], stored: Bytes) -> bool:
     with _tolerating(url):
         body: Any = stored.data
         status = (
             _pool(os.getpid()).request("PUT", url, body=body, headers=dict(headers), redirect=False).status
         )
         # 412: an earlier attempt arrived after all.
-        return Outcome.DONE if status in (200, 412) else _failure(status)
-    return Outcome.FAILED
+        return status in (200, 412)
+    return False
 
 
-def get(url: str, limit: int) -> Bytes | Outcome:
+def get(url: str, limit: int) -> Bytes | None:
     """The object, or its first `limit` bytes."""
     with _tolerating(url):
         reply: Any = _pool(os.getpid()).request(
@@ -107,16 +89,16 @@ def get(url: str, limit: int) -> Bytes | Outcome:
         whole = False
         try:
             if reply.status != 200 or reply.length_remaining is None:
-                return _failure(reply.status)
+                return None
             stored = np.empty(min(reply.length_remaining, limit), np.uint8)
             # urllib3's own readinto builds a copy first.
             filled = 0
             while filled < len(stored) and (count := reply._fp.readinto(stored[filled:].data)):
                 filled += count
             whole = filled == reply.length_remaining
-            return stored if filled == len(stored) else Outcome.FAILED
+            return stored if filled == len(stored) else None
         finally:
             if not whole:
                 reply.close()
             reply.release_conn()
-    return Outcome.FAILED
+    return None

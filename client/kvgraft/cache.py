@@ -40,9 +40,9 @@ class LocalCache:
         return cls(home.path / "cache", limit) if limit else None
 
     def require_room(self, size: int) -> None:
-        if size > self._limit:
+        if size > self._limit * _EVICT_TO:
             raise LimitExceeded(
-                f"the artifact has {size:,} bytes and the local cache holds {self._limit:,}: "
+                f"{size:,} bytes would not stay in a local cache of {self._limit:,}: "
                 "raise KVGRAFT_CACHE_SIZE, or pull it to an archive with -o"
             )
 

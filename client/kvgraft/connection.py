@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
@@ -11,12 +12,12 @@ from kvgraft.attestation import Attestation, Claim, Deposit, Dispute, Tag
 from kvgraft.cache import CachedSource, LocalCache
 from kvgraft.digest import Digest
 from kvgraft.download import Download
-from kvgraft.errors import Conflict, IntegrityError, InvalidInput, NotFound, Unreachable
+from kvgraft.errors import Conflict, Denied, IntegrityError, InvalidInput, NotFound, Unreachable
 from kvgraft.fingerprint import Fingerprint
 from kvgraft.home import Home
 from kvgraft.keys import KeyId
 from kvgraft.logformat import Inclusion, Receipt
-from kvgraft.logwatch import LogWatch
+from kvgraft.logwatch import LogWatch, is_pinned
 from kvgraft.notices import Disputed
 from kvgraft.reference import Reference, check_name
 from kvgraft.service import Service, pages
@@ -156,7 +157,29 @@ class Connection:
         """Return the deposit on which an artifact is trusted, or raise."""
         if disputes := located.artifact.claims(Dispute):
             self.home.hear(disputes=[Disputed.of(dispute) for dispute in disputes])
-        return self.trust(located.namespace, located.inclusion).check(located.artifact)
+        if not isinstance(located.source, archive.Archive):
+            return self.trust(located.namespace).check(located.artifact)
+        self._read_log_for_archive(located.namespace)
+        # An archive from a registry that we follow is also judged as it would be there.
+        proven = located.inclusion if located.inclusion and is_pinned(self.home, located.inclusion) else None
+        origins = (
+            {entry.body.namespace for entry in proven.entries.values() if entry.body} if proven else set()
+        )
+        for namespace in sorted(origins - {located.namespace}):
+            self._read_log_for_archive(namespace)
+            self.trust(namespace, located.inclusion, offline=True).check(located.artifact)
+        return self.trust(located.namespace, located.inclusion, offline=True).check(located.artifact)
+
+    def _read_log_for_archive(self, namespace: str) -> None:
+        """An archive needs no right in the registry. Revocations can be read from any namespace."""
+        longest = self.home.policy().longest_offline()
+        try:
+            self.log.keep_current(namespace, longest)
+        except Denied as denied:
+            try:
+                self.log.keep_current(self.namespaces()[0], longest)
+            except (Denied, Unreachable):
+                self.log.do_without(namespace, longest, denied)
 
     def _trusted(self, entries: list[Attestation[Tag]]) -> list[Attestation[Tag]]:
         """Drop the entries that strangers signed, so that they cannot spoil a tag for everyone."""
@@ -177,7 +200,7 @@ class Connection:
         artifact = self.get(reference.namespace, entry.subject, purpose)
         if artifact.fingerprint.digest != entry.claim.fingerprint:
             raise IntegrityError(f"the tag {reference} is signed for another fingerprint than its artifact's")
-        return self._located(reference, artifact, purpose)
+        return replace(self._located(reference, artifact, purpose), tag=entry)
 
     def commit(self, upload: Upload, artifact: Artifact, name: Reference | None) -> pb.CommitArtifactResponse:
         if name is None:

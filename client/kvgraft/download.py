@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvgraft import bucket, codec, files, limits, parallel
+from kvgraft import backoff, bucket, codec, files, limits, parallel
 from kvgraft.digest import Bytes
 from kvgraft.errors import IntegrityError, KvgraftError, NotFound
 from kvgraft.manifest import Chunk
@@ -81,12 +81,12 @@ class Download(ChunkSource):
         url = self._locate(chunk)
         if self._service.local:
             return self._read_file(Path(url), chunk)
-        for _ in bucket.attempts(url):
-            found = bucket.get(url, codec.HEADER_BYTES + chunk.size + 1)
-            if not isinstance(found, bucket.Outcome):
-                return found
-            if found is bucket.Outcome.STALE:
-                url = self._locate(chunk)
+        for attempt in backoff.attempts(bucket.ATTEMPTS):
+            url = self._locate(chunk) if attempt else url
+            if not bucket.is_usable(url):
+                break
+            if (stored := bucket.get(url, codec.HEADER_BYTES + chunk.size + 1)) is not None:
+                return stored
         try:
             request = pb.ReadChunkRequest(namespace=self._namespace, digest=chunk.digest)
             return codec.as_bytes(self._service.read_chunk(request))

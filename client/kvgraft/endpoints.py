@@ -42,7 +42,7 @@ def normalise(address: str | os.PathLike[str]) -> str:
             raise InvalidInput(
                 f"the registry {address} needs a scheme: grpcs://{address}, or grpc:// without TLS"
             )
-        return str(Path(address).expanduser().resolve())
+        return str(files.expanded(address).resolve())
     if scheme not in ("grpc", "grpcs"):
         raise InvalidInput(
             f"a registry is a folder, grpc://host:port or grpcs://host:port, not {scheme:.20}://"

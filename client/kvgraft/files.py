@@ -58,3 +58,10 @@ def make_folder(path: Path) -> None:
     # State reveals its prompt, so folders are private.
     with explained(f"create the folder {path}"):
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise InvalidInput(f"there is no home folder for the ~ in {path}") from None

@@ -1,6 +1,7 @@
 """This user's folder: the signing key, the trust policy, and what is remembered of registries."""
 
 import os
+import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +20,7 @@ class Home:
     """`KVGRAFT_HOME`, by default `~/.kvgraft`. Several processes can share one."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self.path = Path(path or os.environ.get("KVGRAFT_HOME") or "~/.kvgraft").expanduser().absolute()
+        self.path = files.expanded(path or os.environ.get("KVGRAFT_HOME") or "~/.kvgraft").absolute()
         self._mounted_key = os.environ.get("KVGRAFT_SIGNING_KEY")
         self.key_path = Path(self._mounted_key or self.path / "keys" / "signing.pem")
         self.policy_path = self.path / "trust.toml"
@@ -56,9 +57,20 @@ class Home:
                 "KVGRAFT_SIGNING_KEY must be the path of a PEM file, and there is no such file"
             )
         key = SigningKey.from_pem(text.decode(text.read_file(self.key_path), source).encode(), source)
-        if not self.policy_path.exists():
-            self.trust(key.id, "me")
+        # Trusted on its first use only, so that taking it off the list lasts.
+        seen = self.path / "keys" / f"{key.id.short}.mounted"
+        if not seen.exists():
+            self._trust_own(key.id, None)
+            files.write(seen, b"")
         return key
+
+    def _trust_own(self, key: KeyId, name: str | None) -> None:
+        """The name `me` always means the current key."""
+        with self.locked():
+            earlier = self.policy().keys.get("me")
+            if earlier and earlier.key != key:
+                self.trust(earlier.key, f"me-{earlier.key.short}")
+            self.trust(key, name or self.policy().name_of(key) or "me")
 
     def private_key(self, wanted: KeyId) -> SigningKey | None:
         """The current key or an earlier one, if this machine has it."""
@@ -79,7 +91,7 @@ class Home:
         key = SigningKey()
         with self.locked():
             # Trust comes first: a kill in between must not leave a key that its own machine refuses.
-            self.trust(key.id, name or ("me" if "me" not in self.policy().keys else f"me-{key.id.short}"))
+            self._trust_own(key.id, name)
             if self.key_path.exists():
                 old = self.signing_key()
                 files.write(self.key_path.with_name(f"{old.id.short}.pem"), old.pem())
@@ -153,4 +165,13 @@ class Home:
             current = self.policy()
             document = tomlkit.parse(text.decode(self._parsed[0], str(self.policy_path)) or policy.TEMPLATE)
             yield current, document.setdefault("keys", tomlkit.table(is_super_table=True))
-            files.write(self.policy_path, tomlkit.dumps(document).encode())
+            edited = tomlkit.dumps(document)
+            try:
+                safe = tomllib.loads(edited) == document.unwrap()
+            except tomllib.TOMLDecodeError:
+                safe = False
+            if not safe:
+                raise InvalidInput(
+                    f"{self.policy_path} cannot be edited safely: write each key as a [keys.NAME] table"
+                )
+            files.write(self.policy_path, edited.encode())

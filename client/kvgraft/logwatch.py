@@ -16,7 +16,14 @@ from kvgraft import attestation, canonical, checkpoint, files, limits, logformat
 from kvgraft.attestation import Attestation, Dispute
 from kvgraft.checkpoint import Checkpoint
 from kvgraft.digest import Digest
-from kvgraft.errors import Denied, IntegrityError, InvalidInput, KvgraftWarning, TrustError, Unreachable
+from kvgraft.errors import (
+    IntegrityError,
+    InvalidInput,
+    KvgraftError,
+    KvgraftWarning,
+    TrustError,
+    Unreachable,
+)
 from kvgraft.home import Home
 from kvgraft.keys import KeyId
 from kvgraft.logformat import Entry, Inclusion, Proven, Receipt
@@ -74,31 +81,29 @@ class LogWatch:
 
     def keep_current(self, namespace: str, longest_offline: timedelta | None) -> None:
         """Read the log if that is due. Without a registry, go on for as long as the policy allows."""
-
-        def age() -> timedelta:
-            return timedelta(seconds=int(time.time()) - self._read_at.get(namespace, 0))
-
-        overdue = longest_offline is not None and age() >= longest_offline
+        overdue = longest_offline is not None and self._age(namespace) >= longest_offline
         if not (self._service.local or overdue or time.monotonic() >= self._next_poll.get(namespace, 0)):
             return
         try:
             self.sync(namespace, hurry=True)
-        except (Unreachable, Denied) as error:
+        except Unreachable as error:
             self._next_poll[namespace] = time.monotonic() + POLL_SECONDS
-            known = self._read_at.get(namespace)
-            said = (
-                f"the last checkpoint of {self._service.address} is {age()} old"
-                if known
-                else "no checkpoint was ever read"
-            )
-            if longest_offline is not None and age() >= longest_offline:
-                raise TrustError(
-                    f"{said}, which is past the policy's max_checkpoint_age, and {error}"
-                ) from None
-            if known:
-                warnings.warn(
-                    f"{said}, so later revocations are not known here", KvgraftWarning, stacklevel=1
-                )
+            self.do_without(namespace, longest_offline, error)
+
+    def _age(self, namespace: str) -> timedelta:
+        return timedelta(seconds=int(time.time()) - self._read_at.get(namespace, 0))
+
+    def do_without(self, namespace: str, longest_offline: timedelta | None, error: KvgraftError) -> None:
+        """Say how old our knowledge of the log is, and refuse if the policy bounds that."""
+        age = self._age(namespace)
+        said = f"the last checkpoint of {self._service.address} is {age} old"
+        if not self._read_at.get(namespace):
+            said = f"the log of {self._service.address} has never been read"
+        if longest_offline is not None and age >= longest_offline:
+            raise TrustError(
+                f"{said}, which the policy's max_checkpoint_age does not allow, and {error}"
+            ) from None
+        warnings.warn(f"{said}, so later revocations are not known here", KvgraftWarning, stacklevel=1)
 
     def offered(
         self, namespace: str, known: int = 0, *, hurry: bool = False

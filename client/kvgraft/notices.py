@@ -44,10 +44,12 @@ class Notices(Record, frozen=True):
         retired: Iterable[Retirement] = (),
         disputes: Iterable[Disputed] = (),
     ) -> Self:
+        # Only a key's first retirement counts: a later one would give back trust in what came between.
+        first = {retirement.key: retirement for retirement in [*reversed(list(retired)), *self.retired]}
         return msgspec.structs.replace(
             self,
             revoked=self.revoked.union(revoked),
-            retired=self.retired.union(retired),
+            retired=frozenset(first.values()),
             disputes=self.disputes.union(disputes),
         )
 

@@ -55,7 +55,10 @@ class Policy(Record, frozen=True):
             table = tomllib.loads(text)
         except tomllib.TOMLDecodeError as error:
             raise InvalidInput(f"{source} is not valid TOML: {error}") from None
-        canonical.require_format(table.get("format", FORMAT), FORMAT, source)
+        if type(table.get("format")) is int:
+            canonical.require_format(table["format"], FORMAT, source)
+        for name, entry in table["keys"].items() if isinstance(table.get("keys"), dict) else ():
+            canonical.convert(entry, TrustedKey, f"in {source}, the key {name}")
         policy = canonical.convert(table, cls, source)
         limits.require_at_most(limits.TRUSTED_KEYS, len(policy.keys), f"keys in {source}")
         try:
@@ -64,6 +67,9 @@ class Policy(Record, frozen=True):
             for namespace in (*policy.namespaces, *scopes):
                 check_name(namespace, "namespace")
             policy.longest_offline()
+            for name, entry in policy.keys.items():
+                if policy.name_of(entry.key) != name:
+                    raise InvalidInput(f"{name} and {policy.name_of(entry.key)} are the same key: keep one")
         except InvalidInput as error:
             raise InvalidInput(f"in {source}, {error}") from None
         return policy

@@ -15,7 +15,7 @@ from kvgraft.artifact import Artifact
 from kvgraft.attestation import Deposit
 from kvgraft.audit import AuditReport
 from kvgraft.connection import Connection, Target, select
-from kvgraft.errors import InvalidInput, KvgraftWarning, TrustError, Unreachable
+from kvgraft.errors import Conflict, InvalidInput, KvgraftWarning, TrustError, Unreachable
 from kvgraft.home import Home
 from kvgraft.keys import KeyId
 from kvgraft.logformat import Receipt
@@ -139,13 +139,13 @@ class Registry:
             raise InvalidInput(
                 f"{reference} holds {len(found)} artifacts: choose with --fingerprint, from {held}"
             )
+        if output is None and self._connection.cache:
+            self._connection.cache.require_room(sum(located.artifact.size for located in found))
         for located in found:
             self._warn_if_untrusted(located)
             if output is not None:
                 archive.write(Path(output), located, self._receipt(located), progress)
                 continue
-            if cache := self._connection.cache:
-                cache.require_room(located.artifact.size)
             located.verify_chunks(progress)
         return [located.artifact for located in found]
 
@@ -180,19 +180,35 @@ class Registry:
         fingerprint: str = "",
         progress: Progress | None = None,
     ) -> list[Artifact]:
-        """Copy artifacts, with their attestations, to another registry. By default a tag keeps its name."""
-        target = Reference.parse(reference, destination.namespace)
+        """Copy artifacts, with their attestations, to another registry.
+
+        Without `name`, they keep their namespace, their tag and its signature.
+        """
+        target = Reference.parse(reference, self.namespace)
         if name is not None:
             target = Reference.parse_tag(name, destination.namespace)
-        found = self._connection.resolve(reference, "pull", only=fingerprint)
+        found = self._connection.resolve(reference, "pull", only=fingerprint, check_tags=name is not None)
         for located in reversed(found):
-            destination._store(located, target, progress)
+            if name is not None or located.tag is None:
+                destination._store(located, target, progress)
+                continue
+            destination._store(located, Reference(target.namespace), progress)
+            try:
+                request = pb.SetTagRequest(namespace=target.namespace, attestation=located.tag.envelope)
+                destination._connection.service.call(request, pb.SetTagResponse)
+            except Conflict:  # The tag has its own history there, so only a new signature can move it.
+                self._connection.trust(located.namespace).check_tag(located.tag)
+                destination._connection.set_tag(target, located.artifact)
         return [located.artifact for located in found]
 
     def _store(self, located: Located, target: Reference, progress: Progress | None) -> None:
         """Store an artifact in the target's namespace, and under its tag if it has one."""
         namespace, tag = target.namespace, target if target.tag else None
         with Upload(self._connection.service, namespace) as upload:
+            if any(self._connection.listing(namespace, digest=located.artifact.digest)):
+                upload.recheck(located.artifact.chunks)  # Publishing it again is how it is repaired.
+            else:
+                upload.check_presence(located.artifact.chunks)
             located.source.expect(located.artifact.chunks)
             upload.send(located.artifact.chunks, located.source.stored, progress)
             self._connection.commit(upload, located.artifact, tag)
@@ -255,12 +271,20 @@ class Registry:
         """Remove a tag and what only it held, or an artifact and its tags. Returns the digests removed."""
         connection, parsed = self._connection, Reference.parse(reference, self.namespace)
         if parsed.digest:
+            if fingerprint:
+                raise InvalidInput(
+                    "a fingerprint chooses among a tag's artifacts, and does not go with a digest"
+                )
             request = pb.DeleteArtifactRequest(namespace=parsed.namespace, digest=parsed.digest)
             return [connection.service.call(request, pb.DeleteArtifactResponse).digest]
         if fingerprint:
             fingerprint = select(connection.tags.entries(parsed), fingerprint, parsed)[0].claim.fingerprint
         untag = pb.DeleteTagRequest(
-            namespace=parsed.namespace, name=parsed.name, tag=parsed.tag, fingerprint=fingerprint
+            namespace=parsed.namespace,
+            name=parsed.name,
+            tag=parsed.tag,
+            fingerprint=fingerprint,
+            counter=connection.tags.counter(parsed),
         )
         return list(connection.service.call(untag, pb.DeleteTagResponse).deleted)
 
@@ -275,7 +299,6 @@ def _fields(message: Message) -> dict[str, Any]:
 
 def _summary(row: pb.ArtifactSummary) -> ArtifactSummary:
     fields = _fields(row)
-    del fields["divergences"]
     fields.update({name: datetime.fromtimestamp(fields[name], UTC) for name in ("created_at", "used_at")})
     return ArtifactSummary(**fields)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvgraft import codec, parallel, schedule
 from kvgraft.artifact import Artifact
+from kvgraft.attestation import Attestation, Tag
 from kvgraft.digest import Bytes
 from kvgraft.logformat import Inclusion
 from kvgraft.manifest import Chunk
@@ -71,6 +72,8 @@ class Located:
     """What the user called it."""
     inclusion: Inclusion | None = None
     """The log proofs that an archive came with."""
+    tag: Attestation[Tag] | None = None
+    """The tag by which it was found."""
 
     def segments(self) -> list[list[int]]:
         """Its prompt, checked against its step keys."""

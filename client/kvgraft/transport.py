@@ -53,7 +53,7 @@ def _channel(target: str, secure: bool, ca_cert: str) -> grpc.Channel:
 
 
 class GrpcService:
-    """Every call can be sent again safely, so any that may not have arrived is."""
+    """A call that may not have arrived is sent again. None does harm by arriving twice."""
 
     local = False
 

@@ -71,9 +71,14 @@ class Trust:
                     if dispute.artifact == artifact.digest
                     else f", which it shares with {dispute.artifact.short}"
                 )
+                key = self.policy.describe(dispute.signer)
+                what = "other bytes" if dispute.chunks else "another result"
+                stolen = ""
+                if dispute.signer in self.notices.revoked:
+                    stolen = f"; if a thief signed that, run `kvgraft key distrust {dispute.signer.short}`"
                 raise TrustError(
-                    f"{artifact.digest.short} is disputed: key {self.policy.describe(dispute.signer)} "
-                    f"computed other bytes at step {dispute.step}{shared}"
+                    f"{artifact.digest.short} is disputed: key {key} computed {what} at step {dispute.step}"
+                    f"{shared}{stolen}"
                 )
 
     def check(self, artifact: Artifact) -> Attestation[Deposit]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Self
 
-from kvgraft import bucket, codec, limits, parallel
+from kvgraft import backoff, bucket, codec, limits, parallel
 from kvgraft.artifact import Artifact
 from kvgraft.digest import Bytes
 from kvgraft.errors import Conflict, IntegrityError, KvgraftError, KvgraftWarning
@@ -68,11 +68,15 @@ class Upload:
         self._ended.set()
         self._renewer.join()
 
-    def _offer(self, chunks: Sequence[Chunk], *, lease_only: bool = False) -> pb.OfferChunksResponse:
+    def _offer(
+        self, chunks: Sequence[Chunk], *, lease_only: bool = False, stored_size: int = 0
+    ) -> pb.OfferChunksResponse:
         request = pb.OfferChunksRequest(
             namespace=self.namespace,
             session=self._session,
-            chunks=[pb.Chunk(digest=chunk.digest, size=chunk.size) for chunk in chunks],
+            chunks=[
+                pb.Chunk(digest=chunk.digest, size=chunk.size, stored_size=stored_size) for chunk in chunks
+            ],
             lease_only=lease_only,
             signer="" if chunks else self._signer,
         )
@@ -81,6 +85,14 @@ class Upload:
     def lease(self, chunks: Sequence[Chunk]) -> set[str]:
         """Keep the chunks that the registry has, and return the digests of those that it lacks."""
         return {u.digest for batch in _batches(chunks) for u in self._offer(batch, lease_only=True).uploads}
+
+    def check_presence(self, chunks: Sequence[Chunk]) -> None:
+        """Have the registry ask its store, so that it counts the chunks that are gone as missing."""
+        for batch in _batches(chunks):
+            request = pb.LocateChunksRequest(
+                namespace=self.namespace, digests=[c.digest for c in batch], check=True
+            )
+            self._service.call(request, pb.LocateChunksResponse)
 
     def recheck(self, chunks: Sequence[Chunk]) -> None:
         """Have the registry hash its copies, so that it counts the damaged ones as missing."""
@@ -134,15 +146,15 @@ class Upload:
 
     def _put(self, upload: pb.Upload, chunk: Chunk, stored: Bytes) -> None:
         """Straight to the bucket if possible. Whether it arrived is for the confirmation to say."""
-        for _ in bucket.attempts(upload.url):
-            outcome = bucket.put(upload.url, upload.headers, stored)
-            if outcome is bucket.Outcome.DONE:
+        for _ in backoff.attempts(bucket.ATTEMPTS if upload.direct else 0):
+            # Asked for now, since a URL soon expires and is signed for one length.
+            signed = self._offer([chunk], stored_size=len(stored)).uploads
+            if not signed or signed[0].ticket != upload.ticket:
                 return
-            if outcome is bucket.Outcome.STALE:
-                renewed = self._offer([chunk]).uploads
-                if not renewed or renewed[0].ticket != upload.ticket:
-                    return
-                upload = renewed[0]
+            if not bucket.is_usable(signed[0].url):
+                break
+            if bucket.put(signed[0].url, signed[0].headers, stored):
+                return
         header = pb.WriteChunkRequest(namespace=self.namespace, session=self._session, ticket=upload.ticket)
         with suppress(Conflict):
             self._service.write_chunk(header, stored)

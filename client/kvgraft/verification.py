@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kvgraft import archive, logwatch
+from kvgraft import archive
 from kvgraft.connection import Connection, Target
 from kvgraft.errors import IntegrityError
 from kvgraft.source import Located, Progress
@@ -15,12 +15,9 @@ def verify(connection: Connection, target: Target, only: str, progress: Progress
         connection.check(located)
         if not isinstance(located.source, archive.Archive):
             located = replace(located, inclusion=connection.receipt(located).open())
-        elif located.inclusion:
-            logwatch.is_pinned(connection.home, located.inclusion)
-            if not located.inclusion.entries.keys() >= {
-                found.digest for found in located.artifact.attestations
-            }:
-                raise IntegrityError(f"an attestation in {located.label} is not in the log that it came with")
+        signed = {found.digest for found in located.artifact.attestations}
+        if located.inclusion and not signed <= located.inclusion.entries.keys():
+            raise IntegrityError(f"an attestation in {located.label} is not in the log that it came with")
         located.verify_chunks(progress)
         verified.append(located)
     return verified

@@ -1,6 +1,6 @@
 """Reading, listing and removing artifacts."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import sqlalchemy as sa
@@ -19,7 +19,6 @@ from kvgraft_registry.schema import (
     artifact_chunks,
     artifacts,
     attestations,
-    divergences,
     immutable_tags,
     log_entries,
     manifests,
@@ -122,26 +121,17 @@ def _filters(request: pb.ListArtifactsRequest) -> Iterator[sa.ColumnElement[bool
         yield ~sa.exists().where(attested, by_key, attestations.c.kind.in_(["replay", "dispute"]))
 
 
-def _divergences(db: sa.Connection, numbers: list[int]) -> Sequence[Any]:
-    query = sa.select(divergences, artifacts.c.digest).join_from(
-        divergences, artifacts, divergences.c.other == artifacts.c.id
-    )
-    return db.execute(query.where(divergences.c.artifact.in_(numbers))).all()
-
-
 def list_page(call: Call, request: pb.ListArtifactsRequest) -> pb.ListArtifactsResponse:
     query = sa.select(artifacts).where(artifacts.c.namespace == request.namespace, *_filters(request))
     with call.database.read() as db:
         rows, more = paging.page(db, query, artifacts.c.id, request)
         numbers = [row.id for row in rows]
-        usage, held, rivals = _usage(db, numbers), _tags(db, numbers), _divergences(db, numbers)
+        usage, held = _usage(db, numbers), _tags(db, numbers)
     copied = ("digest", "kind", "fingerprint", "model", "tokens", "size", "created_at", "used_at")
     summaries = {
         row.id: pb.ArtifactSummary(**{name: getattr(row, name) for name in copied} | usage[row.id])
         for row in rows
     }
-    for rival in rivals:
-        summaries[rival.artifact].divergences[rival.digest] = rival.step
     for tag in held:
         summaries[tag.artifact].tags.append(f"{tag.name}:{tag.tag}")
         if tag.immutable:

@@ -13,6 +13,7 @@ from kvgraft.errors import Conflict, IntegrityError, NotFound
 from kvgraft.manifest import Chunk
 from kvgraft.service import PIECE_BYTES
 from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry import ownership
 from kvgraft_registry.call import Call
 from kvgraft_registry.database import batches
 from kvgraft_registry.schema import State, objects
@@ -59,6 +60,7 @@ def verified(store: Store, row: Any) -> tuple[Bytes, int]:
 
 def quarantine(call: Call, row: Any, error: IntegrityError) -> None:
     """No client is sent to the object again, and the next deposit finds the chunk missing."""
+    ownership.update(call.database, call.store)  # Raises if it is the whole store that is wrong.
     with call.database.write() as db:
         db.execute(sa.update(objects).where(objects.c.key == row.key).values(state=State.DOOMED.value))
     _log.warning("quarantined in %s: %s", row.namespace, error)

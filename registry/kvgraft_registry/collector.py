@@ -21,7 +21,7 @@ from kvgraft_registry.access import EVERY, Right
 from kvgraft_registry.call import Call
 from kvgraft_registry.database import batches, now
 from kvgraft_registry.schema import State, artifact_chunks, leases, objects, sessions
-from kvgraft_registry.uploads import CHUNK_PREFIX
+from kvgraft_registry.uploads import CHUNK_PREFIX, TICKET, own_prefix
 
 _BATCH = 500
 
@@ -116,7 +116,9 @@ def _retain(call: Call, request: pb.CollectRequest) -> list[Any]:
 
 
 def _sweep(call: Call, request: pb.CollectRequest, reply: pb.CollectResponse) -> None:
-    listing = call.store.list(CHUNK_PREFIX)
+    with call.database.read() as db:
+        prefix = CHUNK_PREFIX if request.adopt_store else own_prefix(db)
+    listing = (found for found in call.store.list(prefix) if TICKET.fullmatch(found.key))
     while listed := list(itertools.islice(listing, _BATCH)):
         # An object's row is written before the object, so one that is listed without a row never gets one.
         with call.database.read() as db:
@@ -136,7 +138,10 @@ def collect(call: Call, request: pb.CollectRequest) -> pb.CollectResponse:
     call.caller.require(Right.ADMIN, EVERY if request.sweep else namespace)
     if not (0 <= request.unused_seconds < math.inf and 0 <= request.grace_seconds < math.inf):
         raise InvalidInput("a time cannot be negative")
-    if request.sweep and not request.adopt_store and (problem := ownership.update(call.database, call.store)):
+    if request.adopt_store and not request.sweep:
+        raise InvalidInput("--adopt-store goes with --sweep")
+    problem = None if request.adopt_store else ownership.update(call.database, call.store)
+    if request.sweep and problem:
         raise Conflict(f"{problem}, so a sweep could remove live chunks; if it is right, pass --adopt-store")
 
     leaving = _retain(call, request) if request.keep_last or request.unused_seconds else []

@@ -8,7 +8,7 @@ from kvgraft import attestation, canonical, limits, logformat, schedule
 from kvgraft.artifact import Artifact
 from kvgraft.attestation import Attestation, Claim, Deposit, Dispute, Replay, Tag
 from kvgraft.digest import Digest
-from kvgraft.errors import InvalidInput
+from kvgraft.errors import InvalidInput, LimitExceeded
 from kvgraft.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import chunks, log, ownership, schema, signers, tags, uploads
@@ -131,12 +131,6 @@ def _record_results(db: sa.Connection, namespace: str, number: int, artifact: Ar
     # Two ranges, where `!=` would walk over every artifact that agrees.
     other = sa.func.coalesce(rival(theirs.c.result < ours.c.result), rival(theirs.c.result > ours.c.result))
     rivals = {k: o for k, o in db.execute(sa.select(ours.c.key, other).where(ours.c.artifact == number)) if o}
-    rows = [
-        {"artifact": number, "other": rivals[step.key], "key": step.key, "step": index}
-        for index, step in enumerate(artifact.state.steps)
-        if step.key in rivals
-    ]
-    upsert(db, schema.divergences, rows)
     return [step.key for step in artifact.state.steps if step.key in rivals][: limits.BATCH]
 
 
@@ -153,9 +147,25 @@ def _add_attestation(
     }
     if (found.claim.kind, found.signer) in known:
         return
-    limits.require_at_most(limits.ATTESTATIONS, len(known) + 1, "attestations on one artifact")
-    size = sum(known.values()) + len(found.envelope)
-    limits.require_at_most(limits.ALL_ATTESTATION_BYTES, size, "bytes of attestations")
+    envelope = logformat.encode_envelope(found.envelope) if isinstance(found.claim, Dispute) else ""
+    try:
+        limits.require_at_most(limits.ATTESTATIONS, len(known) + 1, "attestations on one artifact")
+        size = sum(known.values()) + len(found.envelope)
+        limits.require_at_most(limits.ALL_ATTESTATION_BYTES, size, "bytes of attestations")
+    except LimitExceeded:
+        if not envelope:
+            raise
+        # Filling an artifact up must not shield it. Clients hear of a dispute from the log in any case.
+        log.append(
+            call,
+            db,
+            logformat.DISPUTE,
+            namespace,
+            artifact=artifact.digest,
+            key=found.signer,
+            envelope=envelope,
+        )
+        return
     row = {
         "artifact": number,
         "kind": found.claim.kind,
@@ -163,7 +173,6 @@ def _add_attestation(
         "envelope": found.envelope,
     }
     db.execute(sa.insert(attestations).values(row))
-    envelope = logformat.encode_envelope(found.envelope) if isinstance(found.claim, Dispute) else ""
     event = "attest" if found.claim.kind == Claim.kind else found.claim.kind
     log.append(
         call,

@@ -1,8 +1,9 @@
 """Transactions on the catalog, alike on SQLite and PostgreSQL."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 _WAIT_SECONDS = 120
 _BATCH = 500
+_LASTING = ("is full", "No space", "not a database", "malformed")
 _MIGRATION_LOCK = int.from_bytes(b"kvgraft")
 
 
@@ -52,20 +54,27 @@ def _prepare_sqlite(connection: Any, record: object) -> None:
 
 
 def _url(text: str) -> sa.URL:
-    if "://" not in text:
-        return sa.URL.create("sqlite", database=str(Path(text).expanduser()))
-    try:
+    if "://" not in text and "=" not in text and not re.match("postgres(ql)?:", text):
+        return sa.URL.create("sqlite", database=str(files.expanded(text)))
+    with suppress(sa.exc.ArgumentError, ValueError):
         url = sa.make_url(text)
-    except (sa.exc.ArgumentError, ValueError):
-        url = sa.URL.create("malformed")
-    if url.get_backend_name() in ("postgres", "postgresql"):
-        return url.set(drivername="postgresql+psycopg")
-    if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
-        # Not quoted: it may hold a password.
-        raise InvalidInput(
-            "a database is postgresql://user:password@host:port/name, or an SQLite file's path"
-        )
-    return url
+        port = str(url.query.get("port", 0))
+        if (
+            url.get_backend_name() in ("postgres", "postgresql")
+            and "@" not in f"{url.host}{url.database}"
+            and port.isdigit()
+        ):
+            return url.set(drivername="postgresql+psycopg")
+        if (
+            url.drivername == "sqlite"
+            and not (url.host or url.query)
+            and url.database not in (None, "", ":memory:")
+        ):
+            return url
+    # Not quoted: it may hold a password.
+    raise InvalidInput(
+        "a database is an SQLite file, or postgresql://user:password@host:port/name (write @ as %40)"
+    )
 
 
 class Database:
@@ -123,7 +132,7 @@ class Database:
 
     def _explained(self, error: Exception) -> KvgraftError:
         cause = str(getattr(error, "orig", "no connection came free")).strip().splitlines()[0]
-        lasting = isinstance(error, sa.exc.ProgrammingError) or "is full" in cause or "No space" in cause
+        lasting = isinstance(error, sa.exc.ProgrammingError) or any(words in cause for words in _LASTING)
         kind = StorageError if lasting else Unreachable
         return kind(f"cannot use the catalog {self.name}: {cause}")
 

@@ -9,10 +9,9 @@ import sqlalchemy as sa
 from kvgraft import canonical, checkpoint, limits, logformat, merkle
 from kvgraft.digest import Digest
 from kvgraft.errors import IntegrityError, InvalidInput
-from kvgraft.keys import KeyId, SigningKey
+from kvgraft.keys import SigningKey
 from kvgraft.logformat import Body, Leaf
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import paging
 from kvgraft_registry.access import EVERY, Right
 from kvgraft_registry.call import Call
 from kvgraft_registry.database import batches, now
@@ -59,16 +58,8 @@ def append(call: Call, db: sa.Connection, event: str, namespace: str, **facts: A
     db.execute(
         sa.insert(log_nodes), [{"place": _place(n, index >> n), "hash": node} for n, node in enumerate(made)]
     )
-    indexed = {"artifact": body.artifact, "key": body.key and str(body.key), "attestation": body.attestation}
-    row = {
-        "number": index,
-        "event": event,
-        "namespace": namespace,
-        "time": body.time,
-        "leaf": leaf,
-        "body": data,
-    }
-    db.execute(sa.insert(log_entries), row | indexed)
+    row = {"number": index, "event": event, "namespace": namespace, "attestation": body.attestation}
+    db.execute(sa.insert(log_entries), row | {"leaf": leaf, "body": data})
     return index
 
 
@@ -93,7 +84,9 @@ def _message(row: Any, *, body: bool = True) -> pb.LogEntry:
 
 def read(call: Call, request: pb.ReadLogRequest) -> pb.ReadLogResponse:
     limits.require_at_most(1 << 62, max(request.start, request.end), "a log index")
-    shown: sa.ColumnElement[bool] = log_entries.c.namespace.in_([request.namespace, logformat.PUBLIC])
+    # Token events are filed under "*", for those who administer everything.
+    scopes = [request.namespace, logformat.PUBLIC, *[EVERY] * call.caller.can(Right.ADMIN, EVERY)]
+    shown: sa.ColumnElement[bool] = log_entries.c.namespace.in_(scopes)
     if request.notices_only:
         shown &= log_entries.c.event.in_(logformat.NOTICES)
     query = sa.select(
@@ -108,18 +101,6 @@ def read(call: Call, request: pb.ReadLogRequest) -> pb.ReadLogResponse:
             if size > _PAGE_BYTES:
                 break
     return reply
-
-
-def search(call: Call, request: pb.SearchLogRequest) -> pb.SearchLogResponse:
-    query = sa.select(log_entries).where(*paging.matching(log_entries, request))
-    # Token events are filed under "*", for those who administer everything.
-    scopes = [request.namespace, logformat.PUBLIC, *[EVERY] * call.caller.can(Right.ADMIN, EVERY)]
-    query = query.where(log_entries.c.namespace.in_(scopes))
-    if request.key:
-        query = query.where(log_entries.c.key == str(KeyId(request.key)))
-    with call.database.read() as db:
-        rows, more = paging.page(db, query, log_entries.c.number, request)
-    return pb.SearchLogResponse(entries=map(_message, rows), next_page_token=more)
 
 
 def first_record(db: sa.Connection, namespace: str, attestation: Digest) -> Any:

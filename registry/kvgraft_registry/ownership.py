@@ -9,7 +9,7 @@ from contextlib import suppress
 import sqlalchemy as sa
 
 from kvgraft import canonical
-from kvgraft.errors import KvgraftError
+from kvgraft.errors import KvgraftError, StorageError
 from kvgraft_registry import schema
 from kvgraft_registry.database import Database
 from kvgraft_registry.stores import Store
@@ -35,12 +35,26 @@ def claim(database: Database, store: Store) -> None:
     store.replace(MARKER, canonical.encode(_catalog(database)))
 
 
+def _require_our_chunks(database: Database, store: Store) -> None:
+    """With the wrong store, every chunk would look lost and be quarantined."""
+    with database.read() as db:
+        live = sa.select(schema.objects.c.key).where(schema.objects.c.state == schema.State.LIVE.value)
+        keys = db.execute(live.limit(20)).scalars().all()
+    if keys and all(store.size(key) is None for key in keys):
+        raise StorageError(
+            f"the store {store.name} has neither the marker nor the chunks of the catalog {database.name}: "
+            "check --store and its mount, or if the chunks are lost, use `kvgraft serve --adopt-store`"
+        )
+
+
 def update(database: Database, store: Store) -> str | None:
-    """Bring the marker up to date. If the store is not simply this catalog's, return why."""
+    """Update the marker. If the store is not simply this catalog's, return why, or at worst raise."""
     data = store.get(MARKER, 4096)
     # Read second, so that a change in between cannot make the store look newer.
     ours = _catalog(database)
     marker = ours if data is None else canonical.decode_versioned(data, _Marker, f"{MARKER} in {store.name}")
+    if data is None or marker.catalog != ours.catalog:
+        _require_our_chunks(database, store)
     if marker.catalog != ours.catalog:
         return f"the store {store.name} belongs to another catalog"
     if marker.ahead or marker.changes > ours.changes:

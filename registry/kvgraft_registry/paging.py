@@ -1,7 +1,6 @@
 """Pages of a listing, by a growing number, so that writers neither repeat nor hide a row."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -28,15 +27,3 @@ def page(db: sa.Connection, query: Any, number: sa.Column[int], request: Any) ->
 def starts_with(column: sa.Column[Any], prefix: str) -> sa.ColumnElement[bool]:
     check_digest_prefix(prefix)
     return column.between(Digest(prefix.ljust(71, "0")), Digest(prefix.ljust(71, "f")))
-
-
-def matching(table: sa.Table, request: Any) -> Iterator[sa.ColumnElement[bool]]:
-    """The filters by artifact and time that the log and the reads share."""
-    if math.isnan(request.since) or math.isnan(request.until):
-        raise InvalidInput("a time is not a number")
-    if request.artifact:
-        yield starts_with(table.c.artifact, request.artifact)
-    if request.since:
-        yield table.c.time >= request.since
-    if request.until:
-        yield table.c.time < request.until

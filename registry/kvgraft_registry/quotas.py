@@ -8,12 +8,15 @@ from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import log
 from kvgraft_registry.access import EVERY, Right
 from kvgraft_registry.call import Call
-from kvgraft_registry.database import upsert
-from kvgraft_registry.schema import State, objects, quotas
+from kvgraft_registry.database import now, upsert
+from kvgraft_registry.schema import State, leases, objects, quotas, sessions
 
 
 def _stored(db: sa.Connection, namespace: str) -> int:
-    counted = (objects.c.namespace == namespace) & (objects.c.state != State.DOOMED.value)
+    leased = leases.c.key == objects.c.key, leases.c.session == sessions.c.id, sessions.c.expires_at > now(db)
+    # An abandoned upload must not block its own retry.
+    under_way = (objects.c.state == State.PENDING.value) & sa.exists().where(*leased)
+    counted = (objects.c.namespace == namespace) & ((objects.c.state == State.LIVE.value) | under_way)
     return int(db.execute(sa.select(sa.func.sum(objects.c.stored_size)).where(counted)).scalar() or 0)
 
 

@@ -41,7 +41,13 @@ def expire(call: Call, db: sa.Connection) -> None:
 
 
 def list_page(call: Call, request: pb.ListReadsRequest) -> pb.ListReadsResponse:
-    query = sa.select(reads).where(reads.c.namespace == request.namespace, *paging.matching(reads, request))
+    query = sa.select(reads).where(reads.c.namespace == request.namespace)
+    if request.artifact:
+        query = query.where(paging.starts_with(reads.c.artifact, request.artifact))
+    if request.since > 0:
+        query = query.where(reads.c.time >= request.since)
+    if request.until > 0:
+        query = query.where(reads.c.time < request.until)
     with call.database.read() as db:
         unexpired = reads.c.time >= now(db) - call.settings.reads_seconds
         rows, more = paging.page(db, query.where(unexpired), reads.c.number, request)

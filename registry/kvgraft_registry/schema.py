@@ -190,16 +190,6 @@ step_results = Table(
     sqlite_with_rowid=False,
 )
 
-divergences = Table(
-    "divergences",
-    metadata,
-    _key("artifact", _Id, _of_artifact()),
-    _key("other", _Id, _of_artifact()),
-    _required("key", Sha256),
-    _required("step", Integer),
-    Index("divergences_by_other", "other"),
-)
-
 # A removed tag keeps its row, with no artifact, so that its counter never goes back.
 tags = Table(
     "tags",
@@ -247,6 +237,7 @@ tokens = Table(
     _required("secret_digest", Sha256),
     _required("owner", Text),
     _required("grants", Text),
+    _required("made_by", Text),
     _required("created_at", Double),
     _required("expires_at", Double),
     _required("revoked", Boolean),
@@ -276,15 +267,10 @@ log_entries = Table(
     _key("number", _Id),
     _required("event", Text),
     _required("namespace", Text),
-    _required("time", Double),
-    Column("artifact", Sha256),
-    Column("key", Text),
     Column("attestation", Sha256),
     _required("leaf", LargeBinary),
     _required("body", LargeBinary),
     Index("log_by_namespace", "namespace", "number"),
-    Index("log_by_artifact", "artifact"),
-    Index("log_by_key", "key"),
     Index("log_by_attestation", "attestation"),
 )
 

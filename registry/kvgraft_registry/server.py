@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvgraft.errors import InvalidInput, KvgraftError
+from kvgraft.errors import InvalidInput, KvgraftError, Unauthenticated, Unreachable
 from kvgraft.transport import ERROR_TRAILER, MESSAGE_OPTIONS, SERVICE
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import ownership, service, tokens
@@ -112,9 +112,12 @@ class Server:
         header = dict(context.invocation_metadata()).get("authorization", "")
         try:
             caller = tokens.authenticate(self._database, str(header).removeprefix("Bearer "))
-        except KvgraftError:
+        except Unauthenticated:
             self._limiter.admit(host)
             raise
+        except KvgraftError as error:
+            _log.warning("cannot check a token: %s", error)
+            raise Unreachable("the registry cannot use its catalog") from None
         self._limiter.admit(caller.token)
         return caller
 

@@ -56,7 +56,6 @@ _UNARY: dict[str, tuple[Right | None, Callable[[Call, Any], Message]]] = {
     "EndKey": (None, signers.end_key),
     "GetCheckpoint": (Right.READ, log.get_checkpoint),
     "ReadLog": (Right.READ, log.read),
-    "SearchLog": (Right.READ, log.search),
     "ProveInclusion": (Right.READ, log.prove),
     "ListReads": (Right.ADMIN, reads.list_page),
 }

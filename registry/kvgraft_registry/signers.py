@@ -18,7 +18,7 @@ from kvgraft_registry.database import upsert
 from kvgraft_registry.schema import ended_keys, signers
 
 
-def _ended(db: sa.Connection, key: str) -> str | None:
+def ended(db: sa.Connection, key: str) -> str | None:
     return db.execute(sa.select(ended_keys.c.status).where(ended_keys.c.key == str(key))).scalar()
 
 
@@ -26,7 +26,7 @@ def refusal(
     db: sa.Connection, namespace: str, key: KeyId, found: Attestation[Claim] | None = None
 ) -> Denied | None:
     """Why this key cannot sign here, if it cannot. A namespace takes any key until it has had a signer."""
-    status = _ended(db, key)
+    status = ended(db, key)
     if status == "retired" and found and log.first_record(db, namespace, found.digest):
         return None
     if status:
@@ -54,7 +54,7 @@ def set_signer(call: Call, request: pb.SetSignerRequest) -> pb.SetSignerResponse
             raise NotFound(f"the key {key.short} is not a signer of the namespace {namespace}")
         name = names[key] if request.remove else check_name(request.name, "key name")
         if not request.remove:
-            if status := _ended(db, key):
+            if status := ended(db, key):
                 raise InvalidInput(f"the key {key.short} is {status}, and cannot be a signer")
             if any(other != key and name == taken for other, taken in names.items()):
                 raise InvalidInput(f"another signer of the namespace {namespace} is named {name}")
@@ -88,7 +88,7 @@ def end_key(call: Call, request: pb.EndKeyRequest) -> pb.EndKeyResponse:
         writer = any(right >= Right.WRITE for right in call.caller.grants.values())
         if not (writer and key.verifies(request.proof, keys.ending(log.origin(db), revoke=request.revoke))):
             call.caller.require(Right.ADMIN, EVERY)
-        before = _ended(db, key)
+        before = ended(db, key)
         if before not in (status, "revoked"):
             upsert(db, ended_keys, [{"key": str(key), "status": status}], "status")
             log.append(

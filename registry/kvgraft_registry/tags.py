@@ -74,8 +74,12 @@ def apply(call: Call, db: sa.Connection, namespace: str, entry: Attestation[Tag]
     if any(row.artifact and row.envelope == entry.envelope for row in rows):
         return  # The same call, sent again.
     signers.require(db, namespace, entry.signer)
-    if _is_immutable(db, namespace, claim.name, claim.tag) and not _keeps_meaning(db, rows, artifact):
-        raise artifacts.immutable(claim.name, claim.tag)
+    if _is_immutable(db, namespace, claim.name, claim.tag):
+        if not _keeps_meaning(db, rows, artifact):
+            raise artifacts.immutable(claim.name, claim.tag)
+        # The signature is part of what is frozen: readers may trust only its signer.
+        if any(row.artifact == artifact.id and signers.ended(db, row.signer) != "revoked" for row in rows):
+            return
     highest = rows[0].counter if rows else 0
     if claim.counter <= highest:
         raise Conflict(f"the tag {claim.name}:{claim.tag} has moved on to counter {highest}")
@@ -134,6 +138,7 @@ def _existing(db: sa.Connection, request: Any, fingerprint: str = "") -> list[An
 def delete(call: Call, request: pb.DeleteTagRequest) -> pb.DeleteTagResponse:
     with call.change() as db:
         rows = _existing(db, request, request.fingerprint)
+        rows = [row for row in rows if not 0 < request.counter < row.counter]
         if _is_immutable(db, request.namespace, request.name, request.tag):
             raise artifacts.immutable(request.name, request.tag)
         deleted = [digest for row in rows if (digest := _remove(call, db, row))]

@@ -29,13 +29,17 @@ def _grants(row: Any) -> dict[str, Right]:
 
 
 def _message(row: Any) -> pb.Token:
-    copied = {name: getattr(row, name) for name in ("id", "owner", "created_at", "expires_at", "revoked")}
+    copied = {
+        name: getattr(row, name) for name in ("id", "owner", "created_at", "expires_at", "revoked", "made_by")
+    }
     return pb.Token(grants=json.loads(row.grants), **copied)
 
 
 def authenticate(database: Database, secret: str) -> Caller:
     if not secret:
-        raise Unauthenticated("the registry needs a token: run `kvgraft login`, or set KVGRAFT_TOKEN")
+        raise Unauthenticated(
+            "the registry needs a token: use `kvgraft login URL --token-stdin`, or set KVGRAFT_TOKEN"
+        )
     row, time = None, 0.0
     if found := _SECRET.fullmatch(secret):
         with database.read() as db:
@@ -84,6 +88,7 @@ def create(call: Call, request: pb.CreateTokenRequest) -> pb.CreateTokenResponse
             secret_digest=Digest.of(secret.encode()),
             owner=request.owner,
             grants=json.dumps(dict(request.grants), sort_keys=True),
+            made_by=call.caller.label,
             created_at=time,
             expires_at=min(filter(None, ends), default=0),
             revoked=False,

@@ -16,12 +16,12 @@ from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import chunks, quotas, signers
 from kvgraft_registry.call import Call
 from kvgraft_registry.database import batches, now, upsert
-from kvgraft_registry.schema import State, leases, objects, sessions
+from kvgraft_registry.schema import State, catalog, leases, objects, sessions
 
 CHUNK_PREFIX = "chunks"
 
 _SESSION = re.compile(r"[0-9a-f]{32}")
-_TICKET = re.compile(r"chunks/[0-9a-f]{2}/[0-9a-f]{32}")
+TICKET = re.compile(r"chunks/[0-9a-f]{12}/[0-9a-f]{2}/[0-9a-f]{32}")
 _LAPSED = "its upload session has lapsed"
 
 
@@ -31,10 +31,15 @@ def _session_id(namespace: str, session: str) -> str:
     return f"{namespace}/{session}"
 
 
-def _new_key() -> str:
+def own_prefix(db: sa.Connection) -> str:
+    """Each catalog writes under its own, so that two that share a store by mistake cannot hurt each other."""
+    return f"{CHUNK_PREFIX}/{db.execute(sa.select(catalog.c.id)).scalar_one()[:12]}"
+
+
+def _new_key(prefix: str) -> str:
     # Random, so that a bucket's listing does not tell which prompts are stored.
     name = secrets.token_hex(16)
-    return f"{CHUNK_PREFIX}/{name[:2]}/{name}"
+    return f"{prefix}/{name[:2]}/{name}"
 
 
 def _renew(call: Call, db: sa.Connection, namespace: str, session: str) -> None:
@@ -47,6 +52,9 @@ def offer(call: Call, request: pb.OfferChunksRequest) -> pb.OfferChunksResponse:
     limits.require_at_most(limits.BATCH, len(request.chunks), "chunks in one call")
     sizes = {Digest(chunk.digest): chunk.size for chunk in request.chunks}
     limits.require_at_most(limits.CHUNK_BYTES, max(sizes.values(), default=0), "bytes in a chunk")
+    stored_sizes = {chunk.digest: chunk.stored_size for chunk in request.chunks}
+    for digest, size in sizes.items():
+        limits.require_at_most(codec.HEADER_BYTES + size, stored_sizes[digest], "bytes in an upload")
     if 0 in sizes.values():
         raise InvalidInput("a chunk cannot be empty")
     with call.database.write() as db:
@@ -62,8 +70,10 @@ def offer(call: Call, request: pb.OfferChunksRequest) -> pb.OfferChunksResponse:
         upsert(db, leases, [{"session": session, "key": key} for key in keys])
     reply = pb.OfferChunksResponse(lease_seconds=call.settings.lease_seconds)
     for digest in missing:
-        url, headers = call.store.write_url(tickets[digest]) if tickets else ("", {})
-        reply.uploads.add(digest=digest, ticket=tickets.get(digest, ""), url=url, headers=headers)
+        upload = reply.uploads.add(digest=digest, ticket=tickets.get(digest, ""), direct=call.store.direct)
+        if upload.ticket and upload.direct and stored_sizes[digest]:
+            upload.url, headers = call.store.write_url(upload.ticket, stored_sizes[digest])
+            upload.headers.update(headers)
     return reply
 
 
@@ -77,7 +87,8 @@ def _tickets(db: sa.Connection, namespace: str, session: str, sizes: dict[Digest
         row for batch in batches(list(sizes)) for row in db.execute(query.where(objects.c.digest.in_(batch)))
     ]
     tickets = {row.digest: row.key for row in rows if row.size == sizes[row.digest]}
-    new = {digest: _new_key() for digest in sizes if digest not in tickets}
+    prefix = own_prefix(db) if sizes else ""
+    new = {digest: _new_key(prefix) for digest in sizes if digest not in tickets}
     if new:
         quotas.require_room(db, namespace, sum(sizes[digest] for digest in new))
         pending = [{"key": k, "digest": d, "size": sizes[d], "stored_size": sizes[d]} for d, k in new.items()]
@@ -87,7 +98,7 @@ def _tickets(db: sa.Connection, namespace: str, session: str, sizes: dict[Digest
 
 def _held(db: sa.Connection, session: str, tickets: Sequence[str]) -> list[Any]:
     """The rows of the tickets that this session holds, in digest order."""
-    if not all(map(_TICKET.fullmatch, tickets)):
+    if not all(map(TICKET.fullmatch, tickets)):
         raise InvalidInput("a ticket is not one that OfferChunks gave")
     query = sa.select(objects).join(leases, leases.c.key == objects.c.key).where(leases.c.session == session)
     rows = [row for batch in batches(tickets) for row in db.execute(query.where(leases.c.key.in_(batch)))]

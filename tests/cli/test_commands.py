@@ -111,7 +111,7 @@ def test_a_seed_repeats_a_sampled_answer(ask, deposited):
 
 
 def test_inspect_says_how_to_match_without_reading_a_chunk(cli, deposited, with_model, home):
-    for path in home.rglob("chunks/*/*"):
+    for path in home.rglob("chunks/*/*/*"):
         path.unlink()
     shown = cli("inspect", "doc:v1")
     assert all(

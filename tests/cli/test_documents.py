@@ -75,7 +75,7 @@ def test_standard_input_and_folders_read_as_files_do(digest, document, monkeypat
 def test_a_bad_file_gets_one_line_and_stores_nothing(cli, with_model, home, data, words):
     Path("bad.txt").write_bytes(data)
     cli("deposit", "bad.txt", *with_model, "-t", "bad").refused(2, words)
-    assert cli("ls", "--json").json == [] and not list(home.rglob("chunks/*/*"))
+    assert cli("ls", "--json").json == [] and not list(home.rglob("chunks/*/*/*"))
 
 
 @pytest.mark.parametrize(

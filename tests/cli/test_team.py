@@ -134,7 +134,7 @@ def test_after_a_leak_what_is_right_is_adopted(team, deposit, with_model):
         bad = deposit(victim, "Poisoned. ", "-t", "bad").json["digest"]
     time.sleep(1.1)
     leak = datetime.now(UTC).replace(microsecond=0).isoformat()
-    deposit(victim, "A thief's prompt, computed honestly. ", "-t", "thief")
+    assert deposit(victim, "A thief's prompt. ", "-t", "thief").code == 0
 
     affected = admin("key", "revoke", "victim", "--dry-run", "--json").json["affected"]
     assert [row["tags"] for row in affected] == [

@@ -150,12 +150,12 @@ def test_an_archive_is_a_plain_tar_that_survives_repacking(registry, archive, tm
 )
 def test_a_bad_archive_is_refused_with_nothing_stored(registry, archive, home, change, error, words):
     repacked(archive, change)
-    before = set(home.rglob("chunks/*/*"))
+    before = set(home.rglob("chunks/*/*/*"))
     with pytest.raises(error, match=words):
         registry.verify(archive)
     with pytest.raises(error, match=words):
         registry.publish(archive, "doc")
-    assert list(registry.artifacts()) == [] and set(home.rglob("chunks/*/*")) == before
+    assert list(registry.artifacts()) == [] and set(home.rglob("chunks/*/*/*")) == before
 
 
 @pytest.mark.parametrize("length", [700, 2048, -1500, -1024])

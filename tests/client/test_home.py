@@ -1,5 +1,6 @@
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -66,12 +67,21 @@ def test_a_public_key_survives_mail_and_a_private_one_is_refused():
 def test_a_key_can_come_from_a_mounted_secret(tmp_path, monkeypatch):
     key, secret = SigningKey(), tmp_path / "secret.pem"
     secret.write_bytes(key.pem().replace(b"\n", b"\r\n"))
+    Home().policy_path.write_text("replays = 0")
     monkeypatch.setenv("KVGRAFT_SIGNING_KEY", str(secret))
     home = Home()
-    assert {home.signing_key().id} == home.policy().depositors("any") == {key.id} and not (
-        home.path / "keys"
-    ).exists()
+    assert {home.signing_key().id} == home.policy().depositors("any") == {key.id} and not list(
+        home.path.rglob("*.pem")
+    )
     monkeypatch.setenv("KVGRAFT_SIGNING_KEY", key.pem().decode())
     with pytest.raises(kvgraft.InvalidInput, match="path of a PEM file") as caught:
         Home().signing_key()
     assert "BEGIN" not in str(caught.value)
+
+
+def test_an_edit_never_changes_what_else_the_policy_says():
+    home = Home()
+    home.policy_path.write_text(f'keys.me.key = "{SigningKey().id}"\nreplays = 1\n')
+    with suppress(kvgraft.InvalidInput):
+        home.trust(SigningKey().id, "bob")
+    assert home.policy().replays == 1

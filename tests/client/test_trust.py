@@ -105,7 +105,7 @@ def test_a_dispute_reaches_what_shares_the_bytes_and_outlives_its_artifact(cli, 
 def test_a_retired_keys_earlier_signatures_stay_good(cli, registry, replica, tmp_path):
     old, made = key_of(registry), put(registry, range(8), "doc")
     registry.pull("doc", "before.kvg")
-    assert cli("key", "generate", "--rotate").code == cli("key", "retire", "me").code == 0
+    assert cli("key", "generate", "--rotate").code == cli("key", "retire", f"me-{old.id.short}").code == 0
     assert graftable(registry, "doc") and matches(registry, range(8))
     with pytest.raises(kvgraft.Denied, match="is retired"):
         put(registry, range(9), key=old)
@@ -149,3 +149,33 @@ def test_a_revoked_key_counts_for_nothing_and_is_remembered_offline(cli, registr
     with warnings.catch_warnings(action="ignore"):
         for target in (theirs.digest, "theirs.kvg"):
             refused(kvgraft.connect(), target, "is revoked")
+
+
+def test_an_archive_is_judged_as_in_its_own_namespace_too(registry, home):
+    made, witness = put(registry, range(8), "prod/doc"), colleague(registry)
+    registry.pull("prod/doc", "doc.kvg")
+    assert graftable(registry, "doc.kvg")
+    step = made.manifest.steps[0]
+    attest(kvgraft.connect(namespace="prod"), made, witness, Dispute(step=0, key=step.key, tensor="state"))
+    refused(registry, "doc.kvg", "is disputed")
+
+
+def test_an_archive_meets_revocations_with_no_right_in_the_current_namespace(cli, serve, tmp_path):
+    replica = serve()
+    remote = {"KVGRAFT_REGISTRY": replica.address, "KVGRAFT_TOKEN": replica.token({"*": "admin"})}
+    elsewhere, leaked = kvgraft.connect(tmp_path / "elsewhere"), SigningKey()
+    elsewhere.trust(leaked.id.pem())
+    elsewhere.pull(put(elsewhere, range(8), key=leaked).digest, "doc.kvg")
+    put(kvgraft.connect(replica.address, token=remote["KVGRAFT_TOKEN"], home="admin"), [1], "a/doc")
+    assert cli("key", "revoke", leaked.id, **remote, KVGRAFT_HOME="admin").code == 0
+    assert "never been read" in cli("verify", "doc.kvg", KVGRAFT_REGISTRY=replica.address).err
+    cli("verify", "doc.kvg", **remote | {"KVGRAFT_TOKEN": replica.token({"a": "read"})}).refused(5, "revoked")
+
+
+def test_an_artifact_that_is_full_of_attestations_can_still_be_disputed(monkeypatch, tmp_path):
+    monkeypatch.setattr("kvgraft.limits.ATTESTATIONS", 2)
+    registry = kvgraft.connect(tmp_path / "embedded")
+    made = put(registry, range(8))
+    attest(registry, made, SigningKey(), Replay())
+    attest(registry, made, colleague(registry), Dispute(step=0, key=made.steps[0].key, tensor="state"))
+    refused(registry, made.digest, "is disputed")

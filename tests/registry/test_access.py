@@ -9,7 +9,7 @@ import pytest
 import kvgraft
 from kvgraft import codec, errors
 from kvgraft.v1 import registry_pb2 as pb
-from tests.support.artifacts import put
+from tests.support.artifacts import Made, key_of, put
 from tests.support.servers import certificate, on_s3
 
 ROLES = {
@@ -34,7 +34,6 @@ LEAST_ROLE = {
         "ListSigners",
         "GetCheckpoint",
         "ReadLog",
-        "SearchLog",
         "ProveInclusion",
     ],
     "write": [
@@ -210,6 +209,10 @@ def test_a_quota_stops_uploads_until_room_is_made(cli, grpc_postgres):
         grpc_postgres.address, token=grpc_postgres.token({"small": "admin"}), namespace="small"
     )
     assert cli("quota", "10kB", "-n", "small", "--json", **remote).json["quota_bytes"] == 10_000
+    interrupted = Made(range(8), key_of(registry), row=1000)
+    interrupted.load = lambda chunk: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        interrupted.publish(registry)
     first = put(registry, range(8), row=1000).publish(registry)
     with pytest.raises(kvgraft.QuotaExceeded, match="quota of 10,000"):
         put(registry, range(1, 9), row=1000)

@@ -1,6 +1,5 @@
 """What every deployment of the registry must do."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -234,7 +233,9 @@ def test_an_immutable_tag_only_gains_fingerprints_for_its_prompt(registry):
     ):
         with pytest.raises(kvgraft.Denied, match="immutable"):
             change()
+    signed_first = registry._connection.resolve("doc")[0].tag
     made.publish(registry, "doc")
+    assert registry._connection.resolve("doc")[0].tag == signed_first
     put(registry, range(8), "doc", fingerprint=machine("b"))
     assert [row.immutable_tags for row in registry.artifacts("doc")] == [("doc:latest",)] * 2
     registry.set_immutable("doc", False)
@@ -245,8 +246,10 @@ def test_copy_keeps_attestations_and_every_fingerprint(registry, tmp_path):
     colleague = SigningKey()
     registry.trust(colleague.id.pem())
     made = [put(registry, range(8), "doc", key=colleague, fingerprint=machine(name)) for name in "ab"]
-    with kvgraft.connect(tmp_path / "elsewhere") as elsewhere:
+    with kvgraft.connect(tmp_path / "elsewhere", namespace=registry.namespace) as elsewhere:
         registry.copy("doc", elsewhere)
+        tags = [[found.tag for found in each._connection.resolve("doc")] for each in (registry, elsewhere)]
+        assert tags[0] == tags[1]
         elsewhere.copy("doc", registry, f"{registry.namespace}-other/back")
         for copies in (elsewhere.verify("doc"), registry.verify(f"{registry.namespace}-other/back")):
             assert [c.message() for c in copies] == [m.artifact.message() for m in reversed(made)]
@@ -305,18 +308,12 @@ def test_every_change_is_logged_and_the_log_outlives_its_artifact(registry):
     assert registry.audit(read_data=1).findings == []
     registry.set_immutable("doc", False)
     registry.remove("doc")
-    request = pb.SearchLogRequest(namespace=registry.namespace)
-    entries = registry._connection.service.call(request, pb.SearchLogResponse).entries
-    events = [json.loads(entry.leaf)["event"] for entry in entries]
-    assert [event for event in events if not event.startswith("key")] == [
-        "publish",
-        "deposit",
-        "tag",
-        "immutable",
-        "mutable",
-        "untag",
-        "delete",
+    log = registry._connection.log
+    entries = log.walk(registry.namespace, log.sync(registry.namespace)[1], 0, [])
+    events = [
+        entry.leaf.event for entry in entries if entry.body and entry.body.namespace == registry.namespace
     ]
+    assert events == ["publish", "deposit", "tag", "immutable", "mutable", "untag", "delete"]
     assert registry.audit().findings == []
 
 
@@ -339,3 +336,12 @@ def test_an_audit_beside_writers_finds_nothing(registry):
         while not all(writer.done() for writer in writers):
             assert registry.audit(read_data=1).findings == []
         assert [writer.result() for writer in writers] == [None] * 3
+
+
+def test_a_removal_that_arrives_twice_spares_a_newer_value(registry):
+    put(registry, range(8), "doc")
+    request = pb.DeleteTagRequest(namespace=registry.namespace, name="doc", tag="latest", counter=1)
+    registry._connection.service.call(request, pb.DeleteTagResponse)
+    newer = put(registry, range(9), "doc")
+    registry._connection.service.call(request, pb.DeleteTagResponse)
+    assert registry.verify("doc")[0].digest == newer.digest

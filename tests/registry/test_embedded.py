@@ -17,7 +17,7 @@ from alembic.script import ScriptDirectory
 import kvgraft
 import kvgraft_migrations
 from kvgraft_registry import schema
-from tests.support.artifacts import matches, put, sql
+from tests.support.artifacts import chunk_file, flip_bit, matches, put, sql
 
 WRITER = """
 import sys, kvgraft
@@ -65,7 +65,7 @@ def test_a_newer_schema_is_refused(registry):
 
 def test_a_catalog_that_is_no_database_gets_a_clear_error(tmp_path):
     (tmp_path / "catalog.db").write_bytes(b"not a database" * 100)
-    with pytest.raises(kvgraft.Unreachable, match="not a database"):
+    with pytest.raises(kvgraft.StorageError, match="not a database"):
         kvgraft.connect(tmp_path)
 
 
@@ -92,8 +92,10 @@ def test_the_sweep_has_a_grace_period_and_spares_a_store_that_is_not_its_own(reg
 
     folder, backup = Path(registry.address), tmp_path / "backup.db"
     put(registry, range(8), "doc")
-    (folder / "chunks/stray").write_bytes(b"x")
-    os.utime(folder / "chunks/stray", (time.time() - 60,) * 2)
+    stray, unrelated = next(folder.glob("chunks/*/*")) / ("0" * 32), folder / "chunks/thesis.txt"
+    for path in (stray, unrelated):
+        path.write_bytes(b"x")
+        os.utime(path, (time.time() - 60,) * 2)
     assert (registry.collect().orphans, sweep(registry, grace=timedelta(hours=1))) == (0, 0)
     assert (sweep(registry, dry_run=True), sweep(registry), sweep(registry)) == (1, 1, 0)
 
@@ -106,9 +108,19 @@ def test_the_sweep_has_a_grace_period_and_spares_a_store_that_is_not_its_own(reg
         put(restored, [n])
     with pytest.raises(kvgraft.Conflict, match="newer than this catalog"):
         sweep(restored)
-    assert (sweep(restored, adopt_store=True), sweep(restored)) == (3, 0)
+    assert (sweep(restored, adopt_store=True), sweep(restored)) == (3, 0) and unrelated.exists()
 
     restored.close()
     (folder / "catalog.db").unlink()
     with pytest.raises(kvgraft.Conflict, match="another catalog"):
         sweep(kvgraft.connect(folder, home=tmp_path / "another"))
+
+
+def test_publishing_repairs_what_no_reader_has_met(registry):
+    made = put(registry, range(12), "doc")
+    registry.pull("doc", "doc.kvg")
+    flip_bit(chunk_file(registry, made.artifact.chunks[1]))
+    assert registry.verify(registry.publish("doc.kvg", "doc").digest)
+    chunk_file(registry, made.artifact.chunks[2]).unlink()
+    registry.remove("doc")
+    assert registry.verify(registry.publish("doc.kvg").digest)

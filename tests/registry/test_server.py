@@ -65,6 +65,15 @@ def test_trouble_at_start_up_is_one_line_without_the_password(cli, process, grpc
     refused = cli("serve", "--database", f"postgresql://me:hunter2@127.0.0.1:{servers.free_port()}/db")
     refused.refused(7, "cannot use the catalog")
     assert "hunter2" not in refused.err + cli("migrate", "--database", "mysql://me:hunter2@127.0.0.1/db").err
+    for mistake in (
+        "host=db password=hunter2",
+        "postgresql:/me:hunter2@db/x",
+        "postgresql://me:x@hunter2@127.0.0.1/x",
+    ):
+        refused = cli("migrate", "--database", mistake)
+        assert refused.code == 2 and "hunter2" not in refused.err
+    cli("ls", KVGRAFT_REGISTRY="~nobody-here/x").refused(2, "no home folder")
+    cli("token", "create", "\udcff", "--read", "*").refused(2, "UTF-8")
     process("serve", "--listen", grpc_sqlite.address[7:]).refused(1, "in use")
     cli("ls", KVGRAFT_REGISTRY=f"grpc://127.0.0.1:{servers.free_port()}").refused(7, "does not answer")
     cli("ls", KVGRAFT_REGISTRY="127.0.0.1:7443").refused(2, "needs a scheme")
@@ -149,4 +158,5 @@ def test_an_artifact_of_70_000_chunks(serve, request, catalog, tmp_path):
 def test_a_short_fault_run_loses_nothing(tmp_path):
     figures = faults.run(tmp_path / "run", faults=25, seed=1)
     assert figures["violations"] == [] and figures["published"] > 20 and figures["checked"] > 0
+    assert figures["swept"] < 3  # Only an upload that outlives its killed client can leave an orphan.
     assert set(figures["faults"]) == set(faults.KINDS)

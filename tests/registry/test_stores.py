@@ -1,6 +1,7 @@
 """What every chunk store must do, and what is particular to S3."""
 
 import time
+from datetime import timedelta
 
 import pytest
 import urllib3
@@ -57,10 +58,10 @@ def test_listing_goes_past_one_page_and_deleting_is_idempotent(store):
 
 def test_a_presigned_url_cannot_overwrite(bucket):
     store, http = s3(bucket), urllib3.PoolManager(timeout=60)
-    url, headers = store.write_url("chunks/1")
+    url, headers = store.write_url("chunks/1", 5)
     assert http.request("PUT", url, body=b"first", headers=headers).status == 200
-    assert http.request("PUT", url, body=b"second", headers=headers).status == 412
-    assert http.request("PUT", url, body=b"second").status in (400, 403)
+    assert http.request("PUT", url, body=b"other", headers=headers).status == 412
+    assert http.request("PUT", url, body=b"other").status in (400, 403)
     assert http.request("GET", store.read_url("chunks/1", local=False)).data == b"first"
 
 
@@ -107,7 +108,7 @@ def test_a_bucket_that_ignores_conditions_gets_no_presigned_uploads(minio, monke
     store._client.meta.events.register(
         "before-sign.s3.PutObject", lambda request, **_: request.headers.__delitem__("If-None-Match")
     )
-    assert "If-None-Match" in store.probe() and store.write_url("chunks/1") == ("", {})
+    assert "If-None-Match" in store.probe() and not store.direct
 
 
 def test_the_probe_says_in_one_line_what_is_wrong(cli, minio):
@@ -120,3 +121,33 @@ def test_the_probe_says_in_one_line_what_is_wrong(cli, minio):
     probe(AWS_ACCESS_KEY_ID="stranger").refused(1, "does not know the access key")
     probe(endpoint=f"http://127.0.0.1:{free_port()}").refused(7, "cannot reach")
     probe(endpoint="127.0.0.1:9").refused(2, "http://")
+
+
+def test_a_presigned_url_takes_only_the_length_that_was_offered(minio):
+    url, headers = s3(minio).write_url("chunks/1", 5)
+    assert urllib3.request("PUT", url, body=bytes(9999), headers=headers, timeout=60).status in (400, 403)
+
+
+def test_the_wrong_store_is_refused_before_anything_is_called_damaged(cli, serve, tmp_path):
+    flags = ["--no-auth", "--database", tmp_path / "db"]
+    registry = kvgraft.connect(serve(*flags, "--store", tmp_path / "store").address)
+    put(registry, range(8), "doc")
+    cli("serve", *flags, "--store", tmp_path / "stroe").refused(1, "neither the marker nor the chunks")
+    (tmp_path / "store").rename(tmp_path / "unmounted")
+    for call in (lambda: registry.verify("doc"), registry.collect):
+        with pytest.raises(kvgraft.KvgraftError):
+            call()
+    (tmp_path / "unmounted").rename(tmp_path / "store")
+    assert registry.verify("doc")
+
+
+def test_two_catalogs_on_one_store_cannot_sweep_each_other(serve, tmp_path):
+    first, second = (
+        kvgraft.connect(serve("--no-auth", "--store", tmp_path / "store").address) for _ in range(2)
+    )
+    for registry in (first, second):
+        put(registry, range(8), "doc")
+    assert first.collect(sweep=True, grace=timedelta(0)).orphans == 0
+    with pytest.raises(kvgraft.Conflict, match="another catalog"):
+        second.collect(sweep=True, grace=timedelta(0))
+    assert first.verify("doc") and second.verify("doc")

@@ -8,12 +8,13 @@ import pytest
 import sqlalchemy as sa
 
 import kvgraft
+from kvgraft.attestation import Replay
 from kvgraft.digest import Digest
 from kvgraft.keys import SigningKey
-from kvgraft_registry import schema
+from kvgraft_registry import schema, service
 from kvgraft_registry.database import Database
 from tests.support import servers
-from tests.support.artifacts import Made, chunk_file, matches, put, search, sql
+from tests.support.artifacts import Made, attest, chunk_file, key_of, matches, put, search, sql
 
 
 @pytest.fixture
@@ -113,8 +114,9 @@ def test_a_tag_rolled_back(registry, two, newcomer):
         ("DELETE FROM log_nodes", "removed from the database"),
     ],
 )
-def test_a_log_entry_edited_or_removed(registry, two, statement, words):
+def test_a_log_entry_edited_or_removed(cli, registry, two, statement, words):
     sql(registry, statement)
+    cli("log").refused(5, words)
     found(registry, "log", words)
 
 
@@ -122,6 +124,7 @@ def test_a_log_entry_edited_or_removed(registry, two, statement, words):
     ("statements", "words"),
     [
         (["DELETE FROM tags", "DELETE FROM artifacts"], "the log never deleted it"),
+        ([f"INSERT INTO signers VALUES ('default', '{'0' * 64}', 'mole', 1)"], "is a signer"),
         (["DELETE FROM attestations"], "and lacks 1"),
         (["INSERT INTO immutable_tags VALUES ('default', 'doc', 'latest')"], "immutable"),
     ],
@@ -220,3 +223,43 @@ def test_10_000_untrusted_artifacts_do_not_hide_a_shorter_trusted_one(
     assert list(lookup) == [] and "not trusted" in lookup.reason
     trusted = put(registry, range(8))
     assert matches(registry, range(24)) == [(trusted.digest, 2)]
+
+
+def test_a_second_retirement_gives_no_trust_back(cli, registry, two):
+    assert cli("key", "retire", "me").code == 0
+    sql(registry, "DELETE FROM ended_keys")
+    put(registry, [7], "doc")
+    assert cli("key", "retire", "me").code == 0
+    caught(registry, "retired")
+
+
+def test_a_revocation_that_the_registry_swallows(cli, registry, two):
+    sql(registry, "INSERT INTO ended_keys VALUES (?, 'revoked')", str(key_of(registry).id))
+    cli("key", "revoke", "me").refused(5, "its log does not")
+    caught(registry, "revoked")
+    found(registry, "lost revocation", "the log does not say")
+
+
+def test_a_registry_that_serves_artifacts_but_not_its_log(registry, two, monkeypatch):
+    def deny(call, request):
+        raise kvgraft.Denied("no")
+
+    monkeypatch.setitem(service._UNARY, "GetCheckpoint", (None, deny))
+    with pytest.raises(kvgraft.Denied):
+        registry._connection.resolve_for(two[0].digest, two[0].fingerprint)
+
+
+def test_activity_during_an_audit_hides_no_damage(registry, two):
+    chunk_file(registry, two[0].artifact.chunks[1]).unlink()
+    found(
+        registry,
+        "chunk",
+        "not in the store",
+        progress=lambda *_: attest(registry, two[0], SigningKey(), Replay()),
+    )
+
+
+def test_a_divergence_is_found_among_whatever_is_left(registry):
+    first, _, _ = put(registry, range(8)), put(registry, range(9)), put(registry, range(8), salt="other")
+    registry.remove(first.digest)
+    found(registry, "divergence", "from step 0")

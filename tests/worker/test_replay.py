@@ -9,6 +9,7 @@ from kvgraft import logwatch
 from kvgraft.attestation import Deposit
 from kvgraft.digest import Digest
 from kvgraft.keys import SigningKey
+from kvgraft_registry import service
 from tests.support.artifacts import attest, key_of, set_policy
 from tests.support.models import assert_exact, count_tokens, ids, poisoning, tiny
 
@@ -81,7 +82,7 @@ def test_an_honest_key_never_extends_poisoned_state(model, worker, join, registr
 
 
 def test_a_wrong_logits_hash_is_disputed_unless_a_stranger_added_it(
-    model, worker, join, registry, monkeypatch
+    make_worker, model, worker, join, registry, monkeypatch
 ):
     honest = worker.deposit([DOCUMENT])
     attest(registry, honest, SigningKey(), Deposit(logits=Digest.of(b"wrong")))
@@ -90,6 +91,8 @@ def test_a_wrong_logits_hash_is_disputed_unless_a_stranger_added_it(
     with monkeypatch.context() as patch:
         patch.setattr("kvgraft_worker.deposit.Deposit", lambda **facts: Deposit(logits=Digest.of(b"wrong")))
         false = worker.deposit(PROMPT)
+    outsider = make_worker(model, registry=kvgraft.connect(registry.address, home="outsider"))
+    assert outsider.replay(false.digest).matches
     assert checker.replay(false.digest).tensor == "the logits"
     assert_exact(checker.prefill(PROMPT), model, PROMPT, grafted=100)
 
@@ -115,3 +118,13 @@ def test_a_running_worker_hears_of_a_revocation_within_a_minute(
     monkeypatch.setattr(logwatch.time, "monotonic", lambda: honest() + 59)
     with pytest.warns(kvgraft.KvgraftWarning, match="revoked"):
         assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+
+
+def test_a_machine_remembers_its_own_dispute(model, worker, join, monkeypatch):
+    liar = join(model)
+    with poisoning(step=3, layer=1):
+        liar.deposit([DOCUMENT], "doc")
+    monkeypatch.setitem(service._UNARY, "Attest", (None, lambda call, request: None))
+    assert not worker.replay("doc").matches
+    with pytest.raises(kvgraft.TrustError, match="disputed"):
+        worker.prefill([QUESTION], context="doc")

@@ -7,12 +7,13 @@ from itertools import accumulate
 import numpy as np
 
 from kvgraft import attestation, codec
-from kvgraft.attestation import Claim, Deposit, Dispute, Replay
+from kvgraft.attestation import Attestation, Claim, Deposit, Dispute, Replay
 from kvgraft.connection import Connection
 from kvgraft.digest import Bytes, Digest
 from kvgraft.errors import KvgraftError
 from kvgraft.keys import KeyId
 from kvgraft.manifest import Part
+from kvgraft.notices import Disputed
 from kvgraft.reference import Reference
 from kvgraft.source import Located, Progress
 from kvgraft.v1 import registry_pb2 as pb
@@ -65,8 +66,7 @@ def _compare(
 def _claimed_logits(connection: Connection, located: Located) -> set[Digest]:
     """A stranger could add a deposit with a wrong hash, to have a good artifact disputed."""
     deposits, trusted = located.artifact.claims(Deposit), connection.trust(located.namespace).depositors
-    deposits = [deposit for deposit in deposits if deposit.signer in trusted] or deposits
-    return {deposit.claim.logits for deposit in deposits if deposit.claim.logits}
+    return {d.claim.logits for d in deposits if d.claim.logits and d.signer in trusted}
 
 
 def _adopt_tags(
@@ -100,29 +100,30 @@ def replay(
         pb.AttestRequest(namespace=namespace, digest=artifact.digest, signer=key.id), pb.AttestResponse
     )
     verdict = _compare(machine, located, _claimed_logits(connection, located), progress)
-    claims: list[Claim] = [verdict]
+    claim: Claim = verdict
     theirs = [deposit for deposit in artifact.claims(Deposit) if deposit.signer == adopt]
     if isinstance(verdict, Replay) and any(connection.logged_before(namespace, d, before) for d in theirs):
         # Only what was computed here is claimed: the source files were the old key's word.
         origin = machine.engine.origin
-        claims = [
-            Deposit(
-                model=origin.model,
-                revision=origin.revision,
-                settings=machine.settings(),
-                logits=verdict.logits,
-            )
-        ]
-    envelopes = [attestation.sign(key, artifact.digest, claim).envelope for claim in claims]
+        claim = Deposit(
+            model=origin.model,
+            revision=origin.revision,
+            settings=machine.settings(),
+            logits=verdict.logits,
+        )
+    envelopes = [attestation.sign(key, artifact.digest, claim).envelope]
+    if isinstance(verdict, Dispute):  # This machine knows, whatever the registry does with the news.
+        connection.home.hear(
+            disputes=[Disputed.of(Attestation(envelopes[0], key.id, artifact.digest, verdict))]
+        )
     connection.service.call(
         pb.AttestRequest(namespace=namespace, digest=artifact.digest, attestations=envelopes),
         pb.AttestResponse,
     )
     if isinstance(verdict, Dispute):
-        connection.log.sync(namespace)
         return Replayed(artifact.digest, matches=False, step=verdict.step, tensor=verdict.tensor)
     tags = _adopt_tags(connection, located, adopt, before) if adopt else ()
     own = key.id in {deposit.signer for deposit in artifact.claims(Deposit)}
     return Replayed(
-        artifact.digest, matches=True, own_deposit=own, adopted=isinstance(claims[0], Deposit), tags=tags
+        artifact.digest, matches=True, own_deposit=own, adopted=isinstance(claim, Deposit), tags=tags
     )

@@ -6,12 +6,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Chunk(_message.Message):
-    __slots__ = ("digest", "size")
+    __slots__ = ("digest", "size", "stored_size")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    STORED_SIZE_FIELD_NUMBER: _ClassVar[int]
     digest: str
     size: int
-    def __init__(self, digest: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+    stored_size: int
+    def __init__(self, digest: _Optional[str] = ..., size: _Optional[int] = ..., stored_size: _Optional[int] = ...) -> None: ...
 
 class Artifact(_message.Message):
     __slots__ = ("manifest", "attestations")
@@ -36,7 +38,7 @@ class OfferChunksRequest(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., lease_only: bool = ..., signer: _Optional[str] = ...) -> None: ...
 
 class Upload(_message.Message):
-    __slots__ = ("digest", "ticket", "url", "headers")
+    __slots__ = ("digest", "ticket", "url", "headers", "direct")
     class HeadersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -48,11 +50,13 @@ class Upload(_message.Message):
     TICKET_FIELD_NUMBER: _ClassVar[int]
     URL_FIELD_NUMBER: _ClassVar[int]
     HEADERS_FIELD_NUMBER: _ClassVar[int]
+    DIRECT_FIELD_NUMBER: _ClassVar[int]
     digest: str
     ticket: str
     url: str
     headers: _containers.ScalarMap[str, str]
-    def __init__(self, digest: _Optional[str] = ..., ticket: _Optional[str] = ..., url: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    direct: bool
+    def __init__(self, digest: _Optional[str] = ..., ticket: _Optional[str] = ..., url: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., direct: bool = ...) -> None: ...
 
 class OfferChunksResponse(_message.Message):
     __slots__ = ("uploads", "lease_seconds")
@@ -206,14 +210,7 @@ class ListArtifactsRequest(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., signed_by: _Optional[str] = ..., not_replayed_by: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class ArtifactSummary(_message.Message):
-    __slots__ = ("digest", "kind", "fingerprint", "model", "tokens", "size", "stored_bytes", "reclaimable_bytes", "damaged_chunks", "tags", "created_at", "used_at", "immutable_tags", "divergences")
-    class DivergencesEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: int
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    __slots__ = ("digest", "kind", "fingerprint", "model", "tokens", "size", "stored_bytes", "reclaimable_bytes", "damaged_chunks", "tags", "created_at", "used_at", "immutable_tags")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -227,7 +224,6 @@ class ArtifactSummary(_message.Message):
     CREATED_AT_FIELD_NUMBER: _ClassVar[int]
     USED_AT_FIELD_NUMBER: _ClassVar[int]
     IMMUTABLE_TAGS_FIELD_NUMBER: _ClassVar[int]
-    DIVERGENCES_FIELD_NUMBER: _ClassVar[int]
     digest: str
     kind: str
     fingerprint: str
@@ -241,8 +237,7 @@ class ArtifactSummary(_message.Message):
     created_at: float
     used_at: float
     immutable_tags: _containers.RepeatedScalarFieldContainer[str]
-    divergences: _containers.ScalarMap[str, int]
-    def __init__(self, digest: _Optional[str] = ..., kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ..., size: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., reclaimable_bytes: _Optional[int] = ..., damaged_chunks: _Optional[int] = ..., tags: _Optional[_Iterable[str]] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ..., immutable_tags: _Optional[_Iterable[str]] = ..., divergences: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    def __init__(self, digest: _Optional[str] = ..., kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ..., size: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., reclaimable_bytes: _Optional[int] = ..., damaged_chunks: _Optional[int] = ..., tags: _Optional[_Iterable[str]] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ..., immutable_tags: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ListArtifactsResponse(_message.Message):
     __slots__ = ("artifacts", "next_page_token")
@@ -348,16 +343,18 @@ class SetTagResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class DeleteTagRequest(_message.Message):
-    __slots__ = ("namespace", "name", "tag", "fingerprint")
+    __slots__ = ("namespace", "name", "tag", "fingerprint", "counter")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    COUNTER_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     name: str
     tag: str
     fingerprint: str
-    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., tag: _Optional[str] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+    counter: int
+    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., tag: _Optional[str] = ..., fingerprint: _Optional[str] = ..., counter: _Optional[int] = ...) -> None: ...
 
 class DeleteTagResponse(_message.Message):
     __slots__ = ("deleted",)
@@ -442,7 +439,7 @@ class SetQuotaResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Token(_message.Message):
-    __slots__ = ("id", "owner", "grants", "created_at", "expires_at", "revoked")
+    __slots__ = ("id", "owner", "grants", "created_at", "expires_at", "revoked", "made_by")
     class GrantsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -456,13 +453,15 @@ class Token(_message.Message):
     CREATED_AT_FIELD_NUMBER: _ClassVar[int]
     EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
     REVOKED_FIELD_NUMBER: _ClassVar[int]
+    MADE_BY_FIELD_NUMBER: _ClassVar[int]
     id: str
     owner: str
     grants: _containers.ScalarMap[str, str]
     created_at: float
     expires_at: float
     revoked: bool
-    def __init__(self, id: _Optional[str] = ..., owner: _Optional[str] = ..., grants: _Optional[_Mapping[str, str]] = ..., created_at: _Optional[float] = ..., expires_at: _Optional[float] = ..., revoked: bool = ...) -> None: ...
+    made_by: str
+    def __init__(self, id: _Optional[str] = ..., owner: _Optional[str] = ..., grants: _Optional[_Mapping[str, str]] = ..., created_at: _Optional[float] = ..., expires_at: _Optional[float] = ..., revoked: bool = ..., made_by: _Optional[str] = ...) -> None: ...
 
 class WhoAmIRequest(_message.Message):
     __slots__ = ()
@@ -658,32 +657,6 @@ class ReadLogResponse(_message.Message):
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
     entries: _containers.RepeatedCompositeFieldContainer[LogEntry]
     def __init__(self, entries: _Optional[_Iterable[_Union[LogEntry, _Mapping]]] = ...) -> None: ...
-
-class SearchLogRequest(_message.Message):
-    __slots__ = ("namespace", "artifact", "since", "until", "key", "page_size", "page_token")
-    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
-    ARTIFACT_FIELD_NUMBER: _ClassVar[int]
-    SINCE_FIELD_NUMBER: _ClassVar[int]
-    UNTIL_FIELD_NUMBER: _ClassVar[int]
-    KEY_FIELD_NUMBER: _ClassVar[int]
-    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
-    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
-    namespace: str
-    artifact: str
-    since: float
-    until: float
-    key: str
-    page_size: int
-    page_token: str
-    def __init__(self, namespace: _Optional[str] = ..., artifact: _Optional[str] = ..., since: _Optional[float] = ..., until: _Optional[float] = ..., key: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
-
-class SearchLogResponse(_message.Message):
-    __slots__ = ("entries", "next_page_token")
-    ENTRIES_FIELD_NUMBER: _ClassVar[int]
-    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
-    entries: _containers.RepeatedCompositeFieldContainer[LogEntry]
-    next_page_token: str
-    def __init__(self, entries: _Optional[_Iterable[_Union[LogEntry, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class ProveInclusionRequest(_message.Message):
     __slots__ = ("namespace", "size", "attestations")

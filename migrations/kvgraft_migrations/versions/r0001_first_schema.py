@@ -61,17 +61,12 @@ def upgrade() -> None:
         sa.Column("number", _ID, autoincrement=False, nullable=False),
         sa.Column("event", sa.Text(), nullable=False),
         sa.Column("namespace", sa.Text(), nullable=False),
-        sa.Column("time", sa.Double(), nullable=False),
-        sa.Column("artifact", sa.LargeBinary(), nullable=True),
-        sa.Column("key", sa.Text(), nullable=True),
         sa.Column("attestation", sa.LargeBinary(), nullable=True),
         sa.Column("leaf", sa.LargeBinary(), nullable=False),
         sa.Column("body", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("number", name=op.f("pk_log_entries")),
     )
-    op.create_index("log_by_artifact", "log_entries", ["artifact"], unique=False)
     op.create_index("log_by_attestation", "log_entries", ["attestation"], unique=False)
-    op.create_index("log_by_key", "log_entries", ["key"], unique=False)
     op.create_index("log_by_namespace", "log_entries", ["namespace", "number"], unique=False)
     op.create_table(
         "log_nodes",
@@ -141,6 +136,7 @@ def upgrade() -> None:
         sa.Column("secret_digest", sa.LargeBinary(), nullable=False),
         sa.Column("owner", sa.Text(), nullable=False),
         sa.Column("grants", sa.Text(), nullable=False),
+        sa.Column("made_by", sa.Text(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("expires_at", sa.Double(), nullable=False),
         sa.Column("revoked", sa.Boolean(), nullable=False),
@@ -171,21 +167,6 @@ def upgrade() -> None:
         ),
         sa.PrimaryKeyConstraint("artifact", "kind", "signer", name=op.f("pk_attestations")),
     )
-    op.create_table(
-        "divergences",
-        sa.Column("artifact", _ID, autoincrement=False, nullable=False),
-        sa.Column("other", _ID, autoincrement=False, nullable=False),
-        sa.Column("key", sa.LargeBinary(), nullable=False),
-        sa.Column("step", sa.Integer(), nullable=False),
-        sa.ForeignKeyConstraint(
-            ["artifact"], ["artifacts.id"], name=op.f("fk_divergences_artifact"), ondelete="CASCADE"
-        ),
-        sa.ForeignKeyConstraint(
-            ["other"], ["artifacts.id"], name=op.f("fk_divergences_other"), ondelete="CASCADE"
-        ),
-        sa.PrimaryKeyConstraint("artifact", "other", name=op.f("pk_divergences")),
-    )
-    op.create_index("divergences_by_other", "divergences", ["other"], unique=False)
     op.create_table(
         "leases",
         sa.Column("session", sa.Text(), autoincrement=False, nullable=False),

@@ -16,6 +16,8 @@ class Store(Protocol):
     """A store that cannot answer raises. It never calls a key missing unless it knows."""
 
     name: str
+    direct: bool
+    """Whether clients can write to it by URL."""
 
     def put(self, key: str, data: bytes) -> None:
         """Store durably under a new key. If the key is taken, keep what is there."""
@@ -37,8 +39,8 @@ class Store(Protocol):
     def read_url(self, key: str, *, local: bool) -> str:
         """Where a client can read a key by itself, or "". A `local` client is in this process."""
 
-    def write_url(self, key: str) -> tuple[str, dict[str, str]]:
-        """Where a client can write a new key by itself, or "", and the headers to send."""
+    def write_url(self, key: str, size: int) -> tuple[str, dict[str, str]]:
+        """Where a client can write `size` bytes to a new key, and the headers to send. Only if `direct`."""
 
     def probe(self) -> str | None:
         """Try every operation. Raise if the store cannot serve, and return any lesser trouble."""

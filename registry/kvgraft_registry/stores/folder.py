@@ -11,6 +11,8 @@ from kvgraft_registry.stores import Listed
 
 
 class FolderStore:
+    direct = False
+
     def __init__(self, folder: Path) -> None:
         files.make_folder(folder)
         self._folder = folder
@@ -65,7 +67,7 @@ class FolderStore:
     def read_url(self, key: str, *, local: bool) -> str:
         return str(self._folder / key) if local else ""
 
-    def write_url(self, key: str) -> tuple[str, dict[str, str]]:
+    def write_url(self, key: str, size: int) -> tuple[str, dict[str, str]]:
         return "", {}
 
     def probe(self) -> str | None:

@@ -54,7 +54,7 @@ class S3Store:
         encryption = {"ServerSideEncryption": options.encryption, "SSEKMSKeyId": options.kms_key}
         self._encryption = {name: value for name, value in encryption.items() if value}
         self._url_seconds = url_seconds
-        self._presign_reads = self._presign_writes = options.presign
+        self._presign_reads = self.direct = options.presign
         with self._explained():
             session = boto3.Session(region_name=options.region)
             self._client = _client(session, options.endpoint)
@@ -152,16 +152,16 @@ class S3Store:
     def read_url(self, key: str, *, local: bool) -> str:
         return self._signed("get_object", self._at(key)) if self._presign_reads else ""
 
-    def write_url(self, key: str) -> tuple[str, dict[str, str]]:
-        if not self._presign_writes:
-            return "", {}
-        # Signed, so that the URL cannot overwrite the object after it has been verified.
+    def write_url(self, key: str, size: int) -> tuple[str, dict[str, str]]:
+        # Signed, so that the URL can neither overwrite a verified object nor pass a quota.
         headers = {
             "If-None-Match": "*",
             "x-amz-server-side-encryption": self._encryption.get("ServerSideEncryption"),
             "x-amz-server-side-encryption-aws-kms-key-id": self._encryption.get("SSEKMSKeyId"),
         }
-        url = self._signed("put_object", {"IfNoneMatch": "*", **self._at(key), **self._encryption})
+        url = self._signed(
+            "put_object", {"IfNoneMatch": "*", "ContentLength": size, **self._at(key), **self._encryption}
+        )
         return url, {name: value for name, value in headers.items() if value}
 
     def probe(self) -> str | None:
@@ -177,7 +177,7 @@ class S3Store:
         if kept is None:
             raise StorageError(f"cannot use the bucket {self.name}: it does not return what was just written")
         if kept != b"first":
-            self._presign_writes = False
+            self.direct = False
             return f"the bucket {self.name} ignores If-None-Match, so uploads will go through the registry"
         return None
 

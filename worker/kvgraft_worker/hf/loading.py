@@ -72,7 +72,7 @@ def _device(asked: str | None) -> str:
 
 def _folder(name: str, revision: str | None) -> Path:
     """Where a model's files are, or will be."""
-    path = Path(name).expanduser()
+    path = files.expanded(name)
     if path.is_file():
         raise InvalidInput(f"{name} is a file: --model takes a hub name, or a folder with config.json")
     if not path.is_dir():
@@ -122,7 +122,7 @@ def load(request: Request, digests: Path) -> tuple[TransformersEngine, Transform
         f"model {request.model}" + (f" at revision {request.revision}" if request.revision else "")
     ):
         folder = _folder(request.model, request.revision)
-        local = Path(request.model).expanduser().is_dir()
+        local = files.expanded(request.model).is_dir()
         name, revision = (str(folder), None) if local else (request.model, folder.name)
         before = _identity(folder)
         tokenizer = transformers.AutoTokenizer.from_pretrained(
