@@ -3,13 +3,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos kvgraft/v1/registry.proto
 
-.PHONY: demo test servers lint format protos
+.PHONY: demo test bench servers lint format protos
 
 demo: .venv/installed
 	$(BIN)/kvgraft demo
 
 test: .venv/installed servers
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+# Rewrites the table, plot and JSON of docs/performance.md. ARGS can name groups of rows.
+bench: .venv/installed .servers/installed .peers/installed
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/installed .venv-protoc/installed servers
 	$(BIN)/ruff check .
@@ -45,4 +49,11 @@ servers:
 
 .servers/installed:
 	micromamba create -q -y -p $(CURDIR)/.servers -c conda-forge postgresql minio-server seaweedfs buf grpcurl
+	touch $@
+
+# What the benchmarks compare with. Each needs an environment of its own.
+.peers/installed:
+	$(PYTHON) -m venv .peers/lmcache
+	.peers/lmcache/bin/pip install -q torch==2.13.0 lmcache==0.5.7.post1
+	micromamba create -q -y -p $(CURDIR)/.peers/llama -c conda-forge 'llama.cpp=9222=cpu*'
 	touch $@

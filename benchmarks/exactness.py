@@ -19,6 +19,7 @@ from transformers.models.llama.modeling_llama import rotate_half
 
 import kvgraft
 from benchmarks import workload
+from kvgraft_cli import demo
 from kvgraft_worker import Worker
 
 MODELS = (workload.MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -101,7 +102,7 @@ def _compare(answers, expected):
 
 @torch.no_grad()
 def measure(name, characters=None, questions=50):
-    text = workload.handbook()[:characters]
+    text = demo.handbook()[:characters]
     system = {"role": "system", "content": text}
     with tempfile.TemporaryDirectory() as home:
         tokens = _in_a_new_process(_deposit, name, home, system)

@@ -1,7 +1,7 @@
 """The document and model that the benchmarks share."""
 
 import os
-from importlib import resources
+from contextlib import contextmanager
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -15,6 +15,32 @@ def document() -> str:
     return path.read_text()
 
 
-def handbook() -> str:
-    """The sample document that the demo uses."""
-    return (resources.files("kvgraft_cli") / "handbook.txt").read_text()
+QUESTION = "\n\nQuestion: may I sell copies of this program? Answer:"
+
+
+def load(dtype="float32"):
+    """The model, and the token ids of the document and of a 14-token question."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+    question = tokenizer(QUESTION).input_ids
+    if len(question) != 14:
+        raise SystemExit(f"the question has {len(question)} tokens, not 14")
+    return model, tokenizer(document()).input_ids, question
+
+
+@contextmanager
+def shared_registry(folder, *flags, **minio_environment):
+    """A replica with PostgreSQL and MinIO behind it."""
+    from tests.support import servers
+
+    with (
+        servers.Postgres(folder / "postgres") as postgres,
+        servers.Minio(folder / "minio", **minio_environment) as minio,
+    ):
+        minio.endpoint = minio.endpoint.replace("127.0.0.1", "localhost")
+        with servers.Replica(
+            folder / "replica", "--no-auth", "--database", postgres.url(), *servers.on_s3(minio), *flags
+        ) as replica:
+            yield replica, minio

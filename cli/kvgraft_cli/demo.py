@@ -17,6 +17,10 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "How long is the probation period?"
 
 
+def handbook() -> str:
+    return (resources.files("kvgraft_cli") / "handbook.txt").read_text("utf-8")
+
+
 def demo(model: options.Model = MODEL, as_json: options.Json = False) -> None:
     """Deposit a sample handbook in one process and graft it in another, in a throwaway registry."""
     commands = [
@@ -26,7 +30,7 @@ def demo(model: options.Model = MODEL, as_json: options.Json = False) -> None:
     results = {}
     with tempfile.TemporaryDirectory(prefix="kvgraft-demo-") as folder:
         document = Path(folder, "handbook.txt")
-        document.write_bytes((resources.files("kvgraft_cli") / document.name).read_bytes())
+        document.write_text(handbook(), "utf-8")
         environment = {name: value for name, value in os.environ.items() if not name.startswith("KVGRAFT_")}
         environment["KVGRAFT_HOME"] = str(Path(folder, "home"))
         for command in commands:

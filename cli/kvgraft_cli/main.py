@@ -14,6 +14,7 @@ from kvgraft_cli import (
     access,
     artifacts,
     ask,
+    bench,
     demo,
     deposit,
     history,
@@ -33,7 +34,7 @@ app = typer.Typer(
 )
 
 _PANELS: dict[str, list[Any]] = {
-    "With a model": [deposit.deposit, ask.ask, replay.replay, deposit.fingerprint, demo.demo],
+    "With a model": [deposit.deposit, ask.ask, replay.replay, deposit.fingerprint, demo.demo, bench.bench],
     "Artifacts": [
         artifacts.ls,
         provenance.inspect,

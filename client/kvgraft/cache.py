@@ -1,6 +1,7 @@
 """The local cache of chunks and manifests. Processes share it, and nothing in it is taken on trust."""
 
 import os
+import threading
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,12 +15,13 @@ from google.protobuf.message import DecodeError
 from kvgraft import codec, files, units
 from kvgraft.artifact import Artifact
 from kvgraft.digest import Bytes
-from kvgraft.download import read_stored
 from kvgraft.errors import IntegrityError, KvgraftError, KvgraftWarning, LimitExceeded, StorageError
 from kvgraft.home import Home
 from kvgraft.manifest import Chunk
 from kvgraft.source import ChunkSource
 from kvgraft.v1 import registry_pb2 as pb
+
+_WRITER = "kvgraft-cache"
 
 _DEFAULT_SIZE = "20GB"
 _EVICT_TO = 0.9
@@ -49,22 +51,28 @@ class LocalCache:
     def path(self, chunk: Chunk) -> Path:
         return self._folder / chunk.digest.hex[:2] / chunk.digest.hex
 
-    def read(self, chunk: Chunk, targets: Sequence[Bytes]) -> Bytes | None:
+    def read_into(self, chunk: Chunk, targets: Sequence[Bytes]) -> int:
+        """Chunks are kept raw, and read straight into place. Returns the item width, or 0 for a miss."""
         path = self.path(chunk)
-        with suppress(StorageError, OSError):
-            if (stored := read_stored(path)) is None:
-                return None
-            try:
-                codec.decode_into(stored, chunk, targets)
-            except IntegrityError:
-                path.unlink()
-                return None
-            _touch(path)
-            return stored
-        return None
+        with suppress(OSError):
+            with path.open("rb", buffering=0) as file:
+                header = file.read(codec.HEADER_BYTES)
+                with suppress(IntegrityError):
+                    if codec.is_raw(header, chunk) and sum(map(len, targets)) == chunk.size:
+                        codec.verify((t for t in targets if file.readinto(t.data) == len(t)), chunk)
+                        _touch(path)
+                        return codec.width_of(codec.as_bytes(header))
+            path.unlink()
+        return 0
 
-    def keep(self, path: Path, data: bytes | memoryview) -> None:
-        if len(data) > self._limit * _EVICT_TO:
+    def keep_chunk(self, chunk: Chunk, content: Sequence[Bytes], width: int) -> None:
+        self._keep(
+            self.path(chunk), [codec.raw_header(chunk.size, width), *(piece.data for piece in content)]
+        )
+
+    def _keep(self, path: Path, pieces: Sequence[bytes | memoryview]) -> None:
+        size = sum(map(len, pieces))
+        if size > self._limit * _EVICT_TO:
             return
         files.make_folder(self._folder)
         files.make_folder(path.parent)
@@ -72,13 +80,13 @@ class LocalCache:
         with files.explained(f"write to the local cache {self._folder}"), self._lock:
             counter = self._folder / "size"
             known = files.read(counter) or b""
-            total = int(known) + len(data) if known.isdigit() else self._limit + 1
+            total = int(known) + size if known.isdigit() else self._limit + 1
             if total > self._limit:
-                total = self._evict(int(self._limit * _EVICT_TO) - len(data)) + len(data)
+                total = self._evict(int(self._limit * _EVICT_TO) - size) + size
             files.write(counter, b"%d" % total, durable=False)
         # Not synced: what a power cut damages fails its check, and is fetched again.
         with files.replacing(path, durable=False) as file:
-            file.write(data)
+            file.writelines(pieces)
 
     def _entries(self) -> Iterator[tuple[float, int, Path]]:
         for path in self._folder.glob("*/*"):
@@ -113,7 +121,7 @@ class LocalCache:
             if files.read(path) == data:
                 _touch(path)
             else:
-                self.keep(path, data)
+                self._keep(path, [data])
 
 
 def _touch(path: Path) -> None:
@@ -128,6 +136,7 @@ class CachedSource(ChunkSource):
         self._remote = remote
         self._must_keep = must_keep
         self._keeping = True
+        self._put_off: list[tuple[Chunk, Sequence[Bytes], int]] = []
 
     def expect(self, chunks: Sequence[Chunk]) -> None:
         absent = [chunk for chunk in chunks if not self._cache.path(chunk).exists()]
@@ -136,15 +145,43 @@ class CachedSource(ChunkSource):
             self.threads = self._remote.threads
 
     def fetch(self, chunk: Chunk, targets: Sequence[Bytes]) -> Bytes:
-        stored = self._cache.read(chunk, targets)
-        if stored is None:
-            stored = self._remote.fetch(chunk, targets)
-            try:
-                if self._keeping:
-                    self._cache.keep(self._cache.path(chunk), stored.data)
-            except StorageError as error:
-                if self._must_keep:
-                    raise
-                self._keeping = False
-                warnings.warn(f"not caching: {error}", KvgraftWarning, stacklevel=1)
+        if width := self._cache.read_into(chunk, targets):
+            return codec.as_bytes(codec.encode(targets, width))
+        stored = self._remote.fetch(chunk, targets)
+        self._keep(chunk, targets, codec.width_of(stored))
         return stored
+
+    def read_into(self, chunk: Chunk, targets: Sequence[Bytes], lasting: bool = False) -> None:
+        if not self._cache.read_into(chunk, targets):
+            width = codec.width_of(self._remote.fetch(chunk, targets))
+            if lasting:
+                self._put_off.append((chunk, targets, width))
+            else:
+                self._keep(chunk, targets, width)
+
+    def settle(self) -> None:
+        # If the caller alters the targets meanwhile, the file fails its check and is fetched again.
+        put_off, self._put_off = self._put_off, []
+
+        def write() -> None:
+            for waiting in put_off:
+                self._keep(*waiting)
+
+        if put_off:
+            threading.Thread(target=write, name=_WRITER).start()
+
+    def _keep(self, chunk: Chunk, content: Sequence[Bytes], width: int) -> None:
+        try:
+            if self._keeping:
+                self._cache.keep_chunk(chunk, content, width)
+        except StorageError as error:
+            if self._must_keep:
+                raise
+            self._keeping = False
+            warnings.warn(f"not caching: {error}", KvgraftWarning, stacklevel=1)
+
+
+def wait_for_writes() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _WRITER:
+            thread.join()

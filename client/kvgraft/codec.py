@@ -9,7 +9,8 @@ model's cache, so state is coded and decoded with no copy in between.
 
 import hashlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import zstandard
@@ -23,6 +24,7 @@ _HEADER = struct.Struct("<4sBBHQ")  # magic, version, codec, item width, content
 _MAGIC, _VERSION = b"KVGC", 1
 _RAW, _PLANES = 0, 1
 _WIDTHS = (1, 2, 4)
+_BLOCK = 1 << 18
 
 HEADER_BYTES = _HEADER.size
 MAX_STORED_BYTES = HEADER_BYTES + limits.CHUNK_BYTES
@@ -63,8 +65,17 @@ def name(pieces: Sequence[Bytes]) -> Chunk:
     return Chunk(Digest.of_pieces(pieces), sum(map(len, pieces)))
 
 
-def raw_header(size: int) -> bytes:
-    return _HEADER.pack(_MAGIC, _VERSION, _RAW, 1, size)
+def raw_header(size: int, width: int = 1) -> bytes:
+    """In a raw chunk, the width is only a hint for whoever encodes it again."""
+    return _HEADER.pack(_MAGIC, _VERSION, _RAW, width, size)
+
+
+def width_of(stored: Bytes) -> int:
+    return int(stored[6])
+
+
+def is_raw(header: bytes, chunk: Chunk) -> bool:
+    return any(header == raw_header(chunk.size, width) for width in _WIDTHS)
 
 
 def encode(pieces: Sequence[Bytes], width: int) -> bytes:
@@ -104,7 +115,7 @@ def decode_into(stored: Bytes, chunk: Chunk, targets: Sequence[Bytes]) -> None:
     if version != _VERSION or codec not in (_RAW, _PLANES):
         raise damaged(chunk, f"version {version}, codec {codec} is unknown; a newer kvgraft may read it")
     body = stored[HEADER_BYTES:]
-    if codec == _RAW and width == 1 and len(body) == size:
+    if codec == _RAW and width in _WIDTHS and len(body) == size:
         filled = _scatter(body, targets)
     elif codec == _RAW or width not in _WIDTHS or size % width:
         raise damaged(chunk, "its header does not fit its length")
@@ -112,7 +123,11 @@ def decode_into(stored: Bytes, chunk: Chunk, targets: Sequence[Bytes]) -> None:
         filled = _scatter(decode(stored, chunk), targets)
     else:
         filled = _merge_planes(body, width, _top_plane(body, width, chunk), targets)
-    # Each target is hashed as soon as it is filled, while it is still in the processor's cache.
+    verify(filled, chunk)
+
+
+def verify(filled: Iterable[Bytes], chunk: Chunk) -> None:
+    """Each target is hashed as soon as it is filled, while it is still in the processor's cache."""
     sha = hashlib.sha256()
     for target in filled:
         sha.update(target.data)
@@ -120,10 +135,23 @@ def decode_into(stored: Bytes, chunk: Chunk, targets: Sequence[Bytes]) -> None:
         raise damaged(chunk, "its SHA-256 is wrong")
 
 
+def _blocks(content: Bytes) -> list[Bytes]:
+    return [content[at : at + _BLOCK] for at in range(0, len(content), _BLOCK)]
+
+
+def scratch(chunk: Chunk) -> list[Bytes]:
+    """Targets for content that nobody needs afterwards."""
+    return _blocks(np.empty(chunk.size, np.uint8))
+
+
 def decode(stored: Bytes, chunk: Chunk) -> Bytes:
     content = np.empty(chunk.size, np.uint8)
-    decode_into(stored, chunk, [content[at : at + (1 << 18)] for at in range(0, chunk.size, 1 << 18)])
+    decode_into(stored, chunk, _blocks(content))
     return content
+
+
+def copy_into(content: Bytes, targets: Sequence[Bytes]) -> None:
+    deque(_scatter(content, targets), maxlen=0)
 
 
 def _scatter(content: Bytes, targets: Sequence[Bytes]) -> Iterator[Bytes]:

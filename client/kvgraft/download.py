@@ -94,14 +94,7 @@ class Download(ChunkSource):
             raise codec.damaged(chunk, "the store does not have it") from None
 
     def _read_file(self, path: Path, chunk: Chunk) -> Bytes:
-        stored = read_stored(path)
-        if stored is None:
-            raise codec.damaged(chunk, "its file is gone")
-        return stored
-
-
-def read_stored(path: Path) -> Bytes | None:
-    """A stored chunk's file, or None if there is none. One that is too long is cut, and fails its check."""
-    with files.explained(f"read {path}"), suppress(FileNotFoundError):
-        return np.fromfile(path, np.uint8, min(path.stat().st_size, codec.MAX_STORED_BYTES + 1))
-    return None
+        # One that is too long is cut, and fails its check.
+        with files.explained(f"read {path}"), suppress(FileNotFoundError):
+            return np.fromfile(path, np.uint8, min(path.stat().st_size, codec.MAX_STORED_BYTES + 1))
+        raise codec.damaged(chunk, "its file is gone")

@@ -167,7 +167,7 @@ class Home:
             yield current, document.setdefault("keys", tomlkit.table(is_super_table=True))
             edited = tomlkit.dumps(document)
             try:
-                safe = tomllib.loads(edited) == document.unwrap()
+                safe = {"keys": {}} | tomllib.loads(edited) == document.unwrap()
             except tomllib.TOMLDecodeError:
                 safe = False
             if not safe:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from google.protobuf.message import Message
 
-from kvgraft import archive, audit, endpoints, verification
+from kvgraft import archive, audit, cache, endpoints, verification
 from kvgraft.artifact import Artifact
 from kvgraft.attestation import Deposit
 from kvgraft.audit import AuditReport
@@ -82,6 +82,7 @@ class Registry:
         return self._connection.namespace
 
     def close(self) -> None:
+        cache.wait_for_writes()
         self._connection.service.close()
 
     def public_key(self) -> str:

@@ -29,12 +29,21 @@ class ChunkSource(ABC):
     def fetch(self, chunk: Chunk, targets: Sequence[Bytes]) -> Bytes:
         """Decode a chunk into `targets`, verify it, and return it as it is stored."""
 
-    def read_into(self, chunk: Chunk, targets: Sequence[Bytes]) -> None:
-        """Like `fetch`, for a caller that does not need the stored form."""
+    def read_into(self, chunk: Chunk, targets: Sequence[Bytes], lasting: bool = False) -> None:
+        """Like `fetch`, for a caller that does not need the stored form.
+
+        If the targets are `lasting`, what is still to be done with them can wait until `settle`.
+        """
         self.fetch(chunk, targets)
 
+    def settle(self) -> None:  # noqa: B027
+        """Start the work that was put off while somebody waited."""
+
     def stored(self, chunk: Chunk) -> Bytes:
-        return self.fetch(chunk, [np.empty(chunk.size, np.uint8)])
+        return self.fetch(chunk, codec.scratch(chunk))
+
+    def check(self, chunk: Chunk) -> None:
+        self.read_into(chunk, codec.scratch(chunk))
 
     def content(self, chunks: Sequence[Chunk]) -> bytes:
         """The chunks' content, joined."""
@@ -83,6 +92,6 @@ class Located:
         return segments
 
     def verify_chunks(self, progress: Progress | None = None) -> None:
-        self.source.each(self.source.stored, self.artifact.chunks, progress)
+        self.source.each(self.source.check, self.artifact.chunks, progress)
         if self.artifact.kind == "state":
             self.segments()

@@ -38,7 +38,7 @@ def test_check_fails_on_wrong_state(ask, deposited, monkeypatch):
 
     honest = Download.read_into
     monkeypatch.setattr(
-        Download, "read_into", lambda s, c, to: (honest(s, c, to), c.size > 9999 and to[0].fill(0))
+        Download, "read_into", lambda s, c, to, *_: (honest(s, c, to), c.size > 9999 and to[0].fill(0))
     )
     result = ask("doc:v1", "--check")
     assert result.code == 5 and "DIFFER" in result.out
@@ -156,3 +156,18 @@ def test_the_sdk_raises_one_family_of_errors():
     errors = [kind for kind in errors if issubclass(kind, Exception) and not issubclass(kind, Warning)]
     assert all(issubclass(kind, kvgraft.KvgraftError) for kind in errors)
     assert {kind.exit_code for kind in errors} == set(range(1, 8))
+
+
+def test_bench_measures_and_checks(cli, with_model, monkeypatch):
+    facts = cli("bench", *with_model, "--rounds", 1, "--json").json
+    assert (
+        facts["tokens"] + facts["question_tokens"] == 1024
+        and facts["rows"]["memory"]["speedup"]["median"] > 0
+    )
+    assert (
+        "byte for byte" in cli("bench", *with_model, "--rounds", 1, "--tokens", 70).out
+        and cli("ls", "--json").json == []
+    )
+    cli("bench", *with_model, "--tokens", 2000).refused(2, "--tokens")
+    monkeypatch.setattr("kvgraft.codec.copy_into", lambda content, targets: [t.fill(0) for t in targets])
+    cli("bench", *with_model, "--rounds", 1).refused(5, "not those of stock")

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import workload
+from kvgraft_cli import demo
 from tests.support import servers
 
 
@@ -113,7 +114,7 @@ def test_a_worker_and_a_client_on_other_hosts(process, tmp_path):
                 == 0
             )
 
-        Path("doc.txt").write_text(workload.handbook()[:2500])
+        Path("doc.txt").write_text(demo.handbook()[:2500])
         stored = run("worker", "deposit", "doc.txt", "--model", model, "-t", "doc:v1", "--json").json
         assert run("client", "key", "trust", "-", stdin=run("worker", "key", "export").out).code == 0
         reply = run(

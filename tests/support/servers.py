@@ -148,9 +148,9 @@ class Postgres(_Process):
 
 
 class _Bucket(_Process):
-    def __init__(self, folder, inside=(), host="127.0.0.1"):
+    def __init__(self, folder, inside=(), host="127.0.0.1", **environment):
         super().__init__(folder, inside)
-        self.host, self.port = host, free_port()
+        self.host, self.port, self.environment = host, free_port(), environment
         self.endpoint = f"http://127.0.0.1:{self.port}"
         config = Config(
             s3={"addressing_style": "path"},
@@ -197,6 +197,7 @@ class Minio(_Bucket):
             MINIO_ROOT_PASSWORD=CREDENTIALS["AWS_SECRET_ACCESS_KEY"],
             MINIO_KMS_SECRET_KEY="test-key:" + "A" * 43 + "=",
             MINIO_UPDATE="off",
+            **self.environment,
             MINIO_BROWSER="off",
         )
         if self.inside:

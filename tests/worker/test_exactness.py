@@ -134,7 +134,7 @@ def test_a_prefix_past_the_window_reads_only_the_rows_that_it_needs(architecture
     worker = make_worker(model)
     state = worker.deposit([ids(200)]).state
     read, honest = set(), Download.read_into
-    monkeypatch.setattr(Download, "read_into", lambda s, chunk, to: (read.add(chunk), honest(s, chunk, to)))
+    monkeypatch.setattr(Download, "read_into", lambda s, chunk, *to: (read.add(chunk), honest(s, chunk, *to)))
     prompt = [ids(200)[:80], QUESTION]
     assert_exact(worker.prefill(prompt), model, prompt, grafted=80)
     window = next(index for index, part in enumerate(state.parts) if part.window)

@@ -77,10 +77,10 @@ def test_a_registry_that_fails_half_way_costs_only_the_rest(model, worker, monke
     late = {step.parts[0][0] for step in worker.deposit([DOCUMENT]).state.steps[6:]}
     honest = Download.read_into
 
-    def failing(source, chunk, targets):
+    def failing(source, chunk, *targets):
         if chunk in late:
             raise kvgraft.Unreachable("gone")
-        honest(source, chunk, targets)
+        honest(source, chunk, *targets)
 
     monkeypatch.setattr(Download, "read_into", failing)
     with pytest.warns(kvgraft.KvgraftWarning, match="no registry"):

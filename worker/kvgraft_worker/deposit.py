@@ -58,7 +58,9 @@ def _graft_own(
         # Depositing a prompt again is how its artifact is repaired, whether or not anyone met the damage.
         upload.recheck(match.located.artifact.chunks)
     reusable = _reusable(match, steps, upload)
-    return reusable[: graft.restore(context, machine.engine.layout, match, len(reusable)).steps]
+    grafted = graft.restore(machine, context, match, len(reusable))
+    match.located.source.settle()
+    return reusable[: grafted.steps]
 
 
 def _check_size(layout: Sequence[Part], steps: Sequence[Step]) -> None:

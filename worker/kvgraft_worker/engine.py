@@ -50,6 +50,8 @@ class Slot:
 
     targets: Sequence[Bytes]
     keep: Callable[[], None] = lambda: None
+    lasting: bool = False
+    """Whether the targets are the cache itself, and so cost nothing to hold on to."""
 
 
 class Context(Protocol):

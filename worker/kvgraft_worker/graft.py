@@ -11,6 +11,7 @@ from kvgraft.lookup import Match
 from kvgraft.manifest import Part, StateManifest
 from kvgraft.source import Progress
 from kvgraft_worker.engine import Context
+from kvgraft_worker.machine import Machine
 
 _Piece = tuple[int, int]
 """The index of a step, and of one of its parts."""
@@ -58,13 +59,15 @@ def _needed(manifest: StateManifest, starts: Sequence[int], count: int) -> list[
 
 
 def restore(
-    context: Context, layout: Sequence[Part], match: Match, limit: int, progress: Progress | None = None
+    machine: Machine, context: Context, match: Match, limit: int, progress: Progress | None = None
 ) -> Grafted:
     """Restore up to `limit` steps. If a chunk fails, restore as many as can be had without it."""
     manifest, source = match.located.artifact.state, match.located.source
-    if manifest.parts != layout:
+    if manifest.parts != machine.engine.layout:
         return Grafted(0, IntegrityError(f"{match.located.label} does not have this model's layout of state"))
     starts = list(accumulate((step.tokens for step in manifest.steps), initial=0))
+    memory, artifact = machine.memory, match.located.artifact
+    admitted = memory.admits(artifact.digest, artifact.size)
 
     def load(piece: _Piece) -> KvgraftError | None:
         step, part = piece
@@ -72,7 +75,10 @@ def restore(
         slot = context.slot(part, starts[step], manifest.steps[step].tokens, sum(c.size for c in chunks))
         try:
             for chunk, targets in zip(chunks, codec.split(slot.targets), strict=True):
-                source.read_into(chunk, targets)
+                if not memory.read_into(chunk, targets):
+                    source.read_into(chunk, targets, slot.lasting)
+                    if admitted:
+                        memory.keep(chunk, targets)
         except KvgraftError as error:
             return error
         slot.keep()
@@ -85,7 +91,8 @@ def restore(
         if not can_fetch:
             count = reach(manifest, min(count - 1, wanted[-1][0]))
             continue
-        source.expect([chunk for step, part in wanted for chunk in manifest.steps[step].parts[part]])
+        chunks = (chunk for step, part in wanted for chunk in manifest.steps[step].parts[part])
+        source.expect([chunk for chunk in chunks if chunk not in memory])
         with closing(parallel.ordered(load, wanted, source.threads, ahead=source.threads)) as results:
             for piece, error in zip(wanted, results, strict=True):
                 if error:

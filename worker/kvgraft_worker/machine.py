@@ -10,6 +10,7 @@ from kvgraft.fingerprint import CANARY, Fingerprint
 from kvgraft.schedule import Step
 from kvgraft_worker import canary
 from kvgraft_worker.engine import Context, Engine
+from kvgraft_worker.memory import MemoryTier
 from kvgraft_worker.prompt import Prompt
 
 MOST_STEP = 65_536
@@ -20,6 +21,7 @@ class Machine:
         if type(step) is not int or not 1 <= step <= MOST_STEP:
             raise InvalidInput(f"the step must be a whole number from 1 to {MOST_STEP:,}, not {step!r}")
         self.engine = engine
+        self.memory = MemoryTier()
         self._step = step
         self._lock = threading.RLock()
         self._current = False

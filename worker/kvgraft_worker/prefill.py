@@ -9,7 +9,7 @@ from kvgraft.connection import Connection
 from kvgraft.errors import InvalidInput, KvgraftError, KvgraftWarning
 from kvgraft.lookup import Match, MissReason, PrefixSearch
 from kvgraft.schedule import Step
-from kvgraft.source import Located, Progress
+from kvgraft.source import ChunkSource, Located, Progress
 from kvgraft_worker import graft
 from kvgraft_worker.engine import Context, Logits
 from kvgraft_worker.machine import Machine
@@ -21,6 +21,7 @@ class Hit:
     steps: int = 0
     artifact: str | None = None
     miss_reason: MissReason | None = None
+    source: ChunkSource | None = None
 
 
 FRESH = Hit(miss_reason=MissReason("fresh", "no graft was asked for"))
@@ -32,12 +33,10 @@ def graft_named(
 ) -> Hit:
     """The caller asked for this artifact, so any failure is an error."""
     # The last step always runs: state holds no logits.
-    grafted = graft.restore(
-        context, machine.engine.layout, Match.of(located, steps), len(steps) - 1, progress
-    )
+    grafted = graft.restore(machine, context, Match.of(located, steps), len(steps) - 1, progress)
     if grafted.error:
         raise grafted.error
-    return Hit(grafted.steps, located.artifact.digest) if grafted.steps else _TOO_SHORT
+    return Hit(grafted.steps, located.artifact.digest, None, located.source) if grafted.steps else _TOO_SHORT
 
 
 def graft_prefix(
@@ -71,9 +70,11 @@ def graft_prefix(
 
 
 def _graft_match(machine: Machine, context: Context, match: Match, progress: Progress | None) -> Hit:
-    grafted = graft.restore(context, machine.engine.layout, match, match.steps, progress)
+    grafted = graft.restore(machine, context, match, match.steps, progress)
     reason = MissReason.of(grafted.error) if grafted.error else None
-    return Hit(grafted.steps, match.located.artifact.digest if grafted.steps else None, reason)
+    return Hit(
+        grafted.steps, match.located.artifact.digest if grafted.steps else None, reason, match.located.source
+    )
 
 
 def compute(context: Context, steps: Sequence[Step], progress: Progress | None) -> Logits:

@@ -266,4 +266,6 @@ class Worker:
             "miss_reason": hit.miss_reason,
             "seconds": time.perf_counter() - started,
         }
+        if hit.source:
+            hit.source.settle()
         return context, logits, facts

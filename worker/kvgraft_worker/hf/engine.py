@@ -40,7 +40,7 @@ class TransformersEngine:
         buffers: Buffers | None = None,
     ) -> None:
         model = getattr(model, "_orig_mod", model)  # A compiled wrapper has kernels of its own.
-        self._model = model
+        self.model = model
         self._base = model.get_base_model() if hasattr(model, "get_base_model") else model
         if not isinstance(self._base, transformers.PreTrainedModel):
             raise InvalidInput(f"expected a transformers model, not a {type(model).__name__}")
@@ -73,7 +73,7 @@ class TransformersEngine:
     @contextmanager
     def working(self) -> Iterator[None]:
         with self._turn, ExitStack() as stack:
-            self._modules = list(self._model.modules())
+            self._modules = list(self.model.modules())
             tensors = (p for module in self._modules for p in module._parameters.values() if p is not None)
             self._devices = list(dict.fromkeys(tensor.device for tensor in tensors))
             stack.enter_context(torch.inference_mode(False))
@@ -107,7 +107,7 @@ class TransformersEngine:
         return self._weights is None or self._current_stamp() != self._stamp
 
     def describe(self, *, thorough: bool = False) -> dict[str, Value]:
-        configs = getattr(self._model, "peft_config", None) or {}
+        configs = getattr(self.model, "peft_config", None) or {}
         for config in configs.values():
             if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
                 kind = "activated LoRA" if not config.is_prompt_learning else type(config).__name__
@@ -162,7 +162,7 @@ class TransformersEngine:
 
     def _forward(self, tokens: Sequence[int], cache: RecordingCache) -> torch.Tensor:
         ids = torch.tensor([tokens], device=self._base.get_input_embeddings().weight.device)
-        output = self._model(input_ids=ids, cache=cache, use_cache=True, return_dict=True, **self._options)
+        output = self.model(input_ids=ids, cache=cache, use_cache=True, return_dict=True, **self._options)
         logits: torch.Tensor = output.logits[0, -1]
         return logits
 

@@ -132,7 +132,7 @@ class RowsInPlace(Group):
         return [copied_bytes(self._tensors[spec][:, :, start : start + rows]) for spec in self._specs]
 
     def slot(self, start: int, rows: int) -> Slot:
-        return Slot(self._views(start, rows)) if self._direct else super().slot(start, rows)
+        return Slot(self._views(start, rows), lasting=True) if self._direct else super().slot(start, rows)
 
     def _keep(self, start: int, rows: int, tensors: list[torch.Tensor]) -> None:
         for spec, tensor in zip(self._specs, tensors, strict=True):

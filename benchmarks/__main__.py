@@ -1,0 +1,65 @@
+"""Runs the benchmarks, and rewrites the table, the plot and the JSON of docs/performance.md.
+
+Each group of rows runs in a process of its own. A row's baseline is always from the same run.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import report
+from tests.support.servers import CREDENTIALS
+
+GROUPS = ("first_token", "transfer", "lookup", "memory", "llama")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"default: all of {', '.join(GROUPS)}")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--into", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.groups) - set(GROUPS):
+        parser.error(f"there is no group {min(unknown)}")
+    if arguments.into:
+        rows = importlib.import_module(f"benchmarks.{arguments.groups[0]}").run(
+            Path(arguments.into), arguments.rounds
+        )
+        Path(arguments.into, "rows.json").write_text(json.dumps(rows))
+        return
+    results = report.load()
+    for group in arguments.groups or GROUPS:
+        with tempfile.TemporaryDirectory() as folder:
+            environment = {
+                name: value for name, value in os.environ.items() if not name.startswith("KVGRAFT_")
+            }
+            environment |= {
+                **CREDENTIALS,
+                "KVGRAFT_HOME": f"{folder}/home",
+                "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            }
+            command = [
+                sys.executable,
+                "-m",
+                "benchmarks",
+                group,
+                "--rounds",
+                str(arguments.rounds),
+                "--into",
+                folder,
+            ]
+            subprocess.run(command, env=environment, check=True)
+            results[group] = {
+                "machine": report.machine(),
+                "rows": json.loads(Path(folder, "rows.json").read_text()),
+            }
+        print(report.table(results[group]["rows"]), flush=True)
+        report.write({name: results[name] for name in GROUPS if name in results})
+
+
+main()

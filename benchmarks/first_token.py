@@ -1,0 +1,130 @@
+"""First token, deposit, miss, decoding and start-up, on the real model."""
+
+import copy
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+
+import kvgraft
+from benchmarks import workload
+from benchmarks.report import ratio, row
+from kvgraft import cache
+from kvgraft_worker import Worker
+from kvgraft_worker.bench import FirstToken, fresh, interleave, timed
+from kvgraft_worker.hf import baseline
+from kvgraft_worker.memory import MemoryTier
+
+DECODED = 32
+
+
+def _decoding(worker, model, document, question):
+    """Seconds for the same tokens, after the prompt: ours, and stock's from an equal cache."""
+    worker._machine.engine.stop_tokens = ()
+    result = worker.prefill([document, question])
+    stock, first = copy.deepcopy(result.cache), int(result.logits.argmax())
+    stock = type(stock).__base__([(layer.keys, layer.values) for layer in stock.layers], config=model.config)
+    del result
+    ours, theirs = [], [first]
+
+    def grafted():
+        started = time.perf_counter()
+        reply = worker.generate([document, question], max_new_tokens=DECODED + 1)
+        ours[:] = reply.tokens
+        return time.perf_counter() - started - reply.seconds
+
+    def plain():
+        del theirs[1:]
+        seconds = timed(
+            lambda: [theirs.append(baseline.forward(model, [theirs[-1:]], stock)[1]) for _ in range(DECODED)]
+        )
+        stock.crop(-DECODED)
+        if ours != theirs:
+            raise AssertionError("decoding after a graft gave other tokens than stock")
+        return seconds
+
+    return {"decode": grafted, "stock decode": plain}
+
+
+def run(folder, rounds):
+    model, document, question = workload.load()
+    with workload.shared_registry(folder) as (replica, _):
+        embedded, empty, remote = (
+            kvgraft.connect(at) for at in (folder / "embedded", folder / "empty", replica.address)
+        )
+        local, missing, shared = (
+            Worker.from_transformers(model, registry=each) for each in (embedded, empty, remote)
+        )
+        trials, digest = FirstToken(local, document, question), local.deposit([document]).digest
+        embedded.copy(digest, remote)
+        ratios = [row_.size / row_.stored_bytes for row_ in embedded.artifacts()]
+
+        def deposit():
+            started = time.perf_counter()
+            made = missing.deposit([document])
+            seconds = time.perf_counter() - started
+            empty.remove(made.digest)
+            empty.collect()
+            return seconds
+
+        def cold():
+            def once():
+                shutil.rmtree(folder / "home/cache", ignore_errors=True)
+                shared._machine.memory = MemoryTier(0)
+                seconds = trials.prefill(shared)
+                cache.wait_for_writes()
+                return seconds
+
+            return statistics.median([once() for _ in range(4)][1:])
+
+        seconds = interleave(
+            {
+                **trials.trials(),
+                "cold": cold,
+                "cache": lambda: trials.repeated(shared, from_memory=False),
+                "deposit": deposit,
+                "miss": lambda: trials.prefill(missing, grafted=False),
+                "fingerprint": lambda: timed(missing.refresh),
+                "start": lambda: timed(
+                    lambda: subprocess.run(
+                        [sys.executable, "-m", "kvgraft_cli", "ls"], capture_output=True, check=True
+                    )
+                ),
+            },
+            rounds,
+        )
+        seconds |= interleave(_decoding(local, model, document, question), rounds)
+
+    def sooner(name, trial, label, target=None):
+        plotted = {label: statistics.median(seconds[trial])}
+        if trial == "cold":
+            plotted = {"Fresh, stock transformers": statistics.median(fresh(seconds))} | plotted
+        return ratio(
+            f"First token: fresh ÷ graft {name}",
+            fresh(seconds),
+            seconds[trial],
+            at_least=target,
+            seconds=plotted,
+        )
+
+    return [
+        sooner("from gRPC and MinIO, empty cache", "cold", "Graft from gRPC and MinIO", 35),
+        sooner("from the embedded registry, compressed", "disk", "Graft from the embedded registry"),
+        sooner("from the local cache on disk, every chunk hashed", "cache", "Graft from the local cache", 75),
+        sooner("from memory", "memory", "Graft from memory", 130),
+        sooner("from memory, 1-token question", "memory, 1 token", "The same, 1-token question", 250),
+        ratio("Deposit ÷ one-pass prefill", seconds["deposit"], seconds["one pass"], at_most=1.10),
+        ratio(
+            "A miss through the worker ÷ stepped prefill", seconds["miss"], seconds["stepped"], at_most=1.02
+        ),
+        ratio(
+            f"Decoding speed after a graft ÷ stock, {DECODED} tokens",
+            seconds["stock decode"],
+            seconds["decode"],
+            at_least=1.15,
+        ),
+        row("Lossless ratio, float32", ratios, at_least=1.18),
+        row("The fingerprint: hashing the weights, and the canary", seconds["fingerprint"], "s"),
+        row("Start-up and run of `kvgraft ls`", seconds["start"], "s"),
+    ]

@@ -1,0 +1,191 @@
+"""Pulls and retrievals from one MinIO, beside bare GETs and LMCache.
+
+It runs in a network namespace of its own, so that its loopback can be slowed to 1 Gbit/s.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import urllib3
+
+import kvgraft
+from benchmarks import workload
+from benchmarks.report import ratio, row
+from kvgraft import cache, parallel
+from kvgraft.lookup import PrefixSearch
+from kvgraft.schedule import opening
+from kvgraft_worker import Prompt, Worker, graft
+from kvgraft_worker.bench import interleave, timed
+from kvgraft_worker.memory import MemoryTier
+from tests.support.servers import ROOT
+
+# LMCache addresses buckets by host name only. To MinIO, 127.0.0.1 is then the bucket "127" in this domain.
+DOMAIN, PEER_BUCKET = "0.0.1", "127"
+
+
+def _pulls(registry, minio, artifact, home):
+    """Our pull, and the least that any verified pull of the uncompressed bytes must do."""
+    source, urls = registry._connection.source("default"), []
+    for chunk in artifact.chunks:
+        minio.client.put_object(Bucket="bucket", Key=f"raw/{chunk.digest.hex}", Body=source.content([chunk]))
+        urls.append(
+            minio.client.generate_presigned_url(
+                "get_object", {"Bucket": "bucket", "Key": f"raw/{chunk.digest.hex}"}
+            )
+        )
+    threads = parallel.transfers(local=False)
+    http = urllib3.PoolManager(maxsize=threads)
+
+    def bare():
+        with ThreadPoolExecutor(threads) as pool:
+            hashes = list(
+                pool.map(lambda url: hashlib.sha256(http.request("GET", url).data).hexdigest(), urls)
+            )
+        if hashes != [chunk.digest.hex for chunk in artifact.chunks]:
+            raise AssertionError("a bare GET gave other bytes")
+
+    def pull():
+        shutil.rmtree(home / "cache", ignore_errors=True)
+        return timed(lambda: registry.pull(artifact.digest))
+
+    return {
+        "bare": lambda: timed(bare),
+        "pull": pull,
+        "verify": lambda: timed(lambda: registry.verify(artifact.digest)),
+    }
+
+
+def _retrieval(worker, document, home):
+    """From the token ids to verified state in the model's cache, with nothing local."""
+    machine, connection = worker._machine, worker._connection
+    shutil.rmtree(home / "cache", ignore_errors=True)
+    machine.memory, found = MemoryTier(0), []
+
+    def retrieve():
+        steps = machine.plan(Prompt([document]))
+        found.append(
+            next(iter(PrefixSearch(connection, "default", machine.fingerprint, steps, opening([document]))))
+        )
+        if graft.restore(machine, machine.open(len(document)), found[0], len(steps)).steps != len(steps):
+            raise AssertionError("the state was not all retrieved")
+
+    seconds = timed(retrieve)
+    found[0].located.source.settle()
+    cache.wait_for_writes()
+    return seconds
+
+
+def _start_peer(folder, minio, worker, document):
+    state = worker.prefill([document]).cache
+    layers = torch.stack([torch.stack([layer.keys[0], layer.values[0]]) for layer in state.layers])
+    torch.save(
+        {"state": layers.permute(1, 0, 3, 2, 4).flatten(3).contiguous(), "tokens": document},
+        folder / "state.pt",
+    )
+    minio.client.create_bucket(Bucket=PEER_BUCKET)
+    quiet = {
+        "LMCACHE_TRACK_USAGE": "false",
+        "DO_NOT_TRACK": "1",
+        "LMCACHE_LOG_LEVEL": "ERROR",
+        "PYTHONHASHSEED": "0",
+    }
+    command = [
+        ROOT / ".peers/lmcache/bin/python",
+        Path(__file__).with_name("lmcache_peer.py"),
+        folder / "state.pt",
+        f"s3://127.0.0.1:{minio.port}",
+    ]
+    return subprocess.Popen(
+        command, env=os.environ | quiet, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    )
+
+
+def _ask_peer(peer):
+    print(file=peer.stdin, flush=True)
+    for line in peer.stdout:
+        if line.startswith("seconds "):
+            return float(line.split()[1])
+    raise RuntimeError("LMCache stopped")
+
+
+def _measure(folder, rounds):
+    model, document, _ = workload.load()
+    home, rounds = folder / "home", 2 * rounds + 1
+
+    def warm(trials):
+        return {name: samples[1:] for name, samples in interleave(trials, rounds + 1).items()}
+
+    with workload.shared_registry(folder, MINIO_DOMAIN=DOMAIN) as (replica, minio):
+        registry = kvgraft.connect(replica.address)
+        pulls = warm(
+            _pulls(
+                registry, minio, Worker.from_transformers(model, registry=registry).deposit([document]), home
+            )
+        )
+        # LMCache stores only whole chunks of 256 tokens, so both get the same whole steps.
+        worker, whole = (
+            Worker.from_transformers(workload.load("bfloat16")[0], registry=registry),
+            document[: -(len(document) % 256)],
+        )
+        digest = worker.deposit([whole]).digest
+        stored = next(found for found in registry.artifacts() if found.digest == digest)
+        peer = _start_peer(folder, minio, worker, whole)
+        try:
+            trials = {"ours": lambda: _retrieval(worker, whole, home), "theirs": lambda: _ask_peer(peer)}
+            loopback = warm(trials)
+            subprocess.run(
+                [
+                    "tc",
+                    "qdisc",
+                    "add",
+                    "dev",
+                    "lo",
+                    "root",
+                    "tbf",
+                    "rate",
+                    "1gbit",
+                    "burst",
+                    "1mb",
+                    "limit",
+                    "64mb",
+                ],
+                check=True,
+            )
+            gigabit = warm(trials)
+        finally:
+            peer.kill()
+    return [
+        ratio(
+            "Speed of a pull from MinIO ÷ bare GET and SHA-256", pulls["bare"], pulls["pull"], at_least=0.8
+        ),
+        ratio("The same without writing to disk (`verify`)", pulls["bare"], pulls["verify"]),
+        ratio(
+            "Retrieval speed ÷ LMCache, bfloat16, loopback",
+            loopback["theirs"],
+            loopback["ours"],
+            at_least=1.0,
+        ),
+        ratio(
+            "Retrieval speed ÷ LMCache, bfloat16, 1 Gbit/s", gigabit["theirs"], gigabit["ours"], at_least=1.35
+        ),
+        row("Lossless ratio, bfloat16", [stored.size / stored.stored_bytes], at_least=1.45),
+    ]
+
+
+def run(folder, rounds):
+    workload.load()  # Downloaded now, since there is no way out of the namespace.
+    inside = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    command = [*inside, sys.executable, "-m", "benchmarks.transfer", folder, str(rounds)]
+    subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True)
+    return json.loads((folder / "inside.json").read_text())
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1], "inside.json").write_text(json.dumps(_measure(Path(sys.argv[1]), int(sys.argv[2]))))

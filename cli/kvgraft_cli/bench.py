@@ -1,0 +1,76 @@
+"""The command `bench`."""
+
+import itertools
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import kvgraft
+from kvgraft.errors import LimitExceeded
+from kvgraft.schedule import DEFAULT_STEP
+from kvgraft_cli import demo, documents, options, output
+
+_QUESTION = "\n\nQuestion: may I sell copies of it? Answer:"
+_LABELS = {
+    "one pass": "stock, one pass",
+    "stepped": "stock, stepped",
+    "disk": "graft from disk",
+    "memory": "graft from memory",
+    "memory, 1 token": "the same, 1-token question",
+}
+
+
+def bench(
+    model: options.Model,
+    document: Annotated[str | None, Option(metavar="FILE", help="Default: a sample, repeated.")] = None,
+    tokens: Annotated[
+        int | None, Option(min=1, help="The document's length. Default: its own, or 4,096.")
+    ] = None,
+    rounds: Annotated[int, Option(min=1, help="How often to measure each row.")] = 3,
+    encoding: options.Encoding = None,
+    revision: options.Revision = None,
+    adapter: options.Adapter = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    threads: options.Threads = None,
+    attention: options.Attention = None,
+    step: options.Step = DEFAULT_STEP,
+    as_json: options.Json = False,
+) -> None:
+    """Measure the time to first token on this machine, and check that grafts are exact."""
+    from kvgraft_worker import bench as measure
+    from kvgraft_worker import prompt
+
+    text = (
+        demo.handbook()
+        if document is None
+        else "".join(documents.as_segments(documents.read([document], encoding)))
+    )
+    with (
+        tempfile.TemporaryDirectory(prefix="kvgraft-bench-") as home,
+        kvgraft.connect(Path(home, "registry"), home=home) as registry,
+    ):
+        choice = options.ModelChoice(model, revision, adapter, dtype, device, threads, attention, step)
+        worker = choice.load(registry)
+        tokenizer, engine = prompt.require_tokenizer(worker._tokenizer), worker._machine.engine
+        ids, question = tokenizer.encode(text, first=True), tokenizer.encode(_QUESTION, first=False)
+        room = engine.context_length - len(question)
+        length = tokens or (len(ids) if document else min(4096, room))
+        if not 0 < length <= room:
+            raise LimitExceeded(
+                f"{length:,} tokens and a question are past {engine.context_limit}: lower --tokens"
+            )
+        with output.progress("Measuring") as progress:
+            repeated = list(itertools.islice(itertools.cycle(ids), length))
+            facts = measure.first_token(worker, repeated, question, rounds, progress)
+
+    rows = [("", "first token", "lowest to highest", "fresh / this")]
+    for name, row in facts["rows"].items():
+        seconds = row["seconds"]
+        spread = f"{seconds['low']:.3f} to {seconds['high']:.3f}"
+        rows.append((_LABELS[name], f"{seconds['median']:.3f} s", spread, f"{row['speedup']['median']:.1f}x"))
+    about = f"{length:,} tokens ({output.size(facts['size'])} of state) and a question of {len(question)}"
+    verdict = "Every graft gave the logits of stock transformers on the same schedule, byte for byte."
+    output.report(as_json, facts | {"exact": True}, f"{about}\n\n{output.table(rows)}\n\n{verdict}")

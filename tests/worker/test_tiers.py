@@ -1,0 +1,81 @@
+"""State from memory and from the local cache is as exact, and as checked, as state from the registry."""
+
+from pathlib import Path
+
+import pytest
+
+import kvgraft
+from kvgraft import cache
+from kvgraft.download import Download
+from tests.support.artifacts import key_of
+from tests.support.models import assert_exact, ids, tiny
+
+DOCUMENT, QUESTION = ids(100), ids(7, seed=1)
+PROMPT = [DOCUMENT, QUESTION]
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    chunks, honest = [], Download.fetch
+    monkeypatch.setattr(
+        Download, "fetch", lambda s, chunk, to: (chunks.append(chunk), honest(s, chunk, to))[1]
+    )
+    return chunks
+
+
+def vandalise(result):
+    for layer in result.cache.layers:
+        if getattr(layer, "keys", None) is not None:
+            layer.keys.zero_()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "lfm2"])
+def test_the_third_graft_is_from_memory_whatever_callers_did(architecture, make_worker, fetched):
+    model = tiny(architecture)
+    worker, reads = make_worker(model), []
+    worker.deposit([DOCUMENT])
+    for _ in range(4):
+        fetched.clear()
+        result = worker.prefill(PROMPT)
+        assert_exact(result, model, PROMPT, grafted=100)
+        vandalise(result)
+        reads.append(bool(fetched))
+    assert reads == [True, True, False, False]
+
+
+def test_memory_is_bounded_and_remembers_no_trust(model, make_worker, registry, fetched, monkeypatch):
+    monkeypatch.setenv("KVGRAFT_MEMORY_CACHE_SIZE", "200kB")
+    worker = make_worker(model)
+    for document in (ids(100, 5), ids(200, 6), DOCUMENT):  # 154 kB, 307 kB and 154 kB.
+        worker.deposit([document])
+        for _ in range(3):
+            fetched.clear()
+            assert_exact(
+                worker.prefill([document, QUESTION]), model, [document, QUESTION], grafted=len(document)
+            )
+        assert bool(fetched) == (len(document) == 200)
+    assert 154_000 < sum(map(len, worker._machine.memory._chunks.values())) <= 200_000
+    registry._connection.home.distrust(key_of(registry).id)
+    with pytest.warns(kvgraft.KvgraftWarning, match="not trusted"):
+        assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+
+
+def test_the_local_cache_is_written_after_the_first_token(model, make_worker, serve, fetched, monkeypatch):
+    monkeypatch.setenv("KVGRAFT_MEMORY_CACHE_SIZE", "0")
+    registry = kvgraft.connect(serve("--no-auth").address)
+    worker = make_worker(model, registry=registry)
+    artifact = worker.deposit([DOCUMENT])
+    with monkeypatch.context() as patch:
+        honest, put_off = cache.CachedSource.settle, []
+        patch.setattr(cache.CachedSource, "settle", lambda source: put_off.append(source))
+        result = worker.prefill(PROMPT)
+        assert not registry._connection.cache.path(artifact.chunks[1]).exists()
+        vandalise(result)  # The caller wins the race with the writer.
+        honest(put_off[0])
+    for expected in (7, 0):
+        cache.wait_for_writes()
+        fetched.clear()
+        assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=100)
+        assert len(fetched) == expected
+    registry.pull(artifact.digest, "doc.kvg")
+    assert len(fetched) == 1 and Path("doc.kvg").stat().st_size < artifact.size + 12_000  # Encoded again.

@@ -1,0 +1,138 @@
+"""The time to first token, fresh and grafted, with the bytes checked in every round."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from kvgraft.errors import IntegrityError
+from kvgraft.source import Progress
+from kvgraft_worker.memory import MemoryTier
+from kvgraft_worker.worker import Worker
+
+Trial = Callable[[], float]
+"""Runs once, and returns the seconds that count."""
+
+
+@dataclass(frozen=True, slots=True)
+class Figure:
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> Self:
+        return cls(statistics.median(samples), min(samples), max(samples))
+
+    @classmethod
+    def ratio(cls, above: Sequence[float], below: Sequence[float]) -> Self:
+        """Round by round, since a machine's speed drifts."""
+        return cls.of([a / b for a, b in zip(above, below, strict=True)])
+
+
+def timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def interleave(
+    trials: Mapping[str, Trial], rounds: int, progress: Progress | None = None
+) -> dict[str, list[float]]:
+    seconds: dict[str, list[float]] = {name: [] for name in trials}
+    for done, (name, trial) in enumerate(list(trials.items()) * rounds, 1):
+        seconds[name].append(trial())
+        if progress:
+            progress(done, len(trials) * rounds)
+    return seconds
+
+
+class FirstToken:
+    """Trials on one document and question. Each graft must give the logits of stepped stock transformers."""
+
+    def __init__(self, worker: Worker, document: Sequence[int], question: Sequence[int]) -> None:
+        from kvgraft_worker.hf import baseline
+
+        self._baseline = baseline
+        self._worker = worker
+        self._document, self._question = list(document), list(question)
+        self._expected: dict[int, str] = {}
+        self._memory = MemoryTier(1 << 62)
+
+    @contextmanager
+    def _stock(self) -> Iterator[Any]:
+        """Under the worker's own settings, which on CUDA are the deterministic ones."""
+        engine: Any = self._worker._machine.engine
+        with engine.working():
+            yield engine.model
+
+    def one_pass(self) -> float:
+        with self._stock() as model:
+            return timed(lambda: self._baseline.forward(model, [self._document + self._question]))
+
+    def stepped(self) -> float:
+        """Also finds the logits that grafts are held to, so it runs before them."""
+        forward, step = self._baseline.forward, int(self._worker.fingerprint["step"])
+        with self._stock() as model:
+            started = time.perf_counter()
+            cache = forward(model, self._baseline.steps([self._document], step))[2]
+            seconds = time.perf_counter() - started
+            self._expected[1] = forward(model, [self._question[:1]], copy.deepcopy(cache))[0]
+            started = time.perf_counter()
+            self._expected[len(self._question)] = forward(
+                model, self._baseline.steps([self._question], step), cache
+            )[0]
+            return seconds + time.perf_counter() - started
+
+    def prefill(self, worker: Worker, *, question: int = 0, grafted: bool = True) -> float:
+        """A whole call, from the lookup on, with the first `question` tokens of the question or all."""
+        asked = self._question[: question or None]
+        started = time.perf_counter()
+        result = worker.prefill([self._document, asked])
+        seconds = time.perf_counter() - started
+        if result.grafted != len(self._document) * grafted:
+            raise IntegrityError(
+                f"{result.grafted:,} tokens were grafted, not as planned: {result.miss_reason}"
+            )
+        if result.logits_sha256 != self._expected[len(asked)]:
+            raise IntegrityError("the logits are not those of stock transformers on the same schedule")
+        return seconds
+
+    def repeated(self, worker: Worker, *, from_memory: bool, question: int = 0) -> float:
+        """The median of three grafts by a worker that has served this document before."""
+        worker._machine.memory = self._memory if from_memory else MemoryTier(0)
+        return statistics.median([self.prefill(worker, question=question) for _ in range(5)][2:])
+
+    def trials(self) -> dict[str, Trial]:
+        worker = self._worker
+        return {
+            "one pass": self.one_pass,
+            "stepped": self.stepped,
+            "disk": lambda: self.repeated(worker, from_memory=False),
+            "memory": lambda: self.repeated(worker, from_memory=True),
+            "memory, 1 token": lambda: self.repeated(worker, from_memory=True, question=1),
+        }
+
+
+def fresh(seconds: Mapping[str, Sequence[float]]) -> list[float]:
+    """The faster way of stock transformers, in each round."""
+    return list(map(min, seconds["one pass"], seconds["stepped"]))
+
+
+def first_token(
+    worker: Worker, document: Sequence[int], question: Sequence[int], rounds: int, progress: Progress | None
+) -> dict[str, Any]:
+    """For a worker on a registry of its own."""
+    artifact = worker.deposit([document])
+    seconds = interleave(FirstToken(worker, document, question).trials(), rounds, progress)
+    rows = {
+        name: {
+            "seconds": asdict(Figure.of(samples)),
+            "speedup": asdict(Figure.ratio(fresh(seconds), samples)),
+        }
+        for name, samples in seconds.items()
+    }
+    return {"tokens": artifact.tokens, "question_tokens": len(question), "size": artifact.size, "rows": rows}
