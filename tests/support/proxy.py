@@ -29,7 +29,7 @@ class _Handler(BaseHTTPRequestHandler):
         fault = proxy.fault(self)
         if isinstance(fault, int):
             error = b"<Error><Code>Injected</Code><Message>injected</Message></Error>"
-            return self._reply(fault, [], error, len(error))
+            return self._reply(fault, [], error * (self.command != "HEAD"), len(error))
         if fault == "flip" and body:
             body = body[:-1] + bytes([body[-1] ^ 1])
         # The Host header goes through as it came, since the signature covers it.
@@ -41,6 +41,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "flip" and data:
             data = data[:-1] + bytes([data[-1] ^ 1])
         self.close_connection = fault == "cut"
+        length = len(data) if self.command != "HEAD" else reply.getheader("Content-Length", 0)
         if fault != "cut" or data:
             self._reply(
                 reply.status,
@@ -49,7 +50,7 @@ class _Handler(BaseHTTPRequestHandler):
                 len(data),
             )
 
-    do_GET = do_PUT = do_POST = do_DELETE = _forward
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _forward
 
 
 class Proxy(ThreadingHTTPServer):
