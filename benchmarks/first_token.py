@@ -72,7 +72,7 @@ def run(folder, rounds):
             def once():
                 shutil.rmtree(folder / "home/cache", ignore_errors=True)
                 shared._machine.memory = MemoryTier(0)
-                seconds = trials.prefill(shared)
+                seconds = trials.answer(shared)
                 cache.wait_for_writes()
                 return seconds
 
@@ -84,7 +84,7 @@ def run(folder, rounds):
                 "cold": cold,
                 "cache": lambda: trials.repeated(shared, from_memory=False),
                 "deposit": deposit,
-                "miss": lambda: trials.prefill(missing, grafted=False),
+                "miss": lambda: trials.answer(missing, grafted=False),
                 "fingerprint": lambda: timed(missing.refresh),
                 "start": lambda: timed(
                     lambda: subprocess.run(
@@ -112,6 +112,9 @@ def run(folder, rounds):
         sooner("from gRPC and MinIO, empty cache", "cold", "Graft from gRPC and MinIO", 35),
         sooner("from the embedded registry, compressed", "disk", "Graft from the embedded registry"),
         sooner("from the local cache on disk, every chunk hashed", "cache", "Graft from the local cache", 75),
+        sooner(
+            "from memory, copied for a caller that takes the cache", "copied", "Graft from memory, copied"
+        ),
         sooner("from memory", "memory", "Graft from memory", 130),
         sooner("from memory, 1-token question", "memory, 1 token", "The same, 1-token question", 250),
         ratio("Deposit ÷ one-pass prefill", seconds["deposit"], seconds["one pass"], at_most=1.10),

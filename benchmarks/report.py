@@ -16,7 +16,7 @@ RESULTS, PAGE, PLOT = DOCS / "performance.json", DOCS / "performance.md", DOCS /
 
 def row(name, samples, unit="×", *, at_least=None, at_most=None, behind="", seconds=None):
     """`behind` gives the measurements behind a ratio. Rows with `seconds` are plotted."""
-    figure = Figure.of(samples)
+    figure = Figure.of([float(sample) for sample in samples])
     target = f"≥ {at_least:g}" if at_least else f"≤ {at_most:g}" if at_most else ""
     met = figure.median >= at_least if at_least else figure.median <= at_most if at_most else None
     facts = {"name": name, **asdict(figure), "unit": unit, "target": target, "met": met, "behind": behind}

@@ -38,9 +38,8 @@ def shared_registry(folder, *flags, **minio_environment):
     with (
         servers.Postgres(folder / "postgres") as postgres,
         servers.Minio(folder / "minio", **minio_environment) as minio,
-    ):
-        minio.endpoint = minio.endpoint.replace("127.0.0.1", "localhost")
-        with servers.Replica(
+        servers.Replica(
             folder / "replica", "--no-auth", "--database", postgres.url(), *servers.on_s3(minio), *flags
-        ) as replica:
-            yield replica, minio
+        ) as replica,
+    ):
+        yield replica, minio

@@ -17,6 +17,7 @@ _LABELS = {
     "one pass": "stock, one pass",
     "stepped": "stock, stepped",
     "disk": "graft from disk",
+    "copied": "graft from memory, copied",
     "memory": "graft from memory",
     "memory, 1 token": "the same, 1-token question",
 }

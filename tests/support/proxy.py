@@ -47,7 +47,7 @@ class _Handler(BaseHTTPRequestHandler):
                 reply.status,
                 reply.getheaders(),
                 data[: len(data) // 2] if fault == "cut" else data,
-                len(data),
+                length,
             )
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _forward

@@ -151,7 +151,8 @@ class _Bucket(_Process):
     def __init__(self, folder, inside=(), host="127.0.0.1", **environment):
         super().__init__(folder, inside)
         self.host, self.port, self.environment = host, free_port(), environment
-        self.endpoint = f"http://127.0.0.1:{self.port}"
+        # With a domain, MinIO would read a bucket's name out of the address 127.0.0.1.
+        self.endpoint = f"http://{'localhost' if 'MINIO_DOMAIN' in environment else '127.0.0.1'}:{self.port}"
         config = Config(
             s3={"addressing_style": "path"},
             request_checksum_calculation="when_required",

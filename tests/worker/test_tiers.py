@@ -1,5 +1,6 @@
 """State from memory and from the local cache is as exact, and as checked, as state from the registry."""
 
+import random
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import kvgraft
 from kvgraft import cache
 from kvgraft.download import Download
+from kvgraft_worker.memory import MemoryTier
 from tests.support.artifacts import key_of
 from tests.support.models import assert_exact, ids, tiny
 
@@ -79,3 +81,46 @@ def test_the_local_cache_is_written_after_the_first_token(model, make_worker, se
         assert len(fetched) == expected
     registry.pull(artifact.digest, "doc.kvg")
     assert len(fetched) == 1 and Path("doc.kvg").stat().st_size < artifact.size + 12_000  # Encoded again.
+
+
+def test_a_buffer_is_used_again_in_place_only_while_it_is_known_to_be_untouched(model, worker, monkeypatch):
+    other = [*DOCUMENT[:40], *ids(60, 9)]
+    for document in (DOCUMENT, other):
+        worker.deposit([document])
+    filled, honest = [], MemoryTier.read_into
+    monkeypatch.setattr(MemoryTier, "read_into", lambda *arguments: (filled.append(1), honest(*arguments))[1])
+    for prompt, grafted, fills, call in (
+        (PROMPT, 100, 7, worker.generate),
+        ([DOCUMENT, ids(3)], 100, 0, worker.generate),
+        ([other, QUESTION], 100, 5, worker.generate),  # It shares two steps.
+        ([other[:50], QUESTION], 48, 0, worker.generate),  # It overwrites the steps after the third.
+        ([other, QUESTION], 100, 4, worker.prefill),
+        ([other, QUESTION], 100, 7, worker.generate),
+        ([ids(100, 3), QUESTION], 0, 0, worker.generate),
+        ([other, QUESTION], 100, 7, worker.generate),
+    ):
+        filled.clear()
+        result = call(prompt)
+        assert_exact(result, model, prompt, grafted=grafted)
+        assert len(filled) == fills
+        if call == worker.prefill:
+            vandalise(result)
+        del result
+
+
+def test_any_run_of_calls_on_one_worker_is_exact(model, worker):
+    chance = random.Random(0)
+    documents = [[*DOCUMENT[: chance.randrange(100)], *ids(chance.randint(1, 40), n)] for n in range(5)]
+    for document in documents:
+        worker.deposit([document])
+    grafted = 0
+    for _ in range(80):
+        prompt = [chance.choice(documents)[: chance.choice([None, None, 20, 70])], ids(chance.randint(1, 20))]
+        if chance.random() < 0.3:
+            vandalise(result := worker.prefill(prompt))
+        else:
+            result = worker.generate(prompt, max_new_tokens=3, fresh=chance.random() < 0.2)
+        assert_exact(result, model, prompt, grafted=result.grafted)
+        grafted += result.grafted
+        del result
+    assert grafted > 2000

@@ -87,11 +87,17 @@ class FirstToken:
             )[0]
             return seconds + time.perf_counter() - started
 
-    def prefill(self, worker: Worker, *, question: int = 0, grafted: bool = True) -> float:
-        """A whole call, from the lookup on, with the first `question` tokens of the question or all."""
+    def answer(
+        self, worker: Worker, *, question: int = 0, grafted: bool = True, release: bool = False
+    ) -> float:
+        """A whole call, from the lookup on, with the first `question` tokens of the question or all.
+
+        To `release` is to hand the caller the cache, after which its buffer cannot be trusted again.
+        """
         asked = self._question[: question or None]
         started = time.perf_counter()
-        result = worker.prefill([self._document, asked])
+        prompt = [self._document, asked]
+        result = worker.prefill(prompt) if release else worker.generate(prompt, max_new_tokens=1)
         seconds = time.perf_counter() - started
         if result.grafted != len(self._document) * grafted:
             raise IntegrityError(
@@ -101,10 +107,14 @@ class FirstToken:
             raise IntegrityError("the logits are not those of stock transformers on the same schedule")
         return seconds
 
-    def repeated(self, worker: Worker, *, from_memory: bool, question: int = 0) -> float:
+    def repeated(
+        self, worker: Worker, *, from_memory: bool, question: int = 0, release: bool = False
+    ) -> float:
         """The median of three grafts by a worker that has served this document before."""
         worker._machine.memory = self._memory if from_memory else MemoryTier(0)
-        return statistics.median([self.prefill(worker, question=question) for _ in range(5)][2:])
+        return statistics.median(
+            [self.answer(worker, question=question, release=release) for _ in range(5)][2:]
+        )
 
     def trials(self) -> dict[str, Trial]:
         worker = self._worker
@@ -112,6 +122,7 @@ class FirstToken:
             "one pass": self.one_pass,
             "stepped": self.stepped,
             "disk": lambda: self.repeated(worker, from_memory=False),
+            "copied": lambda: self.repeated(worker, from_memory=True, release=True),
             "memory": lambda: self.repeated(worker, from_memory=True),
             "memory, 1 token": lambda: self.repeated(worker, from_memory=True, question=1),
         }

@@ -52,6 +52,8 @@ class Slot:
     keep: Callable[[], None] = lambda: None
     lasting: bool = False
     """Whether the targets are the cache itself, and so cost nothing to hold on to."""
+    filled: bool = False
+    """Whether it still holds what its label names, from an earlier graft."""
 
 
 class Context(Protocol):
@@ -66,8 +68,11 @@ class Context(Protocol):
     def export(self, part: int) -> Sequence[Bytes]:
         """One part of the last step's state. It stays valid while later steps run."""
 
-    def slot(self, part: int, start: int, rows: int, size: int) -> Slot:
-        """Where to put a part of the step of `rows` tokens at `start`. Called from several threads."""
+    def slot(self, part: int, start: int, rows: int, size: int, label: object = None) -> Slot:
+        """Where to put a part of the step of `rows` tokens at `start`. Called from several threads.
+
+        `label` names the content, so that an engine can see that it has those very bytes there already.
+        """
 
     def resume(self, position: int) -> None:
         """Go on from `position`, on the slots that were kept. Slots past it are ignored."""

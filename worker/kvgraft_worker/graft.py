@@ -72,7 +72,10 @@ def restore(
     def load(piece: _Piece) -> KvgraftError | None:
         step, part = piece
         chunks = manifest.steps[step].parts[part]
-        slot = context.slot(part, starts[step], manifest.steps[step].tokens, sum(c.size for c in chunks))
+        size, label = sum(chunk.size for chunk in chunks), chunks if memory.limit else None
+        slot = context.slot(part, starts[step], manifest.steps[step].tokens, size, label)
+        if slot.filled:
+            return None
         try:
             for chunk, targets in zip(chunks, codec.split(slot.targets), strict=True):
                 if not memory.read_into(chunk, targets):

@@ -1,5 +1,6 @@
 """Host memory for caches."""
 
+import math
 import mmap
 import threading
 import weakref
@@ -13,11 +14,32 @@ from kvgraft.digest import Bytes
 _ROUND_TO = 2 << 20
 
 
+class Labels:
+    """Which rows of a buffer hold verified state, and which. Anything that may write to rows forgets them."""
+
+    def __init__(self, layout: object = None) -> None:
+        self.layout = layout
+        self._lock = threading.Lock()
+        self._rows: dict[tuple[int, int], object] = {}
+
+    def holds(self, start: int, end: int, label: object) -> bool:
+        return label is not None and self._rows.get((start, end)) == label
+
+    def note(self, start: int, end: int, label: object) -> None:
+        with self._lock:
+            self._rows[start, end] = label
+
+    def forget(self, start: int = 0, end: float = math.inf) -> None:
+        with self._lock:
+            for span in [span for span in self._rows if span[0] < end and start < span[1]]:
+                del self._rows[span]
+
+
 class Buffers:
     """Keeps the last freed buffer for the next prompt: faulting in new pages costs more than filling them."""
 
     def __init__(self) -> None:
-        self._spare: deque[mmap.mmap] = deque(maxlen=1)
+        self._spare: deque[tuple[mmap.mmap, Labels]] = deque(maxlen=1)
         self._reserved: tuple[mmap.mmap, threading.Thread] | None = None
 
     def reserve(self, size: int) -> None:
@@ -28,19 +50,22 @@ class Buffers:
         toucher.start()
         self._reserved = memory, toucher
 
-    def take(self, size: int) -> Bytes:
-        """Page-aligned memory of any content. It is taken back once nothing views it."""
+    def take(self, size: int, layout: object) -> tuple[Bytes, Labels]:
+        """Page-aligned memory, and what it is known to hold. It is taken back once nothing views it."""
+        labels = Labels(layout)
+        spare = self._spare.pop() if self._spare else None
         if self._reserved and _fits(self._reserved[0], size):
             (memory, toucher), self._reserved = self._reserved, None
             toucher.join()
-        elif self._spare and _fits(self._spare[0], size):
-            memory = self._spare.pop()
+        elif spare and _fits(spare[0], size):
+            memory, earlier = spare
+            labels = earlier if earlier.layout == layout else labels
         else:
-            self._spare.clear()
+            del spare  # Unmapped before the new one is mapped.
             memory = _map(size)
         array = np.frombuffer(memory, np.uint8)
-        weakref.finalize(array, self._spare.append, memory).atexit = False
-        return array[:size]
+        weakref.finalize(array, self._spare.append, (memory, labels)).atexit = False
+        return array[:size], labels
 
 
 def _fits(memory: mmap.mmap, size: int) -> bool:

@@ -33,6 +33,8 @@ class TransformersContext:
 
     def _step(self, tokens: Sequence[int], stop_after: int | None) -> torch.Tensor:
         self._start, self._end = self._end, self._end + len(tokens)
+        for group in self._groups:
+            group.before_step(self._start)
         self._cache.recorded = self._recorded = []
         self._cache.stop_after = stop_after
         try:
@@ -51,8 +53,8 @@ class TransformersContext:
     def export(self, part: int) -> Sequence[Bytes]:
         return self._groups[part].export(dict(self._recorded), self._start, self._end - self._start)
 
-    def slot(self, part: int, start: int, rows: int, size: int) -> Slot:
-        return self._groups[part].slot(start, rows)
+    def slot(self, part: int, start: int, rows: int, size: int, label: object = None) -> Slot:
+        return self._groups[part].slot(start, rows, label)
 
     def resume(self, position: int) -> None:
         for group in self._groups:
@@ -61,5 +63,5 @@ class TransformersContext:
 
     def release(self) -> Any:
         for group in self._groups:
-            group.clear_spare(self._end)
+            group.release(self._end)
         return self._cache

@@ -12,11 +12,12 @@ import torch
 from kvgraft.digest import Bytes
 from kvgraft.manifest import ROWS
 from kvgraft_worker.engine import Slot
-from kvgraft_worker.hf.buffers import Buffers
+from kvgraft_worker.hf.buffers import Buffers, Labels
 from kvgraft_worker.hf.cache import GrowingLayer, Pair
 from kvgraft_worker.hf.tensors import copied_bytes, flat_bytes
 
 ALIGNMENT = 64
+_CAPACITY_STEP = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,10 +57,13 @@ class Group(ABC):
     @abstractmethod
     def resume(self, position: int) -> None: ...
 
-    def clear_spare(self, position: int) -> None:  # noqa: B027
-        """Zero any memory that the cache holds beyond `position`."""
+    def before_step(self, position: int) -> None:  # noqa: B027
+        """The model is about to write from `position` on."""
 
-    def slot(self, start: int, rows: int) -> Slot:
+    def release(self, position: int) -> None:  # noqa: B027
+        """The caller takes the cache, which has `position` rows, and may do anything to it."""
+
+    def slot(self, start: int, rows: int, label: object) -> Slot:
         tensors = [spec.staging(rows) for spec in self._specs]
         return Slot([flat_bytes(t) for t in tensors], lambda: self._keep(start, rows, tensors))
 
@@ -97,10 +101,15 @@ class RowsInPlace(Group):
         super().__init__(specs, layers)
         self._tensors: dict[Spec, torch.Tensor] = {}
         self._heads: list[Any] = []
+        self._labels = Labels()
+        # Rounded up, so that the next prompt on the same context finds its rows where they are.
+        capacity += -capacity % _CAPACITY_STEP
         for device in dict.fromkeys(spec.device for spec in specs):
             here = [spec for spec in specs if spec.device == device]
             offsets = list(accumulate((spec.size(capacity) for spec in here), initial=0))
-            array = host.take(offsets[-1]) if host and device.type == "cpu" else None
+            array = None
+            if host and device.type == "cpu":
+                array, self._labels = host.take(offsets[-1], (here, capacity))
             memory = (
                 torch.empty(offsets[-1], dtype=torch.uint8, device=device)
                 if array is None
@@ -114,7 +123,11 @@ class RowsInPlace(Group):
         for keys, values in zip(specs[::2], specs[1::2], strict=True):
             layers[keys.layer] = GrowingLayer((self._tensors[keys], self._tensors[values]))
 
-    def clear_spare(self, position: int) -> None:
+    def before_step(self, position: int) -> None:
+        self._labels.forget(position)
+
+    def release(self, position: int) -> None:
+        self._labels.forget()
         # A reused buffer still has rows of an earlier prompt, and saving a view saves its whole buffer.
         for tensor in self._tensors.values():
             tensor[:, :, position:] = 0
@@ -131,8 +144,15 @@ class RowsInPlace(Group):
             return self._views(start, rows)
         return [copied_bytes(self._tensors[spec][:, :, start : start + rows]) for spec in self._specs]
 
-    def slot(self, start: int, rows: int) -> Slot:
-        return Slot(self._views(start, rows), lasting=True) if self._direct else super().slot(start, rows)
+    def slot(self, start: int, rows: int, label: object) -> Slot:
+        if not self._direct:
+            return super().slot(start, rows, label)
+        if self._labels.holds(start, start + rows, label):
+            return Slot((), filled=True)
+        self._labels.forget(start, start + rows)
+        return Slot(
+            self._views(start, rows), lambda: self._labels.note(start, start + rows, label), lasting=True
+        )
 
     def _keep(self, start: int, rows: int, tensors: list[torch.Tensor]) -> None:
         for spec, tensor in zip(self._specs, tensors, strict=True):
