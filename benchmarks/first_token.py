@@ -112,11 +112,11 @@ def run(folder, rounds):
         sooner("from gRPC and MinIO, empty cache", "cold", "Graft from gRPC and MinIO", 35),
         sooner("from the embedded registry, compressed", "disk", "Graft from the embedded registry"),
         sooner("from the local cache on disk, every chunk hashed", "cache", "Graft from the local cache", 75),
+        sooner("from the memory tier, copied", "copied", "Graft from memory, copied", 130),
+        sooner("from memory, in place", "memory", "Graft from memory, in place", 130),
         sooner(
-            "from memory, copied for a caller that takes the cache", "copied", "Graft from memory, copied"
+            "from memory, in place, 1-token question", "memory, 1 token", "The same, 1-token question", 250
         ),
-        sooner("from memory", "memory", "Graft from memory", 130),
-        sooner("from memory, 1-token question", "memory, 1 token", "The same, 1-token question", 250),
         ratio("Deposit ÷ one-pass prefill", seconds["deposit"], seconds["one pass"], at_most=1.10),
         ratio(
             "A miss through the worker ÷ stepped prefill", seconds["miss"], seconds["stepped"], at_most=1.02

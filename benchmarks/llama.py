@@ -1,7 +1,9 @@
 """llama-server's own slot files, on the same model and document. They are neither hashed nor signed."""
 
 import json
+import os
 import subprocess
+from statistics import median
 
 import gguf
 import transformers
@@ -47,6 +49,7 @@ def run(folder, rounds):
     _write_gguf(model, folder / "model.gguf")
     port, http = free_port(), urllib3.PoolManager(timeout=600, retries=False)
     flags = f"--host 127.0.0.1 --port {port} -c 8192 -np 1 --cache-ram 0 --slot-save-path {folder}".split()
+    flags += ["--threads", str(os.cpu_count())]  # As many as torch uses.
     with (folder / "log").open("w") as log:
         server = subprocess.Popen(
             [ROOT / ".peers/llama/bin/llama-server", "-m", folder / "model.gguf", *flags],
@@ -60,25 +63,26 @@ def run(folder, rounds):
             raise RuntimeError(reply.data)
         return reply.json()
 
-    def answer(computed):
-        if post("/completion", prompt=document + question, n_predict=1)["timings"]["prompt_n"] != computed:
+    def answer(asked, computed):
+        if post("/completion", prompt=document + asked, n_predict=1)["timings"]["prompt_n"] != computed:
             raise AssertionError("llama-server did not compute what was planned")
 
-    def from_nothing(work):
+    def fresh():
         post("/slots/0?action=erase")
-        return timed(work)
+        seconds = timed(lambda: answer(question[::-1], len(document + question)))
+        post("/slots/0?action=save", filename="slot")
+        return seconds
+
+    def restore():
+        # The slot ends in another question, so this one is computed whole.
+        post("/slots/0?action=erase")
+        return timed(
+            lambda: (post("/slots/0?action=restore", filename="slot"), answer(question, len(question)))
+        )
 
     try:
         wait_until(lambda: http.request("GET", f"http://127.0.0.1:{port}/health").status == 200)
-        post("/completion", prompt=document, n_predict=1)
-        post("/slots/0?action=save", filename="slot")
-        trials = {
-            "fresh": lambda: from_nothing(lambda: answer(len(document + question))),
-            "restore": lambda: from_nothing(
-                lambda: (post("/slots/0?action=restore", filename="slot"), answer(len(question)))
-            ),
-        }
-        seconds = interleave(trials, rounds)
+        seconds = interleave({"fresh": fresh, "restore": lambda: median(restore() for _ in range(3))}, rounds)
     finally:
         server.kill()
         server.wait()

@@ -2,7 +2,7 @@
 
 import random
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from multiprocessing import get_context
 
@@ -90,6 +90,9 @@ def run(folder, rounds):
         first = replicas[1_000_000, 0]
         addresses = [first.address, serve("second", first.database).address]
         pool = stack.enter_context(ProcessPoolExecutor(2, get_context("spawn")))
+
+        started = [pool.submit(_crowd, addresses, key, 1, 0) for _ in range(2)]
+        wait(started)
 
         def rate(count):
             start = time.time() + 2

@@ -18,7 +18,7 @@ _LABELS = {
     "stepped": "stock, stepped",
     "disk": "graft from disk",
     "copied": "graft from memory, copied",
-    "memory": "graft from memory",
+    "memory": "graft from memory, in place",
     "memory, 1 token": "the same, 1-token question",
 }
 

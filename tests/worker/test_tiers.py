@@ -4,6 +4,7 @@ import random
 from pathlib import Path
 
 import pytest
+import torch
 
 import kvgraft
 from kvgraft import cache
@@ -100,7 +101,8 @@ def test_a_buffer_is_used_again_in_place_only_while_it_is_known_to_be_untouched(
         ([other, QUESTION], 100, 7, worker.generate),
     ):
         filled.clear()
-        result = call(prompt)
+        # Room for 200 more tokens gives every call the capacity that `prefill` has.
+        result = call(prompt) if call == worker.prefill else call(prompt, max_new_tokens=200)
         assert_exact(result, model, prompt, grafted=grafted)
         assert len(filled) == fills
         if call == worker.prefill:
@@ -124,3 +126,24 @@ def test_any_run_of_calls_on_one_worker_is_exact(model, worker):
         grafted += result.grafted
         del result
     assert grafted > 2000
+
+
+def test_a_cache_that_a_hook_has_seen_is_not_used_again(model, worker):
+    worker.deposit([DOCUMENT])
+    seen = []
+    with model.register_forward_hook(lambda module, inputs, output: seen.append(output)):
+        worker.generate(PROMPT, max_new_tokens=1)
+    with torch.no_grad():
+        vandalise(seen.pop())
+    assert_exact(worker.generate(PROMPT), model, PROMPT, grafted=100)
+
+
+def test_a_hook_that_alters_the_cache_is_refused(model, worker):
+    worker.deposit([DOCUMENT])
+
+    def ablate(module, inputs, options):
+        options["cache"].layers[0].values.zero_()
+
+    with model.register_forward_pre_hook(ablate, with_kwargs=True), pytest.raises(kvgraft.UnsupportedModel):
+        worker.generate(PROMPT)
+    assert_exact(worker.generate(PROMPT), model, PROMPT, grafted=100)

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from kvgraft.errors import IntegrityError
 from kvgraft.source import Progress
+from kvgraft_worker.engine import Logits
 from kvgraft_worker.memory import MemoryTier
 from kvgraft_worker.worker import Worker
 
@@ -59,7 +60,7 @@ class FirstToken:
         self._baseline = baseline
         self._worker = worker
         self._document, self._question = list(document), list(question)
-        self._expected: dict[int, str] = {}
+        self._expected: dict[int, Logits] = {}
         self._memory = MemoryTier(1 << 62)
 
     @contextmanager
@@ -103,7 +104,7 @@ class FirstToken:
             raise IntegrityError(
                 f"{result.grafted:,} tokens were grafted, not as planned: {result.miss_reason}"
             )
-        if result.logits_sha256 != self._expected[len(asked)]:
+        if result.logits_sha256 != self._expected[len(asked)].digest().hex:
             raise IntegrityError("the logits are not those of stock transformers on the same schedule")
         return seconds
 

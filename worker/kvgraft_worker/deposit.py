@@ -58,7 +58,7 @@ def _graft_own(
         # Depositing a prompt again is how its artifact is repaired, whether or not anyone met the damage.
         upload.recheck(match.located.artifact.chunks)
     reusable = _reusable(match, steps, upload)
-    grafted = graft.restore(machine, context, match, len(reusable))
+    grafted = graft.restore(machine, context, match, len(reusable), signing=True)
     match.located.source.settle()
     return reusable[: grafted.steps]
 

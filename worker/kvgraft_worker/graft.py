@@ -59,9 +59,18 @@ def _needed(manifest: StateManifest, starts: Sequence[int], count: int) -> list[
 
 
 def restore(
-    machine: Machine, context: Context, match: Match, limit: int, progress: Progress | None = None
+    machine: Machine,
+    context: Context,
+    match: Match,
+    limit: int,
+    progress: Progress | None = None,
+    *,
+    signing: bool = False,
 ) -> Grafted:
-    """Restore up to `limit` steps. If a chunk fails, restore as many as can be had without it."""
+    """Restore up to `limit` steps. If a chunk fails, restore as many as can be had without it.
+
+    Before `signing`, rows that an earlier call left in the model's buffer are not taken on trust.
+    """
     manifest, source = match.located.artifact.state, match.located.source
     if manifest.parts != machine.engine.layout:
         return Grafted(0, IntegrityError(f"{match.located.label} does not have this model's layout of state"))
@@ -72,7 +81,7 @@ def restore(
     def load(piece: _Piece) -> KvgraftError | None:
         step, part = piece
         chunks = manifest.steps[step].parts[part]
-        size, label = sum(chunk.size for chunk in chunks), chunks if memory.limit else None
+        size, label = sum(chunk.size for chunk in chunks), chunks if memory.limit and not signing else None
         slot = context.slot(part, starts[step], manifest.steps[step].tokens, size, label)
         if slot.filled:
             return None

@@ -9,14 +9,14 @@ from transformers import DynamicCache
 from kvgraft_worker.hf.tensors import TorchLogits
 
 
-def forward(model: Any, passes: Iterable[Sequence[int]], cache: Any = None) -> tuple[str, int, Any]:
-    """A forward pass for each run of tokens. Returns the last logits' hash and best token, and the cache."""
+def forward(model: Any, passes: Iterable[Sequence[int]], cache: Any = None) -> tuple[TorchLogits, int, Any]:
+    """A forward pass for each run of tokens. Returns the last logits, their best token, and the cache."""
     cache = DynamicCache(config=model.config) if cache is None else cache
     with torch.no_grad():
         for tokens in passes:
             ids = torch.tensor([tokens], device=model.device)
             logits = model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=1).logits[0, -1]
-    return TorchLogits(logits).digest().hex, int(logits.argmax()), cache
+    return TorchLogits(logits), int(logits.argmax()), cache
 
 
 def steps(segments: Iterable[Sequence[int]], step: int) -> list[Sequence[int]]:

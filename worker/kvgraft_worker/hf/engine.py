@@ -79,7 +79,7 @@ class TransformersEngine:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             stack.enter_context(guards.evaluating(self._modules))
-            stack.enter_context(guards.watching_hooks(self._modules))
+            self._hooked = stack.enter_context(guards.watching_hooks(self._modules))
             if any(device.type == "cuda" for device in self._devices):
                 stack.enter_context(runtime.deterministic())
             yield
@@ -173,7 +173,9 @@ class TransformersEngine:
         groups: list[Group] = []
         for group in self._groups:
             if in_place and group.can_grow_in_place:
-                groups.append(RowsInPlace(group.specs, cache.layers, capacity, self.buffers))
+                groups.append(
+                    RowsInPlace(group.specs, cache.layers, capacity, self.buffers, not self._hooked)
+                )
             else:
                 groups.append((Snapshots if group.kind == "recurrent" else Rows)(group.specs, cache.layers))
         around = nullcontext if stock or self._attention is None else self._attention.installed

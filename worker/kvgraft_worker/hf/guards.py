@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as every_module
 from torch.utils._pytree import tree_leaves
+from transformers import Cache
 
 from kvgraft.errors import UnsupportedModel
 
@@ -25,7 +26,10 @@ def evaluating(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
 
 
 def _marks(values: object) -> list[tuple[int, int]]:
-    tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor))
+    leaves = tree_leaves(values)
+    layers = [layer for leaf in leaves if isinstance(leaf, Cache) for layer in leaf.layers]
+    leaves += tree_leaves([vars(layer) for layer in layers])
+    tensors = (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
     return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
 
 
@@ -45,15 +49,15 @@ def _watched(hook: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextmanager
-def watching_hooks(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
-    """A hook may look. One that alters a tensor, such as a steering vector, is refused."""
+def watching_hooks(modules: Sequence[torch.nn.Module]) -> Iterator[bool]:
+    """A hook may look, but one that alters a tensor is refused. Yields whether there is any."""
     tables: list[Any] = [every_module._global_forward_hooks, every_module._global_forward_pre_hooks]
     tables += (table for m in modules for table in (m._forward_hooks, m._forward_pre_hooks) if table)
     hooks = [(table, key, hook) for table in tables for key, hook in table.items()]
     for table, key, hook in hooks:
         table[key] = _watched(hook)
     try:
-        yield
+        yield bool(hooks)
     finally:
         for table, key, hook in hooks:
             if key in table:

@@ -96,8 +96,13 @@ class Rows(Group):
 class RowsInPlace(Group):
     """Full attention, in one buffer for each device. On the CPU, chunks are decoded straight into it."""
 
-    def __init__(self, specs: Sequence[Spec], layers: list[Any], capacity: int, host: Buffers | None) -> None:
-        """Without `host`, every device is treated as an accelerator."""
+    def __init__(
+        self, specs: Sequence[Spec], layers: list[Any], capacity: int, host: Buffers | None, private: bool
+    ) -> None:
+        """Without `host`, every device is treated as an accelerator.
+
+        Unless the cache is `private`, someone such as a hook may keep it and alter it later.
+        """
         super().__init__(specs, layers)
         self._tensors: dict[Spec, torch.Tensor] = {}
         self._heads: list[Any] = []
@@ -109,7 +114,7 @@ class RowsInPlace(Group):
             offsets = list(accumulate((spec.size(capacity) for spec in here), initial=0))
             array = None
             if host and device.type == "cpu":
-                array, self._labels = host.take(offsets[-1], (here, capacity))
+                array, self._labels = host.take(offsets[-1], (here, capacity) if private else object())
             memory = (
                 torch.empty(offsets[-1], dtype=torch.uint8, device=device)
                 if array is None
