@@ -56,6 +56,7 @@ def main():
             subprocess.run(command, env=environment, check=True)
             results[group] = {
                 "machine": report.machine(),
+                "rounds": arguments.rounds,
                 "rows": json.loads(Path(folder, "rows.json").read_text()),
             }
         print(report.table(results[group]["rows"]), flush=True)

@@ -70,9 +70,12 @@ def load():
 def write(results):
     rows = [r for group in results.values() for r in group["rows"]]
     RESULTS.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+    counts = ", ".join(f"`{name}` with {group['rounds']}" for name, group in results.items())
     machines = "; ".join(dict.fromkeys(group["machine"] for group in results.values()))
+    about = f"Measured on {machines}. Groups and their rounds: {counts}."
     start, end = "<!-- make bench rewrites from here -->", "<!-- to here -->"
     before, after = PAGE.read_text().split(start)[0], PAGE.read_text().split(end)[1]
-    PAGE.write_text(f"{before}{start}\n{table(rows)}\n\nMeasured on {machines}.\n{end}{after}")
-    if any(r["seconds"] for r in rows):
+    plot = f"![Time to first token]({PLOT.name})\n\n" if any(r["seconds"] for r in rows) else ""
+    PAGE.write_text(f"{before}{start}\n{plot}{table(rows)}\n\n{about}\n{end}{after}")
+    if plot:
         _plot(rows)
