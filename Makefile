@@ -31,7 +31,7 @@ format: .venv/installed
 protos: .venv-protoc/installed
 	$(PROTOC) --python_out=client --pyi_out=client
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt client/kvgraft/_planes.c
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e '.[torch,postgres,dev]'
 	touch $@

@@ -4,8 +4,10 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -15,6 +17,7 @@ from google.protobuf.message import DecodeError
 from kvgraft import codec, files, units
 from kvgraft.artifact import Artifact
 from kvgraft.digest import Bytes
+from kvgraft.download import Download
 from kvgraft.errors import IntegrityError, KvgraftError, KvgraftWarning, LimitExceeded, StorageError
 from kvgraft.home import Home
 from kvgraft.manifest import Chunk
@@ -65,14 +68,14 @@ class LocalCache:
             path.unlink()
         return 0
 
-    def keep_chunk(self, chunk: Chunk, content: Sequence[Bytes], width: int) -> None:
-        self._keep(
-            self.path(chunk), [codec.raw_header(chunk.size, width), *(piece.data for piece in content)]
-        )
+    def keep_chunk(self, chunk: Chunk, content: Iterable[Bytes], width: int) -> None:
+        """`content` is read to its end even if it is too large to keep."""
+        pieces = chain([codec.raw_header(chunk.size, width)], (piece.data for piece in content))
+        self._keep(self.path(chunk), pieces, codec.HEADER_BYTES + chunk.size)
 
-    def _keep(self, path: Path, pieces: Sequence[bytes | memoryview]) -> None:
-        size = sum(map(len, pieces))
+    def _keep(self, path: Path, pieces: Iterable[bytes | memoryview], size: int) -> None:
         if size > self._limit * _EVICT_TO:
+            deque(pieces, maxlen=0)
             return
         files.make_folder(self._folder)
         files.make_folder(path.parent)
@@ -121,7 +124,7 @@ class LocalCache:
             if files.read(path) == data:
                 _touch(path)
             else:
-                self._keep(path, [data])
+                self._keep(path, [data], len(data))
 
 
 def _touch(path: Path) -> None:
@@ -130,7 +133,7 @@ def _touch(path: Path) -> None:
 
 
 class CachedSource(ChunkSource):
-    def __init__(self, cache: LocalCache, remote: ChunkSource, *, must_keep: bool) -> None:
+    def __init__(self, cache: LocalCache, remote: Download, *, must_keep: bool) -> None:
         """Unless it `must_keep` what it fetches, a full disk is only a warning."""
         self._cache = cache
         self._remote = remote
@@ -150,6 +153,19 @@ class CachedSource(ChunkSource):
         stored = self._remote.fetch(chunk, targets)
         self._keep(chunk, targets, codec.width_of(stored))
         return stored
+
+    def stored(self, chunk: Chunk) -> Bytes:
+        return self.fetch(chunk, codec.room(chunk))
+
+    def check(self, chunk: Chunk) -> None:
+        def keep(stored: Bytes) -> None:
+            # The file takes its name only after the last block, and so only if the digest is right.
+            self._cache.keep_chunk(chunk, codec.stream(stored, chunk), codec.width_of(stored))
+
+        if not self._must_keep:
+            self.read_into(chunk, codec.room(chunk))
+        elif not self._cache.read_into(chunk, codec.scratch(chunk)):
+            self._remote.take(chunk, keep)
 
     def read_into(self, chunk: Chunk, targets: Sequence[Bytes], lasting: bool = False) -> None:
         if not self._cache.read_into(chunk, targets):

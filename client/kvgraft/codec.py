@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import zstandard
 
-from kvgraft import limits
+from kvgraft import limits, planes
 from kvgraft.digest import Bytes, Digest
 from kvgraft.errors import IntegrityError
 from kvgraft.manifest import Chunk
@@ -105,6 +105,15 @@ def damaged(chunk: Chunk, why: str) -> IntegrityError:
 
 def decode_into(stored: Bytes, chunk: Chunk, targets: Sequence[Bytes]) -> None:
     """Decode into `targets`, and check the digest. After an error the targets hold garbage."""
+    verify(_decoded(stored, chunk, targets), chunk)
+
+
+def stream(stored: Bytes, chunk: Chunk) -> Iterator[Bytes]:
+    """The content, a block at a time in the same memory. It is verified only once the iterator ends."""
+    return _hashed(_decoded(stored, chunk, scratch(chunk)), chunk)
+
+
+def _decoded(stored: Bytes, chunk: Chunk, targets: Sequence[Bytes]) -> Iterator[Bytes]:
     if sum(map(len, targets)) != chunk.size:
         raise IntegrityError(f"chunk {chunk.digest.short} does not have the size of the state it is for")
     if not HEADER_BYTES < len(stored) <= HEADER_BYTES + chunk.size:
@@ -116,23 +125,28 @@ def decode_into(stored: Bytes, chunk: Chunk, targets: Sequence[Bytes]) -> None:
         raise damaged(chunk, f"version {version}, codec {codec} is unknown; a newer kvgraft may read it")
     body = stored[HEADER_BYTES:]
     if codec == _RAW and width in _WIDTHS and len(body) == size:
-        filled = _scatter(body, targets)
-    elif codec == _RAW or width not in _WIDTHS or size % width:
+        return _scatter(body, targets)
+    if codec == _RAW or width not in _WIDTHS or size % width:
         raise damaged(chunk, "its header does not fit its length")
-    elif any(len(target) % width for target in targets):
-        filled = _scatter(decode(stored, chunk), targets)
-    else:
-        filled = _merge_planes(body, width, _top_plane(body, width, chunk), targets)
-    verify(filled, chunk)
+    if width == 1:
+        return _scatter(_top_plane(body, width, chunk), targets)
+    if any(len(target) % width for target in targets):
+        return _scatter(decode(stored, chunk), targets)
+    return _merge_planes(body, width, _top_plane(body, width, chunk), targets)
 
 
-def verify(filled: Iterable[Bytes], chunk: Chunk) -> None:
+def _hashed(filled: Iterable[Bytes], chunk: Chunk) -> Iterator[Bytes]:
     """Each target is hashed as soon as it is filled, while it is still in the processor's cache."""
     sha = hashlib.sha256()
     for target in filled:
         sha.update(target.data)
+        yield target
     if sha.digest() != chunk.digest.raw:
         raise damaged(chunk, "its SHA-256 is wrong")
+
+
+def verify(filled: Iterable[Bytes], chunk: Chunk) -> None:
+    deque(_hashed(filled, chunk), maxlen=0)
 
 
 def _blocks(content: Bytes) -> list[Bytes]:
@@ -140,7 +154,16 @@ def _blocks(content: Bytes) -> list[Bytes]:
 
 
 def scratch(chunk: Chunk) -> list[Bytes]:
-    """Targets for content that nobody needs afterwards."""
+    """Targets for content that nobody needs afterwards. They are all the same memory.
+
+    That works because a target of a block's size is hashed before the next one is filled.
+    """
+    block = np.empty(min(chunk.size, _BLOCK), np.uint8)
+    return [block[: chunk.size - at] for at in range(0, chunk.size, _BLOCK)]
+
+
+def room(chunk: Chunk) -> list[Bytes]:
+    """Targets that hold all of a chunk's content at once."""
     return _blocks(np.empty(chunk.size, np.uint8))
 
 
@@ -175,14 +198,11 @@ def _top_plane(body: Bytes, width: int, chunk: Chunk) -> Bytes:
 
 
 def _merge_planes(body: Bytes, width: int, top: Bytes, targets: Sequence[Bytes]) -> Iterator[Bytes]:
-    # Reading four bytes at a stride of three moves a float32's low bytes in one pass. The fourth byte
-    # belongs to the next item, or to the frame, and the top plane then overwrites it.
-    low = np.ndarray(len(top), "<u4", body, 0, (3,)) if width == 4 else body
-    at = 0
-    for target in targets:
-        end = at + len(target) // width
-        if width > 1:
-            target.view(f"<u{width}")[:] = low[at:end]
-        target[width - 1 :: width] = top[at:end]
-        at = end
-        yield target
+    """A block's worth of targets at a time, so that each is still in the processor's cache when hashed."""
+    first = at = end = 0
+    for index, target in enumerate(targets, 1):
+        end += len(target) // width
+        if (end - at) * width >= _BLOCK or index == len(targets):
+            planes.merge(body[at * (width - 1) :], top[at:end], width, targets[first:index])
+            yield from targets[first:index]
+            first, at = index, end

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,10 +56,14 @@ class Download(ChunkSource):
         return url
 
     def fetch(self, chunk: Chunk, targets: Sequence[Bytes]) -> Bytes:
+        return self.take(chunk, lambda stored: codec.decode_into(stored, chunk, targets))
+
+    def take(self, chunk: Chunk, verify: Callable[[Bytes], None]) -> Bytes:
+        """Read a chunk as it is stored, again if `verify` finds it damaged."""
         for _ in range(_ATTEMPTS):
             try:
                 stored = self._read(chunk)
-                codec.decode_into(stored, chunk, targets)
+                verify(stored)
             except _NoCopy:
                 raise
             except IntegrityError as error:

@@ -59,8 +59,8 @@ def test_it_runs_once_installed_outside_the_checkout(process, document, with_mod
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
     if source == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", ROOT)
-        target = next(Path("dist").iterdir())
+        run("env", "CC=no-compiler", sys.executable, "-m", "build", "--outdir", "dist", ROOT)
+        [target] = Path("dist").glob("*-py3-none-any.whl")
     else:
         target = f"git+{ROOT.as_uri()}"
     run(sys.executable, "-m", "venv", "venv")
@@ -77,6 +77,7 @@ def test_it_runs_once_installed_outside_the_checkout(process, document, with_mod
         str(packages)
     )
     assert (packages / "kvgraft_cli/handbook.txt").is_file()
+    assert (packages / "kvgraft/_planes.abi3.so").exists() == (source == "git")
     stored = process("deposit", document, *with_model, "-t", "doc", "--json", program=program).json
     reply = process("ask", "Why?", *with_model, "-c", "doc", "--check", "--json", program=program).json
     assert reply["tokens_grafted"] == stored["tokens"] and reply["check"]["equal"]
