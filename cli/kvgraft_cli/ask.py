@@ -10,7 +10,6 @@ from typer import Argument, Option
 import kvgraft
 from kvgraft import archive, text
 from kvgraft.errors import IntegrityError, InvalidInput, NotFound
-from kvgraft.schedule import DEFAULT_STEP
 from kvgraft_cli import documents, options, output
 
 if TYPE_CHECKING:
@@ -64,9 +63,10 @@ def _comparison(reply: "Generation", fresh: "Generation") -> str:
     return f"\n{output.table(rows)}\n{verdict}"
 
 
+@options.grouped
 def ask(
     question: Annotated[str, Argument(help="What to ask.")],
-    model: options.Model,
+    choice: options.ModelChoice,
     context: Annotated[
         str,
         Option("--context", "-c", metavar="REF_OR_FILE", help="A reference, an archive, or text to look up."),
@@ -85,13 +85,6 @@ def ask(
     seed: Annotated[
         int | None, Option(min=0, help="Makes sampling repeatable.", rich_help_panel=_SAMPLING)
     ] = None,
-    revision: options.Revision = None,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    threads: options.Threads = None,
-    attention: options.Attention = None,
-    step: options.Step = DEFAULT_STEP,
     as_json: options.Json = False,
 ) -> None:
     """Graft a context and answer a question."""
@@ -105,7 +98,6 @@ def ask(
         if raw and size is not None:
             raise InvalidInput("--raw goes with a text file: an artifact keeps the framing that it was given")
         read = documents.read([context], encoding) if size is None else None
-        choice = options.ModelChoice(model, revision, adapter, dtype, device, threads, attention, step)
         worker = choice.load(registry, reserve=size or 0)
 
         def run(**how: Any) -> "Generation":

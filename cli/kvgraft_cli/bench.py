@@ -9,7 +9,6 @@ from typer import Option
 
 import kvgraft
 from kvgraft.errors import LimitExceeded
-from kvgraft.schedule import DEFAULT_STEP
 from kvgraft_cli import demo, documents, options, output
 
 _QUESTION = "\n\nQuestion: may I sell copies of it? Answer:"
@@ -23,21 +22,15 @@ _LABELS = {
 }
 
 
+@options.grouped
 def bench(
-    model: options.Model,
+    choice: options.ModelChoice,
     document: Annotated[str | None, Option(metavar="FILE", help="Default: a sample, repeated.")] = None,
     tokens: Annotated[
         int | None, Option(min=1, help="The document's length. Default: its own, or 4,096.")
     ] = None,
     rounds: Annotated[int, Option(min=1, help="How often to measure each row.")] = 3,
     encoding: options.Encoding = None,
-    revision: options.Revision = None,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    threads: options.Threads = None,
-    attention: options.Attention = None,
-    step: options.Step = DEFAULT_STEP,
     as_json: options.Json = False,
 ) -> None:
     """Measure the time to first token on this machine, and check that grafts are exact."""
@@ -53,7 +46,6 @@ def bench(
         tempfile.TemporaryDirectory(prefix="kvgraft-bench-") as home,
         kvgraft.connect(Path(home, "registry"), home=home) as registry,
     ):
-        choice = options.ModelChoice(model, revision, adapter, dtype, device, threads, attention, step)
         worker = choice.load(registry)
         tokenizer, engine = prompt.require_tokenizer(worker._tokenizer), worker._machine.engine
         ids, question = tokenizer.encode(text, first=True), tokenizer.encode(_QUESTION, first=False)

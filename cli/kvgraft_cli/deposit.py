@@ -10,7 +10,6 @@ from typer import Argument, Option
 import kvgraft
 from kvgraft.errors import InvalidInput
 from kvgraft.reference import Reference
-from kvgraft.schedule import DEFAULT_STEP
 from kvgraft_cli import documents, options, output
 
 
@@ -24,8 +23,9 @@ def _warn_of_other_prompts(registry: kvgraft.Registry, tag: str, artifact: kvgra
             )
 
 
+@options.grouped
 def deposit(
-    model: options.Model,
+    choice: options.ModelChoice,
     files: Annotated[
         list[str] | None, Argument(metavar="FILE…", help="Text files or folders. - is standard input.")
     ] = None,
@@ -38,13 +38,6 @@ def deposit(
         str | None, Option("--from", metavar="REF", help="Deposit this artifact's tokens for this machine.")
     ] = None,
     encoding: options.Encoding = None,
-    revision: options.Revision = None,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    threads: options.Threads = None,
-    attention: options.Attention = None,
-    step: options.Step = DEFAULT_STEP,
     as_json: options.Json = False,
 ) -> None:
     """Compute a document's KV state, sign it and store it."""
@@ -68,7 +61,6 @@ def deposit(
         read = documents.read([request] if request is not None else files or [], encoding)
         messages, tools = documents.parse_request(read[0]) if request else (documents.as_messages(read), None)
 
-        choice = options.ModelChoice(model, revision, adapter, dtype, device, threads, attention, step)
         worker = choice.load(registry)
         started = time.perf_counter()
         with output.progress("Depositing") as progress:
@@ -94,20 +86,13 @@ def deposit(
     output.report(as_json, facts, f"Deposited {f'{name}: ' if name else ''}{summary}\n{artifact.digest}")
 
 
+@options.grouped
 def fingerprint(
-    model: options.Model,
-    revision: options.Revision = None,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    threads: options.Threads = None,
-    attention: options.Attention = None,
-    step: options.Step = DEFAULT_STEP,
+    choice: options.ModelChoice,
     as_json: options.Json = False,
 ) -> None:
     """Show everything that decides this machine's bits for a model."""
     with kvgraft.connect() as registry:
-        choice = options.ModelChoice(model, revision, adapter, dtype, device, threads, attention, step)
         found = choice.load(registry).fingerprint
     text = output.table([("fingerprint", found.digest), *found.items()])
     output.report(as_json, {"digest": found.digest, "fields": dict(found)}, text)

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,29 +37,9 @@ def _read(path: str, name: str, encoding: str | None) -> Document:
     return Document(os.fsencode(name).decode(errors="replace"), Digest.of(data), text.trim(whole), ends_line)
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """Without hidden ones, in an order that no file system or locale changes."""
-
-    def unreadable(error: OSError) -> None:
-        raise InvalidInput(f"cannot read {error.filename}: {error.strerror}")
-
-    found: list[Path] = []
-    for parent, folders, names in os.walk(folder, onerror=unreadable):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        for path in (Path(parent, name) for name in (*folders, *names) if not name.startswith(".")):
-            if path.is_file():
-                found.append(path)
-            elif path.is_symlink() or not path.is_dir():
-                output.note(
-                    f"warning: skipping {path}, which is a special file or a link that is not to a file"
-                )
-        limits.require_at_most(limits.SOURCE_FILES, len(found), f"files in {folder}")
-    return sorted(found, key=lambda path: [unicodedata.normalize("NFC", part) for part in path.parts])
-
-
 def _read_folder(folder: Path, encoding: str | None) -> Iterator[Document]:
     count = 0
-    for path in _files_in(folder):
+    for path in text.files_in(folder, limits.SOURCE_FILES):
         try:
             document = _read(
                 str(path), (folder.resolve().name / path.relative_to(folder)).as_posix(), encoding

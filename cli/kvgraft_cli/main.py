@@ -19,6 +19,7 @@ from kvgraft_cli import (
     deposit,
     history,
     keys,
+    library,
     lifecycle,
     output,
     provenance,
@@ -53,6 +54,7 @@ for _panel, _commands in _PANELS.items():
         app.command(rich_help_panel=_panel)(_command)
 for _command in (signers.sync, signers.register, signers.unregister, signers.retire, signers.revoke):
     keys.app.command()(_command)
+app.add_typer(library.app, name="library", rich_help_panel="With a model")
 app.add_typer(keys.app, name="key", rich_help_panel="Trust")
 app.add_typer(access.tokens, name="token", rich_help_panel="Operating")
 

@@ -1,18 +1,22 @@
 """Options that several commands share."""
 
+import functools
+import inspect
 import logging
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import kvgraft
 from kvgraft import units
 from kvgraft.errors import InvalidInput
+from kvgraft.schedule import DEFAULT_STEP
 from kvgraft_cli import output
 
 if TYPE_CHECKING:
@@ -69,14 +73,14 @@ Step = Annotated[int, Option(min=1, help="The most tokens in one forward pass.",
 
 @dataclass(frozen=True, slots=True)
 class ModelChoice:
-    model: str
-    revision: str | None
-    adapter: str | None
-    dtype: str | None
-    device: str | None
-    threads: int | None
-    attention: str | None
-    step: int
+    model: Model
+    revision: Revision = None
+    adapter: Adapter = None
+    dtype: Dtype = None
+    device: Device = None
+    threads: Threads = None
+    attention: Attention = None
+    step: Step = DEFAULT_STEP
 
     def load(self, registry: kvgraft.Registry, reserve: int = 0) -> "Worker":
         from kvgraft_worker import Worker
@@ -101,6 +105,24 @@ class ModelChoice:
             step=self.step,
             registry=registry,
         )
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of a command's dataclass parameters, so that shared options are written once."""
+    own = inspect.signature(command).parameters
+    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}  # type: ignore[arg-type]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        made = {name: group(**{f: given.pop(f) for f in members[name]}) for name, group in groups.items()}  # type: ignore[operator]
+        command(**given, **made)
+
+    flat = [p for name, p in own.items() if name not in groups]
+    flat += [p for group in members.values() for p in group.values()]
+    run.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in flat}
+    return run
 
 
 def moment(given: str, flag: str) -> datetime:

@@ -5,7 +5,7 @@ from typing import Any
 
 import kvgraft
 from kvgraft import canonical, fingerprint, logwatch, verification
-from kvgraft.attestation import Deposit, Dispute, Replay
+from kvgraft.attestation import Deposit, Dispute, Replay, Verification
 from kvgraft.errors import TrustError
 from kvgraft.home import Home
 from kvgraft.policy import Policy
@@ -37,6 +37,11 @@ def _history(artifact: kvgraft.Artifact, policy: Policy) -> Iterator[tuple[str, 
             yield "", f"and {len(deposit.claim.sources) - _MOST_SOURCES:,} more files: see --json"
     for replay in artifact.claims(Replay):
         yield "replayed", f"{replay.claim.time} by {policy.describe(replay.signer)}"
+    for passed in artifact.claims(Verification):
+        yield (
+            "verified",
+            f"{passed.claim.time} by {policy.describe(passed.signer)}, program {passed.claim.program.short}",
+        )
     for dispute in artifact.claims(Dispute):
         where = f"at step {dispute.claim.step}, in {dispute.claim.tensor}"
         yield "disputed", f"{dispute.claim.time} by {policy.describe(dispute.signer)}, {where}"

@@ -19,7 +19,6 @@ from kvgraft.errors import (
     Unreachable,
 )
 from kvgraft.keys import KeyId
-from kvgraft.schedule import DEFAULT_STEP
 from kvgraft_cli import keys, options, output
 
 if TYPE_CHECKING:
@@ -49,8 +48,9 @@ def _due(
         yield from (f"{namespace}/{row.digest}" for row in rows if row.kind == "state")
 
 
+@options.grouped
 def replay(
-    model: options.Model,
+    choice: options.ModelChoice,
     reference: Annotated[str | None, Argument(metavar="REF", help="A tag or a digest.")] = None,
     pending: Annotated[
         bool, Option("--pending", help="All of this fingerprint that this key has not replayed.")
@@ -66,13 +66,6 @@ def replay(
         str | None, Option(metavar="TIME", help="With --adopt: only what was logged before this.")
     ] = None,
     namespace: options.Namespace = None,
-    revision: options.Revision = None,
-    adapter: options.Adapter = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    threads: options.Threads = None,
-    attention: options.Attention = None,
-    step: options.Step = DEFAULT_STEP,
     as_json: options.Json = False,
 ) -> None:
     """Compute artifacts again, and sign that they are right or dispute them."""
@@ -89,7 +82,6 @@ def replay(
         signer = keys.find(registry, signed_by) if signed_by else None
         if reference is not None:
             registry.inspect(reference)
-        choice = options.ModelChoice(model, revision, adapter, dtype, device, threads, attention, step)
         worker = choice.load(registry)
 
         def run(target: str) -> None:

@@ -67,6 +67,24 @@ class Dispute(Claim, frozen=True):
     """The wrong chunks of that part. With none, only the subject is disputed."""
 
 
+class Verification(Claim, frozen=True):
+    """I ran the program of the worked solution that this artifact holds, and it passed."""
+
+    kind = "verification"
+
+    question: Digest
+    program: Digest
+    arguments: Digest
+    output: Digest
+    verifiers: tuple[str, ...] = ()
+
+
+class Evaluation(Claim, frozen=True):
+    """I ran the evaluation that these receipts record."""
+
+    kind = "evaluation"
+
+
 class Tag(Claim, frozen=True):
     """This name means this artifact, for this fingerprint, until a higher counter says otherwise."""
 
@@ -83,7 +101,9 @@ def _predicate_type(claim: type[Claim]) -> str:
     return f"urn:kvgraft:attestation:{claim.kind}:v1"
 
 
-_CLAIMS: dict[str, type[Claim]] = {_predicate_type(claim): claim for claim in (Deposit, Replay, Dispute, Tag)}
+_CLAIMS: dict[str, type[Claim]] = {
+    _predicate_type(claim): claim for claim in (Deposit, Replay, Dispute, Verification, Evaluation, Tag)
+}
 
 C = TypeVar("C", bound=Claim, covariant=True)
 Signed = TypeVar("Signed", bound=Claim)

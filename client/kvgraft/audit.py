@@ -233,9 +233,11 @@ class _Audit:
 
     def _tag(self, tag: str, expected: _Expected | None, trust: Trust) -> Iterator[Finding]:
         try:
-            entries = self._connection.tags.entries(Reference.parse_tag(tag, self._namespace))
+            reference = Reference.parse_tag(tag, self._namespace)
+            known = self._connection.tags.seen(reference)
+            entries = self._connection.tags.entries(reference)
             for entry in filter(trust.accepts, entries):
-                self._connection.tags.advance(entry)
+                self._connection.tags.advance(entry, known)
         except NotFound:
             entries = []
         except (IntegrityError, InvalidInput) as error:

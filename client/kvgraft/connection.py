@@ -22,7 +22,7 @@ from kvgraft.notices import Disputed
 from kvgraft.reference import Reference, check_name
 from kvgraft.service import Service, pages
 from kvgraft.source import ChunkSource, Located
-from kvgraft.tags import Tags
+from kvgraft.tags import Highest, Tags
 from kvgraft.trust import Trust
 from kvgraft.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
@@ -130,9 +130,10 @@ class Connection:
         if reference.digest:
             artifact = self.get(reference.namespace, reference.digest, purpose, offline=True)
             return [self._located(reference, artifact, purpose)]
+        known = self.tags.seen(reference)
         entries = select(self.tags.entries(reference), only, reference)
         if check_tags:
-            entries = self._trusted(entries)
+            entries = self._trusted(entries, known)
         return [self._tagged(reference, entry, purpose) for entry in entries]
 
     def resolve_for(
@@ -181,7 +182,7 @@ class Connection:
             except (Denied, Unreachable):
                 self.log.do_without(namespace, longest, denied)
 
-    def _trusted(self, entries: list[Attestation[Tag]]) -> list[Attestation[Tag]]:
+    def _trusted(self, entries: list[Attestation[Tag]], known: Highest) -> list[Attestation[Tag]]:
         """Drop the entries that strangers signed, so that they cannot spoil a tag for everyone."""
         namespace = entries[0].claim.namespace
         trust = self.trust(namespace)
@@ -189,7 +190,7 @@ class Connection:
         if not trusted:
             trust.check_tag(entries[0])
         for entry in trusted:
-            self.tags.advance(entry)
+            self.tags.advance(entry, known)
         return trusted
 
     def _located(self, reference: Reference, artifact: Artifact, purpose: Purpose) -> Located:
@@ -224,7 +225,7 @@ class Connection:
                 if self.tags.counter(name) < entry.claim.counter:
                     raise
             else:
-                self.tags.advance(entry, own=True)
+                self.tags.advance(entry, {})
                 return reply
         raise Conflict(f"other writers keep moving the tag {name}: try again")
 

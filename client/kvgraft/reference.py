@@ -9,6 +9,8 @@ from kvgraft.errors import InvalidInput
 
 DEFAULT_NAMESPACE = "default"
 DEFAULT_TAG = "latest"
+LIBRARY_PREFIX = "library."
+"""Starts the name under which a library tags all that it holds."""
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]*")
 _DIGEST_PREFIX = re.compile(r"sha256:[0-9a-f]{8,64}")

@@ -1,22 +1,25 @@
 """Signed tags. A client remembers each tag's highest counter, so a registry cannot roll one back."""
 
 from pathlib import Path
+from typing import TypeAlias
 
 from kvgraft import attestation, canonical, files
 from kvgraft.artifact import Artifact
 from kvgraft.attestation import Attestation, Tag
 from kvgraft.digest import Digest
-from kvgraft.errors import IntegrityError, InvalidInput, NotFound
+from kvgraft.errors import Conflict, IntegrityError, InvalidInput, NotFound
 from kvgraft.home import Home
 from kvgraft.reference import Reference
 from kvgraft.service import Service
 from kvgraft.v1 import registry_pb2 as pb
 
+Highest: TypeAlias = dict[str, tuple[int, Digest]]
+"""A tag's counter and artifact, by fingerprint."""
+
 
 class _Seen(canonical.Record, frozen=True):
     format: int
-    highest: dict[str, tuple[int, Digest]]
-    """The counter and the artifact, by fingerprint."""
+    highest: Highest
 
 
 class Tags:
@@ -32,7 +35,7 @@ class Tags:
     def _path(self, reference: Reference) -> Path:
         return self._folder / f"{Digest.of(str(reference).encode()).hex}.json"
 
-    def _seen(self, reference: Reference) -> dict[str, tuple[int, Digest]]:
+    def seen(self, reference: Reference) -> Highest:
         path = self._path(reference)
         data = files.read(path)
         return canonical.decode_versioned(data, _Seen, str(path)).highest if data else {}
@@ -51,34 +54,36 @@ class Tags:
                 raise IntegrityError(f"the tag {reference} was repointed: its signature is for {signed}")
         return entries
 
-    def advance(self, entry: Attestation[Tag], *, own: bool = False) -> None:
-        """Remember a trusted tag's value, or refuse it if a later one has been seen.
+    def advance(self, entry: Attestation[Tag], known: Highest) -> None:
+        """Remember a trusted tag's value, or refuse it if a later one was `known` before it was asked for.
 
-        A value that this process has just set is `own`: another process may already have overtaken it.
+        Another process of this home may have overtaken it since then, which is no rollback.
         """
         reference, claim = _reference_of(entry), entry.claim
-        value = (claim.counter, entry.subject)
-        if self._seen(reference).get(claim.fingerprint) == value:
-            return
-        with self._home.locked():
-            seen = self._seen(reference)
-            counter, digest = seen.get(claim.fingerprint, (0, entry.subject))
-            if counter >= claim.counter and digest != entry.subject:
-                if own:
-                    return
+        counter, digest = known.get(claim.fingerprint, (0, entry.subject))
+        if counter >= claim.counter:
+            if digest != entry.subject:
                 raise IntegrityError(
                     f"the tag {reference} was rolled back: the registry gives {entry.subject.short} at "
                     f"counter {claim.counter}, but this machine has seen {digest.short} at counter {counter}"
                 )
-            seen[claim.fingerprint] = (max(counter, claim.counter), entry.subject)
-            files.write(self._path(reference), canonical.encode(_Seen(1, seen)))
+            return
+        with self._home.locked():
+            seen = self.seen(reference)
+            if seen.get(claim.fingerprint, (0,))[0] < claim.counter:
+                seen[claim.fingerprint] = (claim.counter, entry.subject)
+                files.write(self._path(reference), canonical.encode(_Seen(1, seen)))
 
     def counter(self, reference: Reference) -> int:
         return self._get(reference).counter
 
-    def sign(self, reference: Reference, artifact: Artifact) -> Attestation[Tag]:
-        """The next value of a tag."""
-        counters = [self.counter(reference), *(counter for counter, _ in self._seen(reference).values())]
+    def sign(self, reference: Reference, artifact: Artifact, after: int | None = None) -> Attestation[Tag]:
+        """The next value of a tag. With `after`, the registry refuses it if the tag has moved past that."""
+        # Read first: what another process of this home has set since then is a conflict, not a head start.
+        seen = [counter for counter, _ in self.seen(reference).values()]
+        counters = [self.counter(reference), *seen]
+        if after is not None and counters[0] != after:
+            raise Conflict(f"the tag {reference} has moved on to counter {counters[0]}")
         claim = Tag(
             namespace=reference.namespace,
             name=reference.name,

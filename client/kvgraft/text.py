@@ -1,13 +1,15 @@
 """Text files as people save them, read as the same text."""
 
 import codecs
+import os
 import re
 import unicodedata
+import warnings
 from pathlib import Path
 from typing import BinaryIO
 
 from kvgraft import limits
-from kvgraft.errors import InvalidInput, LimitExceeded, NotFound
+from kvgraft.errors import InvalidInput, KvgraftWarning, LimitExceeded, NotFound
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = (
@@ -44,6 +46,25 @@ def read_file(path: Path) -> bytes:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
 
 
+def files_in(folder: Path, most: int) -> list[Path]:
+    """Without hidden ones, in an order that no file system or locale changes."""
+
+    def unreadable(error: OSError) -> None:
+        raise InvalidInput(f"cannot read {error.filename}: {error.strerror}")
+
+    found: list[Path] = []
+    for parent, folders, names in os.walk(folder, onerror=unreadable):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for path in (Path(parent, name) for name in (*folders, *names) if not name.startswith(".")):
+            if path.is_file():
+                found.append(path)
+            elif path.is_symlink() or not path.is_dir():
+                message = f"skipping {path}, which is a special file or a link that is not to a file"
+                warnings.warn(message, KvgraftWarning, stacklevel=1)
+        limits.require_at_most(most, len(found), f"files in {folder}")
+    return sorted(found, key=lambda path: [unicodedata.normalize("NFC", part) for part in path.parts])
+
+
 def _unmarked_utf16(data: bytes) -> str | None:
     """Latin text in UTF-16 has a zero in every other byte, and in hardly any of the rest."""
     even, odd, half = data[0::2].count(0), data[1::2].count(0), len(data) / 2
@@ -57,7 +78,7 @@ def _is_binary(text: str) -> bool:
     return "\0" in text or len(_CONTROL.findall(sample)) > len(sample) / 20
 
 
-def decode(data: bytes, source: str, encoding: str | None = None) -> str:
+def decode(data: bytes, source: str, encoding: str | None = None, *, compose: bool = True) -> str:
     """Decode, with LF for line ends and accents composed. A byte-order mark overrides `encoding`."""
     for signature, what in _SIGNATURES.items():
         if data.startswith(signature):
@@ -83,7 +104,8 @@ def decode(data: bytes, source: str, encoding: str | None = None) -> str:
     if _is_binary(text):
         raise BinaryFile(f"{source} is a binary file, not text (if it is text, pass --encoding)")
     # DOS editors end a file with Ctrl-Z.
-    return normalise(text.lstrip("\ufeff").removesuffix("\x1a"))
+    text = text.lstrip("\ufeff").removesuffix("\x1a")
+    return normalise(text) if compose else text
 
 
 def normalise(text: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from kvgraft.artifact import Artifact
-from kvgraft.attestation import Attestation, Claim, Deposit, Dispute, Replay, Tag
+from kvgraft.attestation import Attestation, Claim, Deposit, Dispute, Replay, Tag, Verification
 from kvgraft.errors import TrustError
 from kvgraft.keys import KeyId
 from kvgraft.notices import Disputed, Notices
@@ -58,7 +58,7 @@ class Trust:
             log == end.log_key and index < end.index for log, index in self.logged(found) for end in ends
         )
 
-    def accepts(self, found: Attestation[Deposit] | Attestation[Tag]) -> bool:
+    def accepts(self, found: Attestation[Deposit | Tag | Verification]) -> bool:
         return found.signer in self.depositors and self._in_force(found)
 
     def check_undisputed(self, artifact: Artifact) -> None:

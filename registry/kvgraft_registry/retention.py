@@ -5,6 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from kvgraft.reference import LIBRARY_PREFIX
 from kvgraft_registry import reads
 from kvgraft_registry.database import now
 from kvgraft_registry.schema import artifacts, immutable_tags, names, tags
@@ -22,7 +23,7 @@ def _newest(db: sa.Connection, namespace: str, count: int) -> tuple[set[int], se
 
 
 def expired(db: sa.Connection, namespace: str, keep_last: int, unused_seconds: float) -> list[Any]:
-    """The rows that no rule keeps. Immutable tags and plain data are always kept."""
+    """The rows that no rule keeps. Immutable tags, libraries and plain data are always kept."""
     if not keep_last and not unused_seconds:
         return []
     same_tag = [tags.c[name] == immutable_tags.c[name] for name in ("namespace", "name", "tag")]
@@ -30,6 +31,10 @@ def expired(db: sa.Connection, namespace: str, keep_last: int, unused_seconds: f
         artifacts.c.namespace == namespace,
         artifacts.c.kind == "state",
         ~sa.exists().where(tags.c.artifact == artifacts.c.id, *same_tag),
+        ~sa.exists().where(
+            tags.c.artifact == artifacts.c.id,
+            sa.func.substr(tags.c.name, 1, len(LIBRARY_PREFIX)) == LIBRARY_PREFIX,
+        ),
     )
     if unused_seconds:
         query = query.where(artifacts.c.used_at < now(db) - unused_seconds - reads.RESOLUTION)

@@ -179,3 +179,16 @@ def test_an_artifact_that_is_full_of_attestations_can_still_be_disputed(monkeypa
     attest(registry, made, SigningKey(), Replay())
     attest(registry, made, colleague(registry), Dispute(step=0, key=made.steps[0].key, tensor="state"))
     refused(registry, made.digest, "is disputed")
+
+
+def test_a_tag_that_this_home_moves_during_a_read_is_no_rollback(registry, monkeypatch):
+    first, tags = put(registry, range(8), "doc"), registry._connection.tags
+    read = tags.entries
+
+    def overtaken(reference):
+        entries = read(reference)
+        put(registry, range(1, 9), "doc")
+        return entries
+
+    monkeypatch.setattr(tags, "entries", overtaken)
+    assert registry.verify("doc")[0].digest == first.digest

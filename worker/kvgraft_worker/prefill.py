@@ -41,6 +41,7 @@ def graft_named(
 
 def graft_prefix(
     connection: Connection,
+    namespace: str,
     machine: Machine,
     context: Context,
     steps: Sequence[Step],
@@ -51,7 +52,7 @@ def graft_prefix(
     if len(steps) == 1:
         return _TOO_SHORT
     opening = schedule.opening(prompt.segments)
-    search = PrefixSearch(connection, connection.namespace, machine.fingerprint, steps[:-1], opening)
+    search = PrefixSearch(connection, namespace, machine.fingerprint, steps[:-1], opening)
     try:
         match = graft.best(search, len(steps) - 1)
     except InvalidInput:

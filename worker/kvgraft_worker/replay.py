@@ -75,11 +75,12 @@ def _adopt_tags(
     artifact, adopted = located.artifact, []
     for row in connection.listing(located.namespace, digest=artifact.digest):
         for name in (Reference.parse_tag(tag, located.namespace) for tag in row.tags):
+            known = connection.tags.seen(name)
             for entry in connection.tags.entries(name):
                 if (entry.signer, entry.subject) == (old, artifact.digest) and connection.logged_before(
                     located.namespace, entry, before
                 ):
-                    connection.tags.advance(entry)
+                    connection.tags.advance(entry, known)
                     connection.set_tag(name, artifact)
                     adopted.append(str(name))
     return tuple(adopted)

@@ -7,7 +7,7 @@ from kvgraft.lookup import MissReason
 
 
 @dataclass(frozen=True, slots=True)
-class _Result:
+class Result:
     logits: Any = field(repr=False)
     """Of the prompt's last position, with shape (vocabulary,)."""
     logits_sha256: str
@@ -23,9 +23,12 @@ class _Result:
     seconds: float
     """From the call to the logits: the time to first token."""
 
+    def _fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Result.__slots__}
+
 
 @dataclass(frozen=True, slots=True)
-class Prefill(_Result):
+class Prefill(Result):
     """A prompt, run to its last position."""
 
     cache: Any = field(repr=False)
@@ -33,7 +36,7 @@ class Prefill(_Result):
 
 
 @dataclass(frozen=True, slots=True)
-class Generation(_Result):
+class Generation(Result):
     """A prompt and its reply."""
 
     text: str

@@ -1,7 +1,9 @@
 """The worker: a model and a registry."""
 
+import copy
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
@@ -21,14 +23,24 @@ from kvgraft_worker import chat, decoding, deposit, hf, prefill, prompt, replay
 from kvgraft_worker.engine import Context, Engine, Logits
 from kvgraft_worker.machine import Machine
 from kvgraft_worker.prompt import Message, Prompt, Segments, Tokenizer
-from kvgraft_worker.results import Generation, Prefill, Replayed
+from kvgraft_worker.results import Generation, Prefill, Replayed, Result
 
 # Room for a reply, beside the prompt. A longer one costs one copy of the state.
 _SPARE_TOKENS = 256
 
 
-class _Question(str):
-    """A segment that is framed as its context was."""
+@dataclass(frozen=True, slots=True)
+class _Question:
+    """What follows a context, framed as that context was."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Run:
+    context: Context
+    logits: Logits
+    result: Result
 
 
 def _connected(registry: kvgraft.Registry | None) -> kvgraft.Registry:
@@ -45,6 +57,7 @@ class Worker:
     ) -> None:
         self.registry = _connected(registry)
         self._connection = self.registry._connection
+        self._namespace = self.registry.namespace
         self._tokenizer = tokenizer
         self._machine = Machine(engine, step)
 
@@ -166,12 +179,12 @@ class Worker:
         """
         started = time.perf_counter()
         with self._machine.working():
-            state, _, facts = self._run(segments, context, fresh, _SPARE_TOKENS, progress, started)
-            return Prefill(**facts, cache=state.release())
+            run = self._run(segments, context, fresh, _SPARE_TOKENS, progress, started)
+            return Prefill(**run.result._fields(), cache=run.context.release())
 
     def generate(
         self,
-        segments: Segments,
+        segments: Segments | _Question,
         *,
         context: Target | None = None,
         fresh: bool = False,
@@ -180,35 +193,47 @@ class Worker:
         top_k: int = 0,
         top_p: float = 1.0,
         seed: int | None = None,
+        until: Callable[[str], bool] | None = None,
         on_text: Callable[[str], None] | None = None,
         progress: Progress | None = None,
     ) -> Generation:
-        """`prefill`, then decode: greedily, or with a `temperature` by sampling. `on_text` streams it."""
+        """`prefill`, then decode: greedily, or with a `temperature` by sampling.
+
+        The reply also ends once `until` is true of its text so far. `on_text` streams it.
+        """
         started = time.perf_counter()
         sampling = decoding.Sampling(max_new_tokens, temperature, top_k, top_p, seed)
         stream = on_text and decoding.TextStream(prompt.require_tokenizer(self._tokenizer), on_text)
         reply: list[int] = []
         with self._machine.working():
             spare = min(max_new_tokens, 4 * _SPARE_TOKENS)
-            state, logits, facts = self._run(segments, context, fresh, spare, progress, started)
-            engine = self._machine.engine
-            most = min(max_new_tokens, engine.context_length - facts["grafted"] - facts["computed"] + 1)
-            for token in decoding.tokens(state, logits, sampling, engine.stop_tokens, most):
+            run, engine = self._run(segments, context, fresh, spare, progress, started), self._machine.engine
+            most = min(max_new_tokens, engine.context_length - run.result.grafted - run.result.computed + 1)
+            for token in decoding.tokens(run.context, run.logits, sampling, engine.stop_tokens, most):
                 reply.append(token)
                 if stream:
                     stream.update(reply)
+                if until and until(prompt.require_tokenizer(self._tokenizer).decode(reply)):
+                    finish = "stop"
+                    break
+            else:
+                finish = "stop" if len(reply) < most else "length"
         if stream:
             stream.update(reply, final=True)
         text = self._tokenizer.decode(reply) if self._tokenizer else ""
-        return Generation(
-            **facts, text=text, tokens=reply, finish_reason="stop" if len(reply) < most else "length"
-        )
+        return Generation(**run.result._fields(), text=text, tokens=reply, finish_reason=finish)
 
     def ask(self, question: str, context: Target, **options: Any) -> Generation:
         """`generate` a reply to a question after a deposited context: as a chat turn, unless that is raw."""
         if not isinstance(question, str) or not question.strip():
             raise InvalidInput("the question is empty")
-        return self.generate([_Question(question)], context=context, **options)
+        return self.generate(_Question(question), context=context, **options)
+
+    def _looking_in(self, namespace: str) -> Self:
+        """The same model, with its prefixes looked up in another namespace."""
+        other = copy.copy(self)
+        other._namespace = namespace
+        return other
 
     def _prompt_of(self, located: Located) -> Prompt:
         tokens = located.artifact.state.tokens
@@ -220,29 +245,27 @@ class Worker:
             )
         return Prompt(located.segments(), tokens.framing, tokens.tokenizer)
 
-    def _after(self, start: Prompt, segments: Segments) -> Prompt:
+    def _after(self, start: Prompt, segments: Segments | _Question) -> Prompt:
         engine = self._machine.engine
-        if (
-            start.framing == "chat"
-            and isinstance(segments, list)
-            and segments
-            and type(segments[0]) is _Question
-        ):
-            segments = [chat.question(prompt.require_tokenizer(self._tokenizer), engine, start, segments[0])]
+        if isinstance(segments, _Question):
+            tokenizer, text = prompt.require_tokenizer(self._tokenizer), segments.text
+            segments = [chat.question(tokenizer, engine, start, text) if start.framing == "chat" else text]
         rest = prompt.tokenise(segments, self._tokenizer, engine, first=False)
         return Prompt([*start, *rest], start.framing, start.tokenizer)
 
     def _run(
         self,
-        segments: Segments,
+        segments: Segments | _Question,
         target: Target | None,
         fresh: bool,
         spare: int,
         progress: Progress | None,
         started: float,
-    ) -> tuple[Context, Logits, dict[str, Any]]:
+    ) -> _Run:
         machine, connection = self._machine, self._connection
         if target is None:
+            if isinstance(segments, _Question):
+                raise InvalidInput("a question needs a context: name a reference or an archive")
             located, tokens = None, prompt.tokenise(segments, self._tokenizer, machine.engine)
         else:
             # A fresh run takes only the tokens, and any machine's will do.
@@ -255,17 +278,17 @@ class Worker:
         elif located:
             hit = prefill.graft_named(machine, context, steps, located, progress)
         else:
-            hit = prefill.graft_prefix(connection, machine, context, steps, tokens, progress)
+            hit = prefill.graft_prefix(connection, self._namespace, machine, context, steps, tokens, progress)
         logits = prefill.compute(context, steps[hit.steps :], progress)
-        facts = {
-            "logits": logits.native,
-            "logits_sha256": logits.digest().hex,
-            "grafted": steps[hit.steps].start,
-            "computed": tokens.tokens - steps[hit.steps].start,
-            "artifact": hit.artifact,
-            "miss_reason": hit.miss_reason,
-            "seconds": time.perf_counter() - started,
-        }
+        result = Result(
+            logits=logits.native,
+            logits_sha256=logits.digest().hex,
+            grafted=steps[hit.steps].start,
+            computed=tokens.tokens - steps[hit.steps].start,
+            artifact=hit.artifact,
+            miss_reason=hit.miss_reason,
+            seconds=time.perf_counter() - started,
+        )
         if hit.source:
             hit.source.settle()
-        return context, logits, facts
+        return _Run(context, logits, result)

@@ -1,8 +1,8 @@
 """Loading a model by hub name or folder."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,11 @@ import huggingface_hub
 import psutil
 import torch
 import transformers
-from huggingface_hub import errors as hub_errors
 
 from kvgraft import canonical, files
 from kvgraft.digest import Digest
-from kvgraft.errors import Denied, InvalidInput, KvgraftError, NotFound, Unreachable
+from kvgraft.errors import InvalidInput, KvgraftError, NotFound
+from kvgraft_worker import hub
 from kvgraft_worker.engine import Origin
 from kvgraft_worker.hf import Request, runtime
 from kvgraft_worker.hf.buffers import Buffers
@@ -23,38 +23,6 @@ from kvgraft_worker.hf.tokenizer import TransformersTokenizer
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _MOST_THREADS = 1024
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__ or error.__context__
-
-
-@contextmanager
-def _explained(what: str) -> Iterator[None]:
-    """The libraries raise many kinds of error, each with a page of text."""
-    try:
-        yield
-    except KvgraftError:
-        raise
-    except Exception as error:
-        causes = list(_causes(error))
-        statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
-        if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
-            raise Denied(f"{what} is gated: accept its terms on the hub, and set HF_TOKEN") from error
-        if statuses & {401, 403, 404} or any(isinstance(c, hub_errors.HFValidationError) for c in causes):
-            raise NotFound(f"there is no {what}: it is not a folder, and the hub does not have it") from error
-        if any(isinstance(cause, hub_errors.LocalEntryNotFoundError) for cause in causes):
-            raise NotFound(f"there is no {what} on this machine, and the hub did not provide it") from error
-        kind = (
-            Unreachable
-            if any(isinstance(c, ConnectionError | TimeoutError) for c in causes)
-            else InvalidInput
-        )
-        raise kind(
-            f"cannot load the {what}: {(str(error).strip() or repr(error)).splitlines()[0]:.300}"
-        ) from error
 
 
 def _device(asked: str | None) -> str:
@@ -118,7 +86,7 @@ def load(request: Request, digests: Path) -> tuple[TransformersEngine, Transform
     on_cuda = torch.cuda.is_available() and device.startswith(("cuda", "auto"))
     dtype = request.dtype or ("auto" if on_cuda else "float32")
 
-    with _explained(
+    with hub.explained(
         f"model {request.model}" + (f" at revision {request.revision}" if request.revision else "")
     ):
         folder = _folder(request.model, request.revision)
@@ -151,7 +119,7 @@ def load(request: Request, digests: Path) -> tuple[TransformersEngine, Transform
             raise NotFound(
                 f"there is no adapter in the folder {request.adapter}: it has no adapter_config.json"
             )
-        with _explained(f"adapter {request.adapter}"):
+        with hub.explained(f"adapter {request.adapter}"):
             import peft
 
             model = peft.PeftModel.from_pretrained(model, request.adapter)

@@ -1,0 +1,106 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.families import held_out, tuning
+from kvgraft_worker.library import answers, paging
+from kvgraft_worker.library.template import arguments_for
+
+RECTANGLE = "A rectangle has width 3 and height 4. What is its area?", [3, 4]
+MEDIAN = "What is the median of 4, 9, 1?", [[4, 9, 1]]
+
+
+@pytest.mark.parametrize(
+    ("stored", "arguments", "asked", "wanted"),
+    [
+        (*RECTANGLE, "a rectangle has width 3 and height 4, what's its area", [3, 4]),
+        (*RECTANGLE, "Find the area of a rectangle with width 1,200 and height seven.", [1200, 7]),
+        ("Raise 2 to the power 5.", [5, 2], "Raise 3 to the power 9.", [9, 3]),
+        (*MEDIAN, "What is the median of 8,7, 6 and 5?", [[8, 7, 6, 5]]),
+        ("Halve 2.5", [2.5], "Halve 7", [7]),
+        ("Double -3", [-3], "Double −8", [-8]),
+        ('Reverse "ab, c"', ["ab, c"], "Reverse 'Is it? (5)'", ["Is it? (5)"]),
+        ("Wie viele Teiler hat 36?", [36], "Wie viele Teiler hat 48?", [48]),
+        ("36有多少个约数", [36], "48有多少个约数", [48]),
+    ],
+)
+def test_the_same_question_gives_its_own_arguments(stored, arguments, asked, wanted):
+    assert arguments_for(stored, arguments, asked) == wanted
+
+
+@pytest.mark.parametrize(
+    ("stored", "arguments", "asked"),
+    [
+        (*RECTANGLE, "A rectangle has width 3 and area 4. What is its height?"),
+        (*RECTANGLE, "A rectangle has width 3 and height 4. What is its area? Double it."),
+        (*RECTANGLE, "A rectangle has width 3.5 and height 4. What is its area?"),
+        (*RECTANGLE, "A rectangle has width -3 and height 4. What is its area?"),
+        (*RECTANGLE, "A rectangle has width 3,5 and height 4. What is its area?"),
+        (*RECTANGLE, "A rectangle has width 3k and height 4. What is its area?"),
+        (*MEDIAN, "What is the median of 100,200, 5?"),
+        ("Start with 5. Add 3. Multiply by 2.", [5, 3, 2], "Start with 5. Multiply by 2. Add 3."),
+        ("A car goes 60 miles. How many km?", [60], "A car goes 60 km. How many miles?"),
+        ("Convert 5 MB to bits", [5], "Convert 5 Mb to bits"),
+        ("Is 7 prime?", [7], "Find 7 primes."),
+        ("Compute 5!", [5], "Compute 5."),
+        ("What is 5 - 3?", [5, 3], "What is 5 -3?"),
+        ("Sum the integers from 1 to 9", [9], "Sum the integers from 2 to 9"),
+        # Which 2 is the argument cannot be told, and 600 may follow from 20.
+        ("What is 2 to the power 2?", [2], "What is 3 to the power 3?"),
+        ("Tile 20 by 30.", [20, 30, 600], "Tile 25 by 30."),
+        ("What is it?", [], "Find it."),
+    ],
+)
+def test_anything_that_could_change_the_answer_is_refused(stored, arguments, asked):
+    assert arguments_for(stored, arguments, asked) is None
+
+
+@pytest.mark.parametrize("family", [*tuning.FAMILIES, *held_out.FAMILIES], ids=lambda family: family.name)
+def test_no_benchmark_wording_is_given_wrong_arguments(family):
+    entry = family.entry()
+    assert arguments_for(entry["question"], entry["arguments"], entry["question"]) == entry["arguments"]
+    for number, values in enumerate(family.values):
+        for wording in (family.question, *family.reworded, family.paraphrase):
+            found = arguments_for(entry["question"], entry["arguments"], family.ask(wording, number))
+            assert found in (None, list(values))
+    for wording in family.look_alikes:
+        assert arguments_for(entry["question"], entry["arguments"], family.ask(wording, 1)) is None
+
+
+@given(st.text("ab 12.,-'\"?!%\n", max_size=30), st.text(max_size=30))
+def test_a_question_with_another_word_added_never_matches(stored, more):
+    assert arguments_for(stored, [1], f"zebra {more} {stored}") is None
+
+
+def test_answers_are_compared_by_value():
+    assert all(
+        answers.same(*pair) for pair in [("070", "70"), ("1,200", "1200.0"), ("1/2", ".5"), ("TRUE", "true")]
+    )
+    assert answers.same(answers.written(0.1 + 0.2), "0.3") and answers.same("[1,2]", "[1, 2]")
+    big = 10**30
+    assert not any(answers.same(*pair) for pair in [(str(big), str(big + 1)), ("3,5", "35"), ("Ab", "ab")])
+
+
+@pytest.mark.parametrize(
+    ("reply", "final"),
+    [
+        ("So \\boxed{70}. That took 3 steps.", "70"),
+        ("The answer is 12, as 3 * 4.", "12"),
+        ("3 * 4 = 1,200.", "1,200"),
+    ],
+)
+def test_the_final_answer_of_a_free_reply(reply, final):
+    assert answers.final(reply) == final
+
+
+@given(
+    st.lists(st.sampled_from(["word", " ", "\n", "\n\n", ". ", "# Head\n", "x" * 130, "\f"]), max_size=200)
+)
+def test_pages_hold_all_the_text_and_cite_their_own_lines(pieces):
+    text = "".join(pieces)
+    pages, lines = list(paging.cut(text, 100)), text.split("\n")
+    assert "".join("".join(page.text.split()) for page in pages) == "".join(text.split())
+    for page in pages:
+        assert 0 < len(page.text) <= 100 and page.text in "\n".join(
+            lines[page.first_line - 1 : page.last_line]
+        )

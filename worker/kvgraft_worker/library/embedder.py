@@ -1,0 +1,85 @@
+"""Sentence embeddings with ONNX Runtime, so that a library needs no torch and no accelerator memory."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from kvgraft import files
+from kvgraft.digest import Digest
+from kvgraft.errors import InvalidInput, KvgraftError, NotFound
+from kvgraft_worker import hub
+
+DEFAULT = "Xenova/all-MiniLM-L6-v2"
+
+# One vector for a whole page would drown a single fact.
+_WINDOW_TOKENS, _OVERLAP_TOKENS = 128, 16
+_BATCH = 16
+
+
+def _locate(name: str, revision: str | None) -> tuple[Path, Path, str]:
+    """The model's and the tokenizer's files, and the revision."""
+    folder = files.expanded(name)
+    if folder.is_dir():
+        model = next(filter(Path.is_file, (folder / "model.onnx", folder / "onnx/model.onnx")), None)
+        if model is None or not (folder / "tokenizer.json").is_file():
+            raise NotFound(f"there is no embedder in {name}: it needs model.onnx and tokenizer.json")
+        return model, folder / "tokenizer.json", ""
+    if folder.is_absolute() or name.startswith("."):
+        raise NotFound(f"there is no embedder folder {name}: name this machine's copy with --embedder")
+    from huggingface_hub import hf_hub_download
+
+    tokenizer = Path(hf_hub_download(name, "tokenizer.json", revision=revision))
+    revision = tokenizer.parent.name
+    return Path(hf_hub_download(name, "onnx/model.onnx", revision=revision)), tokenizer, revision
+
+
+class Embedder:
+    """A hub name or a folder, with an ONNX encoder whose token vectors are averaged."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        try:
+            import onnxruntime
+            from tokenizers import Tokenizer
+        except ImportError:
+            raise KvgraftError(
+                "a library needs onnxruntime and tokenizers: install kvgraft with [torch] or [llamacpp]"
+            ) from None
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        # Spinning threads would take the cores from the language model.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        with hub.explained(f"embedder {name}"):
+            model, tokenizer, self.revision = _locate(name, revision)
+            self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+            self._tokenizer = Tokenizer.from_file(str(tokenizer))
+            with model.open("rb") as file:
+                self.digest = Digest.of(hashlib.file_digest(file, "sha256").digest() + tokenizer.read_bytes())
+        self.name = name if self.revision else str(files.expanded(name).resolve())
+        self._inputs = [wanted.name for wanted in self._session.get_inputs()]
+        if not {*self._inputs} <= {"input_ids", "attention_mask", "token_type_ids"}:
+            raise InvalidInput(f"{name} is not a text encoder: its inputs are {', '.join(self._inputs)}")
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(_WINDOW_TOKENS, stride=_OVERLAP_TOKENS)
+
+    def _pooled(self, windows: Sequence[Sequence[int]]) -> list[bytes]:
+        ids = np.zeros((len(windows), max(1, *map(len, windows))), np.int64)
+        mask = np.zeros_like(ids)
+        for row, window in enumerate(windows):
+            ids[row, : len(window)], mask[row, : len(window)] = window, 1
+        given = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        hidden = self._session.run(None, {name: given[name] for name in self._inputs})[0]
+        sums = (hidden * mask[..., None]).sum(1) if hidden.ndim == 3 else hidden
+        scaled = 127 * sums / np.maximum(np.abs(sums).max(1, keepdims=True), 1e-9)
+        return [row.tobytes() for row in scaled.round().astype(np.int8)]
+
+    def embed(self, text: str) -> tuple[bytes, ...]:
+        """A vector of signed bytes for each window of the text. Only its direction means anything."""
+        encoding = self._tokenizer.encode(text)
+        windows = [encoding.ids, *(more.ids for more in encoding.overflowing)]
+        return tuple(
+            v for at in range(0, len(windows), _BATCH) for v in self._pooled(windows[at : at + _BATCH])
+        )

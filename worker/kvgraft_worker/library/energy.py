@@ -1,0 +1,66 @@
+"""Energy, where a counter can be read. It is never estimated."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+POWERCAP = Path("/sys/class/powercap")
+
+
+@dataclass(frozen=True, slots=True)
+class _Counter:
+    source: str
+    microjoules: Callable[[], int]
+    wraps_at: int = 1 << 74
+
+
+def _rapl() -> list[_Counter]:
+    """One for each processor package. Other zones are parts of those, or include them."""
+    found = []
+    try:
+        for zone in sorted(POWERCAP.glob("intel-rapl:*")):
+            if (zone / "name").read_text().startswith("package"):
+                read = lambda path=zone / "energy_uj": int(path.read_text())  # noqa: E731
+                read()
+                found.append(_Counter("RAPL", read, int((zone / "max_energy_range_uj").read_text()) + 1))
+    except (OSError, ValueError):
+        return []
+    return found
+
+
+def _nvml() -> list[_Counter]:
+    with suppress(ImportError):
+        import pynvml
+
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+            reads = [
+                lambda handle=handle: 1000 * int(pynvml.nvmlDeviceGetTotalEnergyConsumption(handle))
+                for handle in handles
+            ]
+            for read in reads:
+                read()
+            return [_Counter("NVML", read) for read in reads]
+    return []
+
+
+class Meter:
+    """The counters are for whole devices, so they include whatever else runs there."""
+
+    def __init__(self) -> None:
+        self._counters = [*_nvml(), *_rapl()]
+        self.sources = sorted({counter.source for counter in self._counters})
+
+    def start(self) -> Callable[[], int | None]:
+        """Returns what gives the microjoules since now, or None if nothing can be read."""
+        before = [counter.microjoules() for counter in self._counters]
+
+        def since() -> int | None:
+            used = [
+                (c.microjoules() - then) % c.wraps_at for c, then in zip(self._counters, before, strict=True)
+            ]
+            return sum(used) if used else None
+
+        return since

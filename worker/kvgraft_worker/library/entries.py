@@ -1,0 +1,209 @@
+"""Growing a library, only through verification, and withdrawing what no longer passes."""
+
+import json
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import msgspec
+
+from kvgraft.errors import InvalidInput, LimitExceeded, NotFound, TrustError
+from kvgraft_worker.library import answers, index, prompts, template, verifiers
+from kvgraft_worker.library.index import Entry, Index
+from kvgraft_worker.library.problems import Problem, Row
+from kvgraft_worker.library.results import Outcome
+from kvgraft_worker.library.sandbox import Rejected
+from kvgraft_worker.library.workspace import Workspace
+from kvgraft_worker.worker import Worker
+
+_SAVE_SECONDS = 30
+_TEMPERATURE = 0.8
+_CANDIDATE_TOKENS = 2_048
+
+
+class Adding:
+    """Entries on their way in. The index is saved now and then, and at the end."""
+
+    def __init__(self, space: Workspace) -> None:
+        self._space = space
+        current = space.store.find()
+        self._embedder = space.embedder(current)
+        self.known = dict(current.entries) if current else {}
+        self._stored = space.store.tags(space.worker.fingerprint.digest)
+        self._unsaved: dict[str, Entry] = {}
+        self._saved_at = time.monotonic()
+
+    def save(self) -> None:
+        if self._unsaved:
+            self._space.update(lambda old: msgspec.structs.replace(old, entries=old.entries | self._unsaved))
+        self._unsaved, self._saved_at = {}, time.monotonic()
+
+    def deposit(self, entry: Entry) -> bool:
+        """Store a verified entry's state for this machine. False if it was there."""
+        store, worker = self._space.store, self._space.worker
+        if entry.tag in self._stored:
+            with suppress(TrustError, NotFound):
+                store.require_verified(entry)
+                return False
+        try:
+            artifact = worker.deposit(worker.chat(prompts.worked(entry)), store.target(entry.tag))
+        except LimitExceeded as error:
+            raise Rejected(str(error)) from None
+        store.attest(entry, artifact)
+        self._stored.add(entry.tag)
+        return True
+
+    def add(self, problem: Problem, author: str = "") -> Outcome:
+        """Raises `Rejected` unless it verifies."""
+        space, name = self._space, index.entry_id(problem.question)
+        if name not in self.known and len(self.known) >= index.MOST_ENTRIES:
+            raise Rejected(f"the library is at its limit of {index.MOST_ENTRIES:,} entries")
+        output = verifiers.verify(problem, space.sandbox, space.verifiers)
+        # One right answer does not show that a model's program is right for other values.
+        general = not author or any(arguments != problem.arguments for arguments, _ in problem.examples)
+        entry = Entry(
+            question=problem.question,
+            program=problem.program,
+            arguments=json.dumps(problem.arguments, ensure_ascii=False),
+            answer=output,
+            examples=json.dumps(problem.examples, ensure_ascii=False),
+            verifiers=tuple(verifier.name for verifier in space.verifiers),
+            transfers=general
+            and verifiers.reads_its_arguments(problem.program)
+            and template.can_vary(problem.question, problem.arguments),
+            author=author,
+            vectors=self._embedder.embed(problem.question),
+        )
+        changed = self.deposit(entry)
+        known = self.known.get(name)
+        if known is None or msgspec.structs.replace(known, vectors=entry.vectors) != entry:
+            self.known[name] = self._unsaved[name] = entry
+            changed = True
+        if time.monotonic() > self._saved_at + _SAVE_SECONDS:
+            self.save()
+        return Outcome("added" if changed else "unchanged", name)
+
+
+@contextmanager
+def adding(space: Workspace) -> Iterator[Adding]:
+    space.sandbox.require()
+    session = Adding(space)
+    try:
+        yield session
+    finally:
+        session.save()
+
+
+def each_row(rows: Sequence[Row], handle: Callable[[Problem], Outcome]) -> Iterator[Outcome]:
+    accepted: dict[str, tuple[int, Problem]] = {}
+    for row in rows:
+        try:
+            if row.problem is None:
+                raise Rejected(row.fault)
+            name = index.entry_id(row.problem.question)
+            line, earlier = accepted.get(name, (row.line, row.problem))
+            if earlier != row.problem:
+                raise Rejected(f"line {line} has the same question, with another solution")
+            outcome = handle(row.problem)
+        except Rejected as error:
+            outcome = Outcome("rejected", reason=str(error))
+        else:
+            if outcome.ok:
+                accepted[name] = line, row.problem
+        yield replace(outcome, line=row.line)
+
+
+def _program_in(reply: str) -> str:
+    """The code up to its closing fence, without the calls that show it off."""
+    code = prompts.PROGRAM.partition("\n")[2] + reply.partition("```")[0]
+    return re.split(r"\n(?=print\(|if __name__|# (?:Test|Example))", code)[0].strip()
+
+
+def solve(
+    session: Adding, space: Workspace, problem: Problem, writer: Worker, budget: int, seed: int
+) -> Outcome:
+    """The first candidate is greedy, and the rest are sampled."""
+    if problem.program:
+        return session.add(problem)
+    verifiers.require_checkable(problem, space.verifiers)
+    known = session.known.get(index.entry_id(problem.question))
+    if known and problem.answer is not None and answers.same(known.answer, problem.answer):
+        with suppress(Rejected):
+            given = replace(problem, program=known.program, arguments=known.problem.arguments)
+            return session.add(
+                replace(given, examples=given.examples or known.problem.examples), known.author
+            )
+    asked = prompts.asking(writer, prompts.to_solve(problem), prompts.PROGRAM)
+    author = writer._machine.engine.origin.model or "a model"
+    spent, attempts, failures = 0, 0, dict[str, str]()
+    while spent < budget:
+        try:
+            reply = writer.generate(
+                asked,
+                max_new_tokens=min(budget - spent, _CANDIDATE_TOKENS, max(budget // 4, 256)),
+                temperature=_TEMPERATURE if attempts else 0,
+                seed=seed + attempts,
+                until=lambda text: "```" in text,
+            )
+        except LimitExceeded as error:
+            raise Rejected(str(error)) from None
+        spent, attempts = spent + max(len(reply.tokens), 1), attempts + 1
+        program = _program_in(reply.text)
+        try:
+            if program not in failures:
+                return replace(session.add(replace(problem, program=program), author), decode_tokens=spent)
+        except Rejected as error:
+            failures[program] = str(error)
+    reason = f"none of {attempts} candidates verified; the first: {next(iter(failures.values()))}"
+    return Outcome("unsolved", reason=reason, decode_tokens=spent)
+
+
+def check_again(space: Workspace, entry: Entry) -> Outcome:
+    """With those of the entry's verifiers that were given. Raises `Rejected` if one fails."""
+    given = [verifier for verifier in space.verifiers if verifier.name in entry.verifiers]
+    verifiers.verify(entry.problem, space.sandbox, given)
+    if missing := [name for name in entry.verifiers if name not in {verifier.name for verifier in given}]:
+        return Outcome(
+            "unchecked", entry.id, reason=f"its program passes, but its verifier {missing[0]!r} was not given"
+        )
+    return Outcome("passed", entry.id)
+
+
+def recheck(space: Workspace, dry_run: bool) -> Iterator[Outcome]:
+    for entry in space.store.load().entries.values():
+        try:
+            outcome = check_again(space, entry)
+        except Rejected as error:
+            outcome = Outcome("withdrawn", entry.id, reason=str(error))
+            if not dry_run:
+                withdraw(space, [entry], [])
+        yield outcome
+
+
+def withdraw(space: Workspace, entries: Sequence[Entry], files: Sequence[str]) -> None:
+    """An entry that has been replaced meanwhile stays."""
+
+    def without(old: Index | None) -> Index:
+        if old is None:
+            raise InvalidInput(f"the library {space.store.name} was removed meanwhile")
+        kept = {name: entry for name, entry in old.entries.items() if entry not in entries}
+        return msgspec.structs.replace(
+            old, entries=kept, files={n: f for n, f in old.files.items() if n not in files}
+        )
+
+    space.store.update(without)
+
+
+def deposit_here(space: Workspace, entries: Sequence[Entry]) -> Iterator[Outcome]:
+    """A key signs only what it has seen pass, so each entry is verified again."""
+    with adding(space) as session:
+        for entry in entries:
+            try:
+                outcome = check_again(space, entry)
+                if outcome.ok:
+                    outcome = Outcome("added" if session.deposit(entry) else "unchanged", entry.id)
+            except Rejected as error:
+                outcome = Outcome("rejected", entry.id, reason=str(error))
+            yield outcome

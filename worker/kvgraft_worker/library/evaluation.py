@@ -1,0 +1,102 @@
+"""Comparing the plain model, a library's knowledge as prompt text, and the same knowledge grafted."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from kvgraft.errors import InvalidInput
+from kvgraft.source import Progress
+from kvgraft_worker.library import answering, answers, receipts
+from kvgraft_worker.library.energy import Meter
+from kvgraft_worker.library.problems import Row
+from kvgraft_worker.library.receipts import ARMS, Arm, Receipt, Run, Scores
+from kvgraft_worker.library.results import Answer
+from kvgraft_worker.library.workspace import Workspace
+
+_TEMPERATURE = 0.7
+
+
+def _plain(space: Workspace, question: str, most: int, samples: int) -> Answer:
+    """Greedy, or the reply whose final answer most of the samples share."""
+    attempts, replies = answering.Attempts(space.worker, fresh=True), []
+    for seed in range(samples):
+        replies.append(
+            attempts.run([], question, "", most, temperature=_TEMPERATURE * (samples > 1), seed=seed)
+        )
+    finals = [answers.final(reply) for reply in replies]
+    votes = [sum(answers.same(final, other) for other in finals) for final in finals]
+    return attempts.answer(replies[votes.index(max(votes))], "unverified")
+
+
+def _cpu_seconds() -> float:
+    """Programs count too."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
+
+
+def questions(rows: Sequence[Row]) -> list[tuple[int, str, str]]:
+    """A score with rows left out would mislead, so a faulty one stops the run."""
+    found = []
+    for row in rows:
+        if row.problem is None or row.problem.answer is None:
+            raise InvalidInput(f"line {row.line}: {row.fault or 'it has no answer to score against'}")
+        found.append((row.line, row.problem.question, row.problem.answer))
+    return found
+
+
+def evaluate(
+    space: Workspace,
+    rows: Sequence[Row],
+    output: str | os.PathLike[str] | None,
+    most: int,
+    samples: int,
+    progress: Progress | None,
+) -> Scores:
+    asked, meter, done = questions(rows), Meter(), list[Receipt]()
+    if samples < 1:
+        raise InvalidInput("there must be at least one sample")
+    if output is not None and (Path(output).is_dir() or not os.access(Path(output).parent, os.W_OK)):
+        raise InvalidInput(f"cannot write the receipts to {output}")
+    key, worker = space.store.connection.home.signing_key(), space.worker
+    space.embedder(space.store.load())  # Its loading is no arm's cost.
+
+    def measure(arm: Arm, line: int, question: str, expected: str) -> Receipt:
+        energy, cpu, started = meter.start(), _cpu_seconds(), time.perf_counter()
+        if arm == "plain":
+            found = _plain(space, question, most, samples)
+        else:
+            found = answering.ask(space, question, most, fresh=arm == "text")
+        return Receipt(
+            microseconds=round(1e6 * (time.perf_counter() - started)),
+            cpu_microseconds=round(1e6 * (_cpu_seconds() - cpu)),
+            microjoules=energy(),
+            arm=arm,
+            line=line,
+            question=question,
+            expected=expected,
+            output=found.answer,
+            mode=found.mode,
+            entry=found.entry,
+            correct=receipts.is_correct(found.answer, expected, found.mode),
+            input_sha256=receipts.sha256(question),
+            prompt_sha256=found.prompt_sha256,
+            artifact=found.artifact,
+            logits_sha256=found.logits_sha256,
+            output_sha256=receipts.sha256(found.answer),
+            tokens_grafted=found.tokens_grafted,
+            tokens_computed=found.tokens_computed,
+            decode_tokens=found.decode_tokens,
+        )
+
+    try:
+        for number, case in enumerate(asked, 1):
+            done += [measure(arm, *case) for arm in ARMS]
+            if progress:
+                progress(number, len(asked))
+    finally:  # An interrupted run keeps the receipts of the questions that it finished.
+        model = worker._machine.engine.origin.model
+        run = Run(space.store.name, model, worker.fingerprint.digest, tuple(meter.sources), tuple(done))
+        if output is not None and done:
+            receipts.write(output, run, key)
+    return receipts.score(run, key.id)

@@ -1,0 +1,46 @@
+"""How entries and pages are shown to a model. A deposit and a question must agree on every token."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from kvgraft_worker import prompt
+from kvgraft_worker.library.index import Entry
+from kvgraft_worker.library.problems import Problem
+from kvgraft_worker.prompt import Message, Prompt
+from kvgraft_worker.worker import Worker
+
+ANSWER, CALL = "Answer:", "Call: solve("
+PROGRAM = "```python\ndef solve("
+
+
+def arguments(values: Sequence[Any]) -> str:
+    return json.dumps(list(values), ensure_ascii=False)[1:-1]
+
+
+def user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def worked(entry: Entry) -> list[Message]:
+    solution = f"```python\n{entry.program}\n```\n{CALL}{arguments(entry.values)})\n{ANSWER} {entry.answer}"
+    return [user(entry.question), {"role": "assistant", "content": solution}]
+
+
+def page(text: str) -> list[Message]:
+    return [{"role": "system", "content": f"Answer the question from this text.\n\n{text}"}]
+
+
+def to_solve(problem: Problem) -> list[Message]:
+    """It never shows the answer, which a program could simply return."""
+    call = f"solve({arguments(problem.arguments)})"
+    return [
+        user(f"{problem.question}\n\nWrite a Python function `solve` so that `{call}` returns the answer.")
+    ]
+
+
+def asking(worker: Worker, messages: Sequence[Message], cue: str = "") -> Prompt:
+    """A chat whose reply is begun with `cue`."""
+    chat = worker.chat(messages)
+    begun = prompt.require_tokenizer(worker._tokenizer).encode(cue, first=False) if cue else []
+    return Prompt([*chat.segments[:-1], [*chat.segments[-1], *begun]], chat.framing, chat.tokenizer)

@@ -1,0 +1,146 @@
+"""Receipts: what an evaluation asked and got, signed, so that it can be scored again without a model."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeAlias, get_args
+
+from kvgraft import attestation, canonical, files, text
+from kvgraft.attestation import Evaluation
+from kvgraft.canonical import Record
+from kvgraft.digest import Digest
+from kvgraft.errors import IntegrityError, InvalidInput
+from kvgraft.home import Home
+from kvgraft.keys import SigningKey
+from kvgraft_worker.library import answers
+from kvgraft_worker.library.results import Mode
+
+FORMAT = 1
+
+Arm: TypeAlias = Literal["plain", "text", "graft"]
+ARMS: tuple[Arm, ...] = get_args(Arm)
+
+
+class Receipt(Record, frozen=True):
+    arm: Arm
+    line: int
+    question: str
+    expected: str
+    output: str
+    mode: Mode
+    entry: str | None
+    correct: bool
+    input_sha256: str
+    prompt_sha256: str
+    artifact: str | None
+    logits_sha256: str
+    output_sha256: str
+    tokens_grafted: int
+    tokens_computed: int
+    decode_tokens: int
+    microseconds: int
+    cpu_microseconds: int
+    microjoules: int | None
+
+
+class Run(Record, frozen=True):
+    library: str
+    model: str
+    fingerprint: Digest
+    energy_sources: tuple[str, ...]
+    receipts: tuple[Receipt, ...]
+
+
+class _Signed(Record, frozen=True):
+    format: int
+    run: Run
+    attestation: str
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """One arm's totals."""
+
+    questions: int
+    correct: int
+    verified: int
+    verified_wrong: int
+    tokens_grafted: int
+    tokens_computed: int
+    decode_tokens: int
+    seconds: float
+    cpu_seconds: float
+    joules: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    plain: Score
+    text: Score
+    graft: Score
+    identical: int
+    """The questions on which text and graft gave the same logits and the same output."""
+    energy_sources: tuple[str, ...]
+    signer: str
+    """The key that signed the receipts."""
+
+
+def sha256(value: str) -> str:
+    return Digest.of(value.encode()).hex
+
+
+def is_correct(output: str, expected: str, mode: Mode) -> bool:
+    return answers.is_right(output, expected, free=mode in ("page", "unverified"))
+
+
+def _score(receipts: Sequence[Receipt]) -> Score:
+    verified = [r for r in receipts if r.mode in ("recurrence", "transfer")]
+    energies = [r.microjoules for r in receipts if r.microjoules is not None]
+    return Score(
+        questions=len(receipts),
+        correct=sum(r.correct for r in receipts),
+        verified=len(verified),
+        verified_wrong=sum(not r.correct for r in verified),
+        tokens_grafted=sum(r.tokens_grafted for r in receipts),
+        tokens_computed=sum(r.tokens_computed for r in receipts),
+        decode_tokens=sum(r.decode_tokens for r in receipts),
+        seconds=sum(r.microseconds for r in receipts) / 1e6,
+        cpu_seconds=sum(r.cpu_microseconds for r in receipts) / 1e6,
+        joules=sum(energies) / 1e6 if energies else None,
+    )
+
+
+def score(run: Run, signer: str) -> Scores:
+    plain, as_text, graft = ([r for r in run.receipts if r.arm == arm] for arm in ARMS)
+    same = sum(
+        (a.logits_sha256, a.output) == (b.logits_sha256, b.output)
+        for a, b in zip(as_text, graft, strict=False)
+    )
+    return Scores(_score(plain), _score(as_text), _score(graft), same, run.energy_sources, signer)
+
+
+def write(path: str | os.PathLike[str], run: Run, key: SigningKey) -> None:
+    envelope = attestation.sign(key, Digest.of(canonical.encode(run)), Evaluation()).envelope
+    with files.replacing(Path(path), mode=0o666) as file:
+        file.write(canonical.encode(_Signed(FORMAT, run, envelope.decode())) + b"\n")
+
+
+def check(path: str | os.PathLike[str], home: Home) -> tuple[Scores, bool]:
+    """The scores, and whether this machine trusts the key that signed them."""
+    content = text.decode(text.read_file(Path(path)), str(path), compose=False)
+    signed = canonical.decode_versioned(content.encode(), _Signed, str(path), FORMAT)
+    for r in signed.run.receipts:
+        where = f"the {r.arm} receipt for line {r.line}"
+        if (sha256(r.question), sha256(r.output)) != (r.input_sha256, r.output_sha256):
+            raise IntegrityError(f"{where} was edited: its question or output does not have its hash")
+        if r.correct != is_correct(r.output, r.expected, r.mode):
+            raise IntegrityError(f"{where} is marked {'right' if r.correct else 'wrong'}, and is not")
+    try:
+        found = attestation.verify(signed.attestation.encode())
+    except InvalidInput as error:
+        raise IntegrityError(f"the signature in {path} is damaged: {error}") from None
+    if not isinstance(found.claim, Evaluation) or found.subject != Digest.of(canonical.encode(signed.run)):
+        raise IntegrityError(f"{path} was edited after key {found.signer.short} signed it")
+    trusted = bool(home.policy().name_of(found.signer)) and found.signer not in home.notices().revoked
+    return score(signed.run, found.signer), trusted

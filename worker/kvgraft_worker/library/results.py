@@ -1,0 +1,67 @@
+"""What a library returns."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+Mode: TypeAlias = Literal["recurrence", "transfer", "page", "unverified"]
+
+
+@dataclass(frozen=True, slots=True)
+class Citation:
+    file: str
+    first_line: int
+    last_line: int
+    text: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.first_line}-{self.last_line}"
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    answer: str
+    mode: Mode
+    entry: str | None
+    """The entry's id, or a page's file and lines."""
+    citation: Citation | None
+    reason: str | None
+    """Why it is unverified."""
+    decode_tokens: int
+    tokens_grafted: int
+    tokens_computed: int
+    """Like the two before, summed over every attempt."""
+    seconds_to_first_token: float
+    """From the routed prompt, as are the next three, in the attempt that gave the answer."""
+    artifact: str | None
+    prompt_sha256: str
+    logits_sha256: str
+
+    @property
+    def verified(self) -> bool:
+        """Whether a verified program gave it. A page's answer is cited, and not verified."""
+        return self.mode in ("recurrence", "transfer")
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What became of one problem or entry."""
+
+    status: Literal["added", "unchanged", "rejected", "unsolved", "passed", "withdrawn", "unchecked"]
+    entry: str | None = None
+    line: int | None = None
+    reason: str | None = None
+    decode_tokens: int = 0
+
+    @property
+    def ok(self) -> bool:
+        return self.status in ("added", "unchanged", "passed")
+
+
+@dataclass(slots=True)
+class Indexed:
+    files: int = 0
+    pages: int = 0
+    pages_computed: int = 0
+    tokens_computed: int = 0
+    removed: list[str] = field(default_factory=list)
+    """Files that are no longer in their folder."""

@@ -1,0 +1,117 @@
+"""Whether a question is an entry's own, or the same one with other values, and then with which."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import takewhile
+from typing import Any
+
+from kvgraft_worker.library.wording import Term, Value, readings
+
+
+@dataclass(frozen=True, slots=True)
+class _Slot:
+    """Where an argument stands in the question."""
+
+    index: int
+    example: Any
+
+
+_Pattern = list[Term | _Slot]
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)
+
+
+def _written(argument: Any) -> list[Term]:
+    """The terms by which a question would give an argument. Empty if it could not."""
+    if isinstance(argument, list):
+        whole = len(argument) > 1 and all(map(_is_number, argument))
+        return [Value(Decimal(str(item))) for item in argument] if whole else []
+    if _is_number(argument):
+        return [Value(Decimal(str(argument)))]
+    return [Value(argument)] if isinstance(argument, str) else []
+
+
+def _places(terms: Sequence[Term | _Slot], written: list[Term]) -> list[int]:
+    return [at for at in range(len(terms)) if written and list(terms[at : at + len(written)]) == written]
+
+
+def _pattern(terms: list[Term], arguments: Sequence[Any]) -> _Pattern:
+    """Only a value that can be just one argument becomes a slot. All other values must stay as they are."""
+    pattern: _Pattern = list(terms)
+    written = [_written(argument) for argument in arguments]
+    # An argument that the question does not show may be derived from one that it does.
+    if not all(_places(terms, each) for each in written):
+        return pattern
+    uses = Counter(map(tuple, written))
+    for index in sorted(range(len(arguments)), key=lambda index: -len(written[index])):
+        places = _places(pattern, written[index])
+        if not places:
+            return list(terms)
+        if len(places) == 1 == uses[tuple(written[index])]:
+            pattern[places[0] : places[0] + len(written[index])] = [_Slot(index, arguments[index])]
+    return pattern
+
+
+def _like(term: Term, examples: Sequence[Any]) -> Any:
+    """A term as an argument of the kind that the program was verified on, or None."""
+    value = term.value if isinstance(term, Value) else None
+    if isinstance(examples[0], str):
+        return value if isinstance(value, str) else None
+    if not isinstance(value, Decimal) or (value < 0 and min(examples) >= 0):
+        return None
+    if value == value.to_integral_value():
+        return int(value)
+    return float(value) if any(type(example) is float for example in examples) else None
+
+
+def _bind(pattern: _Pattern, terms: list[Term], arguments: Sequence[Any]) -> list[Any] | None:
+    bound, at = list(arguments), 0
+    for index, wanted in enumerate(pattern):
+        if at == len(terms):
+            return None
+        if not isinstance(wanted, _Slot):
+            if terms[at] != wanted:
+                return None
+            at += 1
+        elif isinstance(wanted.example, list):
+            run = [*takewhile(lambda term: isinstance(term, Value) and not term.grouped, terms[at:])]
+            items = [_like(term, wanted.example) for term in run]
+            # Beside another value, nothing says where a list of another length ends.
+            crowded = not all(
+                isinstance(p, str) for p in pattern[max(index - 1, 0) : index + 2] if p != wanted
+            )
+            count = len(wanted.example) if crowded else len(items)
+            if not 2 <= count <= len(items) or None in items[:count]:
+                return None
+            bound[wanted.index], at = items[:count], at + count
+        else:
+            bound[wanted.index], at = _like(terms[at], [wanted.example]), at + 1
+            if bound[wanted.index] is None:
+                return None
+    return bound if at == len(terms) else None
+
+
+def _bindings(stored: str, arguments: Sequence[Any], asked: str) -> Iterator[list[Any]]:
+    ours = readings(asked)
+    for terms in readings(stored):
+        for other in ours:
+            if other and other == terms:
+                yield list(arguments)
+            elif (bound := _bind(_pattern(terms, arguments), other, arguments)) and bound != [*arguments]:
+                yield bound
+
+
+def arguments_for(stored: str, arguments: Sequence[Any], asked: str) -> list[Any] | None:
+    """The arguments that make the stored question the asked one, or None if it may ask something else."""
+    if stored == asked:
+        return list(arguments)
+    found = list(_bindings(stored, arguments, asked))
+    return found[0] if found and all(other == found[0] for other in found) else None
+
+
+def can_vary(question: str, arguments: Sequence[Any]) -> bool:
+    return any(isinstance(term, _Slot) for term in _pattern(readings(question)[0], arguments))

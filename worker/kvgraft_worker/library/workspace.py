@@ -1,0 +1,66 @@
+"""What every operation on a library works with."""
+
+from collections.abc import Callable, Sequence
+
+import kvgraft
+from kvgraft.digest import Digest
+from kvgraft.errors import FingerprintMismatch, InvalidInput
+from kvgraft_worker.library import embedder, index
+from kvgraft_worker.library.embedder import Embedder
+from kvgraft_worker.library.index import EmbedderId, Index
+from kvgraft_worker.library.router import Router
+from kvgraft_worker.library.sandbox import Sandbox
+from kvgraft_worker.library.store import Store
+from kvgraft_worker.library.verifiers import Verifier
+from kvgraft_worker.worker import Worker
+
+
+class Workspace:
+    def __init__(
+        self,
+        source: Worker | kvgraft.Registry,
+        name: str,
+        verifiers: Sequence[Verifier],
+        sandbox: Sandbox,
+        embedder_name: str | None,
+    ) -> None:
+        connection = (source.registry if isinstance(source, Worker) else source)._connection
+        self.store = Store(connection, name)
+        self._worker = source._looking_in(self.store.namespace) if isinstance(source, Worker) else None
+        self.verifiers, self.sandbox = verifiers, sandbox
+        key = Digest.of(f"{connection.folder.name}/{self.store.target('index')}".encode())
+        self.routes = connection.home.path / "routes" / "v1" / key.hex[:32]
+        self.router = Router(self.routes, self.store.shelf)
+        self._embedder_name = embedder_name
+        self._embedder: Embedder | None = None
+
+    @property
+    def worker(self) -> Worker:
+        if self._worker is None:
+            raise InvalidInput("this needs a model: open the library with a Worker, not a Registry")
+        return self._worker
+
+    def embedder(self, current: Index | None) -> Embedder:
+        """A library keeps the one that it started with, since vectors of two cannot be compared."""
+        if self._embedder is None:
+            if current and self._embedder_name in (None, current.embedder.name):
+                self._embedder = Embedder(current.embedder.name, current.embedder.revision or None)
+            else:
+                self._embedder = Embedder(self._embedder_name or embedder.DEFAULT)
+        if current and current.embedder.digest != self._embedder.digest:
+            raise FingerprintMismatch(
+                f"the library {self.store.name} was made with the embedder {current.embedder.name}, and "
+                f"{self._embedder.name} has other weights here: pass a copy of that one with --embedder"
+            )
+        return self._embedder
+
+    def update(self, change: Callable[[Index], Index]) -> None:
+        """Change the index, or start one."""
+
+        def apply(current: Index | None) -> Index:
+            ours = self.embedder(current)
+            return change(
+                current or Index(index.FORMAT, EmbedderId(ours.name, ours.revision, ours.digest), {}, {})
+            )
+
+        self.store.update(apply)
