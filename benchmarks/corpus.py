@@ -21,11 +21,27 @@ from kvgraft_worker.library import answering, answers
 
 # Each fact is about one of few subjects, so that the other facts are its nearest rivals.
 _FACTS = [
-    ("The access code of the {0} is {1}.", "What is the access code of the {0}?", "Which code opens the {0}?"),
-    ("The {0} was built in the year {1}.", "In what year was the {0} built?", "When was the {0} constructed?"),
-    ("The {0} employs {1} people.", "How many people does the {0} employ?", "How large is the staff of the {0}?"),
-    ("A visit to the {0} costs {1} euros.", "How much does a visit to the {0} cost?", "What is the price of seeing the {0}?"),
-]  # fmt: skip
+    (
+        "The access code of the {0} is {1}.",
+        "What is the access code of the {0}?",
+        "Which code opens the {0}?",
+    ),
+    (
+        "The {0} was built in the year {1}.",
+        "In what year was the {0} built?",
+        "When was the {0} constructed?",
+    ),
+    (
+        "The {0} employs {1} people.",
+        "How many people does the {0} employ?",
+        "How large is the staff of the {0}?",
+    ),
+    (
+        "A visit to the {0} costs {1} euros.",
+        "How much does a visit to the {0} cost?",
+        "What is the price of seeing the {0}?",
+    ),
+]
 _PLACES = [
     f"{a} {b}"
     for a in ("Amber", "Cobalt", "Juniper", "Saffron", "Tundra")

@@ -254,9 +254,8 @@ def ask(
             if found.verified
             else found.reason or f"from {found.entry}, not verified"
         )
-        output.note(
-            f"{found.mode}: {origin}; {output.counted(found.tokens_grafted, 'token')} grafted, {found.decode_tokens:,} decoded"
-        )
+        grafted = output.counted(found.tokens_grafted, "token")
+        output.note(f"{found.mode}: {origin}; {grafted} grafted, {found.decode_tokens:,} decoded")
 
 
 def _scores(scores: Scores) -> str:
@@ -329,7 +328,7 @@ def ls(name: Name = "default", as_json: options.Json = False) -> None:
     rows = [
         (e.id, "yes" if e.transfers else "no", e.answer[:24], e.question[:80]) for e in held.entries.values()
     ]
-    tables = [
+    tables: list[list[Sequence[object]]] = [
         [("ENTRY", "TRANSFERS", "ANSWER", "QUESTION"), *rows],
         [("FILE", "PAGES"), *((f["name"], f["pages"]) for f in files)],
     ]

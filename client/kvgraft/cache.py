@@ -70,7 +70,7 @@ class LocalCache:
 
     def keep_chunk(self, chunk: Chunk, content: Iterable[Bytes], width: int) -> None:
         """`content` is read to its end even if it is too large to keep."""
-        pieces = chain([codec.raw_header(chunk.size, width)], (piece.data for piece in content))
+        pieces = chain([memoryview(codec.raw_header(chunk.size, width))], (piece.data for piece in content))
         self._keep(self.path(chunk), pieces, codec.HEADER_BYTES + chunk.size)
 
     def _keep(self, path: Path, pieces: Iterable[bytes | memoryview], size: int) -> None:

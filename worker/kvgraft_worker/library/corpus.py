@@ -109,7 +109,7 @@ def deposit_here(space: Workspace, current: Index, progress: Progress | None) ->
 
 
 def _known_vectors(space: Workspace, file: File | None) -> dict[str, tuple[bytes, ...]]:
-    known = {}
+    known: dict[str, tuple[bytes, ...]] = {}
     for digest in file.shelves if file else ():
         with suppress(NotFound):
             known |= {page.text: page.vectors for page in space.store.shelf(digest).pages}

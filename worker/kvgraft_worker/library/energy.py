@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 POWERCAP = Path("/sys/class/powercap")
@@ -15,15 +16,19 @@ class _Counter:
     wraps_at: int = 1 << 74
 
 
+def _number_in(path: Path) -> int:
+    return int(path.read_text())
+
+
 def _rapl() -> list[_Counter]:
     """One for each processor package. Other zones are parts of those, or include them."""
     found = []
     try:
         for zone in sorted(POWERCAP.glob("intel-rapl:*")):
             if (zone / "name").read_text().startswith("package"):
-                read = lambda path=zone / "energy_uj": int(path.read_text())  # noqa: E731
+                read = partial(_number_in, zone / "energy_uj")
                 read()
-                found.append(_Counter("RAPL", read, int((zone / "max_energy_range_uj").read_text()) + 1))
+                found.append(_Counter("RAPL", read, _number_in(zone / "max_energy_range_uj") + 1))
     except (OSError, ValueError):
         return []
     return found
@@ -33,13 +38,13 @@ def _nvml() -> list[_Counter]:
     with suppress(ImportError):
         import pynvml
 
+        def microjoules(handle: object) -> int:
+            return 1000 * int(pynvml.nvmlDeviceGetTotalEnergyConsumption(handle))
+
         with suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
             handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
-            reads = [
-                lambda handle=handle: 1000 * int(pynvml.nvmlDeviceGetTotalEnergyConsumption(handle))
-                for handle in handles
-            ]
+            reads = [partial(microjoules, handle) for handle in handles]
             for read in reads:
                 read()
             return [_Counter("NVML", read) for read in reads]

@@ -61,7 +61,7 @@ def verify(problem: Problem, sandbox: Sandbox, verifiers: Sequence[Verifier]) ->
             verdict = verifier.check(replace(problem, answer=outputs[0]), sandbox)  # type: ignore[func-returns-value]
         except (Rejected, AssertionError) as error:
             raise Rejected(f"{verifier.name}: {str(error) or 'an assertion failed'}") from None
-        if verdict is False:  # type: ignore[comparison-overlap]
+        if verdict is False:
             raise Rejected(f"{verifier.name}: it returned False")
     return outputs[0]
 
