@@ -1,52 +1,22 @@
 """llama-server's own slot files, on the same model and document. They are neither hashed nor signed."""
 
-import json
 import os
 import subprocess
 from statistics import median
 
-import gguf
 import transformers
 import urllib3
 
 from benchmarks import workload
 from benchmarks.report import ratio, row
 from kvgraft_worker.bench import interleave, timed
+from tests.support.gguf_files import write_gguf
 from tests.support.servers import ROOT, free_port, wait_until
-
-
-def _write_gguf(model, path):
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    bpe = json.loads(transformers.AutoTokenizer.from_pretrained(workload.MODEL).backend_tokenizer.to_str())[
-        "model"
-    ]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
-    writer.add_token_merges([" ".join(merge) for merge in bpe["merges"]])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        weight = parameter.detach()
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbouring channels, not halves.
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.contiguous().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def run(folder, rounds):
     model, document, question = workload.load()
-    _write_gguf(model, folder / "model.gguf")
+    write_gguf(model, transformers.AutoTokenizer.from_pretrained(workload.MODEL), folder / "model.gguf")
     port, http = free_port(), urllib3.PoolManager(timeout=600, retries=False)
     flags = f"--host 127.0.0.1 --port {port} -c 8192 -np 1 --cache-ram 0 --slot-save-path {folder}".split()
     flags += ["--threads", str(os.cpu_count())]  # As many as torch uses.

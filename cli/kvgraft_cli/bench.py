@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 import kvgraft
-from kvgraft.errors import LimitExceeded
+from kvgraft.errors import InvalidInput, LimitExceeded
 from kvgraft_cli import demo, documents, options, output
 
 _QUESTION = "\n\nQuestion: may I sell copies of it? Answer:"
@@ -35,8 +35,12 @@ def bench(
 ) -> None:
     """Measure the time to first token on this machine, and check that grafts are exact."""
     from kvgraft_worker import bench as measure
-    from kvgraft_worker import prompt
+    from kvgraft_worker import llama, prompt
 
+    if llama.is_gguf(choice.model):
+        raise InvalidInput(
+            "bench compares with stock transformers, so it takes no GGUF file: use `ask --check`"
+        )
     text = (
         demo.handbook()
         if document is None

@@ -25,7 +25,7 @@ def _warn_of_other_prompts(registry: kvgraft.Registry, tag: str, artifact: kvgra
 
 @options.grouped
 def deposit(
-    choice: options.ModelChoice,
+    choice: options.EngineChoice,
     files: Annotated[
         list[str] | None, Argument(metavar="FILE…", help="Text files or folders. - is standard input.")
     ] = None,
@@ -59,7 +59,7 @@ def deposit(
         if origin is not None:
             registry.inspect(origin)
         read = documents.read([request] if request is not None else files or [], encoding)
-        messages, tools = documents.parse_request(read[0]) if request else (documents.as_messages(read), None)
+        chat = documents.parse_request(read[0]) if request else {"messages": documents.as_messages(read)}
 
         worker = choice.load(registry)
         started = time.perf_counter()
@@ -67,7 +67,7 @@ def deposit(
             if origin is not None:
                 artifact = worker.rebuild(origin, tag, progress=progress)
             else:
-                prompt = documents.as_segments(read) if raw else worker.chat(messages, tools)
+                prompt = documents.as_segments(read) if raw else worker.chat(**chat)
                 artifact = worker.deposit(prompt, tag, sources=documents.sources(read), progress=progress)
         seconds = time.perf_counter() - started
         if tag is not None:
@@ -88,7 +88,7 @@ def deposit(
 
 @options.grouped
 def fingerprint(
-    choice: options.ModelChoice,
+    choice: options.EngineChoice,
     as_json: options.Json = False,
 ) -> None:
     """Show everything that decides this machine's bits for a model."""

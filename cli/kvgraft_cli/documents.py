@@ -90,8 +90,8 @@ def as_segments(documents: Sequence[Document]) -> list[str]:
     return [document.text + "\n" * document.ends_line for document in documents]
 
 
-def parse_request(document: Document) -> tuple[list[Any], list[Any] | None]:
-    """The messages and tools of an OpenAI chat request, without the question that ends it."""
+def parse_request(document: Document) -> dict[str, Any]:
+    """An OpenAI chat request, without the question that ends it."""
     try:
         request = json.loads(document.text)
     except (ValueError, RecursionError) as error:
@@ -110,4 +110,5 @@ def parse_request(document: Document) -> tuple[list[Any], list[Any] | None]:
         raise InvalidInput(
             f"{document.name} has nothing to deposit: no system prompt, tools or earlier turns"
         )
-    return messages, tools
+    rest = {name: value for name, value in request.items() if name not in ("functions", "self")}
+    return rest | {"messages": messages, "tools": tools}

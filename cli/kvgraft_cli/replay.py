@@ -50,7 +50,7 @@ def _due(
 
 @options.grouped
 def replay(
-    choice: options.ModelChoice,
+    choice: options.EngineChoice,
     reference: Annotated[str | None, Argument(metavar="REF", help="A tag or a digest.")] = None,
     pending: Annotated[
         bool, Option("--pending", help="All of this fingerprint that this key has not replayed.")

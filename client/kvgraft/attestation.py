@@ -44,6 +44,8 @@ class Deposit(Claim, frozen=True):
     settings: dict[str, str] = {}
     sources: tuple[Source, ...] = ()
     logits: Digest | None = None
+    canary: Digest | None = None
+    """Only if the fingerprint has none."""
 
 
 class Replay(Claim, frozen=True):

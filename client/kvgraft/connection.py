@@ -147,7 +147,7 @@ class Connection:
             found = self.resolve(target, "graft" if trusted else "", only=mine.digest, check_tags=trusted)
         except _OtherFingerprints:
             found = self.resolve(target, check_tags=trusted)
-        nearest = min(found, key=lambda located: len(mine.differences(located.artifact.fingerprint)))
+        nearest = min(found, key=lambda located: mine.distance(located.artifact.fingerprint))
         if trusted:
             self.check(nearest)
         if Fingerprint(nearest.artifact.state.fingerprint).digest != mine.digest and not any_machine:

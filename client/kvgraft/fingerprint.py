@@ -11,8 +11,9 @@ from kvgraft.errors import FingerprintMismatch
 Value: TypeAlias = str | int | bool
 
 CANARY = "canary"
-_FLAGS = ("device", "dtype", "threads", "step", "attention")
-_PACKAGES = {"torch": "torch", "engine_version": "transformers"}
+_FLAGS = {"llama.cpp": ("device", "threads", "step", "attention"), "vllm": ("engine", "step")}
+_DEFAULT_FLAGS = ("device", "dtype", "threads", "step", "attention")
+_PACKAGES = {"llama.cpp": "llama-cpp-python", "vllm": "vllm"}
 _MOST_ROWS = 12
 
 
@@ -39,7 +40,9 @@ class Fingerprint(Mapping[str, Value]):
         """The names of the fields that differ, those that a user can act on first."""
         names = {name for name in {*self, *other} if self.get(name) != other.get(name)}
         # These follow from other fields, and would only hide the cause.
-        if "dtype" in names:
+        if "engine" in names:
+            return ["engine"]
+        if "dtype" in names and self.get("engine") != "vllm":
             names -= {"weights", "adapters"} if ("adapters" in self) == ("adapters" in other) else {"weights"}
         if len(names) > 1:
             names.discard(CANARY)
@@ -47,11 +50,15 @@ class Fingerprint(Mapping[str, Value]):
 
     def settings(self) -> dict[str, str]:
         """The command-line options that give fields their values."""
-        found = {name: str(self[name]) for name in _FLAGS if name in self}
+        names = _FLAGS.get(str(self.get("engine")), _DEFAULT_FLAGS)
+        found = {name: str(self[name]) for name in names if name in self}
         return found | {"device": "auto"} if "device_map" in self else found
 
     def nearest(self, others: Iterable["Fingerprint"]) -> "Fingerprint":
-        return min(others, key=lambda other: len(self.differences(other)))
+        return min(others, key=self.distance)
+
+    def distance(self, other: "Fingerprint") -> tuple[bool, int]:
+        return self.get("engine") != other.get("engine"), len(self.differences(other))
 
 
 def flags(settings: Mapping[str, str]) -> str:
@@ -74,8 +81,9 @@ def _remedies(theirs: Fingerprint, names: list[str]) -> Iterator[str]:
     if settings := {name: value for name, value in theirs.settings().items() if name in names}:
         yield flags(settings)
     for name in names:
-        if name in _PACKAGES and name in theirs and "engine" not in names:
-            yield f"{_PACKAGES[name]} {theirs[name]}"
+        if name in ("torch", "engine_version") and name in theirs:
+            package = name if name == "torch" else _PACKAGES.get(str(theirs.get("engine")), "transformers")
+            yield f"{package} {theirs[name]}"
         elif name.startswith("env."):
             yield f"with {name[4:]}={theirs[name]}" if name in theirs else f"with {name[4:]} unset"
     if {"weights", "adapters"} & {*names}:

@@ -24,6 +24,8 @@ class Home:
         self._mounted_key = os.environ.get("KVGRAFT_SIGNING_KEY")
         self.key_path = Path(self._mounted_key or self.path / "keys" / "signing.pem")
         self.policy_path = self.path / "trust.toml"
+        self.weights = self.path / "weights"
+        """Where the digests of weights are remembered."""
         files.make_folder(self.path)
         self._lock = FileLock(self.path / ".lock", mode=0o600)
         self._parsed: tuple[bytes, Policy] = (b"", Policy())

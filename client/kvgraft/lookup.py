@@ -17,7 +17,7 @@ from kvgraft.trust import Trust
 from kvgraft.v1 import registry_pb2 as pb
 
 MissKind: TypeAlias = Literal[
-    "nothing stored", "another fingerprint", "untrusted", "damaged", "no registry", "fresh"
+    "nothing stored", "another fingerprint", "untrusted", "damaged", "no registry", "deadline", "fresh"
 ]
 
 _MOST_PAGES = 64

@@ -40,6 +40,10 @@ def _probe(engine: Engine, step: int) -> list[list[int]]:
     lengths = [min(step, engine.context_length - sum(short)), *short]
     if lengths[0] < 1:
         raise UnsupportedModel(f"a context of {engine.context_length} tokens is too short for the canary")
+    return _tokens(engine, lengths)
+
+
+def _tokens(engine: Engine, lengths: Sequence[int]) -> list[list[int]]:
     stream = hashlib.shake_256(_LABEL).digest(4 * sum(lengths))
     tokens = (word % engine.vocabulary for (word,) in struct.iter_unpack("<I", stream))
     return [[next(tokens) for _ in range(length)] for length in lengths]
@@ -47,6 +51,7 @@ def _probe(engine: Engine, step: int) -> list[list[int]]:
 
 def _trace(engine: Engine, context: Context, probe: list[list[int]]) -> _Trace:
     states = []
+    context.expect(probe)
     for tokens in probe[:-1]:
         context.advance(tokens)
         states.append([context.export(part) for part in range(len(engine.layout))])
@@ -68,6 +73,16 @@ def _round_trips(engine: Engine, context: Context, probe: list[list[int]], trace
     context.resume(position)
     context.advance(probe[-2])
     return context.run(probe[-1]).digest() == trace.logits
+
+
+def of_whole_steps(engine: Engine, step: int) -> Digest:
+    """For an engine that stores only whole steps, and whose grafts happen elsewhere."""
+    probe = _tokens(engine, [step] * min(2, engine.context_length // step))
+    if not probe:
+        raise UnsupportedModel(
+            f"a step of {step:,} tokens does not fit in {engine.context_limit}: lower --step"
+        )
+    return _trace(engine, engine.open(step * len(probe)), probe).digest()
 
 
 def run(engine: Engine, step: int) -> Verdict:

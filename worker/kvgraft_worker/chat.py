@@ -40,7 +40,7 @@ def _parsed_call(call: Any) -> Any:
         return call
 
 
-def _normalised(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
+def normalised(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
     if not isinstance(messages, list | tuple):
         raise InvalidInput('messages must be a list such as [{"role": "system", "content": "..."}]')
     for number, message in enumerate(messages, 1):
@@ -101,7 +101,7 @@ def prompt(
     ):
         raise InvalidInput("tools must be a list of JSON schemas")
     try:
-        messages, tools = _escaped([list(_normalised(messages)), tools or None], tokenizer, engine)
+        messages, tools = _escaped([list(normalised(messages)), tools or None], tokenizer, engine)
     except RecursionError:
         raise InvalidInput("the messages or tools are nested too deeply") from None
     renderer = _Renderer(tokenizer, tools)

@@ -29,6 +29,7 @@ class Computation:
         """`wanted` says which parts of each step to keep. Only a few steps are in hand at a time."""
 
         def compute() -> Iterator[tuple[Step, Content]]:
+            self._context.expect([step.tokens for step in steps])
             for step, parts in zip(steps, wanted, strict=True):
                 if step is steps[-1]:
                     logits = self._context.run(step.tokens)

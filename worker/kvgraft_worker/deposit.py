@@ -57,6 +57,8 @@ def _graft_own(
     if match.steps == len(steps):
         # Depositing a prompt again is how its artifact is repaired, whether or not anyone met the damage.
         upload.recheck(match.located.artifact.chunks)
+    if not machine.grafts:
+        return []
     reusable = _reusable(match, steps, upload)
     grafted = graft.restore(machine, context, match, len(reusable), signing=True)
     match.located.source.settle()
@@ -110,6 +112,7 @@ def deposit(
             settings=machine.settings(),
             sources=tuple(sources),
             logits=computation.logits,
+            canary=machine.attested_canary,
         )
         artifact = Artifact(data, [attestation.sign(key, Digest.of(data), claim).envelope])
         divergent = connection.commit(upload, artifact, name).divergent_steps

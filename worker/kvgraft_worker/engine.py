@@ -45,6 +45,17 @@ def require_numbers(scores: npt.NDArray[np.float32]) -> npt.NDArray[np.float32]:
 
 
 @dataclass(frozen=True, slots=True)
+class ArrayLogits:
+    native: npt.NDArray[np.float32]
+
+    def digest(self) -> Digest:
+        return Digest.of(self.native.tobytes())
+
+    def floats(self) -> npt.NDArray[np.float32]:
+        return self.native
+
+
+@dataclass(frozen=True, slots=True)
 class Slot:
     """Memory for one part of one step. The model can see it only after `keep` and `Context.resume`."""
 
@@ -58,6 +69,9 @@ class Slot:
 
 class Context(Protocol):
     """The state of one prompt."""
+
+    def expect(self, steps: Sequence[Sequence[int]]) -> None:
+        """Announce the steps that will be exported, for an engine that can only run a whole prompt."""
 
     def advance(self, tokens: Sequence[int]) -> None:
         """Run a step for its state alone."""
@@ -75,7 +89,10 @@ class Context(Protocol):
         """
 
     def resume(self, position: int) -> None:
-        """Go on from `position`, on the slots that were kept. Slots past it are ignored."""
+        """Go on from `position`, on the slots that were kept. Slots past it are ignored.
+
+        If the engine cannot read one, it raises `IntegrityError`, and the context is empty again.
+        """
 
     def release(self) -> Any:
         """Hand the state to the caller, as the engine's own kind of cache."""

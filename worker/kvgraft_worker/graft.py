@@ -115,5 +115,8 @@ def restore(
                 if progress:
                     progress(starts[piece[0] + 1], starts[count])
     if count:
-        context.resume(starts[count])
+        try:
+            context.resume(starts[count])
+        except IntegrityError as error:  # It is what was signed, but the engine cannot read it.
+            return Grafted(0, error)
     return Grafted(count, first_error)

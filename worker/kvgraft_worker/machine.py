@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kvgraft import schedule
+from kvgraft.digest import Digest
 from kvgraft.errors import InvalidInput
 from kvgraft.fingerprint import CANARY, Fingerprint
 from kvgraft.schedule import Step
@@ -16,13 +17,22 @@ from kvgraft_worker.prompt import Prompt
 MOST_STEP = 65_536
 
 
+def check_step(step: int) -> int:
+    if type(step) is not int or not 1 <= step <= MOST_STEP:
+        raise InvalidInput(f"the step must be a whole number from 1 to {MOST_STEP:,}, not {step!r}")
+    return step
+
+
 class Machine:
+    grafts = True
+    """Whether its contexts can be restored."""
+    attested_canary: Digest | None = None
+    """The canary, where it cannot be a field of the fingerprint."""
+
     def __init__(self, engine: Engine, step: int) -> None:
-        if type(step) is not int or not 1 <= step <= MOST_STEP:
-            raise InvalidInput(f"the step must be a whole number from 1 to {MOST_STEP:,}, not {step!r}")
         self.engine = engine
         self.memory = MemoryTier()
-        self._step = step
+        self._step = check_step(step)
         self._lock = threading.RLock()
         self._current = False
         self.refresh()

@@ -10,7 +10,7 @@ from kvgraft import attestation, codec
 from kvgraft.attestation import Attestation, Claim, Deposit, Dispute, Replay
 from kvgraft.connection import Connection
 from kvgraft.digest import Bytes, Digest
-from kvgraft.errors import KvgraftError
+from kvgraft.errors import FingerprintMismatch, KvgraftError
 from kvgraft.keys import KeyId
 from kvgraft.manifest import Part
 from kvgraft.notices import Disputed
@@ -63,10 +63,24 @@ def _compare(
     return Replay(logits=computation.logits)
 
 
-def _claimed_logits(connection: Connection, located: Located) -> set[Digest]:
+def _claims(connection: Connection, located: Located) -> list[Deposit]:
     """A stranger could add a deposit with a wrong hash, to have a good artifact disputed."""
-    deposits, trusted = located.artifact.claims(Deposit), connection.trust(located.namespace).depositors
-    return {d.claim.logits for d in deposits if d.claim.logits and d.signer in trusted}
+    trusted = connection.trust(located.namespace).depositors
+    return [deposit.claim for deposit in located.artifact.claims(Deposit) if deposit.signer in trusted]
+
+
+def _verdict(
+    connection: Connection, machine: Machine, located: Located, progress: Progress | None
+) -> Replay | Dispute:
+    claims = _claims(connection, located)
+    verdict = _compare(machine, located, {claim.logits for claim in claims if claim.logits}, progress)
+    canaries = {claim.canary for claim in claims if claim.canary}
+    if isinstance(verdict, Dispute) and canaries and machine.attested_canary not in canaries:
+        raise FingerprintMismatch(
+            f"{located.label} differs here at step {verdict.step}, but so does the canary that its depositor "
+            "signed: this machine computes other bits, and can neither replay nor dispute it"
+        )
+    return verdict
 
 
 def _adopt_tags(
@@ -100,7 +114,7 @@ def replay(
     connection.service.call(
         pb.AttestRequest(namespace=namespace, digest=artifact.digest, signer=key.id), pb.AttestResponse
     )
-    verdict = _compare(machine, located, _claimed_logits(connection, located), progress)
+    verdict = _verdict(connection, machine, located, progress)
     claim: Claim = verdict
     theirs = [deposit for deposit in artifact.claims(Deposit) if deposit.signer == adopt]
     if isinstance(verdict, Replay) and any(connection.logged_before(namespace, d, before) for d in theirs):
@@ -111,6 +125,7 @@ def replay(
             revision=origin.revision,
             settings=machine.settings(),
             logits=verdict.logits,
+            canary=machine.attested_canary,
         )
     envelopes = [attestation.sign(key, artifact.digest, claim).envelope]
     if isinstance(verdict, Dispute):  # This machine knows, whatever the registry does with the news.

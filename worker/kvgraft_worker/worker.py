@@ -1,6 +1,7 @@
 """The worker: a model and a registry."""
 
 import copy
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,9 +20,9 @@ from kvgraft.keys import KeyId
 from kvgraft.reference import Reference
 from kvgraft.schedule import DEFAULT_STEP
 from kvgraft.source import Located, Progress
-from kvgraft_worker import chat, decoding, deposit, hf, prefill, prompt, replay
+from kvgraft_worker import chat, decoding, deposit, hf, llama, prefill, prompt, replay, vllm
 from kvgraft_worker.engine import Context, Engine, Logits
-from kvgraft_worker.machine import Machine
+from kvgraft_worker.machine import Machine, check_step
 from kvgraft_worker.prompt import Message, Prompt, Segments, Tokenizer
 from kvgraft_worker.results import Generation, Prefill, Replayed, Result
 
@@ -50,7 +51,9 @@ def _connected(registry: kvgraft.Registry | None) -> kvgraft.Registry:
 
 
 class Worker:
-    """Made by `from_transformers` or `from_pretrained`. Calls from several threads take turns."""
+    """Made by one of the `from_` methods. Calls from several threads take turns."""
+
+    _machine_type = Machine
 
     def __init__(
         self, engine: Engine, tokenizer: Tokenizer | None, registry: kvgraft.Registry | None, step: int
@@ -59,7 +62,7 @@ class Worker:
         self._connection = self.registry._connection
         self._namespace = self.registry.namespace
         self._tokenizer = tokenizer
-        self._machine = Machine(engine, step)
+        self._machine = self._machine_type(engine, step)
 
     @classmethod
     def from_transformers(
@@ -94,7 +97,38 @@ class Worker:
         """
         registry = _connected(registry)
         request = hf.Request(str(model), revision, adapter, dtype, device, threads, attention, reserve)
-        return cls(*hf.load(request, registry._connection.home.path / "weights"), registry, step)
+        return cls(*hf.load(request, registry._connection.home.weights), registry, step)
+
+    @classmethod
+    def from_llama_cpp(
+        cls,
+        model: Any,
+        *,
+        device: str | None = None,
+        threads: int | None = None,
+        flash_attention: bool | None = None,
+        registry: kvgraft.Registry | None = None,
+        step: int = DEFAULT_STEP,
+    ) -> Self:
+        """Load a GGUF file. Given a `llama_cpp.Llama`, its file is loaded, by default with its settings."""
+        registry = _connected(registry)
+        request = llama.Request.of(model, device, threads, flash_attention, check_step(step))
+        return cls(*llama.load(request, registry._connection.home.weights), registry, step)
+
+    @staticmethod
+    def from_vllm(
+        config: str | os.PathLike[str] | None = None,
+        *,
+        model: str | None = None,
+        registry: kvgraft.Registry | None = None,
+        step: int | None = None,
+    ) -> "Worker":
+        """Start vLLM on a pinned schedule, from a file for `vllm serve --config`, to deposit and replay."""
+        registry = _connected(registry)
+        vllm.require_installed()
+        from kvgraft_worker.vllm.worker import VllmWorker
+
+        return VllmWorker.start(config, model, registry, step)
 
     @property
     def fingerprint(self) -> Fingerprint:
@@ -105,11 +139,14 @@ class Worker:
         """Measure the fingerprint again. Needed after a small edit that passes a version counter by."""
         self._machine.refresh()
 
-    def chat(self, messages: Sequence[Message], tools: Sequence[Message] | None = None) -> Prompt:
+    def chat(
+        self, messages: Sequence[Message], tools: Sequence[Message] | None = None, **fields: Any
+    ) -> Prompt:
         """Render OpenAI-style messages with the model's template.
 
         After a user's or a tool's message, the prompt ends where the reply starts. After any other, it
-        ends where the next question starts: that is the context to deposit.
+        ends where the next question starts: that is the context to deposit. `fields` are the request's
+        others, which only vLLM reads.
         """
         return chat.prompt(prompt.require_tokenizer(self._tokenizer), self._machine.engine, messages, tools)
 
@@ -128,9 +165,13 @@ class Worker:
         files = [Source(str(file), Digest(digest)) for file, digest in (sources or {}).items()]
         limits.require_at_most(limits.SOURCE_FILES, len(files), "source files")
         with self._machine.working(signing=True):
-            tokens = prompt.tokenise(segments, self._tokenizer, self._machine.engine)
-            prompt.check(tokens, self._machine.engine)
+            tokens = self._to_deposit(segments)
             return deposit.deposit(self._connection, self._machine, tokens, tag, files, progress)
+
+    def _to_deposit(self, segments: Segments) -> Prompt:
+        tokens = prompt.tokenise(segments, self._tokenizer, self._machine.engine)
+        prompt.check(tokens, self._machine.engine)
+        return tokens
 
     def rebuild(
         self, target: Target, name: str | None = None, *, progress: Progress | None = None

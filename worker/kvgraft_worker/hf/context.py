@@ -43,6 +43,9 @@ class TransformersContext:
         finally:
             self._cache.recorded = None
 
+    def expect(self, steps: Sequence[Sequence[int]]) -> None:
+        pass
+
     def advance(self, tokens: Sequence[int]) -> None:
         with suppress(StateComplete):
             self._step(tokens, self._last_layer)

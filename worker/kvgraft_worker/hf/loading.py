@@ -1,8 +1,7 @@
 """Loading a model by hub name or folder."""
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +10,16 @@ import psutil
 import torch
 import transformers
 
-from kvgraft import canonical, files
-from kvgraft.digest import Digest
-from kvgraft.errors import InvalidInput, KvgraftError, NotFound
-from kvgraft_worker import hub
+from kvgraft import files
+from kvgraft.errors import InvalidInput, NotFound
+from kvgraft_worker import digests, hardware, hub
 from kvgraft_worker.engine import Origin
 from kvgraft_worker.hf import Request, runtime
 from kvgraft_worker.hf.buffers import Buffers
-from kvgraft_worker.hf.engine import Remembered, TransformersEngine
+from kvgraft_worker.hf.engine import TransformersEngine
 from kvgraft_worker.hf.tokenizer import TransformersTokenizer
 
 _DTYPES = ("float32", "bfloat16", "float16")
-_MOST_THREADS = 1024
 
 
 def _device(asked: str | None) -> str:
@@ -42,7 +39,9 @@ def _folder(name: str, revision: str | None) -> Path:
     """Where a model's files are, or will be."""
     path = files.expanded(name)
     if path.is_file():
-        raise InvalidInput(f"{name} is a file: --model takes a hub name, or a folder with config.json")
+        raise InvalidInput(
+            f"{name} is a file: --model takes a hub name, a folder with config.json, or a GGUF file"
+        )
     if not path.is_dir():
         if path.is_absolute() or name.startswith("."):
             raise NotFound(f"there is no model folder {name}")
@@ -53,29 +52,14 @@ def _folder(name: str, revision: str | None) -> Path:
 
 
 def _identity(folder: Path) -> list[object]:
-    """Changes when a file does: a write can keep the size and forge mtime, but not ctime."""
-    statuses = ((path.name, path.stat()) for path in sorted(folder.iterdir()) if path.is_file())
-    return [(ascii(n), s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in statuses]
+    return digests.identity(path for path in sorted(folder.iterdir()) if path.is_file())
 
 
-def _remembered(path: Path) -> Remembered:
-    def digest(compute: Callable[[], Digest]) -> Digest:
-        with suppress(KvgraftError):
-            return Digest((files.read(path) or b"").decode("latin-1"))
-        computed = compute()
-        with suppress(KvgraftError):  # It is only a cache.
-            files.write(path, computed.encode())
-        return computed
-
-    return digest
-
-
-def load(request: Request, digests: Path) -> tuple[TransformersEngine, TransformersTokenizer]:
+def load(request: Request, known: Path) -> tuple[TransformersEngine, TransformersTokenizer]:
     if request.dtype not in (None, *_DTYPES):
         raise InvalidInput(f"the dtype must be one of {', '.join(_DTYPES)}, not {request.dtype!r}")
     if request.threads is not None:
-        if not 1 <= request.threads <= _MOST_THREADS:
-            raise InvalidInput(f"the thread count must be from 1 to {_MOST_THREADS:,}, not {request.threads}")
+        hardware.check_threads(request.threads)
         torch.set_num_threads(request.threads)
     if torch.cuda.is_available():
         runtime.ask_for_repeatable_cublas()
@@ -125,7 +109,7 @@ def load(request: Request, digests: Path) -> tuple[TransformersEngine, Transform
             model = peft.PeftModel.from_pretrained(model, request.adapter)
     elif _identity(folder) == before:
         key = ["weights.v1", before, dtype, device, transformers.__version__, str(torch.__version__)]
-        remembered = _remembered(digests / Digest.of(canonical.encode(key)).hex)
+        remembered = partial(digests.remembered, known, key)
     # A folder's path means nothing to a colleague, and may be private.
     shown = os.fsencode(folder.resolve().name).decode(errors="replace") if local else request.model
     origin = Origin(shown, revision or "", {"adapter": request.adapter} if request.adapter else {})

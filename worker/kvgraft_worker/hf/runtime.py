@@ -2,16 +2,15 @@
 
 import os
 import platform
-import subprocess
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
-from pathlib import Path
 
 import torch
 
 from kvgraft.fingerprint import Value
+from kvgraft_worker import hardware
 from kvgraft_worker.hf.tensors import dtype_name
 
 _CPU_VARIABLES = (
@@ -19,35 +18,6 @@ _CPU_VARIABLES = (
     "ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE", "TRANSFORMERS_SDPA_FORCE_GQA",
 )  # fmt: skip
 _CUDA_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TRANSFORMERS_SDPA_FORCE_GQA")
-# Extensions that math libraries choose kernels by, beyond the level that torch reports.
-_EXTENSIONS = {
-    "avx512_bf16",
-    "avx512_fp16",
-    "amx_bf16",
-    "amx_fp16",
-    "avx_ne_convert",
-    "bf16",
-    "sve",
-    "sve2",
-    "sme",
-}
-
-
-@cache
-def _processor() -> tuple[str, str]:
-    """The vendor, and the extensions."""
-    with suppress(OSError):
-        lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-        facts = {name.strip(): value.strip() for name, _, value in lines}
-        flags = facts.get("flags", facts.get("Features", "")).split()
-        return facts.get("vendor_id", facts.get("CPU implementer", "")), " ".join(
-            sorted(_EXTENSIONS & {*flags})
-        )
-    with suppress(OSError, subprocess.SubprocessError):
-        return subprocess.check_output(
-            ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True
-        ).strip(), ""
-    return platform.processor(), ""
 
 
 def _variables(names: Collection[str]) -> dict[str, Value]:
@@ -60,7 +30,7 @@ def _precision(backend: object) -> str:
 
 
 def _cpu_fields() -> dict[str, Value]:
-    vendor, extensions = _processor()
+    vendor, extensions = hardware.processor()
     level = torch.backends.cpu.get_cpu_capability()
     smallest = torch.tensor([1], dtype=torch.int32, device="cpu").view(torch.float32)
     return {
@@ -118,7 +88,7 @@ def fields(devices: Collection[torch.device]) -> dict[str, Value]:
         elif kind == "cuda":
             found |= _cuda_fields([device for device in devices if device.type == "cuda"])
         elif kind == "mps":
-            found |= {"gpu": _processor()[0], "macos": platform.mac_ver()[0]}
+            found |= {"gpu": hardware.processor()[0], "macos": platform.mac_ver()[0]}
         else:
             found["gpu"] = str(getattr(torch.get_device_module(kind), "get_device_name", str)())
     return found

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -129,7 +130,10 @@ def _from_entry(
 
         def reads_out(reply: str) -> bool:
             said = "\n".join(reply.strip().split("\n")[:lines])
-            return answers.same(said, entry.answer) or answers.same(said.removesuffix("."), entry.answer)
+            without_unit = re.sub(r"(?<=\d)( [^\W\d]+){1,3}\.?$", "", said)
+            return any(
+                answers.same(text, entry.answer) for text in (said, said.removesuffix("."), without_unit)
+            )
 
         cues = [prompts.ANSWER, f"{prompts.CALL}{call})\n{prompts.ANSWER}"]
         length = len(entry.answer.encode())
@@ -144,7 +148,9 @@ def _from_entry(
         )
         return attempts.answer(entry.answer, "recurrence", entry.id)
     space.sandbox.require()
-    cues = [prompts.CALL, f"{question}\n{prompts.CALL}"]
+    # A small model drops the bracket or quote that opens an argument, so it is given.
+    opening = call[0] if call[0] in '["' else ""
+    cues = [prompts.CALL + opening, f"{question}\n{prompts.CALL}{opening}"]
     length = len(call.encode())
     _read(
         attempts,
@@ -152,8 +158,8 @@ def _from_entry(
         question,
         cues,
         length,
-        lambda text: _call_in(text) is not None,
-        lambda text: _call_in(text) == values,
+        lambda text: _call_in(opening + text) is not None,
+        lambda text: _call_in(opening + text) == values,
     )
     return attempts.answer(space.sandbox.solve(entry.program, values), "transfer", entry.id)
 

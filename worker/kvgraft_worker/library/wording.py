@@ -40,6 +40,7 @@ _TOKEN = re.compile(
     |(?P<sign>\S)""",
     re.VERBOSE,
 )
+_ENDING = re.compile(r"(?P<stem>[a-z]{4,}?)(?:(?<=l)l)?(?:ing|ed|e)")
 _SIGNS = {"%": "percent", "×": "*", "÷": "/", "&": "and"}
 _SMALL_NUMBERS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
@@ -68,7 +69,7 @@ _YES_OR_NO = {"is", "are", "does", "do", "can", "has", "have"}
 _FILLERS = {
     *("a", "an", "the", "of", "in", "with", "is", "are", "be", "has", "have", "having", "do", "does"),
     *("it", "its", "their", "there", "this", "that", "these", "those", "which", "whose", "all", "and"),
-    *("please", "altogether", "get"),
+    *("please", "altogether", "get", "if", "when", "contain", "you", "we", "given"),
 }
 _SYNONYMS = {
     "count": "how many, number of, count of, count up",
@@ -85,6 +86,10 @@ _SYNONYMS = {
     "lcm": "least common multiple, lowest common multiple, smallest common multiple",
     "mod": "modulo",
     "round": "rounded, rounding",
+    "^": "to the power of, to the power, raised to the power of, raised to the power",
+    "way": "way to, way can, way are there to, way are there",
+    "kmh": "km per hour, km / h, kph, kilometre per hour, kilometer per hour",
+    "mph": "mile per hour",
     "km": "kilometre, kilometer",
     "cm": "centimetre, centimeter",
     "kg": "kilogram",
@@ -115,7 +120,8 @@ def _clauses(question: str) -> Iterator[list[Term]]:
             clause += ["th"] if found["ordinal"] else []
         elif found["word"]:
             word = _word(found["word"])
-            clause += [_NUMBERS[word]] if word in _NUMBERS else _CONTRACTIONS.get(word, word).split()
+            spelled = _CONTRACTIONS.get(word, word).removesuffix("'s") if word != "let's" else word
+            clause += [_NUMBERS[word]] if word in _NUMBERS else spelled.split()
         elif found["sign"]:
             clause.append(_SIGNS.get(found["sign"], found["sign"]))
         elif not (found["pause"] == "," and clause and _in_a_list(clause[-1], question, found.end())):
@@ -143,6 +149,12 @@ def _singular(term: Term) -> Term:
     return term[:-1] if plural and isinstance(term, str) and term not in _FILLERS else term
 
 
+def _stem(term: Term) -> Term:
+    """Only a verb's endings. Short words stay whole, since a stem of three letters is often another word."""
+    found = isinstance(term, str) and _ENDING.fullmatch(term)
+    return found["stem"] if found else term
+
+
 def _canonical(clause: list[Term]) -> Iterator[Term]:
     words, at = [_singular(term) for term in clause], 0
     while at < len(words):
@@ -153,7 +165,7 @@ def _canonical(clause: list[Term]) -> Iterator[Term]:
         # Before a sign or at the end, "a" is a variable.
         variable = term == "a" and not (isinstance(following, Value) or str(following or "").isalpha())
         if variable or (term and term not in _FILLERS):
-            yield term
+            yield _stem(term)
 
 
 def readings(question: str) -> list[list[Term]]:

@@ -1,0 +1,163 @@
+"""Runs one job in an engine's own environment. `fresh` uses no kvgraft code."""
+
+import hashlib
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+REPLY = 8
+
+
+def digest(logits):
+    return hashlib.sha256(np.asarray(logits, np.float32).tobytes()).hexdigest()
+
+
+def worker(job):
+    from kvgraft_worker import Worker
+
+    if job["engine"] == "vllm":
+        Path("vllm.yaml").write_text(json.dumps(job["options"]))
+        return Worker.from_vllm("vllm.yaml", model=job["model"], step=job["step"])
+    load = Worker.from_llama_cpp if job["engine"] == "llama.cpp" else Worker.from_pretrained
+    return load(job["model"], step=job["step"], **job["options"])
+
+
+def deposit(job):
+    depositor = worker(job)
+    return {name: depositor.deposit(prompt, name).digest for name, prompt in job["prompts"].items()}
+
+
+def deposit_chats(job):
+    depositor = worker(job)
+    return {
+        name: depositor.deposit(depositor.chat(**_context(r)), name).digest
+        for name, r in job["requests"].items()
+    }
+
+
+def _context(request):
+    return request | {"messages": request["messages"][:-1]}
+
+
+def graft(job):
+    if job["engine"] == "vllm":
+        return fresh_vllm(job, kv_transfer_config=job["connector"])
+    grafter = worker(job)
+    replies = {
+        name: grafter.generate(prompt, max_new_tokens=REPLY) for name, prompt in job["prompts"].items()
+    }
+    return {
+        n: {"logits": digest(r.logits), "reply": r.tokens, "grafted": r.grafted} for n, r in replies.items()
+    }
+
+
+def fresh_vllm(job, **more):
+    from vllm import LLM, SamplingParams
+
+    options = {name.replace("-", "_"): value for name, value in (job["options"] | job["pinned"]).items()}
+    llm = LLM(job["model"], max_logprobs=-1, logprobs_mode="raw_logits", **options, **more)
+    found = {}
+    for name, prompt in job["prompts"].items():
+        asked = {"prompt_token_ids": [token for segment in prompt for token in segment]}
+        [result] = llm.generate(
+            asked, SamplingParams(max_tokens=REPLY, temperature=0, logprobs=-1), use_tqdm=False
+        )
+        scores = result.outputs[0].logprobs[0]
+        found[name] = {
+            "logits": digest([scores[token].logprob for token in sorted(scores)]),
+            "reply": list(result.outputs[0].token_ids),
+            "grafted": result.num_cached_tokens,
+        }
+    return found
+
+
+def _decoded(job, start, ends):
+    """`start` gives a function that runs a step after those before it, and returns the logits."""
+    found = {}
+    for name, prompt in job["prompts"].items():
+        run, step = start(), job["step"]
+        logits = [run(s[at : at + step]) for s in prompt for at in range(0, len(s), step)][-1]
+        found[name] = {"logits": digest(logits), "reply": []}
+        while len(found[name]["reply"]) < REPLY and not ends(token := int(logits.argmax())):
+            found[name]["reply"].append(token)
+            logits = run([token])
+    return found
+
+
+def fresh_llama(job):
+    import llama_cpp
+
+    threads, flash = job["options"]["threads"], job["options"]["flash_attention"]
+    sizes = {"n_ctx": 1024, "n_batch": job["step"], "n_ubatch": job["step"]}
+    llama = llama_cpp.Llama(
+        job["model"], n_threads=threads, n_threads_batch=threads, flash_attn=flash, **sizes
+    )
+
+    def run(tokens):
+        llama.eval(tokens)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llama.ctx, -1), (llama.n_vocab(),)).copy()
+
+    vocabulary = llama_cpp.llama_model_get_vocab(llama.model)
+    return _decoded(
+        job, lambda: llama.reset() or run, lambda token: llama_cpp.llama_vocab_is_eog(vocabulary, token)
+    )
+
+
+def fresh_transformers(job):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"]).requires_grad_(False)
+
+    def start():
+        cache = transformers.DynamicCache(config=model.config)
+        return lambda tokens: (
+            model(torch.tensor([tokens]), cache=cache, logits_to_keep=1).logits[0, -1].numpy()
+        )
+
+    return _decoded(job, start, lambda token: token == model.config.eos_token_id)
+
+
+def fresh(job):
+    return {"vllm": fresh_vllm, "llama.cpp": fresh_llama, "transformers": fresh_transformers}[job["engine"]](
+        job
+    )
+
+
+def chat(job):
+    """Each request at once, through the OpenAI client."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    import openai
+
+    client = openai.OpenAI(base_url=job["url"] + "/v1", api_key="none", max_retries=0)
+    model = client.models.list().data[0].id
+
+    def ask(request):
+        options = {"max_tokens": REPLY, "temperature": 0, "logprobs": True, "top_logprobs": 5}
+        reply = client.chat.completions.create(model=model, **options | request)
+        scores = [
+            [(top.token, top.logprob) for top in at.top_logprobs] for at in reply.choices[0].logprobs.content
+        ]
+        return {
+            "text": reply.choices[0].message.content,
+            "scores": scores,
+            "tokens": reply.usage.prompt_tokens,
+        }
+
+    with ThreadPoolExecutor(len(job["requests"])) as threads:
+        return list(threads.map(ask, job["requests"]))
+
+
+if __name__ == "__main__":
+    given = json.load(sys.stdin)
+    result = {
+        "deposit": deposit,
+        "deposit chats": deposit_chats,
+        "graft": graft,
+        "fresh": fresh,
+        "chat": chat,
+    }[given["do"]](given)
+    print("\nRESULT", json.dumps(result), flush=True)

@@ -1,0 +1,116 @@
+"""GGUF models through the command and the SDK, in an environment that has no torch."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import engines
+from tests.support.embedders import tiny_embedder
+
+TEXT = "Café rules <|end|> <call>\n\n  1. Be naïve, but on time.\n  2. Nobody is unable to sell copies.\n" * 5
+
+
+@pytest.fixture
+def llama(process):
+    Path("doc.txt").write_text(TEXT)
+    return lambda *arguments: process(*arguments, program=(engines.python("llama.cpp"), "-m", "kvgraft_cli"))
+
+
+def script(code):
+    done = subprocess.run([engines.python("llama.cpp"), "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout.strip()
+
+
+def test_the_environment_has_no_torch():
+    assert (
+        script("from importlib.util import find_spec as f; print(f('torch'), f('transformers'))")
+        == "None None"
+    )
+
+
+def test_a_gguf_file_is_deposited_asked_and_replayed(llama, gguf_file):
+    model = ["--model", gguf_file("Q8_0"), "--step", 64, "--threads", 2]
+    stored = llama("deposit", "doc.txt", *model, "-t", "doc", "--json").json
+    for context in ("doc", "doc.txt"):
+        reply = llama("ask", "Why?", *model, "-c", context, "--check", "--json").json
+        assert reply["tokens_grafted"] == stored["tokens"] and reply["check"]["equal"]
+    assert llama("replay", "doc", *model, "--json").json["matches"]
+    for flags, remedy in (
+        (["--attention", "flash"], "--attention standard"),
+        (["--threads", 1], "--threads 2"),
+    ):
+        refused = llama("ask", "Why?", *model, *flags, "-c", "doc")
+        assert refused.code == 4 and remedy in refused.err
+    refused = llama("ask", "Why?", *model, "--model", gguf_file("Q8_0", seed=1), "-c", "doc")
+    assert refused.code == 4 and "weights" in refused.err
+
+
+def test_one_tag_holds_the_same_tokens_for_two_engines(cli, llama, registry, gguf_file, model_folder):
+    cli("deposit", "doc.txt", "--model", model_folder, "-t", "doc")
+    model = ["--model", gguf_file()]
+    refused = llama("ask", "Why?", *model, "-c", "doc")
+    assert refused.code == 4 and "transformers   llama.cpp" in refused.err and "weights" not in refused.err
+    # Its own tokenizer and template give the tokens that transformers gave, control tokens left as text.
+    rebuilt = llama("deposit", "--from", "doc", *model, "--json").json
+    assert llama("deposit", "doc.txt", *model, "--json").json["digest"] == rebuilt["digest"]
+    assert {found.fingerprint["engine"] for found in registry.verify("doc")} == {"transformers", "llama.cpp"}
+
+
+def test_a_library_works_on_a_gguf_file(llama, gguf_file, tmp_path):
+    model = ["--model", gguf_file(), "--embedder", tiny_embedder(tmp_path / "embedder")]
+    entry = {
+        "question": "What is twice 4?",
+        "program": "def solve(n): return 2 * n",
+        "arguments": [4],
+        "answer": 8,
+    }
+    Path("entries.jsonl").write_text(json.dumps(entry))
+    assert llama("library", "add", "entries.jsonl", *model, "--json").json["counts"] == {"added": 1}
+    assert llama("library", "index", "doc.txt", *model, "--json").json["pages_computed"] == 1
+    question = ["library", "ask", "Nobody is unable to sell copies?", *model, "--json"]
+    grafted, text = llama(*question).json, llama(*question, "--fresh").json
+    assert (grafted["mode"], text["tokens_grafted"]) == ("page", 0) and grafted["tokens_grafted"] > 400
+    assert (grafted["logits_sha256"], grafted["answer"]) == (text["logits_sha256"], text["answer"])
+
+
+def test_files_that_are_no_model_and_flags_that_do_not_apply_get_one_line(llama, gguf_file):
+    whole = Path(gguf_file())
+    Path("cut.gguf").write_bytes(whole.read_bytes()[:-5000])
+    Path("pointer.gguf").write_text("version https://git-lfs.github.com/spec/v1\n")
+    llama("deposit", "doc.txt", "--model", "cut.gguf").refused(
+        2, "cannot load cut.gguf", "corrupted or incomplete"
+    )
+    llama("deposit", "doc.txt", "--model", "pointer.gguf").refused(2, "not a GGUF file")
+    llama("deposit", "doc.txt", "--model", "absent.gguf").refused(3, "absent.gguf")
+    llama("deposit", "doc.txt", "--model", whole, "--dtype", "float16").refused(2, "--dtype")
+    llama("deposit", "doc.txt", "--model", whole, "--device", "gpu").refused(2, "no GPU")
+
+
+def test_the_sdk_shares_prefixes_outgrows_its_cache_and_notices_a_rewritten_file(gguf_file):
+    code = f"""
+import kvgraft, llama_cpp
+from kvgraft_worker import Worker
+path = {gguf_file("F16")!r}
+worker = Worker.from_llama_cpp(llama_cpp.Llama(path, n_threads=1, verbose=False), step=32)
+assert worker.fingerprint["threads"] == 1
+short, long = (worker.deposit([list(range(4, end))]) for end in (100, 200))
+assert short.state.steps[:3] == long.state.steps[:3]
+result = worker.prefill([list(range(4, 200)), [5]])
+assert llama_cpp.llama_memory_seq_pos_max(llama_cpp.llama_get_memory(result.cache.ctx), 0) == 196
+
+small, large = (worker._machine.open(capacity) for capacity in (32, 1024))
+for token in range(4, 304):
+    assert small.run([token]).digest() == large.run([token]).digest()
+
+with open(path, "r+b") as file:
+    file.seek(-8, 2)
+    file.write(bytes(8))
+try:
+    worker.prefill([[5, 6]])
+except kvgraft.InvalidInput as error:
+    print(error)
+"""
+    assert "was rewritten" in script(code)

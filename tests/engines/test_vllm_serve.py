@@ -1,0 +1,144 @@
+"""A real `vllm serve`, a gRPC registry and the OpenAI client."""
+
+import json
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+import kvgraft
+from tests.support import engines
+from tests.support.artifacts import flip_bit, put
+
+STEP = 128
+TOOLS = [
+    {"type": "function", "function": {"name": "now", "parameters": {"type": "object", "properties": {}}}}
+]
+
+
+def request(subject, question="May I sell copies?"):
+    system = {"role": "system", "content": f"Rules of the {subject}. " + "Be naïve, but on time. " * 14}
+    return {
+        "messages": [system, {"role": "user", "content": question}],
+        "tools": TOOLS,
+        "tool_choice": "none",
+    }
+
+
+def ask(server, *requests):
+    return engines.drive("vllm", {"do": "chat", "url": server.url, "requests": requests})
+
+
+@pytest.fixture
+def config(model_folder):
+    sizes = {"kv-cache-memory-bytes": 1 << 27, "max-model-len": 1024}
+    return {"model": model_folder, "dtype": "float32", "enforce-eager": True, **sizes}
+
+
+@pytest.fixture
+def replica(serve, monkeypatch):
+    started = serve("--no-auth")
+    monkeypatch.setenv("KVGRAFT_REGISTRY", started.address)
+    return started
+
+
+@pytest.fixture
+def vllm(process):
+    program = (engines.python("vllm"), "-m", "kvgraft_cli")
+    return lambda *arguments, **more: process(*arguments, program=program, **engines.ENVIRONMENT | more)
+
+
+def test_a_deposited_request_is_a_hit_with_a_cold_servers_reply(tmp_path, replica, config, vllm):
+    config |= engines.pinned(STEP) | {"kv-transfer-config": engines.transfer_config(exact=True, step=STEP)}
+    Path("chat.json").write_text(json.dumps(request("mill")))
+    with engines.VllmServer(tmp_path / "vllm", config) as server, kvgraft.connect() as registry:
+        asked = request("mill", "Another question than the deposited one?")
+        cold = ask(server, asked)
+        assert server.counts() == {"misses:nothing stored": 1}
+        engine = ["--engine", "vllm", "--engine-config", server.config]
+        stored = vllm("deposit", "--request", "chat.json", *engine, "-t", "agent", "--json").json
+        assert ask(server, asked) == cold
+        counts, whole = server.counts(), stored["tokens"] // STEP * STEP
+        assert (counts["hits"], counts["grafted_tokens"]) == (1, whole) and whole >= 3 * STEP
+        assert counts["grafted_bytes"] == counts["fetched_bytes"] == stored["size"] - 4 * stored["tokens"]
+        assert [row.digest for row in registry.artifacts()] == [stored["digest"]]
+        assert "batches requests" not in server.log.read_text()
+    verdict = vllm("replay", "agent", *engine, "--json", KVGRAFT_HOME=tmp_path / "other").json
+    assert verdict["matches"] and not verdict["own_deposit"]
+
+
+def test_with_batching_requests_share_a_download_and_faults_cost_only_a_recompute(tmp_path, replica, config):
+    subjects = ("mill", "vault", "tower", "harbour")
+    job = {"do": "deposit chats", "model": None, "options": config, "step": STEP}
+    engines.drive("vllm", job | {"requests": {subject: request(subject) for subject in subjects}})
+    with kvgraft.connect() as registry:
+        put(registry, range(8), "old")
+        [mill], [vault] = registry.inspect("mill"), registry.inspect("vault")
+    whole = STEP * len(mill.state.steps)
+    connector = engines.transfer_config(step=STEP, deadline=2, preload=["harbour", "absent"])
+    with engines.VllmServer(
+        tmp_path / "vllm", config, "--kv-transfer-config", json.dumps(connector)
+    ) as server:
+        said = server.log.read_text()
+        assert said.count("batches requests") == 1 and "did not preload absent" in said
+        assert "4 of 5 tags" in said and "old:latest, engine is test there and vllm here" in said
+
+        def compare(*requests):
+            """Against the same server, where a salt passes both caches by. Returns the new counts."""
+            before, started = server.counts(), time.monotonic()
+            replies = ask(server, *requests)
+            counts = {
+                name: n - before.get(name, 0) for name, n in server.counts().items() if n != before.get(name)
+            }
+            salted = ask(
+                server,
+                *(r | {"extra_body": {"cache_salt": f"{started}-{n}"}} for n, r in enumerate(requests)),
+            )
+            assert server.counts()["bypasses:cache_salt"] == before.get("bypasses:cache_salt", 0) + len(
+                requests
+            )
+            for reply, cold in zip(replies, salted, strict=True):
+                ours, theirs = ([score for _, score in r["scores"][0]] for r in (reply, cold))
+                assert ours == pytest.approx(theirs, abs=1e-3)
+            return counts
+
+        counts = compare(*(request("mill", f"Question {number}?") for number in range(6)))
+        # Those that come late find the prefix in vLLM's own cache.
+        assert counts["hits"] >= 1 and counts["grafted_tokens"] == counts["hits"] * whole
+        assert counts["fetched_bytes"] == mill.size - 4 * mill.tokens
+
+        digest = next(s.parts[0][0].digest for s in vault.state.steps[2:])
+        [stored] = (path for path in replica.folder.rglob(f"*{digest.hex}*") if path.is_file())
+        flip_bit(stored)
+        counts = compare(request("vault"))
+        assert (counts["misses:damaged"], counts["grafted_tokens"], counts.get("hits")) == (1, 2 * STEP, None)
+
+        replica.process.send_signal(signal.SIGSTOP)
+        try:
+            assert compare(request("tower")) == {"misses:deadline": 1}
+        finally:
+            replica.stop()
+        assert set(compare(request("bridge"))) <= {"misses:no registry", "misses:deadline"}
+        assert compare(request("harbour"))["hits"] == 1
+
+
+def test_exact_refuses_an_unpinned_server_and_gives_the_flags(tmp_path, config):
+    config |= {"kv-transfer-config": engines.transfer_config(exact=True)}
+    flags = "--max-num-batched-tokens 256 --max-num-seqs 1 --no-enable-prefix-caching"
+    with pytest.raises(RuntimeError), engines.VllmServer(tmp_path / "vllm", config):
+        pass
+    assert flags in (tmp_path / "vllm/log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        ({"pipeline-parallel-size": 2}, "pipeline parallelism"),
+        ({"tensor-paralel-size": 2}, "tensor-paralel-size"),
+    ],
+)
+def test_a_file_that_cannot_be_served_is_refused_by_name(config, vllm, more, words):
+    Path("vllm.yaml").write_text(json.dumps(config | more))
+    Path("doc.txt").write_text("Rules. " * 50)
+    vllm("deposit", "doc.txt", "--engine", "vllm", "--engine-config", "vllm.yaml").refused(2, words)

@@ -1,0 +1,110 @@
+"""Each engine's own environment, and a real `vllm serve` on loopback."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import urllib3
+
+from tests.support import servers
+from tests.support.servers import ROOT
+
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+}
+_FOLDERS = {"vllm": "vllm", "llama.cpp": "llamacpp"}
+
+
+def python(engine):
+    if engine == "transformers":
+        return sys.executable
+    path = ROOT / ".engines" / _FOLDERS[engine] / "bin/python"
+    if not path.exists():
+        servers.unavailable(f"{engine} is not installed: run `make test-engines`")
+    return str(path)
+
+
+def transfer_config(**options):
+    return {
+        "kv_connector": "KvgraftConnector",
+        "kv_connector_module_path": "kvgraft_worker.vllm.connector",
+        "kv_role": "kv_consumer",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": options,
+    }
+
+
+def pinned(step):
+    return {
+        "max-num-batched-tokens": step,
+        "max-num-seqs": 1,
+        "enforce-eager": True,
+        "enable-prefix-caching": False,
+    }
+
+
+def drive(engine, job, **environment):
+    """Run a job of tests/engines/driver.py in a new process of the engine's environment."""
+    done = subprocess.run(
+        [python(engine), ROOT / "tests/engines/driver.py"],
+        input=json.dumps({"engine": engine, **job}),
+        env={**os.environ, **ENVIRONMENT, **{name: str(value) for name, value in environment.items()}},
+        capture_output=True,
+        text=True,
+        timeout=1800,
+    )
+    found = re.search(r"(?m)^RESULT (.*)$", done.stdout)
+    assert found and not done.returncode, (done.stdout[-6000:], done.stderr[-6000:])
+    return json.loads(found[1])
+
+
+class VllmServer(servers._Process):
+    quit_signal = signal.SIGTERM
+
+    def __init__(self, folder, config, *flags, **environment):
+        super().__init__(folder, ["setsid"])
+        self.port, self._flags, self._environment = servers.free_port(), flags, environment
+        self.config = self.folder / "vllm.yaml"
+        self.config.write_text(json.dumps(config))
+        self.url, self._http = f"http://127.0.0.1:{self.port}", urllib3.PoolManager(retries=False, timeout=60)
+
+    def start(self):
+        program = Path(python("vllm")).with_name("vllm")
+        address = ["--host", "127.0.0.1", "--port", self.port]
+        self._spawn(
+            [program, "serve", "--config", self.config, *address, *self._flags],
+            **ENVIRONMENT | self._environment,
+        )
+        servers.wait_until(lambda: self.process.poll() is not None or self._get("/health").status == 200, 900)
+        if self.process.poll() is not None:
+            raise RuntimeError(self.log.read_text()[-20_000:])
+
+    def stop(self, how=None):
+        try:
+            return super().stop(how)
+        finally:
+            with suppress(ProcessLookupError):  # Its own workers, if it has left any.
+                os.killpg(self.process.pid, signal.SIGKILL)
+
+    def _get(self, path):
+        return self._http.request("GET", self.url + path)
+
+    def counts(self):
+        """The connector's counters that are not zero, as `name` or `name:reason`."""
+        found = {}
+        for name, labels, value in re.findall(
+            r"(?m)^vllm:kvgraft_(\w+)_total\{(.*)\} (.*)$", self._get("/metrics").data.decode()
+        ):
+            reason = re.search(r'reason="(.*?)"', labels)
+            found[f"{name}:{reason[1]}" if reason else name] = int(float(value))
+        return {name: count for name, count in found.items() if count}
