@@ -70,6 +70,7 @@ def fresh_vllm(job, **more):
             "reply": list(result.outputs[0].token_ids),
             "grafted": result.num_cached_tokens,
         }
+    llm.llm_engine.engine_core.shutdown()
     return found
 
 
@@ -152,7 +153,7 @@ def chat(job):
 
 
 if __name__ == "__main__":
-    given = json.load(sys.stdin)
+    given = json.loads(sys.argv[1])
     result = {
         "deposit": deposit,
         "deposit chats": deposit_chats,

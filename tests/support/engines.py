@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,17 +56,30 @@ def pinned(step):
 
 def drive(engine, job, **environment):
     """Run a job of tests/engines/driver.py in a new process of the engine's environment."""
-    done = subprocess.run(
-        [python(engine), ROOT / "tests/engines/driver.py"],
-        input=json.dumps({"engine": engine, **job}),
-        env={**os.environ, **ENVIRONMENT, **{name: str(value) for name, value in environment.items()}},
-        capture_output=True,
-        text=True,
-        timeout=1800,
-    )
-    found = re.search(r"(?m)^RESULT (.*)$", done.stdout)
-    assert found and not done.returncode, (done.stdout[-6000:], done.stderr[-6000:])
+    with tempfile.TemporaryFile("w+") as said:
+        # In a file and a group of its own: an engine's processes may outlive the driver, and hold a pipe open.
+        driver = subprocess.Popen(
+            [python(engine), ROOT / "tests/engines/driver.py", json.dumps({"engine": engine, **job})],
+            env={**os.environ, **ENVIRONMENT, **{name: str(value) for name, value in environment.items()}},
+            stdin=subprocess.DEVNULL,
+            stdout=said,
+            stderr=said,
+            start_new_session=True,
+        )
+        with suppress(subprocess.TimeoutExpired):
+            driver.wait(400)
+        _end_group(driver)
+        said.seek(0)
+        text = said.read()
+    found = re.search(r"(?m)^RESULT (.*)$", text)
+    assert found and driver.returncode == 0, text[-8000:]
     return json.loads(found[1])
+
+
+def _end_group(leader):
+    with suppress(ProcessLookupError):
+        os.killpg(leader.pid, signal.SIGKILL)
+    leader.wait()
 
 
 class VllmServer(servers._Process):
@@ -85,7 +99,7 @@ class VllmServer(servers._Process):
             [program, "serve", "--config", self.config, *address, *self._flags],
             **ENVIRONMENT | self._environment,
         )
-        servers.wait_until(lambda: self.process.poll() is not None or self._get("/health").status == 200, 900)
+        servers.wait_until(lambda: self.process.poll() is not None or self._get("/health").status == 200, 400)
         if self.process.poll() is not None:
             raise RuntimeError(self.log.read_text()[-20_000:])
 
@@ -93,8 +107,7 @@ class VllmServer(servers._Process):
         try:
             return super().stop(how)
         finally:
-            with suppress(ProcessLookupError):  # Its own workers, if it has left any.
-                os.killpg(self.process.pid, signal.SIGKILL)
+            _end_group(self.process)
 
     def _get(self, path):
         return self._http.request("GET", self.url + path)

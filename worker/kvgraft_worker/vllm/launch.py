@@ -1,11 +1,13 @@
 """Starting vLLM as `vllm serve --config` would, but on a pinned schedule."""
 
 import argparse
+import atexit
 import io
 import json
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
@@ -125,6 +127,14 @@ def start(arguments: argparse.Namespace, step: int) -> Any:
                 f"vLLM cannot pin its schedule for this model: it overrides {' '.join(flags)}"
             )
         try:
-            return LLM.from_engine_args(engine)
+            llm = LLM.from_engine_args(engine)
         except (RuntimeError, ValueError) as error:
             raise KvgraftError(f"vLLM did not start, and its log above says why: {error!s:.200}") from error
+    # At exit, multiprocessing would wait for vLLM's processes before vLLM's own finalizer ends them.
+    atexit.register(_stop, weakref.ref(llm.llm_engine.engine_core))
+    return llm
+
+
+def _stop(held: "weakref.ref[Any]") -> None:
+    if core := held():
+        core.shutdown()

@@ -16,7 +16,7 @@ _QUESTIONS = ("A", "7", "\u5b57")
 
 class Renderer:
     def __init__(self, llm: Any, arguments: argparse.Namespace) -> None:
-        from vllm.entrypoints.chat_utils import load_chat_template
+        from vllm.renderers.chat_utils import load_chat_template
         from vllm.renderers.online_renderer import OnlineRenderer
 
         self._renderer = OnlineRenderer(
@@ -29,7 +29,8 @@ class Renderer:
             enable_auto_tools=arguments.enable_auto_tool_choice,
             exclude_tools_when_tool_choice_none=arguments.exclude_tools_when_tool_choice_none,
             tool_parser=arguments.tool_call_parser,
-            reasoning_parser=arguments.reasoning_parser or None,
+            tool_strict_level=arguments.tool_strict_level,
+            reasoning_parser=llm.llm_engine.vllm_config.structured_outputs_config.reasoning_parser,
             default_chat_template_kwargs=arguments.default_chat_template_kwargs,
         )
 
