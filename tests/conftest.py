@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -61,7 +62,8 @@ class Ran:
 
     def refused(self, code, *words):
         """Assert one clear line, with no traceback."""
-        lines = [line for line in self.err.splitlines() if "Loading weights" not in line and line]
+        noise = re.compile("Loading weights|Triton is installed")  # From libraries, as they are imported.
+        lines = [line for line in self.err.splitlines() if line and not noise.search(line)]
         assert (self.code, self.out, len(lines)) == (code, "", 1), self
         assert lines[0].startswith("error: ") and all(word in lines[0] for word in words), lines[0]
 

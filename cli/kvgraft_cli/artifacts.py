@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import kvgraft
-from kvgraft import endpoints
+from kvgraft import endpoints, units
 from kvgraft.errors import InvalidInput
 from kvgraft.home import Home
 from kvgraft.reference import Reference
@@ -30,7 +30,7 @@ def several(facts: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def report(as_json: bool, verb: str, artifacts: list[kvgraft.Artifact], where: str = "") -> None:
-    lines = [f"{verb} {artifact.digest} ({output.size(artifact.size)}){where}" for artifact in artifacts]
+    lines = [f"{verb} {artifact.digest} ({units.spell_size(artifact.size)}){where}" for artifact in artifacts]
     output.report(as_json, several([brief(artifact) for artifact in artifacts]), "\n".join(lines))
 
 
@@ -85,8 +85,8 @@ def _row(row: kvgraft.ArtifactSummary) -> tuple[str, ...]:
         row.fingerprint[7:19],
         row.model or row.kind,
         f"{row.tokens:,}",
-        output.size(row.stored_bytes),
-        output.size(row.reclaimable_bytes),
+        units.spell_size(row.stored_bytes),
+        units.spell_size(row.reclaimable_bytes),
         output.when(row.created_at),
         "DAMAGED: deposit it again" if row.damaged_chunks else "",
     )

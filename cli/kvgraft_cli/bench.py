@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 import kvgraft
+from kvgraft import units
 from kvgraft.errors import InvalidInput, LimitExceeded
 from kvgraft_cli import demo, documents, options, output
 
@@ -68,6 +69,8 @@ def bench(
         seconds = row["seconds"]
         spread = f"{seconds['low']:.3f} to {seconds['high']:.3f}"
         rows.append((_LABELS[name], f"{seconds['median']:.3f} s", spread, f"{row['speedup']['median']:.1f}x"))
-    about = f"{length:,} tokens ({output.size(facts['size'])} of state) and a question of {len(question)}"
+    about = (
+        f"{length:,} tokens ({units.spell_size(facts['size'])} of state) and a question of {len(question)}"
+    )
     verdict = "Every graft gave the logits of stock transformers on the same schedule, byte for byte."
     output.report(as_json, facts | {"exact": True}, f"{about}\n\n{output.table(rows)}\n\n{verdict}")

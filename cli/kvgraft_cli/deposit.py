@@ -8,9 +8,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 import kvgraft
+from kvgraft import units
 from kvgraft.errors import InvalidInput
 from kvgraft.reference import Reference
-from kvgraft_cli import documents, options, output
+from kvgraft_cli import documents, options, output, shards
 
 
 def _warn_of_other_prompts(registry: kvgraft.Registry, tag: str, artifact: kvgraft.Artifact) -> None:
@@ -37,10 +38,22 @@ def deposit(
     origin: Annotated[
         str | None, Option("--from", metavar="REF", help="Deposit this artifact's tokens for this machine.")
     ] = None,
+    shard: Annotated[
+        str | None,
+        Option(metavar="I/N", help="Deposit each file by itself, and only share I, from 0, of N shares."),
+    ] = None,
     encoding: options.Encoding = None,
     as_json: options.Json = False,
 ) -> None:
     """Compute a document's KV state, sign it and store it."""
+    if shard is not None:
+        if not files or request is not None or origin is not None:
+            raise InvalidInput("--shard goes with files and folders, not with --request or --from")
+        chosen = shards.files(files, shards.Shard.parse(shard))
+        with kvgraft.connect() as registry:
+            name = shards.name_of(tag, registry.namespace)
+            return shards.deposit(choice.load(registry), chosen, name, encoding, raw, as_json)
+
     given = [bool(files), request is not None, origin is not None]
     if not any(given) and not sys.stdin.isatty():
         files = [documents.STANDARD_INPUT]
@@ -80,7 +93,7 @@ def deposit(
         "fingerprint": artifact.fingerprint.digest,
         "seconds": round(seconds, 3),
     }
-    tokens, size = output.counted(artifact.tokens, "token"), output.size(artifact.size)
+    tokens, size = output.counted(artifact.tokens, "token"), units.spell_size(artifact.size)
     summary = f"{tokens}, {size} of state, in {seconds:.1f} s"
     name = tag or origin
     output.report(as_json, facts, f"Deposited {f'{name}: ' if name else ''}{summary}\n{artifact.digest}")

@@ -26,7 +26,7 @@ class Document:
     ends_line: bool
 
 
-def _read(path: str, name: str, encoding: str | None) -> Document:
+def read_one(path: str, name: str, encoding: str | None) -> Document:
     if path == STANDARD_INPUT:
         name = path = "standard input"
         data = text.read_stream(sys.stdin.buffer, path)
@@ -41,7 +41,7 @@ def _read_folder(folder: Path, encoding: str | None) -> Iterator[Document]:
     count = 0
     for path in text.files_in(folder, limits.SOURCE_FILES):
         try:
-            document = _read(
+            document = read_one(
                 str(path), (folder.resolve().name / path.relative_to(folder)).as_posix(), encoding
             )
         except text.BinaryFile as error:
@@ -62,7 +62,7 @@ def read(paths: Sequence[str], encoding: str | None) -> list[Document]:
             raise InvalidInput("a file's name is empty")
         is_folder = path != STANDARD_INPUT and os.path.isdir(path)  # noqa: PTH112
         for document in (
-            _read_folder(Path(path), encoding) if is_folder else [_read(path, Path(path).name, encoding)]
+            _read_folder(Path(path), encoding) if is_folder else [read_one(path, Path(path).name, encoding)]
         ):
             if not document.text:
                 raise InvalidInput(f"{document.name if path == STANDARD_INPUT else path} is empty")

@@ -51,7 +51,7 @@ def gc(
     counts = [output.counted(done.artifacts, "artifact"), output.counted(done.chunks, "chunk")]
     counts += [output.counted(done.orphans, "orphan")] * sweep
     lines = [f"{verb} {reference}" for reference in done.references]
-    freed = output.size(done.chunk_bytes + done.orphan_bytes)
+    freed = units.spell_size(done.chunk_bytes + done.orphan_bytes)
     lines.append(f"{verb} {', '.join(counts)}: {freed} of {registry.address}")
     output.report(as_json, asdict(done) | {"dry_run": dry_run}, "\n".join(lines))
 
@@ -70,7 +70,9 @@ def quota(
         usage = service.call(pb.GetUsageRequest(namespace=name), pb.GetUsageResponse)
     limit = usage.quota_bytes if usage.HasField("quota_bytes") else None
     facts = {"namespace": name, "stored_bytes": usage.stored_bytes, "quota_bytes": limit}
-    against = "with no quota" if limit is None else f"of {output.size(limit)}"
+    against = "with no quota" if limit is None else f"of {units.spell_size(limit)}"
     output.report(
-        as_json, facts, f"{name} stores {output.size(usage.stored_bytes)} {against} in {registry.address}"
+        as_json,
+        facts,
+        f"{name} stores {units.spell_size(usage.stored_bytes)} {against} in {registry.address}",
     )

@@ -17,6 +17,7 @@ from kvgraft_cli import (
     bench,
     demo,
     deposit,
+    doctor,
     history,
     keys,
     library,
@@ -46,7 +47,7 @@ _PANELS: dict[str, list[Any]] = {
         artifacts.copy,
     ],
     "Trust": [provenance.verify, history.audit, history.log],
-    "Sharing": [access.login, access.logout, access.whoami],
+    "Sharing": [access.login, access.logout, access.whoami, doctor.doctor],
     "Operating": [serve.serve, serve.migrate, lifecycle.gc, lifecycle.quota],
 }
 for _panel, _commands in _PANELS.items():

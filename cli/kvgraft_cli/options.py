@@ -10,13 +10,14 @@ from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
+from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import kvgraft
 from kvgraft import units
-from kvgraft.errors import InvalidInput
+from kvgraft.errors import InvalidInput, KvgraftError
 from kvgraft.schedule import DEFAULT_STEP
 from kvgraft_cli import output
 
@@ -24,9 +25,22 @@ if TYPE_CHECKING:
     from kvgraft_worker import Worker
 
 _MODEL = "Model"
+_MOST_COMPLETED = 1000
+
+
+def _tags(incomplete: str) -> list[str]:
+    """For shell completion, which must never print an error."""
+    namespace, slash, _ = incomplete.rpartition("/")
+    with suppress(KvgraftError), kvgraft.connect(namespace=namespace or None) as registry:
+        rows = islice(registry.artifacts(), _MOST_COMPLETED)
+        return sorted({namespace + slash + tag for row in rows for tag in row.tags})
+    return []
+
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Ref = Annotated[str, Argument(metavar="REF", help="name:tag, namespace/name:tag or sha256:…")]
+Ref = Annotated[
+    str, Argument(metavar="REF", help="name:tag, namespace/name:tag or sha256:…", autocompletion=_tags)
+]
 RefOrArchive = Annotated[str, Argument(metavar="REF_OR_ARCHIVE", help="A reference, or a .kvg file.")]
 NewTag = Annotated[str | None, Option("--tag", "-t", metavar="REF", help="Name it, as name:tag.")]
 OneFingerprint = Annotated[

@@ -49,14 +49,6 @@ def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
     return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.0f} {unit}" if unit == "B" or count >= 10 else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import kvgraft
-from kvgraft import canonical, fingerprint, logwatch, verification
+from kvgraft import canonical, fingerprint, logwatch, units, verification
 from kvgraft.attestation import Deposit, Dispute, Replay, Verification
 from kvgraft.errors import TrustError
 from kvgraft.home import Home
@@ -70,7 +70,7 @@ def _inspected(registry: kvgraft.Registry, located: Located) -> tuple[dict[str, 
         "attestations": _signed(artifact, policy),
     }
     rows: list[tuple[str, object]] = [("digest", artifact.digest)]
-    size = f"{output.size(artifact.size)} in {output.counted(len(artifact.chunks), 'chunk')}"
+    size = f"{units.spell_size(artifact.size)} in {output.counted(len(artifact.chunks), 'chunk')}"
     if artifact.kind == "state":
         tokens, match = artifact.state.tokens, _how_to_match(artifact)
         facts |= {"fields": dict(artifact.fingerprint), "framing": tokens.framing, "to_match": match}
@@ -115,7 +115,7 @@ def _verified(home: Home, located: Located) -> tuple[dict[str, Any], str]:
         first = min(entry.body.time for entry in inclusion.entries.values() if entry.body)
         places = f"entries {', '.join(map(str, indexes))} of {head.size}"
         logged = f"{output.when(first)}, {places} in {head.origin}, {key}"
-    size = f"{output.counted(len(artifact.chunks), 'chunk')}, {output.size(artifact.size)}"
+    size = f"{output.counted(len(artifact.chunks), 'chunk')}, {units.spell_size(artifact.size)}"
     return facts, f"Verified {artifact.digest}: {size}\n" + output.table(
         [*_history(artifact, policy), ("logged", logged)], "  "
     )

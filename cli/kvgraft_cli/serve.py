@@ -1,23 +1,21 @@
 """The commands `serve` and `migrate`."""
 
 import json
-import logging
 import signal
-import ssl
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from kvgraft import endpoints, files, text, units
+from kvgraft import endpoints, files, units
 from kvgraft.errors import InvalidInput
 from kvgraft.home import Home
 from kvgraft_cli import options, output
 
 if TYPE_CHECKING:
     from kvgraft_registry.database import Database
-    from kvgraft_registry.server import Tls
+    from kvgraft_registry.tls import Tls
 
 
 def _option(name: str, about: str, panel: str | None = None, **more: Any) -> Any:
@@ -33,37 +31,18 @@ def _open(database: str | None, connections: int) -> "Database":
 
 
 def _tls(certificate: Path | None, key: Path | None) -> "Tls | None":
-    from kvgraft_registry.server import Tls
+    from kvgraft_registry.tls import Tls
 
-    if not certificate and not key:
-        return None
-    if not certificate or not key:
+    if bool(certificate) != bool(key):
         raise InvalidInput("TLS needs both --tls-cert and --tls-key")
-    pair = Tls(text.read_file(certificate), text.read_file(key))
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
-    except ssl.SSLError:
-        raise InvalidInput(
-            f"{certificate} and {key} are not a PEM certificate and its unencrypted key"
-        ) from None
-    return pair
+    return Tls(certificate, key) if certificate and key else None
 
 
-def _seconds(given: str, flag: str) -> float:
+def _seconds(given: str, flag: str, least: int = 1) -> float:
     seconds = units.duration(given, flag).total_seconds()
-    if not 1 <= seconds <= 7 * 86_400:
-        raise InvalidInput(f"{flag} must be from 1s to 7d")
+    if not least <= seconds <= 7 * 86_400:
+        raise InvalidInput(f"{flag} must be from {least}s to 7d")
     return seconds
-
-
-def _log_to_standard_error(verbose: bool) -> logging.Logger:
-    # Only our own logger: at debug level, boto3's would print signatures.
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    log = logging.getLogger("kvgraft_registry")
-    log.addHandler(handler)
-    log.setLevel(logging.DEBUG if verbose else logging.INFO)
-    return log
 
 
 def serve(
@@ -92,6 +71,9 @@ def serve(
     insecure: Annotated[
         bool, _option("insecure", "Allow no TLS, or --no-auth, beyond loopback.", "Access")
     ] = False,
+    token_file: Annotated[
+        Path | None, _option("tokens", "A TOML file of tokens to create.", "Access", metavar="FILE")
+    ] = None,
     rate_limit: Annotated[
         int, _option("rate-limit", "Calls a second for one token.", "Limits", min=1)
     ] = 5000,
@@ -100,17 +82,30 @@ def serve(
     keep_reads: Annotated[
         str, _option("keep-reads", "How long to remember who read what.", "Limits")
     ] = "90d",
-    verbose: Annotated[bool, _option("verbose", "Log every call.")] = False,
-    as_json: Annotated[bool, _option("json", "Print the address as a line of JSON.")] = False,
+    drain: Annotated[str, _option("drain", "How long to take calls after SIGTERM.", "Limits")] = "0s",
+    metrics_listen: Annotated[
+        str | None, _option("metrics-listen", "host:port for Prometheus.", "Monitoring")
+    ] = None,
+    health_listen: Annotated[
+        str | None, _option("health-listen", "host:port for gRPC probes, without TLS.", "Monitoring")
+    ] = None,
+    verbose: Annotated[bool, _option("verbose", "Log every call.", "Monitoring")] = False,
+    as_json: Annotated[bool, _option("json", "Print the addresses, and log, as lines of JSON.")] = False,
 ) -> None:
     """Run a registry that a team can share."""
-    from kvgraft_registry import ownership, tokens
+    from kvgraft_registry import logs, ownership, tokens
+    from kvgraft_registry import token_file as declared
+    from kvgraft_registry.access import OWNER
+    from kvgraft_registry.call import Call
     from kvgraft_registry.server import Server
     from kvgraft_registry.settings import Settings
     from kvgraft_registry.stores import Store
     from kvgraft_registry.stores.folder import FolderStore
 
     (host, port), tls = endpoints.split_host(listen), _tls(tls_cert, tls_key)
+    for_metrics, for_health = (
+        endpoints.split_host(at) if at else None for at in (metrics_listen, health_listen)
+    )
     if not endpoints.is_loopback(host) and not insecure and (no_auth or not tls):
         lacking = "authentication" if no_auth else "TLS (--tls-cert and --tls-key)"
         raise InvalidInput(
@@ -123,6 +118,7 @@ def serve(
         calls_per_second=rate_limit,
         reads_seconds=units.duration(keep_reads, "--keep-reads").total_seconds(),
         authenticate=not no_auth,
+        drain_seconds=_seconds(drain, "--drain", 0),
     )
     chunks: Store
     if store and store.startswith("s3://"):
@@ -140,19 +136,25 @@ def serve(
     if adopt_store:
         ownership.claim(catalog, chunks)
     foreign = ownership.update(catalog, chunks)
+    revoked = declared.apply(Call(catalog, chunks, settings, OWNER, True), token_file) if token_file else []
 
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     server = Server(catalog, chunks, settings)
-    address = f"{'grpcs' if tls else 'grpc'}://{host}:{server.start(f'{host}:{port}', tls)}"
-    log = _log_to_standard_error(verbose)
-    for warning in filter(None, (trouble, foreign)):
+    address = f"{'grpcs' if tls else 'grpc'}://{host}:{server.start(host, port, tls)}"
+    facts = {"address": address, "database": catalog.name, "store": chunks.name}
+    if for_metrics:
+        facts["metrics"] = f"http://{for_metrics[0]}:{server.serve_metrics(*for_metrics)}/metrics"
+    if for_health:
+        facts["health"] = f"{for_health[0]}:{server.serve_health(*for_health)}"
+    log = logs.to_standard_error(as_json=as_json, verbose=verbose)
+    stale = (f"the token of {owner} in {token_file} is revoked: give it a new secret" for owner in revoked)
+    for warning in filter(None, (trouble, foreign, *stale)):
         log.warning("%s", warning)
     if not no_auth and not tokens.exist(catalog):
         where = " --database URL" if database else ""
         log.warning("no tokens yet: on this machine, run `kvgraft token create NAME --admin '*'%s`", where)
-    facts = {"address": address, "database": catalog.name, "store": chunks.name}
     output.say(json.dumps(facts) if as_json else f"Serving {catalog.name} and {chunks.name} at {address}")
     stop.wait()
     log.info("stopping")

@@ -31,6 +31,10 @@ _EVICT_TO = 0.9
 _ABANDONED_SECONDS = 3600
 
 
+def size_limit() -> int:
+    return units.size(os.environ.get("KVGRAFT_CACHE_SIZE") or _DEFAULT_SIZE, "KVGRAFT_CACHE_SIZE")
+
+
 class LocalCache:
     """Files, evicted by last use. A counter file spares each write a walk over all of them."""
 
@@ -41,7 +45,7 @@ class LocalCache:
 
     @classmethod
     def of(cls, home: Home) -> Self | None:
-        limit = units.size(os.environ.get("KVGRAFT_CACHE_SIZE") or _DEFAULT_SIZE, "KVGRAFT_CACHE_SIZE")
+        limit = size_limit()
         return cls(home.path / "cache", limit) if limit else None
 
     def require_room(self, size: int) -> None:

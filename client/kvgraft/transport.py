@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 SERVICE = "kvgraft.v1.RegistryService"
 ERROR_TRAILER = "kvgraft-error"
+REQUEST_ID = "x-request-id"
 MESSAGE_OPTIONS = [
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
     ("grpc.max_send_message_length", limits.MESSAGE_BYTES),

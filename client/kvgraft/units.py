@@ -22,6 +22,14 @@ def size(text: str, what: str) -> int:
     return int(count)
 
 
+def spell_size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.0f} {unit}" if unit == "B" or count >= 10 else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
 def duration(text: str, what: str) -> timedelta:
     # Case matters: 3M might be minutes or months.
     found = _QUANTITY.fullmatch(text)

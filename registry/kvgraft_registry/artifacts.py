@@ -59,6 +59,8 @@ def get(call: Call, request: pb.GetArtifactRequest) -> pb.GetArtifactResponse:
         artifact = load(db, row.id)
     if request.purpose:
         reads.record(call, row, request.purpose)
+    if request.purpose == "graft":
+        call.events.hit("name", artifact.manifest)
     return pb.GetArtifactResponse(artifact=artifact)
 
 

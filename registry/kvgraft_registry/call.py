@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
 from kvgraft_registry import schema
 from kvgraft_registry.access import Caller
 from kvgraft_registry.database import Database
+from kvgraft_registry.events import Events
 from kvgraft_registry.settings import Settings
 from kvgraft_registry.stores import Store
 
@@ -21,6 +22,7 @@ class Call:
     caller: Caller
     local: bool
     """Whether the caller is in this process."""
+    events: Events = field(default_factory=Events)
 
     @contextmanager
     def change(self) -> Iterator[sa.Connection]:

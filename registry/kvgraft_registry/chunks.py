@@ -63,6 +63,7 @@ def quarantine(call: Call, row: Any, error: IntegrityError) -> None:
     ownership.update(call.database, call.store)  # Raises if it is the whole store that is wrong.
     with call.database.write() as db:
         db.execute(sa.update(objects).where(objects.c.key == row.key).values(state=State.DOOMED.value))
+    call.events.damaged("store")
     _log.warning("quarantined in %s: %s", row.namespace, error)
 
 

@@ -156,4 +156,6 @@ def collect(call: Call, request: pb.CollectRequest) -> pb.CollectResponse:
         _sweep(call, request, reply)
         if request.adopt_store and not request.dry_run:
             ownership.claim(call.database, call.store)
+    if not request.dry_run:
+        call.events.collected(reply)
     return reply

@@ -46,6 +46,8 @@ def commit(call: Call, request: pb.CommitArtifactRequest) -> pb.CommitArtifactRe
             _add_attestation(call, db, namespace, number, artifact, found)
         if tag:
             tags.apply(call, db, namespace, tag)
+    if divergent:
+        call.events.diverged()
     ownership.try_update(call.database, call.store)
     return pb.CommitArtifactResponse(created=not existing, divergent_steps=divergent, dropped=dropped)
 
@@ -147,7 +149,10 @@ def _add_attestation(
     }
     if (found.claim.kind, found.signer) in known:
         return
-    envelope = logformat.encode_envelope(found.envelope) if isinstance(found.claim, Dispute) else ""
+    envelope = ""
+    if isinstance(found.claim, Dispute):
+        envelope = logformat.encode_envelope(found.envelope)
+        call.events.disputed()
     try:
         limits.require_at_most(limits.ATTESTATIONS, len(known) + 1, "attestations on one artifact")
         size = sum(known.values()) + len(found.envelope)

@@ -109,15 +109,21 @@ def lookup(call: Call, request: pb.LookupPrefixRequest) -> pb.LookupPrefixRespon
     token = _TOKEN.fullmatch(request.page_token)
     if request.page_token and not (token and int(token[1]) <= len(request.step_keys)):
         raise InvalidInput("the page token is not one that this registry gave")
+    reader = not request.accept_replayed  # A deposit that extends its own artifact is none.
     with call.database.read() as db:
         search = _Search(db, request)
         depth, row = search.after(int(token[1]), token[2], int(token[3])) if token else search.longest()
         if row is None:
-            return pb.LookupPrefixResponse() if token else _explain(db, request)
+            reply = pb.LookupPrefixResponse() if token else _explain(db, request)
+            if reader and not token:
+                call.events.missed(reply)
+            return reply
         artifact = artifacts.load(db, row.artifact, {*request.depositors, *request.replayers})
         record = db.execute(sa.select(schema.artifacts).where(schema.artifacts.c.id == row.artifact)).one()
-    if not request.accept_replayed:  # A deposit that extends its own artifact is no reader.
+    if reader:
         reads.record(call, record, "graft")
+    if reader and not token:
+        call.events.hit("prefix", artifact.manifest, depth)
     return pb.LookupPrefixResponse(
         artifact=artifact, matched_steps=depth, next_page_token=f"{depth}:{row.signer}:{row.artifact}"
     )

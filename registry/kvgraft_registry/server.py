@@ -1,39 +1,52 @@
 """The service over gRPC, with health and reflection. A replica keeps no state that another needs."""
 
 import logging
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvgraft.errors import InvalidInput, KvgraftError, Unauthenticated, Unreachable
-from kvgraft.transport import ERROR_TRAILER, MESSAGE_OPTIONS, SERVICE
+from kvgraft.transport import ERROR_TRAILER, MESSAGE_OPTIONS, REQUEST_ID, SERVICE
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import ownership, service, tokens
+from kvgraft_registry import logs, ownership, service, tokens
 from kvgraft_registry.access import ANYONE, Caller, RateLimiter
 from kvgraft_registry.call import Call
 from kvgraft_registry.database import Database, now
+from kvgraft_registry.health import Health
+from kvgraft_registry.metrics import Metrics
 from kvgraft_registry.settings import Settings
 from kvgraft_registry.stores import Store
+from kvgraft_registry.tls import Tls
 
 _log = logging.getLogger(__name__)
 
-_HEALTH_SECONDS = 5
 _LONGEST_DETAILS = 1500
+_OPTIONS = [
+    *MESSAGE_OPTIONS,
+    # With SO_REUSEPORT a second server on the same port would start, and take half the calls.
+    ("grpc.so_reuseport", 0),
+    # Clients then connect again, and so reach the replicas that were added. Calls under way go on.
+    ("grpc.max_connection_age_ms", 300_000),
+]
 
 
-@dataclass(frozen=True, slots=True)
-class Tls:
-    certificate: bytes
-    key: bytes = field(repr=False)
+def _listen(server: grpc.Server, host: str, port: int, tls: Tls | None = None) -> int:
+    address = f"{host}:{port}"
+    try:
+        port = (
+            server.add_secure_port(address, tls.credentials()) if tls else server.add_insecure_port(address)
+        )
+    except RuntimeError:
+        raise KvgraftError(f"cannot listen on {address}: it is in use, or is not this machine's") from None
+    server.start()
+    return port
 
 
 def _parse(name: str, data: bytes) -> Any:
@@ -44,74 +57,66 @@ def _parse(name: str, data: bytes) -> Any:
 
 
 class Server:
+    """Each method that listens returns its port."""
+
     def __init__(self, database: Database, store: Store, settings: Settings) -> None:
         self._database = database
         self._store = store
         self._settings = settings
         self._limiter = RateLimiter(settings.calls_per_second)
-        self._stopping = threading.Event()
-        self._health = health.HealthServicer()
-        # With SO_REUSEPORT a second server on the same port would start, and take half the calls.
-        options = [*MESSAGE_OPTIONS, ("grpc.so_reuseport", 0)]
-        self._server = grpc.server(ThreadPoolExecutor(settings.threads, "kvgraft-call"), options=options)
+        self._metrics = Metrics()
+        checks = {"database": self._ask_database, "store": lambda: store.get(ownership.MARKER, 1)}
+        self._health = Health(checks, self._metrics.dependency)
+        self._closers: list[Callable[[], object]] = [database.close]
+        self._server = self._with_health(settings.threads)
         methods = pb.DESCRIPTOR.services_by_name["RegistryService"].methods
         handlers = {method.name: self._handler(method.name) for method in methods}
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
             [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
 
-    def start(self, address: str, tls: Tls | None) -> int:
-        """Listen, and return the port."""
-        try:
-            if tls:
-                credentials = grpc.ssl_server_credentials([(tls.key, tls.certificate)])
-                port = self._server.add_secure_port(address, credentials)
-            else:
-                port = self._server.add_insecure_port(address)
-        except RuntimeError:
-            raise KvgraftError(
-                f"cannot listen on {address}: it is in use, or is not this machine's"
-            ) from None
-        self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        self._server.start()
-        threading.Thread(target=self._watch_health, daemon=True).start()
+    def _with_health(self, threads: int) -> grpc.Server:
+        server = grpc.server(ThreadPoolExecutor(threads, "kvgraft-call"), options=_OPTIONS)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health.servicer, server)
+        return server
+
+    def _ask_database(self) -> None:
+        with self._database.read() as db:
+            now(db)
+
+    def start(self, host: str, port: int, tls: Tls | None) -> int:
+        port = _listen(self._server, host, port, tls)
+        self._health.start()
+        return port
+
+    def serve_health(self, host: str, port: int) -> int:
+        """For a kubelet, whose probes have no TLS and must not queue behind calls."""
+        probes = self._with_health(2)
+        self._closers.append(lambda: probes.stop(None))
+        return _listen(probes, host, port)
+
+    def serve_metrics(self, host: str, port: int) -> int:
+        port, stop = self._metrics.serve(host, port)
+        self._closers.append(stop)
         return port
 
     def stop(self) -> None:
-        """Take no more calls, and let those under way finish."""
-        self._stopping.set()
-        self._health.enter_graceful_shutdown()
+        """Turn unready, drain, take no more calls, and let those under way finish."""
+        self._health.stop()
+        time.sleep(self._settings.drain_seconds)
         self._server.stop(self._settings.stop_seconds).wait()
-        self._database.close()
+        for close in self._closers:
+            close()
 
-    def _watch_health(self) -> None:
-        """The service is healthy while its database and store answer. The empty name only means alive."""
-        healthy = True
-        while not self._stopping.wait(_HEALTH_SECONDS):
-            try:
-                with self._database.read() as db:
-                    now(db)
-                self._store.get(ownership.MARKER, 1)
-            except KvgraftError as error:
-                if healthy:
-                    _log.warning("not serving: %s", error)
-                healthy = False
-            else:
-                if not healthy:
-                    _log.warning("serving again")
-                healthy = True
-            self._health.set(SERVICE, "SERVING" if healthy else "NOT_SERVING")  # type: ignore[arg-type]
-
-    def _caller(self, context: grpc.ServicerContext) -> Caller:
+    def _caller(self, context: grpc.ServicerContext, headers: Mapping[str, object]) -> Caller:
         host = context.peer().rpartition(":")[0]
         if not self._settings.authenticate:
             self._limiter.admit(host)
             return ANYONE
-        header = dict(context.invocation_metadata()).get("authorization", "")
+        secret = str(headers.get("authorization", "")).removeprefix("Bearer ")
         try:
-            caller = tokens.authenticate(self._database, str(header).removeprefix("Bearer "))
+            caller = tokens.authenticate(self._database, secret)
         except Unauthenticated:
             self._limiter.admit(host)
             raise
@@ -123,29 +128,38 @@ class Server:
 
     @contextmanager
     def _calling(self, name: str, context: grpc.ServicerContext) -> Iterator[Call]:
-        started, owner, failure = time.perf_counter(), "-", None
-        if not context.is_active():  # It waited in the queue past its deadline.
-            context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the registry is busy")
-        try:
-            caller = self._caller(context)
-            owner = caller.owner
-            yield Call(self._database, self._store, self._settings, caller, local=False)
-        except KvgraftError as error:
-            failure = error
-        except grpc.RpcError:
-            context.abort(grpc.StatusCode.CANCELLED, "the caller went away")
-        except Exception:
-            _log.exception("%s failed", name)
-            failure = KvgraftError(f"the registry failed in {name}: its log has the cause")
-        milliseconds = (time.perf_counter() - started) * 1000
-        if failure is None:
-            _log.debug("%s by %r: OK in %.0f ms", name, owner, milliseconds)
-            return
-        _log.info(
-            "%s by %r: %s in %.0f ms: %r", name, owner, failure.status, milliseconds, str(failure)[:300]
-        )
-        context.set_trailing_metadata(((ERROR_TRAILER, type(failure).__name__),))
-        context.abort(grpc.StatusCode[failure.status], str(failure)[:_LONGEST_DETAILS])
+        headers = dict(context.invocation_metadata())
+        started, owner, status, details = time.perf_counter(), None, "OK", None
+        with logs.request(headers.get(REQUEST_ID)) as request:
+            trailers = [(REQUEST_ID, request)]
+            try:
+                if not context.is_active():  # It waited in the queue past its deadline.
+                    raise grpc.RpcError
+                caller = self._caller(context, headers)
+                owner = caller.owner
+                yield Call(self._database, self._store, self._settings, caller, False, self._metrics)
+            except grpc.RpcError:
+                status, details = "CANCELLED", "the caller gave up waiting"
+            except Exception as error:
+                if not isinstance(error, KvgraftError):
+                    _log.exception("%s failed", name)
+                    error = KvgraftError(
+                        f"the registry failed in {name}: its log has the cause, at {request}"
+                    )
+                status, details = error.status, str(error)[:_LONGEST_DETAILS]
+                trailers.append((ERROR_TRAILER, type(error).__name__))
+            self._record(name, owner, status, details, time.perf_counter() - started)
+        context.set_trailing_metadata(tuple(trailers))
+        if details is not None:
+            context.abort(grpc.StatusCode[status], details)
+
+    def _record(self, name: str, owner: str | None, status: str, details: str | None, seconds: float) -> None:
+        self._metrics.called(name, status, seconds)
+        level = logging.DEBUG if details is None else logging.INFO
+        if _log.isEnabledFor(level):
+            said = f"{name} by {owner or '-'!r}: {status} in {seconds * 1000:.0f} ms"
+            fields = {"method": name, "owner": owner, "status": status, "seconds": round(seconds, 4)}
+            _log.log(level, "%s", f"{said}: {details[:300]!r}" if details else said, extra={"fields": fields})
 
     def _handler(self, name: str) -> "grpc.RpcMethodHandler[Any, Any]":
         # Messages arrive as bytes, so that a stranger's are never parsed.

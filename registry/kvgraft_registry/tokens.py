@@ -4,6 +4,7 @@ import hmac
 import json
 import re
 import secrets
+from collections.abc import Mapping
 from typing import Any
 
 import sqlalchemy as sa
@@ -64,38 +65,74 @@ def who_am_i(call: Call, request: pb.WhoAmIRequest) -> pb.WhoAmIResponse:
     )
 
 
-def create(call: Call, request: pb.CreateTokenRequest) -> pb.CreateTokenResponse:
-    if not request.grants:
+def _check(caller: Caller, owner: str, grants: Mapping[str, str]) -> None:
+    if not grants:
         raise InvalidInput("a token needs a right: give --read, --write or --admin with a namespace")
-    limits.require_at_most(limits.BATCH, len(request.grants), "namespaces in a token")
-    for namespace, word in request.grants.items():
+    limits.require_at_most(limits.BATCH, len(grants), "namespaces in a token")
+    for namespace, word in grants.items():
         Right.parse(word)
-        call.caller.require(
-            Right.ADMIN, namespace if namespace == EVERY else check_name(namespace, "namespace")
-        )
-    limits.require_at_most(limits.NAME_LENGTH, len(request.owner), "characters in an owner's name")
-    if not request.owner.strip() or not request.owner.isprintable():
+        caller.require(Right.ADMIN, namespace if namespace == EVERY else check_name(namespace, "namespace"))
+    limits.require_at_most(limits.NAME_LENGTH, len(owner), "characters in an owner's name")
+    if not owner.strip() or not owner.isprintable():
         raise InvalidInput("a token needs its owner's name, in printable characters")
+
+
+def _id_of(secret: str) -> str:
+    found = _SECRET.fullmatch(secret)
+    if not found:
+        raise InvalidInput("a secret is kvg1_, 12 random hex digits, _ and 64 more")
+    return found[1]
+
+
+def _spelled(grants: Mapping[str, str]) -> str:
+    return json.dumps(dict(grants), sort_keys=True)
+
+
+def _logged(call: Call, db: sa.Connection, write: sa.Insert | sa.Update) -> Any:
+    row = db.execute(write.returning(tokens)).one()
+    log.append(call, db, "token-create", EVERY, detail=f"{row.id} for {row.owner}: {row.grants}")
+    return row
+
+
+def _insert(
+    call: Call, db: sa.Connection, owner: str, grants: Mapping[str, str], secret: str, lifetime: float
+) -> Any:
+    time = now(db)
+    insert = sa.insert(tokens).values(
+        id=_id_of(secret),
+        secret_digest=Digest.of(secret.encode()),
+        owner=owner,
+        grants=_spelled(grants),
+        made_by=call.caller.label,
+        created_at=time,
+        expires_at=min(filter(None, [call.caller.expires_at, lifetime and time + lifetime]), default=0),
+        revoked=False,
+    )
+    return _logged(call, db, insert)
+
+
+def create(call: Call, request: pb.CreateTokenRequest) -> pb.CreateTokenResponse:
+    _check(call.caller, request.owner, request.grants)
     if not 0 <= request.lifetime_seconds <= _LONGEST_LIFE:
         raise InvalidInput("a token's lifetime must be from 0 to 1,000 years")
-    name = secrets.token_hex(6)
-    secret = f"kvg1_{name}_{secrets.token_hex(32)}"
+    secret = f"kvg1_{secrets.token_hex(6)}_{secrets.token_hex(32)}"
     with call.change() as db:
-        time = now(db)
-        ends = [call.caller.expires_at, request.lifetime_seconds and time + request.lifetime_seconds]
-        insert = sa.insert(tokens).values(
-            id=name,
-            secret_digest=Digest.of(secret.encode()),
-            owner=request.owner,
-            grants=json.dumps(dict(request.grants), sort_keys=True),
-            made_by=call.caller.label,
-            created_at=time,
-            expires_at=min(filter(None, ends), default=0),
-            revoked=False,
-        )
-        row = db.execute(insert.returning(tokens)).one()
-        log.append(call, db, "token-create", EVERY, detail=f"{row.id} for {row.owner}: {row.grants}")
+        row = _insert(call, db, request.owner, request.grants, secret, request.lifetime_seconds)
     return pb.CreateTokenResponse(token=_message(row), secret=secret)
+
+
+def declare(call: Call, db: sa.Connection, owner: str, grants: Mapping[str, str], secret: str) -> pb.Token:
+    """Make a given secret a token with just these rights, unless it has been revoked."""
+    _check(call.caller, owner, grants)
+    this = tokens.c.id == _id_of(secret)
+    row = db.execute(sa.select(tokens).where(this)).first()
+    if row is None:
+        row = _insert(call, db, owner, grants, secret, 0)
+    elif row.secret_digest != Digest.of(secret.encode()):
+        raise InvalidInput(f"another token has the id {row.id}: replace the whole secret")
+    elif not row.revoked and (row.owner, row.grants) != (owner, _spelled(grants)):
+        row = _logged(call, db, sa.update(tokens).where(this).values(owner=owner, grants=_spelled(grants)))
+    return _message(row)
 
 
 def _manages(caller: Caller, row: Any) -> bool:

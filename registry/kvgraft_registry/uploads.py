@@ -68,6 +68,7 @@ def offer(call: Call, request: pb.OfferChunksRequest) -> pb.OfferChunksResponse:
         )
         keys = [*(row.key for row in held.values()), *tickets.values()]
         upsert(db, leases, [{"session": session, "key": key} for key in keys])
+    call.events.deduplicated(sum(row.size for row in held.values()))
     reply = pb.OfferChunksResponse(lease_seconds=call.settings.lease_seconds)
     for digest in missing:
         upload = reply.uploads.add(digest=digest, ticket=tickets.get(digest, ""), direct=call.store.direct)
@@ -132,6 +133,7 @@ def confirm(call: Call, request: pb.ConfirmChunksRequest) -> pb.ConfirmChunksRes
             return chunks.verified(call.store, row)[1]
         except IntegrityError as error:
             rejected[row.key] = str(error)
+            call.events.damaged("upload")
             return None
 
     # The slow part, outside any transaction.

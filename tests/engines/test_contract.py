@@ -68,7 +68,8 @@ def test_a_miss_a_partial_hit_and_a_hit_equal_the_engines_own_run(
         "hit": ([stored["good"], question], whole),
         "hit again": ([stored["good"], ids(1, 5)], whole),
         "no more than stored": ([stored["good"][: 3 * STEP]], 2 * STEP),
-        "damaged": ([stored["damaged"], question], STEP),
+        # vLLM counts what it was promised. The connector's own count is tested on a server.
+        "damaged": ([stored["damaged"], question], whole if engine == "vllm" else STEP),
         "zeroed": ([stored["zeroed"], question], whole),
     }
     job["prompts"] = {name: prompt for name, (prompt, _) in cases.items()}

@@ -57,7 +57,7 @@ def pinned(step):
 def drive(engine, job, **environment):
     """Run a job of tests/engines/driver.py in a new process of the engine's environment."""
     with tempfile.TemporaryFile("w+") as said:
-        # In a file and a group of its own: an engine's processes may outlive the driver, and hold a pipe open.
+        # A file, and a group of its own: an engine's processes may outlive the driver and hold a pipe.
         driver = subprocess.Popen(
             [python(engine), ROOT / "tests/engines/driver.py", json.dumps({"engine": engine, **job})],
             env={**os.environ, **ENVIRONMENT, **{name: str(value) for name, value in environment.items()}},

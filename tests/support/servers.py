@@ -246,7 +246,8 @@ class Replica(_Process):
         line = self.process.stdout.readline()
         if not line:
             raise RuntimeError(self.log.read_text()[-2000:])
-        self.address = json.loads(line)["address"]
+        self.facts = json.loads(line)
+        self.address = self.facts["address"]
 
     def token(self, grants, owner="tester", lifetime=0):
         """Made as the first one is: on the server's own machine."""

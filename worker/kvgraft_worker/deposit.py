@@ -1,18 +1,18 @@
 """Computing a prompt's state and storing it as it comes."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from itertools import takewhile
 
 from kvgraft import attestation, canonical, codec, limits, manifest, schedule
 from kvgraft.artifact import Artifact
 from kvgraft.attestation import Deposit, Source
 from kvgraft.connection import Connection
-from kvgraft.digest import Digest
+from kvgraft.digest import Bytes, Digest
 from kvgraft.errors import KvgraftWarning
-from kvgraft.keys import KeyId
 from kvgraft.lookup import Match, PrefixSearch
-from kvgraft.manifest import Part, StateManifest, StoredStep, Tokens
+from kvgraft.manifest import Chunk, Part, StateManifest, StoredStep, Tokens
 from kvgraft.reference import Reference
 from kvgraft.schedule import Step
 from kvgraft.source import Progress
@@ -44,14 +44,42 @@ def _reusable(match: Match, steps: Sequence[Step], upload: Upload) -> list[Store
     return reusable[: next(lost, None)]
 
 
+def _own_matches(connection: Connection, namespace: str, machine: Machine, prompt: Prompt) -> Iterator[Match]:
+    """A key signs only what it computed, so only its own artifacts are reused."""
+    steps, opening = machine.plan(prompt), schedule.opening(prompt.segments)
+    key = connection.home.signing_key().id
+    return iter(PrefixSearch(connection, namespace, machine.fingerprint, steps, opening, vouched_by=key))
+
+
+def _tokens(prompt: Prompt, store: Callable[[Sequence[Bytes], int], tuple[Chunk, ...]]) -> Tokens:
+    ids = codec.as_bytes(b"".join(map(schedule.pack_tokens, prompt)))
+    return Tokens(store([ids], 1), tuple(map(len, prompt)), prompt.framing, prompt.tokenizer)
+
+
+def earlier(
+    connection: Connection, machine: Machine, prompt: Prompt, name: Reference | None
+) -> Artifact | None:
+    namespace, count = name.namespace if name else connection.namespace, len(machine.plan(prompt))
+    tokens = _tokens(prompt, lambda pieces, _: tuple(map(codec.name, codec.split(pieces))))
+    key = connection.home.signing_key().id
+    for match in takewhile(lambda m: m.steps == count, _own_matches(connection, namespace, machine, prompt)):
+        artifact = match.located.artifact
+        if artifact.state.tokens != tokens or key not in [found.signer for found in artifact.claims(Deposit)]:
+            continue
+        row = next(connection.listing(namespace, digest=artifact.digest), None)
+        if row and not row.damaged_chunks:
+            entries = connection.tags.entries(name) if name and f"{name.name}:{name.tag}" in row.tags else []
+            if name and (key, artifact.digest) not in [(entry.signer, entry.subject) for entry in entries]:
+                connection.set_tag(name, artifact)
+            return artifact
+    return None
+
+
 def _graft_own(
-    connection: Connection, machine: Machine, context: Context, prompt: Prompt, upload: Upload, key: KeyId
+    connection: Connection, machine: Machine, context: Context, prompt: Prompt, upload: Upload
 ) -> list[StoredStep]:
-    """A key signs only what it computed, so only its own artifacts are extended."""
     steps = machine.plan(prompt)
-    opening = schedule.opening(prompt.segments)
-    search = PrefixSearch(connection, upload.namespace, machine.fingerprint, steps, opening, vouched_by=key)
-    match = next(iter(search), None)
+    match = next(_own_matches(connection, upload.namespace, machine, prompt), None)
     if match is None:
         return []
     if match.steps == len(steps):
@@ -93,16 +121,13 @@ def deposit(
     _check_size(engine.layout, steps)
     with Upload(connection.service, name.namespace if name else connection.namespace, key.id) as upload:
         context = machine.open(prompt.tokens)
-        stored = _graft_own(connection, machine, context, prompt, upload, key.id)
+        stored = _graft_own(connection, machine, context, prompt, upload)
         computation = Computation(context, engine.layout, upload.send_content)
         rest = steps[len(stored) :]
         wanted = [[_is_stored(part, step) for part in engine.layout] for step in rest]
         with closing(computation.run(rest, wanted, progress)) as computed:
             stored += (step for step, _ in computed)
-        ids = codec.as_bytes(b"".join(map(schedule.pack_tokens, prompt)))
-        tokens = Tokens(
-            upload.send_content([ids], 1), tuple(map(len, prompt)), prompt.framing, prompt.tokenizer
-        )
+        tokens = _tokens(prompt, upload.send_content)
         data = canonical.encode(
             StateManifest(manifest.FORMAT, dict(machine.fingerprint), tokens, engine.layout, tuple(stored))
         )

@@ -168,6 +168,12 @@ class Worker:
             tokens = self._to_deposit(segments)
             return deposit.deposit(self._connection, self._machine, tokens, tag, files, progress)
 
+    def _deposited(self, segments: Segments, name: str | None) -> Artifact | None:
+        """This key's earlier deposit of a prompt, now under `name`. Unlike `deposit`, it reads no state."""
+        tag = None if name is None else Reference.parse_tag(name, self.registry.namespace)
+        with self._machine.working():
+            return deposit.earlier(self._connection, self._machine, self._to_deposit(segments), tag)
+
     def _to_deposit(self, segments: Segments) -> Prompt:
         tokens = prompt.tokenise(segments, self._tokenizer, self._machine.engine)
         prompt.check(tokens, self._machine.engine)

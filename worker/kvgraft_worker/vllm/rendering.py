@@ -16,6 +16,7 @@ _QUESTIONS = ("A", "7", "\u5b57")
 
 class Renderer:
     def __init__(self, llm: Any, arguments: argparse.Namespace) -> None:
+        from vllm.entrypoints.launchers.cli_args import resolve_default_chat_template_kwargs
         from vllm.renderers.chat_utils import load_chat_template
         from vllm.renderers.online_renderer import OnlineRenderer
 
@@ -31,7 +32,7 @@ class Renderer:
             tool_parser=arguments.tool_call_parser,
             tool_strict_level=arguments.tool_strict_level,
             reasoning_parser=llm.llm_engine.vllm_config.structured_outputs_config.reasoning_parser,
-            default_chat_template_kwargs=arguments.default_chat_template_kwargs,
+            default_chat_template_kwargs=resolve_default_chat_template_kwargs(arguments),
         )
 
     def _render(self, body: Mapping[str, Any]) -> list[int]:

@@ -1,0 +1,20 @@
+"""The command `doctor`."""
+
+import typer
+
+from kvgraft import diagnosis
+from kvgraft_cli import options, output
+
+
+def doctor(namespace: options.Namespace = None, as_json: options.Json = False) -> None:
+    """Check the disk, key, registry, token, bucket, log and trust, and say how to mend each."""
+    checks = diagnosis.diagnose(namespace)
+    code = next((check.exit_code for check in checks if check.exit_code), 0)
+    rows = []
+    for check in checks:
+        rows += [(check.status, check.name, check.detail)] + [("", "", check.remedy)] * bool(check.remedy)
+    facts = [
+        {"name": c.name, "status": c.status, "detail": c.detail, "remedy": c.remedy or None} for c in checks
+    ]
+    output.report(as_json, {"ok": not code, "checks": facts}, output.table(rows))
+    raise typer.Exit(code)

@@ -1,0 +1,43 @@
+"""A certificate that is read again when its files change, as they do when an issuer renews it."""
+
+import logging
+import ssl
+from pathlib import Path
+
+import grpc
+
+from kvgraft import text
+from kvgraft.errors import InvalidInput, KvgraftError
+
+_log = logging.getLogger(__name__)
+
+
+class Tls:
+    def __init__(self, certificate: Path, key: Path) -> None:
+        self._certificate, self._key = certificate, key
+        self._seen = self._read()
+        self._first = self._checked(self._seen)
+
+    def _read(self) -> tuple[bytes, bytes]:
+        return text.read_file(self._key), text.read_file(self._certificate)
+
+    def _checked(self, pair: tuple[bytes, bytes]) -> grpc.ServerCertificateConfiguration:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self._certificate, self._key, password="")
+        except OSError:
+            raise InvalidInput(
+                f"{self._certificate} and {self._key} are not a PEM certificate and its unencrypted key"
+            ) from None
+        return grpc.ssl_server_certificate_configuration([pair])
+
+    def _renewed(self) -> grpc.ServerCertificateConfiguration | None:
+        """gRPC asks before each handshake."""
+        try:
+            before, self._seen = self._seen, self._read()
+            return None if self._seen == before else self._checked(self._seen)
+        except KvgraftError as error:
+            _log.warning("keeping the last certificate: %s", error)
+            return None
+
+    def credentials(self) -> grpc.ServerCredentials:
+        return grpc.dynamic_ssl_server_credentials(self._first, self._renewed)  # type: ignore[arg-type]

@@ -1,0 +1,48 @@
+"""Tokens that a deployment declares, so that its jobs hold one before anybody has logged in."""
+
+import tomllib
+from pathlib import Path
+
+from kvgraft import canonical, text
+from kvgraft.errors import InvalidInput
+from kvgraft_registry import tokens
+from kvgraft_registry.call import Call
+
+FORMAT = 1
+
+
+class _Declared(canonical.Record, frozen=True):
+    file: str
+    """It holds the secret, and is found from the folder of the file that names it."""
+    grants: dict[str, str]
+
+
+class _File(canonical.Record, frozen=True):
+    format: int = FORMAT
+    tokens: dict[str, _Declared] = {}  # noqa: RUF012
+
+
+def _read(path: Path) -> str:
+    return text.decode(text.read_file(path), str(path))
+
+
+def apply(call: Call, path: Path) -> list[str]:
+    """Returns the owners whose tokens have been revoked, and so stay revoked."""
+    try:
+        table = tomllib.loads(_read(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidInput(f"{path} is not valid TOML: {error}") from None
+    if type(table.get("format")) is int:
+        canonical.require_format(table["format"], FORMAT, str(path))
+    declared = canonical.convert(table, _File, str(path)).tokens
+    secrets = {owner: _read(path.parent / token.file).strip() for owner, token in declared.items()}
+    if len({*secrets.values()}) < len(secrets):
+        raise InvalidInput(f"in {path}, two tokens have the same secret")
+    revoked = []
+    with call.change() as db:
+        for owner, token in declared.items():
+            try:
+                revoked += [owner] * tokens.declare(call, db, owner, token.grants, secrets[owner]).revoked
+            except InvalidInput as error:
+                raise InvalidInput(f"in {path}, the token of {owner}: {error}") from None
+    return revoked
