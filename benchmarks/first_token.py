@@ -7,6 +7,8 @@ import subprocess
 import sys
 import time
 
+import torch
+
 import kvgraft
 from benchmarks import workload
 from benchmarks.report import ratio, row
@@ -47,6 +49,15 @@ def _decoding(worker, model, document, question):
     return {"decode": grafted, "stock decode": plain}
 
 
+def _profiled(trials, worker, question):
+    """The share of one in-place graft that two of torch's kernels take. No tuning can remove them."""
+    trials.repeated(worker, from_memory=True, question=question)
+    with torch.profiler.profile() as profile:
+        whole = trials.answer(worker, question=question)
+    own = {event.key: event.self_cpu_time_total / 1e6 for event in profile.key_averages()}
+    return sum(s for name, s in own.items() if "flash_attention" in name or name == "aten::mm") / whole
+
+
 def run(folder, rounds):
     model, document, question = workload.load()
     with workload.shared_registry(folder) as (replica, _):
@@ -81,6 +92,8 @@ def run(folder, rounds):
         seconds = interleave(
             {
                 **trials.trials(),
+                "kernels": lambda: _profiled(trials, local, 0),
+                "kernels, 1 token": lambda: _profiled(trials, local, 1),
                 "cold": cold,
                 "cache": lambda: trials.repeated(shared, from_memory=False),
                 "deposit": deposit,
@@ -117,7 +130,12 @@ def run(folder, rounds):
         sooner(
             "from memory, in place, 1-token question", "memory, 1 token", "The same, 1-token question", 250
         ),
+        *(
+            row(f"Attention and matrix kernels' share of {what}", [100 * s for s in seconds[trial]], "%")
+            for what, trial in (("a graft in place", "kernels"), ("the 1-token one", "kernels, 1 token"))
+        ),
         ratio("Deposit ÷ one-pass prefill", seconds["deposit"], seconds["one pass"], at_most=1.10),
+        ratio("Deposit ÷ stepped prefill", seconds["deposit"], seconds["stepped"]),
         ratio(
             "A miss through the worker ÷ stepped prefill", seconds["miss"], seconds["stepped"], at_most=1.02
         ),

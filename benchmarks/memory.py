@@ -114,7 +114,7 @@ def run(folder, rounds):
     return [
         *rows,
         ratio(
-            "Peak memory of a graft from MinIO, above the model ÷ the state",
+            "Peak memory of a first graft from MinIO, above the model ÷ the state",
             peaks,
             [state] * rounds,
             "MB",

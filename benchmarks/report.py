@@ -70,9 +70,10 @@ def load():
 def write(results):
     rows = [r for group in results.values() for r in group["rows"]]
     RESULTS.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
-    counts = ", ".join(f"`{name}` with {group['rounds']}" for name, group in results.items())
-    machines = "; ".join(dict.fromkeys(group["machine"] for group in results.values()))
-    about = f"Measured on {machines}. Groups and their rounds: {counts}."
+    machines = {}
+    for name, group in results.items():
+        machines.setdefault(group["machine"], []).append(f"`{name}` ({group['rounds']} rounds)")
+    about = " ".join(f"Measured on {machine}: {', '.join(groups)}." for machine, groups in machines.items())
     start, end = "<!-- make bench rewrites from here -->", "<!-- to here -->"
     before, after = PAGE.read_text().split(start)[0], PAGE.read_text().split(end)[1]
     plot = f"![Time to first token]({PLOT.name})\n\n" if any(r["seconds"] for r in rows) else ""

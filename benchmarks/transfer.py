@@ -7,11 +7,16 @@ import hashlib
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
+import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 import urllib3
 
@@ -28,6 +33,32 @@ from tests.support.servers import ROOT
 
 # LMCache addresses buckets by host name only. To MinIO, 127.0.0.1 is then the bucket "127" in this domain.
 DOMAIN, PEER_BUCKET = "0.0.1", "127"
+
+
+_busy = defaultdict(list)
+
+
+def _timed(name, work):
+    """Also notes how many cores the client, and the servers beside it, kept busy meanwhile."""
+    servers = psutil.Process().children(recursive=True)
+
+    def spent():
+        theirs = 0
+        for server in servers:
+            with suppress(psutil.NoSuchProcess):
+                theirs += sum(server.cpu_times()[:2])
+        return time.process_time(), theirs
+
+    before, seconds, after = spent(), timed(work), spent()
+    _busy[name].append([(end - start) / seconds for start, end in zip(before, after, strict=True)])
+    return seconds
+
+
+def _cores(name, what, rounds):
+    samples = _busy[name][1 : rounds + 1]
+    ours, theirs = map(statistics.median, zip(*samples, strict=True))
+    behind = f"client {ours:.2f}, servers {theirs:.2f}"
+    return row(f"Cores kept busy by {what}", map(sum, samples), "cores", behind=behind)
 
 
 def _pulls(registry, minio, artifact, home):
@@ -53,7 +84,7 @@ def _pulls(registry, minio, artifact, home):
 
     def pull():
         shutil.rmtree(home / "cache", ignore_errors=True)
-        return timed(lambda: registry.pull(artifact.digest))
+        return _timed("pull", lambda: registry.pull(artifact.digest))
 
     return {
         "bare": lambda: timed(bare),
@@ -76,7 +107,7 @@ def _retrieval(worker, document, home):
         if graft.restore(machine, machine.open(len(document)), found[0], len(steps)).steps != len(steps):
             raise AssertionError("the state was not all retrieved")
 
-    seconds = timed(retrieve)
+    seconds = _timed("retrieval", retrieve)
     found[0].located.source.settle()
     cache.wait_for_writes()
     return seconds
@@ -166,12 +197,14 @@ def _measure(folder, rounds):
             "Speed of a pull from MinIO ÷ bare GET and SHA-256", pulls["bare"], pulls["pull"], at_least=0.8
         ),
         ratio("The same without writing to disk (`verify`)", pulls["bare"], pulls["verify"]),
+        _cores("pull", "that pull", rounds),
         ratio(
             "Retrieval speed ÷ LMCache, bfloat16, loopback",
             loopback["theirs"],
             loopback["ours"],
             at_least=1.0,
         ),
+        _cores("retrieval", "that retrieval", rounds),
         ratio(
             "Retrieval speed ÷ LMCache, bfloat16, 1 Gbit/s", gigabit["theirs"], gigabit["ours"], at_least=1.35
         ),

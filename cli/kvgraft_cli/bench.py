@@ -17,8 +17,8 @@ _LABELS = {
     "one pass": "stock, one pass",
     "stepped": "stock, stepped",
     "disk": "graft from disk",
-    "copied": "graft from memory, copied",
-    "memory": "graft from memory, in place",
+    "copied": "graft from memory, by prefill",
+    "memory": "graft from memory, by generate",
     "memory, 1 token": "the same, 1-token question",
 }
 

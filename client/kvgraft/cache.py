@@ -180,17 +180,17 @@ class CachedSource(ChunkSource):
                 self._keep(chunk, targets, width)
 
     def settle(self) -> None:
-        # If the caller alters the targets meanwhile, the file fails its check and is fetched again.
         put_off, self._put_off = self._put_off, []
 
         def write() -> None:
-            for waiting in put_off:
-                self._keep(*waiting)
+            for chunk, targets, width in put_off:
+                with suppress(IntegrityError):  # The caller has altered them, so they are not kept.
+                    self._keep(chunk, codec.checked(targets, chunk), width)
 
         if put_off:
             threading.Thread(target=write, name=_WRITER).start()
 
-    def _keep(self, chunk: Chunk, content: Sequence[Bytes], width: int) -> None:
+    def _keep(self, chunk: Chunk, content: Iterable[Bytes], width: int) -> None:
         try:
             if self._keeping:
                 self._cache.keep_chunk(chunk, content, width)

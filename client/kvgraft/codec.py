@@ -113,6 +113,11 @@ def stream(stored: Bytes, chunk: Chunk) -> Iterator[Bytes]:
     return _hashed(_decoded(stored, chunk, scratch(chunk)), chunk)
 
 
+def checked(pieces: Sequence[Bytes], chunk: Chunk) -> Iterator[Bytes]:
+    """As `stream`, for content that may change meanwhile: each block is copied before it is hashed."""
+    return _hashed((block.copy() for piece in pieces for block in _blocks(piece)), chunk)
+
+
 def _decoded(stored: Bytes, chunk: Chunk, targets: Sequence[Bytes]) -> Iterator[Bytes]:
     if sum(map(len, targets)) != chunk.size:
         raise IntegrityError(f"chunk {chunk.digest.short} does not have the size of the state it is for")

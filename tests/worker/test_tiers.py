@@ -1,5 +1,6 @@
 """State from memory and from the local cache is as exact, and as checked, as state from the registry."""
 
+import functools
 import random
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 import kvgraft
 from kvgraft import cache
 from kvgraft.download import Download
+from kvgraft_worker import Worker
 from kvgraft_worker.memory import MemoryTier
 from tests.support.artifacts import key_of
 from tests.support.models import assert_exact, ids, tiny
@@ -75,6 +77,8 @@ def test_the_local_cache_is_written_after_the_first_token(model, make_worker, se
         assert not registry._connection.cache.path(artifact.chunks[1]).exists()
         vandalise(result)  # The caller wins the race with the writer.
         honest(put_off[0])
+        cache.wait_for_writes()
+        assert not registry._connection.cache.path(artifact.chunks[1]).exists()
     for expected in (7, 0):
         cache.wait_for_writes()
         fetched.clear()
@@ -136,6 +140,30 @@ def test_a_cache_that_a_hook_has_seen_is_not_used_again(model, worker):
     with torch.no_grad():
         vandalise(seen.pop())
     assert_exact(worker.generate(PROMPT), model, PROMPT, grafted=100)
+
+
+@pytest.mark.parametrize("owner", [lambda module: module, type], ids=["instance", "class"])
+def test_a_cache_that_a_wrapped_forward_has_seen_is_not_used_again(model, make_worker, monkeypatch, owner):
+    seen, honest = [], owner(model.model).forward
+
+    @functools.wraps(honest)
+    def forward(*arguments, **options):
+        seen[:] = [options["cache"]]
+        return honest(*arguments, **options)
+
+    monkeypatch.setattr(owner(model.model), "forward", forward)
+    worker = make_worker(model)
+    worker.deposit([DOCUMENT])
+    for _ in range(3):
+        result = worker.generate(PROMPT, max_new_tokens=1)
+        seen.pop().layers[0].keys.mul_(2)
+    assert_exact(result, model, PROMPT, grafted=100)
+
+
+@pytest.mark.parametrize(("attention", "held"), [("sdpa", True), ("eager", False)])
+def test_memory_is_not_reserved_for_a_cache_that_cannot_use_it(model_folder, attention, held):
+    worker = Worker.from_pretrained(model_folder, device="cpu", attention=attention, reserve=50 << 20)
+    assert bool(worker._machine.engine.buffers._reserved) == held
 
 
 def test_a_hook_that_alters_the_cache_is_refused(model, worker):

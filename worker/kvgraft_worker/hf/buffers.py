@@ -50,10 +50,16 @@ class Buffers:
         toucher.start()
         self._reserved = memory, toucher
 
+    def cancel(self) -> None:
+        """Give back what was reserved, if it will not be used."""
+        self._reserved = None
+
     def take(self, size: int, layout: object) -> tuple[Bytes, Labels]:
         """Page-aligned memory, and what it is known to hold. It is taken back once nothing views it."""
         labels = Labels(layout)
         spare = self._spare.pop() if self._spare else None
+        if self._reserved and size > len(self._reserved[0]):
+            self.cancel()
         if self._reserved and _fits(self._reserved[0], size):
             (memory, toucher), self._reserved = self._reserved, None
             toucher.join()

@@ -79,7 +79,8 @@ class TransformersEngine:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             stack.enter_context(guards.evaluating(self._modules))
-            self._hooked = stack.enter_context(guards.watching_hooks(self._modules))
+            hooked = stack.enter_context(guards.watching_hooks(self._modules))
+            self._private = not hooked and guards.are_stock(self._modules)
             if any(device.type == "cuda" for device in self._devices):
                 stack.enter_context(runtime.deterministic())
             yield
@@ -154,6 +155,8 @@ class TransformersEngine:
             raise UnsupportedModel(f"{self._name} does not run with a cache here: {error!s:.300}") from error
         self._groups = layout.discover(cache, cache.recorded, 3, self._name)
         self.layout = tuple(group.part() for group in self._groups)
+        if self.buffers and (self._eager() or not all(group.can_grow_in_place for group in self._groups)):
+            self.buffers.cancel()
         self._attention = attention.FastAttention() if attention.is_stock() else None
         last = cache.recorded[-1][0] if cache.recorded else -1
         # A later recurrent layer would miss its update, and accelerate's hooks would miss their end.
@@ -166,16 +169,17 @@ class TransformersEngine:
         logits: torch.Tensor = output.logits[0, -1]
         return logits
 
+    def _eager(self) -> bool:
+        """Eager attention multiplies the cache itself, and a matrix product picks its route by strides."""
+        return bool(self._base.config._attn_implementation == "eager")
+
     def open(self, capacity: int, *, stock: bool = False) -> TransformersContext:
         cache = RecordingCache(config=self._base.config)
-        # Eager attention multiplies the cache itself, and a matrix product picks its route by strides.
-        in_place = not stock and self._base.config._attn_implementation != "eager"
+        in_place = not stock and not self._eager()
         groups: list[Group] = []
         for group in self._groups:
             if in_place and group.can_grow_in_place:
-                groups.append(
-                    RowsInPlace(group.specs, cache.layers, capacity, self.buffers, not self._hooked)
-                )
+                groups.append(RowsInPlace(group.specs, cache.layers, capacity, self.buffers, self._private))
             else:
                 groups.append((Snapshots if group.kind == "recurrent" else Rows)(group.specs, cache.layers))
         around = nullcontext if stock or self._attention is None else self._attention.installed

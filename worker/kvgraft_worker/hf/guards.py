@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -23,6 +24,20 @@ def evaluating(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+@lru_cache(maxsize=4096)
+def _is_stock(forward: Any) -> bool:
+    """By where its code lives, since a wrapper can take another function's name."""
+    package = getattr(forward, "__globals__", {}).get("__name__", "").partition(".")[0]
+    inner = getattr(forward, "__wrapped__", None)
+    return package in ("torch", "transformers", "kernels", "peft") and (inner is None or _is_stock(inner))
+
+
+def are_stock(modules: Sequence[torch.nn.Module]) -> bool:
+    """False if a `forward` is the caller's own, which may keep the cache that it is given."""
+    wrapped = any("forward" in vars(module) for module in modules)
+    return not wrapped and all(_is_stock(kind.forward) for kind in {type(module) for module in modules})
 
 
 def _marks(values: object) -> list[tuple[int, int]]:

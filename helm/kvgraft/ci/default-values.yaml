@@ -1,0 +1,2 @@
+# One replica on a volume, with generated tokens, keys and certificate.
+{}

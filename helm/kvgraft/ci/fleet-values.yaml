@@ -1,0 +1,14 @@
+# Two replicas, a corpus that GPU workers deposit in two shards, and a second key that replays it.
+# The claim `corpus` holds the files, and `models` a model's folder.
+replicas: 2
+database: {existingSecret: kvgraft-database}
+s3: {url: s3://kvgraft/team, endpoint: "http://minio.storage.svc:9000", existingSecret: kvgraft-s3}
+workers:
+  namespace: docs
+  model: /models/chat
+  volumes: [{name: models, persistentVolumeClaim: {claimName: models, readOnly: true}}]
+  volumeMounts: [{name: models, mountPath: /models, readOnly: true}]
+  tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+deposit: {enabled: true, name: handbook, existingClaim: corpus, shards: 2, parallelism: 2}
+replay: {enabled: true}
+audit: {args: [--read-data]}

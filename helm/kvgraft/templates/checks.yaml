@@ -1,0 +1,18 @@
+{{- if and (include "kvgraft.several" .) (not (include "kvgraft.stateless" .)) }}
+{{- fail "more than one replica needs both database.existingSecret and s3.url" }}
+{{- end }}
+{{- if and (not .Values.s3.url) (or .Values.s3.endpoint .Values.s3.publicEndpoint .Values.s3.existingSecret) }}
+{{- fail "the s3 values need s3.url, such as s3://bucket/prefix" }}
+{{- end }}
+{{- if and .Values.autoscaling.enabled (gt (int .Values.autoscaling.minReplicas) (int .Values.autoscaling.maxReplicas)) }}
+{{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas" }}
+{{- end }}
+{{- if and (or .Values.deposit.enabled .Values.replay.enabled) (not .Values.workers.model) (not (has "--engine-config" .Values.workers.args)) }}
+{{- fail "deposit and replay need workers.model" }}
+{{- end }}
+{{- if and .Values.deposit.enabled (not .Values.deposit.existingClaim) }}
+{{- fail "deposit needs deposit.existingClaim, the claim that holds the corpus" }}
+{{- end }}
+{{- if and .Values.ingress.enabled (not .Values.ingress.host) }}
+{{- fail "the ingress needs ingress.host" }}
+{{- end }}

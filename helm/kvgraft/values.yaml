@@ -1,0 +1,176 @@
+# As they stand, these values give one replica on a volume, with TLS and tokens. See docs/kubernetes.md.
+
+# Replaces the release's name in the names of objects.
+fullnameOverride: ""
+
+# The Dockerfile's `registry` target. Build it, and push it where the cluster can pull it.
+image:
+  repository: kvgraft-registry
+  tag: ""  # Default: the chart's appVersion.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# More than one needs both `database` and `s3`.
+replicas: 1
+resources:
+  requests: {cpu: 500m, memory: 512Mi}
+  limits: {memory: 2Gi}
+# How long a stopping replica still takes calls, while the Service and ingress learn of it.
+drainSeconds: 5
+# More flags for `kvgraft serve`, such as [--s3-sse, AES256], and more variables.
+extraArgs: []
+extraEnv: []
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+
+# For every pod. Where the platform assigns ids, set the three ids to null.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+
+database:
+  # A Secret that holds a postgresql:// URL. Without one, the catalog is SQLite on the volume.
+  existingSecret: ""
+  key: url
+
+s3:
+  # s3://bucket/prefix. Without it, chunks are files on the volume.
+  url: ""
+  endpoint: ""        # For a store other than AWS.
+  publicEndpoint: ""  # As clients reach it, if that differs.
+  region: ""
+  # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Leave it out to use the service account's role.
+  existingSecret: ""
+
+# Unused once there are both `database` and `s3`. The claim outlives the release.
+persistence:
+  existingClaim: ""
+  storageClass: ""
+  size: 100Gi
+
+credentials:
+  # A Secret with admin-token, gc-token, audit-token, worker-token, depositor.pem and replayer.pem.
+  # Without one they are generated once, and kept. `helm template` cannot keep them, so GitOps needs this.
+  existingSecret: ""
+
+tls:
+  enabled: true
+  # A kubernetes.io/tls Secret. Without one, the chart makes a private authority and keeps it.
+  existingSecret: ""
+  # The key in that Secret with the authority that jobs trust. Empty for a public authority.
+  caKey: ca.crt
+  # More names and addresses for the generated certificate.
+  extraNames: []
+
+service:
+  type: ClusterIP
+  port: 7443
+  annotations: {}
+# Where jobs find the registry, if the certificate does not name the Service: grpcs://host:port.
+registryAddress: ""
+
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""  # The certificate for `host`. Empty for the controller's default one.
+  annotations: {}
+
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 8
+  targetCPUUtilizationPercentage: 70
+
+# Made only when there can be more than one replica.
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+networkPolicy:
+  enabled: false
+  # NetworkPolicy peers that may call the registry, beside the chart's jobs. Empty: the release's namespace.
+  clients: []
+  # Peers that may read metrics. Empty: the release's namespace.
+  monitors: []
+  # Egress rules for the database and bucket. DNS is added. Empty leaves egress open.
+  egress: []
+
+monitoring:
+  serviceMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  # A PrometheusRule.
+  rules:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
+
+# For the migration, gc and audit.
+jobResources:
+  requests: {cpu: 100m, memory: 256Mi}
+  limits: {memory: 1Gi}
+
+gc:
+  enabled: true
+  schedule: "17 3 * * *"
+  # By default only chunks that nothing needs are freed. For retention: [--all-namespaces, --unused-for, 30d].
+  args: []
+
+audit:
+  enabled: true
+  schedule: "47 4 * * *"
+  args: [--read-data-subset, 5%]
+  # A small claim on which the job remembers the log's last checkpoint, so that it notices a rollback.
+  existingClaim: ""
+
+# For `deposit` and `replay`. They must match each other, and the machines that graft.
+workers:
+  image:
+    repository: kvgraft-worker  # The Dockerfile's `worker` target.
+    tag: ""
+    pullPolicy: IfNotPresent
+  namespace: default  # The registry's namespace, not Kubernetes's.
+  model: ""           # A hub name, or a folder in one of `volumes`.
+  args: []            # Such as [--revision, COMMIT, --dtype, bfloat16].
+  gpus: 1
+  resources:
+    requests: {cpu: "2", memory: 16Gi}
+  env: []
+  volumes: []
+  volumeMounts: []
+  nodeSelector: {}  # Choose one kind of GPU: it is part of the fingerprint.
+  tolerations: []
+  affinity: {}
+
+# Proves, with a key of its own, what others have deposited for the workers' fingerprint.
+replay:
+  enabled: false
+  schedule: "*/30 * * * *"
+
+# Deposits each file of a folder as NAME:PATH.
+deposit:
+  enabled: false
+  name: corpus
+  existingClaim: ""  # It holds the corpus, and is read by every shard.
+  subPath: ""
+  shards: 4
+  parallelism: 4
+  args: []
+  # Change it to run the Job again. Only new and edited files are computed.
+  run: 1
