@@ -52,7 +52,7 @@ servers:
 
 .servers/installed:
 	micromamba create -q -y -p $(CURDIR)/.servers -c conda-forge postgresql minio-server seaweedfs buf grpcurl \
-	  kubernetes-helm kubernetes-server kubernetes-client etcd prometheus docker-compose
+	  kubernetes-helm kubernetes-server kubernetes-client etcd prometheus docker-compose rclone
 	touch $@
 
 # vLLM's own wheel has no CPU kernels, so tests use a third party's build. Its torch add-ons fail to import,

@@ -85,7 +85,9 @@ def measure(library, families, unrelated, plain, verbose):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="?", choices=("held_out", "tuning"), default="held_out")
+    parser.add_argument(
+        "families", nargs="?", choices=("held_out", "tuning", "more_tuning"), default="held_out"
+    )
     parser.add_argument("--model", default=workload.MODEL)
     parser.add_argument("--no-plain", action="store_true")
     arguments = parser.parse_args()
@@ -95,7 +97,7 @@ def main():
         kvgraft.connect(Path(home, "registry"), home=home) as registry,
     ):
         library = Library(Worker.from_pretrained(arguments.model, registry=registry))
-        verbose = arguments.families == "tuning"
+        verbose = arguments.families != "held_out"
         totals = measure(library, chosen.FAMILIES, chosen.UNRELATED, not arguments.no_plain, verbose)
     for kind, row in totals.items():
         print(kind, json.dumps({name: round(value, 2) for name, value in row.items()}))

@@ -1,435 +1,377 @@
-"""Held-out problem families and unrelated questions.
-
-This set is model-written, and was written without sight of the matching code or the tuning set's wordings.
-In each family the first tuple of values is the stored instance and the rest are variants. Look-alikes ask
-something other than what the program computes, though the two answers may coincide on a particular tuple.
-"""
+"""A held-out set, model-written without sight of the matching code or the tuning wordings."""
 
 from benchmarks.families import Family
 
+# fmt: off
 FAMILIES = [
-    # Number theory
-    Family(name="largest_prime_factor", values=[(8758,), (20706,), (4935,), (91234,), (67626,)],
-        program="def solve(n):\n    p = 2\n    while p * p <= n:\n        if n % p:\n            p += 1\n"
-                "        else:\n            n //= p\n    return n\n",
-        question="What is the largest prime factor of {0}?",
-        reworded=["Find the largest prime factor of {0}.", "largest prime factor of {0} please"],
-        paraphrase="If you break {0} down into primes, which is the biggest one that shows up?",
-        look_alikes=["What is the smallest prime factor of {0}?",
-                     "What is the largest proper factor of {0}?",
-                     "What is the second largest prime factor of {0}?"]),
-    Family(name="factorial_zeros", values=[(137,), (260,), (1234,), (89,), (777,)],
-        program="def solve(n):\n    zeros = 0\n    while n:\n        n //= 5\n        zeros += n\n"
-                "    return zeros\n",
-        question="How many trailing zeros does {0} factorial have?",
-        reworded=["How many trailing zeros are there in {0} factorial?",
-                  "Count the trailing zeros of {0}! for me."],
-        paraphrase="Multiply together all the whole numbers from 1 to {0}. How many 0s end the result?",
-        look_alikes=["How many zeros does {0} factorial have?",
-                     "How many trailing zeros does {0} factorial have in binary?",
-                     "How many trailing zeros does {0} squared have?"]),
-    Family(name="primes_in_range", values=[(100, 250), (40, 180), (500, 720), (1000, 1300), (62, 415)],
-        program="def solve(a, b):\n"
-                "    return sum(all(n % d for d in range(2, n)) for n in range(max(a, 2), b + 1))\n",
-        question="How many prime numbers are there between {0} and {1}, inclusive?",
-        reworded=["Between {0} and {1} inclusive, how many prime numbers are there?",
-                  "Can you count the primes between {0} and {1} (inclusive)?"],
-        paraphrase="Of the integers that are at least {0} and at most {1}, how many are prime?",
-        look_alikes=["How many composite numbers are there between {0} and {1}, inclusive?",
-                     "How many prime numbers ending in 7 are there between {0} and {1}, inclusive?",
-                     "What is the sum of the prime numbers between {0} and {1}, inclusive?"]),
-    Family(name="multiples_of_either",
-        values=[(1000, 6, 15), (500, 4, 14), (2400, 9, 21), (750, 7, 11), (1800, 8, 12)],
-        program="def solve(n, a, b):\n    return sum(k % a == 0 or k % b == 0 for k in range(1, n + 1))\n",
-        question="How many integers from 1 to {0} are divisible by {1} or {2}?",
-        reworded=["Count the integers from 1 to {0} that are divisible by {1} or by {2}.",
-                  "From 1 to {0}, how many integers are divisible by {1} or {2}?"],
-        paraphrase="I mark every multiple of {1} and every multiple of {2} among the first {0} counting "
-                   "numbers. How many numbers get a mark?",
-        look_alikes=["How many integers from 1 to {0} are divisible by {1} and {2}?",
-                     "How many integers from 1 to {0} are not divisible by {1} or {2}?",
-                     "How many odd integers from 1 to {0} are divisible by {1} or {2}?"]),
-    # Combinatorics
-    Family(name="stairs", values=[(17,), (22,), (13,), (30,), (26,)],
-        program="def solve(n):\n    a, b, c = 0, 0, 1\n    for _ in range(n):\n"
-                "        a, b, c = b, c, a + b + c\n    return c\n",
-        question="In how many ways can you climb {0} stairs, taking 1, 2 or 3 steps at a time?",
-        reworded=["How many ways are there to climb {0} stairs if you take 1, 2 or 3 steps at a time?",
-                  "Taking 1, 2 or 3 steps at a time, in how many ways can I climb {0} stairs?"],
-        paraphrase="Each stride takes me up one, two or three treads of a {0}-tread staircase. How many "
-                   "different sequences of strides land me exactly at the top?",
-        look_alikes=["In how many ways can you climb {0} stairs, taking 1, 2 or 4 steps at a time?",
-                     "In how many ways can you climb {0} stairs, taking 2 or 3 steps at a time?",
-                     "In how few moves can you climb {0} stairs, taking 1, 2 or 3 steps at a time?"]),
-    Family(name="share_sweets", values=[(19, 5), (24, 4), (15, 6), (31, 7), (40, 3)],
-        program="from math import comb\n\ndef solve(n, k):\n    return comb(n - 1, k - 1)\n",
-        question="In how many ways can {0} identical sweets be shared among {1} children so that each "
-                 "child gets at least one?",
-        reworded=["How many ways can we share {0} identical sweets among {1} children, with each child "
-                  "getting at least one?",
-                  "{0} identical sweets, {1} children, each child gets at least one. How many "
-                  "ways to share?"],
-        paraphrase="There are {1} kids and {0} indistinguishable candies, all to be handed out. Nobody may "
-                   "leave empty-handed. Count the possible distributions.",
-        look_alikes=["In how many ways can {0} different sweets be shared among {1} children so that each "
-                     "child gets at least one?",
-                     "In how many ways can {0} identical sweets be shared among {1} children so that each "
-                     "child gets at least two?",
-                     "In how many ways can {0} identical sweets be shared among {1} children?"]),
-    Family(name="arrangements", values=[("assessment",), ("bookkeeper",), ("parallel",), ("tomorrow",),
-                                        ("engineering",)],
-        program="from math import factorial, prod\n\ndef solve(w):\n"
-                "    return factorial(len(w)) // prod(factorial(w.count(c)) for c in set(w))\n",
-        question='How many distinct arrangements are there of the letters in "{0}"?',
-        reworded=['Find the number of distinct arrangements of the letters in "{0}".',
-                  'How many distinct arrangements do the letters of the word "{0}" have?'],
-        paraphrase='Counting nonsense words and the word itself, how many anagrams does "{0}" have?',
-        look_alikes=['How many distinct arrangements are there of the consonants in "{0}"?',
-                     'How many distinct circular arrangements are there of the letters in "{0}"?',
-                     'How many distinct letters are there in "{0}"?']),
-    # Geometry
-    Family(name="heron", values=[(7, 9, 12), (11, 14, 19), (8, 13, 17), (21, 16, 10), (6, 23, 25)],
-        program="def solve(a, b, c):\n    s = (a + b + c) / 2\n"
-                "    return round((s * (s - a) * (s - b) * (s - c)) ** 0.5, 2)\n",
-        question="A triangle has sides {0}, {1} and {2}. What is its area, to 2 decimal places?",
-        reworded=["What's the area of a triangle with sides {0}, {1} and {2}, to 2 decimal places?",
-                  "A triangle has sides {0}, {1} and {2}. Work out the area and round to 2 decimal places."],
-        paraphrase="Three straight fences of lengths {0}, {1} and {2} enclose a plot. How much ground is "
-                   "inside, to the nearest hundredth?",
-        look_alikes=["A triangle has sides {0}, {1} and {2}. What is its inradius, to 2 decimal places?",
-                     "A triangle has sides {0}, {1} and {2}. What is half its area, to 2 decimal places?",
-                     "A triangle has sides {0}, {1} and {2}. What is its circumcircle's area, to 2 decimal "
-                     "places?"]),
-    Family(name="cone_volume", values=[(7, 15), (4.5, 12), (9, 22), (13, 18), (2.8, 6.5)],
-        program="from math import pi\n\ndef solve(r, h):\n    return round(pi * r * r * h / 3, 1)\n",
-        question="Find the volume of a cone with radius {0} cm and height {1} cm, to 1 decimal place.",
-        reworded=["What is the volume of a cone with radius {0} cm and height {1} cm, to 1 decimal place?",
-                  "A cone has height {1} cm and radius {0} cm. Give its volume to 1 decimal place."],
-        paraphrase="A conical cup is {1} cm deep and measures {0} cm from the centre of its opening to the "
-                   "rim. How many cubic centimetres does it hold, to the nearest tenth?",
-        look_alikes=["Find the volume of a cone with diameter {0} cm and height {1} cm, to 1 decimal place.",
-                     "Find the volume of a cone with height {0} cm and radius {1} cm, to 1 decimal place.",
-                     "Find the volume of a cylinder with radius {0} cm and height {1} cm, to 1 "
-                     "decimal place."]),
-    Family(name="clock_angle", values=[(4, 37), (9, 14), (11, 23), (2, 51), (7, 18)],
-        program="def solve(h, m):\n    d = abs(30 * (h % 12) - 5.5 * m)\n    return min(d, 360 - d)\n",
-        question="What is the smaller angle, in degrees, between the hands of a clock at {1} "
-                 "minutes past {0}?",
-        reworded=["At {1} minutes past {0}, what's the smaller angle between the clock's hands, in degrees?",
-                  "Give the smaller angle in degrees between the hands of a clock at {1} minutes past {0}."],
-        paraphrase="My watch reads {0}:{1}. How many degrees apart are the hour and minute hands, going "
-                   "the short way round?",
-        look_alikes=["What is the larger angle, in degrees, between the hands of a clock at {1} minutes "
-                     "past {0}?",
-                     "What is the smaller angle, in degrees, between the hands of a clock at "
-                     "{1} minutes to {0}?",
-                     "What is the smaller angle, in radians, between the hands of a clock at {1} minutes "
-                     "past {0}?"]),
-    # Sequences
-    Family(name="arithmetic_sum", values=[(11, 7, 43), (5, 13, 28), (102, 9, 61), (17, 4, 150), (38, 21, 19)],
-        program="def solve(a, d, n):\n    return n * (2 * a + (n - 1) * d) // 2\n",
-        question="An arithmetic sequence starts at {0} and increases by {1}. Sum its first {2} terms.",
-        reworded=["An arithmetic sequence starts at {0} and increases by {1}. What's the sum of the first "
-                  "{2} terms?",
-                  "Sum the first {2} terms of an arithmetic sequence starting at {0} and increasing by {1}."],
-        paraphrase="Write down {2} numbers, beginning with {0}, each {1} more than the last. "
-                   "What is the total?",
-        look_alikes=["An arithmetic sequence starts at {0} and decreases by {1}. Sum its first {2} terms.",
-                     "An arithmetic sequence starts at {1} and increases by {0}. Sum its first {2} terms.",
-                     "An arithmetic sequence starts at {0} and increases by {1}. Average its "
-                     "first {2} terms."]),
-    Family(name="collatz", values=[(39,), (97,), (156,), (231,), (74,)],
-        program="def solve(n):\n    steps = 0\n    while n != 1:\n"
-                "        n = 3 * n + 1 if n % 2 else n // 2\n        steps += 1\n    return steps\n",
-        question="How many steps does the Collatz sequence starting at {0} take to reach 1?",
-        reworded=["Starting at {0}, how many steps until the Collatz sequence reaches 1?",
-                  "I need the number of steps the Collatz sequence takes to reach 1, starting from {0}."],
-        paraphrase="Take {0}. Halve it if it is even, otherwise triple it and add one, and keep going. "
-                   "After how many moves do you first get one?",
-        look_alikes=["How many steps does the Collatz sequence starting at {0} take to reach 16?",
-                     "How many halving steps does the Collatz sequence starting at {0} take to reach 1?",
-                     "How high does the Collatz sequence starting at {0} get before it reaches 1?"]),
-    # Probability
-    Family(name="dice_total", values=[(4, 15), (3, 11), (5, 19), (6, 23), (4, 9)],
-        program="from itertools import product\n\ndef solve(n, t):\n"
-                "    return round(sum(sum(r) == t for r in product(range(1, 7), repeat=n)) / 6**n, 4)\n",
-        question="If {0} fair dice are rolled, what is the probability that the total is exactly {1}? "
-                 "Round to 4 decimals.",
-        reworded=["Roll {0} fair dice. What's the probability the total is exactly {1}, to 4 decimals?",
-                  "Probability of a total of exactly {1} when {0} fair dice are rolled? Round "
-                  "to 4 decimals."],
-        paraphrase="To four decimal places, how likely is it that {0} throws of an ordinary die "
-                   "add up to {1}?",
-        look_alikes=["If {0} fair dice are rolled, what is the probability that the total is at least {1}? "
-                     "Round to 4 decimals.",
-                     "If {0} fair eight-sided dice are rolled, what is the probability that the total is "
-                     "exactly {1}? Round to 4 decimals.",
-                     "If {0} fair dice are rolled, what is the probability that the product is exactly {1}? "
-                     "Round to 4 decimals."]),
-    Family(name="two_red", values=[(7, 12), (9, 5), (14, 11), (6, 17), (23, 8)],
-        program="def solve(r, b):\n    return round(r * (r - 1) / ((r + b) * (r + b - 1)), 3)\n",
-        question="A bag holds {0} red and {1} blue marbles. Two are drawn without replacement. What is the "
-                 "probability that both are red, to 3 decimals?",
-        reworded=["A bag has {0} red and {1} blue marbles. If I draw two without replacement, what's the "
-                  "probability both are red (3 decimals)?",
-                  "To 3 decimals, find the probability that two marbles drawn without replacement from a "
-                  "bag of {0} red and {1} blue are both red."],
-        paraphrase="You grab a pair of marbles at once from a jar with {1} blue ones and {0} red ones. What "
-                   "is the chance you hold only reds, to the nearest thousandth?",
-        look_alikes=["A bag holds {0} red and {1} blue marbles. Two are drawn with replacement. What is the "
-                     "probability that both are red, to 3 decimals?",
-                     "A bag holds {0} blue and {1} red marbles. Two are drawn without replacement. What is "
-                     "the probability that both are red, to 3 decimals?",
-                     "A bag holds {0} red and {1} blue marbles. Two are drawn without replacement. What is "
-                     "the probability that neither is red, to 3 decimals?"]),
-    # Money
-    Family(name="compound_interest",
-        values=[(2500, 4.5, 8), (1200, 3, 15), (8000, 6.2, 5), (650, 7, 12), (15000, 2.75, 20)],
-        program="def solve(p, r, n):\n    return round(p * (1 + r / 100) ** n, 2)\n",
-        question="${0} is invested at {1}% a year, compounded annually. What is the balance after {2} "
-                 "years, to the nearest cent?",
-        reworded=["If I invest ${0} at {1}% a year compounded annually, what's the balance after {2} years, "
-                  "to the nearest cent?",
-                  "Balance after {2} years on ${0} invested at {1}% a year, compounded "
-                  "annually? Nearest cent."],
-        paraphrase="My savings account adds {1} percent to whatever is in it at each year's end. I leave {0} "
-                   "dollars there for {2} years. How much will I have, in dollars and cents?",
-        look_alikes=["${0} is invested at {1}% a year, compounded monthly. What is the balance after {2} "
-                     "years, to the nearest cent?",
-                     "${0} is invested at {1}% a year, compounded annually. What is the interest after {2} "
-                     "years, to the nearest cent?",
-                     "${0} is invested at {1}% a year, simple interest. What is the balance after {2} "
-                     "years, to the nearest cent?"]),
-    Family(name="original_price", values=[(68, 15), (143.5, 30), (91, 35), (212, 12), (57.75, 45)],
-        program="def solve(p, d):\n    return round(p / (1 - d / 100), 2)\n",
-        question="A coat costs ${0} after a {1}% discount. Find the original price to the nearest cent.",
-        reworded=["After a {1}% discount a coat costs ${0}. What was the original price, to the "
-                  "nearest cent?",
-                  "A coat is ${0} after a {1}% discount. Original price, to the nearest cent?"],
-        paraphrase="Everything was {1} percent off and I paid {0} dollars for a coat. What did it sell for "
-                   "before the sale, in dollars and cents?",
-        look_alikes=["A coat costs ${0} after a {1}% markup. Find the original price to the nearest cent.",
-                     "A coat costs ${0} before a {1}% discount. Find the sale price to the nearest cent.",
-                     "A coat costs ${0} after a ${1} discount. Find the original price to the "
-                     "nearest cent."]),
-    Family(name="overtime", values=[(18, 47), (22.5, 52), (31, 44), (16.4, 58), (27, 49)],
-        program="def solve(r, h):\n    return round(r * (h + 0.5 * max(h - 40, 0)), 2)\n",
-        question="Dana earns ${0} an hour, with time and a half beyond 40 hours. What is her pay for a week "
-                 "of {1} hours?",
-        reworded=["Dana earns ${0} an hour and time and a half beyond 40 hours. She works {1} hours in a "
-                  "week. What's her pay?",
-                  "What is Dana's pay for a {1}-hour week at ${0} an hour, with time and a half "
-                  "over 40 hours?"],
-        paraphrase="I clocked {1} hours this week. The first forty are paid at {0} dollars each and the rest "
-                   "at 1.5 times that. How much am I owed?",
-        look_alikes=["Dana earns ${0} an hour, with time and a half beyond 35 hours. What is her pay for a "
-                     "week of {1} hours?",
-                     "Dana earns ${0} an hour, with double time beyond 40 hours. What is her pay for a week "
-                     "of {1} hours?",
-                     "Dana earns ${0} an hour, with time and a half beyond 40 hours. What is her overtime "
-                     "pay for a week of {1} hours?"]),
-    # Rates
-    Family(name="pipes", values=[(14, 23), (18, 45), (25, 37), (9, 16), (42, 55)],
-        program="def solve(a, b):\n    return round(a * b / (a + b), 2)\n",
-        question="One pipe fills a tank in {0} minutes and another fills it in {1} minutes. With both open, "
-                 "how many minutes does it take to fill, to 2 decimals?",
-        reworded=["One pipe fills a tank in {0} minutes, another in {1} minutes. How many minutes to fill it "
-                  "with both open? Round to 2 decimals.",
-                  "Two pipes fill a tank in {0} and {1} minutes respectively. To 2 decimals, how many "
-                  "minutes does it take if both are open?"],
-        paraphrase="The cold tap alone needs {0} minutes to run a full bath and the hot tap alone needs {1}. "
-                   "How long do they need together, to the nearest hundredth of a minute?",
-        look_alikes=["One pipe fills a tank in {0} minutes and another drains it in {1} minutes. With both "
-                     "open, how many minutes does it take to fill, to 2 decimals?",
-                     "One pipe fills a tank in {0} minutes and another fills it in {1} hours. With both "
-                     "open, how many minutes does it take to fill, to 2 decimals?",
-                     "One pipe fills a tank in {0} minutes and another fills it in {1} minutes. With both "
-                     "open, how many minutes does it take to fill halfway, to 2 decimals?"]),
-    Family(name="download_time", values=[(740, 35), (1850, 60), (96, 7), (4200, 110), (515, 18)],
-        program="def solve(size, speed):\n    return round(size * 8 / speed, 1)\n",
-        question="How many seconds does it take to download {0} megabytes at {1} megabits per second, to 1 "
-                 "decimal?",
-        reworded=["At {1} megabits per second, how many seconds to download {0} megabytes? 1 decimal please.",
-                  "How many seconds will downloading {0} megabytes at {1} megabits per second "
-                  "take (1 decimal)?"],
-        paraphrase="My connection runs at {1} Mbps and the file is {0} MB. How long is the wait, to the "
-                   "nearest tenth of a second?",
-        look_alikes=["How many seconds does it take to download {0} megabytes at {1} megabytes per second, "
-                     "to 1 decimal?",
-                     "How many minutes does it take to download {0} megabytes at {1} megabits per second, "
-                     "to 1 decimal?",
-                     "How many seconds does it take to download {0} megabits at {1} megabytes per second, "
-                     "to 1 decimal?"]),
-    # Unit conversion
-    Family(name="fahrenheit", values=[(83,), (451,), (17,), (101.3,), (268,)],
-        program="def solve(f):\n    return round((f - 32) * 5 / 9, 1)\n",
-        question="Convert {0} degrees Fahrenheit to Celsius, to 1 decimal place.",
-        reworded=["What is {0} degrees Fahrenheit in Celsius, to 1 decimal place?",
-                  "Could you convert {0} Fahrenheit into Celsius? One decimal place is fine."],
-        paraphrase="The thermometer says {0} F. What would a centigrade one read, to the nearest tenth?",
-        look_alikes=["Convert {0} degrees Celsius to Fahrenheit, to 1 decimal place.",
-                     "Convert {0} degrees Fahrenheit to Kelvin, to 1 decimal place.",
-                     "Convert minus {0} degrees Fahrenheit to Celsius, to 1 decimal place."]),
-    Family(name="to_seconds", values=[(3, 7, 42), (5, 19, 8), (12, 4, 55), (2, 23, 17), (9, 11, 36)],
-        program="def solve(d, h, m):\n    return ((d * 24 + h) * 60 + m) * 60\n",
-        question="How many seconds are in {0} days, {1} hours and {2} minutes?",
-        reworded=["Convert {0} days, {1} hours and {2} minutes to seconds.",
-                  "{0} days {1} hours {2} minutes is how many seconds?"],
-        paraphrase="A server has been up for {0} d {1} h {2} min. Express that uptime purely in seconds.",
-        look_alikes=["How many minutes are in {0} days, {1} hours and {2} minutes?",
-                     "How many seconds are in {0} weeks, {1} hours and {2} minutes?",
-                     "How many seconds are in {0} days, {1} hours and {2} seconds?"]),
-    Family(name="to_base", values=[(2019, 7), (845, 3), (5120, 9), (377, 5), (9406, 6)],
-        program="def solve(n, b):\n    out = ''\n    while n:\n        out = str(n % b) + out\n"
-                "        n //= b\n    return out or '0'\n",
-        question="Write the decimal number {0} in base {1}.",
-        reworded=["What is the decimal number {0} in base {1}?", "Convert {0} from decimal to base {1}."],
-        paraphrase="If we counted in a radix-{1} system instead of in tens, how would {0} be written?",
-        look_alikes=["Write the hexadecimal number {0} in base {1}.",
-                     "Write the decimal number {0} in base {1} and add up the digits.",
-                     "Write the square of the decimal number {0} in base {1}."]),
-    # Lists
-    Family(name="inversions",
-        values=[([14, 3, 27, 9, 21, 5, 18],), ([8, 6, 11, 2, 15, 4],), ([40, 12, 33, 7, 25, 19, 2, 36],),
-                ([5, 17, 9, 23, 1, 30, 13],), ([62, 48, 55, 31, 70, 26, 44, 10, 39],)],
-        program="def solve(xs):\n    return sum(x > y for i, x in enumerate(xs) for y in xs[i + 1:])\n",
-        question="How many inversions are in the list {0}?",
-        reworded=["Count the inversions in the list {0}.",
-                  "Given the list {0}, how many inversions are there?"],
-        paraphrase="Look at {0}. How many pairs have the bigger number somewhere before the smaller one?",
-        look_alikes=["How many adjacent inversions are in the list {0}?",
-                     "How many inversions are in the list {0} once it is reversed?",
-                     "How many inversions in the list {0} involve the first element?"]),
-    Family(name="standard_deviation",
-        values=[([12, 19, 7, 25, 16],), ([44, 38, 51, 29, 47, 60],), ([3, 9, 4, 15, 11, 8, 20],),
-                ([105, 98, 120, 87],), ([71, 64, 90, 58, 83],)],
-        program="from statistics import pstdev\n\ndef solve(xs):\n    return round(pstdev(xs), 2)\n",
-        question="Find the population standard deviation of {0}, rounded to 2 decimals.",
-        reworded=["What's the population standard deviation of {0}? Round to 2 decimals.",
-                  "For the numbers {0}, compute the population standard deviation to 2 decimals."],
-        paraphrase="My whole population is {0}. What is sigma, to the nearest hundredth?",
-        look_alikes=["Find the sample standard deviation of {0}, rounded to 2 decimals.",
-                     "Find the population variance of {0}, rounded to 2 decimals.",
-                     "Find the population standard deviation of the squares of {0}, rounded to 2 decimals."]),
-    Family(name="sum_above",
-        values=[([34, 71, 50, 88, 12, 67], 50), ([19, 42, 27, 63, 35, 8, 54], 27), ([93, 15, 76, 48, 81], 48),
-                ([120, 245, 180, 310, 95, 205], 180), ([6, 29, 14, 37, 22, 41, 11], 14)],
-        program="def solve(xs, t):\n    return sum(x for x in xs if x > t)\n",
-        question="Add up the numbers in the list {0} that are greater than {1}.",
-        reworded=["In the list {0}, add up the numbers greater than {1}.",
-                  "What's the sum of the numbers in the list {0} that are greater than {1}?"],
-        paraphrase="Keep only the values above {1} out of {0}. What do they come to altogether?",
-        look_alikes=["Add up the numbers in the list {0} that are greater than or equal to {1}.",
-                     "Add up the numbers in the list {0} that are no greater than {1}.",
-                     "Count up the numbers in the list {0} that are greater than {1}."]),
-    # Strings
-    Family(name="caesar",
-        values=[("harvest", 7), ("window", 11), ("puzzle", 4), ("lantern", 19), ("orbit", 9)],
-        program="def solve(w, k):\n    return ''.join(chr((ord(c) - 97 + k) % 26 + 97) for c in w)\n",
-        question='Encrypt "{0}" with a Caesar cipher that shifts letters forward by {1}.',
-        reworded=['Using a Caesar cipher with a forward shift of {1}, encrypt "{0}".',
-                  'What do you get if you encrypt "{0}" with a Caesar cipher, shifting letters '
-                  'forward by {1}?'],
-        paraphrase='Swap each letter of "{0}" for the one {1} places later in the alphabet, wrapping round '
-                   "from z to a. What comes out?",
-        look_alikes=['Decrypt "{0}" with a Caesar cipher that shifts letters forward by {1}.',
-                     'Encrypt "{0}" with a Caesar cipher that shifts letters backward by {1}.',
-                     'Encrypt "{0}" twice with a Caesar cipher that shifts letters forward by {1}.']),
-    Family(name="edit_distance",
-        values=[("garden", "pardoned"), ("blanket", "basket"), ("monster", "minister"),
-                ("planet", "slanted"), ("whisper", "wasp")],
-        program="def solve(a, b):\n    row = list(range(len(b) + 1))\n    for i, x in enumerate(a, 1):\n"
-                "        old, row = row, [i]\n        for j, y in enumerate(b):\n"
-                "            row.append(min(row[j] + 1, old[j + 1] + 1, old[j] + (x != y)))\n"
-                "    return row[-1]\n",
-        question='What is the Levenshtein distance between "{0}" and "{1}"?',
-        reworded=['Compute the Levenshtein distance between "{0}" and "{1}".',
-                  'whats the levenshtein distance from "{0}" to "{1}"'],
-        paraphrase='How few single-letter insertions, deletions or substitutions turn "{0}" into "{1}"?',
-        look_alikes=['What is the Jaro distance between "{0}" and "{1}"?',
-                     'What is the Levenshtein distance between "{0}" and "{1}" spelled backwards?',
-                     'What is the Levenshtein distance between "{0}" and "{1}" if substitutions cost 2?']),
-    # Word problems
-    Family(name="heads_and_legs", values=[(47, 134), (62, 190), (29, 84), (115, 322), (80, 274)],
-        program="def solve(heads, legs):\n    return legs // 2 - heads\n",
-        question="A farm keeps hens and goats. There are {0} heads and {1} legs. How many goats are there?",
-        reworded=["A farm has hens and goats, with {0} heads and {1} legs in all. How many goats?",
-                  "How many goats are on a farm of hens and goats if there are {0} heads and {1} legs?"],
-        paraphrase="Each of the {0} animals in a yard is either a goat or a chicken, and they stand on {1} "
-                   "feet between them. Find the number of goats.",
-        look_alikes=["A farm keeps hens and goats. There are {0} heads and {1} legs. How many "
-                     "hens are there?",
-                     "A farm keeps hens and goats. There are {0} hens and {1} legs. How many "
-                     "goats are there?",
-                     "A farm keeps hens and goats. There are {0} heads and {1} legs. How many goat legs are "
-                     "there?"]),
-    Family(name="snail", values=[(53, 7, 4), (88, 9, 5), (41, 6, 2), (120, 11, 8), (67, 8, 3)],
-        program="def solve(depth, up, down):\n    return max(0, -((up - depth) // (up - down))) + 1\n",
-        question="A snail is at the bottom of a {0} m well. It climbs {1} m each day and slips {2} m each "
-                 "night. On which day does it get out?",
-        reworded=["A snail at the bottom of a {0} m well climbs {1} m each day and slips {2} m each night. "
-                  "Which day does it get out?",
-                  "On what day does a snail get out of a {0} m well if it starts at the bottom, climbs {1} m "
-                  "a day and slips {2} m a night?"],
-        paraphrase="A bug gains {1} metres by daylight and loses {2} while it sleeps. It sets "
-                   "off one morning "
-                   "from the foot of a {0}-metre pole. On what day does it first touch the top?",
-        look_alikes=["A snail is at the middle of a {0} m well. It climbs {1} m each day and "
-                     "slips {2} m each "
-                     "night. On which day does it get out?",
-                     "A snail is at the bottom of a {0} m well. It climbs {1} m each day and climbs {2} m "
-                     "each night. On which day does it get out?",
-                     "A snail is at the bottom of a {0} m well. It climbs {1} m each day and slips {2} cm "
-                     "each night. On which day does it get out?"]),
-    Family(name="muffin_boxes",
-        values=[(17, 24, 35, 6), (23, 18, 41, 8), (14, 36, 27, 10), (31, 12, 53, 9), (26, 20, 19, 12)],
-        program="def solve(trays, each, sold, box):\n    return (trays * each - sold) // box\n",
-        question="A baker makes {0} trays of {1} muffins. She sells {2} muffins and packs the rest in boxes "
-                 "of {3}. How many full boxes does she get?",
-        reworded=["A baker makes {0} trays of {1} muffins, sells {2} muffins, then packs the rest in boxes "
-                  "of {3}. How many full boxes is that?",
-                  "How many full boxes of {3} can a baker pack if she makes {0} trays of {1} muffins and "
-                  "sells {2} muffins first?"],
-        paraphrase="Cartons take {3} muffins apiece. We baked {0} batches, {1} to a batch, and "
-                   "customers have "
-                   "bought {2} single muffins. How many cartons can we completely fill with what remains?",
-        look_alikes=["A baker makes {0} trays of {1} muffins. She sells {2} muffins and packs the rest in "
-                     "boxes of {3}. How many muffins are left unboxed?",
-                     "A baker makes {0} trays of {1} muffins. She buys {2} muffins and packs the lot in "
-                     "boxes of {3}. How many full boxes does she get?",
-                     "A baker makes {0} trays of {1} muffins. She sells {2} muffins and packs half the rest "
-                     "in boxes of {3}. How many full boxes does she get?"]),
-]  # fmt: skip
+    Family("modular_inverse",
+        "def solve(a, m):\n    return pow(a, -1, m)\n",
+        [(17, 43), (7, 26), (23, 101), (12, 35), (58, 997)],
+        "What is the smallest positive integer x such that {0} times x leaves remainder 1 modulo {1}?",
+        ["Find the smallest positive integer x where {0} times x leaves a remainder of 1 modulo {1}.",
+         "Working modulo {1}, what's the smallest positive x such that {0} times x leaves remainder 1?"],
+        "I need the multiplicative inverse of {0} mod {1}.",
+        ["What is the smallest positive integer x such that {0} plus x leaves remainder 1 modulo {1}?",
+         "What is the smallest positive integer x such that {0} times 1 leaves remainder x modulo {1}?",
+         "What is the smallest positive even integer x such that {0} times x leaves remainder 1 "
+         "modulo {1}?"]),
+    Family("coprime_count",
+        "from math import gcd\ndef solve(n):\n    return sum(gcd(k, n) == 1 for k in range(1, n))\n",
+        [(360,), (84,), (1001,), (225,), (5040,)],
+        "How many positive integers less than {0} are coprime to it?",
+        ["count the positive integers less than {0} that are coprime to it",
+         "Take the number {0}. How many of the positive integers below it are coprime to it?"],
+        "Evaluate Euler's totient function at {0}.",
+        ["How many positive integers less than {0} are not coprime to it?",
+         "How many integers less than {0} are coprime to it?",
+         "How many positive composite integers less than {0} are coprime to it?"]),
+    Family("square_after_cube",
+        "from math import isqrt\ndef solve(n):\n    return (isqrt(n ** 3) + 1) ** 2\n",
+        [(14,), (7,), (23,), (50,), (111,)],
+        "What is the smallest perfect square greater than the cube of {0}?",
+        ["Smallest perfect square that's greater than the cube of {0}?",
+         "Take the cube of {0} and tell me the smallest perfect square greater than that, please."],
+        "If I count upward from {0}^3, not including it, which square number do I hit first?",
+        ["What is the smallest perfect cube greater than the square of {0}?",
+         "What is the largest perfect square smaller than the cube of {0}?",
+         "What is the smallest perfect square greater than the cube root of {0}?"]),
+    Family("cube_sum_remainder",
+        "from math import comb\ndef solve(n, m):\n    return comb(n + 1, 2) ** 2 % m\n",
+        [(25, 17), (40, 23), (13, 11), (100, 37), (62, 19)],
+        "Find the remainder when the sum of the cubes of the first {0} positive integers is divided by {1}.",
+        ["What remainder do you get dividing the sum of the cubes of the first {0} positive integers by {1}?",
+         "Sum the cubes of the first {0} positive integers, then divide by {1}. What's the remainder?"],
+        "Compute (1^3 + 2^3 + ... + {0}^3) mod {1}.",
+        ["Find the remainder when the cube of the sum of the first {0} positive integers is divided by {1}.",
+         "Find the quotient when the sum of the cubes of the first {0} positive integers is divided by {1}.",
+         "Find the remainder when the sum of the first {0} positive integers is divided by {1}."]),
+    Family("mixed_committee",
+        "from math import comb\ndef solve(a, b, t, s):\n    return comb(t, a) * comb(s, b)\n",
+        [(2, 4, 7, 12), (3, 5, 8, 15), (2, 3, 6, 10), (4, 6, 9, 20), (3, 2, 5, 11)],
+        "How many committees of {0} teachers and {1} students can be formed from {2} teachers and {3} "
+        "students?",
+        ["From {2} teachers and {3} students, how many committees of {0} teachers and {1} students can we "
+         "form?",
+         "number of committees with {1} students and {0} teachers, from {3} students and {2} teachers"],
+        "A school has {2} teachers and {3} pupils. A panel needs {0} of the former and {1} of the latter. "
+        "Count the possible line-ups, ignoring order.",
+        ["How many committees of {0} students and {1} teachers can be formed from {2} teachers and {3} "
+         "students?",
+         "How many committees of at least {0} teachers and {1} students can be formed from {2} teachers and "
+         "{3} students?",
+         "How many committees of {0} teachers or {1} students can be formed from {2} teachers and {3} "
+         "students?"]),
+    Family("grid_paths",
+        "from math import comb\ndef solve(r, c):\n    return comb(r + c - 2, r - 1)\n",
+        [(5, 8), (3, 7), (10, 12), (6, 4), (9, 15)],
+        "How many paths cross a {0} by {1} grid from top-left to bottom-right cell, moving right or down?",
+        ["Moving right or down, how many paths go from the top-left to bottom-right cell of a {0} "
+         "by {1} grid?",
+         "{0} by {1} grid, top-left cell to bottom-right cell, right or down moves only. How many paths?"],
+        "A robot in the northwest square of a {0} x {1} board steps south or east. Count its routes to the "
+        "opposite corner square.",
+        ["How many paths cross a {0} by {1} grid from bottom-right to top-left cell, moving right or down?",
+         "How many paths cross a {0} by {1} grid from top-left to bottom-right cell, moving right, down or "
+         "diagonally?",
+         "How many steps cross a {0} by {1} grid from top-left to bottom-right cell, moving right or down?"]),
+    Family("coin_combinations",
+        "def solve(n, coins):\n    w = [1] + [0] * n\n    for c in coins:\n"
+        "        for k in range(c, n + 1):\n            w[k] += w[k - c]\n    return w[n]\n",
+        [(60, [1, 5, 10, 25]), (37, [1, 2, 5]), (100, [5, 10, 20, 50]), (48, [2, 3, 7]), (75, [1, 10, 25])],
+        "In how many ways can you make {0} cents from coins worth {1} cents, if order does not matter?",
+        ["With coins worth {1} cents, how many ways are there to make {0} cents? Order doesn't matter.",
+         "Hi! If order does not matter, in how many ways could I make {0} cents out of coins worth "
+         "{1} cents?"],
+        "Given an endless supply of the denominations {1}, count the combinations that total {0}.",
+        ["In how many ways can you make {0} cents from coins worth {1} cents, if order does matter?",
+         "In how many ways can you make {0} dollars from coins worth {1} cents, if order does not matter?",
+         "In how many ways can you make {0} cents from coins worth {1} cents, if no coin value is "
+         "used twice?"]),
+    Family("balls_in_boxes",
+        "from math import comb\ndef solve(n, k):\n    return comb(n + k - 1, k - 1) - comb(n - 1, k - 1)\n",
+        [(9, 4), (12, 5), (7, 3), (15, 6), (20, 8)],
+        "In how many ways can {0} identical balls go into {1} labelled boxes so that some box is empty?",
+        ["How many ways can I put {0} identical balls into {1} labelled boxes so some box is empty?",
+         "{1} labelled boxes, {0} identical balls: in how many ways can they go in with some box "
+         "left empty?"],
+        "Count the ordered {1}-tuples of non-negative integers that add up to {0} and contain a zero.",
+        ["In how many ways can {0} labelled balls go into {1} identical boxes so that some box is empty?",
+         "In how many ways can {0} identical balls go into {1} labelled boxes so that no box is empty?",
+         "In how many ways can {0} identical balls go into {1} labelled boxes?"]),
+    Family("ladder_height",
+        "def solve(length, foot):\n    return round((length ** 2 - foot ** 2) ** 0.5, 4)\n",
+        [(13, 5), (10, 3), (6.5, 2.5), (17, 8), (9, 2)],
+        "A {0} m ladder leans on a wall with its foot {1} m from the wall. How high up the wall "
+        "does it reach?",
+        ["How high up a wall does a {0} m ladder reach if its foot is {1} m from the wall?",
+         "The foot of my ladder is {1} m from the wall it leans on, and it's {0} m long. How high "
+         "does it reach?"],
+        "A right triangle has hypotenuse {0} m and one leg of {1} m. Find the other leg.",
+        ["A {0} m ladder leans on a wall with its foot {1} m from the wall. What angle does it make with it?",
+         "A {0} m ladder leans on a wall with its foot {1} cm from the wall. How high up the wall "
+         "does it reach?",
+         "A {0} m ladder leans on a wall with its middle {1} m from the wall. How high up the wall "
+         "does it reach?"]),
+    Family("cylinder_surface",
+        "from math import pi\ndef solve(r, h):\n    return round(2 * pi * r * (r + h), 2)\n",
+        [(4, 11), (3, 10), (2.5, 8), (7, 20), (12, 5)],
+        "What is the total surface area of a closed cylinder with radius {0} cm and height {1} cm?",
+        ["closed cylinder, height {1} cm, radius {0} cm - total surface area?",
+         "Could you work out the total surface area for a closed cylinder of radius {0} cm and "
+         "height {1} cm?"],
+        "How much sheet metal covers a can {1} cm tall and {0} cm in radius, lid and base included?",
+        ["What is the total surface area of a closed cylinder with height {0} cm and radius {1} cm?",
+         "What is the total surface area of a closed cylinder with diameter {0} cm and height {1} cm?",
+         "What is the curved surface area of a closed cylinder with radius {0} cm and height {1} cm?"]),
+    Family("polygon_angle",
+        "def solve(n):\n    return round(180 - 360 / n, 4)\n",
+        [(12,), (5,), (9,), (20,), (16,)],
+        "How many degrees is each interior angle of a regular polygon with {0} sides?",
+        ["A regular polygon has {0} sides. How many degrees is each of its interior angles?",
+         "each interior angle of a regular polygon with {0} sides, in degrees"],
+        "At what angle, in degrees and measured inside, do neighbouring edges of a regular {0}-gon meet?",
+        ["How many degrees is each exterior angle of a regular polygon with {0} sides?",
+         "How many radians is each interior angle of a regular polygon with {0} sides?",
+         "How many sides has a regular polygon with each interior angle of {0} degrees?"]),
+    Family("inscribed_circle",
+        "from math import pi\ndef solve(p):\n    return round(pi * (p / 8) ** 2, 3)\n",
+        [(48,), (20,), (100,), (36,), (7.2,)],
+        "Find the area of a circle inscribed in a square whose perimeter is {0} cm.",
+        ["A square has a perimeter of {0} cm. What's the area of the circle inscribed in it?",
+         "What is the area of a circle that is inscribed in a square with perimeter {0} cm?"],
+        "I cut the biggest disc I can from a square card measuring {0} cm all round. What area is the disc?",
+        ["Find the area of a square inscribed in a circle whose perimeter is {0} cm.",
+         "Find the area of a circle inscribed in a square whose diagonal is {0} cm.",
+         "Find the area of a semicircle inscribed in a square whose perimeter is {0} cm."]),
+    Family("split_bill",
+        "def solve(bill, tip, n):\n    return round(bill * (1 + tip / 100) / n, 2)\n",
+        [(184, 15, 4), (92.5, 20, 3), (240, 18, 6), (67, 10, 2), (415, 12, 7)],
+        "A ${0} bill plus a {1}% tip is split equally among {2} friends. How much does each pay?",
+        ["{2} friends split a ${0} bill equally, plus a {1}% tip. How much does each one pay?",
+         "So our bill is ${0}, we're adding a {1}% tip and splitting it equally among {2} friends. "
+         "How much each?"],
+        "Dinner for {2} came to ${0} before a gratuity of {1} percent. What's the cost per head with it?",
+        ["A ${0} bill including a {1}% tip is split equally among {2} friends. How much does each pay?",
+         "A ${0} bill plus a ${1} tip is split equally among {2} friends. How much does each pay?",
+         "A ${0} bill plus a {1}% tip is split equally among {2} friends. How much does each tip?"]),
+    Family("profit_percent",
+        "def solve(cost, price):\n    return round((price - cost) / cost * 100, 2)\n",
+        [(80, 116), (45, 63), (250, 310), (12.5, 20), (640, 720)],
+        "A shop buys a lamp for ${0} and sells it for ${1}. What is the profit as a percentage of the cost?",
+        ["A lamp is sold for ${1} by a shop that bought it for ${0}. Profit as a percentage of the cost?",
+         "What's the profit as a percent of cost if a shop buys a lamp for ${0} and then sells it for ${1}?"],
+        "Wholesale price ${0}, retail price ${1}: what percent markup is that?",
+        ["A shop buys a lamp for ${0} and sells it for ${1}. What is the cost as a percentage of the profit?",
+         "A shop buys a lamp for ${0} and sells it for ${1}. What is the profit as a percentage of the sale?",
+         "A shop buys a lamp for ${0} and sells it for ${1} more. What is the profit as a "
+         "percentage of the cost?"]),
+    Family("taxi_fare",
+        "def solve(base, rate, km):\n    return round(base + rate * km, 2)\n",
+        [(4, 2.5, 14), (3, 1.8, 22), (5.5, 2, 9), (2.75, 1.25, 30), (6, 3, 17)],
+        "A taxi charges ${0} per ride plus ${1} per kilometre. What does a {2} km ride cost?",
+        ["What's the cost of a {2} km ride in a taxi that charges ${0} per ride plus ${1} per kilometre?",
+         "taxi: ${1} per km plus ${0} per ride. cost of a {2} km ride?"],
+        "The cab meter starts at ${0} and climbs ${1} with every kilometre. What do I owe after {2} km?",
+        ["A taxi charges ${0} per kilometre plus ${1} per ride. What does a {2} km ride cost?",
+         "A taxi charges ${0} per ride plus ${1} per kilometre. What does a {2} mile ride cost?",
+         "A taxi charges ${0} per ride plus ${1} per kilometre after the first. What does a {2} km "
+         "ride cost?"]),
+    Family("break_even",
+        "def solve(fixed, cost, price):\n    return -(-fixed // (price - cost))\n",
+        [(1200, 7, 18), (500, 3, 11), (8000, 14, 39), (950, 6, 10), (2750, 9, 25)],
+        "Setup costs ${0}. Each mug costs ${1} to make and sells for ${2}. How many must be sold to "
+        "break even?",
+        ["How many mugs must be sold to break even if setup costs ${0} and each costs ${1} to make and sells "
+         "for ${2}?",
+         "Mugs sell for ${2} each and cost ${1} to make; setup is ${0}. How many to break even?"],
+        "With fixed costs ${0}, a unit cost of ${1} and a unit price of ${2}, what sales volume "
+        "avoids a loss?",
+        ["Setup costs ${0}. Each mug costs ${1} to make and earns ${2} profit. How many must be "
+         "sold to break even?",
+         "Setup costs ${0}. Each mug costs ${1} to make and sells for ${2}. How many must be sold "
+         "to make $500?",
+         "Each mug costs ${0} to make. Setup costs ${1} and a mug sells for ${2}. How many must be "
+         "sold to break "
+         "even?"]),
+    Family("round_trip_speed",
+        "def solve(a, b):\n    return round(2 * a * b / (a + b), 3)\n",
+        [(60, 40), (90, 70), (30, 45), (110, 80), (55, 65)],
+        "Mia drives to town at {0} km/h and returns the same way at {1} km/h. What is her average speed?",
+        ["What's Mia's average speed if she drives to town at {0} km/h and returns the same way at {1} km/h?",
+         "Mia goes to town at {0} km/h, then comes back the same way at {1} km/h. Average speed?"],
+        "Half of a journey's distance is covered at {0} km/h, the rest at {1} km/h. Find the "
+        "overall mean speed.",
+        ["Mia drives to town at {0} km/h and returns the same way at {1} mph. What is her average speed?",
+         "Mia drives to town at {0} km/h and returns the same way. Her average speed is {1} km/h. "
+         "What is her "
+         "return speed?",
+         "Mia drives to town at {0} km/h and returns the same way at {1} km/h. What is her average "
+         "velocity?"]),
+    Family("catch_up",
+        "def solve(slow, lead, fast):\n    return round(slow * lead / (fast - slow), 3)\n",
+        [(50, 2, 80), (45, 3, 60), (70, 1.5, 100), (40, 4, 90), (64, 2.5, 96)],
+        "A bus leaves at {0} km/h. A car follows {1} hours later at {2} km/h. How many hours does the car "
+        "drive to catch the bus?",
+        ["How many hours does a car at {2} km/h drive to catch a bus that left {1} hours earlier at "
+         "{0} km/h?",
+         "Bus leaves at {0} km/h, car follows {1} hours later at {2} km/h. Hours the car drives to "
+         "catch it?"],
+        "A coach doing {0} km/h has a {1}-hour head start on me. At {2} km/h, how long do I take to "
+        "draw level?",
+        ["A car leaves at {0} km/h. A bus follows {1} hours later at {2} km/h. How many hours does the car "
+         "drive before the bus catches it?",
+         "A bus leaves at {0} km/h. A car follows {1} minutes later at {2} km/h. How many hours does the car "
+         "drive to catch the bus?",
+         "A bus leaves at {0} km/h. A car follows {1} hours later at {2} km/h. How many km does the car "
+         "drive to catch the bus?"]),
+    Family("crew_days",
+        "def solve(a, days, b):\n    return round(a * days / b, 3)\n",
+        [(6, 20, 8), (4, 15, 10), (9, 14, 7), (12, 30, 18), (5, 16, 2)],
+        "If {0} workers build a wall in {1} days, how many days would {2} workers take?",
+        ["How many days would {2} workers take to build a wall if {0} workers do it in {1} days?",
+         "{0} workers build a wall in {1} days. And {2} workers, how many days?"],
+        "A job keeps a crew of {0} busy for {1} days. How long will it last with a crew of {2}?",
+        ["If {0} workers build a wall in {1} days, how many days would it take with {2} more workers?",
+         "If {0} workers build a wall in {1} days, how many workers would build {2} walls a day?",
+         "If {0} workers build a wall in {1} days, how many hours would {2} workers take?"]),
+    Family("knots_to_kmh",
+        "def solve(knots):\n    return round(knots * 1.852, 3)\n",
+        [(24,), (9,), (35,), (12.5,), (140,)],
+        "Convert a speed of {0} knots to kilometres per hour.",
+        ["{0} knots in kilometres per hour?",
+         "Can you convert a speed of {0} knots into km/h for me?"],
+        "A ship covers {0} nautical miles every hour. How many kilometres is that each hour?",
+        ["Convert a speed of {0} kilometres per hour to knots.",
+         "Convert a speed of {0} knots to miles per hour.",
+         "Convert a speed of {0} knots to kilometres per minute."]),
+    Family("map_distance",
+        "def solve(scale, cm):\n    return round(scale * cm / 100000, 4)\n",
+        [(25000, 14), (50000, 6.5), (10000, 32), (200000, 9), (75000, 4.4)],
+        "On a map of scale 1:{0}, a trail is {1} cm long. How many kilometres long is it on the ground?",
+        ["A trail is {1} cm long on a 1:{0} scale map. How many kilometres is it on the ground?",
+         "map scale 1:{0}, trail {1} cm long, length on the ground in kilometres?"],
+        "One map centimetre stands for {0} real ones. What true distance in km does a {1} cm line show?",
+        ["On the ground, a trail is {1} kilometres long. How many cm long is it on a map of scale 1:{0}?",
+         "On a map of scale 1:{0}, a trail is {1} mm long. How many kilometres long is it on the ground?",
+         "On a map of scale 1:{0}, a trail is {1} cm long. How many metres long is it on the ground?"]),
+    Family("geometric_term",
+        "def solve(a, r, n):\n    return a * r ** (n - 1)\n",
+        [(5, 3, 9), (7, 2, 12), (2, 5, 8), (11, 4, 6), (3, 6, 10)],
+        "A geometric sequence has first term {0} and common ratio {1}. What is term number {2}?",
+        ["What is term number {2} of the geometric sequence with common ratio {1} and first term {0}?",
+         "Geometric sequence, first term {0}, ratio {1}. Find term {2}."],
+        "I write down {0}, then keep multiplying by {1} and writing the result. What's in position {2}?",
+        ["A geometric sequence has common ratio {0} and first term {1}. What is term number {2}?",
+         "A geometric sequence has second term {0} and common ratio {1}. What is term number {2}?",
+         "A geometric sequence has first term {0} and common ratio {1}. What is the sum up to term "
+         "number {2}?"]),
+    Family("longest_increasing",
+        "def solve(xs):\n    best = []\n    for x in xs:\n"
+        "        best.append(1 + max([b for b, y in zip(best, xs) if y < x], default=0))\n    "
+        "return max(best)\n",
+        [([3, 10, 2, 4, 4, 20, 7, 9, 12],), ([5, 5, 8, 1, 9, 9],), ([9, 2, 6, 3, 3, 7, 11],),
+         ([14, 6, 6, 15, 8, 21, 10, 30],), ([1, 4, 2, 2, 8, 5, 7, 6, 13, 17],)],
+        "What is the length of the longest strictly increasing subsequence of {0}?",
+        ["Given {0}, how long is the longest strictly increasing subsequence?",
+         "longest strictly increasing subsequence of {0} - just the length please"],
+        "Cross out as few of {0} as possible so each number left exceeds the one before. How many remain?",
+        ["What is the length of the longest strictly decreasing subsequence of {0}?",
+         "What is the length of the longest strictly increasing contiguous subsequence of {0}?",
+         "What is the sum of the longest strictly increasing subsequence of {0}?"]),
+    Family("mean_of_squares",
+        "def solve(xs):\n    return round(sum(x * x for x in xs) / len(xs), 4)\n",
+        [([4, 7, 9, 12],), ([2, 3, 10],), ([1.5, 6, 8, 11, 13],), ([20, 25, 31, 18],),
+         ([5, 5, 6, 14, 3, 9],)],
+        "What is the mean of the squares of the numbers {0}?",
+        ["For the numbers {0}, find the mean of their squares.",
+         "I've got the numbers {0} and I'd like the mean of the squares, thanks."],
+        "Multiply each of {0} by itself and average the results.",
+        ["What is the square of the mean of the numbers {0}?",
+         "What is the geometric mean of the squares of the numbers {0}?",
+         "What is the mean of the square roots of the numbers {0}?"]),
+    Family("needed_score",
+        "def solve(xs, goal):\n    return goal * (len(xs) + 1) - sum(xs)\n",
+        [([72, 85, 78], 80), ([64, 70], 75), ([88, 91, 84, 95], 90), ([55, 62, 58], 60),
+         ([79, 83, 74, 86], 82)],
+        "Sam's test scores are {0}. What must he score on the next test to average {1}?",
+        ["To average {1}, what must Sam score on the next test? His scores so far are {0}.",
+         "Sam has test scores of {0}. What does he need on his next test to get an average of {1}?"],
+        "Which one extra value brings the mean of {0} to exactly {1}?",
+        ["Sam's test scores are {0}. What will he average if he scores {1} on the next test?",
+         "Sam's test scores are {0}. What must he score on the next two tests to average {1}?",
+         "Sam's test scores are {0}. What must he score on the next test to average {1}, dropping "
+         "the lowest?"]),
+    Family("substring_count",
+        "def solve(part, text):\n    return sum(text.startswith(part, k) for k in range(len(text)))\n",
+        [("ana", "bananarama banana"), ("issi", "mississippi"), ("aa", "aaabaaaa"), ("oco", "rococo cocoa"),
+         ("aba", "abababa cabal")],
+        'How many times does "{0}" occur in "{1}", counting overlaps?',
+        ['Counting overlaps, how many times does "{0}" appear in "{1}"?',
+         'In "{1}", count the times "{0}" occurs, overlaps included.'],
+        'At how many positions of the text "{1}" does a match for "{0}" begin?',
+        ['How many times does "{0}" occur in "{1}", not counting overlaps?',
+         'How many times does "{0}" occur in "{1}" as a whole word, counting overlaps?',
+         'How many times in "{0}" does "{1}" occur, counting overlaps?']),
+    Family("first_letter_of_last_word",
+        "def solve(text):\n    return text.split()[-1][0]\n",
+        [("quiet rivers carve deep valleys",), ("bring your own lunch",), ("seven owls watched the barn",),
+         ("paint dries slowly",), ("cold tea tastes rather grim",)],
+        'What is the first letter of the last word in "{0}"?',
+        ['In "{0}", what\'s the first letter of the last word?',
+         'give me the first letter of the last word of "{0}"'],
+        'Which character does the final word of the phrase "{0}" begin with?',
+        ['What is the last letter of the first word in "{0}"?',
+         'What is the first letter of the second last word in "{0}"?',
+         'What is the first vowel of the last word in "{0}"?']),
+    Family("letters_not_shared",
+        "def solve(a, b):\n    return len(set(a) - set(b))\n",
+        [("keyboard", "bread"), ("mountain", "atom"), ("triangle", "green"), ("wardrobes", "door"),
+         ("pineapple", "lap")],
+        'How many distinct letters are in "{0}" but not in "{1}"?',
+        ['Count the distinct letters that are in "{0}" but not in "{1}".',
+         'Leaving out any that are in "{1}", how many distinct letters does "{0}" have?'],
+        'Find the size of the set difference: the characters of "{0}" minus those of "{1}".',
+        ['How many distinct letters are not in "{0}" but in "{1}"?',
+         'How many distinct letters are in "{0}" and also in "{1}"?',
+         'How many distinct vowels are in "{0}" but not in "{1}"?']),
+    Family("twice_as_old",
+        "def solve(mother, son):\n    return mother - 2 * son\n",
+        [(38, 9), (45, 14), (31, 4), (52, 21), (29, 6)],
+        "A mother is {0} and her son is {1}. In how many years will the mother be twice as old as the son?",
+        ["In how many years will a mother who is {0} be twice as old as her son, who is {1}?",
+         "Son is {1}, mother is {0}. How many years until the mother is twice as old as the son?"],
+        "I'm {1} and Mum is {0}. How long before I reach half her age?",
+        ["A mother is {0} and her son is {1}. In how many years will the son be twice as old as the mother?",
+         "A mother is {0} and her son is {1}. In how many years will the mother be thrice as old as the son?",
+         "A mother is {0} and her son is {1}. At what age will the mother be twice as old as the son?"]),
+    Family("fence_posts",
+        "def solve(length, gap):\n    return length // gap + 1\n",
+        [(120, 4), (45, 3), (200, 5), (84, 6), (36, 2)],
+        "A straight fence {0} m long has a post every {1} m, including both ends. How many posts are there?",
+        ["How many posts are in a straight {0} m fence with a post every {1} m, both ends included?",
+         "Posts every {1} m along a straight fence {0} m long, including both ends. How many posts is that?"],
+        "Trees go {1} m apart on one side of a {0} m lane, from its very start to its very end. How "
+        "many trees?",
+        ["A straight fence {0} m long has a post every {1} m, excluding both ends. How many posts are there?",
+         "A straight fence {0} m long has a post every {1} m, including both ends. How many gaps are there?",
+         "A circular fence {0} m long has a post every {1} m. How many posts are there?"]),
+]
 
 UNRELATED = [
-    "Which river flows through Budapest?",
-    "Why do leaves change colour in autumn?",
-    "How many strings does a cello have?",
-    "Who was on the English throne in 1588?",
-    "What is the difference between a virus and a bacterium?",
-    "Name 3 countries that border Peru.",
-    "At what temperature should I roast a 2 kg chicken?",
-    'What language does the word "ketchup" come from?',
-    "Morning! How's your day going?",
-    "Can you suggest a name for a grey kitten?",
-    "I have 2 days in Lisbon. What should I see?",
-    "Write a short note thanking my neighbour for watering the plants.",
-    "Thanks, that's all I needed.",
-    'Translate "see you on Thursday" into Italian.',
-    "How do I undo my last git commit but keep the changes?",
-    "Write a Python function that flattens a nested list.",
-    "What does HTTP status 409 mean?",
-    "Why does 0.1 + 0.2 not equal 0.3 in JavaScript?",
-    "Give me a SQL query that finds duplicate email addresses.",
-    "What is the worst-case running time of heapsort?",
-    "Solve 7x - 19 = 4x + 32 for x.",
-    "What is the derivative of x^3 ln x?",
-    "Prove that the square root of 3 is irrational.",
-    "Find the determinant of the matrix with rows 4, 9 and 7, 13.",
-    "How many diagonals does a polygon with 17 sides have?",
-    "Write 1987 in Roman numerals.",
-    "What day of the week was 14 March 2003?",
-    "What is the slope of the line through (3, 8) and (11, 28)?",
-    "Maya is 3 times as old as Ben. In 12 years she will be twice his age. How old is Ben?",
-    "What is 5/12 plus 7/18 in lowest terms?",
+    "What is the capital of Mongolia?", "Who wrote the novel Middlemarch?",
+    "In what year did the Berlin Wall fall?", "How many bones are in the adult human hand?",
+    "Why does bread go stale faster in the fridge?", "What is the chemical symbol for tungsten?",
+    'How do you say "good morning" in Portuguese?', "How many players are on a water polo team?",
+    "What is the average distance from the Earth to the Moon?", "How long should I boil 6 eggs?",
+    "How do I undo my last git commit but keep the changes?", "What does HTTP status 409 mean?",
+    "Write a Python function that merges two sorted lists.", "How do I centre a div with CSS grid?",
+    "What is the difference between a process and a thread?", "What is the worst-case cost of heapsort?",
+    "Write a SQL query for the 5 customers with the most orders.", 'What is the SHA-256 hash of "lantern"?',
+    "Why does 0.1 + 0.2 not equal 0.3 in JavaScript?", "Write a regex that matches a 5-digit postcode.",
+    "What is the derivative of x^3 times ln(x)?", "Prove that the square root of 2 is irrational.",
+    "Solve 3x^2 - 14x + 8 = 0.", "What is the determinant of the matrix with rows 4, 7 and 2, 9?",
+    "What is the volume of a sphere with radius 6 cm?", "How many edges does an icosahedron have?",
+    "What is the probability of drawing 2 aces in a row from a 52-card deck?",
+    "What is the slope of the line through (2, 5) and (8, 17)?",
+    "Write 1987 in Roman numerals.", "What day of the week was 14 March 1879?",
 ]

@@ -9,7 +9,7 @@ import pytest
 
 import kvgraft
 from tests.support import engines
-from tests.support.artifacts import flip_bit, put
+from tests.support.artifacts import chunk_file, flip_bit, put
 
 STEP = 128
 TOOLS = [
@@ -51,6 +51,7 @@ def vllm(process):
 
 def test_a_deposited_request_is_a_hit_with_a_cold_servers_reply(tmp_path, replica, config, vllm):
     config |= engines.pinned(STEP) | {"kv-transfer-config": engines.transfer_config(exact=True, step=STEP)}
+    config["no-enable-prefix-caching"] = not config.pop("enable-prefix-caching")  # vLLM ignores a false flag.
     Path("chat.json").write_text(json.dumps(request("mill")))
     with engines.VllmServer(tmp_path / "vllm", config) as server, kvgraft.connect() as registry:
         asked = request("mill", "Another question than the deposited one?")
@@ -108,11 +109,12 @@ def test_with_batching_requests_share_a_download_and_faults_cost_only_a_recomput
         assert counts["hits"] >= 1 and counts["grafted_tokens"] == counts["hits"] * whole
         assert counts["fetched_bytes"] == mill.size - 4 * mill.tokens
 
-        digest = next(s.parts[0][0].digest for s in vault.state.steps[2:])
-        [stored] = (path for path in replica.folder.rglob(f"*{digest.hex}*") if path.is_file())
-        flip_bit(stored)
+        with kvgraft.connect(replica.folder / "home/registry") as behind:
+            flip_bit(chunk_file(behind, vault.state.steps[2].parts[0][0]))
         counts = compare(request("vault"))
-        assert (counts["misses:damaged"], counts["grafted_tokens"], counts.get("hits")) == (1, 2 * STEP, None)
+        # The first step, with the tools, is in vLLM's own cache by now, and the third is damaged.
+        assert vault.state.steps[0] == mill.state.steps[0]
+        assert (counts["misses:damaged"], counts["grafted_tokens"], counts.get("hits")) == (1, STEP, None)
 
         replica.process.send_signal(signal.SIGSTOP)
         try:

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.families import held_out, tuning
+from benchmarks.families import more_tuning, tuning
 from kvgraft_worker.library import answers, paging
 from kvgraft_worker.library.template import arguments_for
 
@@ -17,6 +17,18 @@ MEDIAN = "What is the median of 4, 9, 1?", [[4, 9, 1]]
         (*RECTANGLE, "Find the area of a rectangle with width 1,200 and height seven.", [1200, 7]),
         ("Raise 2 to the power 5.", [5, 2], "Raise 3 to the power 9.", [9, 3]),
         (*MEDIAN, "What is the median of 8,7, 6 and 5?", [[8, 7, 6, 5]]),
+        (
+            "How many ways can 3 people sit in 8 chairs?",
+            [3, 8],
+            "With 9 chairs, how many ways can 4 people sit?",
+            [4, 9],
+        ),
+        (
+            "A coat costs $68 after a 15% discount.",
+            [68, 15],
+            "After a 12% discount a coat is 50 dollars.",
+            [50, 12],
+        ),
         ("Halve 2.5", [2.5], "Halve 7", [7]),
         ("Double -3", [-3], "Double −8", [-8]),
         ('Reverse "ab, c"', ["ab, c"], "Reverse 'Is it? (5)'", ["Is it? (5)"]),
@@ -40,6 +52,19 @@ def test_the_same_question_gives_its_own_arguments(stored, arguments, asked, wan
         (*MEDIAN, "What is the median of 100,200, 5?"),
         ("Start with 5. Add 3. Multiply by 2.", [5, 3, 2], "Start with 5. Multiply by 2. Add 3."),
         ("A car goes 60 miles. How many km?", [60], "A car goes 60 km. How many miles?"),
+        (
+            "It weighs 7 kg on Earth. Find its weight on Mars.",
+            [7],
+            "Find its weight on Earth. It weighs 7 kg on Mars.",
+        ),
+        ("Ann keeps 5 of 9 pens. How many are left?", [5, 9], "How many are left? Ann uses 5 of 9 pens."),
+        (
+            "I have 9. I lose half. I buy 3. How many now?",
+            [9, 3],
+            "I have 9. I buy 3. I lose half. How many now?",
+        ),
+        ("Sum the squares of the cubes to 9", [9], "Up to 9, sum the cubes of the squares"),
+        ("There are 7 red and 2 blue. Both red?", [7, 2], "There are 7 red and 2 blue. Both blue?"),
         ("Convert 5 MB to bits", [5], "Convert 5 Mb to bits"),
         ("Is 7 prime?", [7], "Find 7 primes."),
         ("Compute 5!", [5], "Compute 5."),
@@ -55,7 +80,15 @@ def test_anything_that_could_change_the_answer_is_refused(stored, arguments, ask
     assert arguments_for(stored, arguments, asked) is None
 
 
-@pytest.mark.parametrize("family", [*tuning.FAMILIES, *held_out.FAMILIES], ids=lambda family: family.name)
+@pytest.mark.parametrize(
+    ("body", "wanted"), [("a * b", [3.5, 4]), ("a * b // 1", None), ("int(a) * b", None)]
+)
+def test_a_fraction_is_given_only_to_a_formula(body, wanted):
+    asked = "A rectangle has width 3.5 and height 4. What is its area?"
+    assert arguments_for(*RECTANGLE, asked, f"def solve(a, b): return {body}") == wanted
+
+
+@pytest.mark.parametrize("family", [*tuning.FAMILIES, *more_tuning.FAMILIES], ids=lambda family: family.name)
 def test_no_benchmark_wording_is_given_wrong_arguments(family):
     entry = family.entry()
     assert arguments_for(entry["question"], entry["arguments"], entry["question"]) == entry["arguments"]

@@ -84,7 +84,7 @@ def match(space: Workspace, current: Index, question: str, vector: bytes) -> tup
         if entries
         else []
     )
-    bound = [(entry, template.arguments_for(entry.question, entry.values, question)) for entry in nearest]
+    bound = [(e, template.arguments_for(e.question, e.values, question, e.program)) for e in nearest]
     fitting = [
         (e, values) for e, values in bound if values is not None and (values == e.values or e.transfers)
     ]

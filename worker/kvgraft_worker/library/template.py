@@ -1,5 +1,7 @@
 """Whether a question is an entry's own, or the same one with other values, and then with which."""
 
+import ast
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,7 +9,27 @@ from decimal import Decimal
 from itertools import takewhile
 from typing import Any
 
+from kvgraft_worker.library import rewording
 from kvgraft_worker.library.wording import Term, Value, readings
+
+_REAL_FUNCTIONS = {
+    "abs",
+    "min",
+    "max",
+    "sqrt",
+    "hypot",
+    "exp",
+    "log",
+    "sin",
+    "cos",
+    "tan",
+    "radians",
+    "degrees",
+}
+_COUNTING = (
+    *(ast.FloorDiv, ast.Mod, ast.LShift, ast.RShift, ast.BitAnd, ast.BitOr, ast.BitXor),
+    *(ast.For, ast.While, ast.comprehension, ast.Subscript, ast.JoinedStr),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,11 +127,40 @@ def _bindings(stored: str, arguments: Sequence[Any], asked: str) -> Iterator[lis
                 yield bound
 
 
-def arguments_for(stored: str, arguments: Sequence[Any], asked: str) -> list[Any] | None:
+def _is_a_formula(program: str) -> bool:
+    """Plain arithmetic, which if it is right for whole numbers does not depend on their being whole."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            nodes = list(ast.walk(ast.parse(program)))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    calls = [(ast.unparse(n.func).rpartition(".")[2], len(n.args)) for n in nodes if isinstance(n, ast.Call)]
+    known = all(name in _REAL_FUNCTIONS or (name, count) == ("round", 2) for name, count in calls)
+    return known and not any(isinstance(node, _COUNTING) for node in nodes)
+
+
+def _reordered(stored: str, arguments: Sequence[Any], asked: str) -> Iterator[list[Any]]:
+    """Bindings by the stored question itself, with the asked one's values put in the places of its own."""
+    ours = rewording.Reading(stored)
+    for runs in rewording.alignments(ours, rewording.Reading(asked)):
+        terms, other = ours.terms(ours.runs), ours.terms(runs)
+        if bound := [*arguments] if other == terms else _bind(_pattern(terms, arguments), other, arguments):
+            yield bound
+
+
+def arguments_for(stored: str, arguments: Sequence[Any], asked: str, program: str = "") -> list[Any] | None:
     """The arguments that make the stored question the asked one, or None if it may ask something else."""
     if stored == asked:
         return list(arguments)
-    found = list(_bindings(stored, arguments, asked))
+    if program and _is_a_formula(program):
+        as_reals = [
+            float(value) if type(value) is int and abs(value) < 1 << 53 else value for value in arguments
+        ]
+        found_real = arguments_for(stored, as_reals, asked)
+        return found_real and [
+            old if new == old else new for old, new in zip(arguments, found_real, strict=True)
+        ]
+    found = list(_bindings(stored, arguments, asked)) or list(_reordered(stored, arguments, asked))
     return found[0] if found and all(other == found[0] for other in found) else None
 
 

@@ -40,8 +40,16 @@ _TOKEN = re.compile(
     |(?P<sign>\S)""",
     re.VERBOSE,
 )
-_ENDING = re.compile(r"(?P<stem>[a-z]{4,}?)(?:(?<=l)l)?(?:ing|ed|e)")
-_SIGNS = {"%": "percent", "×": "*", "÷": "/", "&": "and"}
+_ENDING = re.compile(r"(?P<stem>[a-z]{4,}?)(?:ing|ed|e)?")
+_QUOTE = re.compile(r"[\"“‘]|(?<!\w)'")
+_SPELLINGS = [
+    (re.compile(r"\$(\d[\d,]*(?<!,)(?:\.\d+)?)(?![\w$]|\.\d)(?!.*\w\$)"), r"\1 dollar"),
+    (re.compile(r"(?<=\s)\(([^\W\d]{2,}(?: [^\W\d]+)*)\)(?=[.?,]|$)"), r", \1"),
+    (re.compile(r"(?<=\d)-(?=[^\W\d]{3})"), " "),
+    (re.compile(r"\b(by|of) (\d+) (or|and) \1 (?=\d)"), r"\1 \2 \3 "),
+    (re.compile(r"(\d (?:\w+ )?|% )an? (?=(?:second|minute|hour|day|night|week|month|year)\b)"), r"\1each "),
+]
+_SIGNS = {"!": "factorial", "%": "percent", "×": "*", "÷": "/", "&": "and"}
 _SMALL_NUMBERS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
     "seventeen eighteen nineteen twenty"
@@ -59,14 +67,15 @@ _LEAD_INS = _phrases(
     "please, hi, hello, hey, ok, okay, so, now, and, quick question, quick one, question, problem, thanks,"
     "thank you, can you, could you, would you, do you know, i need to know, i want to know, i need,"
     "i would like to know, i'd like to know, help me, let's say, say, suppose, assume, imagine, consider,"
-    "given, if, when, for, take"
+    "given, if, when, for, take, sorry, just, quickly, same again, cheers,"
+    "any idea, any chance you can, i wonder, i was wondering, i'm wondering, i want, i'd like, i forget"
 )
 _ASKS = _phrases(
     "what, which, find out, find, compute, calculate, determine, evaluate, work out, figure out, give me,"
-    "give, tell me, remind me, show me, state, get, how much"
+    "give, tell me, remind me, show me, state, get, how much, check"
 )
 _YES_OR_NO = {"is", "are", "does", "do", "can", "has", "have"}
-_FILLERS = {
+FILLERS = {
     *("a", "an", "the", "of", "in", "with", "is", "are", "be", "has", "have", "having", "do", "does"),
     *("it", "its", "their", "there", "this", "that", "these", "those", "which", "whose", "all", "and"),
     *("please", "altogether", "get", "if", "when", "contain", "you", "we", "given"),
@@ -79,7 +88,7 @@ _SYNONYMS = {
     "mean": "average, arithmetic mean",
     "probability": "chance",
     "percent": "per cent, percentage",
-    "each": "every",
+    "each": "every, per",
     "to": "into, through, up to",
     "integer": "whole number",
     "gcd": "greatest common divisor, greatest common factor, highest common factor, gcf, hcf",
@@ -88,14 +97,24 @@ _SYNONYMS = {
     "round": "rounded, rounding",
     "^": "to the power of, to the power, raised to the power of, raised to the power",
     "way": "way to, way can, way are there to, way are there",
-    "kmh": "km per hour, km / h, kph, kilometre per hour, kilometer per hour",
-    "mph": "mile per hour",
+    "kmh": "km per hour, km each hour, km / h, kph, kilometre per hour, kilometer per hour",
+    "mph": "mile per hour, mile each hour",
     "km": "kilometre, kilometer",
     "cm": "centimetre, centimeter",
     "kg": "kilogram",
     "meter": "metre",
     "liter": "litre",
-    "": "in total, value of, for me",
+    "prime": "prime number",
+    "take": "taking, taken, took",
+    "use": "using",
+    "choose": "chosen, choosing, pick, picked, select, selected",
+    "draw": "drawn",
+    "buy": "bought, buying",
+    "sell": "sold",
+    "pay": "paid",
+    "get": "getting",
+    "reach": "reache",
+    "": "in total, in all, value of, for me, respectively, thank, is fine",
 }
 _REPLACEMENTS = {phrase: term for term, phrases in _SYNONYMS.items() for phrase in _phrases(phrases)}
 _LONGEST = max(map(len, _REPLACEMENTS))
@@ -104,7 +123,7 @@ _LONGEST = max(map(len, _REPLACEMENTS))
 def _word(text: str) -> str:
     """Case tells Mb from MB, and one variable from another."""
     plain = text.lower().replace("’", "'")
-    common = plain in _FILLERS or (plain,) in _LEAD_INS or plain in {"i", "at", "on", "to", "by", "as"}
+    common = plain in FILLERS or (plain,) in _LEAD_INS or plain in {"i", "at", "on", "to", "by", "as"}
     return (
         plain if common or (len(text) > 2 and text[1:].islower()) or plain in _REPLACEMENTS.values() else text
     )
@@ -112,7 +131,10 @@ def _word(text: str) -> str:
 
 def _clauses(question: str) -> Iterator[list[Term]]:
     clause: list[Term] = []
-    for found in _TOKEN.finditer(unicodedata.normalize("NFC", question).replace("\u2212", "-")):
+    question = unicodedata.normalize("NFC", question).replace("\u2212", "-")
+    for pattern, spelling in () if _QUOTE.search(question) else _SPELLINGS:
+        question = pattern.sub(spelling, question)
+    for found in _TOKEN.finditer(question):
         if found["string"]:
             clause.append(Value(found["string"][1:-1]))
         elif found["number"]:
@@ -146,13 +168,13 @@ def _without_opening(clause: list[Term]) -> tuple[list[Term], bool]:
 
 def _singular(term: Term) -> Term:
     plural = isinstance(term, str) and len(term) > 3 and term[-1] == "s" and term[-2] not in "siu'"
-    return term[:-1] if plural and isinstance(term, str) and term not in _FILLERS else term
+    return term[:-1] if plural and isinstance(term, str) and term not in FILLERS else term
 
 
-def _stem(term: Term) -> Term:
+def stem(term: Term) -> Term:
     """Only a verb's endings. Short words stay whole, since a stem of three letters is often another word."""
     found = isinstance(term, str) and _ENDING.fullmatch(term)
-    return found["stem"] if found else term
+    return re.sub("ll$", "l", found["stem"]) if found else term
 
 
 def _canonical(clause: list[Term]) -> Iterator[Term]:
@@ -164,16 +186,21 @@ def _canonical(clause: list[Term]) -> Iterator[Term]:
         following = words[at] if at < len(words) else None
         # Before a sign or at the end, "a" is a variable.
         variable = term == "a" and not (isinstance(following, Value) or str(following or "").isalpha())
-        if variable or (term and term not in _FILLERS):
-            yield _stem(term)
+        if term:
+            yield "variable a" if variable else term
+
+
+def clauses(question: str) -> Iterator[tuple[list[Term], bool]]:
+    """Each clause's words, one for each set of synonyms, and whether it asks."""
+    return ((list(_canonical(clause)), asks) for clause, asks in map(_without_opening, _clauses(question)))
 
 
 def readings(question: str) -> list[list[Term]]:
     """The question's terms. If it asks after giving its facts, also with the asking clause first."""
-    opened = map(_without_opening, _clauses(question))
-    clauses = [(terms, asks) for clause, asks in opened if (terms := list(_canonical(clause)))]
-    orders = [clauses]
-    asking = [index for index, (_, asks) in enumerate(clauses) if asks]
+    reduced = (([stem(w) for w in words if w not in FILLERS], asks) for words, asks in clauses(question))
+    kept = [(terms, asks) for terms, asks in reduced if terms]
+    orders = [kept]
+    asking = [index for index, (_, asks) in enumerate(kept) if asks]
     if asking and asking[0]:
-        orders.append([clauses[asking[0]], *clauses[: asking[0]], *clauses[asking[0] + 1 :]])
+        orders.append([kept[asking[0]], *kept[: asking[0]], *kept[asking[0] + 1 :]])
     return [[term for terms, _ in order for term in terms] for order in orders]

@@ -51,7 +51,9 @@ def parse(config: str | os.PathLike[str] | None, model: str | None) -> argparse.
         clean = Path(folder, "vllm.yaml")
         clean.write_text(json.dumps(given, default=str))
         try:
-            arguments: argparse.Namespace = parser.parse_args(parser.load_config_file(str(clean)))
+            # `vllm serve` reads the file with a parser that has no flags yet, and so ignores `flag: false`.
+            flags = FlexibleArgumentParser().load_config_file(str(clean))
+            arguments: argparse.Namespace = parser.parse_args(flags)
         except (SystemExit, ValueError) as error:
             cause = said.getvalue().rpartition("error: ")[2].strip() or error
             raise InvalidInput(f"vLLM does not accept {config or 'this model'}: {cause!s:.300}") from None

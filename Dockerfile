@@ -1,0 +1,35 @@
+# docker build --target registry -t kvgraft-registry:0.1.0 .    the service, and every command that needs no model
+# docker build --target worker -t kvgraft-worker:0.1.0 .        also torch with CUDA, to deposit and replay
+ARG PYTHON=3.11
+
+# The full image has the C compiler for the codec's kernel.
+FROM python:${PYTHON}-bookworm AS wheel
+WORKDIR /source
+COPY pyproject.toml hatch_build.py README.md LICENSE constraints.txt ./
+COPY client client
+COPY registry registry
+COPY worker worker
+COPY cli cli
+COPY migrations migrations
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel . && cp constraints.txt /wheel
+
+FROM python:${PYTHON}-slim-bookworm AS base
+RUN useradd --uid 10001 --user-group --create-home kvgraft && install -d -o 10001 -g 10001 /kvgraft/data
+ENV PYTHONUNBUFFERED=1
+WORKDIR /tmp
+ENTRYPOINT ["kvgraft"]
+
+# torch's wheels bring their own CUDA libraries, and the NVIDIA container runtime brings the driver.
+# Library versions are part of the fingerprint, so constraints.txt pins them.
+FROM base AS worker
+RUN --mount=from=wheel,source=/wheel,target=/wheel \
+    pip install --no-cache-dir -c /wheel/constraints.txt "$(echo /wheel/*.whl)[torch]"
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+
+FROM base AS registry
+RUN --mount=from=wheel,source=/wheel,target=/wheel \
+    pip install --no-cache-dir -c /wheel/constraints.txt "$(echo /wheel/*.whl)[postgres]"
+USER 10001:10001
+EXPOSE 7443
+CMD ["serve"]

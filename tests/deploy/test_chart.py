@@ -1,0 +1,228 @@
+"""The Helm chart, on a real API server under the restricted Pod Security level."""
+
+import base64
+import itertools
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from cryptography import x509
+
+import kvgraft
+from tests.support import cluster as control_plane
+from tests.support import servers
+from tests.support.artifacts import matches, put
+from tests.support.cluster import CHART
+from tests.support.pods import Pod, Service
+
+pytestmark = pytest.mark.slow
+
+EXAMPLES = {path.name.removesuffix("-values.yaml"): path for path in sorted(CHART.glob("ci/*-values.yaml"))}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with control_plane.started(tmp_path_factory.mktemp("cluster")) as started:
+        yield started
+
+
+def helm(*arguments):
+    return subprocess.run([servers.program("helm"), *map(str, arguments)], capture_output=True, text=True)
+
+
+def install(namespace, *flags, migrate=None):
+    """Helm waits for its hook, so its pod is seen to meanwhile. Returns the notes."""
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(
+            namespace.helm, "upgrade", "--install", "kvgraft", CHART, "--timeout=3m", *flags
+        )
+        while not running.done():
+            for pod in namespace.pods("migrate"):
+                (migrate or namespace.finish)(pod)
+            threading.Event().wait(0.3)
+    return running.result()
+
+
+def secrets(namespace):
+    made = namespace.get("secrets", "-l", "app.kubernetes.io/name=kvgraft")
+    return {key: base64.b64decode(value) for secret in made for key, value in secret["data"].items()}
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_each_example_installs_and_upgrades_and_keeps_its_secrets(cluster, example):
+    linted = helm("lint", "--strict", CHART, "-f", EXAMPLES[example])
+    assert linted.returncode == 0, linted.stdout
+    namespace = cluster.namespace(f"example-{example}")
+    install(namespace, "-f", EXAMPLES[example])
+    before = secrets(namespace)
+    assert len({*before.values()}) == len(before) == (0 if example == "gitops" else 10)
+    # The level is enforced on pods, so each kind of pod must really come to be.
+    jobs = [job["metadata"]["name"] for job in namespace.get("cronjobs")]
+    for job in jobs:
+        namespace.kubectl("create", "job", f"{job}-now", f"--from=cronjob/{job}")
+    kinds = {"registry", "gc", "audit"} | ({"deposit", "replay"} if example == "fleet" else set())
+    servers.wait_until(lambda: all(map(namespace.pods, kinds)))
+
+    install(namespace, "-f", EXAMPLES[example])
+    assert secrets(namespace) == before
+    install(
+        namespace,
+        "-f",
+        EXAMPLES[example],
+        "--set=image.tag=next,workers.image.tag=next,tls.extraNames={a.test}",
+    )
+    after = secrets(namespace)
+    assert {key for key in before if before[key] != after[key]} == before.keys() & {"tls.crt", "tls.key"}
+    if before:
+        leaf, authority = (x509.load_pem_x509_certificate(after[key]) for key in ("tls.crt", "ca.crt"))
+        leaf.verify_directly_issued_by(authority)
+        names = leaf.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        assert {"a.test", f"kvgraft.{namespace.name}.svc"} <= {*names.get_values_for_type(x509.DNSName)}
+    if example == "default":
+        namespace.helm("uninstall", "kvgraft")
+        install(namespace)
+        assert secrets(namespace)["admin-token"] == before["admin-token"] and len(namespace.get("pvc")) == 1
+
+
+def test_the_cluster_does_refuse_a_pod_that_may_be_root(cluster):
+    with pytest.raises(AssertionError, match="PodSecurity"):
+        install(cluster.namespace("root"), "--set=podSecurityContext.runAsNonRoot=false")
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ("replicas=2", "needs both database.existingSecret and s3.url"),
+        ("replica=2", "replica"),
+        ("s3.url=bucket", "s3/url"),
+        ("replay.enabled=true", "workers.model"),
+        ('workers.namespace=a" = "admin', "workers/namespace"),
+    ],
+)
+def test_values_that_cannot_work_are_refused_by_name(values, words):
+    done = helm("template", CHART, "--set", values)
+    assert done.returncode and words in done.stderr
+
+
+def follow_the_notes(notes, namespace, address):
+    """Run the printed commands, but for those that need a kubelet. Returns the last one's output."""
+    commands = [
+        line for line in re.findall(r"(?m)^    (.*)$", notes) if not re.search("rollout|forward", line)
+    ]
+    path = os.pathsep.join(
+        [str(Path(sys.executable).parent), str(servers.ROOT / ".servers/bin"), os.environ["PATH"]]
+    )
+    done = subprocess.run(
+        ["bash", "-eo", "pipefail", "-c", "\n".join(commands).replace("localhost:7443", address)],
+        env=os.environ | namespace.cluster.environment | {"PATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and not re.search("(?m)^warning", done.stdout), done
+    return done.stdout.splitlines()[-1]
+
+
+def test_the_default_values_give_a_registry_that_keeps_its_data(cluster, tmp_path):
+    namespace = cluster.namespace("single")
+    notes, claims = install(namespace), {"kvgraft": tmp_path}
+    [pod] = servers.wait_until(lambda: namespace.pods("registry"))
+    with Service() as service:
+        service.add(Pod(namespace, pod, tmp_path, claims))
+        with kvgraft.connect(token=follow_the_notes(notes, namespace, service.address)) as registry:
+            made = put(registry, range(8), "doc")
+            service.pods[0].signal(signal.SIGKILL)
+            service.add(Pod(namespace, pod, tmp_path, claims))
+            assert registry.verify("doc")[0].digest == made.digest
+
+
+def under_load(work):
+    """Four clients publish, look up, pull and remove while `work` runs. Returns how many rounds each made."""
+    over = threading.Event()
+
+    def client(number):
+        with kvgraft.connect() as registry:
+            for count in itertools.count():
+                if over.is_set():
+                    return count
+                tokens = range(number * 10**6 + count, number * 10**6 + count + 12)
+                made = put(registry, tokens, f"load:{number}")
+                assert matches(registry, tokens) == [(made.digest, 3)]
+                registry.pull(made.digest)
+                registry.remove(made.digest)
+
+    with ThreadPoolExecutor(4) as threads:
+        clients = threads.map(client, range(4))
+        try:
+            work()
+        finally:
+            over.set()
+        return list(clients)
+
+
+def test_the_fleets_containers_work_together(cluster, tmp_path, postgres, minio, model_folder, cli):
+    namespace, corpus = cluster.namespace("running"), tmp_path / "corpus"
+    (corpus / "hr").mkdir(parents=True)
+    for name in ("rules.txt", "safety.txt", "hr/leave.md", "hr/pay.md", "hr/café hours.txt"):
+        (corpus / name).write_text(f"About {name}. " + "Be on time. " * 30)
+    namespace.secret("kvgraft-database", url=postgres.new_database())
+    namespace.secret("kvgraft-s3", **servers.CREDENTIALS)
+    model = ["--model", model_folder, "--device", "cpu", "--threads", "1"]
+    values = {
+        "s3": {"url": minio.new_store(), "endpoint": minio.endpoint},
+        "workers": {"model": f"/models/{Path(model_folder).name}", "args": model[2:]},
+    }
+    Path("values.json").write_text(json.dumps(values))
+    with Service() as service:
+
+        def pod(found):
+            claims = {"corpus": corpus, "models": Path(model_folder).parent}
+            return Pod(namespace, found, tmp_path, claims, {"kvgraft.running.svc:7443": service.address})
+
+        def cron(name):
+            namespace.kubectl("create", "job", name, f"--from=cronjob/kvgraft-{name}")
+            return pod(servers.wait_until(lambda: namespace.pods(name))[0]).run()
+
+        said = []
+        flags = ["-f", EXAMPLES["fleet"], "-f", Path("values.json").absolute()]
+        notes = install(namespace, *flags, migrate=lambda found: said.append(pod(found).run()))
+        assert len(said) == 1 and "went from empty" in said[0]
+        servers.wait_until(lambda: len(namespace.pods("registry")) == len(namespace.pods("deposit")) == 2)
+        replicas = namespace.pods("registry")
+        for replica in replicas:
+            service.add(pod(replica))
+        follow_the_notes(notes, namespace, service.address)
+
+        with ThreadPoolExecutor(2) as threads:
+            shards = list(threads.map(lambda found: pod(found).run(), namespace.pods("deposit")))
+        assert all(0 < shard.count(": deposited") < 5 for shard in shards)
+        servers.wait_until(lambda: namespace.get("jobs")[0]["status"].get("completedIndexes") == "0,1")
+        alone = cli(
+            "deposit", corpus, "-t", "handbook", "--shard", "0/1", *model, "--json", KVGRAFT_HOME="alone"
+        )
+        assert {(row["tags"][0], row["digest"]) for row in cli("ls", "--json").json} == {
+            (row["tag"].partition("/")[2], row["digest"]) for row in alone.json["files"]
+        }
+        assert cron("replay").count("every chunk is equal") == 5
+        reply = cli("ask", "Why?", "-c", "handbook:hr--leave.md", "--check", *model, "--json").json
+        assert reply["tokens_grafted"] > 300 and reply["check"]["equal"]
+
+        def roll():
+            for old, replica in zip(list(service.pods), replicas, strict=True):
+                service.add(pod(replica))
+                old.signal(signal.SIGTERM)
+                assert old.process.wait(60) == 0
+                lines = [json.loads(line) for line in old.log.read_text().splitlines()]
+                assert lines[-1]["message"] == "stopping"
+
+        assert min(under_load(roll)) > 5
+        assert not re.search("Removed 0 artifacts, 0 chunks", cron("gc"))
+        assert re.search(
+            r"5 artifacts and (\d+) chunks, of which \1 were hashed. Nothing is wrong", cron("audit")
+        )
