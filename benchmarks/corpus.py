@@ -15,38 +15,68 @@ from pathlib import Path
 
 import kvgraft
 from benchmarks import workload
-from benchmarks.families.tuning import UNRELATED
+from benchmarks.families.more_tuning import UNRELATED
 from kvgraft_worker import Library, Worker
 from kvgraft_worker.library import answering, answers
 
-# Each fact is about one of few subjects, so that the other facts are its nearest rivals.
-_FACTS = [
-    (
-        "The access code of the {0} is {1}.",
-        "What is the access code of the {0}?",
-        "Which code opens the {0}?",
+# Each fact is about one of few subjects, so that the other facts are its nearest rivals. A fact comes with a
+# question in its own words, and one in others. The router was tuned on the first set only.
+_PLANTED = {
+    "tuning": (
+        [
+            (
+                "The access code of the {0} is {1}.",
+                "What is the access code of the {0}?",
+                "Which code opens the {0}?",
+            ),
+            (
+                "The {0} was built in the year {1}.",
+                "In what year was the {0} built?",
+                "When was the {0} constructed?",
+            ),
+            (
+                "The {0} employs {1} people.",
+                "How many people does the {0} employ?",
+                "How large is the staff of the {0}?",
+            ),
+            (
+                "A visit to the {0} costs {1} euros.",
+                "How much does a visit to the {0} cost?",
+                "What is the price of seeing the {0}?",
+            ),
+        ],
+        [
+            f"{a} {b}"
+            for a in ("Amber", "Cobalt", "Juniper", "Saffron", "Tundra")
+            for b in ("mill", "vault", "observatory")
+        ],
     ),
-    (
-        "The {0} was built in the year {1}.",
-        "In what year was the {0} built?",
-        "When was the {0} constructed?",
+    "held_out": (
+        [
+            ("The {0} weighs {1} tonnes.", "How many tonnes does the {0} weigh?", "How heavy is the {0}?"),
+            (
+                "The {0} has seats for {1} passengers.",
+                "How many passengers does the {0} have seats for?",
+                "How many travellers fit on the {0}?",
+            ),
+            (
+                "The last repair of the {0} took {1} hours.",
+                "How many hours did the last repair of the {0} take?",
+                "How long did it take to fix the {0}?",
+            ),
+            (
+                "The {0} was sold for {1} crowns.",
+                "For how many crowns was the {0} sold?",
+                "What did the buyer pay for the {0}?",
+            ),
+        ],
+        [
+            f"{a} {b}"
+            for a in ("Heron", "Marigold", "Basalt", "Zephyr", "Larch")
+            for b in ("ferry", "tram", "airship")
+        ],
     ),
-    (
-        "The {0} employs {1} people.",
-        "How many people does the {0} employ?",
-        "How large is the staff of the {0}?",
-    ),
-    (
-        "A visit to the {0} costs {1} euros.",
-        "How much does a visit to the {0} cost?",
-        "What is the price of seeing the {0}?",
-    ),
-]
-_PLACES = [
-    f"{a} {b}"
-    for a in ("Amber", "Cobalt", "Juniper", "Saffron", "Tundra")
-    for b in ("mill", "vault", "observatory")
-]
+}
 
 
 def _open(home, model, **options):
@@ -67,15 +97,15 @@ def _prose():
             yield from (p for text in source.read_text().split('"""')[1::2] for p in text.split("\n\n"))
 
 
-def facts(home, tokens, seed):
-    worker, library = _open(home, workload.MODEL)
-    chance, paragraphs, count = random.Random(seed), [], 0
+def facts(home, tokens, which):
+    (kinds, places), (worker, library) = _PLANTED[which], _open(home, workload.MODEL)
+    chance, paragraphs, count = random.Random(which), [], 0
     for paragraph in _prose():
         paragraphs.append(paragraph)
         count += len(worker._tokenizer.encode(paragraph + "\n\n", first=False))
         if count >= tokens * 1.03:
             break
-    planted = [(fact, place, chance.randrange(1100, 1990)) for fact in _FACTS for place in _PLACES]
+    planted = [(fact, place, chance.randrange(1100, 1990)) for fact in kinds for place in places]
     for fact, place, value in planted:
         paragraphs.insert(chance.randrange(len(paragraphs)), fact[0].format(place, value))
     text = "\n\n".join(paragraphs)
@@ -154,7 +184,11 @@ def _answer(home):
         if found.tokens_grafted:
             grafts.append(found.seconds_to_first_token)
         started, index = time.perf_counter(), space.store.load()
-        answering.cite(space, index, question, space.embedder(index).embed(question)[0])
+        answering.cite(
+            space,
+            index,
+            question,
+        )
         routes.append(time.perf_counter() - started)
     if len(grafts) < _QUESTIONS / 2:
         raise AssertionError(f"only {len(grafts)} questions were answered from a page")
@@ -183,13 +217,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=("facts", "scale", "answer"))
     parser.add_argument("--tokens", type=int)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--facts", choices=_PLANTED, default="held_out")
     parser.add_argument("--home", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         home = arguments.home or Path(scratch)
         if arguments.what == "facts":
-            result = facts(home, arguments.tokens or 131_072, arguments.seed)
+            result = facts(home, arguments.tokens or 131_072, arguments.facts)
         else:
             result = (
                 scale(home, arguments.tokens or 10_000_000) if arguments.what == "scale" else _answer(home)

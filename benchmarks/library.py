@@ -46,8 +46,7 @@ def measure(library, families, unrelated, plain, verbose):
     index = space.store.load()
     embedder, stored, cosines = space.embedder(index), list(index.entries.values()), defaultdict(list)
     for kind, family, question, expected in cases(families, unrelated):
-        row, vector = totals[kind], embedder.embed(question)[0]
-        nearest = space.router.nearest(index, question, vector, "entries")[0]
+        row, nearest = totals[kind], space.router.nearest(index, question, embedder, "entries")[0]
         cosines[kind].append(nearest.cosine)
         row["questions"] += 1
         row["routed first"] += bool(family) and stored[nearest.place].program == family.program.strip()

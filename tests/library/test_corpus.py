@@ -96,3 +96,11 @@ def test_bad_input_is_refused_before_any_work(library, registry, corpus):
     with pytest.raises(kvgraft.NotFound):
         library.index("missing")
     assert list(registry.artifacts()) == []
+
+
+def test_a_page_that_says_it_wins_over_pages_that_only_have_its_words(library):
+    scattered = "The vault is old. Zanzibar is warm. The vault opens late. Zanzibar opens early."
+    Path("a.txt").write_text("\f".join(f"{scattered} Note {n}." for n in range(5)))
+    Path("b.txt").write_text(f"{prose(3)[0][:40]}. {FACT}")
+    library.index("a.txt", "b.txt", page_size=100)
+    assert library.ask(QUESTION, max_new_tokens=0).citation.file == "b.txt"

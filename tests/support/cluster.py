@@ -35,7 +35,7 @@ class Cluster:
         command = [program(name), *map(str, arguments)]
         done = subprocess.run(command, env=self.environment, input=given, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        assert "would violate PodSecurity" not in done.stderr
+        assert "would violate PodSecurity" not in done.stderr, done.stderr
         return done.stdout
 
     def namespace(self, name):

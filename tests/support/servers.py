@@ -10,10 +10,11 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import boto3
+import psutil
 import psycopg
 import pytest
 from botocore.config import Config
@@ -139,6 +140,18 @@ class Postgres(_Process):
             "kvgraft",
         ]
         wait_until(lambda: subprocess.run(ready).returncode == 0)
+
+    @contextmanager
+    def frozen(self):
+        """It keeps its connections, and answers nothing."""
+        processes = [psutil.Process(self.process.pid), *psutil.Process(self.process.pid).children()]
+        try:
+            for process in processes:
+                process.suspend()
+            yield
+        finally:
+            for process in processes:
+                process.resume()
 
     def new_database(self):
         name = f"test_{secrets.token_hex(4)}"

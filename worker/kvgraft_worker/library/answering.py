@@ -21,7 +21,7 @@ from kvgraft_worker.results import Generation
 from kvgraft_worker.worker import Worker
 
 # A page is taken if it is this near in meaning, or has this much of the question's words and is not far.
-_NEAR, _NOT_FAR, _COVERED = 0.45, 0.15, 0.55
+_NEAR, _NOT_FAR, _COVERED = 0.5, 0.15, 0.55
 _SPARE_TOKENS = 8
 
 
@@ -73,14 +73,17 @@ class Attempts:
         )
 
 
-def match(space: Workspace, current: Index, question: str, vector: bytes) -> tuple[Entry, list[Any]] | None:
+def match(space: Workspace, current: Index, question: str) -> tuple[Entry, list[Any]] | None:
     """The nearest entry that asks the same thing, and the arguments that this question gives it."""
     own = current.entries.get(index.entry_id(question))
     if own and template.arguments_for(own.question, own.values, question) == own.values:
         return own, own.values
     entries = list(current.entries.values())
     nearest = (
-        [entries[c.place] for c in space.router.nearest(current, question, vector, "entries")]
+        [
+            entries[c.place]
+            for c in space.router.nearest(current, question, space.embedder(current), "entries")
+        ]
         if entries
         else []
     )
@@ -164,9 +167,11 @@ def _from_entry(
     return attempts.answer(space.sandbox.solve(entry.program, values), "transfer", entry.id)
 
 
-def cite(space: Workspace, current: Index, question: str, vector: bytes) -> Citation | None:
+def cite(space: Workspace, current: Index, question: str) -> Citation | None:
     best = (
-        next(iter(space.router.nearest(current, question, vector, "pages")), None) if current.files else None
+        next(iter(space.router.nearest(current, question, space.embedder(current), "pages")), None)
+        if current.files
+        else None
     )
     if best is None or not (best.cosine >= _NEAR or (best.cosine >= _NOT_FAR and best.coverage >= _COVERED)):
         return None
@@ -177,14 +182,14 @@ def cite(space: Workspace, current: Index, question: str, vector: bytes) -> Cita
 
 def ask(space: Workspace, question: str, most: int, *, fresh: bool) -> Answer:
     current, attempts = space.store.load(), Attempts(space.worker, fresh=fresh)
-    vector = space.embedder(current).embed(question)[0]
+    space.embedder(current)  # One that is not the library's own is refused, whatever the question.
     reason = "no entry asks the same thing" + (", and no page is near enough" if current.files else "")
-    if found := match(space, current, question, vector):
+    if found := match(space, current, question):
         try:
             return _from_entry(space, attempts, *found, question)
         except (Rejected, TrustError, NotFound, LimitExceeded) as error:
             reason = f"the entry {found[0].id} matches, but {error}"
-    elif citation := cite(space, current, question, vector):
+    elif citation := cite(space, current, question):
         reply = attempts.run(prompts.page(citation.text), question, "", most)
         return attempts.answer(reply, "page", str(citation), citation=citation)
     return attempts.answer(attempts.run([], question, "", most), "unverified", reason=reason)

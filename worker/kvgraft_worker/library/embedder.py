@@ -76,6 +76,10 @@ class Embedder:
         scaled = 127 * sums / np.maximum(np.abs(sums).max(1, keepdims=True), 1e-9)
         return [row.tobytes() for row in scaled.round().astype(np.int8)]
 
+    def openings(self, texts: Sequence[str]) -> list[bytes]:
+        """A vector for the first window of each text."""
+        return self._pooled([self._tokenizer.encode(text).ids for text in texts]) if texts else []
+
     def embed(self, text: str) -> tuple[bytes, ...]:
         """A vector of signed bytes for each window of the text. Only its direction means anything."""
         encoding = self._tokenizer.encode(text)

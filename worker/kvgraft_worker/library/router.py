@@ -7,7 +7,8 @@ the corpus. They only propose: the text that reaches a model is always read from
 import math
 import re
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from filelock import FileLock
 from kvgraft import canonical, files
 from kvgraft.digest import Digest
 from kvgraft.errors import StorageError
+from kvgraft_worker.library.embedder import Embedder
 from kvgraft_worker.library.index import Index, Shelf
 
 _Items = Sequence[tuple[str, Sequence[bytes]]]
@@ -28,6 +30,8 @@ CREATE TABLE IF NOT EXISTS shelves (
 CREATE VIRTUAL TABLE IF NOT EXISTS pages USING fts5(text, tokenize='porter unicode61');
 CREATE VIRTUAL TABLE IF NOT EXISTS entries USING fts5(text, tokenize='porter unicode61');
 PRAGMA synchronous = OFF;
+PRAGMA temp_store = MEMORY;
+CREATE VIRTUAL TABLE temp.sentences USING fts5(text, tokenize='porter unicode61');
 """
 # A text's row is its shelf's id, and then its place on the shelf.
 _PLACE_BITS = 20
@@ -38,6 +42,9 @@ _STOP_WORDS = (
     "or s that the their there this to was we were what when where which who whom whose why will with you"
 )
 _LEXICAL_WEIGHT = 0.7
+_SENTENCE_END = re.compile(r"\n\s*\n|(?<=[.!?])\s+|(?<=[。！？])|\n(?=\s*[-*|#])")
+_SENTENCES = 16
+_SENTENCE_WEIGHT, _SENTENCE_COSINE = 2.0, 3.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +62,7 @@ class Router:
         self._read_shelf = read_shelf
         self._entries: tuple[Index, Digest] | None = None
 
-    def nearest(self, index: Index, question: str, vector: bytes, kind: str) -> list[Candidate]:
+    def nearest(self, index: Index, question: str, embedder: Embedder, kind: str) -> list[Candidate]:
         """Best first. `kind` is `entries`, where a place counts in the index's order, or `pages`."""
         files.make_folder(self._path.parent)
         with FileLock(self._path.with_suffix(".lock"), mode=0o600):
@@ -64,7 +71,7 @@ class Router:
                     with closing(sqlite3.connect(self._path)) as db:
                         db.executescript(_SCHEMA)
                         self._sync(db, index, kind)
-                        return _search(db, kind, question, vector)
+                        return _search(db, kind, question, embedder)
                 except (sqlite3.Error, ValueError, LookupError) as error:
                     if last:
                         raise StorageError(f"cannot search {self._path}: {error}") from None
@@ -115,34 +122,70 @@ def _cosines(db: sqlite3.Connection, kind: str, vector: bytes) -> Iterator[tuple
         yield from enumerate(best.tolist(), number << _PLACE_BITS)
 
 
-def _search(db: sqlite3.Connection, kind: str, question: str, vector: bytes) -> list[Candidate]:
+def _cosine(first: bytes, second: bytes) -> float:
+    a, b = (np.frombuffer(vector, np.int8).astype(np.float32) for vector in (first, second))
+    return float(a @ b / max(float(np.linalg.norm(a) * np.linalg.norm(b)), 1.0))
+
+
+def _having(db: sqlite3.Connection, table: str, word: str) -> list[int]:
+    return [row for (row,) in db.execute(f"SELECT rowid FROM {table} WHERE {table} MATCH ?", (word,))]
+
+
+def _coverage(having: Mapping[str, Iterable[int]], rarity: Mapping[str, float]) -> defaultdict[int, float]:
+    covered, total = defaultdict[int, float](float), sum(rarity.values())
+    for word, rows in having.items():
+        for row in rows:
+            covered[row] += rarity[word] / total
+    return covered
+
+
+def _best_sentences(
+    db: sqlite3.Connection,
+    rows: Iterable[int],
+    rarity: Mapping[str, float],
+    vector: bytes,
+    embedder: Embedder,
+) -> Iterator[tuple[int, float, float]]:
+    """Rows, each with a sentence's cosine and coverage. A page can have every word, and none together."""
+    texts = (
+        (row, db.execute("SELECT text FROM pages WHERE rowid = ?", (row,)).fetchone()[0]) for row in rows
+    )
+    sentences = [(row, sentence) for row, text in texts for sentence in _SENTENCE_END.split(text)]
+    db.executemany("INSERT INTO sentences (rowid, text) VALUES (?, ?)", enumerate(s for _, s in sentences))
+    covered = _coverage({word: _having(db, "sentences", word) for word in rarity}, rarity)
+    best = sorted(covered, key=lambda number: (-covered[number], number))[:_SENTENCES]
+    for number, theirs in zip(best, embedder.openings([sentences[n][1] for n in best]), strict=True):
+        yield sentences[number][0], _cosine(vector, theirs), covered[number]
+
+
+def _search(db: sqlite3.Connection, kind: str, question: str, embedder: Embedder) -> list[Candidate]:
+    vector = embedder.embed(question)[0]
     cosines = dict(_cosines(db, kind, vector))
     # Each word is quoted, so that none is read as query syntax.
     found = dict.fromkeys(re.findall(r"[^\W_]+", question.lower()))
     words = [f'"{word}"' for word in found if word not in _STOP_WORDS.split()][:_MOST_WORDS]
-    matching = f"FROM {kind} WHERE {kind} MATCH ?"
-    ranked = f"SELECT rowid, -rank {matching} ORDER BY rank LIMIT {_CANDIDATES}"
+    ranked = f"SELECT rowid, -rank FROM {kind} WHERE {kind} MATCH ? ORDER BY rank LIMIT {_CANDIDATES}"
     lexical = dict(db.execute(ranked, (" OR ".join(words),))) if words else {}
     rows = {*lexical, *sorted(cosines, key=cosines.__getitem__)[-_CANDIDATES:]}
 
-    covered, total = dict.fromkeys(rows, 0.0), 1e-9
-    for word in words:
-        having = [row for (row,) in db.execute(f"SELECT rowid {matching}", (word,))]
-        rarity = math.log(1 + (len(cosines) - len(having) + 0.5) / (len(having) + 0.5))
-        total += rarity
-        for row in rows.intersection(having):
-            covered[row] += rarity
-
+    having = {word: _having(db, kind, word) for word in words}
+    rarity = {w: math.log(1 + (len(cosines) - len(h) + 0.5) / (len(h) + 0.5)) for w, h in having.items()}
+    covered = _coverage({word: rows.intersection(held) for word, held in having.items()}, rarity)
     top = max(lexical.values(), default=0) or 1
-
-    def score(row: int) -> float:
-        words = (lexical.get(row, 0) / top + covered[row] / total) / 2
-        return float(_LEXICAL_WEIGHT * words + (1 - _LEXICAL_WEIGHT) * cosines[row])
+    scores = {
+        row: _LEXICAL_WEIGHT * (lexical.get(row, 0) / top + covered[row]) / 2
+        + (1 - _LEXICAL_WEIGHT) * cosines[row]
+        for row in rows
+    }
+    sharpest = defaultdict[int, float](float)
+    for row, cosine, coverage in (
+        _best_sentences(db, sorted(rows), rarity, vector, embedder) if kind == "pages" else ()
+    ):
+        sharpest[row] = max(sharpest[row], _SENTENCE_COSINE * cosine + coverage)
+        cosines[row] = max(cosines[row], cosine)
 
     digests = dict(db.execute("SELECT id, digest FROM shelves"))
     return [
-        Candidate(
-            Digest(digests[row >> _PLACE_BITS]), row % (1 << _PLACE_BITS), cosines[row], covered[row] / total
-        )
-        for row in sorted(rows, key=lambda row: (-score(row), row))
+        Candidate(Digest(digests[row >> _PLACE_BITS]), row % (1 << _PLACE_BITS), cosines[row], covered[row])
+        for row in sorted(rows, key=lambda row: (-scores[row] - _SENTENCE_WEIGHT * sharpest[row], row))
     ]

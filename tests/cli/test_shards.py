@@ -1,0 +1,81 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvgraft.reference import check_name
+from kvgraft_cli import shards
+from tests.support.artifacts import chunk_file, flip_bit
+
+
+@pytest.fixture
+def corpus():
+    Path("corpus/hr").mkdir(parents=True)
+    for name in ("rules.txt", "safety.txt", "hr/leave.md", "hr/pay.md"):
+        Path("corpus", name).write_text(f"About {name}. " + "Be on time. " * 12)
+    return "corpus"
+
+
+def statuses(ran):
+    return {row["file"]: row["status"] for row in ran.json["files"]}
+
+
+def test_shards_part_the_files_and_each_is_what_a_plain_deposit_gives(cli, corpus, with_model, registry):
+    runs = [
+        cli("deposit", corpus, "-t", "docs", "--shard", f"{i}/3", *with_model, "--json").json
+        for i in range(3)
+    ]
+    rows = [row for run in runs for row in run["files"]]
+    assert len(rows) == 4 > max(len(run["files"]) for run in runs)
+    for row in rows:
+        plain = cli("deposit", f"corpus/{row['file']}", *with_model, "--json", KVGRAFT_HOME="other").json
+        assert (
+            plain["digest"]
+            == row["digest"]
+            == registry.inspect(f"docs:{row['file'].replace('/', '--')}")[0].digest
+        )
+
+
+def test_a_second_run_does_only_what_is_missing(cli, corpus, with_model, registry):
+    def run():
+        return statuses(cli("deposit", corpus, "-t", "docs", "--shard", "0/1", *with_model, "--json"))
+
+    assert {*run().values()} == {"deposited"}
+    history = cli("log", "--json").json
+    assert {*run().values()} == {"unchanged"} and cli("log", "--json").json == history
+    Path("corpus/rules.txt").write_text("About rules.txt. Be on time.")
+    flip_bit(chunk_file(registry, registry.inspect("docs:safety.txt")[0].chunks[1]))
+    assert cli("audit", "--read-data").code == 5
+    Path("corpus/hr/pay.md").rename("corpus/pay.md")
+    done = run()
+    assert [file for file in done if done[file] == "deposited"] == ["rules.txt", "safety.txt"]
+    assert registry.verify("docs:pay.md") and registry.verify("docs:safety.txt")
+
+
+def test_a_bad_file_does_not_hold_up_the_rest(cli, corpus, with_model):
+    Path("corpus/a-long.txt").write_text("word " * 5000)
+    Path("corpus/a-latin.txt").write_bytes("café".encode("cp1252"))
+    Path("corpus/a.png").write_bytes(bytes(range(256)))
+    Path("corpus/a-blank.txt").write_text("\n")
+    ran = cli("deposit", corpus, "--shard", "0/1", *with_model, "--json")
+    assert ran.code == 2 and "2 files could not be deposited" in ran.err and "--encoding" in ran.err
+    ran.code = 0
+    assert ran.json["counts"] == {"skipped": 2, "failed": 2, "deposited": 4}
+
+
+def test_bad_flags_are_refused_before_a_model_is_loaded(cli, corpus):
+    def run(*words):
+        return cli("deposit", *words, "--model", "absent")
+
+    for shard in ("2/2", "1", "0/0", "$(INDEX)/2"):
+        run(corpus, "--shard", shard).refused(2, "from 0 to N-1")
+    run(corpus, "--shard", "0/1", "-t", "docs:v1").refused(2, "without a tag")
+    run("--from", "docs", "--shard", "0/1").refused(2, "--shard goes with files")
+    Path("pay.md").write_text("Another.")
+    run("pay.md", "corpus/hr", "--shard", "0/1").refused(2, "would get one tag")
+
+
+@given(st.sets(st.text("a-/._é ", min_size=1, max_size=5) | st.text(min_size=1, max_size=300), max_size=60))
+def test_each_path_has_a_valid_tag_of_its_own(names):
+    assert len({check_name(shards.tag_of(name), "tag") for name in names}) == len(names)
