@@ -16,7 +16,7 @@ from benchmarks import workload
 from kvgraft_worker import Library, Worker
 from kvgraft_worker.library import answering, answers
 
-PLAIN_TOKENS = 128
+PLAIN_TOKENS, SOLVE_TOKENS = 128, 256
 
 
 def cases(families, unrelated):
@@ -82,6 +82,20 @@ def measure(library, families, unrelated, plain, verbose):
     return totals
 
 
+def solving(library, families, teacher):
+    """The teacher sees no answer. A program must also pass a second case, and is then asked a third."""
+    problems = [
+        f.entry() | {"program": "", "examples": [{"arguments": list(f.values[1]), "answer": f.answer(1)}]}
+        for f in families
+    ]
+    outcomes = library.solve(problems, teacher=teacher, budget=SOLVE_TOKENS)
+    variants = [(f, library.ask(f.ask(f.question, 2), max_new_tokens=0)) for f in families]
+    verified = [_right(found, f.answer(2)) for f, found in variants if found.verified]
+    facts = {"problems": len(families), "solved": sum(outcome.ok for outcome in outcomes)}
+    facts["decode_tokens"] = sum(outcome.decode_tokens for outcome in outcomes)
+    return {"solve": facts | {"variants right": sum(verified), "variants wrong": verified.count(False)}}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -89,6 +103,7 @@ def main():
     )
     parser.add_argument("--model", default=workload.MODEL)
     parser.add_argument("--no-plain", action="store_true")
+    parser.add_argument("--teacher", help="measure `solve` with this model instead")
     arguments = parser.parse_args()
     chosen = importlib.import_module(f"benchmarks.families.{arguments.families}")
     with (
@@ -97,7 +112,12 @@ def main():
     ):
         library = Library(Worker.from_pretrained(arguments.model, registry=registry))
         verbose = arguments.families != "held_out"
-        totals = measure(library, chosen.FAMILIES, chosen.UNRELATED, not arguments.no_plain, verbose)
+        if arguments.teacher:
+            totals = solving(
+                library, chosen.FAMILIES, Worker.from_pretrained(arguments.teacher, registry=registry)
+            )
+        else:
+            totals = measure(library, chosen.FAMILIES, chosen.UNRELATED, not arguments.no_plain, verbose)
     for kind, row in totals.items():
         print(kind, json.dumps({name: round(value, 2) for name, value in row.items()}))
 

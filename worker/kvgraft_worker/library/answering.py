@@ -138,7 +138,7 @@ def _from_entry(
                 answers.same(text, entry.answer) for text in (said, said.removesuffix("."), without_unit)
             )
 
-        cues = [prompts.ANSWER, f"{prompts.CALL}{call})\n{prompts.ANSWER}"]
+        cues = prompts.before_the_answer(entry)
         length = len(entry.answer.encode())
         _read(
             attempts,

@@ -22,8 +22,14 @@ def user(text: str) -> Message:
     return {"role": "user", "content": text}
 
 
+def before_the_answer(entry: Entry) -> list[str]:
+    """The end of a worked solution, without its answer. A longer one costs more, and misleads less."""
+    called = f"{CALL}{arguments(entry.values)})\n{ANSWER}"
+    return [ANSWER, called, f"```python\n{entry.program}\n```\n{called}"]
+
+
 def worked(entry: Entry) -> list[Message]:
-    solution = f"```python\n{entry.program}\n```\n{CALL}{arguments(entry.values)})\n{ANSWER} {entry.answer}"
+    solution = f"{before_the_answer(entry)[-1]} {entry.answer}"
     return [user(entry.question), {"role": "assistant", "content": solution}]
 
 
