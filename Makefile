@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos kvgraft/v1/registry.proto
 
-.PHONY: demo test test-engines bench servers lint format protos
+.PHONY: demo test test-engines bench servers lint format protos promise
 
 demo: .venv/installed
 	$(BIN)/kvgraft demo
@@ -15,7 +15,7 @@ test-engines: .venv/installed .engines/vllm/installed .engines/llamacpp/installe
 	$(BIN)/pytest -n 2 --dist worksteal tests/engines $(ARGS)
 
 # Rewrites the table, plot and JSON of docs/performance.md. ARGS can name groups of rows.
-bench: .venv/installed .servers/installed .peers/installed
+bench: .venv/installed .servers/installed .peers/installed .engines/vllm/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/installed .venv-protoc/installed servers
@@ -30,6 +30,10 @@ lint: .venv/installed .venv-protoc/installed servers
 format: .venv/installed
 	$(BIN)/ruff format -q .
 	$(BIN)/ruff check -q --fix .
+
+# Records what has become public. It is then promised for good.
+promise: .venv/installed
+	$(BIN)/python -m tests.compat.surface
 
 protos: .venv-protoc/installed
 	$(PROTOC) --python_out=client --pyi_out=client

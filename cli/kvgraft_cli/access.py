@@ -14,7 +14,7 @@ from typer import Argument, Option, Typer
 import kvgraft
 from kvgraft import endpoints, text, units
 from kvgraft.connection import Connection
-from kvgraft.errors import InvalidInput, NotFound
+from kvgraft.errors import InvalidInput, NotFound, Unauthenticated
 from kvgraft.home import Home
 from kvgraft.service import Service, pages
 from kvgraft.v1 import registry_pb2 as pb
@@ -72,6 +72,15 @@ def _read_token() -> str:
     return token
 
 
+def _needs_a_token(endpoint: endpoints.Endpoint) -> bool:
+    with closing(endpoint.open()) as service:
+        try:
+            service.call(pb.WhoAmIRequest(), pb.WhoAmIResponse)
+        except Unauthenticated:
+            return True
+    return False
+
+
 def login(
     url: Url,
     token_stdin: Annotated[bool, Option("--token-stdin", help="Read the token from standard input.")] = False,
@@ -85,6 +94,10 @@ def login(
         raise InvalidInput("login takes a registry's URL, such as grpcs://host:port")
     home = Home()
     endpoint = endpoints.choose(home, url, _read_token() if token_stdin else "", namespace, ca_cert)
+    if not endpoint.token and _needs_a_token(endpoint):
+        if not sys.stdin.isatty():
+            raise Unauthenticated("the registry needs a token: pipe it in, and pass --token-stdin")
+        endpoint = endpoints.choose(home, url, _read_token(), namespace, ca_cert)
     with closing(endpoint.open()) as service:
         grants = service.call(pb.WhoAmIRequest(), pb.WhoAmIResponse).token.grants
         usable = {"*", endpoint.namespace} & {*grants}

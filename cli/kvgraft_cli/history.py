@@ -148,6 +148,8 @@ def audit(
         if reset:
             registry._connection.log.reset()
         report = registry.audit(all_namespaces=namespace is None, read_data=share, progress=progress)
+    if namespace and not report.artifacts:
+        output.note(f"warning: the namespace {namespace} has no artifacts")
     facts = asdict(report) | {"findings": [asdict(f) | {"remedy": f.remedy} for f in report.findings]}
     lines = [f"{f.kind}: {f.subject}: {f.problem}\n  {f.remedy}" for f in report.findings]
     lines.append(

@@ -18,7 +18,7 @@ def test_a_small_model_reads_out_transfers_abstains_and_cites(registry, bubblewr
         found = library.ask(family.ask(family.reworded[0], number))
         assert (found.mode, found.answer) == (mode, str(family.answer(number))) and found.tokens_grafted
     assert library.ask(family.ask(family.look_alikes[0], 0), max_new_tokens=1).mode == "unverified"
-    Path("handbook.txt").write_text(demo.handbook()[:3000])
+    Path("handbook.txt").write_text(demo.handbook()[5000:8000])
     library.index("handbook.txt", page_size=600)
     found = library.ask(demo.QUESTION, max_new_tokens=1)
     assert "probation" in found.citation.text.lower() and found.tokens_grafted

@@ -220,14 +220,16 @@ class Minio(_Bucket):
             self._make_bucket()
 
 
+def seaweed_ports(s3=None):
+    """Flags for free ports, the master's first, and the S3 port."""
+    s3, kinds = s3 or free_port(), ("", ".grpc")
+    ports = [f"-{part}.port{kind}={free_port()}" for part in ("master", "volume", "filer") for kind in kinds]
+    return [*ports, f"-s3.port={s3}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"], s3
+
+
 class Seaweed(_Bucket):
     def start(self):
-        ports = [
-            f"-{part}.port{kind}={free_port()}"
-            for part in ("master", "volume", "filer")
-            for kind in ("", ".grpc")
-        ]
-        ports += [f"-s3.port={self.port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"]
+        ports = seaweed_ports(self.port)[0]
         addresses = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
         self._spawn(
             [

@@ -120,6 +120,18 @@ def test_a_running_worker_hears_of_a_revocation_within_a_minute(
         assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
 
 
+def test_a_machine_whose_attested_canary_differs_does_not_dispute(model, worker, join, registry):
+    other = join(model)
+    other._machine.attested_canary, worker._machine.attested_canary = Digest.of(b"one"), Digest.of(b"two")
+    with poisoning(step=3, layer=1):
+        other.deposit([DOCUMENT], "doc")
+    with pytest.raises(kvgraft.FingerprintMismatch, match="canary"):
+        worker.replay("doc")
+    assert registry.verify("doc")
+    worker._machine.attested_canary = other._machine.attested_canary
+    assert not worker.replay("doc").matches
+
+
 def test_a_machine_remembers_its_own_dispute(model, worker, join, monkeypatch):
     liar = join(model)
     with poisoning(step=3, layer=1):

@@ -2,7 +2,8 @@
 
 from kvgraft_worker.library.library import Library
 from kvgraft_worker.library.problems import Problem
-from kvgraft_worker.library.results import Answer
+from kvgraft_worker.library.receipts import Score, Scores
+from kvgraft_worker.library.results import Answer, Citation, Indexed, Outcome
 from kvgraft_worker.library.sandbox import Rejected, Sandbox
 from kvgraft_worker.library.verifiers import CommandVerifier, Verifier
 from kvgraft_worker.prompt import Prompt
@@ -11,15 +12,20 @@ from kvgraft_worker.worker import Worker
 
 __all__ = [
     "Answer",
+    "Citation",
     "CommandVerifier",
     "Generation",
+    "Indexed",
     "Library",
+    "Outcome",
     "Prefill",
     "Problem",
     "Prompt",
     "Rejected",
     "Replayed",
     "Sandbox",
+    "Score",
+    "Scores",
     "Verifier",
     "Worker",
 ]

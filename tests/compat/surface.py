@@ -1,0 +1,100 @@
+"""All that programs may rely on, a fact a line. `make promise` adds to surface.txt, and drops nothing."""
+
+import inspect
+import json
+from pathlib import Path
+
+import typer
+
+import kvgraft
+import kvgraft_worker
+from kvgraft_cli import main, options
+from kvgraft_registry.metrics import Metrics
+from kvgraft_worker.vllm.settings import Options
+
+PROMISED = Path(__file__).with_name("surface.txt")
+_ROOT = Path(__file__).parents[2]
+
+# Shared between kvgraft's own packages, and not described in docs/sdk.md.
+_INTERNAL = {
+    "Artifact": {"chunks", "claims", "message", "received", "state"},
+    "Fingerprint": {"distance", "nearest", "settings"},
+    "MissReason": {"of"},
+    "Sandbox": {"require"},
+}
+_MADE_BY_USERS = {"CommandVerifier", "Library", "Problem", "Sandbox"}
+_SET_AS_MADE = {"Artifact": ["digest"], "Fingerprint": ["digest"], "Worker": ["registry"]}
+
+
+def _parameters(name, function):
+    for place, p in enumerate(p for p in inspect.signature(function).parameters.values() if p.name != "self"):
+        if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
+            yield f"{name} takes {'*' if p.kind == p.VAR_POSITIONAL else '**'}"
+            continue
+        yield f"{name} takes {p.name}" + (f" at {place}" if p.kind != p.KEYWORD_ONLY else "")
+        yield f"{name} {'needs' if p.default is p.empty else 'can do without'} {p.name}"
+
+
+def _python(module, name):
+    found, full = getattr(module, name), f"{module.__name__}.{name}"
+    yield full
+    if not isinstance(found, type) or name in _MADE_BY_USERS:
+        yield from _parameters(full, found)
+    if isinstance(found, type) and issubclass(found, Exception):
+        yield from (f"{full} is a {base.__name__}" for base in found.__mro__[1:-2])
+        yield from [f"{full} exits with {found.exit_code}"] if hasattr(found, "exit_code") else []
+    elif isinstance(found, type):
+        ours = [kind for kind in found.__mro__ if kind.__module__.startswith("kvgraft")]
+        members = {member for kind in ours for member in (*vars(kind), *inspect.get_annotations(kind))}
+        for member in {m for m in members if m[0] != "_"}.union(_SET_AS_MADE.get(name, ())) - _INTERNAL.get(
+            name, set()
+        ):
+            yield f"{full}.{member}"
+            if callable(getattr(found, member, None)):
+                yield from _parameters(f"{full}.{member}", getattr(found, member))
+
+
+def _command(name, command):
+    yield name
+    arguments = [p for p in command.params if p.param_type_name == "argument"]
+    for p in command.params:
+        words = [f"argument {arguments.index(p)}"] if p in arguments else [*p.opts, *p.secondary_opts]
+        yield from (f"{name} takes {word}" for word in words + [f"${p.envvar}"] * bool(p.envvar))
+        yield f"{name} {'needs' if p.required else 'can do without'} {words[0]}"
+    for word, inner in getattr(command, "commands", {}).items():
+        yield from _command(f"{name} {word}", inner)
+
+
+def _values(name, schema):
+    for key, inner in schema.get("properties", {}).items():
+        yield f"{name}{key}"
+        yield from _values(f"{name}{key}.", inner)
+
+
+def current():
+    lines = {line for m in (kvgraft, kvgraft_worker) for name in m.__all__ for line in _python(m, name)}
+    lines.update(_command("$ kvgraft", typer.main.get_command(main.app)))
+    lines.update(f"engine {engine}" for engine in options.Engine)
+    lines.update(f"connector option {name}" for name in inspect.signature(Options).parameters)
+    lines.update(f"metric {m.name}" for m in Metrics()._registry.collect() if m.name.startswith("kvgraft"))
+    return lines.union(
+        _values("chart value ", json.loads((_ROOT / "helm/kvgraft/values.schema.json").read_text()))
+    )
+
+
+def promised():
+    return set(PROMISED.read_text().splitlines()) if PROMISED.exists() else set()
+
+
+def broken(before, now):
+    """What has gone, and what has become necessary in something that was promised without it."""
+    gone = {line for line in before - now if " needs " not in line}
+    return gone | {
+        line for line in now - before if " needs " in line and line.partition(" needs ")[0] in before
+    }
+
+
+if __name__ == "__main__":
+    if lost := broken(promised(), current()):
+        raise SystemExit("\n".join(["This would break programs:", *sorted(lost)]))
+    PROMISED.write_text("".join(f"{line}\n" for line in sorted(promised() | current())))

@@ -1,0 +1,98 @@
+"""Programs keep working, and stored data keeps opening. The keys and tokens in the fixtures guard nothing."""
+
+import gzip
+import json
+import shutil
+import subprocess
+import tarfile
+from pathlib import Path
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+import kvgraft
+from kvgraft_registry import schema
+from kvgraft_registry.database import Database
+from kvgraft_worker import Library
+from tests.compat import surface
+from tests.support import servers
+from tests.support.artifacts import put
+
+VERSIONS = sorted(Path(__file__).with_name("fixtures").iterdir())
+
+
+def test_nothing_promised_has_gone_and_all_that_is_public_is_promised():
+    assert not surface.broken(surface.promised(), surface.current())
+    assert not surface.current() - surface.promised(), (
+        "if these are meant to be public for good: make promise"
+    )
+
+
+def test_the_guard_sees_a_lost_flag_and_a_new_required_argument():
+    now = surface.current()
+    assert surface.broken(now, now - {"$ kvgraft ask takes --check"}) == {"$ kvgraft ask takes --check"}
+    assert surface.broken(now, now | {"kvgraft.connect needs x"}) == {"kvgraft.connect needs x"}
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
+def old(request, tmp_path):
+    """Unpacked, so that the old home is this test's."""
+    for name in ("home", "store"):
+        with tarfile.open(request.param / f"{name}.tar.gz") as archive:
+            archive.extractall(tmp_path, filter="data")
+    return request.param
+
+
+def facts(old):
+    return json.loads((old / "facts.json").read_text())
+
+
+def assert_whole(registry, tags, database):
+    assert {tag: registry.verify(tag)[0].digest for tag in tags} == tags and len(tags) > 5
+    assert registry.audit(read_data=1).findings == ()
+    with pytest.raises(kvgraft.TrustError, match="disputed"):
+        registry.verify("other/disputed")
+    with pytest.raises(kvgraft.Denied, match="immutable"):
+        registry.remove("handbook:v1")
+    assert [outcome.status for outcome in Library(registry).recheck()] == ["passed"]
+    put(registry, range(12), "replayed")
+    registry.collect()
+    assert registry.audit(read_data=1).findings == ()
+    with Database(database, 1).read() as db:
+        assert compare_metadata(MigrationContext.configure(db), schema.metadata) == []
+
+
+def test_an_old_home_and_its_registry_open(old, home, cli):
+    assert cli("logout", "--json").json == {"registry": facts(old)["address"]}
+    with kvgraft.connect() as registry:
+        assert_whole(registry, facts(old)["embedded"], str(home / "registry/catalog.db"))
+    assert cli("library", "check", old / "receipts.json", "--json").json["trusted"]
+
+
+def test_an_old_archive_verifies_and_publishes(old):
+    with kvgraft.connect("new") as registry:
+        digest = facts(old)["embedded"]["handbook:v1"]
+        assert registry.verify(old / "handbook.kvg")[0].digest == digest
+        registry.publish(old / "handbook.kvg", "again")
+        assert registry.verify("again")[0].digest == digest
+
+
+def test_an_old_dump_serves_its_store_to_its_token(old, postgres, serve, tmp_path):
+    url, dump = postgres.new_database(), gzip.decompress((old / "catalog.sql.gz").read_bytes())
+    subprocess.run([servers.program("psql"), "-qv", "ON_ERROR_STOP=1", url], input=dump, check=True)
+    replica = serve("--database", url, "--store", tmp_path / "store")
+    with kvgraft.connect(replica.address, token=facts(old)["token"]) as registry:
+        assert_whole(registry, facts(old)["shared"], url)
+
+
+def test_the_wire_contract_has_not_broken_and_a_break_would_be_seen(old, tmp_path):
+    def breaking(folder):
+        command = [servers.program("buf"), "breaking", folder, "--against", old / "protos.binpb"]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    done = breaking(servers.ROOT / "protos")
+    assert done.returncode == 0, done
+    edited = shutil.copytree(servers.ROOT / "protos", tmp_path / "protos") / "kvgraft/v1/registry.proto"
+    edited.write_text(edited.read_text().replace("string namespace = 1;", "string namespace = 99;", 1))
+    assert "namespace" in breaking("protos").stdout

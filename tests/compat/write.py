@@ -1,0 +1,96 @@
+"""Writes fixtures with this version, for every later one to open: python -m tests.compat.write NAME
+
+Run it when a format or the schema gets a new version. Never write one again that has been committed.
+"""
+
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+import tarfile
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import kvgraft
+from kvgraft.attestation import Dispute, Replay
+from kvgraft.keys import SigningKey
+from kvgraft_cli import main
+from kvgraft_worker import Library, Worker
+from tests.support import servers
+from tests.support.artifacts import attest, put
+from tests.support.embedders import tiny_embedder
+from tests.support.models import tiny, tiny_tokenizer
+
+ENTRY = {"question": "Double 8.", "program": "def solve(n): return 2 * n", "arguments": [8], "answer": 16}
+
+
+def _run(*words):
+    if main.run([str(word) for word in words]):
+        raise SystemExit(f"kvgraft {words} failed")
+
+
+def _fill(registry, model):
+    """Some of everything: each kind of artifact, attestation, tag and key event."""
+    worker = Worker.from_transformers(model, tiny_tokenizer(), registry=registry, step=16)
+    worker.deposit(worker.chat([{"role": "system", "content": "Be on time, café."}]), "handbook:v1")
+    registry.set_immutable("handbook:v1")
+    checker, retired = SigningKey(), SigningKey()
+    for key in (checker, retired):
+        registry.trust(key.id.pem())
+    attest(registry, put(registry, range(8), "replayed"), checker, Replay())
+    put(registry, range(20, 28), "by-a-retired-key", key=retired)
+    _run("key", "retire", retired.id)
+    disputed = put(registry, range(30, 34), "other/disputed")
+    with kvgraft.connect(namespace="other") as other:
+        attest(other, disputed, checker, Dispute(step=0, key=disputed.steps[0].key, tensor="state"))
+    _run("quota", "1GB")
+    library = Library(worker, embedder="embedder")
+    library.add([ENTRY])
+    library.index("notes.txt")
+    library.evaluate([ENTRY], "receipts.json", max_new_tokens=2)
+    registry.audit(all_namespaces=True)
+    return {tag: row.digest for row in registry.artifacts() for tag in row.tags}
+
+
+def write(target):
+    small = dict(
+        num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1, hidden_size=16, head_dim=16
+    )
+    model, facts = tiny(**small), {}
+    tiny_embedder("embedder")
+    Path("notes.txt").write_text("The vault opens at nine.\n")
+    os.environ.update(servers.CREDENTIALS, KVGRAFT_HOME="home", KVGRAFT_CACHE_SIZE="0")
+    with kvgraft.connect() as registry:
+        facts["embedded"] = _fill(registry, model)
+        registry.pull("handbook:v1", target / "handbook.kvg")
+    with closing(sqlite3.connect("home/registry/catalog.db")) as db:
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    shutil.copy("receipts.json", target)
+    with servers.Postgres(Path("postgres").absolute()) as postgres:
+        flags = ["--database", postgres.url(), "--store", Path("store").absolute()]
+        with servers.Replica(Path("replica").absolute(), *flags) as replica:
+            facts |= {"token": replica.token({"*": "admin"}), "address": replica.address}
+            login = [sys.executable, "-m", "kvgraft_cli", "login", replica.address, "--token-stdin", "--yes"]
+            subprocess.run(login, input=facts["token"], text=True, check=True)
+            with kvgraft.connect() as registry:
+                facts["shared"] = _fill(registry, model)
+        dump = [servers.program("pg_dump"), "--no-owner", "--compress=9", "-f", target / "catalog.sql.gz"]
+        subprocess.run([*dump, postgres.url()], check=True)
+    shutil.rmtree("home/routes", ignore_errors=True)
+    for name in ("home", "store"):
+        with tarfile.open(target / f"{name}.tar.gz", "w:gz") as archive:
+            archive.add(name)
+    (target / "facts.json").write_text(json.dumps(facts, indent=1) + "\n")
+    build = [servers.program("buf"), "build", "--exclude-source-info", "-o", target / "protos.binpb"]
+    subprocess.run(build, cwd=servers.ROOT / "protos", check=True)
+
+
+if __name__ == "__main__":
+    folder = Path(__file__).with_name("fixtures").absolute() / sys.argv[1]
+    folder.mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        write(folder)

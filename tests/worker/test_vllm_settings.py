@@ -1,0 +1,24 @@
+import pytest
+
+import kvgraft
+from kvgraft_worker.vllm.settings import Options
+
+
+def test_options_as_people_write_them():
+    assert Options.parse({"preload": "doc", "deadline": "1.5s"}) == Options(preload=("doc",), deadline=1.5)
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"exat": True}, "no option 'exat'"),
+        ({"exact": "false"}, "true or false"),
+        ({"deadline": 0}, "above zero"),
+        ({"deadline": "soon"}, "a time such as"),
+        ({"preload": [3]}, "list of references"),
+        ({"step": 0}, "step"),
+    ],
+)
+def test_a_bad_option_is_refused_by_name(given, words):
+    with pytest.raises(kvgraft.InvalidInput, match=words):
+        Options.parse(given)
