@@ -50,7 +50,7 @@ def facts(old):
 
 def assert_whole(registry, tags, database):
     assert {tag: registry.verify(tag)[0].digest for tag in tags} == tags and len(tags) > 5
-    assert registry.audit(read_data=1).findings == ()
+    assert not registry.audit(read_data=1).findings
     with pytest.raises(kvgraft.TrustError, match="disputed"):
         registry.verify("other/disputed")
     with pytest.raises(kvgraft.Denied, match="immutable"):
@@ -58,7 +58,7 @@ def assert_whole(registry, tags, database):
     assert [outcome.status for outcome in Library(registry).recheck()] == ["passed"]
     put(registry, range(12), "replayed")
     registry.collect()
-    assert registry.audit(read_data=1).findings == ()
+    assert not registry.audit(read_data=1).findings
     with Database(database, 1).read() as db:
         assert compare_metadata(MigrationContext.configure(db), schema.metadata) == []
 
