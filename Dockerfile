@@ -30,6 +30,8 @@ USER 10001:10001
 FROM base AS registry
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     pip install --no-cache-dir -c /wheel/constraints.txt "$(echo /wheel/*.whl)[postgres]"
+# `serve` then needs KVGRAFT_TLS_CERT and KVGRAFT_TLS_KEY, or KVGRAFT_INSECURE=true.
+ENV KVGRAFT_HOME=/kvgraft/data KVGRAFT_LISTEN=0.0.0.0:7443
 USER 10001:10001
 EXPOSE 7443
 CMD ["serve"]

@@ -8,8 +8,9 @@ name: kvgraft
 services:
   registry:
     build: {context: ., target: registry}
-    command: [serve, --listen, "0.0.0.0:7443", --insecure]
+    command: [serve, --insecure]
     environment:
+      KVGRAFT_HOME: /tmp/home
       KVGRAFT_DATABASE: postgresql://kvgraft:${DATABASE_PASSWORD:?see the top of compose.yaml}@database/kvgraft
       KVGRAFT_STORE: s3://kvgraft
       KVGRAFT_S3_ENDPOINT: http://bucket:8333

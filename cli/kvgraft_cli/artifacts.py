@@ -159,7 +159,9 @@ def copy(
 
 
 def rm(
-    references: Annotated[list[str], Argument(metavar="REF…", help="Tags or digests.")],
+    references: Annotated[
+        list[str], Argument(metavar="REF…", help="Tags or digests.", autocompletion=options.tags)
+    ],
     fingerprint: options.OneFingerprint = "",
     as_json: options.Json = False,
 ) -> None:

@@ -69,7 +69,13 @@ def ask(
     choice: options.ModelChoice,
     context: Annotated[
         str,
-        Option("--context", "-c", metavar="REF_OR_FILE", help="A reference, an archive, or text to look up."),
+        Option(
+            "--context",
+            "-c",
+            metavar="REF_OR_FILE",
+            help="A reference, an archive, or text to look up.",
+            autocompletion=options.tags,
+        ),
     ],
     fresh: Annotated[bool, Option("--fresh", help="Graft nothing.")] = False,
     check: Annotated[bool, Option("--check", help="Also compute it fresh, and compare the logits.")] = False,
@@ -85,6 +91,7 @@ def ask(
     seed: Annotated[
         int | None, Option(min=0, help="Makes sampling repeatable.", rich_help_panel=_SAMPLING)
     ] = None,
+    namespace: options.Namespace = None,
     as_json: options.Json = False,
 ) -> None:
     """Graft a context and answer a question."""
@@ -93,7 +100,7 @@ def ask(
         raise InvalidInput("the question is empty")
     if fresh and check:
         raise InvalidInput("--check compares a graft with a fresh run: leave out --fresh")
-    with kvgraft.connect() as registry:
+    with kvgraft.connect(namespace=namespace) as registry:
         size = _state_size(context, registry)
         if raw and size is not None:
             raise InvalidInput("--raw goes with a text file: an artifact keeps the framing that it was given")

@@ -8,10 +8,16 @@ from typing import Annotated
 from typer import Argument, Option
 
 import kvgraft
-from kvgraft import units
+from kvgraft import units, upload
 from kvgraft.errors import InvalidInput
 from kvgraft.reference import Reference
 from kvgraft_cli import documents, options, output, shards
+
+
+def _require_right(registry: kvgraft.Registry, tag: str | None) -> None:
+    namespace = registry.namespace if tag is None else Reference.parse_tag(tag, registry.namespace).namespace
+    connection = registry._connection
+    upload.require_right(connection.service, namespace, connection.home.signing_key().id)
 
 
 def _warn_of_other_prompts(registry: kvgraft.Registry, tag: str, artifact: kvgraft.Artifact) -> None:
@@ -43,6 +49,7 @@ def deposit(
         Option(metavar="I/N", help="Deposit each file by itself, and only share I, from 0, of N shares."),
     ] = None,
     encoding: options.Encoding = None,
+    namespace: options.Namespace = None,
     as_json: options.Json = False,
 ) -> None:
     """Compute a document's KV state, sign it and store it."""
@@ -50,8 +57,9 @@ def deposit(
         if not files or request is not None or origin is not None:
             raise InvalidInput("--shard goes with files and folders, not with --request or --from")
         chosen = shards.files(files, shards.Shard.parse(shard))
-        with kvgraft.connect() as registry:
+        with kvgraft.connect(namespace=namespace) as registry:
             name = shards.name_of(tag, registry.namespace)
+            _require_right(registry, name)
             return shards.deposit(choice.load(registry), chosen, name, encoding, raw, as_json)
 
     given = [bool(files), request is not None, origin is not None]
@@ -65,10 +73,10 @@ def deposit(
     if request is not None and os.path.isdir(request):  # noqa: PTH112
         raise InvalidInput(f"--request takes one JSON file, and {request} is a folder")
 
-    with kvgraft.connect() as registry:
+    with kvgraft.connect(namespace=namespace) as registry:
         # All that can be wrong with the input is found before the slow loading of a model.
-        if tag is not None:
-            Reference.parse_tag(tag, registry.namespace)
+        if tag is not None or origin is None:
+            _require_right(registry, tag)
         if origin is not None:
             registry.inspect(origin)
         read = documents.read([request] if request is not None else files or [], encoding)

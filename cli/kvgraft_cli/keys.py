@@ -9,11 +9,10 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 import kvgraft
-from kvgraft import canonical, text
+from kvgraft import canonical, team, text
 from kvgraft.errors import InvalidInput, NotFound
 from kvgraft.home import Home
 from kvgraft.keys import KeyId
-from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_cli import options, output
 
 app = Typer(help="This machine's signing key, and the keys that it trusts.", no_args_is_help=True)
@@ -49,11 +48,8 @@ def find(registry: kvgraft.Registry, wanted: str) -> KeyId:
     if wanted == "-" or (os.path.isfile(wanted) and wanted not in connection.home.policy().keys):  # noqa: PTH113
         return read_public_key(wanted)
     connection.home.signing_key()
-    signers = connection.service.call(
-        pb.ListSignersRequest(namespace=registry.namespace), pb.ListSignersResponse
-    ).signers
     known = [(name, entry.key) for name, entry in connection.home.policy().keys.items()]
-    known += [(signer.name, KeyId(signer.key)) for signer in signers]
+    known += [(signer.name, KeyId(signer.key)) for signer in team.signers(connection).signers]
     return choose(wanted, known + [("", key) for key in connection.home.notices().revoked])
 
 
@@ -88,7 +84,9 @@ def trust(
         str, Argument(metavar="FILE", help="From `kvgraft key export`, or a key's id. - is standard input.")
     ],
     name: Name = None,
-    namespace: Annotated[list[str] | None, Option(help="Only in this namespace. Can be repeated.")] = None,
+    namespace: Annotated[
+        list[str] | None, Option("--namespace", "-n", help="Only in this namespace. Can be repeated.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Graft what a colleague's key deposits."""

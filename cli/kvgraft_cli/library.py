@@ -17,8 +17,18 @@ from kvgraft import units
 from kvgraft.errors import InvalidInput, KvgraftError
 from kvgraft.home import Home
 from kvgraft_cli import options, output
-from kvgraft_worker import CommandVerifier, Library, Sandbox, Verifier, Worker
-from kvgraft_worker.library import corpus, evaluation, paging, problems, receipts
+from kvgraft_worker import Worker
+from kvgraft_worker.library import (
+    CommandVerifier,
+    Library,
+    Sandbox,
+    Verifier,
+    corpus,
+    evaluation,
+    paging,
+    problems,
+    receipts,
+)
 from kvgraft_worker.library.library import DEFAULT_BUDGET, DEFAULT_REPLY
 from kvgraft_worker.library.receipts import Scores
 from kvgraft_worker.library.results import Indexed, Outcome

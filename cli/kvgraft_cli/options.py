@@ -28,7 +28,7 @@ _MODEL = "Model"
 _MOST_COMPLETED = 1000
 
 
-def _tags(incomplete: str) -> list[str]:
+def tags(incomplete: str) -> list[str]:
     """For shell completion, which must never print an error."""
     namespace, slash, _ = incomplete.rpartition("/")
     with suppress(KvgraftError), kvgraft.connect(namespace=namespace or None) as registry:
@@ -39,9 +39,11 @@ def _tags(incomplete: str) -> list[str]:
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Ref = Annotated[
-    str, Argument(metavar="REF", help="name:tag, namespace/name:tag or sha256:…", autocompletion=_tags)
+    str, Argument(metavar="REF", help="name:tag, namespace/name:tag or sha256:…", autocompletion=tags)
 ]
-RefOrArchive = Annotated[str, Argument(metavar="REF_OR_ARCHIVE", help="A reference, or a .kvg file.")]
+RefOrArchive = Annotated[
+    str, Argument(metavar="REF_OR_ARCHIVE", help="A reference, or a .kvg file.", autocompletion=tags)
+]
 NewTag = Annotated[str | None, Option("--tag", "-t", metavar="REF", help="Name it, as name:tag.")]
 OneFingerprint = Annotated[
     str,

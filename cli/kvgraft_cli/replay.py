@@ -51,7 +51,9 @@ def _due(
 @options.grouped
 def replay(
     choice: options.EngineChoice,
-    reference: Annotated[str | None, Argument(metavar="REF", help="A tag or a digest.")] = None,
+    reference: Annotated[
+        str | None, Argument(metavar="REF", help="A tag or a digest.", autocompletion=options.tags)
+    ] = None,
     pending: Annotated[
         bool, Option("--pending", help="All of this fingerprint that this key has not replayed.")
     ] = False,

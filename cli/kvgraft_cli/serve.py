@@ -72,7 +72,7 @@ def serve(
         bool, _option("insecure", "Allow no TLS, or --no-auth, beyond loopback.", "Access")
     ] = False,
     token_file: Annotated[
-        Path | None, _option("tokens", "A TOML file of tokens to create.", "Access", metavar="FILE")
+        Path | None, _option("initial-tokens", "A TOML file of tokens to create.", "Access", metavar="FILE")
     ] = None,
     rate_limit: Annotated[
         int, _option("rate-limit", "Calls a second for one token.", "Limits", min=1)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from kvgraft import limits, text
 from kvgraft.digest import Digest
-from kvgraft.errors import Denied, InvalidInput, KvgraftError, NotFound, QuotaExceeded
+from kvgraft.errors import ImmutableTag, InvalidInput, KvgraftError, NotFound
 from kvgraft.reference import Reference
 from kvgraft_cli import documents, output
 
@@ -111,11 +111,7 @@ def deposit(
                 result = _deposit_one(worker, document, name and f"{name}:{tag_of(file)}", raw)
         except text.BinaryFile as error:
             result = {"status": "skipped", "reason": str(error)}
-        except (InvalidInput, NotFound, Denied) as error:
-            if isinstance(error, QuotaExceeded) or (
-                isinstance(error, Denied) and "immutable" not in str(error)
-            ):
-                raise
+        except (InvalidInput, NotFound, ImmutableTag) as error:
             result = {"status": "failed", "reason": str(error)}
             refusals.append(error)
         results.append({"file": file, **result})

@@ -6,9 +6,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import kvgraft
+from kvgraft import team
 from kvgraft.connection import Connection
-from kvgraft.errors import IntegrityError
-from kvgraft.keys import KeyId, ending
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_cli import keys, options, output
 
@@ -30,7 +29,7 @@ def _consents(question: str) -> bool:
 def offer_keys(connection: Connection, yes: bool) -> dict[str, Any]:
     """Show the namespace's signers and the log's key, and pin them on consent."""
     home, namespace = connection.home, connection.namespace
-    reply = connection.service.call(pb.ListSignersRequest(namespace=namespace), pb.ListSignersResponse)
+    reply = team.signers(connection)
     log_key, own, known = (
         connection.log.offered(namespace)[0],
         home.signing_key().id,
@@ -43,11 +42,7 @@ def offer_keys(connection: Connection, yes: bool) -> dict[str, Any]:
     output.note(f"Keys of {namespace}:\n" + output.table([*rows, ("the log", log_key, "", "")], "  "))
     pinned = yes or _consents("Compare these with an admin's `kvgraft key sync`. Trust them?")
     if pinned:
-        if connection.log.sync(namespace)[0] != log_key:
-            connection.log.reset()
-            raise IntegrityError("the registry changed its log key after showing it")
-        for signer in new:
-            home.trust_also(KeyId(signer.key), signer.name, namespace)
+        team.pin(connection, log_key, new)
     else:
         output.note("No signer was trusted. Once you have checked these keys, run `kvgraft key sync --yes`.")
     approval = None
@@ -92,27 +87,11 @@ def unregister(key: keys.Key, namespace: options.Namespace = None, as_json: opti
     output.report(as_json, {"key": found}, f"{found.short} no longer signs in {registry.namespace}")
 
 
-def _end(connection: Connection, key: KeyId, *, revoke: bool) -> str:
-    request = pb.EndKeyRequest(key=key, revoke=revoke)
-    if held := connection.home.private_key(key):
-        request.proof = held.sign(
-            ending(connection.log.offered(connection.namespace)[1].origin, revoke=revoke)
-        )
-    status = connection.service.call(request, pb.EndKeyResponse).status
-    connection.log.sync(connection.namespace)
-    if connection.home.notices().status(key) not in (status, "revoked"):
-        connection.home.hear(revoked=[key] * revoke)
-        raise IntegrityError(
-            f"the registry says that {key.short} is {status}, but its log does not: run `kvgraft audit`"
-        )
-    return status
-
-
 def retire(key: keys.Key, as_json: options.Json = False) -> None:
     """End a key that is no longer used. What it has signed stays good."""
     with kvgraft.connect() as registry:
         found = keys.find(registry, key)
-        status = _end(registry._connection, found, revoke=False)
+        status = team.end(registry._connection, found, revoke=False)
     output.report(as_json, {"key": found, "status": status}, f"The key {found.short} is {status}")
 
 
@@ -125,7 +104,7 @@ def revoke(
     with kvgraft.connect() as registry:
         connection, found = registry._connection, keys.find(registry, key)
         if not dry_run:
-            _end(connection, found, revoke=True)
+            team.end(connection, found, revoke=True)
         signed = [
             (name, row)
             for name in connection.namespaces()

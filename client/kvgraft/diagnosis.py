@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from kvgraft import bucket, codec, endpoints, files, limits, units
+from kvgraft import bucket, codec, endpoints, files, limits, team, units
 from kvgraft.cache import size_limit
 from kvgraft.connection import Connection
 from kvgraft.errors import Denied, KvgraftError, StorageError, TrustError, Unreachable
@@ -155,24 +155,24 @@ def _trust(connection: Connection) -> Check:
         return _failed(
             "trust", error, "Run `kvgraft key generate --rotate`, and have the new key registered."
         )
-    listed = connection.service.call(pb.ListSignersRequest(namespace=namespace), pb.ListSignersResponse)
-    if new := [s.name for s in listed.signers if s.key not in trust.replayers and s.status != "revoked"]:
-        detail = f"these signers of {namespace} are not trusted here: {', '.join(new):.200}"
-        return Check("trust", "warning", detail, "Run `kvgraft key sync`.")
-    sample, refusals = _sample(connection), []
+    listed, sample, refusals = team.signers(connection), _sample(connection), []
     for row in sample:
         try:
             trust.check(connection.get(namespace, row.digest))
         except TrustError as error:
             refusals.append(error)
-    if refusals:
-        detail = f"{len(refusals)} of the first {len(sample)} artifacts in {namespace} would not be grafted"
-        return Check("trust", "warning", detail, f"{refusals[0]}.")
     detail = f"keys that may deposit in {namespace}: {len(trust.depositors)}; replays needed: {trust.replays}"
+    remedy = ""
+    if new := [s.name for s in listed.signers if s.key not in trust.replayers and s.status != "revoked"]:
+        detail = f"these signers of {namespace} are not trusted here: {', '.join(new):.200}"
+        remedy = "Run `kvgraft key sync`."
+    elif refusals:
+        detail = f"{len(refusals)} of the first {len(sample)} artifacts in {namespace} would not be grafted"
+        remedy = f"{refusals[0]}."
     if listed.restricted and own not in [signer.key for signer in listed.signers]:
-        remedy = f"For that, an admin runs `kvgraft key register {own} --name NAME -n {namespace}`."
-        return Check("trust", "ok", f"{detail}; this machine can graft, and not deposit", remedy)
-    return Check("trust", "ok", detail)
+        approval = f"kvgraft key register {own} --name NAME -n {namespace}"
+        remedy += f" To let this machine deposit, an admin runs `{approval}`."
+    return Check("trust", "warning" if new or refusals else "ok", detail, remedy.strip())
 
 
 def _with_registry(connection: Connection) -> Iterator[Check]:

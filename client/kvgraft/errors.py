@@ -75,6 +75,10 @@ class Unauthenticated(Denied):
     status = "UNAUTHENTICATED"
 
 
+class ImmutableTag(Denied):
+    """The tag cannot be moved or removed."""
+
+
 class QuotaExceeded(Denied):
     """The namespace is full."""
 

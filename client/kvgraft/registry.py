@@ -103,14 +103,14 @@ class Registry:
             if ":" not in (name or "") or f"{reference.name}:{reference.tag}" in row.tags:
                 yield _summary(row)
 
-    def inspect(self, target: Target, *, fingerprint: str = "") -> list[Artifact]:
+    def inspect(self, target: Target, /, *, fingerprint: str = "") -> list[Artifact]:
         """What a reference or archive holds, trusted or not. No chunk is read."""
         return [
             found.artifact for found in self._connection.resolve(target, only=fingerprint, check_tags=False)
         ]
 
     def verify(
-        self, target: Target, *, fingerprint: str = "", progress: Progress | None = None
+        self, target: Target, /, *, fingerprint: str = "", progress: Progress | None = None
     ) -> list[Artifact]:
         """Check signatures, trust, log inclusion, step keys and every chunk of a reference or archive."""
         return [
@@ -128,6 +128,7 @@ class Registry:
     def pull(
         self,
         reference: str,
+        /,
         output: str | os.PathLike[str] | None = None,
         *,
         fingerprint: str = "",
@@ -160,7 +161,7 @@ class Registry:
             return None
 
     def publish(
-        self, path: str | os.PathLike[str], name: str | None = None, *, progress: Progress | None = None
+        self, path: str | os.PathLike[str], /, name: str | None = None, *, progress: Progress | None = None
     ) -> Artifact:
         """Store an archive's artifact, with its attestations, and tag it with this machine's key."""
         tag = Reference.parse_tag(name, self.namespace) if name is not None else None
@@ -175,6 +176,7 @@ class Registry:
     def copy(
         self,
         reference: str,
+        /,
         destination: "Registry",
         name: str | None = None,
         *,
@@ -221,7 +223,7 @@ class Registry:
         except TrustError as error:
             warnings.warn(f"this machine will not graft it: {error}", KvgraftWarning, stacklevel=3)
 
-    def tag(self, reference: str, name: str, *, fingerprint: str = "") -> list[Artifact]:
+    def tag(self, reference: str, /, name: str, *, fingerprint: str = "") -> list[Artifact]:
         """Point the tag `name` at what a reference names, for each of its fingerprints."""
         source = Reference.parse(reference, self.namespace)
         tag = Reference.parse_tag(name, source.namespace)
@@ -233,7 +235,7 @@ class Registry:
                 self._store(located, tag, None)
         return [located.artifact for located in found]
 
-    def set_immutable(self, name: str, immutable: bool = True) -> None:
+    def set_immutable(self, name: str, /, immutable: bool = True) -> None:
         """An immutable tag cannot be moved or removed, but can gain fingerprints for the same prompt."""
         tag = Reference.parse_tag(name, self.namespace)
         request = pb.SetTagImmutableRequest(
@@ -268,7 +270,7 @@ class Registry:
         )
         return Collected(**_fields(self._connection.service.call(request, pb.CollectResponse)))
 
-    def remove(self, reference: str, *, fingerprint: str = "") -> list[str]:
+    def remove(self, reference: str, /, *, fingerprint: str = "") -> list[str]:
         """Remove a tag and what only it held, or an artifact and its tags. Returns the digests removed."""
         connection, parsed = self._connection, Reference.parse(reference, self.namespace)
         if parsed.digest:

@@ -54,7 +54,8 @@ def files_in(folder: Path, most: int) -> list[Path]:
 
     found: list[Path] = []
     for parent, folders, names in os.walk(folder, onerror=unreadable):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+        # A volume's root has a lost+found, which only root can read.
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "lost+found"]
         for path in (Path(parent, name) for name in (*folders, *names) if not name.startswith(".")):
             if path.is_file():
                 found.append(path)

@@ -20,7 +20,12 @@ drainSeconds: 5
 # More flags for `kvgraft serve`, such as [--s3-sse, AES256], and more variables.
 extraArgs: []
 extraEnv: []
+# Also for the migration: an authority for PostgreSQL or the bucket, say.
+extraVolumes: []
+extraVolumeMounts: []
 podAnnotations: {}
+podLabels: {}  # For every pod.
+priorityClassName: ""
 nodeSelector: {}
 tolerations: []
 affinity: {}
@@ -63,7 +68,7 @@ tls:
   enabled: true
   # A kubernetes.io/tls Secret. Without one, the chart makes a private authority and keeps it.
   existingSecret: ""
-  # The key in that Secret with the authority that jobs trust. Empty for a public authority.
+  # The key in that Secret with the authority that jobs trust. Set it to "" for a public one, as from ACME.
   caKey: ca.crt
   # More names and addresses for the generated certificate.
   extraNames: []
@@ -121,6 +126,10 @@ monitoring:
     enabled: false
     labels: {grafana_dashboard: "1"}
 
+# For every job's pod, such as to keep a service mesh's sidecar out.
+jobAnnotations: {}
+# A scheduled job that is stuck fails after this long, so that it is seen and the next can start.
+jobDeadlineSeconds: 21600
 # For the migration, gc and audit.
 jobResources:
   requests: {cpu: 100m, memory: 256Mi}
@@ -154,6 +163,8 @@ workers:
   env: []
   volumes: []
   volumeMounts: []
+  runtimeClassName: ""
+  priorityClassName: ""
   nodeSelector: {}  # Choose one kind of GPU: it is part of the fingerprint.
   tolerations: []
   affinity: {}
@@ -167,7 +178,7 @@ replay:
 deposit:
   enabled: false
   name: corpus
-  existingClaim: ""  # It holds the corpus, and is read by every shard.
+  existingClaim: ""  # It holds the corpus. For shards on several nodes, it must be ReadOnlyMany or ReadWriteMany.
   subPath: ""
   shards: 4
   parallelism: 4

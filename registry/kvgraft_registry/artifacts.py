@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from kvgraft import limits
 from kvgraft.digest import Digest
-from kvgraft.errors import Denied, InvalidInput, NotFound
+from kvgraft.errors import ImmutableTag, InvalidInput, NotFound
 from kvgraft.keys import KeyId
 from kvgraft.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
@@ -141,8 +141,10 @@ def list_page(call: Call, request: pb.ListArtifactsRequest) -> pb.ListArtifactsR
     return pb.ListArtifactsResponse(artifacts=summaries.values(), next_page_token=more)
 
 
-def immutable(name: str, tag: str) -> Denied:
-    return Denied(f"the tag {name}:{tag} is immutable: an admin can undo that with `kvgraft tag --mutable`")
+def immutable(name: str, tag: str) -> ImmutableTag:
+    return ImmutableTag(
+        f"the tag {name}:{tag} is immutable: an admin can undo that with `kvgraft tag --mutable`"
+    )
 
 
 def remove(call: Call, db: sa.Connection, row: Any) -> None:

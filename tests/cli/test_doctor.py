@@ -83,5 +83,5 @@ def test_the_shell_completes_commands_flags_and_tags(cli, registry):
         return cli(_KVGRAFT_COMPLETE="complete_bash", COMP_WORDS=line, COMP_CWORD=count, **more).out.split()
 
     assert complete("kvgraft do") == ["doctor"] and complete("kvgraft deposit --sh") == ["--shard"]
-    assert complete("kvgraft pull ha") == ["handbook:v1"]
+    assert all(complete(f"kvgraft {words} ha") == ["handbook:v1"] for words in ("pull", "rm", "ask Why -c"))
     assert complete("kvgraft pull ha", KVGRAFT_REGISTRY="nonsense://") == []

@@ -57,6 +57,8 @@ def test_a_bad_file_does_not_hold_up_the_rest(cli, corpus, with_model):
     Path("corpus/a-long.txt").write_text("word " * 5000)
     Path("corpus/a-latin.txt").write_bytes("café".encode("cp1252"))
     Path("corpus/a.png").write_bytes(bytes(range(256)))
+    Path("corpus/lost+found").mkdir()
+    Path("corpus/lost+found/12").write_text("Debris.")
     Path("corpus/a-blank.txt").write_text("\n")
     ran = cli("deposit", corpus, "--shard", "0/1", *with_model, "--json")
     assert ran.code == 2 and "2 files could not be deposited" in ran.err and "--encoding" in ran.err

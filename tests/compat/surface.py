@@ -10,6 +10,7 @@ import kvgraft
 import kvgraft_worker
 from kvgraft_cli import main, options
 from kvgraft_registry.metrics import Metrics
+from kvgraft_worker import library
 from kvgraft_worker.vllm.settings import Options
 
 PROMISED = Path(__file__).with_name("surface.txt")
@@ -30,6 +31,9 @@ def _parameters(name, function):
     for place, p in enumerate(p for p in inspect.signature(function).parameters.values() if p.name != "self"):
         if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
             yield f"{name} takes {'*' if p.kind == p.VAR_POSITIONAL else '**'}"
+            continue
+        if p.kind == p.POSITIONAL_ONLY:
+            yield f"{name} takes an argument at {place}"
             continue
         yield f"{name} takes {p.name}" + (f" at {place}" if p.kind != p.KEYWORD_ONLY else "")
         yield f"{name} {'needs' if p.default is p.empty else 'can do without'} {p.name}"
@@ -72,7 +76,9 @@ def _values(name, schema):
 
 
 def current():
-    lines = {line for m in (kvgraft, kvgraft_worker) for name in m.__all__ for line in _python(m, name)}
+    lines = {
+        line for m in (kvgraft, kvgraft_worker, library) for name in m.__all__ for line in _python(m, name)
+    }
     lines.update(_command("$ kvgraft", typer.main.get_command(main.app)))
     lines.update(f"engine {engine}" for engine in options.Engine)
     lines.update(f"connector option {name}" for name in inspect.signature(Options).parameters)

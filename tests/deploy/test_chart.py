@@ -169,6 +169,7 @@ def under_load(work):
 def test_the_fleets_containers_work_together(cluster, tmp_path, postgres, minio, model_folder, cli):
     namespace, corpus = cluster.namespace("running"), tmp_path / "corpus"
     (corpus / "hr").mkdir(parents=True)
+    (tmp_path / "audit").mkdir()
     for name in ("rules.txt", "safety.txt", "hr/leave.md", "hr/pay.md", "hr/café hours.txt"):
         (corpus / name).write_text(f"About {name}. " + "Be on time. " * 30)
     namespace.secret("kvgraft-database", url=postgres.new_database())
@@ -182,7 +183,7 @@ def test_the_fleets_containers_work_together(cluster, tmp_path, postgres, minio,
     with Service() as service:
 
         def pod(found):
-            claims = {"corpus": corpus, "models": Path(model_folder).parent}
+            claims = {"corpus": corpus, "audit": tmp_path / "audit", "models": Path(model_folder).parent}
             return Pod(namespace, found, tmp_path, claims, {"kvgraft.running.svc:7443": service.address})
 
         def cron(name):

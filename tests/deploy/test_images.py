@@ -64,6 +64,7 @@ def test_composes_bucket_and_registry_work_as_local_processes(tmp_path, postgres
             name: re.sub(r"\w+:8333", f"127.0.0.1:{port}", value)
             for name, value in services["registry"]["environment"].items()
         }
+        assert variables.pop("KVGRAFT_HOME").startswith(tuple(services["registry"]["tmpfs"]))
         url = postgres.new_database()
         replica = servers.wait_until(lambda: serve("--database", url, **variables))
         with kvgraft.connect(replica.address, token=replica.token({"*": "write"})) as registry:

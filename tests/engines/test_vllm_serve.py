@@ -119,10 +119,10 @@ def test_with_batching_requests_share_a_download_and_faults_cost_only_a_recomput
         replica.process.send_signal(signal.SIGSTOP)
         try:
             assert compare(request("tower")) == {"misses:deadline": 1}
+            assert compare(request("harbour", "Why? " * 60))["hits"] == 1
         finally:
             replica.stop()
         assert set(compare(request("bridge"))) <= {"misses:no registry", "misses:deadline"}
-        assert compare(request("harbour"))["hits"] == 1
 
 
 def test_exact_refuses_an_unpinned_server_and_gives_the_flags(tmp_path, config):

@@ -8,8 +8,7 @@ import pytest
 import kvgraft
 from kvgraft.attestation import Verification
 from kvgraft.digest import Digest
-from kvgraft_worker import CommandVerifier, Library, Rejected, Sandbox
-from kvgraft_worker.library import energy, receipts
+from kvgraft_worker.library import CommandVerifier, Library, Rejected, Sandbox, energy, receipts
 from tests.support.artifacts import sql
 from tests.support.embedders import tiny_embedder
 
@@ -247,3 +246,24 @@ def test_joules_come_from_package_counters_even_when_they_wrap(monkeypatch, tmp_
     for counter in tmp_path.glob("intel*/energy_uj"):
         counter.write_text("150")
     assert since() == 250
+
+
+def test_a_recheck_that_hits_this_machines_limits_withdraws_nothing(library, registry):
+    library.add([OTHER | {"program": "import time\ndef solve(n):\n    time.sleep(0.6)\n    return 2 * n"}])
+    assert statuses(Library(registry, sandbox=Sandbox(seconds=0.3)).recheck()) == ["unchecked"]
+    assert len(library.entries()) == 1
+
+
+def test_programs_with_dataclasses_and_long_results_run(library):
+    program = (
+        "from __future__ import annotations\nimport dataclasses\n@dataclasses.dataclass\nclass A:\n n: int\n"
+    )
+    entry = {"question": "Big?", "program": program + "def solve(): return 10 ** A(5000).n", "answer": "x"}
+    assert "the program gives 100000" in library.add([entry])[0].reason
+
+
+def test_a_fenced_file_loads_and_receipts_never_overwrite_it(library):
+    Path("e.json").write_text(f"```json\n// mine\n{json.dumps(ENTRY)}\n```\n")
+    assert [(o.status, o.line) for o in library.add("e.json")] == [("added", 3)]
+    with pytest.raises(kvgraft.InvalidInput, match="overwrite"):
+        library.evaluate("e.json", "./e.json")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import kvgraft
-from kvgraft_worker import Problem
+from kvgraft_worker.library import Problem
 from kvgraft_worker.library.problems import read
 
 PROGRAM = 'def solve(a, b):\n    """Café; or, tea."""\n    return a + b'

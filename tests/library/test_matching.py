@@ -17,18 +17,7 @@ MEDIAN = "What is the median of 4, 9, 1?", [[4, 9, 1]]
         (*RECTANGLE, "Find the area of a rectangle with width 1,200 and height seven.", [1200, 7]),
         ("Raise 2 to the power 5.", [5, 2], "Raise 3 to the power 9.", [9, 3]),
         (*MEDIAN, "What is the median of 8,7, 6 and 5?", [[8, 7, 6, 5]]),
-        (
-            "How many ways can 3 people sit in 8 chairs?",
-            [3, 8],
-            "With 9 chairs, how many ways can 4 people sit?",
-            [4, 9],
-        ),
-        (
-            "A coat costs $68 after a 15% discount.",
-            [68, 15],
-            "After a 12% discount a coat is 50 dollars.",
-            [50, 12],
-        ),
+        ("Tax $68 at 15% a year.", [68, 15], "Tax 50 dollars at 12 percent per year.", [50, 12]),
         ("Halve 2.5", [2.5], "Halve 7", [7]),
         ("Double -3", [-3], "Double −8", [-8]),
         ('Reverse "ab, c"', ["ab, c"], "Reverse 'Is it? (5)'", ["Is it? (5)"]),
@@ -65,6 +54,17 @@ def test_the_same_question_gives_its_own_arguments(stored, arguments, asked, wan
         ),
         ("Sum the squares of the cubes to 9", [9], "Up to 9, sum the cubes of the squares"),
         ("There are 7 red and 2 blue. Both red?", [7, 2], "There are 7 red and 2 blue. Both blue?"),
+        ("What is a 20% discount on $50?", [20, 50], "What is $50 with a 20% discount?"),
+        ("Ann is 30. How old will she be in 5 years?", [30, 5], "Ann will be 30 in 5 years. How old is she?"),
+        ("Is 3 a factor of 12?", [3, 12], "Does 12 have a factor of 3?"),
+        ("What is the square root of 16?", [16], "What has a square root of 16?"),
+        ('Does "banana" contain "nan"?', ["banana", "nan"], 'Is "nan" in "banana"?'),
+        ("4 tickets cost 20. How much is a ticket?", [4, 20], "4 tickets cost 20. How much are the tickets?"),
+        ("Chance of a 6 in 3 rolls?", [6, 3], "Chance of a 6 in all 3 rolls?"),
+        (*MEDIAN, "What is the median of 12 500 and 13 250?"),
+        (*MEDIAN, "What is the median of twenty one and twenty two?"),
+        ("What is 20% of 50?", [20, 50], "20% is 50. What is it?"),
+        ("3 pens cost 12. What does each pen cost?", [3, 12], "3 pens cost 12 each. What do pens cost?"),
         ("Convert 5 MB to bits", [5], "Convert 5 Mb to bits"),
         ("Is 7 prime?", [7], "Find 7 primes."),
         ("Compute 5!", [5], "Compute 5."),
@@ -110,6 +110,7 @@ def test_answers_are_compared_by_value():
         answers.same(*pair) for pair in [("070", "70"), ("1,200", "1200.0"), ("1/2", ".5"), ("TRUE", "true")]
     )
     assert answers.same(answers.written(0.1 + 0.2), "0.3") and answers.same("[1,2]", "[1, 2]")
+    assert [answers.written(v) for v in (12345678901.23 + 0.02, 10.0**23)] == ["12345678901.25", "1e+23"]
     big = 10**30
     assert not any(answers.same(*pair) for pair in [(str(big), str(big + 1)), ("3,5", "35"), ("Ab", "ab")])
 

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import kvgraft
-from kvgraft_worker import Rejected, Sandbox
+from kvgraft_worker.library import Rejected, Sandbox
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 

@@ -184,7 +184,7 @@ def test_declared_tokens_follow_their_file_and_stay_revoked(serve, tmp_path, cli
 
     def whoami(grants):
         path.write_text(f'[tokens.ci]\nfile = "ci"\ngrants = {{ {grants} }}\n')
-        replica = serve("--tokens", path, "--database", str(tmp_path / "catalog.db"))
+        replica = serve("--initial-tokens", path, "--database", str(tmp_path / "catalog.db"))
         return cli("whoami", "--json", KVGRAFT_REGISTRY=replica.address, KVGRAFT_TOKEN=secret), replica
 
     assert whoami('docs = "write"')[0].json["grants"] == {"docs": "write"}
@@ -194,6 +194,6 @@ def test_declared_tokens_follow_their_file_and_stay_revoked(serve, tmp_path, cli
     refused.refused(6, "revoked")
     assert "give it a new secret" in replica.log.read_text()
     Path("ci").write_text("hunter2")
-    failed = cli("serve", "--tokens", path)
+    failed = cli("serve", "--initial-tokens", path)
     failed.refused(2, "the token of ci", "kvg1_")
     assert "hunter2" not in failed.err

@@ -105,6 +105,8 @@ class Pod:
             "USER": "kvgraft",
             "HF_HUB_OFFLINE": "1",
         }
+        for line in re.findall("(?m)^ENV (.*)", (servers.ROOT / "Dockerfile").read_text()):
+            image.update(pair.split("=") for pair in line.split())
         image |= {"AWS_EC2_METADATA_DISABLED": "true", "OMP_WAIT_POLICY": "PASSIVE"}
         with self.log.open("a") as log, (self._folder / "status").open("w") as status:
             box += ["--json-status-fd", status.fileno()]

@@ -180,7 +180,7 @@ class Worker:
         return tokens
 
     def rebuild(
-        self, target: Target, name: str | None = None, *, progress: Progress | None = None
+        self, target: Target, /, name: str | None = None, *, progress: Progress | None = None
     ) -> Artifact:
         """Deposit a trusted artifact's tokens for this machine, by default under the same tag."""
         located = self._connection.resolve(target)[0]
@@ -194,6 +194,7 @@ class Worker:
     def replay(
         self,
         reference: str,
+        /,
         *,
         adopt: str | None = None,
         before: datetime | None = None,

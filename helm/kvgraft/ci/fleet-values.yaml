@@ -1,9 +1,11 @@
 # Two replicas, a corpus that GPU workers deposit in two shards, and a second key that replays it.
-# The claim `corpus` holds the files, and `models` a model's folder.
+# The claim `corpus` holds the files, and `models` a model's folder. `audit` is a small empty one.
+image: {repository: example.com/kvgraft-registry}
 replicas: 2
 database: {existingSecret: kvgraft-database}
 s3: {url: s3://kvgraft/team, endpoint: "http://minio.storage.svc:9000", existingSecret: kvgraft-s3}
 workers:
+  image: {repository: example.com/kvgraft-worker}
   namespace: docs
   model: /models/chat
   volumes: [{name: models, persistentVolumeClaim: {claimName: models, readOnly: true}}]
@@ -11,4 +13,4 @@ workers:
   tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
 deposit: {enabled: true, name: handbook, existingClaim: corpus, shards: 2, parallelism: 2}
 replay: {enabled: true}
-audit: {args: [--read-data]}
+audit: {args: [--read-data], existingClaim: audit}

@@ -1,6 +1,7 @@
 # Replicas on PostgreSQL and S3, behind an ingress, with monitoring. Make the Secrets first:
 #   kubectl create secret generic kvgraft-database --from-literal=url=postgresql://…
 #   kubectl create secret generic kvgraft-s3 --from-literal=AWS_ACCESS_KEY_ID=… --from-literal=AWS_SECRET_ACCESS_KEY=…
+image: {repository: example.com/kvgraft-registry}
 database: {existingSecret: kvgraft-database}
 s3: {url: s3://example-bucket/kvgraft, region: eu-west-1, existingSecret: kvgraft-s3}
 autoscaling: {enabled: true}
@@ -19,4 +20,3 @@ monitoring:
   rules: {enabled: true}
   dashboard: {enabled: true}
 gc: {args: [--all-namespaces, --unused-for, 90d]}
-audit: {existingClaim: kvgraft-audit}

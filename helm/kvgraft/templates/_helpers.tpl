@@ -19,6 +19,15 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/component: registry
 {{- end -}}
 
+{{/* Takes `root` and `name`. */}}
+{{- define "kvgraft.podLabels" -}}
+{{ include "kvgraft.release" .root }}
+app.kubernetes.io/component: {{ .name }}
+{{- with .root.Values.podLabels }}
+{{ toYaml . }}
+{{- end }}
+{{- end -}}
+
 {{/* Takes `root`, and as they apply `suffix`, `labels` and `annotations`. */}}
 {{- define "kvgraft.metadata" -}}
 name: {{ list (include "kvgraft.name" .root) .suffix | compact | join "-" | quote }}
@@ -74,7 +83,7 @@ securityContext: {{ toJson .root.Values.podSecurityContext }}
 {{- with .root.Values.imagePullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}
-{{- range $field := list "nodeSelector" "tolerations" "affinity" }}
+{{- range $field := list "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
 {{- with index $placement $field }}
 {{ $field }}: {{ toJson . }}
 {{- end }}

@@ -6,8 +6,8 @@ The pod of a job that is a client of the registry. Takes `root`, `name`, `token`
 {{- $workers := .key | empty | ternary dict .root.Values.workers -}}
 metadata:
   labels:
-    {{- include "kvgraft.release" .root | nindent 4 }}
-    app.kubernetes.io/component: {{ .name }}
+    {{- include "kvgraft.podLabels" . | nindent 4 }}
+  annotations: {{ toJson .root.Values.jobAnnotations }}
 spec:
   restartPolicy: Never
   {{- include "kvgraft.pod" (dict "root" .root "placement" $workers) | nindent 2 }}
@@ -20,7 +20,7 @@ spec:
   {{- end }}
   containers:
     - name: {{ .name }}
-      args: {{ toStrings .args | toJson }}
+      args: {{ toJson .args }}
       {{- $resources := deepCopy ($workers.resources | default .root.Values.jobResources) }}
       {{- if $workers.gpus }}
       {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" $workers.gpus)) }}
@@ -66,9 +66,7 @@ env:
   {{- if include "kvgraft.caKey" .root }}
   - {name: KVGRAFT_CA_CERT, value: /kvgraft/authority/ca.crt}
   {{- end }}
-  {{- if .home }}
-  - {name: KVGRAFT_HOME, value: /kvgraft/home}
-  {{- end }}
+  - {name: KVGRAFT_HOME, value: {{ empty .home | ternary "/tmp/home" "/kvgraft/home" }}}
   {{- if .key }}
   - {name: KVGRAFT_SIGNING_KEY, value: /kvgraft/key/signing.pem}
   - {name: KVGRAFT_NAMESPACE, value: {{ quote $workers.namespace }}}
@@ -110,6 +108,7 @@ spec:
   jobTemplate:
     spec:
       backoffLimit: 2
+      activeDeadlineSeconds: {{ int .root.Values.jobDeadlineSeconds }}
       {{- include "kvgraft.lastingFailures" "FailJob" | nindent 6 }}
       template:
         {{- include "kvgraft.clientPod" . | nindent 8 }}

@@ -11,8 +11,8 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "kvgraft.release" . | nindent 8 }}
-        app.kubernetes.io/component: migrate
+        {{- include "kvgraft.podLabels" (dict "root" . "name" "migrate") | nindent 8 }}
+      annotations: {{ toJson .Values.jobAnnotations }}
     spec:
       restartPolicy: Never
       {{- include "kvgraft.pod" (dict "root" .) | nindent 6 }}
@@ -22,11 +22,11 @@ spec:
           args: [migrate]
           resources: {{ toJson .Values.jobResources }}
           env:
-            - {name: HOME, value: /tmp}
+            - {name: KVGRAFT_HOME, value: /tmp/home}
             {{- include "kvgraft.databaseEnv" . | nindent 12 }}
             {{- range .Values.extraEnv }}
             - {{ toJson . }}
             {{- end }}
-          volumeMounts: [{name: scratch, mountPath: /tmp}]
-      volumes: [{name: scratch, emptyDir: {}}]
+          volumeMounts: {{ prepend .Values.extraVolumeMounts (dict "name" "scratch" "mountPath" "/tmp") | toJson }}
+      volumes: {{ prepend .Values.extraVolumes (dict "name" "scratch" "emptyDir" dict) | toJson }}
 {{- end }}

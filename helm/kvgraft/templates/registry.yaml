@@ -21,7 +21,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "kvgraft.selector" . | nindent 8 }}
+        {{- include "kvgraft.podLabels" (dict "root" . "name" "registry") | nindent 8 }}
       annotations: {{ merge (dict "kvgraft/worker-namespace" .Values.workers.namespace) .Values.podAnnotations | toJson }}
     spec:
       {{- include "kvgraft.pod" (dict "root" .) | nindent 6 }}
@@ -40,7 +40,7 @@ spec:
       containers:
         - name: registry
           {{- include "kvgraft.container" (dict "root" . "image" .Values.image) | nindent 10 }}
-          args: {{ concat (list "serve" "--json") .Values.extraArgs | toStrings | toJson }}
+          args: {{ concat (list "serve" "--json") .Values.extraArgs | toJson }}
           resources: {{ toJson .Values.resources }}
           ports:
             - {name: grpc, containerPort: 7443}
@@ -62,10 +62,8 @@ spec:
             - {name: KVGRAFT_HEALTH_LISTEN, value: "0.0.0.0:7444"}
             - {name: KVGRAFT_METRICS_LISTEN, value: "0.0.0.0:9464"}
             - {name: KVGRAFT_DRAIN, value: {{ .Values.drainSeconds }}s}
-            - {name: KVGRAFT_TOKENS, value: /kvgraft/tokens/tokens.toml}
-            {{- if not $stateless }}
-            - {name: KVGRAFT_HOME, value: /kvgraft/data}
-            {{- end }}
+            - {name: KVGRAFT_INITIAL_TOKENS, value: /kvgraft/tokens/tokens.toml}
+            - {name: KVGRAFT_HOME, value: {{ empty $stateless | ternary "/kvgraft/data" "/tmp/home" }}}
             {{- if .Values.database.existingSecret }}
             {{- include "kvgraft.databaseEnv" . | nindent 12 }}
             {{- end }}
@@ -92,8 +90,14 @@ spec:
             {{- if not $stateless }}
             - {name: data, mountPath: /kvgraft/data}
             {{- end }}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - {name: scratch, emptyDir: {}}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}
         - name: tokens
           projected:
             defaultMode: 0440

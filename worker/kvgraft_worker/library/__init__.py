@@ -1,1 +1,23 @@
 """The verified library: solutions that are checked before they are stored, and corpora cut into pages."""
+
+from kvgraft_worker.library.library import Library
+from kvgraft_worker.library.problems import Problem
+from kvgraft_worker.library.receipts import Score, Scores
+from kvgraft_worker.library.results import Answer, Citation, Indexed, Outcome
+from kvgraft_worker.library.sandbox import Rejected, Sandbox
+from kvgraft_worker.library.verifiers import CommandVerifier, Verifier
+
+__all__ = [
+    "Answer",
+    "Citation",
+    "CommandVerifier",
+    "Indexed",
+    "Library",
+    "Outcome",
+    "Problem",
+    "Rejected",
+    "Sandbox",
+    "Score",
+    "Scores",
+    "Verifier",
+]

@@ -12,9 +12,10 @@ _STATED = re.compile(r"answer(?: is|:)\**\s*(.+)", re.IGNORECASE)
 
 
 def written(value: Any) -> str:
-    """A float keeps 12 digits, so that 0.1 + 0.2 is 0.3. A whole one keeps all of its own."""
+    """A float keeps 12 digits, so that 0.1 + 0.2 is 0.3, or up to 15 if it is large."""
     if isinstance(value, float):
-        return str(int(value)) if value.is_integer() else f"{value:.12g}"
+        digits = min(max(12, len(f"{abs(value):.0f}") + 4), 15)
+        return str(int(value)) if value.is_integer() and abs(value) < 1 << 53 else f"{value:.{digits}g}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

@@ -14,7 +14,7 @@ from kvgraft_worker.library import answers, index, prompts, template, verifiers
 from kvgraft_worker.library.index import Entry, Index
 from kvgraft_worker.library.problems import Problem, Row
 from kvgraft_worker.library.results import Outcome
-from kvgraft_worker.library.sandbox import Rejected
+from kvgraft_worker.library.sandbox import Inconclusive, Rejected
 from kvgraft_worker.library.workspace import Workspace
 from kvgraft_worker.worker import Worker
 
@@ -175,6 +175,8 @@ def recheck(space: Workspace, dry_run: bool) -> Iterator[Outcome]:
     for entry in space.store.load().entries.values():
         try:
             outcome = check_again(space, entry)
+        except Inconclusive as error:
+            outcome = Outcome("unchecked", entry.id, reason=str(error))
         except Rejected as error:
             outcome = Outcome("withdrawn", entry.id, reason=str(error))
             if not dry_run:

@@ -117,6 +117,9 @@ class Library:
         progress: Progress | None = None,
     ) -> Scores:
         """Ask each question plainly, with prompt text and with a graft. The first votes over `samples`."""
+        named = isinstance(problems, str | os.PathLike) and receipts is not None
+        if named and os.path.realpath(str(problems)) == os.path.realpath(str(receipts)):
+            raise InvalidInput(f"the receipts would overwrite {problems}: choose another file")
         return evaluation.evaluate(
             self._space, read(problems, encoding), receipts, max_new_tokens, samples, progress
         )

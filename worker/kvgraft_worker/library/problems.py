@@ -23,6 +23,7 @@ _FIELDS = ("question", "program", "arguments", "answer", "examples")
 _END = "\ufdd0"
 _ALIASES = {"problem": "question", "args": "arguments"}
 _NEXT_RECORD = re.compile(r"\n[^\s}\]]")
+_NOT_DATA = re.compile(r"(?m)^(?:#|//|```).*")
 _SPACE = re.compile(r"\s*")
 
 
@@ -217,6 +218,9 @@ def read(problems: Problems, encoding: str | None = None) -> list[Row]:
     source = str(problems)
     content = text.decode(text.read_file(Path(problems)), source, encoding)
     try:
+        # As it is copied from a chat or a README. Blank lines stand in, so that line numbers hold.
+        if _NOT_DATA.sub("", content).lstrip().startswith(("[", "{")):
+            content = _NOT_DATA.sub("", content)
         parse = _json if content.lstrip().startswith(("[", "{")) else _csv
         rows = list(parse(content, source)) if content.strip() else []
     except csv.Error as error:

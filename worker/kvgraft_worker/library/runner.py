@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import sys
+from types import ModuleType
 from typing import Any
 
 
@@ -33,7 +34,8 @@ def main() -> None:
     # What the program prints must not pass for its result.
     with os.fdopen(os.dup(1), "w") as result:
         os.dup2(2, 1)
-        names: dict[str, Any] = {"__name__": "solution"}
+        sys.set_int_max_str_digits(0)
+        names = vars(sys.modules.setdefault("solution", ModuleType("solution")))
         exec(compile(job["files"]["solution.py"], "solution.py", "exec"), names)
         if not callable(names.get("solve")):
             sys.exit("the program defines no function named solve")

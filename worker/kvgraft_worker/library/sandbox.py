@@ -40,11 +40,20 @@ class Rejected(KvgraftError):
     """A solution did not pass a verifier."""
 
 
+class Inconclusive(Rejected):
+    """It failed for a reason that may be this machine's: a limit, or a module that is not installed."""
+
+
 def _visible() -> Iterator[str]:
     """The system's programs and this Python. A prefix is never shown whole, since it may be a home."""
     yield from _SYSTEM
     for prefix in dict.fromkeys([sys.base_prefix, os.path.realpath(sys.base_prefix), sys.prefix]):
         yield from (str(Path(prefix, name)) for name in ("bin", "lib", "lib64", "pyvenv.cfg"))
+
+
+def _whole(digits: str) -> int | str:
+    """Python converts at most 4,300 digits."""
+    return int(digits) if len(digits) <= 4_000 else digits
 
 
 def _last_line(path: Path) -> str:
@@ -81,7 +90,7 @@ class Sandbox:
         self.require()
         output = self._run({"solution.py": program}, arguments=arguments)
         try:
-            value = json.loads(output)
+            value = json.loads(output, parse_int=_whole)
             answer = answers.written(value)
             answer.encode()
         except (ValueError, RecursionError):
@@ -149,11 +158,12 @@ class Sandbox:
                 said = _last_line(err) or (_last_line(out) if command else "")
                 if said.startswith("MemoryError"):
                     raise self._too_large()
-                raise Rejected(said or f"it ended with status {process.returncode}")
+                kind = Inconclusive if said.startswith("ModuleNotFoundError") else Rejected
+                raise kind(said or f"it ended with status {process.returncode}")
             return out.read_bytes()
 
     def _too_large(self) -> Rejected:
-        return Rejected(f"it needs more than {self._memory // limits.MIB:,} MiB of memory")
+        return Inconclusive(f"it needs more than {self._memory // limits.MIB:,} MiB of memory")
 
     def _watch(self, process: "subprocess.Popen[bytes]", seconds: float, outputs: Sequence[Path]) -> None:
         """The kernel's limits are for each process, so those on all of them together are polled."""
@@ -168,7 +178,7 @@ class Sandbox:
             if process.returncode is not None:
                 return
             if time.monotonic() > deadline:
-                raise Rejected(f"it ran for more than {seconds:g} s")
+                raise Inconclusive(f"it ran for more than {seconds:g} s")
             with suppress(psutil.Error):
                 family = top.children(recursive=True)
                 if len(family) > _PROCESSES:

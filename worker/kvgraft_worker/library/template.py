@@ -9,7 +9,6 @@ from decimal import Decimal
 from itertools import takewhile
 from typing import Any
 
-from kvgraft_worker.library import rewording
 from kvgraft_worker.library.wording import Term, Value, readings
 
 _REAL_FUNCTIONS = {
@@ -121,7 +120,7 @@ def _bindings(stored: str, arguments: Sequence[Any], asked: str) -> Iterator[lis
     ours = readings(asked)
     for terms in readings(stored):
         for other in ours:
-            if other and other == terms:
+            if other == terms and terms not in ([], ["it"]):
                 yield list(arguments)
             elif (bound := _bind(_pattern(terms, arguments), other, arguments)) and bound != [*arguments]:
                 yield bound
@@ -139,15 +138,6 @@ def _is_a_formula(program: str) -> bool:
     return known and not any(isinstance(node, _COUNTING) for node in nodes)
 
 
-def _reordered(stored: str, arguments: Sequence[Any], asked: str) -> Iterator[list[Any]]:
-    """Bindings by the stored question itself, with the asked one's values put in the places of its own."""
-    ours = rewording.Reading(stored)
-    for runs in rewording.alignments(ours, rewording.Reading(asked)):
-        terms, other = ours.terms(ours.runs), ours.terms(runs)
-        if bound := [*arguments] if other == terms else _bind(_pattern(terms, arguments), other, arguments):
-            yield bound
-
-
 def arguments_for(stored: str, arguments: Sequence[Any], asked: str, program: str = "") -> list[Any] | None:
     """The arguments that make the stored question the asked one, or None if it may ask something else."""
     if stored == asked:
@@ -160,7 +150,7 @@ def arguments_for(stored: str, arguments: Sequence[Any], asked: str, program: st
         return found_real and [
             old if new == old else new for old, new in zip(arguments, found_real, strict=True)
         ]
-    found = list(_bindings(stored, arguments, asked)) or list(_reordered(stored, arguments, asked))
+    found = list(_bindings(stored, arguments, asked))
     return found[0] if found and all(other == found[0] for other in found) else None
 
 

@@ -13,7 +13,7 @@ from kvgraft import limits
 from kvgraft.errors import InvalidInput, NotFound
 from kvgraft_worker.library import answers
 from kvgraft_worker.library.problems import FIELD_CHARACTERS, Problem
-from kvgraft_worker.library.sandbox import Rejected, Sandbox
+from kvgraft_worker.library.sandbox import Inconclusive, Rejected, Sandbox
 
 
 class Verifier(Protocol):
@@ -60,7 +60,8 @@ def verify(problem: Problem, sandbox: Sandbox, verifiers: Sequence[Verifier]) ->
         try:
             verdict = verifier.check(replace(problem, answer=outputs[0]), sandbox)  # type: ignore[func-returns-value]
         except (Rejected, AssertionError) as error:
-            raise Rejected(f"{verifier.name}: {str(error) or 'an assertion failed'}") from None
+            kind = Inconclusive if isinstance(error, Inconclusive) else Rejected
+            raise kind(f"{verifier.name}: {str(error) or 'an assertion failed'}") from None
         if verdict is False:
             raise Rejected(f"{verifier.name}: it returned False")
     return outputs[0]

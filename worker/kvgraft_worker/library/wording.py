@@ -41,6 +41,8 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _ENDING = re.compile(r"(?P<stem>[a-z]{4,}?)(?:ing|ed|e)?")
+# "12 500" and "twenty one" may each be one number, and must not pass for two.
+_GOES_ON = re.compile(r"(?<=\d\s)\d{3}(?!\d)|(?<=twenty\s)\w", re.IGNORECASE)
 _QUOTE = re.compile(r"[\"“‘]|(?<!\w)'")
 _SPELLINGS = [
     (re.compile(r"\$(\d[\d,]*(?<!,)(?:\.\d+)?)(?![\w$]|\.\d)(?!.*\w\$)"), r"\1 dollar"),
@@ -75,10 +77,11 @@ _ASKS = _phrases(
     "give, tell me, remind me, show me, state, get, how much, check"
 )
 _YES_OR_NO = {"is", "are", "does", "do", "can", "has", "have"}
-FILLERS = {
+_OWNING = {"has", "have", "contain"}
+_FILLERS = {
     *("a", "an", "the", "of", "in", "with", "is", "are", "be", "has", "have", "having", "do", "does"),
-    *("it", "its", "their", "there", "this", "that", "these", "those", "which", "whose", "all", "and"),
-    *("please", "altogether", "get", "if", "when", "contain", "you", "we", "given"),
+    *("it", "its", "their", "there", "this", "that", "these", "those", "which", "whose", "and"),
+    *("please", "get", "if", "when", "contain", "you", "we", "given"),
 }
 _SYNONYMS = {
     "count": "how many, number of, count of, count up",
@@ -114,7 +117,9 @@ _SYNONYMS = {
     "pay": "paid",
     "get": "getting",
     "reach": "reache",
-    "": "in total, in all, value of, for me, respectively, thank, is fine",
+    "altogether": "in total, in all",
+    "if it": "if it",
+    "": "value of, for me, respectively, thank, is fine",
 }
 _REPLACEMENTS = {phrase: term for term, phrases in _SYNONYMS.items() for phrase in _phrases(phrases)}
 _LONGEST = max(map(len, _REPLACEMENTS))
@@ -123,7 +128,7 @@ _LONGEST = max(map(len, _REPLACEMENTS))
 def _word(text: str) -> str:
     """Case tells Mb from MB, and one variable from another."""
     plain = text.lower().replace("’", "'")
-    common = plain in FILLERS or (plain,) in _LEAD_INS or plain in {"i", "at", "on", "to", "by", "as"}
+    common = plain in _FILLERS or (plain,) in _LEAD_INS or plain in {"i", "at", "on", "to", "by", "as"}
     return (
         plain if common or (len(text) > 2 and text[1:].islower()) or plain in _REPLACEMENTS.values() else text
     )
@@ -135,6 +140,8 @@ def _clauses(question: str) -> Iterator[list[Term]]:
     for pattern, spelling in () if _QUOTE.search(question) else _SPELLINGS:
         question = pattern.sub(spelling, question)
     for found in _TOKEN.finditer(question):
+        if _GOES_ON.match(question, found.start()):
+            clause.append("goes on")
         if found["string"]:
             clause.append(Value(found["string"][1:-1]))
         elif found["number"]:
@@ -168,36 +175,47 @@ def _without_opening(clause: list[Term]) -> tuple[list[Term], bool]:
 
 def _singular(term: Term) -> Term:
     plural = isinstance(term, str) and len(term) > 3 and term[-1] == "s" and term[-2] not in "siu'"
-    return term[:-1] if plural and isinstance(term, str) and term not in FILLERS else term
+    return term[:-1] if plural and isinstance(term, str) and term not in _FILLERS else term
 
 
-def stem(term: Term) -> Term:
+def _stem(term: Term) -> Term:
     """Only a verb's endings. Short words stay whole, since a stem of three letters is often another word."""
     found = isinstance(term, str) and _ENDING.fullmatch(term)
     return re.sub("ll$", "l", found["stem"]) if found else term
 
 
-def _canonical(clause: list[Term]) -> Iterator[Term]:
+def _canonical(clause: list[Term], asks: bool) -> Iterator[Term]:
     words, at = [_singular(term) for term in clause], 0
     while at < len(words):
         length = next((n for n in range(_LONGEST, 0, -1) if tuple(words[at : at + n]) in _REPLACEMENTS), 0)
         term = _REPLACEMENTS[tuple(map(str, words[at : at + length]))] if length else words[at]
-        at += length or 1
+        before, at = words[at - 1] if at else None, at + (length or 1)
         following = words[at] if at < len(words) else None
         # Before a sign or at the end, "a" is a variable.
         variable = term == "a" and not (isinstance(following, Value) or str(following or "").isalpha())
-        if term:
-            yield "variable a" if variable else term
-
-
-def clauses(question: str) -> Iterator[tuple[list[Term], bool]]:
-    """Each clause's words, one for each set of synonyms, and whether it asks."""
-    return ((list(_canonical(clause)), asks) for clause, asks in map(_without_opening, _clauses(question)))
+        # "12 has a factor of 3" and "what has a root of 4" are the inverses of the same words with "is".
+        if (
+            term in _OWNING
+            and following
+            and (isinstance(before, Value) or (asks and before in (None, "whether")))
+        ):
+            yield "has"
+        elif term == "each" and not following:
+            yield "apiece"
+        elif variable or (term and term not in _FILLERS):
+            yield _stem(term)
+            if asks and not (following or length or isinstance(before, Value)) and term != clause[-1]:
+                yield "plural"  # The price of the tickets is not that of a ticket.
 
 
 def readings(question: str) -> list[list[Term]]:
     """The question's terms. If it asks after giving its facts, also with the asking clause first."""
-    reduced = (([stem(w) for w in words if w not in FILLERS], asks) for words, asks in clauses(question))
+    opened = map(_without_opening, _clauses(question))
+    # A closing "what is it?" asks for what the facts leave out.
+    unknown: list[Term] = ["it"]
+    reduced = (
+        ([*_canonical(words, asks)] or unknown * (asks and "it" in words), asks) for words, asks in opened
+    )
     kept = [(terms, asks) for terms, asks in reduced if terms]
     orders = [kept]
     asking = [index for index, (_, asks) in enumerate(kept) if asks]

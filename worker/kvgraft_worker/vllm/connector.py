@@ -164,7 +164,7 @@ class KvgraftConnector(PagedConnector):
         if not (num_external_tokens and known and known.lookup and isinstance(known.lookup.verdict, Match)):
             return
         pieces = self._pieces(known.lookup.verdict, blocks.get_block_ids()[0], known.held)
-        seconds = self.options.deadline - (known.lookup.seconds or 0)
+        seconds = self.options.deadline - known.lookup.seconds
         self._orders.append(
             Order(request.request_id, known.lookup.verdict.located.namespace, pieces, seconds)
         )

@@ -1,6 +1,7 @@
 """The scheduler's half of the connector: finding trusted prefixes without ever making it wait."""
 
 import logging
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,15 +21,21 @@ from kvgraft.source import Located
 log = logging.getLogger("vllm.kvgraft")
 
 _THREADS = 4
+_TRUST_SECONDS = 2
+# After a lookup has timed out, requests do not wait for the registry for this long.
+_REST_SECONDS = 5
 _MOST_EXPLAINED = 8
 
 
 @dataclass(slots=True)
 class Lookup:
-    future: "Future[Match | MissReason]"
+    future: "Future[tuple[Match | MissReason, float]] | None"
+    """The registry's answer, and when it came."""
     started: float
-    seconds: float | None = None
-    """How long it took to have a verdict."""
+    held: Match | None = None
+    """The best of what was preloaded."""
+    seconds: float = 0
+    """How long it took to have a verdict. The time that it then waited in vLLM's queue does not count."""
     verdict: Match | MissReason | None = None
 
 
@@ -42,10 +49,15 @@ class Finder:
         self._deadline = deadline
         self._step = int(mine["step"])
         self._pool = ThreadPoolExecutor(_THREADS, "kvgraft-lookup")
-        self._running: WeakValueDictionary[str, Future[Match | MissReason]] = WeakValueDictionary()
+        self._running: WeakValueDictionary[str, Future[tuple[Match | MissReason, float]]]
+        self._running = WeakValueDictionary()
         self._preloaded: list[Located] = []
+        self._trusted: list[Located] = []
+        self._closed = threading.Event()
+        self._resting_until = 0.0
 
     def close(self) -> None:
+        self._closed.set()
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def most(self, prompt: Sequence[int]) -> int:
@@ -55,46 +67,57 @@ class Finder:
     def start(self, prompt: Sequence[int]) -> Lookup:
         tokens, now = prompt[: self.most(prompt)], time.monotonic()
         steps = schedule.plan(self._mine.digest, [tokens], self._step)
+        matches = (Match.of(located, steps) for located in self._trusted)
+        held = max((match for match in matches if match.steps), key=lambda m: m.steps, default=None)
+        if (held and held.steps == len(steps)) or now < self._resting_until:
+            return Lookup(None, now, verdict=held or self._late())
         future = self._running.get(steps[-1].key)
         if future is None or future.done():
             future = self._running[steps[-1].key] = self._pool.submit(self._find, prompt, steps, now)
-        return Lookup(future, now)
+        return Lookup(future, now, held)
 
     def poll(self, lookup: Lookup) -> Match | MissReason | None:
         """None while it is still worth waiting."""
-        if lookup.verdict is None:
-            seconds = time.monotonic() - lookup.started
+        if lookup.verdict is None and lookup.future:
+            # What was preloaded keeps half the deadline to be loaded in.
+            now, held, patience = time.monotonic(), lookup.held, self._deadline / (2 if lookup.held else 1)
             if lookup.future.done():
-                lookup.verdict, lookup.seconds = lookup.future.result(), min(seconds, self._deadline)
-            elif seconds > self._deadline:
-                lookup.verdict = self._late()
+                found, ended = lookup.future.result()
+            elif now > lookup.started + patience:
+                found, ended, self._resting_until = self._late(), now, now + _REST_SECONDS
+            else:
+                return None
+            better = held and (isinstance(found, MissReason) or held.steps >= found.steps)
+            lookup.verdict, lookup.seconds = held if better else found, min(ended - lookup.started, patience)
         return lookup.verdict
 
     def _late(self) -> MissReason:
-        return MissReason("deadline", f"the registry did not answer within {self._deadline:g} s")
+        return MissReason("deadline", f"the registry has not been answering within {self._deadline:g} s")
 
-    def _find(self, prompt: Sequence[int], steps: Sequence[Step], started: float) -> Match | MissReason:
+    def _find(
+        self, prompt: Sequence[int], steps: Sequence[Step], started: float
+    ) -> tuple[Match | MissReason, float]:
         try:
-            held = self._among_preloaded(steps)
-            if held and held.steps == len(steps):
-                return held
-            if time.monotonic() > started + self._deadline:
-                return held or self._late()
-            found = self._in_registry(prompt, steps)
-            return held if held and (isinstance(found, MissReason) or held.steps >= found.steps) else found
+            late = time.monotonic() > started + self._deadline
+            found = self._late() if late else self._in_registry(prompt, steps)
         except Exception as error:  # Whatever it is, it must cost only a recompute.
             log.exception("kvgraft failed in a lookup")
-            return MissReason("no registry", repr(error))
+            found = MissReason("no registry", repr(error))
+        return found, time.monotonic()
 
-    def _among_preloaded(self, steps: Sequence[Step]) -> Match | None:
-        for match in sorted((Match.of(found, steps) for found in self._preloaded), key=lambda m: -m.steps):
-            try:
-                if match.steps:
-                    self._connection.check(match.located)  # Its key may have been revoked since.
-                    return match
-            except KvgraftError:
-                continue
-        return None
+    def _still_trusted(self, located: Located) -> bool:
+        try:
+            self._connection.check(located)
+        except Exception as error:
+            if located in self._trusted:
+                log.warning("kvgraft no longer grafts %s: %s", located.label, error)
+            return False
+        return True
+
+    def _watch_trust(self) -> None:
+        """A key may be revoked at any time. Reading the log can block, so no request waits for it."""
+        while not self._closed.wait(_TRUST_SECONDS):
+            self._trusted = list(filter(self._still_trusted, self._preloaded))
 
     def _in_registry(self, prompt: Sequence[int], steps: Sequence[Step]) -> Match | MissReason:
         namespace = self._connection.namespace
@@ -126,6 +149,9 @@ class Finder:
             else:
                 self._preloaded.append(located)
                 log.info("kvgraft preloaded %s: %s tokens", reference, f"{located.artifact.tokens:,}")
+        self._trusted = list(self._preloaded)
+        if self._preloaded:
+            threading.Thread(target=self._watch_trust, name="kvgraft-trust", daemon=True).start()
 
     def report(self) -> None:
         """So that an upgrade does not silently empty the cache."""

@@ -19,8 +19,8 @@ from kvgraft_worker.vllm.pages import Pages
 
 _VARIABLES = ("VLLM_BATCH_INVARIANT", "VLLM_CPU_SGL_KERNEL", "VLLM_FLOAT32_MATMUL_PRECISION")
 _KERNELS = {
-    "attention_config": ("flash_attn_version", "use_trtllm_attention"),
-    "kernel_config": ("moe_backend", "linear_backend"),
+    "attention_config": ("flash_attn_version", "use_trtllm_attention", "disable_flashinfer_q_quantization"),
+    "kernel_config": ("moe_backend", "linear_backend", "linear_backend_per_quant"),
 }
 
 
@@ -46,6 +46,9 @@ def _checkpoint(config: Any) -> list[Path]:
             cache = config.load_config.download_dir or constants.HF_HUB_CACHE
             known = hf_hub_download(name, "config.json", revision=wanted, local_files_only=True)
             folder = Path(cache, *Path(known).parts[-4:-1])
+    # vLLM prefers Mistral's own format wherever it finds it.
+    if config.load_config.load_format == "auto" and (own := sorted(folder.glob("consolidated*.safetensors"))):
+        return own
     patterns = ("*.pt",) if config.load_config.load_format == "pt" else ("*.safetensors", "*.bin")
     for pattern in patterns:
         index = files.read(folder / "model.safetensors.index.json") if pattern == "*.safetensors" else None
@@ -70,6 +73,7 @@ def describe(config: Any, pages: Pages, rank: int) -> Rank:
         "weights": str(digests.of_files(_checkpoint(config), Home().weights)),
         "dtype": dtype_name(model.dtype),
         "quantization": str(model.quantization or "none"),
+        "quantization_config": str(model.quantization_config or "none"),
         "lora": config.lora_config is not None,
         "kv_dtype": str(config.cache_config.cache_dtype),
         "kv_layout": str(config.cache_config.kv_cache_layout),
@@ -79,6 +83,7 @@ def describe(config: Any, pages: Pages, rank: int) -> Rank:
         "expert_parallel": bool(parallel.enable_expert_parallel),
         **runtime.fields([pages.device]),
         **dict(configuration.flattened(model.hf_config.to_dict(), "config.")),
+        **{f"class.{name}": target for name, target in model.model_class_overrides.items()},
         **{f"env.{name}": os.environ[name] for name in _VARIABLES if os.environ.get(name)},
     }
     for section, names in _KERNELS.items():

@@ -59,7 +59,9 @@ class Outcome:
 class _Load:
     order: Order
     source: ChunkSource
-    until: float
+    polled: float
+    waited: float = 0
+    """For a fetch, and not for vLLM to come back and write what has arrived."""
     written: int = 0
     size: int = 0
     ahead: "deque[Future[Bytes]]" = field(default_factory=deque)
@@ -74,20 +76,24 @@ class Loader:
         self._write = write
         self._memory = MemoryTier()
         self._pool = ThreadPoolExecutor(parallel.transfers(connection.service.local), "kvgraft-load")
+        # What is on this machine must not queue behind downloads that hang.
+        self._nearby = ThreadPoolExecutor(parallel.cores(), "kvgraft-read")
         self._fetching: WeakValueDictionary[object, Future[Bytes]] = WeakValueDictionary()
         self._loads: list[_Load] = []
         self._lock = threading.Lock()
         self._fetched = 0
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        for pool in (self._pool, self._nearby):
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def start(self, order: Order) -> None:
         source = self._connection.source(order.namespace, "graft")
         source.expect(
             [c for piece in order.pieces for c in piece.chunks[self._rank] if c not in self._memory]
         )
-        self._loads.append(_Load(order, source, time.monotonic() + order.seconds))
+        self._loads.append(_Load(order, source, time.monotonic()))
+        self._ask_ahead(self._loads[-1])
 
     def fetched(self) -> int:
         """The bytes that came from disk or the network, and not from memory, since the last call."""
@@ -105,6 +111,10 @@ class Loader:
                     self._fetched += chunk.size
         return content
 
+    def _is_here(self, chunk: Chunk) -> bool:
+        cache = self._connection.cache
+        return chunk in self._memory or bool(cache and cache.path(chunk).exists())
+
     def _ask_ahead(self, load: _Load) -> None:
         """Requests that need the same step wait for the same download."""
         pieces = load.order.pieces[load.written + len(load.ahead) : load.written + _AHEAD]
@@ -112,11 +122,12 @@ class Loader:
             key = load.order.namespace, chunks
             future = self._fetching.get(key)
             if future is None or (future.done() and (future.cancelled() or future.exception())):
-                future = self._fetching[key] = self._pool.submit(self._fetch, load.source, chunks)
+                pool = self._nearby if all(map(self._is_here, chunks)) else self._pool
+                future = self._fetching[key] = pool.submit(self._fetch, load.source, chunks)
             load.ahead.append(future)
 
     def _advance(self, load: _Load) -> MissReason | None:
-        self._ask_ahead(load)
+        interval, load.polled = time.monotonic() - load.polled, time.monotonic()
         while load.ahead and load.ahead[0].done():
             if error := load.ahead[0].exception():
                 return (
@@ -127,8 +138,9 @@ class Loader:
             piece, content = load.order.pieces[load.written], load.ahead.popleft().result()
             self._write(content, piece.blocks, piece.skip)
             load.written, load.size = load.written + 1, load.size + len(content)
+        load.waited += interval if load.ahead else 0
         self._ask_ahead(load)
-        late = load.ahead and time.monotonic() > load.until
+        late = load.waited > load.order.seconds
         return MissReason("deadline", "the state did not arrive in time") if late else None
 
     def poll(self) -> Iterator[Outcome]:

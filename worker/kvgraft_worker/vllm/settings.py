@@ -10,6 +10,7 @@ from kvgraft.errors import InvalidInput, UnsupportedModel
 from kvgraft.schedule import DEFAULT_STEP
 from kvgraft_worker.machine import check_step
 
+_LOCAL = ("sliding_window", "attention_chunk_size")
 _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "pt")
 
 
@@ -65,6 +66,8 @@ def _unsupported(config: Any) -> Iterator[str]:
         "models with recurrent layers": model.is_hybrid or model.is_attention_free,
         "encoder-decoder models": model.is_encoder_decoder,
         f"--load-format {config.load_config.load_format}": config.load_config.load_format not in _FROM_FILES,
+        "a quantization_config_file": isinstance(model.hf_overrides, dict)
+        and "quantization_config_file" in model.hf_overrides,
         "weights in object storage": bool(model.model_weights),
     }
     return (name for name, used in features.items() if used)
@@ -88,6 +91,10 @@ def require_supported(config: Any, cache: Any, step: int) -> None:
     if kinds != ["FullAttentionSpec"] or specs[0].non_causal:
         kind = " and ".join(sorted({*kinds} - {"FullAttentionSpec"})) or "not causal, or in several groups"
         raise UnsupportedModel(f"kvgraft does not support this model in vLLM: its cache is {kind}")
+    # Among full layers, vLLM gives these the same kind of cache.
+    layers = config.compilation_config.static_forward_context.values()
+    if any(getattr(found, name, None) for found in (*specs, *layers) for name in _LOCAL):
+        raise UnsupportedModel("kvgraft does not support sliding-window or chunked attention in vLLM")
     require_whole_blocks(step, specs[0].block_size)
 
 
@@ -110,6 +117,9 @@ def unpinned(config: Any, step: int) -> list[str]:
         "--no-enable-prefix-caching": not config.cache_config.enable_prefix_caching,
         "--enable-chunked-prefill": scheduler.enable_chunked_prefill,
         "--long-prefill-token-threshold 0": not 0 < scheduler.long_prefill_token_threshold < step,
+        # A deposit runs vLLM's default kernels for eager mode.
+        "--compilation-config '{}'": not config.model_config.enforce_eager
+        or not any(op == "none" or op.startswith("-") for op in config.compilation_config.custom_ops),
         "--data-parallel-size 1": config.parallel_config.data_parallel_size == 1,
     }
     return [flag for flag, pinned in wanted.items() if not pinned]
