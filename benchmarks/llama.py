@@ -50,14 +50,9 @@ def run(folder, rounds):
             lambda: (post("/slots/0?action=restore", filename="slot"), answer(question, len(question)))
         )
 
-    def load():
-        post("/slots/0?action=erase")
-        return timed(lambda: post("/slots/0?action=restore", filename="slot"))
-
     try:
         wait_until(lambda: http.request("GET", f"http://127.0.0.1:{port}/health").status == 200)
-        trials = {"fresh": fresh, "restore": lambda: median(restore() for _ in range(3)), "load": load}
-        seconds = interleave(trials, rounds)
+        seconds = interleave({"fresh": fresh, "restore": lambda: median(restore() for _ in range(3))}, rounds)
     finally:
         server.kill()
         server.wait()
@@ -65,7 +60,6 @@ def run(folder, rounds):
         ratio(
             "llama-server, first token: its fresh ÷ its slot restore", seconds["fresh"], seconds["restore"]
         ),
-        row("Its slot restore alone, without the question", seconds["load"], "s"),
         row(
             "llama-server's slot file, with its default float16 cache",
             [(folder / "slot").stat().st_size / 1e6],
