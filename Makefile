@@ -3,16 +3,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos kvgraft/v1/registry.proto
 
-.PHONY: demo test test-engines bench servers lint format protos promise
+.PHONY: demo test test-engines test-long bench servers lint format protos promise
 
 demo: .venv/installed
 	$(BIN)/kvgraft demo
 
 test: .venv/installed servers
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' $(ARGS)
 
 test-engines: .venv/installed .engines/vllm/installed .engines/llamacpp/installed
-	$(BIN)/pytest -n 2 --dist worksteal tests/engines $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' tests/engines $(ARGS)
+
+# What does not fit in CI's half hour. Run it before a release.
+test-long: .venv/installed servers .engines/vllm/installed
+	$(BIN)/pytest -n 2 --dist worksteal -m long tests tests/engines/*.py $(ARGS)
 
 # Rewrites the table, plot and JSON of docs/performance.md. ARGS can name groups of rows.
 bench: .venv/installed .servers/installed .peers/installed .engines/vllm/installed

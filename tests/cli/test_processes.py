@@ -39,13 +39,16 @@ def test_a_model_that_the_hub_lacks_gets_one_line(process, document):
     process("deposit", document, "--model", "no/such-model", HF_HUB_OFFLINE=1).refused(3, "no/such-model")
 
 
-@pytest.mark.parametrize("model", exactness.MODELS)
+@pytest.mark.parametrize(
+    "model", [exactness.MODELS[0], pytest.param(exactness.MODELS[1], marks=pytest.mark.long)]
+)
 def test_real_models_graft_exactly_across_processes(model):
     figures = exactness.measure(model, characters=1500, questions=3)
     assert (figures["equal_hashes"], figures["equal_texts"], figures["largest_kl"]) == (3, 3, 0)
     assert figures["moved"]["equal_hashes"] == 0 and figures["moved"]["largest_kl"] > 0
 
 
+@pytest.mark.long
 def test_the_demo_grafts_a_few_thousand_tokens(process):
     shown = process("demo", "--json").json
     assert (
@@ -53,7 +56,7 @@ def test_the_demo_grafts_a_few_thousand_tokens(process):
     )
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_it_runs_once_installed_outside_the_checkout(process, document, with_model, tmp_path, source):
     def run(*command):
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout

@@ -17,7 +17,7 @@ CASES = {
     "llama.cpp-f16-flash": ("llama.cpp", "F16", {"threads": 2, "flash_attention": True}),
     "llama.cpp-q8": ("llama.cpp", "Q8_0", {"threads": 1, "flash_attention": False}),
     "llama.cpp-q4-flash": ("llama.cpp", "Q4_0", {"threads": 2, "flash_attention": True}),
-    "vllm-float32": ("vllm", None, VLLM | {"dtype": "float32"}),
+    "vllm-float32": pytest.param("vllm", None, VLLM | {"dtype": "float32"}, marks=pytest.mark.long),
     "vllm-bfloat16-2-ranks": ("vllm", None, VLLM | {"dtype": "bfloat16", "tensor-parallel-size": 2}),
 }
 

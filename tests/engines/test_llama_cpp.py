@@ -114,3 +114,18 @@ except kvgraft.InvalidInput as error:
     print(error)
 """
     assert "was rewritten" in script(code)
+
+
+@pytest.mark.parametrize(("kind", "flash"), [("F32", False), ("F16", False), ("Q8_0", True)])
+def test_the_bits_do_not_depend_on_how_full_the_cache_was(gguf_file, kind, flash):
+    code = f"""
+from kvgraft_worker import Worker
+worker = Worker.from_llama_cpp({gguf_file(kind)!r}, threads=1, flash_attention={flash})
+for length in (225, 255, 256, 257, 481, 500, 512, 760):
+    document = [4 + (7 * n + length) % 200 for n in range(length)]
+    worker.deposit([document])
+    prompt = [document, document[:45]]
+    runs = [worker.generate(prompt, max_new_tokens=1), *(worker.prefill(prompt, fresh=f) for f in (0, 1))]
+    print([r.grafted for r in runs] == [length, length, 0] and len({{r.logits_sha256 for r in runs}}) == 1)
+"""
+    assert script(code).split() == ["True"] * 8

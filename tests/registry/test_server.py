@@ -127,6 +127,7 @@ def test_health_follows_the_database_and_calls_ride_out_its_restart(serve, tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("catalog", ["sqlite", "postgres"])
 def test_an_artifact_of_70_000_chunks(serve, request, catalog, tmp_path):
     """Its rows and files are laid down directly: uploading them one by one would take minutes."""

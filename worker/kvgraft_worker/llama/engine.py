@@ -89,7 +89,9 @@ class LlamaEngine:
         original = self.model.metadata.get(f"{scaling}.original_context_length")
         # LongRoPE picks its frequencies by the size of the cache.
         if original and f"{scaling}.attn_factor" in self.model.metadata:
-            return int(original) // _PADDING * _PADDING, "the model's original context, before LongRoPE,"
+            return (
+                int(original) // _PADDING - 1
+            ) * _PADDING, "the model's original context, before LongRoPE,"
         return llama_cpp.llama_model_n_ctx_train(self.model.pointer), "the model's context"
 
     def _writes(self) -> list[tuple[int, int]]:
@@ -123,13 +125,16 @@ class LlamaEngine:
     def _session(self, capacity: int) -> native.Session:
         parameters = llama_cpp.llama_context_default_params()
         cells = min(max(capacity, self._request.step), self.context_length)
-        parameters.n_ctx = -(-cells // _PADDING) * _PADDING
+        # When attention spans a cache to its very end, its view is contiguous, and llama.cpp takes another
+        # kernel. So the last cells are never used, and the bits do not depend on the cache's size.
+        usable = -(-cells // _PADDING) * _PADDING
+        parameters.n_ctx = usable + _PADDING
         parameters.n_batch = parameters.n_ubatch = self._request.step
         parameters.n_threads = parameters.n_threads_batch = self._threads
         parameters.n_seq_max, parameters.kv_unified, parameters.defrag_thold = 2, True, -1
         parameters.flash_attn = self._request.flash_attention
         parameters.offload_kqv = parameters.op_offload = self._on_gpu
-        return native.Session(self.model, parameters)
+        return native.Session(self.model, parameters, usable)
 
     def open(self, capacity: int, *, stock: bool = False) -> LlamaContext:
         return LlamaContext(self._session, capacity, stock=stock)

@@ -86,12 +86,12 @@ class Model:
 class Session:
     """A `llama_context`, as `ctx`. The prompt is its sequence 0."""
 
-    def __init__(self, model: Model, parameters: Any) -> None:
+    def __init__(self, model: Model, parameters: Any, capacity: int) -> None:
         _errors.clear()
         self.ctx = llama_cpp.llama_init_from_model(model.pointer, parameters)
         if not self.ctx:
             raise KvgraftError(f"llama.cpp cannot make a context of {parameters.n_ctx:,} tokens: {cause()}")
         self.model = model
         weakref.finalize(self, llama_cpp.llama_free, self.ctx)
-        self.capacity: int = llama_cpp.llama_n_ctx(self.ctx)
+        self.capacity = capacity
         self.memory = llama_cpp.llama_get_memory(self.ctx)

@@ -152,11 +152,11 @@ class KvgraftConnector(PagedConnector):
         verdict = self._finder.poll(known.lookup)
         if verdict is None:
             return None, False
-        if isinstance(verdict, MissReason):
-            self._miss(verdict)
+        found = verdict.steps * self.options.step if isinstance(verdict, Match) else 0
+        more = max(found - num_computed_tokens, 0)
+        if not more and known.lookup.miss:
+            self._miss(known.lookup.miss)
             known.settled = True
-            return 0, False
-        more = max(verdict.steps * self.options.step - num_computed_tokens, 0)
         return more, more > 0
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:

@@ -37,6 +37,8 @@ class Lookup:
     seconds: float = 0
     """How long it took to have a verdict. The time that it then waited in vLLM's queue does not count."""
     verdict: Match | MissReason | None = None
+    miss: MissReason | None = None
+    """Why the registry had nothing, even if `held` stood in."""
 
 
 class Finder:
@@ -69,8 +71,10 @@ class Finder:
         steps = schedule.plan(self._mine.digest, [tokens], self._step)
         matches = (Match.of(located, steps) for located in self._trusted)
         held = max((match for match in matches if match.steps), key=lambda m: m.steps, default=None)
-        if (held and held.steps == len(steps)) or now < self._resting_until:
-            return Lookup(None, now, verdict=held or self._late())
+        if held and held.steps == len(steps):
+            return Lookup(None, now, verdict=held)
+        if now < self._resting_until:
+            return Lookup(None, now, verdict=held or self._late(), miss=self._late())
         future = self._running.get(steps[-1].key)
         if future is None or future.done():
             future = self._running[steps[-1].key] = self._pool.submit(self._find, prompt, steps, now)
@@ -87,6 +91,7 @@ class Finder:
                 found, ended, self._resting_until = self._late(), now, now + _REST_SECONDS
             else:
                 return None
+            lookup.miss = found if isinstance(found, MissReason) else None
             better = held and (isinstance(found, MissReason) or held.steps >= found.steps)
             lookup.verdict, lookup.seconds = held if better else found, min(ended - lookup.started, patience)
         return lookup.verdict
