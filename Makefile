@@ -16,7 +16,7 @@ test-engines: .venv/installed .engines/vllm/installed .engines/llamacpp/installe
 
 # What does not fit in CI's half hour. Run it before a release.
 test-long: .venv/installed servers .engines/vllm/installed
-	$(BIN)/pytest -n 2 --dist worksteal -m long tests tests/engines/*.py $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m long -o norecursedirs=__pycache__ $(ARGS)
 
 # Rewrites the table, plot and JSON of docs/performance.md. ARGS can name groups of rows.
 bench: .venv/installed .servers/installed .peers/installed .engines/vllm/installed
