@@ -15,8 +15,8 @@ from benchmarks.report import ratio, row
 from kvgraft import cache
 from kvgraft_worker import Worker
 from kvgraft_worker.bench import FirstToken, fresh, interleave, timed
-from kvgraft_worker.hf import baseline
-from kvgraft_worker.memory import MemoryTier
+from kvgraft_worker.core.tiers import MemoryTier
+from kvgraft_worker.engines.transformers import baseline
 
 DECODED = 32
 

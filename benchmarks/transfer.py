@@ -26,9 +26,10 @@ from benchmarks.report import ratio, row
 from kvgraft import cache, parallel
 from kvgraft.lookup import PrefixSearch
 from kvgraft.schedule import opening
-from kvgraft_worker import Prompt, Worker, graft
+from kvgraft_worker import Prompt, Worker
 from kvgraft_worker.bench import interleave, timed
-from kvgraft_worker.memory import MemoryTier
+from kvgraft_worker.core import graft
+from kvgraft_worker.core.tiers import MemoryTier
 from tests.support.servers import ROOT
 
 # LMCache addresses buckets by host name only. To MinIO, 127.0.0.1 is then the bucket "127" in this domain.

@@ -36,7 +36,8 @@ def bench(
 ) -> None:
     """Measure the time to first token on this machine, and check that grafts are exact."""
     from kvgraft_worker import bench as measure
-    from kvgraft_worker import llama, prompt
+    from kvgraft_worker.base import prompt
+    from kvgraft_worker.engines import llama
 
     if llama.is_gguf(choice.model):
         raise InvalidInput(

@@ -117,7 +117,8 @@ class ModelChoice:
     step: Step = None
 
     def load(self, registry: kvgraft.Registry, reserve: int = 0) -> "Worker":
-        from kvgraft_worker import Worker, llama
+        from kvgraft_worker import Worker
+        from kvgraft_worker.engines import llama
 
         _announce(self.model)
         if llama.is_gguf(self.model):
@@ -182,7 +183,8 @@ class EngineChoice(ModelChoice):
             raise InvalidInput("name a model with --model, or KVGRAFT_MODEL")
 
     def load(self, registry: kvgraft.Registry, reserve: int = 0) -> "Worker":
-        from kvgraft_worker import Worker, llama
+        from kvgraft_worker import Worker
+        from kvgraft_worker.engines import llama
 
         if self.engine == Engine.VLLM:
             flags = ("revision", "adapter", "dtype", "device", "threads", "attention")

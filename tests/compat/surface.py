@@ -11,7 +11,7 @@ import kvgraft_worker
 from kvgraft_cli import main, options
 from kvgraft_registry.metrics import Metrics
 from kvgraft_worker import library
-from kvgraft_worker.vllm.settings import Options
+from kvgraft_worker.engines.vllm.settings import Options
 
 PROMISED = Path(__file__).with_name("surface.txt")
 _ROOT = Path(__file__).parents[2]

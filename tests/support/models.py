@@ -110,7 +110,7 @@ def count_tokens(model):
 @contextmanager
 def poisoning(step, layer, size=STEP):
     """Makes a worker nudge one number of one step's values, and sign the result as honest."""
-    from kvgraft_worker.hf.context import TransformersContext
+    from kvgraft_worker.engines.transformers.context import TransformersContext
 
     honest = TransformersContext.advance
 

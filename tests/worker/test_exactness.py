@@ -11,7 +11,7 @@ import torch
 
 import kvgraft
 from kvgraft.download import Download
-from kvgraft_worker.hf import attention
+from kvgraft_worker.engines.transformers import attention
 from tests.support.models import (
     ARCHITECTURES,
     RECURRENT,

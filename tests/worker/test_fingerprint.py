@@ -9,7 +9,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import kvgraft
 from kvgraft_worker import Worker
-from kvgraft_worker.hf import runtime, weights
+from kvgraft_worker.engines.torch import runtime
+from kvgraft_worker.engines.transformers import weights
 from tests.support.models import assert_exact, ids, tiny
 
 DOCUMENT, QUESTION = ids(50), ids(7, seed=1)

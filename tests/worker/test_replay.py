@@ -89,7 +89,9 @@ def test_a_wrong_logits_hash_is_disputed_unless_a_stranger_added_it(
     checker = join(model)
     assert checker.replay(honest.digest).matches
     with monkeypatch.context() as patch:
-        patch.setattr("kvgraft_worker.deposit.Deposit", lambda **facts: Deposit(logits=Digest.of(b"wrong")))
+        patch.setattr(
+            "kvgraft_worker.core.deposit.Deposit", lambda **facts: Deposit(logits=Digest.of(b"wrong"))
+        )
         false = worker.deposit(PROMPT)
     outsider = make_worker(model, registry=kvgraft.connect(registry.address, home="outsider"))
     assert outsider.replay(false.digest).matches

@@ -11,7 +11,7 @@ import kvgraft
 from kvgraft import cache
 from kvgraft.download import Download
 from kvgraft_worker import Worker
-from kvgraft_worker.memory import MemoryTier
+from kvgraft_worker.core.tiers import MemoryTier
 from tests.support.artifacts import key_of
 from tests.support.models import assert_exact, ids, tiny
 

@@ -7,8 +7,8 @@ import pytest
 
 import kvgraft
 from kvgraft.lookup import Match
-from kvgraft_worker.vllm.finder import Finder
-from kvgraft_worker.vllm.loader import Loader, Order, Piece
+from kvgraft_worker.engines.vllm.finder import Finder
+from kvgraft_worker.engines.vllm.loader import Loader, Order, Piece
 from tests.support import servers
 from tests.support.artifacts import key_of, put
 

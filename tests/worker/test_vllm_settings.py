@@ -1,7 +1,7 @@
 import pytest
 
 import kvgraft
-from kvgraft_worker.vllm.settings import Options
+from kvgraft_worker.engines.vllm.settings import Options
 
 
 def test_options_as_people_write_them():

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from kvgraft.errors import IntegrityError
 from kvgraft.source import Progress
-from kvgraft_worker.engine import Logits
-from kvgraft_worker.memory import MemoryTier
+from kvgraft_worker.base.engine import Logits
+from kvgraft_worker.core.tiers import MemoryTier
 from kvgraft_worker.worker import Worker
 
 Trial = Callable[[], float]
@@ -55,7 +55,7 @@ class FirstToken:
     """Trials on one document and question. Each graft must give the logits of stepped stock transformers."""
 
     def __init__(self, worker: Worker, document: Sequence[int], question: Sequence[int]) -> None:
-        from kvgraft_worker.hf import baseline
+        from kvgraft_worker.engines.transformers import baseline
 
         self._baseline = baseline
         self._worker = worker

@@ -20,11 +20,13 @@ from kvgraft.keys import KeyId
 from kvgraft.reference import Reference
 from kvgraft.schedule import DEFAULT_STEP
 from kvgraft.source import Located, Progress
-from kvgraft_worker import chat, decoding, deposit, hf, llama, prefill, prompt, replay, vllm
-from kvgraft_worker.engine import Context, Engine, Logits
-from kvgraft_worker.machine import Machine, check_step
-from kvgraft_worker.prompt import Message, Prompt, Segments, Tokenizer
-from kvgraft_worker.results import Generation, Prefill, Replayed, Result
+from kvgraft_worker.base import prompt
+from kvgraft_worker.base.engine import Context, Engine, Logits
+from kvgraft_worker.base.prompt import Message, Prompt, Segments, Tokenizer
+from kvgraft_worker.base.results import Generation, Prefill, Replayed, Result
+from kvgraft_worker.core import chat, decoding, deposit, prefill, replay
+from kvgraft_worker.core.machine import Machine, check_step
+from kvgraft_worker.engines import llama, transformers, vllm
 
 # Room for a reply, beside the prompt. A longer one costs one copy of the state.
 _SPARE_TOKENS = 256
@@ -74,7 +76,7 @@ class Worker:
         step: int = DEFAULT_STEP,
     ) -> Self:
         """Work with a causal language model that the caller has loaded, with or without PEFT adapters."""
-        return cls(*hf.wrap(model, tokenizer), registry, step)
+        return cls(*transformers.wrap(model, tokenizer), registry, step)
 
     @classmethod
     def from_pretrained(
@@ -96,8 +98,10 @@ class Worker:
         On the CPU, `reserve` bytes of memory for state are made ready while the model loads.
         """
         registry = _connected(registry)
-        request = hf.Request(str(model), revision, adapter, dtype, device, threads, attention, reserve)
-        return cls(*hf.load(request, registry._connection.home.weights), registry, step)
+        request = transformers.Request(
+            str(model), revision, adapter, dtype, device, threads, attention, reserve
+        )
+        return cls(*transformers.load(request, registry._connection.home.weights), registry, step)
 
     @classmethod
     def from_llama_cpp(
@@ -126,7 +130,7 @@ class Worker:
         """Start vLLM on a pinned schedule, from a file for `vllm serve --config`, to deposit and replay."""
         registry = _connected(registry)
         vllm.require_installed()
-        from kvgraft_worker.vllm.worker import VllmWorker
+        from kvgraft_worker.engines.vllm.worker import VllmWorker
 
         return VllmWorker.start(config, model, registry, step)
 

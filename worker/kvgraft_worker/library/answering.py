@@ -11,13 +11,13 @@ from typing import Any
 from kvgraft import canonical
 from kvgraft.digest import Digest
 from kvgraft.errors import KvgraftWarning, LimitExceeded, NotFound, TrustError
+from kvgraft_worker.base.prompt import Message
+from kvgraft_worker.base.results import Generation
 from kvgraft_worker.library import answers, index, prompts, template
 from kvgraft_worker.library.index import Entry, Index
 from kvgraft_worker.library.results import Answer, Citation, Mode
 from kvgraft_worker.library.sandbox import Rejected
 from kvgraft_worker.library.workspace import Workspace
-from kvgraft_worker.prompt import Message
-from kvgraft_worker.results import Generation
 from kvgraft_worker.worker import Worker
 
 # A page is taken if it is this near in meaning, or has this much of the question's words and is not far.

@@ -10,7 +10,7 @@ import numpy as np
 from kvgraft import files
 from kvgraft.digest import Digest
 from kvgraft.errors import InvalidInput, KvgraftError, NotFound
-from kvgraft_worker import hub
+from kvgraft_worker.base import hub
 
 DEFAULT = "Xenova/all-MiniLM-L6-v2"
 

@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from kvgraft_worker import prompt
+from kvgraft_worker.base import prompt
+from kvgraft_worker.base.prompt import Message, Prompt
 from kvgraft_worker.library.index import Entry
 from kvgraft_worker.library.problems import Problem
-from kvgraft_worker.prompt import Message, Prompt
 from kvgraft_worker.worker import Worker
 
 ANSWER, CALL = "Answer:", "Call: solve("

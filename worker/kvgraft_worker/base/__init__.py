@@ -1,0 +1,1 @@
+"""What engines and the core share: the engine interfaces, prompts, results and the hardware."""

@@ -1,0 +1,125 @@
+"""Prompts: lists of segments, each a run of token ids."""
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+from kvgraft import limits
+from kvgraft.digest import Digest
+from kvgraft.errors import InvalidInput, LimitExceeded
+from kvgraft_worker.base.engine import Engine
+
+Message: TypeAlias = Mapping[str, Any]
+
+# No tokenizer in use averages this many, so a text can be refused without tokenising it.
+_MOST_CHARACTERS_IN_A_TOKEN = 128
+
+
+class Tokenizer(Protocol):
+    @property
+    def digest(self) -> Digest:
+        """Of what each id means."""
+
+    @property
+    def chat_digest(self) -> Digest:
+        """Of that, and of the chat template."""
+
+    def encode(self, text: str, *, first: bool) -> list[int]:
+        """Never gives a control token, but for those that start a prompt if the segment is `first`."""
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+    def escape(self, text: str) -> str:
+        """Hide what looks like a control token, until `encode_rendered` turns it into plain text."""
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Message] | None, *, reply: bool) -> str:
+        """Apply the chat template, with the start of a `reply` if asked."""
+
+    def encode_rendered(self, text: str) -> list[int]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A tokenised prompt. Iterating over it gives its segments."""
+
+    segments: Sequence[Sequence[int]]
+    framing: Literal["raw", "chat"] = "raw"
+    tokenizer: Digest | None = None
+
+    def __iter__(self) -> Iterator[Sequence[int]]:
+        return iter(self.segments)
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.segments))
+
+
+Segments: TypeAlias = Prompt | Sequence[str | Iterable[int]]
+
+
+def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
+    if tokenizer is None:
+        raise InvalidInput("this worker has no tokenizer, so it takes only token ids")
+    return tokenizer
+
+
+def check_text(text: str, engine: Engine) -> None:
+    if len(text) > engine.context_length * _MOST_CHARACTERS_IN_A_TOKEN:
+        raise LimitExceeded(
+            f"the prompt has {len(text):,} characters, far past {engine.context_limit} of "
+            f"{engine.context_length:,} tokens"
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidInput(f"the text is not valid Unicode at character {error.start:,}") from None
+
+
+def tokenise(
+    segments: Segments, tokenizer: Tokenizer | None, engine: Engine, *, first: bool = True
+) -> Prompt:
+    """Tokenise a segment at a time, so that no token spans two. Empty segments are dropped."""
+    if isinstance(segments, Prompt):
+        return Prompt([_ids(s) for s in segments if len(s)], segments.framing, segments.tokenizer)
+    if isinstance(segments, str | bytes) or not isinstance(segments, Iterable):
+        raise InvalidInput("a prompt is a list of segments: pass [text], or [document, question]")
+    encoded: list[list[int]] = []
+    digest = None
+    for segment in segments:
+        if isinstance(segment, str):
+            check_text(segment, engine)
+            tokenizer = require_tokenizer(tokenizer)
+            ids = tokenizer.encode(segment, first=first and not encoded) if segment else []
+            digest = tokenizer.digest
+        else:
+            ids = _ids(segment)
+        if ids:
+            encoded.append(ids)
+    return Prompt(encoded, "raw", digest)
+
+
+def _ids(segment: Any) -> list[int]:
+    try:
+        if isinstance(segment, bytes):
+            raise TypeError
+        return list(map(operator.index, segment.tolist() if hasattr(segment, "tolist") else segment))
+    except TypeError:
+        raise InvalidInput(f"a segment is a str or a flat list of token ids, not {segment!r:.60}") from None
+
+
+def check(prompt: Prompt, engine: Engine) -> None:
+    if not prompt.segments:
+        raise InvalidInput("the prompt is empty")
+    if prompt.tokens > engine.context_length:
+        raise LimitExceeded(
+            f"the prompt has {prompt.tokens:,} tokens, past {engine.context_limit} "
+            f"of {engine.context_length:,}"
+        )
+    limits.require_at_most(limits.TOKENS, prompt.tokens, "tokens in the prompt")
+    for segment in prompt:
+        for token in (min(segment), max(segment)):
+            if not 0 <= token < engine.vocabulary:
+                raise InvalidInput(
+                    f"token id {token} is outside the model's vocabulary of {engine.vocabulary:,}"
+                )

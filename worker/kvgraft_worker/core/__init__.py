@@ -1,0 +1,1 @@
+"""Deposit, graft and replay, written once for every engine."""

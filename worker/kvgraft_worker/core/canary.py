@@ -1,0 +1,101 @@
+"""The canary: the digest of what a fixed probe computes.
+
+Declared fields never cover everything that decides the bits, so the bits themselves are a field. The
+probe is part of the format (docs/exactness.md): changing it changes every fingerprint.
+"""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvgraft.digest import Bytes, Digest
+from kvgraft.errors import UnsupportedModel
+from kvgraft_worker.base.engine import Context, Engine
+
+_LABEL = b"kvgraft.canary.v1\0"
+# Kernels change with the row count. These lengths are known to tell thread counts and libraries apart.
+_SHORT_STEPS = (7, 1, 10, 3)
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    canary: Digest
+    stock: bool
+    """Whether the fast paths gave other bits, and so must stay off."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Trace:
+    states: list[list[Sequence[Bytes]]]
+    logits: Digest
+
+    def digest(self) -> Digest:
+        state = Digest.of_pieces(piece for parts in self.states for part in parts for piece in part)
+        return Digest.of(_LABEL + state.raw + self.logits.raw)
+
+
+def _probe(engine: Engine, step: int) -> list[list[int]]:
+    short = [min(length, step) for length in _SHORT_STEPS]
+    lengths = [min(step, engine.context_length - sum(short)), *short]
+    if lengths[0] < 1:
+        raise UnsupportedModel(f"a context of {engine.context_length} tokens is too short for the canary")
+    return _tokens(engine, lengths)
+
+
+def _tokens(engine: Engine, lengths: Sequence[int]) -> list[list[int]]:
+    stream = hashlib.shake_256(_LABEL).digest(4 * sum(lengths))
+    tokens = (word % engine.vocabulary for (word,) in struct.iter_unpack("<I", stream))
+    return [[next(tokens) for _ in range(length)] for length in lengths]
+
+
+def _trace(engine: Engine, context: Context, probe: list[list[int]]) -> _Trace:
+    states = []
+    context.expect(probe)
+    for tokens in probe[:-1]:
+        context.advance(tokens)
+        states.append([context.export(part) for part in range(len(engine.layout))])
+    logits = context.run(probe[-1]).digest()
+    return _Trace([*states, [context.export(part) for part in range(len(engine.layout))]], logits)
+
+
+def _round_trips(engine: Engine, context: Context, probe: list[list[int]], trace: _Trace) -> bool:
+    """Whether a graft of the probe's first steps ends in the same logits."""
+    position = 0
+    for tokens, parts in zip(probe[:-2], trace.states, strict=False):
+        for part, pieces in enumerate(parts):
+            content = memoryview(b"".join(piece.data for piece in pieces))
+            slot = context.slot(part, position, len(tokens), len(content))
+            for target in slot.targets:
+                target.data[:], content = content[: len(target)], content[len(target) :]
+            slot.keep()
+        position += len(tokens)
+    context.resume(position)
+    context.advance(probe[-2])
+    return context.run(probe[-1]).digest() == trace.logits
+
+
+def of_whole_steps(engine: Engine, step: int) -> Digest:
+    """For an engine that stores only whole steps, and whose grafts happen elsewhere."""
+    probe = _tokens(engine, [step] * min(2, engine.context_length // step))
+    if not probe:
+        raise UnsupportedModel(
+            f"a step of {step:,} tokens does not fit in {engine.context_limit}: lower --step"
+        )
+    return _trace(engine, engine.open(step * len(probe)), probe).digest()
+
+
+def run(engine: Engine, step: int) -> Verdict:
+    """Compute the canary as the stock engine does, and prove that our own way of working agrees."""
+    probe = _probe(engine, step)
+    capacity = sum(map(len, probe))
+    trace = _trace(engine, engine.open(capacity, stock=True), probe)
+    canary = trace.digest()
+    fast = _trace(engine, engine.open(capacity), probe).digest() == canary
+    for stock in (False, True) if fast else (True,):
+        if _round_trips(engine, engine.open(capacity, stock=stock), probe, trace):
+            return Verdict(canary, stock)
+    raise UnsupportedModel(
+        f"{engine.origin.model or 'this model'} cannot be grafted exactly: a probe gives other logits after "
+        "a round trip, so it keeps state outside its cache or is not deterministic"
+    )

@@ -1,0 +1,86 @@
+"""Running a prompt: graft what is stored, and compute the rest."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvgraft import schedule
+from kvgraft.connection import Connection
+from kvgraft.errors import InvalidInput, KvgraftError, KvgraftWarning
+from kvgraft.lookup import Match, MissReason, PrefixSearch
+from kvgraft.schedule import Step
+from kvgraft.source import ChunkSource, Located, Progress
+from kvgraft_worker.base.engine import Context, Logits
+from kvgraft_worker.base.prompt import Prompt
+from kvgraft_worker.core import graft
+from kvgraft_worker.core.machine import Machine
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    steps: int = 0
+    artifact: str | None = None
+    miss_reason: MissReason | None = None
+    source: ChunkSource | None = None
+
+
+FRESH = Hit(miss_reason=MissReason("fresh", "no graft was asked for"))
+_TOO_SHORT = Hit(miss_reason=MissReason("nothing stored", "no stored step comes before the prompt's last"))
+
+
+def graft_named(
+    machine: Machine, context: Context, steps: Sequence[Step], located: Located, progress: Progress | None
+) -> Hit:
+    """The caller asked for this artifact, so any failure is an error."""
+    # The last step always runs: state holds no logits.
+    grafted = graft.restore(machine, context, Match.of(located, steps), len(steps) - 1, progress)
+    if grafted.error:
+        raise grafted.error
+    return Hit(grafted.steps, located.artifact.digest, None, located.source) if grafted.steps else _TOO_SHORT
+
+
+def graft_prefix(
+    connection: Connection,
+    namespace: str,
+    machine: Machine,
+    context: Context,
+    steps: Sequence[Step],
+    prompt: Prompt,
+    progress: Progress | None,
+) -> Hit:
+    """Nobody asked for any artifact, so a failure costs only a warning and the time to compute."""
+    if len(steps) == 1:
+        return _TOO_SHORT
+    opening = schedule.opening(prompt.segments)
+    search = PrefixSearch(connection, namespace, machine.fingerprint, steps[:-1], opening)
+    try:
+        match = graft.best(search, len(steps) - 1)
+    except InvalidInput:
+        raise  # A broken trust file is the user's to mend, and would otherwise make every call a miss.
+    except KvgraftError as error:
+        hit = Hit(miss_reason=MissReason.of(error))
+    else:
+        hit = (
+            Hit(miss_reason=search.reason)
+            if match is None
+            else _graft_match(machine, context, match, progress)
+        )
+    if hit.miss_reason and hit.miss_reason.kind in ("untrusted", "damaged", "no registry"):
+        warnings.warn(f"computing instead of grafting: {hit.miss_reason}", KvgraftWarning, stacklevel=4)
+    return hit
+
+
+def _graft_match(machine: Machine, context: Context, match: Match, progress: Progress | None) -> Hit:
+    grafted = graft.restore(machine, context, match, match.steps, progress)
+    reason = MissReason.of(grafted.error) if grafted.error else None
+    return Hit(
+        grafted.steps, match.located.artifact.digest if grafted.steps else None, reason, match.located.source
+    )
+
+
+def compute(context: Context, steps: Sequence[Step], progress: Progress | None) -> Logits:
+    for step in steps[:-1]:
+        context.advance(step.tokens)
+        if progress:
+            progress(step.end, steps[-1].end)
+    return context.run(steps[-1].tokens)

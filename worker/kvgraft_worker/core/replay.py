@@ -1,0 +1,145 @@
+"""Computing an artifact again from its tokens. Nothing is grafted, and every step is compared."""
+
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from itertools import accumulate
+
+import numpy as np
+
+from kvgraft import attestation, codec
+from kvgraft.attestation import Attestation, Claim, Deposit, Dispute, Replay
+from kvgraft.connection import Connection
+from kvgraft.digest import Bytes, Digest
+from kvgraft.errors import FingerprintMismatch, KvgraftError
+from kvgraft.keys import KeyId
+from kvgraft.manifest import Part
+from kvgraft.notices import Disputed
+from kvgraft.reference import Reference
+from kvgraft.source import Located, Progress
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_worker.base import prompt
+from kvgraft_worker.base.prompt import Prompt
+from kvgraft_worker.base.results import Replayed
+from kvgraft_worker.core.computation import Computation
+from kvgraft_worker.core.machine import Machine
+
+
+def _first_tensor(located: Located, step: int, index: int, ours: Sequence[Bytes]) -> str:
+    """The name of the first tensor whose stored bytes differ, if they can be read."""
+    stored = located.artifact.state.steps[step]
+    part: Part = located.artifact.state.parts[index]
+    with suppress(KvgraftError, ValueError):
+        differs = codec.as_bytes(located.source.content(stored.parts[index])) != np.concatenate(ours)
+        ends = accumulate(tensor.size(stored.tokens) for tensor in part.tensors)
+        return next(
+            (t.name for t, end in zip(part.tensors, ends, strict=True) if end > differs.argmax()), part.group
+        )
+    return f"the {part.group} layers"
+
+
+def _compare(
+    machine: Machine, located: Located, logits: set[Digest], progress: Progress | None
+) -> Replay | Dispute:
+    state, tokens = located.artifact.state, Prompt(located.segments())
+    prompt.check(tokens, machine.engine)
+    steps = machine.plan(tokens)[: len(state.steps)]
+    if state.parts != machine.engine.layout:
+        return Dispute(step=0, key=steps[0].key, tensor="the layout")
+    computation = Computation(
+        machine.open(tokens.tokens),
+        state.parts,
+        lambda pieces, _: tuple(map(codec.name, codec.split(pieces))),
+    )
+    wanted = [[bool(chunks) for chunks in step.parts] for step in state.steps]
+    with closing(computation.run(steps, wanted, progress)) as computed:
+        for number, (theirs, (ours, content)) in enumerate(zip(state.steps, computed, strict=True)):
+            for index, chunks in enumerate(theirs.parts):
+                if chunks != ours.parts[index]:
+                    tensor = _first_tensor(located, number, index, content[index])
+                    digests = tuple(chunk.digest for chunk in chunks)
+                    return Dispute(step=number, key=theirs.key, part=index, chunks=digests, tensor=tensor)
+    if steps[-1].end == tokens.tokens and logits and computation.logits not in logits:
+        return Dispute(step=len(steps) - 1, key=steps[-1].key, tensor="the logits")
+    return Replay(logits=computation.logits)
+
+
+def _claims(connection: Connection, located: Located) -> list[Deposit]:
+    """A stranger could add a deposit with a wrong hash, to have a good artifact disputed."""
+    trusted = connection.trust(located.namespace).depositors
+    return [deposit.claim for deposit in located.artifact.claims(Deposit) if deposit.signer in trusted]
+
+
+def _verdict(
+    connection: Connection, machine: Machine, located: Located, progress: Progress | None
+) -> Replay | Dispute:
+    claims = _claims(connection, located)
+    verdict = _compare(machine, located, {claim.logits for claim in claims if claim.logits}, progress)
+    canaries = {claim.canary for claim in claims if claim.canary}
+    if isinstance(verdict, Dispute) and canaries and machine.attested_canary not in canaries:
+        raise FingerprintMismatch(
+            f"{located.label} differs here at step {verdict.step}, but so does the canary that its depositor "
+            "signed: this machine computes other bits, and can neither replay nor dispute it"
+        )
+    return verdict
+
+
+def _adopt_tags(
+    connection: Connection, located: Located, old: KeyId, before: float | None
+) -> tuple[str, ...]:
+    artifact, adopted = located.artifact, []
+    for row in connection.listing(located.namespace, digest=artifact.digest):
+        for name in (Reference.parse_tag(tag, located.namespace) for tag in row.tags):
+            known = connection.tags.seen(name)
+            for entry in connection.tags.entries(name):
+                if (entry.signer, entry.subject) == (old, artifact.digest) and connection.logged_before(
+                    located.namespace, entry, before
+                ):
+                    connection.tags.advance(entry, known)
+                    connection.set_tag(name, artifact)
+                    adopted.append(str(name))
+    return tuple(adopted)
+
+
+def replay(
+    connection: Connection,
+    machine: Machine,
+    located: Located,
+    adopt: KeyId | None,
+    before: float | None,
+    progress: Progress | None,
+) -> Replayed:
+    """With `adopt`, what that key signed `before` a time is signed anew, if the artifact is right."""
+    artifact, namespace, key = located.artifact, located.namespace, connection.home.signing_key()
+    # Whether this key may sign here is found out before the work.
+    connection.service.call(
+        pb.AttestRequest(namespace=namespace, digest=artifact.digest, signer=key.id), pb.AttestResponse
+    )
+    verdict = _verdict(connection, machine, located, progress)
+    claim: Claim = verdict
+    theirs = [deposit for deposit in artifact.claims(Deposit) if deposit.signer == adopt]
+    if isinstance(verdict, Replay) and any(connection.logged_before(namespace, d, before) for d in theirs):
+        # Only what was computed here is claimed: the source files were the old key's word.
+        origin = machine.engine.origin
+        claim = Deposit(
+            model=origin.model,
+            revision=origin.revision,
+            settings=machine.settings(),
+            logits=verdict.logits,
+            canary=machine.attested_canary,
+        )
+    envelopes = [attestation.sign(key, artifact.digest, claim).envelope]
+    if isinstance(verdict, Dispute):  # This machine knows, whatever the registry does with the news.
+        connection.home.hear(
+            disputes=[Disputed.of(Attestation(envelopes[0], key.id, artifact.digest, verdict))]
+        )
+    connection.service.call(
+        pb.AttestRequest(namespace=namespace, digest=artifact.digest, attestations=envelopes),
+        pb.AttestResponse,
+    )
+    if isinstance(verdict, Dispute):
+        return Replayed(artifact.digest, matches=False, step=verdict.step, tensor=verdict.tensor)
+    tags = _adopt_tags(connection, located, adopt, before) if adopt else ()
+    own = key.id in {deposit.signer for deposit in artifact.claims(Deposit)}
+    return Replayed(
+        artifact.digest, matches=True, own_deposit=own, adopted=isinstance(claim, Deposit), tags=tags
+    )

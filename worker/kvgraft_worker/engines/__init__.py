@@ -1,0 +1,1 @@
+"""One folder for each engine. None imports another, and `torch` holds what two of them share."""

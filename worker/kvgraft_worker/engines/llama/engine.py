@@ -1,0 +1,140 @@
+"""A GGUF model as an engine."""
+
+import os
+import platform
+import re
+import weakref
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+import llama_cpp
+import psutil
+
+from kvgraft import files
+from kvgraft.errors import InvalidInput, UnsupportedModel
+from kvgraft.fingerprint import Value
+from kvgraft.manifest import Part
+from kvgraft_worker.base import digests, hardware
+from kvgraft_worker.base.engine import Origin
+from kvgraft_worker.engines.llama import Request, native
+from kvgraft_worker.engines.llama.context import LlamaContext
+
+_SPLIT = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
+_RECURRENT = re.compile(r"\.(ssm|shortconv|wkv)\.")
+# llama.cpp attends over a padded number of cells, and over fewer if the cache ends sooner.
+_PADDING = 256
+
+
+def _files(path: Path) -> list[Path]:
+    found = _SPLIT.fullmatch(path.name)
+    if not found:
+        return [path]
+    return [path.with_name(f"{found[1]}-{n:05}-of-{found[2]}.gguf") for n in range(1, int(found[2]) + 1)]
+
+
+def _default_threads() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(psutil.cpu_count(logical=False) or usable, usable)
+
+
+def _refuse_other_caches(model: native.Model, name: str) -> None:
+    if llama_cpp.llama_model_is_recurrent(model.pointer) or any(map(_RECURRENT.search, model.metadata)):
+        kind = "has recurrent layers"
+    elif llama_cpp.llama_model_n_swa(model.pointer):
+        kind = "has sliding-window attention"
+    elif (
+        llama_cpp.llama_model_has_encoder(model.pointer)
+        or llama_cpp.llama_model_is_diffusion(model.pointer)
+        or model.metadata.get(f"{name}.attention.causal") == "false"
+    ):
+        kind = "is not a causal language model"
+    else:
+        return
+    raise UnsupportedModel(f"{name} cannot be grafted exactly in llama.cpp: it {kind}")
+
+
+class LlamaEngine:
+    layout: tuple[Part, ...] = (Part(0, "cells", "append", None, ()),)
+
+    def __init__(self, request: Request, known: Path) -> None:
+        self._request = request
+        self._threads = request.threads or _default_threads()
+        can_offload = llama_cpp.llama_supports_gpu_offload()
+        if request.device == "gpu" and not can_offload:
+            raise InvalidInput("this build of llama.cpp has no GPU: use --device cpu")
+        self._on_gpu = can_offload and request.device != "cpu"
+        paths = _files(request.path)
+        with files.explained(f"read {request.path}"):
+            before = digests.identity(paths)
+            # Held open, so that a file which is only replaced is not taken for one that was rewritten.
+            self._open_files = [os.open(path, os.O_RDONLY) for path in paths]
+            for descriptor in self._open_files:
+                weakref.finalize(self, os.close, descriptor)
+            self._written = self._writes()
+            self.model = native.Model(request.path, on_gpu=self._on_gpu)
+            self._architecture = self.model.metadata["general.architecture"]
+            _refuse_other_caches(self.model, self._architecture)
+            self._weights = digests.of_files(paths, known)
+            if digests.identity(paths) != before:
+                raise InvalidInput(f"{request.path} changed while it was loading")
+        self.origin = Origin(os.fsencode(request.path.name).decode(errors="replace"))
+        self.vocabulary = self.model.size
+        ends = (t for t in range(self.vocabulary) if llama_cpp.llama_vocab_is_eog(self.model.vocabulary, t))
+        self.stop_tokens: Collection[int] = frozenset(ends)
+        self.context_length, self.context_limit = self._context_length()
+
+    def _context_length(self) -> tuple[int, str]:
+        scaling = f"{self._architecture}.rope.scaling"
+        original = self.model.metadata.get(f"{scaling}.original_context_length")
+        # LongRoPE picks its frequencies by the size of the cache.
+        if original and f"{scaling}.attn_factor" in self.model.metadata:
+            return (
+                int(original) // _PADDING - 1
+            ) * _PADDING, "the model's original context, before LongRoPE,"
+        return llama_cpp.llama_model_n_ctx_train(self.model.pointer), "the model's context"
+
+    def _writes(self) -> list[tuple[int, int]]:
+        return [(status.st_size, status.st_mtime_ns) for status in map(os.fstat, self._open_files)]
+
+    def working(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def changed(self, *, careful: bool) -> bool:
+        return self._writes() != self._written
+
+    def describe(self, *, thorough: bool = False) -> dict[str, Value]:
+        if self.changed(careful=True):  # The weights are mapped, and not copied.
+            raise InvalidInput(f"{self._request.path} was rewritten under the model: make a new worker")
+        vendor, extensions = hardware.processor()
+        fields: dict[str, Value] = {
+            "engine": "llama.cpp",
+            "engine_version": llama_cpp.__version__,
+            "engine_build": native.build(),
+            "engine_features": llama_cpp.llama_print_system_info().decode().strip(" |"),
+            "architecture": self._architecture,
+            "weights": str(self._weights),
+            "attention": "flash" if self._request.flash_attention else "standard",
+            "device": "gpu" if self._on_gpu else "cpu",
+            "cpu_vendor": vendor,
+            "cpu_instructions": f"{platform.machine()} {extensions}".strip(),
+            "threads": self._threads,
+        }
+        return fields | {"gpu": "; ".join(native.gpus())} if self._on_gpu else fields
+
+    def _session(self, capacity: int) -> native.Session:
+        parameters = llama_cpp.llama_context_default_params()
+        cells = min(max(capacity, self._request.step), self.context_length)
+        # When attention spans a cache to its very end, its view is contiguous, and llama.cpp takes another
+        # kernel. So the last cells are never used, and the bits do not depend on the cache's size.
+        usable = -(-cells // _PADDING) * _PADDING
+        parameters.n_ctx = usable + _PADDING
+        parameters.n_batch = parameters.n_ubatch = self._request.step
+        parameters.n_threads = parameters.n_threads_batch = self._threads
+        parameters.n_seq_max, parameters.kv_unified, parameters.defrag_thold = 2, True, -1
+        parameters.flash_attn = self._request.flash_attention
+        parameters.offload_kqv = parameters.op_offload = self._on_gpu
+        return native.Session(self.model, parameters, usable)
+
+    def open(self, capacity: int, *, stock: bool = False) -> LlamaContext:
+        return LlamaContext(self._session, capacity, stock=stock)

@@ -1,0 +1,98 @@
+"""A GGUF file's own vocabulary and chat template."""
+
+import ctypes
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+import llama_cpp
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from kvgraft.errors import InvalidInput
+from kvgraft_worker.base import tokenizing
+from kvgraft_worker.base.prompt import Message
+from kvgraft_worker.engines.llama.native import Model
+
+# It marks a reply for training, and shows nothing.
+_GENERATION = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own escapes HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class LlamaTokenizer(tokenizing.GuardedTokenizer):
+    def __init__(self, model: Model) -> None:
+        self._model, vocabulary = model, model.vocabulary
+        self._source = model.metadata.get("tokenizer.chat_template", "")
+        texts = [
+            llama_cpp.llama_vocab_get_text(vocabulary, t).decode(errors="replace") for t in range(model.size)
+        ]
+        special, defined = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL, llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+        kinds = [llama_cpp.llama_vocab_get_attr(vocabulary, token) for token in range(model.size)]
+        added = {
+            texts[t]: (t, bool(kind & special)) for t, kind in enumerate(kinds) if kind & (special | defined)
+        }
+        ends = {
+            "bos_token": llama_cpp.llama_vocab_bos(vocabulary),
+            "eos_token": llama_cpp.llama_vocab_eos(vocabulary),
+        }
+        self._names = {name: texts[token] if token >= 0 else "" for name, token in ends.items()}
+        start = [ends["bos_token"]] if llama_cpp.llama_vocab_get_add_bos(vocabulary) else []
+        # llama.cpp fills a vocabulary up to the embedding's size.
+        unused = llama_cpp.LLAMA_TOKEN_ATTR_UNUSED
+        used = {text: token for token, text in enumerate(texts) if not kinds[token] & unused}
+        super().__init__(used, self._source, added, start)
+
+    def _native(self, text: str, *, as_text: bool = False) -> list[int]:
+        data, room = text.encode(), len(text) + 8
+        while True:
+            tokens = (llama_cpp.llama_token * room)()
+            count = llama_cpp.llama_tokenize(
+                self._model.vocabulary, data, len(data), tokens, room, False, not as_text
+            )
+            if count >= 0:
+                return list(tokens[:count])
+            room = -count
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        # llama_detokenize would tidy the spaces, and so change text that has already been streamed.
+        pieces, buffer = [], ctypes.create_string_buffer(64)
+        for token in tokens:
+            while (
+                size := llama_cpp.llama_token_to_piece(
+                    self._model.vocabulary, token, buffer, len(buffer), 0, False
+                )
+            ) < 0:
+                buffer = ctypes.create_string_buffer(-size)
+            pieces.append(buffer.raw[:size])
+        return b"".join(pieces).decode(errors="replace")
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"], environment.globals["raise_exception"] = _to_json, _raise
+        source = _GENERATION.sub(
+            lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], self._source
+        )
+        return environment.from_string(tokenizing.without_today(source))
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Message] | None, *, reply: bool) -> str:
+        if not self._source:
+            raise tokenizing.no_template()
+        try:
+            return self._template.render(
+                messages=messages, tools=tools, add_generation_prompt=reply, **self._names
+            )
+        except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
+            raise InvalidInput(f"the model's chat template rejects these messages: {error}") from None

@@ -1,0 +1,1 @@
+"""What the transformers and vLLM engines share. Every module here needs torch."""

@@ -1,0 +1,114 @@
+"""The fingerprint's fields for torch and the hardware, and the settings that make CUDA repeatable."""
+
+import os
+import platform
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import metadata
+
+import torch
+
+from kvgraft.fingerprint import Value
+from kvgraft_worker.base import hardware
+from kvgraft_worker.engines.torch.tensors import dtype_name
+
+_CPU_VARIABLES = (
+    "MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA",
+    "ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE", "TRANSFORMERS_SDPA_FORCE_GQA",
+)  # fmt: skip
+_CUDA_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TRANSFORMERS_SDPA_FORCE_GQA")
+
+
+def _variables(names: Collection[str]) -> dict[str, Value]:
+    return {f"env.{name}": os.environ[name] for name in names if os.environ.get(name)}
+
+
+def _precision(backend: object) -> str:
+    """Both "none" and "ieee" mean full precision."""
+    return str(getattr(backend, "fp32_precision", "none")).replace("none", "ieee")
+
+
+def _cpu_fields() -> dict[str, Value]:
+    vendor, extensions = hardware.processor()
+    level = torch.backends.cpu.get_cpu_capability()
+    smallest = torch.tensor([1], dtype=torch.int32, device="cpu").view(torch.float32)
+    return {
+        "cpu_vendor": vendor,
+        "cpu_instructions": f"{platform.machine()} {level} {extensions}".strip(),
+        "threads": torch.get_num_threads(),
+        "onednn": bool(torch.backends.mkldnn.enabled),
+        "cpu_matmul_precision": _precision(getattr(torch.backends.mkldnn, "matmul", None)),
+        "flush_denormals": not (smallest + smallest).view(torch.int32).item(),
+        **_variables(_CPU_VARIABLES),
+    }
+
+
+@cache
+def _cublas_version() -> str:
+    for package in ("nvidia-cublas", "nvidia-cublas-cu13", "nvidia-cublas-cu12"):
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(package)
+    return "system"
+
+
+def _cuda_fields(devices: Collection[torch.device]) -> dict[str, Value]:
+    cards = [torch.cuda.get_device_properties(device) for device in devices]
+    matmul = torch.backends.cuda.matmul
+    return {
+        "gpu_capability": " ".join(f"{card.major}.{card.minor}" for card in cards),
+        "gpu_multiprocessors": " ".join(str(card.multi_processor_count) for card in cards),
+        "cuda": str(torch.version.cuda or torch.version.hip),
+        "cublas": _cublas_version(),
+        "cudnn": str(torch.backends.cudnn.version()),
+        "gpu_matmul_precision": _precision(matmul),
+        "gpu_convolution_precision": _precision(getattr(torch.backends.cudnn, "conv", None)),
+        "reduced_precision_float16": str(matmul.allow_fp16_reduced_precision_reduction),
+        "reduced_precision_bfloat16": str(matmul.allow_bf16_reduced_precision_reduction),
+        "float16_accumulation": bool(matmul.allow_fp16_accumulation),
+        **_variables(_CUDA_VARIABLES),
+    }
+
+
+def fields(devices: Collection[torch.device]) -> dict[str, Value]:
+    """Cheap enough to read at every call."""
+    kinds = sorted({device.type for device in devices})
+    kernels = ("flash", "mem_efficient", "math", "cudnn") if "cuda" in kinds else ("flash", "math")
+    found: dict[str, Value] = {
+        "torch": str(torch.__version__),
+        "device": "+".join(kinds),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "sdpa_kernels": " ".join(k for k in kernels if getattr(torch.backends.cuda, f"{k}_sdp_enabled")()),
+    }
+    for kind in kinds:
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            found[f"autocast_{kind}"] = dtype_name(torch.get_autocast_dtype(kind))
+        if kind == "cpu":
+            found |= _cpu_fields()
+        elif kind == "cuda":
+            found |= _cuda_fields([device for device in devices if device.type == "cuda"])
+        elif kind == "mps":
+            found |= {"gpu": hardware.processor()[0], "macos": platform.mac_ver()[0]}
+        else:
+            found["gpu"] = str(getattr(torch.get_device_module(kind), "get_device_name", str)())
+    return found
+
+
+def ask_for_repeatable_cublas() -> None:
+    """cuBLAS reads this once, so it works only before the first matrix product of the process."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """For CUDA, whose default kernels may sum in another order at each run."""
+    ask_for_repeatable_cublas()
+    cudnn = torch.backends.cudnn
+    before = torch.get_deterministic_debug_mode(), cudnn.benchmark, cudnn.deterministic
+    torch.set_deterministic_debug_mode("error")
+    cudnn.benchmark, cudnn.deterministic = False, True
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before[0])
+        cudnn.benchmark, cudnn.deterministic = before[1:]

@@ -1,0 +1,49 @@
+"""The transformers engine. Only this file of it can be imported without torch."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from kvgraft.errors import KvgraftError
+from kvgraft_worker.base.engine import Engine
+from kvgraft_worker.base.prompt import Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A model to load, and how."""
+
+    model: str
+    revision: str | None
+    adapter: str | None
+    dtype: str | None
+    device: str | None
+    threads: int | None
+    attention: str | None
+    reserve: int
+
+
+def require_installed() -> None:
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise KvgraftError(
+            "running a model needs torch and transformers: in a clone of kvgraft, run pip install '.[torch]' "
+            "(or add [torch] to the wheel or git URL that you installed)"
+        )
+
+
+def wrap(model: Any, tokenizer: Any) -> tuple[Engine, Tokenizer | None]:
+    require_installed()
+    from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
+    from kvgraft_worker.engines.transformers.engine import TransformersEngine
+
+    engine = TransformersEngine(model, tokenizer)
+    return engine, None if tokenizer is None else TransformersTokenizer(tokenizer)
+
+
+def load(request: Request, digests: Path) -> tuple[Engine, Tokenizer | None]:
+    """`digests` is a folder in which to remember the digests of weights."""
+    require_installed()
+    from kvgraft_worker.engines.transformers import loading
+
+    return loading.load(request, digests)

@@ -1,0 +1,70 @@
+"""One prompt's state in a transformers model."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import torch
+
+from kvgraft.digest import Bytes
+from kvgraft_worker.base.engine import Slot
+from kvgraft_worker.engines.torch.tensors import TorchLogits
+from kvgraft_worker.engines.transformers.cache import Pair, RecordingCache, StateComplete
+from kvgraft_worker.engines.transformers.layers import Group
+
+
+class TransformersContext:
+    def __init__(
+        self,
+        forward: Callable[[Sequence[int], RecordingCache], torch.Tensor],
+        cache: RecordingCache,
+        groups: Sequence[Group],
+        around: Callable[[], AbstractContextManager[object]],
+        last_layer: int | None,
+    ) -> None:
+        """A pass that needs no logits ends once it has updated `last_layer`, if that is given."""
+        self._forward = forward
+        self._cache = cache
+        self._groups = groups
+        self._around = around
+        self._last_layer = last_layer
+        self._recorded: list[tuple[int, Pair]] = []
+        self._start = self._end = 0
+
+    def _step(self, tokens: Sequence[int], stop_after: int | None) -> torch.Tensor:
+        self._start, self._end = self._end, self._end + len(tokens)
+        for group in self._groups:
+            group.before_step(self._start)
+        self._cache.recorded = self._recorded = []
+        self._cache.stop_after = stop_after
+        try:
+            with self._around():
+                return self._forward(tokens, self._cache)
+        finally:
+            self._cache.recorded = None
+
+    def expect(self, steps: Sequence[Sequence[int]]) -> None:
+        pass
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        with suppress(StateComplete):
+            self._step(tokens, self._last_layer)
+
+    def run(self, tokens: Sequence[int]) -> TorchLogits:
+        return TorchLogits(self._step(tokens, None))
+
+    def export(self, part: int) -> Sequence[Bytes]:
+        return self._groups[part].export(dict(self._recorded), self._start, self._end - self._start)
+
+    def slot(self, part: int, start: int, rows: int, size: int, label: object = None) -> Slot:
+        return self._groups[part].slot(start, rows, label)
+
+    def resume(self, position: int) -> None:
+        for group in self._groups:
+            group.resume(position)
+        self._start = self._end = position
+
+    def release(self) -> Any:
+        for group in self._groups:
+            group.release(self._end)
+        return self._cache

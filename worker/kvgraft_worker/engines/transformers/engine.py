@@ -1,0 +1,187 @@
+"""A transformers model as an engine."""
+
+import inspect
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import transformers
+
+from kvgraft.digest import Digest
+from kvgraft.errors import InvalidInput, KvgraftError, UnsupportedModel
+from kvgraft.fingerprint import Value
+from kvgraft.manifest import Part
+from kvgraft_worker.base.engine import Origin
+from kvgraft_worker.engines.torch import configuration, runtime
+from kvgraft_worker.engines.torch.tensors import dtype_name
+from kvgraft_worker.engines.transformers import attention, guards, layout, weights
+from kvgraft_worker.engines.transformers.buffers import Buffers
+from kvgraft_worker.engines.transformers.cache import RecordingCache
+from kvgraft_worker.engines.transformers.context import TransformersContext
+from kvgraft_worker.engines.transformers.layers import Group, Rows, RowsInPlace, Snapshots
+
+Remembered = Callable[[Callable[[], Digest]], Digest]
+"""Given how to compute the parameters' digest, returns it, perhaps from an earlier process."""
+
+# Workers that share a model take turns, since each alters it for the length of a call.
+_turns: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()
+
+
+class TransformersEngine:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        origin: Origin | None = None,
+        remembered: Remembered | None = None,
+        buffers: Buffers | None = None,
+    ) -> None:
+        model = getattr(model, "_orig_mod", model)  # A compiled wrapper has kernels of its own.
+        self.model = model
+        self._base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        if not isinstance(self._base, transformers.PreTrainedModel):
+            raise InvalidInput(f"expected a transformers model, not a {type(model).__name__}")
+        self._name = type(self._base).__name__
+        accepted = inspect.signature(self._base.forward).parameters
+        if self._base.config.is_encoder_decoder or "cache" not in accepted or not self._base.can_generate():
+            raise UnsupportedModel(f"{self._name} is not a causal language model with a transformers cache")
+        self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        config = self._base.config
+        self.origin = origin or Origin(
+            config.name_or_path or self._name, getattr(config, "_commit_hash", None) or ""
+        )
+        ends = [
+            getattr(self._base.generation_config, "eos_token_id", None),
+            getattr(tokenizer, "eos_token_id", None),
+        ]
+        self.stop_tokens: Collection[int] = {
+            t for end in ends for t in (end if isinstance(end, list) else [end]) if t is not None
+        }
+        self.layout: tuple[Part, ...] = ()
+        self.vocabulary = self.context_length = 0
+        self.context_limit = ""
+        self.buffers: Buffers | None = buffers or Buffers()
+        self._turn = _turns.setdefault(self._base, threading.RLock())
+        self._remembered = remembered
+        self._weights: tuple[list[object], dict[str, Value]] | None = None
+        self._contents: weights.Contents
+        self._stamp: object = None
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with self._turn, ExitStack() as stack:
+            self._modules = list(self.model.modules())
+            tensors = (p for module in self._modules for p in module._parameters.values() if p is not None)
+            self._devices = list(dict.fromkeys(tensor.device for tensor in tensors))
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(guards.evaluating(self._modules))
+            hooked = stack.enter_context(guards.watching_hooks(self._modules))
+            self._private = not hooked and guards.are_stock(self._modules)
+            if any(device.type == "cuda" for device in self._devices):
+                stack.enter_context(runtime.deterministic())
+            yield
+
+    def _cheap_fields(self) -> dict[str, Value]:
+        config = self._base.config
+        fields: dict[str, Value] = {
+            "engine": "transformers",
+            "engine_version": transformers.__version__,
+            "architecture": self._name,
+            "attention": str(config._attn_implementation),
+            **runtime.fields([device for device in self._devices if device.type != "meta"]),
+            **dict(configuration.flattened(config.to_dict(), "config.")),
+        }
+        if getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None):
+            fields["experts"] = str(getattr(config, "_experts_implementation", None))
+        return fields
+
+    def _current_stamp(self) -> object:
+        return weights.stamp(self._modules), self._cheap_fields(), attention.is_stock()
+
+    def changed(self, *, careful: bool) -> bool:
+        if self._weights and self._contents.changed(whole=careful):
+            self._weights = None
+        return self._weights is None or self._current_stamp() != self._stamp
+
+    def describe(self, *, thorough: bool = False) -> dict[str, Value]:
+        configs = getattr(self.model, "peft_config", None) or {}
+        for config in configs.values():
+            if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+                kind = "activated LoRA" if not config.is_prompt_learning else type(config).__name__
+                raise UnsupportedModel(
+                    f"{kind} adapters cannot be grafted exactly: they depend on the whole prompt"
+                )
+        marks = weights.stamp(self._modules)
+        if thorough or self._weights is None or self._weights[0] != marks:
+            self._weights = None
+            self._contents = weights.Contents(self._base)
+            self._weights = marks, self._weight_fields(configs)
+        self.vocabulary = self._base.get_input_embeddings().weight.shape[0]
+        self.context_length, self.context_limit = configuration.context_length(self._base.config)
+        self._discover()
+        self._stamp = self._current_stamp()
+        return self._cheap_fields() | self._weights[1]
+
+    def _weight_fields(self, adapter_configs: dict[str, Any]) -> dict[str, Value]:
+        found = weights.inventory(self._base, adapter_configs)
+        # Files vouch for the weights only as they were loaded, so they are asked only once.
+        remembered, self._remembered = self._remembered or (lambda compute: compute()), None
+        parameters = remembered(lambda: weights.digest(found.parameters))
+        fields: dict[str, Value] = {
+            "weights": str(Digest.of(parameters.raw + weights.digest(found.buffers).raw)),
+            "dtype": dtype_name(self._base.dtype),
+        }
+        if found.adapters:
+            fields["adapters"] = str(found.adapters)
+        if len(self._devices) > 1:
+            # By order of use, not by index: cuda:2 and cuda:3 compute what cuda:0 and cuda:1 do.
+            runs = itertools.groupby(self._devices.index(tensor.device) for _, tensor in found.parameters)
+            fields["device_map"] = " ".join(f"{device}x{len(list(run))}" for device, run in runs)
+        return fields
+
+    def _discover(self) -> None:
+        cache = RecordingCache(config=self._base.config)
+        layout.check_classes(cache, self._name)
+        cache.recorded = []
+        try:
+            self._forward([0, 0, 0], cache)
+        except KvgraftError:
+            raise
+        except Exception as error:
+            raise UnsupportedModel(f"{self._name} does not run with a cache here: {error!s:.300}") from error
+        self._groups = layout.discover(cache, cache.recorded, 3, self._name)
+        self.layout = tuple(group.part() for group in self._groups)
+        if self.buffers and (self._eager() or not all(group.can_grow_in_place for group in self._groups)):
+            self.buffers.cancel()
+        self._attention = attention.FastAttention() if attention.is_stock() else None
+        last = cache.recorded[-1][0] if cache.recorded else -1
+        # A later recurrent layer would miss its update, and accelerate's hooks would miss their end.
+        later = any(spec.layer > last for group in self._groups for spec in group.specs)
+        self._last_layer = None if later or any(hasattr(m, "_hf_hook") for m in self._modules) else last
+
+    def _forward(self, tokens: Sequence[int], cache: RecordingCache) -> torch.Tensor:
+        ids = torch.tensor([tokens], device=self._base.get_input_embeddings().weight.device)
+        output = self.model(input_ids=ids, cache=cache, use_cache=True, return_dict=True, **self._options)
+        logits: torch.Tensor = output.logits[0, -1]
+        return logits
+
+    def _eager(self) -> bool:
+        """Eager attention multiplies the cache itself, and a matrix product picks its route by strides."""
+        return bool(self._base.config._attn_implementation == "eager")
+
+    def open(self, capacity: int, *, stock: bool = False) -> TransformersContext:
+        cache = RecordingCache(config=self._base.config)
+        in_place = not stock and not self._eager()
+        groups: list[Group] = []
+        for group in self._groups:
+            if in_place and group.can_grow_in_place:
+                groups.append(RowsInPlace(group.specs, cache.layers, capacity, self.buffers, self._private))
+            else:
+                groups.append((Snapshots if group.kind == "recurrent" else Rows)(group.specs, cache.layers))
+        around = nullcontext if stock or self._attention is None else self._attention.installed
+        return TransformersContext(self._forward, cache, groups, around, None if stock else self._last_layer)

@@ -1,0 +1,117 @@
+"""Loading a model by hub name or folder."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import psutil
+import torch
+import transformers
+
+from kvgraft import files
+from kvgraft.errors import InvalidInput, NotFound
+from kvgraft_worker.base import digests, hardware, hub
+from kvgraft_worker.base.engine import Origin
+from kvgraft_worker.engines.torch import runtime
+from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
+from kvgraft_worker.engines.transformers import Request
+from kvgraft_worker.engines.transformers.buffers import Buffers
+from kvgraft_worker.engines.transformers.engine import TransformersEngine
+
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+def _device(asked: str | None) -> str:
+    if asked is None:
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if asked != "auto":
+        try:
+            torch.empty(0, device=asked)
+        except (RuntimeError, AssertionError, ImportError):
+            raise InvalidInput(
+                f"torch has no device {asked!r} here: use cpu, cuda, cuda:N, mps or auto"
+            ) from None
+    return asked
+
+
+def _folder(name: str, revision: str | None) -> Path:
+    """Where a model's files are, or will be."""
+    path = files.expanded(name)
+    if path.is_file():
+        raise InvalidInput(
+            f"{name} is a file: --model takes a hub name, a folder with config.json, or a GGUF file"
+        )
+    if not path.is_dir():
+        if path.is_absolute() or name.startswith("."):
+            raise NotFound(f"there is no model folder {name}")
+        return Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision)).parent
+    if not (path / "config.json").is_file():
+        raise NotFound(f"there is no model in the folder {name}: it has no config.json")
+    return path
+
+
+def _identity(folder: Path) -> list[object]:
+    return digests.identity(path for path in sorted(folder.iterdir()) if path.is_file())
+
+
+def load(request: Request, known: Path) -> tuple[TransformersEngine, TransformersTokenizer]:
+    if request.dtype not in (None, *_DTYPES):
+        raise InvalidInput(f"the dtype must be one of {', '.join(_DTYPES)}, not {request.dtype!r}")
+    if request.threads is not None:
+        hardware.check_threads(request.threads)
+        torch.set_num_threads(request.threads)
+    if torch.cuda.is_available():
+        runtime.ask_for_repeatable_cublas()
+    device = _device(request.device)
+    buffers = Buffers()
+    if request.reserve and device == "cpu":
+        buffers.reserve(min(request.reserve, psutil.virtual_memory().available // 4))
+    on_cuda = torch.cuda.is_available() and device.startswith(("cuda", "auto"))
+    dtype = request.dtype or ("auto" if on_cuda else "float32")
+
+    with hub.explained(
+        f"model {request.model}" + (f" at revision {request.revision}" if request.revision else "")
+    ):
+        folder = _folder(request.model, request.revision)
+        local = files.expanded(request.model).is_dir()
+        name, revision = (str(folder), None) if local else (request.model, folder.name)
+        before = _identity(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=False
+        )
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            revision=revision,
+            dtype=dtype,
+            device_map=None if device == "cpu" else device,
+            attn_implementation=request.attention,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    model, report = loaded
+    if report["missing_keys"]:
+        raise InvalidInput(
+            f"{request.model} lacks weights that would be random, such as {min(report['missing_keys'])}"
+        )
+    if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
+        raise InvalidInput(f"{request.model} has no tokenizer files")
+
+    remembered = None
+    if request.adapter:
+        if Path(request.adapter).is_dir() and not Path(request.adapter, "adapter_config.json").is_file():
+            raise NotFound(
+                f"there is no adapter in the folder {request.adapter}: it has no adapter_config.json"
+            )
+        with hub.explained(f"adapter {request.adapter}"):
+            import peft
+
+            model = peft.PeftModel.from_pretrained(model, request.adapter)
+    elif _identity(folder) == before:
+        key = ["weights.v1", before, dtype, device, transformers.__version__, str(torch.__version__)]
+        remembered = partial(digests.remembered, known, key)
+    # A folder's path means nothing to a colleague, and may be private.
+    shown = os.fsencode(folder.resolve().name).decode(errors="replace") if local else request.model
+    origin = Origin(shown, revision or "", {"adapter": request.adapter} if request.adapter else {})
+    return TransformersEngine(model, tokenizer, origin, remembered, buffers), TransformersTokenizer(tokenizer)

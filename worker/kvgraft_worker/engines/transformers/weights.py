@@ -1,0 +1,192 @@
+"""The digests of a model's weights and active adapters, as they are in memory."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kvgraft import canonical, parallel
+from kvgraft.digest import Digest
+from kvgraft.errors import UnsupportedModel
+from kvgraft_worker.engines.torch import configuration
+from kvgraft_worker.engines.torch.tensors import dtype_name, flat_bytes
+
+Named = Sequence[tuple[str, torch.Tensor]]
+
+_SCALARS = (float, int, bool, str)
+_SAMPLE = 32
+
+# PEFT moves a wrapped module's own weights under these names.
+_WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
+_ADAPTER_LABELS = {
+    "auto_mapping",
+    "base_model_name_or_path",
+    "inference_mode",
+    "peft_version",
+    "revision",
+    "task_type",
+}
+
+
+def own_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Without rotary frequencies that a forward pass rewrites from the originals beside them."""
+    rope = str(getattr(module, "__dict__", {}).get("rope_type", ""))
+    rewritten = "dynamic" in rope or "longrope" in rope
+    for name, buffer in module._buffers.items():
+        if buffer is not None and not (rewritten and not name.endswith("original_inv_freq")):
+            yield name, buffer
+
+
+def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
+    # A tensor made in inference mode has no version counter.
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, 0 if tensor.is_inference() else tensor._version
+
+
+def stamp(modules: Sequence[torch.nn.Module]) -> list[object]:
+    """Changes when a module, an adapter's state, or a weight's address or version counter does."""
+    marks: list[object] = []
+    for module in modules:
+        marks += type(module), type(module).forward, module.__dict__.get("forward")
+        # Constants such as an attention's scale or a router's top k.
+        marks += (value for value in module.__dict__.values() if type(value) in _SCALARS)
+        marks += (_identity(p) for p in module._parameters.values() if p is not None)
+        if module._buffers:
+            marks += (_identity(buffer) for _, buffer in own_buffers(module))
+        if hasattr(type(module), "adapter_layer_names"):
+            marks.append(_adapter_state(module))
+    return marks
+
+
+class Contents:
+    """Reads the weights themselves, for edits that pass their version counters by.
+
+    Fused optimisers, PEFT's hot swap and merge, `.data` and inference mode all make such edits.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        tensors = (tensor for named in model.named_parameters() for tensor in _plain(*named))
+        self._tensors = [tensor.detach() for tensor in tensors if tensor.numel()]
+        samples: dict[object, list[torch.Tensor]] = defaultdict(list)
+        for tensor in self._tensors:
+            # Its memory in order. An odd stride visits every column, and not only the first.
+            extent = 1 + sum(
+                (n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            samples[tensor.device, tensor.dtype].append(
+                tensor.as_strided((extent,), (1,))[:: extent // _SAMPLE | 1]
+            )
+        self._samples = list(samples.values())
+        self._seen = self._sample(), self._checksums()
+
+    def _sample(self) -> list[bytes]:
+        return [flat_bytes(torch.cat(views)).tobytes() for views in self._samples]
+
+    def _checksums(self) -> list[int]:
+        def checksum(tensor: torch.Tensor) -> torch.Tensor:
+            flat = tensor.contiguous().view(-1)
+            aligned = not (flat.nbytes % 8 or flat.storage_offset() * flat.itemsize % 8)
+            return flat.as_strided(flat.shape, (1,)).view(torch.int64 if aligned else torch.uint8).sum()
+
+        return [int(total) for total in list(map(checksum, self._tensors))]
+
+    def changed(self, *, whole: bool) -> bool:
+        """By a sample of each tensor, or at the speed of memory by the `whole` of each."""
+        return self._sample() != self._seen[0] or (whole and self._checksums() != self._seen[1])
+
+
+def _adapter_state(module: Any) -> tuple[list[str], list[str], str]:
+    """The adapters that are in effect, those that are merged, and the scales of the former."""
+    names = [] if module.disable_adapters else list(module.active_adapters)
+    scaling = getattr(module, "scaling", None)
+    scales = [scaling.get(name) for name in names] if isinstance(scaling, dict) else []
+    return names, list(getattr(module, "merged_adapters", ())), repr(scales)
+
+
+def digest(tensors: Named) -> Digest:
+    def one(named: tuple[str, torch.Tensor]) -> tuple[str, str, list[int], Digest]:
+        name, tensor = named
+        return (
+            name,
+            dtype_name(tensor.dtype),
+            list(tensor.shape),
+            Digest.of_pieces(map(flat_bytes, _plain(name, tensor))),
+        )
+
+    return Digest.of(canonical.encode(sorted(parallel.ordered(one, tensors, parallel.cores()))))
+
+
+def _plain(name: str, tensor: Any) -> Iterator[torch.Tensor]:
+    """A quantised weight as the plain tensors that it is made of."""
+    if tensor.is_meta or type(tensor).__name__ == "DTensor":
+        raise UnsupportedModel(f"the weight {name} is offloaded or sharded, so it cannot be fingerprinted")
+    if hasattr(tensor, "__tensor_flatten__"):
+        for inner in tensor.__tensor_flatten__()[0]:
+            yield from _plain(name, getattr(tensor, inner))
+        return
+    yield tensor.data
+    if state := getattr(tensor, "quant_state", None):  # bitsandbytes keeps its scales beside the weight.
+        yield from (value for _, value in sorted(state.as_dict(packed=True).items()))
+    if getattr(tensor, "SCB", None) is not None:
+        yield tensor.SCB
+
+
+@dataclass(frozen=True, slots=True)
+class Inventory:
+    parameters: Named
+    buffers: Named
+    adapters: Digest | None
+
+
+def inventory(model: Any, adapter_configs: dict[str, Any]) -> Inventory:
+    """Sort a model's tensors. Adapters are known by their order, and idle ones are left out."""
+    owners: dict[int, tuple[str, str]] = {}
+    order: dict[str, int] = {}
+    states = []
+    for path, module in model.named_modules():
+        if hasattr(type(module), "adapter_layer_names"):
+            active, merged, scales = _adapter_state(module)
+            order.update({name: len(order) for name in (*active, *merged) if name not in order})
+            held = {name for name in _claim(path, module, owners) if name in (*active, *merged)}
+            if held:
+                ranks = [[order[name] for name in names if name in held] for names in (active, merged)]
+                states.append((path, ranks, scales))
+    parameters = list(model.named_parameters())
+    buffers = [(f"{path}.{n}", b) for path, module in model.named_modules() for n, b in own_buffers(module)]
+    adapter_tensors = [
+        (f"{owners[id(t)][1]}#{order[owners[id(t)][0]]}", t)
+        for _, t in (*parameters, *buffers)
+        if id(t) in owners and owners[id(t)][0] in order
+    ]
+    adapters = None
+    if states:
+        configs = [_adapter_settings(adapter_configs[name]) for name in order if name in adapter_configs]
+        adapters = Digest.of(canonical.encode([digest(adapter_tensors), states, configs]))
+    base = [
+        [(_WRAPPERS.sub("", n), t) for n, t in named if id(t) not in owners]
+        for named in (parameters, buffers)
+    ]
+    return Inventory(base[0], base[1], adapters)
+
+
+def _claim(path: str, module: Any, owners: dict[int, tuple[str, str]]) -> set[str]:
+    """Note which adapter owns each of a PEFT layer's tensors, and return those adapters."""
+    found = set()
+    for attribute in (*module.adapter_layer_names, *getattr(module, "other_param_names", ())):
+        holder = getattr(module, attribute, None)
+        if isinstance(holder, torch.nn.Module):
+            for name, tensor in (*holder.named_parameters(), *holder.named_buffers()):
+                adapter, _, rest = name.partition(".")
+                owners[id(tensor)] = adapter, f"{path}.{attribute}.{rest}"
+                found.add(adapter)
+    return found
+
+
+def _adapter_settings(config: Any) -> dict[str, object]:
+    values = {name: value for name, value in config.to_dict().items() if name not in _ADAPTER_LABELS}
+    # How an adapter started out, and how its layers were chosen, show in its tensors.
+    for name in ("init_lora_weights", "init_weights", "target_modules"):
+        values.pop(name, None)
+    return dict(configuration.flattened(values, ""))

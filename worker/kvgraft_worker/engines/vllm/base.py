@@ -1,0 +1,36 @@
+"""What the serving connector and the depositing one share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+from kvgraft_worker.engines.vllm import identity, settings
+from kvgraft_worker.engines.vllm.pages import Pages
+
+
+class PagedConnector(KVConnectorBase_V1):
+    """vLLM makes one for its scheduler, and one for each rank. It has no work by layer."""
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self.options = settings.Options.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        settings.require_supported(vllm_config, kv_cache_config, self.options.step)
+
+    def register_kv_caches(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
+        self.pages = Pages(kv_caches, self._kv_cache_config)
+        self.rank: int = get_tensor_model_parallel_rank()
+
+    def describe(self) -> identity.Rank:
+        return identity.describe(self._vllm_config, self.pages, self.rank)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        pass
+
+    def save_kv_layer(self, *arguments: Any, **more: Any) -> None:
+        pass
+
+    def wait_for_save(self) -> None:
+        pass

@@ -1,0 +1,226 @@
+"""The KV connector that `--kv-transfer-config` names. It only reads, so users' prompts are never stored."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
+
+import kvgraft
+from kvgraft.errors import InvalidInput
+from kvgraft.fingerprint import Fingerprint
+from kvgraft.lookup import Match, MissReason
+from kvgraft_worker.engines.vllm import identity, metrics, settings
+from kvgraft_worker.engines.vllm.base import PagedConnector
+from kvgraft_worker.engines.vllm.finder import Finder, Lookup, log
+from kvgraft_worker.engines.vllm.loader import Loader, Order, Outcome, Piece
+
+_QUIET_SECONDS = 60
+_ORDINARY = ("nothing stored", "another fingerprint")
+
+
+@dataclass
+class Orders(KVConnectorMetadata):
+    orders: list[Order]
+
+
+@dataclass
+class Outcomes(KVConnectorWorkerMetadata):
+    outcomes: list[Outcome]
+
+    def aggregate(self, other: "Outcomes") -> "Outcomes":
+        return Outcomes(self.outcomes + other.outcomes)
+
+
+@dataclass(slots=True)
+class _Request:
+    """Until it finishes or is preempted, a request gets one try. So a failure is never retried for ever."""
+
+    preemptions: int
+    lookup: Lookup | None = None
+    held: int = 0
+    """The tokens that vLLM's own prefix cache has."""
+    settled: bool = False
+
+
+@dataclass(slots=True)
+class _Loading:
+    tokens: int
+    outcomes: list[Outcome] = field(default_factory=list)
+
+
+def _bypass(request: Any) -> str | None:
+    """Step keys cover only tokens."""
+    uses = (
+        request.lora_request,
+        request.cache_salt,
+        request.mm_features,
+        request.prompt_embeds is not None,
+        request.skip_reading_prefix_cache,
+    )
+    return next((name for name, used in zip(metrics.BYPASSES, uses, strict=True) if used), None)
+
+
+class KvgraftConnector(PagedConnector):
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        settings.require_recompute(vllm_config)
+        self._unpinned = " ".join(settings.unpinned(vllm_config, self.options.step))
+        if self.options.exact and self._unpinned:
+            raise InvalidInput(f"kvgraft's exact needs a pinned schedule: start vLLM with {self._unpinned}")
+        self._registry = kvgraft.connect(self.options.registry, namespace=self.options.namespace)
+        self._block_size: int = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
+        self._counts = Counter[str]()
+        self._closing: list[Finder | Loader] = []
+        # The scheduler's.
+        self._requests: dict[str, _Request] = {}
+        self._loading: dict[str, _Loading] = {}
+        self._orders: list[Order] = []
+        self._warned: dict[str, float] = {}
+        # A rank's.
+        self._unwritten: set[int] = set()
+        self._outcomes: list[Outcome] = []
+
+    def shutdown(self) -> None:
+        for half in self._closing:
+            half.close()
+        self._registry.close()
+
+    # On each rank.
+
+    def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
+        super().register_kv_caches(kv_caches)
+        self._loader = Loader(self._registry._connection, self.rank, self.pages.write)
+        self._closing.append(self._loader)
+
+    def get_handshake_metadata(self) -> identity.Rank:
+        return self.describe()
+
+    def start_load_kv(self, forward_context: Any, **more: Any) -> None:
+        for order in self._get_connector_metadata().orders:
+            self._loader.start(order)
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+        ended = list(self._loader.poll())
+        self._outcomes += ended
+        self._unwritten.update(block for outcome in ended for block in outcome.unwritten)
+        self._counts["fetched_bytes"] += self._loader.fetched()
+        return None, {outcome.request for outcome in ended}
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        unwritten, self._unwritten = self._unwritten, set()
+        return unwritten
+
+    def build_connector_worker_meta(self) -> Outcomes | None:
+        outcomes, self._outcomes = self._outcomes, []
+        return Outcomes(outcomes) if outcomes else None
+
+    # In the scheduler.
+
+    def set_xfer_handshake_metadata(self, metadata: Mapping[int, identity.Rank]) -> None:
+        ranks = [metadata[number] for number in sorted(metadata)]
+        mine = Fingerprint(identity.combined(ranks) | {"step": self.options.step})
+        self._finder = Finder(
+            self._registry._connection, mine, [r.part for r in ranks], self.options.deadline
+        )
+        self._closing.append(self._finder)
+        log.info("kvgraft reads from %s, with the fingerprint %s", self._registry.address, mine.digest)
+        if self._unpinned:
+            log.warning(
+                "kvgraft grafts verified state, but this server batches requests, so its logits vary as "
+                'vLLM\'s own do. For exact logits, set the option "exact" and start it with %s',
+                self._unpinned,
+            )
+        self._finder.report()
+        self._finder.preload(self.options.preload)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        known = self._requests.get(request.request_id)
+        if known is None or known.preemptions != request.num_preemptions:
+            known = self._requests[request.request_id] = _Request(request.num_preemptions)
+            if reason := _bypass(request):
+                self._counts[f"bypasses:{reason}"] += 1
+                known.settled = True
+        if known.settled or self._finder.most(request.prompt_token_ids) <= num_computed_tokens:
+            return 0, False
+        known.lookup, known.held = (
+            known.lookup or self._finder.start(request.prompt_token_ids),
+            num_computed_tokens,
+        )
+        verdict = self._finder.poll(known.lookup)
+        if verdict is None:
+            return None, False
+        found = verdict.steps * self.options.step if isinstance(verdict, Match) else 0
+        more = max(found - num_computed_tokens, 0)
+        if not more and known.lookup.miss:
+            self._miss(known.lookup.miss)
+            known.settled = True
+        return more, more > 0
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        known = self._requests.get(request.request_id)
+        if not (num_external_tokens and known and known.lookup and isinstance(known.lookup.verdict, Match)):
+            return
+        pieces = self._pieces(known.lookup.verdict, blocks.get_block_ids()[0], known.held)
+        seconds = self.options.deadline - known.lookup.seconds
+        self._orders.append(
+            Order(request.request_id, known.lookup.verdict.located.namespace, pieces, seconds)
+        )
+        self._loading[request.request_id] = _Loading(num_external_tokens)
+        known.lookup, known.settled = None, True
+
+    def _pieces(self, match: Match, blocks: Sequence[int], held: int) -> tuple[Piece, ...]:
+        each, steps = self.options.step // self._block_size, match.located.artifact.state.steps
+        return tuple(
+            Piece(
+                steps[n].parts,
+                tuple(blocks[n * each : (n + 1) * each]),
+                max(held // self._block_size - n * each, 0),
+            )
+            for n in range(held // self.options.step, match.steps)
+        )
+
+    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+        orders, self._orders = self._orders, []
+        return Orders(orders)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        for outcome in getattr(connector_output.kv_connector_worker_meta, "outcomes", ()):
+            self._loading[outcome.request].outcomes.append(outcome)
+        for loading in filter(
+            None, (self._loading.pop(name, None) for name in connector_output.finished_recving or ())
+        ):
+            worst = max(loading.outcomes, key=lambda outcome: len(outcome.unwritten))
+            self._counts["grafted_tokens"] += loading.tokens - len(worst.unwritten) * self._block_size
+            self._counts["grafted_bytes"] += sum(outcome.size for outcome in loading.outcomes)
+            if worst.reason:
+                self._miss(worst.reason)
+            else:
+                self._counts["hits"] += 1
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+        self._requests.pop(request.request_id, None)
+        return False, None
+
+    def _miss(self, reason: MissReason) -> None:
+        self._counts[f"misses:{reason.kind}"] += 1
+        now = time.monotonic()
+        if reason.kind not in _ORDINARY and now >= self._warned.get(reason.kind, now):
+            self._warned[reason.kind] = now + _QUIET_SECONDS
+            log.warning("kvgraft is computing instead of grafting: %s", reason)
+
+    # In both.
+
+    def get_kv_connector_stats(self) -> metrics.Stats | None:
+        counts, self._counts = +self._counts, Counter()
+        return metrics.Stats(dict(counts)) if counts else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> metrics.Stats:
+        return metrics.Stats(dict(data or {}))
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any) -> metrics.Metrics:
+        return metrics.Metrics(*arguments)

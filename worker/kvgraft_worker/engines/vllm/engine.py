@@ -1,0 +1,92 @@
+"""vLLM as an engine that computes and exports. Grafts happen in the connector."""
+
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+import numpy as np
+
+from kvgraft import codec
+from kvgraft.digest import Bytes
+from kvgraft.errors import InvalidInput, UnsupportedModel
+from kvgraft.fingerprint import Value
+from kvgraft_worker.base.engine import ArrayLogits, Origin
+from kvgraft_worker.engines.vllm import identity
+
+
+def refuse_to_graft(*arguments: object, **more: object) -> NoReturn:
+    raise InvalidInput(
+        "with vLLM a worker only deposits and replays: to graft, serve with kvgraft's connector"
+    )
+
+
+class VllmContext:
+    """vLLM cuts the steps itself, so the whole prompt runs first, and its steps are read afterwards."""
+
+    def __init__(self, llm: Any, block_size: int, vocabulary: int) -> None:
+        self._llm = llm
+        self._block_size = block_size
+        self._vocabulary = vocabulary
+        self._end = 0
+
+    def expect(self, steps: Sequence[Sequence[int]]) -> None:
+        from vllm import SamplingParams
+
+        prompt = {"prompt_token_ids": [token for step in steps for token in step]}
+        sampling = SamplingParams(max_tokens=1, temperature=0, logprobs=-1, detokenize=False)
+        [result] = self._llm.generate(prompt, sampling, use_tqdm=False)
+        self._blocks = result.kv_transfer_params["blocks"]
+        scores = result.outputs[0].logprobs[0]
+        self._logits = np.array([scores[token].logprob for token in range(self._vocabulary)], np.float32)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        first, self._end = self._end // self._block_size, self._end + len(tokens)
+        blocks = self._blocks[first : self._end // self._block_size]
+        self._parts: list[bytes] = self._llm.collective_rpc("kvgraft_read", args=(blocks,))
+
+    def run(self, tokens: Sequence[int]) -> ArrayLogits:
+        """Only for the last step."""
+        self.advance(tokens)
+        return ArrayLogits(self._logits)
+
+    def export(self, part: int) -> Sequence[Bytes]:
+        return [codec.as_bytes(self._parts[part])]
+
+    slot = resume = release = refuse_to_graft
+
+
+class VllmEngine:
+    stop_tokens: Collection[int] = frozenset()
+    context_limit = "vLLM's --max-model-len"
+
+    def __init__(self, llm: Any) -> None:
+        self.llm = llm
+        config = llm.llm_engine.vllm_config
+        self._ranks = []
+        for reply in llm.collective_rpc("kvgraft_describe"):
+            rank = msgspec.json.decode(reply, type=identity.Rank | str)
+            if isinstance(rank, str):
+                raise UnsupportedModel(rank)
+            self._ranks.append(rank)
+        self.layout = tuple(rank.part for rank in self._ranks)
+        name = config.model_config.model
+        # A folder's path means nothing to a colleague, and may be private.
+        self.origin = Origin(
+            Path(name).resolve().name if Path(name).is_dir() else name, identity.revision(config)
+        )
+        self.vocabulary: int = config.model_config.get_vocab_size()
+        self.context_length: int = config.model_config.max_model_len - 1  # A request must have room to reply.
+
+    def working(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def changed(self, *, careful: bool) -> bool:
+        return False  # Nobody else can reach its processes.
+
+    def describe(self, *, thorough: bool = False) -> dict[str, Value]:
+        return identity.combined(self._ranks)
+
+    def open(self, capacity: int, *, stock: bool = False) -> VllmContext:
+        return VllmContext(self.llm, int(self._ranks[0].fields["block_size"]), self.vocabulary)

@@ -1,0 +1,101 @@
+"""A vLLM server's fingerprint. Each rank describes itself, in the process that holds its device."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvgraft import files
+from kvgraft.errors import UnsupportedModel
+from kvgraft.fingerprint import Value
+from kvgraft.home import Home
+from kvgraft.manifest import Part
+from kvgraft_worker.base import digests, hub
+from kvgraft_worker.engines.torch import configuration, runtime
+from kvgraft_worker.engines.torch.tensors import dtype_name
+from kvgraft_worker.engines.vllm.pages import Pages
+
+_VARIABLES = ("VLLM_BATCH_INVARIANT", "VLLM_CPU_SGL_KERNEL", "VLLM_FLOAT32_MATMUL_PRECISION")
+_KERNELS = {
+    "attention_config": ("flash_attn_version", "use_trtllm_attention", "disable_flashinfer_q_quantization"),
+    "kernel_config": ("moe_backend", "linear_backend", "linear_backend_per_quant"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Rank:
+    fields: dict[str, Value]
+    part: Part
+
+
+def revision(config: Any) -> str:
+    return getattr(config.model_config.hf_config, "_commit_hash", None) or ""
+
+
+def _checkpoint(config: Any) -> list[Path]:
+    """The files that vLLM has just loaded."""
+    name = config.model_config.model
+    folder = Path(name)
+    if not folder.is_dir():
+        from huggingface_hub import constants, hf_hub_download
+
+        wanted = revision(config) or config.model_config.revision
+        with hub.explained(f"model {name}"):
+            cache = config.load_config.download_dir or constants.HF_HUB_CACHE
+            known = hf_hub_download(name, "config.json", revision=wanted, local_files_only=True)
+            folder = Path(cache, *Path(known).parts[-4:-1])
+    # vLLM prefers Mistral's own format wherever it finds it.
+    if config.load_config.load_format == "auto" and (own := sorted(folder.glob("consolidated*.safetensors"))):
+        return own
+    patterns = ("*.pt",) if config.load_config.load_format == "pt" else ("*.safetensors", "*.bin")
+    for pattern in patterns:
+        index = files.read(folder / "model.safetensors.index.json") if pattern == "*.safetensors" else None
+        # A folder may hold the same weights again, for another library.
+        listed = {folder / file for file in json.loads(index)["weight_map"].values()} if index else None
+        found = [p for p in sorted(listed or folder.glob(pattern)) if p.name != "training_args.bin"]
+        if found:
+            return found
+    raise UnsupportedModel(f"kvgraft finds no safetensors or PyTorch checkpoint of {name} to hash")
+
+
+def describe(config: Any, pages: Pages, rank: int) -> Rank:
+    import vllm
+
+    model, parallel = config.model_config, config.parallel_config
+    layers = config.compilation_config.static_forward_context
+    fields: dict[str, Value] = {
+        "engine": "vllm",
+        "engine_version": vllm.__version__,
+        "architecture": model.architecture,
+        "implementation": "transformers" if model.using_transformers_backend() else "vllm",
+        "weights": str(digests.of_files(_checkpoint(config), Home().weights)),
+        "dtype": dtype_name(model.dtype),
+        "quantization": str(model.quantization or "none"),
+        "quantization_config": str(model.quantization_config or "none"),
+        "lora": config.lora_config is not None,
+        "kv_dtype": str(config.cache_config.cache_dtype),
+        "kv_layout": str(config.cache_config.kv_cache_layout),
+        "block_size": pages.block_size,
+        "attention": " ".join(sorted({layers[name].get_attn_backend().get_name() for name in pages.names})),
+        "tensor_parallel": parallel.tensor_parallel_size,
+        "expert_parallel": bool(parallel.enable_expert_parallel),
+        **runtime.fields([pages.device]),
+        **dict(configuration.flattened(model.hf_config.to_dict(), "config.")),
+        **{f"class.{name}": target for name, target in model.model_class_overrides.items()},
+        **{f"env.{name}": os.environ[name] for name in _VARIABLES if os.environ.get(name)},
+    }
+    for section, names in _KERNELS.items():
+        fields |= {name: str(getattr(getattr(config, section), name, None)) for name in names}
+    # These kinds of RoPE take their frequencies from the longest prompt that the server allows.
+    if any(value in ("dynamic", "longrope") for name, value in fields.items() if name.endswith("rope_type")):
+        fields["max_model_len"] = model.max_model_len
+    return Rank(fields, pages.part(rank))
+
+
+def combined(ranks: Sequence[Rank]) -> dict[str, Value]:
+    """The first rank's fields, and where another rank differs, its own."""
+    first = ranks[0].fields
+    others = ((n, name, value) for n, rank in enumerate(ranks) for name, value in rank.fields.items())
+    return first | {f"rank{n}.{name}": value for n, name, value in others if first.get(name) != value}

@@ -1,0 +1,65 @@
+"""A chat as `vllm serve` renders it. Any other rendering would give tokens that no request has."""
+
+import argparse
+import asyncio
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
+from typing import Any
+
+from kvgraft.errors import InvalidInput
+from kvgraft_worker.base.prompt import Message
+
+# They have no token in common, so their renderings part where a question starts.
+_QUESTIONS = ("A", "7", "\u5b57")
+
+
+class Renderer:
+    def __init__(self, llm: Any, arguments: argparse.Namespace) -> None:
+        from vllm.entrypoints.launchers.cli_args import resolve_default_chat_template_kwargs
+        from vllm.renderers.chat_utils import load_chat_template
+        from vllm.renderers.online_renderer import OnlineRenderer
+
+        self._renderer = OnlineRenderer(
+            llm.model_config,
+            llm.renderer,
+            request_logger=None,
+            chat_template=load_chat_template(arguments.chat_template),
+            chat_template_content_format=arguments.chat_template_content_format,
+            trust_request_chat_template=arguments.trust_request_chat_template,
+            enable_auto_tools=arguments.enable_auto_tool_choice,
+            exclude_tools_when_tool_choice_none=arguments.exclude_tools_when_tool_choice_none,
+            tool_parser=arguments.tool_call_parser,
+            tool_strict_level=arguments.tool_strict_level,
+            reasoning_parser=llm.llm_engine.vllm_config.structured_outputs_config.reasoning_parser,
+            default_chat_template_kwargs=resolve_default_chat_template_kwargs(arguments),
+        )
+
+    def _render(self, body: Mapping[str, Any]) -> list[int]:
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+
+        try:
+            request = ChatCompletionRequest.model_validate(body)
+            if request.cache_salt:
+                raise ValueError("one with a cache_salt is never grafted")
+            # On a thread of its own, since a notebook's has an event loop already.
+            with ThreadPoolExecutor(1) as thread:
+                rendered = thread.submit(asyncio.run, self._renderer.render_chat(request)).result()
+            if not isinstance(rendered, tuple):
+                raise ValueError(rendered.error.message)
+        except Exception as error:
+            raise InvalidInput(
+                f"vLLM does not accept this request: {' '.join(str(error).split()):.400}"
+            ) from None
+        return list(rendered[1][0]["prompt_token_ids"])
+
+    def tokens(
+        self, messages: Sequence[Message], tools: Sequence[Message] | None, fields: Mapping[str, Any]
+    ) -> list[int]:
+        """Up to the reply if the chat awaits one, and otherwise up to the next question."""
+        body = {**fields, "tools": tools} if tools else dict(fields)
+        if messages and messages[-1]["role"] in ("user", "tool"):
+            return self._render(body | {"messages": list(messages)})
+        asked = ([*messages, {"role": "user", "content": question}] for question in _QUESTIONS)
+        columns = zip(*(self._render(body | {"messages": chat}) for chat in asked), strict=False)
+        return [column[0] for column in takewhile(lambda column: len({*column}) == 1, columns)]
