@@ -7,7 +7,7 @@ from kvgraft_cli import options, output
 
 
 def doctor(namespace: options.Namespace = None, as_json: options.Json = False) -> None:
-    """Check the disk, key, registry, token, bucket, log and trust, and say how to mend each."""
+    """Check the disk, key, registry, token, bucket, log, trust and kernel, and say how to mend each."""
     checks = diagnosis.diagnose(namespace)
     code = next((check.exit_code for check in checks if check.exit_code), 0)
     rows = []

@@ -3,17 +3,18 @@
 import os
 import re
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO
 
 from kvgraft import canonical, codec, files, limits, parallel
 from kvgraft.artifact import Artifact
-from kvgraft.digest import Bytes
 from kvgraft.errors import IntegrityError, InvalidInput, LimitExceeded, NotFound
+from kvgraft.fetching import Attempts
 from kvgraft.logformat import Receipt
 from kvgraft.manifest import Chunk
+from kvgraft.moves import Move, Span
 from kvgraft.source import ChunkSource, Located, Progress
 
 FORMAT = 1
@@ -134,13 +135,11 @@ class Archive(ChunkSource):
             file.seek(offset)
             return file.read(size)
 
-    def fetch(self, chunk: Chunk, targets: Sequence[Bytes]) -> Bytes:
-        stored = codec.as_bytes(self._read(f"chunks/{chunk.digest.hex}"))
+    def attempts(self, chunk: Chunk, target: Span | None, *, lasting: bool = False) -> Attempts:
         try:
-            codec.decode_into(stored, chunk, targets)
+            yield Move(codec.unpack(codec.as_bytes(self._read(f"chunks/{chunk.digest.hex}")), chunk), target)
         except IntegrityError as error:
             raise IntegrityError(f"in the archive {self.path}, {error}") from None
-        return stored
 
 
 def is_archive(target: object) -> bool:

@@ -44,7 +44,7 @@ def _pool(process: int) -> "urllib3.PoolManager":
     timeout = urllib3.Timeout(connect=3, read=30)
     authority = os.environ.get("AWS_CA_BUNDLE") or None
     return urllib3.PoolManager(
-        maxsize=2 * parallel.MOST_THREADS, timeout=timeout, retries=False, ca_certs=authority
+        maxsize=parallel.MOST_THREADS, timeout=timeout, retries=False, ca_certs=authority
     )
 
 

@@ -1,38 +1,47 @@
 """The local cache of chunks and manifests. Processes share it, and nothing in it is taken on trust."""
 
 import os
+import shutil
 import threading
 import time
 import warnings
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import chain
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from io import BufferedRandom
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 from filelock import FileLock
 from google.protobuf.message import DecodeError
 
-from kvgraft import codec, files, units
+from kvgraft import codec, fetching, files, moves, units
 from kvgraft.artifact import Artifact
 from kvgraft.digest import Bytes
 from kvgraft.download import Download
 from kvgraft.errors import IntegrityError, KvgraftError, KvgraftWarning, LimitExceeded, StorageError
+from kvgraft.fetching import Attempts
 from kvgraft.home import Home
 from kvgraft.manifest import Chunk
+from kvgraft.moves import Content, Move, Span
 from kvgraft.source import ChunkSource
 from kvgraft.v1 import registry_pb2 as pb
 
 _WRITER = "kvgraft-cache"
 
-_DEFAULT_SIZE = "20GB"
+_LEAST_DEFAULT_SIZE = 20 * 10**9
 _EVICT_TO = 0.9
 _ABANDONED_SECONDS = 3600
 
 
-def size_limit() -> int:
-    return units.size(os.environ.get("KVGRAFT_CACHE_SIZE") or _DEFAULT_SIZE, "KVGRAFT_CACHE_SIZE")
+def size_limit(home: Home) -> int:
+    """By default a tenth of the disk, and at least 20 GB."""
+    given = units.size_from_environment("KVGRAFT_CACHE_SIZE")
+    if given is not None:
+        return given
+    with suppress(OSError):
+        return max(shutil.disk_usage(home.path).total // 10, _LEAST_DEFAULT_SIZE)
+    return _LEAST_DEFAULT_SIZE
 
 
 class LocalCache:
@@ -41,15 +50,17 @@ class LocalCache:
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder = folder / "v1"
         self._limit = limit
+        self.room = int(limit * _EVICT_TO)
+        """The most bytes that are sure to stay."""
         self._lock = FileLock(self._folder / "lock", mode=0o600)
 
     @classmethod
     def of(cls, home: Home) -> Self | None:
-        limit = size_limit()
+        limit = size_limit(home)
         return cls(home.path / "cache", limit) if limit else None
 
     def require_room(self, size: int) -> None:
-        if size > self._limit * _EVICT_TO:
+        if size > self.room:
             raise LimitExceeded(
                 f"{size:,} bytes would not stay in a local cache of {self._limit:,}: "
                 "raise KVGRAFT_CACHE_SIZE, or pull it to an archive with -o"
@@ -58,29 +69,26 @@ class LocalCache:
     def path(self, chunk: Chunk) -> Path:
         return self._folder / chunk.digest.hex[:2] / chunk.digest.hex
 
-    def read_into(self, chunk: Chunk, targets: Sequence[Bytes]) -> int:
-        """Chunks are kept raw, and read straight into place. Returns the item width, or 0 for a miss."""
+    def attempt(self, chunk: Chunk, target: Span | None) -> Generator[Move, None, bool]:
+        """Chunks are kept raw, and read straight into place. Returns whether there was a sound copy."""
         path = self.path(chunk)
         with suppress(OSError):
-            with path.open("rb", buffering=0) as file:
-                header = file.read(codec.HEADER_BYTES)
-                with suppress(IntegrityError):
-                    if codec.is_raw(header, chunk) and sum(map(len, targets)) == chunk.size:
-                        codec.verify((t for t in targets if file.readinto(t.data) == len(t)), chunk)
-                        _touch(path)
-                        return codec.width_of(codec.as_bytes(header))
+            with path.open("rb", buffering=0) as file, suppress(IntegrityError):
+                if width := codec.raw_width(file.read(codec.HEADER_BYTES), chunk):
+                    yield Move(Content(chunk.size, file, width), target)
+                    _touch(path)
+                    return True
             path.unlink()
-        return 0
+        return False
 
-    def keep_chunk(self, chunk: Chunk, content: Iterable[Bytes], width: int) -> None:
-        """`content` is read to its end even if it is too large to keep."""
-        pieces = chain([memoryview(codec.raw_header(chunk.size, width))], (piece.data for piece in content))
-        self._keep(self.path(chunk), pieces, codec.HEADER_BYTES + chunk.size)
+    def keep_chunk(self, chunk: Chunk, content: Sequence[Bytes], width: int) -> None:
+        with self.writing(self.path(chunk), codec.HEADER_BYTES + chunk.size) as file:
+            file.write(codec.raw_header(chunk.size, width))
+            file.flush()
+            moves.mover.copy(Move(Content.of(content), file.raw))
 
-    def _keep(self, path: Path, pieces: Iterable[bytes | memoryview], size: int) -> None:
-        if size > self._limit * _EVICT_TO:
-            deque(pieces, maxlen=0)
-            return
+    @contextmanager
+    def writing(self, path: Path, size: int) -> Iterator[BufferedRandom]:
         files.make_folder(self._folder)
         files.make_folder(path.parent)
         # Counted before it is written: a kill in between only brings the next walk forward.
@@ -89,11 +97,11 @@ class LocalCache:
             known = files.read(counter) or b""
             total = int(known) + size if known.isdigit() else self._limit + 1
             if total > self._limit:
-                total = self._evict(int(self._limit * _EVICT_TO) - size) + size
+                total = self._evict(self.room - size) + size
             files.write(counter, b"%d" % total, durable=False)
         # Not synced: what a power cut damages fails its check, and is fetched again.
         with files.replacing(path, durable=False) as file:
-            file.writelines(pieces)
+            yield file
 
     def _entries(self) -> Iterator[tuple[float, int, Path]]:
         for path in self._folder.glob("*/*"):
@@ -127,8 +135,9 @@ class LocalCache:
         with suppress(StorageError):  # If the disk is full, its chunks will say so.
             if files.read(path) == data:
                 _touch(path)
-            else:
-                self._keep(path, [data], len(data))
+            elif len(data) <= self.room:
+                with self.writing(path, len(data)) as file:
+                    file.write(data)
 
 
 def _touch(path: Path) -> None:
@@ -143,54 +152,67 @@ class CachedSource(ChunkSource):
         self._remote = remote
         self._must_keep = must_keep
         self._keeping = True
+        self._room = cache.room
+        self._expected: set[Chunk] = set()
+        self._past_room: set[Chunk] = set()
         self._put_off: list[tuple[Chunk, Sequence[Bytes], int]] = []
 
     def expect(self, chunks: Sequence[Chunk]) -> None:
-        absent = [chunk for chunk in chunks if not self._cache.path(chunk).exists()]
+        # Of an artifact that is larger than the cache, the later chunks would only push the first ones out.
+        for chunk in chunks:
+            if chunk not in self._expected:
+                self._expected.add(chunk)
+                self._room -= codec.HEADER_BYTES + chunk.size
+                if self._room < 0:
+                    self._past_room.add(chunk)
+        absent = [chunk for chunk in chunks if not self.is_near(chunk)]
         self._remote.expect(absent)
         if absent:
             self.threads = self._remote.threads
 
-    def fetch(self, chunk: Chunk, targets: Sequence[Bytes]) -> Bytes:
-        if width := self._cache.read_into(chunk, targets):
-            return codec.as_bytes(codec.encode(targets, width))
-        stored = self._remote.fetch(chunk, targets)
-        self._keep(chunk, targets, codec.width_of(stored))
-        return stored
+    def is_near(self, chunk: Chunk) -> bool:
+        return self._cache.path(chunk).exists()
 
     def stored(self, chunk: Chunk) -> Bytes:
-        return self.fetch(chunk, codec.room(chunk))
+        target = [np.empty(chunk.size, np.uint8)]
+        content = fetching.run_alone(chunk, self.attempts(chunk, target)).content
+        return (
+            codec.as_bytes(codec.encode(target, content.width)) if content.stored is None else content.stored
+        )
 
-    def check(self, chunk: Chunk) -> None:
-        def keep(stored: Bytes) -> None:
-            # The file takes its name only after the last block, and so only if the digest is right.
-            self._cache.keep_chunk(chunk, codec.stream(stored, chunk), codec.width_of(stored))
-
-        if not self._must_keep:
-            self.read_into(chunk, codec.room(chunk))
-        elif not self._cache.read_into(chunk, codec.scratch(chunk)):
-            self._remote.take(chunk, keep)
-
-    def read_into(self, chunk: Chunk, targets: Sequence[Bytes], lasting: bool = False) -> None:
-        if not self._cache.read_into(chunk, targets):
-            width = codec.width_of(self._remote.fetch(chunk, targets))
+    def attempts(self, chunk: Chunk, target: Span | None, *, lasting: bool = False) -> Attempts:
+        if (yield from self._cache.attempt(chunk, target)):
+            return
+        if chunk in self._past_room or chunk.size > self._cache.room:
+            yield from self._remote.attempts(chunk, target)
+        elif isinstance(target, Sequence):
+            width = yield from self._remote.attempts(chunk, target)
             if lasting:
-                self._put_off.append((chunk, targets, width))
+                self._put_off.append((chunk, target, width))
             else:
-                self._keep(chunk, targets, width)
+                self._keep(chunk, target, width)
+        else:
+            # The file takes its name only if the digest is right.
+            with self._cache.writing(self._cache.path(chunk), codec.HEADER_BYTES + chunk.size) as file:
+                file.raw.seek(codec.HEADER_BYTES)
+                width = yield from self._remote.attempts(chunk, file.raw)
+                os.pwrite(file.fileno(), codec.raw_header(chunk.size, width), 0)
 
     def settle(self) -> None:
         put_off, self._put_off = self._put_off, []
 
         def write() -> None:
-            for chunk, targets, width in put_off:
-                with suppress(IntegrityError):  # The caller has altered them, so they are not kept.
-                    self._keep(chunk, codec.checked(targets, chunk), width)
+            for at in range(0, len(put_off), moves.mover.lanes):
+                batch = put_off[at : at + moves.mover.lanes]
+                digests = moves.mover.hash([Move(Content.of(target)) for _, target, _ in batch])
+                for (chunk, target, width), digest in zip(batch, digests, strict=True):
+                    if digest == chunk.digest.raw:  # Otherwise the caller has altered it since.
+                        self._keep(chunk, target, width)
 
         if put_off:
             threading.Thread(target=write, name=_WRITER).start()
 
-    def _keep(self, chunk: Chunk, content: Iterable[Bytes], width: int) -> None:
+    def _keep(self, chunk: Chunk, content: Sequence[Bytes], width: int) -> None:
         try:
             if self._keeping:
                 self._cache.keep_chunk(chunk, content, width)

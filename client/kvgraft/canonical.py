@@ -63,7 +63,11 @@ def require_format(found: int, known: int, what: str) -> None:
         raise InvalidInput(f"{what} has format {found}, and this kvgraft reads {known}: upgrade kvgraft")
 
 
+def format_of(data: bytes, what: str) -> int:
+    return decode(data, _Versioned, what).format
+
+
 def decode_versioned(data: bytes, kind: type[T], what: str, known: int = 1) -> T:
     """Check `format` first, so that a newer file is called newer and not malformed."""
-    require_format(decode(data, _Versioned, what).format, known, what)
+    require_format(format_of(data, what), known, what)
     return decode(data, kind, what)

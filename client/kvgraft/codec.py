@@ -7,24 +7,22 @@ Content is passed as *pieces*: flat arrays that, joined, make the chunk. They ar
 model's cache, so state is coded and decoded with no copy in between.
 """
 
-import hashlib
 import struct
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import zstandard
 
-from kvgraft import limits, planes
+from kvgraft import limits, moves
 from kvgraft.digest import Bytes, Digest
 from kvgraft.errors import IntegrityError
 from kvgraft.manifest import Chunk
+from kvgraft.moves import Content, Move
 
 _HEADER = struct.Struct("<4sBBHQ")  # magic, version, codec, item width, content size
 _MAGIC, _VERSION = b"KVGC", 1
 _RAW, _PLANES = 0, 1
 _WIDTHS = (1, 2, 4)
-_BLOCK = 1 << 18
 
 HEADER_BYTES = _HEADER.size
 MAX_STORED_BYTES = HEADER_BYTES + limits.CHUNK_BYTES
@@ -70,12 +68,9 @@ def raw_header(size: int, width: int = 1) -> bytes:
     return _HEADER.pack(_MAGIC, _VERSION, _RAW, width, size)
 
 
-def width_of(stored: Bytes) -> int:
-    return int(stored[6])
-
-
-def is_raw(header: bytes, chunk: Chunk) -> bool:
-    return any(header == raw_header(chunk.size, width) for width in _WIDTHS)
+def raw_width(header: bytes, chunk: Chunk) -> int:
+    """The item width in a chunk's raw header, or 0 if it is no such header."""
+    return next((width for width in _WIDTHS if header == raw_header(chunk.size, width)), 0)
 
 
 def encode(pieces: Sequence[Bytes], width: int) -> bytes:
@@ -103,24 +98,25 @@ def damaged(chunk: Chunk, why: str) -> IntegrityError:
     return IntegrityError(f"chunk {chunk.digest.short} is damaged: {why}")
 
 
-def decode_into(stored: Bytes, chunk: Chunk, targets: Sequence[Bytes]) -> None:
-    """Decode into `targets`, and check the digest. After an error the targets hold garbage."""
-    verify(_decoded(stored, chunk, targets), chunk)
+def wrong_digest(chunk: Chunk) -> IntegrityError:
+    return damaged(chunk, "its SHA-256 is wrong")
 
 
-def stream(stored: Bytes, chunk: Chunk) -> Iterator[Bytes]:
-    """The content, a block at a time in the same memory. It is verified only once the iterator ends."""
-    return _hashed(_decoded(stored, chunk, scratch(chunk)), chunk)
+def verify(move: Move, chunk: Chunk) -> None:
+    """Make a move, and check the digest. After an error its target holds garbage."""
+    if moves.mover.hash([move]) != [chunk.digest.raw]:
+        raise wrong_digest(chunk)
 
 
-def checked(pieces: Sequence[Bytes], chunk: Chunk) -> Iterator[Bytes]:
-    """As `stream`, for content that may change meanwhile: each block is copied before it is hashed."""
-    return _hashed((block.copy() for piece in pieces for block in _blocks(piece)), chunk)
+def decode(stored: Bytes, chunk: Chunk) -> Bytes:
+    """The content, verified."""
+    content = np.empty(chunk.size, np.uint8)
+    verify(Move(unpack(stored, chunk), [content]), chunk)
+    return content
 
 
-def _decoded(stored: Bytes, chunk: Chunk, targets: Sequence[Bytes]) -> Iterator[Bytes]:
-    if sum(map(len, targets)) != chunk.size:
-        raise IntegrityError(f"chunk {chunk.digest.short} does not have the size of the state it is for")
+def unpack(stored: Bytes, chunk: Chunk) -> Content:
+    """Check a stored chunk's header, and decompress its top plane. The content is not yet verified."""
     if not HEADER_BYTES < len(stored) <= HEADER_BYTES + chunk.size:
         raise damaged(chunk, f"{len(stored):,} bytes cannot encode {chunk.size:,}")
     magic, version, codec, width, size = _HEADER.unpack(stored[:HEADER_BYTES].data)
@@ -130,64 +126,13 @@ def _decoded(stored: Bytes, chunk: Chunk, targets: Sequence[Bytes]) -> Iterator[
         raise damaged(chunk, f"version {version}, codec {codec} is unknown; a newer kvgraft may read it")
     body = stored[HEADER_BYTES:]
     if codec == _RAW and width in _WIDTHS and len(body) == size:
-        return _scatter(body, targets)
+        return Content(size, [body], width, stored=stored)
     if codec == _RAW or width not in _WIDTHS or size % width:
         raise damaged(chunk, "its header does not fit its length")
+    top = _top_plane(body, width, chunk)
     if width == 1:
-        return _scatter(_top_plane(body, width, chunk), targets)
-    if any(len(target) % width for target in targets):
-        return _scatter(decode(stored, chunk), targets)
-    return _merge_planes(body, width, _top_plane(body, width, chunk), targets)
-
-
-def _hashed(filled: Iterable[Bytes], chunk: Chunk) -> Iterator[Bytes]:
-    """Each target is hashed as soon as it is filled, while it is still in the processor's cache."""
-    sha = hashlib.sha256()
-    for target in filled:
-        sha.update(target.data)
-        yield target
-    if sha.digest() != chunk.digest.raw:
-        raise damaged(chunk, "its SHA-256 is wrong")
-
-
-def verify(filled: Iterable[Bytes], chunk: Chunk) -> None:
-    deque(_hashed(filled, chunk), maxlen=0)
-
-
-def _blocks(content: Bytes) -> list[Bytes]:
-    return [content[at : at + _BLOCK] for at in range(0, len(content), _BLOCK)]
-
-
-def scratch(chunk: Chunk) -> list[Bytes]:
-    """Targets for content that nobody needs afterwards. They are all the same memory.
-
-    That works because a target of a block's size is hashed before the next one is filled.
-    """
-    block = np.empty(min(chunk.size, _BLOCK), np.uint8)
-    return [block[: chunk.size - at] for at in range(0, chunk.size, _BLOCK)]
-
-
-def room(chunk: Chunk) -> list[Bytes]:
-    """Targets that hold all of a chunk's content at once."""
-    return _blocks(np.empty(chunk.size, np.uint8))
-
-
-def decode(stored: Bytes, chunk: Chunk) -> Bytes:
-    content = np.empty(chunk.size, np.uint8)
-    decode_into(stored, chunk, _blocks(content))
-    return content
-
-
-def copy_into(content: Bytes, targets: Sequence[Bytes]) -> None:
-    deque(_scatter(content, targets), maxlen=0)
-
-
-def _scatter(content: Bytes, targets: Sequence[Bytes]) -> Iterator[Bytes]:
-    at = 0
-    for target in targets:
-        target[:] = content[at : at + len(target)]
-        at += len(target)
-        yield target
+        return Content(size, [top], stored=stored)
+    return Content(size, [body[: size - len(top)]], width, top, stored)
 
 
 def _top_plane(body: Bytes, width: int, chunk: Chunk) -> Bytes:
@@ -200,14 +145,3 @@ def _top_plane(body: Bytes, width: int, chunk: Chunk) -> Bytes:
         return as_bytes(zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False))
     except zstandard.ZstdError as error:
         raise damaged(chunk, str(error)) from None
-
-
-def _merge_planes(body: Bytes, width: int, top: Bytes, targets: Sequence[Bytes]) -> Iterator[Bytes]:
-    """A block's worth of targets at a time, so that each is still in the processor's cache when hashed."""
-    first = at = end = 0
-    for index, target in enumerate(targets, 1):
-        end += len(target) // width
-        if (end - at) * width >= _BLOCK or index == len(targets):
-            planes.merge(body[at * (width - 1) :], top[at:end], width, targets[first:index])
-            yield from targets[first:index]
-            first, at = index, end

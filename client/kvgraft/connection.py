@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
-from kvgraft import archive, backoff, fingerprint
+from kvgraft import archive, backoff, fingerprint, manifest
 from kvgraft.artifact import Artifact
 from kvgraft.attestation import Attestation, Claim, Deposit, Dispute, Tag
 from kvgraft.cache import CachedSource, LocalCache
@@ -101,7 +101,9 @@ class Connection:
         """If `offline` is allowed, the local cache stands in for a registry that does not answer."""
         shelf = f"{self.folder.name}-{Digest.of(namespace.encode()).hex[:16]}"
         kept = self.cache.artifact(shelf, digest) if self.cache and offline else None
-        request = pb.GetArtifactRequest(namespace=namespace, digest=digest, purpose=purpose)
+        request = pb.GetArtifactRequest(
+            namespace=namespace, digest=digest, purpose=purpose, formats=manifest.FORMATS
+        )
         try:
             reply = self.service.call(request, pb.GetArtifactResponse, hurry=kept is not None)
         except Unreachable:

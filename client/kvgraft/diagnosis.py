@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from kvgraft import bucket, codec, endpoints, files, limits, team, units
+from kvgraft import bucket, codec, endpoints, files, limits, moves, team, units
 from kvgraft.cache import size_limit
 from kvgraft.connection import Connection
 from kvgraft.errors import Denied, KvgraftError, StorageError, TrustError, Unreachable
@@ -23,7 +23,7 @@ from kvgraft.v1 import registry_pb2 as pb
 _LEAST_FREE = 100 * limits.MIB
 _SOON_SECONDS = 7 * 86_400
 _SAMPLE = 20
-_ORDER = ("disk", "key", "registry", "token", "bucket", "log", "trust")
+_ORDER = ("disk", "key", "registry", "token", "bucket", "log", "trust", "kernel")
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,8 @@ def _tried(name: str, check: Callable[[], Check], remedy: str) -> Check:
 
 
 def _disk() -> Check:
-    home, limit = Home(), size_limit()
+    home = Home()
+    limit = size_limit(home)
     with files.explained(f"write in {home.path}"), tempfile.TemporaryFile(dir=home.path) as probe:
         probe.write(bytes(4096))
         probe.flush()
@@ -70,6 +71,13 @@ def _key() -> Check:
     if os.name == "posix" and home.key_path.stat().st_mode & stat.S_IROTH:
         return Check("key", "warning", f"anyone here can read {home.key_path}", "Run chmod 600 on it.")
     return Check("key", "ok", f"this machine signs as {home.policy().describe(key)}")
+
+
+def _kernel() -> Check:
+    if moves.mover.compiled:
+        return Check("kernel", "ok", str(moves.mover))
+    remedy = "For faster transfers, install a C compiler and Python's headers, and install kvgraft again."
+    return Check("kernel", "warning", str(moves.mover), remedy)
 
 
 def _token(connection: Connection, token: pb.Token) -> Check:
@@ -193,6 +201,7 @@ def _with_registry(connection: Connection) -> Iterator[Check]:
 
 def _checks(namespace: str | None) -> Iterator[Check]:
     yield _tried("disk", _disk, "Free some space, or set KVGRAFT_HOME to a folder that you can write.")
+    yield _kernel()
     with suppress(StorageError):
         home = Home()
         yield _tried("key", _key, "Mend or restore that file.")

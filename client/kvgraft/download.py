@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from kvgraft import backoff, bucket, codec, files, limits, parallel
 from kvgraft.digest import Bytes
 from kvgraft.errors import IntegrityError, KvgraftError, NotFound
 from kvgraft.manifest import Chunk
+from kvgraft.moves import Move, Span
 from kvgraft.service import Service
 from kvgraft.source import ChunkSource
 from kvgraft.v1 import registry_pb2 as pb
@@ -55,24 +56,26 @@ class Download(ChunkSource):
             raise _NoCopy(chunk)
         return url
 
-    def fetch(self, chunk: Chunk, targets: Sequence[Bytes]) -> Bytes:
-        return self.take(chunk, lambda stored: codec.decode_into(stored, chunk, targets))
+    def is_near(self, chunk: Chunk) -> bool:
+        return self._service.local
 
-    def take(self, chunk: Chunk, verify: Callable[[Bytes], None]) -> Bytes:
-        """Read a chunk as it is stored, again if `verify` finds it damaged."""
+    def attempts(
+        self, chunk: Chunk, target: Span | None, *, lasting: bool = False
+    ) -> Generator[Move, None, int]:
+        """Returns the width of its items."""
         for _ in range(_ATTEMPTS):
             try:
-                stored = self._read(chunk)
-                verify(stored)
+                move = Move(codec.unpack(self._read(chunk), chunk), target)
+                yield move
             except _NoCopy:
                 raise
             except IntegrityError as error:
-                failure = error
+                failure = str(error)
                 # If the registry finds its own copy sound, the damage came on the way.
                 if self._quarantined(chunk):
                     break
             else:
-                return stored
+                return move.content.width
         raise IntegrityError(f"{failure}; deposit it again to repair it")
 
     def _quarantined(self, chunk: Chunk) -> bool:

@@ -4,8 +4,8 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import BufferedRandom
 from pathlib import Path
-from typing import BinaryIO
 
 from kvgraft.errors import InvalidInput, StorageError
 
@@ -20,14 +20,14 @@ def explained(action: str) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path, *, mode: int = 0o600, durable: bool = True) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, mode: int = 0o600, durable: bool = True) -> Iterator[BufferedRandom]:
     """Write under a temporary name, and rename when the block succeeds."""
     temporary = path.parent / f".{secrets.token_hex(8)}.tmp"
     try:
         with explained(f"write {path}"):
             if path.exists() and not path.is_file():
                 raise InvalidInput(f"cannot write {path}: it is a folder or a device, not a file")
-            with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            with open(temporary, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 yield file
                 if durable:
                     file.flush()

@@ -74,7 +74,11 @@ def summarise_mismatch(theirs: Fingerprint, mine: Fingerprint) -> str:
     """One line, for a miss."""
     names = theirs.differences(mine)
     said = [f"{n} is {_shown(theirs.get(n))} there and {_shown(mine.get(n))} here" for n in names[:6]]
-    return "; ".join(said) + (f"; and {len(names) - 6} more" if len(names) > 6 else "")
+    said += [f"and {len(names) - 6} more"] * (len(names) > 6)
+    if names == ["step"]:
+        option = 'the connector option "step":' if mine.get("engine") == "vllm" else "--step"
+        said.append(f"try {option} {_shown(theirs.get('step'))}")
+    return "; ".join(said)
 
 
 def _remedies(theirs: Fingerprint, names: list[str]) -> Iterator[str]:
@@ -84,6 +88,8 @@ def _remedies(theirs: Fingerprint, names: list[str]) -> Iterator[str]:
         if name in ("torch", "engine_version") and name in theirs:
             package = name if name == "torch" else _PACKAGES.get(str(theirs.get("engine")), "transformers")
             yield f"{package} {theirs[name]}"
+        elif name == "deterministic" and "cuda" in theirs:
+            yield "with KVGRAFT_DETERMINISTIC=1" if theirs[name] else "with KVGRAFT_DETERMINISTIC unset"
         elif name.startswith("env."):
             yield f"with {name[4:]}={theirs[name]}" if name in theirs else f"with {name[4:]} unset"
     if {"weights", "adapters"} & {*names}:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self, TypeAlias
 
-from kvgraft import canonical, fingerprint, limits
+from kvgraft import canonical, fingerprint, limits, manifest
 from kvgraft.artifact import Artifact
 from kvgraft.connection import Connection
 from kvgraft.digest import Digest
@@ -72,6 +72,7 @@ class PrefixSearch:
         opening: Digest,
         *,
         vouched_by: KeyId | None = None,
+        formats: Sequence[int] = manifest.FORMATS,
     ) -> None:
         """With `vouched_by`, only what that key computed itself is found."""
         self._connection = connection
@@ -80,6 +81,7 @@ class PrefixSearch:
         self._steps = steps[: limits.CHUNKS]
         self._opening = opening
         self._vouched_by = vouched_by
+        self._formats = formats
         self.reason = MissReason("nothing stored", f"no artifact in {namespace} starts with these tokens")
 
     def __iter__(self) -> Iterator[Match]:
@@ -92,6 +94,7 @@ class PrefixSearch:
             replays=0 if self._vouched_by else trust.replays,
             accept_replayed=bool(self._vouched_by),
             opening=self._opening,
+            formats=self._formats,
         )
         seen = set()
         for _ in range(_MOST_PAGES):

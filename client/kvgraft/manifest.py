@@ -13,6 +13,9 @@ from kvgraft.errors import IntegrityError, InvalidInput
 from kvgraft.fingerprint import Fingerprint, Value
 
 FORMAT = 1
+SPARSE_FORMAT = 2
+"""Leaves out the rows of sliding windows that no graft reads. It is written only where it leaves some out."""
+FORMATS = (FORMAT, SPARSE_FORMAT)
 
 ITEM_SIZES = {
     "bool": 1, "uint8": 1, "int8": 1, "float8_e4m3fn": 1, "float8_e5m2": 1,
@@ -65,7 +68,7 @@ class StoredStep(Record, frozen=True):
     key: Digest
     tokens: _Count
     parts: tuple[tuple[Chunk, ...], ...]
-    """The chunks of each part of the layout. A snapshot that was not taken has none."""
+    """The chunks of each part of the layout. A snapshot or window rows that were left out have none."""
 
 
 class Tokens(Record, frozen=True):
@@ -108,9 +111,11 @@ class StateManifest(_Manifest, frozen=True, tag="state"):
                 if len(step.parts) != len(self.parts):
                     raise InvalidInput(f"step {number} of the manifest has the wrong number of parts")
                 chunks = step.parts[index]
-                if chunks or rows:
+                if chunks or (rows and not (part.window and self.format == SPARSE_FORMAT)):
                     size = row_size * step.tokens**rows if part.tensors else sum(c.size for c in chunks)
                     _check_split(chunks, size, f"step {number}")
+        if self.format != format_for(self.parts, self.steps):
+            raise InvalidInput(f"the manifest has format {self.format}, but leaves no rows out")
 
     def check_steps(self, segments: Sequence[Sequence[int]]) -> None:
         """Prove that the step keys are those of these tokens."""
@@ -136,10 +141,16 @@ class DataManifest(_Manifest, frozen=True, tag="data"):
         return iter(self.content)
 
     def check(self) -> None:
+        canonical.require_format(self.format, FORMAT, "the manifest of plain data")
         _check_split(self.content, sum(chunk.size for chunk in self.content), "the content")
 
 
 Manifest = StateManifest | DataManifest
+
+
+def format_for(parts: Sequence[Part], steps: Sequence[StoredStep]) -> int:
+    appended = [index for index, part in enumerate(parts) if part.mode == "append"]
+    return FORMAT if all(step.parts[index] for step in steps for index in appended) else SPARSE_FORMAT
 
 
 def split_sizes(size: int) -> list[int]:
@@ -157,7 +168,9 @@ def _check_split(chunks: Sequence[Chunk], size: int, what: str) -> None:
 
 def parse(data: bytes) -> Manifest:
     limits.require_at_most(limits.MANIFEST_BYTES, len(data), "bytes in the manifest")
-    manifest: Manifest = canonical.decode_versioned(data, Manifest, "the manifest", FORMAT)  # type: ignore[arg-type]
+    if (found := canonical.format_of(data, "the manifest")) not in FORMATS:
+        canonical.require_format(found, max(FORMATS), "the manifest")
+    manifest: Manifest = canonical.decode(data, Manifest, "the manifest")  # type: ignore[arg-type]
     if canonical.encode(manifest) != data:
         raise InvalidInput("the manifest is not canonical JSON")
     chunks = list(manifest.chunks())

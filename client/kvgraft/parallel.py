@@ -1,26 +1,36 @@
 """Work on threads, with a bound on how much is under way."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
+
+from kvgraft import container
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-MOST_THREADS = 8
-"""Each thread holds about two chunks, so this also bounds the memory of a transfer."""
+MOST_THREADS = 64
+"""A thread holds up to two chunks, so this bounds the memory of a transfer on any machine."""
+
+CALL_THREADS = 8
+"""The most for one call to a registry, which serves many at a time."""
 
 
+@cache
 def cores() -> int:
+    """Those that this process may keep busy: a container can see more than its quota allows."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(usable, MOST_THREADS)
+    quotas = [math.ceil(quota) for quota in container.cpu_quotas()]
+    return min(usable, *quotas, MOST_THREADS // 2)
 
 
 def transfers(local: bool) -> int:
     """Over a network, threads also wait."""
-    return cores() if local else min(2 * cores(), MOST_THREADS)
+    return cores() if local else 2 * cores()
 
 
 def ordered(

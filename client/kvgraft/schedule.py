@@ -10,14 +10,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvgraft.digest import Digest
+from kvgraft.errors import InvalidInput
 
 DEFAULT_STEP = 256
+MOST_STEP = 65_536
 TOKEN_BYTES = 4
 
 _STEP_LABEL = b"kvgraft.step.v1\0"
 _OPENING_LABEL = b"kvgraft.opening.v1\0"
 _OPENING_TOKENS = 256
-_SNAPSHOT_EVERY = 16
+_RESTORE_POINT_EVERY = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,12 +29,18 @@ class Step:
     key: Digest
     start: int
     tokens: Sequence[int]
-    snapshot: bool
-    """Whether a deposit stores the recurrent layers' state after this step."""
+    is_restore_point: bool
+    """Whether a deposit stores what recurrent and sliding-window layers need to go on after this step."""
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+
+def check_step(step: int) -> int:
+    if type(step) is not int or not 1 <= step <= MOST_STEP:
+        raise InvalidInput(f"the step must be a whole number from 1 to {MOST_STEP:,}, not {step!r}")
+    return step
 
 
 def pack_tokens(tokens: Sequence[int]) -> bytes:
@@ -55,7 +63,9 @@ def plan(fingerprint: Digest, segments: Iterable[Sequence[int]], step: int) -> l
             # The last step of a segment serves a question after it. The one before serves the same
             # prompt again, and a longer segment that starts with it.
             near_end = offset + 2 * step >= len(segment)
-            steps.append(Step(key, position, tokens, near_end or (len(steps) + 1) % _SNAPSHOT_EVERY == 0))
+            steps.append(
+                Step(key, position, tokens, near_end or (len(steps) + 1) % _RESTORE_POINT_EVERY == 0)
+            )
             position += len(tokens)
     return steps
 

@@ -1,18 +1,22 @@
-"""Somewhere that chunks are read from. Nothing comes out of one unverified."""
+"""Somewhere that chunks are read from. Only a chunk whose digest was right counts as read."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import TypeAlias
 
 import numpy as np
 
-from kvgraft import codec, parallel, schedule
+from kvgraft import codec, fetching, moves, parallel, schedule
 from kvgraft.artifact import Artifact
 from kvgraft.attestation import Attestation, Tag
 from kvgraft.digest import Bytes
+from kvgraft.fetching import Attempts, Fetch, Fetcher
 from kvgraft.logformat import Inclusion
 from kvgraft.manifest import Chunk
+from kvgraft.moves import Span
 
 Progress: TypeAlias = Callable[[int, int], None]
 """Called with the work done so far, and the total."""
@@ -25,25 +29,31 @@ class ChunkSource(ABC):
     def expect(self, chunks: Sequence[Chunk]) -> None:  # noqa: B027
         """Announce coming reads, in order, so that they can be located together."""
 
+    def is_near(self, chunk: Chunk) -> bool:
+        """Whether reading it needs no network."""
+        return True
+
     @abstractmethod
-    def fetch(self, chunk: Chunk, targets: Sequence[Bytes]) -> Bytes:
-        """Decode a chunk into `targets`, verify it, and return it as it is stored."""
+    def attempts(self, chunk: Chunk, target: Span | None, *, lasting: bool = False) -> Attempts:
+        """Tries at moving a chunk to `target`, or with none, at checking it.
 
-    def read_into(self, chunk: Chunk, targets: Sequence[Bytes], lasting: bool = False) -> None:
-        """Like `fetch`, for a caller that does not need the stored form.
-
-        If the targets are `lasting`, what is still to be done with them can wait until `settle`.
+        If the target is `lasting`, what is still to be done with it can wait until `settle`.
         """
-        self.fetch(chunk, targets)
 
     def settle(self) -> None:  # noqa: B027
         """Start the work that was put off while somebody waited."""
 
-    def stored(self, chunk: Chunk) -> Bytes:
-        return self.fetch(chunk, codec.scratch(chunk))
+    def read_into(self, chunk: Chunk, target: Sequence[Bytes]) -> None:
+        fetching.run_alone(chunk, self.attempts(chunk, target))
 
     def check(self, chunk: Chunk) -> None:
-        self.read_into(chunk, codec.scratch(chunk))
+        fetching.run_alone(chunk, self.attempts(chunk, None))
+
+    def stored(self, chunk: Chunk) -> Bytes:
+        """A verified chunk, as it is stored."""
+        stored = fetching.run_alone(chunk, self.attempts(chunk, None)).content.stored
+        assert stored is not None
+        return stored
 
     def content(self, chunks: Sequence[Chunk]) -> bytes:
         """The chunks' content, joined."""
@@ -53,21 +63,24 @@ class ChunkSource(ABC):
             self.read_into(chunk, targets)
         return content.tobytes()
 
-    def each(
-        self, read: Callable[[Chunk], object], chunks: Sequence[Chunk], progress: Progress | None
-    ) -> None:
-        """Call `read` on every chunk, in parallel."""
-
-        def work(chunk: Chunk) -> int:
-            read(chunk)
-            return chunk.size
-
+    def check_all(self, chunks: Sequence[Chunk], progress: Progress | None = None) -> None:
         self.expect(chunks)
-        done, total = 0, sum(chunk.size for chunk in chunks)
-        for size in parallel.ordered(work, chunks, self.threads, ahead=self.threads):
-            done += size
-            if progress:
-                progress(done, total)
+        fetcher, coming, fetches = Fetcher(self.threads), iter(chunks), deque[Fetch]()
+        ahead, done, total = 2 * self.threads * moves.mover.lanes, 0, sum(chunk.size for chunk in chunks)
+        try:
+            for _ in chunks:
+                if ahead - len(fetches) >= moves.mover.lanes:  # Started together, to be hashed together.
+                    more = [Fetch(c, self.attempts(c, None)) for c in islice(coming, ahead - len(fetches))]
+                    fetches += more
+                    fetcher.start(more)
+                fetches[0].verified.result()
+                done += fetches.popleft().chunk.size
+                if progress:
+                    progress(done, total)
+        finally:
+            for fetch in fetches:
+                fetch.cancel()
+            fetcher.close(wait=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +105,6 @@ class Located:
         return segments
 
     def verify_chunks(self, progress: Progress | None = None) -> None:
-        self.source.each(self.source.check, self.artifact.chunks, progress)
+        self.source.check_all(self.artifact.chunks, progress)
         if self.artifact.kind == "state":
             self.segments()

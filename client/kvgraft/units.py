@@ -1,5 +1,6 @@
 """Sizes and durations as people type them."""
 
+import os
 import re
 from datetime import timedelta
 
@@ -20,6 +21,10 @@ def size(text: str, what: str) -> int:
     if count is None or count is False or count >= 1 << 62:
         raise InvalidInput(f"{what} must be a size such as 500MB or 20GiB, not {text!r:.60}")
     return int(count)
+
+
+def size_from_environment(variable: str) -> int | None:
+    return size(os.environ[variable], variable) if os.environ.get(variable) else None
 
 
 def spell_size(count: float) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Self
 
-from kvgraft import backoff, bucket, codec, limits, parallel
+from kvgraft import backoff, bucket, codec, limits, manifest, parallel
 from kvgraft.artifact import Artifact
 from kvgraft.digest import Bytes
 from kvgraft.errors import Conflict, IntegrityError, KvgraftError, KvgraftWarning
@@ -53,8 +53,10 @@ class Upload:
 
     def __enter__(self) -> Self:
         # The first call also finds a missing right, signer or registry before any work is done.
-        lease = self._offer([]).lease_seconds
-        self._renewer = threading.Thread(target=self._renew, args=(lease / 3,), daemon=True)
+        reply = self._offer([])
+        self.formats: Sequence[int] = tuple(reply.formats) or (manifest.FORMAT,)
+        """The manifest formats that the registry takes."""
+        self._renewer = threading.Thread(target=self._renew, args=(reply.lease_seconds / 3,), daemon=True)
         self._renewer.start()
         return self
 
@@ -107,7 +109,7 @@ class Upload:
             request = pb.ReportDamageRequest(namespace=self.namespace, digest=chunk.digest)
             self._service.call(request, pb.ReportDamageResponse)
 
-        list(parallel.ordered(report, chunks, parallel.cores()))
+        list(parallel.ordered(report, chunks, min(parallel.cores(), parallel.CALL_THREADS)))
 
     def send(
         self, chunks: Sequence[Chunk], load: Callable[[Chunk], Bytes], progress: Progress | None = None

@@ -1,11 +1,12 @@
 """Reading, listing and removing artifacts."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
 
-from kvgraft import limits
+from kvgraft import canonical, limits, manifest
 from kvgraft.digest import Digest
 from kvgraft.errors import ImmutableTag, InvalidInput, NotFound
 from kvgraft.keys import KeyId
@@ -57,6 +58,13 @@ def get(call: Call, request: pb.GetArtifactRequest) -> pb.GetArtifactResponse:
     with call.database.read() as db:
         row = require(db, request.namespace, request.digest)
         artifact = load(db, row.id)
+    found = None
+    with suppress(InvalidInput):  # A damaged manifest is for the client to report.
+        found = canonical.format_of(artifact.manifest, "the manifest")
+    if found in manifest.FORMATS and found not in (request.formats or [manifest.FORMAT]):
+        raise InvalidInput(
+            f"{row.digest.short} has format {found}, which this client cannot read: upgrade kvgraft"
+        )
     if request.purpose:
         reads.record(call, row, request.purpose)
     if request.purpose == "graft":

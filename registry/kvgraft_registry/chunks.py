@@ -97,7 +97,7 @@ def locate(call: Call, request: pb.LocateChunksRequest) -> pb.LocateChunksRespon
         rows = live(db, request.namespace, request.digests)
     if request.check:
         sizes = list(
-            parallel.ordered(call.store.size, [row.key for row in rows.values()], parallel.MOST_THREADS)
+            parallel.ordered(call.store.size, [row.key for row in rows.values()], parallel.CALL_THREADS)
         )
         for row, size in zip(list(rows.values()), sizes, strict=True):
             if size != row.stored_size and not _is_sound(call, row):

@@ -11,7 +11,7 @@ from kvgraft.digest import Digest
 from kvgraft.errors import InvalidInput, LimitExceeded
 from kvgraft.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import chunks, log, ownership, schema, signers, tags, uploads
+from kvgraft_registry import chunks, log, lookup, ownership, schema, signers, tags, uploads
 from kvgraft_registry.artifacts import find, load, require
 from kvgraft_registry.call import Call, take_turn
 from kvgraft_registry.database import now, upsert
@@ -197,5 +197,8 @@ def _add_attestation(
             "artifact": number,
             "deposited": deposited,
         }
-        rows = [vouched | {"key": step.key} for step in artifact.state.steps]
+        rows = [
+            vouched | {"key": lookup.index_key(step.key, artifact.state.format)}
+            for step in artifact.state.steps
+        ]
         upsert(db, schema.steps, rows, *["deposited"] * deposited)

@@ -6,11 +6,12 @@ bisection: about log2(steps) probes of one index, however much is stored.
 
 import re
 from bisect import bisect_left
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from kvgraft import limits
+from kvgraft import limits, manifest
 from kvgraft.digest import Digest
 from kvgraft.errors import InvalidInput
 from kvgraft.keys import KeyId
@@ -23,9 +24,27 @@ _TOKEN = re.compile(r"([0-9]{1,9}):([0-9a-f]{64}):([0-9]{1,18})")
 _MOST_REASONS = 8
 
 
+def index_key(step: Digest, format: int) -> Digest:
+    """Each format has keys of its own in the index.
+
+    So a client never walks over artifacts that it cannot read, and a replica of an earlier release, which
+    knows no formats, finds only format 1.
+    """
+    return step if format == manifest.FORMAT else Digest.of(b"kvgraft.index.v%d\0" % format + step.raw)
+
+
+def _formats(request: pb.LookupPrefixRequest) -> Sequence[int]:
+    return [known for known in manifest.FORMATS if known in (request.formats or [manifest.FORMAT])]
+
+
+def _index_keys(request: pb.LookupPrefixRequest, depth: int) -> list[Digest]:
+    return [index_key(Digest(request.step_keys[depth - 1]), each) for each in _formats(request)]
+
+
 class _Search:
     def __init__(self, db: sa.Connection, request: pb.LookupPrefixRequest) -> None:
         self._db = db
+        self._request = request
         self._keys = request.step_keys
         query = sa.select(steps.c.signer, steps.c.artifact).where(
             steps.c.namespace == request.namespace,
@@ -45,7 +64,8 @@ class _Search:
 
     def first(self, depth: int, *more: sa.ColumnElement[bool]) -> Any:
         query = self._query.where(*more) if more else self._query
-        return self._db.execute(query, {"key": Digest(self._keys[depth - 1])}).first()
+        rows = (self._db.execute(query, {"key": key}).first() for key in _index_keys(self._request, depth))
+        return min(filter(None, rows), key=tuple, default=None)
 
     def longest(self) -> tuple[int, Any]:
         """How many steps the best artifact holds, and its row."""
@@ -71,7 +91,9 @@ class _Search:
             if depth < len(self._keys):
                 deeper = steps.alias()
                 same = [deeper.c[name] == steps.c[name] for name in ("namespace", "signer", "artifact")]
-                more.append(~sa.exists().where(*same, deeper.c.key == Digest(self._keys[depth])))
+                more.append(
+                    ~sa.exists().where(*same, deeper.c.key.in_(_index_keys(self._request, depth + 1)))
+                )
             if row := self.first(depth, *more):
                 return depth, row
             depth, more = depth - 1, []
@@ -81,7 +103,7 @@ class _Search:
 def _explain(db: sa.Connection, request: pb.LookupPrefixRequest) -> pb.LookupPrefixResponse:
     reply = pb.LookupPrefixResponse()
     if request.step_keys:
-        first = (steps.c.namespace == request.namespace) & (steps.c.key == Digest(request.step_keys[0]))
+        first = (steps.c.namespace == request.namespace) & steps.c.key.in_(_index_keys(request, 1))
         # A depositor that the client trusts, and that only lacks replays, is the more useful reason.
         for among in (steps.c.signer.in_(list(request.depositors)), sa.true()):
             signers = sa.select(steps.c.signer).where(first, steps.c.deposited, among).limit(1)

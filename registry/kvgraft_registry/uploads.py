@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kvgraft import codec, limits, parallel
+from kvgraft import codec, limits, manifest, parallel
 from kvgraft.digest import Digest
 from kvgraft.errors import Conflict, IntegrityError, InvalidInput
 from kvgraft.keys import KeyId
@@ -69,7 +69,7 @@ def offer(call: Call, request: pb.OfferChunksRequest) -> pb.OfferChunksResponse:
         keys = [*(row.key for row in held.values()), *tickets.values()]
         upsert(db, leases, [{"session": session, "key": key} for key in keys])
     call.events.deduplicated(sum(row.size for row in held.values()))
-    reply = pb.OfferChunksResponse(lease_seconds=call.settings.lease_seconds)
+    reply = pb.OfferChunksResponse(lease_seconds=call.settings.lease_seconds, formats=manifest.FORMATS)
     for digest in missing:
         upload = reply.uploads.add(digest=digest, ticket=tickets.get(digest, ""), direct=call.store.direct)
         if upload.ticket and upload.direct and stored_sizes[digest]:
@@ -137,7 +137,7 @@ def confirm(call: Call, request: pb.ConfirmChunksRequest) -> pb.ConfirmChunksRes
             return None
 
     # The slow part, outside any transaction.
-    stored_sizes = list(parallel.ordered(check, pending, parallel.cores()))
+    stored_sizes = list(parallel.ordered(check, pending, min(parallel.cores(), parallel.CALL_THREADS)))
     with call.database.write() as db:
         _renew(call, db, namespace, session)
         for row, stored_size in zip(pending, stored_sizes, strict=True):

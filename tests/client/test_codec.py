@@ -7,16 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvgraft
-from kvgraft import codec, limits, planes
-from tests.support.servers import unavailable
+from kvgraft import codec, limits, moves
+from kvgraft.moves import Move
 
 
-@pytest.fixture(autouse=True, params=["kernel", "numpy"])
-def merger(request, monkeypatch):
+@pytest.fixture(autouse=True, params=["fastest", "numpy"])
+def mover(request, monkeypatch):
     if request.param == "numpy":
-        monkeypatch.setattr(planes, "merge", planes.merge_with_numpy)
-    elif planes.merge is planes.merge_with_numpy:
-        unavailable("the kernel was not compiled")
+        monkeypatch.setattr(moves, "mover", moves.Mover())
 
 
 def floats(count, dtype="float32"):
@@ -30,26 +28,9 @@ def test_any_content_in_any_pieces_comes_back(count, width, cuts, noise):
     stored = codec.encode(np.split(content, sorted(cuts)), width)
     assert len(stored) <= len(content) + codec.HEADER_BYTES
     result = np.zeros_like(content)
-    codec.decode_into(codec.as_bytes(stored), chunk, np.split(result, sorted(cut // 2 for cut in cuts)))
+    targets = np.split(result, sorted(cut // 2 for cut in cuts))
+    codec.verify(Move(codec.unpack(codec.as_bytes(stored), chunk), targets), chunk)
     assert result.tobytes() == content.tobytes()
-
-
-@pytest.mark.parametrize("width", [1, 2, 4, 8])
-def test_a_stream_gives_the_content_and_fails_at_its_end_if_that_is_wrong(width):
-    content = floats(200_002)
-    chunk, stored = codec.name([content]), bytearray(codec.encode([content], width))
-    blocks = [block.tobytes() for block in codec.stream(codec.as_bytes(stored), chunk)]
-    assert len(blocks) == 4 and b"".join(blocks) == content.tobytes()
-    stored[500_000] ^= 1
-    with pytest.raises(kvgraft.IntegrityError):
-        list(codec.stream(codec.as_bytes(stored), chunk))
-
-
-@pytest.mark.parametrize(("low", "top", "target"), [(30, 9, 40), (20, 10, 40), (31, 10, 39)])
-def test_planes_that_do_not_fit_are_refused(low, top, target):
-    low, top, target = (np.zeros(size, np.uint8) for size in (low, top, target))
-    with pytest.raises(ValueError):
-        planes.merge(low, top, 4, [target])
 
 
 def test_planes_beat_plain_zstd_and_follow_the_documented_layout():

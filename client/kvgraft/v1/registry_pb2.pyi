@@ -59,12 +59,14 @@ class Upload(_message.Message):
     def __init__(self, digest: _Optional[str] = ..., ticket: _Optional[str] = ..., url: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., direct: bool = ...) -> None: ...
 
 class OfferChunksResponse(_message.Message):
-    __slots__ = ("uploads", "lease_seconds")
+    __slots__ = ("uploads", "lease_seconds", "formats")
     UPLOADS_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FORMATS_FIELD_NUMBER: _ClassVar[int]
     uploads: _containers.RepeatedCompositeFieldContainer[Upload]
     lease_seconds: float
-    def __init__(self, uploads: _Optional[_Iterable[_Union[Upload, _Mapping]]] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
+    formats: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, uploads: _Optional[_Iterable[_Union[Upload, _Mapping]]] = ..., lease_seconds: _Optional[float] = ..., formats: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class WriteChunkRequest(_message.Message):
     __slots__ = ("namespace", "session", "ticket", "data")
@@ -140,7 +142,7 @@ class EndSessionResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class LookupPrefixRequest(_message.Message):
-    __slots__ = ("namespace", "step_keys", "depositors", "replayers", "replays", "accept_replayed", "opening", "page_token")
+    __slots__ = ("namespace", "step_keys", "depositors", "replayers", "replays", "accept_replayed", "opening", "page_token", "formats")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     STEP_KEYS_FIELD_NUMBER: _ClassVar[int]
     DEPOSITORS_FIELD_NUMBER: _ClassVar[int]
@@ -149,6 +151,7 @@ class LookupPrefixRequest(_message.Message):
     ACCEPT_REPLAYED_FIELD_NUMBER: _ClassVar[int]
     OPENING_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    FORMATS_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     step_keys: _containers.RepeatedScalarFieldContainer[str]
     depositors: _containers.RepeatedScalarFieldContainer[str]
@@ -157,7 +160,8 @@ class LookupPrefixRequest(_message.Message):
     accept_replayed: bool
     opening: str
     page_token: str
-    def __init__(self, namespace: _Optional[str] = ..., step_keys: _Optional[_Iterable[str]] = ..., depositors: _Optional[_Iterable[str]] = ..., replayers: _Optional[_Iterable[str]] = ..., replays: _Optional[int] = ..., accept_replayed: bool = ..., opening: _Optional[str] = ..., page_token: _Optional[str] = ...) -> None: ...
+    formats: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, namespace: _Optional[str] = ..., step_keys: _Optional[_Iterable[str]] = ..., depositors: _Optional[_Iterable[str]] = ..., replayers: _Optional[_Iterable[str]] = ..., replays: _Optional[int] = ..., accept_replayed: bool = ..., opening: _Optional[str] = ..., page_token: _Optional[str] = ..., formats: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LookupPrefixResponse(_message.Message):
     __slots__ = ("artifact", "matched_steps", "next_page_token", "other_signers", "other_fingerprints")
@@ -174,14 +178,16 @@ class LookupPrefixResponse(_message.Message):
     def __init__(self, artifact: _Optional[_Union[Artifact, _Mapping]] = ..., matched_steps: _Optional[int] = ..., next_page_token: _Optional[str] = ..., other_signers: _Optional[_Iterable[str]] = ..., other_fingerprints: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class GetArtifactRequest(_message.Message):
-    __slots__ = ("namespace", "digest", "purpose")
+    __slots__ = ("namespace", "digest", "purpose", "formats")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     PURPOSE_FIELD_NUMBER: _ClassVar[int]
+    FORMATS_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     digest: str
     purpose: str
-    def __init__(self, namespace: _Optional[str] = ..., digest: _Optional[str] = ..., purpose: _Optional[str] = ...) -> None: ...
+    formats: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, namespace: _Optional[str] = ..., digest: _Optional[str] = ..., purpose: _Optional[str] = ..., formats: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GetArtifactResponse(_message.Message):
     __slots__ = ("artifact",)

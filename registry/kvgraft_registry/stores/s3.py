@@ -130,7 +130,7 @@ class S3Store:
         with self._explained():
             list(
                 parallel.ordered(
-                    lambda k: self._client.delete_object(**self._at(k)), keys, parallel.MOST_THREADS
+                    lambda k: self._client.delete_object(**self._at(k)), keys, parallel.CALL_THREADS
                 )
             )
 
