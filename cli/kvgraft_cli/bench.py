@@ -20,6 +20,7 @@ _LABELS = {
     "copied": "graft from memory, by prefill",
     "memory": "graft from memory, by generate",
     "memory, 1 token": "the same, 1-token question",
+    "device": "graft from the device",
 }
 
 
@@ -31,6 +32,9 @@ def bench(
         int | None, Option(min=1, help="The document's length. Default: its own, or 4,096.")
     ] = None,
     rounds: Annotated[int, Option(min=1, help="How often to measure each row.")] = 3,
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Read only the model's config.json, and make up the rest.")
+    ] = False,
     encoding: options.Encoding = None,
     as_json: options.Json = False,
 ) -> None:
@@ -43,6 +47,10 @@ def bench(
         raise InvalidInput(
             "bench compares with stock transformers, so it takes no GGUF file: use `ask --check`"
         )
+    if random_weights and document:
+        raise InvalidInput(
+            "--random-weights loads no tokenizer: give a length with --tokens, not a --document"
+        )
     text = (
         demo.handbook()
         if document is None
@@ -52,9 +60,14 @@ def bench(
         tempfile.TemporaryDirectory(prefix="kvgraft-bench-") as home,
         kvgraft.connect(Path(home, "registry"), home=home) as registry,
     ):
-        worker = choice.load(registry)
-        tokenizer, engine = prompt.require_tokenizer(worker._tokenizer), worker._machine.engine
-        ids, question = tokenizer.encode(text, first=True), tokenizer.encode(_QUESTION, first=False)
+        if random_weights:
+            worker = choice.load_shape(registry)
+            ids, question = measure.random_tokens(worker, 1 << 16), measure.random_tokens(worker, 14, seed=1)
+        else:
+            worker = choice.load(registry)
+            tokenizer = prompt.require_tokenizer(worker._tokenizer)
+            ids, question = tokenizer.encode(text, first=True), tokenizer.encode(_QUESTION, first=False)
+        engine = worker._machine.engine
         room = engine.context_length - len(question)
         length = tokens or (len(ids) if document else min(4096, room))
         if not 0 < length <= room:

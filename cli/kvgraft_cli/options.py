@@ -136,6 +136,16 @@ class ModelChoice:
             registry=registry,
         )
 
+    def load_shape(self, registry: kvgraft.Registry) -> "Worker":
+        from kvgraft_worker import bench
+        from kvgraft_worker.engines.transformers import Request
+
+        _announce(self.model)
+        settings = self.revision, self.adapter, self.dtype, self.device, self.threads, self.attention
+        return bench.with_random_weights(
+            Request(self.model, *settings, 0), registry, self.step or DEFAULT_STEP
+        )
+
     def _refuse(self, names: Sequence[str], why: str) -> None:
         if given := [name for name in names if getattr(self, name) is not None]:
             raise InvalidInput(f"--{given[0]} {why}")

@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -34,12 +35,10 @@ def test_ask_grafts_by_name_by_file_and_from_an_archive(cli, ask, deposited, doc
 
 
 def test_check_fails_on_wrong_state(ask, deposited, monkeypatch):
-    from kvgraft.download import Download
+    from kvgraft_worker.core.chunk_reader import Reading
 
-    honest = Download.read_into
-    monkeypatch.setattr(
-        Download, "read_into", lambda s, c, to, *_: (honest(s, c, to), c.size > 9999 and to[0].fill(0))
-    )
+    honest = Reading._deliver
+    monkeypatch.setattr(Reading, "_deliver", lambda r: (r._slots[r.delivered].targets[0].fill(0), honest(r)))
     result = ask("doc:v1", "--check")
     assert result.code == 5 and "DIFFER" in result.out
 
@@ -158,7 +157,20 @@ def test_the_sdk_raises_one_family_of_errors():
     assert {kind.exit_code for kind in errors} == set(range(1, 8))
 
 
+def test_bench_sizes_a_model_from_its_config_alone(cli, with_model, model_folder):
+    Path("shape").mkdir()
+    shutil.copy(Path(model_folder, "config.json"), "shape")
+    measure = ["bench", *with_model, "--rounds", 1, "--tokens", 70, "--json"]
+    cli(*measure, "--model", "shape").refused(2, "shape")
+    facts = cli(*measure, "--model", "shape", "--random-weights").json
+    assert facts["exact"] and facts["size"] == cli(*measure).json["size"]
+    cli(*measure, "--random-weights", "--document", "doc.txt").refused(2, "--tokens")
+    cli(*measure, "--random-weights", "--adapter", "lora").refused(2, "no adapter")
+
+
 def test_bench_measures_and_checks(cli, with_model, monkeypatch):
+    from kvgraft_worker.base.tiers import Tier
+
     facts = cli("bench", *with_model, "--rounds", 1, "--json").json
     assert (
         facts["tokens"] + facts["question_tokens"] == 1024
@@ -169,5 +181,6 @@ def test_bench_measures_and_checks(cli, with_model, monkeypatch):
         and cli("ls", "--json").json == []
     )
     cli("bench", *with_model, "--tokens", 2000).refused(2, "--tokens")
-    monkeypatch.setattr("kvgraft.codec.copy_into", lambda content, targets: [t.fill(0) for t in targets])
+    honest = Tier.put
+    monkeypatch.setattr(Tier, "put", lambda tier, key, kept: honest(tier, key, kept * 0))
     cli("bench", *with_model, "--rounds", 1).refused(5, "not those of stock")

@@ -80,7 +80,13 @@ def test_it_runs_once_installed_outside_the_checkout(process, document, with_mod
         str(packages)
     )
     assert (packages / "kvgraft_cli/handbook.txt").is_file()
-    assert (packages / "kvgraft/_planes.abi3.so").exists() == (source == "git")
+    assert (packages / "kvgraft/_kernel.abi3.so").exists() == (source == "git")
+    kernel = process("doctor", "--json", program=program).json["checks"][-1]
+    assert (
+        ("no-compiler did not run" in kernel["detail"])
+        == (kernel["status"] == "warning")
+        == (source == "wheel")
+    )
     stored = process("deposit", document, *with_model, "-t", "doc", "--json", program=program).json
     reply = process("ask", "Why?", *with_model, "-c", "doc", "--check", "--json", program=program).json
     assert reply["tokens_grafted"] == stored["tokens"] and reply["check"]["equal"]

@@ -37,7 +37,7 @@ def test_the_registry_targets_steps_give_a_command_without_torch(tmp_path, proce
     migrated = process(
         "migrate", "--database", postgres.new_database(), "--json", program=["image/bin/kvgraft"]
     )
-    assert migrated.json["to"] and list(Path("image").glob("lib/*/site-packages/kvgraft/_planes.abi3.so"))
+    assert migrated.json["to"] and list(Path("image").glob("lib/*/site-packages/kvgraft/_kernel.abi3.so"))
 
 
 def test_the_image_and_the_chart_agree_on_version_and_user():

@@ -23,7 +23,7 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
 }
-_FOLDERS = {"vllm": "vllm", "llama.cpp": "llamacpp"}
+_FOLDERS = {"vllm": "vllm", "llama.cpp": "llamacpp", "oldest": "oldest"}
 
 
 def python(engine):

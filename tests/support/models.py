@@ -2,6 +2,7 @@
 
 import random
 from contextlib import contextmanager
+from inspect import signature
 from unittest import mock
 
 import torch
@@ -10,6 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCABULARY = 320
 STEP = 16
+# transformers has renamed the argument.
+CACHE = "cache" if "cache" in signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 
 _COMMON = dict(
     vocab_size=VOCABULARY, hidden_size=64, intermediate_size=96, num_hidden_layers=3, num_attention_heads=4,
@@ -80,14 +83,14 @@ def ids(count, seed=0):
     return random.Random(seed).choices(range(4, VOCABULARY), k=count)
 
 
-def reference(model, segments, step=STEP):
+def reference(model, segments, step=STEP, cache=None):
     """Stock transformers on the schedule. It uses no kvgraft code."""
-    cache = transformers.DynamicCache(config=model.config)
+    cache = transformers.DynamicCache(config=model.config) if cache is None else cache
     with torch.no_grad():
         for segment in segments:
             for start in range(0, len(segment), step):
                 tokens = torch.tensor([segment[start : start + step]], device=model.device)
-                logits = model(input_ids=tokens, cache=cache, use_cache=True, logits_to_keep=1).logits
+                logits = model(input_ids=tokens, **{CACHE: cache}, use_cache=True, logits_to_keep=1).logits
     return logits[0, -1], cache
 
 

@@ -13,11 +13,8 @@ import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-import boto3
 import psutil
-import psycopg
 import pytest
-from botocore.config import Config
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -155,6 +152,8 @@ class Postgres(_Process):
 
     def new_database(self):
         name = f"test_{secrets.token_hex(4)}"
+        import psycopg  # Not at the top: a GPU check runs without it.
+
         with psycopg.connect(self.url(), autocommit=True) as db:
             db.execute(f"CREATE DATABASE {name}")
         return self.url(name)
@@ -166,6 +165,9 @@ class _Bucket(_Process):
         self.host, self.port, self.environment = host, free_port(), environment
         # With a domain, MinIO would read a bucket's name out of the address 127.0.0.1.
         self.endpoint = f"http://{'localhost' if 'MINIO_DOMAIN' in environment else '127.0.0.1'}:{self.port}"
+        import boto3  # Not at the top: a GPU check runs without it.
+        from botocore.config import Config
+
         config = Config(
             s3={"addressing_style": "path"},
             request_checksum_calculation="when_required",

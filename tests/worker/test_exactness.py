@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import kvgraft
-from kvgraft.download import Download
 from kvgraft_worker.engines.transformers import attention
 from tests.support.models import (
     ARCHITECTURES,
+    CACHE,
     RECURRENT,
     STEP,
     as_bytes,
@@ -73,9 +73,13 @@ def test_fast_paths_match_stock_at_every_step_length(dtype, make_worker):
     for length in range(1, 257):
         result = worker.prefill([document, ids(length)])
         with torch.no_grad():
-            expected = model(torch.tensor([ids(length)]), cache=copy.deepcopy(cache), logits_to_keep=1).logits
+            expected = model(
+                torch.tensor([ids(length)]), **{CACHE: copy.deepcopy(cache)}, logits_to_keep=1
+            ).logits
         assert (result.grafted, as_bytes(result.logits)) == (600, as_bytes(expected)), length
-    assert sum(worker._machine.engine._attention.agrees.values()) > 200, "the fast route was not taken"
+    assert sum(map(bool, worker._machine.engine._attention.routes.values())) > 200, (
+        "the fast route was not taken"
+    )
 
 
 def test_a_fast_path_that_differs_is_turned_off(model, make_worker, monkeypatch):
@@ -86,36 +90,20 @@ def test_a_fast_path_that_differs_is_turned_off(model, make_worker, monkeypatch)
     assert_exact(worker.prefill([DOCUMENT, QUESTION]), model, [DOCUMENT, QUESTION], grafted=100)
 
 
+@pytest.mark.parametrize("route", attention.ROUTES)
+def test_each_route_past_the_copied_heads_matches_stock(route, model, make_worker, monkeypatch):
+    monkeypatch.setattr(attention, "ROUTES", [lambda inputs: ([2 * t for t in inputs], True), route])
+    worker = make_worker(model)
+    worker.deposit([DOCUMENT])
+    assert_exact(worker.prefill([DOCUMENT, QUESTION]), model, [DOCUMENT, QUESTION], grafted=100)
+    assert {*worker._machine.engine._attention.routes.values()} == {route}
+
+
 def test_eager_attention_matches_stock(make_worker):
     model = tiny(attention="eager")
     worker = make_worker(model)
     worker.deposit([DOCUMENT])
     assert_exact(worker.prefill([DOCUMENT, QUESTION]), model, [DOCUMENT, QUESTION], grafted=100)
-
-
-def test_the_staged_route_that_accelerators_take_matches_stock(model, worker):
-    direct = worker.deposit([DOCUMENT]).digest
-    worker.registry.remove(direct)
-    worker._machine.engine.buffers = None
-    assert worker.deposit([DOCUMENT]).digest == direct
-    assert_exact(worker.prefill([DOCUMENT, QUESTION]), model, [DOCUMENT, QUESTION], grafted=100)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", ["cuda", "mps", "cuda, several"])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_accelerators_match_stock(architecture, device, make_worker, tmp_path):
-    needed = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    if not needed.get(device, torch.cuda.device_count() > 1):
-        pytest.skip("needs a GPU")
-    tiny(architecture, torch.float16).save_pretrained(tmp_path / "model")
-    loader = type(tiny(architecture)).from_pretrained
-    model = loader(tmp_path / "model", device_map=device if device in needed else "balanced")
-    worker = make_worker(model)
-    worker.deposit([DOCUMENT])
-    result = worker.prefill([DOCUMENT, QUESTION])
-    with worker._machine.engine.working():
-        assert_exact(result, model, [DOCUMENT, QUESTION], grafted=100)
 
 
 def test_the_last_step_is_always_computed(model, worker):
@@ -126,19 +114,6 @@ def test_the_last_step_is_always_computed(model, worker):
 def test_state_is_not_reused_at_another_position(model, worker):
     worker.deposit([DOCUMENT])
     assert_exact(worker.prefill([ids(16, 9), DOCUMENT]), model, [ids(16, 9), DOCUMENT], grafted=0)
-
-
-@pytest.mark.parametrize("architecture", ["mistral", "gemma3", "gemma4"])
-def test_a_prefix_past_the_window_reads_only_the_rows_that_it_needs(architecture, make_worker, monkeypatch):
-    model = tiny(architecture)
-    worker = make_worker(model)
-    state = worker.deposit([ids(200)]).state
-    read, honest = set(), Download.read_into
-    monkeypatch.setattr(Download, "read_into", lambda s, chunk, *to: (read.add(chunk), honest(s, chunk, *to)))
-    prompt = [ids(200)[:80], QUESTION]
-    assert_exact(worker.prefill(prompt), model, prompt, grafted=80)
-    window = next(index for index, part in enumerate(state.parts) if part.window)
-    assert [i for i, step in enumerate(state.steps) if step.parts[window][0] in read] == [3, 4]
 
 
 @pytest.mark.parametrize("architecture", RECURRENT)
@@ -171,8 +146,8 @@ def test_extending_gives_the_digest_of_a_fresh_deposit(architecture, first, reus
     worker.deposit([document[:first]])
     lengths = count_tokens(model)
     extended = worker.deposit([document[:100]])
-    # Inside a longer artifact, a recurrent model has no snapshot to go on from.
-    assert sum(lengths) == 100 - (reused or (0 if architecture in RECURRENT else 96))
+    # Inside a longer artifact, a window or a recurrent layer has no restore point to go on from.
+    assert sum(lengths) == 100 - (reused or (96 if architecture == "llama" else 0))
     elsewhere = make_worker(model, registry=kvgraft.connect(home=tmp_path / "other"))
     assert elsewhere.deposit([document[:100]]).digest == extended.digest
 
@@ -227,7 +202,7 @@ def test_the_cache_is_the_callers_to_go_on_with(architecture, make_worker):
     for more in (ids(5), ids(400), ids(1)):  # The second outgrows the buffer.
         with torch.no_grad():
             results = [
-                model(torch.tensor([more]), cache=cache).logits for cache in (first.cache, twin, stock)
+                model(torch.tensor([more]), **{CACHE: cache}).logits for cache in (first.cache, twin, stock)
             ]
         assert as_bytes(results[0]) == as_bytes(results[1]) == as_bytes(results[2])
     assert_exact(worker.prefill(prompt), model, prompt, grafted=100)
@@ -238,11 +213,11 @@ def test_the_cache_works_with_beams_and_gradients(model, worker):
     caches = worker.prefill([DOCUMENT, QUESTION]).cache, reference(model, [DOCUMENT, QUESTION])[1]
     outputs = []
     for cache in caches:
-        model(torch.tensor([[9]]), cache=cache).logits.sum().backward()
+        model(torch.tensor([[9]]), **{CACHE: cache}).logits.sum().backward()
         cache.batch_repeat_interleave(2)
         outputs.append(
             model.generate(
-                torch.tensor([[*DOCUMENT, *QUESTION, 9, 8]]), cache=cache, num_beams=2, max_new_tokens=4
+                torch.tensor([[*DOCUMENT, *QUESTION, 9, 8]]), **{CACHE: cache}, num_beams=2, max_new_tokens=4
             )
         )
     assert outputs[0].tolist() == outputs[1].tolist()

@@ -75,14 +75,14 @@ def test_a_damaged_window_or_snapshot_falls_back_to_an_earlier_step(
 
 def test_a_registry_that_fails_half_way_costs_only_the_rest(model, worker, monkeypatch):
     late = {step.parts[0][0] for step in worker.deposit([DOCUMENT]).state.steps[6:]}
-    honest = Download.read_into
+    honest = Download._read
 
-    def failing(source, chunk, *targets):
+    def failing(source, chunk):
         if chunk in late:
             raise kvgraft.Unreachable("gone")
-        honest(source, chunk, *targets)
+        return honest(source, chunk)
 
-    monkeypatch.setattr(Download, "read_into", failing)
+    monkeypatch.setattr(Download, "_read", failing)
     with pytest.warns(kvgraft.KvgraftWarning, match="no registry"):
         assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=96)
 

@@ -11,9 +11,9 @@ import kvgraft
 from kvgraft import cache
 from kvgraft.download import Download
 from kvgraft_worker import Worker
-from kvgraft_worker.core.tiers import MemoryTier
+from kvgraft_worker.core.chunk_reader import Reading
 from tests.support.artifacts import key_of
-from tests.support.models import assert_exact, ids, tiny
+from tests.support.models import CACHE, assert_exact, ids, tiny
 
 DOCUMENT, QUESTION = ids(100), ids(7, seed=1)
 PROMPT = [DOCUMENT, QUESTION]
@@ -21,10 +21,8 @@ PROMPT = [DOCUMENT, QUESTION]
 
 @pytest.fixture
 def fetched(monkeypatch):
-    chunks, honest = [], Download.fetch
-    monkeypatch.setattr(
-        Download, "fetch", lambda s, chunk, to: (chunks.append(chunk), honest(s, chunk, to))[1]
-    )
+    chunks, honest = [], Download._read
+    monkeypatch.setattr(Download, "_read", lambda s, chunk: (chunks.append(chunk), honest(s, chunk))[1])
     return chunks
 
 
@@ -52,14 +50,14 @@ def test_memory_is_bounded_and_remembers_no_trust(model, make_worker, registry, 
     monkeypatch.setenv("KVGRAFT_MEMORY_CACHE_SIZE", "200kB")
     worker = make_worker(model)
     for document in (ids(100, 5), ids(200, 6), DOCUMENT):  # 154 kB, 307 kB and 154 kB.
-        worker.deposit([document])
+        steps = worker.deposit([document]).state.steps
         for _ in range(3):
             fetched.clear()
             assert_exact(
                 worker.prefill([document, QUESTION]), model, [document, QUESTION], grafted=len(document)
             )
-        assert bool(fetched) == (len(document) == 200)
-    assert 154_000 < sum(map(len, worker._machine.memory._chunks.values())) <= 200_000
+        assert {*fetched} == {step.parts[0][0] for step in steps[8:]}, "the first steps that fit stay"
+        assert 154_000 < worker._machine.reader.memory.size + 500 <= 200_500
     registry._connection.home.distrust(key_of(registry).id)
     with pytest.warns(kvgraft.KvgraftWarning, match="not trusted"):
         assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
@@ -92,8 +90,8 @@ def test_a_buffer_is_used_again_in_place_only_while_it_is_known_to_be_untouched(
     other = [*DOCUMENT[:40], *ids(60, 9)]
     for document in (DOCUMENT, other):
         worker.deposit([document])
-    filled, honest = [], MemoryTier.read_into
-    monkeypatch.setattr(MemoryTier, "read_into", lambda *arguments: (filled.append(1), honest(*arguments))[1])
+    filled, honest = [], Reading._into_place
+    monkeypatch.setattr(Reading, "_into_place", lambda *arguments: (filled.append(1), honest(*arguments))[1])
     for prompt, grafted, fills, call in (
         (PROMPT, 100, 7, worker.generate),
         ([DOCUMENT, ids(3)], 100, 0, worker.generate),
@@ -148,7 +146,7 @@ def test_a_cache_that_a_wrapped_forward_has_seen_is_not_used_again(model, make_w
 
     @functools.wraps(honest)
     def forward(*arguments, **options):
-        seen[:] = [options["cache"]]
+        seen[:] = [options[CACHE]]
         return honest(*arguments, **options)
 
     monkeypatch.setattr(owner(model.model), "forward", forward)
@@ -170,7 +168,7 @@ def test_a_hook_that_alters_the_cache_is_refused(model, worker):
     worker.deposit([DOCUMENT])
 
     def ablate(module, inputs, options):
-        options["cache"].layers[0].values.zero_()
+        options[CACHE].layers[0].values.zero_()
 
     with model.register_forward_pre_hook(ablate, with_kwargs=True), pytest.raises(kvgraft.UnsupportedModel):
         worker.generate(PROMPT)

@@ -1,19 +1,27 @@
 """The time to first token, fresh and grafted, with the bytes checked in every round."""
 
 import copy
+import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
+import kvgraft
 from kvgraft.errors import IntegrityError
 from kvgraft.source import Progress
 from kvgraft_worker.base.engine import Logits
-from kvgraft_worker.core.tiers import MemoryTier
+from kvgraft_worker.base.tiers import Tier
+from kvgraft_worker.core.machine import GraftingMachine
+from kvgraft_worker.engines import transformers
 from kvgraft_worker.worker import Worker
 
+if TYPE_CHECKING:
+    from kvgraft_worker.engines.transformers.engine import TransformersEngine
+
+Where = Literal["disk", "memory", "device"]
 Trial = Callable[[], float]
 """Runs once, and returns the seconds that count."""
 
@@ -51,6 +59,18 @@ def interleave(
     return seconds
 
 
+def engine_of(worker: Worker) -> "TransformersEngine":
+    return cast("TransformersEngine", worker._machine.engine)
+
+
+def with_random_weights(request: transformers.Request, registry: kvgraft.Registry, step: int) -> Worker:
+    return Worker._grafting(transformers.load_shape(request), None, registry, step)
+
+
+def random_tokens(worker: Worker, count: int, seed: int = 0) -> list[int]:
+    return random.Random(seed).choices(range(worker._machine.engine.vocabulary), k=count)
+
+
 class FirstToken:
     """Trials on one document and question. Each graft must give the logits of stepped stock transformers."""
 
@@ -61,32 +81,23 @@ class FirstToken:
         self._worker = worker
         self._document, self._question = list(document), list(question)
         self._expected: dict[int, Logits] = {}
-        self._memory = MemoryTier(1 << 62)
-
-    @contextmanager
-    def _stock(self) -> Iterator[Any]:
-        """Under the worker's own settings, which on CUDA are the deterministic ones."""
-        engine: Any = self._worker._machine.engine
-        with engine.working():
-            yield engine.model
+        self._model = engine_of(worker).model
+        self._tiers: dict[tuple[int, str], Tier[Any, Any]] = defaultdict(lambda: Tier(1 << 62))
 
     def one_pass(self) -> float:
-        with self._stock() as model:
-            return timed(lambda: self._baseline.forward(model, [self._document + self._question]))
+        return timed(lambda: self._baseline.forward(self._model, [self._document + self._question]))
 
     def stepped(self) -> float:
         """Also finds the logits that grafts are held to, so it runs before them."""
-        forward, step = self._baseline.forward, int(self._worker.fingerprint["step"])
-        with self._stock() as model:
-            started = time.perf_counter()
-            cache = forward(model, self._baseline.steps([self._document], step))[2]
-            seconds = time.perf_counter() - started
-            self._expected[1] = forward(model, [self._question[:1]], copy.deepcopy(cache))[0]
-            started = time.perf_counter()
-            self._expected[len(self._question)] = forward(
-                model, self._baseline.steps([self._question], step), cache
-            )[0]
-            return seconds + time.perf_counter() - started
+        forward, model, step = self._baseline.forward, self._model, int(self._worker.fingerprint["step"])
+        started = time.perf_counter()
+        cache = forward(model, self._baseline.steps([self._document], step))[2]
+        seconds = time.perf_counter() - started
+        self._expected[1] = forward(model, [self._question[:1]], copy.deepcopy(cache))[0]
+        started = time.perf_counter()
+        asked = self._baseline.steps([self._question], step)
+        self._expected[len(self._question)] = forward(model, asked, cache)[0]
+        return seconds + time.perf_counter() - started
 
     def answer(
         self, worker: Worker, *, question: int = 0, grafted: bool = True, release: bool = False
@@ -108,25 +119,34 @@ class FirstToken:
             raise IntegrityError("the logits are not those of stock transformers on the same schedule")
         return seconds
 
-    def repeated(
-        self, worker: Worker, *, from_memory: bool, question: int = 0, release: bool = False
-    ) -> float:
+    def keep_in(self, worker: Worker, tier: Where) -> None:
+        """Give a worker unlimited room in one tier, and none in those above the disk."""
+        machine, writer = worker._machine, engine_of(worker).writer
+        assert isinstance(machine, GraftingMachine)
+        machine.reader.memory = self._tiers[id(worker), tier] if tier == "memory" else Tier(0)
+        if writer:
+            writer.tier = self._tiers[id(worker), tier] if tier == "device" else Tier(0)
+
+    def repeated(self, worker: Worker, tier: Where, *, question: int = 0, release: bool = False) -> float:
         """The median of three grafts by a worker that has served this document before."""
-        worker._machine.memory = self._memory if from_memory else MemoryTier(0)
+        self.keep_in(worker, tier)
         return statistics.median(
             [self.answer(worker, question=question, release=release) for _ in range(5)][2:]
         )
 
     def trials(self) -> dict[str, Trial]:
         worker = self._worker
-        return {
+        trials: dict[str, Trial] = {
             "one pass": self.one_pass,
             "stepped": self.stepped,
-            "disk": lambda: self.repeated(worker, from_memory=False),
-            "copied": lambda: self.repeated(worker, from_memory=True, release=True),
-            "memory": lambda: self.repeated(worker, from_memory=True),
-            "memory, 1 token": lambda: self.repeated(worker, from_memory=True, question=1),
+            "disk": lambda: self.repeated(worker, "disk"),
+            "copied": lambda: self.repeated(worker, "memory", release=True),
+            "memory": lambda: self.repeated(worker, "memory"),
+            "memory, 1 token": lambda: self.repeated(worker, "memory", question=1),
         }
+        return trials | (
+            {"device": lambda: self.repeated(worker, "device")} if engine_of(worker).writer else {}
+        )
 
 
 def fresh(seconds: Mapping[str, Sequence[float]]) -> list[float]:

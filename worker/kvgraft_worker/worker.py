@@ -4,8 +4,9 @@ import copy
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
+from itertools import chain
 from typing import Any, Self
 
 import kvgraft
@@ -18,14 +19,14 @@ from kvgraft.errors import FingerprintMismatch, InvalidInput
 from kvgraft.fingerprint import Fingerprint
 from kvgraft.keys import KeyId
 from kvgraft.reference import Reference
-from kvgraft.schedule import DEFAULT_STEP
+from kvgraft.schedule import DEFAULT_STEP, check_step
 from kvgraft.source import Located, Progress
 from kvgraft_worker.base import prompt
-from kvgraft_worker.base.engine import Context, Engine, Logits
-from kvgraft_worker.base.prompt import Message, Prompt, Segments, Tokenizer
+from kvgraft_worker.base.engine import Context, GraftingEngine, Logits
+from kvgraft_worker.base.prompt import ChatRenderer, Message, Prompt, Segments, Tokenizer
 from kvgraft_worker.base.results import Generation, Prefill, Replayed, Result
 from kvgraft_worker.core import chat, decoding, deposit, prefill, replay
-from kvgraft_worker.core.machine import Machine, check_step
+from kvgraft_worker.core.machine import GraftingMachine, Machine, WholeStepMachine
 from kvgraft_worker.engines import llama, transformers, vllm
 
 # Room for a reply, beside the prompt. A longer one costs one copy of the state.
@@ -55,16 +56,26 @@ def _connected(registry: kvgraft.Registry | None) -> kvgraft.Registry:
 class Worker:
     """Made by one of the `from_` methods. Calls from several threads take turns."""
 
-    _machine_type = Machine
-
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer | None, registry: kvgraft.Registry | None, step: int
+        self,
+        machine: Machine,
+        tokenizer: Tokenizer | None,
+        registry: kvgraft.Registry,
+        renderer: ChatRenderer | None = None,
     ) -> None:
-        self.registry = _connected(registry)
-        self._connection = self.registry._connection
-        self._namespace = self.registry.namespace
+        self.registry = registry
+        self._connection = registry._connection
+        self._namespace = registry.namespace
         self._tokenizer = tokenizer
-        self._machine = self._machine_type(engine, step)
+        self._machine = machine
+        self._renderer = renderer
+
+    @classmethod
+    def _grafting(
+        cls, engine: GraftingEngine, tokenizer: Tokenizer | None, registry: kvgraft.Registry | None, step: int
+    ) -> Self:
+        registry = _connected(registry)
+        return cls(GraftingMachine(engine, step), tokenizer, registry)
 
     @classmethod
     def from_transformers(
@@ -76,7 +87,7 @@ class Worker:
         step: int = DEFAULT_STEP,
     ) -> Self:
         """Work with a causal language model that the caller has loaded, with or without PEFT adapters."""
-        return cls(*transformers.wrap(model, tokenizer), registry, step)
+        return cls._grafting(*transformers.wrap(model, tokenizer), registry, step)
 
     @classmethod
     def from_pretrained(
@@ -101,7 +112,7 @@ class Worker:
         request = transformers.Request(
             str(model), revision, adapter, dtype, device, threads, attention, reserve
         )
-        return cls(*transformers.load(request, registry._connection.home.weights), registry, step)
+        return cls._grafting(*transformers.load(request, registry._connection.home.weights), registry, step)
 
     @classmethod
     def from_llama_cpp(
@@ -117,7 +128,7 @@ class Worker:
         """Load a GGUF file. Given a `llama_cpp.Llama`, its file is loaded, by default with its settings."""
         registry = _connected(registry)
         request = llama.Request.of(model, device, threads, flash_attention, check_step(step))
-        return cls(*llama.load(request, registry._connection.home.weights), registry, step)
+        return cls._grafting(*llama.load(request, registry._connection.home.weights), registry, step)
 
     @staticmethod
     def from_vllm(
@@ -129,10 +140,8 @@ class Worker:
     ) -> "Worker":
         """Start vLLM on a pinned schedule, from a file for `vllm serve --config`, to deposit and replay."""
         registry = _connected(registry)
-        vllm.require_installed()
-        from kvgraft_worker.engines.vllm.worker import VllmWorker
-
-        return VllmWorker.start(config, model, registry, step)
+        engine, tokenizer, renderer, step = vllm.start(config, model, step)
+        return Worker(WholeStepMachine(engine, step), tokenizer, registry, renderer)
 
     @property
     def fingerprint(self) -> Fingerprint:
@@ -152,6 +161,11 @@ class Worker:
         ends where the next question starts: that is the context to deposit. `fields` are the request's
         others, which only vLLM reads.
         """
+        if self._renderer:
+            for message in chat.normalised(messages):
+                prompt.check_text(message["content"], self._machine.engine)
+            digest = self._tokenizer.digest if self._tokenizer else None
+            return Prompt([self._renderer.tokens(messages, tools, fields)], "chat", digest)
         return chat.prompt(prompt.require_tokenizer(self._tokenizer), self._machine.engine, messages, tools)
 
     def deposit(
@@ -179,9 +193,13 @@ class Worker:
             return deposit.earlier(self._connection, self._machine, self._to_deposit(segments), tag)
 
     def _to_deposit(self, segments: Segments) -> Prompt:
+        # A server tokenises a completion's text in one piece, and knows no segments.
+        in_one_piece = isinstance(self._machine, WholeStepMachine)
+        if in_one_piece and isinstance(segments, list | tuple) and all(isinstance(s, str) for s in segments):
+            segments = ["".join(map(str, segments))]
         tokens = prompt.tokenise(segments, self._tokenizer, self._machine.engine)
         prompt.check(tokens, self._machine.engine)
-        return tokens
+        return replace(tokens, segments=[[*chain(*tokens)]]) if in_one_piece else tokens
 
     def rebuild(
         self, target: Target, /, name: str | None = None, *, progress: Progress | None = None
@@ -315,6 +333,10 @@ class Worker:
         started: float,
     ) -> _Run:
         machine, connection = self._machine, self._connection
+        if not isinstance(machine, GraftingMachine):
+            raise InvalidInput(
+                "with vLLM a worker only deposits and replays: to graft, serve with kvgraft's connector"
+            )
         if target is None:
             if isinstance(segments, _Question):
                 raise InvalidInput("a question needs a context: name a reference or an archive")

@@ -1,17 +1,23 @@
-"""What an engine must do. Schedule, keys, transfer and trust exist once, above this."""
+"""What an engine must do. Schedule, keys, transfer and trust exist once, above this.
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+An `Exporter` runs steps and hands over their state. A `Grafter` takes stored state in. transformers and
+llama.cpp are both in one `Context`. vLLM exports in a process of ours, and grafts in its own server.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
+from kvgraft import codec
 from kvgraft.digest import Bytes, Digest
 from kvgraft.errors import UnsupportedModel
 from kvgraft.fingerprint import Value
-from kvgraft.manifest import Part
+from kvgraft.manifest import Chunk, Part
+from kvgraft_worker.base.ring import Ring
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,20 +61,17 @@ class ArrayLogits:
         return self.native
 
 
-@dataclass(frozen=True, slots=True)
-class Slot:
-    """Memory for one part of one step. The model can see it only after `keep` and `Context.resume`."""
-
-    targets: Sequence[Bytes]
-    keep: Callable[[], None] = lambda: None
-    lasting: bool = False
-    """Whether the targets are the cache itself, and so cost nothing to hold on to."""
-    filled: bool = False
-    """Whether it still holds what its label names, from an earlier graft."""
+PendingChunk: TypeAlias = Callable[[], Sequence[Bytes]]
+"""Gives a chunk's content, on any thread, once a device has delivered it. Later steps do not alter it."""
 
 
-class Context(Protocol):
-    """The state of one prompt."""
+def ready_chunks(content: Sequence[Bytes]) -> list[PendingChunk]:
+    """For a part that is on the host already."""
+    return [pieces.copy for pieces in codec.split(content)]
+
+
+class Exporter(Protocol):
+    """Runs one prompt."""
 
     def expect(self, steps: Sequence[Sequence[int]]) -> None:
         """Announce the steps that will be exported, for an engine that can only run a whole prompt."""
@@ -79,20 +82,63 @@ class Context(Protocol):
     def run(self, tokens: Sequence[int]) -> Logits:
         """Run a step."""
 
-    def export(self, part: int) -> Sequence[Bytes]:
-        """One part of the last step's state. It stays valid while later steps run."""
+    def export(self, part: int) -> Iterable[PendingChunk]:
+        """One part of the last step's state. Iterate over it before the next step."""
 
-    def slot(self, part: int, start: int, rows: int, size: int, label: object = None) -> Slot:
-        """Where to put a part of the step of `rows` tokens at `start`. Called from several threads.
 
-        `label` names the content, so that an engine can see that it has those very bytes there already.
+@dataclass(frozen=True, slots=True)
+class StepPart:
+    """One part of one stored step."""
+
+    step: int
+    part: int
+    start: int
+    rows: int
+    chunks: tuple[Chunk, ...]
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows
+
+    @property
+    def size(self) -> int:
+        return sum(chunk.size for chunk in self.chunks)
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Where a part of a step goes."""
+
+    keep: Callable[[Sequence[Bytes]], None]
+    """Called in the plan's order, once the part is verified, with each chunk's content.
+
+    If the engine cannot read that, it raises `IntegrityError`.
+    """
+    targets: Sequence[Bytes] | None = None
+    """Memory to decode straight into, which the model cannot see before `keep`. That then gets no content."""
+    lasting: bool = False
+    """Whether the targets are the cache itself, and so cost nothing to hold on to."""
+
+
+class Grafter(Protocol):
+    """Takes in one prompt's stored state."""
+
+    @property
+    def ring(self) -> Ring:
+        """The host memory that it takes chunks from fastest."""
+
+    def slots(self, plan: Sequence[StepPart], *, reuse: bool) -> list[Slot | None]:
+        """None for a part that it has kept from an earlier graft, and has put in place itself.
+
+        Without `reuse`, that is never from memory that the model has had since.
         """
+
+
+class Context(Exporter, Grafter, Protocol):
+    """The state of one prompt, grafted and then computed."""
 
     def resume(self, position: int) -> None:
-        """Go on from `position`, on the slots that were kept. Slots past it are ignored.
-
-        If the engine cannot read one, it raises `IntegrityError`, and the context is empty again.
-        """
+        """Go on from `position`, on the slots that were kept. Slots past it are ignored."""
 
     def release(self) -> Any:
         """Hand the state to the caller, as the engine's own kind of cache."""
@@ -116,5 +162,10 @@ class Engine(Protocol):
     def describe(self, *, thorough: bool = False) -> dict[str, Value]:
         """The declared fields of the fingerprint. Also brings the attributes above up to date."""
 
+    def open(self, capacity: int) -> Exporter:
+        """Empty, with room for `capacity` tokens."""
+
+
+class GraftingEngine(Engine, Protocol):
     def open(self, capacity: int, *, stock: bool = False) -> Context:
-        """An empty context with room for `capacity` tokens. A `stock` one takes none of our fast paths."""
+        """A `stock` one takes none of our fast paths."""

@@ -1,4 +1,4 @@
-"""The processor, as far as it decides the bits."""
+"""The processor, as far as it decides the bits, and the sizes that follow from the machine."""
 
 import platform
 import subprocess
@@ -6,6 +6,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import psutil
+
+from kvgraft import container, limits, parallel
 from kvgraft.errors import InvalidInput
 
 _MOST_THREADS = 1024
@@ -38,6 +41,18 @@ def processor() -> tuple[str, str]:
             ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True
         ).strip(), ""
     return platform.processor(), ""
+
+
+def free_memory() -> int:
+    """The host memory that this process can still take."""
+    used = psutil.Process().memory_info().rss
+    room = [psutil.virtual_memory().available, *(limit - used for limit in container.memory_limits())]
+    return max(min(room), 0)
+
+
+def bytes_ahead() -> int:
+    """How much a graft reads into host buffers before the engine has taken it: enough to keep cores busy."""
+    return 4 * limits.CHUNK_BYTES * parallel.cores()
 
 
 def check_threads(threads: int) -> None:

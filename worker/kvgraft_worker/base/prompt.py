@@ -39,6 +39,15 @@ class Tokenizer(Protocol):
     def encode_rendered(self, text: str) -> list[int]: ...
 
 
+class ChatRenderer(Protocol):
+    """For an engine that renders chats itself."""
+
+    def tokens(
+        self, messages: Sequence[Message], tools: Sequence[Message] | None, fields: Mapping[str, Any]
+    ) -> list[int]:
+        """Up to the reply if the chat awaits one, and otherwise up to the next question."""
+
+
 @dataclass(frozen=True, slots=True)
 class Prompt:
     """A tokenised prompt. Iterating over it gives its segments."""

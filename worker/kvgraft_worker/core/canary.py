@@ -9,9 +9,13 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from kvgraft import codec, moves
 from kvgraft.digest import Bytes, Digest
 from kvgraft.errors import UnsupportedModel
-from kvgraft_worker.base.engine import Context, Engine
+from kvgraft.moves import Content, Move
+from kvgraft_worker.base.engine import Context, Engine, Exporter, GraftingEngine, StepPart
 
 _LABEL = b"kvgraft.canary.v1\0"
 # Kernels change with the row count. These lengths are known to tell thread counts and libraries apart.
@@ -28,6 +32,7 @@ class Verdict:
 @dataclass(frozen=True, slots=True)
 class _Trace:
     states: list[list[Sequence[Bytes]]]
+    """The chunks of each part of each step."""
     logits: Digest
 
     def digest(self) -> Digest:
@@ -49,26 +54,32 @@ def _tokens(engine: Engine, lengths: Sequence[int]) -> list[list[int]]:
     return [[next(tokens) for _ in range(length)] for length in lengths]
 
 
-def _trace(engine: Engine, context: Context, probe: list[list[int]]) -> _Trace:
+def _trace(engine: Engine, exporter: Exporter, probe: list[list[int]]) -> _Trace:
+    def exported() -> list[Sequence[Bytes]]:
+        return [
+            [np.concatenate(get()) for get in exporter.export(part)] for part in range(len(engine.layout))
+        ]
+
     states = []
-    context.expect(probe)
+    exporter.expect(probe)
     for tokens in probe[:-1]:
-        context.advance(tokens)
-        states.append([context.export(part) for part in range(len(engine.layout))])
-    logits = context.run(probe[-1]).digest()
-    return _Trace([*states, [context.export(part) for part in range(len(engine.layout))]], logits)
+        exporter.advance(tokens)
+        states.append(exported())
+    logits = exporter.run(probe[-1]).digest()
+    return _Trace([*states, exported()], logits)
 
 
-def _round_trips(engine: Engine, context: Context, probe: list[list[int]], trace: _Trace) -> bool:
+def _round_trips(context: Context, probe: list[list[int]], trace: _Trace) -> bool:
     """Whether a graft of the probe's first steps ends in the same logits."""
     position = 0
-    for tokens, parts in zip(probe[:-2], trace.states, strict=False):
-        for part, pieces in enumerate(parts):
-            content = memoryview(b"".join(piece.data for piece in pieces))
-            slot = context.slot(part, position, len(tokens), len(content))
-            for target in slot.targets:
-                target.data[:], content = content[: len(target)], content[len(target) :]
-            slot.keep()
+    for step, (tokens, parts) in enumerate(zip(probe[:-2], trace.states, strict=False)):
+        for part, content in enumerate(parts):
+            chunks = tuple(codec.name([chunk]) for chunk in content)
+            [slot] = context.slots([StepPart(step, part, position, len(tokens), chunks)], reuse=False)
+            if slot:
+                buffers = [] if slot.targets else [context.ring.borrow(chunk.size) for chunk in chunks]
+                moves.mover.copy(Move(Content.of(content), slot.targets or buffers))
+                slot.keep(buffers)
         position += len(tokens)
     context.resume(position)
     context.advance(probe[-2])
@@ -85,7 +96,7 @@ def of_whole_steps(engine: Engine, step: int) -> Digest:
     return _trace(engine, engine.open(step * len(probe)), probe).digest()
 
 
-def run(engine: Engine, step: int) -> Verdict:
+def run(engine: GraftingEngine, step: int) -> Verdict:
     """Compute the canary as the stock engine does, and prove that our own way of working agrees."""
     probe = _probe(engine, step)
     capacity = sum(map(len, probe))
@@ -93,9 +104,10 @@ def run(engine: Engine, step: int) -> Verdict:
     canary = trace.digest()
     fast = _trace(engine, engine.open(capacity), probe).digest() == canary
     for stock in (False, True) if fast else (True,):
-        if _round_trips(engine, engine.open(capacity, stock=stock), probe, trace):
+        if _round_trips(engine.open(capacity, stock=stock), probe, trace):
             return Verdict(canary, stock)
     raise UnsupportedModel(
         f"{engine.origin.model or 'this model'} cannot be grafted exactly: a probe gives other logits after "
-        "a round trip, so it keeps state outside its cache or is not deterministic"
+        "a round trip, so it keeps state outside its cache or is not deterministic (on CUDA, try "
+        "KVGRAFT_DETERMINISTIC=1)"
     )

@@ -1,51 +1,69 @@
-"""Running steps on this thread, while other threads hash and keep the steps before."""
+"""Running steps on this thread, while other threads receive, hash and keep the chunks of the steps before."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 
 from kvgraft import parallel
 from kvgraft.digest import Bytes, Digest
 from kvgraft.manifest import Chunk, Part, StoredStep
 from kvgraft.schedule import Step
 from kvgraft.source import Progress
-from kvgraft_worker.base.engine import Context, require_numbers
+from kvgraft_worker.base.engine import Exporter, PendingChunk, require_numbers
 
-Keep = Callable[[Sequence[Bytes], int], tuple[Chunk, ...]]
-"""Takes a part's content and item width, and returns its chunks."""
 
-Content = list[Sequence[Bytes]]
-"""The pieces of each part of a step."""
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Which chunk of which part of which of the steps that are run."""
+
+    step: int
+    part: int
+    chunk: int
+
+
+Keep = Callable[[Place, Sequence[Bytes]], Chunk]
+"""Takes a chunk's content, on any thread, and returns its name."""
 
 
 class Computation:
-    def __init__(self, context: Context, layout: Sequence[Part], keep: Keep) -> None:
-        self._context = context
+    def __init__(self, exporter: Exporter, layout: Sequence[Part], keep: Keep) -> None:
+        self._exporter = exporter
         self._layout = layout
         self._keep = keep
         self.logits: Digest | None = None
 
     def run(
         self, steps: Sequence[Step], wanted: Sequence[Sequence[bool]], progress: Progress | None
-    ) -> Generator[tuple[StoredStep, Content], None, None]:
-        """`wanted` says which parts of each step to keep. Only a few steps are in hand at a time."""
-
-        def compute() -> Iterator[tuple[Step, Content]]:
-            self._context.expect([step.tokens for step in steps])
-            for step, parts in zip(steps, wanted, strict=True):
-                if step is steps[-1]:
-                    logits = self._context.run(step.tokens)
-                    require_numbers(logits.floats())
-                    self.logits = logits.digest()
+    ) -> Generator[StoredStep, None, None]:
+        """`wanted` says which parts of each step to keep. Only a few chunks are in hand at a time."""
+        parts: list[list[Chunk]] = [[] for _ in self._layout]
+        work, threads = self._compute(steps, wanted, progress), parallel.cores()
+        with closing(parallel.ordered(self._store, work, threads, ahead=threads)) as results:
+            for result in results:
+                if isinstance(result, Step):
+                    yield StoredStep(result.key, len(result.tokens), tuple(map(tuple, parts)))
+                    parts = [[] for _ in self._layout]
                 else:
-                    self._context.advance(step.tokens)
-                yield step, [self._context.export(index) if want else [] for index, want in enumerate(parts)]
-                if progress:
-                    progress(step.end, steps[-1].end)
+                    parts[result[0]].append(result[1])
 
-        def store(computed: tuple[Step, Content]) -> tuple[StoredStep, Content]:
-            step, content = computed
-            chunks = (
-                self._keep(c, part.width) if c else () for c, part in zip(content, self._layout, strict=True)
-            )
-            return StoredStep(step.key, len(step.tokens), tuple(chunks)), content
+    def _compute(
+        self, steps: Sequence[Step], wanted: Sequence[Sequence[bool]], progress: Progress | None
+    ) -> Iterator[tuple[Place, PendingChunk] | Step]:
+        """Each step's chunks, and then the step itself."""
+        self._exporter.expect([step.tokens for step in steps])
+        for number, (step, parts) in enumerate(zip(steps, wanted, strict=True)):
+            if step is steps[-1]:
+                logits = self._exporter.run(step.tokens)
+                require_numbers(logits.floats())
+                self.logits = logits.digest()
+            else:
+                self._exporter.advance(step.tokens)
+            for part in (part for part, want in enumerate(parts) if want):
+                for index, pending in enumerate(self._exporter.export(part)):
+                    yield Place(number, part, index), pending
+            yield step
+            if progress:
+                progress(step.end, steps[-1].end)
 
-        return parallel.ordered(store, compute(), parallel.cores())
+    def _store(self, item: tuple[Place, PendingChunk] | Step) -> tuple[int, Chunk] | Step:
+        return item if isinstance(item, Step) else (item[0].part, self._keep(item[0], item[1]()))

@@ -1,9 +1,9 @@
 """Computing a prompt's state and storing it as it comes."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import takewhile
+from itertools import chain, compress, takewhile
 
 from kvgraft import attestation, canonical, codec, limits, manifest, schedule
 from kvgraft.artifact import Artifact
@@ -12,29 +12,25 @@ from kvgraft.connection import Connection
 from kvgraft.digest import Bytes, Digest
 from kvgraft.errors import KvgraftWarning
 from kvgraft.lookup import Match, PrefixSearch
-from kvgraft.manifest import Chunk, Part, StateManifest, StoredStep, Tokens
+from kvgraft.manifest import Part, StateManifest, StoredStep, Tokens
 from kvgraft.reference import Reference
 from kvgraft.schedule import Step
 from kvgraft.source import Progress
 from kvgraft.upload import Upload
-from kvgraft_worker.base.engine import Context
+from kvgraft_worker.base.engine import Context, Exporter
 from kvgraft_worker.base.prompt import Prompt
-from kvgraft_worker.core import graft
+from kvgraft_worker.core import graft, restore_points
 from kvgraft_worker.core.computation import Computation
-from kvgraft_worker.core.machine import Machine
+from kvgraft_worker.core.machine import GraftingMachine, Machine
 
 
-def _is_stored(part: Part, step: Step) -> bool:
-    return part.mode == "append" or step.snapshot
-
-
-def _reusable(match: Match, steps: Sequence[Step], upload: Upload) -> list[StoredStep]:
+def _reusable(match: Match, stored_parts: Sequence[Sequence[bool]], upload: Upload) -> list[StoredStep]:
     """The leading steps of an artifact, as a fresh deposit of this prompt would list them."""
-    state = match.located.artifact.state
     reusable = []
     # The last step always runs: state holds no logits.
-    for step, theirs in zip(steps[:-1], state.steps[: match.steps], strict=False):
-        wanted = [_is_stored(part, step) for part in state.parts]
+    for wanted, theirs in zip(
+        stored_parts[:-1], match.located.artifact.state.steps[: match.steps], strict=False
+    ):
         if any(want and not chunks for want, chunks in zip(wanted, theirs.parts, strict=True)):
             break
         parts = tuple(chunks if want else () for want, chunks in zip(wanted, theirs.parts, strict=True))
@@ -44,27 +40,44 @@ def _reusable(match: Match, steps: Sequence[Step], upload: Upload) -> list[Store
     return reusable[: next(lost, None)]
 
 
-def _own_matches(connection: Connection, namespace: str, machine: Machine, prompt: Prompt) -> Iterator[Match]:
+def _own_matches(
+    connection: Connection, namespace: str, machine: Machine, prompt: Prompt, steps: Sequence[Step]
+) -> Iterator[Match]:
     """A key signs only what it computed, so only its own artifacts are reused."""
-    steps, opening = machine.plan(prompt), schedule.opening(prompt.segments)
-    key = connection.home.signing_key().id
-    return iter(PrefixSearch(connection, namespace, machine.fingerprint, steps, opening, vouched_by=key))
+    key, opening = connection.home.signing_key().id, schedule.opening(prompt.segments)
+    formats = restore_points.formats(machine.engine.layout)
+    return iter(
+        PrefixSearch(
+            connection, namespace, machine.fingerprint, steps, opening, vouched_by=key, formats=formats
+        )
+    )
 
 
-def _tokens(prompt: Prompt, store: Callable[[Sequence[Bytes], int], tuple[Chunk, ...]]) -> Tokens:
-    ids = codec.as_bytes(b"".join(map(schedule.pack_tokens, prompt)))
-    return Tokens(store([ids], 1), tuple(map(len, prompt)), prompt.framing, prompt.tokenizer)
+def _token_bytes(prompt: Prompt) -> list[Bytes]:
+    return [codec.as_bytes(b"".join(map(schedule.pack_tokens, prompt)))]
+
+
+def _tokens(prompt: Prompt) -> Tokens:
+    chunks = tuple(map(codec.name, codec.split(_token_bytes(prompt))))
+    return Tokens(chunks, tuple(map(len, prompt)), prompt.framing, prompt.tokenizer)
+
+
+def _of_the_same_prompt(matches: Iterable[Match], tokens: Tokens, steps: Sequence[Step]) -> Iterator[Match]:
+    whole = takewhile(lambda match: match.steps == len(steps), matches)
+    return (match for match in whole if match.located.artifact.state.tokens == tokens)
 
 
 def earlier(
     connection: Connection, machine: Machine, prompt: Prompt, name: Reference | None
 ) -> Artifact | None:
-    namespace, count = name.namespace if name else connection.namespace, len(machine.plan(prompt))
-    tokens = _tokens(prompt, lambda pieces, _: tuple(map(codec.name, codec.split(pieces))))
-    key = connection.home.signing_key().id
-    for match in takewhile(lambda m: m.steps == count, _own_matches(connection, namespace, machine, prompt)):
+    namespace, steps = name.namespace if name else connection.namespace, machine.plan(prompt)
+    key, matches = (
+        connection.home.signing_key().id,
+        _own_matches(connection, namespace, machine, prompt, steps),
+    )
+    for match in _of_the_same_prompt(matches, _tokens(prompt), steps):
         artifact = match.located.artifact
-        if artifact.state.tokens != tokens or key not in [found.signer for found in artifact.claims(Deposit)]:
+        if key not in [found.signer for found in artifact.claims(Deposit)]:
             continue
         row = next(connection.listing(namespace, digest=artifact.digest), None)
         if row and not row.damaged_chunks:
@@ -76,31 +89,27 @@ def earlier(
 
 
 def _graft_own(
-    connection: Connection, machine: Machine, context: Context, prompt: Prompt, upload: Upload
+    machine: GraftingMachine,
+    context: Context,
+    match: Match,
+    stored_parts: Sequence[Sequence[bool]],
+    upload: Upload,
 ) -> list[StoredStep]:
-    steps = machine.plan(prompt)
-    match = next(_own_matches(connection, upload.namespace, machine, prompt), None)
-    if match is None:
-        return []
-    if match.steps == len(steps):
-        # Depositing a prompt again is how its artifact is repaired, whether or not anyone met the damage.
-        upload.recheck(match.located.artifact.chunks)
-    if not machine.grafts:
-        return []
-    reusable = _reusable(match, steps, upload)
+    reusable = _reusable(match, stored_parts, upload)
     grafted = graft.restore(machine, context, match, len(reusable), signing=True)
     match.located.source.settle()
     return reusable[: grafted.steps]
 
 
-def _check_size(layout: Sequence[Part], steps: Sequence[Step]) -> None:
+def _check_size(
+    layout: Sequence[Part], steps: Sequence[Step], stored_parts: Sequence[Sequence[bool]]
+) -> None:
     """Refuse before computing what could not be stored afterwards."""
     whole = {rows: [part.size(rows) for part in layout] for rows in {len(step.tokens) for step in steps}}
     count = sum(
         len(manifest.split_sizes(size))
-        for step in steps
-        for part, size in zip(layout, whole[len(step.tokens)], strict=True)
-        if _is_stored(part, step)
+        for step, wanted in zip(steps, stored_parts, strict=True)
+        for size in compress(whole[len(step.tokens)], wanted)
     )
     limits.require_at_most(limits.CHUNKS, count, "chunks in the artifact (a larger --step makes fewer)")
     listed = 110 * (count + len(steps))
@@ -118,18 +127,40 @@ def deposit(
     progress: Progress | None,
 ) -> Artifact:
     engine, steps, key = machine.engine, machine.plan(prompt), connection.home.signing_key()
-    _check_size(engine.layout, steps)
+    layout, tokens = engine.layout, _tokens(prompt)
     with Upload(connection.service, name.namespace if name else connection.namespace, key.id) as upload:
-        context = machine.open(prompt.tokens)
-        stored = _graft_own(connection, machine, context, prompt, upload)
-        computation = Computation(context, engine.layout, upload.send_content)
-        rest = steps[len(stored) :]
-        wanted = [[_is_stored(part, step) for part in engine.layout] for step in rest]
-        with closing(computation.run(rest, wanted, progress)) as computed:
-            stored += (step for step, _ in computed)
-        tokens = _tokens(prompt, upload.send_content)
+        matches = _own_matches(connection, upload.namespace, machine, prompt, steps)
+        match = next(matches, None)
+        sparse = manifest.SPARSE_FORMAT in {*upload.formats} & {*restore_points.formats(layout)}
+        if (
+            sparse
+            and match
+            and (same := next(_of_the_same_prompt(chain([match], matches), tokens, steps), None))
+        ):
+            # An earlier release stored every window row. Its artifact keeps its digest, and can be repaired.
+            match, sparse = same, same.located.artifact.state.format == manifest.SPARSE_FORMAT
+        stored_parts = restore_points.to_store(layout, steps, sparse=sparse)
+        _check_size(layout, steps, stored_parts)
+        if match and match.steps == len(steps):
+            # Depositing a prompt again is how its artifact is repaired, whether or not anyone met the damage.
+            upload.recheck(match.located.artifact.chunks)
+        exporter: Exporter
+        if match and isinstance(machine, GraftingMachine):
+            exporter = context = machine.open(prompt.tokens)
+            stored = _graft_own(machine, context, match, stored_parts, upload)
+        else:
+            exporter, stored = machine.open(prompt.tokens), []
+        computation = Computation(
+            exporter, layout, lambda place, content: upload.send_content(content, layout[place.part].width)[0]
+        )
+        with closing(
+            computation.run(steps[len(stored) :], stored_parts[len(stored) :], progress)
+        ) as computed:
+            stored += computed
+        upload.send_content(_token_bytes(prompt), 1)
+        version = manifest.format_for(layout, stored)
         data = canonical.encode(
-            StateManifest(manifest.FORMAT, dict(machine.fingerprint), tokens, engine.layout, tuple(stored))
+            StateManifest(version, dict(machine.fingerprint), tokens, layout, tuple(stored))
         )
         claim = Deposit(
             model=engine.origin.model,

@@ -1,37 +1,29 @@
 """An engine on a schedule, with a fingerprint that is kept true."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kvgraft import schedule
 from kvgraft.digest import Digest
 from kvgraft.errors import InvalidInput
-from kvgraft.fingerprint import CANARY, Fingerprint
-from kvgraft.schedule import Step
-from kvgraft_worker.base.engine import Context, Engine
+from kvgraft.fingerprint import CANARY, Fingerprint, Value
+from kvgraft.schedule import Step, check_step
+from kvgraft_worker.base import tiers
+from kvgraft_worker.base.engine import Context, Engine, Exporter, GraftingEngine
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.core import canary
-from kvgraft_worker.core.tiers import MemoryTier
-
-MOST_STEP = 65_536
+from kvgraft_worker.core.chunk_reader import ChunkReader
 
 
-def check_step(step: int) -> int:
-    if type(step) is not int or not 1 <= step <= MOST_STEP:
-        raise InvalidInput(f"the step must be a whole number from 1 to {MOST_STEP:,}, not {step!r}")
-    return step
-
-
-class Machine:
-    grafts = True
-    """Whether its contexts can be restored."""
+class Machine(ABC):
+    fingerprint: Fingerprint
     attested_canary: Digest | None = None
     """The canary, where it cannot be a field of the fingerprint."""
 
     def __init__(self, engine: Engine, step: int) -> None:
         self.engine = engine
-        self.memory = MemoryTier()
         self._step = check_step(step)
         self._lock = threading.RLock()
         self._current = False
@@ -45,9 +37,12 @@ class Machine:
         # If this fails half way, the old fingerprint must not serve the next call.
         self._current = False
         fields = self.engine.describe(thorough=thorough)
-        verdict = canary.run(self.engine, self._step)
-        self.fingerprint = Fingerprint({**fields, "step": self._step, CANARY: str(verdict.canary)})
-        self._stock, self._current = verdict.stock, True
+        self.fingerprint = Fingerprint({**fields, "step": self._step, **self._run_canary()})
+        self._current = True
+
+    @abstractmethod
+    def _run_canary(self) -> dict[str, Value]:
+        """Returns what it adds to the fingerprint."""
 
     @contextmanager
     def working(self, *, signing: bool = False) -> Iterator[None]:
@@ -60,9 +55,42 @@ class Machine:
     def plan(self, prompt: Prompt) -> list[Step]:
         return schedule.plan(self.fingerprint.digest, prompt, self._step)
 
-    def open(self, capacity: int) -> Context:
-        return self.engine.open(min(capacity, self.engine.context_length), stock=self._stock)
+    def open(self, capacity: int) -> Exporter:
+        return self.engine.open(capacity)
 
     def settings(self) -> dict[str, str]:
         """The flags with which a colleague gets this fingerprint."""
         return {**self.fingerprint.settings(), **self.engine.origin.settings}
+
+
+class GraftingMachine(Machine):
+    engine: GraftingEngine
+
+    def __init__(self, engine: GraftingEngine, step: int) -> None:
+        self.reader = ChunkReader(tiers.memory_tier())
+        super().__init__(engine, step)
+
+    def _run_canary(self) -> dict[str, Value]:
+        verdict = canary.run(self.engine, self._step)
+        self._stock = verdict.stock
+        return {CANARY: str(verdict.canary)}
+
+    def open(self, capacity: int) -> Context:
+        return self.engine.open(min(capacity, self.engine.context_length), stock=self._stock)
+
+
+class WholeStepMachine(Machine):
+    """For vLLM, where a prompt is one segment, only whole steps are stored, and a server grafts."""
+
+    def _run_canary(self) -> dict[str, Value]:
+        # A server cannot run the probe, so it is matched on the declared fields.
+        self.attested_canary = canary.of_whole_steps(self.engine, self._step)
+        return {}
+
+    def plan(self, prompt: Prompt) -> list[Step]:
+        tokens = [token for segment in prompt for token in segment]
+        if len(tokens) < self._step:
+            raise InvalidInput(
+                f"with vLLM only whole steps of {self._step:,} tokens are stored, not {len(tokens):,}"
+            )
+        return super().plan(Prompt([tokens[: -(len(tokens) % self._step) or None]]))

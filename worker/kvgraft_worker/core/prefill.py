@@ -12,8 +12,8 @@ from kvgraft.schedule import Step
 from kvgraft.source import ChunkSource, Located, Progress
 from kvgraft_worker.base.engine import Context, Logits
 from kvgraft_worker.base.prompt import Prompt
-from kvgraft_worker.core import graft
-from kvgraft_worker.core.machine import Machine
+from kvgraft_worker.core import graft, restore_points
+from kvgraft_worker.core.machine import GraftingMachine
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,11 @@ _TOO_SHORT = Hit(miss_reason=MissReason("nothing stored", "no stored step comes 
 
 
 def graft_named(
-    machine: Machine, context: Context, steps: Sequence[Step], located: Located, progress: Progress | None
+    machine: GraftingMachine,
+    context: Context,
+    steps: Sequence[Step],
+    located: Located,
+    progress: Progress | None,
 ) -> Hit:
     """The caller asked for this artifact, so any failure is an error."""
     # The last step always runs: state holds no logits.
@@ -42,7 +46,7 @@ def graft_named(
 def graft_prefix(
     connection: Connection,
     namespace: str,
-    machine: Machine,
+    machine: GraftingMachine,
     context: Context,
     steps: Sequence[Step],
     prompt: Prompt,
@@ -51,8 +55,8 @@ def graft_prefix(
     """Nobody asked for any artifact, so a failure costs only a warning and the time to compute."""
     if len(steps) == 1:
         return _TOO_SHORT
-    opening = schedule.opening(prompt.segments)
-    search = PrefixSearch(connection, namespace, machine.fingerprint, steps[:-1], opening)
+    opening, formats = schedule.opening(prompt.segments), restore_points.formats(machine.engine.layout)
+    search = PrefixSearch(connection, namespace, machine.fingerprint, steps[:-1], opening, formats=formats)
     try:
         match = graft.best(search, len(steps) - 1)
     except InvalidInput:
@@ -70,7 +74,7 @@ def graft_prefix(
     return hit
 
 
-def _graft_match(machine: Machine, context: Context, match: Match, progress: Progress | None) -> Hit:
+def _graft_match(machine: GraftingMachine, context: Context, match: Match, progress: Progress | None) -> Hit:
     grafted = graft.restore(machine, context, match, match.steps, progress)
     reason = MissReason.of(grafted.error) if grafted.error else None
     return Hit(

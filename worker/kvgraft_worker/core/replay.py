@@ -6,13 +6,13 @@ from itertools import accumulate
 
 import numpy as np
 
-from kvgraft import attestation, codec
+from kvgraft import attestation, codec, limits
 from kvgraft.attestation import Attestation, Claim, Deposit, Dispute, Replay
 from kvgraft.connection import Connection
 from kvgraft.digest import Bytes, Digest
 from kvgraft.errors import FingerprintMismatch, KvgraftError
 from kvgraft.keys import KeyId
-from kvgraft.manifest import Part
+from kvgraft.manifest import Chunk, Part
 from kvgraft.notices import Disputed
 from kvgraft.reference import Reference
 from kvgraft.source import Located, Progress
@@ -20,20 +20,19 @@ from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.base import prompt
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.base.results import Replayed
-from kvgraft_worker.core.computation import Computation
+from kvgraft_worker.core.computation import Computation, Place
 from kvgraft_worker.core.machine import Machine
 
 
-def _first_tensor(located: Located, step: int, index: int, ours: Sequence[Bytes]) -> str:
-    """The name of the first tensor whose stored bytes differ, if they can be read."""
-    stored = located.artifact.state.steps[step]
-    part: Part = located.artifact.state.parts[index]
+def _first_tensor(located: Located, place: Place, ours: Sequence[Bytes]) -> str:
+    """The name of the first tensor in a chunk whose stored bytes differ, if they can be read."""
+    stored = located.artifact.state.steps[place.step]
+    part: Part = located.artifact.state.parts[place.part]
     with suppress(KvgraftError, ValueError):
-        differs = codec.as_bytes(located.source.content(stored.parts[index])) != np.concatenate(ours)
+        theirs = located.source.content(stored.parts[place.part][place.chunk :][:1])
+        first = place.chunk * limits.CHUNK_BYTES + (codec.as_bytes(theirs) != np.concatenate(ours)).argmax()
         ends = accumulate(tensor.size(stored.tokens) for tensor in part.tensors)
-        return next(
-            (t.name for t, end in zip(part.tensors, ends, strict=True) if end > differs.argmax()), part.group
-        )
+        return next((t.name for t, end in zip(part.tensors, ends, strict=True) if end > first), part.group)
     return f"the {part.group} layers"
 
 
@@ -45,17 +44,23 @@ def _compare(
     steps = machine.plan(tokens)[: len(state.steps)]
     if state.parts != machine.engine.layout:
         return Dispute(step=0, key=steps[0].key, tensor="the layout")
-    computation = Computation(
-        machine.open(tokens.tokens),
-        state.parts,
-        lambda pieces, _: tuple(map(codec.name, codec.split(pieces))),
-    )
+    differing: dict[Place, Sequence[Bytes]] = {}
+
+    def name(place: Place, content: Sequence[Bytes]) -> Chunk:
+        chunk = codec.name(content)
+        if state.steps[place.step].parts[place.part][place.chunk :][:1] != (chunk,):
+            differing[place] = content
+        return chunk
+
+    computation = Computation(machine.open(tokens.tokens), state.parts, name)
     wanted = [[bool(chunks) for chunks in step.parts] for step in state.steps]
     with closing(computation.run(steps, wanted, progress)) as computed:
-        for number, (theirs, (ours, content)) in enumerate(zip(state.steps, computed, strict=True)):
+        for number, (theirs, ours) in enumerate(zip(state.steps, computed, strict=True)):
             for index, chunks in enumerate(theirs.parts):
                 if chunks != ours.parts[index]:
-                    tensor = _first_tensor(located, number, index, content[index])
+                    places = (Place(number, index, at) for at in range(len(ours.parts[index])))
+                    place = next((place for place in places if place in differing), Place(number, index, 0))
+                    tensor = _first_tensor(located, place, differing.get(place, []))
                     digests = tuple(chunk.digest for chunk in chunks)
                     return Dispute(step=number, key=theirs.key, part=index, chunks=digests, tensor=tensor)
     if steps[-1].end == tokens.tokens and logits and computation.logits not in logits:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from kvgraft import files
 from kvgraft.errors import InvalidInput, KvgraftError, NotFound, UnsupportedModel
 from kvgraft_worker.base import hardware
-from kvgraft_worker.base.engine import Engine
+from kvgraft_worker.base.engine import GraftingEngine
 from kvgraft_worker.base.prompt import Tokenizer
 
 _MAGIC = b"GGUF"
@@ -63,7 +63,7 @@ class Request:
         return cls(path, device, threads, bool(flash), step)
 
 
-def load(request: Request, known: Path) -> tuple[Engine, Tokenizer]:
+def load(request: Request, known: Path) -> tuple[GraftingEngine, Tokenizer]:
     """`known` is a folder in which to remember the digests of weights."""
     if not find_spec("llama_cpp"):
         raise KvgraftError(

@@ -5,15 +5,16 @@ a second sequence, because llama.cpp reads and replaces only whole sequences.
 """
 
 import ctypes
-import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import llama_cpp
 import numpy as np
 
 from kvgraft.digest import Bytes
 from kvgraft.errors import IntegrityError, KvgraftError
-from kvgraft_worker.base.engine import ArrayLogits, Slot
+from kvgraft_worker.base.engine import ArrayLogits, PendingChunk, Slot, StepPart, ready_chunks
+from kvgraft_worker.base.ring import Ring
 from kvgraft_worker.engines.llama import native
 from kvgraft_worker.engines.llama.native import Session
 
@@ -25,14 +26,14 @@ def _pointer(content: Bytes) -> object:
 
 
 class LlamaContext:
-    def __init__(self, open_session: Callable[[int], Session], capacity: int, *, stock: bool) -> None:
+    def __init__(
+        self, open_session: Callable[[int], Session], capacity: int, ring: Ring, *, stock: bool
+    ) -> None:
+        self.ring = ring
         self._open_session = open_session
         self._session = open_session(capacity)
         self._stock = stock
         self._start = self._end = 0
-        self._lock = threading.Lock()
-        self._waiting: dict[int, tuple[int, Bytes]] = {}
-        self._refusal = IntegrityError("a step is missing from the state")
 
     def expect(self, steps: Sequence[Sequence[int]]) -> None:
         pass
@@ -87,34 +88,20 @@ class LlamaContext:
                 f"the stored step at token {start:,} is not llama.cpp's state for that position"
             )
 
-    def export(self, part: int) -> Sequence[Bytes]:
-        return [self._read(self._start, self._end)]
+    def export(self, part: int) -> list[PendingChunk]:
+        return ready_chunks([self._read(self._start, self._end)])
 
-    def slot(self, part: int, start: int, rows: int, size: int, label: object = None) -> Slot:
-        content = np.empty(size, np.uint8)
+    def slots(self, plan: Sequence[StepPart], *, reuse: bool) -> list[Slot | None]:
+        return [Slot(partial(self._keep, part)) for part in plan]
 
-        def keep() -> None:
-            # Cells must lie in the order in which a fresh run fills them, or the bits change.
-            with self._lock:
-                self._waiting[start] = rows, content
-                while self._end in self._waiting:
-                    count, next_content = self._waiting.pop(self._end)
-                    try:
-                        self._append(next_content, self._end, self._end + count)
-                    except IntegrityError as error:
-                        self._refusal = error
-                        return
-                    self._end += count
-
-        return Slot([content], keep)
+    def _keep(self, part: StepPart, chunks: Sequence[Bytes]) -> None:
+        # Steps come in order, and they must: the bits change unless cells lie as a fresh run fills them.
+        self._append(chunks[0] if len(chunks) == 1 else np.concatenate(chunks), self._end, part.end)
+        self._end = part.end
 
     def resume(self, position: int) -> None:
-        self._waiting.clear()
-        refused = self._end < position
-        self._start = self._end = 0 if refused else position
-        llama_cpp.llama_memory_seq_rm(self._session.memory, _PROMPT, self._end, -1)
-        if refused:
-            raise self._refusal
+        self._start = self._end = position
+        llama_cpp.llama_memory_seq_rm(self._session.memory, _PROMPT, position, -1)
 
     def release(self) -> Session:
         return self._session

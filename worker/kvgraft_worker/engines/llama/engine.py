@@ -17,6 +17,7 @@ from kvgraft.fingerprint import Value
 from kvgraft.manifest import Part
 from kvgraft_worker.base import digests, hardware
 from kvgraft_worker.base.engine import Origin
+from kvgraft_worker.base.ring import Ring
 from kvgraft_worker.engines.llama import Request, native
 from kvgraft_worker.engines.llama.context import LlamaContext
 
@@ -59,6 +60,7 @@ class LlamaEngine:
 
     def __init__(self, request: Request, known: Path) -> None:
         self._request = request
+        self._ring = Ring(hardware.bytes_ahead())
         self._threads = request.threads or _default_threads()
         can_offload = llama_cpp.llama_supports_gpu_offload()
         if request.device == "gpu" and not can_offload:
@@ -137,4 +139,4 @@ class LlamaEngine:
         return native.Session(self.model, parameters, usable)
 
     def open(self, capacity: int, *, stock: bool = False) -> LlamaContext:
-        return LlamaContext(self._session, capacity, stock=stock)
+        return LlamaContext(self._session, capacity, self._ring, stock=stock)

@@ -1,1 +1,1 @@
-"""What the transformers and vLLM engines share. Every module here needs torch."""
+"""What the transformers and vLLM engines share."""

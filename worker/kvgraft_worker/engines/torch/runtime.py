@@ -66,6 +66,7 @@ def _cuda_fields(devices: Collection[torch.device]) -> dict[str, Value]:
         "reduced_precision_float16": str(matmul.allow_fp16_reduced_precision_reduction),
         "reduced_precision_bfloat16": str(matmul.allow_bf16_reduced_precision_reduction),
         "float16_accumulation": bool(matmul.allow_fp16_accumulation),
+        **({"cudnn_benchmark": True} if torch.backends.cudnn.benchmark else {}),
         **_variables(_CUDA_VARIABLES),
     }
 
@@ -94,6 +95,11 @@ def fields(devices: Collection[torch.device]) -> dict[str, Value]:
     return found
 
 
+def determinism_was_asked_for() -> bool:
+    """It changes the attention kernel, so by default a model runs as stock transformers runs it."""
+    return os.environ.get("KVGRAFT_DETERMINISTIC", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
 def ask_for_repeatable_cublas() -> None:
     """cuBLAS reads this once, so it works only before the first matrix product of the process."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -101,7 +107,7 @@ def ask_for_repeatable_cublas() -> None:
 
 @contextmanager
 def deterministic() -> Iterator[None]:
-    """For CUDA, whose default kernels may sum in another order at each run."""
+    """For CUDA, where a few default kernels sum in another order at each run."""
     ask_for_repeatable_cublas()
     cudnn = torch.backends.cudnn
     before = torch.get_deterministic_debug_mode(), cudnn.benchmark, cudnn.deterministic

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kvgraft.errors import KvgraftError
-from kvgraft_worker.base.engine import Engine
+from kvgraft_worker.base.engine import GraftingEngine
 from kvgraft_worker.base.prompt import Tokenizer
 
 
@@ -32,7 +32,7 @@ def require_installed() -> None:
         )
 
 
-def wrap(model: Any, tokenizer: Any) -> tuple[Engine, Tokenizer | None]:
+def wrap(model: Any, tokenizer: Any) -> tuple[GraftingEngine, Tokenizer | None]:
     require_installed()
     from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
     from kvgraft_worker.engines.transformers.engine import TransformersEngine
@@ -41,7 +41,15 @@ def wrap(model: Any, tokenizer: Any) -> tuple[Engine, Tokenizer | None]:
     return engine, None if tokenizer is None else TransformersTokenizer(tokenizer)
 
 
-def load(request: Request, digests: Path) -> tuple[Engine, Tokenizer | None]:
+def load_shape(request: Request) -> GraftingEngine:
+    """The model's shape, with random weights."""
+    require_installed()
+    from kvgraft_worker.engines.transformers import loading
+
+    return loading.load_shape(request)
+
+
+def load(request: Request, digests: Path) -> tuple[GraftingEngine, Tokenizer | None]:
     """`digests` is a folder in which to remember the digests of weights."""
     require_installed()
     from kvgraft_worker.engines.transformers import loading

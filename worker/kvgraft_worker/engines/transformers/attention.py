@@ -1,24 +1,25 @@
-"""A faster route to the same attention kernel, on the CPU.
+"""A faster route to the same attention kernel.
 
 With a mask, stock transformers copies each key and value head once for every query head that shares
 it, and torch converts the mask again in every layer. After a graft those copies are most of the work.
-This route skips both. It is compared with stock on the first use of each shape, and dropped for a shape
-where one bit differs.
+This route skips both. It is taken only where torch picks the kernel that it picks for stock. It is compared
+with stock on the first use of each shape, and dropped for a shape where one bit differs.
+
+The mask itself stays. Without it CUDA picks another kernel, and no sample could prove their bits equal.
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from kvgraft_worker.engines.torch.tensors import flat_bytes
-
 _NAME = "sdpa"
+_MOST_SHAPES = 100_000
 _LEFT_TO_STOCK = ("position_bias", "softcap", "dropout", "output_attentions")
 
 _active: ContextVar["FastAttention | None"] = ContextVar("kvgraft_attention", default=None)
@@ -36,9 +37,54 @@ def is_stock() -> bool:
     return ALL_ATTENTION_FUNCTIONS[_NAME] in (sdpa_attention_forward, _dispatch)
 
 
+Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+Route = Callable[[Inputs], tuple[Inputs, bool]]
+"""Arranges the query, keys and values without copying heads, and says whether torch is to share them."""
+
+
+def _grouped(inputs: Inputs) -> tuple[Inputs, bool]:
+    return inputs, inputs[0].shape[1] != inputs[1].shape[1]
+
+
+def _as_batch(inputs: Inputs) -> tuple[Inputs, bool]:
+    """For kernels that cannot share heads: each key head is a batch, in which a stride of 0 repeats it."""
+    query = inputs[0][0].unflatten(0, (inputs[1].shape[1], -1))
+    key, value = (tensor[0, :, None].expand(-1, query.shape[1], -1, -1) for tensor in inputs[1:])
+    return (query, key, value), False
+
+
+ROUTES: tuple[Route, ...] = (_grouped, _as_batch)
+
+
+def _attend(route: Route, inputs: Inputs, mask: torch.Tensor, scale: float | None) -> torch.Tensor:
+    arranged, shared = route(inputs)
+    output = torch.nn.functional.scaled_dot_product_attention(*arranged, mask, scale=scale, enable_gqa=shared)
+    return output.flatten(0, 1)[None].transpose(1, 2).contiguous()
+
+
+def _kernel(inputs: Inputs, shared: bool, mask: torch.Tensor, scale: float | None) -> int:
+    return torch._fused_sdp_choice(*inputs, mask, scale=scale, enable_gqa=shared)
+
+
+def _agreeing_route(
+    inputs: Inputs, masks: tuple[torch.Tensor, torch.Tensor], scale: float | None, expected: torch.Tensor
+) -> Route | None:
+    """`masks` are stock's and ours."""
+    query, key, value = inputs
+    copies = query.shape[1] // key.shape[1]
+    stock = _kernel((query, repeat_kv(key, copies), repeat_kv(value, copies)), False, masks[0], scale)
+    for route in ROUTES:
+        with suppress(RuntimeError):  # A kernel may refuse these strides only when it runs.
+            if _kernel(*route(inputs), masks[1], scale) == stock:
+                output = _attend(route, inputs, masks[1], scale)
+                if torch.equal(output.view(torch.uint8), expected.view(torch.uint8)):
+                    return route
+    return None
+
+
 class FastAttention:
     def __init__(self) -> None:
-        self.agrees: dict[tuple[object, ...], bool] = {}
+        self.routes: dict[tuple[object, ...], Route | None] = {}
         self._masks: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     @contextmanager
@@ -85,23 +131,22 @@ class FastAttention:
         def stock() -> tuple[torch.Tensor, None]:
             return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **kwargs)
 
-        shape = (query.shape, key.shape[1], value.shape[3], query.dtype)
         unusual = args or any(torch.is_tensor(kwargs.get(n)) or kwargs.get(n) for n in _LEFT_TO_STOCK)
-        if attention_mask is None or query.shape[2] == 1 or not query.is_cpu or unusual:
+        if attention_mask is None or query.shape[2] == 1 or not (query.is_cpu or query.is_cuda) or unusual:
             return stock()
-        if self.agrees.get(shape) is False:
-            return stock()
-        output = torch.nn.functional.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            attn_mask=self._additive(attention_mask, query.dtype),
-            scale=kwargs.get("scaling"),
-            enable_gqa=key.shape[1] != query.shape[1],
+        # On a GPU, how a kernel divides its work also depends on the number of keys, and on their strides.
+        keys = key.shape[1] if query.is_cpu else (key.shape, key.stride(), key.device)
+        shape, inputs, scale = (
+            (query.shape, keys, value.shape[3], query.dtype),
+            (query, key, value),
+            kwargs.get("scaling"),
         )
-        output = output.transpose(1, 2).contiguous()
-        if shape not in self.agrees:
-            expected = stock()
-            self.agrees[shape] = flat_bytes(output).tobytes() == flat_bytes(expected[0]).tobytes()
-            return expected
-        return output, None
+        if route := self.routes.get(shape):
+            return _attend(route, inputs, self._additive(attention_mask, query.dtype), scale), None
+        expected = stock()
+        if shape not in self.routes:
+            if len(self.routes) == _MOST_SHAPES:
+                self.routes.clear()
+            masks = attention_mask, self._additive(attention_mask, query.dtype)
+            self.routes[shape] = _agreeing_route(inputs, masks, scale, expected[0])
+        return expected

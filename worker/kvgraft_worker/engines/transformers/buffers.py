@@ -4,14 +4,17 @@ import math
 import mmap
 import threading
 import weakref
+from bisect import bisect_left, bisect_right
 from collections import deque
 from contextlib import suppress
+from operator import itemgetter
 
 import numpy as np
 
 from kvgraft.digest import Bytes
 
 _ROUND_TO = 2 << 20
+_START, _END = itemgetter(0), itemgetter(1)
 
 
 class Labels:
@@ -19,20 +22,21 @@ class Labels:
 
     def __init__(self, layout: object = None) -> None:
         self.layout = layout
-        self._lock = threading.Lock()
-        self._rows: dict[tuple[int, int], object] = {}
+        self._rows: list[tuple[int, int, object]] = []
+        """The start, end and label of runs that do not overlap, in order."""
 
     def holds(self, start: int, end: int, label: object) -> bool:
-        return label is not None and self._rows.get((start, end)) == label
+        at = bisect_left(self._rows, start, key=_START)
+        return self._rows[at : at + 1] == [(start, end, label)]
 
     def note(self, start: int, end: int, label: object) -> None:
-        with self._lock:
-            self._rows[start, end] = label
+        self._rows[self._meeting(start, end)] = [(start, end, label)]
 
     def forget(self, start: int = 0, end: float = math.inf) -> None:
-        with self._lock:
-            for span in [span for span in self._rows if span[0] < end and start < span[1]]:
-                del self._rows[span]
+        del self._rows[self._meeting(start, end)]
+
+    def _meeting(self, start: int, end: float) -> slice:
+        return slice(bisect_right(self._rows, start, key=_END), bisect_left(self._rows, end, key=_START))
 
 
 class Buffers:

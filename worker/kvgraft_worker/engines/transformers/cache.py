@@ -1,11 +1,18 @@
 """A transformers cache that shows us each step's new rows, and a layer that grows without copying."""
 
+import inspect
 from typing import Any
 
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+def argument_name(model: Any) -> str | None:
+    """What a model's forward pass calls its cache. transformers has renamed it."""
+    accepted = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "past_key_values") if name in accepted), None)
 
 
 class StateComplete(Exception):

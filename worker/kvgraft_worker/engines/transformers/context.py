@@ -1,13 +1,14 @@
 """One prompt's state in a transformers model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
 
-from kvgraft.digest import Bytes
-from kvgraft_worker.base.engine import Slot
+from kvgraft_worker.base.engine import PendingChunk, Slot, StepPart, ready_chunks
+from kvgraft_worker.base.ring import Ring
+from kvgraft_worker.engines.torch.device_writer import DeviceWriter, regions_of
 from kvgraft_worker.engines.torch.tensors import TorchLogits
 from kvgraft_worker.engines.transformers.cache import Pair, RecordingCache, StateComplete
 from kvgraft_worker.engines.transformers.layers import Group
@@ -21,8 +22,11 @@ class TransformersContext:
         groups: Sequence[Group],
         around: Callable[[], AbstractContextManager[object]],
         last_layer: int | None,
+        writer: DeviceWriter | None,
     ) -> None:
         """A pass that needs no logits ends once it has updated `last_layer`, if that is given."""
+        self.ring = writer.ring if writer else Ring(0)
+        self._writer = writer
         self._forward = forward
         self._cache = cache
         self._groups = groups
@@ -53,14 +57,23 @@ class TransformersContext:
     def run(self, tokens: Sequence[int]) -> TorchLogits:
         return TorchLogits(self._step(tokens, None))
 
-    def export(self, part: int) -> Sequence[Bytes]:
-        return self._groups[part].export(dict(self._recorded), self._start, self._end - self._start)
+    def export(self, part: int) -> Iterable[PendingChunk]:
+        group, step = self._groups[part], (dict(self._recorded), self._start, self._end - self._start)
+        return (
+            self._writer.export(group.state(*step)) if self._writer else ready_chunks(group.host_state(*step))
+        )
 
-    def slot(self, part: int, start: int, rows: int, size: int, label: object = None) -> Slot:
-        return self._groups[part].slot(start, rows, label)
+    def slots(self, plan: Sequence[StepPart], *, reuse: bool) -> list[Slot | None]:
+        if self._writer:
+            return self._writer.slots(
+                plan, lambda part: regions_of(self._groups[part.part].device_targets(part))
+            )
+        return [self._groups[part.part].host_slot(part, reuse=reuse) for part in plan]
 
     def resume(self, position: int) -> None:
-        for group in self._groups:
+        if self._writer:
+            self._writer.finish()
+        for group in self._groups if position else ():
             group.resume(position)
         self._start = self._end = position
 

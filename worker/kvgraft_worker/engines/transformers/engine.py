@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -12,15 +13,17 @@ import torch
 import transformers
 
 from kvgraft.digest import Digest
-from kvgraft.errors import InvalidInput, KvgraftError, UnsupportedModel
+from kvgraft.errors import InvalidInput, KvgraftError, LimitExceeded, UnsupportedModel
 from kvgraft.fingerprint import Value
 from kvgraft.manifest import Part
 from kvgraft_worker.base.engine import Origin
 from kvgraft_worker.engines.torch import configuration, runtime
+from kvgraft_worker.engines.torch.device import open_device
+from kvgraft_worker.engines.torch.device_writer import DeviceWriter
 from kvgraft_worker.engines.torch.tensors import dtype_name
 from kvgraft_worker.engines.transformers import attention, guards, layout, weights
 from kvgraft_worker.engines.transformers.buffers import Buffers
-from kvgraft_worker.engines.transformers.cache import RecordingCache
+from kvgraft_worker.engines.transformers.cache import RecordingCache, argument_name
 from kvgraft_worker.engines.transformers.context import TransformersContext
 from kvgraft_worker.engines.transformers.layers import Group, Rows, RowsInPlace, Snapshots
 
@@ -29,6 +32,13 @@ Remembered = Callable[[Callable[[], Digest]], Digest]
 
 # Workers that share a model take turns, since each alters it for the length of a call.
 _turns: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()
+
+
+def writer_for(devices: Collection[torch.device]) -> DeviceWriter | None:
+    """None on the CPU, where chunks are decoded straight into the cache."""
+    if all(device.type == "cpu" for device in devices):
+        return None
+    return DeviceWriter({device: open_device(device) for device in devices})
 
 
 class TransformersEngine:
@@ -47,7 +57,8 @@ class TransformersEngine:
             raise InvalidInput(f"expected a transformers model, not a {type(model).__name__}")
         self._name = type(self._base).__name__
         accepted = inspect.signature(self._base.forward).parameters
-        if self._base.config.is_encoder_decoder or "cache" not in accepted or not self._base.can_generate():
+        self._cache_argument = argument_name(self._base) or ""
+        if self._base.config.is_encoder_decoder or not self._cache_argument or not self._base.can_generate():
             raise UnsupportedModel(f"{self._name} is not a causal language model with a transformers cache")
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         config = self._base.config
@@ -64,7 +75,8 @@ class TransformersEngine:
         self.layout: tuple[Part, ...] = ()
         self.vocabulary = self.context_length = 0
         self.context_limit = ""
-        self.buffers: Buffers | None = buffers or Buffers()
+        self.buffers = buffers or Buffers()
+        self.writer: DeviceWriter | None = None
         self._turn = _turns.setdefault(self._base, threading.RLock())
         self._remembered = remembered
         self._weights: tuple[list[object], dict[str, Value]] | None = None
@@ -82,9 +94,24 @@ class TransformersEngine:
             stack.enter_context(guards.evaluating(self._modules))
             hooked = stack.enter_context(guards.watching_hooks(self._modules))
             self._private = not hooked and guards.are_stock(self._modules)
-            if any(device.type == "cuda" for device in self._devices):
+            if runtime.determinism_was_asked_for() and any(device.type == "cuda" for device in self._devices):
                 stack.enter_context(runtime.deterministic())
-            yield
+            try:
+                yield
+            except torch.OutOfMemoryError as error:
+                raise self._out_of_memory(error) from None
+
+    def _out_of_memory(self, error: Exception) -> LimitExceeded:
+        # Its frames hold the failed call's tensors, and would for as long as the caller holds the error.
+        traceback.clear_frames(error.__traceback__)
+        if self.writer:
+            self.writer.drop_kept_state()
+        torch.cuda.empty_cache()
+        cause = ". ".join(str(error).split(". ")[:2])
+        return LimitExceeded(
+            f"the device ran out of memory ({cause:.120}). The state kept there has been freed: try again, "
+            "or use a shorter prompt, a smaller --step or a lower KVGRAFT_DEVICE_CACHE_SIZE"
+        )
 
     def _cheap_fields(self) -> dict[str, Value]:
         config = self._base.config
@@ -150,13 +177,15 @@ class TransformersEngine:
         cache.recorded = []
         try:
             self._forward([0, 0, 0], cache)
-        except KvgraftError:
+        except (KvgraftError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise UnsupportedModel(f"{self._name} does not run with a cache here: {error!s:.300}") from error
         self._groups = layout.discover(cache, cache.recorded, 3, self._name)
         self.layout = tuple(group.part() for group in self._groups)
-        if self.buffers and (self._eager() or not all(group.can_grow_in_place for group in self._groups)):
+        self.writer = None  # Its memory is free before the next one counts what is.
+        self.writer = writer_for({spec.device for group in self._groups for spec in group.specs})
+        if self._eager() or not all(group.can_grow_in_place for group in self._groups):
             self.buffers.cancel()
         self._attention = attention.FastAttention() if attention.is_stock() else None
         last = cache.recorded[-1][0] if cache.recorded else -1
@@ -166,7 +195,8 @@ class TransformersEngine:
 
     def _forward(self, tokens: Sequence[int], cache: RecordingCache) -> torch.Tensor:
         ids = torch.tensor([tokens], device=self._base.get_input_embeddings().weight.device)
-        output = self.model(input_ids=ids, cache=cache, use_cache=True, return_dict=True, **self._options)
+        options = {self._cache_argument: cache, **self._options}
+        output = self.model(input_ids=ids, use_cache=True, return_dict=True, **options)
         logits: torch.Tensor = output.logits[0, -1]
         return logits
 
@@ -180,8 +210,14 @@ class TransformersEngine:
         groups: list[Group] = []
         for group in self._groups:
             if in_place and group.can_grow_in_place:
-                groups.append(RowsInPlace(group.specs, cache.layers, capacity, self.buffers, self._private))
+                groups.append(
+                    RowsInPlace(group.specs, cache.layers, self.writer, capacity, self.buffers, self._private)
+                )
             else:
-                groups.append((Snapshots if group.kind == "recurrent" else Rows)(group.specs, cache.layers))
+                groups.append(
+                    (Snapshots if group.kind == "recurrent" else Rows)(group.specs, cache.layers, self.writer)
+                )
         around = nullcontext if stock or self._attention is None else self._attention.installed
-        return TransformersContext(self._forward, cache, groups, around, None if stock else self._last_layer)
+        return TransformersContext(
+            self._forward, cache, groups, around, None if stock else self._last_layer, self.writer
+        )

@@ -2,16 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import groupby
 from typing import Any
 
 import torch
 
 from kvgraft.digest import Bytes
 from kvgraft.manifest import ROWS
-from kvgraft_worker.base.engine import Slot
+from kvgraft_worker.base.engine import Slot, StepPart
+from kvgraft_worker.engines.torch.device_writer import DeviceWriter
 from kvgraft_worker.engines.torch.tensors import copied_bytes, flat_bytes
 from kvgraft_worker.engines.transformers.buffers import Buffers, Labels
 from kvgraft_worker.engines.transformers.cache import GrowingLayer, Pair
@@ -36,23 +38,20 @@ class Spec:
     def size(self, rows: int) -> int:
         return math.prod(self.sized(rows)) * self.dtype.itemsize
 
-    def staging(self, rows: int) -> torch.Tensor:
-        return torch.empty(
-            self.sized(rows), dtype=self.dtype, device="cpu", pin_memory=self.device.type == "cuda"
-        )
-
 
 class Group(ABC):
-    """The layers of one kind, in one context."""
+    """The layers of one kind, in one context. Without a `writer`, they are all on the CPU."""
 
-    def __init__(self, specs: Sequence[Spec], layers: list[Any]) -> None:
+    def __init__(self, specs: Sequence[Spec], layers: list[Any], writer: DeviceWriter | None) -> None:
         self._specs = specs
         self._layers = layers
+        self._writer = writer
         self._kept: dict[int, list[torch.Tensor]] = {}
-        """Verified tensors on the host, by the position at which their step ends."""
+        """Verified tensors, by the position at which their step ends."""
 
     @abstractmethod
-    def export(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[Bytes]: ...
+    def state(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[torch.Tensor]:
+        """The last step's part, as tensors that the next step may change."""
 
     @abstractmethod
     def resume(self, position: int) -> None: ...
@@ -63,32 +62,45 @@ class Group(ABC):
     def release(self, position: int) -> None:  # noqa: B027
         """The caller takes the cache, which has `position` rows, and may do anything to it."""
 
-    def slot(self, start: int, rows: int, label: object) -> Slot:
-        tensors = [spec.staging(rows) for spec in self._specs]
-        return Slot([flat_bytes(t) for t in tensors], lambda: self._keep(start, rows, tensors))
+    def host_state(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[Bytes]:
+        """On the CPU: the same, as bytes that stay as they are."""
+        return [copied_bytes(tensor) for tensor in self.state(recorded, start, rows)]
 
-    def _keep(self, start: int, rows: int, tensors: list[torch.Tensor]) -> None:
-        self._kept[start + rows] = tensors
+    def host_slot(self, part: StepPart, *, reuse: bool) -> Slot | None:
+        """On the CPU: memory to decode a part straight into."""
+        tensors = [torch.empty(spec.sized(part.rows), dtype=spec.dtype, device="cpu") for spec in self._specs]
+        return Slot(lambda _: self._kept.update({part.end: tensors}), [flat_bytes(t) for t in tensors])
+
+    def device_targets(self, part: StepPart) -> list[torch.Tensor]:
+        """On a device: where a verified part is about to be written."""
+        assert self._writer
+        self._kept[part.end] = [
+            self._writer.memory(spec.device, spec.size(part.rows))
+            .view(spec.dtype)
+            .view(spec.sized(part.rows))
+            for spec in self._specs
+        ]
+        return self._kept[part.end]
 
 
 class Rows(Group):
     """Attention in stock layers, which keep all their rows or, with a window, the last `window - 1`."""
 
-    def export(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[Bytes]:
-        return [copied_bytes(recorded[spec.layer][spec.field == "values"]) for spec in self._specs]
+    def state(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[torch.Tensor]:
+        return [recorded[spec.layer][spec.field == "values"] for spec in self._specs]
 
     def resume(self, position: int) -> None:
-        steps: list[list[torch.Tensor]] = []
+        steps: deque[deque[torch.Tensor]] = deque()
         end = position
         while end in self._kept:
-            steps.insert(0, self._kept.pop(end))
+            steps.appendleft(deque(self._kept.pop(end)))
             end -= steps[0][0].shape[1]
         self._kept.clear()
         for spec in self._specs[::2]:
             # Each layer's staged rows are let go as it is filled, so the state is never held twice.
-            keys, values = (torch.cat([step.pop(0) for step in steps], 1)[None] for _ in range(2))
+            keys, values = (torch.cat([step.popleft() for step in steps], 1)[None] for _ in range(2))
             layer = self._layers[spec.layer]
-            layer.update(keys.to(spec.device), values.to(spec.device))
+            layer.update(keys, values)
             if layer.is_sliding:
                 layer.cumulative_length = position
 
@@ -97,36 +109,41 @@ class RowsInPlace(Group):
     """Full attention, in one buffer for each device. On the CPU, chunks are decoded straight into it."""
 
     def __init__(
-        self, specs: Sequence[Spec], layers: list[Any], capacity: int, host: Buffers | None, private: bool
+        self,
+        specs: Sequence[Spec],
+        layers: list[Any],
+        writer: DeviceWriter | None,
+        capacity: int,
+        host: Buffers,
+        private: bool,
     ) -> None:
-        """Without `host`, every device is treated as an accelerator.
-
-        Unless the cache is `private`, someone such as a hook may keep it and alter it later.
-        """
-        super().__init__(specs, layers)
-        self._tensors: dict[Spec, torch.Tensor] = {}
-        self._heads: list[Any] = []
+        """Unless the cache is `private`, someone such as a hook may keep it and alter it later."""
+        super().__init__(specs, layers, writer)
         self._labels = Labels()
+        self._blocks: list[torch.Tensor] = []
+        """Runs of like tensors, each as [heads of all its layers, rows, words of a row]."""
         # Rounded up, so that the next prompt on the same context finds its rows where they are.
         capacity += -capacity % _CAPACITY_STEP
-        for device in dict.fromkeys(spec.device for spec in specs):
-            here = [spec for spec in specs if spec.device == device]
-            offsets = list(accumulate((spec.size(capacity) for spec in here), initial=0))
-            array = None
-            if host and device.type == "cpu":
-                array, self._labels = host.take(offsets[-1], (here, capacity) if private else object())
-            memory = (
-                torch.empty(offsets[-1], dtype=torch.uint8, device=device)
-                if array is None
-                else torch.from_numpy(array)
-            )
-            for spec, start, end in zip(here, offsets, offsets[1:], strict=False):
-                self._tensors[spec] = memory[start:end].view(spec.dtype).view(1, *spec.sized(capacity))
-                if array is not None:
-                    self._heads.append(array[start:end].reshape(spec.shape[0], -1))
-        self._direct = len(self._heads) == len(specs)
-        for keys, values in zip(specs[::2], specs[1::2], strict=True):
-            layers[keys.layer] = GrowingLayer((self._tensors[keys], self._tensors[values]))
+        tensors = []
+        for device, on_device in groupby(specs, lambda spec: spec.device):
+            here = list(on_device)
+            size = sum(spec.size(capacity) for spec in here)
+            if writer:
+                memory = writer.memory(device, size)
+            else:
+                array, self._labels = host.take(size, (here, capacity) if private else object())
+                memory = torch.from_numpy(array)
+            for (dtype, shape), run in groupby(here, lambda spec: (spec.dtype, spec.shape)):
+                like = list(run)
+                size = len(like) * like[0].size(capacity)
+                block, memory = memory[:size], memory[size:]
+                self._blocks.append(block.view(torch.int64).view(len(like) * shape[0], capacity, -1))
+                # Taken one by one: views that `unbind` makes together cannot be written to with gradients on.
+                stacked = block.view(dtype).view(len(like), 1, *like[0].sized(capacity))
+                tensors += [stacked[index] for index in range(len(like))]
+        for spec, keys, values in zip(specs[::2], tensors[::2], tensors[1::2], strict=True):
+            layers[spec.layer] = GrowingLayer((keys, values))
+        self._heads = [] if writer else [block.view(torch.uint8).numpy() for block in self._blocks]
 
     def before_step(self, position: int) -> None:
         self._labels.forget(position)
@@ -134,39 +151,27 @@ class RowsInPlace(Group):
     def release(self, position: int) -> None:
         self._labels.forget()
         # A reused buffer still has rows of an earlier prompt, and saving a view saves its whole buffer.
-        for tensor in self._tensors.values():
-            tensor[:, :, position:] = 0
+        for block in self._blocks:
+            block[:, position:] = 0
 
-    def _views(self, start: int, rows: int) -> list[Bytes]:
-        views: list[Bytes] = []
-        for spec, heads in zip(self._specs, self._heads, strict=True):
-            width = spec.shape[2] * spec.dtype.itemsize
-            views.extend(heads[:, start * width : (start + rows) * width])
-        return views
+    def state(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[torch.Tensor]:
+        return [block[:, start : start + rows] for block in self._blocks]
 
-    def export(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[Bytes]:
-        if self._direct:
-            return self._views(start, rows)
-        return [copied_bytes(self._tensors[spec][:, :, start : start + rows]) for spec in self._specs]
+    def device_targets(self, part: StepPart) -> list[torch.Tensor]:
+        return self.state({}, part.start, part.rows)
 
-    def slot(self, start: int, rows: int, label: object) -> Slot:
-        if not self._direct:
-            return super().slot(start, rows, label)
-        if self._labels.holds(start, start + rows, label):
-            return Slot((), filled=True)
-        self._labels.forget(start, start + rows)
-        return Slot(
-            self._views(start, rows), lambda: self._labels.note(start, start + rows, label), lasting=True
-        )
+    def host_state(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[Bytes]:
+        runs = (heads[:, start : start + rows] for heads in self._heads)
+        return [head for run in runs for head in run.reshape(len(run), -1)]
 
-    def _keep(self, start: int, rows: int, tensors: list[torch.Tensor]) -> None:
-        for spec, tensor in zip(self._specs, tensors, strict=True):
-            self._tensors[spec][0, :, start : start + rows].copy_(tensor)
+    def host_slot(self, part: StepPart, *, reuse: bool) -> Slot | None:
+        if reuse and self._labels.holds(part.start, part.end, part.chunks):
+            return None
+        self._labels.forget(part.start, part.end)
+        targets = self.host_state({}, part.start, part.rows)
+        return Slot(lambda _: self._labels.note(part.start, part.end, part.chunks), targets, lasting=True)
 
     def resume(self, position: int) -> None:
-        for device in {spec.device for spec in self._specs if spec.device.type != "cpu"}:
-            # The copies were made on other threads, whose stream may not be the model's.
-            torch.get_device_module(device).synchronize(*([device] if device.type == "cuda" else []))
         for spec in self._specs[::2]:
             self._layers[spec.layer].show(position)
 
@@ -175,23 +180,24 @@ def recurrent_state(layer: Any) -> dict[str, torch.Tensor]:
     """All that a recurrent or convolutional layer holds, by field."""
     found = {f"conv.{i}": state for i, state in layer.conv_states.items() if state is not None}
     found |= {f"recurrent.{i}": state for i, state in layer.recurrent_states.items() if state is not None}
-    return {**found, "position": layer.cumulative_length_linear.view(1, 1)} if found else {}
+    if found and hasattr(layer, "cumulative_length_linear"):  # Older transformers keep no position.
+        found["position"] = layer.cumulative_length_linear.view(1, 1)
+    return found
 
 
 class Snapshots(Group):
     """Recurrent and convolutional layers, whose whole state is replaced at each step."""
 
-    def export(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[Bytes]:
-        return [copied_bytes(recurrent_state(self._layers[s.layer])[s.field]) for s in self._specs]
+    def state(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[torch.Tensor]:
+        return [recurrent_state(self._layers[spec.layer])[spec.field] for spec in self._specs]
 
     def resume(self, position: int) -> None:
         for spec, tensor in zip(self._specs, self._kept[position], strict=True):
-            layer, state = self._layers[spec.layer], tensor[None].to(spec.device)
-            kind, _, index = spec.field.partition(".")
+            layer, (kind, _, index) = self._layers[spec.layer], spec.field.partition(".")
             if kind == "conv":
-                layer.update_conv_state(state, int(index))
+                layer.update_conv_state(tensor[None], int(index))
             elif kind == "recurrent":
-                layer.update_recurrent_state(state, int(index))
+                layer.update_recurrent_state(tensor[None], int(index))
             else:
                 layer.cumulative_length_linear.fill_(int(tensor))
         self._kept.clear()

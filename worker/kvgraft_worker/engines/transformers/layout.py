@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
+from transformers import cache_utils
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
 from kvgraft.errors import UnsupportedModel
 from kvgraft.manifest import ITEM_SIZES, ROWS, Part, Tensor
@@ -18,7 +19,7 @@ _KINDS = {
     DynamicLayer: "full",
     DynamicSlidingWindowLayer: "window",
     LinearAttentionLayer: "recurrent",
-    DummyLayer: "",
+    getattr(cache_utils, "DummyLayer", None): "",  # Older transformers have none.
 }
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import psutil
 import torch
 import transformers
 
@@ -56,21 +55,48 @@ def _identity(folder: Path) -> list[object]:
     return digests.identity(path for path in sorted(folder.iterdir()) if path.is_file())
 
 
-def load(request: Request, known: Path) -> tuple[TransformersEngine, TransformersTokenizer]:
+def _prepare(request: Request) -> tuple[str, str]:
+    """Applies the request's settings to this process, and returns its device and dtype."""
     if request.dtype not in (None, *_DTYPES):
         raise InvalidInput(f"the dtype must be one of {', '.join(_DTYPES)}, not {request.dtype!r}")
     if request.threads is not None:
         hardware.check_threads(request.threads)
         torch.set_num_threads(request.threads)
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and runtime.determinism_was_asked_for():
         runtime.ask_for_repeatable_cublas()
     device = _device(request.device)
-    buffers = Buffers()
-    if request.reserve and device == "cpu":
-        buffers.reserve(min(request.reserve, psutil.virtual_memory().available // 4))
     on_cuda = torch.cuda.is_available() and device.startswith(("cuda", "auto"))
-    dtype = request.dtype or ("auto" if on_cuda else "float32")
+    return device, request.dtype or ("auto" if on_cuda else "float32")
 
+
+def random_model(config: Any, device: str, dtype: Any, attention: str | None = None) -> Any:
+    """The same weights in every process on one kind of device."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation=attention, trust_remote_code=False
+        )
+    return model.eval()
+
+
+def load_shape(request: Request) -> TransformersEngine:
+    """With random weights, so that only config.json is read or downloaded."""
+    device, dtype = _prepare(request)
+    if request.adapter or device == "auto":
+        raise InvalidInput("random weights go with one device, and with no adapter")
+    with hub.explained(f"model {request.model}"):
+        folder = _folder(request.model, request.revision)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if getattr(config, "quantization_config", None):
+            raise InvalidInput(f"{request.model} is quantised, and random weights cannot be")
+        chosen = config.dtype if dtype == "auto" else getattr(torch, dtype)
+        return TransformersEngine(random_model(config, device, chosen, request.attention))
+
+
+def load(request: Request, known: Path) -> tuple[TransformersEngine, TransformersTokenizer]:
+    (device, dtype), buffers = _prepare(request), Buffers()
+    if request.reserve and device == "cpu":
+        buffers.reserve(min(request.reserve, hardware.free_memory() // 4))
     with hub.explained(
         f"model {request.model}" + (f" at revision {request.revision}" if request.revision else "")
     ):

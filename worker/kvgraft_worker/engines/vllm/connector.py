@@ -12,18 +12,20 @@ import kvgraft
 from kvgraft.errors import InvalidInput
 from kvgraft.fingerprint import Fingerprint
 from kvgraft.lookup import Match, MissReason
+from kvgraft_worker.engines.torch.device import open_device
+from kvgraft_worker.engines.torch.device_writer import DeviceWriter
 from kvgraft_worker.engines.vllm import identity, metrics, settings
 from kvgraft_worker.engines.vllm.base import PagedConnector
 from kvgraft_worker.engines.vllm.finder import Finder, Lookup, log
-from kvgraft_worker.engines.vllm.loader import Loader, Order, Outcome, Piece
+from kvgraft_worker.engines.vllm.loader import Loader, LoadRequest, Outcome, StepLoad
 
 _QUIET_SECONDS = 60
 _ORDINARY = ("nothing stored", "another fingerprint")
 
 
 @dataclass
-class Orders(KVConnectorMetadata):
-    orders: list[Order]
+class LoadRequests(KVConnectorMetadata):
+    loads: list[LoadRequest]
 
 
 @dataclass
@@ -77,7 +79,7 @@ class KvgraftConnector(PagedConnector):
         # The scheduler's.
         self._requests: dict[str, _Request] = {}
         self._loading: dict[str, _Loading] = {}
-        self._orders: list[Order] = []
+        self._loads: list[LoadRequest] = []
         self._warned: dict[str, float] = {}
         # A rank's.
         self._unwritten: set[int] = set()
@@ -92,15 +94,18 @@ class KvgraftConnector(PagedConnector):
 
     def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
         super().register_kv_caches(kv_caches)
-        self._loader = Loader(self._registry._connection, self.rank, self.pages.write)
+        # vLLM has taken the device's memory, and its own prefix cache keeps what is hot there.
+        writer = DeviceWriter({self.pages.device: open_device(self.pages.device)}, budget=0)
+        ranks = self._vllm_config.parallel_config.world_size_across_dp
+        self._loader = Loader(self._registry._connection, self.rank, ranks, self.pages, writer)
         self._closing.append(self._loader)
 
     def get_handshake_metadata(self) -> identity.Rank:
         return self.describe()
 
     def start_load_kv(self, forward_context: Any, **more: Any) -> None:
-        for order in self._get_connector_metadata().orders:
-            self._loader.start(order)
+        for load in self._get_connector_metadata().loads:
+            self._loader.start(load)
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
         ended = list(self._loader.poll())
@@ -163,18 +168,18 @@ class KvgraftConnector(PagedConnector):
         known = self._requests.get(request.request_id)
         if not (num_external_tokens and known and known.lookup and isinstance(known.lookup.verdict, Match)):
             return
-        pieces = self._pieces(known.lookup.verdict, blocks.get_block_ids()[0], known.held)
+        steps = self._steps_to_load(known.lookup.verdict, blocks.get_block_ids()[0], known.held)
         seconds = self.options.deadline - known.lookup.seconds
-        self._orders.append(
-            Order(request.request_id, known.lookup.verdict.located.namespace, pieces, seconds)
+        self._loads.append(
+            LoadRequest(request.request_id, known.lookup.verdict.located.namespace, steps, seconds)
         )
         self._loading[request.request_id] = _Loading(num_external_tokens)
         known.lookup, known.settled = None, True
 
-    def _pieces(self, match: Match, blocks: Sequence[int], held: int) -> tuple[Piece, ...]:
+    def _steps_to_load(self, match: Match, blocks: Sequence[int], held: int) -> tuple[StepLoad, ...]:
         each, steps = self.options.step // self._block_size, match.located.artifact.state.steps
         return tuple(
-            Piece(
+            StepLoad(
                 steps[n].parts,
                 tuple(blocks[n * each : (n + 1) * each]),
                 max(held // self._block_size - n * each, 0),
@@ -182,9 +187,9 @@ class KvgraftConnector(PagedConnector):
             for n in range(held // self.options.step, match.steps)
         )
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        orders, self._orders = self._orders, []
-        return Orders(orders)
+    def build_connector_meta(self, scheduler_output: Any) -> LoadRequests:
+        loads, self._loads = self._loads, []
+        return LoadRequests(loads)
 
     def update_connector_output(self, connector_output: Any) -> None:
         for outcome in getattr(connector_output.kv_connector_worker_meta, "outcomes", ()):

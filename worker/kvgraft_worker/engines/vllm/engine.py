@@ -3,26 +3,19 @@
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from kvgraft import codec
-from kvgraft.digest import Bytes
-from kvgraft.errors import InvalidInput, UnsupportedModel
+from kvgraft.errors import UnsupportedModel
 from kvgraft.fingerprint import Value
-from kvgraft_worker.base.engine import ArrayLogits, Origin
+from kvgraft_worker.base.engine import ArrayLogits, Origin, PendingChunk, ready_chunks
 from kvgraft_worker.engines.vllm import identity
 
 
-def refuse_to_graft(*arguments: object, **more: object) -> NoReturn:
-    raise InvalidInput(
-        "with vLLM a worker only deposits and replays: to graft, serve with kvgraft's connector"
-    )
-
-
-class VllmContext:
+class VllmExporter:
     """vLLM cuts the steps itself, so the whole prompt runs first, and its steps are read afterwards."""
 
     def __init__(self, llm: Any, block_size: int, vocabulary: int) -> None:
@@ -51,10 +44,8 @@ class VllmContext:
         self.advance(tokens)
         return ArrayLogits(self._logits)
 
-    def export(self, part: int) -> Sequence[Bytes]:
-        return [codec.as_bytes(self._parts[part])]
-
-    slot = resume = release = refuse_to_graft
+    def export(self, part: int) -> list[PendingChunk]:
+        return ready_chunks([codec.as_bytes(self._parts[part])])
 
 
 class VllmEngine:
@@ -88,5 +79,5 @@ class VllmEngine:
     def describe(self, *, thorough: bool = False) -> dict[str, Value]:
         return identity.combined(self._ranks)
 
-    def open(self, capacity: int, *, stock: bool = False) -> VllmContext:
-        return VllmContext(self.llm, int(self._ranks[0].fields["block_size"]), self.vocabulary)
+    def open(self, capacity: int) -> VllmExporter:
+        return VllmExporter(self.llm, int(self._ranks[0].fields["block_size"]), self.vocabulary)

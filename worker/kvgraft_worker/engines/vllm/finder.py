@@ -148,7 +148,7 @@ class Finder:
                 located = self._connection.resolve_for(reference, self._mine)
                 self._require_layout(located)
                 source = self._connection.source(located.namespace, "pull")
-                source.each(source.check, located.artifact.chunks, None)
+                source.check_all(located.artifact.chunks)
             except KvgraftError as error:
                 log.warning("kvgraft did not preload %s: %s", reference, error)
             else:

@@ -15,8 +15,8 @@ from typing import Any
 
 from kvgraft import text
 from kvgraft.errors import InvalidInput, KvgraftError, UnsupportedModel
+from kvgraft.schedule import check_step
 from kvgraft_worker.base import hub
-from kvgraft_worker.core.machine import check_step
 from kvgraft_worker.engines.vllm import settings
 
 _EXPORT = "kvgraft_worker.engines.vllm.export"

@@ -9,6 +9,7 @@ import torch
 from kvgraft.digest import Bytes
 from kvgraft.errors import UnsupportedModel
 from kvgraft.manifest import ITEM_SIZES, ROWS, Part, Tensor
+from kvgraft_worker.engines.torch.device_writer import Region
 from kvgraft_worker.engines.torch.tensors import dtype_name, flat_bytes
 
 # Indexing is not implemented for every float type, and must not touch a NaN's bits.
@@ -30,6 +31,7 @@ class Pages:
             for name in self.names
         ]
         self.device = self._layers[0].device
+        self._block_bytes = sum(layer[0].nbytes for layer in self._layers)
         for layer, dtype in zip(self._layers, self._dtypes, strict=True):
             whole = layer[0].nbytes == spec.page_size_bytes and not layer[0].numel() % self.block_size
             if not whole or dtype not in ITEM_SIZES:
@@ -47,10 +49,14 @@ class Pages:
     def read(self, blocks: Sequence[int]) -> Bytes:
         return np.concatenate([flat_bytes(layer[list(blocks)]) for layer in self._layers])
 
-    def write(self, content: Bytes, blocks: Sequence[int], skip: int = 0) -> None:
-        """Put a step's content in its blocks, but for the first `skip`, which others may be reading."""
-        index, rest = torch.tensor(blocks[skip:], device=self.device), torch.from_numpy(content)
-        for layer in self._layers:
-            size = layer[0].nbytes * len(blocks)
-            given, rest = rest[:size].view(layer.dtype).view(len(blocks), *layer.shape[1:]), rest[size:]
-            layer[index] = given[skip:].to(self.device)
+    def region(self, blocks: Sequence[int], skip: int) -> Region:
+        """A step's blocks, but for the first `skip`, which others may be reading."""
+
+        def split(flat: torch.Tensor) -> None:
+            index = torch.tensor(blocks[skip:], device="cpu").to(self.device, non_blocking=True)
+            for layer in self._layers:
+                size = layer[0].nbytes * len(blocks)
+                given, flat = flat[:size].view(layer.dtype).view(len(blocks), *layer.shape[1:]), flat[size:]
+                layer[index] = given[skip:]
+
+        return Region(self.device, len(blocks) * self._block_bytes, split)

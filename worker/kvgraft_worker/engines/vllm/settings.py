@@ -7,8 +7,7 @@ from typing import Any, Self
 
 from kvgraft import units
 from kvgraft.errors import InvalidInput, UnsupportedModel
-from kvgraft.schedule import DEFAULT_STEP
-from kvgraft_worker.core.machine import check_step
+from kvgraft.schedule import DEFAULT_STEP, check_step
 
 _LOCAL = ("sliding_window", "attention_chunk_size")
 _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "pt")

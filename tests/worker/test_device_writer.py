@@ -1,0 +1,223 @@
+"""The device writer, on a simulated device whose copies finish late and out of order."""
+
+import gc
+import weakref
+from collections import deque
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import torch
+
+import kvgraft
+from kvgraft import limits
+from kvgraft.manifest import Chunk
+from kvgraft_worker.base import hardware
+from kvgraft_worker.base.engine import StepPart
+from kvgraft_worker.engines.torch import device_writer
+from kvgraft_worker.engines.torch.device_writer import DeviceWriter, Region
+from tests.support.artifacts import chunk_file, flip_bit
+from tests.support.devices import SimulatedDevice, simulate
+from tests.support.models import STEP, as_bytes, assert_exact, ids, reference, tiny
+
+DOCUMENT, QUESTION = ids(40 * STEP), ids(7, seed=1)
+PROMPT = [DOCUMENT, QUESTION]
+STEP_BYTES = 3 * 2 * 2 * 32 * 4 * STEP
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """With room to read only four steps ahead, so that the ring goes round many times."""
+    monkeypatch.setattr(hardware, "bytes_ahead", lambda: 4 * STEP_BYTES)
+    monkeypatch.setenv("KVGRAFT_MEMORY_CACHE_SIZE", "0")
+    return simulate(monkeypatch)
+
+
+def test_a_chunk_is_one_copy_and_buffers_go_round(device, model, make_worker):
+    worker = make_worker(model)
+    device.counts.clear()
+    worker.deposit([DOCUMENT])
+    assert device.counts["downloads"] == 40 and device.counts["pinned"] < 20
+    device.counts.clear()
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=len(DOCUMENT))
+    assert device.counts["uploads"] == device.counts["splits"] == 40
+    assert device.counts["pinned"] < 12
+    assert device.counts["allocations"] <= 3, "the cache, and two stages"
+
+
+def test_the_host_does_not_wait_for_a_graft_that_fits_the_ring(monkeypatch, model, make_worker):
+    device = simulate(monkeypatch)
+    worker = make_worker(model)
+    worker.deposit([DOCUMENT])
+    device.counts.clear()
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=len(DOCUMENT))
+    assert device.counts["host waits"] == 0
+
+
+def test_an_export_is_received_beside_the_next_step(device, model, make_worker):
+    worker = make_worker(model)
+    device.counts.clear()
+    worker.deposit([DOCUMENT])
+    assert device.counts["host waits"] == 0, "the model's thread waited for a copy"
+
+
+def _dropping(method, keep):
+    honest = getattr(SimulatedDevice, method)
+    return SimulatedDevice, method, lambda *arguments: honest(*arguments[:-1], keep(arguments[-1]))
+
+
+class _Forgetful(deque):
+    def append(self, item):
+        pass
+
+
+MISTAKES = {
+    "a host buffer is reused early": (
+        DeviceWriter,
+        "_in_flight",
+        property(lambda _: _Forgetful(), lambda *_: None),
+    ),
+    "a stage is reused early": _dropping("upload", lambda after: after[:1]),
+    "an upload does not wait for the caller": _dropping("upload", lambda after: after[1:]),
+    "a split does not wait for its upload": _dropping("run", lambda after: []),
+    "the caller does not wait": (DeviceWriter, "finish", lambda _: None),
+    "a download does not wait for the caller": _dropping("download", lambda after: []),
+    "the hashing does not wait for a download": (device_writer, "_once_there", lambda buffer, _: [buffer]),
+}
+
+
+@pytest.mark.parametrize("mistake", [None, *MISTAKES])
+def test_the_simulation_shows_each_mistake(mistake, device, model, make_worker, monkeypatch):
+    worker = make_worker(model)
+    if mistake:
+        monkeypatch.setattr(*MISTAKES[mistake], raising=False)
+    exact = False
+    with suppress(kvgraft.IntegrityError):  # A chunk that changes while it is sent is caught by the registry.
+        worker.deposit([DOCUMENT])
+        results = [worker.prefill(PROMPT) for _ in range(2)]
+        assert [result.grafted for result in results] == [len(DOCUMENT)] * 2
+        exact = {as_bytes(result.logits) for result in results} == {as_bytes(reference(model, PROMPT)[0])}
+    assert exact == (mistake is None)
+
+
+@pytest.mark.parametrize("verifying", [True, False])
+def test_no_unverified_byte_reaches_the_device(verifying, device, model, make_worker, registry, monkeypatch):
+    worker = make_worker(model)
+    artifact = worker.deposit([DOCUMENT])
+    damaged = artifact.state.steps[9].parts[0][0]
+    flip_bit(chunk_file(registry, damaged), 100)
+    device.uploaded.clear()
+    if verifying:
+        with pytest.warns(kvgraft.KvgraftWarning, match="damaged"):
+            assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=9 * STEP)
+    else:
+        monkeypatch.setattr("kvgraft.digest.Digest.raw", property(_Anything))
+        worker.prefill(PROMPT)
+    assert ({*device.uploaded} <= {chunk.digest.hex for chunk in artifact.chunks}) == verifying
+
+
+class _Anything(bytes):
+    """A digest that every hash equals."""
+
+    def __new__(cls, digest):
+        return super().__new__(cls, bytes.fromhex(digest.hex))
+
+    def __ne__(self, other):
+        return False
+
+
+@pytest.mark.parametrize(("budget", "kept"), [(100, 40), (25, 25), (0, 0)])
+def test_hot_state_stays_on_the_device_within_its_budget(
+    budget, kept, device, model, make_worker, monkeypatch
+):
+    monkeypatch.setenv("KVGRAFT_DEVICE_CACHE_SIZE", str(budget * STEP_BYTES))
+    worker, uploads = make_worker(model), []
+    chunks = [step.parts[0][0].digest.hex for step in worker.deposit([DOCUMENT]).state.steps]
+    for _ in range(4):
+        device.uploaded.clear()
+        result = worker.prefill(PROMPT)
+        assert_exact(result, model, PROMPT, grafted=len(DOCUMENT))
+        result.cache.layers[0].keys.zero_()
+        uploads.append({*device.uploaded})
+    assert uploads == [{*chunks}, {*chunks}, {*chunks[kept:]}, {*chunks[kept:]}]
+
+
+def test_the_budget_is_a_quarter_of_what_is_free(model, make_worker, monkeypatch):
+    simulate(monkeypatch, free=4_000_000)
+    assert make_worker(model)._machine.engine.writer.tier.limit == 1_000_000
+
+
+def test_host_memory_is_pinned_so_that_a_hit_there_is_one_copy(device, model, make_worker, monkeypatch):
+    monkeypatch.setenv("KVGRAFT_MEMORY_CACHE_SIZE", "1GB")
+    monkeypatch.setenv("KVGRAFT_DEVICE_CACHE_SIZE", "0")
+    worker = make_worker(model)
+    worker.deposit([DOCUMENT])
+    for _ in range(2):
+        worker.prefill(PROMPT)
+    device.counts.clear()
+    monkeypatch.delattr("kvgraft.download.Download._read")
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=len(DOCUMENT))
+    assert (device.counts["uploads"], device.counts["pinned"]) == (40, 0)
+
+
+def test_kept_state_gives_way_and_then_memory_runs_out_with_one_error(device, model, make_worker):
+    worker = make_worker(model)
+    worker.deposit([DOCUMENT])
+    for _ in range(2):
+        worker.prefill(PROMPT)
+    tier = worker._machine.engine.writer.tier
+    assert tier.size == 40 * STEP_BYTES
+    device.failures = 1
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=len(DOCUMENT))
+    assert tier.size == 0
+    for call in (worker.prefill, worker.deposit):
+        device.failures = 2
+        with pytest.raises(kvgraft.LimitExceeded, match=r"out of memory \(.*2.00 GiB\).*shorter prompt"):
+            call(PROMPT)
+        assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=len(DOCUMENT))
+
+
+def test_the_error_does_not_hold_the_failed_calls_tensors(device, model, make_worker, monkeypatch):
+    worker, held = make_worker(model), []
+
+    def fail(hidden):
+        held.append(weakref.ref(hidden))
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.functional, "silu", fail)
+        with pytest.raises(kvgraft.LimitExceeded) as caught:
+            worker.prefill(PROMPT)
+    gc.collect()
+    assert caught.value and held[0]() is None
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+
+
+def test_a_part_larger_than_a_chunk_crosses_in_one_copy_a_chunk(monkeypatch, make_worker):
+    device, model = simulate(monkeypatch), tiny(head_dim=1024, num_key_value_heads=4)
+    worker, document = make_worker(model, step=200), ids(250)
+    device.counts.clear()
+    worker.deposit([document])
+    assert_exact(worker.prefill([document, QUESTION]), model, [document, QUESTION], grafted=250, step=200)
+    assert (device.counts["downloads"], device.counts["uploads"], device.counts["splits"]) == (3, 3, 2)
+
+
+def test_a_chunk_that_spans_two_devices_is_divided_between_them(monkeypatch):
+    monkeypatch.setattr(limits, "CHUNK_BYTES", 100)
+    devices = {torch.device("cuda", n): SimulatedDevice(n) for n in range(2)}
+    writer, content = DeviceWriter(devices, budget=0), np.arange(250, dtype=np.uint8)
+    targets = torch.zeros(130, dtype=torch.uint8), torch.zeros(120, dtype=torch.uint8)
+    regions = [
+        Region(device, len(target), target.copy_) for device, target in zip(devices, targets, strict=True)
+    ]
+    chunks = [writer.ring.borrow(size) for size in (100, 100, 50)]
+    for number, chunk in enumerate(chunks):
+        chunk[:] = content[100 * number :][:100]
+    list(devices.values())[1]._pinned = next(
+        iter(devices.values())
+    )._pinned  # Pinned for one is pinned for all.
+    [slot] = writer.slots([StepPart(0, 0, 0, 1, (Chunk("", 250),))], lambda _: regions)
+    slot.keep(chunks)
+    writer.finish()
+    assert torch.cat(targets).tolist() == content.tolist()
+    assert [device.counts["uploads"] for device in devices.values()] == [2, 2]

@@ -1,0 +1,217 @@
+"""The one way by which stored state reaches an engine. It knows no tensors.
+
+Threads fetch, decode and hash. The caller's own thread hands the engine each part of a step, in order, and
+only once all its chunks are verified.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent import futures
+from dataclasses import dataclass
+from functools import partial
+from weakref import WeakValueDictionary
+
+from kvgraft import codec, moves, parallel
+from kvgraft.digest import Bytes
+from kvgraft.errors import KvgraftError, Unreachable
+from kvgraft.fetching import Attempts, Fetch, Fetcher
+from kvgraft.manifest import Chunk
+from kvgraft.moves import Content, Move
+from kvgraft.source import ChunkSource
+from kvgraft_worker.base import hardware
+from kvgraft_worker.base.engine import Grafter, Slot, StepPart
+from kvgraft_worker.base.tiers import Tier
+
+
+class DeadlinePassed(Unreachable):
+    """The state did not arrive in time."""
+
+
+@dataclass(slots=True, weakref_slot=True)
+class _Arrival:
+    """One chunk on its way."""
+
+    ready: "futures.Future[None] | None" = None
+    content: Bytes | None = None
+    """Its buffer, unless it goes straight into the engine's cache."""
+    fetch: Fetch | None = None
+
+
+class ChunkReader:
+    def __init__(self, memory: Tier[Chunk, Bytes], *, serving: bool = False) -> None:
+        """A `serving` reader runs many readings at once. They share threads and downloads, and what one
+        has asked for still arrives after it has given up, for the next.
+        """
+        self.memory = memory
+        self.fetched: deque[int] = deque(maxlen=None if serving else 0)
+        """If serving: the size of each chunk that has come from disk or the network."""
+        # What is on this machine must not queue behind downloads that hang.
+        self._shared = {near: Fetcher(parallel.transfers(near)) for near in (True, False) if serving}
+        self._arriving: WeakValueDictionary[tuple[str, Chunk], _Arrival] = WeakValueDictionary()
+
+    def close(self) -> None:
+        for fetcher in self._shared.values():
+            fetcher.close(drop_unstarted=True)
+
+
+class Reading:
+    """One plan, on its way into one engine. Close it before the engine uses or frees that memory."""
+
+    def __init__(
+        self,
+        reader: ChunkReader,
+        source: ChunkSource,
+        namespace: str,
+        plan: Sequence[StepPart],
+        grafter: Grafter,
+        *,
+        seconds: float = math.inf,
+        reuse: bool = True,
+    ) -> None:
+        """`seconds` is how long to wait for chunks in all. `reuse` is as in `Grafter.slots`."""
+        self.delivered = 0
+        """How many of the plan's parts the engine has, from the first."""
+        self.error: KvgraftError | None = None
+        self._reader, self._source, self._namespace = reader, source, namespace
+        self._plan, self._ring = plan, grafter.ring
+        self._slots = grafter.slots(plan, reuse=reuse)
+        chunks = [
+            chunk for part, slot in zip(plan, self._slots, strict=True) if slot for chunk in part.chunks
+        ]
+        reader.memory.announce({chunk: self._ring.cost(chunk.size) for chunk in chunks})
+        source.expect([chunk for chunk in chunks if reader.memory.get(chunk) is None])
+        self._own = None if reader._shared else Fetcher(source.threads)
+        self._ahead: deque[list[_Arrival]] = deque()
+        self._borrowed = 0
+        self._asked_at: deque[float] = deque()
+        self._seconds_left, self._charged_until = seconds, 0.0
+        self._ask_ahead()
+
+    @property
+    def ended(self) -> bool:
+        return self.error is not None or self.delivered == len(self._plan)
+
+    def advance(self, *, wait: bool) -> bool:
+        """Hand the engine the next part, if it has arrived or the caller will `wait`. Returns whether it did.
+
+        Only time for which a part was asked for and missing counts against the deadline. So a server that is
+        slow to come back does not use it up.
+        """
+        if self.ended:
+            return False
+        coming = [arrival.ready for arrival in self._ahead[0] if arrival.ready]
+        if not all(future.done() for future in coming):
+            patience = max(self._seconds_left, 0) if wait else 0
+            missing = futures.wait(coming, patience if patience < math.inf else None).not_done
+            now = time.monotonic()
+            self._seconds_left -= now - max(self._charged_until, self._asked_at[0])
+            self._charged_until = now
+            if missing:
+                if wait or self._seconds_left < 0:
+                    self.error = DeadlinePassed("the state did not arrive in time")
+                return False
+        try:
+            for future in coming:
+                future.result()
+            self._deliver()
+        except KvgraftError as error:
+            self.error = error
+            return False
+        self._ask_ahead()
+        return True
+
+    def _deliver(self) -> None:
+        if slot := self._slots[self.delivered]:
+            slot.keep([arrival.content for arrival in self._ahead[0] if arrival.content is not None])
+        self._borrowed -= self._buffered(self.delivered)
+        self._slots[self.delivered] = None
+        self._ahead.popleft()
+        self._asked_at.popleft()
+        self.delivered += 1
+
+    def close(self) -> None:
+        """After this, nothing writes to the engine's memory. It does not wait for a download."""
+        if self._own:
+            arrivals = [arrival for part in self._ahead for arrival in part]
+            for arrival in reversed(arrivals):
+                if arrival.fetch:
+                    arrival.fetch.cancel()
+            copies = [arrival.ready for arrival in arrivals if arrival.ready and not arrival.fetch]
+            futures.wait([copy for copy in copies if not copy.cancel()])
+            self._own.close()
+        self._ahead.clear()
+
+    def _buffered(self, index: int) -> int:
+        """The bytes of a part that pass through host buffers."""
+        slot = self._slots[index]
+        return self._plan[index].size if slot and slot.targets is None else 0
+
+    def _ask_ahead(self) -> None:
+        """Many parts at a time, since chunks that arrive together are hashed together."""
+        most, fetches = hardware.bytes_ahead(), list[Fetch]()
+        if self._borrowed > most // 2 and len(self._ahead) > 1:
+            return
+        for index in range(self.delivered + len(self._ahead), len(self._plan)):
+            if self._borrowed + self._buffered(index) > most and len(self._ahead) > 1:
+                break
+            self._borrowed += self._buffered(index)
+            self._ahead.append(self._ask(self._plan[index].chunks, self._slots[index], fetches))
+            self._asked_at.append(time.monotonic())
+        if self._own:
+            self._own.start(fetches)
+        near = {fetch: self._source.is_near(fetch.chunk) for fetch in fetches if not self._own}
+        for is_near, fetcher in self._reader._shared.items():
+            fetcher.start([fetch for fetch in fetches if near[fetch] == is_near])
+
+    def _ask(self, chunks: Sequence[Chunk], slot: Slot | None, fetches: list[Fetch]) -> list[_Arrival]:
+        if slot is None:
+            return []
+        if slot.targets is None:
+            return [self._into_buffer(chunk, fetches) for chunk in chunks]
+        groups = zip(chunks, codec.split(slot.targets), strict=True)
+        return [self._into_place(chunk, targets, slot.lasting, fetches) for chunk, targets in groups]
+
+    def _into_place(
+        self, chunk: Chunk, targets: list[Bytes], lasting: bool, fetches: list[Fetch]
+    ) -> _Arrival:
+        assert self._own, "a serving reader does not cancel, so it must not write to an engine's memory"
+        memory = self._reader.memory
+        if (kept := memory.get(chunk)) is not None:
+            return _Arrival(self._own.run(partial(moves.mover.copy, Move(Content.of([kept]), targets))))
+
+        def keep() -> None:
+            if memory.has_room_for(chunk):
+                copy = self._ring.allocate(chunk.size)
+                moves.mover.copy(Move(Content.of(targets), [copy]))
+                memory.put(chunk, copy)
+
+        fetches.append(Fetch(chunk, self._source.attempts(chunk, targets, lasting=lasting), keep))
+        return _Arrival(fetches[-1].verified, fetch=fetches[-1])
+
+    def _into_buffer(self, chunk: Chunk, fetches: list[Fetch]) -> _Arrival:
+        reader, ring, source = self._reader, self._ring, self._source
+        if (kept := reader.memory.get(chunk)) is not None:
+            return _Arrival(content=kept)
+        other = reader._arriving.get((self._namespace, chunk))
+        if other and other.ready and not (other.ready.done() and other.ready.exception()):
+            return other
+        arrival, to_keep = _Arrival(), reader.memory.has_room_for(chunk)
+
+        def attempts() -> Attempts:
+            # On the fetching thread, since pinning memory takes a while.
+            arrival.content = ring.allocate(chunk.size) if to_keep else ring.borrow(chunk.size)
+            yield from source.attempts(chunk, [arrival.content])
+
+        def keep() -> None:
+            reader.fetched.append(chunk.size)
+            if to_keep and arrival.content is not None:
+                reader.memory.put(chunk, arrival.content)
+
+        arrival.fetch = Fetch(chunk, attempts(), keep)
+        arrival.ready = arrival.fetch.verified
+        fetches.append(arrival.fetch)
+        if not self._own:
+            reader._arriving[self._namespace, chunk] = arrival
+        return arrival

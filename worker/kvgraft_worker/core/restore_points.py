@@ -1,0 +1,67 @@
+"""Which parts of which steps a deposit stores, and which of them a graft needs.
+
+Full attention needs every step's rows. A recurrent layer needs one snapshot, and a sliding window only its
+last rows, so those are stored only for the schedule's restore points.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from kvgraft import manifest
+from kvgraft.manifest import Part, StateManifest
+from kvgraft.schedule import Step
+from kvgraft_worker.base.engine import StepPart
+
+
+def formats(layout: Sequence[Part]) -> Sequence[int]:
+    """Those that an artifact with this layout can have. A lookup pays for each that it names."""
+    return manifest.FORMATS if any(part.window for part in layout) else (manifest.FORMAT,)
+
+
+def to_store(layout: Sequence[Part], steps: Sequence[Step], *, sparse: bool) -> list[list[bool]]:
+    """For each step, whether each part is stored. Unless `sparse`, all of a window's rows are."""
+
+    def is_stored(part: Part, step: Step, next_point: int) -> bool:
+        if part.mode == "snapshot":
+            return step.is_restore_point
+        return not (sparse and part.window) or next_point - step.end < part.window - 1
+
+    found, next_point = [], steps[-1].end
+    for step in reversed(steps):
+        next_point = step.end if step.is_restore_point else next_point
+        found.append([is_stored(part, step, next_point) for part in layout])
+    return found[::-1]
+
+
+def _steps_needed(state: StateManifest, part: Part, count: int) -> range:
+    if part.mode == "snapshot":
+        return range(count - 1, count)
+    if part.window is None:
+        return range(count)
+    first, rows = count, 0
+    while first and rows < part.window - 1:
+        first, rows = first - 1, rows + state.steps[first - 1].tokens
+    return range(first, count)
+
+
+def nearest(state: StateManifest, limit: int) -> int:
+    """The most steps, up to `limit`, after which the model can go on from what the artifact holds."""
+    sparse = [(index, part) for index, part in enumerate(state.parts) if part.window or part.mode != "append"]
+
+    def holds(count: int) -> bool:
+        needed = ((step, index) for index, part in sparse for step in _steps_needed(state, part, count))
+        return all(state.steps[step].parts[index] for step, index in needed)
+
+    return next(filter(holds, range(limit, 0, -1)), 0)
+
+
+def needed(state: StateManifest, count: int) -> list[StepPart]:
+    """What a graft of `count` steps reads, in order."""
+    ranges = [_steps_needed(state, part, count) for part in state.parts] if count else []
+    starts = accumulate((step.tokens for step in state.steps), initial=0)
+    return [
+        StepPart(number, index, start, step.tokens, step.parts[index])
+        for number, (step, start) in enumerate(zip(state.steps[:count], starts, strict=False))
+        for index, steps in enumerate(ranges)
+        if number in steps
+    ]
