@@ -1,6 +1,7 @@
 """First token, deposit, miss, decoding and start-up, on the real model."""
 
 import copy
+import operator
 import shutil
 import statistics
 import subprocess
@@ -10,12 +11,11 @@ import time
 import torch
 
 import kvgraft
-from benchmarks import workload
+from benchmarks import floors, workload
 from benchmarks.report import ratio, row
 from kvgraft import cache
 from kvgraft_worker import Worker
 from kvgraft_worker.bench import FirstToken, fresh, interleave, timed
-from kvgraft_worker.core.tiers import MemoryTier
 from kvgraft_worker.engines.transformers import baseline
 
 DECODED = 32
@@ -51,7 +51,7 @@ def _decoding(worker, model, document, question):
 
 def _profiled(trials, worker, question):
     """The share of one in-place graft that two of torch's kernels take. No tuning can remove them."""
-    trials.repeated(worker, from_memory=True, question=question)
+    trials.repeated(worker, "memory", question=question)
     with torch.profiler.profile() as profile:
         whole = trials.answer(worker, question=question)
     own = {event.key: event.self_cpu_time_total / 1e6 for event in profile.key_averages()}
@@ -60,15 +60,15 @@ def _profiled(trials, worker, question):
 
 def run(folder, rounds):
     model, document, question = workload.load()
-    with workload.shared_registry(folder) as (replica, _):
+    with workload.shared_registry(folder) as (replica, minio):
         embedded, empty, remote = (
             kvgraft.connect(at) for at in (folder / "embedded", folder / "empty", replica.address)
         )
         local, missing, shared = (
             Worker.from_transformers(model, registry=each) for each in (embedded, empty, remote)
         )
-        trials, digest = FirstToken(local, document, question), local.deposit([document]).digest
-        embedded.copy(digest, remote)
+        trials, artifact = FirstToken(local, document, question), local.deposit([document])
+        embedded.copy(artifact.digest, remote)
         ratios = [row_.size / row_.stored_bytes for row_ in embedded.artifacts()]
 
         def deposit():
@@ -82,20 +82,29 @@ def run(folder, rounds):
         def cold():
             def once():
                 shutil.rmtree(folder / "home/cache", ignore_errors=True)
-                shared._machine.memory = MemoryTier(0)
+                trials.keep_in(shared, "disk")
                 seconds = trials.answer(shared)
                 cache.wait_for_writes()
                 return seconds
 
             return statistics.median([once() for _ in range(4)][1:])
 
+        stock = trials.trials()
+        slow = {name: stock.pop(name) for name in ("one pass", "stepped")}
+        quick = stock | {
+            "question": floors.question_alone(local, document, question),
+            "bare copy": floors.bare_copy(artifact.size),
+            "bare GET": floors.bare_get(remote, minio, artifact),
+            "cold": cold,
+            "cache": lambda: trials.repeated(shared, "disk"),
+            "bare read": floors.bare_read(remote, artifact),
+            "kernels": lambda: _profiled(trials, local, 0),
+            "kernels, 1 token": lambda: _profiled(trials, local, 1),
+        }
         seconds = interleave(
             {
-                **trials.trials(),
-                "kernels": lambda: _profiled(trials, local, 0),
-                "kernels, 1 token": lambda: _profiled(trials, local, 1),
-                "cold": cold,
-                "cache": lambda: trials.repeated(shared, from_memory=False),
+                **slow,
+                **quick,
                 "deposit": deposit,
                 "miss": lambda: trials.answer(missing, grafted=False),
                 "fingerprint": lambda: timed(missing.refresh),
@@ -121,15 +130,23 @@ def run(folder, rounds):
             seconds=plotted,
         )
 
+    def floor(name, trial, bare, target):
+        least = map(operator.add, seconds["question"], seconds[bare])
+        return ratio(f"The floor ÷ first token {name}", list(least), seconds[trial], at_least=target)
+
     return [
-        sooner("from gRPC and MinIO, empty cache", "cold", "Graft from gRPC and MinIO", 35),
+        sooner("from gRPC and MinIO, empty cache", "cold", "Graft from gRPC and MinIO", 60),
         sooner("from the embedded registry, compressed", "disk", "Graft from the embedded registry"),
-        sooner("from the local cache on disk, every chunk hashed", "cache", "Graft from the local cache", 75),
+        sooner("from the local cache on disk, every chunk hashed", "cache", "Graft from the local cache", 90),
         sooner("from the memory tier, copied", "copied", "Graft from memory, copied", 130),
         sooner("from memory, in place", "memory", "Graft from memory, in place", 130),
         sooner(
             "from memory, in place, 1-token question", "memory, 1 token", "The same, 1-token question", 250
         ),
+        floor("from the memory tier, copied", "copied", "bare copy", 0.9),
+        floor("from the local cache", "cache", "bare read", 0.85),
+        floor("from gRPC and MinIO", "cold", "bare GET", 0.8),
+        row("The question's own forward pass", seconds["question"], "s"),
         *(
             row(f"Attention and matrix kernels' share of {what}", [100 * s for s in seconds[trial]], "%")
             for what, trial in (("a graft in place", "kernels"), ("the 1-token one", "kernels, 1 token"))

@@ -16,6 +16,7 @@ from benchmarks import workload
 from benchmarks.report import ratio, row
 from kvgraft import archive, codec, limits
 from kvgraft.manifest import DataManifest
+from kvgraft.moves import Move
 from kvgraft.source import ChunkSource, Located
 from tests.support.artifacts import key_of, signed
 
@@ -45,10 +46,13 @@ class _Floats(ChunkSource):
         ]
         self.marks = {codec.name([mark, content[3:]]): mark for mark in marks}
 
-    def fetch(self, chunk, targets):
+    def stored(self, chunk):
         stored = self._encoded.copy()
         stored[codec.HEADER_BYTES :][:3] = self.marks[chunk]
         return stored
+
+    def attempts(self, chunk, target, *, lasting=False):
+        yield Move(codec.unpack(self.stored(chunk), chunk), target)
 
 
 def _command(*arguments):

@@ -31,7 +31,7 @@ def ratio(name, above, below, unit="s", **options):
 def machine():
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers"))
-    return f"{os.cpu_count()} cores of {cpu[1] if cpu else platform.machine()}, no GPU; {versions}"
+    return f"{os.cpu_count()} cores of {cpu[1] if cpu else platform.machine()}; {versions}"
 
 
 def _number(value):

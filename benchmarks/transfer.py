@@ -3,7 +3,6 @@
 It runs in a network namespace of its own, so that its loopback can be slowed to 1 Gbit/s.
 """
 
-import hashlib
 import json
 import os
 import shutil
@@ -12,24 +11,22 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import torch
-import urllib3
 
 import kvgraft
-from benchmarks import workload
+from benchmarks import floors, workload
 from benchmarks.report import ratio, row
-from kvgraft import cache, parallel
+from kvgraft import cache
 from kvgraft.lookup import PrefixSearch
 from kvgraft.schedule import opening
 from kvgraft_worker import Prompt, Worker
+from kvgraft_worker.base.tiers import Tier
 from kvgraft_worker.bench import interleave, timed
 from kvgraft_worker.core import graft
-from kvgraft_worker.core.tiers import MemoryTier
 from tests.support.servers import ROOT
 
 # LMCache addresses buckets by host name only. To MinIO, 127.0.0.1 is then the bucket "127" in this domain.
@@ -64,31 +61,14 @@ def _cores(name, what, rounds):
 
 def _pulls(registry, minio, artifact, home):
     """Our pull, and the least that any verified pull of the uncompressed bytes must do."""
-    source, urls = registry._connection.source("default"), []
-    for chunk in artifact.chunks:
-        minio.client.put_object(Bucket="bucket", Key=f"raw/{chunk.digest.hex}", Body=source.content([chunk]))
-        urls.append(
-            minio.client.generate_presigned_url(
-                "get_object", {"Bucket": "bucket", "Key": f"raw/{chunk.digest.hex}"}
-            )
-        )
-    threads = parallel.transfers(local=False)
-    http = urllib3.PoolManager(maxsize=threads)
-
-    def bare():
-        with ThreadPoolExecutor(threads) as pool:
-            hashes = list(
-                pool.map(lambda url: hashlib.sha256(http.request("GET", url).data).hexdigest(), urls)
-            )
-        if hashes != [chunk.digest.hex for chunk in artifact.chunks]:
-            raise AssertionError("a bare GET gave other bytes")
+    bare = floors.bare_get(registry, minio, artifact)
 
     def pull():
         shutil.rmtree(home / "cache", ignore_errors=True)
         return _timed("pull", lambda: registry.pull(artifact.digest))
 
     return {
-        "bare": lambda: timed(bare),
+        "bare": bare,
         "pull": pull,
         "verify": lambda: timed(lambda: registry.verify(artifact.digest)),
     }
@@ -98,12 +78,18 @@ def _retrieval(worker, document, home):
     """From the token ids to verified state in the model's cache, with nothing local."""
     machine, connection = worker._machine, worker._connection
     shutil.rmtree(home / "cache", ignore_errors=True)
-    machine.memory, found = MemoryTier(0), []
+    machine.reader.memory, found = Tier(0), []
 
     def retrieve():
         steps = machine.plan(Prompt([document]))
         found.append(
-            next(iter(PrefixSearch(connection, "default", machine.fingerprint, steps, opening([document]))))
+            next(
+                iter(
+                    PrefixSearch(
+                        connection, "default", machine.fingerprint, steps, opening([document]), formats=[1]
+                    )
+                )
+            )
         )
         if graft.restore(machine, machine.open(len(document)), found[0], len(steps)).steps != len(steps):
             raise AssertionError("the state was not all retrieved")
@@ -207,7 +193,7 @@ def _measure(folder, rounds):
         ),
         _cores("retrieval", "that retrieval", rounds),
         ratio(
-            "Retrieval speed ÷ LMCache, bfloat16, 1 Gbit/s", gigabit["theirs"], gigabit["ours"], at_least=1.35
+            "Retrieval speed ÷ LMCache, bfloat16, 1 Gbit/s", gigabit["theirs"], gigabit["ours"], at_least=1.4
         ),
         row("Lossless ratio, bfloat16", [stored.size / stored.stored_bytes], at_least=1.45),
     ]

@@ -1,0 +1,114 @@
+"""The choice of a step, and then first tokens, the bus and a deposit. It yields rows as it has them."""
+
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+import kvgraft
+from benchmarks.gpu import shapes
+from benchmarks.report import ratio, row
+from kvgraft import schedule
+from kvgraft.digest import Digest
+from kvgraft.lookup import Match
+from kvgraft_worker import Prompt, Worker
+from kvgraft_worker.bench import FirstToken, engine_of, interleave, random_tokens, timed
+from kvgraft_worker.core import graft, prefill
+from kvgraft_worker.engines.torch.device import open_device
+from kvgraft_worker.engines.transformers.engine import TransformersEngine
+from tests.support import servers
+
+ROUNDS = 3
+GOOD_ENOUGH = 1.1
+"""A smaller step shares more between prompts, so the smallest wins that is this close to the fastest."""
+
+
+def _step_times(model, count):
+    engine, document = TransformersEngine(model), [n % 300 for n in range(count)]
+
+    def run(step):
+        steps = schedule.plan(Digest.of(b""), [document], step)
+        return timed(lambda: prefill.compute(engine.open(count), steps, None).digest())
+
+    with engine.working():
+        engine.describe()
+        # The first run of a shape chooses and checks its kernels.
+        return {step: [run(step) for _ in range(2)] for step in (count >> shift for shift in range(7, 2, -1))}
+
+
+def _bus(worker, first, artifact, document):
+    """Trials from the memory tier into the cache: ours, and one copy of as many pinned bytes."""
+    machine, device = worker._machine, open_device(engine_of(worker).model.device)
+    steps = machine.plan(Prompt([document]))
+    match = Match.of(worker._connection.resolve(artifact.digest)[0], steps)
+    source, target = device.host_memory(artifact.size), device.memory(artifact.size)
+
+    def restore():
+        if graft.restore(machine, machine.open(len(document)), match, len(steps)).steps != len(steps):
+            raise AssertionError("the state was not all restored")
+        device.mark_caller().wait()
+
+    def ours():
+        first.keep_in(worker, "memory")
+        with machine.working():
+            return timed(restore)
+
+    return {"ours": ours, "bare": lambda: timed(lambda: device.upload(target, source, []).wait())}
+
+
+def run(name, tiny):
+    model, count = shapes.build(name, tiny), shapes.tokens(tiny)
+    times = _step_times(model, count)
+    fastest = min(warm for _, warm in times.values())
+    step = min(step for step, (_, warm) in times.items() if warm <= GOOD_ENOUGH * fastest)
+    rows = [
+        row(f"A miss in steps of {step:,}", [warm], "s", behind=f"{cold:.3g} s the first time")
+        for step, (cold, warm) in times.items()
+    ]
+    yield (facts := {"rows": rows, "best_step": step})
+
+    with (
+        servers.Replica(Path("replica").absolute(), "--no-auth") as replica,
+        closing(kvgraft.connect(replica.address)) as registry,
+    ):
+        worker = Worker.from_transformers(model, registry=registry, step=step)
+        document = random_tokens(worker, count)
+        first, artifact = (
+            FirstToken(worker, document, random_tokens(worker, 14, 1)),
+            worker.deposit([document]),
+        )
+        registry.pull(artifact.digest)
+        first.stepped()
+        first.one_pass()
+        targets = {
+            "device": ("the device", 30),
+            "memory": ("host memory", 8),
+            "disk": ("the local cache", 4.5),
+        }
+        trials = {tier: lambda tier=tier: first.repeated(worker, tier) for tier in targets}
+        seconds = interleave(
+            {"one pass": first.one_pass, **trials, **_bus(worker, first, artifact, document)}, ROUNDS
+        )
+        for tier, (where, target) in targets.items():
+            label = f"First token: one-pass stock ÷ graft from {where}"
+            rows.append(ratio(label, seconds["one pass"], seconds[tier], at_least=target))
+        rows.append(
+            ratio("Host to device ÷ one bare pinned copy", seconds["bare"], seconds["ours"], at_least=0.8)
+        )
+        routes = engine_of(worker)._attention.routes.values()
+        facts["attention_routes"] = Counter(
+            route.__name__.strip("_") if route else "stock" for route in routes
+        )
+        yield facts
+
+    with kvgraft.connect("embedded") as registry:
+        worker = Worker._grafting(engine_of(worker), None, registry, step)
+
+        def deposit():
+            seconds = timed(lambda: worker.deposit([document]))
+            registry.remove(artifact.digest)
+            registry.collect()
+            return seconds
+
+        seconds = interleave({"one pass": first.one_pass, "deposit": deposit}, ROUNDS)
+    rows.append(ratio("Deposit ÷ one-pass prefill", seconds["deposit"], seconds["one pass"], at_most=1.25))
+    yield facts
