@@ -72,10 +72,11 @@ def test_an_old_home_and_its_registry_open(old, home, cli):
 
 def test_an_old_archive_verifies_and_publishes(old):
     with kvgraft.connect("new") as registry:
-        digest = facts(old)["embedded"]["handbook:v1"]
-        assert registry.verify(old / "handbook.kvg")[0].digest == digest
-        registry.publish(old / "handbook.kvg", "again")
-        assert registry.verify("again")[0].digest == digest
+        for name in {"handbook", *(path.stem for path in old.glob("*.kvg"))}:
+            digest = facts(old)["embedded"][f"{name}:v1"]
+            assert registry.verify(old / f"{name}.kvg")[0].digest == digest
+            registry.publish(old / f"{name}.kvg", "again")
+            assert registry.verify("again")[0].digest == digest
 
 
 def test_an_old_dump_serves_its_store_to_its_token(old, postgres, serve, tmp_path):

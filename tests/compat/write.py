@@ -22,9 +22,10 @@ from kvgraft_worker import Library, Worker
 from tests.support import servers
 from tests.support.artifacts import attest, put
 from tests.support.embedders import tiny_embedder
-from tests.support.models import tiny, tiny_tokenizer
+from tests.support.models import ids, tiny, tiny_tokenizer
 
 ENTRY = {"question": "Double 8.", "program": "def solve(n): return 2 * n", "arguments": [8], "answer": 16}
+SMALL = dict(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1, hidden_size=16, head_dim=16)
 
 
 def _run(*words):
@@ -37,6 +38,8 @@ def _fill(registry, model):
     worker = Worker.from_transformers(model, tiny_tokenizer(), registry=registry, step=16)
     worker.deposit(worker.chat([{"role": "system", "content": "Be on time, café."}]), "handbook:v1")
     registry.set_immutable("handbook:v1")
+    windowed = Worker.from_transformers(tiny("mistral", **SMALL), registry=registry, step=16)
+    windowed.deposit([ids(100)], "window:v1")
     checker, retired = SigningKey(), SigningKey()
     for key in (checker, retired):
         registry.trust(key.id.pem())
@@ -56,16 +59,14 @@ def _fill(registry, model):
 
 
 def write(target):
-    small = dict(
-        num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1, hidden_size=16, head_dim=16
-    )
-    model, facts = tiny(**small), {}
+    model, facts = tiny(**SMALL), {}
     tiny_embedder("embedder")
     Path("notes.txt").write_text("The vault opens at nine.\n")
     os.environ.update(servers.CREDENTIALS, KVGRAFT_HOME="home", KVGRAFT_CACHE_SIZE="0")
     with kvgraft.connect() as registry:
         facts["embedded"] = _fill(registry, model)
         registry.pull("handbook:v1", target / "handbook.kvg")
+        registry.pull("window:v1", target / "window.kvg")
     with closing(sqlite3.connect("home/registry/catalog.db")) as db:
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     shutil.copy("receipts.json", target)

@@ -41,6 +41,7 @@ def test_another_machine_misses_and_is_told_why(worker, make_worker, field, chan
     result = other.prefill(PROMPT)
     assert_exact(result, model, PROMPT, grafted=0, step=step)
     assert result.miss_reason.kind == "another fingerprint" and field in result.miss_reason
+    assert result.miss_reason.endswith("try --step 16") == (field == "step")
     with pytest.raises(kvgraft.FingerprintMismatch, match=f"(?s)\n  {field} .*{advice}"):
         other.prefill([QUESTION], context="doc:v1")
 

@@ -173,3 +173,17 @@ def test_a_hook_that_alters_the_cache_is_refused(model, worker):
     with model.register_forward_pre_hook(ablate, with_kwargs=True), pytest.raises(kvgraft.UnsupportedModel):
         worker.generate(PROMPT)
     assert_exact(worker.generate(PROMPT), model, PROMPT, grafted=100)
+
+
+def test_a_local_cache_that_is_too_small_keeps_the_first_steps(
+    model, make_worker, serve, fetched, monkeypatch
+):
+    monkeypatch.setenv("KVGRAFT_MEMORY_CACHE_SIZE", "0")
+    monkeypatch.setenv("KVGRAFT_CACHE_SIZE", "120kB")  # A step has 25 kB.
+    worker = make_worker(model, registry=kvgraft.connect(serve("--no-auth").address))
+    chunks = [step.parts[0][0] for step in worker.deposit([DOCUMENT]).state.steps]
+    for expected in (chunks, chunks[4:], chunks[4:]):
+        fetched.clear()
+        assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=100)
+        cache.wait_for_writes()
+        assert {*fetched} == {*expected}
