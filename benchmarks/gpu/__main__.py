@@ -19,11 +19,16 @@ from xml.etree import ElementTree
 import torch
 
 from benchmarks import report
-from benchmarks.gpu import exactness, shapes, speed
+from benchmarks.gpu import exactness, shapes, speed, tuning
 from kvgraft import moves
 from tests.support.servers import ROOT
 
-STAGES = {"reference": exactness.reference, "graft": exactness.graft, "speed": speed.run}
+STAGES = {
+    "reference": exactness.reference,
+    "graft": exactness.graft,
+    "speed": speed.run,
+    "tuning": tuning.run,
+}
 
 
 class Check:
@@ -37,6 +42,8 @@ class Check:
         folder.mkdir(exist_ok=True)
         environment = {name: value for name, value in os.environ.items() if not name.startswith("KVGRAFT_")}
         environment |= {"KVGRAFT_HOME": str(folder / "home"), "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
+        # Stock's growing cache would otherwise leave torch holding the whole card, which stages share.
+        environment.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             options = dict(cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True)
             process = subprocess.Popen([sys.executable, "-m", *map(str, arguments)], **options)
@@ -95,6 +102,8 @@ def _check(arguments):
             dict(zip(names, pool.map(check.exactness, names), strict=True)),
         )
         tests, timings = tests.result(), check.stage("speed", shapes.LLAMA, "speed")
+        finished = all(stage["outcome"] == "passed" for stage in check.stages.values())
+        tuned = check.stage("tuning", shapes.LLAMA, "tuning")  # With what time is left.
     rows = [
         report.row(
             f"Equal logits in two processes, {name}",
@@ -104,9 +113,9 @@ def _check(arguments):
         )
         for name, found in exact.items()
     ]
-    finished = all(stage["outcome"] == "passed" for stage in check.stages.values())
+    failed = any(stage["outcome"] == "failed" for stage in check.stages.values())
     return {
-        "ok": finished and tests["passed"] > 0 and all(row["met"] for row in rows),
+        "ok": finished and not failed and tests["passed"] > 0 and all(row["met"] for row in rows),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "machine": report.machine(),
         "kernel": str(moves.mover),
@@ -117,7 +126,8 @@ def _check(arguments):
         "tests": tests,
         "exactness": exact,
         **timings,
-        "rows": rows + timings.get("rows", []),
+        **tuned,
+        "rows": rows + timings.get("rows", []) + tuned.get("rows", []),
     }
 
 

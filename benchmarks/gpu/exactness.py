@@ -8,7 +8,6 @@ from kvgraft_worker import Worker
 from kvgraft_worker.engines.transformers import baseline
 
 QUESTIONS = {"hit": 40, "partial hit": 7, "miss": 3}
-STEPS = 32
 
 
 def _cases(model, tiny):
@@ -24,7 +23,7 @@ def _cases(model, tiny):
 
 
 def reference(name, tiny):
-    model, step, hashes = shapes.build(name, tiny), shapes.tokens(tiny) // STEPS, {}
+    model, step, hashes = shapes.build(name, tiny), shapes.tokens(tiny) // shapes.STEPS, {}
     cases = _cases(model, tiny)
     for kind, (document, questions) in cases.items():
         cache = baseline.forward(model, baseline.steps([document], step))[2]
@@ -38,7 +37,7 @@ def reference(name, tiny):
 
 def graft(name, tiny):
     model, count, hashes = shapes.build(name, tiny), shapes.tokens(tiny), {}
-    worker = Worker.from_transformers(model, step=count // STEPS)
+    worker = Worker.from_transformers(model, step=count // shapes.STEPS)
     expected = {"hit": [count], "partial hit": range(1, count), "miss": [0]}
     for kind, (document, questions) in _cases(model, tiny).items():
         results = (worker.generate([document, question], max_new_tokens=1) for question in questions)

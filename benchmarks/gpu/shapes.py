@@ -8,6 +8,8 @@ from kvgraft_worker.engines.torch.device_writer import DeviceWriter
 from kvgraft_worker.engines.transformers import engine, loading
 
 LLAMA, GEMMA = "Llama 3.1 8B", "Gemma 4 12B"
+STEPS = 32
+"""How many a document is cut into: 1,024 tokens each, in the real shapes."""
 
 _ROPE = dict(
     rope_type="llama3", rope_theta=500_000.0, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0,

@@ -1,4 +1,4 @@
-"""The choice of a step, and then first tokens, the bus and a deposit. It yields rows as it has them."""
+"""First tokens, the bus and a deposit. It yields rows as it has them."""
 
 from collections import Counter
 from contextlib import closing
@@ -6,33 +6,15 @@ from pathlib import Path
 
 import kvgraft
 from benchmarks.gpu import shapes
-from benchmarks.report import ratio, row
-from kvgraft import schedule
-from kvgraft.digest import Digest
+from benchmarks.report import ratio
 from kvgraft.lookup import Match
 from kvgraft_worker import Prompt, Worker
 from kvgraft_worker.bench import FirstToken, engine_of, interleave, random_tokens, timed
-from kvgraft_worker.core import graft, prefill
+from kvgraft_worker.core import graft
 from kvgraft_worker.engines.torch.device import open_device
-from kvgraft_worker.engines.transformers.engine import TransformersEngine
 from tests.support import servers
 
 ROUNDS = 3
-GOOD_ENOUGH = 1.1
-"""A smaller step shares more between prompts, so the smallest wins that is this close to the fastest."""
-
-
-def _step_times(model, count):
-    engine, document = TransformersEngine(model), [n % 300 for n in range(count)]
-
-    def run(step):
-        steps = schedule.plan(Digest.of(b""), [document], step)
-        return timed(lambda: prefill.compute(engine.open(count), steps, None).digest())
-
-    with engine.working():
-        engine.describe()
-        # The first run of a shape chooses and checks its kernels.
-        return {step: [run(step) for _ in range(2)] for step in (count >> shift for shift in range(7, 2, -1))}
 
 
 def _bus(worker, first, artifact, document):
@@ -57,15 +39,8 @@ def _bus(worker, first, artifact, document):
 
 def run(name, tiny):
     model, count = shapes.build(name, tiny), shapes.tokens(tiny)
-    times = _step_times(model, count)
-    fastest = min(warm for _, warm in times.values())
-    step = min(step for step, (_, warm) in times.items() if warm <= GOOD_ENOUGH * fastest)
-    rows = [
-        row(f"A miss in steps of {step:,}", [warm], "s", behind=f"{cold:.3g} s the first time")
-        for step, (cold, warm) in times.items()
-    ]
-    yield (facts := {"rows": rows, "best_step": step})
-
+    step, rows = count // shapes.STEPS, []
+    facts = {"rows": rows, "step": step}
     with (
         servers.Replica(Path("replica").absolute(), "--no-auth") as replica,
         closing(kvgraft.connect(replica.address)) as registry,

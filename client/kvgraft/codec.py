@@ -46,6 +46,9 @@ def as_bytes(data: bytes | bytearray | memoryview) -> Bytes:
 
 def split(pieces: Sequence[Bytes]) -> Iterator[list[Bytes]]:
     """Regroup the pieces of a part as the pieces of each of its chunks."""
+    if 0 < sum(map(len, pieces)) <= limits.CHUNK_BYTES:
+        yield list(pieces)
+        return
     group: list[Bytes] = []
     room = limits.CHUNK_BYTES
     for piece in pieces:
@@ -61,6 +64,13 @@ def split(pieces: Sequence[Bytes]) -> Iterator[list[Bytes]]:
 
 def name(pieces: Sequence[Bytes]) -> Chunk:
     return Chunk(Digest.of_pieces(pieces), sum(map(len, pieces)))
+
+
+def names(contents: Sequence[Sequence[Bytes]]) -> list[Chunk]:
+    """As `name`, and faster for several chunks."""
+    batch = [Move(Content.of(pieces)) for pieces in contents]
+    digests = zip(moves.mover.hash(batch), batch, strict=True)
+    return [Chunk(Digest.from_raw(digest or b""), move.content.size) for digest, move in digests]
 
 
 def raw_header(size: int, width: int = 1) -> bytes:
@@ -106,13 +116,6 @@ def verify(move: Move, chunk: Chunk) -> None:
     """Make a move, and check the digest. After an error its target holds garbage."""
     if moves.mover.hash([move]) != [chunk.digest.raw]:
         raise wrong_digest(chunk)
-
-
-def decode(stored: Bytes, chunk: Chunk) -> Bytes:
-    """The content, verified."""
-    content = np.empty(chunk.size, np.uint8)
-    verify(Move(unpack(stored, chunk), [content]), chunk)
-    return content
 
 
 def unpack(stored: Bytes, chunk: Chunk) -> Content:

@@ -70,6 +70,12 @@ def _shown(value: Value | None) -> str:
     return text[:19] if text.startswith("sha256:") else text[:60]
 
 
+def _determinism(theirs: Fingerprint) -> str:
+    return (
+        "with KVGRAFT_DETERMINISTIC=1" if theirs.get("deterministic") else "with KVGRAFT_DETERMINISTIC unset"
+    )
+
+
 def summarise_mismatch(theirs: Fingerprint, mine: Fingerprint) -> str:
     """One line, for a miss."""
     names = theirs.differences(mine)
@@ -78,6 +84,8 @@ def summarise_mismatch(theirs: Fingerprint, mine: Fingerprint) -> str:
     if names == ["step"]:
         option = 'the connector option "step":' if mine.get("engine") == "vllm" else "--step"
         said.append(f"try {option} {_shown(theirs.get('step'))}")
+    elif "deterministic" in names and "cuda" in theirs:
+        said.append(f"try {_determinism(theirs)}")
     return "; ".join(said)
 
 
@@ -89,7 +97,7 @@ def _remedies(theirs: Fingerprint, names: list[str]) -> Iterator[str]:
             package = name if name == "torch" else _PACKAGES.get(str(theirs.get("engine")), "transformers")
             yield f"{package} {theirs[name]}"
         elif name == "deterministic" and "cuda" in theirs:
-            yield "with KVGRAFT_DETERMINISTIC=1" if theirs[name] else "with KVGRAFT_DETERMINISTIC unset"
+            yield _determinism(theirs)
         elif name.startswith("env."):
             yield f"with {name[4:]}={theirs[name]}" if name in theirs else f"with {name[4:]} unset"
     if {"weights", "adapters"} & {*names}:

@@ -3,7 +3,7 @@
 import secrets
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -125,10 +125,13 @@ class Upload:
     def send_content(self, pieces: Sequence[Bytes], width: int) -> tuple[Chunk, ...]:
         """Split content into chunks, and upload those that the registry lacks."""
         groups = list(codec.split(pieces))
-        chunks = tuple(map(codec.name, groups))
-        content = dict(zip(chunks, groups, strict=True))
-        self.send(chunks, lambda chunk: codec.as_bytes(codec.encode(content[chunk], width)))
+        chunks = tuple(codec.names(groups))
+        self.send_named({chunk: (group, width) for chunk, group in zip(chunks, groups, strict=True)})
         return chunks
+
+    def send_named(self, contents: Mapping[Chunk, tuple[Sequence[Bytes], int]]) -> None:
+        """The same for chunks that have their names, each with its pieces and item width."""
+        self.send(list(contents), lambda chunk: codec.as_bytes(codec.encode(*contents[chunk])))
 
     def _send_batch(self, batch: Sequence[Chunk], load: Callable[[Chunk], Bytes]) -> None:
         wanted: dict[str, Chunk] = {chunk.digest: chunk for chunk in batch}

@@ -202,6 +202,23 @@ static size_t pad(uint8_t *tile, size_t length, uint64_t size)
     return padded;
 }
 
+/* What is only to be hashed needs no tile. Takes the whole blocks that lie together, and returns their length. */
+static size_t take_in_place(Move *move, const uint8_t **data)
+{
+    Span *source = &move->source;
+    if (move->width > 1 || !source->buffers || move->target.buffers || move->target.file >= 0)
+        return 0;
+    const Py_buffer *piece = &source->buffers[source->index];
+    size_t length = (size_t)(piece->len - source->offset) / BLOCK * BLOCK;
+    if (length) {
+        *data = (const uint8_t *)piece->buf + source->offset;
+        move->done += length;
+        if ((source->offset += length) == piece->len)
+            source->index++, source->offset = 0;
+    }
+    return length;
+}
+
 static void hash_lanes(const Hasher *hasher, Move *moves, int count, uint8_t *tiles, uint8_t digests[][32])
 {
     size_t room = TILE_BYTES / hasher->lanes, left[MOST_LANES] = {0};
@@ -213,7 +230,7 @@ static void hash_lanes(const Hasher *hasher, Move *moves, int count, uint8_t *ti
     for (;;) {
         int shortest = -1;
         for (int lane = 0; lane < count; lane++) {
-            if (!left[lane] && !padded[lane]) {
+            if (!left[lane] && !padded[lane] && !(left[lane] = take_in_place(&moves[lane], &data[lane]))) {
                 uint8_t *tile = tiles + lane * (room + PADDING);
                 data[lane] = tile;
                 left[lane] = advance(&moves[lane], tile, room);

@@ -11,6 +11,7 @@ from kvgraft import codec, limits, parallel
 from kvgraft.digest import Bytes, Digest
 from kvgraft.errors import Conflict, IntegrityError, NotFound
 from kvgraft.manifest import Chunk
+from kvgraft.moves import Move
 from kvgraft.service import PIECE_BYTES
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import ownership
@@ -49,13 +50,14 @@ def require_live(rows: dict[Digest, Any], chunks: Sequence[Chunk]) -> None:
         )
 
 
-def verified(store: Store, row: Any) -> tuple[Bytes, int]:
-    """An object's content and its stored size, or an IntegrityError."""
+def verified(store: Store, row: Any, content: Sequence[Bytes] | None = None) -> int:
+    """An object's stored size, or an IntegrityError. It is decoded into `content`, if that is wanted."""
     chunk = Chunk(row.digest, row.size)
     stored = store.get(row.key, codec.HEADER_BYTES + chunk.size + 1)
     if stored is None:
         raise codec.damaged(chunk, "the store does not have it")
-    return codec.decode(codec.as_bytes(stored), chunk), len(stored)
+    codec.verify(Move(codec.unpack(codec.as_bytes(stored), chunk), content), chunk)
+    return len(stored)
 
 
 def quarantine(call: Call, row: Any, error: IntegrityError) -> None:
@@ -84,7 +86,8 @@ def content(call: Call, namespace: str, chunks: Sequence[Chunk]) -> bytes:
     pieces = []
     for chunk in chunks:
         try:
-            pieces.append(verified(call.store, rows[chunk.digest])[0])
+            pieces.append(codec.as_bytes(bytearray(chunk.size)))
+            verified(call.store, rows[chunk.digest], pieces[-1:])
         except IntegrityError as error:
             quarantine(call, rows[chunk.digest], error)
             raise Conflict(f"{error}; deposit or publish it again") from None

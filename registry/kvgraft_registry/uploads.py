@@ -130,7 +130,7 @@ def confirm(call: Call, request: pb.ConfirmChunksRequest) -> pb.ConfirmChunksRes
 
     def check(row: Any) -> int | None:
         try:
-            return chunks.verified(call.store, row)[1]
+            return chunks.verified(call.store, row)
         except IntegrityError as error:
             rejected[row.key] = str(error)
             call.events.damaged("upload")

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import kvgraft
 from kvgraft import codec, limits, moves
 from kvgraft.moves import Move
+from tests.support.artifacts import decoded
 
 
 @pytest.fixture(autouse=True, params=["fastest", "numpy"])
@@ -53,7 +54,7 @@ def test_no_flipped_bit_or_cut_gives_other_content(width):
     survivors = 0
     for variant in variants:
         try:
-            assert codec.decode(codec.as_bytes(variant), chunk).tobytes() == content.tobytes()
+            assert decoded(codec.as_bytes(variant), chunk).tobytes() == content.tobytes()
             survivors += 1  # A zstd frame has a few bits that mean nothing.
         except kvgraft.IntegrityError:
             pass
@@ -64,7 +65,7 @@ def test_a_frame_that_claims_more_is_refused_without_being_decoded():
     content = floats(100_000)
     bomb = codec.encode([content], 4)[:300_016] + zstandard.compress(bytes(1 << 28))
     with pytest.raises(kvgraft.IntegrityError, match="wrong size"):
-        codec.decode(codec.as_bytes(bomb), codec.name([content]))
+        decoded(codec.as_bytes(bomb), codec.name([content]))
 
 
 def test_parts_are_cut_at_whole_chunks():

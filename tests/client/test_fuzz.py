@@ -12,7 +12,7 @@ import pytest
 import kvgraft
 from kvgraft import attestation, codec, manifest
 from kvgraft.reference import Reference
-from tests.support.artifacts import put
+from tests.support.artifacts import decoded, put
 
 SPLICES = [
     b"-1",
@@ -79,7 +79,7 @@ def test_parsers_raise_only_kvgraft_errors(registry, target):
         manifest.parse(data).check_steps([made.tokens])
 
     def read_chunk(data):
-        assert codec.decode(codec.as_bytes(data), chunk).tobytes() == content.tobytes()
+        assert decoded(codec.as_bytes(data), chunk).tobytes() == content.tobytes()
 
     sample, parse = {
         "manifest": (made.artifact.data, read_manifest),

@@ -45,9 +45,9 @@ def test_what_it_deposited_has_todays_fingerprint_and_grafts(old, registry, tmp_
 def test_it_misses_format_2_cleanly_and_by_name_is_told_to_upgrade(old, serve, home):
     replica = serve("--no-auth")
     for address in (replica.address, home / "registry"):
-        for name in ("llama", "gemma3"):
+        for name, document in (("llama", ids(200, 1)), ("gemma3", DOCUMENT)):
             Worker.from_transformers(tiny(name), registry=kvgraft.connect(address), step=STEP).deposit(
-                [DOCUMENT], name
+                [document], name
             )
     code = f"""
 import os
@@ -57,7 +57,7 @@ for os.environ["KVGRAFT_REGISTRY"] in {[replica.address, str(home / "registry")]
     try:
         gemma.prefill([[5]], context="gemma3")
     except kvgraft.KvgraftError as error:
-        hit, miss = (each.prefill([ids(200), [5]]) for each in (worker("llama"), gemma))
+        hit, miss = worker("llama").prefill([ids(200, 1), [5]]), gemma.prefill([ids(200), [5]])
         found.append([hit.grafted, miss.grafted, miss.miss_reason.kind, "upgrade kvgraft" in str(error)])
 print(json.dumps(found))
 """

@@ -13,6 +13,7 @@ from kvgraft.digest import Digest
 from kvgraft.fingerprint import Fingerprint
 from kvgraft.lookup import PrefixSearch
 from kvgraft.manifest import Part, StateManifest, StoredStep, Tensor, Tokens
+from kvgraft.moves import Move
 from kvgraft.reference import Reference
 from kvgraft.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
@@ -58,6 +59,12 @@ class Made:
             upload.send(self.artifact.chunks, self.load)
             self.reply = connection.commit(upload, self.artifact, tag)
         return self
+
+
+def decoded(stored, chunk):
+    content = codec.as_bytes(bytearray(chunk.size))
+    codec.verify(Move(codec.unpack(stored, chunk), [content]), chunk)
+    return content
 
 
 def signed(manifest, key):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import kvgraft
-from kvgraft import limits
+from kvgraft import limits, moves, parallel
 from kvgraft.manifest import Chunk
 from kvgraft_worker.base import hardware
 from kvgraft_worker.base.engine import StepPart
@@ -33,7 +33,9 @@ def device(monkeypatch):
     return simulate(monkeypatch)
 
 
-def test_a_chunk_is_one_copy_and_buffers_go_round(device, model, make_worker):
+def test_a_chunk_is_one_copy_and_buffers_go_round(device, model, make_worker, monkeypatch):
+    monkeypatch.setattr(moves.mover, "lanes", min(moves.mover.lanes, 2))
+    monkeypatch.setattr(parallel, "cores", lambda: 2)
     worker = make_worker(model)
     device.counts.clear()
     worker.deposit([DOCUMENT])
@@ -169,7 +171,7 @@ def test_kept_state_gives_way_and_then_memory_runs_out_with_one_error(device, mo
     assert tier.size == 40 * STEP_BYTES
     device.failures = 1
     assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=len(DOCUMENT))
-    assert tier.size == 0
+    assert (tier.size, tier.limit) == (0, 20 * STEP_BYTES)
     for call in (worker.prefill, worker.deposit):
         device.failures = 2
         with pytest.raises(kvgraft.LimitExceeded, match=r"out of memory \(.*2.00 GiB\).*shorter prompt"):

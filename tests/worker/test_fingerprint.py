@@ -1,5 +1,7 @@
 """State is used only by a machine that would have computed it, and odd models are refused by name."""
 
+from functools import partial
+
 import peft
 import pytest
 import torch
@@ -8,6 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import kvgraft
+from kvgraft import fingerprint
 from kvgraft_worker import Worker
 from kvgraft_worker.engines.torch import runtime
 from kvgraft_worker.engines.transformers import weights
@@ -236,6 +239,13 @@ def test_cuda_settings_are_deterministic_only_for_the_call(monkeypatch):
     with runtime.deterministic():
         assert torch.are_deterministic_algorithms_enabled() and torch.backends.cudnn.deterministic
     assert not torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.deterministic
+
+
+def test_state_from_strict_determinism_on_cuda_names_the_way_to_match_it():
+    mine = {"cuda": "13.0", "deterministic": False}
+    theirs = kvgraft.Fingerprint(mine | {"deterministic": True, "env.CUBLAS_WORKSPACE_CONFIG": ":4096:8"})
+    for said in (fingerprint.summarise_mismatch, partial(fingerprint.mismatch, "doc")):
+        assert "KVGRAFT_DETERMINISTIC=1" in str(said(theirs, kvgraft.Fingerprint(mine)))
 
 
 def test_gpu_fields_come_from_the_cards(monkeypatch):

@@ -40,8 +40,8 @@ class Rank:
         group = SimpleNamespace(kv_cache_spec=SimpleNamespace(block_size=2, page_size_bytes=16))
         config = SimpleNamespace(num_blocks=200, kv_cache_groups=[group])
         self.pages = Pages({"a": self.layers[0], "b": self.layers[1]}, config)
-        writer = DeviceWriter({self.pages.device: SimulatedDevice()}, budget=0)
-        self.loader = Loader(registry._connection, 0, 1, self.pages, writer)
+        self.writer = DeviceWriter({self.pages.device: SimulatedDevice()}, budget=0)
+        self.loader = Loader(registry._connection, 0, 1, self.pages, self.writer)
 
     def start(self, name, made, first_block, seconds=60, skip=0):
         blocks = [(first_block + 2 * n + 1, first_block + 2 * n) for n in range(len(made.steps))]
@@ -55,7 +55,7 @@ class Rank:
 
     def holds(self, made, blocks):
         stored = (made.content[step.parts[0][0]][0].tobytes() for step in made.manifest.steps)
-        return [self.pages.read(pair).tobytes() == data for pair, data in zip(blocks, stored, strict=True)]
+        return [self.pages.read(pair, self.writer) == data for pair, data in zip(blocks, stored, strict=True)]
 
 
 @pytest.mark.parametrize("memory", ["0", "1MB"])
@@ -67,6 +67,16 @@ def test_requests_share_downloads_and_blocks_that_vllm_has_are_left_alone(shared
     assert rank.holds(made, first) == [True] * 20 and rank.holds(made, second) == [False] + [True] * 19
     assert not rank.layers[:, 101].any() and rank.layers[:, 100].equal(rank.layers[:, 0])
     assert rank.loader.fetched() == 20 * 64
+
+
+def test_many_loads_share_one_bound_on_what_is_read_ahead(shared, monkeypatch):
+    monkeypatch.setattr(hardware, "bytes_ahead", lambda: 8 * 64)
+    rank, made = Rank(shared), [put(shared, range(n, n + 40)) for n in range(5)]
+    blocks = [rank.start(str(n), one, 20 * n) for n, one in enumerate(made)]
+    assert rank.loader._reader.borrowed == (8 + 4 * 2) * 64
+    assert [rank.next_outcome().reason for _ in made] == [None] * 5
+    assert all(all(rank.holds(*load)) for load in zip(made, blocks, strict=True))
+    assert rank.loader._reader.borrowed == 0
 
 
 def test_a_late_load_writes_no_block_after_it_is_given_up_and_serves_the_next(shared, monkeypatch):

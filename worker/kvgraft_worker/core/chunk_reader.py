@@ -45,6 +45,8 @@ class ChunkReader:
         has asked for still arrives after it has given up, for the next.
         """
         self.memory = memory
+        self.borrowed = 0
+        """The bytes that all its readings have asked for ahead, in host buffers."""
         self.fetched: deque[int] = deque(maxlen=None if serving else 0)
         """If serving: the size of each chunk that has come from disk or the network."""
         # What is on this machine must not queue behind downloads that hang.
@@ -84,7 +86,6 @@ class Reading:
         source.expect([chunk for chunk in chunks if reader.memory.get(chunk) is None])
         self._own = None if reader._shared else Fetcher(source.threads)
         self._ahead: deque[list[_Arrival]] = deque()
-        self._borrowed = 0
         self._asked_at: deque[float] = deque()
         self._seconds_left, self._charged_until = seconds, 0.0
         self._ask_ahead()
@@ -125,7 +126,7 @@ class Reading:
     def _deliver(self) -> None:
         if slot := self._slots[self.delivered]:
             slot.keep([arrival.content for arrival in self._ahead[0] if arrival.content is not None])
-        self._borrowed -= self._buffered(self.delivered)
+        self._reader.borrowed -= self._buffered(self.delivered)
         self._slots[self.delivered] = None
         self._ahead.popleft()
         self._asked_at.popleft()
@@ -141,6 +142,7 @@ class Reading:
             copies = [arrival.ready for arrival in arrivals if arrival.ready and not arrival.fetch]
             futures.wait([copy for copy in copies if not copy.cancel()])
             self._own.close()
+        self._reader.borrowed -= sum(self._buffered(self.delivered + n) for n in range(len(self._ahead)))
         self._ahead.clear()
 
     def _buffered(self, index: int) -> int:
@@ -149,14 +151,14 @@ class Reading:
         return self._plan[index].size if slot and slot.targets is None else 0
 
     def _ask_ahead(self) -> None:
-        """Many parts at a time, since chunks that arrive together are hashed together."""
+        """Many parts at a time, to be hashed together. However busy the reader is, a reading gets two."""
         most, fetches = hardware.bytes_ahead(), list[Fetch]()
-        if self._borrowed > most // 2 and len(self._ahead) > 1:
+        if self._reader.borrowed > most // 2 and len(self._ahead) > 1:
             return
         for index in range(self.delivered + len(self._ahead), len(self._plan)):
-            if self._borrowed + self._buffered(index) > most and len(self._ahead) > 1:
+            if self._reader.borrowed + self._buffered(index) > most and len(self._ahead) > 1:
                 break
-            self._borrowed += self._buffered(index)
+            self._reader.borrowed += self._buffered(index)
             self._ahead.append(self._ask(self._plan[index].chunks, self._slots[index], fetches))
             self._asked_at.append(time.monotonic())
         if self._own:

@@ -1,10 +1,11 @@
 """Running steps on this thread, while other threads receive, hash and keep the chunks of the steps before."""
 
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from kvgraft import parallel
+from kvgraft import codec, moves, parallel
 from kvgraft.digest import Bytes, Digest
 from kvgraft.manifest import Chunk, Part, StoredStep
 from kvgraft.schedule import Step
@@ -21,8 +22,16 @@ class Place:
     chunk: int
 
 
-Keep = Callable[[Place, Sequence[Bytes]], Chunk]
-"""Takes a chunk's content, on any thread, and returns its name."""
+Keep = Callable[[Sequence[tuple[Place, Chunk, Sequence[Bytes]]]], None]
+"""Takes a few chunks, each with its name and content, on any thread."""
+
+
+@dataclass(slots=True)
+class _Batch:
+    """Chunks that are hashed together, and the steps whose last chunk is among them or before them."""
+
+    chunks: list[tuple[Place, PendingChunk]] = field(default_factory=list)
+    ended: list[int] = field(default_factory=list)
 
 
 class Computation:
@@ -36,20 +45,22 @@ class Computation:
         self, steps: Sequence[Step], wanted: Sequence[Sequence[bool]], progress: Progress | None
     ) -> Generator[StoredStep, None, None]:
         """`wanted` says which parts of each step to keep. Only a few chunks are in hand at a time."""
-        parts: list[list[Chunk]] = [[] for _ in self._layout]
-        work, threads = self._compute(steps, wanted, progress), parallel.cores()
-        with closing(parallel.ordered(self._store, work, threads, ahead=threads)) as results:
-            for result in results:
-                if isinstance(result, Step):
-                    yield StoredStep(result.key, len(result.tokens), tuple(map(tuple, parts)))
-                    parts = [[] for _ in self._layout]
-                else:
-                    parts[result[0]].append(result[1])
+        named: dict[tuple[int, int], list[Chunk]] = defaultdict(list)
+        threads = max(min(2 * parallel.cores() // moves.mover.lanes, parallel.cores()), 1)
+        with closing(
+            parallel.ordered(self._store, self._compute(steps, wanted, progress), threads)
+        ) as results:
+            for chunks, ended in results:
+                for place, chunk in chunks:
+                    named[place.step, place.part].append(chunk)
+                for number in ended:
+                    parts = (tuple(named.pop((number, part), ())) for part in range(len(self._layout)))
+                    yield StoredStep(steps[number].key, len(steps[number].tokens), tuple(parts))
 
     def _compute(
         self, steps: Sequence[Step], wanted: Sequence[Sequence[bool]], progress: Progress | None
-    ) -> Iterator[tuple[Place, PendingChunk] | Step]:
-        """Each step's chunks, and then the step itself."""
+    ) -> Iterator[_Batch]:
+        batch = _Batch()
         self._exporter.expect([step.tokens for step in steps])
         for number, (step, parts) in enumerate(zip(steps, wanted, strict=True)):
             if step is steps[-1]:
@@ -60,10 +71,17 @@ class Computation:
                 self._exporter.advance(step.tokens)
             for part in (part for part, want in enumerate(parts) if want):
                 for index, pending in enumerate(self._exporter.export(part)):
-                    yield Place(number, part, index), pending
-            yield step
+                    batch.chunks.append((Place(number, part, index), pending))
+                    if len(batch.chunks) == moves.mover.lanes:
+                        yield batch
+                        batch = _Batch()
+            batch.ended.append(number)
             if progress:
                 progress(step.end, steps[-1].end)
+        yield batch
 
-    def _store(self, item: tuple[Place, PendingChunk] | Step) -> tuple[int, Chunk] | Step:
-        return item if isinstance(item, Step) else (item[0].part, self._keep(item[0], item[1]()))
+    def _store(self, batch: _Batch) -> tuple[list[tuple[Place, Chunk]], list[int]]:
+        places, contents = [place for place, _ in batch.chunks], [pending() for _, pending in batch.chunks]
+        chunks = codec.names(contents)
+        self._keep(list(zip(places, chunks, contents, strict=True)))
+        return list(zip(places, chunks, strict=True)), batch.ended

@@ -151,7 +151,11 @@ def deposit(
         else:
             exporter, stored = machine.open(prompt.tokens), []
         computation = Computation(
-            exporter, layout, lambda place, content: upload.send_content(content, layout[place.part].width)[0]
+            exporter,
+            layout,
+            lambda batch: upload.send_named(
+                {c: (content, layout[at.part].width) for at, c, content in batch}
+            ),
         )
         with closing(
             computation.run(steps[len(stored) :], stored_parts[len(stored) :], progress)

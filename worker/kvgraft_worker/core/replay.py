@@ -46,13 +46,12 @@ def _compare(
         return Dispute(step=0, key=steps[0].key, tensor="the layout")
     differing: dict[Place, Sequence[Bytes]] = {}
 
-    def name(place: Place, content: Sequence[Bytes]) -> Chunk:
-        chunk = codec.name(content)
-        if state.steps[place.step].parts[place.part][place.chunk :][:1] != (chunk,):
-            differing[place] = content
-        return chunk
+    def note_differing(batch: Sequence[tuple[Place, Chunk, Sequence[Bytes]]]) -> None:
+        for place, chunk, content in batch:
+            if state.steps[place.step].parts[place.part][place.chunk :][:1] != (chunk,):
+                differing[place] = content
 
-    computation = Computation(machine.open(tokens.tokens), state.parts, name)
+    computation = Computation(machine.open(tokens.tokens), state.parts, note_differing)
     wanted = [[bool(chunks) for chunks in step.parts] for step in state.steps]
     with closing(computation.run(steps, wanted, progress)) as computed:
         for number, (theirs, ours) in enumerate(zip(state.steps, computed, strict=True)):

@@ -107,6 +107,9 @@ class DeviceWriter:
         return self._devices[device].memory(size)
 
     def drop_kept_state(self) -> None:
+        """For when memory has run out. From then on less is kept, or the same would happen again."""
+        if self.tier.size:
+            self.tier.limit = self.tier.size // 2
         self.tier.clear()
         self._stages.clear()
 

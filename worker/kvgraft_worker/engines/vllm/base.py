@@ -7,6 +7,8 @@ import torch
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
+from kvgraft_worker.engines.torch.device import open_device
+from kvgraft_worker.engines.torch.device_writer import DeviceWriter
 from kvgraft_worker.engines.vllm import identity, settings
 from kvgraft_worker.engines.vllm.pages import Pages
 
@@ -21,6 +23,8 @@ class PagedConnector(KVConnectorBase_V1):
 
     def register_kv_caches(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
         self.pages = Pages(kv_caches, self._kv_cache_config)
+        # vLLM has taken the device's memory, and its own prefix cache keeps what is hot there.
+        self.writer = DeviceWriter({self.pages.device: open_device(self.pages.device)}, budget=0)
         self.rank: int = get_tensor_model_parallel_rank()
 
     def describe(self) -> identity.Rank:

@@ -12,8 +12,6 @@ import kvgraft
 from kvgraft.errors import InvalidInput
 from kvgraft.fingerprint import Fingerprint
 from kvgraft.lookup import Match, MissReason
-from kvgraft_worker.engines.torch.device import open_device
-from kvgraft_worker.engines.torch.device_writer import DeviceWriter
 from kvgraft_worker.engines.vllm import identity, metrics, settings
 from kvgraft_worker.engines.vllm.base import PagedConnector
 from kvgraft_worker.engines.vllm.finder import Finder, Lookup, log
@@ -94,10 +92,8 @@ class KvgraftConnector(PagedConnector):
 
     def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
         super().register_kv_caches(kv_caches)
-        # vLLM has taken the device's memory, and its own prefix cache keeps what is hot there.
-        writer = DeviceWriter({self.pages.device: open_device(self.pages.device)}, budget=0)
         ranks = self._vllm_config.parallel_config.world_size_across_dp
-        self._loader = Loader(self._registry._connection, self.rank, ranks, self.pages, writer)
+        self._loader = Loader(self._registry._connection, self.rank, ranks, self.pages, self.writer)
         self._closing.append(self._loader)
 
     def get_handshake_metadata(self) -> identity.Rank:

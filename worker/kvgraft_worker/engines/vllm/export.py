@@ -40,5 +40,6 @@ class Extension:
             return canonical.encode(str(error))
 
     def kvgraft_read(self, blocks: Sequence[int]) -> bytes:
-        content: bytes = get_kv_transfer_group().pages.read(blocks).tobytes()
+        connector = get_kv_transfer_group()
+        content: bytes = connector.pages.read(blocks, connector.writer)
         return content

@@ -3,14 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from kvgraft.digest import Bytes
 from kvgraft.errors import UnsupportedModel
 from kvgraft.manifest import ITEM_SIZES, ROWS, Part, Tensor
-from kvgraft_worker.engines.torch.device_writer import Region
-from kvgraft_worker.engines.torch.tensors import dtype_name, flat_bytes
+from kvgraft_worker.engines.torch.device_writer import DeviceWriter, Region
+from kvgraft_worker.engines.torch.tensors import dtype_name
 
 # Indexing is not implemented for every float type, and must not touch a NaN's bits.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -46,8 +44,9 @@ class Pages:
         )
         return Part(rank, "blocks", "append", None, tuple(tensors))
 
-    def read(self, blocks: Sequence[int]) -> Bytes:
-        return np.concatenate([flat_bytes(layer[list(blocks)]) for layer in self._layers])
+    def read(self, blocks: Sequence[int], writer: DeviceWriter) -> bytes:
+        chunks = list(writer.export([layer[list(blocks)] for layer in self._layers]))
+        return b"".join(piece.data for pending in chunks for piece in pending())
 
     def region(self, blocks: Sequence[int], skip: int) -> Region:
         """A step's blocks, but for the first `skip`, which others may be reading."""
