@@ -11,8 +11,10 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -20,7 +22,7 @@ import torch
 import kvgraft
 from benchmarks import floors, workload
 from benchmarks.report import ratio, row
-from kvgraft import cache
+from kvgraft import bucket, cache, codec, moves
 from kvgraft.lookup import PrefixSearch
 from kvgraft.schedule import opening
 from kvgraft_worker import Prompt, Worker
@@ -59,6 +61,39 @@ def _cores(name, what, rounds):
     return row(f"Cores kept busy by {what}", map(sum, samples), "cores", behind=behind)
 
 
+def _profile(retrieve, rounds):
+    """Where the client's own processor time goes in a retrieval. These stages are in C, without the GIL."""
+    stages = {
+        "receiving": (bucket, "get"),
+        "zstd": (codec, "unpack"),
+        "interleaving": (moves.mover, "place"),
+        "SHA-256": (moves.mover, "hash"),
+    }
+    spent = defaultdict(list)
+
+    def timing(name, honest):
+        def call(*arguments):
+            started = time.thread_time()
+            result = honest(*arguments)
+            spent[name].append(time.thread_time() - started)
+            return result
+
+        return call
+
+    with ExitStack() as patches:
+        for name, (owner, attribute) in stages.items():
+            patches.enter_context(
+                mock.patch.object(owner, attribute, timing(name, getattr(owner, attribute)))
+            )
+        seconds = [retrieve(settle=False) for _ in range(rounds)]
+    whole = sum(wall * ours for wall, (ours, _) in zip(seconds, _busy["retrieval"][-rounds:], strict=True))
+    shares = {name: 100 * sum(spent[name]) / whole for name in stages}
+    behind = ", ".join(f"{name} {share:.0f}" for name, share in shares.items())
+    return row(
+        "The client's processor time in it that is native code", [sum(shares.values())], "%", behind=behind
+    )
+
+
 def _pulls(registry, minio, artifact, home):
     """Our pull, and the least that any verified pull of the uncompressed bytes must do."""
     bare = floors.bare_get(registry, minio, artifact)
@@ -74,7 +109,7 @@ def _pulls(registry, minio, artifact, home):
     }
 
 
-def _retrieval(worker, document, home):
+def _retrieval(worker, document, home, *, settle=True):
     """From the token ids to verified state in the model's cache, with nothing local."""
     machine, connection = worker._machine, worker._connection
     shutil.rmtree(home / "cache", ignore_errors=True)
@@ -95,7 +130,8 @@ def _retrieval(worker, document, home):
             raise AssertionError("the state was not all retrieved")
 
     seconds = _timed("retrieval", retrieve)
-    found[0].located.source.settle()
+    if settle:
+        found[0].located.source.settle()
     cache.wait_for_writes()
     return seconds
 
@@ -158,6 +194,7 @@ def _measure(folder, rounds):
         try:
             trials = {"ours": lambda: _retrieval(worker, whole, home), "theirs": lambda: _ask_peer(peer)}
             loopback = warm(trials)
+            profile = _profile(partial(_retrieval, worker, whole, home), rounds)
             subprocess.run(
                 [
                     "tc",
@@ -192,6 +229,7 @@ def _measure(folder, rounds):
             at_least=1.0,
         ),
         _cores("retrieval", "that retrieval", rounds),
+        profile,
         ratio(
             "Retrieval speed ÷ LMCache, bfloat16, 1 Gbit/s", gigabit["theirs"], gigabit["ours"], at_least=1.4
         ),
