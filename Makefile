@@ -14,7 +14,7 @@ test: .venv/installed servers
 test-engines: .venv/installed .engines/vllm/installed .engines/llamacpp/installed .engines/oldest/installed
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' tests/engines $(ARGS)
 
-# What does not fit in CI's half hour. Run it before a release.
+# What does not fit in CI. Run it before a release.
 test-long: .venv/installed servers .engines/vllm/installed
 	$(BIN)/pytest -n 2 --dist worksteal -m long -o norecursedirs=__pycache__ $(ARGS)
 
