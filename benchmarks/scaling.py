@@ -1,5 +1,8 @@
 """Whether a graft's time grows only as its number of steps does. The model is tiny, so that steps are all."""
 
+import statistics
+from functools import partial
+
 import kvgraft
 from benchmarks.report import ratio
 from kvgraft_worker import Worker
@@ -7,6 +10,14 @@ from kvgraft_worker.bench import FirstToken, interleave
 from tests.support.models import ids, tiny
 
 STEP, FEW, MANY = 2, 400, 4000
+
+
+def _mean(first, worker, tier, steps):
+    """Both sizes graft as many steps in all. So both pay for Python's full collections, which come about
+    every 4,000 steps, and which a median would leave out of the short grafts alone.
+    """
+    first.repeated(worker, tier, release=True)
+    return statistics.mean(first.answer(worker, release=True) for _ in range(5 * MANY // steps))
 
 
 def run(folder, rounds):
@@ -18,7 +29,7 @@ def run(folder, rounds):
         first = FirstToken(worker, document, ids(STEP))
         first.stepped()
         for tier in ("memory", "disk"):
-            trials[tier, steps] = lambda f=first, w=worker, t=tier: f.repeated(w, t, release=True)
+            trials[tier, steps] = partial(_mean, first, worker, tier, steps)
     seconds = interleave(trials, rounds)
     return [
         ratio(
