@@ -35,7 +35,8 @@ def test_a_manifest_is_canonical_json_named_by_its_sha256():
     ("data", "words"),
     [
         (b" " + MADE.artifact.data, "not canonical"),
-        (edited(lambda m: m.update(format=2)), "upgrade kvgraft"),
+        (edited(lambda m: m.update(format=3)), "upgrade kvgraft"),
+        (edited(lambda m: m.update(format=2)), "leaves no rows out"),
         (edited(lambda m: m.update(time=1)), "unknown field"),
         (edited(lambda m: m["fingerprint"].update(eps=0.5)), "malformed"),
         (edited(lambda m: m["fingerprint"].update(step=0)), "step size"),
