@@ -14,6 +14,7 @@ import kvgraft
 from kvgraft import attestation, checkpoint, merkle
 from kvgraft.digest import Digest
 from kvgraft.keys import SigningKey
+from tests.support.servers import unavailable
 
 VECTORS = Path(__file__).parents[3] / "shared" / "vectors"
 
@@ -22,7 +23,7 @@ def vectors(name):
     """The test data of github.com/transparency-dev/merkle, a case a line, kept beside the checkout."""
     path = VECTORS / f"merkle-{name}.jsonl"
     if not path.exists():
-        pytest.skip(f"the public proof vectors are not at {path}")
+        unavailable(f"the public proof vectors are not at {path}")
     for case in map(json.loads, path.read_text().splitlines()):
         hashes = {k: base64.b64decode(case[k] or "") for k in case if k.startswith(("root", "leafHash"))}
         yield case | hashes | {"proof": [base64.b64decode(node or "") for node in case["proof"] or ()]}

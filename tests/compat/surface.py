@@ -1,16 +1,20 @@
 """All that programs may rely on, a fact a line. `make promise` adds to surface.txt, and drops nothing."""
 
+import ast
 import inspect
 import json
+import re
 from pathlib import Path
 
 import typer
 
 import kvgraft
 import kvgraft_worker
+from kvgraft.v1 import registry_pb2
 from kvgraft_cli import main, options
 from kvgraft_registry.metrics import Metrics
 from kvgraft_worker import library
+from kvgraft_worker.engines.vllm import metric_names
 from kvgraft_worker.engines.vllm.settings import Options
 
 PROMISED = Path(__file__).with_name("surface.txt")
@@ -75,13 +79,40 @@ def _values(name, schema):
         yield from _values(f"{name}{key}.", inner)
 
 
+def _generated():
+    module, described = registry_pb2.__name__, registry_pb2.DESCRIPTOR
+    for name, message in described.message_types_by_name.items():
+        yield f"{module}.{getattr(registry_pb2, name).__name__}"
+        yield from (f"{module}.{name}.{field.name} is field {field.number}" for field in message.fields)
+    for service in described.services_by_name.values():
+        yield from (f"rpc {method.full_name}" for method in service.methods)
+
+
+def _connector():
+    """Read and not imported, since that needs vLLM. tests/engines starts real servers with this path."""
+    source = (_ROOT / "worker/kvgraft_worker/vllm/connector.py").read_text()
+    for statement in ast.parse(source).body:
+        if isinstance(statement, ast.ImportFrom):
+            yield from (f"kvgraft_worker.vllm.connector.{name.name}" for name in statement.names)
+    yield from (f"connector option {name}" for name in inspect.signature(Options).parameters)
+    yield from (f"metric {metric_names.PREFIX}{name}" for name in metric_names.PLAIN)
+    for name, (_, reasons) in metric_names.BY_REASON.items():
+        yield from (f"metric {metric_names.PREFIX}{name} has the reason {reason}" for reason in reasons)
+
+
+def _variables():
+    for package in ("client", "registry", "worker", "cli"):
+        for path in (_ROOT / package).rglob("*.py"):
+            yield from (f"variable {name}" for name in re.findall(r'"(KVGRAFT_[A-Z_]+)"', path.read_text()))
+
+
 def current():
     lines = {
         line for m in (kvgraft, kvgraft_worker, library) for name in m.__all__ for line in _python(m, name)
     }
     lines.update(_command("$ kvgraft", typer.main.get_command(main.app)))
     lines.update(f"engine {engine}" for engine in options.Engine)
-    lines.update(f"connector option {name}" for name in inspect.signature(Options).parameters)
+    lines.update(_generated(), _connector(), _variables())
     lines.update(f"metric {m.name}" for m in Metrics()._registry.collect() if m.name.startswith("kvgraft"))
     return lines.union(
         _values("chart value ", json.loads((_ROOT / "helm/kvgraft/values.schema.json").read_text()))

@@ -25,14 +25,9 @@ def worker(name, dtype="float32", attention=None):
 """
 
 
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    return released.unpack(tmp_path_factory.mktemp("released"))
-
-
-def test_what_it_deposited_has_todays_fingerprint_and_grafts(old, registry, tmp_path):
+def test_what_it_deposited_has_todays_fingerprint_and_grafts(release, registry, tmp_path):
     code = f"print(json.dumps([worker(*case).deposit([ids(200)]).digest for case in {CASES}]))"
-    for (name, dtype, attention), digest in zip(CASES, released.run(old, PRELUDE + code), strict=True):
+    for (name, dtype, attention), digest in zip(CASES, released.run(release, PRELUDE + code), strict=True):
         model = tiny(name, getattr(torch, dtype), attention=attention)
         worker = Worker.from_transformers(model, registry=registry, step=STEP)
         assert worker.fingerprint == registry.inspect(digest)[0].fingerprint
@@ -42,7 +37,7 @@ def test_what_it_deposited_has_todays_fingerprint_and_grafts(old, registry, tmp_
         assert (anew.deposit([DOCUMENT]).digest == digest) == (name not in WINDOWS)
 
 
-def test_it_misses_format_2_cleanly_and_by_name_is_told_to_upgrade(old, serve, home):
+def test_it_misses_format_2_cleanly_and_by_name_is_told_to_upgrade(release, serve, home):
     replica = serve("--no-auth")
     for address in (replica.address, home / "registry"):
         for name, document in (("llama", ids(200, 1)), ("gemma3", DOCUMENT)):
@@ -61,13 +56,13 @@ for os.environ["KVGRAFT_REGISTRY"] in {[replica.address, str(home / "registry")]
         found.append([hit.grafted, miss.grafted, miss.miss_reason.kind, "upgrade kvgraft" in str(error)])
 print(json.dumps(found))
 """
-    assert released.run(old, PRELUDE + code) == [[200, 0, "nothing stored", True]] * 2
+    assert released.run(release, PRELUDE + code) == [[200, 0, "nothing stored", True]] * 2
 
 
-def test_its_registry_gets_format_1_from_todays_worker(old, serve):
+def test_its_registry_gets_format_1_from_todays_worker(release, serve):
     model = tiny("gemma3")
     worker = Worker.from_transformers(
-        model, registry=kvgraft.connect(serve("--no-auth", **old).address), step=STEP
+        model, registry=kvgraft.connect(serve("--no-auth", **release).address), step=STEP
     )
     assert worker.deposit([DOCUMENT]).state.format == 1
     assert_exact(worker.prefill([DOCUMENT[:80], QUESTION]), model, [DOCUMENT[:80], QUESTION], grafted=80)

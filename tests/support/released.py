@@ -1,4 +1,4 @@
-"""The released version, taken from git's history and run with today's dependencies."""
+"""The released version, installed from git's history and run with today's dependencies."""
 
 import json
 import os
@@ -8,16 +8,20 @@ import sys
 from tests.support.servers import ROOT, unavailable
 
 COMMIT = "4ca3ec3"
-_PACKAGES = ("client", "registry", "worker", "cli", "migrations")
 
 
-def unpack(folder):
+def install(folder):
     """Returns the environment in which a Python runs it."""
-    packed = subprocess.run(["git", "archive", COMMIT, *_PACKAGES], cwd=ROOT, capture_output=True)
+    source, site = folder / "source", folder / "site"
+    source.mkdir()
+    packed = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, capture_output=True)
     if packed.returncode:
         unavailable(f"this clone does not have the released commit, {COMMIT}")
-    subprocess.run(["tar", "-x", "-C", folder], input=packed.stdout, check=True)
-    return {"PYTHONPATH": os.pathsep.join([*(str(folder / name) for name in _PACKAGES), str(ROOT)])}
+    subprocess.run(["tar", "-x", "-C", source], input=packed.stdout, check=True)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site, source]
+    subprocess.run(pip, check=True, capture_output=True)
+    # The source is on the path too, for the tests' helpers of that time.
+    return {"PYTHONPATH": os.pathsep.join([str(site), str(source)])}
 
 
 def run(environment, code):

@@ -12,7 +12,7 @@ import kvgraft
 from kvgraft.errors import InvalidInput
 from kvgraft.fingerprint import Fingerprint
 from kvgraft.lookup import Match, MissReason
-from kvgraft_worker.engines.vllm import identity, metrics, settings
+from kvgraft_worker.engines.vllm import identity, metric_names, metrics, settings
 from kvgraft_worker.engines.vllm.base import PagedConnector
 from kvgraft_worker.engines.vllm.finder import Finder, Lookup, log
 from kvgraft_worker.engines.vllm.loader import Loader, LoadRequest, Outcome, StepLoad
@@ -60,7 +60,7 @@ def _bypass(request: Any) -> str | None:
         request.prompt_embeds is not None,
         request.skip_reading_prefix_cache,
     )
-    return next((name for name, used in zip(metrics.BYPASSES, uses, strict=True) if used), None)
+    return next((name for name, used in zip(metric_names.BYPASSES, uses, strict=True) if used), None)
 
 
 class KvgraftConnector(PagedConnector):

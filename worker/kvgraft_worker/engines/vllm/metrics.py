@@ -2,27 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from kvgraft.lookup import MissKind
-
-BYPASSES = ("lora", "cache_salt", "multimodal", "prompt_embeds", "skip_prefix_cache")
-
-_PLAIN = {
-    "hits": "Requests whose whole stored prefix was grafted.",
-    "grafted_tokens": "Prompt tokens that were grafted and not computed.",
-    "grafted_bytes": "Bytes of verified state written to the cache, over all ranks.",
-    "fetched_bytes": "Uncompressed bytes read from the registry or the local cache, and not from memory.",
-}
-_BY_REASON = {
-    "misses": (
-        "Requests for which nothing was grafted, or a failure cut the graft short.",
-        [kind for kind in get_args(MissKind) if kind != "fresh"],
-    ),
-    "bypasses": ("Requests whose state depends on more than their tokens, or that refuse a cache.", BYPASSES),
-}
+from kvgraft_worker.engines.vllm.metric_names import BY_REASON, PLAIN, PREFIX
 
 
 class Stats(KVConnectorStats):
@@ -48,15 +32,14 @@ class Metrics(KVConnectorPromMetrics):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._series: dict[tuple[int, str], Any] = {}
-        for name, about in _PLAIN.items():
+        for name, about in PLAIN.items():
             self._add(name, about, {name: []}, [])
-        for name, (about, reasons) in _BY_REASON.items():
+        for name, (about, reasons) in BY_REASON.items():
             self._add(name, about, {f"{name}:{reason}": [reason] for reason in reasons}, ["reason"])
 
     def _add(self, name: str, about: str, series: Mapping[str, list[str]], labels: list[str]) -> None:
-        # vLLM shows, and resets, only the metrics that have its prefix.
         counter = self._counter_cls(
-            name=f"vllm:kvgraft_{name}", documentation=about, labelnames=[*self._labelnames, *labels]
+            name=PREFIX + name, documentation=about, labelnames=[*self._labelnames, *labels]
         )
         for engine, values in self.per_engine_labelvalues.items():
             self._series |= {(engine, key): counter.labels(*values, *more) for key, more in series.items()}
