@@ -13,7 +13,7 @@ import torch
 import kvgraft
 from benchmarks import floors, workload
 from benchmarks.report import ratio, row
-from kvgraft import cache
+from kvgraft.transfer import cache
 from kvgraft_worker import Worker
 from kvgraft_worker.bench import FirstToken, fresh, interleave, timed
 from kvgraft_worker.engines.transformers import baseline

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 import urllib3
 
-from kvgraft import codec, parallel
+from kvgraft.base import parallel
+from kvgraft.formats import codec
 from kvgraft_worker.bench import timed
 
 

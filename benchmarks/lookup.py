@@ -11,7 +11,7 @@ import psycopg
 
 import kvgraft
 from benchmarks.report import ratio, row
-from kvgraft.digest import Digest
+from kvgraft.base.digest import Digest
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.bench import interleave
 from tests.support import servers

@@ -14,10 +14,12 @@ import numpy as np
 import kvgraft
 from benchmarks import workload
 from benchmarks.report import ratio, row
-from kvgraft import archive, codec, limits
-from kvgraft.manifest import DataManifest
-from kvgraft.moves import Move
-from kvgraft.source import ChunkSource, Located
+from kvgraft.base import limits
+from kvgraft.base.moves import Move
+from kvgraft.formats import codec
+from kvgraft.formats.manifest import DataManifest
+from kvgraft.transfer import archive
+from kvgraft.transfer.source import ChunkSource, Located
 from tests.support.artifacts import key_of, signed
 
 # ru_maxrss would carry over the parent's peak.

@@ -8,7 +8,7 @@ import urllib3
 
 from benchmarks import workload
 from benchmarks.report import ratio
-from kvgraft.schedule import DEFAULT_STEP
+from kvgraft.formats.schedule import DEFAULT_STEP
 from kvgraft_worker.bench import interleave, timed
 from tests.support import engines
 

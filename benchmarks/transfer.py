@@ -22,9 +22,11 @@ import torch
 import kvgraft
 from benchmarks import floors, workload
 from benchmarks.report import ratio, row
-from kvgraft import bucket, cache, codec, moves
-from kvgraft.lookup import PrefixSearch
-from kvgraft.schedule import opening
+from kvgraft.base import moves
+from kvgraft.connection.lookup import PrefixSearch
+from kvgraft.formats import codec
+from kvgraft.formats.schedule import opening
+from kvgraft.transfer import bucket, cache
 from kvgraft_worker import Prompt, Worker
 from kvgraft_worker.base.tiers import Tier
 from kvgraft_worker.bench import interleave, timed

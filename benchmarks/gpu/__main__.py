@@ -20,7 +20,7 @@ import torch
 
 from benchmarks import report
 from benchmarks.gpu import exactness, shapes, speed, tuning
-from kvgraft import moves
+from kvgraft.base import moves
 from tests.support.servers import ROOT
 
 STAGES = {

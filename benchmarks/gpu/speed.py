@@ -7,7 +7,7 @@ from pathlib import Path
 import kvgraft
 from benchmarks.gpu import shapes
 from benchmarks.report import ratio
-from kvgraft.lookup import Match
+from kvgraft.connection.lookup import Match
 from kvgraft_worker import Prompt, Worker
 from kvgraft_worker.bench import FirstToken, engine_of, interleave, random_tokens, timed
 from kvgraft_worker.core import graft

@@ -6,8 +6,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.gpu import shapes
 from benchmarks.report import row
-from kvgraft import schedule
-from kvgraft.digest import Digest
+from kvgraft.base.digest import Digest
+from kvgraft.formats import schedule
 from kvgraft_worker.bench import timed
 from kvgraft_worker.core import prefill
 from kvgraft_worker.engines.transformers.engine import TransformersEngine

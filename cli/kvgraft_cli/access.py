@@ -12,11 +12,12 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 import kvgraft
-from kvgraft import endpoints, text, units
-from kvgraft.connection import Connection
+from kvgraft.base import text, units
+from kvgraft.config import endpoints
+from kvgraft.config.home import Home
+from kvgraft.connection.connection import Connection
 from kvgraft.errors import InvalidInput, NotFound, Unauthenticated
-from kvgraft.home import Home
-from kvgraft.service import Service, pages
+from kvgraft.rpc.service import Service, pages
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_cli import options, output, signers
 

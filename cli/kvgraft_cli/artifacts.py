@@ -8,10 +8,11 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import kvgraft
-from kvgraft import endpoints, units
+from kvgraft.base import units
+from kvgraft.config import endpoints
+from kvgraft.config.home import Home
 from kvgraft.errors import InvalidInput
-from kvgraft.home import Home
-from kvgraft.reference import Reference
+from kvgraft.formats.reference import Reference
 from kvgraft_cli import options, output
 
 

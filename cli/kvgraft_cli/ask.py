@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import kvgraft
-from kvgraft import archive, text
+from kvgraft.base import text
 from kvgraft.errors import IntegrityError, InvalidInput, NotFound
+from kvgraft.transfer import archive
 from kvgraft_cli import documents, options, output
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 import kvgraft
-from kvgraft import units
+from kvgraft.base import units
 from kvgraft.errors import InvalidInput, LimitExceeded
 from kvgraft_cli import demo, documents, options, output
 

@@ -8,9 +8,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 import kvgraft
-from kvgraft import units, upload
+from kvgraft.base import units
 from kvgraft.errors import InvalidInput
-from kvgraft.reference import Reference
+from kvgraft.formats.reference import Reference
+from kvgraft.transfer import upload
 from kvgraft_cli import documents, options, output, shards
 
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from kvgraft import diagnosis
+from kvgraft.operations import diagnosis
 from kvgraft_cli import options, output
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvgraft import limits, text
-from kvgraft.digest import Digest
+from kvgraft.base import limits, text
+from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
 from kvgraft_cli import output
 

@@ -10,11 +10,12 @@ from typing import Annotated, Any
 from typer import Option
 
 import kvgraft
-from kvgraft import canonical, checkpoint
+from kvgraft.base import canonical
 from kvgraft.errors import IntegrityError, InvalidInput
-from kvgraft.keys import KeyId
-from kvgraft.reference import Reference
-from kvgraft.service import pages
+from kvgraft.formats import checkpoint
+from kvgraft.formats.keys import KeyId
+from kvgraft.formats.reference import Reference
+from kvgraft.rpc.service import pages
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_cli import keys, options, output
 

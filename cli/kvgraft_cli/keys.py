@@ -9,10 +9,11 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 import kvgraft
-from kvgraft import canonical, team, text
+from kvgraft.base import canonical, text
+from kvgraft.config.home import Home
 from kvgraft.errors import InvalidInput, NotFound
-from kvgraft.home import Home
-from kvgraft.keys import KeyId
+from kvgraft.formats.keys import KeyId
+from kvgraft.operations import team
 from kvgraft_cli import options, output
 
 app = Typer(help="This machine's signing key, and the keys that it trusts.", no_args_is_help=True)

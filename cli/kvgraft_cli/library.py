@@ -13,9 +13,9 @@ import typer
 from typer import Argument, Option
 
 import kvgraft
-from kvgraft import units
+from kvgraft.base import units
+from kvgraft.config.home import Home
 from kvgraft.errors import InvalidInput, KvgraftError
-from kvgraft.home import Home
 from kvgraft_cli import options, output
 from kvgraft_worker import Worker
 from kvgraft_worker.library import (

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import kvgraft
-from kvgraft import units
+from kvgraft.base import units
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_cli import options, output
 

@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import kvgraft
-from kvgraft import units
+from kvgraft.base import units
 from kvgraft.errors import InvalidInput, KvgraftError
-from kvgraft.schedule import DEFAULT_STEP
+from kvgraft.formats.schedule import DEFAULT_STEP
 from kvgraft_cli import output
 
 if TYPE_CHECKING:

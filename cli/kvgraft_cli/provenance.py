@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import kvgraft
-from kvgraft import canonical, fingerprint, logwatch, units, verification
-from kvgraft.attestation import Deposit, Dispute, Replay, Verification
+from kvgraft.base import canonical, units
+from kvgraft.config.home import Home
+from kvgraft.connection import log_follower
 from kvgraft.errors import TrustError
-from kvgraft.home import Home
-from kvgraft.policy import Policy
-from kvgraft.source import Located
+from kvgraft.formats import fingerprint
+from kvgraft.formats.attestation import Deposit, Dispute, Replay, Verification
+from kvgraft.operations import verification
+from kvgraft.transfer.source import Located
+from kvgraft.trust.policy import Policy
 from kvgraft_cli import options, output
 from kvgraft_cli.artifacts import brief, several
 
@@ -101,7 +104,7 @@ def _verified(home: Home, located: Located) -> tuple[dict[str, Any], str]:
     facts = brief(artifact) | {"verified": True, "attestations": _signed(artifact, policy), "log": None}
     logged = "not shown: the archive has no log proofs"
     if inclusion:
-        head, pinned = inclusion.checkpoint, logwatch.is_pinned(home, inclusion)
+        head, pinned = inclusion.checkpoint, log_follower.is_pinned(home, inclusion)
         indexes = sorted(inclusion.entries[found.digest].index for found in artifact.attestations)
         facts["log"] = {
             "origin": head.origin,

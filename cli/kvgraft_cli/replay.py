@@ -18,7 +18,7 @@ from kvgraft.errors import (
     NotFound,
     Unreachable,
 )
-from kvgraft.keys import KeyId
+from kvgraft.formats.keys import KeyId
 from kvgraft_cli import keys, options, output
 
 if TYPE_CHECKING:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from kvgraft import endpoints, files, units
+from kvgraft.base import files, units
+from kvgraft.config import endpoints
+from kvgraft.config.home import Home
 from kvgraft.errors import InvalidInput
-from kvgraft.home import Home
 from kvgraft_cli import options, output
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from kvgraft import limits, text
-from kvgraft.digest import Digest
+from kvgraft.base import limits, text
+from kvgraft.base.digest import Digest
 from kvgraft.errors import ImmutableTag, InvalidInput, KvgraftError, NotFound
-from kvgraft.reference import Reference
+from kvgraft.formats.reference import Reference
 from kvgraft_cli import documents, output
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import kvgraft
-from kvgraft import team
-from kvgraft.connection import Connection
+from kvgraft.connection.connection import Connection
+from kvgraft.operations import team
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_cli import keys, options, output
 

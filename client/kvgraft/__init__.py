@@ -3,8 +3,7 @@
 Only the names in `__all__` are public. To deposit and graft, see `kvgraft_worker.Worker`.
 """
 
-from kvgraft.artifact import Artifact
-from kvgraft.audit import AuditReport, Finding
+from kvgraft.connection.lookup import MissReason
 from kvgraft.errors import (
     Conflict,
     Denied,
@@ -21,8 +20,9 @@ from kvgraft.errors import (
     Unreachable,
     UnsupportedModel,
 )
-from kvgraft.fingerprint import Fingerprint
-from kvgraft.lookup import MissReason
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.fingerprint import Fingerprint
+from kvgraft.operations.audit import AuditReport, Finding
 from kvgraft.registry import ArtifactSummary, Collected, Registry, connect
 
 __all__ = [

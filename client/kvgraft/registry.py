@@ -10,18 +10,20 @@ from typing import Any, Self
 
 from google.protobuf.message import Message
 
-from kvgraft import archive, audit, cache, endpoints, verification
-from kvgraft.artifact import Artifact
-from kvgraft.attestation import Deposit
-from kvgraft.audit import AuditReport
-from kvgraft.connection import Connection, Target, select
+from kvgraft.config import endpoints
+from kvgraft.config.home import Home
+from kvgraft.connection.connection import Connection, Target, select
 from kvgraft.errors import Conflict, InvalidInput, KvgraftWarning, TrustError, Unreachable
-from kvgraft.home import Home
-from kvgraft.keys import KeyId
-from kvgraft.logformat import Receipt
-from kvgraft.reference import Reference, check_name
-from kvgraft.source import Located, Progress
-from kvgraft.upload import Upload
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.attestation import Deposit
+from kvgraft.formats.keys import KeyId
+from kvgraft.formats.log_format import Receipt
+from kvgraft.formats.reference import Reference, check_name
+from kvgraft.operations import audit, verification
+from kvgraft.operations.audit import AuditReport
+from kvgraft.transfer import archive, cache
+from kvgraft.transfer.source import Located, Progress
+from kvgraft.transfer.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
 
 

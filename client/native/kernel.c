@@ -1,4 +1,4 @@
-/* Moves chunks and hashes them in one pass, without the GIL. See kvgraft/moves.py, which does the same in
+/* Moves chunks and hashes them in one pass, without the GIL. See kvgraft/base/moves.py, which does the same in
  * Python where this was not compiled.
  *
  * A chunk goes through a small tile that stays in the processor's cache: it is read or put together from its

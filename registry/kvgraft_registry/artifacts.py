@@ -6,11 +6,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kvgraft import canonical, limits, manifest
-from kvgraft.digest import Digest
+from kvgraft.base import canonical, limits
+from kvgraft.base.digest import Digest
 from kvgraft.errors import ImmutableTag, InvalidInput, NotFound
-from kvgraft.keys import KeyId
-from kvgraft.reference import check_name
+from kvgraft.formats import manifest
+from kvgraft.formats.keys import KeyId
+from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import log, paging, reads
 from kvgraft_registry.access import EVERY

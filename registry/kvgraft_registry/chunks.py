@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
-from kvgraft import codec, limits, parallel
-from kvgraft.digest import Bytes, Digest
+from kvgraft.base import limits, parallel
+from kvgraft.base.digest import Bytes, Digest
+from kvgraft.base.moves import Move
 from kvgraft.errors import Conflict, IntegrityError, NotFound
-from kvgraft.manifest import Chunk
-from kvgraft.moves import Move
-from kvgraft.service import PIECE_BYTES
+from kvgraft.formats import codec
+from kvgraft.formats.manifest import Chunk
+from kvgraft.rpc.service import PIECE_BYTES
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import ownership
 from kvgraft_registry.call import Call

@@ -12,9 +12,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kvgraft import limits
+from kvgraft.base import limits
 from kvgraft.errors import Conflict, InvalidInput
-from kvgraft.reference import check_name
+from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import artifacts, ownership, reads, retention, schema
 from kvgraft_registry.access import EVERY, Right

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
-from kvgraft import attestation, canonical, limits, logformat, schedule
-from kvgraft.artifact import Artifact
-from kvgraft.attestation import Attestation, Claim, Deposit, Dispute, Replay, Tag
-from kvgraft.digest import Digest
+from kvgraft.base import canonical, limits
+from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, LimitExceeded
-from kvgraft.keys import KeyId
+from kvgraft.formats import attestation, log_format, schedule
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Replay, Tag
+from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import chunks, log, lookup, ownership, schema, signers, tags, uploads
 from kvgraft_registry.artifacts import find, load, require
@@ -151,7 +152,7 @@ def _add_attestation(
         return
     envelope = ""
     if isinstance(found.claim, Dispute):
-        envelope = logformat.encode_envelope(found.envelope)
+        envelope = log_format.encode_envelope(found.envelope)
         call.events.disputed()
     try:
         limits.require_at_most(limits.ATTESTATIONS, len(known) + 1, "attestations on one artifact")
@@ -164,7 +165,7 @@ def _add_attestation(
         log.append(
             call,
             db,
-            logformat.DISPUTE,
+            log_format.DISPUTE,
             namespace,
             artifact=artifact.digest,
             key=found.signer,

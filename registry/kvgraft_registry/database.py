@@ -13,7 +13,7 @@ from filelock import FileLock
 from sqlalchemy.dialects import postgresql, sqlite
 
 import kvgraft_migrations
-from kvgraft import files
+from kvgraft.base import files
 from kvgraft.errors import InvalidInput, KvgraftError, StorageError, Unreachable
 
 T = TypeVar("T")

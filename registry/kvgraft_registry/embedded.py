@@ -5,8 +5,8 @@ from typing import cast
 
 from google.protobuf.message import Message
 
-from kvgraft.digest import Bytes
-from kvgraft.service import R, joined, upload_messages
+from kvgraft.base.digest import Bytes
+from kvgraft.rpc.service import R, joined, upload_messages
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import ownership, service
 from kvgraft_registry.access import OWNER

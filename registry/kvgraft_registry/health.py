@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 
 from grpc_health.v1 import health, health_pb2
 
-from kvgraft.transport import SERVICE
+from kvgraft.rpc.grpc_service import SERVICE
 
 _log = logging.getLogger(__name__)
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kvgraft import canonical, checkpoint, limits, logformat, merkle
-from kvgraft.digest import Digest
+from kvgraft.base import canonical, limits
+from kvgraft.base.digest import Digest
 from kvgraft.errors import IntegrityError, InvalidInput
-from kvgraft.keys import SigningKey
-from kvgraft.logformat import Body, Leaf
+from kvgraft.formats import checkpoint, log_format, merkle
+from kvgraft.formats.keys import SigningKey
+from kvgraft.formats.log_format import Body, Leaf
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.access import EVERY, Right
 from kvgraft_registry.call import Call
@@ -53,7 +54,7 @@ def append(call: Call, db: sa.Connection, event: str, namespace: str, **facts: A
     index: int = db.execute(grow.returning(catalog.c.log_size)).scalar_one() - 1
     body = Body(secrets.token_hex(16), int(now(db)), namespace, call.caller.label, **facts)
     data = canonical.encode(body)
-    leaf = canonical.encode(Leaf(logformat.FORMAT, event, logformat.scope(namespace), Digest.of(data)))
+    leaf = canonical.encode(Leaf(log_format.FORMAT, event, log_format.scope(namespace), Digest.of(data)))
     made = merkle.append(_subtree_hashes(db, [(0, index)])[0], index, leaf)
     db.execute(
         sa.insert(log_nodes), [{"place": _place(n, index >> n), "hash": node} for n, node in enumerate(made)]
@@ -85,10 +86,10 @@ def _message(row: Any, *, body: bool = True) -> pb.LogEntry:
 def read(call: Call, request: pb.ReadLogRequest) -> pb.ReadLogResponse:
     limits.require_at_most(1 << 62, max(request.start, request.end), "a log index")
     # Token events are filed under "*", for those who administer everything.
-    scopes = [request.namespace, logformat.PUBLIC, *[EVERY] * call.caller.can(Right.ADMIN, EVERY)]
+    scopes = [request.namespace, log_format.PUBLIC, *[EVERY] * call.caller.can(Right.ADMIN, EVERY)]
     shown: sa.ColumnElement[bool] = log_entries.c.namespace.in_(scopes)
     if request.notices_only:
-        shown &= log_entries.c.event.in_(logformat.NOTICES)
+        shown &= log_entries.c.event.in_(log_format.NOTICES)
     query = sa.select(
         log_entries.c.number, log_entries.c.leaf, sa.case((shown, log_entries.c.body)).label("body")
     )

@@ -11,10 +11,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kvgraft import limits, manifest
-from kvgraft.digest import Digest
+from kvgraft.base import limits
+from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
-from kvgraft.keys import KeyId
+from kvgraft.formats import manifest
+from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import artifacts, reads, schema
 from kvgraft_registry.call import Call

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import sqlalchemy as sa
 
-from kvgraft import canonical
+from kvgraft.base import canonical
 from kvgraft.errors import KvgraftError, StorageError
 from kvgraft_registry import schema
 from kvgraft_registry.database import Database

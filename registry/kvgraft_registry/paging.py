@@ -5,10 +5,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kvgraft import limits
-from kvgraft.digest import Digest
+from kvgraft.base import limits
+from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
-from kvgraft.reference import check_digest_prefix
+from kvgraft.formats.reference import check_digest_prefix
 
 _DEFAULT_SIZE = 200
 

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from kvgraft import limits
+from kvgraft.base import limits
 from kvgraft.errors import QuotaExceeded
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import log

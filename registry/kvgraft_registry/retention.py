@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kvgraft.reference import LIBRARY_PREFIX
+from kvgraft.formats.reference import LIBRARY_PREFIX
 from kvgraft_registry import reads
 from kvgraft_registry.database import now
 from kvgraft_registry.schema import artifacts, immutable_tags, names, tags

@@ -21,7 +21,7 @@ from sqlalchemy import (
     text,
 )
 
-from kvgraft.digest import Digest
+from kvgraft.base.digest import Digest
 
 metadata = MetaData(
     naming_convention={

@@ -13,7 +13,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvgraft.errors import InvalidInput, KvgraftError, Unauthenticated, Unreachable
-from kvgraft.transport import ERROR_TRAILER, MESSAGE_OPTIONS, REQUEST_ID, SERVICE
+from kvgraft.rpc.grpc_service import ERROR_TRAILER, MESSAGE_OPTIONS, REQUEST_ID, SERVICE
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import logs, ownership, service, tokens
 from kvgraft_registry.access import ANYONE, Caller, RateLimiter

@@ -6,8 +6,8 @@ from typing import Any
 from google.protobuf.message import Message
 
 from kvgraft.errors import InvalidInput
-from kvgraft.reference import check_name
-from kvgraft.service import method_of
+from kvgraft.formats.reference import check_name
+from kvgraft.rpc.service import method_of
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import (
     artifacts,

@@ -5,11 +5,12 @@ This keeps a registry tidy. It is not what clients trust: they go by their own p
 
 import sqlalchemy as sa
 
-from kvgraft import keys, limits, logformat
-from kvgraft.attestation import Attestation, Claim
+from kvgraft.base import limits
 from kvgraft.errors import Denied, InvalidInput, NotFound
-from kvgraft.keys import KeyId
-from kvgraft.reference import check_name
+from kvgraft.formats import keys, log_format
+from kvgraft.formats.attestation import Attestation, Claim
+from kvgraft.formats.keys import KeyId
+from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import log
 from kvgraft_registry.access import EVERY, Right
@@ -92,6 +93,10 @@ def end_key(call: Call, request: pb.EndKeyRequest) -> pb.EndKeyResponse:
         if before not in (status, "revoked"):
             upsert(db, ended_keys, [{"key": str(key), "status": status}], "status")
             log.append(
-                call, db, logformat.REVOKE if request.revoke else logformat.RETIRE, logformat.PUBLIC, key=key
+                call,
+                db,
+                log_format.REVOKE if request.revoke else log_format.RETIRE,
+                log_format.PUBLIC,
+                key=key,
             )
     return pb.EndKeyResponse(status="revoked" if before == "revoked" else status)

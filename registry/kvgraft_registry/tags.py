@@ -5,11 +5,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kvgraft import attestation, limits
-from kvgraft.attestation import Attestation, Tag
-from kvgraft.digest import Digest
+from kvgraft.base import limits
+from kvgraft.base.digest import Digest
 from kvgraft.errors import Conflict, InvalidInput, NotFound
-from kvgraft.reference import check_name
+from kvgraft.formats import attestation
+from kvgraft.formats.attestation import Attestation, Tag
+from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import artifacts, log, schema, signers
 from kvgraft_registry.access import Right

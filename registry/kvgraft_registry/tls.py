@@ -6,7 +6,7 @@ from pathlib import Path
 
 import grpc
 
-from kvgraft import text
+from kvgraft.base import text
 from kvgraft.errors import InvalidInput, KvgraftError
 
 _log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import tomllib
 from pathlib import Path
 
-from kvgraft import canonical, text
+from kvgraft.base import canonical, text
 from kvgraft.errors import InvalidInput
 from kvgraft_registry import tokens
 from kvgraft_registry.call import Call

@@ -9,10 +9,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kvgraft import limits
-from kvgraft.digest import Digest
+from kvgraft.base import limits
+from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, NotFound, Unauthenticated
-from kvgraft.reference import check_name
+from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import log, paging
 from kvgraft_registry.access import EVERY, Caller, Right

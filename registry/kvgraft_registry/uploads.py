@@ -8,10 +8,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kvgraft import codec, limits, manifest, parallel
-from kvgraft.digest import Digest
+from kvgraft.base import limits, parallel
+from kvgraft.base.digest import Digest
 from kvgraft.errors import Conflict, IntegrityError, InvalidInput
-from kvgraft.keys import KeyId
+from kvgraft.formats import codec, manifest
+from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry import chunks, quotas, signers
 from kvgraft_registry.call import Call

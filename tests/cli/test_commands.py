@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import kvgraft
-from kvgraft import attestation
-from kvgraft.artifact import Artifact
+from kvgraft.formats import attestation
+from kvgraft.formats.artifact import Artifact
 from tests.support.artifacts import Made, chunk_file, flip_bit, key_of
 
 

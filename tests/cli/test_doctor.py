@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import kvgraft
-from kvgraft.keys import SigningKey
+from kvgraft.formats.keys import SigningKey
 from tests.support import servers
 from tests.support.artifacts import put
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvgraft.reference import check_name
+from kvgraft.formats.reference import check_name
 from kvgraft_cli import shards
 from tests.support.artifacts import chunk_file, flip_bit
 

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvgraft
-from kvgraft import codec, limits, moves
-from kvgraft.moves import Move
+from kvgraft.base import limits, moves
+from kvgraft.base.moves import Move
+from kvgraft.formats import codec
 from tests.support.artifacts import decoded
 
 

@@ -10,10 +10,11 @@ import tarfile
 import pytest
 
 import kvgraft
-from kvgraft import attestation, limits, manifest
-from kvgraft.artifact import Artifact
-from kvgraft.keys import SigningKey
-from kvgraft.reference import Reference
+from kvgraft.base import limits
+from kvgraft.formats import attestation, manifest
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.keys import SigningKey
+from kvgraft.formats.reference import Reference
 from tests.support.artifacts import Made, put
 
 KEY = SigningKey()

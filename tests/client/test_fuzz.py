@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import kvgraft
-from kvgraft import attestation, codec, manifest
-from kvgraft.reference import Reference
+from kvgraft.formats import attestation, codec, manifest
+from kvgraft.formats.reference import Reference
 from tests.support.artifacts import decoded, put
 
 SPLICES = [

@@ -5,8 +5,8 @@ from contextlib import suppress
 import pytest
 
 import kvgraft
-from kvgraft.home import Home
-from kvgraft.keys import KeyId, SigningKey
+from kvgraft.config.home import Home
+from kvgraft.formats.keys import KeyId, SigningKey
 
 
 def test_the_first_use_makes_one_private_key_and_trusts_it():

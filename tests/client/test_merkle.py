@@ -11,9 +11,9 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from securesystemslib import dsse, signer
 
 import kvgraft
-from kvgraft import attestation, checkpoint, merkle
-from kvgraft.digest import Digest
-from kvgraft.keys import SigningKey
+from kvgraft.base.digest import Digest
+from kvgraft.formats import attestation, checkpoint, merkle
+from kvgraft.formats.keys import SigningKey
 from tests.support.servers import unavailable
 
 VECTORS = Path(__file__).parents[3] / "shared" / "vectors"

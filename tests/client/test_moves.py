@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvgraft import moves
-from kvgraft.moves import Content, Move, Mover
+from kvgraft.base import moves
+from kvgraft.base.moves import Content, Move, Mover
 from tests.support.servers import ROOT, unavailable
 
 # Around a block, its padding, and the kernel's tiles.

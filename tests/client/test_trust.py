@@ -6,9 +6,9 @@ import warnings
 import pytest
 
 import kvgraft
-from kvgraft import logwatch
-from kvgraft.attestation import Dispute, Replay
-from kvgraft.keys import SigningKey
+from kvgraft.connection import log_follower
+from kvgraft.formats.attestation import Dispute, Replay
+from kvgraft.formats.keys import SigningKey
 from tests.support.artifacts import Made, attest, key_of, machine, matches, put, search, set_policy
 
 
@@ -20,7 +20,7 @@ def replica(serve):
 @pytest.fixture
 def registry(replica, monkeypatch):
     monkeypatch.setenv("KVGRAFT_REGISTRY", replica.address)
-    monkeypatch.setattr(logwatch, "POLL_SECONDS", 0)
+    monkeypatch.setattr(log_follower, "POLL_SECONDS", 0)
     return kvgraft.connect()
 
 
@@ -173,7 +173,7 @@ def test_an_archive_meets_revocations_with_no_right_in_the_current_namespace(cli
 
 
 def test_an_artifact_that_is_full_of_attestations_can_still_be_disputed(monkeypatch, tmp_path):
-    monkeypatch.setattr("kvgraft.limits.ATTESTATIONS", 2)
+    monkeypatch.setattr("kvgraft.base.limits.ATTESTATIONS", 2)
     registry = kvgraft.connect(tmp_path / "embedded")
     made = put(registry, range(8))
     attest(registry, made, SigningKey(), Replay())

@@ -15,8 +15,8 @@ from contextlib import closing
 from pathlib import Path
 
 import kvgraft
-from kvgraft.attestation import Dispute, Replay
-from kvgraft.keys import SigningKey
+from kvgraft.formats.attestation import Dispute, Replay
+from kvgraft.formats.keys import SigningKey
 from kvgraft_cli import main
 from kvgraft_worker import Library, Worker
 from tests.support import servers

@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
-from kvgraft import codec
-from kvgraft.upload import Upload
+from kvgraft.formats import codec
+from kvgraft.transfer.upload import Upload
 from tests.support import engines
 from tests.support.artifacts import chunk_file, flip_bit, key_of, signed
 from tests.support.models import ids

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import kvgraft
-from kvgraft.attestation import Verification
-from kvgraft.digest import Digest
+from kvgraft.base.digest import Digest
+from kvgraft.formats.attestation import Verification
 from kvgraft_worker.library import CommandVerifier, Library, Rejected, Sandbox, energy, receipts
 from tests.support.artifacts import sql
 from tests.support.embedders import tiny_embedder

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import kvgraft
-from kvgraft import codec, errors
+from kvgraft import errors
+from kvgraft.formats import codec
 from kvgraft.v1 import registry_pb2 as pb
 from tests.support.artifacts import Made, key_of, put
 from tests.support.servers import certificate, on_s3

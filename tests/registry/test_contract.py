@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvgraft
-from kvgraft import codec
-from kvgraft.keys import SigningKey
-from kvgraft.upload import Upload
+from kvgraft.formats import codec
+from kvgraft.formats.keys import SigningKey
+from kvgraft.transfer.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
 from tests.support.artifacts import Made, key_of, machine, matches, put, search, signed
 

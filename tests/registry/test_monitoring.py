@@ -14,9 +14,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 import kvgraft
-from kvgraft.attestation import Dispute
-from kvgraft.keys import SigningKey
-from kvgraft.transport import SERVICE
+from kvgraft.formats.attestation import Dispute
+from kvgraft.formats.keys import SigningKey
+from kvgraft.rpc.grpc_service import SERVICE
 from tests.support import servers
 from tests.support.artifacts import attest, chunk_file, flip_bit, key_of, machine, matches, put
 from tests.support.cluster import CHART, Program

@@ -3,9 +3,9 @@
 import pytest
 
 import kvgraft
-from kvgraft.connection import Connection
-from kvgraft.home import Home
-from kvgraft.upload import Upload
+from kvgraft.config.home import Home
+from kvgraft.connection.connection import Connection
+from kvgraft.transfer.upload import Upload
 from kvgraft_registry import collector, commit, uploads
 from kvgraft_registry.embedded import EmbeddedService
 from tests.support.artifacts import put

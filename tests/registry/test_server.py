@@ -18,8 +18,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import kvgraft
 from benchmarks import faults
-from kvgraft import codec
-from kvgraft.transport import SERVICE
+from kvgraft.formats import codec
+from kvgraft.rpc.grpc_service import SERVICE
 from kvgraft_cli import main
 from kvgraft_registry import schema
 from kvgraft_registry.database import Database

@@ -7,8 +7,8 @@ import pytest
 import urllib3
 
 import kvgraft
-from kvgraft import codec
-from kvgraft.upload import Upload
+from kvgraft.formats import codec
+from kvgraft.transfer.upload import Upload
 from kvgraft_registry.stores.folder import FolderStore
 from kvgraft_registry.stores.s3 import S3Options, S3Store
 from tests.support.artifacts import put

@@ -8,9 +8,9 @@ import pytest
 import sqlalchemy as sa
 
 import kvgraft
-from kvgraft.attestation import Replay
-from kvgraft.digest import Digest
-from kvgraft.keys import SigningKey
+from kvgraft.base.digest import Digest
+from kvgraft.formats.attestation import Replay
+from kvgraft.formats.keys import SigningKey
 from kvgraft_registry import schema, service
 from kvgraft_registry.database import Database
 from tests.support import servers

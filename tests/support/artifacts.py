@@ -6,16 +6,17 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from kvgraft import attestation, canonical, codec, schedule
-from kvgraft.artifact import Artifact
-from kvgraft.attestation import Deposit
-from kvgraft.digest import Digest
-from kvgraft.fingerprint import Fingerprint
-from kvgraft.lookup import PrefixSearch
-from kvgraft.manifest import Part, StateManifest, StoredStep, Tensor, Tokens
-from kvgraft.moves import Move
-from kvgraft.reference import Reference
-from kvgraft.upload import Upload
+from kvgraft.base import canonical
+from kvgraft.base.digest import Digest
+from kvgraft.base.moves import Move
+from kvgraft.connection.lookup import PrefixSearch
+from kvgraft.formats import attestation, codec, schedule
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.attestation import Deposit
+from kvgraft.formats.fingerprint import Fingerprint
+from kvgraft.formats.manifest import Part, StateManifest, StoredStep, Tensor, Tokens
+from kvgraft.formats.reference import Reference
+from kvgraft.transfer.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
 
 

@@ -6,9 +6,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from kvgraft import moves
-from kvgraft.download import Download
+from kvgraft.base import moves
 from kvgraft.errors import IntegrityError
+from kvgraft.transfer.download import Download
 from kvgraft_worker.base import hardware
 from kvgraft_worker.base.engine import Slot
 from kvgraft_worker.base.ring import Ring

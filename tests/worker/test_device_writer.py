@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import kvgraft
-from kvgraft import limits, moves, parallel
-from kvgraft.manifest import Chunk
+from kvgraft.base import limits, moves, parallel
+from kvgraft.formats.manifest import Chunk
 from kvgraft_worker.base import hardware
 from kvgraft_worker.base.engine import StepPart
 from kvgraft_worker.engines.torch import device_writer
@@ -113,7 +113,7 @@ def test_no_unverified_byte_reaches_the_device(verifying, device, model, make_wo
         with pytest.warns(kvgraft.KvgraftWarning, match="damaged"):
             assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=9 * STEP)
     else:
-        monkeypatch.setattr("kvgraft.digest.Digest.raw", property(_Anything))
+        monkeypatch.setattr("kvgraft.base.digest.Digest.raw", property(_Anything))
         worker.prefill(PROMPT)
     assert ({*device.uploaded} <= {chunk.digest.hex for chunk in artifact.chunks}) == verifying
 
@@ -157,7 +157,7 @@ def test_host_memory_is_pinned_so_that_a_hit_there_is_one_copy(device, model, ma
     for _ in range(2):
         worker.prefill(PROMPT)
     device.counts.clear()
-    monkeypatch.delattr("kvgraft.download.Download._read")
+    monkeypatch.delattr("kvgraft.transfer.download.Download._read")
     assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=len(DOCUMENT))
     assert (device.counts["uploads"], device.counts["pinned"]) == (40, 0)
 

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 import kvgraft
-from kvgraft.download import Download
+from kvgraft.transfer.download import Download
 from tests.support.artifacts import chunk_file, flip_bit, key_of, signed
 from tests.support.models import assert_exact, count_tokens, ids, tiny
 
@@ -104,7 +104,7 @@ def test_a_strangers_state_is_not_grafted_until_its_key_is_trusted(
 
 
 def test_a_signed_artifact_with_another_layout_is_refused(worker, registry):
-    from kvgraft.upload import Upload
+    from kvgraft.transfer.upload import Upload
 
     state = worker.deposit([DOCUMENT]).state
     swapped = msgspec.structs.replace(state.parts[0], tensors=state.parts[0].tensors[::-1])

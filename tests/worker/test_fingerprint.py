@@ -10,7 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import kvgraft
-from kvgraft import fingerprint
+from kvgraft.formats import fingerprint
 from kvgraft_worker import Worker
 from kvgraft_worker.engines.torch import runtime
 from kvgraft_worker.engines.transformers import weights

@@ -5,10 +5,10 @@ import time
 import pytest
 
 import kvgraft
-from kvgraft import logwatch
-from kvgraft.attestation import Deposit
-from kvgraft.digest import Digest
-from kvgraft.keys import SigningKey
+from kvgraft.base.digest import Digest
+from kvgraft.connection import log_follower
+from kvgraft.formats.attestation import Deposit
+from kvgraft.formats.keys import SigningKey
 from kvgraft_registry import service
 from tests.support.artifacts import attest, key_of, set_policy
 from tests.support.models import assert_exact, count_tokens, ids, poisoning, tiny
@@ -117,7 +117,7 @@ def test_a_running_worker_hears_of_a_revocation_within_a_minute(
     assert worker.prefill(PROMPT).grafted == 100
     assert cli("key", "revoke", key_of(theirs).id, KVGRAFT_REGISTRY=address).code == 0
     honest = time.monotonic
-    monkeypatch.setattr(logwatch.time, "monotonic", lambda: honest() + 59)
+    monkeypatch.setattr(log_follower.time, "monotonic", lambda: honest() + 59)
     with pytest.warns(kvgraft.KvgraftWarning, match="revoked"):
         assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
 

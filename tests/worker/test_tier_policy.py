@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kvgraft import container, parallel
+from kvgraft.base import container, parallel
 from kvgraft_worker.base import hardware, tiers
 from kvgraft_worker.base.tiers import Tier
 from kvgraft_worker.engines.transformers.buffers import Labels

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import kvgraft
-from kvgraft import cache
-from kvgraft.download import Download
+from kvgraft.transfer import cache
+from kvgraft.transfer.download import Download
 from kvgraft_worker import Worker
 from kvgraft_worker.core.chunk_reader import Reading
 from tests.support.artifacts import key_of

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import kvgraft
-from kvgraft.download import Download
-from kvgraft.lookup import Match
+from kvgraft.connection.lookup import Match
+from kvgraft.transfer.download import Download
 from kvgraft_worker.base import hardware
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
 from kvgraft_worker.engines.vllm.finder import Finder

@@ -7,8 +7,9 @@ import msgspec
 import pytest
 
 import kvgraft
-from kvgraft import canonical, manifest
-from kvgraft.download import Download
+from kvgraft.base import canonical
+from kvgraft.formats import manifest
+from kvgraft.transfer.download import Download
 from kvgraft.v1 import registry_pb2 as pb
 from tests.support.artifacts import chunk_file, flip_bit, key_of
 from tests.support.models import STEP, as_bytes, assert_exact, count_tokens, ids, reference, tiny

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import kvgraft
 from kvgraft.errors import IntegrityError
-from kvgraft.source import Progress
+from kvgraft.transfer.source import Progress
 from kvgraft_worker.base.engine import Logits
 from kvgraft_worker.base.tiers import Tier
 from kvgraft_worker.core.machine import GraftingMachine

@@ -10,17 +10,18 @@ from itertools import chain
 from typing import Any, Self
 
 import kvgraft
-from kvgraft import archive, limits
-from kvgraft.artifact import Artifact
-from kvgraft.attestation import Source
-from kvgraft.connection import Target
-from kvgraft.digest import Digest
+from kvgraft.base import limits
+from kvgraft.base.digest import Digest
+from kvgraft.connection.connection import Target
 from kvgraft.errors import FingerprintMismatch, InvalidInput
-from kvgraft.fingerprint import Fingerprint
-from kvgraft.keys import KeyId
-from kvgraft.reference import Reference
-from kvgraft.schedule import DEFAULT_STEP, check_step
-from kvgraft.source import Located, Progress
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.attestation import Source
+from kvgraft.formats.fingerprint import Fingerprint
+from kvgraft.formats.keys import KeyId
+from kvgraft.formats.reference import Reference
+from kvgraft.formats.schedule import DEFAULT_STEP, check_step
+from kvgraft.transfer import archive
+from kvgraft.transfer.source import Located, Progress
 from kvgraft_worker.base import prompt
 from kvgraft_worker.base.engine import Context, GraftingEngine, Logits
 from kvgraft_worker.base.prompt import ChatRenderer, Message, Prompt, Segments, Tokenizer

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from kvgraft import files
+from kvgraft.base import files
 from kvgraft_registry.stores import Listed
 
 

@@ -11,7 +11,7 @@ import boto3
 from botocore import exceptions
 from botocore.config import Config
 
-from kvgraft import parallel
+from kvgraft.base import parallel
 from kvgraft.errors import InvalidInput, StorageError, Unreachable
 from kvgraft_registry.stores import Listed
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from kvgraft import canonical, files, parallel
-from kvgraft.digest import Digest
+from kvgraft.base import canonical, files, parallel
+from kvgraft.base.digest import Digest
 from kvgraft.errors import KvgraftError
 
 

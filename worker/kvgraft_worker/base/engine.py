@@ -12,11 +12,11 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from kvgraft import codec
-from kvgraft.digest import Bytes, Digest
+from kvgraft.base.digest import Bytes, Digest
 from kvgraft.errors import UnsupportedModel
-from kvgraft.fingerprint import Value
-from kvgraft.manifest import Chunk, Part
+from kvgraft.formats import codec
+from kvgraft.formats.fingerprint import Value
+from kvgraft.formats.manifest import Chunk, Part
 from kvgraft_worker.base.ring import Ring
 
 

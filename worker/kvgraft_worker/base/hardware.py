@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from kvgraft import container, limits, parallel
+from kvgraft.base import container, limits, parallel
 from kvgraft.errors import InvalidInput
 
 _MOST_THREADS = 1024

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvgraft.lookup import MissReason
+from kvgraft.connection.lookup import MissReason
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kvgraft.digest import Bytes
+from kvgraft.base.digest import Bytes
 
 _SMALLEST = 1 << 12
 

@@ -10,9 +10,9 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from kvgraft import units
-from kvgraft.digest import Bytes
-from kvgraft.manifest import Chunk
+from kvgraft.base import units
+from kvgraft.base.digest import Bytes
+from kvgraft.formats.manifest import Chunk
 from kvgraft_worker.base import hardware
 
 K = TypeVar("K", bound=Hashable)

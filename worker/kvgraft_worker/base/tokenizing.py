@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from datetime import datetime
 
-from kvgraft import canonical
-from kvgraft.digest import Digest
+from kvgraft.base import canonical
+from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, KvgraftWarning
 
 # A noncharacter, put inside a control token's text so that nothing matches it.

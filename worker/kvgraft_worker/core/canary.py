@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvgraft import codec, moves
-from kvgraft.digest import Bytes, Digest
+from kvgraft.base import moves
+from kvgraft.base.digest import Bytes, Digest
+from kvgraft.base.moves import Content, Move
 from kvgraft.errors import UnsupportedModel
-from kvgraft.moves import Content, Move
+from kvgraft.formats import codec
 from kvgraft_worker.base.engine import Context, Engine, Exporter, GraftingEngine, StepPart
 
 _LABEL = b"kvgraft.canary.v1\0"

@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from functools import partial
 from weakref import WeakValueDictionary
 
-from kvgraft import codec, moves, parallel
-from kvgraft.digest import Bytes
+from kvgraft.base import moves, parallel
+from kvgraft.base.digest import Bytes
+from kvgraft.base.moves import Content, Move
 from kvgraft.errors import KvgraftError, Unreachable
-from kvgraft.fetching import Attempts, Fetch, Fetcher
-from kvgraft.manifest import Chunk
-from kvgraft.moves import Content, Move
-from kvgraft.source import ChunkSource
+from kvgraft.formats import codec
+from kvgraft.formats.manifest import Chunk
+from kvgraft.transfer.fetching import Attempts, Fetch, Fetcher
+from kvgraft.transfer.source import ChunkSource
 from kvgraft_worker.base import hardware
 from kvgraft_worker.base.engine import Grafter, Slot, StepPart
 from kvgraft_worker.base.tiers import Tier

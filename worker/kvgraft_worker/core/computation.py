@@ -5,11 +5,12 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from kvgraft import codec, moves, parallel
-from kvgraft.digest import Bytes, Digest
-from kvgraft.manifest import Chunk, Part, StoredStep
-from kvgraft.schedule import Step
-from kvgraft.source import Progress
+from kvgraft.base import moves, parallel
+from kvgraft.base.digest import Bytes, Digest
+from kvgraft.formats import codec
+from kvgraft.formats.manifest import Chunk, Part, StoredStep
+from kvgraft.formats.schedule import Step
+from kvgraft.transfer.source import Progress
 from kvgraft_worker.base.engine import Exporter, PendingChunk, require_numbers
 
 

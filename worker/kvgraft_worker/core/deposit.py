@@ -5,18 +5,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, compress, takewhile
 
-from kvgraft import attestation, canonical, codec, limits, manifest, schedule
-from kvgraft.artifact import Artifact
-from kvgraft.attestation import Deposit, Source
-from kvgraft.connection import Connection
-from kvgraft.digest import Bytes, Digest
+from kvgraft.base import canonical, limits
+from kvgraft.base.digest import Bytes, Digest
+from kvgraft.connection.connection import Connection
+from kvgraft.connection.lookup import Match, PrefixSearch
 from kvgraft.errors import KvgraftWarning
-from kvgraft.lookup import Match, PrefixSearch
-from kvgraft.manifest import Part, StateManifest, StoredStep, Tokens
-from kvgraft.reference import Reference
-from kvgraft.schedule import Step
-from kvgraft.source import Progress
-from kvgraft.upload import Upload
+from kvgraft.formats import attestation, codec, manifest, schedule
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.attestation import Deposit, Source
+from kvgraft.formats.manifest import Part, StateManifest, StoredStep, Tokens
+from kvgraft.formats.reference import Reference
+from kvgraft.formats.schedule import Step
+from kvgraft.transfer.source import Progress
+from kvgraft.transfer.upload import Upload
 from kvgraft_worker.base.engine import Context, Exporter
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.core import graft, restore_points

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
 
+from kvgraft.connection.lookup import Match
 from kvgraft.errors import IntegrityError, KvgraftError
-from kvgraft.lookup import Match
-from kvgraft.source import Progress
+from kvgraft.transfer.source import Progress
 from kvgraft_worker.base.engine import Context
 from kvgraft_worker.core import restore_points
 from kvgraft_worker.core.chunk_reader import Reading

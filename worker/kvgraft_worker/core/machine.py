@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kvgraft import schedule
-from kvgraft.digest import Digest
+from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
-from kvgraft.fingerprint import CANARY, Fingerprint, Value
-from kvgraft.schedule import Step, check_step
+from kvgraft.formats import schedule
+from kvgraft.formats.fingerprint import CANARY, Fingerprint, Value
+from kvgraft.formats.schedule import Step, check_step
 from kvgraft_worker.base import tiers
 from kvgraft_worker.base.engine import Context, Engine, Exporter, GraftingEngine
 from kvgraft_worker.base.prompt import Prompt

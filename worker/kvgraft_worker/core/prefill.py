@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvgraft import schedule
-from kvgraft.connection import Connection
+from kvgraft.connection.connection import Connection
+from kvgraft.connection.lookup import Match, MissReason, PrefixSearch
 from kvgraft.errors import InvalidInput, KvgraftError, KvgraftWarning
-from kvgraft.lookup import Match, MissReason, PrefixSearch
-from kvgraft.schedule import Step
-from kvgraft.source import ChunkSource, Located, Progress
+from kvgraft.formats import schedule
+from kvgraft.formats.schedule import Step
+from kvgraft.transfer.source import ChunkSource, Located, Progress
 from kvgraft_worker.base.engine import Context, Logits
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.core import graft, restore_points

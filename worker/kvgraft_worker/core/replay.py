@@ -6,16 +6,17 @@ from itertools import accumulate
 
 import numpy as np
 
-from kvgraft import attestation, codec, limits
-from kvgraft.attestation import Attestation, Claim, Deposit, Dispute, Replay
-from kvgraft.connection import Connection
-from kvgraft.digest import Bytes, Digest
+from kvgraft.base import limits
+from kvgraft.base.digest import Bytes, Digest
+from kvgraft.connection.connection import Connection
 from kvgraft.errors import FingerprintMismatch, KvgraftError
-from kvgraft.keys import KeyId
-from kvgraft.manifest import Chunk, Part
-from kvgraft.notices import Disputed
-from kvgraft.reference import Reference
-from kvgraft.source import Located, Progress
+from kvgraft.formats import attestation, codec
+from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Replay
+from kvgraft.formats.keys import KeyId
+from kvgraft.formats.manifest import Chunk, Part
+from kvgraft.formats.reference import Reference
+from kvgraft.transfer.source import Located, Progress
+from kvgraft.trust.notices import Disputed
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.base import prompt
 from kvgraft_worker.base.prompt import Prompt

@@ -7,9 +7,9 @@ last rows, so those are stored only for the schedule's restore points.
 from collections.abc import Sequence
 from itertools import accumulate
 
-from kvgraft import manifest
-from kvgraft.manifest import Part, StateManifest
-from kvgraft.schedule import Step
+from kvgraft.formats import manifest
+from kvgraft.formats.manifest import Part, StateManifest
+from kvgraft.formats.schedule import Step
 from kvgraft_worker.base.engine import StepPart
 
 

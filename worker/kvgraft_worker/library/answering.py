@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from kvgraft import canonical
-from kvgraft.digest import Digest
+from kvgraft.base import canonical
+from kvgraft.base.digest import Digest
 from kvgraft.errors import KvgraftWarning, LimitExceeded, NotFound, TrustError
 from kvgraft_worker.base.prompt import Message
 from kvgraft_worker.base.results import Generation

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import msgspec
 
-from kvgraft import limits, text
-from kvgraft.digest import Digest
+from kvgraft.base import limits, text
+from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, KvgraftWarning, LimitExceeded, NotFound
-from kvgraft.source import Progress
+from kvgraft.transfer.source import Progress
 from kvgraft_worker.library import index, paging, prompts
 from kvgraft_worker.library.index import File, Index, Page, Shelf
 from kvgraft_worker.library.results import Indexed

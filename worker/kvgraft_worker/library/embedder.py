@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from kvgraft import files
-from kvgraft.digest import Digest
+from kvgraft.base import files
+from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, KvgraftError, NotFound
 from kvgraft_worker.base import hub
 

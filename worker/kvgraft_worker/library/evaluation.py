@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvgraft.errors import InvalidInput
-from kvgraft.source import Progress
+from kvgraft.transfer.source import Progress
 from kvgraft_worker.library import answering, answers, receipts
 from kvgraft_worker.library.energy import Meter
 from kvgraft_worker.library.problems import Row

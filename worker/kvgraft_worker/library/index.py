@@ -7,9 +7,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from kvgraft import canonical
-from kvgraft.canonical import Record
-from kvgraft.digest import Digest
+from kvgraft.base import canonical
+from kvgraft.base.canonical import Record
+from kvgraft.base.digest import Digest
 from kvgraft_worker.library.problems import Problem
 
 FORMAT = 1

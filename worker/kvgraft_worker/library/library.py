@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import kvgraft
 from kvgraft.errors import InvalidInput, NotFound
-from kvgraft.source import Progress
+from kvgraft.transfer.source import Progress
 from kvgraft_worker.library import answering, corpus, entries, evaluation, paging
 from kvgraft_worker.library.problems import Problem, Problems, check_question, read
 from kvgraft_worker.library.receipts import Scores

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from kvgraft import limits, text
+from kvgraft.base import limits, text
 from kvgraft.errors import InvalidInput
 from kvgraft_worker.library import answers
 

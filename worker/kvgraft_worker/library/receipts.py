@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias, get_args
 
-from kvgraft import attestation, canonical, files, text
-from kvgraft.attestation import Evaluation
-from kvgraft.canonical import Record
-from kvgraft.digest import Digest
+from kvgraft.base import canonical, files, text
+from kvgraft.base.canonical import Record
+from kvgraft.base.digest import Digest
+from kvgraft.config.home import Home
 from kvgraft.errors import IntegrityError, InvalidInput
-from kvgraft.home import Home
-from kvgraft.keys import SigningKey
+from kvgraft.formats import attestation
+from kvgraft.formats.attestation import Evaluation
+from kvgraft.formats.keys import SigningKey
 from kvgraft_worker.library import answers
 from kvgraft_worker.library.results import Mode
 

@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from kvgraft import canonical, files
-from kvgraft.digest import Digest
+from kvgraft.base import canonical, files
+from kvgraft.base.digest import Digest
 from kvgraft.errors import StorageError
 from kvgraft_worker.library.embedder import Embedder
 from kvgraft_worker.library.index import Index, Shelf

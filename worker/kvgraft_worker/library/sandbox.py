@@ -15,7 +15,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from kvgraft import limits
+from kvgraft.base import limits
 from kvgraft.errors import InvalidInput, KvgraftError
 from kvgraft_worker.library import answers
 

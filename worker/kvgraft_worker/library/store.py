@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from kvgraft import attestation, backoff, canonical, data, limits
-from kvgraft.artifact import Artifact
-from kvgraft.attestation import Verification
-from kvgraft.connection import Connection
-from kvgraft.digest import Digest
+from kvgraft.base import backoff, canonical, limits
+from kvgraft.base.digest import Digest
+from kvgraft.connection import data
+from kvgraft.connection.connection import Connection
 from kvgraft.errors import Conflict, NotFound, TrustError
-from kvgraft.reference import LIBRARY_PREFIX, Reference, check_name
+from kvgraft.formats import attestation
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.attestation import Verification
+from kvgraft.formats.reference import LIBRARY_PREFIX, Reference, check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.library import index
 from kvgraft_worker.library.index import Entry, Index, Shelf

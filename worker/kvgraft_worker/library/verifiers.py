@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Protocol
 
-from kvgraft import limits
+from kvgraft.base import limits
 from kvgraft.errors import InvalidInput, NotFound
 from kvgraft_worker.library import answers
 from kvgraft_worker.library.problems import FIELD_CHARACTERS, Problem

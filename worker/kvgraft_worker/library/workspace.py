@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import kvgraft
-from kvgraft.digest import Digest
+from kvgraft.base.digest import Digest
 from kvgraft.errors import FingerprintMismatch, InvalidInput
 from kvgraft_worker.library import embedder, index
 from kvgraft_worker.library.embedder import Embedder

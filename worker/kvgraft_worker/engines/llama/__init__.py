@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
-from kvgraft import files
+from kvgraft.base import files
 from kvgraft.errors import InvalidInput, KvgraftError, NotFound, UnsupportedModel
 from kvgraft_worker.base import hardware
 from kvgraft_worker.base.engine import GraftingEngine

@@ -11,7 +11,7 @@ from functools import partial
 import llama_cpp
 import numpy as np
 
-from kvgraft.digest import Bytes
+from kvgraft.base.digest import Bytes
 from kvgraft.errors import IntegrityError, KvgraftError
 from kvgraft_worker.base.engine import ArrayLogits, PendingChunk, Slot, StepPart, ready_chunks
 from kvgraft_worker.base.ring import Ring

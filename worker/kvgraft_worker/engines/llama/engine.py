@@ -11,10 +11,10 @@ from pathlib import Path
 import llama_cpp
 import psutil
 
-from kvgraft import files
+from kvgraft.base import files
 from kvgraft.errors import InvalidInput, UnsupportedModel
-from kvgraft.fingerprint import Value
-from kvgraft.manifest import Part
+from kvgraft.formats.fingerprint import Value
+from kvgraft.formats.manifest import Part
 from kvgraft_worker.base import digests, hardware
 from kvgraft_worker.base.engine import Origin
 from kvgraft_worker.base.ring import Ring

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kvgraft import limits
-from kvgraft.digest import Digest
-from kvgraft.fingerprint import Value
+from kvgraft.base import limits
+from kvgraft.base.digest import Digest
+from kvgraft.formats.fingerprint import Value
 
 # Known not to affect a forward pass in eval mode. Anything unknown stays in.
 _IGNORED = {

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from kvgraft.digest import Bytes
+from kvgraft.base.digest import Bytes
 
 
 class Event(Protocol):

@@ -12,8 +12,9 @@ from itertools import accumulate, groupby
 
 import torch
 
-from kvgraft import manifest, units
-from kvgraft.digest import Bytes
+from kvgraft.base import units
+from kvgraft.base.digest import Bytes
+from kvgraft.formats import manifest
 from kvgraft_worker.base import hardware
 from kvgraft_worker.base.engine import PendingChunk, Slot, StepPart
 from kvgraft_worker.base.ring import Ring

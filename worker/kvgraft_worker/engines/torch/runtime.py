@@ -9,7 +9,7 @@ from importlib import metadata
 
 import torch
 
-from kvgraft.fingerprint import Value
+from kvgraft.formats.fingerprint import Value
 from kvgraft_worker.base import hardware
 from kvgraft_worker.engines.torch.tensors import dtype_name
 

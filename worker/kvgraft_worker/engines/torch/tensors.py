@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from kvgraft.digest import Bytes, Digest
+from kvgraft.base.digest import Bytes, Digest
 
 
 def dtype_name(dtype: torch.dtype) -> str:

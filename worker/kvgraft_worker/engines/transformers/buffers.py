@@ -11,7 +11,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from kvgraft.digest import Bytes
+from kvgraft.base.digest import Bytes
 
 _ROUND_TO = 2 << 20
 _START, _END = itemgetter(0), itemgetter(1)

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import transformers
 
-from kvgraft.digest import Digest
+from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, KvgraftError, LimitExceeded, UnsupportedModel
-from kvgraft.fingerprint import Value
-from kvgraft.manifest import Part
+from kvgraft.formats.fingerprint import Value
+from kvgraft.formats.manifest import Part
 from kvgraft_worker.base.engine import Origin
 from kvgraft_worker.engines.torch import configuration, runtime
 from kvgraft_worker.engines.torch.device import open_device

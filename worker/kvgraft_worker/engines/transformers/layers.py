@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from kvgraft.digest import Bytes
-from kvgraft.manifest import ROWS
+from kvgraft.base.digest import Bytes
+from kvgraft.formats.manifest import ROWS
 from kvgraft_worker.base.engine import Slot, StepPart
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
 from kvgraft_worker.engines.torch.tensors import copied_bytes, flat_bytes

@@ -9,7 +9,7 @@ from transformers import cache_utils
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
 from kvgraft.errors import UnsupportedModel
-from kvgraft.manifest import ITEM_SIZES, ROWS, Part, Tensor
+from kvgraft.formats.manifest import ITEM_SIZES, ROWS, Part, Tensor
 from kvgraft_worker.engines.torch.tensors import dtype_name
 from kvgraft_worker.engines.transformers.cache import Pair, RecordingCache
 from kvgraft_worker.engines.transformers.layers import ALIGNMENT, Spec, recurrent_state

@@ -9,7 +9,7 @@ import huggingface_hub
 import torch
 import transformers
 
-from kvgraft import files
+from kvgraft.base import files
 from kvgraft.errors import InvalidInput, NotFound
 from kvgraft_worker.base import digests, hardware, hub
 from kvgraft_worker.base.engine import Origin

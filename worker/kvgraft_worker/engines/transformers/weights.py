@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from kvgraft import canonical, parallel
-from kvgraft.digest import Digest
+from kvgraft.base import canonical, parallel
+from kvgraft.base.digest import Digest
 from kvgraft.errors import UnsupportedModel
 from kvgraft_worker.engines.torch import configuration
 from kvgraft_worker.engines.torch.tensors import dtype_name, flat_bytes

@@ -9,9 +9,9 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
 import kvgraft
+from kvgraft.connection.lookup import Match, MissReason
 from kvgraft.errors import InvalidInput
-from kvgraft.fingerprint import Fingerprint
-from kvgraft.lookup import Match, MissReason
+from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft_worker.engines.vllm import identity, metric_names, metrics, settings
 from kvgraft_worker.engines.vllm.base import PagedConnector
 from kvgraft_worker.engines.vllm.finder import Finder, Lookup, log

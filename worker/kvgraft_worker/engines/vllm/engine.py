@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from kvgraft import codec
 from kvgraft.errors import UnsupportedModel
-from kvgraft.fingerprint import Value
+from kvgraft.formats import codec
+from kvgraft.formats.fingerprint import Value
 from kvgraft_worker.base.engine import ArrayLogits, Origin, PendingChunk, ready_chunks
 from kvgraft_worker.engines.vllm import identity
 

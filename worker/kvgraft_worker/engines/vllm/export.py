@@ -6,7 +6,7 @@ from typing import Any
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
 
-from kvgraft import canonical
+from kvgraft.base import canonical
 from kvgraft.errors import KvgraftError
 from kvgraft_worker.engines.vllm.base import PagedConnector
 

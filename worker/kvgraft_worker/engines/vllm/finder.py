@@ -9,14 +9,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
-from kvgraft import archive, fingerprint, schedule
-from kvgraft.connection import Connection
+from kvgraft.connection.connection import Connection
+from kvgraft.connection.lookup import Match, MissReason, PrefixSearch
 from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError
-from kvgraft.fingerprint import Fingerprint
-from kvgraft.lookup import Match, MissReason, PrefixSearch
-from kvgraft.manifest import Part
-from kvgraft.schedule import Step
-from kvgraft.source import Located
+from kvgraft.formats import fingerprint, schedule
+from kvgraft.formats.fingerprint import Fingerprint
+from kvgraft.formats.manifest import Part
+from kvgraft.formats.schedule import Step
+from kvgraft.transfer import archive
+from kvgraft.transfer.source import Located
 
 log = logging.getLogger("vllm.kvgraft")
 

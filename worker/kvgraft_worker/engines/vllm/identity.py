@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvgraft import files
+from kvgraft.base import files
+from kvgraft.config.home import Home
 from kvgraft.errors import UnsupportedModel
-from kvgraft.fingerprint import Value
-from kvgraft.home import Home
-from kvgraft.manifest import Part
+from kvgraft.formats.fingerprint import Value
+from kvgraft.formats.manifest import Part
 from kvgraft_worker.base import digests, hub
 from kvgraft_worker.engines.torch import configuration, runtime
 from kvgraft_worker.engines.torch.tensors import dtype_name

@@ -13,9 +13,9 @@ from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 
-from kvgraft import text
+from kvgraft.base import text
 from kvgraft.errors import InvalidInput, KvgraftError, UnsupportedModel
-from kvgraft.schedule import check_step
+from kvgraft.formats.schedule import check_step
 from kvgraft_worker.base import hub
 from kvgraft_worker.engines.vllm import settings
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
-from kvgraft.connection import Connection
+from kvgraft.connection.connection import Connection
+from kvgraft.connection.lookup import MissReason
 from kvgraft.errors import KvgraftError
-from kvgraft.lookup import MissReason
-from kvgraft.manifest import Chunk
+from kvgraft.formats.manifest import Chunk
 from kvgraft_worker.base import tiers
 from kvgraft_worker.base.engine import Slot, StepPart
 from kvgraft_worker.core.chunk_reader import ChunkReader, DeadlinePassed, Reading

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kvgraft.errors import UnsupportedModel
-from kvgraft.manifest import ITEM_SIZES, ROWS, Part, Tensor
+from kvgraft.formats.manifest import ITEM_SIZES, ROWS, Part, Tensor
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter, Region
 from kvgraft_worker.engines.torch.tensors import dtype_name
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from kvgraft import units
+from kvgraft.base import units
 from kvgraft.errors import InvalidInput, UnsupportedModel
-from kvgraft.schedule import DEFAULT_STEP, check_step
+from kvgraft.formats.schedule import DEFAULT_STEP, check_step
 
 _LOCAL = ("sliding_window", "attention_chunk_size")
 _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "pt")

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of artifacts: digests, files, text, threads and limits."""

@@ -1,0 +1,1 @@
+"""This machine's home folder, logins and environment variables."""

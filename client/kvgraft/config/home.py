@@ -1,0 +1,180 @@
+"""This user's folder: the signing key, the trust policy, and what is remembered of registries."""
+
+import os
+import tomllib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from kvgraft.base import canonical, files, text
+from kvgraft.errors import InvalidInput
+from kvgraft.formats.keys import KeyId, SigningKey
+from kvgraft.formats.reference import check_name
+from kvgraft.trust import policy
+from kvgraft.trust.notices import Disputed, Notices, Retirement
+from kvgraft.trust.policy import Policy, TrustedKey
+
+
+class Home:
+    """`KVGRAFT_HOME`, by default `~/.kvgraft`. Several processes can share one."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self.path = files.expanded(path or os.environ.get("KVGRAFT_HOME") or "~/.kvgraft").absolute()
+        self._mounted_key = os.environ.get("KVGRAFT_SIGNING_KEY")
+        self.key_path = Path(self._mounted_key or self.path / "keys" / "signing.pem")
+        self.policy_path = self.path / "trust.toml"
+        self.weights = self.path / "weights"
+        """Where the digests of weights are remembered."""
+        files.make_folder(self.path)
+        self._lock = FileLock(self.path / ".lock", mode=0o600)
+        self._parsed: tuple[bytes, Policy] = (b"", Policy())
+        self._notices: tuple[bytes, Notices] = (b"", Notices())
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Held for each read-and-rewrite of a file here."""
+        with files.explained(f"lock {self.path}"):
+            self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def signing_key(self) -> SigningKey:
+        """The first use creates a key and trusts it."""
+        if self._mounted_key:
+            return self._mounted()
+        if not self.key_path.exists():
+            with self.locked():
+                if not self.key_path.exists():
+                    return self.new_key()
+        return SigningKey.from_pem(files.read(self.key_path) or b"", str(self.key_path))
+
+    def _mounted(self) -> SigningKey:
+        source = "the file that KVGRAFT_SIGNING_KEY names"
+        if "PRIVATE KEY" in str(self.key_path) or not os.path.exists(self.key_path):  # noqa: PTH110
+            # Not quoted: it may be the key itself.
+            raise InvalidInput(
+                "KVGRAFT_SIGNING_KEY must be the path of a PEM file, and there is no such file"
+            )
+        key = SigningKey.from_pem(text.decode(text.read_file(self.key_path), source).encode(), source)
+        # Trusted on its first use only, so that taking it off the list lasts.
+        seen = self.path / "keys" / f"{key.id.short}.mounted"
+        if not seen.exists():
+            self._trust_own(key.id, None)
+            files.write(seen, b"")
+        return key
+
+    def _trust_own(self, key: KeyId, name: str | None) -> None:
+        """The name `me` always means the current key."""
+        with self.locked():
+            earlier = self.policy().keys.get("me")
+            if earlier and earlier.key != key:
+                self.trust(earlier.key, f"me-{earlier.key.short}")
+            self.trust(key, name or self.policy().name_of(key) or "me")
+
+    def private_key(self, wanted: KeyId) -> SigningKey | None:
+        """The current key or an earlier one, if this machine has it."""
+        for path in filter(Path.exists, (self.key_path, self.path / "keys" / f"{wanted.short}.pem")):
+            key = (
+                self.signing_key()
+                if path == self.key_path
+                else SigningKey.from_pem(files.read(path) or b"", str(path))
+            )
+            if key.id == wanted:
+                return key
+        return None
+
+    def new_key(self, name: str | None = None) -> SigningKey:
+        """Sign with a new key from now on. The old one is kept beside it, and stays trusted."""
+        if self._mounted_key:
+            raise InvalidInput("KVGRAFT_SIGNING_KEY names this machine's key: replace that file, or unset it")
+        key = SigningKey()
+        with self.locked():
+            # Trust comes first: a kill in between must not leave a key that its own machine refuses.
+            self._trust_own(key.id, name)
+            if self.key_path.exists():
+                old = self.signing_key()
+                files.write(self.key_path.with_name(f"{old.id.short}.pem"), old.pem())
+            files.write(self.key_path, key.pem())
+        return key
+
+    def policy(self) -> Policy:
+        """The policy as the file has it now."""
+        data, (known, parsed) = files.read(self.policy_path) or b"", self._parsed
+        if data != known:
+            parsed = Policy.parse(text.decode(data, str(self.policy_path)), str(self.policy_path))
+            self._parsed = data, parsed
+        return parsed
+
+    def notices(self) -> Notices:
+        path = self.path / "notices.json"
+        data, (known, parsed) = files.read(path) or b"", self._notices
+        if data and data != known:
+            parsed = canonical.decode_versioned(data, Notices, str(path))
+            self._notices = data, parsed
+        return parsed
+
+    def hear(
+        self,
+        revoked: Sequence[KeyId] = (),
+        retired: Sequence[Retirement] = (),
+        disputes: Sequence[Disputed] = (),
+    ) -> None:
+        with self.locked():
+            known = self.notices()
+            if (more := known.plus(revoked, retired, disputes)) != known:
+                files.write(self.path / "notices.json", canonical.encode(more))
+
+    def trust_also(self, key: KeyId, name: str, namespace: str) -> None:
+        """Trust a key in one more namespace. If it is new, it gets `name`, or one like it that is free."""
+        with self.locked():
+            current = self.policy()
+            if known := current.name_of(key):
+                self.trust(key, known, [*current.keys[known].namespaces, namespace])
+            else:
+                self.trust(key, f"{name[:100]}-{key.short}" if name in current.keys else name, [namespace])
+
+    def trust(self, key: KeyId, name: str | None = None, namespaces: Sequence[str] = ()) -> str:
+        """Accept a key's deposits and tags, in these namespaces or in all. Returns its name."""
+        for namespace in {*namespaces} - {policy.EVERY_NAMESPACE}:
+            check_name(namespace, "namespace")
+        with self._editing() as (current, table):
+            known = current.name_of(key)
+            name = check_name(name or known or key.short, "key name")
+            if name != known and name in current.keys:
+                raise InvalidInput(f"another trusted key is named {name}: choose a name with --name")
+            kept = current.keys[known] if known else TrustedKey(key)
+            if known and known != name:
+                del table[known]
+            entry = {"key": str(key), "namespaces": list(namespaces or kept.namespaces)}
+            table[name] = entry if kept.deposit else {**entry, "deposit": False}
+        return name
+
+    def distrust(self, key: KeyId) -> None:
+        with self._editing() as (current, table):
+            for name, entry in current.keys.items():
+                if entry.key == key:
+                    del table[name]
+
+    @contextmanager
+    def _editing(self) -> Iterator[tuple[Policy, dict[str, object]]]:
+        """The table of keys, to change. The user's comments survive."""
+        import tomlkit
+
+        with self.locked():
+            current = self.policy()
+            document = tomlkit.parse(text.decode(self._parsed[0], str(self.policy_path)) or policy.TEMPLATE)
+            yield current, document.setdefault("keys", tomlkit.table(is_super_table=True))
+            edited = tomlkit.dumps(document)
+            try:
+                safe = {"keys": {}} | tomllib.loads(edited) == document.unwrap()
+            except tomllib.TOMLDecodeError:
+                safe = False
+            if not safe:
+                raise InvalidInput(
+                    f"{self.policy_path} cannot be edited safely: write each key as a [keys.NAME] table"
+                )
+            files.write(self.policy_path, edited.encode())

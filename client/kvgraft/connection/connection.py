@@ -1,0 +1,249 @@
+"""A registry, seen through this machine's trust. `Registry` and the worker are both built on it."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, TypeVar, cast
+
+from kvgraft.base import backoff
+from kvgraft.base.digest import Digest
+from kvgraft.config.home import Home
+from kvgraft.connection.log_follower import LogWatch, is_pinned
+from kvgraft.connection.tags import Highest, Tags
+from kvgraft.errors import Conflict, Denied, IntegrityError, InvalidInput, NotFound, Unreachable
+from kvgraft.formats import fingerprint, manifest
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Tag
+from kvgraft.formats.fingerprint import Fingerprint
+from kvgraft.formats.keys import KeyId
+from kvgraft.formats.log_format import Inclusion, Receipt
+from kvgraft.formats.reference import Reference, check_name
+from kvgraft.rpc.service import Service, pages
+from kvgraft.transfer import archive
+from kvgraft.transfer.cache import CachedSource, LocalCache
+from kvgraft.transfer.download import Download
+from kvgraft.transfer.source import ChunkSource, Located
+from kvgraft.transfer.upload import Upload
+from kvgraft.trust.decision import Trust
+from kvgraft.trust.notices import Disputed
+from kvgraft.v1 import registry_pb2 as pb
+
+Target: TypeAlias = str | os.PathLike[str]
+"""A reference, or the path of an archive."""
+
+Purpose: TypeAlias = Literal["", "pull", "graft"]
+
+R = TypeVar("R")
+
+_TAG_ATTEMPTS = 20
+
+
+class Connection:
+    def __init__(self, service: Service, home: Home, namespace: str) -> None:
+        self.service = service
+        self.home = home
+        self.namespace = check_name(namespace, "namespace")
+        # Filed by address: whatever else names a registry, the registry itself could change.
+        self.folder = home.path / "registries" / Digest.of(os.fsencode(service.address)).hex[:32]
+        self.cache = None if service.local else LocalCache.of(home)
+        self.log = LogWatch(service, home, self.folder)
+        self.tags = Tags(service, home, self.folder / "tags")
+
+    def trust(self, namespace: str, inclusion: Inclusion | None = None, *, offline: bool = False) -> Trust:
+        """The policy as the file has it now, and the log's notices, read first unless `offline`."""
+        policy = self.home.policy()
+        if not offline:
+            self.log.keep_current(namespace, policy.longest_offline())
+
+        def logged(found: Attestation[Claim]) -> Iterator[tuple[KeyId, int]]:
+            if inclusion and found.digest in inclusion.entries:
+                yield inclusion.log_key, inclusion.entries[found.digest].index
+            proven = self.log.remembered_receipt(namespace, found.digest).open()
+            if found.digest in proven.entries:
+                yield proven.log_key, proven.entries[found.digest].index
+
+        return Trust(policy, self.home.notices(), namespace, logged)
+
+    def receipt(self, located: Located) -> Receipt:
+        """Proof that all of an artifact's attestations are in the registry's log."""
+        digests = [found.digest for found in located.artifact.attestations]
+        receipt = self.log.receipt(located.namespace, digests)
+        if not receipt.open().entries.keys() >= {*digests}:
+            raise IntegrityError(
+                f"an attestation of {located.artifact.digest.short} is not in the registry's log"
+            )
+        return receipt
+
+    def logged_before(self, namespace: str, found: Attestation[Claim], time: float | None) -> bool:
+        if time is None:
+            return True
+        entry = self.log.receipt(namespace, [found.digest]).open().entries.get(found.digest)
+        return bool(entry and entry.body and entry.body.time < time)
+
+    def listing(self, namespace: str, **filters: Any) -> Iterator[pb.ArtifactSummary]:
+        request = pb.ListArtifactsRequest(namespace=namespace, **filters)
+        return (
+            row for page in pages(self.service, request, pb.ListArtifactsResponse) for row in page.artifacts
+        )
+
+    def namespaces(self) -> list[str]:
+        """Those that hold anything and that the caller can read, or else the current one."""
+        listed = pages(self.service, pb.ListNamespacesRequest(), pb.ListNamespacesResponse)
+        return [name for page in listed for name in page.namespaces] or [self.namespace]
+
+    def source(self, namespace: str, purpose: Purpose = "") -> ChunkSource:
+        """A look, such as `verify`, is at the registry's own copy, and so passes the cache by."""
+        download = Download(self.service, namespace)
+        if self.cache is None or not purpose:
+            return download
+        return CachedSource(self.cache, download, must_keep=purpose == "pull")
+
+    def get(self, namespace: str, digest: str, purpose: Purpose = "", *, offline: bool = False) -> Artifact:
+        """If `offline` is allowed, the local cache stands in for a registry that does not answer."""
+        shelf = f"{self.folder.name}-{Digest.of(namespace.encode()).hex[:16]}"
+        kept = self.cache.artifact(shelf, digest) if self.cache and offline else None
+        request = pb.GetArtifactRequest(
+            namespace=namespace, digest=digest, purpose=purpose, formats=manifest.FORMATS
+        )
+        try:
+            reply = self.service.call(request, pb.GetArtifactResponse, hurry=kept is not None)
+        except Unreachable:
+            if kept is None:
+                raise
+            return kept
+        artifact = Artifact.received(reply.artifact)
+        if self.cache and purpose:
+            self.cache.keep_artifact(shelf, artifact)
+        if not artifact.digest.startswith(digest):
+            raise IntegrityError(f"asked for {digest:.19}, the registry sent {artifact.digest.short}")
+        return artifact
+
+    def resolve(
+        self, target: Target, purpose: Purpose = "", *, only: str = "", check_tags: bool = True
+    ) -> list[Located]:
+        """What a target names: for a tag, an artifact for each fingerprint, newest first.
+
+        `only` keeps the fingerprints that start with it. Tags are checked against the trust policy here.
+        The artifacts are not: that is `check`.
+        """
+        if archive.is_archive(target):
+            opened = archive.Archive(Path(target))
+            return [Located(opened.artifact, opened, self.namespace, str(target), opened.inclusion)]
+        reference = Reference.parse(cast(str, target), self.namespace)
+        if reference.digest:
+            artifact = self.get(reference.namespace, reference.digest, purpose, offline=True)
+            return [self._located(reference, artifact, purpose)]
+        known = self.tags.seen(reference)
+        entries = select(self.tags.entries(reference), only, reference)
+        if check_tags:
+            entries = self._trusted(entries, known)
+        return [self._tagged(reference, entry, purpose) for entry in entries]
+
+    def resolve_for(
+        self, target: Target, mine: Fingerprint, *, any_machine: bool = False, trusted: bool = True
+    ) -> Located:
+        """The trusted artifact that this machine can graft, or an error that says why there is none.
+
+        A replay needs no trust, and does not count as a use.
+        """
+        try:
+            found = self.resolve(target, "graft" if trusted else "", only=mine.digest, check_tags=trusted)
+        except _OtherFingerprints:
+            found = self.resolve(target, check_tags=trusted)
+        nearest = min(found, key=lambda located: mine.distance(located.artifact.fingerprint))
+        if trusted:
+            self.check(nearest)
+        if Fingerprint(nearest.artifact.state.fingerprint).digest != mine.digest and not any_machine:
+            raise fingerprint.mismatch(nearest.label, nearest.artifact.fingerprint, mine)
+        return nearest
+
+    def check(self, located: Located) -> Attestation[Deposit]:
+        """Return the deposit on which an artifact is trusted, or raise."""
+        if disputes := located.artifact.claims(Dispute):
+            self.home.hear(disputes=[Disputed.of(dispute) for dispute in disputes])
+        if not isinstance(located.source, archive.Archive):
+            return self.trust(located.namespace).check(located.artifact)
+        self._read_log_for_archive(located.namespace)
+        # An archive from a registry that we follow is also judged as it would be there.
+        proven = located.inclusion if located.inclusion and is_pinned(self.home, located.inclusion) else None
+        origins = (
+            {entry.body.namespace for entry in proven.entries.values() if entry.body} if proven else set()
+        )
+        for namespace in sorted(origins - {located.namespace}):
+            self._read_log_for_archive(namespace)
+            self.trust(namespace, located.inclusion, offline=True).check(located.artifact)
+        return self.trust(located.namespace, located.inclusion, offline=True).check(located.artifact)
+
+    def _read_log_for_archive(self, namespace: str) -> None:
+        """An archive needs no right in the registry. Revocations can be read from any namespace."""
+        longest = self.home.policy().longest_offline()
+        try:
+            self.log.keep_current(namespace, longest)
+        except Denied as denied:
+            try:
+                self.log.keep_current(self.namespaces()[0], longest)
+            except (Denied, Unreachable):
+                self.log.do_without(namespace, longest, denied)
+
+    def _trusted(self, entries: list[Attestation[Tag]], known: Highest) -> list[Attestation[Tag]]:
+        """Drop the entries that strangers signed, so that they cannot spoil a tag for everyone."""
+        namespace = entries[0].claim.namespace
+        trust = self.trust(namespace)
+        trusted = [entry for entry in entries if trust.accepts(entry)]
+        if not trusted:
+            trust.check_tag(entries[0])
+        for entry in trusted:
+            self.tags.advance(entry, known)
+        return trusted
+
+    def _located(self, reference: Reference, artifact: Artifact, purpose: Purpose) -> Located:
+        source = self.source(reference.namespace, purpose)
+        return Located(artifact, source, reference.namespace, str(reference))
+
+    def _tagged(self, reference: Reference, entry: Attestation[Tag], purpose: Purpose) -> Located:
+        artifact = self.get(reference.namespace, entry.subject, purpose)
+        if artifact.fingerprint.digest != entry.claim.fingerprint:
+            raise IntegrityError(f"the tag {reference} is signed for another fingerprint than its artifact's")
+        return replace(self._located(reference, artifact, purpose), tag=entry)
+
+    def commit(self, upload: Upload, artifact: Artifact, name: Reference | None) -> pb.CommitArtifactResponse:
+        if name is None:
+            return upload.commit(artifact)
+        return self._with_tag(name, artifact, lambda envelope: upload.commit(artifact, envelope))
+
+    def set_tag(self, name: Reference, artifact: Artifact) -> None:
+        def send(envelope: bytes) -> pb.SetTagResponse:
+            request = pb.SetTagRequest(namespace=name.namespace, attestation=envelope)
+            return self.service.call(request, pb.SetTagResponse)
+
+        self._with_tag(name, artifact, send)
+
+    def _with_tag(self, name: Reference, artifact: Artifact, send: Callable[[bytes], R]) -> R:
+        """Sign the tag's next value and send it, again if another writer took that counter first."""
+        for _ in backoff.attempts(_TAG_ATTEMPTS):
+            entry = self.tags.sign(name, artifact)
+            try:
+                reply = send(entry.envelope)
+            except Conflict:
+                if self.tags.counter(name) < entry.claim.counter:
+                    raise
+            else:
+                self.tags.advance(entry, {})
+                return reply
+        raise Conflict(f"other writers keep moving the tag {name}: try again")
+
+
+class _OtherFingerprints(NotFound):
+    """The tag exists, but not for the fingerprint that was asked for."""
+
+
+def select(entries: list[Attestation[Tag]], only: str, reference: Reference) -> list[Attestation[Tag]]:
+    prefix = only.removeprefix("sha256:")
+    chosen = [entry for entry in entries if entry.claim.fingerprint.hex.startswith(prefix)]
+    held = ", ".join(entry.claim.fingerprint.short for entry in entries)
+    if not chosen:
+        raise _OtherFingerprints(f"{reference} has no fingerprint {only!r:.80}: it has {held}")
+    if prefix and len(chosen) > 1:
+        raise InvalidInput(f"the fingerprint {only} is ambiguous: {reference} has {held}")
+    return chosen

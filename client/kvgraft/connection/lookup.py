@@ -1,0 +1,142 @@
+"""Finding the trusted artifacts that start as a prompt does, and explaining a miss."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, Self, TypeAlias
+
+from kvgraft.base import canonical, limits
+from kvgraft.base.digest import Digest
+from kvgraft.connection.connection import Connection
+from kvgraft.errors import IntegrityError, KvgraftError, TrustError
+from kvgraft.formats import fingerprint, manifest
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.fingerprint import Fingerprint, Value
+from kvgraft.formats.keys import KeyId
+from kvgraft.formats.schedule import Step
+from kvgraft.transfer.source import Located
+from kvgraft.trust.decision import Trust
+from kvgraft.v1 import registry_pb2 as pb
+
+MissKind: TypeAlias = Literal[
+    "nothing stored", "another fingerprint", "untrusted", "damaged", "no registry", "deadline", "fresh"
+]
+
+_MOST_PAGES = 64
+
+
+class MissReason(str):
+    """Why state was computed and not grafted: a sentence that starts with its `kind`."""
+
+    kind: MissKind
+
+    def __new__(cls, kind: MissKind, detail: str) -> Self:
+        reason = super().__new__(cls, f"{kind}: {detail}")
+        reason.kind = kind
+        return reason
+
+    def __getnewargs__(self) -> tuple[MissKind, str]:  # type: ignore[override]
+        return self.kind, self[len(self.kind) + 2 :]
+
+    @classmethod
+    def of(cls, error: KvgraftError) -> Self:
+        if isinstance(error, IntegrityError):
+            return cls("untrusted" if isinstance(error, TrustError) else "damaged", str(error))
+        return cls("no registry", str(error))
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    located: Located
+    steps: int
+    """How many of the prompt's steps the artifact holds."""
+
+    @classmethod
+    def of(cls, located: Located, steps: Sequence[Step]) -> Self:
+        """Counted against the prompt's own keys, whatever the registry says."""
+        count = 0
+        for ours, theirs in zip(steps, located.artifact.state.steps, strict=False):
+            if (ours.key, len(ours.tokens)) != (theirs.key, theirs.tokens):
+                break
+            count += 1
+        return cls(located, count)
+
+
+class PrefixSearch:
+    """Yields trusted matches, longest first. `reason` then says what stood in the way of a better one."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        namespace: str,
+        mine: Fingerprint,
+        steps: Sequence[Step],
+        opening: Digest,
+        *,
+        vouched_by: KeyId | None = None,
+        formats: Sequence[int] = manifest.FORMATS,
+    ) -> None:
+        """With `vouched_by`, only what that key computed itself is found."""
+        self._connection = connection
+        self._namespace = namespace
+        self._mine = mine
+        self._steps = steps[: limits.CHUNKS]
+        self._opening = opening
+        self._vouched_by = vouched_by
+        self._formats = formats
+        self.reason = MissReason("nothing stored", f"no artifact in {namespace} starts with these tokens")
+
+    def __iter__(self) -> Iterator[Match]:
+        trust = self._connection.trust(self._namespace)
+        request = pb.LookupPrefixRequest(
+            namespace=self._namespace,
+            step_keys=[step.key for step in self._steps],
+            depositors=[self._vouched_by] if self._vouched_by else sorted(trust.depositors),
+            replayers=sorted(trust.replayers),
+            replays=0 if self._vouched_by else trust.replays,
+            accept_replayed=bool(self._vouched_by),
+            opening=self._opening,
+            formats=self._formats,
+        )
+        seen = set()
+        for _ in range(_MOST_PAGES):
+            reply = self._connection.service.call(
+                request, pb.LookupPrefixResponse, hurry=not self._vouched_by
+            )
+            if not reply.HasField("artifact"):
+                self._explain(reply, trust)
+                return
+            try:
+                match = self._checked(Artifact.received(reply.artifact), trust)
+            except IntegrityError as error:
+                self.reason = MissReason.of(error)
+            else:
+                if match.steps and match.located.artifact.digest not in seen:
+                    seen.add(match.located.artifact.digest)
+                    yield match
+            request.page_token = reply.next_page_token
+
+    def _checked(self, artifact: Artifact, trust: Trust) -> Match:
+        if self._vouched_by:
+            trust.check_vouched(artifact, self._vouched_by)
+        else:
+            trust.check(artifact)
+        if artifact.fingerprint.digest != self._mine.digest:
+            raise IntegrityError(f"the registry offered {artifact.digest.short}, of another fingerprint")
+        source = self._connection.source(self._namespace, "graft")
+        return Match.of(Located(artifact, source, self._namespace, artifact.digest.short), self._steps)
+
+    def _explain(self, reply: pb.LookupPrefixResponse, trust: Trust) -> None:
+        kind = dict[str, Value]
+        others = [Fingerprint(canonical.decode(f, kind, "a fingerprint")) for f in reply.other_fingerprints]
+        others = [other for other in others if other.digest != self._mine.digest]
+        if reply.other_signers:
+            signer = KeyId(reply.other_signers[0])
+            if signer not in trust.depositors:
+                why = f"was deposited by {trust.refusal(signer)}"
+            else:
+                lacks = f"lacks the {trust.replays} replays by other keys that the policy needs, or "
+                why = f"{lacks if trust.replays else ''}is disputed"
+            self.reason = MissReason("untrusted", f"this prefix {why}")
+        elif others:
+            detail = fingerprint.summarise_mismatch(self._mine.nearest(others), self._mine)
+            self.reason = MissReason("another fingerprint", detail)

@@ -1,0 +1,99 @@
+"""Signed tags. A client remembers each tag's highest counter, so a registry cannot roll one back."""
+
+from pathlib import Path
+from typing import TypeAlias
+
+from kvgraft.base import canonical, files
+from kvgraft.base.digest import Digest
+from kvgraft.config.home import Home
+from kvgraft.errors import Conflict, IntegrityError, InvalidInput, NotFound
+from kvgraft.formats import attestation
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.attestation import Attestation, Tag
+from kvgraft.formats.reference import Reference
+from kvgraft.rpc.service import Service
+from kvgraft.v1 import registry_pb2 as pb
+
+Highest: TypeAlias = dict[str, tuple[int, Digest]]
+"""A tag's counter and artifact, by fingerprint."""
+
+
+class _Seen(canonical.Record, frozen=True):
+    format: int
+    highest: Highest
+
+
+class Tags:
+    def __init__(self, service: Service, home: Home, folder: Path) -> None:
+        self._service = service
+        self._home = home
+        self._folder = folder
+
+    def _get(self, reference: Reference) -> pb.GetTagResponse:
+        request = pb.GetTagRequest(namespace=reference.namespace, name=reference.name, tag=reference.tag)
+        return self._service.call(request, pb.GetTagResponse)
+
+    def _path(self, reference: Reference) -> Path:
+        return self._folder / f"{Digest.of(str(reference).encode()).hex}.json"
+
+    def seen(self, reference: Reference) -> Highest:
+        path = self._path(reference)
+        data = files.read(path)
+        return canonical.decode_versioned(data, _Seen, str(path)).highest if data else {}
+
+    def entries(self, reference: Reference) -> list[Attestation[Tag]]:
+        """What the registry says that a tag holds, newest first. The signers may not be trusted."""
+        try:
+            entries = [attestation.verify_tag(data) for data in self._get(reference).attestations]
+        except InvalidInput as error:
+            raise IntegrityError(f"the registry sent a damaged tag for {reference}: {error}") from None
+        if not entries:
+            raise NotFound(f"there is no tag {reference} in {self._service.address}: see `kvgraft ls`")
+        for entry in entries:
+            signed = _reference_of(entry)
+            if signed != reference:
+                raise IntegrityError(f"the tag {reference} was repointed: its signature is for {signed}")
+        return entries
+
+    def advance(self, entry: Attestation[Tag], known: Highest) -> None:
+        """Remember a trusted tag's value, or refuse it if a later one was `known` before it was asked for.
+
+        Another process of this home may have overtaken it since then, which is no rollback.
+        """
+        reference, claim = _reference_of(entry), entry.claim
+        counter, digest = known.get(claim.fingerprint, (0, entry.subject))
+        if counter >= claim.counter:
+            if digest != entry.subject:
+                raise IntegrityError(
+                    f"the tag {reference} was rolled back: the registry gives {entry.subject.short} at "
+                    f"counter {claim.counter}, but this machine has seen {digest.short} at counter {counter}"
+                )
+            return
+        with self._home.locked():
+            seen = self.seen(reference)
+            if seen.get(claim.fingerprint, (0,))[0] < claim.counter:
+                seen[claim.fingerprint] = (claim.counter, entry.subject)
+                files.write(self._path(reference), canonical.encode(_Seen(1, seen)))
+
+    def counter(self, reference: Reference) -> int:
+        return self._get(reference).counter
+
+    def sign(self, reference: Reference, artifact: Artifact, after: int | None = None) -> Attestation[Tag]:
+        """The next value of a tag. With `after`, the registry refuses it if the tag has moved past that."""
+        # Read first: what another process of this home has set since then is a conflict, not a head start.
+        seen = [counter for counter, _ in self.seen(reference).values()]
+        counters = [self.counter(reference), *seen]
+        if after is not None and counters[0] != after:
+            raise Conflict(f"the tag {reference} has moved on to counter {counters[0]}")
+        claim = Tag(
+            namespace=reference.namespace,
+            name=reference.name,
+            tag=reference.tag,
+            fingerprint=artifact.fingerprint.digest,
+            counter=max(counters) + 1,
+        )
+        return attestation.sign(self._home.signing_key(), artifact.digest, claim)
+
+
+def _reference_of(entry: Attestation[Tag]) -> Reference:
+    return Reference(entry.claim.namespace, entry.claim.name, entry.claim.tag)

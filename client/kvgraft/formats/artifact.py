@@ -1,0 +1,84 @@
+"""An artifact: a manifest, and the attestations about it."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Self, TypeVar, cast
+
+from kvgraft.base import limits
+from kvgraft.base.digest import Digest
+from kvgraft.errors import IntegrityError, InvalidInput
+from kvgraft.formats import attestation, manifest
+from kvgraft.formats.attestation import Attestation, Claim
+from kvgraft.formats.fingerprint import Fingerprint
+from kvgraft.formats.manifest import Chunk, StateManifest
+from kvgraft.v1 import registry_pb2 as pb
+
+C = TypeVar("C", bound=Claim)
+
+
+class Artifact:
+    """A well-formed manifest, with valid signatures that are about it. They may not be trusted ones."""
+
+    def __init__(self, data: bytes, envelopes: Iterable[bytes] = ()) -> None:
+        unique = list(dict.fromkeys(envelopes))
+        limits.require_at_most(limits.ATTESTATIONS, len(unique), "attestations on one artifact")
+        limits.require_at_most(limits.ALL_ATTESTATION_BYTES, sum(map(len, unique)), "bytes of attestations")
+        limits.require_at_most(limits.MANIFEST_BYTES, len(data), "bytes in the manifest")
+        self.data = data
+        self.digest = Digest.of(data)
+        self.attestations: Sequence[Attestation[Claim]] = [attestation.verify(e) for e in unique]
+        strays = [found for found in self.attestations if found.subject != self.digest]
+        if strays:
+            raise IntegrityError(
+                f"the {strays[0].claim.kind} attestation by key {strays[0].signer.short} is for "
+                f"{strays[0].subject.short}, but the manifest hashes to {self.digest.short}: "
+                "the manifest was edited, or the attestation was moved from another artifact"
+            )
+        self.manifest = manifest.parse(data)
+
+    @classmethod
+    def received(cls, message: pb.Artifact) -> Self:
+        """From a registry, which accepts only sound artifacts: a malformed one was damaged there."""
+        try:
+            return cls(message.manifest, message.attestations)
+        except InvalidInput as error:
+            raise IntegrityError(f"the registry sent a damaged artifact: {error}") from None
+
+    def __repr__(self) -> str:
+        return f"Artifact({self.digest.short}, {self.tokens} tokens)"
+
+    def message(self) -> pb.Artifact:
+        return pb.Artifact(manifest=self.data, attestations=[a.envelope for a in self.attestations])
+
+    @property
+    def state(self) -> StateManifest:
+        if not isinstance(self.manifest, StateManifest):
+            raise InvalidInput(f"{self.digest.short} holds plain data, not a model's state")
+        return self.manifest
+
+    @property
+    def kind(self) -> str:
+        return "state" if isinstance(self.manifest, StateManifest) else "data"
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        """Empty for plain data."""
+        return Fingerprint(self.state.fingerprint if self.kind == "state" else {})
+
+    @property
+    def tokens(self) -> int:
+        """The length of its prompt."""
+        return sum(self.state.tokens.segments) if self.kind == "state" else 0
+
+    @cached_property
+    def chunks(self) -> Sequence[Chunk]:
+        """Each chunk once, in the manifest's order."""
+        return list(dict.fromkeys(self.manifest.chunks()))
+
+    @property
+    def size(self) -> int:
+        """Uncompressed bytes."""
+        return sum(chunk.size for chunk in self.chunks)
+
+    def claims(self, kind: type[C]) -> list[Attestation[C]]:
+        return [cast(Attestation[C], found) for found in self.attestations if isinstance(found.claim, kind)]

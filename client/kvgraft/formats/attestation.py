@@ -1,0 +1,195 @@
+"""Signed statements about artifacts: in-toto v1 statements in DSSE envelopes. See docs/format.md."""
+
+import base64
+import binascii
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from kvgraft.base import canonical, limits
+from kvgraft.base.digest import Digest
+from kvgraft.errors import IntegrityError, InvalidInput
+from kvgraft.formats.keys import KeyId, SigningKey
+
+_PAYLOAD_TYPE = "application/vnd.in-toto+json"
+_STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
+
+
+class Claim(msgspec.Struct, frozen=True, kw_only=True):
+    """What a key says about an artifact. Fields that a later version adds are ignored."""
+
+    kind: ClassVar[str] = "unknown"
+
+    time: str = msgspec.field(default_factory=lambda: datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"))
+    """By the signer's clock. It is shown to people, and decides nothing."""
+
+
+class Source(msgspec.Struct, frozen=True):
+    """A file that a prompt was read from."""
+
+    name: str
+    digest: Digest
+
+
+class Deposit(Claim, frozen=True):
+    """I computed this artifact."""
+
+    kind = "deposit"
+
+    model: str = ""
+    revision: str = ""
+    settings: dict[str, str] = {}
+    sources: tuple[Source, ...] = ()
+    logits: Digest | None = None
+    canary: Digest | None = None
+    """Only if the fingerprint has none."""
+
+
+class Replay(Claim, frozen=True):
+    """I computed this artifact again from its tokens, and every chunk was equal."""
+
+    kind = "replay"
+
+    logits: Digest | None = None
+
+
+class Dispute(Claim, frozen=True):
+    """I computed this artifact again, and got other bytes."""
+
+    kind = "dispute"
+
+    step: Annotated[int, Meta(ge=0, le=limits.CHUNKS)]
+    key: Digest
+    tensor: Annotated[str, Meta(max_length=300)]
+    part: Annotated[int, Meta(ge=0, le=1 << 16)] = 0
+    chunks: Annotated[tuple[Digest, ...], Meta(max_length=limits.BATCH)] = ()
+    """The wrong chunks of that part. With none, only the subject is disputed."""
+
+
+class Verification(Claim, frozen=True):
+    """I ran the program of the worked solution that this artifact holds, and it passed."""
+
+    kind = "verification"
+
+    question: Digest
+    program: Digest
+    arguments: Digest
+    output: Digest
+    verifiers: tuple[str, ...] = ()
+
+
+class Evaluation(Claim, frozen=True):
+    """I ran the evaluation that these receipts record."""
+
+    kind = "evaluation"
+
+
+class Tag(Claim, frozen=True):
+    """This name means this artifact, for this fingerprint, until a higher counter says otherwise."""
+
+    kind = "tag"
+
+    namespace: str
+    name: str
+    tag: str
+    fingerprint: Digest
+    counter: Annotated[int, Meta(ge=1, le=1 << 53)]
+
+
+def _predicate_type(claim: type[Claim]) -> str:
+    return f"urn:kvgraft:attestation:{claim.kind}:v1"
+
+
+_CLAIMS: dict[str, type[Claim]] = {
+    _predicate_type(claim): claim for claim in (Deposit, Replay, Dispute, Verification, Evaluation, Tag)
+}
+
+C = TypeVar("C", bound=Claim, covariant=True)
+Signed = TypeVar("Signed", bound=Claim)
+
+
+@dataclass(frozen=True, slots=True)
+class Attestation(Generic[C]):
+    """A claim whose signature is valid. Whether its signer is trusted is another question."""
+
+    envelope: bytes
+    signer: KeyId
+    subject: Digest
+    claim: C
+
+    @property
+    def digest(self) -> Digest:
+        """Names it in the log."""
+        return Digest.of(self.envelope)
+
+
+class _Signature(msgspec.Struct):
+    keyid: KeyId
+    sig: str
+
+
+class _Envelope(msgspec.Struct, rename="camel"):
+    payload: str
+    payload_type: str
+    signatures: Annotated[list[_Signature], Meta(min_length=1, max_length=1)]
+
+
+class _Subject(msgspec.Struct):
+    digest: dict[str, str]
+
+
+class _Statement(msgspec.Struct, rename={"type": "_type", "predicate_type": "predicateType"}):
+    type: str
+    subject: Annotated[list[_Subject], Meta(min_length=1, max_length=1)]
+    predicate_type: str
+    predicate: dict[str, Any]
+
+
+def _signed_bytes(payload: bytes) -> bytes:
+    """DSSE's pre-authentication encoding."""
+    return b"DSSEv1 %d %b %d %b" % (len(_PAYLOAD_TYPE), _PAYLOAD_TYPE.encode(), len(payload), payload)
+
+
+def _from_base64(text: str) -> bytes:
+    try:
+        # DSSE allows both alphabets.
+        return base64.b64decode(text.replace("-", "+").replace("_", "/"), validate=True)
+    except (binascii.Error, ValueError):
+        raise InvalidInput("an attestation is malformed: bad base64") from None
+
+
+def sign(key: SigningKey, subject: Digest, claim: Signed) -> Attestation[Signed]:
+    subjects = [_Subject({"sha256": subject.hex})]
+    statement = _Statement(_STATEMENT_TYPE, subjects, _predicate_type(type(claim)), canonical.plain(claim))
+    payload = canonical.encode(statement)
+    signature = _Signature(key.id, base64.b64encode(key.sign(_signed_bytes(payload))).decode())
+    envelope = canonical.encode(_Envelope(base64.b64encode(payload).decode(), _PAYLOAD_TYPE, [signature]))
+    limits.require_at_most(limits.ATTESTATION_BYTES, len(envelope), "bytes in an attestation")
+    return Attestation(envelope, key.id, subject, claim)
+
+
+def verify(data: bytes) -> Attestation[Claim]:
+    """Check the signature, and only then read the statement."""
+    limits.require_at_most(limits.ATTESTATION_BYTES, len(data), "bytes in an attestation")
+    envelope = canonical.decode(data, _Envelope, "an attestation")
+    signature, payload = envelope.signatures[0], _from_base64(envelope.payload)
+    if not signature.keyid.verifies(_from_base64(signature.sig), _signed_bytes(payload)):
+        raise IntegrityError(f"an attestation's signature by key {signature.keyid.short} is not valid")
+    statement = canonical.decode(payload, _Statement, "an attestation's statement")
+    if (envelope.payload_type, statement.type) != (_PAYLOAD_TYPE, _STATEMENT_TYPE):
+        raise InvalidInput("an attestation is not an in-toto v1 statement")
+    subject = Digest("sha256:" + statement.subject[0].digest.get("sha256", ""))
+    # A kind from a later version is carried along, and counts for nothing.
+    kind = _CLAIMS.get(statement.predicate_type)
+    claim = canonical.convert(statement.predicate, kind, "an attestation") if kind else Claim(time="")
+    return Attestation(data, signature.keyid, subject, claim)
+
+
+def verify_tag(data: bytes) -> Attestation[Tag]:
+    found = verify(data)
+    if not isinstance(found.claim, Tag):
+        raise IntegrityError(f"a {found.claim.kind} attestation was given as a tag")
+    return Attestation(data, found.signer, found.subject, found.claim)

@@ -1,0 +1,121 @@
+"""What the log holds, and proofs that it does. Pure logic over bytes. See docs/format.md.
+
+The tree's leaves are public, and say only what kind of thing happened and where. The rest is in a body
+that only the namespace's readers get. So anyone can check the whole tree, and a registry cannot hide a
+revocation or a dispute from those whom it concerns.
+"""
+
+import base64
+from dataclasses import dataclass
+from typing import Self
+
+import msgspec
+
+from kvgraft.base import canonical
+from kvgraft.base.digest import Digest
+from kvgraft.errors import IntegrityError, InvalidInput
+from kvgraft.formats import checkpoint, merkle
+from kvgraft.formats.checkpoint import Checkpoint
+from kvgraft.formats.keys import KeyId
+
+FORMAT = 1
+
+PUBLIC = ""
+"""The namespace of an event that concerns every reader."""
+
+RETIRE, REVOKE, DISPUTE = "key-retire", "key-revoke", "dispute"
+NOTICES = (RETIRE, REVOKE, DISPUTE)
+"""The events that take trust away."""
+
+
+class Leaf(msgspec.Struct, frozen=True):
+    format: int
+    event: str
+    scope: Digest
+    body: Digest
+
+
+class Body(msgspec.Struct, frozen=True, omit_defaults=True):
+    salt: str
+    """So that nobody can confirm a guess at a body from its leaf."""
+    time: int
+    namespace: str
+    actor: str
+    artifact: Digest | None = None
+    key: KeyId | None = None
+    attestation: Digest | None = None
+    """The digest of an envelope."""
+    tag: str = ""
+    fingerprint: Digest | None = None
+    detail: str = ""
+    envelope: str = ""
+    """A dispute's, whole and in base64, since it must outlive its artifact."""
+
+
+def scope(namespace: str) -> Digest:
+    return Digest.of(b"kvgraft.scope.v1\0" + namespace.encode())
+
+
+def encode_envelope(envelope: bytes) -> str:
+    return base64.b64encode(envelope).decode()
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    index: int
+    leaf: Leaf
+    body: Body | None
+
+    @classmethod
+    def parse(cls, index: int, leaf: bytes, body: bytes) -> Self:
+        what = f"log entry {index}"
+        try:
+            parsed = canonical.decode(leaf, Leaf, what)
+            canonical.require_format(parsed.format, FORMAT, what)
+            if body and Digest.of(body) != parsed.body:
+                raise IntegrityError(
+                    f"{what} was edited: its body does not have the digest that its leaf gives"
+                )
+            entry = cls(index, parsed, canonical.decode(body, Body, what) if body else None)
+        except InvalidInput as error:
+            raise IntegrityError(str(error)) from None
+        if entry.body and scope(entry.body.namespace) != parsed.scope:
+            raise IntegrityError(f"{what} is filed under another namespace than its own")
+        return entry
+
+
+class Proven(canonical.Record, frozen=True):
+    index: int
+    leaf: str
+    body: str
+    proof: tuple[bytes, ...]
+
+
+class Receipt(canonical.Record, frozen=True):
+    """Proof that some attestations are in a log. It can be checked with no registry."""
+
+    format: int
+    log_key: KeyId
+    checkpoint: str
+    entries: tuple[Proven, ...]
+
+    def open(self) -> "Inclusion":
+        head, entries = checkpoint.verify(self.checkpoint, self.log_key), {}
+        for proven in self.entries:
+            leaf = proven.leaf.encode()
+            if not merkle.includes(head.root, head.size, proven.index, merkle.leaf_hash(leaf), proven.proof):
+                raise IntegrityError(f"log entry {proven.index} is not in the tree that its checkpoint signs")
+            entry = Entry.parse(proven.index, leaf, proven.body.encode())
+            if entry.body and entry.body.attestation:
+                entries[entry.body.attestation] = entry
+        return Inclusion(self.log_key, head, entries)
+
+
+@dataclass(frozen=True, slots=True)
+class Inclusion:
+    """A receipt whose proofs hold. Whether its log is one that this machine knows is another question."""
+
+    log_key: KeyId
+    checkpoint: Checkpoint
+    entries: dict[Digest, Entry]
+    """By the digest of the attestation."""

@@ -1,0 +1,269 @@
+"""Checking a whole namespace against its log, from the client's side."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from kvgraft.base import canonical, limits, parallel
+from kvgraft.base.digest import Digest
+from kvgraft.connection.connection import Connection
+from kvgraft.errors import IntegrityError, InvalidInput, NotFound, TrustError
+from kvgraft.formats import log_format
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.attestation import Deposit
+from kvgraft.formats.checkpoint import Checkpoint
+from kvgraft.formats.log_format import Entry
+from kvgraft.formats.manifest import Chunk
+from kvgraft.formats.reference import Reference
+from kvgraft.transfer.source import Progress
+from kvgraft.trust.decision import Trust
+from kvgraft.v1 import registry_pb2 as pb
+
+_EDITED = "Someone has changed the database directly. Find out who, and restore it from a backup."
+_REMEDIES = {
+    "log": "Ask the operator. After a restore from backup, run `kvgraft audit --reset` on each machine.",
+    "catalog": _EDITED,
+    "signature": _EDITED,
+    "tag": "Set the tag again with `kvgraft tag`, and find out who can write to the database.",
+    "chunk": "Deposit or publish the artifact again, which repairs it.",
+    "divergence": "Run `kvgraft replay` on both, and remove the one that differs.",
+    "disputed": "Replay it elsewhere. If it is wrong, remove it; if not, distrust the disputing key.",
+    "revoked": "Run `kvgraft replay --signed-by KEY --adopt`, or remove it.",
+    "lost revocation": "Run `kvgraft key revoke` again, so that other machines hear of it.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    kind: str
+    subject: str
+    """A reference, or the namespace."""
+    problem: str
+
+    @property
+    def remedy(self) -> str:
+        return _REMEDIES[self.kind]
+
+
+@dataclass(slots=True)
+class AuditReport:
+    findings: list[Finding] = field(default_factory=list)
+    log_entries: int = 0
+    artifacts: int = 0
+    chunks: int = 0
+    chunks_read: int = 0
+
+
+class _Expected:
+    """What the catalog must hold, by the log."""
+
+    def __init__(self, entries: Iterable[Entry], namespace: str) -> None:
+        self.artifacts: dict[str, set[Digest]] = {}
+        self.tags: dict[str, dict[Digest | None, Digest | None]] = defaultdict(dict)
+        self.immutable: set[str] = set()
+        self.revoked: set[str] = set()
+        self.signers: set[str] = set()
+        self.touched: set[str] = set()
+        self.deleted: set[str] = set()
+        for entry in entries:
+            if entry.body and entry.body.namespace in (namespace, log_format.PUBLIC):
+                self._apply(entry.leaf.event, entry.body)
+
+    def _apply(self, event: str, body: log_format.Body) -> None:
+        artifact = body.artifact or ""
+        self.touched |= {artifact, body.tag, body.key or ""}
+        if event == "publish":
+            self.artifacts[artifact] = set()
+        elif event == "delete":
+            self.artifacts.pop(artifact, None)
+            self.deleted.add(artifact)
+        elif event in ("signer-add", "signer-remove"):
+            (self.signers.add if event == "signer-add" else self.signers.discard)(body.key or "")
+        elif event == "tag":
+            self.tags[body.tag][body.fingerprint] = body.attestation
+        elif event == "untag":
+            self.tags[body.tag].pop(body.fingerprint, None)
+        elif event in ("immutable", "mutable"):
+            (self.immutable.add if event == "immutable" else self.immutable.discard)(body.tag)
+        elif event == log_format.REVOKE:
+            self.revoked.add(body.key or "")
+        elif body.attestation and artifact in self.artifacts:
+            self.artifacts[artifact].add(body.attestation)
+
+
+class _Audit:
+    def __init__(self, connection: Connection, namespace: str, share: float, report: AuditReport) -> None:
+        self._connection = connection
+        self._namespace = namespace
+        self._share = share
+        self._report = report
+        self._chunks: dict[Digest, str | None] = {}
+        self._results: dict[tuple[bytes, int], tuple[bytes, Digest]] = {}
+
+    def run(self, progress: Progress | None) -> None:
+        connection, namespace = self._connection, self._namespace
+        edge: list[bytes] = []
+        head: Checkpoint | None
+        try:
+            head = connection.log.sync(namespace)[1]
+            expected = _Expected(connection.log.walk(namespace, head, 0, edge), namespace)
+            self._report.log_entries = head.size
+        except IntegrityError as error:
+            self._report.findings.append(Finding("log", namespace, str(error)))
+            head, expected = None, None
+        trust = connection.trust(namespace, offline=True)
+        rows = list(connection.listing(namespace))
+        findings: list[Finding] = []
+        for done, row in enumerate(rows, 1):
+            findings += self._artifact(row, expected, trust)
+            if progress:
+                progress(done, len(rows))
+        for tag in sorted({tag for row in rows for tag in row.tags} | {*(expected.tags if expected else ())}):
+            findings += self._tag(tag, expected, trust)
+        if head and expected:
+            findings += self._against_log(rows, expected)
+            # What changed while we looked may rightly differ from the log as it was.
+            later = connection.log.walk(namespace, connection.log.sync(namespace)[1], head.size, edge)
+            moved = _Expected(later, namespace)
+            findings = [
+                finding
+                for finding in findings
+                if finding.subject
+                not in (moved.touched if finding.kind in ("catalog", "tag") else moved.deleted)
+            ]
+        self._report.findings += [Finding(f.kind, f"{namespace}/{f.subject}", f.problem) for f in findings]
+        self._report.artifacts += len(rows)
+        self._report.chunks += len(self._chunks)
+
+    def _against_log(self, rows: list[pb.ArtifactSummary], expected: _Expected) -> Iterator[Finding]:
+        listed = {row.digest for row in rows}
+        for digest in sorted(listed ^ expected.artifacts.keys()):
+            problem = (
+                "the log never published it"
+                if digest in listed
+                else "it is gone, and the log never deleted it"
+            )
+            yield Finding("catalog", digest, problem)
+        for tag in sorted(expected.immutable ^ {tag for row in rows for tag in row.immutable_tags}):
+            yield Finding("catalog", tag, "the catalog and the log disagree on whether it is immutable")
+        request = pb.ListSignersRequest(namespace=self._namespace)
+        signers = self._connection.service.call(request, pb.ListSignersResponse).signers
+        for key in sorted(expected.signers ^ {signer.key for signer in signers}):
+            yield Finding("catalog", key, "the catalog and the log disagree on whether this key is a signer")
+
+    def _artifact(
+        self, row: pb.ArtifactSummary, expected: _Expected | None, trust: Trust
+    ) -> Iterator[Finding]:
+        try:
+            artifact = self._connection.get(self._namespace, row.digest)
+        except NotFound:
+            return
+        except IntegrityError as error:
+            yield Finding("signature", row.digest, str(error))
+            return
+        held = {found.digest for found in artifact.attestations}
+        if expected and (logged := expected.artifacts.get(row.digest, held)) != held:
+            problem = (
+                f"it has {len(held - logged)} attestations that the log lacks, and lacks {len(logged - held)}"
+            )
+            yield Finding("catalog", row.digest, problem)
+        if damage := list(filter(None, self._check_chunks(artifact))):
+            yield Finding(
+                "chunk", row.digest, f"{len(damage):,} of its chunks are missing or damaged: {damage[0]}"
+            )
+        yield from self._divergences(artifact)
+        yield from self._standing(artifact, expected, trust)
+
+    def _divergences(self, artifact: Artifact) -> Iterator[Finding]:
+        rivals: dict[Digest, int] = {}
+        for number, step in enumerate(artifact.state.steps if artifact.kind == "state" else ()):
+            for part, chunks in enumerate(step.parts):
+                if chunks:
+                    result = Digest.of(canonical.encode(chunks)).raw
+                    first, other = self._results.setdefault((step.key.raw, part), (result, artifact.digest))
+                    if first != result:
+                        rivals.setdefault(other, number)
+        for other, number in rivals.items():
+            yield Finding(
+                "divergence", artifact.digest, f"from step {number} it has other bytes than {other}"
+            )
+
+    def _standing(self, artifact: Artifact, expected: _Expected | None, trust: Trust) -> Iterator[Finding]:
+        try:
+            trust.check_undisputed(artifact)
+        except TrustError as error:
+            yield Finding("disputed", artifact.digest, str(error))
+            return
+        revoked = sorted({found.signer for found in artifact.attestations} & trust.notices.revoked)
+        if not revoked:
+            return
+        names = ", ".join(map(trust.policy.describe, revoked))
+        if expected and not expected.revoked.issuperset(revoked):
+            yield Finding("lost revocation", artifact.digest, f"the log does not say that {names} is revoked")
+        try:
+            trust.check(artifact)
+        except TrustError:
+            # Without a replay requirement, only a deposit can be what it rests on.
+            if trust.replays or {deposit.signer for deposit in artifact.claims(Deposit)} <= {*revoked}:
+                yield Finding("revoked", artifact.digest, f"it rests on the revoked key {names}")
+
+    def _check_chunks(self, artifact: Artifact) -> list[str | None]:
+        """What is wrong with each of its chunks. One that artifacts share is checked once."""
+        new = [chunk for chunk in artifact.chunks if chunk.digest not in self._chunks]
+        for at in range(0, len(new), limits.BATCH):
+            digests = [chunk.digest for chunk in new[at : at + limits.BATCH]]
+            request = pb.LocateChunksRequest(namespace=self._namespace, digests=digests, check=True)
+            present = self._connection.service.call(request, pb.LocateChunksResponse).urls
+            self._chunks |= {
+                d: None if d in present else f"chunk {d.short} is not in the store" for d in digests
+            }
+        chance, source = random.SystemRandom(), self._connection.source(self._namespace)
+        sample = [chunk for chunk in new if not self._chunks[chunk.digest] and chance.random() < self._share]
+
+        def read(chunk: Chunk) -> None:
+            try:
+                source.stored(chunk)
+            except IntegrityError as error:
+                self._chunks[chunk.digest] = str(error).partition(";")[0]
+
+        source.expect(sample)
+        self._report.chunks_read += len(list(parallel.ordered(read, sample, source.threads)))
+        return [self._chunks[chunk.digest] for chunk in artifact.chunks]
+
+    def _tag(self, tag: str, expected: _Expected | None, trust: Trust) -> Iterator[Finding]:
+        try:
+            reference = Reference.parse_tag(tag, self._namespace)
+            known = self._connection.tags.seen(reference)
+            entries = self._connection.tags.entries(reference)
+            for entry in filter(trust.accepts, entries):
+                self._connection.tags.advance(entry, known)
+        except NotFound:
+            entries = []
+        except (IntegrityError, InvalidInput) as error:
+            yield Finding("tag", tag, str(error))
+            return
+        if expected and expected.tags.get(tag, {}) != {
+            entry.claim.fingerprint: entry.digest for entry in entries
+        }:
+            yield Finding(
+                "tag", tag, "it was repointed, rolled back or removed: the log last set it to another value"
+            )
+        for signer in sorted({entry.signer for entry in entries} & trust.notices.revoked):
+            yield Finding("revoked", tag, f"it is signed by the revoked key {trust.policy.describe(signer)}")
+
+
+def audit(
+    connection: Connection, namespaces: Sequence[str], share: float, progress: Progress | None
+) -> AuditReport:
+    """`share` is the fraction of chunks to download and hash."""
+    if not 0 <= share <= 1:
+        raise InvalidInput("the share of data to read must be from 0 to 100%")
+    report = AuditReport()
+    for namespace in namespaces:  # A dispute in one reaches into the others.
+        with suppress(IntegrityError):
+            connection.log.sync(namespace)
+    for namespace in namespaces:
+        _Audit(connection, namespace, share, report).run(progress)
+    return report

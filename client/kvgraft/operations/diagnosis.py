@@ -1,0 +1,225 @@
+"""Checking a machine's set-up, and saying how to mend what is wrong."""
+
+import os
+import secrets
+import shutil
+import stat
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from kvgraft.base import files, limits, moves, units
+from kvgraft.config import endpoints
+from kvgraft.config.home import Home
+from kvgraft.connection.connection import Connection
+from kvgraft.errors import Denied, KvgraftError, StorageError, TrustError, Unreachable
+from kvgraft.formats import codec
+from kvgraft.formats.manifest import Chunk
+from kvgraft.operations import team
+from kvgraft.transfer import bucket
+from kvgraft.transfer.cache import size_limit
+from kvgraft.v1 import registry_pb2 as pb
+
+_LEAST_FREE = 100 * limits.MIB
+_SOON_SECONDS = 7 * 86_400
+_SAMPLE = 20
+_ORDER = ("disk", "key", "registry", "token", "bucket", "log", "trust", "kernel")
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    name: str
+    status: Literal["ok", "warning", "failed", "skipped"]
+    detail: str
+    remedy: str = ""
+    exit_code: int = 0
+
+
+def _failed(name: str, error: KvgraftError, remedy: str) -> Check:
+    return Check(name, "failed", str(error), remedy, error.exit_code)
+
+
+def _tried(name: str, check: Callable[[], Check], remedy: str) -> Check:
+    try:
+        return check()
+    except KvgraftError as error:
+        return _failed(name, error, remedy)
+
+
+def _disk() -> Check:
+    home = Home()
+    limit = size_limit(home)
+    with files.explained(f"write in {home.path}"), tempfile.TemporaryFile(dir=home.path) as probe:
+        probe.write(bytes(4096))
+        probe.flush()
+        free = shutil.disk_usage(home.path).free
+    if free < _LEAST_FREE:
+        raise StorageError(f"{home.path} has only {units.spell_size(free)} free")
+    counted = files.read(home.path / "cache/v1/size") or b""
+    held = int(counted) if counted.isdigit() else 0
+    detail = (
+        f"{home.path} has {units.spell_size(free)} free, and its cache may take {units.spell_size(limit)}"
+    )
+    if limit - held > free:
+        return Check("disk", "warning", detail, "Free some space, or lower KVGRAFT_CACHE_SIZE.")
+    return Check("disk", "ok", detail)
+
+
+def _key() -> Check:
+    home = Home()
+    key = home.signing_key().id
+    if os.name == "posix" and home.key_path.stat().st_mode & stat.S_IROTH:
+        return Check("key", "warning", f"anyone here can read {home.key_path}", "Run chmod 600 on it.")
+    return Check("key", "ok", f"this machine signs as {home.policy().describe(key)}")
+
+
+def _kernel() -> Check:
+    if moves.mover.compiled:
+        return Check("kernel", "ok", str(moves.mover))
+    remedy = "For faster transfers, install a C compiler and Python's headers, and install kvgraft again."
+    return Check("kernel", "warning", str(moves.mover), remedy)
+
+
+def _token(connection: Connection, token: pb.Token) -> Check:
+    address, namespace = connection.service.address, connection.namespace
+    held = {right for name, right in token.grants.items() if name in (namespace, "*")}
+    if not held:
+        error = Denied(f"the token of {token.owner} has no right in the namespace {namespace}")
+        return _failed("token", error, f"Set KVGRAFT_NAMESPACE to one of {', '.join(sorted(token.grants))}.")
+    if not token.id:
+        return Check("token", "ok", "this registry needs none")
+    right = next(word for word in ("admin", "write", "read") if word in held)
+    detail = f"{token.owner} has the {right} right in {namespace}"
+    if 0 < token.expires_at < time.time() + _SOON_SECONDS:
+        remedy = "Have an admin run `kvgraft token create`, and log in again."
+        return Check("token", "warning", f"{detail}, for less than a week more", remedy)
+    hosts = address.removeprefix("grpc://").split(",") if address.startswith("grpc://") else []
+    if not all(endpoints.is_loopback(endpoints.split_host(host)[0]) for host in hosts):
+        return Check("token", "warning", f"{detail}, and is sent without TLS", "Serve with TLS, on grpcs://.")
+    return Check("token", "ok", detail)
+
+
+def _sample(connection: Connection) -> list[pb.ArtifactSummary]:
+    request = pb.ListArtifactsRequest(namespace=connection.namespace, page_size=_SAMPLE)
+    return list(connection.service.call(request, pb.ListArtifactsResponse).artifacts)
+
+
+def _read_one(connection: Connection, chunk: Chunk) -> tuple[str, bool]:
+    """The URL that the registry gives for a chunk, and whether it works from here."""
+    connection.source(connection.namespace).check(chunk)
+    request = pb.LocateChunksRequest(namespace=connection.namespace, digests=[chunk.digest])
+    url = connection.service.call(request, pb.LocateChunksResponse).urls.get(chunk.digest, "")
+    return url, bucket.is_usable(url) and bucket.get(url, codec.HEADER_BYTES) is not None
+
+
+def _write_one(connection: Connection) -> tuple[str, bool]:
+    """The same for a few random bytes. They are never confirmed, so the next collection removes them."""
+    service = connection.service
+    where: dict[str, Any] = {"namespace": connection.namespace, "session": secrets.token_hex(16)}
+    content = [codec.as_bytes(secrets.token_bytes(16))]
+    chunk, stored = codec.name(content), codec.as_bytes(codec.encode(content, 1))
+    offered = pb.Chunk(digest=chunk.digest, size=chunk.size, stored_size=len(stored))
+    [upload] = service.call(pb.OfferChunksRequest(chunks=[offered], **where), pb.OfferChunksResponse).uploads
+    reached = bucket.is_usable(upload.url) and bucket.put(upload.url, upload.headers, stored)
+    if not reached:
+        service.write_chunk(pb.WriteChunkRequest(ticket=upload.ticket, **where), stored)
+    service.call(pb.EndSessionRequest(**where), pb.EndSessionResponse)
+    return upload.url, reached
+
+
+def _bucket(connection: Connection) -> Check:
+    sound = next((row for row in _sample(connection) if not row.damaged_chunks), None)
+    if sound:
+        url, reached = _read_one(connection, connection.get(connection.namespace, sound.digest).chunks[0])
+    else:
+        try:
+            url, reached = _write_one(connection)
+        except Denied as denied:
+            return Check("bucket", "skipped", f"there is nothing to read yet, and {denied}")
+    if connection.service.local or not url:
+        return Check("bucket", "ok", "the registry's store works, and it carries the bytes itself")
+    host = urlsplit(url).netloc
+    if reached:
+        return Check("bucket", "ok", f"bytes go straight to and from {host}")
+    remedy = (
+        "Let this machine reach it, set AWS_CA_BUNDLE if its authority is private, or have the operator set "
+        "--s3-public-endpoint."
+    )
+    return Check("bucket", "warning", f"{host} fails from here, so the registry carries the bytes", remedy)
+
+
+def _log(connection: Connection) -> Check:
+    key, head = connection.log.sync(connection.namespace)
+    return Check(
+        "log", "ok", f"its {head.size:,} entries agree with all seen before, under the key {key.short}"
+    )
+
+
+def _trust(connection: Connection) -> Check:
+    home, namespace = connection.home, connection.namespace
+    trust, own = connection.trust(namespace, offline=True), home.signing_key().id
+    if (status := home.notices().status(own)) != "active":
+        error = TrustError(f"this machine's key is {status}")
+        return _failed(
+            "trust", error, "Run `kvgraft key generate --rotate`, and have the new key registered."
+        )
+    listed, sample, refusals = team.signers(connection), _sample(connection), []
+    for row in sample:
+        try:
+            trust.check(connection.get(namespace, row.digest))
+        except TrustError as error:
+            refusals.append(error)
+    detail = f"keys that may deposit in {namespace}: {len(trust.depositors)}; replays needed: {trust.replays}"
+    remedy = ""
+    if new := [s.name for s in listed.signers if s.key not in trust.replayers and s.status != "revoked"]:
+        detail = f"these signers of {namespace} are not trusted here: {', '.join(new):.200}"
+        remedy = "Run `kvgraft key sync`."
+    elif refusals:
+        detail = f"{len(refusals)} of the first {len(sample)} artifacts in {namespace} would not be grafted"
+        remedy = f"{refusals[0]}."
+    if listed.restricted and own not in [signer.key for signer in listed.signers]:
+        approval = f"kvgraft key register {own} --name NAME -n {namespace}"
+        remedy += f" To let this machine deposit, an admin runs `{approval}`."
+    return Check("trust", "warning" if new or refusals else "ok", detail, remedy.strip())
+
+
+def _with_registry(connection: Connection) -> Iterator[Check]:
+    answers = Check("registry", "ok", f"{connection.service.address} answers")
+    try:
+        token = connection.service.call(pb.WhoAmIRequest(), pb.WhoAmIResponse, hurry=True).token
+    except Denied as error:
+        yield answers
+        yield _failed("token", error, "Get one from an admin, and run `kvgraft login URL --token-stdin`.")
+        return
+    yield answers
+    yield (rights := _token(connection, token))
+    if rights.status != "failed":
+        yield _tried("bucket", lambda: _bucket(connection), "Have the operator read the registry's log.")
+        yield _tried("log", lambda: _log(connection), "Ask the operator whether it was restored or replaced.")
+        yield _tried("trust", lambda: _trust(connection), f"Mend {connection.home.policy_path}.")
+
+
+def _checks(namespace: str | None) -> Iterator[Check]:
+    yield _tried("disk", _disk, "Free some space, or set KVGRAFT_HOME to a folder that you can write.")
+    yield _kernel()
+    with suppress(StorageError):
+        home = Home()
+        yield _tried("key", _key, "Mend or restore that file.")
+        try:
+            endpoint = endpoints.choose(home, None, None, namespace, None)
+            with closing(endpoint.open()) as service:
+                yield from _with_registry(Connection(service, home, endpoint.namespace))
+        except Unreachable as error:
+            remedy = "Check that it runs, and its address in KVGRAFT_REGISTRY or `kvgraft login`."
+            yield _failed("registry", error, remedy)
+        except KvgraftError as error:
+            yield _failed("registry", error, "Check the KVGRAFT_ variables, or run `kvgraft login` again.")
+
+
+def diagnose(namespace: str | None) -> list[Check]:
+    done = {check.name: check for check in _checks(namespace)}
+    return [done.get(name) or Check(name, "skipped", "an earlier check failed") for name in _ORDER]

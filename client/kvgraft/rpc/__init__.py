@@ -1,0 +1,1 @@
+"""Calling a registry, in this process or over gRPC."""

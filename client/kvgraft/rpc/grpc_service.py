@@ -1,0 +1,165 @@
+"""The service over gRPC: deadlines, retries, and errors that arrive as they were raised."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from kvgraft import errors
+from kvgraft.base import backoff, limits
+from kvgraft.base.digest import Bytes
+from kvgraft.config.endpoints import is_loopback, split_host
+from kvgraft.errors import KvgraftError, LimitExceeded, Unreachable
+from kvgraft.rpc.service import R, joined, method_of, upload_messages
+from kvgraft.v1 import registry_pb2 as pb
+
+T = TypeVar("T")
+
+SERVICE = "kvgraft.v1.RegistryService"
+ERROR_TRAILER = "kvgraft-error"
+REQUEST_ID = "x-request-id"
+MESSAGE_OPTIONS = [
+    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+    ("grpc.max_send_message_length", limits.MESSAGE_BYTES),
+]
+
+_DEADLINE = 60.0
+_LONG_DEADLINES = {"ConfirmChunks": 600.0, "CommitArtifact": 600.0, "Collect": 6 * 3600.0}
+_STREAM_DEADLINE = 600.0
+_HURRIED_DEADLINE = 5.0
+_BRIEF_PATIENCE = 1.0
+_TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED")
+_KINDS = {
+    name: kind
+    for name, kind in vars(errors).items()
+    if isinstance(kind, type) and issubclass(kind, KvgraftError)
+}
+
+
+def _channel(target: str, secure: bool, ca_cert: str) -> grpc.Channel:
+    options = [
+        *MESSAGE_OPTIONS,
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+        ("grpc.min_reconnect_backoff_ms", 5000),  # Despite its name, the time allowed for connecting.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_http_proxy", int(not is_loopback(split_host(target)[0]))),
+    ]
+    if not secure:
+        return grpc.insecure_channel(target, options)
+    return grpc.secure_channel(target, grpc.ssl_channel_credentials(ca_cert.encode() or None), options)
+
+
+class GrpcService:
+    """A call that may not have arrived is sent again. None does harm by arriving twice."""
+
+    local = False
+
+    def __init__(self, address: str, token: str, ca_cert: str, patience: float) -> None:
+        self.address = address
+        scheme, _, hosts = address.partition("://")
+        self._channels = [_channel(target, scheme == "grpcs", ca_cert) for target in hosts.split(",")]
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._patience = patience
+        self._process = os.getpid()
+        self._replica = self._process % len(self._channels)
+        self._answering = False
+        self._given_up_until = 0.0
+
+    def close(self) -> None:
+        for channel in self._channels:
+            channel.close()
+
+    def call(self, request: Message, reply: type[R], *, hurry: bool = False) -> R:
+        name = method_of(request)
+        data = request.SerializeToString()
+        limits.require_at_most(limits.MESSAGE_BYTES, len(data), "bytes in one call")
+        deadline = _HURRIED_DEADLINE if hurry else _LONG_DEADLINES.get(name, _DEADLINE)
+
+        def send(channel: grpc.Channel) -> R:
+            method: Any = channel.unary_unary(f"/{SERVICE}/{name}", None, reply.FromString)
+            answer: R = method(data, timeout=deadline, metadata=self._metadata)
+            return answer
+
+        return self._retrying(send, hurry)
+
+    def write_chunk(self, header: pb.WriteChunkRequest, stored: Bytes) -> None:
+        def send(channel: grpc.Channel) -> None:
+            method: Any = channel.stream_unary(
+                f"/{SERVICE}/WriteChunk", pb.WriteChunkRequest.SerializeToString, None
+            )
+            method(upload_messages(header, stored), timeout=_STREAM_DEADLINE, metadata=self._metadata)
+
+        self._retrying(send, hurry=False)
+
+    def read_chunk(self, request: pb.ReadChunkRequest) -> bytes:
+        def send(channel: grpc.Channel) -> bytes:
+            method: Any = channel.unary_stream(f"/{SERVICE}/ReadChunk", None, pb.ReadChunkResponse.FromString)
+            return joined(
+                method(request.SerializeToString(), timeout=_STREAM_DEADLINE, metadata=self._metadata)
+            )
+
+        return self._retrying(send, hurry=False)
+
+    def _retrying(self, send: Callable[[grpc.Channel], T], hurry: bool) -> T:
+        if os.getpid() != self._process:
+            raise KvgraftError(
+                "a gRPC connection does not survive a fork: call kvgraft.connect() in the child"
+            )
+        # A registry that was just answering is probably restarting. One that was not is probably down.
+        patience = self._patience if self._answering and not hurry else min(self._patience, _BRIEF_PATIENCE)
+        if hurry and time.monotonic() < self._given_up_until:
+            patience = 0
+        first_failure = None
+        for attempt in itertools.count():
+            replica = self._replica
+            try:
+                answer = send(self._channels[replica])
+            except grpc.RpcError as failure:
+                error, answered = self._translated(failure)
+            else:
+                self._answering = True
+                return answer
+            if answered and not hurry:
+                patience = self._patience
+            if not isinstance(error, Unreachable):
+                raise error from None
+            self._replica = (replica + 1) % len(self._channels)
+            first_failure = first_failure or time.monotonic()
+            timed_out = hurry and "DEADLINE" in str(error)
+            if attempt + 1 >= len(self._channels) and (
+                timed_out or time.monotonic() - first_failure >= patience
+            ):
+                self._answering = self._answering and hurry
+                self._given_up_until = time.monotonic() + _HURRIED_DEADLINE
+                raise error from None
+            time.sleep(backoff.pause(attempt))
+        raise AssertionError("unreachable")
+
+    def _translated(self, failure: Any) -> tuple[KvgraftError, bool]:
+        """The error, and whether it was the registry itself that raised it."""
+        status, details = failure.code().name, str(failure.details() or "").strip()
+        name = dict(failure.trailing_metadata() or ()).get(ERROR_TRAILER)
+        if name:
+            known = next((kind for kind in _KINDS.values() if kind.status == status), KvgraftError)
+            return _KINDS.get(name, known)(details), True
+        cause = " ".join(details.rpartition("last error: ")[2].split())[:300]
+        if status in _TRANSIENT or "stream removed" in cause.lower() or "RST_STREAM" in cause:
+            if "CERTIFICATE_VERIFY_FAILED" in cause or "verification" in cause.lower():
+                cause = "its TLS certificate is not trusted for this name; see KVGRAFT_CA_CERT"
+            elif "WRONG_VERSION_NUMBER" in cause:
+                cause = "it does not speak TLS; use grpc://"
+            elif self.address.startswith("grpc://") and not self._answering and "refused" not in cause:
+                cause += "; if it uses TLS, use grpcs://"
+            return Unreachable(f"the registry {self.address} does not answer ({status}): {cause}"), False
+        if status == "RESOURCE_EXHAUSTED":
+            return LimitExceeded(f"a message is over a size limit: {cause}"), False
+        if status == "UNIMPLEMENTED":
+            return KvgraftError(
+                f"{self.address} lacks this call: it is older, or not a kvgraft registry"
+            ), False
+        return KvgraftError(f"the registry {self.address} failed ({status}): {cause}"), False

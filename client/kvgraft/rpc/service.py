@@ -1,0 +1,64 @@
+"""The registry's interface, as the client sees it: the messages of protos/, over some transport."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol, TypeVar
+
+from google.protobuf.message import Message
+
+from kvgraft.base.digest import Bytes
+from kvgraft.formats.codec import MAX_STORED_BYTES
+from kvgraft.v1 import registry_pb2 as pb
+
+R = TypeVar("R", bound=Message)
+
+PIECE_BYTES = 1 << 20
+"""How much of a chunk one streamed message carries."""
+
+
+class Service(Protocol):
+    """Every method raises only kvgraft's own errors."""
+
+    address: str
+    """Names the registry in messages, and in what the client remembers of it."""
+
+    local: bool
+    """Whether it runs in this process, and so gives paths where others give URLs."""
+
+    def call(self, request: Message, reply: type[R], *, hurry: bool = False) -> R:
+        """Make the unary call that takes this kind of request. In a `hurry`, give up soon."""
+
+    def write_chunk(self, header: pb.WriteChunkRequest, stored: Bytes) -> None: ...
+
+    def read_chunk(self, request: pb.ReadChunkRequest) -> bytes: ...
+
+    def close(self) -> None: ...
+
+
+def method_of(request: Message) -> str:
+    return str(request.DESCRIPTOR.name).removesuffix("Request")
+
+
+def upload_messages(header: pb.WriteChunkRequest, stored: Bytes) -> Iterator[pb.WriteChunkRequest]:
+    yield header
+    for at in range(0, len(stored), PIECE_BYTES):
+        yield pb.WriteChunkRequest(data=stored[at : at + PIECE_BYTES].tobytes())
+
+
+def joined(replies: Iterable[pb.ReadChunkResponse]) -> bytes:
+    """A streamed chunk. One that goes on past any chunk's size is cut, and then fails its check."""
+    pieces, size = [], 0
+    for reply in replies:
+        pieces.append(reply.data)
+        size += len(pieces[-1])
+        if size > MAX_STORED_BYTES:
+            break
+    return b"".join(pieces)
+
+
+def pages(service: Service, request: Any, reply: type[R]) -> Iterator[R]:
+    while True:
+        page: Any = service.call(request, reply)
+        yield page
+        if not page.next_page_token:
+            return
+        request.page_token = page.next_page_token

@@ -1,0 +1,1 @@
+"""Moving chunks between a registry, an archive, the local cache and memory."""

@@ -1,0 +1,158 @@
+"""Archives (.kvg): one artifact in a plain tar. Nothing in one is ever extracted to disk."""
+
+import os
+import re
+import tarfile
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import BinaryIO
+
+from kvgraft.base import canonical, files, limits, parallel
+from kvgraft.base.moves import Move, Span
+from kvgraft.errors import IntegrityError, InvalidInput, LimitExceeded, NotFound
+from kvgraft.formats import codec
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.log_format import Receipt
+from kvgraft.formats.manifest import Chunk
+from kvgraft.transfer.fetching import Attempts
+from kvgraft.transfer.source import ChunkSource, Located, Progress
+
+FORMAT = 1
+SUFFIX = ".kvg"
+
+_BLOCK = tarfile.BLOCKSIZE
+_MOST_MEMBERS = 2 * (limits.CHUNKS + limits.ATTESTATIONS)
+_MOST_BYTES = (
+    (re.compile(r"chunks/[0-9a-f]{64}"), codec.MAX_STORED_BYTES),
+    (re.compile(r"attestations/[^/.][^/]*\.json"), limits.ATTESTATION_BYTES),
+    (re.compile(r"(manifest|log)\.json"), limits.MANIFEST_BYTES),
+    # What tar programs add when an archive is packed again: `._` files and extended headers.
+    (re.compile(r".*", re.DOTALL), limits.MIB),
+)
+
+
+class _Version(canonical.Record, frozen=True):
+    format: int
+
+
+def _write_member(file: BinaryIO, name: str, data: bytes | memoryview) -> None:
+    member = tarfile.TarInfo(name)
+    member.size = len(data)
+    file.write(member.tobuf(tarfile.USTAR_FORMAT))
+    file.write(data)
+    file.write(bytes(-len(data) % _BLOCK))
+
+
+def write(path: Path, located: Located, receipt: Receipt | None, progress: Progress | None = None) -> None:
+    """Verify each chunk, and write the archive whole or not at all."""
+    artifact, source = located.artifact, located.source
+    source.expect(artifact.chunks)
+    stored = parallel.ordered(source.stored, artifact.chunks, source.threads)
+    with closing(stored), files.replacing(path, mode=0o666) as file:
+        _write_member(file, "archive.json", canonical.encode(_Version(FORMAT)))
+        _write_member(file, "manifest.json", artifact.data)
+        for found in artifact.attestations:
+            _write_member(file, f"attestations/{found.digest.hex}.json", found.envelope)
+        if receipt:
+            _write_member(file, "log.json", canonical.encode(receipt))
+        done, total = 0, artifact.size
+        for chunk, data in zip(artifact.chunks, stored, strict=True):
+            _write_member(file, f"chunks/{chunk.digest.hex}", data.data)
+            done += chunk.size
+            if progress:
+                progress(done, total)
+        file.write(bytes(2 * _BLOCK))
+
+
+class Archive(ChunkSource):
+    """An archive whose manifest and signatures are sound. Each chunk is verified when it is read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
+            raise NotFound(f"there is no archive {path}")
+        if not path.is_file():
+            raise InvalidInput(f"{path} is not a kvgraft archive: it is not a file")
+        self._members: dict[str, tuple[int, int]] = {}
+        with files.explained(f"read {path}"), path.open("rb") as file:
+            for name, offset, size in self._scan(file, path.stat().st_size):
+                if self._members.setdefault(name, (offset, size)) != (offset, size):
+                    raise self._damaged(f"it holds {name!r} twice")
+        if not {"archive.json", "manifest.json"} <= self._members.keys():
+            raise InvalidInput(f"{path} is not a kvgraft archive: it lacks archive.json or manifest.json")
+        canonical.decode_versioned(self._read("archive.json"), _Version, str(path), FORMAT)
+        signed = [name for name in self._members if _MOST_BYTES[1][0].fullmatch(name)]
+        limits.require_at_most(limits.ATTESTATIONS, len(signed), f"attestations in {path}")
+        try:
+            self.artifact = Artifact(self._read("manifest.json"), map(self._read, signed))
+            self.inclusion = None
+            if "log.json" in self._members:
+                self.inclusion = canonical.decode_versioned(
+                    self._read("log.json"), Receipt, "its log.json"
+                ).open()
+        except LimitExceeded:
+            raise
+        except (InvalidInput, IntegrityError) as error:
+            raise self._damaged(str(error)) from None
+        for chunk in self.artifact.chunks:
+            if f"chunks/{chunk.digest.hex}" not in self._members:
+                raise self._damaged(f"it lacks chunk {chunk.digest.short}")
+
+    def _damaged(self, why: str) -> IntegrityError:
+        return IntegrityError(f"the archive {self.path} is damaged: {why}")
+
+    def _scan(self, file: BinaryIO, length: int) -> Iterator[tuple[str, int, int]]:
+        """Walk the headers here: `tarfile.open` would read an extended header of any size into memory."""
+        offset = 0
+        for _ in range(_MOST_MEMBERS):
+            file.seek(offset)
+            header = file.read(_BLOCK)
+            if offset and header == bytes(_BLOCK):
+                return
+            try:
+                member = tarfile.TarInfo.frombuf(header, "utf-8", "replace")
+            except tarfile.HeaderError:
+                if not offset:
+                    raise InvalidInput(f"{self.path} is not a kvgraft archive: it is no plain tar") from None
+                why = "it is cut short" if len(header) < _BLOCK else f"the header at byte {offset:,} is wrong"
+                raise self._damaged(why) from None
+            name = member.name.removeprefix("./")
+            most = next(most for pattern, most in _MOST_BYTES if pattern.fullmatch(name))
+            limits.require_at_most(most, member.size, f"bytes in {name!r} of {self.path}")
+            offset += _BLOCK
+            if member.size < 0 or offset + member.size > length:
+                raise self._damaged("it is cut short")
+            if member.type in (tarfile.REGTYPE, tarfile.AREGTYPE):
+                yield name, offset, member.size
+            elif member.type not in (tarfile.DIRTYPE, tarfile.XHDTYPE, tarfile.XGLTYPE):
+                raise self._damaged(f"{name!r} is not a plain file")
+            offset += member.size + -member.size % _BLOCK
+        raise LimitExceeded(f"{self.path} is over the limit of {_MOST_MEMBERS:,} members")
+
+    def _read(self, name: str) -> bytes:
+        offset, size = self._members[name]
+        with files.explained(f"read {self.path}"), self.path.open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def attempts(self, chunk: Chunk, target: Span | None, *, lasting: bool = False) -> Attempts:
+        try:
+            yield Move(codec.unpack(codec.as_bytes(self._read(f"chunks/{chunk.digest.hex}")), chunk), target)
+        except IntegrityError as error:
+            raise IntegrityError(f"in the archive {self.path}, {error}") from None
+
+
+def is_archive(target: object) -> bool:
+    """Whether an argument that may be a reference or an archive is an archive."""
+    if not isinstance(target, str):
+        return isinstance(target, os.PathLike)
+    if target.lower().endswith(SUFFIX):
+        return True
+    try:
+        if not Path(target).is_file():
+            return False
+        with Path(target).open("rb") as file:
+            return file.read(_BLOCK)[257:262] == b"ustar"
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,104 @@
+"""Moving bytes to and from a bucket by presigned URL. A URL is a secret: none reaches an error or a log.
+
+Nothing here is final. What fails is tried again with a new URL, and in the end goes through the
+registry instead. Only the bucket says whether a URL has expired, so this machine's clock does not matter.
+"""
+
+import logging
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from kvgraft.base import parallel
+from kvgraft.base.digest import Bytes
+
+if TYPE_CHECKING:
+    import urllib3
+
+ATTEMPTS = 5
+_AVOID_SECONDS = 60
+_QUERY = re.compile(r"\?\S*X-Amz-\S*")
+
+_avoided_until: dict[str, float] = {}
+
+
+def _without_signatures(record: logging.LogRecord) -> bool:
+    record.msg, record.args = _QUERY.sub("?[signature]", record.getMessage()), None
+    return True
+
+
+@cache
+def _pool(process: int) -> "urllib3.PoolManager":
+    """One for each process, since a forked child must not share its parent's sockets."""
+    import urllib3
+
+    # At debug level urllib3 logs each request's whole URL.
+    logging.getLogger("urllib3.connectionpool").addFilter(_without_signatures)
+    timeout = urllib3.Timeout(connect=3, read=30)
+    authority = os.environ.get("AWS_CA_BUNDLE") or None
+    return urllib3.PoolManager(
+        maxsize=parallel.MOST_THREADS, timeout=timeout, retries=False, ca_certs=authority
+    )
+
+
+def is_usable(url: str) -> bool:
+    """False for no URL, and for a while for a bucket that this machine could not reach."""
+    return url.startswith(("http://", "https://")) and time.monotonic() >= _avoided_until.get(
+        urlsplit(url).netloc, 0
+    )
+
+
+@contextmanager
+def _tolerating(url: str) -> Iterator[None]:
+    from http.client import HTTPException
+
+    from urllib3 import exceptions
+
+    try:
+        yield
+    except (exceptions.ConnectTimeoutError, exceptions.SSLError, exceptions.LocationValueError):
+        _avoided_until[urlsplit(url).netloc] = time.monotonic() + _AVOID_SECONDS
+    except (exceptions.HTTPError, HTTPException, OSError):
+        pass
+
+
+def put(url: str, headers: Mapping[str, str], stored: Bytes) -> bool:
+    with _tolerating(url):
+        body: Any = stored.data
+        status = (
+            _pool(os.getpid()).request("PUT", url, body=body, headers=dict(headers), redirect=False).status
+        )
+        # 412: an earlier attempt arrived after all.
+        return status in (200, 412)
+    return False
+
+
+def get(url: str, limit: int) -> Bytes | None:
+    """The object, or its first `limit` bytes."""
+    with _tolerating(url):
+        reply: Any = _pool(os.getpid()).request(
+            "GET", url, preload_content=False, decode_content=False, redirect=False
+        )
+        whole = False
+        try:
+            if reply.status != 200 or reply.length_remaining is None:
+                return None
+            stored = np.empty(min(reply.length_remaining, limit), np.uint8)
+            # urllib3's own readinto builds a copy first.
+            filled = 0
+            while filled < len(stored) and (count := reply._fp.readinto(stored[filled:].data)):
+                filled += count
+            whole = filled == reply.length_remaining
+            return stored if filled == len(stored) else None
+        finally:
+            if not whole:
+                reply.close()
+            reply.release_conn()
+    return None

@@ -1,0 +1,231 @@
+"""The local cache of chunks and manifests. Processes share it, and nothing in it is taken on trust."""
+
+import os
+import shutil
+import threading
+import time
+import warnings
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from io import BufferedRandom
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from filelock import FileLock
+from google.protobuf.message import DecodeError
+
+from kvgraft.base import files, moves, units
+from kvgraft.base.digest import Bytes
+from kvgraft.base.moves import Content, Move, Span
+from kvgraft.config.home import Home
+from kvgraft.errors import IntegrityError, KvgraftError, KvgraftWarning, LimitExceeded, StorageError
+from kvgraft.formats import codec
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.manifest import Chunk
+from kvgraft.transfer import fetching
+from kvgraft.transfer.download import Download
+from kvgraft.transfer.fetching import Attempts
+from kvgraft.transfer.source import ChunkSource
+from kvgraft.v1 import registry_pb2 as pb
+
+_WRITER = "kvgraft-cache"
+
+_LEAST_DEFAULT_SIZE = 20 * 10**9
+_EVICT_TO = 0.9
+_ABANDONED_SECONDS = 3600
+
+
+def size_limit(home: Home) -> int:
+    """By default a tenth of the disk, and at least 20 GB."""
+    given = units.size_from_environment("KVGRAFT_CACHE_SIZE")
+    if given is not None:
+        return given
+    with suppress(OSError):
+        return max(shutil.disk_usage(home.path).total // 10, _LEAST_DEFAULT_SIZE)
+    return _LEAST_DEFAULT_SIZE
+
+
+class LocalCache:
+    """Files, evicted by last use. A counter file spares each write a walk over all of them."""
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self._folder = folder / "v1"
+        self._limit = limit
+        self.room = int(limit * _EVICT_TO)
+        """The most bytes that are sure to stay."""
+        self._lock = FileLock(self._folder / "lock", mode=0o600)
+
+    @classmethod
+    def of(cls, home: Home) -> Self | None:
+        limit = size_limit(home)
+        return cls(home.path / "cache", limit) if limit else None
+
+    def require_room(self, size: int) -> None:
+        if size > self.room:
+            raise LimitExceeded(
+                f"{size:,} bytes would not stay in a local cache of {self._limit:,}: "
+                "raise KVGRAFT_CACHE_SIZE, or pull it to an archive with -o"
+            )
+
+    def path(self, chunk: Chunk) -> Path:
+        return self._folder / chunk.digest.hex[:2] / chunk.digest.hex
+
+    def attempt(self, chunk: Chunk, target: Span | None) -> Generator[Move, None, bool]:
+        """Chunks are kept raw, and read straight into place. Returns whether there was a sound copy."""
+        path = self.path(chunk)
+        with suppress(OSError):
+            with path.open("rb", buffering=0) as file, suppress(IntegrityError):
+                if width := codec.raw_width(file.read(codec.HEADER_BYTES), chunk):
+                    yield Move(Content(chunk.size, file, width), target)
+                    _touch(path)
+                    return True
+            path.unlink()
+        return False
+
+    def keep_chunk(self, chunk: Chunk, content: Sequence[Bytes], width: int) -> None:
+        with self.writing(self.path(chunk), codec.HEADER_BYTES + chunk.size) as file:
+            file.write(codec.raw_header(chunk.size, width))
+            file.flush()
+            moves.mover.copy(Move(Content.of(content), file.raw))
+
+    @contextmanager
+    def writing(self, path: Path, size: int) -> Iterator[BufferedRandom]:
+        files.make_folder(self._folder)
+        files.make_folder(path.parent)
+        # Counted before it is written: a kill in between only brings the next walk forward.
+        with files.explained(f"write to the local cache {self._folder}"), self._lock:
+            counter = self._folder / "size"
+            known = files.read(counter) or b""
+            total = int(known) + size if known.isdigit() else self._limit + 1
+            if total > self._limit:
+                total = self._evict(self.room - size) + size
+            files.write(counter, b"%d" % total, durable=False)
+        # Not synced: what a power cut damages fails its check, and is fetched again.
+        with files.replacing(path, durable=False) as file:
+            yield file
+
+    def _entries(self) -> Iterator[tuple[float, int, Path]]:
+        for path in self._folder.glob("*/*"):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                yield status.st_mtime, status.st_size, path
+
+    def _evict(self, target: int) -> int:
+        """Remove the least recently used files, down to `target` bytes, and return what is left."""
+        entries = sorted(self._entries())
+        total = sum(size for _, size, _ in entries)
+        for used, size, path in entries:
+            unfinished = path.name.startswith(".")
+            if used < time.time() - _ABANDONED_SECONDS if unfinished else total > target:
+                path.unlink(missing_ok=True)
+                total -= size
+        return total
+
+    def artifact(self, shelf: str, prefix: str) -> Artifact | None:
+        """`shelf` names a registry and a namespace."""
+        paths = list((self._folder / shelf).glob(prefix.removeprefix("sha256:") + "*"))
+        with suppress(KvgraftError, DecodeError):
+            if len(paths) == 1:
+                artifact = Artifact.received(pb.Artifact.FromString(files.read(paths[0]) or b""))
+                _touch(paths[0])
+                return artifact if artifact.digest.startswith(prefix) else None
+        return None
+
+    def keep_artifact(self, shelf: str, artifact: Artifact) -> None:
+        path, data = self._folder / shelf / artifact.digest.hex, artifact.message().SerializeToString()
+        with suppress(StorageError):  # If the disk is full, its chunks will say so.
+            if files.read(path) == data:
+                _touch(path)
+            elif len(data) <= self.room:
+                with self.writing(path, len(data)) as file:
+                    file.write(data)
+
+
+def _touch(path: Path) -> None:
+    with suppress(OSError):
+        os.utime(path)
+
+
+class CachedSource(ChunkSource):
+    def __init__(self, cache: LocalCache, remote: Download, *, must_keep: bool) -> None:
+        """Unless it `must_keep` what it fetches, a full disk is only a warning."""
+        self._cache = cache
+        self._remote = remote
+        self._must_keep = must_keep
+        self._keeping = True
+        self._room = cache.room
+        self._expected: set[Chunk] = set()
+        self._past_room: set[Chunk] = set()
+        self._put_off: list[tuple[Chunk, Sequence[Bytes], int]] = []
+
+    def expect(self, chunks: Sequence[Chunk]) -> None:
+        # Of an artifact that is larger than the cache, the later chunks would only push the first ones out.
+        for chunk in chunks:
+            if chunk not in self._expected:
+                self._expected.add(chunk)
+                self._room -= codec.HEADER_BYTES + chunk.size
+                if self._room < 0:
+                    self._past_room.add(chunk)
+        absent = [chunk for chunk in chunks if not self.is_near(chunk)]
+        self._remote.expect(absent)
+        if absent:
+            self.threads = self._remote.threads
+
+    def is_near(self, chunk: Chunk) -> bool:
+        return self._cache.path(chunk).exists()
+
+    def stored(self, chunk: Chunk) -> Bytes:
+        target = [np.empty(chunk.size, np.uint8)]
+        content = fetching.run_alone(chunk, self.attempts(chunk, target)).content
+        return (
+            codec.as_bytes(codec.encode(target, content.width)) if content.stored is None else content.stored
+        )
+
+    def attempts(self, chunk: Chunk, target: Span | None, *, lasting: bool = False) -> Attempts:
+        if (yield from self._cache.attempt(chunk, target)):
+            return
+        if chunk in self._past_room or chunk.size > self._cache.room:
+            yield from self._remote.attempts(chunk, target)
+        elif isinstance(target, Sequence):
+            width = yield from self._remote.attempts(chunk, target)
+            if lasting:
+                self._put_off.append((chunk, target, width))
+            else:
+                self._keep(chunk, target, width)
+        else:
+            # The file takes its name only if the digest is right.
+            with self._cache.writing(self._cache.path(chunk), codec.HEADER_BYTES + chunk.size) as file:
+                file.raw.seek(codec.HEADER_BYTES)
+                width = yield from self._remote.attempts(chunk, file.raw)
+                os.pwrite(file.fileno(), codec.raw_header(chunk.size, width), 0)
+
+    def settle(self) -> None:
+        put_off, self._put_off = self._put_off, []
+
+        def write() -> None:
+            for at in range(0, len(put_off), moves.mover.lanes):
+                batch = put_off[at : at + moves.mover.lanes]
+                digests = moves.mover.hash([Move(Content.of(target)) for _, target, _ in batch])
+                for (chunk, target, width), digest in zip(batch, digests, strict=True):
+                    if digest == chunk.digest.raw:  # Otherwise the caller has altered it since.
+                        self._keep(chunk, target, width)
+
+        if put_off:
+            threading.Thread(target=write, name=_WRITER).start()
+
+    def _keep(self, chunk: Chunk, content: Sequence[Bytes], width: int) -> None:
+        try:
+            if self._keeping:
+                self._cache.keep_chunk(chunk, content, width)
+        except StorageError as error:
+            if self._must_keep:
+                raise
+            self._keeping = False
+            warnings.warn(f"not caching: {error}", KvgraftWarning, stacklevel=1)
+
+
+def wait_for_writes() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _WRITER:
+            thread.join()

@@ -1,0 +1,109 @@
+"""Reading chunks from a registry: from its folder, from its bucket, or through the registry itself."""
+
+import itertools
+import threading
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from kvgraft.base import backoff, files, limits, parallel
+from kvgraft.base.digest import Bytes
+from kvgraft.base.moves import Move, Span
+from kvgraft.errors import IntegrityError, KvgraftError, NotFound
+from kvgraft.formats import codec
+from kvgraft.formats.manifest import Chunk
+from kvgraft.rpc.service import Service
+from kvgraft.transfer import bucket
+from kvgraft.transfer.source import ChunkSource
+from kvgraft.v1 import registry_pb2 as pb
+
+_ATTEMPTS = 3
+
+
+class _NoCopy(IntegrityError):
+    def __init__(self, chunk: Chunk) -> None:
+        super().__init__(
+            f"the registry has no sound copy of chunk {chunk.digest.short}: it was damaged or has just been "
+            "removed; deposit it again to repair it"
+        )
+
+
+class Download(ChunkSource):
+    def __init__(self, service: Service, namespace: str) -> None:
+        self.threads = parallel.transfers(service.local)
+        self._service = service
+        self._namespace = namespace
+        self._lock = threading.Lock()
+        self._expected: dict[str, None] = {}
+        self._urls: dict[str, str] = {}
+
+    def expect(self, chunks: Sequence[Chunk]) -> None:
+        with self._lock:
+            self._expected.update((chunk.digest, None) for chunk in chunks)
+
+    def _locate(self, chunk: Chunk) -> str:
+        """Locate this chunk and, in the same call, the next ones expected. A URL is used once."""
+        with self._lock:
+            if chunk.digest not in self._urls:
+                self._expected.pop(chunk.digest, None)
+                digests = [chunk.digest, *itertools.islice(self._expected, limits.BATCH - 1)]
+                request = pb.LocateChunksRequest(namespace=self._namespace, digests=digests)
+                self._urls.update(self._service.call(request, pb.LocateChunksResponse).urls)
+                for digest in digests:
+                    self._expected.pop(digest, None)
+            url = self._urls.pop(chunk.digest, None)
+        if url is None:
+            raise _NoCopy(chunk)
+        return url
+
+    def is_near(self, chunk: Chunk) -> bool:
+        return self._service.local
+
+    def attempts(
+        self, chunk: Chunk, target: Span | None, *, lasting: bool = False
+    ) -> Generator[Move, None, int]:
+        """Returns the width of its items."""
+        for _ in range(_ATTEMPTS):
+            try:
+                move = Move(codec.unpack(self._read(chunk), chunk), target)
+                yield move
+            except _NoCopy:
+                raise
+            except IntegrityError as error:
+                failure = str(error)
+                # If the registry finds its own copy sound, the damage came on the way.
+                if self._quarantined(chunk):
+                    break
+            else:
+                return move.content.width
+        raise IntegrityError(f"{failure}; deposit it again to repair it")
+
+    def _quarantined(self, chunk: Chunk) -> bool:
+        with suppress(KvgraftError):
+            request = pb.ReportDamageRequest(namespace=self._namespace, digest=chunk.digest)
+            return self._service.call(request, pb.ReportDamageResponse).quarantined
+        return True
+
+    def _read(self, chunk: Chunk) -> Bytes:
+        url = self._locate(chunk)
+        if self._service.local:
+            return self._read_file(Path(url), chunk)
+        for attempt in backoff.attempts(bucket.ATTEMPTS):
+            url = self._locate(chunk) if attempt else url
+            if not bucket.is_usable(url):
+                break
+            if (stored := bucket.get(url, codec.HEADER_BYTES + chunk.size + 1)) is not None:
+                return stored
+        try:
+            request = pb.ReadChunkRequest(namespace=self._namespace, digest=chunk.digest)
+            return codec.as_bytes(self._service.read_chunk(request))
+        except NotFound:
+            raise codec.damaged(chunk, "the store does not have it") from None
+
+    def _read_file(self, path: Path, chunk: Chunk) -> Bytes:
+        # One that is too long is cut, and fails its check.
+        with files.explained(f"read {path}"), suppress(FileNotFoundError):
+            return np.fromfile(path, np.uint8, min(path.stat().st_size, codec.MAX_STORED_BYTES + 1))
+        raise codec.damaged(chunk, "its file is gone")

@@ -1,0 +1,1 @@
+"""Whose state may be grafted. Nothing here does I/O."""

@@ -1,0 +1,130 @@
+"""The decision to graft: a policy and the notices heard, applied to an artifact. It does no I/O."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from kvgraft.errors import TrustError
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Replay, Tag, Verification
+from kvgraft.formats.keys import KeyId
+from kvgraft.trust.notices import Disputed, Notices
+from kvgraft.trust.policy import Policy
+
+Logged: TypeAlias = Callable[[Attestation[Claim]], Iterable[tuple[KeyId, int]]]
+"""The logs, by key, that are proven to hold an attestation, and at what index. Asked only of retired keys."""
+
+
+def disputes_of(artifact: Artifact, disputes: Iterable[Disputed]) -> list[Disputed]:
+    """Those that name this artifact, or bytes that it shares with the one that they name."""
+    steps = artifact.state.steps if artifact.kind == "state" else ()
+
+    def reaches(dispute: Disputed) -> bool:
+        if dispute.artifact == artifact.digest:
+            return True
+        if dispute.step >= len(steps) or steps[dispute.step].key != dispute.key or not dispute.chunks:
+            return False
+        parts = steps[dispute.step].parts
+        return dispute.part < len(parts) and tuple(c.digest for c in parts[dispute.part]) == dispute.chunks
+
+    found = {*disputes, *map(Disputed.of, artifact.claims(Dispute))}
+    return sorted(filter(reaches, found), key=lambda dispute: (dispute.step, dispute.signer))
+
+
+@dataclass(frozen=True, slots=True)
+class Trust:
+    policy: Policy
+    notices: Notices
+    namespace: str
+    logged: Logged
+
+    @property
+    def depositors(self) -> set[KeyId]:
+        return self.policy.depositors(self.namespace) - self.notices.revoked
+
+    @property
+    def replayers(self) -> set[KeyId]:
+        return self.policy.witnesses(self.namespace) - self.notices.revoked
+
+    @property
+    def replays(self) -> int:
+        return self.policy.replays_in(self.namespace)
+
+    def _in_force(self, found: Attestation[Claim]) -> bool:
+        if found.signer in self.notices.revoked:
+            return False
+        ends = [retirement for retirement in self.notices.retired if retirement.key == found.signer]
+        return not ends or any(
+            log == end.log_key and index < end.index for log, index in self.logged(found) for end in ends
+        )
+
+    def accepts(self, found: Attestation[Deposit | Tag | Verification]) -> bool:
+        return found.signer in self.depositors and self._in_force(found)
+
+    def check_undisputed(self, artifact: Artifact) -> None:
+        # A revoked key's disputes still count. Otherwise a registry could add trust, by revoking it.
+        witnesses = self.policy.witnesses(self.namespace)
+        for dispute in disputes_of(artifact, self.notices.disputes):
+            if dispute.signer in witnesses:
+                shared = (
+                    ""
+                    if dispute.artifact == artifact.digest
+                    else f", which it shares with {dispute.artifact.short}"
+                )
+                key = self.policy.describe(dispute.signer)
+                what = "other bytes" if dispute.chunks else "another result"
+                stolen = ""
+                if dispute.signer in self.notices.revoked:
+                    stolen = f"; if a thief signed that, run `kvgraft key distrust {dispute.signer.short}`"
+                raise TrustError(
+                    f"{artifact.digest.short} is disputed: key {key} computed {what} at step {dispute.step}"
+                    f"{shared}{stolen}"
+                )
+
+    def check(self, artifact: Artifact) -> Attestation[Deposit]:
+        """Return the deposit on which the artifact is trusted, or raise."""
+        self.check_undisputed(artifact)
+        deposits, name = artifact.claims(Deposit), artifact.digest.short
+        if not deposits:
+            raise TrustError(f"{name} has no deposit attestation")
+        accepted = [deposit for deposit in deposits if self.accepts(deposit)]
+        if not accepted:
+            known = max(deposits, key=lambda deposit: self.policy.name_of(deposit.signer) is not None)
+            raise TrustError(f"{name} was deposited by {self.refusal(known.signer)}")
+        if not self.replays or artifact.kind != "state":
+            return accepted[0]
+        replayers = {
+            r.signer for r in artifact.claims(Replay) if r.signer in self.replayers and self._in_force(r)
+        }
+        best = max(accepted, key=lambda deposit: len(replayers - {deposit.signer}))
+        if (count := len(replayers - {best.signer})) < self.replays:
+            own = " (a key's replay of its own deposit does not count)" if best.signer in replayers else ""
+            raise TrustError(
+                f"{name} has {count} of the {self.replays} replays by other keys that the policy needs"
+                f"{own}: have a colleague run `kvgraft replay`"
+            )
+        return best
+
+    def check_vouched(self, artifact: Artifact, key: KeyId) -> None:
+        """Raise unless `key` computed this artifact itself, and so may sign an extension of it."""
+        self.check_undisputed(artifact)
+        if key not in {found.signer for found in (*artifact.claims(Deposit), *artifact.claims(Replay))}:
+            raise TrustError(f"{artifact.digest.short} was not computed by key {self.policy.describe(key)}")
+
+    def check_tag(self, tag: Attestation[Tag]) -> None:
+        if not self.accepts(tag):
+            raise TrustError(f"{tag.claim.name}:{tag.claim.tag} was tagged by {self.refusal(tag.signer)}")
+
+    def refusal(self, key: KeyId) -> str:
+        """Names a key whose deposit does not count, and says why."""
+        described, status = f"key {self.policy.describe(key)}", self.notices.status(key)
+        if status == "revoked":
+            return f"{described}, which is revoked: see `kvgraft replay --signed-by {key.short} --adopt`"
+        if not self.policy.name_of(key):
+            return (
+                f"{described}, which is not trusted here: run `kvgraft key sync`, "
+                "or `kvgraft key trust FILE` on its owner's `kvgraft key export`"
+            )
+        if key not in self.policy.depositors(self.namespace):
+            return f"{described}, which the policy does not let deposit in the namespace {self.namespace}"
+        return f"{described}, which is retired, and no log shows that it signed this before then"

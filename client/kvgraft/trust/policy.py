@@ -1,0 +1,100 @@
+"""The trust policy: the file `trust.toml`, as a value. See docs/security.md."""
+
+import tomllib
+from datetime import timedelta
+from typing import Annotated, Self
+
+from msgspec import Meta
+
+from kvgraft.base import canonical, limits, units
+from kvgraft.base.canonical import Record
+from kvgraft.errors import InvalidInput
+from kvgraft.formats.keys import KeyId
+from kvgraft.formats.reference import check_name
+
+FORMAT = 1
+EVERY_NAMESPACE = "*"
+
+TEMPLATE = f"""\
+# Whose state this machine grafts. A running process picks up changes to this file.
+format = {FORMAT}
+
+# How many keys other than the depositor's must have replayed an artifact.
+# To ask more in one namespace, add a table such as [namespaces.prod] with its own `replays`.
+replays = 0
+
+# Refuse to graft after this long without reading the registry's log, where revocations are.
+# max_checkpoint_age = "7d"
+
+# Each key counts in its `namespaces`. With `deposit = false`, it may only replay and dispute.
+"""
+
+_Replays = Annotated[int, Meta(ge=0, le=limits.ATTESTATIONS)]
+
+
+class TrustedKey(Record, frozen=True):
+    key: KeyId
+    namespaces: tuple[str, ...] = (EVERY_NAMESPACE,)
+    deposit: bool = True
+
+
+class NamespaceRules(Record, frozen=True):
+    replays: _Replays
+
+
+class Policy(Record, frozen=True):
+    format: int = FORMAT
+    replays: _Replays = 0
+    max_checkpoint_age: str | None = None
+    namespaces: dict[str, NamespaceRules] = {}  # noqa: RUF012
+    keys: dict[str, TrustedKey] = {}  # noqa: RUF012
+
+    @classmethod
+    def parse(cls, text: str, source: str) -> Self:
+        try:
+            table = tomllib.loads(text)
+        except tomllib.TOMLDecodeError as error:
+            raise InvalidInput(f"{source} is not valid TOML: {error}") from None
+        if type(table.get("format")) is int:
+            canonical.require_format(table["format"], FORMAT, source)
+        for name, entry in table["keys"].items() if isinstance(table.get("keys"), dict) else ():
+            canonical.convert(entry, TrustedKey, f"in {source}, the key {name}")
+        policy = canonical.convert(table, cls, source)
+        limits.require_at_most(limits.TRUSTED_KEYS, len(policy.keys), f"keys in {source}")
+        try:
+            # A rule for a namespace that cannot exist would silently never apply.
+            scopes = {name for entry in policy.keys.values() for name in entry.namespaces} - {EVERY_NAMESPACE}
+            for namespace in (*policy.namespaces, *scopes):
+                check_name(namespace, "namespace")
+            policy.longest_offline()
+            for name, entry in policy.keys.items():
+                if policy.name_of(entry.key) != name:
+                    raise InvalidInput(f"{name} and {policy.name_of(entry.key)} are the same key: keep one")
+        except InvalidInput as error:
+            raise InvalidInput(f"in {source}, {error}") from None
+        return policy
+
+    def longest_offline(self) -> timedelta | None:
+        age = self.max_checkpoint_age
+        return None if age is None else units.duration(age, "max_checkpoint_age")
+
+    def replays_in(self, namespace: str) -> int:
+        return self.namespaces[namespace].replays if namespace in self.namespaces else self.replays
+
+    def name_of(self, key: KeyId) -> str | None:
+        return next((name for name, entry in self.keys.items() if entry.key == key), None)
+
+    def describe(self, key: KeyId) -> str:
+        name = self.name_of(key)
+        return f"{name} ({key.short})" if name else key.short
+
+    def _entries(self, namespace: str) -> list[TrustedKey]:
+        return [entry for entry in self.keys.values() if {namespace, EVERY_NAMESPACE} & {*entry.namespaces}]
+
+    def depositors(self, namespace: str) -> set[KeyId]:
+        """Whose deposits and tags count."""
+        return {entry.key for entry in self._entries(namespace) if entry.deposit}
+
+    def witnesses(self, namespace: str) -> set[KeyId]:
+        """Whose replays and disputes count."""
+        return {entry.key for entry in self._entries(namespace)}
