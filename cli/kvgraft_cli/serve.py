@@ -15,8 +15,8 @@ from kvgraft.errors import InvalidInput
 from kvgraft_cli import options, output
 
 if TYPE_CHECKING:
-    from kvgraft_registry.database import Database
-    from kvgraft_registry.tls import Tls
+    from kvgraft_registry.catalog.database import Database
+    from kvgraft_registry.server.tls import Tls
 
 
 def _option(name: str, about: str, panel: str | None = None, **more: Any) -> Any:
@@ -25,14 +25,14 @@ def _option(name: str, about: str, panel: str | None = None, **more: Any) -> Any
 
 
 def _open(database: str | None, connections: int) -> "Database":
-    from kvgraft_registry.database import Database
+    from kvgraft_registry.catalog.database import Database
     from kvgraft_registry.embedded import CATALOG_FILE
 
     return Database(database or str(Home().path / "registry" / CATALOG_FILE), connections)
 
 
 def _tls(certificate: Path | None, key: Path | None) -> "Tls | None":
-    from kvgraft_registry.tls import Tls
+    from kvgraft_registry.server.tls import Tls
 
     if bool(certificate) != bool(key):
         raise InvalidInput("TLS needs both --tls-cert and --tls-key")
@@ -94,12 +94,13 @@ def serve(
     as_json: Annotated[bool, _option("json", "Print the addresses, and log, as lines of JSON.")] = False,
 ) -> None:
     """Run a registry that a team can share."""
-    from kvgraft_registry import logs, ownership, tokens
-    from kvgraft_registry import token_file as declared
-    from kvgraft_registry.access import OWNER
-    from kvgraft_registry.call import Call
-    from kvgraft_registry.server import Server
-    from kvgraft_registry.settings import Settings
+    from kvgraft_registry.base import logging_setup
+    from kvgraft_registry.base.access import OWNER
+    from kvgraft_registry.base.settings import Settings
+    from kvgraft_registry.handlers import ownership, tokens
+    from kvgraft_registry.handlers import token_file as declared
+    from kvgraft_registry.handlers.call import Call
+    from kvgraft_registry.server.grpc_server import Server
     from kvgraft_registry.stores import Store
     from kvgraft_registry.stores.folder import FolderStore
 
@@ -149,7 +150,7 @@ def serve(
         facts["metrics"] = f"http://{for_metrics[0]}:{server.serve_metrics(*for_metrics)}/metrics"
     if for_health:
         facts["health"] = f"{for_health[0]}:{server.serve_health(*for_health)}"
-    log = logs.to_standard_error(as_json=as_json, verbose=verbose)
+    log = logging_setup.to_standard_error(as_json=as_json, verbose=verbose)
     stale = (f"the token of {owner} in {token_file} is revoked: give it a new secret" for owner in revoked)
     for warning in filter(None, (trouble, foreign, *stale)):
         log.warning("%s", warning)

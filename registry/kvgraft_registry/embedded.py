@@ -8,11 +8,11 @@ from google.protobuf.message import Message
 from kvgraft.base.digest import Bytes
 from kvgraft.rpc.service import R, joined, upload_messages
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import ownership, service
-from kvgraft_registry.access import OWNER
-from kvgraft_registry.call import Call
-from kvgraft_registry.database import Database
-from kvgraft_registry.settings import Settings
+from kvgraft_registry.base.access import OWNER
+from kvgraft_registry.base.settings import Settings
+from kvgraft_registry.catalog.database import Database
+from kvgraft_registry.handlers import dispatcher, ownership
+from kvgraft_registry.handlers.call import Call
 from kvgraft_registry.stores.folder import FolderStore
 
 CATALOG_FILE = "catalog.db"
@@ -33,13 +33,13 @@ class EmbeddedService:
         self._call = Call(catalog, store, settings, OWNER, local=True)
 
     def call(self, request: Message, reply: type[R], *, hurry: bool = False) -> R:
-        return cast(R, service.unary(self._call, request))
+        return cast(R, dispatcher.unary(self._call, request))
 
     def write_chunk(self, header: pb.WriteChunkRequest, stored: Bytes) -> None:
-        service.write_chunk(self._call, upload_messages(header, stored))
+        dispatcher.write_chunk(self._call, upload_messages(header, stored))
 
     def read_chunk(self, request: pb.ReadChunkRequest) -> bytes:
-        return joined(service.read_chunk(self._call, request))
+        return joined(dispatcher.read_chunk(self._call, request))
 
     def close(self) -> None:
         self._call.database.close()

@@ -12,7 +12,7 @@ import kvgraft
 import kvgraft_worker
 from kvgraft.v1 import registry_pb2
 from kvgraft_cli import main, options
-from kvgraft_registry.metrics import Metrics
+from kvgraft_registry.server.metrics import Metrics
 from kvgraft_worker import library
 from kvgraft_worker.engines.vllm import metric_names
 from kvgraft_worker.engines.vllm.settings import Options

@@ -12,8 +12,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 import kvgraft
-from kvgraft_registry import schema
-from kvgraft_registry.database import Database
+from kvgraft_registry.catalog import schema
+from kvgraft_registry.catalog.database import Database
 from kvgraft_worker import Library
 from tests.compat import surface
 from tests.support import servers

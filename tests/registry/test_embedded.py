@@ -16,7 +16,7 @@ from alembic.script import ScriptDirectory
 
 import kvgraft
 import kvgraft_migrations
-from kvgraft_registry import schema
+from kvgraft_registry.catalog import schema
 from tests.support.artifacts import chunk_file, flip_bit, matches, put, sql
 
 WRITER = """

@@ -21,8 +21,8 @@ from benchmarks import faults
 from kvgraft.formats import codec
 from kvgraft.rpc.grpc_service import SERVICE
 from kvgraft_cli import main
-from kvgraft_registry import schema
-from kvgraft_registry.database import Database
+from kvgraft_registry.catalog import schema
+from kvgraft_registry.catalog.database import Database
 from tests.support import servers
 from tests.support.artifacts import Made, key_of, machine, put, search
 

@@ -9,7 +9,7 @@ from kvgraft.base.digest import Digest
 from kvgraft.connection import log_follower
 from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.keys import SigningKey
-from kvgraft_registry import service
+from kvgraft_registry.handlers import dispatcher
 from tests.support.artifacts import attest, key_of, set_policy
 from tests.support.models import assert_exact, count_tokens, ids, poisoning, tiny
 
@@ -138,7 +138,7 @@ def test_a_machine_remembers_its_own_dispute(model, worker, join, monkeypatch):
     liar = join(model)
     with poisoning(step=3, layer=1):
         liar.deposit([DOCUMENT], "doc")
-    monkeypatch.setitem(service._UNARY, "Attest", (None, lambda call, request: None))
+    monkeypatch.setitem(dispatcher._UNARY, "Attest", (None, lambda call, request: None))
     assert not worker.replay("doc").matches
     with pytest.raises(kvgraft.TrustError, match="disputed"):
         worker.prefill([QUESTION], context="doc")

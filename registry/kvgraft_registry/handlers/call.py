@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from kvgraft_registry import schema
-from kvgraft_registry.access import Caller
-from kvgraft_registry.database import Database
-from kvgraft_registry.events import Events
-from kvgraft_registry.settings import Settings
+from kvgraft_registry.base.access import Caller
+from kvgraft_registry.base.events import Events
+from kvgraft_registry.base.settings import Settings
+from kvgraft_registry.catalog import schema
+from kvgraft_registry.catalog.database import Database
 from kvgraft_registry.stores import Store
 
 

@@ -17,9 +17,10 @@ from kvgraft.errors import InvalidInput
 from kvgraft.formats import manifest
 from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import artifacts, reads, schema
-from kvgraft_registry.call import Call
-from kvgraft_registry.schema import attestations, steps
+from kvgraft_registry.catalog import schema
+from kvgraft_registry.catalog.schema import attestations, steps
+from kvgraft_registry.handlers import artifacts, reads
+from kvgraft_registry.handlers.call import Call
 
 _TOKEN = re.compile(r"([0-9]{1,9}):([0-9a-f]{64}):([0-9]{1,18})")
 _MOST_REASONS = 8

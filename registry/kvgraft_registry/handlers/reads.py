@@ -7,10 +7,10 @@ import sqlalchemy as sa
 
 from kvgraft.errors import InvalidInput, KvgraftError
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import paging
-from kvgraft_registry.call import Call
-from kvgraft_registry.database import now
-from kvgraft_registry.schema import artifacts, reads
+from kvgraft_registry.catalog import paging
+from kvgraft_registry.catalog.database import now
+from kvgraft_registry.catalog.schema import artifacts, reads
+from kvgraft_registry.handlers.call import Call
 
 RESOLUTION = 600
 """One caller's repeated reads within this many seconds make one row, so that most reads write nothing."""

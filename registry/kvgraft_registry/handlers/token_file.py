@@ -5,8 +5,8 @@ from pathlib import Path
 
 from kvgraft.base import canonical, text
 from kvgraft.errors import InvalidInput
-from kvgraft_registry import tokens
-from kvgraft_registry.call import Call
+from kvgraft_registry.handlers import tokens
+from kvgraft_registry.handlers.call import Call
 
 FORMAT = 1
 

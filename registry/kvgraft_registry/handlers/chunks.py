@@ -15,10 +15,10 @@ from kvgraft.formats import codec
 from kvgraft.formats.manifest import Chunk
 from kvgraft.rpc.service import PIECE_BYTES
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import ownership
-from kvgraft_registry.call import Call
-from kvgraft_registry.database import batches
-from kvgraft_registry.schema import State, objects
+from kvgraft_registry.catalog.database import batches
+from kvgraft_registry.catalog.schema import State, objects
+from kvgraft_registry.handlers import ownership
+from kvgraft_registry.handlers.call import Call
 from kvgraft_registry.stores import Store
 
 _log = logging.getLogger(__name__)

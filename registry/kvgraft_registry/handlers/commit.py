@@ -12,11 +12,12 @@ from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Replay, Tag
 from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import chunks, log, lookup, ownership, schema, signers, tags, uploads
-from kvgraft_registry.artifacts import find, load, require
-from kvgraft_registry.call import Call, take_turn
-from kvgraft_registry.database import now, upsert
-from kvgraft_registry.schema import artifacts, attestations, step_results
+from kvgraft_registry.catalog import schema
+from kvgraft_registry.catalog.database import now, upsert
+from kvgraft_registry.catalog.schema import artifacts, attestations, step_results
+from kvgraft_registry.handlers import chunks, lookup, ownership, signers, tags, transparency_log, uploads
+from kvgraft_registry.handlers.artifacts import find, load, require
+from kvgraft_registry.handlers.call import Call, take_turn
 
 
 def commit(call: Call, request: pb.CommitArtifactRequest) -> pb.CommitArtifactResponse:
@@ -39,7 +40,7 @@ def commit(call: Call, request: pb.CommitArtifactRequest) -> pb.CommitArtifactRe
         accepted, dropped = _by_signers(db, namespace, artifact)
         existing = find(db, namespace, artifact.digest)
         if not existing:
-            log.append(call, db, "publish", namespace, artifact=artifact.digest)
+            transparency_log.append(call, db, "publish", namespace, artifact=artifact.digest)
         number = existing.id if existing else _insert(db, namespace, artifact, opening)
         db.execute(sa.update(artifacts).where(artifacts.c.id == number).values(used_at=now(db)))
         divergent = [] if existing else _record_results(db, namespace, number, artifact)
@@ -162,7 +163,7 @@ def _add_attestation(
         if not envelope:
             raise
         # Filling an artifact up must not shield it. Clients hear of a dispute from the log in any case.
-        log.append(
+        transparency_log.append(
             call,
             db,
             log_format.DISPUTE,
@@ -180,7 +181,7 @@ def _add_attestation(
     }
     db.execute(sa.insert(attestations).values(row))
     event = "attest" if found.claim.kind == Claim.kind else found.claim.kind
-    log.append(
+    transparency_log.append(
         call,
         db,
         event,

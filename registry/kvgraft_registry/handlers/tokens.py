@@ -14,11 +14,12 @@ from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, NotFound, Unauthenticated
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import log, paging
-from kvgraft_registry.access import EVERY, Caller, Right
-from kvgraft_registry.call import Call
-from kvgraft_registry.database import Database, now
-from kvgraft_registry.schema import tokens
+from kvgraft_registry.base.access import EVERY, Caller, Right
+from kvgraft_registry.catalog import paging
+from kvgraft_registry.catalog.database import Database, now
+from kvgraft_registry.catalog.schema import tokens
+from kvgraft_registry.handlers import transparency_log
+from kvgraft_registry.handlers.call import Call
 
 _SECRET = re.compile(r"kvg1_([0-9a-f]{12})_[0-9a-f]{64}")
 _ID = re.compile(r"[0-9a-f]{12}")
@@ -90,7 +91,7 @@ def _spelled(grants: Mapping[str, str]) -> str:
 
 def _logged(call: Call, db: sa.Connection, write: sa.Insert | sa.Update) -> Any:
     row = db.execute(write.returning(tokens)).one()
-    log.append(call, db, "token-create", EVERY, detail=f"{row.id} for {row.owner}: {row.grants}")
+    transparency_log.append(call, db, "token-create", EVERY, detail=f"{row.id} for {row.owner}: {row.grants}")
     return row
 
 
@@ -157,5 +158,5 @@ def revoke(call: Call, request: pb.RevokeTokenRequest) -> pb.RevokeTokenResponse
         if row is None or not _manages(call.caller, row):
             raise NotFound(f"there is no token {request.id} that you may revoke")
         row = db.execute(sa.update(tokens).where(this).values(revoked=True).returning(tokens)).one()
-        log.append(call, db, "token-revoke", EVERY, detail=f"{row.id} for {row.owner}")
+        transparency_log.append(call, db, "token-revoke", EVERY, detail=f"{row.id} for {row.owner}")
     return pb.RevokeTokenResponse(token=_message(row))

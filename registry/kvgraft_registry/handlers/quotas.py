@@ -5,11 +5,11 @@ import sqlalchemy as sa
 from kvgraft.base import limits
 from kvgraft.errors import QuotaExceeded
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import log
-from kvgraft_registry.access import EVERY, Right
-from kvgraft_registry.call import Call
-from kvgraft_registry.database import now, upsert
-from kvgraft_registry.schema import State, leases, objects, quotas, sessions
+from kvgraft_registry.base.access import EVERY, Right
+from kvgraft_registry.catalog.database import now, upsert
+from kvgraft_registry.catalog.schema import State, leases, objects, quotas, sessions
+from kvgraft_registry.handlers import transparency_log
+from kvgraft_registry.handlers.call import Call
 
 
 def _stored(db: sa.Connection, namespace: str) -> int:
@@ -45,7 +45,7 @@ def set_quota(call: Call, request: pb.SetQuotaRequest) -> pb.SetQuotaResponse:
     call.caller.require(Right.ADMIN, EVERY)
     limits.require_at_most(1 << 62, request.quota_bytes, "bytes in a quota")
     with call.change() as db:
-        log.append(
+        transparency_log.append(
             call,
             db,
             "quota",

@@ -9,22 +9,22 @@ from kvgraft.errors import InvalidInput
 from kvgraft.formats.reference import check_name
 from kvgraft.rpc.service import method_of
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import (
+from kvgraft_registry.base.access import Right
+from kvgraft_registry.handlers import (
     artifacts,
     chunks,
     collector,
     commit,
-    log,
     lookup,
     quotas,
     reads,
     signers,
     tags,
     tokens,
+    transparency_log,
     uploads,
 )
-from kvgraft_registry.access import Right
-from kvgraft_registry.call import Call
+from kvgraft_registry.handlers.call import Call
 
 # A right is needed in the request's namespace. With None, the handler decides.
 _UNARY: dict[str, tuple[Right | None, Callable[[Call, Any], Message]]] = {
@@ -54,9 +54,9 @@ _UNARY: dict[str, tuple[Right | None, Callable[[Call, Any], Message]]] = {
     "SetSigner": (Right.ADMIN, signers.set_signer),
     "ListSigners": (Right.READ, signers.list_signers),
     "EndKey": (None, signers.end_key),
-    "GetCheckpoint": (Right.READ, log.get_checkpoint),
-    "ReadLog": (Right.READ, log.read),
-    "ProveInclusion": (Right.READ, log.prove),
+    "GetCheckpoint": (Right.READ, transparency_log.get_checkpoint),
+    "ReadLog": (Right.READ, transparency_log.read),
+    "ProveInclusion": (Right.READ, transparency_log.prove),
     "ListReads": (Right.ADMIN, reads.list_page),
 }
 

@@ -14,10 +14,10 @@ from kvgraft.errors import Conflict, IntegrityError, InvalidInput
 from kvgraft.formats import codec, manifest
 from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import chunks, quotas, signers
-from kvgraft_registry.call import Call
-from kvgraft_registry.database import batches, now, upsert
-from kvgraft_registry.schema import State, catalog, leases, objects, sessions
+from kvgraft_registry.catalog.database import batches, now, upsert
+from kvgraft_registry.catalog.schema import State, catalog, leases, objects, sessions
+from kvgraft_registry.handlers import chunks, quotas, signers
+from kvgraft_registry.handlers.call import Call
 
 CHUNK_PREFIX = "chunks"
 

@@ -13,10 +13,10 @@ from kvgraft.formats import checkpoint, log_format, merkle
 from kvgraft.formats.keys import SigningKey
 from kvgraft.formats.log_format import Body, Leaf
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.access import EVERY, Right
-from kvgraft_registry.call import Call
-from kvgraft_registry.database import batches, now
-from kvgraft_registry.schema import catalog, log_entries, log_nodes
+from kvgraft_registry.base.access import EVERY, Right
+from kvgraft_registry.catalog.database import batches, now
+from kvgraft_registry.catalog.schema import catalog, log_entries, log_nodes
+from kvgraft_registry.handlers.call import Call
 
 _PAGE = 5000
 _PAGE_BYTES = 8 * limits.MIB

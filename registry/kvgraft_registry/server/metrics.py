@@ -15,7 +15,7 @@ from prometheus_client import (
 
 from kvgraft.errors import KvgraftError
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.events import Events
+from kvgraft_registry.base.events import Events
 
 _SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 _RESULTS = ("hit", "nothing stored", "another fingerprint", "untrusted")

@@ -12,11 +12,12 @@ from kvgraft.formats import attestation
 from kvgraft.formats.attestation import Attestation, Tag
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import artifacts, log, schema, signers
-from kvgraft_registry.access import Right
-from kvgraft_registry.call import Call
-from kvgraft_registry.database import upsert
-from kvgraft_registry.schema import immutable_tags, tags
+from kvgraft_registry.base.access import Right
+from kvgraft_registry.catalog import schema
+from kvgraft_registry.catalog.database import upsert
+from kvgraft_registry.catalog.schema import immutable_tags, tags
+from kvgraft_registry.handlers import artifacts, signers, transparency_log
+from kvgraft_registry.handlers.call import Call
 
 # Clients count up by one. Without a bound, one writer could use up a tag's counter for good.
 _LONGEST_LEAP = 1_000_000
@@ -96,7 +97,9 @@ def apply(call: Call, db: sa.Connection, namespace: str, entry: Attestation[Tag]
     }
     upsert(db, tags, [key | value], *value)
     signed = {"key": entry.signer, "attestation": entry.digest, "fingerprint": claim.fingerprint}
-    log.append(call, db, "tag", namespace, artifact=entry.subject, tag=f"{claim.name}:{claim.tag}", **signed)
+    transparency_log.append(
+        call, db, "tag", namespace, artifact=entry.subject, tag=f"{claim.name}:{claim.tag}", **signed
+    )
     change = db.execute(sa.select(schema.catalog.c.changes)).scalar_one()
     upsert(db, schema.names, [{"artifact": artifact.id, "name": claim.name, "change": change}], "change")
 
@@ -113,7 +116,7 @@ def _remove(call: Call, db: sa.Connection, row: Any) -> Digest | None:
     this = [tags.c[name] == getattr(row, name) for name in ("namespace", "name", "tag", "fingerprint")]
     db.execute(sa.update(tags).where(*this).values(artifact=None))
     artifact = db.execute(sa.select(schema.artifacts).where(schema.artifacts.c.id == row.artifact)).one()
-    log.append(
+    transparency_log.append(
         call,
         db,
         "untag",
@@ -157,5 +160,5 @@ def set_immutable(call: Call, request: pb.SetTagImmutableRequest) -> pb.SetTagIm
         else:
             db.execute(sa.delete(immutable_tags).where(*_immutable_row(**key)))
         event = "immutable" if request.immutable else "mutable"
-        log.append(call, db, event, request.namespace, tag=f"{request.name}:{request.tag}")
+        transparency_log.append(call, db, event, request.namespace, tag=f"{request.name}:{request.tag}")
     return pb.SetTagImmutableResponse()

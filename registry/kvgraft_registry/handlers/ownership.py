@@ -10,8 +10,8 @@ import sqlalchemy as sa
 
 from kvgraft.base import canonical
 from kvgraft.errors import KvgraftError, StorageError
-from kvgraft_registry import schema
-from kvgraft_registry.database import Database
+from kvgraft_registry.catalog import schema
+from kvgraft_registry.catalog.database import Database
 from kvgraft_registry.stores import Store
 
 MARKER = "kvgraft.json"

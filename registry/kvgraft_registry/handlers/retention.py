@@ -6,9 +6,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from kvgraft.formats.reference import LIBRARY_PREFIX
-from kvgraft_registry import reads
-from kvgraft_registry.database import now
-from kvgraft_registry.schema import artifacts, immutable_tags, names, tags
+from kvgraft_registry.catalog.database import now
+from kvgraft_registry.catalog.schema import artifacts, immutable_tags, names, tags
+from kvgraft_registry.handlers import reads
 
 
 def _newest(db: sa.Connection, namespace: str, count: int) -> tuple[set[int], set[int]]:

@@ -13,11 +13,9 @@ from kvgraft.formats import manifest
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import log, paging, reads
-from kvgraft_registry.access import EVERY
-from kvgraft_registry.call import Call
-from kvgraft_registry.chunks import IS_LIVE
-from kvgraft_registry.schema import (
+from kvgraft_registry.base.access import EVERY
+from kvgraft_registry.catalog import paging
+from kvgraft_registry.catalog.schema import (
     artifact_chunks,
     artifacts,
     attestations,
@@ -27,6 +25,9 @@ from kvgraft_registry.schema import (
     objects,
     tags,
 )
+from kvgraft_registry.handlers import reads, transparency_log
+from kvgraft_registry.handlers.call import Call
+from kvgraft_registry.handlers.chunks import IS_LIVE
 
 
 def find(db: sa.Connection, namespace: str, prefix: str) -> Any:
@@ -160,7 +161,7 @@ def remove(call: Call, db: sa.Connection, row: Any) -> None:
     for tag in _tags(db, [row.id]):
         if tag.immutable:
             raise immutable(tag.name, tag.tag)
-        log.append(
+        transparency_log.append(
             call,
             db,
             "untag",
@@ -169,7 +170,7 @@ def remove(call: Call, db: sa.Connection, row: Any) -> None:
             tag=f"{tag.name}:{tag.tag}",
             fingerprint=tag.fingerprint,
         )
-    log.append(call, db, "delete", row.namespace, artifact=row.digest)
+    transparency_log.append(call, db, "delete", row.namespace, artifact=row.digest)
     db.execute(sa.update(tags).where(tags.c.artifact == row.id).values(artifact=None))
     db.execute(sa.delete(artifacts).where(artifacts.c.id == row.id))
 

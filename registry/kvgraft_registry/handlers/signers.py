@@ -12,11 +12,11 @@ from kvgraft.formats.attestation import Attestation, Claim
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import log
-from kvgraft_registry.access import EVERY, Right
-from kvgraft_registry.call import Call
-from kvgraft_registry.database import upsert
-from kvgraft_registry.schema import ended_keys, signers
+from kvgraft_registry.base.access import EVERY, Right
+from kvgraft_registry.catalog.database import upsert
+from kvgraft_registry.catalog.schema import ended_keys, signers
+from kvgraft_registry.handlers import transparency_log
+from kvgraft_registry.handlers.call import Call
 
 
 def ended(db: sa.Connection, key: str) -> str | None:
@@ -28,7 +28,7 @@ def refusal(
 ) -> Denied | None:
     """Why this key cannot sign here, if it cannot. A namespace takes any key until it has had a signer."""
     status = ended(db, key)
-    if status == "retired" and found and log.first_record(db, namespace, found.digest):
+    if status == "retired" and found and transparency_log.first_record(db, namespace, found.digest):
         return None
     if status:
         return Denied(f"the key {key.short} is {status}: make a new one with `kvgraft key generate --rotate`")
@@ -62,7 +62,7 @@ def set_signer(call: Call, request: pb.SetSignerRequest) -> pb.SetSignerResponse
             limits.require_at_most(limits.TRUSTED_KEYS, len({*names, key}), "signers of a namespace")
         row = {"namespace": namespace, "key": str(key), "name": name, "active": not request.remove}
         upsert(db, signers, [row], "name", "active")
-        log.append(
+        transparency_log.append(
             call, db, "signer-remove" if request.remove else "signer-add", namespace, key=key, detail=name
         )
     return pb.SetSignerResponse()
@@ -87,12 +87,15 @@ def end_key(call: Call, request: pb.EndKeyRequest) -> pb.EndKeyResponse:
     key, status = KeyId(request.key), "revoked" if request.revoke else "retired"
     with call.change() as db:
         writer = any(right >= Right.WRITE for right in call.caller.grants.values())
-        if not (writer and key.verifies(request.proof, keys.ending(log.origin(db), revoke=request.revoke))):
+        if not (
+            writer
+            and key.verifies(request.proof, keys.ending(transparency_log.origin(db), revoke=request.revoke))
+        ):
             call.caller.require(Right.ADMIN, EVERY)
         before = ended(db, key)
         if before not in (status, "revoked"):
             upsert(db, ended_keys, [{"key": str(key), "status": status}], "status")
-            log.append(
+            transparency_log.append(
                 call,
                 db,
                 log_format.REVOKE if request.revoke else log_format.RETIRE,

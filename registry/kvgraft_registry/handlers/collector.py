@@ -16,12 +16,13 @@ from kvgraft.base import limits
 from kvgraft.errors import Conflict, InvalidInput
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import artifacts, ownership, reads, retention, schema
-from kvgraft_registry.access import EVERY, Right
-from kvgraft_registry.call import Call
-from kvgraft_registry.database import batches, now
-from kvgraft_registry.schema import State, artifact_chunks, leases, objects, sessions
-from kvgraft_registry.uploads import CHUNK_PREFIX, TICKET, own_prefix
+from kvgraft_registry.base.access import EVERY, Right
+from kvgraft_registry.catalog import schema
+from kvgraft_registry.catalog.database import batches, now
+from kvgraft_registry.catalog.schema import State, artifact_chunks, leases, objects, sessions
+from kvgraft_registry.handlers import artifacts, ownership, reads, retention
+from kvgraft_registry.handlers.call import Call
+from kvgraft_registry.handlers.uploads import CHUNK_PREFIX, TICKET, own_prefix
 
 _BATCH = 500
 

@@ -15,15 +15,16 @@ from grpc_reflection.v1alpha import reflection
 from kvgraft.errors import InvalidInput, KvgraftError, Unauthenticated, Unreachable
 from kvgraft.rpc.grpc_service import ERROR_TRAILER, MESSAGE_OPTIONS, REQUEST_ID, SERVICE
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry import logs, ownership, service, tokens
-from kvgraft_registry.access import ANYONE, Caller, RateLimiter
-from kvgraft_registry.call import Call
-from kvgraft_registry.database import Database, now
-from kvgraft_registry.health import Health
-from kvgraft_registry.metrics import Metrics
-from kvgraft_registry.settings import Settings
+from kvgraft_registry.base import logging_setup
+from kvgraft_registry.base.access import ANYONE, Caller, RateLimiter
+from kvgraft_registry.base.settings import Settings
+from kvgraft_registry.catalog.database import Database, now
+from kvgraft_registry.handlers import dispatcher, ownership, tokens
+from kvgraft_registry.handlers.call import Call
+from kvgraft_registry.server.health import Health
+from kvgraft_registry.server.metrics import Metrics
+from kvgraft_registry.server.tls import Tls
 from kvgraft_registry.stores import Store
-from kvgraft_registry.tls import Tls
 
 _log = logging.getLogger(__name__)
 
@@ -130,7 +131,7 @@ class Server:
     def _calling(self, name: str, context: grpc.ServicerContext) -> Iterator[Call]:
         headers = dict(context.invocation_metadata())
         started, owner, status, details = time.perf_counter(), None, "OK", None
-        with logs.request(headers.get(REQUEST_ID)) as request:
+        with logging_setup.request(headers.get(REQUEST_ID)) as request:
             trailers = [(REQUEST_ID, request)]
             try:
                 if not context.is_active():  # It waited in the queue past its deadline.
@@ -165,15 +166,17 @@ class Server:
         # Messages arrive as bytes, so that a stranger's are never parsed.
         def unary(data: bytes, context: grpc.ServicerContext) -> bytes:
             with self._calling(name, context) as call:
-                return service.unary(call, _parse(name, data)).SerializeToString()
+                return dispatcher.unary(call, _parse(name, data)).SerializeToString()
 
         def upload(stream: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
             with self._calling(name, context) as call:
-                return service.write_chunk(call, (_parse(name, data) for data in stream)).SerializeToString()
+                return dispatcher.write_chunk(
+                    call, (_parse(name, data) for data in stream)
+                ).SerializeToString()
 
         def download(data: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
             with self._calling(name, context) as call:
-                replies = service.read_chunk(call, _parse(name, data))
+                replies = dispatcher.read_chunk(call, _parse(name, data))
             return (reply.SerializeToString() for reply in replies)
 
         if name == "WriteChunk":

@@ -1,0 +1,1 @@
+"""Rights, settings, events and logging, which every other layer uses."""

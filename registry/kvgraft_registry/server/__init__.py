@@ -1,0 +1,1 @@
+"""A replica: gRPC, TLS, health and metrics."""
