@@ -17,7 +17,8 @@ import kvgraft
 from benchmarks import workload
 from benchmarks.families.more_tuning import UNRELATED
 from kvgraft_worker import Library, Worker
-from kvgraft_worker.library import answering, answers
+from kvgraft_worker.library import answering
+from kvgraft_worker.library.matching import answers
 
 # Each fact is about one of few subjects, so that the other facts are its nearest rivals. A fact comes with a
 # question in its own words, and one in others. The router was tuned on the first set only.

@@ -14,7 +14,8 @@ from pathlib import Path
 import kvgraft
 from benchmarks import workload
 from kvgraft_worker import Library, Worker
-from kvgraft_worker.library import answering, answers
+from kvgraft_worker.library import answering
+from kvgraft_worker.library.matching import answers
 
 PLAIN_TOKENS, SOLVE_TOKENS = 128, 256
 

@@ -18,20 +18,11 @@ from kvgraft.config.home import Home
 from kvgraft.errors import InvalidInput, KvgraftError
 from kvgraft_cli import options, output
 from kvgraft_worker import Worker
-from kvgraft_worker.library import (
-    CommandVerifier,
-    Library,
-    Sandbox,
-    Verifier,
-    corpus,
-    evaluation,
-    paging,
-    problems,
-    receipts,
-)
+from kvgraft_worker.library import CommandVerifier, Library, Sandbox, Verifier, corpus, paging, problems
 from kvgraft_worker.library.library import DEFAULT_BUDGET, DEFAULT_REPLY
-from kvgraft_worker.library.receipts import Scores
 from kvgraft_worker.library.results import Indexed, Outcome
+from kvgraft_worker.library.scoring import evaluation, receipts
+from kvgraft_worker.library.scoring.receipts import Scores
 
 app = typer.Typer(no_args_is_help=True, help="Verified solutions, and corpora far past the context window.")
 

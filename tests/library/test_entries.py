@@ -8,7 +8,8 @@ import pytest
 import kvgraft
 from kvgraft.base.digest import Digest
 from kvgraft.formats.attestation import Verification
-from kvgraft_worker.library import CommandVerifier, Library, Rejected, Sandbox, energy, receipts
+from kvgraft_worker.library import CommandVerifier, Library, Rejected, Sandbox
+from kvgraft_worker.library.scoring import energy, receipts
 from tests.support.artifacts import sql
 from tests.support.embedders import tiny_embedder
 

@@ -3,8 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.families import more_tuning, tuning
-from kvgraft_worker.library import answers, paging
-from kvgraft_worker.library.template import arguments_for
+from kvgraft_worker.library import paging
+from kvgraft_worker.library.matching import answers
+from kvgraft_worker.library.matching.template import arguments_for
 
 RECTANGLE = "A rectangle has width 3 and height 4. What is its area?", [3, 4]
 MEDIAN = "What is the median of 4, 9, 1?", [[4, 9, 1]]

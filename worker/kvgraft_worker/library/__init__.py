@@ -2,10 +2,10 @@
 
 from kvgraft_worker.library.library import Library
 from kvgraft_worker.library.problems import Problem
-from kvgraft_worker.library.receipts import Score, Scores
+from kvgraft_worker.library.programs.sandbox import Rejected, Sandbox
+from kvgraft_worker.library.programs.verifiers import CommandVerifier, Verifier
 from kvgraft_worker.library.results import Answer, Citation, Indexed, Outcome
-from kvgraft_worker.library.sandbox import Rejected, Sandbox
-from kvgraft_worker.library.verifiers import CommandVerifier, Verifier
+from kvgraft_worker.library.scoring.receipts import Score, Scores
 
 __all__ = [
     "Answer",

@@ -13,10 +13,12 @@ from kvgraft.base.digest import Digest
 from kvgraft.errors import KvgraftWarning, LimitExceeded, NotFound, TrustError
 from kvgraft_worker.base.prompt import Message
 from kvgraft_worker.base.results import Generation
-from kvgraft_worker.library import answers, index, prompts, template
-from kvgraft_worker.library.index import Entry, Index
+from kvgraft_worker.library import prompts
+from kvgraft_worker.library.matching import answers, template
+from kvgraft_worker.library.programs.sandbox import Rejected
 from kvgraft_worker.library.results import Answer, Citation, Mode
-from kvgraft_worker.library.sandbox import Rejected
+from kvgraft_worker.library.storage import index
+from kvgraft_worker.library.storage.index import Entry, Index
 from kvgraft_worker.library.workspace import Workspace
 from kvgraft_worker.worker import Worker
 

@@ -15,9 +15,10 @@ from kvgraft.base import limits, text
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, KvgraftWarning, LimitExceeded, NotFound
 from kvgraft.transfer.source import Progress
-from kvgraft_worker.library import index, paging, prompts
-from kvgraft_worker.library.index import File, Index, Page, Shelf
+from kvgraft_worker.library import paging, prompts
 from kvgraft_worker.library.results import Indexed
+from kvgraft_worker.library.storage import index
+from kvgraft_worker.library.storage.index import File, Index, Page, Shelf
 from kvgraft_worker.library.workspace import Workspace
 
 _SAVE_SECONDS = 30

@@ -10,11 +10,14 @@ from dataclasses import replace
 import msgspec
 
 from kvgraft.errors import InvalidInput, LimitExceeded, NotFound, TrustError
-from kvgraft_worker.library import answers, index, prompts, template, verifiers
-from kvgraft_worker.library.index import Entry, Index
+from kvgraft_worker.library import prompts
+from kvgraft_worker.library.matching import answers, template
 from kvgraft_worker.library.problems import Problem, Row
+from kvgraft_worker.library.programs import verifiers
+from kvgraft_worker.library.programs.sandbox import Inconclusive, Rejected
 from kvgraft_worker.library.results import Outcome
-from kvgraft_worker.library.sandbox import Inconclusive, Rejected
+from kvgraft_worker.library.storage import index
+from kvgraft_worker.library.storage.index import Entry, Index
 from kvgraft_worker.library.workspace import Workspace
 from kvgraft_worker.worker import Worker
 

@@ -9,12 +9,13 @@ from typing import TypeAlias
 import kvgraft
 from kvgraft.errors import InvalidInput, NotFound
 from kvgraft.transfer.source import Progress
-from kvgraft_worker.library import answering, corpus, entries, evaluation, paging
+from kvgraft_worker.library import answering, corpus, entries, paging
 from kvgraft_worker.library.problems import Problem, Problems, check_question, read
-from kvgraft_worker.library.receipts import Scores
+from kvgraft_worker.library.programs.sandbox import Sandbox
+from kvgraft_worker.library.programs.verifiers import Verifier, require_verifiers
 from kvgraft_worker.library.results import Answer, Indexed, Outcome
-from kvgraft_worker.library.sandbox import Sandbox
-from kvgraft_worker.library.verifiers import Verifier, require_verifiers
+from kvgraft_worker.library.scoring import evaluation
+from kvgraft_worker.library.scoring.receipts import Scores
 from kvgraft_worker.library.workspace import Workspace
 from kvgraft_worker.worker import Worker
 

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from kvgraft.base import limits, text
 from kvgraft.errors import InvalidInput
-from kvgraft_worker.library import answers
+from kvgraft_worker.library.matching import answers
 
 Problems: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 """A file, or its records."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from kvgraft_worker.base import prompt
 from kvgraft_worker.base.prompt import Message, Prompt
-from kvgraft_worker.library.index import Entry
 from kvgraft_worker.library.problems import Problem
+from kvgraft_worker.library.storage.index import Entry
 from kvgraft_worker.worker import Worker
 
 ANSWER, CALL = "Answer:", "Call: solve("

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 import kvgraft
 from kvgraft.base.digest import Digest
 from kvgraft.errors import FingerprintMismatch, InvalidInput
-from kvgraft_worker.library import embedder, index
-from kvgraft_worker.library.embedder import Embedder
-from kvgraft_worker.library.index import EmbedderId, Index
-from kvgraft_worker.library.router import Router
-from kvgraft_worker.library.sandbox import Sandbox
-from kvgraft_worker.library.store import Store
-from kvgraft_worker.library.verifiers import Verifier
+from kvgraft_worker.library.programs.sandbox import Sandbox
+from kvgraft_worker.library.programs.verifiers import Verifier
+from kvgraft_worker.library.storage import embedder, index
+from kvgraft_worker.library.storage.embedder import Embedder
+from kvgraft_worker.library.storage.index import EmbedderId, Index
+from kvgraft_worker.library.storage.router import Router
+from kvgraft_worker.library.storage.store import Store
 from kvgraft_worker.worker import Worker
 
 

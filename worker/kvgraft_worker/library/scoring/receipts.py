@@ -14,7 +14,7 @@ from kvgraft.errors import IntegrityError, InvalidInput
 from kvgraft.formats import attestation
 from kvgraft.formats.attestation import Evaluation
 from kvgraft.formats.keys import SigningKey
-from kvgraft_worker.library import answers
+from kvgraft_worker.library.matching import answers
 from kvgraft_worker.library.results import Mode
 
 FORMAT = 1

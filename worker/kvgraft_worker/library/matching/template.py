@@ -9,7 +9,7 @@ from decimal import Decimal
 from itertools import takewhile
 from typing import Any
 
-from kvgraft_worker.library.wording import Term, Value, readings
+from kvgraft_worker.library.matching.wording import Term, Value, readings
 
 _REAL_FUNCTIONS = {
     "abs",

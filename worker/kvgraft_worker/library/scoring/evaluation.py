@@ -7,11 +7,13 @@ from pathlib import Path
 
 from kvgraft.errors import InvalidInput
 from kvgraft.transfer.source import Progress
-from kvgraft_worker.library import answering, answers, receipts
-from kvgraft_worker.library.energy import Meter
+from kvgraft_worker.library import answering
+from kvgraft_worker.library.matching import answers
 from kvgraft_worker.library.problems import Row
-from kvgraft_worker.library.receipts import ARMS, Arm, Receipt, Run, Scores
 from kvgraft_worker.library.results import Answer
+from kvgraft_worker.library.scoring import receipts
+from kvgraft_worker.library.scoring.energy import Meter
+from kvgraft_worker.library.scoring.receipts import ARMS, Arm, Receipt, Run, Scores
 from kvgraft_worker.library.workspace import Workspace
 
 _TEMPERATURE = 0.7

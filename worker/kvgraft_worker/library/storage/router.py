@@ -19,8 +19,8 @@ from filelock import FileLock
 from kvgraft.base import canonical, files
 from kvgraft.base.digest import Digest
 from kvgraft.errors import StorageError
-from kvgraft_worker.library.embedder import Embedder
-from kvgraft_worker.library.index import Index, Shelf
+from kvgraft_worker.library.storage.embedder import Embedder
+from kvgraft_worker.library.storage.index import Index, Shelf
 
 _Items = Sequence[tuple[str, Sequence[bytes]]]
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from kvgraft.base import limits
 from kvgraft.errors import InvalidInput, KvgraftError
-from kvgraft_worker.library import answers
+from kvgraft_worker.library.matching import answers
 
 _OUTPUT_BYTES = limits.MIB
 _DISK_BYTES = 64 * limits.MIB

@@ -13,8 +13,8 @@ from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Verification
 from kvgraft.formats.reference import LIBRARY_PREFIX, Reference, check_name
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_worker.library import index
-from kvgraft_worker.library.index import Entry, Index, Shelf
+from kvgraft_worker.library.storage import index
+from kvgraft_worker.library.storage.index import Entry, Index, Shelf
 
 _ATTEMPTS = 20
 

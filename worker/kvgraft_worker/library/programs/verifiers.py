@@ -11,9 +11,9 @@ from typing import Protocol
 
 from kvgraft.base import limits
 from kvgraft.errors import InvalidInput, NotFound
-from kvgraft_worker.library import answers
+from kvgraft_worker.library.matching import answers
 from kvgraft_worker.library.problems import FIELD_CHARACTERS, Problem
-from kvgraft_worker.library.sandbox import Inconclusive, Rejected, Sandbox
+from kvgraft_worker.library.programs.sandbox import Inconclusive, Rejected, Sandbox
 
 
 class Verifier(Protocol):

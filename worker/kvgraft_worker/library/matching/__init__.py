@@ -1,0 +1,1 @@
+"""Deciding whether two questions, or two answers, are the same."""

@@ -1,0 +1,1 @@
+"""Running and verifying an entry's program."""

@@ -1,0 +1,1 @@
+"""Evaluating a library, with signed receipts."""

@@ -1,0 +1,1 @@
+"""A library's signed index, and searching it."""
