@@ -19,7 +19,7 @@ from transformers.models.llama.modeling_llama import rotate_half
 
 import kvgraft
 from benchmarks import workload
-from kvgraft_cli import demo
+from kvgraft_cli.models import demo
 from kvgraft_worker import Worker
 
 MODELS = (workload.MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct")

@@ -10,24 +10,13 @@ from typing import Annotated, Any
 import typer
 
 from kvgraft.errors import InvalidInput, KvgraftError, KvgraftWarning
-from kvgraft_cli import (
-    access,
-    artifacts,
-    ask,
-    bench,
-    demo,
-    deposit,
-    doctor,
-    history,
-    keys,
-    library,
-    lifecycle,
-    output,
-    provenance,
-    replay,
-    serve,
-    signers,
-)
+from kvgraft_cli.artifacts import manage, provenance
+from kvgraft_cli.common import output
+from kvgraft_cli.library import commands
+from kvgraft_cli.models import ask, bench, demo, deposit, replay
+from kvgraft_cli.operating import lifecycle, serve
+from kvgraft_cli.sharing import doctor, logins
+from kvgraft_cli.trust import history, keys, signers
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -38,16 +27,16 @@ app = typer.Typer(
 _PANELS: dict[str, list[Any]] = {
     "With a model": [deposit.deposit, ask.ask, replay.replay, deposit.fingerprint, demo.demo, bench.bench],
     "Artifacts": [
-        artifacts.ls,
+        manage.ls,
         provenance.inspect,
-        artifacts.pull,
-        artifacts.publish,
-        artifacts.tag,
-        artifacts.rm,
-        artifacts.copy,
+        manage.pull,
+        manage.publish,
+        manage.tag,
+        manage.rm,
+        manage.copy,
     ],
     "Trust": [provenance.verify, history.audit, history.log],
-    "Sharing": [access.login, access.logout, access.whoami, doctor.doctor],
+    "Sharing": [logins.login, logins.logout, logins.whoami, doctor.doctor],
     "Operating": [serve.serve, serve.migrate, lifecycle.gc, lifecycle.quota],
 }
 for _panel, _commands in _PANELS.items():
@@ -55,9 +44,9 @@ for _panel, _commands in _PANELS.items():
         app.command(rich_help_panel=_panel)(_command)
 for _command in (signers.sync, signers.register, signers.unregister, signers.retire, signers.revoke):
     keys.app.command()(_command)
-app.add_typer(library.app, name="library", rich_help_panel="With a model")
+app.add_typer(commands.app, name="library", rich_help_panel="With a model")
 app.add_typer(keys.app, name="key", rich_help_panel="Trust")
-app.add_typer(access.tokens, name="token", rich_help_panel="Operating")
+app.add_typer(logins.tokens, name="token", rich_help_panel="Operating")
 
 
 def _print_version(asked: bool) -> None:

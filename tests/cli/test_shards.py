@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvgraft.formats.reference import check_name
-from kvgraft_cli import shards
+from kvgraft_cli.models import shards
 from tests.support.artifacts import chunk_file, flip_bit
 
 

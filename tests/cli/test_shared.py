@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import workload
-from kvgraft_cli import demo
+from kvgraft_cli.models import demo
 from tests.support import servers
 
 

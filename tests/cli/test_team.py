@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import kvgraft
-from kvgraft_cli import replay
+from kvgraft_cli.models import replay
 from kvgraft_worker import Worker
 from tests.support.artifacts import put, sql
 from tests.support.models import poisoning

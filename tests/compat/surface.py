@@ -11,7 +11,8 @@ import typer
 import kvgraft
 import kvgraft_worker
 from kvgraft.v1 import registry_pb2
-from kvgraft_cli import main, options
+from kvgraft_cli import main
+from kvgraft_cli.common import options
 from kvgraft_registry.server.metrics import Metrics
 from kvgraft_worker import library
 from kvgraft_worker.engines.vllm import metric_names

@@ -11,7 +11,7 @@ import kvgraft
 from kvgraft.base import text
 from kvgraft.errors import IntegrityError, InvalidInput, NotFound
 from kvgraft.transfer import archive
-from kvgraft_cli import documents, options, output
+from kvgraft_cli.common import documents, options, output
 
 if TYPE_CHECKING:
     from kvgraft_worker import Generation

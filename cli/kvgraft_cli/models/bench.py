@@ -10,7 +10,8 @@ from typer import Option
 import kvgraft
 from kvgraft.base import units
 from kvgraft.errors import InvalidInput, LimitExceeded
-from kvgraft_cli import demo, documents, options, output
+from kvgraft_cli.common import documents, options, output
+from kvgraft_cli.models import demo
 
 _QUESTION = "\n\nQuestion: may I sell copies of it? Answer:"
 _LABELS = {

@@ -17,7 +17,8 @@ from kvgraft.formats.keys import KeyId
 from kvgraft.formats.reference import Reference
 from kvgraft.rpc.service import pages
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_cli import keys, options, output
+from kvgraft_cli.common import options, output
+from kvgraft_cli.trust import keys
 
 AllNamespaces = Annotated[bool, Option("--all-namespaces", help="Every namespace that you can read.")]
 

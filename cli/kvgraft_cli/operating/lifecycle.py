@@ -8,7 +8,7 @@ from typer import Argument, Option
 import kvgraft
 from kvgraft.base import units
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_cli import options, output
+from kvgraft_cli.common import options, output
 
 
 def gc(

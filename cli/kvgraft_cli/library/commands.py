@@ -16,7 +16,7 @@ import kvgraft
 from kvgraft.base import units
 from kvgraft.config.home import Home
 from kvgraft.errors import InvalidInput, KvgraftError
-from kvgraft_cli import options, output
+from kvgraft_cli.common import options, output
 from kvgraft_worker import Worker
 from kvgraft_worker.library import CommandVerifier, Library, Sandbox, Verifier, corpus, paging, problems
 from kvgraft_worker.library.library import DEFAULT_BUDGET, DEFAULT_REPLY

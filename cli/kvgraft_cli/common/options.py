@@ -19,7 +19,7 @@ import kvgraft
 from kvgraft.base import units
 from kvgraft.errors import InvalidInput, KvgraftError
 from kvgraft.formats.schedule import DEFAULT_STEP
-from kvgraft_cli import output
+from kvgraft_cli.common import output
 
 if TYPE_CHECKING:
     from kvgraft_worker import Worker

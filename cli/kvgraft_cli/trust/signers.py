@@ -9,7 +9,8 @@ import kvgraft
 from kvgraft.connection.connection import Connection
 from kvgraft.operations import team
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_cli import keys, options, output
+from kvgraft_cli.common import options, output
+from kvgraft_cli.trust import keys
 
 Yes = Annotated[bool, Option("--yes", "-y", help="Pin the keys without asking.")]
 

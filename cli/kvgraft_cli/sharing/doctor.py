@@ -3,7 +3,7 @@
 import typer
 
 from kvgraft.operations import diagnosis
-from kvgraft_cli import options, output
+from kvgraft_cli.common import options, output
 
 
 def doctor(namespace: options.Namespace = None, as_json: options.Json = False) -> None:

@@ -19,7 +19,8 @@ from kvgraft.errors import (
     Unreachable,
 )
 from kvgraft.formats.keys import KeyId
-from kvgraft_cli import keys, options, output
+from kvgraft_cli.common import options, output
+from kvgraft_cli.trust import keys
 
 if TYPE_CHECKING:
     from kvgraft_worker import Replayed

@@ -19,7 +19,8 @@ from kvgraft.connection.connection import Connection
 from kvgraft.errors import InvalidInput, NotFound, Unauthenticated
 from kvgraft.rpc.service import Service, pages
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_cli import options, output, signers
+from kvgraft_cli.common import options, output
+from kvgraft_cli.trust import signers
 
 tokens = Typer(help="Tokens for a shared registry.", no_args_is_help=True)
 

@@ -13,8 +13,8 @@ from kvgraft.formats.attestation import Deposit, Dispute, Replay, Verification
 from kvgraft.operations import verification
 from kvgraft.transfer.source import Located
 from kvgraft.trust.policy import Policy
-from kvgraft_cli import options, output
-from kvgraft_cli.artifacts import brief, several
+from kvgraft_cli.artifacts.manage import brief, several
+from kvgraft_cli.common import options, output
 
 _MOST_SOURCES = 20
 

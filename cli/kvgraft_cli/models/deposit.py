@@ -12,7 +12,8 @@ from kvgraft.base import units
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.reference import Reference
 from kvgraft.transfer import upload
-from kvgraft_cli import documents, options, output, shards
+from kvgraft_cli.common import documents, options, output
+from kvgraft_cli.models import shards
 
 
 def _require_right(registry: kvgraft.Registry, tag: str | None) -> None:

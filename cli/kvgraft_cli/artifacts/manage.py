@@ -13,7 +13,7 @@ from kvgraft.config import endpoints
 from kvgraft.config.home import Home
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.reference import Reference
-from kvgraft_cli import options, output
+from kvgraft_cli.common import options, output
 
 
 def brief(artifact: kvgraft.Artifact) -> dict[str, Any]:

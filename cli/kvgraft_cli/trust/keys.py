@@ -14,7 +14,7 @@ from kvgraft.config.home import Home
 from kvgraft.errors import InvalidInput, NotFound
 from kvgraft.formats.keys import KeyId
 from kvgraft.operations import team
-from kvgraft_cli import options, output
+from kvgraft_cli.common import options, output
 
 app = Typer(help="This machine's signing key, and the keys that it trusts.", no_args_is_help=True)
 

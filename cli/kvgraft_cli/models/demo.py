@@ -11,7 +11,7 @@ from pathlib import Path
 
 import typer
 
-from kvgraft_cli import options, output
+from kvgraft_cli.common import options, output
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "How long is the probation period?"

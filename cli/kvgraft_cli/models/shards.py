@@ -13,7 +13,7 @@ from kvgraft.base import limits, text
 from kvgraft.base.digest import Digest
 from kvgraft.errors import ImmutableTag, InvalidInput, KvgraftError, NotFound
 from kvgraft.formats.reference import Reference
-from kvgraft_cli import documents, output
+from kvgraft_cli.common import documents, output
 
 if TYPE_CHECKING:
     from kvgraft_worker import Worker

@@ -11,7 +11,7 @@ from typing import Any
 from kvgraft.base import limits, text
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
-from kvgraft_cli import output
+from kvgraft_cli.common import output
 
 STANDARD_INPUT = "-"
 

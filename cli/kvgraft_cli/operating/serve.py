@@ -12,7 +12,7 @@ from kvgraft.base import files, units
 from kvgraft.config import endpoints
 from kvgraft.config.home import Home
 from kvgraft.errors import InvalidInput
-from kvgraft_cli import options, output
+from kvgraft_cli.common import options, output
 
 if TYPE_CHECKING:
     from kvgraft_registry.catalog.database import Database

@@ -1,0 +1,1 @@
+"""Options, input and output that the commands share."""

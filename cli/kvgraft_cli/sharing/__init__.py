@@ -1,0 +1,1 @@
+"""The commands that connect this machine to a team's registry."""

@@ -1,0 +1,1 @@
+"""The commands for keys, signers, the log and audits."""
