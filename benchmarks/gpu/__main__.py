@@ -76,7 +76,7 @@ class Check:
         results = self._folder / "tests.xml"
         flags = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={results}"]
         self._process(
-            "tests", ["pytest", ROOT / "tests/worker/test_accelerators.py", *chosen, *flags], "tests"
+            "tests", ["pytest", ROOT / "tests/worker/engines/test_accelerators.py", *chosen, *flags], "tests"
         )
         counts = ElementTree.parse(results).find("testsuite").attrib if results.exists() else {}
         total, skipped, *bad = (int(counts.get(key, 0)) for key in ("tests", "skipped", "failures", "errors"))

@@ -34,7 +34,8 @@ def test_the_gpu_check_runs_offline_from_its_bundle_and_the_workers_tests_pass_t
         found["tests"]["passed"] >= 10 and len(found["rows"]) == 12 and "compiled kernel" in found["kernel"]
     )
 
-    files = [f"tests/worker/test_{name}.py" for name in ("exactness", "fingerprint", "tiers", "windows")]
+    files = [f"tests/worker/core/test_{name}.py" for name in ("exactness", "tiers", "windows")]
+    files.append("tests/worker/engines/test_fingerprint.py")
     assert " passed" in run(".gpu-check/bin/python", "-m", "pytest", "-q", "-m", "not slow", *files)
 
 

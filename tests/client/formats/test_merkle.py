@@ -16,7 +16,7 @@ from kvgraft.formats import attestation, checkpoint, merkle
 from kvgraft.formats.keys import SigningKey
 from tests.support.servers import unavailable
 
-VECTORS = Path(__file__).parents[3] / "shared" / "vectors"
+VECTORS = Path(__file__).parents[4] / "shared" / "vectors"
 
 
 def vectors(name):
