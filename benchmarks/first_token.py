@@ -23,7 +23,7 @@ DECODED = 32
 
 def _decoding(worker, model, document, question):
     """Seconds for the same tokens, after the prompt: ours, and stock's from an equal cache."""
-    worker._machine.engine.stop_tokens = ()
+    worker._runner.engine.stop_tokens = ()
     result = worker.prefill([document, question])
     stock, first = copy.deepcopy(result.cache), int(result.logits.argmax())
     stock = type(stock).__base__([(layer.keys, layer.values) for layer in stock.layers], config=model.config)

@@ -20,9 +20,9 @@ def _median(work):
 
 def question_alone(worker, document, question):
     """Its forward pass on state that is in place, by kvgraft's route, which is faster than stock's."""
-    machine = worker._machine
-    with machine.working():
-        context = machine.open(len(document) + 256)
+    runner = worker._runner
+    with runner.working():
+        context = runner.open(len(document) + 256)
     state = worker.prefill([document, question]).cache
     for ours, theirs in zip(context._cache.layers, state.layers, strict=True):
         ours.update(theirs.keys, theirs.values)
@@ -32,7 +32,7 @@ def question_alone(worker, document, question):
         context.run(question)
 
     def trial():
-        with machine.working():
+        with runner.working():
             return _median(forward)()
 
     return trial

@@ -19,7 +19,7 @@ from kvgraft.base.moves import Move
 from kvgraft.formats import codec
 from kvgraft.formats.manifest import DataManifest
 from kvgraft.transfer import archive
-from kvgraft.transfer.source import ChunkSource, Located
+from kvgraft.transfer.source import ArtifactWithSource, ChunkSource
 from tests.support.artifacts import key_of, signed
 
 # ru_maxrss would carry over the parent's peak.
@@ -53,7 +53,7 @@ class _Floats(ChunkSource):
         stored[codec.HEADER_BYTES :][:3] = self.marks[chunk]
         return stored
 
-    def attempts(self, chunk, target, *, lasting=False):
+    def attempts(self, chunk, target, *, long_lived=False):
         yield Move(codec.unpack(self.stored(chunk), chunk), target)
 
 
@@ -94,7 +94,7 @@ def run(folder, rounds):
             artifact = signed(
                 DataManifest(1, "application/octet-stream", tuple(source.marks)), key_of(registry)
             )
-            archive.write(path, Located(artifact, source, "default", "data"), None)
+            archive.write(path, ArtifactWithSource(artifact, source, "default", "data"), None)
             rows.append(
                 row(
                     f"Peak memory of a publish of {size / 1e9:g} GB",

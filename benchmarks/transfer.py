@@ -87,7 +87,7 @@ def _profile(retrieve, rounds):
             patches.enter_context(
                 mock.patch.object(owner, attribute, timing(name, getattr(owner, attribute)))
             )
-        seconds = [retrieve(settle=False) for _ in range(rounds)]
+        seconds = [retrieve(keep=False) for _ in range(rounds)]
     whole = sum(wall * ours for wall, (ours, _) in zip(seconds, _busy["retrieval"][-rounds:], strict=True))
     shares = {name: 100 * sum(spent[name]) / whole for name in stages}
     behind = ", ".join(f"{name} {share:.0f}" for name, share in shares.items())
@@ -111,29 +111,29 @@ def _pulls(registry, minio, artifact, home):
     }
 
 
-def _retrieval(worker, document, home, *, settle=True):
+def _retrieval(worker, document, home, *, keep=True):
     """From the token ids to verified state in the model's cache, with nothing local."""
-    machine, connection = worker._machine, worker._connection
+    runner, connection = worker._runner, worker._connection
     shutil.rmtree(home / "cache", ignore_errors=True)
-    machine.reader.memory, found = Tier(0), []
+    runner.reader.memory, found = Tier(0), []
 
     def retrieve():
-        steps = machine.plan(Prompt([document]))
+        steps = runner.plan(Prompt([document]))
         found.append(
             next(
                 iter(
                     PrefixSearch(
-                        connection, "default", machine.fingerprint, steps, opening([document]), formats=[1]
+                        connection, "default", runner.fingerprint, steps, opening([document]), formats=[1]
                     )
                 )
             )
         )
-        if graft.restore(machine, machine.open(len(document)), found[0], len(steps)).steps != len(steps):
+        if graft.restore(runner, runner.open(len(document)), found[0], len(steps)).steps != len(steps):
             raise AssertionError("the state was not all retrieved")
 
     seconds = _timed("retrieval", retrieve)
-    if settle:
-        found[0].located.source.settle()
+    if keep:
+        found[0].resolved.source.start_deferred_writes()
     cache.wait_for_writes()
     return seconds
 

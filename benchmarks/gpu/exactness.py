@@ -46,6 +46,6 @@ def graft(name, tiny):
         ]
     yield {
         "hashes": hashes,
-        "fast_paths": not worker._machine._stock,
+        "fast_paths": not worker._runner._stock,
         "fingerprint": dict(worker.fingerprint),
     }

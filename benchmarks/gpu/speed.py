@@ -19,19 +19,19 @@ ROUNDS = 3
 
 def _bus(worker, first, artifact, document):
     """Trials from the memory tier into the cache: ours, and one copy of as many pinned bytes."""
-    machine, device = worker._machine, open_device(engine_of(worker).model.device)
-    steps = machine.plan(Prompt([document]))
+    runner, device = worker._runner, open_device(engine_of(worker).model.device)
+    steps = runner.plan(Prompt([document]))
     match = Match.of(worker._connection.resolve(artifact.digest)[0], steps)
     source, target = device.host_memory(artifact.size), device.memory(artifact.size)
 
     def restore():
-        if graft.restore(machine, machine.open(len(document)), match, len(steps)).steps != len(steps):
+        if graft.restore(runner, runner.open(len(document)), match, len(steps)).steps != len(steps):
             raise AssertionError("the state was not all restored")
         device.mark_caller().wait()
 
     def ours():
         first.keep_in(worker, "memory")
-        with machine.working():
+        with runner.working():
             return timed(restore)
 
     return {"ours": ours, "bare": lambda: timed(lambda: device.upload(target, source, []).wait())}

@@ -22,7 +22,7 @@ from kvgraft.formats.reference import Reference, check_name
 from kvgraft.operations import audit, verification
 from kvgraft.operations.audit import AuditReport
 from kvgraft.transfer import archive, cache
-from kvgraft.transfer.source import Located, Progress
+from kvgraft.transfer.source import ArtifactWithSource, Progress
 from kvgraft.transfer.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
 
@@ -116,8 +116,8 @@ class Registry:
     ) -> list[Artifact]:
         """Check signatures, trust, log inclusion, step keys and every chunk of a reference or archive."""
         return [
-            located.artifact
-            for located in verification.verify(self._connection, target, fingerprint, progress)
+            resolved.artifact
+            for resolved in verification.verify(self._connection, target, fingerprint, progress)
         ]
 
     def audit(
@@ -139,25 +139,25 @@ class Registry:
         """Fetch and verify what a reference names, into the local cache and an archive at `output`."""
         found = self._connection.resolve(reference, "pull", only=fingerprint)
         if output is not None and len(found) > 1:
-            held = ", ".join(located.artifact.fingerprint.digest.short for located in found)
+            held = ", ".join(resolved.artifact.fingerprint.digest.short for resolved in found)
             raise InvalidInput(
                 f"{reference} holds {len(found)} artifacts: choose with --fingerprint, from {held}"
             )
         if output is None and self._connection.cache:
-            self._connection.cache.require_room(sum(located.artifact.size for located in found))
-        for located in found:
-            self._warn_if_untrusted(located)
+            self._connection.cache.require_room(sum(resolved.artifact.size for resolved in found))
+        for resolved in found:
+            self._warn_if_untrusted(resolved)
             if output is not None:
-                archive.write(Path(output), located, self._receipt(located), progress)
+                archive.write(Path(output), resolved, self._receipt(resolved), progress)
                 continue
-            located.verify_chunks(progress)
-        return [located.artifact for located in found]
+            resolved.verify_chunks(progress)
+        return [resolved.artifact for resolved in found]
 
-    def _receipt(self, located: Located) -> Receipt | None:
-        if isinstance(located.source, archive.Archive):
-            raise InvalidInput(f"{located.label} is an archive already")
+    def _receipt(self, resolved: ArtifactWithSource) -> Receipt | None:
+        if isinstance(resolved.source, archive.Archive):
+            raise InvalidInput(f"{resolved.label} is an archive already")
         try:
-            return self._connection.receipt(located)
+            return self._connection.receipt(resolved)
         except Unreachable as error:
             warnings.warn(f"the archive will have no log proofs: {error}", KvgraftWarning, stacklevel=3)
             return None
@@ -167,13 +167,13 @@ class Registry:
     ) -> Artifact:
         """Store an archive's artifact, with its attestations, and tag it with this machine's key."""
         tag = Reference.parse_tag(name, self.namespace) if name is not None else None
-        [located] = self._connection.resolve(Path(path))
-        if not located.artifact.claims(Deposit):
+        [resolved] = self._connection.resolve(Path(path))
+        if not resolved.artifact.claims(Deposit):
             raise TrustError(f"{path} has no deposit attestation")
         # A damaged archive must leave nothing behind, so it is read through before anything is sent.
-        located.verify_chunks()
-        self._store(located, tag or Reference(self.namespace), progress)
-        return located.artifact
+        resolved.verify_chunks()
+        self._store(resolved, tag or Reference(self.namespace), progress)
+        return resolved.artifact
 
     def copy(
         self,
@@ -193,35 +193,37 @@ class Registry:
         if name is not None:
             target = Reference.parse_tag(name, destination.namespace)
         found = self._connection.resolve(reference, "pull", only=fingerprint, check_tags=name is not None)
-        for located in reversed(found):
-            if name is not None or located.tag is None:
-                destination._store(located, target, progress)
+        for resolved in reversed(found):
+            if name is not None or resolved.tag is None:
+                destination._store(resolved, target, progress)
                 continue
-            destination._store(located, Reference(target.namespace), progress)
+            destination._store(resolved, Reference(target.namespace), progress)
             try:
-                request = pb.SetTagRequest(namespace=target.namespace, attestation=located.tag.envelope)
+                request = pb.SetTagRequest(namespace=target.namespace, attestation=resolved.tag.envelope)
                 destination._connection.service.call(request, pb.SetTagResponse)
             except Conflict:  # The tag has its own history there, so only a new signature can move it.
-                self._connection.trust(located.namespace).check_tag(located.tag)
-                destination._connection.set_tag(target, located.artifact)
-        return [located.artifact for located in found]
+                self._connection.trust(resolved.namespace).check_tag(resolved.tag)
+                destination._connection.set_tag(target, resolved.artifact)
+        return [resolved.artifact for resolved in found]
 
-    def _store(self, located: Located, target: Reference, progress: Progress | None) -> None:
+    def _store(self, resolved: ArtifactWithSource, target: Reference, progress: Progress | None) -> None:
         """Store an artifact in the target's namespace, and under its tag if it has one."""
         namespace, tag = target.namespace, target if target.tag else None
         with Upload(self._connection.service, namespace) as upload:
-            if any(self._connection.listing(namespace, digest=located.artifact.digest)):
-                upload.recheck(located.artifact.chunks)  # Publishing it again is how it is repaired.
+            if any(self._connection.listing(namespace, digest=resolved.artifact.digest)):
+                upload.recheck(resolved.artifact.chunks)  # Publishing it again is how it is repaired.
             else:
-                upload.check_presence(located.artifact.chunks)
-            located.source.expect(located.artifact.chunks)
-            upload.send(located.artifact.chunks, located.source.stored, progress)
-            self._connection.commit(upload, located.artifact, tag)
-        self._warn_if_untrusted(Located(located.artifact, located.source, namespace, located.label))
+                upload.check_presence(resolved.artifact.chunks)
+            resolved.source.expect(resolved.artifact.chunks)
+            upload.send(resolved.artifact.chunks, resolved.source.stored, progress)
+            self._connection.commit(upload, resolved.artifact, tag)
+        self._warn_if_untrusted(
+            ArtifactWithSource(resolved.artifact, resolved.source, namespace, resolved.label)
+        )
 
-    def _warn_if_untrusted(self, located: Located) -> None:
+    def _warn_if_untrusted(self, resolved: ArtifactWithSource) -> None:
         try:
-            self._connection.check(located)
+            self._connection.check(resolved)
         except TrustError as error:
             warnings.warn(f"this machine will not graft it: {error}", KvgraftWarning, stacklevel=3)
 
@@ -230,12 +232,12 @@ class Registry:
         source = Reference.parse(reference, self.namespace)
         tag = Reference.parse_tag(name, source.namespace)
         found = self._connection.resolve(reference, only=fingerprint)
-        for located in found:
-            if tag.namespace == located.namespace and not archive.is_archive(reference):
-                self._connection.set_tag(tag, located.artifact)
+        for resolved in found:
+            if tag.namespace == resolved.namespace and not archive.is_archive(reference):
+                self._connection.set_tag(tag, resolved.artifact)
             else:
-                self._store(located, tag, None)
-        return [located.artifact for located in found]
+                self._store(resolved, tag, None)
+        return [resolved.artifact for resolved in found]
 
     def set_immutable(self, name: str, /, immutable: bool = True) -> None:
         """An immutable tag cannot be moved or removed, but can gain fingerprints for the same prompt."""

@@ -32,7 +32,7 @@ class EmbeddedService:
         self.address = catalog.name if database else str(folder)
         self._call = Call(catalog, store, settings, OWNER, local=True)
 
-    def call(self, request: Message, reply: type[R], *, hurry: bool = False) -> R:
+    def call(self, request: Message, reply: type[R], *, fail_fast: bool = False) -> R:
         return cast(R, dispatcher.unary(self._call, request))
 
     def write_chunk(self, header: pb.WriteChunkRequest, stored: Bytes) -> None:

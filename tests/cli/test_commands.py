@@ -35,10 +35,12 @@ def test_ask_grafts_by_name_by_file_and_from_an_archive(cli, ask, deposited, doc
 
 
 def test_check_fails_on_wrong_state(ask, deposited, monkeypatch):
-    from kvgraft_worker.core.chunk_reader import Reading
+    from kvgraft_worker.core.chunk_reader import ChunkReading
 
-    honest = Reading._deliver
-    monkeypatch.setattr(Reading, "_deliver", lambda r: (r._slots[r.delivered].targets[0].fill(0), honest(r)))
+    honest = ChunkReading._deliver
+    monkeypatch.setattr(
+        ChunkReading, "_deliver", lambda r: (r._slots[r.delivered].targets[0].fill(0), honest(r))
+    )
     result = ask("doc:v1", "--check")
     assert result.code == 5 and "DIFFER" in result.out
 

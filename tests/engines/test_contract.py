@@ -25,8 +25,8 @@ CASES = {
 def zero_the_state(registry, name):
     """Replace an artifact with one that is signed as well, but has zeros for its last layer's values."""
     connection = registry._connection
-    [located] = connection.resolve(name)
-    state, steps = located.artifact.state, []
+    [resolved] = connection.resolve(name)
+    state, steps = resolved.artifact.state, []
     with Upload(connection.service, registry.namespace) as upload:
         upload.lease(state.tokens.chunks)
         for step in state.steps:
@@ -34,11 +34,11 @@ def zero_the_state(registry, name):
             for part, chunks in zip(state.parts, step.parts, strict=True):
                 # Opaque bytes have headers too, and end in the values of 2 heads of 32 in float16.
                 size = part.tensors[-1].size(step.tokens) if part.tensors else step.tokens * 128
-                content = located.source.content(chunks)[:-size] + bytes(size)
+                content = resolved.source.content(chunks)[:-size] + bytes(size)
                 parts.append(upload.send_content([codec.as_bytes(content)], part.width))
             steps.append(msgspec.structs.replace(step, parts=tuple(parts)))
         upload.commit(signed(msgspec.structs.replace(state, steps=tuple(steps)), key_of(registry)))
-    registry.remove(located.artifact.digest)
+    registry.remove(resolved.artifact.digest)
 
 
 @pytest.mark.parametrize(("engine", "kind", "options"), CASES.values(), ids=CASES)

@@ -88,7 +88,7 @@ def search(registry, tokens, fingerprint=None):
 
 
 def matches(registry, tokens, fingerprint=None):
-    return [(m.located.artifact.digest, m.steps) for m in search(registry, tokens, fingerprint)]
+    return [(m.resolved.artifact.digest, m.steps) for m in search(registry, tokens, fingerprint)]
 
 
 def chunk_file(registry, chunk):

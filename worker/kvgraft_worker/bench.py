@@ -14,7 +14,7 @@ from kvgraft.errors import IntegrityError
 from kvgraft.transfer.source import Progress
 from kvgraft_worker.base.engine import Logits
 from kvgraft_worker.base.tiers import Tier
-from kvgraft_worker.core.machine import GraftingMachine
+from kvgraft_worker.core.model_runner import GraftingRunner
 from kvgraft_worker.engines import transformers
 from kvgraft_worker.worker import Worker
 
@@ -60,7 +60,7 @@ def interleave(
 
 
 def engine_of(worker: Worker) -> "TransformersEngine":
-    return cast("TransformersEngine", worker._machine.engine)
+    return cast("TransformersEngine", worker._runner.engine)
 
 
 def with_random_weights(request: transformers.Request, registry: kvgraft.Registry, step: int) -> Worker:
@@ -68,7 +68,7 @@ def with_random_weights(request: transformers.Request, registry: kvgraft.Registr
 
 
 def random_tokens(worker: Worker, count: int, seed: int = 0) -> list[int]:
-    return random.Random(seed).choices(range(worker._machine.engine.vocabulary), k=count)
+    return random.Random(seed).choices(range(worker._runner.engine.vocabulary), k=count)
 
 
 class FirstToken:
@@ -121,9 +121,9 @@ class FirstToken:
 
     def keep_in(self, worker: Worker, tier: Where) -> None:
         """Give a worker unlimited room in one tier, and none in those above the disk."""
-        machine, writer = worker._machine, engine_of(worker).writer
-        assert isinstance(machine, GraftingMachine)
-        machine.reader.memory = self._tiers[id(worker), tier] if tier == "memory" else Tier(0)
+        runner, writer = worker._runner, engine_of(worker).writer
+        assert isinstance(runner, GraftingRunner)
+        runner.reader.memory = self._tiers[id(worker), tier] if tier == "memory" else Tier(0)
         if writer:
             writer.tier = self._tiers[id(worker), tier] if tier == "device" else Tier(0)
 

@@ -21,13 +21,13 @@ from kvgraft.formats.keys import KeyId
 from kvgraft.formats.reference import Reference
 from kvgraft.formats.schedule import DEFAULT_STEP, check_step
 from kvgraft.transfer import archive
-from kvgraft.transfer.source import Located, Progress
+from kvgraft.transfer.source import ArtifactWithSource, Progress
 from kvgraft_worker.base import prompt
 from kvgraft_worker.base.engine import Context, GraftingEngine, Logits
 from kvgraft_worker.base.prompt import ChatRenderer, Message, Prompt, Segments, Tokenizer
 from kvgraft_worker.base.results import Generation, Prefill, Replayed, Result
 from kvgraft_worker.core import chat, decoding, deposit, prefill, replay
-from kvgraft_worker.core.machine import GraftingMachine, Machine, WholeStepMachine
+from kvgraft_worker.core.model_runner import GraftingRunner, ModelRunner, WholeStepRunner
 from kvgraft_worker.engines import llama, transformers, vllm
 
 # Room for a reply, beside the prompt. A longer one costs one copy of the state.
@@ -59,7 +59,7 @@ class Worker:
 
     def __init__(
         self,
-        machine: Machine,
+        runner: ModelRunner,
         tokenizer: Tokenizer | None,
         registry: kvgraft.Registry,
         renderer: ChatRenderer | None = None,
@@ -68,7 +68,7 @@ class Worker:
         self._connection = registry._connection
         self._namespace = registry.namespace
         self._tokenizer = tokenizer
-        self._machine = machine
+        self._runner = runner
         self._renderer = renderer
 
     @classmethod
@@ -76,7 +76,7 @@ class Worker:
         cls, engine: GraftingEngine, tokenizer: Tokenizer | None, registry: kvgraft.Registry | None, step: int
     ) -> Self:
         registry = _connected(registry)
-        return cls(GraftingMachine(engine, step), tokenizer, registry)
+        return cls(GraftingRunner(engine, step), tokenizer, registry)
 
     @classmethod
     def from_transformers(
@@ -142,16 +142,16 @@ class Worker:
         """Start vLLM on a pinned schedule, from a file for `vllm serve --config`, to deposit and replay."""
         registry = _connected(registry)
         engine, tokenizer, renderer, step = vllm.start(config, model, step)
-        return Worker(WholeStepMachine(engine, step), tokenizer, registry, renderer)
+        return Worker(WholeStepRunner(engine, step), tokenizer, registry, renderer)
 
     @property
     def fingerprint(self) -> Fingerprint:
-        with self._machine.working():
-            return self._machine.fingerprint
+        with self._runner.working():
+            return self._runner.fingerprint
 
     def refresh(self) -> None:
         """Measure the fingerprint again. Needed after a small edit that passes a version counter by."""
-        self._machine.refresh()
+        self._runner.refresh()
 
     def chat(
         self, messages: Sequence[Message], tools: Sequence[Message] | None = None, **fields: Any
@@ -164,10 +164,10 @@ class Worker:
         """
         if self._renderer:
             for message in chat.normalised(messages):
-                prompt.check_text(message["content"], self._machine.engine)
+                prompt.check_text(message["content"], self._runner.engine)
             digest = self._tokenizer.digest if self._tokenizer else None
             return Prompt([self._renderer.tokens(messages, tools, fields)], "chat", digest)
-        return chat.prompt(prompt.require_tokenizer(self._tokenizer), self._machine.engine, messages, tools)
+        return chat.prompt(prompt.require_tokenizer(self._tokenizer), self._runner.engine, messages, tools)
 
     def deposit(
         self,
@@ -183,36 +183,36 @@ class Worker:
             raise InvalidInput("sources must map each file's name to its sha256:…")
         files = [Source(str(file), Digest(digest)) for file, digest in (sources or {}).items()]
         limits.require_at_most(limits.SOURCE_FILES, len(files), "source files")
-        with self._machine.working(signing=True):
+        with self._runner.working(signing=True):
             tokens = self._to_deposit(segments)
-            return deposit.deposit(self._connection, self._machine, tokens, tag, files, progress)
+            return deposit.deposit(self._connection, self._runner, tokens, tag, files, progress)
 
     def _deposited(self, segments: Segments, name: str | None) -> Artifact | None:
         """This key's earlier deposit of a prompt, now under `name`. Unlike `deposit`, it reads no state."""
         tag = None if name is None else Reference.parse_tag(name, self.registry.namespace)
-        with self._machine.working():
-            return deposit.earlier(self._connection, self._machine, self._to_deposit(segments), tag)
+        with self._runner.working():
+            return deposit.earlier(self._connection, self._runner, self._to_deposit(segments), tag)
 
     def _to_deposit(self, segments: Segments) -> Prompt:
         # A server tokenises a completion's text in one piece, and knows no segments.
-        in_one_piece = isinstance(self._machine, WholeStepMachine)
+        in_one_piece = isinstance(self._runner, WholeStepRunner)
         if in_one_piece and isinstance(segments, list | tuple) and all(isinstance(s, str) for s in segments):
             segments = ["".join(map(str, segments))]
-        tokens = prompt.tokenise(segments, self._tokenizer, self._machine.engine)
-        prompt.check(tokens, self._machine.engine)
+        tokens = prompt.tokenise(segments, self._tokenizer, self._runner.engine)
+        prompt.check(tokens, self._runner.engine)
         return replace(tokens, segments=[[*chain(*tokens)]]) if in_one_piece else tokens
 
     def rebuild(
         self, target: Target, /, name: str | None = None, *, progress: Progress | None = None
     ) -> Artifact:
         """Deposit a trusted artifact's tokens for this machine, by default under the same tag."""
-        located = self._connection.resolve(target)[0]
-        trusted = self._connection.check(located)
+        resolved = self._connection.resolve(target)[0]
+        trusted = self._connection.check(resolved)
         if name is None and not archive.is_archive(target):
             reference = Reference.parse(str(target), self.registry.namespace)
             name = None if reference.digest else f"{reference.namespace}/{reference.name}:{reference.tag}"
         sources = {source.name: source.digest for source in trusted.claim.sources}
-        return self.deposit(self._prompt_of(located), name, sources=sources, progress=progress)
+        return self.deposit(self._prompt_of(resolved), name, sources=sources, progress=progress)
 
     def replay(
         self,
@@ -231,9 +231,9 @@ class Worker:
         if archive.is_archive(reference):
             raise InvalidInput(f"a replay is recorded in a registry: run `kvgraft publish {reference}` first")
         old, cutoff = KeyId(adopt) if adopt else None, before.timestamp() if before else None
-        with self._machine.working(signing=True):
-            located = self._connection.resolve_for(reference, self._machine.fingerprint, trusted=False)
-            return replay.replay(self._connection, self._machine, located, old, cutoff, progress)
+        with self._runner.working(signing=True):
+            resolved = self._connection.resolve_for(reference, self._runner.fingerprint, trusted=False)
+            return replay.replay(self._connection, self._runner, resolved, old, cutoff, progress)
 
     def prefill(
         self,
@@ -249,7 +249,7 @@ class Worker:
         a graft that fails is an error. With `fresh`, nothing is grafted.
         """
         started = time.perf_counter()
-        with self._machine.working():
+        with self._runner.working():
             run = self._run(segments, context, fresh, _SPARE_TOKENS, progress, started)
             return Prefill(**run.result._fields(), cache=run.context.release())
 
@@ -276,9 +276,9 @@ class Worker:
         sampling = decoding.Sampling(max_new_tokens, temperature, top_k, top_p, seed)
         stream = on_text and decoding.TextStream(prompt.require_tokenizer(self._tokenizer), on_text)
         reply: list[int] = []
-        with self._machine.working():
+        with self._runner.working():
             spare = min(max_new_tokens, 4 * _SPARE_TOKENS)
-            run, engine = self._run(segments, context, fresh, spare, progress, started), self._machine.engine
+            run, engine = self._run(segments, context, fresh, spare, progress, started), self._runner.engine
             most = min(max_new_tokens, engine.context_length - run.result.grafted - run.result.computed + 1)
             for token in decoding.tokens(run.context, run.logits, sampling, engine.stop_tokens, most):
                 reply.append(token)
@@ -306,18 +306,18 @@ class Worker:
         other._namespace = namespace
         return other
 
-    def _prompt_of(self, located: Located) -> Prompt:
-        tokens = located.artifact.state.tokens
+    def _prompt_of(self, resolved: ArtifactWithSource) -> Prompt:
+        tokens = resolved.artifact.state.tokens
         ours = (self._tokenizer.digest, self._tokenizer.chat_digest) if self._tokenizer else ()
         if tokens.tokenizer and ours and tokens.tokenizer not in ours:
             raise FingerprintMismatch(
-                f"{located.label} was made with another tokenizer or chat template, so its tokens are not "
+                f"{resolved.label} was made with another tokenizer or chat template, so its tokens are not "
                 "what this model expects: deposit its source files again"
             )
-        return Prompt(located.segments(), tokens.framing, tokens.tokenizer)
+        return Prompt(resolved.segments(), tokens.framing, tokens.tokenizer)
 
     def _after(self, start: Prompt, segments: Segments | _Question) -> Prompt:
-        engine = self._machine.engine
+        engine = self._runner.engine
         if isinstance(segments, _Question):
             tokenizer, text = prompt.require_tokenizer(self._tokenizer), segments.text
             segments = [chat.question(tokenizer, engine, start, text) if start.framing == "chat" else text]
@@ -333,27 +333,27 @@ class Worker:
         progress: Progress | None,
         started: float,
     ) -> _Run:
-        machine, connection = self._machine, self._connection
-        if not isinstance(machine, GraftingMachine):
+        runner, connection = self._runner, self._connection
+        if not isinstance(runner, GraftingRunner):
             raise InvalidInput(
                 "with vLLM a worker only deposits and replays: to graft, serve with kvgraft's connector"
             )
         if target is None:
             if isinstance(segments, _Question):
                 raise InvalidInput("a question needs a context: name a reference or an archive")
-            located, tokens = None, prompt.tokenise(segments, self._tokenizer, machine.engine)
+            resolved, tokens = None, prompt.tokenise(segments, self._tokenizer, runner.engine)
         else:
             # A fresh run takes only the tokens, and any machine's will do.
-            located = connection.resolve_for(target, machine.fingerprint, any_machine=fresh)
-            tokens = self._after(self._prompt_of(located), segments)
-        prompt.check(tokens, machine.engine)
-        steps, context = machine.plan(tokens), machine.open(tokens.tokens + spare)
+            resolved = connection.resolve_for(target, runner.fingerprint, any_machine=fresh)
+            tokens = self._after(self._prompt_of(resolved), segments)
+        prompt.check(tokens, runner.engine)
+        steps, context = runner.plan(tokens), runner.open(tokens.tokens + spare)
         if fresh:
             hit = prefill.FRESH
-        elif located:
-            hit = prefill.graft_named(machine, context, steps, located, progress)
+        elif resolved:
+            hit = prefill.graft_named(runner, context, steps, resolved, progress)
         else:
-            hit = prefill.graft_prefix(connection, self._namespace, machine, context, steps, tokens, progress)
+            hit = prefill.graft_prefix(connection, self._namespace, runner, context, steps, tokens, progress)
         logits = prefill.compute(context, steps[hit.steps :], progress)
         result = Result(
             logits=logits.native,
@@ -365,5 +365,5 @@ class Worker:
             seconds=time.perf_counter() - started,
         )
         if hit.source:
-            hit.source.settle()
+            hit.source.start_deferred_writes()
         return _Run(context, logits, result)

@@ -11,7 +11,7 @@ from kvgraft.errors import TrustError
 from kvgraft.formats import fingerprint
 from kvgraft.formats.attestation import Deposit, Dispute, Replay, Verification
 from kvgraft.operations import verification
-from kvgraft.transfer.source import Located
+from kvgraft.transfer.source import ArtifactWithSource
 from kvgraft.trust.policy import Policy
 from kvgraft_cli.artifacts.manage import brief, several
 from kvgraft_cli.common import options, output
@@ -58,10 +58,10 @@ def _how_to_match(artifact: kvgraft.Artifact) -> str:
     return fingerprint.flags(settings | claim.settings | artifact.fingerprint.settings())
 
 
-def _inspected(registry: kvgraft.Registry, located: Located) -> tuple[dict[str, Any], str]:
-    artifact, policy = located.artifact, registry._connection.home.policy()
+def _inspected(registry: kvgraft.Registry, resolved: ArtifactWithSource) -> tuple[dict[str, Any], str]:
+    artifact, policy = resolved.artifact, registry._connection.home.policy()
     try:
-        registry._connection.check(located)
+        registry._connection.check(resolved)
         refusal = None
     except TrustError as error:
         refusal = str(error)
@@ -95,12 +95,12 @@ def inspect(
     """Show what an artifact is, and what a machine needs to match it. No state is downloaded."""
     with kvgraft.connect() as registry:
         found = registry._connection.resolve(target, only=fingerprint, check_tags=False)
-        shown = [_inspected(registry, located) for located in found]
+        shown = [_inspected(registry, resolved) for resolved in found]
     output.report(as_json, several([facts for facts, _ in shown]), "\n\n".join(text for _, text in shown))
 
 
-def _verified(home: Home, located: Located) -> tuple[dict[str, Any], str]:
-    artifact, inclusion, policy = located.artifact, located.inclusion, home.policy()
+def _verified(home: Home, resolved: ArtifactWithSource) -> tuple[dict[str, Any], str]:
+    artifact, inclusion, policy = resolved.artifact, resolved.inclusion, home.policy()
     facts = brief(artifact) | {"verified": True, "attestations": _signed(artifact, policy), "log": None}
     logged = "not shown: the archive has no log proofs"
     if inclusion:
@@ -130,5 +130,5 @@ def verify(
     """Check an artifact's signatures, trust, log inclusion and every chunk, without a model."""
     with kvgraft.connect() as registry, output.progress("Verifying") as progress:
         found = verification.verify(registry._connection, target, fingerprint, progress)
-    shown = [_verified(registry._connection.home, located) for located in found]
+    shown = [_verified(registry._connection.home, resolved) for resolved in found]
     output.report(as_json, several([facts for facts, _ in shown]), "\n".join(text for _, text in shown))

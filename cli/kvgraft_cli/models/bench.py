@@ -68,7 +68,7 @@ def bench(
             worker = choice.load(registry)
             tokenizer = prompt.require_tokenizer(worker._tokenizer)
             ids, question = tokenizer.encode(text, first=True), tokenizer.encode(_QUESTION, first=False)
-        engine = worker._machine.engine
+        engine = worker._runner.engine
         room = engine.context_length - len(question)
         length = tokens or (len(ids) if document else min(4096, room))
         if not 0 < length <= room:

@@ -11,7 +11,7 @@ from kvgraft.errors import InvalidInput, StorageError
 
 
 @contextmanager
-def explained(action: str) -> Iterator[None]:
+def as_storage_error(action: str) -> Iterator[None]:
     """Turn an OSError into `cannot <action>: <cause>`."""
     try:
         yield
@@ -24,7 +24,7 @@ def replacing(path: Path, *, mode: int = 0o600, durable: bool = True) -> Iterato
     """Write under a temporary name, and rename when the block succeeds."""
     temporary = path.parent / f".{secrets.token_hex(8)}.tmp"
     try:
-        with explained(f"write {path}"):
+        with as_storage_error(f"write {path}"):
             if path.exists() and not path.is_file():
                 raise InvalidInput(f"cannot write {path}: it is a folder or a device, not a file")
             with open(temporary, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -47,7 +47,7 @@ def write(path: Path, data: bytes, *, durable: bool = True) -> None:
 
 def read(path: Path) -> bytes | None:
     """A file's content, or None if there is no such file."""
-    with explained(f"read {path}"):
+    with as_storage_error(f"read {path}"):
         try:
             return path.read_bytes()
         except FileNotFoundError:
@@ -56,7 +56,7 @@ def read(path: Path) -> bytes | None:
 
 def make_folder(path: Path) -> None:
     # State reveals its prompt, so folders are private.
-    with explained(f"create the folder {path}"):
+    with as_storage_error(f"create the folder {path}"):
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 

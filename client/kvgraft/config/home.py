@@ -35,7 +35,7 @@ class Home:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Held for each read-and-rewrite of a file here."""
-        with files.explained(f"lock {self.path}"):
+        with files.as_storage_error(f"lock {self.path}"):
             self._lock.acquire()
         try:
             yield
@@ -117,7 +117,7 @@ class Home:
             self._notices = data, parsed
         return parsed
 
-    def hear(
+    def record_notices(
         self,
         revoked: Sequence[KeyId] = (),
         retired: Sequence[Retirement] = (),

@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast
 from kvgraft.base import backoff
 from kvgraft.base.digest import Digest
 from kvgraft.config.home import Home
-from kvgraft.connection.log_follower import LogWatch, is_pinned
-from kvgraft.connection.tags import Highest, Tags
+from kvgraft.connection.log_follower import LogFollower, is_pinned
+from kvgraft.connection.tags import HighestCounters, Tags
 from kvgraft.errors import Conflict, Denied, IntegrityError, InvalidInput, NotFound, Unreachable
 from kvgraft.formats import fingerprint, manifest
 from kvgraft.formats.artifact import Artifact
@@ -23,7 +23,7 @@ from kvgraft.rpc.service import Service, pages
 from kvgraft.transfer import archive
 from kvgraft.transfer.cache import CachedSource, LocalCache
 from kvgraft.transfer.download import Download
-from kvgraft.transfer.source import ChunkSource, Located
+from kvgraft.transfer.source import ArtifactWithSource, ChunkSource
 from kvgraft.transfer.upload import Upload
 from kvgraft.trust.decision import Trust
 from kvgraft.trust.notices import Disputed
@@ -47,7 +47,7 @@ class Connection:
         # Filed by address: whatever else names a registry, the registry itself could change.
         self.folder = home.path / "registries" / Digest.of(os.fsencode(service.address)).hex[:32]
         self.cache = None if service.local else LocalCache.of(home)
-        self.log = LogWatch(service, home, self.folder)
+        self.log = LogFollower(service, home, self.folder)
         self.tags = Tags(service, home, self.folder / "tags")
 
     def trust(self, namespace: str, inclusion: Inclusion | None = None, *, offline: bool = False) -> Trust:
@@ -65,13 +65,13 @@ class Connection:
 
         return Trust(policy, self.home.notices(), namespace, logged)
 
-    def receipt(self, located: Located) -> Receipt:
+    def receipt(self, resolved: ArtifactWithSource) -> Receipt:
         """Proof that all of an artifact's attestations are in the registry's log."""
-        digests = [found.digest for found in located.artifact.attestations]
-        receipt = self.log.receipt(located.namespace, digests)
+        digests = [found.digest for found in resolved.artifact.attestations]
+        receipt = self.log.receipt(resolved.namespace, digests)
         if not receipt.open().entries.keys() >= {*digests}:
             raise IntegrityError(
-                f"an attestation of {located.artifact.digest.short} is not in the registry's log"
+                f"an attestation of {resolved.artifact.digest.short} is not in the registry's log"
             )
         return receipt
 
@@ -101,27 +101,27 @@ class Connection:
 
     def get(self, namespace: str, digest: str, purpose: Purpose = "", *, offline: bool = False) -> Artifact:
         """If `offline` is allowed, the local cache stands in for a registry that does not answer."""
-        shelf = f"{self.folder.name}-{Digest.of(namespace.encode()).hex[:16]}"
-        kept = self.cache.artifact(shelf, digest) if self.cache and offline else None
+        scope = f"{self.folder.name}-{Digest.of(namespace.encode()).hex[:16]}"
+        kept = self.cache.artifact(scope, digest) if self.cache and offline else None
         request = pb.GetArtifactRequest(
             namespace=namespace, digest=digest, purpose=purpose, formats=manifest.FORMATS
         )
         try:
-            reply = self.service.call(request, pb.GetArtifactResponse, hurry=kept is not None)
+            reply = self.service.call(request, pb.GetArtifactResponse, fail_fast=kept is not None)
         except Unreachable:
             if kept is None:
                 raise
             return kept
         artifact = Artifact.received(reply.artifact)
         if self.cache and purpose:
-            self.cache.keep_artifact(shelf, artifact)
+            self.cache.keep_artifact(scope, artifact)
         if not artifact.digest.startswith(digest):
             raise IntegrityError(f"asked for {digest:.19}, the registry sent {artifact.digest.short}")
         return artifact
 
     def resolve(
         self, target: Target, purpose: Purpose = "", *, only: str = "", check_tags: bool = True
-    ) -> list[Located]:
+    ) -> list[ArtifactWithSource]:
         """What a target names: for a tag, an artifact for each fingerprint, newest first.
 
         `only` keeps the fingerprints that start with it. Tags are checked against the trust policy here.
@@ -129,11 +129,13 @@ class Connection:
         """
         if archive.is_archive(target):
             opened = archive.Archive(Path(target))
-            return [Located(opened.artifact, opened, self.namespace, str(target), opened.inclusion)]
+            return [
+                ArtifactWithSource(opened.artifact, opened, self.namespace, str(target), opened.inclusion)
+            ]
         reference = Reference.parse(cast(str, target), self.namespace)
         if reference.digest:
             artifact = self.get(reference.namespace, reference.digest, purpose, offline=True)
-            return [self._located(reference, artifact, purpose)]
+            return [self._with_source(reference, artifact, purpose)]
         known = self.tags.seen(reference)
         entries = select(self.tags.entries(reference), only, reference)
         if check_tags:
@@ -142,7 +144,7 @@ class Connection:
 
     def resolve_for(
         self, target: Target, mine: Fingerprint, *, any_machine: bool = False, trusted: bool = True
-    ) -> Located:
+    ) -> ArtifactWithSource:
         """The trusted artifact that this machine can graft, or an error that says why there is none.
 
         A replay needs no trust, and does not count as a use.
@@ -151,29 +153,31 @@ class Connection:
             found = self.resolve(target, "graft" if trusted else "", only=mine.digest, check_tags=trusted)
         except _OtherFingerprints:
             found = self.resolve(target, check_tags=trusted)
-        nearest = min(found, key=lambda located: mine.distance(located.artifact.fingerprint))
+        nearest = min(found, key=lambda resolved: mine.distance(resolved.artifact.fingerprint))
         if trusted:
             self.check(nearest)
         if Fingerprint(nearest.artifact.state.fingerprint).digest != mine.digest and not any_machine:
             raise fingerprint.mismatch(nearest.label, nearest.artifact.fingerprint, mine)
         return nearest
 
-    def check(self, located: Located) -> Attestation[Deposit]:
+    def check(self, resolved: ArtifactWithSource) -> Attestation[Deposit]:
         """Return the deposit on which an artifact is trusted, or raise."""
-        if disputes := located.artifact.claims(Dispute):
-            self.home.hear(disputes=[Disputed.of(dispute) for dispute in disputes])
-        if not isinstance(located.source, archive.Archive):
-            return self.trust(located.namespace).check(located.artifact)
-        self._read_log_for_archive(located.namespace)
+        if disputes := resolved.artifact.claims(Dispute):
+            self.home.record_notices(disputes=[Disputed.of(dispute) for dispute in disputes])
+        if not isinstance(resolved.source, archive.Archive):
+            return self.trust(resolved.namespace).check(resolved.artifact)
+        self._read_log_for_archive(resolved.namespace)
         # An archive from a registry that we follow is also judged as it would be there.
-        proven = located.inclusion if located.inclusion and is_pinned(self.home, located.inclusion) else None
+        proven = (
+            resolved.inclusion if resolved.inclusion and is_pinned(self.home, resolved.inclusion) else None
+        )
         origins = (
             {entry.body.namespace for entry in proven.entries.values() if entry.body} if proven else set()
         )
-        for namespace in sorted(origins - {located.namespace}):
+        for namespace in sorted(origins - {resolved.namespace}):
             self._read_log_for_archive(namespace)
-            self.trust(namespace, located.inclusion, offline=True).check(located.artifact)
-        return self.trust(located.namespace, located.inclusion, offline=True).check(located.artifact)
+            self.trust(namespace, resolved.inclusion, offline=True).check(resolved.artifact)
+        return self.trust(resolved.namespace, resolved.inclusion, offline=True).check(resolved.artifact)
 
     def _read_log_for_archive(self, namespace: str) -> None:
         """An archive needs no right in the registry. Revocations can be read from any namespace."""
@@ -184,9 +188,9 @@ class Connection:
             try:
                 self.log.keep_current(self.namespaces()[0], longest)
             except (Denied, Unreachable):
-                self.log.do_without(namespace, longest, denied)
+                self.log.continue_offline(namespace, longest, denied)
 
-    def _trusted(self, entries: list[Attestation[Tag]], known: Highest) -> list[Attestation[Tag]]:
+    def _trusted(self, entries: list[Attestation[Tag]], known: HighestCounters) -> list[Attestation[Tag]]:
         """Drop the entries that strangers signed, so that they cannot spoil a tag for everyone."""
         namespace = entries[0].claim.namespace
         trust = self.trust(namespace)
@@ -197,15 +201,15 @@ class Connection:
             self.tags.advance(entry, known)
         return trusted
 
-    def _located(self, reference: Reference, artifact: Artifact, purpose: Purpose) -> Located:
+    def _with_source(self, reference: Reference, artifact: Artifact, purpose: Purpose) -> ArtifactWithSource:
         source = self.source(reference.namespace, purpose)
-        return Located(artifact, source, reference.namespace, str(reference))
+        return ArtifactWithSource(artifact, source, reference.namespace, str(reference))
 
-    def _tagged(self, reference: Reference, entry: Attestation[Tag], purpose: Purpose) -> Located:
+    def _tagged(self, reference: Reference, entry: Attestation[Tag], purpose: Purpose) -> ArtifactWithSource:
         artifact = self.get(reference.namespace, entry.subject, purpose)
         if artifact.fingerprint.digest != entry.claim.fingerprint:
             raise IntegrityError(f"the tag {reference} is signed for another fingerprint than its artifact's")
-        return replace(self._located(reference, artifact, purpose), tag=entry)
+        return replace(self._with_source(reference, artifact, purpose), tag=entry)
 
     def commit(self, upload: Upload, artifact: Artifact, name: Reference | None) -> pb.CommitArtifactResponse:
         if name is None:

@@ -9,7 +9,7 @@ from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.manifest import DataManifest
 from kvgraft.formats.reference import Reference
-from kvgraft.transfer.source import Located
+from kvgraft.transfer.source import ArtifactWithSource
 from kvgraft.transfer.upload import Upload
 
 
@@ -35,8 +35,8 @@ def store(
     return artifact.digest
 
 
-def read(located: Located, media_type: str) -> bytes:
-    held = located.artifact.manifest
+def read(resolved: ArtifactWithSource, media_type: str) -> bytes:
+    held = resolved.artifact.manifest
     if not isinstance(held, DataManifest) or held.media_type != media_type:
-        raise InvalidInput(f"{located.label} does not hold {media_type}")
-    return located.source.content(held.content)
+        raise InvalidInput(f"{resolved.label} does not hold {media_type}")
+    return resolved.source.content(held.content)

@@ -71,7 +71,7 @@ def is_pinned(home: Home, inclusion: Inclusion) -> bool:
     return False
 
 
-class LogWatch:
+class LogFollower:
     def __init__(self, service: Service, home: Home, folder: Path) -> None:
         self._service = service
         self._home = home
@@ -86,15 +86,17 @@ class LogWatch:
         if not (self._service.local or overdue or time.monotonic() >= self._next_poll.get(namespace, 0)):
             return
         try:
-            self.sync(namespace, hurry=True)
+            self.sync(namespace, fail_fast=True)
         except Unreachable as error:
             self._next_poll[namespace] = time.monotonic() + POLL_SECONDS
-            self.do_without(namespace, longest_offline, error)
+            self.continue_offline(namespace, longest_offline, error)
 
     def _age(self, namespace: str) -> timedelta:
         return timedelta(seconds=int(time.time()) - self._read_at.get(namespace, 0))
 
-    def do_without(self, namespace: str, longest_offline: timedelta | None, error: KvgraftError) -> None:
+    def continue_offline(
+        self, namespace: str, longest_offline: timedelta | None, error: KvgraftError
+    ) -> None:
         """Say how old our knowledge of the log is, and refuse if the policy bounds that."""
         age = self._age(namespace)
         said = f"the last checkpoint of {self._service.address} is {age} old"
@@ -107,27 +109,27 @@ class LogWatch:
         warnings.warn(f"{said}, so later revocations are not known here", KvgraftWarning, stacklevel=1)
 
     def offered(
-        self, namespace: str, known: int = 0, *, hurry: bool = False
+        self, namespace: str, known: int = 0, *, fail_fast: bool = False
     ) -> tuple[KeyId, Checkpoint, list[bytes]]:
         """The key, checkpoint and consistency proof that the registry gives. Nothing is pinned."""
         request = pb.GetCheckpointRequest(namespace=namespace, known_size=known)
-        reply = self._service.call(request, pb.GetCheckpointResponse, hurry=hurry)
+        reply = self._service.call(request, pb.GetCheckpointResponse, fail_fast=fail_fast)
         try:
             key = KeyId(reply.log_key)
         except InvalidInput:
             raise IntegrityError(f"the registry {self._service.address} gave a malformed log key") from None
         return key, checkpoint.verify(reply.checkpoint, key), list(reply.consistency)
 
-    def sync(self, namespace: str, *, hurry: bool = False) -> tuple[KeyId, Checkpoint]:
+    def sync(self, namespace: str, *, fail_fast: bool = False) -> tuple[KeyId, Checkpoint]:
         """Advance to the registry's checkpoint. The first one that is seen pins the log's key."""
         files.make_folder(self._folder)
         # Held throughout, so that two processes cannot each accept another continuation.
-        with files.explained(f"lock {self._folder}"), self._lock:
+        with files.as_storage_error(f"lock {self._folder}"), self._lock:
             state = _load(self._folder / _STATE)
             cursors = state.cursors if state else {}
             cursor = cursors.get(namespace, _Cursor())
             self._read_at[namespace] = max(cursor.read_at, self._read_at.get(namespace, 0))
-            key, head = self._next_checkpoint(state, namespace, hurry)
+            key, head = self._next_checkpoint(state, namespace, fail_fast)
             edge, time_now = list(cursor.edge), int(time.time())
             entries = self.walk(namespace, head, cursor.size, edge, notices_only=True)
             self._learn(
@@ -141,9 +143,11 @@ class LogWatch:
         self._read_at[namespace], self._next_poll[namespace] = time_now, time.monotonic() + POLL_SECONDS
         return key, head
 
-    def _next_checkpoint(self, state: _State | None, namespace: str, hurry: bool) -> tuple[KeyId, Checkpoint]:
+    def _next_checkpoint(
+        self, state: _State | None, namespace: str, fail_fast: bool
+    ) -> tuple[KeyId, Checkpoint]:
         known = checkpoint.verify(state.checkpoint, state.log_key) if state else None
-        key, head, proof = self.offered(namespace, known.size if known else 0, hurry=hurry)
+        key, head, proof = self.offered(namespace, known.size if known else 0, fail_fast=fail_fast)
         problem = None
         if state and key != state.log_key:
             problem = f"has the key {key.short}, and this machine pinned {state.log_key.short}"
@@ -184,7 +188,7 @@ class LogWatch:
     def _learn(self, log_key: KeyId, notices: Sequence[Entry]) -> None:
         keys = [(entry, entry.body.key) for entry in notices if entry.body and entry.body.key]
         if notices:
-            self._home.hear(
+            self._home.record_notices(
                 revoked=[key for entry, key in keys if entry.leaf.event == log_format.REVOKE],
                 retired=[
                     Retirement(key, log_key, e.index) for e, key in keys if e.leaf.event == log_format.RETIRE
@@ -217,7 +221,7 @@ class LogWatch:
 
     def reset(self) -> None:
         """Forget the pinned key, the checkpoint and the tags' counters. Notices are kept."""
-        with files.explained(f"remove {self._folder}"), suppress(FileNotFoundError):
+        with files.as_storage_error(f"remove {self._folder}"), suppress(FileNotFoundError):
             shutil.rmtree(self._folder)
         self._next_poll.clear()
 

@@ -13,7 +13,7 @@ from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.fingerprint import Fingerprint, Value
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.schedule import Step
-from kvgraft.transfer.source import Located
+from kvgraft.transfer.source import ArtifactWithSource
 from kvgraft.trust.decision import Trust
 from kvgraft.v1 import registry_pb2 as pb
 
@@ -46,19 +46,19 @@ class MissReason(str):
 
 @dataclass(frozen=True, slots=True)
 class Match:
-    located: Located
+    resolved: ArtifactWithSource
     steps: int
     """How many of the prompt's steps the artifact holds."""
 
     @classmethod
-    def of(cls, located: Located, steps: Sequence[Step]) -> Self:
+    def of(cls, resolved: ArtifactWithSource, steps: Sequence[Step]) -> Self:
         """Counted against the prompt's own keys, whatever the registry says."""
         count = 0
-        for ours, theirs in zip(steps, located.artifact.state.steps, strict=False):
+        for ours, theirs in zip(steps, resolved.artifact.state.steps, strict=False):
             if (ours.key, len(ours.tokens)) != (theirs.key, theirs.tokens):
                 break
             count += 1
-        return cls(located, count)
+        return cls(resolved, count)
 
 
 class PrefixSearch:
@@ -100,7 +100,7 @@ class PrefixSearch:
         seen = set()
         for _ in range(_MOST_PAGES):
             reply = self._connection.service.call(
-                request, pb.LookupPrefixResponse, hurry=not self._vouched_by
+                request, pb.LookupPrefixResponse, fail_fast=not self._vouched_by
             )
             if not reply.HasField("artifact"):
                 self._explain(reply, trust)
@@ -110,8 +110,8 @@ class PrefixSearch:
             except IntegrityError as error:
                 self.reason = MissReason.of(error)
             else:
-                if match.steps and match.located.artifact.digest not in seen:
-                    seen.add(match.located.artifact.digest)
+                if match.steps and match.resolved.artifact.digest not in seen:
+                    seen.add(match.resolved.artifact.digest)
                     yield match
             request.page_token = reply.next_page_token
 
@@ -123,7 +123,9 @@ class PrefixSearch:
         if artifact.fingerprint.digest != self._mine.digest:
             raise IntegrityError(f"the registry offered {artifact.digest.short}, of another fingerprint")
         source = self._connection.source(self._namespace, "graft")
-        return Match.of(Located(artifact, source, self._namespace, artifact.digest.short), self._steps)
+        return Match.of(
+            ArtifactWithSource(artifact, source, self._namespace, artifact.digest.short), self._steps
+        )
 
     def _explain(self, reply: pb.LookupPrefixResponse, trust: Trust) -> None:
         kind = dict[str, Value]

@@ -14,13 +14,13 @@ from kvgraft.formats.reference import Reference
 from kvgraft.rpc.service import Service
 from kvgraft.v1 import registry_pb2 as pb
 
-Highest: TypeAlias = dict[str, tuple[int, Digest]]
+HighestCounters: TypeAlias = dict[str, tuple[int, Digest]]
 """A tag's counter and artifact, by fingerprint."""
 
 
 class _Seen(canonical.Record, frozen=True):
     format: int
-    highest: Highest
+    highest: HighestCounters
 
 
 class Tags:
@@ -36,7 +36,7 @@ class Tags:
     def _path(self, reference: Reference) -> Path:
         return self._folder / f"{Digest.of(str(reference).encode()).hex}.json"
 
-    def seen(self, reference: Reference) -> Highest:
+    def seen(self, reference: Reference) -> HighestCounters:
         path = self._path(reference)
         data = files.read(path)
         return canonical.decode_versioned(data, _Seen, str(path)).highest if data else {}
@@ -55,7 +55,7 @@ class Tags:
                 raise IntegrityError(f"the tag {reference} was repointed: its signature is for {signed}")
         return entries
 
-    def advance(self, entry: Attestation[Tag], known: Highest) -> None:
+    def advance(self, entry: Attestation[Tag], known: HighestCounters) -> None:
         """Remember a trusted tag's value, or refuse it if a later one was `known` before it was asked for.
 
         Another process of this home may have overtaken it since then, which is no rollback.

@@ -89,6 +89,6 @@ class SigningKey:
         return self._key.sign(message)
 
 
-def ending(origin: str, *, revoke: bool) -> bytes:
+def end_request(origin: str, *, revoke: bool) -> bytes:
     """What a key signs to ask one log for its own retirement or revocation."""
     return f"kvgraft.end.v1 {origin} {'revoke' if revoke else 'retire'}".encode()

@@ -53,7 +53,7 @@ def _tried(name: str, check: Callable[[], Check], remedy: str) -> Check:
 def _disk() -> Check:
     home = Home()
     limit = size_limit(home)
-    with files.explained(f"write in {home.path}"), tempfile.TemporaryFile(dir=home.path) as probe:
+    with files.as_storage_error(f"write in {home.path}"), tempfile.TemporaryFile(dir=home.path) as probe:
         probe.write(bytes(4096))
         probe.flush()
         free = shutil.disk_usage(home.path).free
@@ -190,7 +190,7 @@ def _trust(connection: Connection) -> Check:
 def _with_registry(connection: Connection) -> Iterator[Check]:
     answers = Check("registry", "ok", f"{connection.service.address} answers")
     try:
-        token = connection.service.call(pb.WhoAmIRequest(), pb.WhoAmIResponse, hurry=True).token
+        token = connection.service.call(pb.WhoAmIRequest(), pb.WhoAmIResponse, fail_fast=True).token
     except Denied as error:
         yield answers
         yield _failed("token", error, "Get one from an admin, and run `kvgraft login URL --token-stdin`.")

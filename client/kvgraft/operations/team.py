@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import IntegrityError
-from kvgraft.formats.keys import KeyId, ending
+from kvgraft.formats.keys import KeyId, end_request
 from kvgraft.v1 import registry_pb2 as pb
 
 
@@ -27,11 +27,11 @@ def end(connection: Connection, key: KeyId, *, revoke: bool) -> str:
     request = pb.EndKeyRequest(key=key, revoke=revoke)
     if held := connection.home.private_key(key):
         origin = connection.log.offered(connection.namespace)[1].origin
-        request.proof = held.sign(ending(origin, revoke=revoke))
+        request.proof = held.sign(end_request(origin, revoke=revoke))
     status = connection.service.call(request, pb.EndKeyResponse).status
     connection.log.sync(connection.namespace)
     if connection.home.notices().status(key) not in (status, "revoked"):
-        connection.home.hear(revoked=[key] * revoke)
+        connection.home.record_notices(revoked=[key] * revoke)
         raise IntegrityError(
             f"the registry says that {key.short} is {status}, but its log does not: run `kvgraft audit`"
         )

@@ -5,19 +5,21 @@ from dataclasses import replace
 from kvgraft.connection.connection import Connection, Target
 from kvgraft.errors import IntegrityError
 from kvgraft.transfer import archive
-from kvgraft.transfer.source import Located, Progress
+from kvgraft.transfer.source import ArtifactWithSource, Progress
 
 
-def verify(connection: Connection, target: Target, only: str, progress: Progress | None) -> list[Located]:
+def verify(
+    connection: Connection, target: Target, only: str, progress: Progress | None
+) -> list[ArtifactWithSource]:
     """Each comes back with its `inclusion`, unless it is in an archive that was made without one."""
     verified = []
-    for located in connection.resolve(target, only=only):
-        connection.check(located)
-        if not isinstance(located.source, archive.Archive):
-            located = replace(located, inclusion=connection.receipt(located).open())
-        signed = {found.digest for found in located.artifact.attestations}
-        if located.inclusion and not signed <= located.inclusion.entries.keys():
-            raise IntegrityError(f"an attestation in {located.label} is not in the log that it came with")
-        located.verify_chunks(progress)
-        verified.append(located)
+    for resolved in connection.resolve(target, only=only):
+        connection.check(resolved)
+        if not isinstance(resolved.source, archive.Archive):
+            resolved = replace(resolved, inclusion=connection.receipt(resolved).open())
+        signed = {found.digest for found in resolved.artifact.attestations}
+        if resolved.inclusion and not signed <= resolved.inclusion.entries.keys():
+            raise IntegrityError(f"an attestation in {resolved.label} is not in the log that it came with")
+        resolved.verify_chunks(progress)
+        verified.append(resolved)
     return verified

@@ -30,7 +30,7 @@ MESSAGE_OPTIONS = [
 _DEADLINE = 60.0
 _LONG_DEADLINES = {"ConfirmChunks": 600.0, "CommitArtifact": 600.0, "Collect": 6 * 3600.0}
 _STREAM_DEADLINE = 600.0
-_HURRIED_DEADLINE = 5.0
+_FAIL_FAST_DEADLINE = 5.0
 _BRIEF_PATIENCE = 1.0
 _TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED")
 _KINDS = {
@@ -74,18 +74,18 @@ class GrpcService:
         for channel in self._channels:
             channel.close()
 
-    def call(self, request: Message, reply: type[R], *, hurry: bool = False) -> R:
+    def call(self, request: Message, reply: type[R], *, fail_fast: bool = False) -> R:
         name = method_of(request)
         data = request.SerializeToString()
         limits.require_at_most(limits.MESSAGE_BYTES, len(data), "bytes in one call")
-        deadline = _HURRIED_DEADLINE if hurry else _LONG_DEADLINES.get(name, _DEADLINE)
+        deadline = _FAIL_FAST_DEADLINE if fail_fast else _LONG_DEADLINES.get(name, _DEADLINE)
 
         def send(channel: grpc.Channel) -> R:
             method: Any = channel.unary_unary(f"/{SERVICE}/{name}", None, reply.FromString)
             answer: R = method(data, timeout=deadline, metadata=self._metadata)
             return answer
 
-        return self._retrying(send, hurry)
+        return self._retrying(send, fail_fast)
 
     def write_chunk(self, header: pb.WriteChunkRequest, stored: Bytes) -> None:
         def send(channel: grpc.Channel) -> None:
@@ -94,7 +94,7 @@ class GrpcService:
             )
             method(upload_messages(header, stored), timeout=_STREAM_DEADLINE, metadata=self._metadata)
 
-        self._retrying(send, hurry=False)
+        self._retrying(send, fail_fast=False)
 
     def read_chunk(self, request: pb.ReadChunkRequest) -> bytes:
         def send(channel: grpc.Channel) -> bytes:
@@ -103,16 +103,18 @@ class GrpcService:
                 method(request.SerializeToString(), timeout=_STREAM_DEADLINE, metadata=self._metadata)
             )
 
-        return self._retrying(send, hurry=False)
+        return self._retrying(send, fail_fast=False)
 
-    def _retrying(self, send: Callable[[grpc.Channel], T], hurry: bool) -> T:
+    def _retrying(self, send: Callable[[grpc.Channel], T], fail_fast: bool) -> T:
         if os.getpid() != self._process:
             raise KvgraftError(
                 "a gRPC connection does not survive a fork: call kvgraft.connect() in the child"
             )
         # A registry that was just answering is probably restarting. One that was not is probably down.
-        patience = self._patience if self._answering and not hurry else min(self._patience, _BRIEF_PATIENCE)
-        if hurry and time.monotonic() < self._given_up_until:
+        patience = (
+            self._patience if self._answering and not fail_fast else min(self._patience, _BRIEF_PATIENCE)
+        )
+        if fail_fast and time.monotonic() < self._given_up_until:
             patience = 0
         first_failure = None
         for attempt in itertools.count():
@@ -124,18 +126,18 @@ class GrpcService:
             else:
                 self._answering = True
                 return answer
-            if answered and not hurry:
+            if answered and not fail_fast:
                 patience = self._patience
             if not isinstance(error, Unreachable):
                 raise error from None
             self._replica = (replica + 1) % len(self._channels)
             first_failure = first_failure or time.monotonic()
-            timed_out = hurry and "DEADLINE" in str(error)
+            timed_out = fail_fast and "DEADLINE" in str(error)
             if attempt + 1 >= len(self._channels) and (
                 timed_out or time.monotonic() - first_failure >= patience
             ):
-                self._answering = self._answering and hurry
-                self._given_up_until = time.monotonic() + _HURRIED_DEADLINE
+                self._answering = self._answering and fail_fast
+                self._given_up_until = time.monotonic() + _FAIL_FAST_DEADLINE
                 raise error from None
             time.sleep(backoff.pause(attempt))
         raise AssertionError("unreachable")

@@ -24,8 +24,8 @@ class Service(Protocol):
     local: bool
     """Whether it runs in this process, and so gives paths where others give URLs."""
 
-    def call(self, request: Message, reply: type[R], *, hurry: bool = False) -> R:
-        """Make the unary call that takes this kind of request. In a `hurry`, give up soon."""
+    def call(self, request: Message, reply: type[R], *, fail_fast: bool = False) -> R:
+        """Make the unary call that takes this kind of request. In a `fail_fast`, give up soon."""
 
     def write_chunk(self, header: pb.WriteChunkRequest, stored: Bytes) -> None: ...
 

@@ -16,7 +16,7 @@ from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.log_format import Receipt
 from kvgraft.formats.manifest import Chunk
 from kvgraft.transfer.fetching import Attempts
-from kvgraft.transfer.source import ChunkSource, Located, Progress
+from kvgraft.transfer.source import ArtifactWithSource, ChunkSource, Progress
 
 FORMAT = 1
 SUFFIX = ".kvg"
@@ -44,9 +44,11 @@ def _write_member(file: BinaryIO, name: str, data: bytes | memoryview) -> None:
     file.write(bytes(-len(data) % _BLOCK))
 
 
-def write(path: Path, located: Located, receipt: Receipt | None, progress: Progress | None = None) -> None:
+def write(
+    path: Path, resolved: ArtifactWithSource, receipt: Receipt | None, progress: Progress | None = None
+) -> None:
     """Verify each chunk, and write the archive whole or not at all."""
-    artifact, source = located.artifact, located.source
+    artifact, source = resolved.artifact, resolved.source
     source.expect(artifact.chunks)
     stored = parallel.ordered(source.stored, artifact.chunks, source.threads)
     with closing(stored), files.replacing(path, mode=0o666) as file:
@@ -75,7 +77,7 @@ class Archive(ChunkSource):
         if not path.is_file():
             raise InvalidInput(f"{path} is not a kvgraft archive: it is not a file")
         self._members: dict[str, tuple[int, int]] = {}
-        with files.explained(f"read {path}"), path.open("rb") as file:
+        with files.as_storage_error(f"read {path}"), path.open("rb") as file:
             for name, offset, size in self._scan(file, path.stat().st_size):
                 if self._members.setdefault(name, (offset, size)) != (offset, size):
                     raise self._damaged(f"it holds {name!r} twice")
@@ -132,11 +134,11 @@ class Archive(ChunkSource):
 
     def _read(self, name: str) -> bytes:
         offset, size = self._members[name]
-        with files.explained(f"read {self.path}"), self.path.open("rb") as file:
+        with files.as_storage_error(f"read {self.path}"), self.path.open("rb") as file:
             file.seek(offset)
             return file.read(size)
 
-    def attempts(self, chunk: Chunk, target: Span | None, *, lasting: bool = False) -> Attempts:
+    def attempts(self, chunk: Chunk, target: Span | None, *, long_lived: bool = False) -> Attempts:
         try:
             yield Move(codec.unpack(codec.as_bytes(self._read(f"chunks/{chunk.digest.hex}")), chunk), target)
         except IntegrityError as error:

@@ -94,7 +94,7 @@ class LocalCache:
         files.make_folder(self._folder)
         files.make_folder(path.parent)
         # Counted before it is written: a kill in between only brings the next walk forward.
-        with files.explained(f"write to the local cache {self._folder}"), self._lock:
+        with files.as_storage_error(f"write to the local cache {self._folder}"), self._lock:
             counter = self._folder / "size"
             known = files.read(counter) or b""
             total = int(known) + size if known.isdigit() else self._limit + 1
@@ -122,9 +122,9 @@ class LocalCache:
                 total -= size
         return total
 
-    def artifact(self, shelf: str, prefix: str) -> Artifact | None:
-        """`shelf` names a registry and a namespace."""
-        paths = list((self._folder / shelf).glob(prefix.removeprefix("sha256:") + "*"))
+    def artifact(self, scope: str, prefix: str) -> Artifact | None:
+        """`scope` names a registry and a namespace."""
+        paths = list((self._folder / scope).glob(prefix.removeprefix("sha256:") + "*"))
         with suppress(KvgraftError, DecodeError):
             if len(paths) == 1:
                 artifact = Artifact.received(pb.Artifact.FromString(files.read(paths[0]) or b""))
@@ -132,8 +132,8 @@ class LocalCache:
                 return artifact if artifact.digest.startswith(prefix) else None
         return None
 
-    def keep_artifact(self, shelf: str, artifact: Artifact) -> None:
-        path, data = self._folder / shelf / artifact.digest.hex, artifact.message().SerializeToString()
+    def keep_artifact(self, scope: str, artifact: Artifact) -> None:
+        path, data = self._folder / scope / artifact.digest.hex, artifact.message().SerializeToString()
         with suppress(StorageError):  # If the disk is full, its chunks will say so.
             if files.read(path) == data:
                 _touch(path)
@@ -157,7 +157,7 @@ class CachedSource(ChunkSource):
         self._room = cache.room
         self._expected: set[Chunk] = set()
         self._past_room: set[Chunk] = set()
-        self._put_off: list[tuple[Chunk, Sequence[Bytes], int]] = []
+        self._deferred: list[tuple[Chunk, Sequence[Bytes], int]] = []
 
     def expect(self, chunks: Sequence[Chunk]) -> None:
         # Of an artifact that is larger than the cache, the later chunks would only push the first ones out.
@@ -182,15 +182,15 @@ class CachedSource(ChunkSource):
             codec.as_bytes(codec.encode(target, content.width)) if content.stored is None else content.stored
         )
 
-    def attempts(self, chunk: Chunk, target: Span | None, *, lasting: bool = False) -> Attempts:
+    def attempts(self, chunk: Chunk, target: Span | None, *, long_lived: bool = False) -> Attempts:
         if (yield from self._cache.attempt(chunk, target)):
             return
         if chunk in self._past_room or chunk.size > self._cache.room:
             yield from self._remote.attempts(chunk, target)
         elif isinstance(target, Sequence):
             width = yield from self._remote.attempts(chunk, target)
-            if lasting:
-                self._put_off.append((chunk, target, width))
+            if long_lived:
+                self._deferred.append((chunk, target, width))
             else:
                 self._keep(chunk, target, width)
         else:
@@ -200,18 +200,18 @@ class CachedSource(ChunkSource):
                 width = yield from self._remote.attempts(chunk, file.raw)
                 os.pwrite(file.fileno(), codec.raw_header(chunk.size, width), 0)
 
-    def settle(self) -> None:
-        put_off, self._put_off = self._put_off, []
+    def start_deferred_writes(self) -> None:
+        deferred, self._deferred = self._deferred, []
 
         def write() -> None:
-            for at in range(0, len(put_off), moves.mover.lanes):
-                batch = put_off[at : at + moves.mover.lanes]
+            for at in range(0, len(deferred), moves.mover.lanes):
+                batch = deferred[at : at + moves.mover.lanes]
                 digests = moves.mover.hash([Move(Content.of(target)) for _, target, _ in batch])
                 for (chunk, target, width), digest in zip(batch, digests, strict=True):
                     if digest == chunk.digest.raw:  # Otherwise the caller has altered it since.
                         self._keep(chunk, target, width)
 
-        if put_off:
+        if deferred:
             threading.Thread(target=write, name=_WRITER).start()
 
     def _keep(self, chunk: Chunk, content: Sequence[Bytes], width: int) -> None:

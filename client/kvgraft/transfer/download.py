@@ -62,7 +62,7 @@ class Download(ChunkSource):
         return self._service.local
 
     def attempts(
-        self, chunk: Chunk, target: Span | None, *, lasting: bool = False
+        self, chunk: Chunk, target: Span | None, *, long_lived: bool = False
     ) -> Generator[Move, None, int]:
         """Returns the width of its items."""
         for _ in range(_ATTEMPTS):
@@ -104,6 +104,6 @@ class Download(ChunkSource):
 
     def _read_file(self, path: Path, chunk: Chunk) -> Bytes:
         # One that is too long is cut, and fails its check.
-        with files.explained(f"read {path}"), suppress(FileNotFoundError):
+        with files.as_storage_error(f"read {path}"), suppress(FileNotFoundError):
             return np.fromfile(path, np.uint8, min(path.stat().st_size, codec.MAX_STORED_BYTES + 1))
         raise codec.damaged(chunk, "its file is gone")

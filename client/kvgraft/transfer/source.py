@@ -36,13 +36,13 @@ class ChunkSource(ABC):
         return True
 
     @abstractmethod
-    def attempts(self, chunk: Chunk, target: Span | None, *, lasting: bool = False) -> Attempts:
+    def attempts(self, chunk: Chunk, target: Span | None, *, long_lived: bool = False) -> Attempts:
         """Tries at moving a chunk to `target`, or with none, at checking it.
 
-        If the target is `lasting`, what is still to be done with it can wait until `settle`.
+        If the target is `long_lived`, what is still to be done with it can wait until `start_deferred_writes`.
         """
 
-    def settle(self) -> None:  # noqa: B027
+    def start_deferred_writes(self) -> None:  # noqa: B027
         """Start the work that was put off while somebody waited."""
 
     def read_into(self, chunk: Chunk, target: Sequence[Bytes]) -> None:
@@ -86,7 +86,7 @@ class ChunkSource(ABC):
 
 
 @dataclass(frozen=True, slots=True)
-class Located:
+class ArtifactWithSource:
     """An artifact, and where its chunks are."""
 
     artifact: Artifact

@@ -67,7 +67,7 @@ class Upload:
         if not self._committed:
             with suppress(KvgraftError):  # The session expires by itself.
                 request = pb.EndSessionRequest(namespace=self.namespace, session=self._session)
-                self._service.call(request, pb.EndSessionResponse, hurry=True)
+                self._service.call(request, pb.EndSessionResponse, fail_fast=True)
 
     def _renew(self, interval: float) -> None:
         while not self._ended.wait(max(interval, 0.05)):

@@ -166,7 +166,7 @@ class Database:
 
     def _create(self, file: Path) -> None:
         # Changing the journal mode does not wait for SQLite's own lock, so newcomers queue here.
-        with files.explained(f"open {file}"), FileLock(f"{file}.lock", mode=0o600):
+        with files.as_storage_error(f"open {file}"), FileLock(f"{file}.lock", mode=0o600):
             if not file.exists():
                 file.touch(mode=0o600)
             if self.revision() is None:

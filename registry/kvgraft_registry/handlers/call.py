@@ -28,10 +28,10 @@ class Call:
     def change(self) -> Iterator[sa.Connection]:
         """A transaction that changes artifacts, tags or tokens."""
         with self.database.write() as db:
-            take_turn(db)
+            lock_catalog(db)
             yield db
 
 
-def take_turn(db: sa.Connection) -> None:
+def lock_catalog(db: sa.Connection) -> None:
     """Wait for every other change. A transaction that also locks objects must lock those first."""
     db.execute(sa.update(schema.catalog).values(changes=schema.catalog.c.changes + 1))

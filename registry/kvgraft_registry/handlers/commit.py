@@ -17,7 +17,7 @@ from kvgraft_registry.catalog.database import now, upsert
 from kvgraft_registry.catalog.schema import artifacts, attestations, step_results
 from kvgraft_registry.handlers import chunks, lookup, ownership, signers, tags, transparency_log, uploads
 from kvgraft_registry.handlers.artifacts import find, load, require
-from kvgraft_registry.handlers.call import Call, take_turn
+from kvgraft_registry.handlers.call import Call, lock_catalog
 
 
 def commit(call: Call, request: pb.CommitArtifactRequest) -> pb.CommitArtifactResponse:
@@ -36,7 +36,7 @@ def commit(call: Call, request: pb.CommitArtifactRequest) -> pb.CommitArtifactRe
         # Held until the end, so that no collection can doom a chunk that is about to be referenced.
         held = chunks.live(db, namespace, (chunk.digest for chunk in artifact.chunks), lock=True)
         chunks.require_live(held, artifact.chunks)
-        take_turn(db)
+        lock_catalog(db)
         accepted, dropped = _by_signers(db, namespace, artifact)
         existing = find(db, namespace, artifact.digest)
         if not existing:

@@ -89,7 +89,9 @@ def end_key(call: Call, request: pb.EndKeyRequest) -> pb.EndKeyResponse:
         writer = any(right >= Right.WRITE for right in call.caller.grants.values())
         if not (
             writer
-            and key.verifies(request.proof, keys.ending(transparency_log.origin(db), revoke=request.revoke))
+            and key.verifies(
+                request.proof, keys.end_request(transparency_log.origin(db), revoke=request.revoke)
+            )
         ):
             call.caller.require(Right.ADMIN, EVERY)
         before = ended(db, key)

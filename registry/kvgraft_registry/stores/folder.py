@@ -22,7 +22,7 @@ class FolderStore:
         # No temporary name: nobody reads a key until it has been hashed, and what a kill leaves
         # half written is still under the name by which the collector will remove it.
         path = self._folder / key
-        with files.explained(f"store a chunk in {self._folder}"), suppress(FileExistsError):
+        with files.as_storage_error(f"store a chunk in {self._folder}"), suppress(FileExistsError):
             for folder in reversed(path.parents[: key.count("/")]):
                 folder.mkdir(mode=0o700, exist_ok=True)
             with path.open("xb") as file:
@@ -40,7 +40,7 @@ class FolderStore:
 
     def get(self, key: str, limit: int) -> bytes | None:
         with (
-            files.explained(f"read a chunk in {self._folder}"),
+            files.as_storage_error(f"read a chunk in {self._folder}"),
             suppress(FileNotFoundError),
             (self._folder / key).open("rb") as file,
         ):
@@ -48,12 +48,12 @@ class FolderStore:
         return None
 
     def size(self, key: str) -> int | None:
-        with files.explained(f"read a chunk in {self._folder}"), suppress(FileNotFoundError):
+        with files.as_storage_error(f"read a chunk in {self._folder}"), suppress(FileNotFoundError):
             return (self._folder / key).stat().st_size
         return None
 
     def delete(self, keys: Sequence[str]) -> None:
-        with files.explained(f"remove a chunk from {self._folder}"):
+        with files.as_storage_error(f"remove a chunk from {self._folder}"):
             for key in keys:
                 (self._folder / key).unlink(missing_ok=True)
 

@@ -52,7 +52,7 @@ def test_an_offer_after_the_collector_has_chosen_its_chunks(registry, unneeded, 
 
 def test_a_collection_inside_a_commit(registry, unneeded, monkeypatch):
     with Upload(registry._connection.service, "default") as upload:
-        ran = before(monkeypatch, commit, "take_turn", registry.collect)
+        ran = before(monkeypatch, commit, "lock_catalog", registry.collect)
         upload.commit(unneeded.artifact)
     assert ran[0].chunks == 0 and registry.verify(unneeded.digest)
 

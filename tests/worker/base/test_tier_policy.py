@@ -7,7 +7,7 @@ import pytest
 from kvgraft.base import container, parallel
 from kvgraft_worker.base import hardware, tiers
 from kvgraft_worker.base.tiers import Tier
-from kvgraft_worker.engines.transformers.buffers import Labels
+from kvgraft_worker.engines.transformers.buffers import VerifiedRows
 
 
 def graft(tier, name, steps):
@@ -85,7 +85,7 @@ def test_the_memory_tier_follows_the_memory_that_a_container_allows(groups, monk
 
 
 def test_labels_forget_exactly_the_rows_that_are_written():
-    chance, labels, held = random.Random(0), Labels(), {}
+    chance, labels, held = random.Random(0), VerifiedRows(), {}
     for label in range(2000):
         start = chance.randrange(40)
         end = start + chance.randint(1, 6)

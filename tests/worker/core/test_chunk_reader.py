@@ -14,7 +14,7 @@ from kvgraft_worker.base.engine import Slot
 from kvgraft_worker.base.ring import Ring
 from kvgraft_worker.base.tiers import Tier
 from kvgraft_worker.core import restore_points
-from kvgraft_worker.core.chunk_reader import ChunkReader, DeadlinePassed, Reading
+from kvgraft_worker.core.chunk_reader import ChunkReader, ChunkReading, DeadlinePassed
 from tests.support.artifacts import chunk_file, flip_bit, put
 
 STEPS, SIZE = 40, 4096
@@ -56,7 +56,7 @@ def made(registry):
 
 def read(registry, made, grafter, **options):
     source, plan = registry._connection.source("default"), restore_points.needed(made.manifest, STEPS)
-    with closing(Reading(ChunkReader(Tier(0)), source, "default", plan, grafter, **options)) as reading:
+    with closing(ChunkReading(ChunkReader(Tier(0)), source, "default", plan, grafter, **options)) as reading:
         while reading.advance(wait=True):
             pass
     expected = [made.content[part.chunks[0]][0] for part in plan[: reading.delivered]]

@@ -11,7 +11,7 @@ import kvgraft
 from kvgraft.transfer import cache
 from kvgraft.transfer.download import Download
 from kvgraft_worker import Worker
-from kvgraft_worker.core.chunk_reader import Reading
+from kvgraft_worker.core.chunk_reader import ChunkReading
 from tests.support.artifacts import key_of
 from tests.support.models import CACHE, assert_exact, ids, tiny
 
@@ -57,7 +57,7 @@ def test_memory_is_bounded_and_remembers_no_trust(model, make_worker, registry, 
                 worker.prefill([document, QUESTION]), model, [document, QUESTION], grafted=len(document)
             )
         assert {*fetched} == {step.parts[0][0] for step in steps[8:]}, "the first steps that fit stay"
-        assert 154_000 < worker._machine.reader.memory.size + 500 <= 200_500
+        assert 154_000 < worker._runner.reader.memory.size + 500 <= 200_500
     registry._connection.home.distrust(key_of(registry).id)
     with pytest.warns(kvgraft.KvgraftWarning, match="not trusted"):
         assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
@@ -69,12 +69,12 @@ def test_the_local_cache_is_written_after_the_first_token(model, make_worker, se
     worker = make_worker(model, registry=registry)
     artifact = worker.deposit([DOCUMENT])
     with monkeypatch.context() as patch:
-        honest, put_off = cache.CachedSource.settle, []
-        patch.setattr(cache.CachedSource, "settle", lambda source: put_off.append(source))
+        honest, deferred = cache.CachedSource.start_deferred_writes, []
+        patch.setattr(cache.CachedSource, "settle", lambda source: deferred.append(source))
         result = worker.prefill(PROMPT)
         assert not registry._connection.cache.path(artifact.chunks[1]).exists()
         vandalise(result)  # The caller wins the race with the writer.
-        honest(put_off[0])
+        honest(deferred[0])
         cache.wait_for_writes()
         assert not registry._connection.cache.path(artifact.chunks[1]).exists()
     for expected in (7, 0):
@@ -90,8 +90,10 @@ def test_a_buffer_is_used_again_in_place_only_while_it_is_known_to_be_untouched(
     other = [*DOCUMENT[:40], *ids(60, 9)]
     for document in (DOCUMENT, other):
         worker.deposit([document])
-    filled, honest = [], Reading._into_place
-    monkeypatch.setattr(Reading, "_into_place", lambda *arguments: (filled.append(1), honest(*arguments))[1])
+    filled, honest = [], ChunkReading._into_place
+    monkeypatch.setattr(
+        ChunkReading, "_into_place", lambda *arguments: (filled.append(1), honest(*arguments))[1]
+    )
     for prompt, grafted, fills, call in (
         (PROMPT, 100, 7, worker.generate),
         ([DOCUMENT, ids(3)], 100, 0, worker.generate),
@@ -161,7 +163,7 @@ def test_a_cache_that_a_wrapped_forward_has_seen_is_not_used_again(model, make_w
 @pytest.mark.parametrize(("attention", "held"), [("sdpa", True), ("eager", False)])
 def test_memory_is_not_reserved_for_a_cache_that_cannot_use_it(model_folder, attention, held):
     worker = Worker.from_pretrained(model_folder, device="cpu", attention=attention, reserve=50 << 20)
-    assert bool(worker._machine.engine.buffers._reserved) == held
+    assert bool(worker._runner.engine.buffers._reserved) == held
 
 
 def test_a_hook_that_alters_the_cache_is_refused(model, worker):

@@ -36,7 +36,7 @@ def of_files(paths: Sequence[Path], folder: Path) -> Digest:
             with path.open("rb") as file:
                 return Digest("sha256:" + hashlib.file_digest(file, "sha256").hexdigest())
 
-        with files.explained(f"read {path}"):
+        with files.as_storage_error(f"read {path}"):
             return remembered(folder, ["file.v1", identity([path])], compute)
 
     files.make_folder(folder)

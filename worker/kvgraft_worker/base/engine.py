@@ -116,7 +116,7 @@ class Slot:
     """
     targets: Sequence[Bytes] | None = None
     """Memory to decode straight into, which the model cannot see before `keep`. That then gets no content."""
-    lasting: bool = False
+    long_lived: bool = False
     """Whether the targets are the cache itself, and so cost nothing to hold on to."""
 
 

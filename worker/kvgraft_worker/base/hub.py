@@ -13,7 +13,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 @contextmanager
-def explained(what: str) -> Iterator[None]:
+def as_storage_error(what: str) -> Iterator[None]:
     """The libraries raise many kinds of error, each with a page of text."""
     try:
         yield

@@ -59,7 +59,7 @@ class ChunkReader:
             fetcher.close(drop_unstarted=True)
 
 
-class Reading:
+class ChunkReading:
     """One plan, on its way into one engine. Close it before the engine uses or frees that memory."""
 
     def __init__(
@@ -174,10 +174,10 @@ class Reading:
         if slot.targets is None:
             return [self._into_buffer(chunk, fetches) for chunk in chunks]
         groups = zip(chunks, codec.split(slot.targets), strict=True)
-        return [self._into_place(chunk, targets, slot.lasting, fetches) for chunk, targets in groups]
+        return [self._into_place(chunk, targets, slot.long_lived, fetches) for chunk, targets in groups]
 
     def _into_place(
-        self, chunk: Chunk, targets: list[Bytes], lasting: bool, fetches: list[Fetch]
+        self, chunk: Chunk, targets: list[Bytes], long_lived: bool, fetches: list[Fetch]
     ) -> _Arrival:
         assert self._own, "a serving reader does not cancel, so it must not write to an engine's memory"
         memory = self._reader.memory
@@ -190,7 +190,7 @@ class Reading:
                 moves.mover.copy(Move(Content.of(targets), [copy]))
                 memory.put(chunk, copy)
 
-        fetches.append(Fetch(chunk, self._source.attempts(chunk, targets, lasting=lasting), keep))
+        fetches.append(Fetch(chunk, self._source.attempts(chunk, targets, long_lived=long_lived), keep))
         return _Arrival(fetches[-1].verified, fetch=fetches[-1])
 
     def _into_buffer(self, chunk: Chunk, fetches: list[Fetch]) -> _Arrival:

@@ -15,7 +15,7 @@ from kvgraft_worker.base.engine import Exporter, PendingChunk, require_numbers
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class ChunkPosition:
     """Which chunk of which part of which of the steps that are run."""
 
     step: int
@@ -23,7 +23,7 @@ class Place:
     chunk: int
 
 
-Keep = Callable[[Sequence[tuple[Place, Chunk, Sequence[Bytes]]]], None]
+Keep = Callable[[Sequence[tuple[ChunkPosition, Chunk, Sequence[Bytes]]]], None]
 """Takes a few chunks, each with its name and content, on any thread."""
 
 
@@ -31,7 +31,7 @@ Keep = Callable[[Sequence[tuple[Place, Chunk, Sequence[Bytes]]]], None]
 class _Batch:
     """Chunks that are hashed together, and the steps whose last chunk is among them or before them."""
 
-    chunks: list[tuple[Place, PendingChunk]] = field(default_factory=list)
+    chunks: list[tuple[ChunkPosition, PendingChunk]] = field(default_factory=list)
     ended: list[int] = field(default_factory=list)
 
 
@@ -72,7 +72,7 @@ class Computation:
                 self._exporter.advance(step.tokens)
             for part in (part for part, want in enumerate(parts) if want):
                 for index, pending in enumerate(self._exporter.export(part)):
-                    batch.chunks.append((Place(number, part, index), pending))
+                    batch.chunks.append((ChunkPosition(number, part, index), pending))
                     if len(batch.chunks) == moves.mover.lanes:
                         yield batch
                         batch = _Batch()
@@ -81,7 +81,7 @@ class Computation:
                 progress(step.end, steps[-1].end)
         yield batch
 
-    def _store(self, batch: _Batch) -> tuple[list[tuple[Place, Chunk]], list[int]]:
+    def _store(self, batch: _Batch) -> tuple[list[tuple[ChunkPosition, Chunk]], list[int]]:
         places, contents = [place for place, _ in batch.chunks], [pending() for _, pending in batch.chunks]
         chunks = codec.names(contents)
         self._keep(list(zip(places, chunks, contents, strict=True)))

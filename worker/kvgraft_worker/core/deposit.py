@@ -22,7 +22,7 @@ from kvgraft_worker.base.engine import Context, Exporter
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.core import graft, restore_points
 from kvgraft_worker.core.computation import Computation
-from kvgraft_worker.core.machine import GraftingMachine, Machine
+from kvgraft_worker.core.model_runner import GraftingRunner, ModelRunner
 
 
 def _reusable(match: Match, stored_parts: Sequence[Sequence[bool]], upload: Upload) -> list[StoredStep]:
@@ -30,7 +30,7 @@ def _reusable(match: Match, stored_parts: Sequence[Sequence[bool]], upload: Uplo
     reusable = []
     # The last step always runs: state holds no logits.
     for wanted, theirs in zip(
-        stored_parts[:-1], match.located.artifact.state.steps[: match.steps], strict=False
+        stored_parts[:-1], match.resolved.artifact.state.steps[: match.steps], strict=False
     ):
         if any(want and not chunks for want, chunks in zip(wanted, theirs.parts, strict=True)):
             break
@@ -42,14 +42,14 @@ def _reusable(match: Match, stored_parts: Sequence[Sequence[bool]], upload: Uplo
 
 
 def _own_matches(
-    connection: Connection, namespace: str, machine: Machine, prompt: Prompt, steps: Sequence[Step]
+    connection: Connection, namespace: str, runner: ModelRunner, prompt: Prompt, steps: Sequence[Step]
 ) -> Iterator[Match]:
     """A key signs only what it computed, so only its own artifacts are reused."""
     key, opening = connection.home.signing_key().id, schedule.opening(prompt.segments)
-    formats = restore_points.formats(machine.engine.layout)
+    formats = restore_points.formats(runner.engine.layout)
     return iter(
         PrefixSearch(
-            connection, namespace, machine.fingerprint, steps, opening, vouched_by=key, formats=formats
+            connection, namespace, runner.fingerprint, steps, opening, vouched_by=key, formats=formats
         )
     )
 
@@ -65,19 +65,19 @@ def _tokens(prompt: Prompt) -> Tokens:
 
 def _of_the_same_prompt(matches: Iterable[Match], tokens: Tokens, steps: Sequence[Step]) -> Iterator[Match]:
     whole = takewhile(lambda match: match.steps == len(steps), matches)
-    return (match for match in whole if match.located.artifact.state.tokens == tokens)
+    return (match for match in whole if match.resolved.artifact.state.tokens == tokens)
 
 
 def earlier(
-    connection: Connection, machine: Machine, prompt: Prompt, name: Reference | None
+    connection: Connection, runner: ModelRunner, prompt: Prompt, name: Reference | None
 ) -> Artifact | None:
-    namespace, steps = name.namespace if name else connection.namespace, machine.plan(prompt)
+    namespace, steps = name.namespace if name else connection.namespace, runner.plan(prompt)
     key, matches = (
         connection.home.signing_key().id,
-        _own_matches(connection, namespace, machine, prompt, steps),
+        _own_matches(connection, namespace, runner, prompt, steps),
     )
     for match in _of_the_same_prompt(matches, _tokens(prompt), steps):
-        artifact = match.located.artifact
+        artifact = match.resolved.artifact
         if key not in [found.signer for found in artifact.claims(Deposit)]:
             continue
         row = next(connection.listing(namespace, digest=artifact.digest), None)
@@ -90,15 +90,15 @@ def earlier(
 
 
 def _graft_own(
-    machine: GraftingMachine,
+    runner: GraftingRunner,
     context: Context,
     match: Match,
     stored_parts: Sequence[Sequence[bool]],
     upload: Upload,
 ) -> list[StoredStep]:
     reusable = _reusable(match, stored_parts, upload)
-    grafted = graft.restore(machine, context, match, len(reusable), signing=True)
-    match.located.source.settle()
+    grafted = graft.restore(runner, context, match, len(reusable), signing=True)
+    match.resolved.source.start_deferred_writes()
     return reusable[: grafted.steps]
 
 
@@ -121,16 +121,16 @@ def _check_size(
 
 def deposit(
     connection: Connection,
-    machine: Machine,
+    runner: ModelRunner,
     prompt: Prompt,
     name: Reference | None,
     sources: Sequence[Source],
     progress: Progress | None,
 ) -> Artifact:
-    engine, steps, key = machine.engine, machine.plan(prompt), connection.home.signing_key()
+    engine, steps, key = runner.engine, runner.plan(prompt), connection.home.signing_key()
     layout, tokens = engine.layout, _tokens(prompt)
     with Upload(connection.service, name.namespace if name else connection.namespace, key.id) as upload:
-        matches = _own_matches(connection, upload.namespace, machine, prompt, steps)
+        matches = _own_matches(connection, upload.namespace, runner, prompt, steps)
         match = next(matches, None)
         sparse = manifest.SPARSE_FORMAT in {*upload.formats} & {*restore_points.formats(layout)}
         if (
@@ -139,18 +139,18 @@ def deposit(
             and (same := next(_of_the_same_prompt(chain([match], matches), tokens, steps), None))
         ):
             # An earlier release stored every window row. Its artifact keeps its digest, and can be repaired.
-            match, sparse = same, same.located.artifact.state.format == manifest.SPARSE_FORMAT
+            match, sparse = same, same.resolved.artifact.state.format == manifest.SPARSE_FORMAT
         stored_parts = restore_points.to_store(layout, steps, sparse=sparse)
         _check_size(layout, steps, stored_parts)
         if match and match.steps == len(steps):
             # Depositing a prompt again is how its artifact is repaired, whether or not anyone met the damage.
-            upload.recheck(match.located.artifact.chunks)
+            upload.recheck(match.resolved.artifact.chunks)
         exporter: Exporter
-        if match and isinstance(machine, GraftingMachine):
-            exporter = context = machine.open(prompt.tokens)
-            stored = _graft_own(machine, context, match, stored_parts, upload)
+        if match and isinstance(runner, GraftingRunner):
+            exporter = context = runner.open(prompt.tokens)
+            stored = _graft_own(runner, context, match, stored_parts, upload)
         else:
-            exporter, stored = machine.open(prompt.tokens), []
+            exporter, stored = runner.open(prompt.tokens), []
         computation = Computation(
             exporter,
             layout,
@@ -165,15 +165,15 @@ def deposit(
         upload.send_content(_token_bytes(prompt), 1)
         version = manifest.format_for(layout, stored)
         data = canonical.encode(
-            StateManifest(version, dict(machine.fingerprint), tokens, layout, tuple(stored))
+            StateManifest(version, dict(runner.fingerprint), tokens, layout, tuple(stored))
         )
         claim = Deposit(
             model=engine.origin.model,
             revision=engine.origin.revision,
-            settings=machine.settings(),
+            settings=runner.settings(),
             sources=tuple(sources),
             logits=computation.logits,
-            canary=machine.attested_canary,
+            canary=runner.attested_canary,
         )
         artifact = Artifact(data, [attestation.sign(key, Digest.of(data), claim).envelope])
         divergent = connection.commit(upload, artifact, name).divergent_steps

@@ -9,8 +9,8 @@ from kvgraft.errors import IntegrityError, KvgraftError
 from kvgraft.transfer.source import Progress
 from kvgraft_worker.base.engine import Context
 from kvgraft_worker.core import restore_points
-from kvgraft_worker.core.chunk_reader import Reading
-from kvgraft_worker.core.machine import GraftingMachine
+from kvgraft_worker.core.chunk_reader import ChunkReading
+from kvgraft_worker.core.model_runner import GraftingRunner
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ def best(matches: Iterable[Match], limit: int) -> Match | None:
         held = min(match.steps, limit)
         if held <= saved:
             break
-        count = restore_points.nearest(match.located.artifact.state, held)
+        count = restore_points.nearest(match.resolved.artifact.state, held)
         if count > saved:
             chosen, saved = match, count
         if count == held:
@@ -36,7 +36,7 @@ def best(matches: Iterable[Match], limit: int) -> Match | None:
 
 
 def restore(
-    machine: GraftingMachine,
+    runner: GraftingRunner,
     context: Context,
     match: Match,
     limit: int,
@@ -48,9 +48,9 @@ def restore(
 
     Before `signing`, rows that an earlier call left in the model's buffer are not taken on trust.
     """
-    located, state = match.located, match.located.artifact.state
-    if state.parts != machine.engine.layout:
-        return Grafted(0, IntegrityError(f"{located.label} does not have this model's layout of state"))
+    resolved, state = match.resolved, match.resolved.artifact.state
+    if state.parts != runner.engine.layout:
+        return Grafted(0, IntegrityError(f"{resolved.label} does not have this model's layout of state"))
     loaded: set[tuple[int, int]] = set()
     first_error, can_fetch = None, True
     count = restore_points.nearest(state, min(match.steps, limit))
@@ -60,8 +60,8 @@ def restore(
         if not can_fetch:
             count = restore_points.nearest(state, min(count - 1, plan[-1].step))
             continue
-        reuse = bool(machine.reader.memory.limit) and not signing
-        reading = Reading(machine.reader, located.source, located.namespace, plan, context, reuse=reuse)
+        reuse = bool(runner.reader.memory.limit) and not signing
+        reading = ChunkReading(runner.reader, resolved.source, resolved.namespace, plan, context, reuse=reuse)
         with closing(reading):
             while reading.advance(wait=True):
                 if progress:

@@ -9,11 +9,11 @@ from kvgraft.connection.lookup import Match, MissReason, PrefixSearch
 from kvgraft.errors import InvalidInput, KvgraftError, KvgraftWarning
 from kvgraft.formats import schedule
 from kvgraft.formats.schedule import Step
-from kvgraft.transfer.source import ChunkSource, Located, Progress
+from kvgraft.transfer.source import ArtifactWithSource, ChunkSource, Progress
 from kvgraft_worker.base.engine import Context, Logits
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.core import graft, restore_points
-from kvgraft_worker.core.machine import GraftingMachine
+from kvgraft_worker.core.model_runner import GraftingRunner
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,24 +29,26 @@ _TOO_SHORT = Hit(miss_reason=MissReason("nothing stored", "no stored step comes 
 
 
 def graft_named(
-    machine: GraftingMachine,
+    runner: GraftingRunner,
     context: Context,
     steps: Sequence[Step],
-    located: Located,
+    resolved: ArtifactWithSource,
     progress: Progress | None,
 ) -> Hit:
     """The caller asked for this artifact, so any failure is an error."""
     # The last step always runs: state holds no logits.
-    grafted = graft.restore(machine, context, Match.of(located, steps), len(steps) - 1, progress)
+    grafted = graft.restore(runner, context, Match.of(resolved, steps), len(steps) - 1, progress)
     if grafted.error:
         raise grafted.error
-    return Hit(grafted.steps, located.artifact.digest, None, located.source) if grafted.steps else _TOO_SHORT
+    return (
+        Hit(grafted.steps, resolved.artifact.digest, None, resolved.source) if grafted.steps else _TOO_SHORT
+    )
 
 
 def graft_prefix(
     connection: Connection,
     namespace: str,
-    machine: GraftingMachine,
+    runner: GraftingRunner,
     context: Context,
     steps: Sequence[Step],
     prompt: Prompt,
@@ -55,8 +57,8 @@ def graft_prefix(
     """Nobody asked for any artifact, so a failure costs only a warning and the time to compute."""
     if len(steps) == 1:
         return _TOO_SHORT
-    opening, formats = schedule.opening(prompt.segments), restore_points.formats(machine.engine.layout)
-    search = PrefixSearch(connection, namespace, machine.fingerprint, steps[:-1], opening, formats=formats)
+    opening, formats = schedule.opening(prompt.segments), restore_points.formats(runner.engine.layout)
+    search = PrefixSearch(connection, namespace, runner.fingerprint, steps[:-1], opening, formats=formats)
     try:
         match = graft.best(search, len(steps) - 1)
     except InvalidInput:
@@ -67,18 +69,21 @@ def graft_prefix(
         hit = (
             Hit(miss_reason=search.reason)
             if match is None
-            else _graft_match(machine, context, match, progress)
+            else _graft_match(runner, context, match, progress)
         )
     if hit.miss_reason and hit.miss_reason.kind in ("untrusted", "damaged", "no registry"):
         warnings.warn(f"computing instead of grafting: {hit.miss_reason}", KvgraftWarning, stacklevel=4)
     return hit
 
 
-def _graft_match(machine: GraftingMachine, context: Context, match: Match, progress: Progress | None) -> Hit:
-    grafted = graft.restore(machine, context, match, match.steps, progress)
+def _graft_match(runner: GraftingRunner, context: Context, match: Match, progress: Progress | None) -> Hit:
+    grafted = graft.restore(runner, context, match, match.steps, progress)
     reason = MissReason.of(grafted.error) if grafted.error else None
     return Hit(
-        grafted.steps, match.located.artifact.digest if grafted.steps else None, reason, match.located.source
+        grafted.steps,
+        match.resolved.artifact.digest if grafted.steps else None,
+        reason,
+        match.resolved.source,
     )
 
 

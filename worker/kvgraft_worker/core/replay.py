@@ -15,22 +15,22 @@ from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Re
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.manifest import Chunk, Part
 from kvgraft.formats.reference import Reference
-from kvgraft.transfer.source import Located, Progress
+from kvgraft.transfer.source import ArtifactWithSource, Progress
 from kvgraft.trust.notices import Disputed
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.base import prompt
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.base.results import Replayed
-from kvgraft_worker.core.computation import Computation, Place
-from kvgraft_worker.core.machine import Machine
+from kvgraft_worker.core.computation import ChunkPosition, Computation
+from kvgraft_worker.core.model_runner import ModelRunner
 
 
-def _first_tensor(located: Located, place: Place, ours: Sequence[Bytes]) -> str:
+def _first_tensor(resolved: ArtifactWithSource, place: ChunkPosition, ours: Sequence[Bytes]) -> str:
     """The name of the first tensor in a chunk whose stored bytes differ, if they can be read."""
-    stored = located.artifact.state.steps[place.step]
-    part: Part = located.artifact.state.parts[place.part]
+    stored = resolved.artifact.state.steps[place.step]
+    part: Part = resolved.artifact.state.parts[place.part]
     with suppress(KvgraftError, ValueError):
-        theirs = located.source.content(stored.parts[place.part][place.chunk :][:1])
+        theirs = resolved.source.content(stored.parts[place.part][place.chunk :][:1])
         first = place.chunk * limits.CHUNK_BYTES + (codec.as_bytes(theirs) != np.concatenate(ours)).argmax()
         ends = accumulate(tensor.size(stored.tokens) for tensor in part.tensors)
         return next((t.name for t, end in zip(part.tensors, ends, strict=True) if end > first), part.group)
@@ -38,29 +38,31 @@ def _first_tensor(located: Located, place: Place, ours: Sequence[Bytes]) -> str:
 
 
 def _compare(
-    machine: Machine, located: Located, logits: set[Digest], progress: Progress | None
+    runner: ModelRunner, resolved: ArtifactWithSource, logits: set[Digest], progress: Progress | None
 ) -> Replay | Dispute:
-    state, tokens = located.artifact.state, Prompt(located.segments())
-    prompt.check(tokens, machine.engine)
-    steps = machine.plan(tokens)[: len(state.steps)]
-    if state.parts != machine.engine.layout:
+    state, tokens = resolved.artifact.state, Prompt(resolved.segments())
+    prompt.check(tokens, runner.engine)
+    steps = runner.plan(tokens)[: len(state.steps)]
+    if state.parts != runner.engine.layout:
         return Dispute(step=0, key=steps[0].key, tensor="the layout")
-    differing: dict[Place, Sequence[Bytes]] = {}
+    differing: dict[ChunkPosition, Sequence[Bytes]] = {}
 
-    def note_differing(batch: Sequence[tuple[Place, Chunk, Sequence[Bytes]]]) -> None:
+    def note_differing(batch: Sequence[tuple[ChunkPosition, Chunk, Sequence[Bytes]]]) -> None:
         for place, chunk, content in batch:
             if state.steps[place.step].parts[place.part][place.chunk :][:1] != (chunk,):
                 differing[place] = content
 
-    computation = Computation(machine.open(tokens.tokens), state.parts, note_differing)
+    computation = Computation(runner.open(tokens.tokens), state.parts, note_differing)
     wanted = [[bool(chunks) for chunks in step.parts] for step in state.steps]
     with closing(computation.run(steps, wanted, progress)) as computed:
         for number, (theirs, ours) in enumerate(zip(state.steps, computed, strict=True)):
             for index, chunks in enumerate(theirs.parts):
                 if chunks != ours.parts[index]:
-                    places = (Place(number, index, at) for at in range(len(ours.parts[index])))
-                    place = next((place for place in places if place in differing), Place(number, index, 0))
-                    tensor = _first_tensor(located, place, differing.get(place, []))
+                    places = (ChunkPosition(number, index, at) for at in range(len(ours.parts[index])))
+                    place = next(
+                        (place for place in places if place in differing), ChunkPosition(number, index, 0)
+                    )
+                    tensor = _first_tensor(resolved, place, differing.get(place, []))
                     digests = tuple(chunk.digest for chunk in chunks)
                     return Dispute(step=number, key=theirs.key, part=index, chunks=digests, tensor=tensor)
     if steps[-1].end == tokens.tokens and logits and computation.logits not in logits:
@@ -68,36 +70,36 @@ def _compare(
     return Replay(logits=computation.logits)
 
 
-def _claims(connection: Connection, located: Located) -> list[Deposit]:
+def _claims(connection: Connection, resolved: ArtifactWithSource) -> list[Deposit]:
     """A stranger could add a deposit with a wrong hash, to have a good artifact disputed."""
-    trusted = connection.trust(located.namespace).depositors
-    return [deposit.claim for deposit in located.artifact.claims(Deposit) if deposit.signer in trusted]
+    trusted = connection.trust(resolved.namespace).depositors
+    return [deposit.claim for deposit in resolved.artifact.claims(Deposit) if deposit.signer in trusted]
 
 
 def _verdict(
-    connection: Connection, machine: Machine, located: Located, progress: Progress | None
+    connection: Connection, runner: ModelRunner, resolved: ArtifactWithSource, progress: Progress | None
 ) -> Replay | Dispute:
-    claims = _claims(connection, located)
-    verdict = _compare(machine, located, {claim.logits for claim in claims if claim.logits}, progress)
+    claims = _claims(connection, resolved)
+    verdict = _compare(runner, resolved, {claim.logits for claim in claims if claim.logits}, progress)
     canaries = {claim.canary for claim in claims if claim.canary}
-    if isinstance(verdict, Dispute) and canaries and machine.attested_canary not in canaries:
+    if isinstance(verdict, Dispute) and canaries and runner.attested_canary not in canaries:
         raise FingerprintMismatch(
-            f"{located.label} differs here at step {verdict.step}, but so does the canary that its depositor "
+            f"{resolved.label} differs here at step {verdict.step}, but so does the canary that its depositor "
             "signed: this machine computes other bits, and can neither replay nor dispute it"
         )
     return verdict
 
 
 def _adopt_tags(
-    connection: Connection, located: Located, old: KeyId, before: float | None
+    connection: Connection, resolved: ArtifactWithSource, old: KeyId, before: float | None
 ) -> tuple[str, ...]:
-    artifact, adopted = located.artifact, []
-    for row in connection.listing(located.namespace, digest=artifact.digest):
-        for name in (Reference.parse_tag(tag, located.namespace) for tag in row.tags):
+    artifact, adopted = resolved.artifact, []
+    for row in connection.listing(resolved.namespace, digest=artifact.digest):
+        for name in (Reference.parse_tag(tag, resolved.namespace) for tag in row.tags):
             known = connection.tags.seen(name)
             for entry in connection.tags.entries(name):
                 if (entry.signer, entry.subject) == (old, artifact.digest) and connection.logged_before(
-                    located.namespace, entry, before
+                    resolved.namespace, entry, before
                 ):
                     connection.tags.advance(entry, known)
                     connection.set_tag(name, artifact)
@@ -107,34 +109,34 @@ def _adopt_tags(
 
 def replay(
     connection: Connection,
-    machine: Machine,
-    located: Located,
+    runner: ModelRunner,
+    resolved: ArtifactWithSource,
     adopt: KeyId | None,
     before: float | None,
     progress: Progress | None,
 ) -> Replayed:
     """With `adopt`, what that key signed `before` a time is signed anew, if the artifact is right."""
-    artifact, namespace, key = located.artifact, located.namespace, connection.home.signing_key()
+    artifact, namespace, key = resolved.artifact, resolved.namespace, connection.home.signing_key()
     # Whether this key may sign here is found out before the work.
     connection.service.call(
         pb.AttestRequest(namespace=namespace, digest=artifact.digest, signer=key.id), pb.AttestResponse
     )
-    verdict = _verdict(connection, machine, located, progress)
+    verdict = _verdict(connection, runner, resolved, progress)
     claim: Claim = verdict
     theirs = [deposit for deposit in artifact.claims(Deposit) if deposit.signer == adopt]
     if isinstance(verdict, Replay) and any(connection.logged_before(namespace, d, before) for d in theirs):
         # Only what was computed here is claimed: the source files were the old key's word.
-        origin = machine.engine.origin
+        origin = runner.engine.origin
         claim = Deposit(
             model=origin.model,
             revision=origin.revision,
-            settings=machine.settings(),
+            settings=runner.settings(),
             logits=verdict.logits,
-            canary=machine.attested_canary,
+            canary=runner.attested_canary,
         )
     envelopes = [attestation.sign(key, artifact.digest, claim).envelope]
     if isinstance(verdict, Dispute):  # This machine knows, whatever the registry does with the news.
-        connection.home.hear(
+        connection.home.record_notices(
             disputes=[Disputed.of(Attestation(envelopes[0], key.id, artifact.digest, verdict))]
         )
     connection.service.call(
@@ -143,7 +145,7 @@ def replay(
     )
     if isinstance(verdict, Dispute):
         return Replayed(artifact.digest, matches=False, step=verdict.step, tensor=verdict.tensor)
-    tags = _adopt_tags(connection, located, adopt, before) if adopt else ()
+    tags = _adopt_tags(connection, resolved, adopt, before) if adopt else ()
     own = key.id in {deposit.signer for deposit in artifact.claims(Deposit)}
     return Replayed(
         artifact.digest, matches=True, own_deposit=own, adopted=isinstance(claim, Deposit), tags=tags

@@ -86,7 +86,7 @@ class Pages:
         self.report.pages += 1
         if tag in self._stored:
             return
-        prompt, engine = worker.chat(prompts.page(page)), worker._machine.engine
+        prompt, engine = worker.chat(prompts.page(page)), worker._runner.engine
         if prompt.tokens + _QUESTION_TOKENS > engine.context_length:
             raise LimitExceeded(
                 f"the page at {where} has {prompt.tokens:,} tokens, which leaves no room for a question in "

@@ -26,7 +26,7 @@ _TEMPERATURE = 0.8
 _CANDIDATE_TOKENS = 2_048
 
 
-class Adding:
+class EntryWriter:
     """Entries on their way in. The index is saved now and then, and at the end."""
 
     def __init__(self, space: Workspace) -> None:
@@ -90,9 +90,9 @@ class Adding:
 
 
 @contextmanager
-def adding(space: Workspace) -> Iterator[Adding]:
+def adding(space: Workspace) -> Iterator[EntryWriter]:
     space.sandbox.require()
-    session = Adding(space)
+    session = EntryWriter(space)
     try:
         yield session
     finally:
@@ -125,7 +125,7 @@ def _program_in(reply: str) -> str:
 
 
 def solve(
-    session: Adding, space: Workspace, problem: Problem, writer: Worker, budget: int, seed: int
+    session: EntryWriter, space: Workspace, problem: Problem, writer: Worker, budget: int, seed: int
 ) -> Outcome:
     """The first candidate is greedy, and the rest are sampled."""
     if problem.program:
@@ -139,7 +139,7 @@ def solve(
                 replace(given, examples=given.examples or known.problem.examples), known.author
             )
     asked = prompts.asking(writer, prompts.to_solve(problem), prompts.PROGRAM)
-    author = writer._machine.engine.origin.model or "a model"
+    author = writer._runner.engine.origin.model or "a model"
     spent, attempts, failures = 0, 0, dict[str, str]()
     while spent < budget:
         try:

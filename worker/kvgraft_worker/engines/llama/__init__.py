@@ -24,7 +24,7 @@ def is_gguf(model: str) -> bool:
 
 
 def _starts_as_gguf(path: Path) -> bool:
-    with files.explained(f"read {path}"), path.open("rb") as file:
+    with files.as_storage_error(f"read {path}"), path.open("rb") as file:
         return file.read(len(_MAGIC)) == _MAGIC
 
 

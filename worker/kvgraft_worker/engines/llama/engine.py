@@ -67,7 +67,7 @@ class LlamaEngine:
             raise InvalidInput("this build of llama.cpp has no GPU: use --device cpu")
         self._on_gpu = can_offload and request.device != "cpu"
         paths = _files(request.path)
-        with files.explained(f"read {request.path}"):
+        with files.as_storage_error(f"read {request.path}"):
             before = digests.identity(paths)
             # Held open, so that a file which is only replaced is not taken for one that was rewritten.
             self._open_files = [os.open(path, os.O_RDONLY) for path in paths]

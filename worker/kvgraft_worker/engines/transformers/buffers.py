@@ -17,7 +17,7 @@ _ROUND_TO = 2 << 20
 _START, _END = itemgetter(0), itemgetter(1)
 
 
-class Labels:
+class VerifiedRows:
     """Which rows of a buffer hold verified state, and which. Anything that may write to rows forgets them."""
 
     def __init__(self, layout: object = None) -> None:
@@ -43,7 +43,7 @@ class Buffers:
     """Keeps the last freed buffer for the next prompt: faulting in new pages costs more than filling them."""
 
     def __init__(self) -> None:
-        self._spare: deque[tuple[mmap.mmap, Labels]] = deque(maxlen=1)
+        self._spare: deque[tuple[mmap.mmap, VerifiedRows]] = deque(maxlen=1)
         self._reserved: tuple[mmap.mmap, threading.Thread] | None = None
 
     def reserve(self, size: int) -> None:
@@ -58,9 +58,9 @@ class Buffers:
         """Give back what was reserved, if it will not be used."""
         self._reserved = None
 
-    def take(self, size: int, layout: object) -> tuple[Bytes, Labels]:
+    def take(self, size: int, layout: object) -> tuple[Bytes, VerifiedRows]:
         """Page-aligned memory, and what it is known to hold. It is taken back once nothing views it."""
-        labels = Labels(layout)
+        verified = VerifiedRows(layout)
         spare = self._spare.pop() if self._spare else None
         if self._reserved and size > len(self._reserved[0]):
             self.cancel()
@@ -69,13 +69,13 @@ class Buffers:
             toucher.join()
         elif spare and _fits(spare[0], size):
             memory, earlier = spare
-            labels = earlier if earlier.layout == layout else labels
+            verified = earlier if earlier.layout == layout else verified
         else:
             del spare  # Unmapped before the new one is mapped.
             memory = _map(size)
         array = np.frombuffer(memory, np.uint8)
-        weakref.finalize(array, self._spare.append, (memory, labels)).atexit = False
-        return array[:size], labels
+        weakref.finalize(array, self._spare.append, (memory, verified)).atexit = False
+        return array[:size], verified
 
 
 def _fits(memory: mmap.mmap, size: int) -> bool:

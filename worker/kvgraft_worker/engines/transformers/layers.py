@@ -15,7 +15,7 @@ from kvgraft.formats.manifest import ROWS
 from kvgraft_worker.base.engine import Slot, StepPart
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
 from kvgraft_worker.engines.torch.tensors import copied_bytes, flat_bytes
-from kvgraft_worker.engines.transformers.buffers import Buffers, Labels
+from kvgraft_worker.engines.transformers.buffers import Buffers, VerifiedRows
 from kvgraft_worker.engines.transformers.cache import GrowingLayer, Pair
 
 ALIGNMENT = 64
@@ -119,7 +119,7 @@ class RowsInPlace(Group):
     ) -> None:
         """Unless the cache is `private`, someone such as a hook may keep it and alter it later."""
         super().__init__(specs, layers, writer)
-        self._labels = Labels()
+        self._verified = VerifiedRows()
         self._blocks: list[torch.Tensor] = []
         """Runs of like tensors, each as [heads of all its layers, rows, words of a row]."""
         # Rounded up, so that the next prompt on the same context finds its rows where they are.
@@ -131,7 +131,7 @@ class RowsInPlace(Group):
             if writer:
                 memory = writer.memory(device, size)
             else:
-                array, self._labels = host.take(size, (here, capacity) if private else object())
+                array, self._verified = host.take(size, (here, capacity) if private else object())
                 memory = torch.from_numpy(array)
             for (dtype, shape), run in groupby(here, lambda spec: (spec.dtype, spec.shape)):
                 like = list(run)
@@ -146,10 +146,10 @@ class RowsInPlace(Group):
         self._heads = [] if writer else [block.view(torch.uint8).numpy() for block in self._blocks]
 
     def before_step(self, position: int) -> None:
-        self._labels.forget(position)
+        self._verified.forget(position)
 
     def release(self, position: int) -> None:
-        self._labels.forget()
+        self._verified.forget()
         # A reused buffer still has rows of an earlier prompt, and saving a view saves its whole buffer.
         for block in self._blocks:
             block[:, position:] = 0
@@ -165,11 +165,13 @@ class RowsInPlace(Group):
         return [head for run in runs for head in run.reshape(len(run), -1)]
 
     def host_slot(self, part: StepPart, *, reuse: bool) -> Slot | None:
-        if reuse and self._labels.holds(part.start, part.end, part.chunks):
+        if reuse and self._verified.holds(part.start, part.end, part.chunks):
             return None
-        self._labels.forget(part.start, part.end)
+        self._verified.forget(part.start, part.end)
         targets = self.host_state({}, part.start, part.rows)
-        return Slot(lambda _: self._labels.note(part.start, part.end, part.chunks), targets, lasting=True)
+        return Slot(
+            lambda _: self._verified.note(part.start, part.end, part.chunks), targets, long_lived=True
+        )
 
     def resume(self, position: int) -> None:
         for spec in self._specs[::2]:

@@ -84,7 +84,7 @@ def load_shape(request: Request) -> TransformersEngine:
     device, dtype = _prepare(request)
     if request.adapter or device == "auto":
         raise InvalidInput("random weights go with one device, and with no adapter")
-    with hub.explained(f"model {request.model}"):
+    with hub.as_storage_error(f"model {request.model}"):
         folder = _folder(request.model, request.revision)
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if getattr(config, "quantization_config", None):
@@ -97,7 +97,7 @@ def load(request: Request, known: Path) -> tuple[TransformersEngine, Transformer
     (device, dtype), buffers = _prepare(request), Buffers()
     if request.reserve and device == "cpu":
         buffers.reserve(min(request.reserve, hardware.free_memory() // 4))
-    with hub.explained(
+    with hub.as_storage_error(
         f"model {request.model}" + (f" at revision {request.revision}" if request.revision else "")
     ):
         folder = _folder(request.model, request.revision)
@@ -130,7 +130,7 @@ def load(request: Request, known: Path) -> tuple[TransformersEngine, Transformer
             raise NotFound(
                 f"there is no adapter in the folder {request.adapter}: it has no adapter_config.json"
             )
-        with hub.explained(f"adapter {request.adapter}"):
+        with hub.as_storage_error(f"adapter {request.adapter}"):
             import peft
 
             model = peft.PeftModel.from_pretrained(model, request.adapter)

@@ -167,13 +167,13 @@ class KvgraftConnector(PagedConnector):
         steps = self._steps_to_load(known.lookup.verdict, blocks.get_block_ids()[0], known.held)
         seconds = self.options.deadline - known.lookup.seconds
         self._loads.append(
-            LoadRequest(request.request_id, known.lookup.verdict.located.namespace, steps, seconds)
+            LoadRequest(request.request_id, known.lookup.verdict.resolved.namespace, steps, seconds)
         )
         self._loading[request.request_id] = _Loading(num_external_tokens)
         known.lookup, known.settled = None, True
 
     def _steps_to_load(self, match: Match, blocks: Sequence[int], held: int) -> tuple[StepLoad, ...]:
-        each, steps = self.options.step // self._block_size, match.located.artifact.state.steps
+        each, steps = self.options.step // self._block_size, match.resolved.artifact.state.steps
         return tuple(
             StepLoad(
                 steps[n].parts,

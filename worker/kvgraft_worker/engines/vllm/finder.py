@@ -17,7 +17,7 @@ from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.manifest import Part
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer import archive
-from kvgraft.transfer.source import Located
+from kvgraft.transfer.source import ArtifactWithSource
 
 log = logging.getLogger("vllm.kvgraft")
 
@@ -54,8 +54,8 @@ class Finder:
         self._pool = ThreadPoolExecutor(_THREADS, "kvgraft-lookup")
         self._running: WeakValueDictionary[str, Future[tuple[Match | MissReason, float]]]
         self._running = WeakValueDictionary()
-        self._preloaded: list[Located] = []
-        self._trusted: list[Located] = []
+        self._preloaded: list[ArtifactWithSource] = []
+        self._trusted: list[ArtifactWithSource] = []
         self._closed = threading.Event()
         self._resting_until = 0.0
 
@@ -70,7 +70,7 @@ class Finder:
     def start(self, prompt: Sequence[int]) -> Lookup:
         tokens, now = prompt[: self.most(prompt)], time.monotonic()
         steps = schedule.plan(self._mine.digest, [tokens], self._step)
-        matches = (Match.of(located, steps) for located in self._trusted)
+        matches = (Match.of(resolved, steps) for resolved in self._trusted)
         held = max((match for match in matches if match.steps), key=lambda m: m.steps, default=None)
         if held and held.steps == len(steps):
             return Lookup(None, now, verdict=held)
@@ -111,12 +111,12 @@ class Finder:
             found = MissReason("no registry", repr(error))
         return found, time.monotonic()
 
-    def _still_trusted(self, located: Located) -> bool:
+    def _still_trusted(self, resolved: ArtifactWithSource) -> bool:
         try:
-            self._connection.check(located)
+            self._connection.check(resolved)
         except Exception as error:
-            if located in self._trusted:
-                log.warning("kvgraft no longer grafts %s: %s", located.label, error)
+            if resolved in self._trusted:
+                log.warning("kvgraft no longer grafts %s: %s", resolved.label, error)
             return False
         return True
 
@@ -131,14 +131,14 @@ class Finder:
         try:
             match = next(iter(search), None)
             if match:
-                self._require_layout(match.located)
+                self._require_layout(match.resolved)
         except KvgraftError as error:
             return MissReason.of(error)
         return match or search.reason
 
-    def _require_layout(self, located: Located) -> None:
-        if located.artifact.state.parts != self._layout:
-            raise IntegrityError(f"{located.label} does not have this server's layout of state")
+    def _require_layout(self, resolved: ArtifactWithSource) -> None:
+        if resolved.artifact.state.parts != self._layout:
+            raise IntegrityError(f"{resolved.label} does not have this server's layout of state")
 
     def preload(self, references: Sequence[str]) -> None:
         """Into the local cache. A server must start even if that fails."""
@@ -146,15 +146,15 @@ class Finder:
             try:
                 if archive.is_archive(reference):
                     raise InvalidInput("it is an archive: run `kvgraft publish` first")
-                located = self._connection.resolve_for(reference, self._mine)
-                self._require_layout(located)
-                source = self._connection.source(located.namespace, "pull")
-                source.check_all(located.artifact.chunks)
+                resolved = self._connection.resolve_for(reference, self._mine)
+                self._require_layout(resolved)
+                source = self._connection.source(resolved.namespace, "pull")
+                source.check_all(resolved.artifact.chunks)
             except KvgraftError as error:
                 log.warning("kvgraft did not preload %s: %s", reference, error)
             else:
-                self._preloaded.append(located)
-                log.info("kvgraft preloaded %s: %s tokens", reference, f"{located.artifact.tokens:,}")
+                self._preloaded.append(resolved)
+                log.info("kvgraft preloaded %s: %s tokens", reference, f"{resolved.artifact.tokens:,}")
         self._trusted = list(self._preloaded)
         if self._preloaded:
             threading.Thread(target=self._watch_trust, name="kvgraft-trust", daemon=True).start()

@@ -42,7 +42,7 @@ def _checkpoint(config: Any) -> list[Path]:
         from huggingface_hub import constants, hf_hub_download
 
         wanted = revision(config) or config.model_config.revision
-        with hub.explained(f"model {name}"):
+        with hub.as_storage_error(f"model {name}"):
             cache = config.load_config.download_dir or constants.HF_HUB_CACHE
             known = hf_hub_download(name, "config.json", revision=wanted, local_files_only=True)
             folder = Path(cache, *Path(known).parts[-4:-1])

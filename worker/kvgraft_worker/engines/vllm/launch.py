@@ -119,7 +119,7 @@ def start(arguments: argparse.Namespace, step: int) -> Any:
         setattr(engine, name, pinned[name])
     with _results_kept_clean():
         # What can be refused here is, since vLLM's own processes can only print a traceback.
-        with hub.explained(f"model {engine.model}"):
+        with hub.as_storage_error(f"model {engine.model}"):
             config = engine.create_engine_config()
         settings.require_supported_config(config)
         if config.cache_config.user_specified_block_size or config.device_config.device_type == "cpu":

@@ -14,7 +14,7 @@ from kvgraft.errors import KvgraftError
 from kvgraft.formats.manifest import Chunk
 from kvgraft_worker.base import tiers
 from kvgraft_worker.base.engine import Slot, StepPart
-from kvgraft_worker.core.chunk_reader import ChunkReader, DeadlinePassed, Reading
+from kvgraft_worker.core.chunk_reader import ChunkReader, ChunkReading, DeadlinePassed
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
 from kvgraft_worker.engines.vllm.pages import Pages
 
@@ -71,7 +71,7 @@ class Loader:
         self._pages = pages
         self._writer = writer
         self._reader = ChunkReader(tiers.memory_tier(processes=ranks, from_first_use=True), serving=True)
-        self._loads: list[tuple[LoadRequest, Reading]] = []
+        self._loads: list[tuple[LoadRequest, ChunkReading]] = []
 
     def close(self) -> None:
         self._reader.close()
@@ -86,7 +86,7 @@ class Loader:
             _BlockGrafter(self._writer, self._pages, load.steps),
         )
         self._loads.append(
-            (load, Reading(self._reader, source, load.namespace, plan, grafter, seconds=load.seconds))
+            (load, ChunkReading(self._reader, source, load.namespace, plan, grafter, seconds=load.seconds))
         )
 
     def fetched(self) -> int:
@@ -95,7 +95,7 @@ class Loader:
         return sum(sizes.popleft() for _ in range(len(sizes)))
 
     @torch.inference_mode()  # The same at every call, wherever in its loop vLLM polls.
-    def _advance(self, reading: Reading) -> MissReason | None:
+    def _advance(self, reading: ChunkReading) -> MissReason | None:
         try:
             while not self._writer.is_behind() and reading.advance(wait=False):
                 pass

@@ -52,7 +52,7 @@ class Embedder:
         options = onnxruntime.SessionOptions()
         # Spinning threads would take the cores from the language model.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        with hub.explained(f"embedder {name}"):
+        with hub.as_storage_error(f"embedder {name}"):
             model, tokenizer, self.revision = _locate(name, revision)
             self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
             self._tokenizer = Tokenizer.from_file(str(tokenizer))

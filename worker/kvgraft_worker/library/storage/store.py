@@ -40,14 +40,14 @@ class Store:
         for _ in backoff.attempts(_ATTEMPTS):
             counter = self.connection.tags.counter(self.reference("index"))
             try:
-                located = self.connection.resolve(self.target("index"), "graft")[0]
-                self.connection.check(located)
-                if not self._parsed or self._parsed[0] != located.artifact.digest:
-                    content = data.read(located, index.INDEX_TYPE)
+                resolved = self.connection.resolve(self.target("index"), "graft")[0]
+                self.connection.check(resolved)
+                if not self._parsed or self._parsed[0] != resolved.artifact.digest:
+                    content = data.read(resolved, index.INDEX_TYPE)
                     parsed = canonical.decode_versioned(
                         content, Index, f"the library {self.name}", index.FORMAT
                     )
-                    self._parsed = located.artifact.digest, parsed
+                    self._parsed = resolved.artifact.digest, parsed
                 return self._parsed
             except NotFound:  # A writer removes the index that it has replaced.
                 if counter == self.connection.tags.counter(self.reference("index")):
@@ -127,8 +127,8 @@ class Store:
 
     def shelf(self, digest: Digest) -> Shelf:
         """The index that names it is trusted, so its digest is all the proof that it needs."""
-        [located] = self.connection.resolve(f"{self.namespace}/{digest}", "graft")
-        content = data.read(located, index.SHELF_TYPE)
+        [resolved] = self.connection.resolve(f"{self.namespace}/{digest}", "graft")
+        content = data.read(resolved, index.SHELF_TYPE)
         return canonical.decode_versioned(content, Shelf, f"a shelf of the library {self.name}", index.FORMAT)
 
     def add_shelf(self, shelf: Shelf) -> Digest:
@@ -145,8 +145,8 @@ class Store:
     def require_verified(self, entry: Entry) -> None:
         """Raise unless a trusted key has signed that it verified this very entry, on any machine."""
         trust, digests = self.connection.trust(self.namespace), entry.digests()
-        for located in self.connection.resolve(self.target(entry.tag), "graft"):
-            for found in located.artifact.claims(Verification):
+        for resolved in self.connection.resolve(self.target(entry.tag), "graft"):
+            for found in resolved.artifact.claims(Verification):
                 if trust.accepts(found) and all(getattr(found.claim, n) == d for n, d in digests.items()):
                     return
         raise TrustError(f"no trusted key has verified the entry {entry.id}")

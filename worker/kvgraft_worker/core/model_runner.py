@@ -17,7 +17,7 @@ from kvgraft_worker.core import canary
 from kvgraft_worker.core.chunk_reader import ChunkReader
 
 
-class Machine(ABC):
+class ModelRunner(ABC):
     fingerprint: Fingerprint
     attested_canary: Digest | None = None
     """The canary, where it cannot be a field of the fingerprint."""
@@ -63,7 +63,7 @@ class Machine(ABC):
         return {**self.fingerprint.settings(), **self.engine.origin.settings}
 
 
-class GraftingMachine(Machine):
+class GraftingRunner(ModelRunner):
     engine: GraftingEngine
 
     def __init__(self, engine: GraftingEngine, step: int) -> None:
@@ -79,7 +79,7 @@ class GraftingMachine(Machine):
         return self.engine.open(min(capacity, self.engine.context_length), stock=self._stock)
 
 
-class WholeStepMachine(Machine):
+class WholeStepRunner(ModelRunner):
     """For vLLM, where a prompt is one segment, only whole steps are stored, and a server grafts."""
 
     def _run_canary(self) -> dict[str, Value]:
