@@ -39,7 +39,7 @@ class ChunkSource(ABC):
     def attempts(self, chunk: Chunk, target: Span | None, *, long_lived: bool = False) -> Attempts:
         """Tries at moving a chunk to `target`, or with none, at checking it.
 
-        If the target is `long_lived`, what is still to be done with it can wait until `start_deferred_writes`.
+        If the target is `long_lived`, writing it to a cache can wait until `start_deferred_writes`.
         """
 
     def start_deferred_writes(self) -> None:  # noqa: B027

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import sqlalchemy as sa
 from filelock import FileLock
@@ -15,8 +15,10 @@ from sqlalchemy.dialects import postgresql, sqlite
 import kvgraft_migrations
 from kvgraft.base import files
 from kvgraft.errors import InvalidInput, KvgraftError, StorageError, Unreachable
+from kvgraft_registry.catalog import schema
 
 T = TypeVar("T")
+Transaction: TypeAlias = sa.Connection
 
 _WAIT_SECONDS = 120
 _BATCH = 500
@@ -34,6 +36,16 @@ def now(db: sa.Connection) -> float:
     on_sqlite = "SELECT (julianday('now') - 2440587.5) * 86400.0"
     on_postgres = "SELECT extract(epoch FROM clock_timestamp())"
     return float(db.exec_driver_sql(on_sqlite if db.dialect.name == "sqlite" else on_postgres).scalar_one())
+
+
+def lock_catalog(db: sa.Connection) -> None:
+    """Wait for every other change. A transaction that also locks objects must lock those first."""
+    db.execute(sa.update(schema.catalog).values(changes=schema.catalog.c.changes + 1))
+
+
+def identity(db: sa.Connection) -> Any:
+    """The catalog's single row: its id, its count of changes, and its log's key and size."""
+    return db.execute(sa.select(schema.catalog)).one()
 
 
 def upsert(db: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]], *update: str) -> None:

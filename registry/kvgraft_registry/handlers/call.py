@@ -4,13 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import sqlalchemy as sa
-
 from kvgraft_registry.base.access import Caller
 from kvgraft_registry.base.events import Events
 from kvgraft_registry.base.settings import Settings
-from kvgraft_registry.catalog import schema
-from kvgraft_registry.catalog.database import Database
+from kvgraft_registry.catalog.database import Database, Transaction, lock_catalog
 from kvgraft_registry.stores import Store
 
 
@@ -25,13 +22,8 @@ class Call:
     events: Events = field(default_factory=Events)
 
     @contextmanager
-    def change(self) -> Iterator[sa.Connection]:
+    def change(self) -> Iterator[Transaction]:
         """A transaction that changes artifacts, tags or tokens."""
         with self.database.write() as db:
             lock_catalog(db)
             yield db
-
-
-def lock_catalog(db: sa.Connection) -> None:
-    """Wait for every other change. A transaction that also locks objects must lock those first."""
-    db.execute(sa.update(schema.catalog).values(changes=schema.catalog.c.changes + 1))

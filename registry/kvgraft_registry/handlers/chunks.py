@@ -1,11 +1,10 @@
 """Live chunks: finding, reading, checking and quarantining them."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import sqlalchemy as sa
 
 from kvgraft.base import limits, parallel
 from kvgraft.base.digest import Bytes, Digest
@@ -15,40 +14,12 @@ from kvgraft.formats import codec
 from kvgraft.formats.manifest import Chunk
 from kvgraft.rpc.service import PIECE_BYTES
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog.database import batches
-from kvgraft_registry.catalog.schema import State, objects
+from kvgraft_registry.catalog.chunks import doom, live, require_live
 from kvgraft_registry.handlers import ownership
 from kvgraft_registry.handlers.call import Call
 from kvgraft_registry.stores import Store
 
 _log = logging.getLogger(__name__)
-
-# A literal: a planner cannot match a parameter to the partial index.
-IS_LIVE = objects.c.state == sa.literal_column(f"'{State.LIVE}'")
-
-
-def live(
-    db: sa.Connection, namespace: str, digests: Iterable[str], *, lock: bool = False
-) -> dict[Digest, Any]:
-    """The rows of those chunks that are live. Everyone locks in digest order, so nobody deadlocks."""
-    rows = {}
-    for batch in batches(sorted({Digest(digest) for digest in digests})):
-        query = sa.select(objects).where(
-            objects.c.namespace == namespace, objects.c.digest.in_(batch), IS_LIVE
-        )
-        if lock:
-            query = query.order_by(objects.c.digest).with_for_update(read=True)
-        rows.update({row.digest: row for row in db.execute(query)})
-    return rows
-
-
-def require_live(rows: dict[Digest, Any], chunks: Sequence[Chunk]) -> None:
-    lacking = [c for c in chunks if c.digest not in rows or rows[c.digest].size != c.size]
-    if lacking:
-        raise Conflict(
-            f"the registry lacks {len(lacking):,} of the artifact's chunks, such as "
-            f"{lacking[0].digest.short}: deposit or publish it again"
-        )
 
 
 def verified(store: Store, row: Any, content: Sequence[Bytes] | None = None) -> int:
@@ -65,7 +36,7 @@ def quarantine(call: Call, row: Any, error: IntegrityError) -> None:
     """No client is sent to the object again, and the next deposit finds the chunk missing."""
     ownership.update(call.database, call.store)  # Raises if it is the whole store that is wrong.
     with call.database.write() as db:
-        db.execute(sa.update(objects).where(objects.c.key == row.key).values(state=State.DOOMED.value))
+        doom(db, row.key)
     call.events.damaged("store")
     _log.warning("quarantined in %s: %s", row.namespace, error)
 

@@ -6,12 +6,13 @@ orphans. The marker is what stops a sweep from removing them.
 
 from contextlib import suppress
 
-import sqlalchemy as sa
-
 from kvgraft.base import canonical
 from kvgraft.errors import KvgraftError, StorageError
-from kvgraft_registry.catalog import schema
-from kvgraft_registry.catalog.database import Database
+from kvgraft_registry.catalog import chunks
+from kvgraft_registry.catalog.database import (
+    Database,
+    identity,
+)
 from kvgraft_registry.stores import Store
 
 MARKER = "kvgraft.json"
@@ -27,7 +28,7 @@ class _Marker(canonical.Record, frozen=True):
 
 def _catalog(database: Database) -> _Marker:
     with database.read() as db:
-        row = db.execute(sa.select(schema.catalog)).one()
+        row = identity(db)
     return _Marker(1, row.id, row.changes, ahead=False)
 
 
@@ -38,8 +39,7 @@ def claim(database: Database, store: Store) -> None:
 def _require_our_chunks(database: Database, store: Store) -> None:
     """With the wrong store, every chunk would look lost and be quarantined."""
     with database.read() as db:
-        live = sa.select(schema.objects.c.key).where(schema.objects.c.state == schema.State.LIVE.value)
-        keys = db.execute(live.limit(20)).scalars().all()
+        keys = chunks.some_live_keys(db, 20)
     if keys and all(store.size(key) is None for key in keys):
         raise StorageError(
             f"the store {store.name} has neither the marker nor the chunks of the catalog {database.name}: "

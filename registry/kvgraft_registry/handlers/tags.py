@@ -1,164 +1,35 @@
-"""Tags. Each holds one artifact for each fingerprint, under a signed counter that only grows."""
+"""Reading, setting and removing tags."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import sqlalchemy as sa
-
-from kvgraft.base import limits
-from kvgraft.base.digest import Digest
-from kvgraft.errors import Conflict, InvalidInput, NotFound
 from kvgraft.formats import attestation
-from kvgraft.formats.attestation import Attestation, Tag
-from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import Right
-from kvgraft_registry.catalog import schema
-from kvgraft_registry.catalog.database import upsert
-from kvgraft_registry.catalog.schema import immutable_tags, tags
-from kvgraft_registry.handlers import artifacts, signers, transparency_log
+from kvgraft_registry.catalog import tags
 from kvgraft_registry.handlers.call import Call
-
-# Clients count up by one. Without a bound, one writer could use up a tag's counter for good.
-_LONGEST_LEAP = 1_000_000
-
-
-def _rows(db: sa.Connection, namespace: str, name: str, tag: str) -> Sequence[Any]:
-    """Newest first, with removed ones."""
-    named = (tags.c.name == check_name(name, "name")) & (tags.c.tag == check_name(tag, "tag"))
-    return db.execute(
-        sa.select(tags).where(tags.c.namespace == namespace, named).order_by(-tags.c.counter)
-    ).all()
 
 
 def get(call: Call, request: pb.GetTagRequest) -> pb.GetTagResponse:
     with call.database.read() as db:
-        rows = _rows(db, request.namespace, request.name, request.tag)
+        rows = tags.history(db, request.namespace, request.name, request.tag)
     return pb.GetTagResponse(
         attestations=[row.envelope for row in rows if row.artifact], counter=rows[0].counter if rows else 0
     )
 
 
-def _immutable_row(namespace: str, name: str, tag: str) -> list[sa.ColumnElement[bool]]:
-    return [
-        immutable_tags.c.namespace == namespace,
-        immutable_tags.c.name == name,
-        immutable_tags.c.tag == tag,
-    ]
-
-
-def _is_immutable(db: sa.Connection, namespace: str, name: str, tag: str) -> bool:
-    return (
-        db.execute(sa.select(immutable_tags).where(*_immutable_row(namespace, name, tag))).first() is not None
-    )
-
-
-def _keeps_meaning(db: sa.Connection, rows: Sequence[Any], artifact: Any) -> bool:
-    """Whether a tag would only hold what it does, or the same prompt for one more fingerprint."""
-    held = schema.artifacts.c.id.in_([row.artifact for row in rows if row.artifact])
-    return all(
-        other.id == artifact.id
-        or (other.fingerprint != artifact.fingerprint and other.prompt == artifact.prompt is not None)
-        for other in db.execute(sa.select(schema.artifacts).where(held))
-    )
-
-
-def apply(call: Call, db: sa.Connection, namespace: str, entry: Attestation[Tag]) -> None:
-    claim = entry.claim
-    if claim.namespace != namespace:
-        raise InvalidInput(
-            f"the tag is signed for the namespace {claim.namespace!r:.80}, not for {namespace}"
-        )
-    artifact = artifacts.require(db, namespace, entry.subject)
-    if artifact.fingerprint != claim.fingerprint:
-        raise InvalidInput("the tag is signed for another fingerprint than its artifact's")
-    rows = _rows(db, namespace, claim.name, claim.tag)
-    if any(row.artifact and row.envelope == entry.envelope for row in rows):
-        return  # The same call, sent again.
-    signers.require(db, namespace, entry.signer)
-    if _is_immutable(db, namespace, claim.name, claim.tag):
-        if not _keeps_meaning(db, rows, artifact):
-            raise artifacts.immutable(claim.name, claim.tag)
-        # The signature is part of what is frozen: readers may trust only its signer.
-        if any(row.artifact == artifact.id and signers.ended(db, row.signer) != "revoked" for row in rows):
-            return
-    highest = rows[0].counter if rows else 0
-    if claim.counter <= highest:
-        raise Conflict(f"the tag {claim.name}:{claim.tag} has moved on to counter {highest}")
-    limits.require_at_most(_LONGEST_LEAP, claim.counter - highest, "the growth of a tag's counter")
-    others = [row for row in rows if row.artifact and row.fingerprint != claim.fingerprint]
-    limits.require_at_most(limits.TAG_FINGERPRINTS, len(others) + 1, "fingerprints in one tag")
-    key = {"namespace": namespace, "name": claim.name, "tag": claim.tag, "fingerprint": claim.fingerprint}
-    value = {
-        "artifact": artifact.id,
-        "counter": claim.counter,
-        "signer": str(entry.signer),
-        "envelope": entry.envelope,
-    }
-    upsert(db, tags, [key | value], *value)
-    signed = {"key": entry.signer, "attestation": entry.digest, "fingerprint": claim.fingerprint}
-    transparency_log.append(
-        call, db, "tag", namespace, artifact=entry.subject, tag=f"{claim.name}:{claim.tag}", **signed
-    )
-    change = db.execute(sa.select(schema.catalog.c.changes)).scalar_one()
-    upsert(db, schema.names, [{"artifact": artifact.id, "name": claim.name, "change": change}], "change")
-
-
 def set_tag(call: Call, request: pb.SetTagRequest) -> pb.SetTagResponse:
     entry = attestation.verify_tag(request.attestation)
     with call.change() as db:
-        apply(call, db, request.namespace, entry)
+        tags.apply(db, call.caller.label, request.namespace, entry)
     return pb.SetTagResponse()
-
-
-def _remove(call: Call, db: sa.Connection, row: Any) -> Digest | None:
-    """Remove one fingerprint of a tag. If nothing else holds its artifact, remove and return that."""
-    this = [tags.c[name] == getattr(row, name) for name in ("namespace", "name", "tag", "fingerprint")]
-    db.execute(sa.update(tags).where(*this).values(artifact=None))
-    artifact = db.execute(sa.select(schema.artifacts).where(schema.artifacts.c.id == row.artifact)).one()
-    transparency_log.append(
-        call,
-        db,
-        "untag",
-        row.namespace,
-        artifact=artifact.digest,
-        tag=f"{row.name}:{row.tag}",
-        fingerprint=row.fingerprint,
-    )
-    if db.execute(sa.select(tags.c.name).where(tags.c.artifact == row.artifact).limit(1)).first():
-        return None
-    artifacts.remove(call, db, artifact)
-    return Digest(artifact.digest)
-
-
-def _existing(db: sa.Connection, request: Any, fingerprint: str = "") -> list[Any]:
-    rows = _rows(db, request.namespace, request.name, request.tag)
-    chosen = [row for row in rows if row.artifact and fingerprint in ("", row.fingerprint)]
-    if not chosen:
-        raise NotFound(f"there is no tag {request.name}:{request.tag} in the namespace {request.namespace}")
-    return chosen
 
 
 def delete(call: Call, request: pb.DeleteTagRequest) -> pb.DeleteTagResponse:
     with call.change() as db:
-        rows = _existing(db, request, request.fingerprint)
-        rows = [row for row in rows if not 0 < request.counter < row.counter]
-        if _is_immutable(db, request.namespace, request.name, request.tag):
-            raise artifacts.immutable(request.name, request.tag)
-        deleted = [digest for row in rows if (digest := _remove(call, db, row))]
-    return pb.DeleteTagResponse(deleted=deleted)
+        return pb.DeleteTagResponse(deleted=tags.delete(db, call.caller.label, request))
 
 
 def set_immutable(call: Call, request: pb.SetTagImmutableRequest) -> pb.SetTagImmutableResponse:
     if not request.immutable:
         call.caller.require(Right.ADMIN, request.namespace)
-    key = {"namespace": request.namespace, "name": request.name, "tag": request.tag}
     with call.change() as db:
-        _existing(db, request)
-        if request.immutable:
-            upsert(db, immutable_tags, [key])
-        else:
-            db.execute(sa.delete(immutable_tags).where(*_immutable_row(**key)))
-        event = "immutable" if request.immutable else "mutable"
-        transparency_log.append(call, db, event, request.namespace, tag=f"{request.name}:{request.tag}")
+        tags.set_immutable(db, call.caller.label, request)
     return pb.SetTagImmutableResponse()

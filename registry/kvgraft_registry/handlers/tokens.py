@@ -7,18 +7,18 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-import sqlalchemy as sa
-
 from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, NotFound, Unauthenticated
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY, Caller, Right
-from kvgraft_registry.catalog import paging
-from kvgraft_registry.catalog.database import Database, now
-from kvgraft_registry.catalog.schema import tokens
-from kvgraft_registry.handlers import transparency_log
+from kvgraft_registry.catalog import tokens
+from kvgraft_registry.catalog.database import (
+    Database,
+    Transaction,
+    now,
+)
 from kvgraft_registry.handlers.call import Call
 
 _SECRET = re.compile(r"kvg1_([0-9a-f]{12})_[0-9a-f]{64}")
@@ -45,17 +45,12 @@ def authenticate(database: Database, secret: str) -> Caller:
     row, time = None, 0.0
     if found := _SECRET.fullmatch(secret):
         with database.read() as db:
-            row, time = db.execute(sa.select(tokens).where(tokens.c.id == found[1])).first(), now(db)
+            row, time = tokens.find(db, found[1]), now(db)
     if row is None or not hmac.compare_digest(row.secret_digest, Digest.of(secret.encode())):
         raise Unauthenticated("the registry does not know this token")
     if row.revoked or 0 < row.expires_at <= time:
         raise Unauthenticated(f"the token {row.id} has {'been revoked' if row.revoked else 'expired'}")
     return Caller(row.owner, _grants(row), row.id, row.expires_at)
-
-
-def exist(database: Database) -> bool:
-    with database.read() as db:
-        return db.execute(sa.select(tokens.c.id).limit(1)).first() is not None
 
 
 def who_am_i(call: Call, request: pb.WhoAmIRequest) -> pb.WhoAmIResponse:
@@ -89,27 +84,20 @@ def _spelled(grants: Mapping[str, str]) -> str:
     return json.dumps(dict(grants), sort_keys=True)
 
 
-def _logged(call: Call, db: sa.Connection, write: sa.Insert | sa.Update) -> Any:
-    row = db.execute(write.returning(tokens)).one()
-    transparency_log.append(call, db, "token-create", EVERY, detail=f"{row.id} for {row.owner}: {row.grants}")
-    return row
-
-
 def _insert(
-    call: Call, db: sa.Connection, owner: str, grants: Mapping[str, str], secret: str, lifetime: float
+    call: Call, db: Transaction, owner: str, grants: Mapping[str, str], secret: str, lifetime: float
 ) -> Any:
     time = now(db)
-    insert = sa.insert(tokens).values(
+    return tokens.insert(
+        db,
+        call.caller.label,
         id=_id_of(secret),
         secret_digest=Digest.of(secret.encode()),
         owner=owner,
         grants=_spelled(grants),
-        made_by=call.caller.label,
         created_at=time,
         expires_at=min(filter(None, [call.caller.expires_at, lifetime and time + lifetime]), default=0),
-        revoked=False,
     )
-    return _logged(call, db, insert)
 
 
 def create(call: Call, request: pb.CreateTokenRequest) -> pb.CreateTokenResponse:
@@ -122,17 +110,16 @@ def create(call: Call, request: pb.CreateTokenRequest) -> pb.CreateTokenResponse
     return pb.CreateTokenResponse(token=_message(row), secret=secret)
 
 
-def declare(call: Call, db: sa.Connection, owner: str, grants: Mapping[str, str], secret: str) -> pb.Token:
+def declare(call: Call, db: Transaction, owner: str, grants: Mapping[str, str], secret: str) -> pb.Token:
     """Make a given secret a token with just these rights, unless it has been revoked."""
     _check(call.caller, owner, grants)
-    this = tokens.c.id == _id_of(secret)
-    row = db.execute(sa.select(tokens).where(this)).first()
+    row = tokens.find(db, _id_of(secret))
     if row is None:
         row = _insert(call, db, owner, grants, secret, 0)
     elif row.secret_digest != Digest.of(secret.encode()):
         raise InvalidInput(f"another token has the id {row.id}: replace the whole secret")
     elif not row.revoked and (row.owner, row.grants) != (owner, _spelled(grants)):
-        row = _logged(call, db, sa.update(tokens).where(this).values(owner=owner, grants=_spelled(grants)))
+        row = tokens.regrant(db, call.caller.label, row.id, owner, _spelled(grants))
     return _message(row)
 
 
@@ -142,7 +129,7 @@ def _manages(caller: Caller, row: Any) -> bool:
 
 def list_page(call: Call, request: pb.ListTokensRequest) -> pb.ListTokensResponse:
     with call.database.read() as db:
-        rows, more = paging.page(db, sa.select(tokens), tokens.c.number, request)
+        rows, more = tokens.page(db, request)
     return pb.ListTokensResponse(
         tokens=[_message(r) for r in rows if _manages(call.caller, r)], next_page_token=more
     )
@@ -153,10 +140,7 @@ def revoke(call: Call, request: pb.RevokeTokenRequest) -> pb.RevokeTokenResponse
         # Not quoted: it may be the secret itself.
         raise InvalidInput("a token's id has 12 hex digits: see `kvgraft token list`")
     with call.change() as db:
-        this = tokens.c.id == request.id
-        row = db.execute(sa.select(tokens).where(this)).first()
+        row = tokens.find(db, request.id)
         if row is None or not _manages(call.caller, row):
             raise NotFound(f"there is no token {request.id} that you may revoke")
-        row = db.execute(sa.update(tokens).where(this).values(revoked=True).returning(tokens)).one()
-        transparency_log.append(call, db, "token-revoke", EVERY, detail=f"{row.id} for {row.owner}")
-    return pb.RevokeTokenResponse(token=_message(row))
+        return pb.RevokeTokenResponse(token=_message(tokens.revoke(db, call.caller.label, row.id)))

@@ -7,7 +7,8 @@ from kvgraft.config.home import Home
 from kvgraft.connection.connection import Connection
 from kvgraft.transfer.upload import Upload
 from kvgraft_registry.embedded import EmbeddedService
-from kvgraft_registry.handlers import collector, commit, uploads
+from kvgraft_registry.catalog import garbage, sessions
+from kvgraft_registry.handlers import commit
 from tests.support.artifacts import put
 
 
@@ -40,13 +41,13 @@ def before(monkeypatch, module, name, action):
 
 
 def test_a_commit_after_the_collector_has_chosen_its_chunks(registry, unneeded, monkeypatch):
-    ran = before(monkeypatch, collector, "_doom", lambda: unneeded.publish(registry))
+    ran = before(monkeypatch, garbage, "doom", lambda: unneeded.publish(registry))
     assert registry.collect().chunks == 0 and ran and registry.verify(unneeded.digest)
 
 
 def test_an_offer_after_the_collector_has_chosen_its_chunks(registry, unneeded, monkeypatch):
     with Upload(registry._connection.service, "default") as upload:
-        ran = before(monkeypatch, collector, "_doom", lambda: upload.lease(unneeded.artifact.chunks))
+        ran = before(monkeypatch, garbage, "doom", lambda: upload.lease(unneeded.artifact.chunks))
         assert registry.collect().chunks == 0 and ran == [set()] and upload.commit(unneeded.artifact).created
 
 
@@ -59,12 +60,12 @@ def test_a_collection_inside_a_commit(registry, unneeded, monkeypatch):
 
 def test_a_collection_inside_an_offer(registry, unneeded, monkeypatch):
     with Upload(registry._connection.service, "default") as upload:
-        ran = before(monkeypatch, uploads, "_tickets", registry.collect)
+        ran = before(monkeypatch, sessions, "issue_tickets", registry.collect)
         upload.send(unneeded.artifact.chunks, unneeded.load)
         assert ran[0].chunks == 0 and upload.commit(unneeded.artifact).created
 
 
 def test_a_publish_between_the_doom_and_the_delete_gets_new_objects(registry, unneeded, monkeypatch):
-    store = registry._connection.service._call.store
+    store = registry._connection.service._dispatcher.store
     ran = before(monkeypatch, store, "delete", lambda: unneeded.publish(registry))
     assert registry.collect().chunks == 3 and ran and registry.verify(unneeded.digest)

@@ -60,11 +60,11 @@ def test_a_gemma_shaped_artifact_is_at_most_two_fifths_and_exact_at_every_length
     for length in range(1, 257):  # Stock goes on a step at a time, and a copy of it takes each ending.
         if length % 2 == 0:
             cache = reference(model, [document[length - 2 : length]], 2, cache)[1]
-        end_request = [document[length - length % 2 : length], [9]]
+        ending = [document[length - length % 2 : length], [9]]
         result = worker.prefill([document[:length], [9]])
-        assert as_bytes(result.logits) == as_bytes(
-            reference(model, end_request, 2, copy.deepcopy(cache))[0]
-        ), length
+        assert as_bytes(result.logits) == as_bytes(reference(model, ending, 2, copy.deepcopy(cache))[0]), (
+            length
+        )
         assert result.grafted == (length // 2 * 2 if length >= 254 else length // 32 * 32)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from kvgraft.formats.reference import LIBRARY_PREFIX
+from kvgraft_registry.catalog import reads
 from kvgraft_registry.catalog.database import now
 from kvgraft_registry.catalog.schema import artifacts, immutable_tags, names, tags
-from kvgraft_registry.handlers import reads
 
 
 def _newest(db: sa.Connection, namespace: str, count: int) -> tuple[set[int], set[int]]:
@@ -44,3 +44,7 @@ def expired(db: sa.Connection, namespace: str, keep_last: int, unused_seconds: f
     named, newest = _newest(db, namespace, keep_last)
     # An artifact that never had a name is no version of anything, so only its age can end it.
     return [row for row in rows if row.id not in newest and (row.id in named or unused_seconds)]
+
+
+def namespaces(db: sa.Connection) -> list[str]:
+    return list(db.execute(sa.select(artifacts.c.namespace).distinct()).scalars())

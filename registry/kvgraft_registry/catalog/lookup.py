@@ -1,0 +1,124 @@
+"""Longest-prefix lookup.
+
+An artifact that holds a step holds all the steps before it, so the longest match is found by
+bisection: about log2(steps) probes of one index, however much is stored.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from kvgraft.base import limits
+from kvgraft.base.digest import Digest
+from kvgraft.formats import manifest
+from kvgraft.formats.keys import KeyId
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry.catalog import schema
+from kvgraft_registry.catalog.database import (
+    Transaction,
+)
+from kvgraft_registry.catalog.schema import attestations, steps
+
+_MOST_REASONS = 8
+
+
+def index_key(step: Digest, format: int) -> Digest:
+    """Each format has keys of its own in the index.
+
+    So a client never walks over artifacts that it cannot read, and a replica of an earlier release, which
+    knows no formats, finds only format 1.
+    """
+    return step if format == manifest.FORMAT else Digest.of(b"kvgraft.index.v%d\0" % format + step.raw)
+
+
+def _formats(request: pb.LookupPrefixRequest) -> Sequence[int]:
+    return [known for known in manifest.FORMATS if known in (request.formats or [manifest.FORMAT])]
+
+
+def _index_keys(request: pb.LookupPrefixRequest, depth: int) -> list[Digest]:
+    return [index_key(Digest(request.step_keys[depth - 1]), each) for each in _formats(request)]
+
+
+class Search:
+    def __init__(self, db: Transaction, request: pb.LookupPrefixRequest) -> None:
+        self._db = db
+        self._request = request
+        self._keys = request.step_keys
+        query = sa.select(steps.c.signer, steps.c.artifact).where(
+            steps.c.namespace == request.namespace,
+            steps.c.key == sa.bindparam("key"),
+            steps.c.signer.in_([str(KeyId(key)) for key in request.depositors]),
+        )
+        if not request.accept_replayed:
+            query = query.where(steps.c.deposited)
+        witnesses = [str(KeyId(key)) for key in request.replayers]
+        witnessed = attestations.c.artifact == steps.c.artifact, attestations.c.signer.in_(witnesses)
+        query = query.where(~sa.exists().where(*witnessed, attestations.c.kind == "dispute"))
+        if request.replays:
+            by_others = attestations.c.kind == "replay", attestations.c.signer != steps.c.signer
+            replays = sa.select(sa.func.count()).where(*witnessed, *by_others)
+            query = query.where(replays.scalar_subquery() >= min(request.replays, limits.ATTESTATIONS))
+        self._query = query.order_by(steps.c.signer, steps.c.artifact).limit(1)
+
+    def first(self, depth: int, *more: sa.ColumnElement[bool]) -> Any:
+        query = self._query.where(*more) if more else self._query
+        rows = (self._db.execute(query, {"key": key}).first() for key in _index_keys(self._request, depth))
+        return min(filter(None, rows), key=tuple, default=None)
+
+    def longest(self) -> tuple[int, Any]:
+        """How many steps the best artifact holds, and its row."""
+        found = {}
+
+        def lacking(depth: int) -> bool:
+            found[depth] = self.first(depth)
+            return found[depth] is None
+
+        # Most prompts are a stored context and a question, or are not stored at all.
+        count = len(self._keys)
+        if not count or not lacking(count):
+            return count, found.get(count)
+        if count == 1 or lacking(1):
+            return 0, None
+        depth = 1 + bisect_left(range(2, count), True, key=lacking)
+        return depth, found[depth]
+
+    def after(self, depth: int, signer: str, artifact: int) -> tuple[int, Any]:
+        """The next match of the same length, or else the first of a shorter one."""
+        more = [sa.tuple_(steps.c.signer, steps.c.artifact) > (signer, artifact)]
+        while depth:
+            if depth < len(self._keys):
+                deeper = steps.alias()
+                same = [deeper.c[name] == steps.c[name] for name in ("namespace", "signer", "artifact")]
+                more.append(
+                    ~sa.exists().where(*same, deeper.c.key.in_(_index_keys(self._request, depth + 1)))
+                )
+            if row := self.first(depth, *more):
+                return depth, row
+            depth, more = depth - 1, []
+        return 0, None
+
+
+def explain_miss(db: Transaction, request: pb.LookupPrefixRequest) -> pb.LookupPrefixResponse:
+    reply = pb.LookupPrefixResponse()
+    if request.step_keys:
+        first = (steps.c.namespace == request.namespace) & steps.c.key.in_(_index_keys(request, 1))
+        # A depositor that the client trusts, and that only lacks replays, is the more useful reason.
+        for among in (steps.c.signer.in_(list(request.depositors)), sa.true()):
+            signers = sa.select(steps.c.signer).where(first, steps.c.deposited, among).limit(1)
+            reply.other_signers.extend(db.execute(signers).scalars())
+    if request.opening:
+        table = schema.artifacts
+        query = (
+            sa.select(table.c.fingerprint, table.c.fingerprint_fields).order_by(table.c.fingerprint).limit(1)
+        )
+        query = query.where(
+            table.c.namespace == request.namespace, table.c.opening == Digest(request.opening)
+        )
+        # One probe for each fingerprint, where DISTINCT would read every artifact.
+        row = db.execute(query).first()
+        while row and len(reply.other_fingerprints) < _MOST_REASONS:
+            reply.other_fingerprints.append(row.fingerprint_fields)
+            row = db.execute(query.where(table.c.fingerprint > row.fingerprint)).first()
+    return reply

@@ -1,0 +1,147 @@
+"""The rows that a new artifact or attestation adds."""
+
+from collections.abc import Iterator
+
+import sqlalchemy as sa
+
+from kvgraft.base import canonical, limits
+from kvgraft.base.digest import Digest
+from kvgraft.errors import InvalidInput, LimitExceeded
+from kvgraft.formats import log_format
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Replay, Tag
+from kvgraft_registry.catalog import lookup, schema, signers, transparency_log
+from kvgraft_registry.catalog.database import (
+    Transaction,
+    now,
+    upsert,
+)
+from kvgraft_registry.catalog.schema import artifacts, attestations, step_results
+
+
+def accepted_attestations(
+    db: Transaction, namespace: str, artifact: Artifact
+) -> tuple[list[Attestation[Claim]], list[str]]:
+    """The attestations whose keys may sign here, which must include a deposit, and why the rest may not."""
+    judged = [(found, signers.refusal(db, namespace, found.signer, found)) for found in artifact.attestations]
+    deposits = [refused for found, refused in judged if isinstance(found.claim, Deposit)]
+    if all(deposits):
+        raise next(filter(None, deposits))
+    return [found for found, refused in judged if not refused], [
+        str(refused) for _, refused in judged if refused
+    ]
+
+
+def insert(db: Transaction, namespace: str, artifact: Artifact, opening: Digest | None) -> int:
+    row = sa.insert(artifacts).values(
+        namespace=namespace,
+        digest=artifact.digest,
+        kind=artifact.kind,
+        fingerprint=artifact.fingerprint.digest,
+        fingerprint_fields=canonical.encode(dict(artifact.fingerprint)),
+        opening=opening,
+        prompt=Digest.of(canonical.encode(artifact.state.tokens)) if opening else None,
+        model=artifact.claims(Deposit)[0].claim.model[:200].replace("\0", ""),
+        tokens=artifact.tokens,
+        size=artifact.size,
+        created_at=now(db),
+        used_at=0,
+    )
+    number: int = db.execute(row.returning(artifacts.c.id)).scalar_one()
+    db.execute(sa.insert(schema.manifests).values(artifact=number, data=artifact.data))
+    references = sa.insert(schema.artifact_chunks).values(artifact=number, namespace=namespace)
+    db.execute(references, [{"digest": chunk.digest} for chunk in artifact.chunks])
+    return number
+
+
+def _results(artifact: Artifact) -> Iterator[dict[str, object]]:
+    for step in artifact.state.steps:
+        for part, held in enumerate(step.parts):
+            if held:
+                yield {"key": step.key, "part": part, "result": Digest.of(canonical.encode(held))}
+
+
+def record_results(db: Transaction, namespace: str, number: int, artifact: Artifact) -> list[Digest]:
+    """Record what each step came to, and return the keys for which another artifact has other bytes."""
+    results = list(_results(artifact)) if artifact.kind == "state" else []
+    if not results:
+        return []
+    db.execute(sa.insert(step_results).values(namespace=namespace, artifact=number), results)
+    ours, theirs = step_results, step_results.alias()
+
+    def rival(differs: sa.ColumnElement[bool]) -> sa.ScalarSelect[int]:
+        same_step = [theirs.c[name] == ours.c[name] for name in ("namespace", "key", "part")]
+        return sa.select(theirs.c.artifact).where(*same_step, differs).limit(1).scalar_subquery()
+
+    # Two ranges, where `!=` would walk over every artifact that agrees.
+    other = sa.func.coalesce(rival(theirs.c.result < ours.c.result), rival(theirs.c.result > ours.c.result))
+    rivals = {k: o for k, o in db.execute(sa.select(ours.c.key, other).where(ours.c.artifact == number)) if o}
+    return [step.key for step in artifact.state.steps if step.key in rivals][: limits.BATCH]
+
+
+def add_attestation(
+    db: Transaction, actor: str, namespace: str, number: int, artifact: Artifact, found: Attestation[Claim]
+) -> bool:
+    """Keep a key's first attestation of each kind, and index its steps. Returns whether it was the first."""
+    if isinstance(found.claim, Tag):
+        raise InvalidInput("a tag was given among an artifact's attestations")
+    columns = attestations.c.kind, attestations.c.signer, sa.func.length(attestations.c.envelope)
+    known = {
+        (kind, signer): size
+        for kind, signer, size in db.execute(sa.select(*columns).where(attestations.c.artifact == number))
+    }
+    if (found.claim.kind, found.signer) in known:
+        return False
+    envelope = ""
+    if isinstance(found.claim, Dispute):
+        envelope = log_format.encode_envelope(found.envelope)
+    try:
+        limits.require_at_most(limits.ATTESTATIONS, len(known) + 1, "attestations on one artifact")
+        size = sum(known.values()) + len(found.envelope)
+        limits.require_at_most(limits.ALL_ATTESTATION_BYTES, size, "bytes of attestations")
+    except LimitExceeded:
+        if not envelope:
+            raise
+        # Filling an artifact up must not shield it. Clients hear of a dispute from the log in any case.
+        transparency_log.append(
+            db,
+            actor,
+            log_format.DISPUTE,
+            namespace,
+            artifact=artifact.digest,
+            key=found.signer,
+            envelope=envelope,
+        )
+        return True
+    row = {
+        "artifact": number,
+        "kind": found.claim.kind,
+        "signer": str(found.signer),
+        "envelope": found.envelope,
+    }
+    db.execute(sa.insert(attestations).values(row))
+    event = "attest" if found.claim.kind == Claim.kind else found.claim.kind
+    transparency_log.append(
+        db,
+        actor,
+        event,
+        namespace,
+        artifact=artifact.digest,
+        key=found.signer,
+        attestation=found.digest,
+        envelope=envelope,
+    )
+    if artifact.kind == "state" and isinstance(found.claim, Deposit | Replay):
+        deposited = isinstance(found.claim, Deposit)
+        vouched = {
+            "namespace": namespace,
+            "signer": str(found.signer),
+            "artifact": number,
+            "deposited": deposited,
+        }
+        rows = [
+            vouched | {"key": lookup.index_key(step.key, artifact.state.format)}
+            for step in artifact.state.steps
+        ]
+        upsert(db, schema.steps, rows, *["deposited"] * deposited)
+    return True

@@ -1,0 +1,74 @@
+"""Which keys may sign in a namespace, and keys that have been retired or revoked.
+
+This keeps a registry tidy. It is not what clients trust: they go by their own policy.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from kvgraft.errors import Denied
+from kvgraft.formats import log_format
+from kvgraft.formats.attestation import Attestation, Claim
+from kvgraft.formats.keys import KeyId
+from kvgraft_registry.catalog import transparency_log
+from kvgraft_registry.catalog.database import (
+    Transaction,
+    upsert,
+)
+from kvgraft_registry.catalog.schema import ended_keys, signers
+
+
+def ended(db: Transaction, key: str) -> str | None:
+    return db.execute(sa.select(ended_keys.c.status).where(ended_keys.c.key == str(key))).scalar()
+
+
+def refusal(
+    db: Transaction, namespace: str, key: KeyId, found: Attestation[Claim] | None = None
+) -> Denied | None:
+    """Why this key cannot sign here, if it cannot. A namespace takes any key until it has had a signer."""
+    status = ended(db, key)
+    if status == "retired" and found and transparency_log.first_record(db, namespace, found.digest):
+        return None
+    if status:
+        return Denied(f"the key {key.short} is {status}: make a new one with `kvgraft key generate --rotate`")
+    rows = db.execute(sa.select(signers).where(signers.c.namespace == namespace)).all()
+    if rows and not any(row.key == key and row.active for row in rows):
+        return Denied(
+            f"the key {key.short} is not a signer of the namespace {namespace}: "
+            f"an admin can run `kvgraft key register {key} --name NAME -n {namespace}`"
+        )
+    return None
+
+
+def require(db: Transaction, namespace: str, key: KeyId, found: Attestation[Claim] | None = None) -> None:
+    if refused := refusal(db, namespace, key, found):
+        raise refused
+
+
+def of_namespace(db: Transaction, namespace: str) -> Sequence[Any]:
+    """By name, with those that are no longer `active`, and each with the `status` of its end, if any."""
+    query = sa.select(signers, ended_keys.c.status).outerjoin_from(
+        signers, ended_keys, ended_keys.c.key == signers.c.key
+    )
+    return db.execute(query.where(signers.c.namespace == namespace).order_by(signers.c.name)).all()
+
+
+def set_signer(db: Transaction, actor: str, namespace: str, key: KeyId, name: str, *, active: bool) -> None:
+    upsert(
+        db,
+        signers,
+        [{"namespace": namespace, "key": str(key), "name": name, "active": active}],
+        "name",
+        "active",
+    )
+    transparency_log.append(
+        db, actor, "signer-add" if active else "signer-remove", namespace, key=key, detail=name
+    )
+
+
+def end(db: Transaction, actor: str, key: KeyId, status: str) -> None:
+    upsert(db, ended_keys, [{"key": str(key), "status": status}], "status")
+    event = log_format.REVOKE if status == "revoked" else log_format.RETIRE
+    transparency_log.append(db, actor, event, log_format.PUBLIC, key=key)
