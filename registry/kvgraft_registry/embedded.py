@@ -6,13 +6,13 @@ from typing import cast
 from google.protobuf.message import Message
 
 from kvgraft.base.digest import Bytes
-from kvgraft.rpc.service import R, joined, upload_messages
+from kvgraft.rpc.service import R, joined, method_of, upload_messages
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.base.access import OWNER
+from kvgraft_registry.base.events import Events
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog.database import Database
-from kvgraft_registry.handlers import dispatcher, ownership
-from kvgraft_registry.handlers.call import Call
+from kvgraft_registry.handlers import ownership
+from kvgraft_registry.handlers.dispatcher import Dispatcher
 from kvgraft_registry.stores.folder import FolderStore
 
 CATALOG_FILE = "catalog.db"
@@ -30,16 +30,16 @@ class EmbeddedService:
         if database is None:
             ownership.try_update(catalog, store)
         self.address = catalog.name if database else str(folder)
-        self._call = Call(catalog, store, settings, OWNER, local=True)
+        self._dispatcher = Dispatcher(catalog, store, settings, Events())
 
     def call(self, request: Message, reply: type[R], *, fail_fast: bool = False) -> R:
-        return cast(R, dispatcher.unary(self._call, request))
+        return cast(R, self._dispatcher.dispatch(method_of(request), iter([request])))
 
     def write_chunk(self, header: pb.WriteChunkRequest, stored: Bytes) -> None:
-        dispatcher.write_chunk(self._call, upload_messages(header, stored))
+        self._dispatcher.dispatch("WriteChunk", upload_messages(header, stored))
 
     def read_chunk(self, request: pb.ReadChunkRequest) -> bytes:
-        return joined(dispatcher.read_chunk(self._call, request))
+        return joined(self._dispatcher.dispatch("ReadChunk", iter([request])))
 
     def close(self) -> None:
-        self._call.database.close()
+        self._dispatcher.database.close()

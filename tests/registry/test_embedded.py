@@ -70,7 +70,7 @@ def test_a_catalog_that_is_no_database_gets_a_clear_error(tmp_path):
 
 
 def test_migrations_and_tables_agree(registry):
-    with registry._connection.service._call.database.read() as db:
+    with registry._connection.service._dispatcher.database.read() as db:
         assert compare_metadata(MigrationContext.configure(db), schema.metadata) == []
     scripts = ScriptDirectory(str(Path(kvgraft_migrations.__file__).parent)).walk_revisions()
     assert [script.revision for script in scripts][::-1] == list(kvgraft_migrations.REVISIONS)

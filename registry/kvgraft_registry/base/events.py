@@ -6,6 +6,8 @@ from kvgraft.v1 import registry_pb2 as pb
 
 
 class Events:
+    def called(self, method: str, status: str, seconds: float) -> None: ...
+
     def hit(self, by: Literal["prefix", "name"], manifest: bytes, steps: int | None = None) -> None:
         """An artifact's first `steps`, or all, were offered for a graft."""
 

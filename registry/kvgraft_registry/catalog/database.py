@@ -4,13 +4,13 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import sqlalchemy as sa
 from filelock import FileLock
-from sqlalchemy.dialects import postgresql, sqlite
 
 import kvgraft_migrations
 from kvgraft.base import files
@@ -22,7 +22,8 @@ Transaction: TypeAlias = sa.Connection
 
 _WAIT_SECONDS = 120
 _BATCH = 500
-_LASTING = ("is full", "No space", "not a database", "malformed")
+# A full disk or a damaged file, by SQLite's name or PostgreSQL's code. Trying again will not help.
+_PERMANENT = ("SQLITE_FULL", "SQLITE_NOTADB", "SQLITE_CORRUPT", "53100")
 _MIGRATION_LOCK = int.from_bytes(b"kvgraft")
 
 
@@ -52,7 +53,7 @@ def upsert(db: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]
     """Insert rows. Where the primary key is taken, set the `update` columns, if any."""
     if not rows:
         return
-    insert = sqlite.insert(table) if db.dialect.name == "sqlite" else postgresql.insert(table)
+    insert = import_module(f"sqlalchemy.dialects.{db.dialect.name}").insert(table)
     if update:
         values = {name: insert.excluded[name] for name in update}
         db.execute(insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=values), rows)
@@ -144,8 +145,10 @@ class Database:
 
     def _explained(self, error: Exception) -> KvgraftError:
         cause = str(getattr(error, "orig", "no connection came free")).strip().splitlines()[0]
-        lasting = isinstance(error, sa.exc.ProgrammingError) or any(words in cause for words in _LASTING)
-        kind = StorageError if lasting else Unreachable
+        driver = getattr(error, "orig", None)
+        code = getattr(driver, "sqlite_errorname" if self._file else "sqlstate", None) or ""
+        permanent = isinstance(error, sa.exc.ProgrammingError) or code.startswith(_PERMANENT)
+        kind = StorageError if permanent else Unreachable
         return kind(f"cannot use the catalog {self.name}: {cause}")
 
     def revision(self) -> str | None:

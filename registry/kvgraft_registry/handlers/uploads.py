@@ -50,7 +50,9 @@ def offer(call: Call, request: pb.OfferChunksRequest) -> pb.OfferChunksResponse:
     return reply
 
 
-def write(call: Call, first: pb.WriteChunkRequest, rest: Iterator[pb.WriteChunkRequest]) -> None:
+def write(
+    call: Call, first: pb.WriteChunkRequest, rest: Iterator[pb.WriteChunkRequest]
+) -> pb.WriteChunkResponse:
     with call.database.read() as db:
         rows = sessions.held_by(db, sessions.session_id(first.namespace, first.session), [first.ticket])
     if not rows or rows[0].state != State.PENDING:
@@ -61,6 +63,7 @@ def write(call: Call, first: pb.WriteChunkRequest, rest: Iterator[pb.WriteChunkR
         size += len(pieces[-1])
         limits.require_at_most(codec.HEADER_BYTES + rows[0].size, size, "bytes in an upload")
     call.store.put(first.ticket, b"".join(pieces))
+    return pb.WriteChunkResponse()
 
 
 def confirm(call: Call, request: pb.ConfirmChunksRequest) -> pb.ConfirmChunksResponse:

@@ -1,10 +1,8 @@
 """The service over gRPC, with health and reflection. A replica keeps no state that another needs."""
 
-import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any
 
 import grpc
@@ -12,21 +10,18 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvgraft.errors import InvalidInput, KvgraftError, Unauthenticated, Unreachable
+from kvgraft.errors import InvalidInput, KvgraftError
 from kvgraft.rpc.grpc_service import ERROR_TRAILER, MESSAGE_OPTIONS, REQUEST_ID, SERVICE
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base import logging_setup
-from kvgraft_registry.base.access import ANYONE, Caller, RateLimiter
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog.database import Database, now
-from kvgraft_registry.handlers import dispatcher, ownership, tokens
-from kvgraft_registry.handlers.call import Call
+from kvgraft_registry.handlers import ownership
+from kvgraft_registry.handlers.dispatcher import CallerLeft, Dispatcher, RemoteCaller
 from kvgraft_registry.server.health import Health
 from kvgraft_registry.server.metrics import Metrics
 from kvgraft_registry.server.tls import Tls
 from kvgraft_registry.stores import Store
-
-_log = logging.getLogger(__name__)
 
 _LONGEST_DETAILS = 1500
 _OPTIONS = [
@@ -50,11 +45,13 @@ def _listen(server: grpc.Server, host: str, port: int, tls: Tls | None = None) -
     return port
 
 
-def _parse(name: str, data: bytes) -> Any:
+def _parsed(method: str, messages: Iterable[bytes]) -> Iterator[Any]:
     try:
-        return getattr(pb, f"{name}Request").FromString(data)
+        yield from map(getattr(pb, f"{method}Request").FromString, messages)
     except DecodeError:
-        raise InvalidInput(f"the message is not a {name}Request") from None
+        raise InvalidInput(f"the message is not a {method}Request") from None
+    except grpc.RpcError:
+        raise CallerLeft from None
 
 
 class Server:
@@ -62,10 +59,9 @@ class Server:
 
     def __init__(self, database: Database, store: Store, settings: Settings) -> None:
         self._database = database
-        self._store = store
         self._settings = settings
-        self._limiter = RateLimiter(settings.calls_per_second)
         self._metrics = Metrics()
+        self._dispatcher = Dispatcher(database, store, settings, self._metrics)
         checks = {"database": self._ask_database, "store": lambda: store.get(ownership.MARKER, 1)}
         self._health = Health(checks, self._metrics.dependency)
         self._closers: list[Callable[[], object]] = [database.close]
@@ -110,74 +106,30 @@ class Server:
         for close in self._closers:
             close()
 
-    def _caller(self, context: grpc.ServicerContext, headers: Mapping[str, object]) -> Caller:
-        host = context.peer().rpartition(":")[0]
-        if not self._settings.authenticate:
-            self._limiter.admit(host)
-            return ANYONE
-        secret = str(headers.get("authorization", "")).removeprefix("Bearer ")
-        try:
-            caller = tokens.authenticate(self._database, secret)
-        except Unauthenticated:
-            self._limiter.admit(host)
-            raise
-        except KvgraftError as error:
-            _log.warning("cannot check a token: %s", error)
-            raise Unreachable("the registry cannot use its catalog") from None
-        self._limiter.admit(caller.token)
-        return caller
-
-    @contextmanager
-    def _calling(self, name: str, context: grpc.ServicerContext) -> Iterator[Call]:
+    def _answer(self, name: str, messages: Iterable[bytes], context: grpc.ServicerContext) -> Any:
         headers = dict(context.invocation_metadata())
-        started, owner, status, details = time.perf_counter(), None, "OK", None
-        with logging_setup.request(headers.get(REQUEST_ID)) as request:
-            trailers = [(REQUEST_ID, request)]
+        token = str(headers.get("authorization", "")).removeprefix("Bearer ")
+        with logging_setup.request(headers.get(REQUEST_ID)) as request_id:
+            remote = RemoteCaller(context.peer().rpartition(":")[0], token, request_id, context.is_active())
+            context.set_trailing_metadata(((REQUEST_ID, request_id),))
             try:
-                if not context.is_active():  # It waited in the queue past its deadline.
-                    raise grpc.RpcError
-                caller = self._caller(context, headers)
-                owner = caller.owner
-                yield Call(self._database, self._store, self._settings, caller, False, self._metrics)
-            except grpc.RpcError:
-                status, details = "CANCELLED", "the caller gave up waiting"
-            except Exception as error:
-                if not isinstance(error, KvgraftError):
-                    _log.exception("%s failed", name)
-                    error = KvgraftError(
-                        f"the registry failed in {name}: its log has the cause, at {request}"
+                return self._dispatcher.dispatch(name, _parsed(name, messages), remote)
+            except KvgraftError as error:
+                if not isinstance(error, CallerLeft):
+                    context.set_trailing_metadata(
+                        ((REQUEST_ID, request_id), (ERROR_TRAILER, type(error).__name__))
                     )
-                status, details = error.status, str(error)[:_LONGEST_DETAILS]
-                trailers.append((ERROR_TRAILER, type(error).__name__))
-            self._record(name, owner, status, details, time.perf_counter() - started)
-        context.set_trailing_metadata(tuple(trailers))
-        if details is not None:
-            context.abort(grpc.StatusCode[status], details)
-
-    def _record(self, name: str, owner: str | None, status: str, details: str | None, seconds: float) -> None:
-        self._metrics.called(name, status, seconds)
-        level = logging.DEBUG if details is None else logging.INFO
-        if _log.isEnabledFor(level):
-            said = f"{name} by {owner or '-'!r}: {status} in {seconds * 1000:.0f} ms"
-            fields = {"method": name, "owner": owner, "status": status, "seconds": round(seconds, 4)}
-            _log.log(level, "%s", f"{said}: {details[:300]!r}" if details else said, extra={"fields": fields})
+                context.abort(grpc.StatusCode[error.status], str(error)[:_LONGEST_DETAILS])
 
     def _handler(self, name: str) -> "grpc.RpcMethodHandler[Any, Any]":
-        # Messages arrive as bytes, so that a stranger's are never parsed.
-        def unary(data: bytes, context: grpc.ServicerContext) -> bytes:
-            with self._calling(name, context) as call:
-                return dispatcher.unary(call, _parse(name, data)).SerializeToString()
+        def unary(data: bytes, context: grpc.ServicerContext) -> Any:
+            return self._answer(name, [data], context).SerializeToString()
 
-        def upload(stream: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
-            with self._calling(name, context) as call:
-                return dispatcher.write_chunk(
-                    call, (_parse(name, data) for data in stream)
-                ).SerializeToString()
+        def upload(stream: Iterator[bytes], context: grpc.ServicerContext) -> Any:
+            return self._answer(name, stream, context).SerializeToString()
 
         def download(data: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
-            with self._calling(name, context) as call:
-                replies = dispatcher.read_chunk(call, _parse(name, data))
-            return (reply.SerializeToString() for reply in replies)
+            return (reply.SerializeToString() for reply in self._answer(name, [data], context))
 
         if name == "WriteChunk":
             return grpc.stream_unary_rpc_method_handler(upload)

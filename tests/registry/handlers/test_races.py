@@ -6,8 +6,8 @@ import kvgraft
 from kvgraft.config.home import Home
 from kvgraft.connection.connection import Connection
 from kvgraft.transfer.upload import Upload
-from kvgraft_registry.embedded import EmbeddedService
 from kvgraft_registry.catalog import garbage, sessions
+from kvgraft_registry.embedded import EmbeddedService
 from kvgraft_registry.handlers import commit
 from tests.support.artifacts import put
 

@@ -245,7 +245,7 @@ def test_a_registry_that_serves_artifacts_but_not_its_log(registry, two, monkeyp
     def deny(call, request):
         raise kvgraft.Denied("no")
 
-    monkeypatch.setitem(dispatcher._UNARY, "GetCheckpoint", (None, deny))
+    monkeypatch.setitem(dispatcher._HANDLERS, "GetCheckpoint", (None, deny))
     with pytest.raises(kvgraft.Denied):
         registry._connection.resolve_for(two[0].digest, two[0].fingerprint)
 

@@ -138,7 +138,7 @@ def test_a_machine_remembers_its_own_dispute(model, worker, join, monkeypatch):
     liar = join(model)
     with poisoning(step=3, layer=1):
         liar.deposit([DOCUMENT], "doc")
-    monkeypatch.setitem(dispatcher._UNARY, "Attest", (None, lambda call, request: None))
+    monkeypatch.setitem(dispatcher._HANDLERS, "Attest", (None, lambda call, request: None))
     assert not worker.replay("doc").matches
     with pytest.raises(kvgraft.TrustError, match="disputed"):
         worker.prefill([QUESTION], context="doc")

@@ -84,8 +84,8 @@ def _verdict(
     canaries = {claim.canary for claim in claims if claim.canary}
     if isinstance(verdict, Dispute) and canaries and runner.attested_canary not in canaries:
         raise FingerprintMismatch(
-            f"{resolved.label} differs here at step {verdict.step}, but so does the canary that its depositor "
-            "signed: this machine computes other bits, and can neither replay nor dispute it"
+            f"{resolved.label} differs here at step {verdict.step}, but so does the canary that its "
+            "depositor signed: this machine computes other bits, and can neither replay nor dispute it"
         )
     return verdict
 
