@@ -45,9 +45,10 @@ format: .venv/installed
 	$(BIN)/ruff format -q .
 	$(BIN)/ruff check -q --fix .
 
-# Records what has become public. It is then promised for good.
+# Records what has become public. It is then promised for good, and listed in docs/reference.
 promise: .venv/installed
 	$(BIN)/python -m tests.compat.surface
+	$(BIN)/python -m tests.compat.reference
 
 protos: .venv-protoc/installed
 	$(PROTOC) --python_out=client --pyi_out=client

@@ -13,10 +13,10 @@ import torch
 import kvgraft
 from benchmarks import floors, workload
 from benchmarks.report import ratio, row
-from kvgraft.transfer import cache
 from kvgraft_worker import Worker
 from kvgraft_worker.bench import FirstToken, fresh, interleave, timed
 from kvgraft_worker.engines.transformers import baseline
+from tests.support.artifacts import wait_for_cache
 
 DECODED = 32
 
@@ -84,7 +84,7 @@ def run(folder, rounds):
                 shutil.rmtree(folder / "home/cache", ignore_errors=True)
                 trials.keep_in(shared, "disk")
                 seconds = trials.answer(shared)
-                cache.wait_for_writes()
+                wait_for_cache(remote)
                 return seconds
 
             return statistics.median([once() for _ in range(4)][1:])

@@ -26,11 +26,12 @@ from kvgraft.base import moves
 from kvgraft.connection.lookup import PrefixSearch
 from kvgraft.formats import codec
 from kvgraft.formats.schedule import opening
-from kvgraft.transfer import bucket, cache
+from kvgraft.transfer import bucket
 from kvgraft_worker import Prompt, Worker
 from kvgraft_worker.base.tiers import Tier
 from kvgraft_worker.bench import interleave, timed
 from kvgraft_worker.core import graft
+from tests.support.artifacts import wait_for_cache
 from tests.support.servers import ROOT
 
 # LMCache addresses buckets by host name only. To MinIO, 127.0.0.1 is then the bucket "127" in this domain.
@@ -134,7 +135,7 @@ def _retrieval(worker, document, home, *, keep=True):
     seconds = _timed("retrieval", retrieve)
     if keep:
         found[0].resolved.source.start_deferred_writes()
-    cache.wait_for_writes()
+    wait_for_cache(worker.registry)
     return seconds
 
 

@@ -1,5 +1,6 @@
 """The manual's commands, run as they are written but for the model, the host and the port."""
 
+import ast
 import os
 import re
 import shlex
@@ -10,17 +11,20 @@ from pathlib import Path
 
 import psycopg
 import pytest
+import torch
 
 import kvgraft
+from tests.compat import reference
 from tests.support import servers
 from tests.support.artifacts import put
+from tests.support.models import tiny, tiny_tokenizer
 from tests.support.servers import ROOT
 
 _PATH = os.pathsep.join([str(Path(sys.executable).parent), str(ROOT / ".servers/bin"), os.environ["PATH"]])
 
 
 def commands(page, heading=""):
-    """Each with its machine, and the last line that it is shown to print."""
+    """Each with its machine, and the lines that it is shown to print."""
     text = (
         (ROOT / page).read_text().partition(heading)[2].split("\n## ")[0]
         if heading
@@ -29,7 +33,46 @@ def commands(page, heading=""):
     blocks = "".join(re.findall(r"(?s)```console\n(.*?)```", text)).replace("\\\n", " ")
     found = re.findall(r"(?m)^(\w*)\$ (.*)\n((?:(?!\w*\$ ).*\n)*)", blocks)
     assert found
-    return [(machine, command, shown.strip().rpartition("\n")[2]) for machine, command, shown in found]
+    return [(machine, command, shown.strip()) for machine, command, shown in found]
+
+
+# What changes from one machine to the next: hashes, times, and ratios of times.
+_VARYING = {
+    r"\b[0-9a-f]{64}\b": "[0-9a-f]{64}",
+    r"\b\d+\.\d+ s\b": r"\d+\.\d+ s",
+    r"\b\d+\.\d+x\b": r"\d+\.\d+x",
+    "…": ".*",
+}
+
+
+def shows(said, shown):
+    """Whether each shown line is a whole line of the output, in order. Columns may be wider."""
+
+    def pattern(line):
+        for varying, anything in _VARYING.items():
+            if found := re.search(varying, line):
+                return pattern(line[: found.start()]) + anything + pattern(line[found.end() :])
+        return re.escape(line)
+
+    lines = iter(" ".join(line.split()) for line in said.splitlines())
+    wanted = (
+        pattern(" ".join(line.split())).replace(r"\ .*\ ", ".*")
+        for line in shown.splitlines()
+        if line.strip()
+    )
+    return all(any(re.fullmatch(each.replace(r"\ .*", ".*"), line) for line in lines) for each in wanted)
+
+
+def test_a_wrong_count_in_an_example_is_seen():
+    said = "Deposited a:v1: 2,120 tokens, 98 MB of state, in 9.1 s\nFiles: 2 deposited"
+    assert shows(said, "Deposited a:v1: 2,120 tokens, 98 MB of state, in 7.5 s\nFiles: …")
+    for wrong in (
+        "Files: 3 deposited",
+        "Deposited a:v1: 2,121 tokens, …",
+        "… 99 MB …",
+        "Files: …\nDeposited …",
+    ):
+        assert not shows(said, wrong)
 
 
 @pytest.fixture
@@ -43,14 +86,15 @@ def follow(cli, tmp_path, model_folder):
         ":7443": f":{port}",
     }
 
-    def run(machine, command, shown):
+    def run(machine, command, shown, real_model):
         own = {"HOME": str(tmp_path / machine), "KVGRAFT_HOME": str(tmp_path / machine / ".kvgraft")}
         variables = machines.setdefault(machine, own)
         for written, here in standing_in.items():
-            command = command.replace(written, here)
+            if not (real_model and here == model_folder):
+                command = command.replace(written, here)
         shell = {"env": os.environ | variables | {"PATH": _PATH}, "text": True, "stdout": subprocess.PIPE}
         if command.startswith("export "):
-            variables.update([command.removeprefix("export ").split("=", 1)])
+            variables.update(word.split("=", 1) for word in command.split()[1:])
         elif command.endswith("&"):
             server = stack.enter_context(subprocess.Popen(["bash", "-c", f"exec {command[:-1]}"], **shell))
             stack.callback(server.kill)
@@ -64,35 +108,107 @@ def follow(cli, tmp_path, model_folder):
             else:
                 done = subprocess.run(["bash", "-c", command], **shell)
                 code, said = done.returncode, done.stdout
-            # Figures and digests are the real model's.
-            pattern = ".+".join(map(re.escape, re.split(r"…|sha256:\w+|\d[\d.,]*x?", shown)))
-            assert code == 0 and re.search(pattern, said), (command, said)
+            assert code == 0 and shows(said, shown), (command, said)
 
     with ExitStack() as stack:
-        yield lambda steps: [run(*step) for step in steps]
+        yield lambda steps, real_model=False: [run(*step, real_model) for step in steps]
 
 
 @pytest.mark.slow
-def test_the_readme_and_the_tutorial(follow):
-    import torch
+def test_the_readmes_first_graft_on_the_real_model(follow):
+    Path("cli").symlink_to(ROOT / "cli")
+    follow(commands("README.md", "## Your first graft"), real_model=True)
 
+
+@pytest.mark.slow
+def test_the_readmes_second_machine(follow):
     Path("handbook.txt").write_text("Probation lasts three months. " * 12)
+    follow(commands("README.md", "## A second machine"))
+
+
+def test_the_tutorial(follow):
     threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
-        for step in commands("README.md") + commands("docs/tutorial.md"):
+    for step in commands("docs/tutorial.md"):
+        try:
             follow([step])
-            torch.set_num_threads(2)  # As a new process would.
-    finally:
-        torch.set_num_threads(threads)
+        finally:
+            torch.set_num_threads(threads)  # As a new process would.
+
+
+def examples(page):
+    """Runs a page's Python, and yields its variables after each block."""
+    names = {
+        "model": tiny(),
+        "tokenizer": tiny_tokenizer(),
+        "handbook": "Be on time. " * 60,
+        "question": "Why?",
+    }
+    for code in re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text()):
+        exec(code, names)
+        yield names
 
 
 def test_the_readmes_python(capsys):
-    from tests.support.models import tiny, tiny_tokenizer
+    [names] = examples("README.md")
+    assert names["worker"].prefill([names["handbook"], "When?"]).grafted and capsys.readouterr().out
 
-    names = {"model": tiny(), "tokenizer": tiny_tokenizer(), "handbook": "Be on time.", "question": "Why?"}
-    exec(re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1], names)
-    assert names["worker"].prefill(["Be on time.", "When?"]).grafted and capsys.readouterr().out
+
+def test_the_sdk_page(capsys):
+    *_, names = examples("docs/sdk.md")
+    assert names["by_name"].grafted and names["registry"].quotas.get().quota_bytes == 500 * 10**9
+    assert re.search(r"(?s)kvg1_.* publish .* deposit .* tag ", capsys.readouterr().out)
+
+
+def test_each_recipe_grafts_and_answers_as_it_would_without():
+    recipes = examples("docs/recipes.md")
+    names = next(recipes)
+    model, worker, document = names["model"], names["worker"], names["document"]
+    greedy = {"do_sample": False, "max_new_tokens": 32}
+    lengths = []
+    model.register_forward_pre_hook(
+        lambda _, a, k: lengths.append(k["input_ids"].shape[1]) if "input_ids" in k else None,
+        with_kwargs=True,
+    )
+
+    next(recipes)
+    assert names["result"].grafted == len(document) and max(lengths) < 32
+    assert torch.equal(names["output"], model.generate(names["tokens"], repetition_penalty=1.2, **greedy))
+
+    lengths.clear()
+    next(recipes)
+    assert names["result"].grafted >= 256 and max(lengths) < 256
+    assert (
+        names["reply"]
+        == names["generator"](names["text"], return_full_text=False, **greedy)[0]["generated_text"]
+    )
+
+    for count in (3, 2):
+        replies = next(recipes)["replies"]
+        fresh = worker.prefill([document, "Who approves leave?"], fresh=True)
+        assert [reply.grafted for reply in replies] == [len(document)] * count
+        assert replies[1].logits_sha256 == fresh.logits_sha256
+    assert next(recipes, None) is None
+
+
+def test_the_reference_is_current():
+    assert {path: path.read_text() for path in reference.FOLDER.iterdir()} == reference.pages(), (
+        "run `make promise`"
+    )
+
+
+def test_troubleshooting_quotes_real_messages():
+    sources = [
+        path for package in ("client", "registry", "worker", "cli") for path in (ROOT / package).rglob("*.py")
+    ]
+    strings = "\n".join(
+        node.value
+        for path in sources
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    )
+    cells = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text())
+    quoted = [words for cell in cells for words in re.findall("`(.*?)`", cell)]
+    assert len(quoted) > 30 and [words for words in quoted if words not in strings] == []
 
 
 @pytest.mark.slow
@@ -135,7 +251,7 @@ def test_backup_destroy_and_restore(follow, postgres, minio, serve, monkeypatch,
 
 
 def test_links_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page.name, target)

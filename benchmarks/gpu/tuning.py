@@ -9,7 +9,7 @@ from benchmarks.report import row
 from kvgraft.base.digest import Digest
 from kvgraft.formats import schedule
 from kvgraft_worker.bench import timed
-from kvgraft_worker.core import prefill
+from kvgraft_worker.core import decoding
 from kvgraft_worker.engines.transformers.engine import TransformersEngine
 
 GOOD_ENOUGH = 1.1
@@ -43,7 +43,7 @@ def run(name, tiny):
 
     def miss(step):
         steps = schedule.plan(Digest.of(b""), [document], step)
-        return timed(lambda: prefill.compute(engine.open(count), steps, None).digest())
+        return timed(lambda: decoding.first_logits(engine.open(count), steps, None).digest())
 
     with engine.working():
         engine.describe()

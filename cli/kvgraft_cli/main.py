@@ -1,52 +1,56 @@
 """The entry point: the table of commands, and errors as one line and an exit code."""
 
-import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import metadata
-from typing import Annotated, Any
+from importlib import import_module, metadata
+from typing import Annotated
 
 import typer
 
-from kvgraft.errors import InvalidInput, KvgraftError, KvgraftWarning
-from kvgraft_cli.artifacts import manage, provenance
-from kvgraft_cli.common import output
-from kvgraft_cli.library import commands
-from kvgraft_cli.models import ask, bench, demo, deposit, replay
-from kvgraft_cli.operating import lifecycle, serve
-from kvgraft_cli.sharing import doctor, logins
-from kvgraft_cli.trust import history, keys, signers
+from kvgraft import InvalidInput, KvgraftError, KvgraftWarning
+from kvgraft_cli.common import environment, output
 
-app = typer.Typer(
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
-_PANELS: dict[str, list[Any]] = {
-    "With a model": [deposit.deposit, ask.ask, replay.replay, deposit.fingerprint, demo.demo, bench.bench],
-    "Artifacts": [
-        manage.ls,
-        provenance.inspect,
-        manage.pull,
-        manage.publish,
-        manage.tag,
-        manage.rm,
-        manage.copy,
-    ],
-    "Trust": [provenance.verify, history.audit, history.log],
-    "Sharing": [logins.login, logins.logout, logins.whoami, doctor.doctor],
-    "Operating": [serve.serve, serve.migrate, lifecycle.gc, lifecycle.quota],
+# By job: each command, and where it is. A group of commands is its module's `app`.
+_COMMANDS = {
+    "Deposit and ask": {
+        "deposit": "models.deposit",
+        "ask": "models.ask",
+        "fingerprint": "models.deposit",
+        "demo": "models.demo",
+        "bench": "models.bench",
+        "library": "library.commands",
+    },
+    "Manage artifacts": {
+        "ls": "artifacts.manage",
+        "inspect": "artifacts.provenance",
+        "pull": "artifacts.manage",
+        "publish": "artifacts.manage",
+        "tag": "artifacts.manage",
+        "rm": "artifacts.manage",
+        "copy": "artifacts.manage",
+    },
+    "Check what you trust": {
+        "verify": "artifacts.provenance",
+        "replay": "models.replay",
+        "audit": "trust.history",
+        "log": "trust.history",
+        "key": "trust.keys",
+    },
+    "Join a team": {
+        "login": "sharing.logins",
+        "logout": "sharing.logins",
+        "whoami": "sharing.logins",
+        "doctor": "sharing.doctor",
+    },
+    "Run a registry": {
+        "serve": "operating.serve",
+        "migrate": "operating.serve",
+        "gc": "operating.lifecycle",
+        "quota": "operating.lifecycle",
+        "token": "sharing.tokens",
+    },
 }
-for _panel, _commands in _PANELS.items():
-    for _command in _commands:
-        app.command(rich_help_panel=_panel)(_command)
-for _command in (signers.sync, signers.register, signers.unregister, signers.retire, signers.revoke):
-    keys.app.command()(_command)
-app.add_typer(commands.app, name="library", rich_help_panel="With a model")
-app.add_typer(keys.app, name="key", rich_help_panel="Trust")
-app.add_typer(logins.tokens, name="token", rich_help_panel="Operating")
 
 
 def _print_version(asked: bool) -> None:
@@ -55,13 +59,30 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
     """Deposit a language model's KV state once, and graft it byte-exactly on any matching machine."""
+
+
+def build_app(only: str | None = None) -> typer.Typer:
+    """With every command or, so that it starts quickly, with `only` one."""
+    app = typer.Typer(
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    every = [(job, name, module) for job, commands in _COMMANDS.items() for name, module in commands.items()]
+    for job, name, module in [found for found in every if found[1] == only] or every:
+        loaded = import_module(f"kvgraft_cli.{module}")
+        if hasattr(loaded, "app"):
+            app.add_typer(loaded.app, name=name, rich_help_panel=job)
+        else:
+            app.command(rich_help_panel=job)(getattr(loaded, name))
+    return app
 
 
 def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
@@ -74,11 +95,11 @@ def run(arguments: Sequence[str]) -> int:
         warnings.simplefilter("default", KvgraftWarning)
         warnings.showwarning = _show_warning
         try:
-            app(list(arguments), prog_name="kvgraft")
+            build_app(next(iter(arguments), None))(list(arguments), prog_name="kvgraft")
         except SystemExit as done:
             return int(done.code or 0)
         except KvgraftError as error:
-            if os.environ.get("KVGRAFT_DEBUG"):
+            if environment.debug():
                 raise
             output.note(f"error: {error}")
             return error.exit_code
@@ -91,7 +112,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's own lines would repeat ours.
+    environment.quieten_grpc()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")

@@ -1,13 +1,16 @@
 """kvgraft's client: connect to a registry, and move, check and manage artifacts without a model.
 
-Only the names in `__all__` are public. To deposit and graft, see `kvgraft_worker.Worker`.
+Only the names in `__all__`, here and in `kvgraft.types`, are public.
+To deposit and graft, see `kvgraft_worker.Worker`.
 """
 
+from kvgraft import types
 from kvgraft.connection.lookup import MissReason
 from kvgraft.errors import (
     Conflict,
     Denied,
     FingerprintMismatch,
+    ImmutableTag,
     IntegrityError,
     InvalidInput,
     KvgraftError,
@@ -15,15 +18,22 @@ from kvgraft.errors import (
     LimitExceeded,
     NotFound,
     QuotaExceeded,
+    RateLimited,
     StorageError,
     TrustError,
+    Unauthenticated,
     Unreachable,
     UnsupportedModel,
 )
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.operations.audit import AuditReport, Finding
-from kvgraft.registry import ArtifactSummary, Collected, Registry, connect
+from kvgraft.operations.doctor import doctor
+from kvgraft.operations.keys import Keys
+from kvgraft.operations.logins import default_address, logout
+from kvgraft.operations.managing import ArtifactSummary, Collected
+from kvgraft.operations.tokens import Tokens
+from kvgraft.registry import Registry, connect, login
 
 __all__ = [
     "Artifact",
@@ -35,18 +45,28 @@ __all__ = [
     "Finding",
     "Fingerprint",
     "FingerprintMismatch",
+    "ImmutableTag",
     "IntegrityError",
     "InvalidInput",
+    "Keys",
     "KvgraftError",
     "KvgraftWarning",
     "LimitExceeded",
     "MissReason",
     "NotFound",
     "QuotaExceeded",
+    "RateLimited",
     "Registry",
     "StorageError",
+    "Tokens",
     "TrustError",
+    "Unauthenticated",
     "Unreachable",
     "UnsupportedModel",
     "connect",
+    "default_address",
+    "doctor",
+    "login",
+    "logout",
+    "types",
 ]

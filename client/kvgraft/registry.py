@@ -1,62 +1,25 @@
 """The SDK's handle on a registry: everything that needs no model."""
 
 import os
-import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
-from pathlib import Path
-from typing import Any, Self
-
-from google.protobuf.message import Message
+from datetime import timedelta
+from typing import Self
 
 from kvgraft.config import endpoints
 from kvgraft.config.home import Home
-from kvgraft.connection.connection import Connection, Target, select
-from kvgraft.errors import Conflict, InvalidInput, KvgraftWarning, TrustError, Unreachable
+from kvgraft.connection.connection import Connection, Target
 from kvgraft.formats.artifact import Artifact
-from kvgraft.formats.attestation import Deposit
-from kvgraft.formats.keys import KeyId
-from kvgraft.formats.log_format import Receipt
-from kvgraft.formats.reference import Reference, check_name
-from kvgraft.operations import audit, verification
+from kvgraft.operations import audit, logins, managing, moving, provenance
 from kvgraft.operations.audit import AuditReport
-from kvgraft.transfer import archive, cache
-from kvgraft.transfer.source import ArtifactWithSource, Progress
-from kvgraft.transfer.upload import Upload
-from kvgraft.v1 import registry_pb2 as pb
-
-
-@dataclass(frozen=True, slots=True)
-class ArtifactSummary:
-    """One row of a listing, on the registry's word."""
-
-    digest: str
-    kind: str
-    fingerprint: str
-    model: str
-    tokens: int
-    size: int
-    stored_bytes: int
-    reclaimable_bytes: int
-    damaged_chunks: int
-    tags: tuple[str, ...]
-    immutable_tags: tuple[str, ...]
-    created_at: datetime
-    used_at: datetime
-
-
-@dataclass(frozen=True, slots=True)
-class Collected:
-    """What a collection removed, or would remove."""
-
-    artifacts: int
-    references: tuple[str, ...]
-    """The first 1,000 of those artifacts."""
-    chunks: int
-    chunk_bytes: int
-    orphans: int
-    orphan_bytes: int
+from kvgraft.operations.history import Log
+from kvgraft.operations.keys import Keys
+from kvgraft.operations.managing import ArtifactSummary, Collected
+from kvgraft.operations.namespaces import Namespaces, Quotas
+from kvgraft.operations.provenance import Provenance
+from kvgraft.operations.signers import Signers
+from kvgraft.operations.tokens import Tokens
+from kvgraft.rpc.opening import open_service
+from kvgraft.transfer.source import Progress
 
 
 class Registry:
@@ -76,6 +39,7 @@ class Registry:
 
     @property
     def address(self) -> str:
+        """Its folder or URL."""
         return self._connection.service.address
 
     @property
@@ -83,27 +47,66 @@ class Registry:
         """Where a reference with no namespace points, and where prefixes are looked up."""
         return self._connection.namespace
 
+    @property
+    def tokens(self) -> Tokens:
+        """Who may call this registry."""
+        return Tokens(self._connection.service)
+
+    @property
+    def keys(self) -> Keys:
+        """This machine's key, and the keys that it trusts."""
+        return Keys(self._connection.home.path)
+
+    @property
+    def signers(self) -> Signers:
+        """The keys that may sign in the namespace."""
+        return Signers(self._connection)
+
+    @property
+    def namespaces(self) -> Namespaces:
+        """The namespaces that the caller can read."""
+        return Namespaces(self._connection)
+
+    @property
+    def quotas(self) -> Quotas:
+        """What a namespace stores, and may store."""
+        return Quotas(self._connection)
+
+    @property
+    def log(self) -> Log:
+        """The registry's history."""
+        return Log(self._connection)
+
     def close(self) -> None:
-        cache.wait_for_writes()
-        self._connection.service.close()
+        """Finish writing the local cache, and disconnect. A `with` block does this too."""
+        self._connection.close()
 
     def public_key(self) -> str:
         """This machine's public key as PEM, for a colleague to `trust`."""
-        return self._connection.home.signing_key().id.pem()
+        return self.keys.own().pem
 
     def trust(self, public_key: str, *, name: str | None = None, namespaces: tuple[str, ...] = ()) -> None:
         """Accept the deposits and tags of a PEM public key, in these namespaces or in all."""
-        self._connection.home.trust(KeyId.from_pem(public_key), name, namespaces)
+        self.keys.trust(public_key, name=name, namespaces=namespaces)
 
-    def artifacts(self, name: str | None = None) -> Iterator[ArtifactSummary]:
-        """The namespace's artifacts, oldest first. `name` is `[namespace/]name[:tag]` or `namespace/`."""
-        if not name or name.endswith("/"):
-            reference = Reference(check_name(name[:-1], "namespace") if name else self.namespace)
-        else:
-            reference = Reference.parse_tag(name, self.namespace)
-        for row in self._connection.listing(reference.namespace, name=reference.name):
-            if ":" not in (name or "") or f"{reference.name}:{reference.tag}" in row.tags:
-                yield _summary(row)
+    def require_write(self, name: str | None = None) -> None:
+        """Raise unless this token and key may deposit, here or under the tag `name`. It stores nothing."""
+        managing.require_write(self._connection, name)
+
+    def artifacts(
+        self,
+        name: str | None = None,
+        *,
+        fingerprint: str | None = None,
+        signed_by: str | None = None,
+        not_replayed_by: str | None = None,
+    ) -> Iterator[ArtifactSummary]:
+        """The namespace's artifacts, oldest first. `name` is `[namespace/]name[:tag]` or `namespace/`.
+
+        The other filters take a fingerprint's whole digest, and keys' ids.
+        """
+        filters = {"fingerprint": fingerprint, "signed_by": signed_by, "not_replayed_by": not_replayed_by}
+        return managing.artifacts(self._connection, name, **filters)
 
     def inspect(self, target: Target, /, *, fingerprint: str = "") -> list[Artifact]:
         """What a reference or archive holds, trusted or not. No chunk is read."""
@@ -117,8 +120,24 @@ class Registry:
         """Check signatures, trust, log inclusion, step keys and every chunk of a reference or archive."""
         return [
             resolved.artifact
-            for resolved in verification.verify(self._connection, target, fingerprint, progress)
+            for resolved in provenance.verify(self._connection, target, fingerprint, progress)
         ]
+
+    def provenance(
+        self,
+        target: Target,
+        /,
+        *,
+        fingerprint: str = "",
+        verify: bool = False,
+        progress: Progress | None = None,
+    ) -> list[Provenance]:
+        """Who signed what a target names, and whether it is trusted here. With `verify`, check it first."""
+        if verify:
+            found = provenance.verify(self._connection, target, fingerprint, progress)
+        else:
+            found = self._connection.resolve(target, only=fingerprint, check_tags=False)
+        return [provenance.describe(self._connection, each, verified=verify) for each in found]
 
     def audit(
         self, *, all_namespaces: bool = False, read_data: float = 0, progress: Progress | None = None
@@ -137,43 +156,13 @@ class Registry:
         progress: Progress | None = None,
     ) -> list[Artifact]:
         """Fetch and verify what a reference names, into the local cache and an archive at `output`."""
-        found = self._connection.resolve(reference, "pull", only=fingerprint)
-        if output is not None and len(found) > 1:
-            held = ", ".join(resolved.artifact.fingerprint.digest.short for resolved in found)
-            raise InvalidInput(
-                f"{reference} holds {len(found)} artifacts: choose with --fingerprint, from {held}"
-            )
-        if output is None and self._connection.cache:
-            self._connection.cache.require_room(sum(resolved.artifact.size for resolved in found))
-        for resolved in found:
-            self._warn_if_untrusted(resolved)
-            if output is not None:
-                archive.write(Path(output), resolved, self._receipt(resolved), progress)
-                continue
-            resolved.verify_chunks(progress)
-        return [resolved.artifact for resolved in found]
-
-    def _receipt(self, resolved: ArtifactWithSource) -> Receipt | None:
-        if isinstance(resolved.source, archive.Archive):
-            raise InvalidInput(f"{resolved.label} is an archive already")
-        try:
-            return self._connection.receipt(resolved)
-        except Unreachable as error:
-            warnings.warn(f"the archive will have no log proofs: {error}", KvgraftWarning, stacklevel=3)
-            return None
+        return moving.pull(self._connection, reference, output, fingerprint, progress)
 
     def publish(
         self, path: str | os.PathLike[str], /, name: str | None = None, *, progress: Progress | None = None
     ) -> Artifact:
         """Store an archive's artifact, with its attestations, and tag it with this machine's key."""
-        tag = Reference.parse_tag(name, self.namespace) if name is not None else None
-        [resolved] = self._connection.resolve(Path(path))
-        if not resolved.artifact.claims(Deposit):
-            raise TrustError(f"{path} has no deposit attestation")
-        # A damaged archive must leave nothing behind, so it is read through before anything is sent.
-        resolved.verify_chunks()
-        self._store(resolved, tag or Reference(self.namespace), progress)
-        return resolved.artifact
+        return moving.publish(self._connection, path, name, progress)
 
     def copy(
         self,
@@ -189,63 +178,17 @@ class Registry:
 
         Without `name`, they keep their namespace, their tag and its signature.
         """
-        target = Reference.parse(reference, self.namespace)
-        if name is not None:
-            target = Reference.parse_tag(name, destination.namespace)
-        found = self._connection.resolve(reference, "pull", only=fingerprint, check_tags=name is not None)
-        for resolved in reversed(found):
-            if name is not None or resolved.tag is None:
-                destination._store(resolved, target, progress)
-                continue
-            destination._store(resolved, Reference(target.namespace), progress)
-            try:
-                request = pb.SetTagRequest(namespace=target.namespace, attestation=resolved.tag.envelope)
-                destination._connection.service.call(request, pb.SetTagResponse)
-            except Conflict:  # The tag has its own history there, so only a new signature can move it.
-                self._connection.trust(resolved.namespace).check_tag(resolved.tag)
-                destination._connection.set_tag(target, resolved.artifact)
-        return [resolved.artifact for resolved in found]
+        return moving.copy(self._connection, reference, destination._connection, name, fingerprint, progress)
 
-    def _store(self, resolved: ArtifactWithSource, target: Reference, progress: Progress | None) -> None:
-        """Store an artifact in the target's namespace, and under its tag if it has one."""
-        namespace, tag = target.namespace, target if target.tag else None
-        with Upload(self._connection.service, namespace) as upload:
-            if any(self._connection.listing(namespace, digest=resolved.artifact.digest)):
-                upload.recheck(resolved.artifact.chunks)  # Publishing it again is how it is repaired.
-            else:
-                upload.check_presence(resolved.artifact.chunks)
-            resolved.source.expect(resolved.artifact.chunks)
-            upload.send(resolved.artifact.chunks, resolved.source.stored, progress)
-            self._connection.commit(upload, resolved.artifact, tag)
-        self._warn_if_untrusted(
-            ArtifactWithSource(resolved.artifact, resolved.source, namespace, resolved.label)
-        )
-
-    def _warn_if_untrusted(self, resolved: ArtifactWithSource) -> None:
-        try:
-            self._connection.check(resolved)
-        except TrustError as error:
-            warnings.warn(f"this machine will not graft it: {error}", KvgraftWarning, stacklevel=3)
-
-    def tag(self, reference: str, /, name: str, *, fingerprint: str = "") -> list[Artifact]:
+    def tag(
+        self, reference: str, /, name: str, *, fingerprint: str = "", immutable: bool | None = None
+    ) -> list[Artifact]:
         """Point the tag `name` at what a reference names, for each of its fingerprints."""
-        source = Reference.parse(reference, self.namespace)
-        tag = Reference.parse_tag(name, source.namespace)
-        found = self._connection.resolve(reference, only=fingerprint)
-        for resolved in found:
-            if tag.namespace == resolved.namespace and not archive.is_archive(reference):
-                self._connection.set_tag(tag, resolved.artifact)
-            else:
-                self._store(resolved, tag, None)
-        return [resolved.artifact for resolved in found]
+        return moving.tag(self._connection, reference, name, fingerprint, immutable)
 
     def set_immutable(self, name: str, /, immutable: bool = True) -> None:
         """An immutable tag cannot be moved or removed, but can gain fingerprints for the same prompt."""
-        tag = Reference.parse_tag(name, self.namespace)
-        request = pb.SetTagImmutableRequest(
-            namespace=tag.namespace, name=tag.name, tag=tag.tag, immutable=immutable
-        )
-        self._connection.service.call(request, pb.SetTagImmutableResponse)
+        managing.set_immutable(self._connection, name, immutable)
 
     def collect(
         self,
@@ -259,55 +202,13 @@ class Registry:
         adopt_store: bool = False,
     ) -> Collected:
         """Apply retention to this namespace, and free unneeded chunks. Safe while others read and write."""
-        if (keep_last is not None and not 0 < keep_last < 1 << 32) or (
-            unused_for is not None and unused_for <= timedelta(0)
-        ):
-            raise InvalidInput("retention must keep something: give a count or a time above zero")
-        request = pb.CollectRequest(
-            namespace="*" if all_namespaces else self.namespace,
-            dry_run=dry_run,
-            keep_last=keep_last,
-            unused_seconds=unused_for.total_seconds() if unused_for else 0,
-            sweep=sweep,
-            grace_seconds=grace.total_seconds(),
-            adopt_store=adopt_store,
+        return managing.collect(
+            self._connection, dry_run, keep_last, unused_for, all_namespaces, sweep, grace, adopt_store
         )
-        return Collected(**_fields(self._connection.service.call(request, pb.CollectResponse)))
 
     def remove(self, reference: str, /, *, fingerprint: str = "") -> list[str]:
         """Remove a tag and what only it held, or an artifact and its tags. Returns the digests removed."""
-        connection, parsed = self._connection, Reference.parse(reference, self.namespace)
-        if parsed.digest:
-            if fingerprint:
-                raise InvalidInput(
-                    "a fingerprint chooses among a tag's artifacts, and does not go with a digest"
-                )
-            request = pb.DeleteArtifactRequest(namespace=parsed.namespace, digest=parsed.digest)
-            return [connection.service.call(request, pb.DeleteArtifactResponse).digest]
-        if fingerprint:
-            fingerprint = select(connection.tags.entries(parsed), fingerprint, parsed)[0].claim.fingerprint
-        untag = pb.DeleteTagRequest(
-            namespace=parsed.namespace,
-            name=parsed.name,
-            tag=parsed.tag,
-            fingerprint=fingerprint,
-            counter=connection.tags.counter(parsed),
-        )
-        return list(connection.service.call(untag, pb.DeleteTagResponse).deleted)
-
-
-def _fields(message: Message) -> dict[str, Any]:
-    values = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
-    return {
-        name: value if isinstance(value, str | int | float) else tuple(value)
-        for name, value in values.items()
-    }
-
-
-def _summary(row: pb.ArtifactSummary) -> ArtifactSummary:
-    fields = _fields(row)
-    fields.update({name: datetime.fromtimestamp(fields[name], UTC) for name in ("created_at", "used_at")})
-    return ArtifactSummary(**fields)
+        return managing.remove(self._connection, reference, fingerprint)
 
 
 def connect(
@@ -325,4 +226,21 @@ def connect(
     """
     own = Home(home)
     endpoint = endpoints.choose(own, address, token, namespace, ca_cert)
-    return Registry(Connection(endpoint.open(), own, endpoint.namespace))
+    return Registry(Connection(open_service(endpoint), own, endpoint.namespace))
+
+
+def login(
+    address: str,
+    *,
+    token: str = "",
+    namespace: str | None = None,
+    ca_cert: str | os.PathLike[str] | None = None,
+    home: str | os.PathLike[str] | None = None,
+) -> Registry:
+    """Check a token, remember it, and open that registry. `connect()` then opens it too.
+
+    It trusts no signer: that is `registry.signers.trust`.
+    """
+    own = Home(home)
+    endpoint = endpoints.choose(own, address, token, namespace, ca_cert)
+    return Registry(logins.log_in(own, endpoint, keep_namespace=bool(namespace)))

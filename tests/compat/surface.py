@@ -12,23 +12,24 @@ import kvgraft
 import kvgraft_worker
 from kvgraft.v1 import registry_pb2
 from kvgraft_cli import main
-from kvgraft_cli.common import options
+from kvgraft_cli.common import model_options
 from kvgraft_registry.server.metrics import Metrics
 from kvgraft_worker import library
 from kvgraft_worker.engines.vllm import metric_names
 from kvgraft_worker.engines.vllm.settings import Options
 
+MODULES = (kvgraft, kvgraft.types, kvgraft_worker, library)
 PROMISED = Path(__file__).with_name("surface.txt")
-_ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[2]
 
-# Shared between kvgraft's own packages, and not described in docs/sdk.md.
+# Shared between kvgraft's own packages, and so left out of the promise and of docs/reference.
 _INTERNAL = {
     "Artifact": {"chunks", "claims", "message", "received", "state"},
     "Fingerprint": {"distance", "nearest", "settings"},
     "MissReason": {"of"},
     "Sandbox": {"require"},
 }
-_MADE_BY_USERS = {"CommandVerifier", "Library", "Problem", "Sandbox"}
+MADE_BY_USERS = {"CommandVerifier", "Keys", "Library", "Problem", "Sandbox"}
 _SET_AS_MADE = {"Artifact": ["digest"], "Fingerprint": ["digest"], "Worker": ["registry"]}
 
 
@@ -44,20 +45,24 @@ def _parameters(name, function):
         yield f"{name} {'needs' if p.default is p.empty else 'can do without'} {p.name}"
 
 
+def members(kind):
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("kvgraft")]
+    names = {
+        name for base in ours for name in (*vars(base), *inspect.get_annotations(base)) if name[0] != "_"
+    }
+    return names.union(_SET_AS_MADE.get(kind.__name__, ())) - _INTERNAL.get(kind.__name__, set())
+
+
 def _python(module, name):
     found, full = getattr(module, name), f"{module.__name__}.{name}"
     yield full
-    if not isinstance(found, type) or name in _MADE_BY_USERS:
+    if inspect.isfunction(found) or name in MADE_BY_USERS:
         yield from _parameters(full, found)
     if isinstance(found, type) and issubclass(found, Exception):
         yield from (f"{full} is a {base.__name__}" for base in found.__mro__[1:-2])
         yield from [f"{full} exits with {found.exit_code}"] if hasattr(found, "exit_code") else []
     elif isinstance(found, type):
-        ours = [kind for kind in found.__mro__ if kind.__module__.startswith("kvgraft")]
-        members = {member for kind in ours for member in (*vars(kind), *inspect.get_annotations(kind))}
-        for member in {m for m in members if m[0] != "_"}.union(_SET_AS_MADE.get(name, ())) - _INTERNAL.get(
-            name, set()
-        ):
+        for member in members(found):
             yield f"{full}.{member}"
             if callable(getattr(found, member, None)):
                 yield from _parameters(f"{full}.{member}", getattr(found, member))
@@ -91,7 +96,7 @@ def _generated():
 
 def _connector():
     """Read and not imported, since that needs vLLM. tests/engines starts real servers with this path."""
-    source = (_ROOT / "worker/kvgraft_worker/vllm/connector.py").read_text()
+    source = (ROOT / "worker/kvgraft_worker/vllm/connector.py").read_text()
     for statement in ast.parse(source).body:
         if isinstance(statement, ast.ImportFrom):
             yield from (f"kvgraft_worker.vllm.connector.{name.name}" for name in statement.names)
@@ -103,20 +108,18 @@ def _connector():
 
 def _variables():
     for package in ("client", "registry", "worker", "cli"):
-        for path in (_ROOT / package).rglob("*.py"):
+        for path in (ROOT / package).rglob("*.py"):
             yield from (f"variable {name}" for name in re.findall(r'"(KVGRAFT_[A-Z_]+)"', path.read_text()))
 
 
 def current():
-    lines = {
-        line for m in (kvgraft, kvgraft_worker, library) for name in m.__all__ for line in _python(m, name)
-    }
-    lines.update(_command("$ kvgraft", typer.main.get_command(main.app)))
-    lines.update(f"engine {engine}" for engine in options.Engine)
+    lines = {line for m in MODULES for name in m.__all__ for line in _python(m, name)}
+    lines.update(_command("$ kvgraft", typer.main.get_command(main.build_app())))
+    lines.update(f"engine {engine}" for engine in model_options.Engine)
     lines.update(_generated(), _connector(), _variables())
     lines.update(f"metric {m.name}" for m in Metrics()._registry.collect() if m.name.startswith("kvgraft"))
     return lines.union(
-        _values("chart value ", json.loads((_ROOT / "helm/kvgraft/values.schema.json").read_text()))
+        _values("chart value ", json.loads((ROOT / "helm/kvgraft/values.schema.json").read_text()))
     )
 
 

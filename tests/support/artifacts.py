@@ -97,6 +97,11 @@ def chunk_file(registry, chunk):
     return Path(registry._connection.service.call(request, pb.LocateChunksResponse).urls[chunk.digest])
 
 
+def wait_for_cache(registry):
+    """Until what a graft has fetched is in the local cache."""
+    registry._connection.cache.writer.submit(int).result()
+
+
 def flip_bit(path, at=-3):
     data = bytearray(path.read_bytes())
     data[at] ^= 1

@@ -2,7 +2,8 @@
 
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.base.results import Generation, Prefill, Replayed
+from kvgraft_worker.engines.llama import is_gguf
 from kvgraft_worker.library import Library
 from kvgraft_worker.worker import Worker
 
-__all__ = ["Generation", "Library", "Prefill", "Prompt", "Replayed", "Worker"]
+__all__ = ["Generation", "Library", "Prefill", "Prompt", "Replayed", "Worker", "is_gguf"]

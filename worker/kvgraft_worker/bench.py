@@ -1,6 +1,7 @@
 """The time to first token, fresh and grafted, with the bytes checked in every round."""
 
 import copy
+import itertools
 import random
 import statistics
 import time
@@ -10,8 +11,10 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import kvgraft
-from kvgraft.errors import IntegrityError
+from kvgraft.errors import IntegrityError, LimitExceeded
+from kvgraft.formats.schedule import DEFAULT_STEP
 from kvgraft.transfer.source import Progress
+from kvgraft_worker.base import prompt
 from kvgraft_worker.base.engine import Logits
 from kvgraft_worker.base.tiers import Tier
 from kvgraft_worker.core.model_runner import GraftingRunner
@@ -20,6 +23,8 @@ from kvgraft_worker.worker import Worker
 
 if TYPE_CHECKING:
     from kvgraft_worker.engines.transformers.engine import TransformersEngine
+
+_QUESTION = "\n\nQuestion: may I sell copies of it? Answer:"
 
 Where = Literal["disk", "memory", "device"]
 Trial = Callable[[], float]
@@ -63,7 +68,11 @@ def engine_of(worker: Worker) -> "TransformersEngine":
     return cast("TransformersEngine", worker._runner.engine)
 
 
-def with_random_weights(request: transformers.Request, registry: kvgraft.Registry, step: int) -> Worker:
+def with_random_weights(
+    model: str, *, registry: kvgraft.Registry, step: int = DEFAULT_STEP, **settings: Any
+) -> Worker:
+    """`settings` are as for `Worker.from_pretrained`."""
+    request = transformers.Request(model, reserve=0, **settings)
     return Worker._grafting(transformers.load_shape(request), None, registry, step)
 
 
@@ -154,10 +163,38 @@ def fresh(seconds: Mapping[str, Sequence[float]]) -> list[float]:
     return list(map(min, seconds["one pass"], seconds["stepped"]))
 
 
+def _prompt(
+    worker: Worker, text: str | None, tokens: int | None, *, whole: bool
+) -> tuple[list[int], list[int]]:
+    if text is None:
+        ids, question = random_tokens(worker, 1 << 16), random_tokens(worker, 14, seed=1)
+    else:
+        tokenizer = prompt.require_tokenizer(worker._tokenizer)
+        ids, question = tokenizer.encode(text, first=True), tokenizer.encode(_QUESTION, first=False)
+    engine = engine_of(worker)
+    room = engine.context_length - len(question)
+    length = tokens or (len(ids) if whole else min(4096, room))
+    if not 0 < length <= room:
+        raise LimitExceeded(
+            f"{length:,} tokens and a question are past {engine.context_limit}: lower --tokens"
+        )
+    return list(itertools.islice(itertools.cycle(ids), length)), question
+
+
 def first_token(
-    worker: Worker, document: Sequence[int], question: Sequence[int], rounds: int, progress: Progress | None
+    worker: Worker,
+    text: str | None,
+    tokens: int | None,
+    rounds: int,
+    progress: Progress | None,
+    *,
+    whole: bool,
 ) -> dict[str, Any]:
-    """For a worker on a registry of its own."""
+    """For a worker on a registry of its own. The text, or random tokens, is repeated or cut to `tokens`.
+
+    Without `tokens`, it is taken `whole` or else made 4,096 tokens long.
+    """
+    document, question = _prompt(worker, text, tokens, whole=whole)
     artifact = worker.deposit([document])
     seconds = interleave(FirstToken(worker, document, question).trials(), rounds, progress)
     rows = {

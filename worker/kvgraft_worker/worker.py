@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any, Self
 
 import kvgraft
-from kvgraft.base import limits
+from kvgraft.base import files, limits
 from kvgraft.base.digest import Digest
 from kvgraft.connection.connection import Target
 from kvgraft.errors import FingerprintMismatch, InvalidInput
@@ -20,13 +20,12 @@ from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.reference import Reference
 from kvgraft.formats.schedule import DEFAULT_STEP, check_step
-from kvgraft.transfer import archive
 from kvgraft.transfer.source import ArtifactWithSource, Progress
 from kvgraft_worker.base import prompt
 from kvgraft_worker.base.engine import Context, GraftingEngine, Logits
 from kvgraft_worker.base.prompt import ChatRenderer, Message, Prompt, Segments, Tokenizer
 from kvgraft_worker.base.results import Generation, Prefill, Replayed, Result
-from kvgraft_worker.core import chat, decoding, deposit, prefill, replay
+from kvgraft_worker.core import chat, decoding, deposit, graft, replay
 from kvgraft_worker.core.model_runner import GraftingRunner, ModelRunner, WholeStepRunner
 from kvgraft_worker.engines import llama, transformers, vllm
 
@@ -146,6 +145,7 @@ class Worker:
 
     @property
     def fingerprint(self) -> Fingerprint:
+        """Everything that decides this worker's bits."""
         with self._runner.working():
             return self._runner.fingerprint
 
@@ -187,8 +187,8 @@ class Worker:
             tokens = self._to_deposit(segments)
             return deposit.deposit(self._connection, self._runner, tokens, tag, files, progress)
 
-    def _deposited(self, segments: Segments, name: str | None) -> Artifact | None:
-        """This key's earlier deposit of a prompt, now under `name`. Unlike `deposit`, it reads no state."""
+    def find_deposit(self, segments: Segments, name: str | None = None) -> Artifact | None:
+        """This key's earlier deposit of a prompt, which it tags as `name`. It reads and computes no state."""
         tag = None if name is None else Reference.parse_tag(name, self.registry.namespace)
         with self._runner.working():
             return deposit.earlier(self._connection, self._runner, self._to_deposit(segments), tag)
@@ -208,7 +208,7 @@ class Worker:
         """Deposit a trusted artifact's tokens for this machine, by default under the same tag."""
         resolved = self._connection.resolve(target)[0]
         trusted = self._connection.check(resolved)
-        if name is None and not archive.is_archive(target):
+        if name is None and not files.is_archive(target):
             reference = Reference.parse(str(target), self.registry.namespace)
             name = None if reference.digest else f"{reference.namespace}/{reference.name}:{reference.tag}"
         sources = {source.name: source.digest for source in trusted.claim.sources}
@@ -228,7 +228,7 @@ class Worker:
         `adopt` is the id of a key that has leaked. If the artifact is right, that key's deposit and tags
         are signed anew with this machine's key: with `before`, only those logged before then.
         """
-        if archive.is_archive(reference):
+        if files.is_archive(reference):
             raise InvalidInput(f"a replay is recorded in a registry: run `kvgraft publish {reference}` first")
         old, cutoff = KeyId(adopt) if adopt else None, before.timestamp() if before else None
         with self._runner.working(signing=True):
@@ -349,12 +349,12 @@ class Worker:
         prompt.check(tokens, runner.engine)
         steps, context = runner.plan(tokens), runner.open(tokens.tokens + spare)
         if fresh:
-            hit = prefill.FRESH
+            hit = graft.FRESH
         elif resolved:
-            hit = prefill.graft_named(runner, context, steps, resolved, progress)
+            hit = graft.graft_named(runner, context, steps, resolved, progress)
         else:
-            hit = prefill.graft_prefix(connection, self._namespace, runner, context, steps, tokens, progress)
-        logits = prefill.compute(context, steps[hit.steps :], progress)
+            hit = graft.graft_prefix(connection, self._namespace, runner, context, steps, tokens, progress)
+        logits = decoding.first_logits(context, steps[hit.steps :], progress)
         result = Result(
             logits=logits.native,
             logits_sha256=logits.digest().hex,

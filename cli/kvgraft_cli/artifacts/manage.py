@@ -1,6 +1,5 @@
 """The commands that move and manage artifacts. None needs a model."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,12 +7,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import kvgraft
-from kvgraft.base import units
-from kvgraft.config import endpoints
-from kvgraft.config.home import Home
-from kvgraft.errors import InvalidInput
-from kvgraft.formats.reference import Reference
-from kvgraft_cli.common import options, output
+from kvgraft import InvalidInput
+from kvgraft.base import addresses, units
+from kvgraft_cli.common import environment, options, output
 
 
 def brief(artifact: kvgraft.Artifact) -> dict[str, Any]:
@@ -111,25 +107,21 @@ def tag(
     if name is None and immutable is None:
         raise InvalidInput("give a new name, or --immutable or --mutable")
     with kvgraft.connect() as registry:
-        tagged = (
-            registry.inspect(reference)
-            if name is None
-            else registry.tag(reference, name, fingerprint=fingerprint)
-        )
-        if immutable is not None:
-            namespace = Reference.parse(reference, registry.namespace).namespace
-            target = Reference.parse_tag(name or reference, namespace)
-            registry.set_immutable(f"{target.namespace}/{target.name}:{target.tag}", immutable)
+        if name is None:
+            tagged = registry.inspect(reference)
+            registry.set_immutable(reference, bool(immutable))
+        else:
+            tagged = registry.tag(reference, name, fingerprint=fingerprint, immutable=immutable)
     state = "" if immutable is None else f", {'immutable' if immutable else 'mutable'}"
     report(as_json, "Tagged", tagged, f" as {name or reference}{state}")
 
 
-def _other_registry(address: str | None, variable: str) -> kvgraft.Registry:
+def _other_registry(address: str | None, token: str | None) -> kvgraft.Registry:
     """KVGRAFT_TOKEN is for the current registry, and is not sent to any other."""
     if address and not {*"/:"} & {*address} and not Path(address).is_dir():
         raise InvalidInput(f"for a registry, write grpcs://{address}; for a new folder, ./{address}")
-    current = address is None or endpoints.normalise(address) == endpoints.default_address(Home())
-    return kvgraft.connect(address, token=os.environ.get(variable) or (None if current else ""))
+    current = address is None or addresses.normalise(address) == kvgraft.default_address()
+    return kvgraft.connect(address, token=token or (None if current else ""))
 
 
 def copy(
@@ -151,8 +143,8 @@ def copy(
     if source is None and target is None:
         raise InvalidInput("name the other registry with --to or --from")
     with (
-        _other_registry(source, "KVGRAFT_FROM_TOKEN") as here,
-        _other_registry(target, "KVGRAFT_TO_TOKEN") as there,
+        _other_registry(source, environment.copy_token("from")) as here,
+        _other_registry(target, environment.copy_token("to")) as there,
         output.progress("Copying") as progress,
     ):
         copied = here.copy(reference, there, tag, fingerprint=fingerprint, progress=progress)

@@ -1,91 +1,57 @@
 """The commands `inspect` and `verify`."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 import kvgraft
-from kvgraft.base import canonical, units
-from kvgraft.config.home import Home
-from kvgraft.connection import log_follower
-from kvgraft.errors import TrustError
-from kvgraft.formats import fingerprint
-from kvgraft.formats.attestation import Deposit, Dispute, Replay, Verification
-from kvgraft.operations import verification
-from kvgraft.transfer.source import ArtifactWithSource
-from kvgraft.trust.policy import Policy
+from kvgraft.base import units
+from kvgraft.types import Provenance
 from kvgraft_cli.artifacts.manage import brief, several
 from kvgraft_cli.common import options, output
 
 _MOST_SOURCES = 20
 
 
-def _signed(artifact: kvgraft.Artifact, policy: Policy) -> list[dict[str, Any]]:
-    return [
-        {
-            "kind": a.claim.kind,
-            "key": a.signer,
-            "key_name": policy.name_of(a.signer),
-            **canonical.plain(a.claim),
-        }
-        for a in artifact.attestations
-    ]
+_VERBS = {"deposit": "deposited", "replay": "replayed", "verification": "verified", "dispute": "disputed"}
 
 
-def _history(artifact: kvgraft.Artifact, policy: Policy) -> Iterator[tuple[str, str]]:
-    for deposit in artifact.claims(Deposit):
-        yield "deposited", f"{deposit.claim.time} by {policy.describe(deposit.signer)}"
-        for source in deposit.claim.sources[:_MOST_SOURCES]:
-            yield "  from", f"{source.name}  {source.digest}"
-        if len(deposit.claim.sources) > _MOST_SOURCES:
-            yield "", f"and {len(deposit.claim.sources) - _MOST_SOURCES:,} more files: see --json"
-    for replay in artifact.claims(Replay):
-        yield "replayed", f"{replay.claim.time} by {policy.describe(replay.signer)}"
-    for passed in artifact.claims(Verification):
-        yield (
-            "verified",
-            f"{passed.claim.time} by {policy.describe(passed.signer)}, program {passed.claim.program.short}",
-        )
-    for dispute in artifact.claims(Dispute):
-        where = f"at step {dispute.claim.step}, in {dispute.claim.tensor}"
-        yield "disputed", f"{dispute.claim.time} by {policy.describe(dispute.signer)}, {where}"
+def _signed(found: Provenance) -> list[dict[str, Any]]:
+    return [{"kind": s.kind, "key": s.key, "key_name": s.key_name, **s.claim} for s in found.signatures]
 
 
-def _how_to_match(artifact: kvgraft.Artifact) -> str:
-    deposits = artifact.claims(Deposit)
-    claim = deposits[0].claim if deposits else Deposit()
-    named = {"model": claim.model, "revision": claim.revision}
-    settings = {name: value for name, value in named.items() if value}
-    return fingerprint.flags(settings | claim.settings | artifact.fingerprint.settings())
+def _history(found: Provenance) -> Iterator[tuple[str, str]]:
+    for kind, verb in _VERBS.items():
+        for signed in (s for s in found.signatures if s.kind == kind):
+            claim, detail = signed.claim, ""
+            if kind == "verification":
+                detail = f", program {claim['program']:.19}"
+            elif kind == "dispute":
+                detail = f", at step {claim['step']}, in {claim['tensor']}"
+            yield verb, f"{claim['time']} by {output.key_label(signed.key, signed.key_name)}{detail}"
+            sources = claim.get("sources", ())
+            yield from (("  from", f"{s['name']}  {s['digest']}") for s in sources[:_MOST_SOURCES])
+            if len(sources) > _MOST_SOURCES:
+                yield "", f"and {len(sources) - _MOST_SOURCES:,} more files: see --json"
 
 
-def _inspected(registry: kvgraft.Registry, resolved: ArtifactWithSource) -> tuple[dict[str, Any], str]:
-    artifact, policy = resolved.artifact, registry._connection.home.policy()
-    try:
-        registry._connection.check(resolved)
-        refusal = None
-    except TrustError as error:
-        refusal = str(error)
-    facts = brief(artifact) | {
-        "kind": artifact.kind,
-        "chunks": len(artifact.chunks),
-        "trusted": refusal is None,
-        "refusal": refusal,
-        "attestations": _signed(artifact, policy),
-    }
+def _inspected(found: Provenance) -> tuple[dict[str, Any], str]:
+    artifact, refusal = found.artifact, found.refusal
+    facts = brief(artifact) | {"kind": artifact.kind, "chunks": found.chunks, "trusted": refusal is None}
+    facts |= {"refusal": refusal, "attestations": _signed(found)}
     rows: list[tuple[str, object]] = [("digest", artifact.digest)]
-    size = f"{units.spell_size(artifact.size)} in {output.counted(len(artifact.chunks), 'chunk')}"
+    size = f"{units.spell_size(artifact.size)} in {output.counted(found.chunks, 'chunk')}"
     if artifact.kind == "state":
-        tokens, match = artifact.state.tokens, _how_to_match(artifact)
-        facts |= {"fields": dict(artifact.fingerprint), "framing": tokens.framing, "to_match": match}
-        segments = output.counted(len(tokens.segments), "segment")
-        rows += [("prompt", f"{output.counted(artifact.tokens, 'token')} in {segments}, {tokens.framing}")]
-        rows += [("state", size), ("to match", match), ("fingerprint", artifact.fingerprint.digest)]
+        facts |= {"fields": dict(artifact.fingerprint), "framing": found.framing, "to_match": found.to_match}
+        segments = output.counted(len(found.segments), "segment")
+        rows += [("prompt", f"{output.counted(artifact.tokens, 'token')} in {segments}, {found.framing}")]
+        rows += [("state", size), ("to match", found.to_match), ("fingerprint", artifact.fingerprint.digest)]
         rows += [
             (f"  {n}", value) for n, value in artifact.fingerprint.items() if not n.startswith("config.")
         ]
     else:
         rows.append(("data", size))
-    rows += [*_history(artifact, policy), ("trusted", f"no: {refusal}" if refusal else "yes")]
+    rows += [*_history(found), ("trusted", f"no: {refusal}" if refusal else "yes")]
     return facts, output.table(rows)
 
 
@@ -94,33 +60,22 @@ def inspect(
 ) -> None:
     """Show what an artifact is, and what a machine needs to match it. No state is downloaded."""
     with kvgraft.connect() as registry:
-        found = registry._connection.resolve(target, only=fingerprint, check_tags=False)
-        shown = [_inspected(registry, resolved) for resolved in found]
+        shown = [_inspected(found) for found in registry.provenance(target, fingerprint=fingerprint)]
     output.report(as_json, several([facts for facts, _ in shown]), "\n\n".join(text for _, text in shown))
 
 
-def _verified(home: Home, resolved: ArtifactWithSource) -> tuple[dict[str, Any], str]:
-    artifact, inclusion, policy = resolved.artifact, resolved.inclusion, home.policy()
-    facts = brief(artifact) | {"verified": True, "attestations": _signed(artifact, policy), "log": None}
+def _verified(found: Provenance) -> tuple[dict[str, Any], str]:
+    artifact, log = found.artifact, found.log
+    facts = brief(artifact) | {"verified": True, "attestations": _signed(found), "log": None}
     logged = "not shown: the archive has no log proofs"
-    if inclusion:
-        head, pinned = inclusion.checkpoint, log_follower.is_pinned(home, inclusion)
-        indexes = sorted(inclusion.entries[found.digest].index for found in artifact.attestations)
-        facts["log"] = {
-            "origin": head.origin,
-            "key": inclusion.log_key,
-            "size": head.size,
-            "entries": indexes,
-            "pinned": pinned,
-        }
-        key = f"whose key {inclusion.log_key.short} this machine has {'' if pinned else 'NOT '}pinned"
-        # A signer can claim any time. This one is the registry's.
-        first = min(entry.body.time for entry in inclusion.entries.values() if entry.body)
-        places = f"entries {', '.join(map(str, indexes))} of {head.size}"
-        logged = f"{output.when(first)}, {places} in {head.origin}, {key}"
-    size = f"{output.counted(len(artifact.chunks), 'chunk')}, {units.spell_size(artifact.size)}"
+    if log:
+        facts["log"] = {name: value for name, value in asdict(log).items() if name != "time"}
+        key = f"whose key {log.key[:12]} this machine has {'' if log.pinned else 'NOT '}pinned"
+        places = f"entries {', '.join(map(str, log.entries))} of {log.size}"
+        logged = f"{output.when(log.time)}, {places} in {log.origin}, {key}"
+    size = f"{output.counted(found.chunks, 'chunk')}, {units.spell_size(artifact.size)}"
     return facts, f"Verified {artifact.digest}: {size}\n" + output.table(
-        [*_history(artifact, policy), ("logged", logged)], "  "
+        [*_history(found), ("logged", logged)], "  "
     )
 
 
@@ -129,6 +84,6 @@ def verify(
 ) -> None:
     """Check an artifact's signatures, trust, log inclusion and every chunk, without a model."""
     with kvgraft.connect() as registry, output.progress("Verifying") as progress:
-        found = verification.verify(registry._connection, target, fingerprint, progress)
-    shown = [_verified(registry._connection.home, resolved) for resolved in found]
+        found = registry.provenance(target, fingerprint=fingerprint, verify=True, progress=progress)
+    shown = [_verified(each) for each in found]
     output.report(as_json, several([facts for facts, _ in shown]), "\n".join(text for _, text in shown))

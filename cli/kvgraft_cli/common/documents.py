@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kvgraft import InvalidInput
 from kvgraft.base import limits, text
 from kvgraft.base.digest import Digest
-from kvgraft.errors import InvalidInput
 from kvgraft_cli.common import output
 
 STANDARD_INPUT = "-"

@@ -5,12 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
-from kvgraft.transfer import source
+from datetime import datetime
 
 # Names in attestations and a model's replies are other people's text: they must not drive a terminal.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -53,15 +48,21 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
-def when(time: datetime | float) -> str:
-    moment = time if isinstance(time, datetime) else datetime.fromtimestamp(time, UTC)
-    return moment.strftime("%Y-%m-%d %H:%M UTC")
+def when(time: datetime) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC")
+
+
+def key_label(key: str, name: str | None) -> str:
+    return f"{name} ({key[:12]})" if name else key[:12]
 
 
 class Bar:
     """A progress bar, shown only on a terminal."""
 
     def __init__(self, action: str) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
         console = Console(stderr=True)
         columns = TextColumn(action, markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
         self._bar = Progress(
@@ -79,7 +80,7 @@ class Bar:
 
 
 @contextmanager
-def progress(action: str) -> Iterator[source.Progress]:
+def progress(action: str) -> Iterator[Bar]:
     bar = Bar(action)
     try:
         yield bar

@@ -1,32 +1,31 @@
 """The commands under `library`."""
 
 import importlib
+import inspect
 import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import kvgraft
+from kvgraft import InvalidInput, KvgraftError
 from kvgraft.base import units
-from kvgraft.config.home import Home
-from kvgraft.errors import InvalidInput, KvgraftError
-from kvgraft_cli.common import options, output
-from kvgraft_worker import Worker
-from kvgraft_worker.library import CommandVerifier, Library, Sandbox, Verifier, corpus, paging, problems
-from kvgraft_worker.library.library import DEFAULT_BUDGET, DEFAULT_REPLY
-from kvgraft_worker.library.results import Indexed, Outcome
-from kvgraft_worker.library.scoring import evaluation, receipts
-from kvgraft_worker.library.scoring.receipts import Scores
+from kvgraft_cli.common import model_options, options, output
+from kvgraft_worker.library import CommandVerifier, Indexed, Library, Outcome, Sandbox, Scores, Verifier
 
 app = typer.Typer(no_args_is_help=True, help="Verified solutions, and corpora far past the context window.")
 
 _PROGRAMS = "Running programs"
+_REPLY = inspect.signature(Library.ask).parameters["max_new_tokens"].default
+_BUDGET = inspect.signature(Library.solve).parameters["budget"].default
+_PAGE_SIZE = inspect.signature(Library.index).parameters["page_size"].default
 
 Name = Annotated[str, Option("--library", "-l", envvar="KVGRAFT_LIBRARY", help="[namespace/]name")]
 File = Annotated[str, Argument(metavar="FILE", help="JSON Lines, JSON or CSV.")]
@@ -90,25 +89,19 @@ def _imported(path: str) -> Any:
 @contextmanager
 def _opened(
     which: Which,
-    choice: options.ModelChoice | None = None,
+    choice: model_options.ModelChoice | None = None,
     limits: Limits | None = None,
     checks: Checks | None = None,
-    *,
-    existing: bool = True,
 ) -> Iterator[Library]:
-    """All that can be wrong is found before the slow loading of a model."""
-    sandbox, verifiers = (limits or Limits()).sandbox(), checks.verifiers() if checks else []
-
-    def on(source: Worker | kvgraft.Registry) -> Library:
-        return Library(source, which.library, verifiers=verifiers, sandbox=sandbox, embedder=which.embedder)
-
     with kvgraft.connect() as registry:
-        library = on(registry)
-        if existing:
-            library.entries()
-        elif checks:
-            sandbox.require()
-        yield on(choice.load(registry)) if choice else library
+        yield Library(
+            registry,
+            which.library,
+            verifiers=checks.verifiers() if checks else [],
+            sandbox=(limits or Limits()).sandbox(),
+            embedder=which.embedder,
+            load_worker=(lambda: choice.load(registry)) if choice else None,
+        )
 
 
 def _teller(as_json: bool) -> Callable[[Outcome], None]:
@@ -147,15 +140,14 @@ def _pages(done: Indexed) -> str:
 def add(
     file: File,
     which: Which,
-    choice: options.ModelChoice,
+    choice: model_options.ModelChoice,
     limits: Limits,
     checks: Checks,
     encoding: options.Encoding = None,
     as_json: options.Json = False,
 ) -> None:
     """Run each entry's program, and deposit those that give their answer."""
-    problems.read(file, encoding)
-    with _opened(which, choice, limits, checks, existing=False) as library:
+    with _opened(which, choice, limits, checks) as library:
         _finish(library.add(file, encoding=encoding, on_outcome=_teller(as_json)), as_json)
 
 
@@ -164,23 +156,23 @@ def add(
 def solve(
     file: File,
     which: Which,
-    choice: options.ModelChoice,
+    choice: model_options.ModelChoice,
     limits: Limits,
     checks: Checks,
     teacher: Annotated[
         str | None, Option(metavar="MODEL", help="A larger model to write the programs.")
     ] = None,
-    budget: Annotated[int, Option(min=1, help="Decode tokens for each problem.")] = DEFAULT_BUDGET,
+    budget: Annotated[int, Option(min=1, help="Decode tokens for each problem.")] = _BUDGET,
     seed: Annotated[int, Option(min=0, help="Another seed gives other candidates.")] = 0,
     encoding: options.Encoding = None,
     as_json: options.Json = False,
 ) -> None:
     """Have a model write the missing programs, and deposit those that verify."""
-    problems.read(file, encoding)
-    with _opened(which, choice, limits, checks, existing=False) as library:
-        registry = library._space.worker.registry
+    with _opened(which, choice, limits, checks) as library, kvgraft.connect() as registry:
         writer = (
-            replace(choice, model=teacher, revision=None, adapter=None).load(registry) if teacher else None
+            partial(replace(choice, model=teacher, revision=None, adapter=None).load, registry)
+            if teacher
+            else None
         )
         outcomes = library.solve(
             file, teacher=writer, budget=budget, seed=seed, encoding=encoding, on_outcome=_teller(as_json)
@@ -208,16 +200,13 @@ def recheck(
 def index(
     paths: Annotated[list[str], Argument(metavar="PATH…", help="Text files or folders.")],
     which: Which,
-    choice: options.ModelChoice,
-    page_size: Annotated[
-        int, Option(min=paging.SMALLEST_SIZE, max=paging.LARGEST_SIZE, help="The most characters in a page.")
-    ] = paging.DEFAULT_SIZE,
+    choice: model_options.ModelChoice,
+    page_size: Annotated[int, Option(help="The most characters in a page.")] = _PAGE_SIZE,
     encoding: options.Encoding = None,
     as_json: options.Json = False,
 ) -> None:
     """Cut a corpus into pages, and deposit those that are new."""
-    corpus.find(paths)
-    with _opened(which, choice, existing=False) as library, output.progress("Indexing") as progress:
+    with _opened(which, choice) as library, output.progress("Indexing") as progress:
         done = library.index(*paths, page_size=page_size, encoding=encoding, progress=progress)
     output.report(as_json, asdict(done), _pages(done))
 
@@ -225,7 +214,11 @@ def index(
 @app.command()
 @options.grouped
 def deposit(
-    which: Which, choice: options.ModelChoice, limits: Limits, checks: Checks, as_json: options.Json = False
+    which: Which,
+    choice: model_options.ModelChoice,
+    limits: Limits,
+    checks: Checks,
+    as_json: options.Json = False,
 ) -> None:
     """Deposit every entry and page for this machine's fingerprint."""
     with _opened(which, choice, limits, checks) as library, output.progress("Depositing") as progress:
@@ -238,14 +231,13 @@ def deposit(
 def ask(
     question: Annotated[str, Argument(help="What to ask.")],
     which: Which,
-    choice: options.ModelChoice,
+    choice: model_options.ModelChoice,
     limits: Limits,
     fresh: Annotated[bool, Option("--fresh", help="Compute the entry or page as prompt text.")] = False,
-    max_new_tokens: Reply = DEFAULT_REPLY,
+    max_new_tokens: Reply = _REPLY,
     as_json: options.Json = False,
 ) -> None:
     """Route to one entry or page, graft it and answer. If none fits, the plain model answers."""
-    problems.check_question(question)
     with _opened(which, choice, limits) as library:
         found = library.ask(question, max_new_tokens=max_new_tokens, fresh=fresh)
     output.report(as_json, asdict(found) | {"verified": found.verified}, found.answer)
@@ -262,7 +254,7 @@ def ask(
 def _scores(scores: Scores) -> str:
     cost = f"joules ({', '.join(scores.energy_sources)})" if scores.energy_sources else "CPU seconds"
     rows = [["", "right", "verified", "of those wrong", "grafted", "prefilled", "decoded", "seconds", cost]]
-    for arm in receipts.ARMS:
+    for arm in ("plain", "text", "graft"):
         s = getattr(scores, arm)
         counts = (s.verified, s.verified_wrong, s.tokens_grafted, s.tokens_computed, s.decode_tokens)
         spent = (s.seconds, s.cpu_seconds if s.joules is None else s.joules)
@@ -280,18 +272,17 @@ def _scores(scores: Scores) -> str:
 def evaluate(
     file: File,
     which: Which,
-    choice: options.ModelChoice,
+    choice: model_options.ModelChoice,
     limits: Limits,
     to: Annotated[
         str, Option("--receipts", "-o", metavar="FILE", help="Where to write them.")
     ] = "receipts.json",
     samples: Annotated[int, Option(min=1, help="The plain model votes over this many replies.")] = 1,
-    max_new_tokens: Reply = DEFAULT_REPLY,
+    max_new_tokens: Reply = _REPLY,
     encoding: options.Encoding = None,
     as_json: options.Json = False,
 ) -> None:
     """Compare the plain model, the library as prompt text, and the graft."""
-    evaluation.questions(problems.read(file, encoding))
     with _opened(which, choice, limits) as library, output.progress("Evaluating") as progress:
         scores = library.evaluate(
             file, to, max_new_tokens=max_new_tokens, samples=samples, encoding=encoding, progress=progress
@@ -305,7 +296,7 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Check an evaluation's receipts, and score them again. It needs no model."""
-    scores, trusted = receipts.check(file, Home())
+    scores, trusted = Library.check_receipts(file)
     signed = f"Signed by key {scores.signer[:16]}, which is {'' if trusted else 'NOT '}trusted here."
     output.report(as_json, asdict(scores) | {"trusted": trusted}, f"{_scores(scores)}\n{signed}")
 
@@ -314,20 +305,21 @@ def check(
 def ls(name: Name = "default", as_json: options.Json = False) -> None:
     """List a library's entries and files."""
     with _opened(Which(name)) as library:
-        held = library._space.store.load()
+        held, indexed = library.contents()
     entries = [
         {
             "id": e.id,
             **asdict(e.problem),
             "transfers": e.transfers,
             "verifiers": e.verifiers,
-            "author": e.author or None,
+            "author": e.author,
         }
-        for e in held.entries.values()
+        for e in held
     ]
-    files = [{"name": path, "pages": file.pages, "digest": file.digest} for path, file in held.files.items()]
+    files = [asdict(file) for file in indexed]
     rows = [
-        (e.id, "yes" if e.transfers else "no", e.answer[:24], e.question[:80]) for e in held.entries.values()
+        (e.id, "yes" if e.transfers else "no", str(e.problem.answer)[:24], e.problem.question[:80])
+        for e in held
     ]
     tables: list[list[Sequence[object]]] = [
         [("ENTRY", "TRANSFERS", "ANSWER", "QUESTION"), *rows],
@@ -349,7 +341,7 @@ def rm(
     """Remove entries or files, or the whole library."""
     if bool(names) == everything:
         raise InvalidInput("name entries or files, or give --all")
-    with _opened(Which(name), existing=False) as library:
+    with _opened(Which(name)) as library:
         library.remove(*names) if names else library.destroy()
     output.report(
         as_json, {"removed": names or [name]}, f"Removed {', '.join(names or [f'the library {name}'])}"

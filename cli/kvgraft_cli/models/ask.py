@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import kvgraft
-from kvgraft.base import text
-from kvgraft.errors import IntegrityError, InvalidInput, NotFound
-from kvgraft.transfer import archive
-from kvgraft_cli.common import documents, options, output
+from kvgraft import IntegrityError, InvalidInput, NotFound
+from kvgraft.base import files, text
+from kvgraft_cli.common import documents, model_options, options, output
 
 if TYPE_CHECKING:
     from kvgraft_worker import Generation
@@ -21,7 +20,7 @@ _SAMPLING = "Sampling"
 
 def _state_size(context: str, registry: kvgraft.Registry) -> int | None:
     """The size of the artifact that `--context` names, or None if it names text to read."""
-    if archive.is_archive(context):
+    if files.is_archive(context):
         return registry.inspect(context)[0].size
     # Unlike Path's, this answers False for a name that is too long.
     if context == documents.STANDARD_INPUT or os.path.exists(context):  # noqa: PTH110
@@ -67,7 +66,7 @@ def _comparison(reply: "Generation", fresh: "Generation") -> str:
 @options.grouped
 def ask(
     question: Annotated[str, Argument(help="What to ask.")],
-    choice: options.ModelChoice,
+    choice: model_options.ModelChoice,
     context: Annotated[
         str,
         Option(

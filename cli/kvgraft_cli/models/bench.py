@@ -1,6 +1,5 @@
 """The command `bench`."""
 
-import itertools
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -8,12 +7,11 @@ from typing import Annotated
 from typer import Option
 
 import kvgraft
+from kvgraft import InvalidInput
 from kvgraft.base import units
-from kvgraft.errors import InvalidInput, LimitExceeded
-from kvgraft_cli.common import documents, options, output
+from kvgraft_cli.common import documents, model_options, options, output
 from kvgraft_cli.models import demo
 
-_QUESTION = "\n\nQuestion: may I sell copies of it? Answer:"
 _LABELS = {
     "one pass": "stock, one pass",
     "stepped": "stock, stepped",
@@ -27,7 +25,7 @@ _LABELS = {
 
 @options.grouped
 def bench(
-    choice: options.ModelChoice,
+    choice: model_options.ModelChoice,
     document: Annotated[str | None, Option(metavar="FILE", help="Default: a sample, repeated.")] = None,
     tokens: Annotated[
         int | None, Option(min=1, help="The document's length. Default: its own, or 4,096.")
@@ -41,10 +39,9 @@ def bench(
 ) -> None:
     """Measure the time to first token on this machine, and check that grafts are exact."""
     from kvgraft_worker import bench as measure
-    from kvgraft_worker.base import prompt
-    from kvgraft_worker.engines import llama
+    from kvgraft_worker import is_gguf
 
-    if llama.is_gguf(choice.model):
+    if is_gguf(choice.model):
         raise InvalidInput(
             "bench compares with stock transformers, so it takes no GGUF file: use `ask --check`"
         )
@@ -62,30 +59,21 @@ def bench(
         kvgraft.connect(Path(home, "registry"), home=home) as registry,
     ):
         if random_weights:
-            worker = choice.load_shape(registry)
-            ids, question = measure.random_tokens(worker, 1 << 16), measure.random_tokens(worker, 14, seed=1)
+            model_options.announce(choice.model)
+            worker = measure.with_random_weights(choice.model, registry=registry, **choice.settings())
         else:
             worker = choice.load(registry)
-            tokenizer = prompt.require_tokenizer(worker._tokenizer)
-            ids, question = tokenizer.encode(text, first=True), tokenizer.encode(_QUESTION, first=False)
-        engine = worker._runner.engine
-        room = engine.context_length - len(question)
-        length = tokens or (len(ids) if document else min(4096, room))
-        if not 0 < length <= room:
-            raise LimitExceeded(
-                f"{length:,} tokens and a question are past {engine.context_limit}: lower --tokens"
-            )
         with output.progress("Measuring") as progress:
-            repeated = list(itertools.islice(itertools.cycle(ids), length))
-            facts = measure.first_token(worker, repeated, question, rounds, progress)
+            facts = measure.first_token(
+                worker, None if random_weights else text, tokens, rounds, progress, whole=bool(document)
+            )
 
     rows = [("", "first token", "lowest to highest", "fresh / this")]
     for name, row in facts["rows"].items():
         seconds = row["seconds"]
         spread = f"{seconds['low']:.3f} to {seconds['high']:.3f}"
         rows.append((_LABELS[name], f"{seconds['median']:.3f} s", spread, f"{row['speedup']['median']:.1f}x"))
-    about = (
-        f"{length:,} tokens ({units.spell_size(facts['size'])} of state) and a question of {len(question)}"
-    )
+    state = units.spell_size(facts["size"])
+    about = f"{facts['tokens']:,} tokens ({state} of state) and a question of {facts['question_tokens']}"
     verdict = "Every graft gave the logits of stock transformers on the same schedule, byte for byte."
     output.report(as_json, facts | {"exact": True}, f"{about}\n\n{output.table(rows)}\n\n{verdict}")

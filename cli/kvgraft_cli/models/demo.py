@@ -1,7 +1,6 @@
 """The command `demo`: the main job, in two processes."""
 
 import json
-import os
 import shlex
 import subprocess
 import sys
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import typer
 
-from kvgraft_cli.common import options, output
+from kvgraft_cli.common import environment, model_options, options, output
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "How long is the probation period?"
@@ -21,7 +20,7 @@ def handbook() -> str:
     return (resources.files("kvgraft_cli") / "handbook.txt").read_text("utf-8")
 
 
-def demo(model: options.Model = MODEL, as_json: options.Json = False) -> None:
+def demo(model: model_options.Model = MODEL, as_json: options.Json = False) -> None:
     """Deposit a sample handbook in one process and graft it in another, in a throwaway registry."""
     commands = [
         ["deposit", "handbook.txt", "--model", model, "-t", "handbook:v1"],
@@ -31,14 +30,12 @@ def demo(model: options.Model = MODEL, as_json: options.Json = False) -> None:
     with tempfile.TemporaryDirectory(prefix="kvgraft-demo-") as folder:
         document = Path(folder, "handbook.txt")
         document.write_text(handbook(), "utf-8")
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("KVGRAFT_")}
-        environment["KVGRAFT_HOME"] = str(Path(folder, "home"))
         for command in commands:
             output.note(f"\n$ kvgraft {shlex.join(command)}")
             words = [str(document) if word == document.name else word for word in command]
             done = subprocess.run(
                 [sys.executable, "-m", "kvgraft_cli", *words, *["--json"] * as_json],
-                env=environment,
+                env=environment.with_only_this_home(str(Path(folder, "home"))),
                 stdout=subprocess.PIPE if as_json else None,
                 check=False,
             )

@@ -8,23 +8,15 @@ from typing import Annotated
 from typer import Argument, Option
 
 import kvgraft
+from kvgraft import InvalidInput
 from kvgraft.base import units
-from kvgraft.errors import InvalidInput
-from kvgraft.formats.reference import Reference
-from kvgraft.transfer import upload
-from kvgraft_cli.common import documents, options, output
+from kvgraft_cli.common import documents, model_options, options, output
 from kvgraft_cli.models import shards
-
-
-def _require_right(registry: kvgraft.Registry, tag: str | None) -> None:
-    namespace = registry.namespace if tag is None else Reference.parse_tag(tag, registry.namespace).namespace
-    connection = registry._connection
-    upload.require_right(connection.service, namespace, connection.home.signing_key().id)
 
 
 def _warn_of_other_prompts(registry: kvgraft.Registry, tag: str, artifact: kvgraft.Artifact) -> None:
     for other in registry.inspect(tag):
-        if other.kind == "state" and other.state.tokens != artifact.state.tokens:
+        if other.prompt_digest not in (None, artifact.prompt_digest):
             machine = other.fingerprint.digest.hex[:12]
             output.note(
                 f"warning: {tag} still holds another prompt for the fingerprint {machine}: "
@@ -34,7 +26,7 @@ def _warn_of_other_prompts(registry: kvgraft.Registry, tag: str, artifact: kvgra
 
 @options.grouped
 def deposit(
-    choice: options.EngineChoice,
+    choice: model_options.EngineChoice,
     files: Annotated[
         list[str] | None, Argument(metavar="FILE…", help="Text files or folders. - is standard input.")
     ] = None,
@@ -58,11 +50,14 @@ def deposit(
     if shard is not None:
         if not files or request is not None or origin is not None:
             raise InvalidInput("--shard goes with files and folders, not with --request or --from")
+        if tag and ":" in tag:
+            raise InvalidInput(
+                "with --shard, -t takes a name without a tag: each file's path becomes its tag"
+            )
         chosen = shards.files(files, shards.Shard.parse(shard))
         with kvgraft.connect(namespace=namespace) as registry:
-            name = shards.name_of(tag, registry.namespace)
-            _require_right(registry, name)
-            return shards.deposit(choice.load(registry), chosen, name, encoding, raw, as_json)
+            registry.require_write(tag)
+            return shards.deposit(choice.load(registry), chosen, tag, encoding, raw, as_json)
 
     given = [bool(files), request is not None, origin is not None]
     if not any(given) and not sys.stdin.isatty():
@@ -78,7 +73,7 @@ def deposit(
     with kvgraft.connect(namespace=namespace) as registry:
         # All that can be wrong with the input is found before the slow loading of a model.
         if tag is not None or origin is None:
-            _require_right(registry, tag)
+            registry.require_write(tag)
         if origin is not None:
             registry.inspect(origin)
         read = documents.read([request] if request is not None else files or [], encoding)
@@ -111,7 +106,7 @@ def deposit(
 
 @options.grouped
 def fingerprint(
-    choice: options.EngineChoice,
+    choice: model_options.EngineChoice,
     as_json: options.Json = False,
 ) -> None:
     """Show everything that decides this machine's bits for a model."""

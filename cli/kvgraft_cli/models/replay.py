@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import kvgraft
-from kvgraft.errors import (
+from kvgraft import (
     FingerprintMismatch,
     IntegrityError,
     InvalidInput,
@@ -18,9 +18,7 @@ from kvgraft.errors import (
     NotFound,
     Unreachable,
 )
-from kvgraft.formats.keys import KeyId
-from kvgraft_cli.common import options, output
-from kvgraft_cli.trust import keys
+from kvgraft_cli.common import key_arguments, model_options, options, output
 
 if TYPE_CHECKING:
     from kvgraft_worker import Replayed
@@ -39,19 +37,18 @@ def _line(result: "Replayed") -> str:
 
 
 def _due(
-    registry: kvgraft.Registry, namespaces: list[str], mine: kvgraft.Fingerprint, signer: KeyId | None
+    registry: kvgraft.Registry, namespaces: list[str], mine: kvgraft.Fingerprint, signer: str | None
 ) -> Iterator[str]:
     """The registry knows what each key has signed, so a restart goes on where it stopped."""
-    connection = registry._connection
-    pending = {"fingerprint": mine.digest, "not_replayed_by": connection.home.signing_key().id}
+    pending = {"fingerprint": mine.digest, "not_replayed_by": registry.keys.own().key}
     for namespace in namespaces:
-        rows = connection.listing(namespace, **({"signed_by": signer} if signer else pending))
+        rows = registry.artifacts(f"{namespace}/", **({"signed_by": signer} if signer else pending))
         yield from (f"{namespace}/{row.digest}" for row in rows if row.kind == "state")
 
 
 @options.grouped
 def replay(
-    choice: options.EngineChoice,
+    choice: model_options.EngineChoice,
     reference: Annotated[
         str | None, Argument(metavar="REF", help="A tag or a digest.", autocompletion=options.tags)
     ] = None,
@@ -82,7 +79,7 @@ def replay(
     results: list[Replayed] = []
     failed: dict[str, KvgraftError] = {}
     with kvgraft.connect(namespace=namespace) as registry:
-        signer = keys.find(registry, signed_by) if signed_by else None
+        signer = key_arguments.find(registry, signed_by) if signed_by else None
         if reference is not None:
             registry.inspect(reference)
         worker = choice.load(registry)
@@ -99,7 +96,7 @@ def replay(
 
         def run_all() -> None:
             # A key's end reaches every namespace, so its recovery does too.
-            names = registry._connection.namespaces() if signer and not namespace else [registry.namespace]
+            names = registry.namespaces.list() if signer and not namespace else [registry.namespace]
             for target in _due(registry, names, worker.fingerprint, signer):
                 try:
                     if target not in failed:

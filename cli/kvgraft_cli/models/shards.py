@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from kvgraft import ImmutableTag, InvalidInput, KvgraftError, NotFound
 from kvgraft.base import limits, text
 from kvgraft.base.digest import Digest
-from kvgraft.errors import ImmutableTag, InvalidInput, KvgraftError, NotFound
-from kvgraft.formats.reference import Reference
 from kvgraft_cli.common import documents, output
 
 if TYPE_CHECKING:
@@ -73,20 +72,11 @@ def files(paths: Sequence[str], shard: Shard) -> dict[str, Path]:
     return {name: path for name, path in found.items() if shard.holds(name)}
 
 
-def name_of(tag: str | None, namespace: str) -> str | None:
-    if tag is None:
-        return None
-    if ":" in tag:
-        raise InvalidInput("with --shard, -t takes a name without a tag: each file's path becomes its tag")
-    reference = Reference.parse_tag(tag, namespace)
-    return f"{reference.namespace}/{reference.name}"
-
-
 def _deposit_one(
     worker: "Worker", document: documents.Document, tag: str | None, raw: bool
 ) -> dict[str, Any]:
     prompt = documents.as_segments([document]) if raw else worker.chat(documents.as_messages([document]))
-    stored = worker._deposited(prompt, tag)
+    stored = worker.find_deposit(prompt, tag)
     artifact = stored or worker.deposit(prompt, tag, sources=documents.sources([document]))
     status = "unchanged" if stored else "deposited"
     return {"status": status, "tag": tag, "digest": artifact.digest, "tokens": artifact.tokens}
@@ -101,6 +91,8 @@ def deposit(
     as_json: bool,
 ) -> None:
     """A file that cannot be deposited does not hold up the rest, and fails the command at the end."""
+    if name and "/" not in name:
+        name = f"{worker.registry.namespace}/{name}"
     results: list[dict[str, Any]] = []
     refusals: list[KvgraftError] = []
     for file, path in chosen.items():

@@ -7,7 +7,6 @@ from typer import Argument, Option
 
 import kvgraft
 from kvgraft.base import units
-from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_cli.common import options, output
 
 
@@ -63,13 +62,10 @@ def quota(
 ) -> None:
     """Show what a namespace stores, or set its quota."""
     with kvgraft.connect(namespace=namespace) as registry:
-        service, name = registry._connection.service, registry.namespace
         if size is not None:
-            limit = None if size == "none" else units.size(size, "the quota")
-            service.call(pb.SetQuotaRequest(namespace=name, quota_bytes=limit), pb.SetQuotaResponse)
-        usage = service.call(pb.GetUsageRequest(namespace=name), pb.GetUsageResponse)
-    limit = usage.quota_bytes if usage.HasField("quota_bytes") else None
-    facts = {"namespace": name, "stored_bytes": usage.stored_bytes, "quota_bytes": limit}
+            registry.quotas.set(None if size == "none" else units.size(size, "the quota"))
+        usage = registry.quotas.get()
+    name, limit, facts = usage.namespace, usage.quota_bytes, asdict(usage)
     against = "with no quota" if limit is None else f"of {units.spell_size(limit)}"
     output.report(
         as_json,

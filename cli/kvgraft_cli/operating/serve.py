@@ -1,42 +1,20 @@
 """The commands `serve` and `migrate`."""
 
 import json
-import signal
-import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
-from kvgraft.base import files, units
-from kvgraft.config import endpoints
-from kvgraft.config.home import Home
-from kvgraft.errors import InvalidInput
+from kvgraft import InvalidInput
+from kvgraft.base import units
 from kvgraft_cli.common import options, output
-
-if TYPE_CHECKING:
-    from kvgraft_registry.catalog.database import Database
-    from kvgraft_registry.server.tls import Tls
+from kvgraft_registry.base.settings import Deployment, S3Options, Settings
 
 
 def _option(name: str, about: str, panel: str | None = None, **more: Any) -> Any:
     variable = "KVGRAFT_" + name.upper().replace("-", "_")
     return Option(f"--{name}", envvar=variable, help=about, rich_help_panel=panel, **more)
-
-
-def _open(database: str | None, connections: int) -> "Database":
-    from kvgraft_registry.catalog.database import Database
-    from kvgraft_registry.embedded import CATALOG_FILE
-
-    return Database(database or str(Home().path / "registry" / CATALOG_FILE), connections)
-
-
-def _tls(certificate: Path | None, key: Path | None) -> "Tls | None":
-    from kvgraft_registry.server.tls import Tls
-
-    if bool(certificate) != bool(key):
-        raise InvalidInput("TLS needs both --tls-cert and --tls-key")
-    return Tls(certificate, key) if certificate and key else None
 
 
 def _seconds(given: str, flag: str, least: int = 1) -> float:
@@ -94,25 +72,8 @@ def serve(
     as_json: Annotated[bool, _option("json", "Print the addresses, and log, as lines of JSON.")] = False,
 ) -> None:
     """Run a registry that a team can share."""
-    from kvgraft_registry.base import logging_setup
-    from kvgraft_registry.base.access import OWNER
-    from kvgraft_registry.base.settings import Settings
-    from kvgraft_registry.handlers import ownership, tokens
-    from kvgraft_registry.handlers import token_file as declared
-    from kvgraft_registry.handlers.call import Call
-    from kvgraft_registry.server.grpc_server import Server
-    from kvgraft_registry.stores import Store
-    from kvgraft_registry.stores.folder import FolderStore
+    from kvgraft_registry import startup
 
-    (host, port), tls = endpoints.split_host(listen), _tls(tls_cert, tls_key)
-    for_metrics, for_health = (
-        endpoints.split_host(at) if at else None for at in (metrics_listen, health_listen)
-    )
-    if not endpoints.is_loopback(host) and not insecure and (no_auth or not tls):
-        lacking = "authentication" if no_auth else "TLS (--tls-cert and --tls-key)"
-        raise InvalidInput(
-            f"{host} is beyond loopback, and there is no {lacking}: to allow that, pass --insecure"
-        )
     settings = Settings(
         lease_seconds=_seconds(lease, "--lease"),
         url_seconds=int(_seconds(url_lifetime, "--url-lifetime")),
@@ -122,52 +83,35 @@ def serve(
         authenticate=not no_auth,
         drain_seconds=_seconds(drain, "--drain", 0),
     )
-    chunks: Store
-    if store and store.startswith("s3://"):
-        from kvgraft_registry.stores.s3 import S3Options, S3Store
+    deployment = Deployment(
+        listen=listen,
+        metrics_listen=metrics_listen,
+        health_listen=health_listen,
+        database=database,
+        store=store,
+        s3=S3Options(s3_endpoint, s3_public_endpoint, s3_region, s3_sse, s3_kms_key, not no_presign),
+        adopt_store=adopt_store,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        insecure=insecure,
+        initial_tokens=token_file,
+        log_json=as_json,
+        verbose=verbose,
+    )
 
-        s3 = S3Options(s3_endpoint, s3_public_endpoint, s3_region, s3_sse, s3_kms_key, not no_presign)
-        chunks = S3Store(store, s3, settings.url_seconds)
-    elif "://" in (store or "") or s3_endpoint or s3_public_endpoint or s3_sse:
-        raise InvalidInput("--store is a folder or s3://bucket/prefix, and the --s3 options need the latter")
-    else:
-        chunks = FolderStore(files.expanded(store).absolute() if store else Home().path / "registry")
-    trouble = chunks.probe()
-    catalog = _open(database, connections)
-    catalog.migrate()
-    if adopt_store:
-        ownership.claim(catalog, chunks)
-    foreign = ownership.update(catalog, chunks)
-    revoked = declared.apply(Call(catalog, chunks, settings, OWNER, True), token_file) if token_file else []
+    def announce(facts: dict[str, str]) -> None:
+        output.say(
+            json.dumps(facts) if as_json else "Serving {database} and {store} at {address}".format(**facts)
+        )
 
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
-    server = Server(catalog, chunks, settings)
-    address = f"{'grpcs' if tls else 'grpc'}://{host}:{server.start(host, port, tls)}"
-    facts = {"address": address, "database": catalog.name, "store": chunks.name}
-    if for_metrics:
-        facts["metrics"] = f"http://{for_metrics[0]}:{server.serve_metrics(*for_metrics)}/metrics"
-    if for_health:
-        facts["health"] = f"{for_health[0]}:{server.serve_health(*for_health)}"
-    log = logging_setup.to_standard_error(as_json=as_json, verbose=verbose)
-    stale = (f"the token of {owner} in {token_file} is revoked: give it a new secret" for owner in revoked)
-    for warning in filter(None, (trouble, foreign, *stale)):
-        log.warning("%s", warning)
-    if not no_auth and not tokens.exist(catalog):
-        where = " --database URL" if database else ""
-        log.warning("no tokens yet: on this machine, run `kvgraft token create NAME --admin '*'%s`", where)
-    output.say(json.dumps(facts) if as_json else f"Serving {catalog.name} and {chunks.name} at {address}")
-    stop.wait()
-    log.info("stopping")
-    server.stop()
+    startup.serve(deployment, settings, announce)
 
 
 def migrate(database: options.Database = None, as_json: options.Json = False) -> None:
     """Bring a catalog's schema up to date. Several can run at once."""
-    catalog = _open(database, 1)
-    before, after = catalog.migrate(), catalog.revision()
-    catalog.close()
+    from kvgraft_registry import startup
+
+    name, before, after = startup.migrate(database)
     said = "is up to date" if before == after else f"went from {before or 'empty'}"
-    facts = {"database": catalog.name, "from": before, "to": after}
-    output.report(as_json, facts, f"{catalog.name} {said}: schema {after}")
+    facts = {"database": name, "from": before, "to": after}
+    output.report(as_json, facts, f"{name} {said}: schema {after}")

@@ -2,13 +2,13 @@
 
 import typer
 
-from kvgraft.operations import diagnosis
+import kvgraft
 from kvgraft_cli.common import options, output
 
 
 def doctor(namespace: options.Namespace = None, as_json: options.Json = False) -> None:
     """Check the disk, key, registry, token, bucket, log, trust and kernel, and say how to mend each."""
-    checks = diagnosis.diagnose(namespace)
+    checks = kvgraft.doctor(namespace=namespace)
     code = next((check.exit_code for check in checks if check.exit_code), 0)
     rows = []
     for check in checks:

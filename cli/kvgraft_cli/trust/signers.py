@@ -6,11 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import kvgraft
-from kvgraft.connection.connection import Connection
-from kvgraft.operations import team
-from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_cli.common import options, output
-from kvgraft_cli.trust import keys
+from kvgraft_cli.common import key_arguments, options, output
 
 Yes = Annotated[bool, Option("--yes", "-y", help="Pin the keys without asking.")]
 
@@ -27,38 +23,35 @@ def _consents(question: str) -> bool:
         return False
 
 
-def offer_keys(connection: Connection, yes: bool) -> dict[str, Any]:
+def offer_keys(registry: kvgraft.Registry, yes: bool) -> dict[str, Any]:
     """Show the namespace's signers and the log's key, and pin them on consent."""
-    home, namespace = connection.home, connection.namespace
-    reply = team.signers(connection)
-    log_key, own, known = (
-        connection.log.offered(namespace)[0],
-        home.signing_key().id,
-        home.policy().witnesses(namespace),
-    )
-    new = [signer for signer in reply.signers if signer.key not in known and signer.status != "revoked"]
+    listed = registry.signers.list()
     rows = [
-        (s.name, s.key, s.status, "new" if s in new else "trusted" * (s.key in known)) for s in reply.signers
+        (s.name, s.key, s.status, "new" if s in listed.new else "trusted" * s.trusted) for s in listed.signers
     ]
-    output.note(f"Keys of {namespace}:\n" + output.table([*rows, ("the log", log_key, "", "")], "  "))
+    output.note(
+        f"Keys of {registry.namespace}:\n" + output.table([*rows, ("the log", listed.log_key, "", "")], "  ")
+    )
     pinned = yes or _consents("Compare these with an admin's `kvgraft key sync`. Trust them?")
     if pinned:
-        team.pin(connection, log_key, new)
+        registry.signers.trust(listed)
     else:
         output.note("No signer was trusted. Once you have checked these keys, run `kvgraft key sync --yes`.")
-    approval = None
-    if reply.restricted and own not in [signer.key for signer in reply.signers]:
-        approval = f"kvgraft key register {own} --name NAME -n {namespace}"
-        output.note(f"To let this machine deposit, an admin runs:\n  {approval}")
-    signers = [{"name": s.name, "key": s.key, "status": s.status} for s in reply.signers]
-    added = [signer.name for signer in new] if pinned else []
-    return {"signers": signers, "log_key": log_key, "pinned": pinned, "added": added, "approval": approval}
+    if listed.approval:
+        output.note(f"To let this machine deposit, an admin runs:\n  {listed.approval}")
+    return {
+        "signers": [{"name": s.name, "key": s.key, "status": s.status} for s in listed.signers],
+        "log_key": listed.log_key,
+        "pinned": pinned,
+        "added": [signer.name for signer in listed.new] if pinned else [],
+        "approval": listed.approval,
+    }
 
 
 def sync(namespace: options.Namespace = None, yes: Yes = False, as_json: options.Json = False) -> None:
     """Show the namespace's signers, and trust those that are new."""
     with kvgraft.connect(namespace=namespace) as registry:
-        facts = offer_keys(registry._connection, yes)
+        facts = offer_keys(registry, yes)
     output.report(as_json, facts, f"Trusting {output.counted(len(facts['added']), 'more key')}")
 
 
@@ -70,54 +63,52 @@ def register(
 ) -> None:
     """Let a key sign in a namespace. From its first signer on, the registry refuses other keys."""
     with kvgraft.connect(namespace=namespace) as registry:
-        found = keys.find(registry, key)
-        request = pb.SetSignerRequest(namespace=registry.namespace, key=found, name=name)
-        registry._connection.service.call(request, pb.SetSignerResponse)
+        found = registry.signers.register(key_arguments.find(registry, key), name)
     facts = {"key": found, "name": name, "namespace": registry.namespace}
     output.report(
-        as_json, facts, f"{name} ({found.short}) signs in {registry.namespace}. `kvgraft key sync` trusts it."
+        as_json, facts, f"{name} ({found[:12]}) signs in {registry.namespace}. `kvgraft key sync` trusts it."
     )
 
 
-def unregister(key: keys.Key, namespace: options.Namespace = None, as_json: options.Json = False) -> None:
+def unregister(
+    key: key_arguments.Key, namespace: options.Namespace = None, as_json: options.Json = False
+) -> None:
     """Stop a key from signing in a namespace. What it has signed stays trusted."""
     with kvgraft.connect(namespace=namespace) as registry:
-        found = keys.find(registry, key)
-        request = pb.SetSignerRequest(namespace=registry.namespace, key=found, remove=True)
-        registry._connection.service.call(request, pb.SetSignerResponse)
-    output.report(as_json, {"key": found}, f"{found.short} no longer signs in {registry.namespace}")
+        found = registry.signers.unregister(key_arguments.find(registry, key))
+    output.report(as_json, {"key": found}, f"{found[:12]} no longer signs in {registry.namespace}")
 
 
-def retire(key: keys.Key, as_json: options.Json = False) -> None:
+def retire(key: key_arguments.Key, as_json: options.Json = False) -> None:
     """End a key that is no longer used. What it has signed stays good."""
     with kvgraft.connect() as registry:
-        found = keys.find(registry, key)
-        status = team.end(registry._connection, found, revoke=False)
-    output.report(as_json, {"key": found, "status": status}, f"The key {found.short} is {status}")
+        found = key_arguments.find(registry, key)
+        status = registry.signers.retire(found)
+    output.report(as_json, {"key": found, "status": status}, f"The key {found[:12]} is {status}")
 
 
 def revoke(
-    key: keys.Key,
+    key: key_arguments.Key,
     dry_run: Annotated[bool, Option("--dry-run", help="Only list what it has signed.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """End a key that has leaked. Its deposits, tags and replays no longer count. This cannot be undone."""
     with kvgraft.connect() as registry:
-        connection, found = registry._connection, keys.find(registry, key)
+        found = key_arguments.find(registry, key)
         if not dry_run:
-            team.end(connection, found, revoke=True)
+            registry.signers.revoke(found)
         signed = [
             (name, row)
-            for name in connection.namespaces()
-            for row in connection.listing(name, signed_by=found)
+            for name in registry.namespaces.list()
+            for row in registry.artifacts(f"{name}/", signed_by=found)
         ]
     rows = [
         (f"{name}/{row.digest}", ", ".join(row.tags), output.when(row.created_at)) for name, row in signed
     ]
     affected = [{"namespace": name, "digest": row.digest, "tags": list(row.tags)} for name, row in signed]
     verb, count = "Would revoke" if dry_run else "Revoked", output.counted(len(rows), "artifact")
-    said = f"{verb} {found.short}, which signed or tagged {count}"
+    said = f"{verb} {found[:12]}, which signed or tagged {count}"
     if rows:
         said += f":\n{output.table(rows, '  ')}\nRemove any that a thief made, and then run "
-        said += f"`kvgraft replay --signed-by {found.short} --adopt --before TIME_OF_THE_LEAK`."
+        said += f"`kvgraft replay --signed-by {found[:12]} --adopt --before TIME_OF_THE_LEAK`."
     output.report(as_json, {"key": found, "dry_run": dry_run, "affected": affected}, said)

@@ -65,3 +65,18 @@ def expanded(path: str | os.PathLike[str]) -> Path:
         return Path(path).expanduser()
     except RuntimeError:
         raise InvalidInput(f"there is no home folder for the ~ in {path}") from None
+
+
+def is_archive(target: object) -> bool:
+    """Whether an argument that may be a reference or an archive is an archive."""
+    if not isinstance(target, str):
+        return isinstance(target, os.PathLike)
+    if target.lower().endswith(".kvg"):
+        return True
+    try:
+        if not Path(target).is_file():
+            return False
+        with Path(target).open("rb") as file:
+            return file.read(262)[257:262] == b"ustar"
+    except (OSError, ValueError):
+        return False

@@ -1,6 +1,5 @@
 """Text files as people save them, read as the same text."""
 
-import codecs
 import os
 import re
 import unicodedata
@@ -11,14 +10,8 @@ from typing import BinaryIO
 from kvgraft.base import limits
 from kvgraft.errors import InvalidInput, KvgraftWarning, LimitExceeded, NotFound
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+# Only these are recognised by themselves. Between older encodings, a guess could silently be wrong.
+_UNICODE = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _SIGNATURES = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip or Office file", b"\x1f\x8b": "a gzip file"}
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x19\x1c-\x1f]")
 _LINE_END = re.compile(r"\r+\n|\r")
@@ -66,34 +59,31 @@ def files_in(folder: Path, most: int) -> list[Path]:
     return sorted(found, key=lambda path: [unicodedata.normalize("NFC", part) for part in path.parts])
 
 
-def _unmarked_utf16(data: bytes) -> str | None:
-    """Latin text in UTF-16 has a zero in every other byte, and in hardly any of the rest."""
-    even, odd, half = data[0::2].count(0), data[1::2].count(0), len(data) / 2
-    if len(data) % 2 == 0 and max(even, odd) > half / 2 and min(even, odd) <= half / 20:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
 def _is_binary(text: str) -> bool:
     sample = text[:65536]
     return "\0" in text or len(_CONTROL.findall(sample)) > len(sample) / 20
 
 
 def decode(data: bytes, source: str, encoding: str | None = None, *, compose: bool = True) -> str:
-    """Decode, with LF for line ends and accents composed. A byte-order mark overrides `encoding`."""
+    """Decode, with LF for line ends and accents composed. `encoding` is for files that show none."""
+    import chardet
+
     for signature, what in _SIGNATURES.items():
         if data.startswith(signature):
             raise BinaryFile(f"{source} is {what}, not text: export it as plain text first")
     if data[257:263] == b"ustar\0":
         raise BinaryFile(f"{source} is an archive, not text: `kvgraft publish` stores a .kvg file")
-    marked = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    chosen = marked or encoding or _unmarked_utf16(data) or "utf-8"
+    # The library finds no encoding for plain UTF-8, since that is not on the list.
+    shown = chardet.detect(
+        data, include_encodings=_UNICODE, no_match_encoding=None, empty_input_encoding=None
+    )["encoding"]
+    chosen = shown or encoding or "utf-8"
     try:
         text = data.decode(chosen)
     except LookupError:
         raise InvalidInput(f"--encoding {chosen!r} is not a text encoding: try cp1252 or utf-16") from None
     except UnicodeError as error:
-        if not encoding and not marked and _is_binary(data.decode("latin-1")):
+        if not encoding and not shown and _is_binary(data.decode("latin-1")):
             raise BinaryFile(
                 f"{source} is a binary file, not text (if it is text, pass --encoding)"
             ) from None

@@ -1,7 +1,7 @@
 """Sizes and durations as people type them."""
 
-import os
 import re
+from collections.abc import Mapping
 from datetime import timedelta
 
 from kvgraft.errors import InvalidInput
@@ -23,8 +23,8 @@ def size(text: str, what: str) -> int:
     return int(count)
 
 
-def size_from_environment(variable: str) -> int | None:
-    return size(os.environ[variable], variable) if os.environ.get(variable) else None
+def size_in(settings: Mapping[str, str], name: str) -> int | None:
+    return size(settings[name], name) if settings.get(name) else None
 
 
 def spell_size(count: float) -> str:

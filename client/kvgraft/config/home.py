@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from kvgraft.base import canonical, files, text
+from kvgraft.config import environment
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.keys import KeyId, SigningKey
 from kvgraft.formats.reference import check_name
@@ -21,8 +22,8 @@ class Home:
     """`KVGRAFT_HOME`, by default `~/.kvgraft`. Several processes can share one."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self.path = files.expanded(path or os.environ.get("KVGRAFT_HOME") or "~/.kvgraft").absolute()
-        self._mounted_key = os.environ.get("KVGRAFT_SIGNING_KEY")
+        self.path = files.expanded(path or environment.home()).absolute()
+        self._mounted_key = environment.signing_key()
         self.key_path = Path(self._mounted_key or self.path / "keys" / "signing.pem")
         self.policy_path = self.path / "trust.toml"
         self.weights = self.path / "weights"

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
-from kvgraft.base import backoff
+from kvgraft.base import backoff, files
 from kvgraft.base.digest import Digest
 from kvgraft.config.home import Home
 from kvgraft.connection.log_follower import LogFollower, is_pinned
@@ -49,6 +49,11 @@ class Connection:
         self.cache = None if service.local else LocalCache.of(home)
         self.log = LogFollower(service, home, self.folder)
         self.tags = Tags(service, home, self.folder / "tags")
+
+    def close(self) -> None:
+        if self.cache:
+            self.cache.writer.shutdown()
+        self.service.close()
 
     def trust(self, namespace: str, inclusion: Inclusion | None = None, *, offline: bool = False) -> Trust:
         """The policy as the file has it now, and the log's notices, read first unless `offline`."""
@@ -127,7 +132,7 @@ class Connection:
         `only` keeps the fingerprints that start with it. Tags are checked against the trust policy here.
         The artifacts are not: that is `check`.
         """
-        if archive.is_archive(target):
+        if files.is_archive(target):
             opened = archive.Archive(Path(target))
             return [
                 ArtifactWithSource(opened.artifact, opened, self.namespace, str(target), opened.inclusion)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Self, TypeVar, cast
 
-from kvgraft.base import limits
+from kvgraft.base import canonical, limits
 from kvgraft.base.digest import Digest
 from kvgraft.errors import IntegrityError, InvalidInput
 from kvgraft.formats import attestation, manifest
@@ -69,6 +69,11 @@ class Artifact:
     def tokens(self) -> int:
         """The length of its prompt."""
         return sum(self.state.tokens.segments) if self.kind == "state" else 0
+
+    @property
+    def prompt_digest(self) -> Digest | None:
+        """The same for artifacts of one prompt, whatever their fingerprints. None for plain data."""
+        return Digest.of(canonical.encode(self.state.tokens)) if self.kind == "state" else None
 
     @cached_property
     def chunks(self) -> Sequence[Chunk]:

@@ -1,6 +1,7 @@
 """References: `[namespace/]name[:tag]`, `[namespace/]name@sha256:…` and `[namespace/]sha256:…`."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -23,6 +24,11 @@ def check_name(text: str, what: str) -> str:
             f"{text!r} is not a valid {what}: use ASCII letters, digits, '_', and after the first '.' or '-'"
         )
     return text
+
+
+def one_or_more(names: Iterable[str]) -> list[str]:
+    """A lone string is one name, and not a name for each of its letters."""
+    return [names] if isinstance(names, str) else list(names)
 
 
 def check_digest_prefix(text: str) -> str:

@@ -1,18 +1,18 @@
 """The service over gRPC: deadlines, retries, and errors that arrive as they were raised."""
 
-import itertools
 import os
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import grpc
+import tenacity
 from google.protobuf.message import Message
 
 from kvgraft import errors
 from kvgraft.base import backoff, limits
+from kvgraft.base.addresses import is_loopback, split_host
 from kvgraft.base.digest import Bytes
-from kvgraft.config.endpoints import is_loopback, split_host
 from kvgraft.errors import KvgraftError, LimitExceeded, Unreachable
 from kvgraft.rpc.service import R, joined, method_of, upload_messages
 from kvgraft.v1 import registry_pb2 as pb
@@ -32,7 +32,8 @@ _LONG_DEADLINES = {"ConfirmChunks": 600.0, "CommitArtifact": 600.0, "Collect": 6
 _STREAM_DEADLINE = 600.0
 _FAIL_FAST_DEADLINE = 5.0
 _BRIEF_PATIENCE = 1.0
-_TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED")
+# A stream that is cut or reset gives the last two. The registry's own errors have a trailer instead.
+_TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "UNKNOWN", "INTERNAL")
 _KINDS = {
     name: kind
     for name, kind in vars(errors).items()
@@ -52,6 +53,11 @@ def _channel(target: str, secure: bool, ca_cert: str) -> grpc.Channel:
     if not secure:
         return grpc.insecure_channel(target, options)
     return grpc.secure_channel(target, grpc.ssl_channel_credentials(ca_cert.encode() or None), options)
+
+
+def _error_name(failure: Any) -> str | None:
+    """Only if it was the registry itself that raised the error."""
+    return dict(failure.trailing_metadata() or ()).get(ERROR_TRAILER)
 
 
 class GrpcService:
@@ -116,52 +122,59 @@ class GrpcService:
         )
         if fail_fast and time.monotonic() < self._given_up_until:
             patience = 0
-        first_failure = None
-        for attempt in itertools.count():
+        first_failure = 0.0
+
+        def attempt() -> T:
             replica = self._replica
             try:
-                answer = send(self._channels[replica])
+                return send(self._channels[replica])
             except grpc.RpcError as failure:
-                error, answered = self._translated(failure)
-            else:
-                self._answering = True
-                return answer
-            if answered and not fail_fast:
-                patience = self._patience
-            if not isinstance(error, Unreachable):
+                if isinstance(error := self._translated(failure), Unreachable):
+                    self._replica = (replica + 1) % len(self._channels)
+                    raise
                 raise error from None
-            self._replica = (replica + 1) % len(self._channels)
-            first_failure = first_failure or time.monotonic()
-            timed_out = fail_fast and "DEADLINE" in str(error)
-            if attempt + 1 >= len(self._channels) and (
-                timed_out or time.monotonic() - first_failure >= patience
-            ):
-                self._answering = self._answering and fail_fast
-                self._given_up_until = time.monotonic() + _FAIL_FAST_DEADLINE
-                raise error from None
-            time.sleep(backoff.pause(attempt))
-        raise AssertionError("unreachable")
 
-    def _translated(self, failure: Any) -> tuple[KvgraftError, bool]:
-        """The error, and whether it was the registry itself that raised it."""
+        def give_up(state: Any) -> bool:
+            nonlocal first_failure, patience
+            failure, first_failure = state.outcome.exception(), first_failure or time.monotonic()
+            if _error_name(failure) and not fail_fast:
+                patience = self._patience
+            timed_out = fail_fast and failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            tried_all: bool = state.attempt_number >= len(self._channels)
+            return tried_all and (timed_out or time.monotonic() - first_failure >= patience)
+
+        try:
+            answer = tenacity.Retrying(
+                retry=tenacity.retry_if_exception_type(grpc.RpcError),
+                stop=give_up,
+                wait=lambda state: backoff.pause(state.attempt_number - 1),
+                reraise=True,
+            )(attempt)
+        except grpc.RpcError as failure:
+            error = self._translated(failure)
+            self._answering = self._answering and fail_fast
+            self._given_up_until = time.monotonic() + _FAIL_FAST_DEADLINE
+            raise error from None
+        self._answering = True
+        return answer
+
+    def _translated(self, failure: Any) -> KvgraftError:
         status, details = failure.code().name, str(failure.details() or "").strip()
-        name = dict(failure.trailing_metadata() or ()).get(ERROR_TRAILER)
-        if name:
+        if name := _error_name(failure):
             known = next((kind for kind in _KINDS.values() if kind.status == status), KvgraftError)
-            return _KINDS.get(name, known)(details), True
+            return _KINDS.get(name, known)(details)
         cause = " ".join(details.rpartition("last error: ")[2].split())[:300]
-        if status in _TRANSIENT or "stream removed" in cause.lower() or "RST_STREAM" in cause:
+        if status in _TRANSIENT:
+            # gRPC has no code for these. Its text only chooses our advice, and never whether to retry.
             if "CERTIFICATE_VERIFY_FAILED" in cause or "verification" in cause.lower():
                 cause = "its TLS certificate is not trusted for this name; see KVGRAFT_CA_CERT"
             elif "WRONG_VERSION_NUMBER" in cause:
                 cause = "it does not speak TLS; use grpc://"
             elif self.address.startswith("grpc://") and not self._answering and "refused" not in cause:
                 cause += "; if it uses TLS, use grpcs://"
-            return Unreachable(f"the registry {self.address} does not answer ({status}): {cause}"), False
+            return Unreachable(f"the registry {self.address} does not answer ({status}): {cause}")
         if status == "RESOURCE_EXHAUSTED":
-            return LimitExceeded(f"a message is over a size limit: {cause}"), False
+            return LimitExceeded(f"a message is over a size limit: {cause}")
         if status == "UNIMPLEMENTED":
-            return KvgraftError(
-                f"{self.address} lacks this call: it is older, or not a kvgraft registry"
-            ), False
-        return KvgraftError(f"the registry {self.address} failed ({status}): {cause}"), False
+            return KvgraftError(f"{self.address} lacks this call: it is older, or not a kvgraft registry")
+        return KvgraftError(f"the registry {self.address} failed ({status}): {cause}")

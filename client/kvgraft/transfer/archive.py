@@ -19,7 +19,6 @@ from kvgraft.transfer.fetching import Attempts
 from kvgraft.transfer.source import ArtifactWithSource, ChunkSource, Progress
 
 FORMAT = 1
-SUFFIX = ".kvg"
 
 _BLOCK = tarfile.BLOCKSIZE
 _MOST_MEMBERS = 2 * (limits.CHUNKS + limits.ATTESTATIONS)
@@ -143,18 +142,3 @@ class Archive(ChunkSource):
             yield Move(codec.unpack(codec.as_bytes(self._read(f"chunks/{chunk.digest.hex}")), chunk), target)
         except IntegrityError as error:
             raise IntegrityError(f"in the archive {self.path}, {error}") from None
-
-
-def is_archive(target: object) -> bool:
-    """Whether an argument that may be a reference or an archive is an archive."""
-    if not isinstance(target, str):
-        return isinstance(target, os.PathLike)
-    if target.lower().endswith(SUFFIX):
-        return True
-    try:
-        if not Path(target).is_file():
-            return False
-        with Path(target).open("rb") as file:
-            return file.read(_BLOCK)[257:262] == b"ustar"
-    except (OSError, ValueError):
-        return False

@@ -18,6 +18,7 @@ import numpy as np
 
 from kvgraft.base import parallel
 from kvgraft.base.digest import Bytes
+from kvgraft.config import environment
 
 if TYPE_CHECKING:
     import urllib3
@@ -42,9 +43,8 @@ def _pool(process: int) -> "urllib3.PoolManager":
     # At debug level urllib3 logs each request's whole URL.
     logging.getLogger("urllib3.connectionpool").addFilter(_without_signatures)
     timeout = urllib3.Timeout(connect=3, read=30)
-    authority = os.environ.get("AWS_CA_BUNDLE") or None
     return urllib3.PoolManager(
-        maxsize=parallel.MOST_THREADS, timeout=timeout, retries=False, ca_certs=authority
+        maxsize=parallel.MOST_THREADS, timeout=timeout, retries=False, ca_certs=environment.bucket_ca_cert()
     )
 
 
@@ -86,19 +86,14 @@ def get(url: str, limit: int) -> Bytes | None:
         reply: Any = _pool(os.getpid()).request(
             "GET", url, preload_content=False, decode_content=False, redirect=False
         )
-        whole = False
         try:
             if reply.status != 200 or reply.length_remaining is None:
                 return None
-            stored = np.empty(min(reply.length_remaining, limit), np.uint8)
-            # urllib3's own readinto builds a copy first.
-            filled = 0
-            while filled < len(stored) and (count := reply._fp.readinto(stored[filled:].data)):
-                filled += count
-            whole = filled == reply.length_remaining
-            return stored if filled == len(stored) else None
+            size = min(reply.length_remaining, limit)
+            stored = np.frombuffer(reply.read(size), np.uint8)
+            return stored if len(stored) == size else None
         finally:
-            if not whole:
-                reply.close()
+            # A connection that was read to its end is back in the pool already, and stays open.
+            reply.close()
             reply.release_conn()
     return None

@@ -2,10 +2,10 @@
 
 import os
 import shutil
-import threading
 import time
 import warnings
 from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from io import BufferedRandom
 from pathlib import Path
@@ -15,9 +15,10 @@ import numpy as np
 from filelock import FileLock
 from google.protobuf.message import DecodeError
 
-from kvgraft.base import files, moves, units
+from kvgraft.base import files, moves
 from kvgraft.base.digest import Bytes
 from kvgraft.base.moves import Content, Move, Span
+from kvgraft.config import environment
 from kvgraft.config.home import Home
 from kvgraft.errors import IntegrityError, KvgraftError, KvgraftWarning, LimitExceeded, StorageError
 from kvgraft.formats import codec
@@ -29,8 +30,6 @@ from kvgraft.transfer.fetching import Attempts
 from kvgraft.transfer.source import ChunkSource
 from kvgraft.v1 import registry_pb2 as pb
 
-_WRITER = "kvgraft-cache"
-
 _LEAST_DEFAULT_SIZE = 20 * 10**9
 _EVICT_TO = 0.9
 _ABANDONED_SECONDS = 3600
@@ -38,7 +37,7 @@ _ABANDONED_SECONDS = 3600
 
 def size_limit(home: Home) -> int:
     """By default a tenth of the disk, and at least 20 GB."""
-    given = units.size_from_environment("KVGRAFT_CACHE_SIZE")
+    given = environment.cache_size()
     if given is not None:
         return given
     with suppress(OSError):
@@ -55,6 +54,8 @@ class LocalCache:
         self.room = int(limit * _EVICT_TO)
         """The most bytes that are sure to stay."""
         self._lock = FileLock(self._folder / "lock", mode=0o600)
+        self.writer = ThreadPoolExecutor(1, "kvgraft-cache")
+        """Writes what a graft has fetched, after its first token."""
 
     @classmethod
     def of(cls, home: Home) -> Self | None:
@@ -212,7 +213,8 @@ class CachedSource(ChunkSource):
                         self._keep(chunk, target, width)
 
         if deferred:
-            threading.Thread(target=write, name=_WRITER).start()
+            with suppress(RuntimeError):  # The registry was closed meanwhile, or Python is exiting.
+                self._cache.writer.submit(write)
 
     def _keep(self, chunk: Chunk, content: Sequence[Bytes], width: int) -> None:
         try:
@@ -223,9 +225,3 @@ class CachedSource(ChunkSource):
                 raise
             self._keeping = False
             warnings.warn(f"not caching: {error}", KvgraftWarning, stacklevel=1)
-
-
-def wait_for_writes() -> None:
-    for thread in threading.enumerate():
-        if thread.name == _WRITER:
-            thread.join()

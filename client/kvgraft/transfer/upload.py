@@ -36,12 +36,6 @@ def _batches(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
         yield batch
 
 
-def require_right(service: Service, namespace: str, signer: str) -> None:
-    """Raise unless this caller, with this key, may deposit there."""
-    with Upload(service, namespace, signer):
-        pass
-
-
 class Upload:
     """A session with the registry. While it is open, a collection spares the chunks that it offered."""
 

@@ -44,11 +44,10 @@ class _Json(logging.Formatter):
         return json.dumps({name: value for name, value in fields.items() if value is not None})
 
 
-def to_standard_error(*, as_json: bool, verbose: bool) -> logging.Logger:
+def to_standard_error(*, as_json: bool, verbose: bool) -> None:
     # Only our own logger: at debug level, boto3's would print signatures.
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if as_json else _Text())
     log = logging.getLogger("kvgraft_registry")
     log.addHandler(handler)
     log.setLevel(logging.DEBUG if verbose else logging.INFO)
-    return log

@@ -1,6 +1,7 @@
-"""What an operator can tune. Limits that belong to the format are in `kvgraft.limits`."""
+"""What an operator can tune. Limits that belong to the format are in `kvgraft.base.limits`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,3 +23,33 @@ class Settings:
     """How long a stopping replica still takes calls, while load balancers learn that it is not ready."""
     stop_seconds: float = 25
     """How long a stopping replica lets calls finish."""
+
+
+@dataclass(frozen=True, slots=True)
+class S3Options:
+    endpoint: str | None = None
+    public_endpoint: str | None = None
+    """How clients reach the bucket, if not as the registry does. A signature covers the host."""
+    region: str | None = None
+    encryption: str | None = None
+    kms_key: str | None = None
+    presign: bool = True
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Deployment:
+    """Where a replica listens, and what it stands on. The flags of `kvgraft serve` explain each."""
+
+    listen: str
+    metrics_listen: str | None
+    health_listen: str | None
+    database: str | None
+    store: str | None
+    s3: S3Options
+    adopt_store: bool
+    tls_cert: Path | None
+    tls_key: Path | None
+    insecure: bool
+    initial_tokens: Path | None
+    log_json: bool
+    verbose: bool

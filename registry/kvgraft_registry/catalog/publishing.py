@@ -40,7 +40,7 @@ def insert(db: Transaction, namespace: str, artifact: Artifact, opening: Digest 
         fingerprint=artifact.fingerprint.digest,
         fingerprint_fields=canonical.encode(dict(artifact.fingerprint)),
         opening=opening,
-        prompt=Digest.of(canonical.encode(artifact.state.tokens)) if opening else None,
+        prompt=artifact.prompt_digest,
         model=artifact.claims(Deposit)[0].claim.model[:200].replace("\0", ""),
         tokens=artifact.tokens,
         size=artifact.size,

@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,6 +12,7 @@ from botocore.config import Config
 
 from kvgraft.base import parallel
 from kvgraft.errors import InvalidInput, StorageError, Unreachable
+from kvgraft_registry.base.settings import S3Options
 from kvgraft_registry.stores import Listed
 
 _ADVICE = {
@@ -25,17 +25,6 @@ _ADVICE = {
     "AuthorizationHeaderMalformed": "the bucket is in another region; set --s3-region",
 }
 _PASSING = ("RequestTimeout", "SlowDown", "ConditionalRequestConflict", "IncompleteBody")
-
-
-@dataclass(frozen=True, slots=True)
-class S3Options:
-    endpoint: str | None = None
-    public_endpoint: str | None = None
-    """How clients reach the bucket, if not as the registry does. A signature covers the host."""
-    region: str | None = None
-    encryption: str | None = None
-    kms_key: str | None = None
-    presign: bool = True
 
 
 def _code(error: exceptions.ClientError) -> str:

@@ -44,7 +44,7 @@ def test_grpcurl_can_list_and_call_the_service(grpc_sqlite):
 
 
 def test_every_flag_of_serve_is_a_variable():
-    for parameter in typer.main.get_command(main.app).commands["serve"].params:
+    for parameter in typer.main.get_command(main.build_app()).commands["serve"].params:
         assert parameter.envvar == "KVGRAFT_" + parameter.opts[0][2:].upper().replace("-", "_")
 
 

@@ -12,7 +12,7 @@ from kvgraft.transfer import cache
 from kvgraft.transfer.download import Download
 from kvgraft_worker import Worker
 from kvgraft_worker.core.chunk_reader import ChunkReading
-from tests.support.artifacts import key_of
+from tests.support.artifacts import key_of, wait_for_cache
 from tests.support.models import CACHE, assert_exact, ids, tiny
 
 DOCUMENT, QUESTION = ids(100), ids(7, seed=1)
@@ -70,15 +70,15 @@ def test_the_local_cache_is_written_after_the_first_token(model, make_worker, se
     artifact = worker.deposit([DOCUMENT])
     with monkeypatch.context() as patch:
         honest, deferred = cache.CachedSource.start_deferred_writes, []
-        patch.setattr(cache.CachedSource, "settle", lambda source: deferred.append(source))
+        patch.setattr(cache.CachedSource, "start_deferred_writes", lambda source: deferred.append(source))
         result = worker.prefill(PROMPT)
         assert not registry._connection.cache.path(artifact.chunks[1]).exists()
         vandalise(result)  # The caller wins the race with the writer.
         honest(deferred[0])
-        cache.wait_for_writes()
+        wait_for_cache(worker.registry)
         assert not registry._connection.cache.path(artifact.chunks[1]).exists()
     for expected in (7, 0):
-        cache.wait_for_writes()
+        wait_for_cache(worker.registry)
         fetched.clear()
         assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=100)
         assert len(fetched) == expected
@@ -187,5 +187,5 @@ def test_a_local_cache_that_is_too_small_keeps_the_first_steps(
     for expected in (chunks, chunks[4:], chunks[4:]):
         fetched.clear()
         assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=100)
-        cache.wait_for_writes()
+        wait_for_cache(worker.registry)
         assert {*fetched} == {*expected}

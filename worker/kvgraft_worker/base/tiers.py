@@ -10,10 +10,9 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from kvgraft.base import units
 from kvgraft.base.digest import Bytes
 from kvgraft.formats.manifest import Chunk
-from kvgraft_worker.base import hardware
+from kvgraft_worker.base import environment, hardware
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -101,6 +100,6 @@ class Tier(Generic[K, V]):
 
 def memory_tier(*, processes: int = 1, from_first_use: bool = False) -> Tier[Chunk, Bytes]:
     """By default a quarter of the memory that is free now, shared among `processes`."""
-    limit = units.size_from_environment("KVGRAFT_MEMORY_CACHE_SIZE")
+    limit = environment.memory_cache_size()
     default = hardware.free_memory() // 4 // processes
     return Tier(default if limit is None else limit, from_first_use=from_first_use)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvgraft.errors import InvalidInput
+from kvgraft.formats.schedule import Step
+from kvgraft.transfer.source import Progress
 from kvgraft_worker.base.engine import Context, Logits, require_numbers
 from kvgraft_worker.base.prompt import Tokenizer
 
@@ -39,6 +41,15 @@ class Sampling:
         sums = np.cumsum(weights)
         sums = sums[: np.searchsorted(sums, self.top_p * sums[-1]) + 1]
         return int(order[np.searchsorted(sums, random.random() * sums[-1])])
+
+
+def first_logits(context: Context, steps: Sequence[Step], progress: Progress | None) -> Logits:
+    """Compute the steps that were not grafted."""
+    for step in steps[:-1]:
+        context.advance(step.tokens)
+        if progress:
+            progress(step.end, steps[-1].end)
+    return context.run(steps[-1].tokens)
 
 
 def tokens(

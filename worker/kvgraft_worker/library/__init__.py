@@ -4,7 +4,7 @@ from kvgraft_worker.library.library import Library
 from kvgraft_worker.library.problems import Problem
 from kvgraft_worker.library.programs.sandbox import Rejected, Sandbox
 from kvgraft_worker.library.programs.verifiers import CommandVerifier, Verifier
-from kvgraft_worker.library.results import Answer, Citation, Indexed, Outcome
+from kvgraft_worker.library.results import Answer, Citation, Indexed, Outcome, StoredEntry, StoredFile
 from kvgraft_worker.library.scoring.receipts import Score, Scores
 
 __all__ = [
@@ -19,5 +19,7 @@ __all__ = [
     "Sandbox",
     "Score",
     "Scores",
+    "StoredEntry",
+    "StoredFile",
     "Verifier",
 ]

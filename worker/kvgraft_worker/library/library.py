@@ -7,14 +7,16 @@ from functools import partial
 from typing import TypeAlias
 
 import kvgraft
+from kvgraft.config.home import Home
 from kvgraft.errors import InvalidInput, NotFound
 from kvgraft.transfer.source import Progress
 from kvgraft_worker.library import answering, corpus, entries, paging
 from kvgraft_worker.library.problems import Problem, Problems, check_question, read
 from kvgraft_worker.library.programs.sandbox import Sandbox
 from kvgraft_worker.library.programs.verifiers import Verifier, require_verifiers
-from kvgraft_worker.library.results import Answer, Indexed, Outcome
+from kvgraft_worker.library.results import Answer, Indexed, Outcome, StoredEntry, StoredFile
 from kvgraft_worker.library.scoring import evaluation
+from kvgraft_worker.library.scoring import receipts as receipt_files
 from kvgraft_worker.library.scoring.receipts import Scores
 from kvgraft_worker.library.workspace import Workspace
 from kvgraft_worker.worker import Worker
@@ -46,11 +48,15 @@ class Library:
         verifiers: Sequence[Verifier] = (),
         sandbox: Sandbox | None = None,
         embedder: str | None = None,
+        load_worker: Callable[[], Worker] | None = None,
     ) -> None:
+        """With a registry, `load_worker` is called when a model is needed, after the input is checked."""
         if not isinstance(worker, Worker | kvgraft.Registry):
             raise InvalidInput(f"a library takes a Worker or a Registry, not a {type(worker).__name__}")
         require_verifiers(verifiers)
-        self._space = Workspace(worker, name, verifiers, sandbox or Sandbox(), embedder and str(embedder))
+        self._space = Workspace(
+            worker, name, verifiers, sandbox or Sandbox(), embedder and str(embedder), load_worker
+        )
 
     def add(
         self, problems: Problems, *, encoding: str | None = None, on_outcome: OnOutcome = None
@@ -64,7 +70,7 @@ class Library:
         self,
         problems: Problems,
         *,
-        teacher: Worker | None = None,
+        teacher: Worker | Callable[[], Worker] | None = None,
         budget: int = DEFAULT_BUDGET,
         seed: int = 0,
         encoding: str | None = None,
@@ -75,9 +81,8 @@ class Library:
             raise InvalidInput(f"the budget must be a number of tokens above zero, not {budget!r}")
         rows, space = read(problems, encoding), self._space
         with entries.adding(space) as session:
-            handle = partial(
-                entries.solve, session, space, writer=teacher or space.worker, budget=budget, seed=seed
-            )
+            writer = teacher() if callable(teacher) else teacher or space.worker
+            handle = partial(entries.solve, session, space, writer=writer, budget=budget, seed=seed)
             return _collected(entries.each_row(rows, handle), on_outcome)
 
     def recheck(self, *, dry_run: bool = False, on_outcome: OnOutcome = None) -> list[Outcome]:
@@ -125,8 +130,24 @@ class Library:
             self._space, read(problems, encoding), receipts, max_new_tokens, samples, progress
         )
 
+    @staticmethod
+    def check_receipts(path: _Path, /, *, home: _Path | None = None) -> tuple[Scores, bool]:
+        """Check what `evaluate` wrote, and score it again. Also says whether its signer is trusted here."""
+        return receipt_files.check(path, Home(home))
+
+    def contents(self) -> tuple[list[StoredEntry], list[StoredFile]]:
+        """Its entries, with how they were verified, and its files."""
+        held = self._space.store.load()
+        return (
+            [
+                StoredEntry(e.id, e.problem, e.transfers, e.verifiers, e.author or None)
+                for e in held.entries.values()
+            ],
+            [StoredFile(name, file.pages, file.digest) for name, file in held.files.items()],
+        )
+
     def entries(self) -> dict[str, Problem]:
-        """By id."""
+        """Its problems, by the id of their entry."""
         return {name: entry.problem for name, entry in self._space.store.load().entries.items()}
 
     def remove(self, *names: str) -> None:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from kvgraft_worker.library.problems import Problem
+
 Mode: TypeAlias = Literal["recurrence", "transfer", "page", "unverified"]
 
 
@@ -65,3 +67,25 @@ class Indexed:
     tokens_computed: int = 0
     removed: list[str] = field(default_factory=list)
     """Files that are no longer in their folder."""
+
+
+@dataclass(frozen=True, slots=True)
+class StoredEntry:
+    """A verified solution in a library."""
+
+    id: str
+    problem: Problem
+    transfers: bool
+    """Whether its program may answer the same question with other values."""
+    verifiers: tuple[str, ...]
+    author: str | None
+    """The model that wrote the program, if one did."""
+
+
+@dataclass(frozen=True, slots=True)
+class StoredFile:
+    """An indexed file in a library."""
+
+    name: str
+    pages: int
+    digest: str

@@ -1,6 +1,7 @@
 """What every operation on a library works with."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import kvgraft
 from kvgraft.base.digest import Digest
@@ -23,10 +24,11 @@ class Workspace:
         verifiers: Sequence[Verifier],
         sandbox: Sandbox,
         embedder_name: str | None,
+        load_worker: Callable[[], Worker] | None,
     ) -> None:
         connection = (source.registry if isinstance(source, Worker) else source)._connection
         self.store = Store(connection, name)
-        self._worker = source._looking_in(self.store.namespace) if isinstance(source, Worker) else None
+        self._load_worker = (lambda: source) if isinstance(source, Worker) else load_worker
         self.verifiers, self.sandbox = verifiers, sandbox
         key = Digest.of(f"{connection.folder.name}/{self.store.target('index')}".encode())
         self.routes = connection.home.path / "routes" / "v1" / key.hex[:32]
@@ -34,11 +36,11 @@ class Workspace:
         self._embedder_name = embedder_name
         self._embedder: Embedder | None = None
 
-    @property
+    @cached_property
     def worker(self) -> Worker:
-        if self._worker is None:
+        if self._load_worker is None:
             raise InvalidInput("this needs a model: open the library with a Worker, not a Registry")
-        return self._worker
+        return self._load_worker()._looking_in(self.store.namespace)
 
     def embedder(self, current: Index | None) -> Embedder:
         """A library keeps the one that it started with, since vectors of two cannot be compared."""

@@ -16,7 +16,7 @@ _MAGIC = b"GGUF"
 
 
 def is_gguf(model: str) -> bool:
-    """By its name or, since some tools store models under their hash, by its first bytes."""
+    """Whether a model is a GGUF file: by its name or, if it is stored under a hash, by its first bytes."""
     path = files.expanded(model)
     if not os.path.isfile(path):  # noqa: PTH113
         return path.suffix.lower() == ".gguf" and not os.path.isdir(path)  # noqa: PTH112

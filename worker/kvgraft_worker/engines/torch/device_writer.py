@@ -12,10 +12,9 @@ from itertools import accumulate, groupby
 
 import torch
 
-from kvgraft.base import units
 from kvgraft.base.digest import Bytes
 from kvgraft.formats import manifest
-from kvgraft_worker.base import hardware
+from kvgraft_worker.base import environment, hardware
 from kvgraft_worker.base.engine import PendingChunk, Slot, StepPart
 from kvgraft_worker.base.ring import Ring
 from kvgraft_worker.base.tiers import Tier
@@ -90,7 +89,7 @@ class DeviceWriter:
         self._most_in_flight = hardware.bytes_ahead() // 2
         self.ring = Ring(2 * hardware.bytes_ahead(), pinning[0].host_memory if pinning else None)
         if budget is None:
-            budget = units.size_from_environment("KVGRAFT_DEVICE_CACHE_SIZE")
+            budget = environment.device_cache_size()
         if budget is None:
             budget = min((device.free_memory() for device in pinning), default=0) // 4
         self.tier: Tier[Hashable, list[torch.Tensor]] = Tier(budget)

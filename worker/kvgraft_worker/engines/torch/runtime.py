@@ -1,6 +1,5 @@
 """The fingerprint's fields for torch and the hardware, and the settings that make CUDA repeatable."""
 
-import os
 import platform
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +9,7 @@ from importlib import metadata
 import torch
 
 from kvgraft.formats.fingerprint import Value
-from kvgraft_worker.base import hardware
+from kvgraft_worker.base import environment, hardware
 from kvgraft_worker.engines.torch.tensors import dtype_name
 
 _CPU_VARIABLES = (
@@ -18,10 +17,6 @@ _CPU_VARIABLES = (
     "ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE", "TRANSFORMERS_SDPA_FORCE_GQA",
 )  # fmt: skip
 _CUDA_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TRANSFORMERS_SDPA_FORCE_GQA")
-
-
-def _variables(names: Collection[str]) -> dict[str, Value]:
-    return {f"env.{name}": os.environ[name] for name in names if os.environ.get(name)}
 
 
 def _precision(backend: object) -> str:
@@ -40,7 +35,7 @@ def _cpu_fields() -> dict[str, Value]:
         "onednn": bool(torch.backends.mkldnn.enabled),
         "cpu_matmul_precision": _precision(getattr(torch.backends.mkldnn, "matmul", None)),
         "flush_denormals": not (smallest + smallest).view(torch.int32).item(),
-        **_variables(_CPU_VARIABLES),
+        **environment.fingerprint_fields(_CPU_VARIABLES),
     }
 
 
@@ -67,7 +62,7 @@ def _cuda_fields(devices: Collection[torch.device]) -> dict[str, Value]:
         "reduced_precision_bfloat16": str(matmul.allow_bf16_reduced_precision_reduction),
         "float16_accumulation": bool(matmul.allow_fp16_accumulation),
         **({"cudnn_benchmark": True} if torch.backends.cudnn.benchmark else {}),
-        **_variables(_CUDA_VARIABLES),
+        **environment.fingerprint_fields(_CUDA_VARIABLES),
     }
 
 
@@ -95,20 +90,10 @@ def fields(devices: Collection[torch.device]) -> dict[str, Value]:
     return found
 
 
-def determinism_was_asked_for() -> bool:
-    """It changes the attention kernel, so by default a model runs as stock transformers runs it."""
-    return os.environ.get("KVGRAFT_DETERMINISTIC", "").strip().lower() not in ("", "0", "false", "no", "off")
-
-
-def ask_for_repeatable_cublas() -> None:
-    """cuBLAS reads this once, so it works only before the first matrix product of the process."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-
-
 @contextmanager
 def deterministic() -> Iterator[None]:
     """For CUDA, where a few default kernels sum in another order at each run."""
-    ask_for_repeatable_cublas()
+    environment.ask_for_repeatable_cublas()
     cudnn = torch.backends.cudnn
     before = torch.get_deterministic_debug_mode(), cudnn.benchmark, cudnn.deterministic
     torch.set_deterministic_debug_mode("error")

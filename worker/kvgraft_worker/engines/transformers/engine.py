@@ -16,6 +16,7 @@ from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, KvgraftError, LimitExceeded, UnsupportedModel
 from kvgraft.formats.fingerprint import Value
 from kvgraft.formats.manifest import Part
+from kvgraft_worker.base import environment
 from kvgraft_worker.base.engine import Origin
 from kvgraft_worker.engines.torch import configuration, runtime
 from kvgraft_worker.engines.torch.device import open_device
@@ -94,7 +95,7 @@ class TransformersEngine:
             stack.enter_context(guards.evaluating(self._modules))
             hooked = stack.enter_context(guards.watching_hooks(self._modules))
             self._private = not hooked and guards.are_stock(self._modules)
-            if runtime.determinism_was_asked_for() and any(device.type == "cuda" for device in self._devices):
+            if environment.deterministic() and any(device.type == "cuda" for device in self._devices):
                 stack.enter_context(runtime.deterministic())
             try:
                 yield

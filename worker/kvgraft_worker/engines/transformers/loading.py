@@ -11,9 +11,8 @@ import transformers
 
 from kvgraft.base import files
 from kvgraft.errors import InvalidInput, NotFound
-from kvgraft_worker.base import digests, hardware, hub
+from kvgraft_worker.base import digests, environment, hardware, hub
 from kvgraft_worker.base.engine import Origin
-from kvgraft_worker.engines.torch import runtime
 from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
 from kvgraft_worker.engines.transformers import Request
 from kvgraft_worker.engines.transformers.buffers import Buffers
@@ -62,8 +61,8 @@ def _prepare(request: Request) -> tuple[str, str]:
     if request.threads is not None:
         hardware.check_threads(request.threads)
         torch.set_num_threads(request.threads)
-    if torch.cuda.is_available() and runtime.determinism_was_asked_for():
-        runtime.ask_for_repeatable_cublas()
+    if torch.cuda.is_available() and environment.deterministic():
+        environment.ask_for_repeatable_cublas()
     device = _device(request.device)
     on_cuda = torch.cuda.is_available() and device.startswith(("cuda", "auto"))
     return device, request.dtype or ("auto" if on_cuda else "float32")

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
+from kvgraft.base import files
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.lookup import Match, MissReason, PrefixSearch
 from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError
@@ -16,7 +17,6 @@ from kvgraft.formats import fingerprint, schedule
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.manifest import Part
 from kvgraft.formats.schedule import Step
-from kvgraft.transfer import archive
 from kvgraft.transfer.source import ArtifactWithSource
 
 log = logging.getLogger("vllm.kvgraft")
@@ -144,7 +144,7 @@ class Finder:
         """Into the local cache. A server must start even if that fails."""
         for reference in references:
             try:
-                if archive.is_archive(reference):
+                if files.is_archive(reference):
                     raise InvalidInput("it is an archive: run `kvgraft publish` first")
                 resolved = self._connection.resolve_for(reference, self._mine)
                 self._require_layout(resolved)

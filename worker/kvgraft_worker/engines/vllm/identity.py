@@ -1,7 +1,6 @@
 """A vLLM server's fingerprint. Each rank describes itself, in the process that holds its device."""
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from kvgraft.config.home import Home
 from kvgraft.errors import UnsupportedModel
 from kvgraft.formats.fingerprint import Value
 from kvgraft.formats.manifest import Part
-from kvgraft_worker.base import digests, hub
+from kvgraft_worker.base import digests, environment, hub
 from kvgraft_worker.engines.torch import configuration, runtime
 from kvgraft_worker.engines.torch.tensors import dtype_name
 from kvgraft_worker.engines.vllm.pages import Pages
@@ -84,7 +83,7 @@ def describe(config: Any, pages: Pages, rank: int) -> Rank:
         **runtime.fields([pages.device]),
         **dict(configuration.flattened(model.hf_config.to_dict(), "config.")),
         **{f"class.{name}": target for name, target in model.model_class_overrides.items()},
-        **{f"env.{name}": os.environ[name] for name in _VARIABLES if os.environ.get(name)},
+        **environment.fingerprint_fields(_VARIABLES),
     }
     for section, names in _KERNELS.items():
         fields |= {name: str(getattr(getattr(config, section), name, None)) for name in names}

@@ -16,7 +16,7 @@ from typing import Any
 from kvgraft.base import text
 from kvgraft.errors import InvalidInput, KvgraftError, UnsupportedModel
 from kvgraft.formats.schedule import check_step
-from kvgraft_worker.base import hub
+from kvgraft_worker.base import environment, hub
 from kvgraft_worker.engines.vllm import settings
 
 _EXPORT = "kvgraft_worker.engines.vllm.export"
@@ -41,8 +41,7 @@ def parse(config: str | os.PathLike[str] | None, model: str | None) -> argparse.
     if not given.get("model"):
         raise InvalidInput("vLLM needs a model: give --model, or `model:` in the file for --engine-config")
     # vLLM logs to standard output, where results go.
-    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    environment.quieten_vllm()
     from vllm.entrypoints.launchers.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 

@@ -60,8 +60,9 @@ def evaluate(
         raise InvalidInput("there must be at least one sample")
     if output is not None and (Path(output).is_dir() or not os.access(Path(output).parent, os.W_OK)):
         raise InvalidInput(f"cannot write the receipts to {output}")
+    current = space.store.load()
     key, worker = space.store.connection.home.signing_key(), space.worker
-    space.embedder(space.store.load())  # Its loading is no arm's cost.
+    space.embedder(current)  # Its loading is no arm's cost.
 
     def measure(arm: Arm, line: int, question: str, expected: str) -> Receipt:
         energy, cpu, started = meter.start(), _cpu_seconds(), time.perf_counter()

@@ -1,7 +1,6 @@
 """Sentence embeddings with ONNX Runtime, so that a library needs no torch and no accelerator memory."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import numpy as np
 from kvgraft.base import files
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, KvgraftError, NotFound
-from kvgraft_worker.base import hub
+from kvgraft_worker.base import environment, hub
 
 DEFAULT = "Xenova/all-MiniLM-L6-v2"
 
@@ -40,7 +39,7 @@ class Embedder:
     """A hub name or a folder, with an ONNX encoder whose token vectors are averaged."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        environment.turn_off_onnx_telemetry()
         try:
             import onnxruntime
             from tokenizers import Tokenizer

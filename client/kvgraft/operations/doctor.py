@@ -9,20 +9,23 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 from urllib.parse import urlsplit
 
-from kvgraft.base import files, limits, moves, units
+from kvgraft.base import addresses, files, limits, moves, units
 from kvgraft.config import endpoints
 from kvgraft.config.home import Home
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import Denied, KvgraftError, StorageError, TrustError, Unreachable
 from kvgraft.formats import codec
 from kvgraft.formats.manifest import Chunk
-from kvgraft.operations import team
+from kvgraft.operations.signers import Signers
+from kvgraft.rpc.opening import open_service
 from kvgraft.transfer import bucket
 from kvgraft.transfer.cache import size_limit
 from kvgraft.v1 import registry_pb2 as pb
+
+_Path: TypeAlias = str | os.PathLike[str]
 
 _LEAST_FREE = 100 * limits.MIB
 _SOON_SECONDS = 7 * 86_400
@@ -32,11 +35,14 @@ _ORDER = ("disk", "key", "registry", "token", "bucket", "log", "trust", "kernel"
 
 @dataclass(frozen=True, slots=True)
 class Check:
+    """One line of a diagnosis."""
+
     name: str
     status: Literal["ok", "warning", "failed", "skipped"]
     detail: str
     remedy: str = ""
     exit_code: int = 0
+    """That of its error, if it failed."""
 
 
 def _failed(name: str, error: KvgraftError, remedy: str) -> Check:
@@ -50,8 +56,7 @@ def _tried(name: str, check: Callable[[], Check], remedy: str) -> Check:
         return _failed(name, error, remedy)
 
 
-def _disk() -> Check:
-    home = Home()
+def _disk(home: Home) -> Check:
     limit = size_limit(home)
     with files.as_storage_error(f"write in {home.path}"), tempfile.TemporaryFile(dir=home.path) as probe:
         probe.write(bytes(4096))
@@ -69,8 +74,7 @@ def _disk() -> Check:
     return Check("disk", "ok", detail)
 
 
-def _key() -> Check:
-    home = Home()
+def _key(home: Home) -> Check:
     key = home.signing_key().id
     if os.name == "posix" and home.key_path.stat().st_mode & stat.S_IROTH:
         return Check("key", "warning", f"anyone here can read {home.key_path}", "Run chmod 600 on it.")
@@ -98,7 +102,7 @@ def _token(connection: Connection, token: pb.Token) -> Check:
         remedy = "Have an admin run `kvgraft token create`, and log in again."
         return Check("token", "warning", f"{detail}, for less than a week more", remedy)
     hosts = address.removeprefix("grpc://").split(",") if address.startswith("grpc://") else []
-    if not all(endpoints.is_loopback(endpoints.split_host(host)[0]) for host in hosts):
+    if not all(addresses.is_loopback(addresses.split_host(host)[0]) for host in hosts):
         return Check("token", "warning", f"{detail}, and is sent without TLS", "Serve with TLS, on grpcs://.")
     return Check("token", "ok", detail)
 
@@ -167,7 +171,7 @@ def _trust(connection: Connection) -> Check:
         return _failed(
             "trust", error, "Run `kvgraft key generate --rotate`, and have the new key registered."
         )
-    listed, sample, refusals = team.signers(connection), _sample(connection), []
+    listed, sample, refusals = Signers(connection).list(), _sample(connection), []
     for row in sample:
         try:
             trust.check(connection.get(namespace, row.digest))
@@ -175,15 +179,14 @@ def _trust(connection: Connection) -> Check:
             refusals.append(error)
     detail = f"keys that may deposit in {namespace}: {len(trust.depositors)}; replays needed: {trust.replays}"
     remedy = ""
-    if new := [s.name for s in listed.signers if s.key not in trust.replayers and s.status != "revoked"]:
+    if new := [signer.name for signer in listed.new]:
         detail = f"these signers of {namespace} are not trusted here: {', '.join(new):.200}"
         remedy = "Run `kvgraft key sync`."
     elif refusals:
         detail = f"{len(refusals)} of the first {len(sample)} artifacts in {namespace} would not be grafted"
         remedy = f"{refusals[0]}."
-    if listed.restricted and own not in [signer.key for signer in listed.signers]:
-        approval = f"kvgraft key register {own} --name NAME -n {namespace}"
-        remedy += f" To let this machine deposit, an admin runs `{approval}`."
+    if listed.approval:
+        remedy += f" To let this machine deposit, an admin runs `{listed.approval}`."
     return Check("trust", "warning" if new or refusals else "ok", detail, remedy.strip())
 
 
@@ -203,15 +206,19 @@ def _with_registry(connection: Connection) -> Iterator[Check]:
         yield _tried("trust", lambda: _trust(connection), f"Mend {connection.home.policy_path}.")
 
 
-def _checks(namespace: str | None) -> Iterator[Check]:
-    yield _tried("disk", _disk, "Free some space, or set KVGRAFT_HOME to a folder that you can write.")
+def _checks(folder: _Path | None, choose: Callable[[Home], endpoints.Endpoint]) -> Iterator[Check]:
+    yield _tried(
+        "disk",
+        lambda: _disk(Home(folder)),
+        "Free some space, or set KVGRAFT_HOME to a folder that you can write.",
+    )
     yield _kernel()
     with suppress(StorageError):
-        home = Home()
-        yield _tried("key", _key, "Mend or restore that file.")
+        home = Home(folder)
+        yield _tried("key", lambda: _key(home), "Mend or restore that file.")
         try:
-            endpoint = endpoints.choose(home, None, None, namespace, None)
-            with closing(endpoint.open()) as service:
+            endpoint = choose(home)
+            with closing(open_service(endpoint)) as service:
                 yield from _with_registry(Connection(service, home, endpoint.namespace))
         except Unreachable as error:
             remedy = "Check that it runs, and its address in KVGRAFT_REGISTRY or `kvgraft login`."
@@ -220,6 +227,15 @@ def _checks(namespace: str | None) -> Iterator[Check]:
             yield _failed("registry", error, "Check the KVGRAFT_ variables, or run `kvgraft login` again.")
 
 
-def diagnose(namespace: str | None) -> list[Check]:
-    done = {check.name: check for check in _checks(namespace)}
+def doctor(
+    address: _Path | None = None,
+    *,
+    token: str | None = None,
+    namespace: str | None = None,
+    ca_cert: _Path | None = None,
+    home: _Path | None = None,
+) -> list[Check]:
+    """Check the disk, key, registry, token, bucket, log, trust and kernel, even where `connect` fails."""
+    checks = _checks(home, lambda own: endpoints.choose(own, address, token, namespace, ca_cert))
+    done = {check.name: check for check in checks}
     return [done.get(name) or Check(name, "skipped", "an earlier check failed") for name in _ORDER]

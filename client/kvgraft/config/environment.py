@@ -1,0 +1,42 @@
+"""Every environment variable that the client reads. Each is read when it is needed, and empty means unset."""
+
+import os
+from datetime import timedelta
+
+from kvgraft.base import units
+
+
+def home() -> str:
+    return os.environ.get("KVGRAFT_HOME") or "~/.kvgraft"
+
+
+def signing_key() -> str:
+    return os.environ.get("KVGRAFT_SIGNING_KEY", "")
+
+
+def registry() -> str:
+    return os.environ.get("KVGRAFT_REGISTRY", "")
+
+
+def token() -> str:
+    return os.environ.get("KVGRAFT_TOKEN", "")
+
+
+def namespace() -> str:
+    return os.environ.get("KVGRAFT_NAMESPACE", "")
+
+
+def ca_cert() -> str:
+    return os.environ.get("KVGRAFT_CA_CERT", "")
+
+
+def bucket_ca_cert() -> str | None:
+    return os.environ.get("AWS_CA_BUNDLE") or None
+
+
+def retry_for() -> timedelta:
+    return units.duration(os.environ.get("KVGRAFT_RETRY_FOR") or "30s", "KVGRAFT_RETRY_FOR")
+
+
+def cache_size() -> int | None:
+    return units.size_in(os.environ, "KVGRAFT_CACHE_SIZE")

@@ -1,0 +1,115 @@
+"""The keys that may sign in a namespace, and the end of a key."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from kvgraft.connection.connection import Connection
+from kvgraft.errors import IntegrityError, InvalidInput
+from kvgraft.formats.keys import KeyId, end_request
+from kvgraft.operations import keys
+from kvgraft.operations.keys import PublicKey
+from kvgraft.v1 import registry_pb2 as pb
+
+
+@dataclass(frozen=True, slots=True)
+class Signer:
+    """A key that is registered in a namespace."""
+
+    name: str
+    key: str
+    status: str
+    """`active`, `retired` or `revoked`."""
+    trusted: bool
+    """Whether this machine's policy lists it for the namespace."""
+
+
+@dataclass(frozen=True, slots=True)
+class SignerList:
+    """A namespace's keys, on the registry's word. Compare them with an admin's before you trust them."""
+
+    signers: Sequence[Signer]
+    log_key: str
+    approval: str | None
+    """If this machine may not deposit here: the command with which an admin allows it."""
+
+    @property
+    def new(self) -> Sequence[Signer]:
+        """Those that `trust` would add."""
+        return [signer for signer in self.signers if not signer.trusted and signer.status != "revoked"]
+
+
+class Signers:
+    """`registry.signers`: the keys that may sign in the namespace. A `key` is anything that `find` takes."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._home, self._namespace = connection.home, connection.namespace
+
+    def _registered(self) -> pb.ListSignersResponse:
+        request = pb.ListSignersRequest(namespace=self._namespace)
+        return self._connection.service.call(request, pb.ListSignersResponse)
+
+    def find(self, key: PublicKey, /) -> str:
+        """A key's id, from its name here or in the namespace, its first 8 digits, its PEM text or `Path`."""
+        if not isinstance(key, str) or "-----BEGIN" in key:
+            return keys.parse(key)
+        with suppress(InvalidInput):
+            return KeyId(key)
+        self._home.signing_key()  # So that `me` is a name.
+        known = [(name, entry.key) for name, entry in self._home.policy().keys.items()]
+        known += [(signer.name, KeyId(signer.key)) for signer in self._registered().signers]
+        return keys.choose(key, known + [("", revoked) for revoked in self._home.notices().revoked])
+
+    def list(self) -> SignerList:
+        """The namespace's signers, and the log's key."""
+        reply, log_key = self._registered(), self._connection.log.offered(self._namespace)[0]
+        own, trusted = self._home.signing_key().id, self._home.policy().witnesses(self._namespace)
+        approval = None
+        if reply.restricted and own not in [signer.key for signer in reply.signers]:
+            approval = f"kvgraft key register {own} --name NAME -n {self._namespace}"
+        return SignerList(
+            [Signer(s.name, s.key, s.status, s.key in trusted) for s in reply.signers], log_key, approval
+        )
+
+    def trust(self, shown: SignerList, /) -> None:
+        """Trust the new signers of a list that you have checked, and pin its log key."""
+        if self._connection.log.sync(self._namespace)[0] != shown.log_key:
+            self._connection.log.reset()
+            raise IntegrityError("the registry changed its log key after showing it")
+        for signer in shown.new:
+            self._home.trust_also(KeyId(signer.key), signer.name, self._namespace)
+
+    def register(self, key: PublicKey, /, name: str) -> str:
+        """Let a key sign here, and return its id. From the first signer on, other keys are refused."""
+        return self._set(pb.SetSignerRequest(namespace=self._namespace, key=self.find(key), name=name))
+
+    def unregister(self, key: PublicKey, /) -> str:
+        """Stop a key from signing here, and return its id. What it has signed stays trusted."""
+        return self._set(pb.SetSignerRequest(namespace=self._namespace, key=self.find(key), remove=True))
+
+    def _set(self, request: pb.SetSignerRequest) -> str:
+        self._connection.service.call(request, pb.SetSignerResponse)
+        return request.key
+
+    def retire(self, key: PublicKey, /) -> str:
+        """End an unused key in every namespace, and return its status. What it has signed stays good."""
+        return self._end(KeyId(self.find(key)), revoke=False)
+
+    def revoke(self, key: PublicKey, /) -> str:
+        """End a leaked key for good, and return its status. Its deposits, tags and replays stop counting."""
+        return self._end(KeyId(self.find(key)), revoke=True)
+
+    def _end(self, key: KeyId, *, revoke: bool) -> str:
+        connection, request = self._connection, pb.EndKeyRequest(key=key, revoke=revoke)
+        if held := self._home.private_key(key):
+            origin = connection.log.offered(self._namespace)[1].origin
+            request.proof = held.sign(end_request(origin, revoke=revoke))
+        status = connection.service.call(request, pb.EndKeyResponse).status
+        connection.log.sync(self._namespace)
+        if self._home.notices().status(key) not in (status, "revoked"):
+            self._home.record_notices(revoked=[key] * revoke)
+            raise IntegrityError(
+                f"the registry says that {key.short} is {status}, but its log does not: run `kvgraft audit`"
+            )
+        return status

@@ -1,0 +1,88 @@
+"""Tokens, which say who may call a shared registry."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+
+from kvgraft.config.home import Home
+from kvgraft.errors import InvalidInput
+from kvgraft.formats.reference import one_or_more
+from kvgraft.rpc.opening import open_embedded
+from kvgraft.rpc.service import Service, pages
+from kvgraft.v1 import registry_pb2 as pb
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """A caller's rights."""
+
+    id: str
+    """Empty where the registry needs no token."""
+    owner: str
+    grants: Mapping[str, str]
+    """`read`, `write` or `admin`, by namespace. `*` is every namespace."""
+    expires_at: datetime | None
+    revoked: bool
+    made_by: str
+    secret: str | None = field(default=None, repr=False)
+    """What its owner logs in with. Only `create` returns it."""
+
+
+def token_of(message: pb.Token, secret: str | None = None) -> Token:
+    expires_at = datetime.fromtimestamp(message.expires_at, UTC) if message.expires_at else None
+    grants = dict(sorted(message.grants.items()))
+    return Token(message.id, message.owner, grants, expires_at, message.revoked, message.made_by, secret)
+
+
+class Tokens:
+    """`registry.tokens`: who may call a shared registry."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    @staticmethod
+    @contextmanager
+    def in_database(database: str) -> Iterator["Tokens"]:
+        """Open a registry's database itself, in a `with` block. That is how its first token is made."""
+        with closing(open_embedded(Home().path, database)) as service:
+            yield Tokens(service)
+
+    @property
+    def address(self) -> str:
+        """The registry or database that holds them."""
+        return self._service.address
+
+    def current(self) -> Token:
+        """The caller's own token."""
+        return token_of(self._service.call(pb.WhoAmIRequest(), pb.WhoAmIResponse).token)
+
+    def create(
+        self,
+        owner: str,
+        *,
+        read: Iterable[str] = (),
+        write: Iterable[str] = (),
+        admin: Iterable[str] = (),
+        lifetime: timedelta | None = timedelta(days=90),
+    ) -> Token:
+        """Make a token with rights in these namespaces. With a `lifetime` of None, it never expires."""
+        if lifetime is not None and not (isinstance(lifetime, timedelta) and lifetime > timedelta(0)):
+            raise InvalidInput("a token's lifetime must be a timedelta above zero, or None")
+        rights = {"read": read, "write": write, "admin": admin}
+        request = pb.CreateTokenRequest(
+            owner=owner,
+            grants={name: word for word, names in rights.items() for name in one_or_more(names)},
+            lifetime_seconds=lifetime.total_seconds() if lifetime else 0,
+        )
+        reply = self._service.call(request, pb.CreateTokenResponse)
+        return token_of(reply.token, reply.secret)
+
+    def revoke(self, token_id: str, /) -> Token:
+        """End a token, at once and on every replica."""
+        return token_of(self._service.call(pb.RevokeTokenRequest(id=token_id), pb.RevokeTokenResponse).token)
+
+    def list(self) -> list[Token]:
+        """The tokens that the caller manages."""
+        listed = pages(self._service, pb.ListTokensRequest(), pb.ListTokensResponse)
+        return [token_of(token) for page in listed for token in page.tokens]

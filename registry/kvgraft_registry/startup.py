@@ -1,0 +1,104 @@
+"""Starting a replica and migrating a catalog: all of this package that the command line calls."""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable
+
+from kvgraft.base import addresses, files
+from kvgraft.config.home import Home
+from kvgraft.errors import InvalidInput
+from kvgraft_registry.base import logging_setup
+from kvgraft_registry.base.access import OWNER
+from kvgraft_registry.base.settings import Deployment, Settings
+from kvgraft_registry.catalog import tokens
+from kvgraft_registry.catalog.database import Database
+from kvgraft_registry.embedded import CATALOG_FILE
+from kvgraft_registry.handlers import ownership, token_file
+from kvgraft_registry.handlers.call import Call
+from kvgraft_registry.stores import Store
+from kvgraft_registry.stores.folder import FolderStore
+
+_log = logging.getLogger(__name__)
+
+
+def _open_catalog(database: str | None, connections: int) -> Database:
+    return Database(database or str(Home().path / "registry" / CATALOG_FILE), connections)
+
+
+def _open_store(deployment: Deployment, url_seconds: int) -> Store:
+    store, s3 = deployment.store or "", deployment.s3
+    if store.startswith("s3://"):
+        from kvgraft_registry.stores.s3 import S3Store
+
+        return S3Store(store, s3, url_seconds)
+    if "://" in store or s3.endpoint or s3.public_endpoint or s3.encryption:
+        raise InvalidInput("--store is a folder or s3://bucket/prefix, and the --s3 options need the latter")
+    return FolderStore(files.expanded(store).absolute() if store else Home().path / "registry")
+
+
+def _prepare(catalog: Database, store: Store, deployment: Deployment, settings: Settings) -> list[str | None]:
+    """Returns what the operator should be warned of."""
+    catalog.migrate()
+    if deployment.adopt_store:
+        ownership.claim(catalog, store)
+    troubles = [ownership.update(catalog, store)]
+    if path := deployment.initial_tokens:
+        revoked = token_file.apply(Call(catalog, store, settings, OWNER, True), path)
+        troubles += [f"the token of {owner} in {path} is revoked: give it a new secret" for owner in revoked]
+    with catalog.read() as db:
+        if settings.authenticate and not tokens.exist(db):
+            where = " --database URL" if deployment.database else ""
+            troubles.append(
+                f"no tokens yet: on this machine, run `kvgraft token create NAME --admin '*'{where}`"
+            )
+    return troubles
+
+
+def serve(deployment: Deployment, settings: Settings, announce: Callable[[dict[str, str]], None]) -> None:
+    """Runs until SIGTERM or SIGINT. `announce` gets the addresses, once calls are taken."""
+    from kvgraft_registry.server.grpc_server import Server
+    from kvgraft_registry.server.tls import Tls
+
+    host, port = addresses.split_host(deployment.listen)
+    for_metrics, for_health = (
+        addresses.split_host(at) if at else None
+        for at in (deployment.metrics_listen, deployment.health_listen)
+    )
+    if bool(deployment.tls_cert) != bool(deployment.tls_key):
+        raise InvalidInput("TLS needs both --tls-cert and --tls-key")
+    tls = Tls(deployment.tls_cert, deployment.tls_key) if deployment.tls_cert and deployment.tls_key else None
+    if not (addresses.is_loopback(host) or deployment.insecure or (tls and settings.authenticate)):
+        lacking = "TLS (--tls-cert and --tls-key)" if settings.authenticate else "authentication"
+        raise InvalidInput(
+            f"{host} is beyond loopback, and there is no {lacking}: to allow that, pass --insecure"
+        )
+    store = _open_store(deployment, settings.url_seconds)
+    troubles, catalog = [store.probe()], _open_catalog(deployment.database, settings.connections)
+    troubles += _prepare(catalog, store, deployment, settings)
+
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    server = Server(catalog, store, settings)
+    address = f"{'grpcs' if tls else 'grpc'}://{host}:{server.start(host, port, tls)}"
+    facts = {"address": address, "database": catalog.name, "store": store.name}
+    if for_metrics:
+        facts["metrics"] = f"http://{for_metrics[0]}:{server.serve_metrics(*for_metrics)}/metrics"
+    if for_health:
+        facts["health"] = f"{for_health[0]}:{server.serve_health(*for_health)}"
+    logging_setup.to_standard_error(as_json=deployment.log_json, verbose=deployment.verbose)
+    for trouble in filter(None, troubles):
+        _log.warning("%s", trouble)
+    announce(facts)
+    stop.wait()
+    _log.info("stopping")
+    server.stop()
+
+
+def migrate(database: str | None) -> tuple[str, str | None, str | None]:
+    """Returns the catalog's name, and its revision before and after."""
+    catalog = _open_catalog(database, 1)
+    before, after = catalog.migrate(), catalog.revision()
+    catalog.close()
+    return catalog.name, before, after

@@ -1,0 +1,31 @@
+"""Both ways into a registry pass through the same dispatcher."""
+
+import pytest
+
+import kvgraft
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry.base.events import Events
+from kvgraft_registry.handlers import dispatcher
+
+
+def test_every_call_of_the_wire_contract_has_a_handler():
+    assert set(dispatcher._HANDLERS) == set(pb.DESCRIPTOR.services_by_name["RegistryService"].methods_by_name)
+
+
+def test_a_fault_in_a_handler_is_counted_and_only_a_local_caller_sees_its_cause(
+    registry, monkeypatch, caplog
+):
+    def broken(call, request):
+        raise KeyError("a secret")
+
+    counted = []
+    monkeypatch.setitem(dispatcher._HANDLERS, "WhoAmI", (None, broken))
+    monkeypatch.setattr(Events, "called", lambda _, method, status, seconds: counted.append((method, status)))
+    with pytest.raises(kvgraft.KvgraftError, match="failed in WhoAmI.*a secret"):
+        registry.tokens.current()
+    remote = dispatcher.RemoteCaller(
+        "host", registry.tokens.create("x", read="a").secret, "abc", is_waiting=True
+    )
+    with pytest.raises(kvgraft.KvgraftError, match="its log has the cause, at abc$"):
+        registry._connection.service._dispatcher.dispatch("WhoAmI", iter([pb.WhoAmIRequest()]), remote)
+    assert counted.count(("WhoAmI", "INTERNAL")) == 2 and "a secret" in caplog.text

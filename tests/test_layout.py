@@ -1,0 +1,41 @@
+"""Rules of the layout that import-linter and ruff cannot state."""
+
+import ast
+import subprocess
+import sys
+from collections import Counter
+from importlib import import_module
+
+from tests.support.servers import ROOT
+
+PUBLIC = ("kvgraft", "kvgraft.types", "kvgraft_worker", "kvgraft_worker.library")
+
+
+def test_no_folder_has_more_than_15_source_files():
+    files = [
+        path for package in ("client", "registry", "worker", "cli") for path in (ROOT / package).rglob("*.py")
+    ]
+    counts = Counter(path.parent for path in files if path.name != "__init__.py")
+    assert len(counts) > 20 and {folder: count for folder, count in counts.items() if count > 15} == {}
+
+
+def taken_from_the_sdk(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.module in PUBLIC:
+            yield from ((node.module, name.name) for name in node.names)
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) in PUBLIC:
+            yield ast.unparse(node.value), node.attr
+
+
+def test_the_commands_take_only_exported_names():
+    used = {pair for path in (ROOT / "cli").rglob("*.py") for pair in taken_from_the_sdk(path.read_text())}
+    unexported = {(module, name) for module, name in used if name not in import_module(module).__all__}
+    assert len(used) > 20 and unexported == {("kvgraft_worker", "bench")}
+
+
+def test_ls_imports_nothing_heavy_that_it_does_not_use(registry):
+    code = "import sys; from kvgraft_cli import main; main.run(['ls']); print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    loaded = set(done.stdout.split())
+    assert "sqlalchemy" in loaded
+    assert not loaded & {"alembic", "boto3", "chardet", "grpc", "kvgraft_worker", "rich.progress", "torch"}

@@ -1,0 +1,38 @@
+"""Every environment variable that the worker reads or sets."""
+
+import os
+from collections.abc import Iterable
+
+from kvgraft.base import units
+
+
+def memory_cache_size() -> int | None:
+    return units.size_in(os.environ, "KVGRAFT_MEMORY_CACHE_SIZE")
+
+
+def device_cache_size() -> int | None:
+    return units.size_in(os.environ, "KVGRAFT_DEVICE_CACHE_SIZE")
+
+
+def deterministic() -> bool:
+    """It changes the attention kernel, so by default a model runs as stock transformers runs it."""
+    return os.environ.get("KVGRAFT_DETERMINISTIC", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def fingerprint_fields(names: Iterable[str]) -> dict[str, str]:
+    """For an engine's own variables that change its bits."""
+    return {f"env.{name}": os.environ[name] for name in names if os.environ.get(name)}
+
+
+def ask_for_repeatable_cublas() -> None:
+    """cuBLAS reads this once, so it works only before the first matrix product of the process."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+def quieten_vllm() -> None:
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+
+
+def turn_off_onnx_telemetry() -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
