@@ -38,4 +38,13 @@ def test_ls_imports_nothing_heavy_that_it_does_not_use(registry):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     loaded = set(done.stdout.split())
     assert "sqlalchemy" in loaded
-    assert not loaded & {"alembic", "boto3", "chardet", "grpc", "kvgraft_worker", "rich.progress", "torch"}
+    assert not loaded & {
+        "alembic",
+        "boto3",
+        "chardet",
+        "grpc",
+        "kvgraft_worker",
+        "numpy",
+        "rich.progress",
+        "torch",
+    }

@@ -3,15 +3,19 @@
 import hashlib
 import re
 from collections.abc import Iterable
-from typing import Self, TypeAlias
-
-import numpy as np
-import numpy.typing as npt
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 from kvgraft.errors import InvalidInput
 
-Bytes: TypeAlias = npt.NDArray[np.uint8]
-"""A flat, contiguous array of bytes, which may be a view of a tensor."""
+# The client imports numpy only where it makes an array, so that commands that move no chunk start sooner.
+if TYPE_CHECKING:
+    import numpy as np
+    import numpy.typing as npt
+
+    Bytes: TypeAlias = npt.NDArray[np.uint8]
+    """A flat, contiguous array of bytes, which may be a view of a tensor."""
+else:
+    Bytes = object
 
 _PATTERN = re.compile(r"sha256:[0-9a-f]{64}")
 

@@ -7,13 +7,11 @@ once. Without it, numpy and hashlib do the same, a chunk at a time.
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib import import_module
 from io import IOBase
 from pathlib import Path
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from kvgraft.base import files
 from kvgraft.base.digest import Bytes
@@ -32,7 +30,7 @@ class Content:
     span: Span
     width: int = 1
     """The size of its items."""
-    top: Bytes = field(default_factory=lambda: np.empty(0, np.uint8))
+    top: Bytes | None = None
     """If it is in byte planes: each item's last byte. `span` is then one piece, with the other bytes."""
     stored: Bytes | None = None
     """The chunk as it is stored, if that is in memory."""
@@ -51,11 +49,14 @@ class Move:
     def for_kernel(self) -> tuple[object, ...]:
         content = self.content
         source, target = (tuple(s) if isinstance(s, Sequence) else s for s in (content.span, self.target))
-        return content.size, source, content.top, content.width if len(content.top) else 1, target
+        top, width = (b"", 1) if content.top is None else (content.top, content.width)
+        return content.size, source, top, width, target
 
 
 def _blocks(content: Content) -> Iterator[Bytes]:
     """Copies, so that what is hashed is what is written. A file that cannot be read ends early."""
+    import numpy as np
+
     if isinstance(content.span, IOBase):
         file, start = content.span.fileno(), content.span.tell()
         for at in range(0, content.size, _BLOCK):
@@ -63,7 +64,7 @@ def _blocks(content: Content) -> Iterator[Bytes]:
                 yield np.frombuffer(os.pread(file, min(_BLOCK, content.size - at), start + at), np.uint8)
             except OSError:
                 return
-    elif len(content.top):
+    elif content.top is not None:
         low = content.span[0].reshape(len(content.top), content.width - 1)
         for at in range(0, len(low), _BLOCK):
             planes = [*low[at : at + _BLOCK].T, content.top[at : at + _BLOCK]]
@@ -138,8 +139,10 @@ class Mover:
         return digests
 
     def agrees_with_hashlib(self) -> bool:
-        samples = [hashlib.shake_128(bytes(lane)).digest(100 + 60 * lane) for lane in range(self.lanes)]
-        found = self.hash([Move(Content.of([np.frombuffer(sample, np.uint8)])) for sample in samples])
+        samples: list[Any] = [
+            hashlib.shake_128(bytes(lane)).digest(100 + 60 * lane) for lane in range(self.lanes)
+        ]
+        found = self.hash([Move(Content.of([sample])) for sample in samples])
         return found == [hashlib.sha256(sample).digest() for sample in samples]
 
 
@@ -149,8 +152,8 @@ def available() -> list[Mover]:
         kernel = import_module("kvgraft._kernel")
     except ImportError:
         return [Mover()]
-    movers = [*(Mover(kernel, name) for name in kernel.hashers()), Mover(kernel), Mover()]
-    return [each for each in movers if each.agrees_with_hashlib()]
+    compiled = [*(Mover(kernel, name) for name in kernel.hashers()), Mover(kernel)]
+    return [*(each for each in compiled if each.agrees_with_hashlib()), Mover()]
 
 
 mover = available()[0]

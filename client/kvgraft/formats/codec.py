@@ -10,7 +10,6 @@ model's cache, so state is coded and decoded with no copy in between.
 import struct
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import zstandard
 
 from kvgraft.base import limits, moves
@@ -41,7 +40,15 @@ _HUFFMAN = zstandard.ZstdCompressionParameters(
 
 
 def as_bytes(data: bytes | bytearray | memoryview) -> Bytes:
+    import numpy as np
+
     return np.frombuffer(data, np.uint8)
+
+
+def empty(size: int) -> Bytes:
+    import numpy as np
+
+    return np.empty(size, np.uint8)
 
 
 def split(pieces: Sequence[Bytes]) -> Iterator[list[Bytes]]:
@@ -85,6 +92,8 @@ def raw_width(header: bytes, chunk: Chunk) -> int:
 
 def encode(pieces: Sequence[Bytes], width: int) -> bytes:
     """Encode content whose items are `width` bytes wide. It never grows by more than the header."""
+    import numpy as np
+
     size = sum(map(len, pieces))
     if width in _WIDTHS and size % width == 0:
         if any(len(piece) % width for piece in pieces):

@@ -6,8 +6,7 @@ Floating-point results depend on the cuts, so a deposit, a graft and a miss all 
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from itertools import islice
 
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
@@ -48,8 +47,8 @@ def pack_tokens(tokens: Sequence[int]) -> bytes:
 
 
 def unpack_segments(data: bytes, lengths: Iterable[int]) -> list[list[int]]:
-    tokens = np.frombuffer(data, "<u4")
-    return [segment.tolist() for segment in np.split(tokens, np.cumsum(list(lengths))[:-1])]
+    tokens = iter(struct.unpack(f"<{len(data) // TOKEN_BYTES}I", data))
+    return [list(islice(tokens, length)) for length in lengths]
 
 
 def plan(fingerprint: Digest, segments: Iterable[Sequence[int]], step: int) -> list[Step]:

@@ -14,11 +14,10 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-import numpy as np
-
 from kvgraft.base import parallel
 from kvgraft.base.digest import Bytes
 from kvgraft.config import environment
+from kvgraft.formats import codec
 
 if TYPE_CHECKING:
     import urllib3
@@ -90,7 +89,7 @@ def get(url: str, limit: int) -> Bytes | None:
             if reply.status != 200 or reply.length_remaining is None:
                 return None
             size = min(reply.length_remaining, limit)
-            stored = np.frombuffer(reply.read(size), np.uint8)
+            stored = codec.as_bytes(reply.read(size))
             return stored if len(stored) == size else None
         finally:
             # A connection that was read to its end is back in the pool already, and stays open.

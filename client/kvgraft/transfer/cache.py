@@ -11,7 +11,6 @@ from io import BufferedRandom
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 from filelock import FileLock
 from google.protobuf.message import DecodeError
 
@@ -177,7 +176,7 @@ class CachedSource(ChunkSource):
         return self._cache.path(chunk).exists()
 
     def stored(self, chunk: Chunk) -> Bytes:
-        target = [np.empty(chunk.size, np.uint8)]
+        target = [codec.empty(chunk.size)]
         content = fetching.run_alone(chunk, self.attempts(chunk, target)).content
         return (
             codec.as_bytes(codec.encode(target, content.width)) if content.stored is None else content.stored

@@ -6,8 +6,6 @@ from collections.abc import Generator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from kvgraft.base import backoff, files, limits, parallel
 from kvgraft.base.digest import Bytes
 from kvgraft.base.moves import Move, Span
@@ -103,6 +101,8 @@ class Download(ChunkSource):
             raise codec.damaged(chunk, "the store does not have it") from None
 
     def _read_file(self, path: Path, chunk: Chunk) -> Bytes:
+        import numpy as np
+
         # One that is too long is cut, and fails its check.
         with files.as_storage_error(f"read {path}"), suppress(FileNotFoundError):
             return np.fromfile(path, np.uint8, min(path.stat().st_size, codec.MAX_STORED_BYTES + 1))

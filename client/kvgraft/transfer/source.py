@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TypeAlias
 
-import numpy as np
-
 from kvgraft.base import moves, parallel
 from kvgraft.base.digest import Bytes
 from kvgraft.base.moves import Span
@@ -60,7 +58,7 @@ class ChunkSource(ABC):
     def content(self, chunks: Sequence[Chunk]) -> bytes:
         """The chunks' content, joined."""
         self.expect(chunks)
-        content = np.empty(sum(chunk.size for chunk in chunks), np.uint8)
+        content = codec.empty(sum(chunk.size for chunk in chunks))
         for chunk, targets in zip(chunks, codec.split([content]), strict=True):
             self.read_into(chunk, targets)
         return content.tobytes()

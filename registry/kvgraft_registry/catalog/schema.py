@@ -94,8 +94,8 @@ objects = Table(
         "namespace",
         "digest",
         unique=True,
+        # The migration gives PostgreSQL the same condition. Naming it here would import that dialect.
         sqlite_where=text("state = 'live'"),
-        postgresql_where=text("state = 'live'"),
     ),
     Index("objects_by_chunk", "namespace", "digest", "key"),
 )

@@ -4,8 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from kvgraft.base import limits, parallel
 from kvgraft.base.digest import Bytes, Digest
 from kvgraft.base.moves import Move
@@ -63,7 +61,7 @@ def content(call: Call, namespace: str, chunks: Sequence[Chunk]) -> bytes:
         except IntegrityError as error:
             quarantine(call, rows[chunk.digest], error)
             raise Conflict(f"{error}; deposit or publish it again") from None
-    return np.concatenate(pieces).tobytes()
+    return b"".join(piece.data for piece in pieces)
 
 
 def locate(call: Call, request: pb.LocateChunksRequest) -> pb.LocateChunksResponse:
