@@ -1,10 +1,9 @@
-"""Ed25519 keys."""
+"""Ed25519 keys. The PEM code is slow to import, so only the methods that use it do."""
 
 import re
 from typing import Self
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from kvgraft.errors import InvalidInput
@@ -25,6 +24,8 @@ class KeyId(str):
 
     @classmethod
     def from_pem(cls, text: str, source: str = "the text") -> Self:
+        from cryptography.hazmat.primitives import serialization
+
         if "PRIVATE KEY" in text:
             raise InvalidInput(f"{source} is a private key: share the output of `kvgraft key export` instead")
         bodies = _PUBLIC_PEM.findall(text)
@@ -48,6 +49,8 @@ class KeyId(str):
         return Ed25519PublicKey.from_public_bytes(bytes.fromhex(self))
 
     def pem(self) -> str:
+        from cryptography.hazmat.primitives import serialization
+
         encoding, form = serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
         return self._key().public_bytes(encoding, form).decode()
 
@@ -68,6 +71,8 @@ class SigningKey:
 
     @classmethod
     def from_pem(cls, data: bytes, source: str) -> Self:
+        from cryptography.hazmat.primitives import serialization
+
         try:
             key = serialization.load_pem_private_key(data, password=None)
         except (ValueError, TypeError, UnsupportedAlgorithm):
@@ -81,6 +86,8 @@ class SigningKey:
         return cls(Ed25519PrivateKey.from_private_bytes(seed))
 
     def pem(self) -> bytes:
+        from cryptography.hazmat.primitives import serialization
+
         return self._key.private_bytes(
             serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         )
