@@ -3,6 +3,7 @@
 import hashlib
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,11 @@ def digest(logits):
 def worker(job):
     from kvgraft_worker import Worker
 
+    if job["engine"] == "numpy":
+        from numpy_engine.engine import NumpyEngine
+        from numpy_engine.model import Model
+
+        return Worker._grafting(NumpyEngine(Model()), None, None, job["step"])
     if job["engine"] == "vllm":
         Path("vllm.yaml").write_text(json.dumps(job["options"]))
         return Worker.from_vllm("vllm.yaml", model=job["model"], step=job["step"])
@@ -121,10 +127,20 @@ def fresh_transformers(job):
     return _decoded(job, start, lambda token: token == model.config.eos_token_id)
 
 
+def fresh_numpy(job):
+    from numpy_engine.model import Cache, Model
+
+    model = Model()
+    return _decoded(job, lambda: partial(model.step, Cache()), lambda token: False)
+
+
 def fresh(job):
-    return {"vllm": fresh_vllm, "llama.cpp": fresh_llama, "transformers": fresh_transformers}[job["engine"]](
-        job
-    )
+    return {
+        "vllm": fresh_vllm,
+        "llama.cpp": fresh_llama,
+        "transformers": fresh_transformers,
+        "numpy": fresh_numpy,
+    }[job["engine"]](job)
 
 
 def chat(job):
@@ -153,6 +169,7 @@ def chat(job):
 
 
 if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parents[2] / "examples"))  # No package installs them.
     given = json.loads(sys.argv[1])
     result = {
         "deposit": deposit,

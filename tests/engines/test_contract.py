@@ -12,6 +12,7 @@ from tests.support.models import ids
 STEP = 128
 VLLM = {"kv-cache-memory-bytes": 1 << 26, "max-model-len": 1024}
 CASES = {
+    "numpy": ("numpy", None, {}),
     "transformers": ("transformers", None, {}),
     "llama.cpp-f16": ("llama.cpp", "F16", {"threads": 2, "flash_attention": False}),
     "llama.cpp-f16-flash": ("llama.cpp", "F16", {"threads": 2, "flash_attention": True}),

@@ -27,7 +27,7 @@ _FOLDERS = {"vllm": "vllm", "llama.cpp": "llamacpp", "oldest": "oldest"}
 
 
 def python(engine):
-    if engine == "transformers":
+    if engine in ("transformers", "numpy"):
         return sys.executable
     path = ROOT / ".engines" / _FOLDERS[engine] / "bin/python"
     if not path.exists():

@@ -1,0 +1,1 @@
+"""A small complete engine. Nothing is imported here, so that `model` can be used without kvgraft."""
