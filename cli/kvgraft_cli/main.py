@@ -1,5 +1,6 @@
 """The entry point: the table of commands, and errors as one line and an exit code."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module, metadata
@@ -108,3 +109,11 @@ def run(arguments: Sequence[str]) -> int:
             output.note("error: an argument is not valid UTF-8")
             return InvalidInput.exit_code
     return 0
+
+
+def main() -> None:
+    environment.quieten_grpc()
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")
+    sys.exit(run(sys.argv[1:]))

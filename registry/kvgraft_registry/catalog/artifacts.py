@@ -14,9 +14,7 @@ from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY
 from kvgraft_registry.catalog import paging, transparency_log
 from kvgraft_registry.catalog.chunks import IS_LIVE
-from kvgraft_registry.catalog.database import (
-    Transaction,
-)
+from kvgraft_registry.catalog.database import Transaction
 from kvgraft_registry.catalog.schema import (
     artifact_chunks,
     artifacts,

@@ -8,10 +8,7 @@ import sqlalchemy as sa
 from kvgraft.base.digest import Digest
 from kvgraft.errors import Conflict
 from kvgraft.formats.manifest import Chunk
-from kvgraft_registry.catalog.database import (
-    Transaction,
-    batches,
-)
+from kvgraft_registry.catalog.database import Transaction, batches
 from kvgraft_registry.catalog.schema import State, objects
 
 # A literal: a planner cannot match a parameter to the partial index.

@@ -16,9 +16,7 @@ from kvgraft.formats import manifest
 from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import schema
-from kvgraft_registry.catalog.database import (
-    Transaction,
-)
+from kvgraft_registry.catalog.database import Transaction
 from kvgraft_registry.catalog.schema import attestations, steps
 
 _MOST_REASONS = 8

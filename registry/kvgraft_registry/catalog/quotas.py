@@ -5,11 +5,7 @@ import sqlalchemy as sa
 from kvgraft.errors import QuotaExceeded
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import transparency_log
-from kvgraft_registry.catalog.database import (
-    Transaction,
-    now,
-    upsert,
-)
+from kvgraft_registry.catalog.database import Transaction, now, upsert
 from kvgraft_registry.catalog.schema import State, leases, objects, quotas, sessions
 
 

@@ -7,10 +7,7 @@ import sqlalchemy as sa
 
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import artifacts, paging
-from kvgraft_registry.catalog.database import (
-    Transaction,
-    now,
-)
+from kvgraft_registry.catalog.database import Transaction, now
 from kvgraft_registry.catalog.schema import reads
 
 RESOLUTION = 600

@@ -10,13 +10,7 @@ import sqlalchemy as sa
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
 from kvgraft_registry.catalog import chunks, quotas
-from kvgraft_registry.catalog.database import (
-    Transaction,
-    batches,
-    identity,
-    now,
-    upsert,
-)
+from kvgraft_registry.catalog.database import Transaction, batches, identity, now, upsert
 from kvgraft_registry.catalog.schema import State, leases, objects, sessions
 
 CHUNK_PREFIX = "chunks"

@@ -13,10 +13,7 @@ from kvgraft.formats import log_format
 from kvgraft.formats.attestation import Attestation, Claim
 from kvgraft.formats.keys import KeyId
 from kvgraft_registry.catalog import transparency_log
-from kvgraft_registry.catalog.database import (
-    Transaction,
-    upsert,
-)
+from kvgraft_registry.catalog.database import Transaction, upsert
 from kvgraft_registry.catalog.schema import ended_keys, signers
 
 

@@ -12,11 +12,7 @@ from kvgraft.formats.attestation import Attestation, Tag
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import artifacts, schema, signers, transparency_log
-from kvgraft_registry.catalog.database import (
-    Transaction,
-    identity,
-    upsert,
-)
+from kvgraft_registry.catalog.database import Transaction, identity, upsert
 from kvgraft_registry.catalog.schema import immutable_tags, tags
 
 # Clients count up by one. Without a bound, one writer could use up a tag's counter for good.

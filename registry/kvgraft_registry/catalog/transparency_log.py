@@ -11,12 +11,7 @@ from kvgraft.base.digest import Digest
 from kvgraft.errors import IntegrityError
 from kvgraft.formats import log_format, merkle
 from kvgraft.formats.log_format import Body, Leaf
-from kvgraft_registry.catalog.database import (
-    Transaction,
-    batches,
-    identity,
-    now,
-)
+from kvgraft_registry.catalog.database import Transaction, batches, identity, now
 from kvgraft_registry.catalog.schema import catalog, log_entries, log_nodes
 
 _PAGE = 5000

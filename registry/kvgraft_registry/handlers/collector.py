@@ -14,10 +14,8 @@ from kvgraft.errors import Conflict, InvalidInput
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY, Right
-from kvgraft_registry.catalog import artifacts, garbage, reads, retention
-from kvgraft_registry.catalog.database import (
-    now,
-)
+from kvgraft_registry.catalog import artifacts, garbage, reads
+from kvgraft_registry.catalog.database import now
 from kvgraft_registry.catalog.sessions import CHUNK_PREFIX, TICKET, own_prefix
 from kvgraft_registry.handlers import ownership
 from kvgraft_registry.handlers.call import Call
@@ -38,12 +36,12 @@ def _free_chunks(call: Call) -> Iterator[Any]:
 
 def _retain(call: Call, request: pb.CollectRequest) -> list[Any]:
     with call.database.read() as db:
-        every = retention.namespaces(db)
+        every = garbage.namespaces(db)
     leaving = []
     for namespace in every if request.namespace == EVERY else [request.namespace]:
         # Chosen and removed in one turn, so that nothing is tagged in between.
         with call.database.read() if request.dry_run else call.change() as db:
-            rows = retention.expired(db, namespace, request.keep_last, request.unused_seconds)
+            rows = garbage.expired(db, namespace, request.keep_last, request.unused_seconds)
             for row in [] if request.dry_run else rows:
                 artifacts.remove(db, call.caller.label, row)
         leaving += rows

@@ -9,11 +9,7 @@ from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import chunks, publishing, sessions, signers, tags, transparency_log
 from kvgraft_registry.catalog.artifacts import find, load, mark_used, require
-from kvgraft_registry.catalog.database import (
-    Transaction,
-    lock_catalog,
-    now,
-)
+from kvgraft_registry.catalog.database import Transaction, lock_catalog, now
 from kvgraft_registry.handlers import ownership
 from kvgraft_registry.handlers.call import Call
 from kvgraft_registry.handlers.chunks import content

@@ -9,10 +9,7 @@ from contextlib import suppress
 from kvgraft.base import canonical
 from kvgraft.errors import KvgraftError, StorageError
 from kvgraft_registry.catalog import chunks
-from kvgraft_registry.catalog.database import (
-    Database,
-    identity,
-)
+from kvgraft_registry.catalog.database import Database, identity
 from kvgraft_registry.stores import Store
 
 MARKER = "kvgraft.json"

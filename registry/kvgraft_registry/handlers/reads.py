@@ -6,9 +6,7 @@ from typing import Any
 from kvgraft.errors import InvalidInput, KvgraftError
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import reads
-from kvgraft_registry.catalog.database import (
-    now,
-)
+from kvgraft_registry.catalog.database import now
 from kvgraft_registry.handlers.call import Call
 
 

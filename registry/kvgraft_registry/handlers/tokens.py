@@ -14,11 +14,7 @@ from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY, Caller, Right
 from kvgraft_registry.catalog import tokens
-from kvgraft_registry.catalog.database import (
-    Database,
-    Transaction,
-    now,
-)
+from kvgraft_registry.catalog.database import Database, Transaction, now
 from kvgraft_registry.handlers.call import Call
 
 _SECRET = re.compile(r"kvg1_([0-9a-f]{12})_[0-9a-f]{64}")

@@ -10,9 +10,7 @@ from kvgraft.formats.keys import SigningKey
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY, Right
 from kvgraft_registry.catalog import transparency_log
-from kvgraft_registry.catalog.database import (
-    identity,
-)
+from kvgraft_registry.catalog.database import identity
 from kvgraft_registry.handlers.call import Call
 
 _PAGE_BYTES = 8 * limits.MIB

@@ -126,7 +126,7 @@ def test_damage_in_the_bucket_is_quarantined_and_repaired(start, minio):
 
 KILLED = """
 import os, kvgraft
-from kvgraft import upload
+from kvgraft.transfer import upload
 from tests.support.artifacts import Made, key_of
 upload._BATCH_BYTES = 5000
 registry = kvgraft.connect()
