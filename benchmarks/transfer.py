@@ -64,12 +64,12 @@ def _cores(name, what, rounds):
     return row(f"Cores kept busy by {what}", map(sum, samples), "cores", behind=behind)
 
 
-def _profile(retrieve, rounds):
-    """Where the client's own processor time goes in a retrieval. These stages are in C, without the GIL."""
+def _profile(what, trial, rounds, placing):
+    """Where the client's own processor time goes. These stages are in C, without the GIL."""
     stages = {
         "receiving": (bucket, "get"),
         "zstd": (codec, "unpack"),
-        "interleaving": (moves.mover, "place"),
+        placing: (moves.mover, "place"),
         "SHA-256": (moves.mover, "hash"),
     }
     spent = defaultdict(list)
@@ -88,12 +88,15 @@ def _profile(retrieve, rounds):
             patches.enter_context(
                 mock.patch.object(owner, attribute, timing(name, getattr(owner, attribute)))
             )
-        seconds = [retrieve(keep=False) for _ in range(rounds)]
-    whole = sum(wall * ours for wall, (ours, _) in zip(seconds, _busy["retrieval"][-rounds:], strict=True))
+        seconds = [trial() for _ in range(rounds)]
+    whole = sum(wall * ours for wall, (ours, _) in zip(seconds, _busy[what][-rounds:], strict=True))
     shares = {name: 100 * sum(spent[name]) / whole for name in stages}
     behind = ", ".join(f"{name} {share:.0f}" for name, share in shares.items())
     return row(
-        "The client's processor time in it that is native code", [sum(shares.values())], "%", behind=behind
+        f"The client's processor time in that {what} that is native code",
+        [sum(shares.values())],
+        "%",
+        behind=behind,
     )
 
 
@@ -181,10 +184,11 @@ def _measure(folder, rounds):
 
     with workload.shared_registry(folder, MINIO_DOMAIN=DOMAIN) as (replica, minio):
         registry = kvgraft.connect(replica.address)
-        pulls = warm(
-            _pulls(
-                registry, minio, Worker.from_transformers(model, registry=registry).deposit([document]), home
-            )
+        artifact = Worker.from_transformers(model, registry=registry).deposit([document])
+        trials = _pulls(registry, minio, artifact, home)
+        pulls, pull_profile = (
+            warm(trials),
+            _profile("pull", trials["pull"], rounds, "interleaving and writing"),
         )
         # LMCache stores only whole chunks of 256 tokens, so both get the same whole steps.
         worker, whole = (
@@ -197,25 +201,11 @@ def _measure(folder, rounds):
         try:
             trials = {"ours": lambda: _retrieval(worker, whole, home), "theirs": lambda: _ask_peer(peer)}
             loopback = warm(trials)
-            profile = _profile(partial(_retrieval, worker, whole, home), rounds)
-            subprocess.run(
-                [
-                    "tc",
-                    "qdisc",
-                    "add",
-                    "dev",
-                    "lo",
-                    "root",
-                    "tbf",
-                    "rate",
-                    "1gbit",
-                    "burst",
-                    "1mb",
-                    "limit",
-                    "64mb",
-                ],
-                check=True,
+            profile = _profile(
+                "retrieval", partial(_retrieval, worker, whole, home, keep=False), rounds, "interleaving"
             )
+            shaping = ["root", "tbf", "rate", "1gbit", "burst", "1mb", "limit", "64mb"]
+            subprocess.run(["tc", "qdisc", "add", "dev", "lo", *shaping], check=True)
             gigabit = warm(trials)
         finally:
             peer.kill()
@@ -225,6 +215,7 @@ def _measure(folder, rounds):
         ),
         ratio("The same without writing to disk (`verify`)", pulls["bare"], pulls["verify"]),
         _cores("pull", "that pull", rounds),
+        pull_profile,
         ratio(
             "Retrieval speed ÷ LMCache, bfloat16, loopback",
             loopback["theirs"],

@@ -15,7 +15,8 @@ LAYERS, WINDOW, MOST_PARAMETERS = 4, 24, 60_000_000
 _SIZES = (
     (VOCABULARY, "vocab_size vocab_size_per_layer_input"),
     (64, "hidden_size d_model n_embd emb_dim embedding_size embedding_dim word_embed_proj_dim embed_dim "
-         "out_hidden_size lru_width attention_hidden_size adapter_in_dim adapter_out_dim"),
+         "out_hidden_size lru_width attention_hidden_size "
+         "adapter_in_dim adapter_out_dim adapter_input_size adapter_output_size"),
     (96, "intermediate_size ffn_dim d_ff n_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dff "
          "intermediate_size_mlp dense_intermediate_size"),
     (32, "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size kv_lora_rank "

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent import futures
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -25,6 +25,9 @@ from kvgraft_worker.base import hardware
 from kvgraft_worker.base.engine import Grafter, Slot, StepPart
 from kvgraft_worker.base.tiers import Tier
 
+_COPY_TOGETHER = 4 << 20
+"""Small chunks leave the memory tier in runs of this many bytes: a task for each would cost more."""
+
 
 class DeadlinePassed(Unreachable):
     """The state did not arrive in time."""
@@ -38,6 +41,20 @@ class _Arrival:
     content: Bytes | None = None
     """Its buffer, unless it goes straight into the engine's cache."""
     fetch: Fetch | None = None
+
+
+@dataclass(slots=True)
+class _Work:
+    """What has been asked for, and is not yet started."""
+
+    fetches: list[Fetch] = field(default_factory=list)
+    copies: list[tuple[_Arrival, Move]] = field(default_factory=list)
+    copy_bytes: int = 0
+
+
+def _copy_all(copies: Sequence[Move]) -> None:
+    for move in copies:
+        moves.mover.copy(move)
 
 
 class ChunkReader:
@@ -140,7 +157,7 @@ class ChunkReading:
             for arrival in reversed(arrivals):
                 if arrival.fetch:
                     arrival.fetch.cancel()
-            copies = [arrival.ready for arrival in arrivals if arrival.ready and not arrival.fetch]
+            copies = {arrival.ready for arrival in arrivals if arrival.ready and not arrival.fetch}
             futures.wait([copy for copy in copies if not copy.cancel()])
             self._own.close()
         self._reader.borrowed -= sum(self._buffered(self.delivered + n) for n in range(len(self._ahead)))
@@ -153,36 +170,47 @@ class ChunkReading:
 
     def _ask_ahead(self) -> None:
         """Many parts at a time, to be hashed together. However busy the reader is, a reading gets two."""
-        most, fetches = hardware.bytes_ahead(), list[Fetch]()
+        most, work = hardware.bytes_ahead(), _Work()
         if self._reader.borrowed > most // 2 and len(self._ahead) > 1:
             return
         for index in range(self.delivered + len(self._ahead), len(self._plan)):
             if self._reader.borrowed + self._buffered(index) > most and len(self._ahead) > 1:
                 break
             self._reader.borrowed += self._buffered(index)
-            self._ahead.append(self._ask(self._plan[index].chunks, self._slots[index], fetches))
+            self._ahead.append(self._ask(self._plan[index].chunks, self._slots[index], work))
             self._asked_at.append(time.monotonic())
         if self._own:
-            self._own.start(fetches)
-        near = {fetch: self._source.is_near(fetch.chunk) for fetch in fetches if not self._own}
+            self._start_copies(work)
+            self._own.start(work.fetches)
+        near = {fetch: self._source.is_near(fetch.chunk) for fetch in work.fetches if not self._own}
         for is_near, fetcher in self._reader._shared.items():
-            fetcher.start([fetch for fetch in fetches if near[fetch] == is_near])
+            fetcher.start([fetch for fetch in work.fetches if near[fetch] == is_near])
 
-    def _ask(self, chunks: Sequence[Chunk], slot: Slot | None, fetches: list[Fetch]) -> list[_Arrival]:
+    def _start_copies(self, work: _Work) -> None:
+        if work.copies and self._own:
+            ready = self._own.run(partial(_copy_all, [move for _, move in work.copies]))
+            for arrival, _ in work.copies:
+                arrival.ready = ready
+            work.copies, work.copy_bytes = [], 0
+
+    def _ask(self, chunks: Sequence[Chunk], slot: Slot | None, work: _Work) -> list[_Arrival]:
         if slot is None:
             return []
         if slot.targets is None:
-            return [self._into_buffer(chunk, fetches) for chunk in chunks]
+            return [self._into_buffer(chunk, work.fetches) for chunk in chunks]
         groups = zip(chunks, codec.split(slot.targets), strict=True)
-        return [self._into_place(chunk, targets, slot.long_lived, fetches) for chunk, targets in groups]
+        return [self._into_place(chunk, targets, slot.long_lived, work) for chunk, targets in groups]
 
-    def _into_place(
-        self, chunk: Chunk, targets: list[Bytes], long_lived: bool, fetches: list[Fetch]
-    ) -> _Arrival:
+    def _into_place(self, chunk: Chunk, targets: list[Bytes], long_lived: bool, work: _Work) -> _Arrival:
         assert self._own, "a serving reader does not cancel, so it must not write to an engine's memory"
         memory = self._reader.memory
         if (kept := memory.get(chunk)) is not None:
-            return _Arrival(self._own.run(partial(moves.mover.copy, Move(Content.of([kept]), targets))))
+            arrival = _Arrival()
+            work.copies.append((arrival, Move(Content.of([kept]), targets)))
+            work.copy_bytes += chunk.size
+            if work.copy_bytes >= _COPY_TOGETHER:
+                self._start_copies(work)
+            return arrival
 
         def keep() -> None:
             if memory.has_room_for(chunk):
@@ -190,8 +218,9 @@ class ChunkReading:
                 moves.mover.copy(Move(Content.of(targets), [copy]))
                 memory.put(chunk, copy)
 
-        fetches.append(Fetch(chunk, self._source.attempts(chunk, targets, long_lived=long_lived), keep))
-        return _Arrival(fetches[-1].verified, fetch=fetches[-1])
+        fetch = Fetch(chunk, self._source.attempts(chunk, targets, long_lived=long_lived), keep)
+        work.fetches.append(fetch)
+        return _Arrival(fetch.verified, fetch=fetch)
 
     def _into_buffer(self, chunk: Chunk, fetches: list[Fetch]) -> _Arrival:
         reader, ring, source = self._reader, self._ring, self._source
