@@ -23,7 +23,8 @@ _SIZES = (
          "q_lora_rank o_lora_rank expert_ffn_hidden_size moe_shared_expert_intermediate_size"),
     (LAYERS, "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth"),
     (4, "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
-        "index_n_heads linear_num_value_heads num_experts num_local_experts n_routed_experts moe_num_experts"),
+        "index_n_heads linear_num_value_heads num_experts num_local_experts n_routed_experts "
+        "moe_num_experts"),
     (2, "num_key_value_heads linear_num_key_heads num_experts_per_tok moe_k moe_topk o_groups"),
     (16, "head_dim v_head_dim qk_nope_head_dim qk_rope_head_dim index_head_dim linear_key_head_dim "
          "linear_value_head_dim mamba_d_state state_size ssm_state_size mamba_chunk_size chunk_size"),

@@ -32,7 +32,8 @@ _Count = Annotated[int, Meta(ge=1, le=limits.TOKENS)]
 _Label = Annotated[str, Meta(max_length=200)]
 
 
-class Chunk(Record, frozen=True):
+# A long prompt has thousands of chunks and steps. Hidden from Python's collector, they set it off less often.
+class Chunk(Record, frozen=True, gc=False):
     digest: Digest
     size: Annotated[int, Meta(ge=1)]
 
@@ -65,7 +66,7 @@ class Part(Record, frozen=True):
         return ITEM_SIZES[max(self.tensors, key=lambda t: t.size(1)).dtype] if self.tensors else 1
 
 
-class StoredStep(Record, frozen=True):
+class StoredStep(Record, frozen=True, gc=False):
     key: Digest
     tokens: _Count
     parts: tuple[tuple[Chunk, ...], ...]

@@ -5,8 +5,9 @@ Floating-point results depend on the cuts, so a deposit, a graft and a miss all 
 
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import islice
+
+import msgspec
 
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
@@ -21,8 +22,7 @@ _OPENING_TOKENS = 256
 _RESTORE_POINT_EVERY = 16
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(msgspec.Struct, frozen=True, gc=False):
     """One forward pass."""
 
     key: Digest

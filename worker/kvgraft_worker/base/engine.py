@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
+import msgspec
 import numpy as np
 import numpy.typing as npt
 
@@ -86,8 +87,7 @@ class Exporter(Protocol):
         """One part of the last step's state. Iterate over it before the next step."""
 
 
-@dataclass(frozen=True, slots=True)
-class StepPart:
+class StepPart(msgspec.Struct, frozen=True, gc=False):
     """One part of one stored step."""
 
     step: int
