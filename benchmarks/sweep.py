@@ -3,8 +3,10 @@
 With `--write`, the result replaces the table in docs/exactness.md.
 """
 
+import argparse
 import tempfile
 import warnings
+from collections import defaultdict
 from pathlib import Path
 
 import transformers
@@ -31,13 +33,15 @@ def _stock(model, prompt):
 
 
 def verdict(build, folder):
-    """One of `not run by stock`, `refused`, `inexact`, `crashed` and `exact`, and the reason."""
+    """`exact`, `refused`, `inexact`, `crashed`, `not run by stock` or `not built`, and the reason."""
     try:
         model = build()
     except Exception as error:
         return "not built", f"{type(error).__name__}: {error}"
     try:
         expected = [_stock(model, prompt) for prompt, _ in PROMPTS]
+        if expected[0] == expected[1] == expected[2]:  # They all end with one question.
+            raise ValueError("it ignores the cache")
     except Exception as error:
         expected, stock_error = None, f"{type(error).__name__}: {error}"
     try:
@@ -66,3 +70,47 @@ def run(kinds=()):
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
             results[kind] = verdict(lambda kind=kind: architectures.tiny_model(kind), folder)
     return results
+
+
+_WORDS = {
+    "refused": "Refused",
+    "not run by stock": "Refused, and stock transformers cannot run it on the schedule either",
+    "not built": "Not tried, since no tiny model could be built",
+}
+
+
+def _reason(verdict, why):
+    if verdict == "not built":
+        return ""
+    return ": it " + " ".join(why.split()[1:]).partition(" here: ")[0].removeprefix(
+        "cannot be grafted exactly: "
+    )
+
+
+def table(results):
+    kinds = defaultdict(list)
+    for kind, (verdict, why) in results.items():
+        kinds["Exact" if verdict == "exact" else _WORDS.get(verdict, verdict) + _reason(verdict, why)].append(
+            kind
+        )
+    rows = [f"| {said} | {len(names)} | {', '.join(names)} |" for said, names in sorted(kinds.items())]
+    heading = f"| Result with transformers {transformers.__version__} | Count | Architectures |"
+    return "\n".join([heading, "|---|---|---|", *rows])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", help="model types; default: all")
+    parser.add_argument("--write", action="store_true")
+    arguments = parser.parse_args()
+    results = run(arguments.kinds)
+    print(table(results))
+    if arguments.write:
+        start, end = "<!-- benchmarks.sweep rewrites from here -->", "<!-- to here -->"
+        page = PAGE.read_text()
+        PAGE.write_text(f"{page.split(start)[0]}{start}\n{table(results)}\n{end}{page.split(end)[1]}")
+    raise SystemExit(any(verdict in ("inexact", "crashed") for verdict, _ in results.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -5,7 +5,7 @@ To deposit and graft, see `kvgraft_worker.Worker`.
 """
 
 from kvgraft import types
-from kvgraft.connection.lookup import MissReason
+from kvgraft.connection.misses import MissReason
 from kvgraft.errors import (
     Conflict,
     Denied,

@@ -143,8 +143,7 @@ class Registry:
         self, *, all_namespaces: bool = False, read_data: float = 0, progress: Progress | None = None
     ) -> AuditReport:
         """Check the log, and all else against it. `read_data` is the share of chunks to hash, from 0 to 1."""
-        namespaces = self._connection.namespaces() if all_namespaces else [self.namespace]
-        return audit.audit(self._connection, namespaces, read_data, progress)
+        return audit.audit(self._connection, all_namespaces, read_data, progress)
 
     def pull(
         self,

@@ -5,6 +5,7 @@ from typing import cast
 
 from google.protobuf.message import Message
 
+from kvgraft.base.background import Cancellation
 from kvgraft.base.digest import Bytes
 from kvgraft.rpc.service import R, joined, method_of, upload_messages
 from kvgraft.v1 import registry_pb2 as pb
@@ -38,7 +39,7 @@ class EmbeddedService:
     def write_chunk(self, header: pb.WriteChunkRequest, stored: Bytes) -> None:
         self._dispatcher.dispatch("WriteChunk", upload_messages(header, stored))
 
-    def read_chunk(self, request: pb.ReadChunkRequest) -> bytes:
+    def read_chunk(self, request: pb.ReadChunkRequest, cancellation: Cancellation | None = None) -> bytes:
         return joined(self._dispatcher.dispatch("ReadChunk", iter([request])))
 
     def close(self) -> None:

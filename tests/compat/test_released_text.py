@@ -17,6 +17,7 @@ TEXTS = [
     "GIF89a is a format",
     "~{abc~} +AGE- x",
     "😀 and some words",
+    "一丁一七一万" * 20,
     "x" * 250_000 + "é",
     (ROOT / "LICENSE").read_text(),
 ]

@@ -10,6 +10,7 @@ from transformers.models.auto import modeling_auto
 from tests.support.models import VOCABULARY
 
 LAYERS, WINDOW, MOST_PARAMETERS = 4, 24, 60_000_000
+MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_vl", "qwen2_5_vl")
 
 # Each value, and the names that architectures have for it.
 _SIZES = (
@@ -41,6 +42,9 @@ _MAMBA = dict(mamba_n_heads=8, mamba_d_head=16)
 _HYBRID = ["linear_attention", "full_attention"] * 2
 _EXPERTS = dict(n_routed_experts=4, n_shared_experts=1, num_experts_per_tok=2)
 _ROPE = dict(rope_type="default", rope_theta=10_000.0)
+_GEMMA_AUDIO = dict(hidden_size=64, num_hidden_layers=1, num_attention_heads=4, output_proj_dims=64)
+_GEMMA_VISION = dict(hidden_size=64, intermediate_size=96, num_hidden_layers=1, num_attention_heads=4,
+                     num_key_value_heads=4, head_dim=16, position_embedding_size=64)  # fmt: skip
 _SPECIAL = {
     "bamba": dict(_MAMBA, attn_layer_indices=[1, 3]),
     "blt": dict(encoder_hash_byte_group_vocab=100),
@@ -55,6 +59,9 @@ _SPECIAL = {
     "dots1": _EXPERTS,
     "dots3_note_text": dict(per_layer_config={}, shared_experts_intermediate_size=32, head_dim=32),
     "falcon_h1": dict(_MAMBA, mamba_d_ssm=128),
+    "gemma4": dict(vision_config=_GEMMA_VISION, audio_config=_GEMMA_AUDIO),
+    "gemma4_text": dict(num_kv_shared_layers=2, use_bidirectional_attention="vision"),
+    "gemma4_unified": dict(vision_config={}, audio_config={}),
     "gemma3n_text": dict(num_kv_shared_layers=2, laurel_rank=8),
     "gpt_neo": dict(attention_types=[[["global", "local"], 2]]),
     "granitemoehybrid": dict(_MAMBA, layer_types=_HYBRID),
@@ -69,6 +76,8 @@ _SPECIAL = {
     "mamba2": dict(num_heads=8),
     "ministral": dict(head_dim=16),
     "nemotron": dict(num_key_value_heads=2),
+    "qwen2_5_vl": dict(image_token_id=317, video_token_id=318, vision_start_token_id=319),
+    "qwen2_5_vl_text": dict(rope_parameters=dict(_ROPE, mrope_section=[2, 3, 3])),
     "qwen4_exp_text": dict(indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=16, indexer_budget=8,
                            indexer_compress_ratio=4),
     "reformer": dict(axial_pos_embds=False),

@@ -1,6 +1,7 @@
 """Tiny random-weight models, and the reference that every exactness test compares with."""
 
 import random
+import traceback
 from contextlib import contextmanager
 from inspect import signature
 from unittest import mock
@@ -103,10 +104,17 @@ def assert_exact(result, model, segments, *, grafted, step=STEP):
     assert as_bytes(result.logits) == as_bytes(reference(model, segments, step)[0])
 
 
-def count_tokens(model):
-    """A list that gains the length of each forward pass."""
+def count_tokens(model, *, probes=False):
+    """A list that gains the length of each forward pass. The canary's count only with `probes`."""
     lengths = []
-    model.get_input_embeddings().register_forward_hook(lambda _, args, out: lengths.append(args[0].shape[1]))
+
+    def note(module, arguments, output):
+        if probes or not any(
+            f.f_code.co_filename.endswith("canary.py") for f, _ in traceback.walk_stack(None)
+        ):
+            lengths.append(arguments[0].shape[1])
+
+    model.get_input_embeddings().register_forward_hook(note)
     return lengths
 
 

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -67,6 +67,20 @@ def wait_until(ready, seconds=90):
         time.sleep(0.1)
 
 
+@contextmanager
+def frozen(pid):
+    """Stops a process and its children, as SIGSTOP does."""
+    with ExitStack() as stack:
+        parent = psutil.Process(pid)
+        parent.suspend()
+        stack.callback(parent.resume)
+        for child in parent.children():
+            with suppress(psutil.NoSuchProcess):
+                child.suspend()
+                stack.callback(child.resume)
+        yield
+
+
 class _Process:
     """`inside` is a command that runs another, such as in a network namespace."""
 
@@ -93,6 +107,20 @@ class _Process:
         self.process.send_signal(how or self.quit_signal)
         self.process.communicate(timeout=60)
         return self.process.returncode
+
+    @contextmanager
+    def frozen(self):
+        """It keeps its connections, and answers nothing."""
+        with frozen(self.process.pid):
+            yield
+
+    @contextmanager
+    def killed(self):
+        self.stop()
+        try:
+            yield
+        finally:
+            self.start()
 
     def __enter__(self):
         try:
@@ -137,18 +165,6 @@ class Postgres(_Process):
             "kvgraft",
         ]
         wait_until(lambda: subprocess.run(ready).returncode == 0)
-
-    @contextmanager
-    def frozen(self):
-        """It keeps its connections, and answers nothing."""
-        processes = [psutil.Process(self.process.pid), *psutil.Process(self.process.pid).children()]
-        try:
-            for process in processes:
-                process.suspend()
-            yield
-        finally:
-            for process in processes:
-                process.resume()
 
     def new_database(self):
         name = f"test_{secrets.token_hex(4)}"

@@ -85,9 +85,13 @@ class Worker:
         *,
         registry: kvgraft.Registry | None = None,
         step: int = DEFAULT_STEP,
+        align_weights: bool = False,
     ) -> Self:
-        """Work with a causal language model that the caller has loaded, with or without PEFT adapters."""
-        return cls._grafting(*transformers.wrap(model, tokenizer), registry, step)
+        """Work with a causal language model that the caller has loaded, with or without PEFT adapters.
+
+        `align_weights` copies its weights to aligned memory, so their file's layout cannot change the bits.
+        """
+        return cls._grafting(*transformers.wrap(model, tokenizer, align_weights), registry, step)
 
     @classmethod
     def from_pretrained(
@@ -103,6 +107,7 @@ class Worker:
         reserve: int = 0,
         registry: kvgraft.Registry | None = None,
         step: int = DEFAULT_STEP,
+        align_weights: bool = False,
     ) -> Self:
         """Load a model from a hub name or a folder, as the command line does.
 
@@ -110,7 +115,7 @@ class Worker:
         """
         registry = _connected(registry)
         request = transformers.Request(
-            str(model), revision, adapter, dtype, device, threads, attention, reserve
+            str(model), revision, adapter, dtype, device, threads, attention, reserve, align_weights
         )
         return cls._grafting(*transformers.load(request, registry._connection.home.weights), registry, step)
 
@@ -163,8 +168,8 @@ class Worker:
         others, which only vLLM reads.
         """
         if self._renderer:
-            for message in chat.normalised(messages):
-                prompt.check_text(message["content"], self._runner.engine)
+            texts = [message["content"] for message in chat.normalised(messages)]
+            prompt.check_plain_texts(texts, self._tokenizer, self._runner.engine)
             digest = self._tokenizer.digest if self._tokenizer else None
             return Prompt([self._renderer.tokens(messages, tools, fields)], "chat", digest)
         return chat.prompt(prompt.require_tokenizer(self._tokenizer), self._runner.engine, messages, tools)
@@ -185,6 +190,7 @@ class Worker:
         limits.require_at_most(limits.SOURCE_FILES, len(files), "source files")
         with self._runner.working(signing=True):
             tokens = self._to_deposit(segments)
+            self._runner.probe_before_signing()
             return deposit.deposit(self._connection, self._runner, tokens, tag, files, progress)
 
     def find_deposit(self, segments: Segments, name: str | None = None) -> Artifact | None:
@@ -232,6 +238,7 @@ class Worker:
             raise InvalidInput(f"a replay is recorded in a registry: run `kvgraft publish {reference}` first")
         old, cutoff = KeyId(adopt) if adopt else None, before.timestamp() if before else None
         with self._runner.working(signing=True):
+            self._runner.probe_before_signing()
             resolved = self._connection.resolve_for(reference, self._runner.fingerprint, trusted=False)
             return replay.replay(self._connection, self._runner, resolved, old, cutoff, progress)
 
@@ -276,7 +283,9 @@ class Worker:
         sampling = decoding.Sampling(max_new_tokens, temperature, top_k, top_p, seed)
         stream = on_text and decoding.TextStream(prompt.require_tokenizer(self._tokenizer), on_text)
         reply: list[int] = []
-        with self._runner.working():
+
+        def decode() -> tuple[Result, str]:
+            """In a frame of its own, which an out-of-memory error can clear to free the cache."""
             spare = min(max_new_tokens, 4 * _SPARE_TOKENS)
             run, engine = self._run(segments, context, fresh, spare, progress, started), self._runner.engine
             most = min(max_new_tokens, engine.context_length - run.result.grafted - run.result.computed + 1)
@@ -285,14 +294,15 @@ class Worker:
                 if stream:
                     stream.update(reply)
                 if until and until(prompt.require_tokenizer(self._tokenizer).decode(reply)):
-                    finish = "stop"
-                    break
-            else:
-                finish = "stop" if len(reply) < most else "length"
+                    return run.result, "stop"
+            return run.result, "stop" if len(reply) < most else "length"
+
+        with self._runner.working():
+            result, finish = decode()
         if stream:
             stream.update(reply, final=True)
         text = self._tokenizer.decode(reply) if self._tokenizer else ""
-        return Generation(**run.result._fields(), text=text, tokens=reply, finish_reason=finish)
+        return Generation(**result._fields(), text=text, tokens=reply, finish_reason=finish)
 
     def ask(self, question: str, context: Target, **options: Any) -> Generation:
         """`generate` a reply to a question after a deposited context: as a chat turn, unless that is raw."""
@@ -354,6 +364,7 @@ class Worker:
             hit = graft.graft_named(runner, context, steps, resolved, progress)
         else:
             hit = graft.graft_prefix(connection, self._namespace, runner, context, steps, tokens, progress)
+        computing = time.perf_counter()
         logits = decoding.first_logits(context, steps[hit.steps :], progress)
         result = Result(
             logits=logits.native,
@@ -364,6 +375,7 @@ class Worker:
             miss_reason=hit.miss_reason,
             seconds=time.perf_counter() - started,
         )
+        runner.pace.observe(steps[hit.steps :], started + result.seconds - computing)
         if hit.source:
             hit.source.start_deferred_writes()
         return _Run(context, logits, result)

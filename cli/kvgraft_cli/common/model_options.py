@@ -70,6 +70,14 @@ class ModelChoice:
     threads: Threads = None
     attention: Attention = None
     step: Step = None
+    align_weights: Annotated[
+        bool,
+        Option(
+            "--align-weights",
+            help="Copy the weights to aligned memory, so that their file's layout cannot change the bits.",
+            rich_help_panel=_MODEL,
+        ),
+    ] = False
 
     def settings(self) -> dict[str, Any]:
         """As `Worker.from_pretrained` takes them."""
@@ -85,16 +93,22 @@ class ModelChoice:
         announce(self.model)
         if is_gguf(self.model):
             return self._load_gguf(registry)
-        return Worker.from_pretrained(self.model, reserve=reserve, registry=registry, **self.settings())
+        return Worker.from_pretrained(
+            self.model,
+            reserve=reserve,
+            registry=registry,
+            align_weights=self.align_weights,
+            **self.settings(),
+        )
 
     def _refuse(self, names: Sequence[str], why: str) -> None:
-        if given := [name for name in names if getattr(self, name) is not None]:
-            raise InvalidInput(f"--{given[0]} {why}")
+        if given := [name for name in names if getattr(self, name) not in (None, False)]:
+            raise InvalidInput(f"--{given[0].replace('_', '-')} {why}")
 
     def _load_gguf(self, registry: kvgraft.Registry) -> "Worker":
         from kvgraft_worker import Worker
 
-        self._refuse(("revision", "adapter", "dtype"), "does not go with a GGUF file")
+        self._refuse(("revision", "adapter", "dtype", "align_weights"), "does not go with a GGUF file")
         if self.attention not in (None, "flash", "standard"):
             raise InvalidInput(f"with a GGUF file, --attention is flash or standard, not {self.attention!r}")
         return Worker.from_llama_cpp(
@@ -137,7 +151,7 @@ class EngineChoice(ModelChoice):
         from kvgraft_worker import Worker, is_gguf
 
         if self.engine == Engine.VLLM:
-            flags = ("revision", "adapter", "dtype", "device", "threads", "attention")
+            flags = ("revision", "adapter", "dtype", "device", "threads", "attention", "align_weights")
             self._refuse(flags, "does not go with vLLM, which takes its settings from --engine-config")
             announce(self.model or "vLLM")
             return Worker.from_vllm(self.engine_config, model=self.model, registry=registry, step=self.step)

@@ -27,7 +27,13 @@ def offer_keys(registry: kvgraft.Registry, yes: bool) -> dict[str, Any]:
     """Show the namespace's signers and the log's key, and pin them on consent."""
     listed = registry.signers.list()
     rows = [
-        (s.name, s.key, s.status, "new" if s in listed.new else "trusted" * s.trusted) for s in listed.signers
+        (
+            s.name,
+            s.key,
+            s.status,
+            "new" if s in listed.new else "distrusted" if s.distrusted else "trusted" * s.trusted,
+        )
+        for s in listed.signers
     ]
     output.note(
         f"Keys of {registry.namespace}:\n" + output.table([*rows, ("the log", listed.log_key, "", "")], "  ")
@@ -66,7 +72,10 @@ def register(
         found = registry.signers.register(key_arguments.find(registry, key), name)
     facts = {"key": found, "name": name, "namespace": registry.namespace}
     output.report(
-        as_json, facts, f"{name} ({found[:12]}) signs in {registry.namespace}. `kvgraft key sync` trusts it."
+        as_json,
+        facts,
+        f"{name} ({found[:12]}) signs in {registry.namespace}. Other machines trust it from their next "
+        "`kvgraft login` or `kvgraft key sync`.",
     )
 
 

@@ -1,13 +1,21 @@
 """Local files that are whole or absent, even after a kill or a full disk."""
 
+import errno
+import fcntl
+import hashlib
+import itertools
 import os
-import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedRandom
 from pathlib import Path
+from typing import BinaryIO
+
+from filelock import BaseFileLock, Timeout
 
 from kvgraft.errors import InvalidInput, StorageError
+
+_DISK_TROUBLE = {errno.ENOSPC: "full", errno.EDQUOT: "full", errno.EROFS: "read-only"}
 
 
 @contextmanager
@@ -16,26 +24,70 @@ def as_storage_error(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StorageError(f"cannot {action}: {error.strerror or error}") from error
+        disk = f" (the disk is {_DISK_TROUBLE[error.errno]})" if error.errno in _DISK_TROUBLE else ""
+        raise StorageError(f"cannot {action}: {error.strerror or error}{disk}") from error
+
+
+@contextmanager
+def holding(lock: BaseFileLock, seconds: float) -> Iterator[None]:
+    """A process that is stopped keeps its locks, so nobody waits for one without a limit."""
+    with as_storage_error(f"lock {lock.lock_file}"):
+        try:
+            lock.acquire(timeout=seconds, poll_interval=0.01)
+        except Timeout:
+            raise StorageError(f"cannot lock {lock.lock_file}: another process is holding it") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _claims(file: BinaryIO, path: Path) -> bool:
+    """Whether nobody else has this file, and it still has that name. The claim ends with the process."""
+    with suppress(BlockingIOError, FileNotFoundError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return os.path.samestat(os.fstat(file.fileno()), path.lstat())
+    return False
+
+
+def _temporary(path: Path, mode: int) -> tuple[Path, BufferedRandom]:
+    """Its name follows from the target's, so that the next writer finds and removes what a kill has left."""
+
+    def opener(name: str, flags: int) -> int:
+        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode)
+
+    stem = hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
+    for number in itertools.count():
+        temporary = path.parent / f".{stem}.{number}.tmp"
+        with suppress(OSError), open(temporary, "r+b", opener=opener) as left:
+            if _claims(left, temporary):
+                temporary.unlink()
+        with suppress(FileExistsError), ExitStack() as stack:
+            file = stack.enter_context(open(temporary, "x+b", opener=opener))
+            if _claims(file, temporary):
+                stack.pop_all()
+                break
+    return temporary, file
 
 
 @contextmanager
 def replacing(path: Path, *, mode: int = 0o600, durable: bool = True) -> Iterator[BufferedRandom]:
     """Write under a temporary name, and rename when the block succeeds."""
-    temporary = path.parent / f".{secrets.token_hex(8)}.tmp"
-    try:
-        with as_storage_error(f"write {path}"):
-            if path.exists() and not path.is_file():
-                raise InvalidInput(f"cannot write {path}: it is a folder or a device, not a file")
-            with open(temporary, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+    with as_storage_error(f"write {path}"):
+        if path.exists() and not path.is_file():
+            raise InvalidInput(f"cannot write {path}: it is a folder or a device, not a file")
+        temporary, file = _temporary(path, mode)
+        with file:
+            try:
                 yield file
+                file.flush()
                 if durable:
-                    file.flush()
                     os.fsync(file.fileno())
-            temporary.replace(path)
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
+                temporary.replace(path)
+            except BaseException:
+                with suppress(OSError):
+                    temporary.unlink()
+                raise
 
 
 def write(path: Path, data: bytes, *, durable: bool = True) -> None:

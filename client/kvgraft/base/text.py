@@ -2,19 +2,24 @@
 
 import os
 import re
+import tomllib
 import unicodedata
 import warnings
+from itertools import groupby, islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from kvgraft.base import limits
 from kvgraft.errors import InvalidInput, KvgraftWarning, LimitExceeded, NotFound
 
 # Only these are recognised by themselves. Between older encodings, a guess could silently be wrong.
-_UNICODE = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+_UNICODE = (*_MARKED, "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 _SIGNATURES = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip or Office file", b"\x1f\x8b": "a gzip file"}
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x19\x1c-\x1f]")
-_LINE_END = re.compile(r"\r+\n|\r")
+# The look-behinds try each run once, and not again from each of its characters.
+_LINE_END = re.compile(r"(?<!\r)\r++\n|\r")
+_NOT_LETTERS = re.compile(rf"(?<![^\w\x00-\x7f])[^\w\x00-\x7f]{{{limits.COMBINING_MARKS},}}")
 _LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 
 
@@ -65,7 +70,7 @@ def _is_binary(text: str) -> bool:
 
 
 def decode(data: bytes, source: str, encoding: str | None = None, *, compose: bool = True) -> str:
-    """Decode, with LF for line ends and accents composed. `encoding` is for files that show none."""
+    """Decode, with LF for line ends and accents composed. A byte-order mark overrides `encoding`."""
     import chardet
 
     for signature, what in _SIGNATURES.items():
@@ -77,7 +82,7 @@ def decode(data: bytes, source: str, encoding: str | None = None, *, compose: bo
     shown = chardet.detect(
         data, include_encodings=_UNICODE, no_match_encoding=None, empty_input_encoding=None
     )["encoding"]
-    chosen = shown or encoding or "utf-8"
+    chosen = shown if shown in _MARKED else encoding or shown or "utf-8"
     try:
         text = data.decode(chosen)
     except LookupError:
@@ -96,11 +101,35 @@ def decode(data: bytes, source: str, encoding: str | None = None, *, compose: bo
         raise BinaryFile(f"{source} is a binary file, not text (if it is text, pass --encoding)")
     # DOS editors end a file with Ctrl-Z.
     text = text.lstrip("\ufeff").removesuffix("\x1a")
-    return normalise(text) if compose else text
+    return normalise(text, source) if compose else text
 
 
-def normalise(text: str) -> str:
-    return unicodedata.normalize("NFC", _LINE_END.sub("\n", text))
+def composed(text: str, source: str) -> str:
+    # Composing sorts each run of marks, in quadratic time.
+    for run in () if text.isascii() else _NOT_LETTERS.finditer(text):
+        for is_mark, characters in groupby(
+            run[0], lambda c: unicodedata.category(c) == "Mn" or unicodedata.combining(c) > 0
+        ):
+            if is_mark and any(islice(characters, limits.COMBINING_MARKS, None)):
+                raise LimitExceeded(
+                    f"{source} is over the limit of {limits.COMBINING_MARKS} combining marks in a row, "
+                    f"after character {run.start():,}"
+                )
+    return unicodedata.normalize("NFC", text)
+
+
+def normalise(text: str, source: str = "the text") -> str:
+    return composed(_LINE_END.sub("\n", text), source)
+
+
+def parse_toml(text: str, source: str) -> dict[str, Any]:
+    limits.require_at_most(limits.SETTINGS_BYTES, len(text), f"characters in {source}")
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise InvalidInput(f"{source} is nested too deeply") from None
+    except ValueError as error:
+        raise InvalidInput(f"{source} is not valid TOML: {error}") from None
 
 
 def trim(text: str) -> str:

@@ -31,7 +31,10 @@ class Logins(canonical.Record, frozen=True):
 def logins(home: Home) -> Logins:
     path = home.path / "logins.json"
     data = files.read(path)
-    return canonical.decode_versioned(data, Logins, str(path)) if data else Logins()
+    try:
+        return Logins() if data is None else canonical.decode_versioned(data, Logins, str(path))
+    except InvalidInput as error:
+        raise InvalidInput(f"{error}; or remove it, and run `kvgraft login` again") from None
 
 
 def remember(home: Home, address: str, login: Login | None) -> None:
@@ -66,6 +69,8 @@ def choose(
     ca_cert: str | os.PathLike[str] | None,
 ) -> Endpoint:
     """A `token` of "" passes over the environment's, which may be meant for another registry."""
+    if not isinstance(address, str | os.PathLike | None):
+        raise InvalidInput(f"a registry's address is a URL or a folder, not a {type(address).__name__}")
     address = normalise(address) if address else default_address(home)
     login = logins(home).registries.get(address, Login())
     token = (environment.token() if token is None else token).strip() or login.token

@@ -3,18 +3,19 @@
 import os
 import tomllib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from kvgraft.base import canonical, files, text
+from kvgraft.base import files, text
 from kvgraft.config import environment
-from kvgraft.errors import InvalidInput
+from kvgraft.config.log_memory import LogMemory
+from kvgraft.errors import InvalidInput, KvgraftError
 from kvgraft.formats.keys import KeyId, SigningKey
 from kvgraft.formats.reference import check_name
 from kvgraft.trust import policy
-from kvgraft.trust.notices import Disputed, Notices, Retirement
+from kvgraft.trust.notices import Disputed, Notices
 from kvgraft.trust.policy import Policy, TrustedKey
 
 
@@ -31,17 +32,17 @@ class Home:
         files.make_folder(self.path)
         self._lock = FileLock(self.path / ".lock", mode=0o600)
         self._parsed: tuple[bytes, Policy] = (b"", Policy())
-        self._notices: tuple[bytes, Notices] = (b"", Notices())
+        self.logs = LogMemory(self.path, self.locked)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Held for each read-and-rewrite of a file here."""
-        with files.as_storage_error(f"lock {self.path}"):
-            self._lock.acquire()
-        try:
-            yield
-        finally:
-            self._lock.release()
+    def locked(self, seconds: float = 30) -> AbstractContextManager[None]:
+        """Held for each read-and-rewrite of a file here, and never across the network."""
+        return files.holding(self._lock, seconds)
+
+    def own_key(self) -> KeyId | None:
+        """The key that this machine signs with, if it has a sound one already."""
+        with suppress(KvgraftError):
+            return self.signing_key().id if self._mounted_key or self.key_path.exists() else None
+        return None
 
     def signing_key(self) -> SigningKey:
         """The first use creates a key and trusts it."""
@@ -63,7 +64,7 @@ class Home:
         key = SigningKey.from_pem(text.decode(text.read_file(self.key_path), source).encode(), source)
         # Trusted on its first use only, so that taking it off the list lasts.
         seen = self.path / "keys" / f"{key.id.short}.mounted"
-        if not seen.exists():
+        if not seen.exists() and not self.is_distrusted(key.id):
             self._trust_own(key.id, None)
             files.write(seen, b"")
         return key
@@ -111,23 +112,17 @@ class Home:
         return parsed
 
     def notices(self) -> Notices:
-        path = self.path / "notices.json"
-        data, (known, parsed) = files.read(path) or b"", self._notices
-        if data and data != known:
-            parsed = canonical.decode_versioned(data, Notices, str(path))
-            self._notices = data, parsed
-        return parsed
+        return self.logs.notices()
 
-    def record_notices(
-        self,
-        revoked: Sequence[KeyId] = (),
-        retired: Sequence[Retirement] = (),
-        disputes: Sequence[Disputed] = (),
-    ) -> None:
-        with self.locked():
-            known = self.notices()
-            if (more := known.plus(revoked, retired, disputes)) != known:
-                files.write(self.path / "notices.json", canonical.encode(more))
+    def record_notices(self, revoked: Sequence[KeyId] = (), disputes: Sequence[Disputed] = ()) -> None:
+        self.logs.record(Notices(revoked=frozenset(revoked), disputes=frozenset(disputes)))
+
+    def _distrust_mark(self, key: KeyId) -> Path:
+        return self.path / "keys" / f"{key}.distrusted"
+
+    def is_distrusted(self, key: KeyId) -> bool:
+        """Whether it was taken off the list, and has not been put back by name."""
+        return self._distrust_mark(key).exists() and not self.policy().name_of(key)
 
     def trust_also(self, key: KeyId, name: str, namespace: str) -> None:
         """Trust a key in one more namespace. If it is new, it gets `name`, or one like it that is free."""
@@ -150,11 +145,13 @@ class Home:
             kept = current.keys[known] if known else TrustedKey(key)
             if known and known != name:
                 del table[known]
-            entry = {"key": str(key), "namespaces": list(namespaces or kept.namespaces)}
-            table[name] = entry if kept.deposit else {**entry, "deposit": False}
+            # The key comes last, so that a file that is cut short never has it without its limits.
+            scope = {"namespaces": list(namespaces or kept.namespaces)}
+            table[name] = scope | ({} if kept.deposit else {"deposit": False}) | {"key": str(key)}
         return name
 
     def distrust(self, key: KeyId) -> None:
+        files.write(self._distrust_mark(key), b"")
         with self._editing() as (current, table):
             for name, entry in current.keys.items():
                 if entry.key == key:

@@ -10,6 +10,8 @@ from kvgraft.base import backoff, files
 from kvgraft.base.digest import Digest
 from kvgraft.config.home import Home
 from kvgraft.connection.log_follower import LogFollower, is_pinned
+from kvgraft.connection.misses import MissReason
+from kvgraft.connection.outage import Outage
 from kvgraft.connection.tags import HighestCounters, Tags
 from kvgraft.errors import Conflict, Denied, IntegrityError, InvalidInput, NotFound, Unreachable
 from kvgraft.formats import fingerprint, manifest
@@ -49,8 +51,13 @@ class Connection:
         self.cache = None if service.local else LocalCache.of(home)
         self.log = LogFollower(service, home, self.folder)
         self.tags = Tags(service, home, self.folder / "tags")
+        # Automatic grafts leave a server alone while it has one. Other calls try it, and report its error.
+        self.registry_outage: Outage[MissReason] = Outage()
+        self.bucket_outage: Outage[MissReason] = Outage()
 
     def close(self) -> None:
+        self.registry_outage.close()
+        self.bucket_outage.close()
         if self.cache:
             self.cache.writer.shutdown()
         self.service.close()
@@ -68,7 +75,9 @@ class Connection:
             if found.digest in proven.entries:
                 yield proven.log_key, proven.entries[found.digest].index
 
-        return Trust(policy, self.home.notices(), namespace, logged)
+        known = self.log.known()
+        own = self.home.own_key() if known.damage else None
+        return Trust(policy, known.notices, namespace, logged, known.damage, own)
 
     def receipt(self, resolved: ArtifactWithSource) -> Receipt:
         """Proof that all of an artifact's attestations are in the registry's log."""

@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import shutil
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,16 +9,16 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
-from filelock import FileLock
-
 from kvgraft.base import canonical, files, limits
 from kvgraft.base.digest import Digest
 from kvgraft.config.home import Home
+from kvgraft.config.log_memory import Cursor, Known, Position
 from kvgraft.errors import (
     IntegrityError,
     InvalidInput,
     KvgraftError,
     KvgraftWarning,
+    StorageError,
     TrustError,
     Unreachable,
 )
@@ -29,40 +28,22 @@ from kvgraft.formats.checkpoint import Checkpoint
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.log_format import Entry, Inclusion, Proven, Receipt
 from kvgraft.rpc.service import Service
-from kvgraft.trust.notices import Disputed, Retirement
+from kvgraft.trust.notices import Disputed, Notices, Retirement
 from kvgraft.v1 import registry_pb2 as pb
 
 POLL_SECONDS = 30
 
-_STATE = "log.json"
 _IF_RESTORED = "if its operator confirms a restore or a new registry, run `kvgraft audit --reset`"
-
-
-class _Cursor(canonical.Record, frozen=True):
-    """How far the entries have been read for one namespace."""
-
-    size: int = 0
-    edge: tuple[bytes, ...] = ()
-    read_at: int = 0
-
-
-class _State(canonical.Record, frozen=True):
-    format: int
-    log_key: KeyId
-    checkpoint: str
-    cursors: dict[str, _Cursor]
-
-
-def _load(path: Path) -> _State | None:
-    data = files.read(path)
-    return canonical.decode_versioned(data, _State, str(path)) if data else None
+IF_PIN_LOST = (
+    "compare the log's key that `kvgraft key sync` shows with an admin's, and run `kvgraft audit --reset`"
+)
 
 
 def is_pinned(home: Home, inclusion: Inclusion) -> bool:
     """Whether a receipt is from a log that this machine follows. Raises if it shows another history."""
-    for state in filter(None, map(_load, home.path.glob(f"registries/*/{_STATE}"))):
-        if state.log_key == inclusion.log_key:
-            known = checkpoint.verify(state.checkpoint, state.log_key)
+    for position in home.logs.positions():
+        if position.log_key == inclusion.log_key:
+            known = position.head()
             if known.size == inclusion.checkpoint.size and known.root != inclusion.checkpoint.root:
                 raise IntegrityError(
                     f"the log {known.origin} has shown two histories of {known.size} entries"
@@ -74,16 +55,19 @@ def is_pinned(home: Home, inclusion: Inclusion) -> bool:
 class LogFollower:
     def __init__(self, service: Service, home: Home, folder: Path) -> None:
         self._service = service
-        self._home = home
+        self._memory = home.logs
         self._folder = folder
-        self._lock = FileLock(folder / "log.lock", mode=0o600)
         self._next_poll: dict[str, float] = {}
         self._read_at: dict[str, int] = {}
+
+    def known(self) -> Known:
+        return self._memory.known(self._folder.name)
 
     def keep_current(self, namespace: str, longest_offline: timedelta | None) -> None:
         """Read the log if that is due. Without a registry, go on for as long as the policy allows."""
         overdue = longest_offline is not None and self._age(namespace) >= longest_offline
-        if not (self._service.local or overdue or time.monotonic() >= self._next_poll.get(namespace, 0)):
+        due = self._service.local or overdue or time.monotonic() >= self._next_poll.get(namespace, 0)
+        if not due and not self.known().damage:
             return
         try:
             self.sync(namespace, fail_fast=True)
@@ -122,31 +106,36 @@ class LogFollower:
 
     def sync(self, namespace: str, *, fail_fast: bool = False) -> tuple[KeyId, Checkpoint]:
         """Advance to the registry's checkpoint. The first one that is seen pins the log's key."""
-        files.make_folder(self._folder)
-        # Held throughout, so that two processes cannot each accept another continuation.
-        with files.as_storage_error(f"lock {self._folder}"), self._lock:
-            state = _load(self._folder / _STATE)
-            cursors = state.cursors if state else {}
-            cursor = cursors.get(namespace, _Cursor())
-            self._read_at[namespace] = max(cursor.read_at, self._read_at.get(namespace, 0))
-            key, head = self._next_checkpoint(state, namespace, fail_fast)
-            edge, time_now = list(cursor.edge), int(time.time())
-            entries = self.walk(namespace, head, cursor.size, edge, notices_only=True)
-            self._learn(
-                key, [entry for entry in entries if entry.body and entry.leaf.event in log_format.NOTICES]
-            )
-            if head.size != cursor.size or time_now >= cursor.read_at + POLL_SECONDS:
-                moved = _State(
-                    1, key, head.note, cursors | {namespace: _Cursor(head.size, tuple(edge), time_now)}
-                )
-                files.write(self._folder / _STATE, canonical.encode(moved))
-        self._read_at[namespace], self._next_poll[namespace] = time_now, time.monotonic() + POLL_SECONDS
+        cursor = Cursor()
+        # No lock is held across the network. A reading that another process overtook goes on from where it
+        # is, so the two can never each accept another continuation.
+        while True:
+            known = self.known()
+            if known.pin_lost and not self._service.local:
+                raise IntegrityError(f"{known.damage}, and with it the log's pinned key: {IF_PIN_LOST}")
+            start = max(known.cursor(namespace), cursor, key=lambda found: found.size)
+            self._read_at[namespace] = max(start.read_at, self._read_at.get(namespace, 0))
+            key, head = self._next_checkpoint(known.position, namespace, fail_fast)
+            edge, now = list(start.edge), int(time.time())
+            entries = self.walk(namespace, head, start.size, edge, notices_only=True, fail_fast=fail_fast)
+            news = _notices(key, [e for e in entries if e.body and e.leaf.event in log_format.NOTICES])
+            cursor, before = Cursor(head.size, tuple(edge), now), known.cursor(namespace)
+            same = known.position and not known.damage and head.size == before.size
+            if same and now < before.read_at + POLL_SECONDS:
+                break
+            if self._memory.advance(
+                self._folder.name, known, Position(1, key, head.note, {namespace: cursor}), news
+            ):
+                break
+        if known.damage:
+            warnings.warn(f"{known.damage}, so the log was read again", KvgraftWarning, stacklevel=1)
+        self._read_at[namespace], self._next_poll[namespace] = now, time.monotonic() + POLL_SECONDS
         return key, head
 
     def _next_checkpoint(
-        self, state: _State | None, namespace: str, fail_fast: bool
+        self, state: Position | None, namespace: str, fail_fast: bool
     ) -> tuple[KeyId, Checkpoint]:
-        known = checkpoint.verify(state.checkpoint, state.log_key) if state else None
+        known = state.head() if state else None
         key, head, proof = self.offered(namespace, known.size if known else 0, fail_fast=fail_fast)
         problem = None
         if state and key != state.log_key:
@@ -160,7 +149,14 @@ class LogFollower:
         return key, head
 
     def walk(
-        self, namespace: str, head: Checkpoint, start: int, edge: list[bytes], *, notices_only: bool = False
+        self,
+        namespace: str,
+        head: Checkpoint,
+        start: int,
+        edge: list[bytes],
+        *,
+        notices_only: bool = False,
+        fail_fast: bool = False,
     ) -> Iterator[Entry]:
         """Every entry from `start` on, added to `edge`. They are proven only once the walk has ended."""
         ours = (log_format.scope(namespace), log_format.scope(log_format.PUBLIC))
@@ -169,7 +165,7 @@ class LogFollower:
             request = pb.ReadLogRequest(
                 namespace=namespace, start=size, end=head.size, notices_only=notices_only
             )
-            page = self._service.call(request, pb.ReadLogResponse).entries
+            page = self._service.call(request, pb.ReadLogResponse, fail_fast=fail_fast).entries
             for message in page or [pb.LogEntry(index=head.size)]:
                 if message.index != size or size >= head.size:
                     raise IntegrityError(f"log entry {size} was removed from {self._service.address}")
@@ -183,17 +179,6 @@ class LogFollower:
         if merkle.fold(edge) != head.root:
             raise IntegrityError(
                 f"a log entry from {start} to {head.size - 1} was edited: they do not hash to the checkpoint"
-            )
-
-    def _learn(self, log_key: KeyId, notices: Sequence[Entry]) -> None:
-        keys = [(entry, entry.body.key) for entry in notices if entry.body and entry.body.key]
-        if notices:
-            self._home.record_notices(
-                revoked=[key for entry, key in keys if entry.leaf.event == log_format.REVOKE],
-                retired=[
-                    Retirement(key, log_key, e.index) for e, key in keys if e.leaf.event == log_format.RETIRE
-                ],
-                disputes=[_dispute(entry) for entry in notices if entry.leaf.event == log_format.DISPUTE],
             )
 
     def receipt(self, namespace: str, attestations: Sequence[Digest]) -> Receipt:
@@ -212,18 +197,33 @@ class LogFollower:
     def remembered_receipt(self, namespace: str, digest: Digest) -> Receipt:
         """`receipt` for one attestation, kept so that it also serves offline."""
         path = self._folder / "receipts" / f"{digest.hex}.json"
-        if data := files.read(path):
-            return canonical.decode_versioned(data, Receipt, str(path))
+        with suppress(KvgraftError):  # It is only a copy.
+            kept = canonical.decode_versioned(files.read(path) or b"", Receipt, str(path))
+            if digest in kept.open().entries:
+                return kept
         receipt = self.receipt(namespace, [digest])
         if digest in receipt.open().entries:
-            files.write(path, canonical.encode(receipt))
+            with suppress(StorageError):
+                files.write(path, canonical.encode(receipt))
         return receipt
 
     def reset(self) -> None:
         """Forget the pinned key, the checkpoint and the tags' counters. Notices are kept."""
-        with files.as_storage_error(f"remove {self._folder}"), suppress(FileNotFoundError):
-            shutil.rmtree(self._folder)
+        self._memory.forget(self._folder.name)
         self._next_poll.clear()
+
+
+def _notices(log_key: KeyId, entries: Sequence[Entry]) -> Notices:
+    keys = [(entry, entry.body.key) for entry in entries if entry.body and entry.body.key]
+    return Notices(
+        revoked=frozenset(key for entry, key in keys if entry.leaf.event == log_format.REVOKE),
+        retired=frozenset(
+            Retirement(key, log_key, entry.index)
+            for entry, key in keys
+            if entry.leaf.event == log_format.RETIRE
+        ),
+        disputes=frozenset(_dispute(entry) for entry in entries if entry.leaf.event == log_format.DISPUTE),
+    )
 
 
 def _dispute(entry: Entry) -> Disputed:

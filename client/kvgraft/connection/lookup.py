@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self, TypeAlias
+from typing import Self
 
 from kvgraft.base import canonical, limits
 from kvgraft.base.digest import Digest
 from kvgraft.connection.connection import Connection
-from kvgraft.errors import IntegrityError, KvgraftError, TrustError
+from kvgraft.connection.misses import MissReason
+from kvgraft.errors import IntegrityError
 from kvgraft.formats import fingerprint, manifest
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.fingerprint import Fingerprint, Value
@@ -17,31 +18,7 @@ from kvgraft.transfer.source import ArtifactWithSource
 from kvgraft.trust.decision import Trust
 from kvgraft.v1 import registry_pb2 as pb
 
-MissKind: TypeAlias = Literal[
-    "nothing stored", "another fingerprint", "untrusted", "damaged", "no registry", "deadline", "fresh"
-]
-
 _MOST_PAGES = 64
-
-
-class MissReason(str):
-    """Why state was computed and not grafted: a sentence that starts with its `kind`."""
-
-    kind: MissKind
-
-    def __new__(cls, kind: MissKind, detail: str) -> Self:
-        reason = super().__new__(cls, f"{kind}: {detail}")
-        reason.kind = kind
-        return reason
-
-    def __getnewargs__(self) -> tuple[MissKind, str]:  # type: ignore[override]
-        return self.kind, self[len(self.kind) + 2 :]
-
-    @classmethod
-    def of(cls, error: KvgraftError) -> Self:
-        if isinstance(error, IntegrityError):
-            return cls("untrusted" if isinstance(error, TrustError) else "damaged", str(error))
-        return cls("no registry", str(error))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,13 @@
 """Signed tags. A client remembers each tag's highest counter, so a registry cannot roll one back."""
 
+import warnings
 from pathlib import Path
 from typing import TypeAlias
 
 from kvgraft.base import canonical, files
 from kvgraft.base.digest import Digest
 from kvgraft.config.home import Home
-from kvgraft.errors import Conflict, IntegrityError, InvalidInput, NotFound
+from kvgraft.errors import Conflict, IntegrityError, InvalidInput, KvgraftWarning, NotFound, StorageError
 from kvgraft.formats import attestation
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Tag
@@ -16,6 +17,8 @@ from kvgraft.v1 import registry_pb2 as pb
 
 HighestCounters: TypeAlias = dict[str, tuple[int, Digest]]
 """A tag's counter and artifact, by fingerprint."""
+
+_LOCK_SECONDS = 10
 
 
 class _Seen(canonical.Record, frozen=True):
@@ -28,6 +31,7 @@ class Tags:
         self._service = service
         self._home = home
         self._folder = folder
+        self._unsaved: dict[Path, HighestCounters] = {}
 
     def _get(self, reference: Reference) -> pb.GetTagResponse:
         request = pb.GetTagRequest(namespace=reference.namespace, name=reference.name, tag=reference.tag)
@@ -38,8 +42,14 @@ class Tags:
 
     def seen(self, reference: Reference) -> HighestCounters:
         path = self._path(reference)
-        data = files.read(path)
-        return canonical.decode_versioned(data, _Seen, str(path)).highest if data else {}
+        data, highest = files.read(path), self._unsaved.get(path, {})
+        try:
+            saved = {} if data is None else canonical.decode_versioned(data, _Seen, str(path)).highest
+        except InvalidInput as error:
+            raise IntegrityError(
+                f"{error}. It held the last value seen of {reference}: remove it, and run `kvgraft audit`"
+            ) from None
+        return saved | {key: value for key, value in highest.items() if value > saved.get(key, (0,))}
 
     def entries(self, reference: Reference) -> list[Attestation[Tag]]:
         """What the registry says that a tag holds, newest first. The signers may not be trusted."""
@@ -69,11 +79,16 @@ class Tags:
                     f"counter {claim.counter}, but this machine has seen {digest.short} at counter {counter}"
                 )
             return
-        with self._home.locked():
-            seen = self.seen(reference)
-            if seen.get(claim.fingerprint, (0,))[0] < claim.counter:
-                seen[claim.fingerprint] = (claim.counter, entry.subject)
-                files.write(self._path(reference), canonical.encode(_Seen(1, seen)))
+        path, value = self._path(reference), (claim.counter, entry.subject)
+        try:
+            with self._home.locked(_LOCK_SECONDS):
+                seen = self.seen(reference)
+                if seen.get(claim.fingerprint, (0,))[0] < claim.counter:
+                    files.write(path, canonical.encode(_Seen(1, seen | {claim.fingerprint: value})))
+        except StorageError as error:
+            self._unsaved.setdefault(path, {})[claim.fingerprint] = value
+            message = f"only this process would notice a rollback of {reference}: {error}"
+            warnings.warn(message, KvgraftWarning, stacklevel=1)
 
     def counter(self, reference: Reference) -> int:
         return self._get(reference).counter

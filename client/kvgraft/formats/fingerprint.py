@@ -15,6 +15,10 @@ _FLAGS = {"llama.cpp": ("device", "threads", "step", "attention"), "vllm": ("eng
 _DEFAULT_FLAGS = ("device", "dtype", "threads", "step", "attention")
 _PACKAGES = {"llama.cpp": "llama-cpp-python", "vllm": "vllm"}
 _MOST_ROWS = 12
+_ALIGNMENT = (
+    "one cause is equal weights with another alignment in memory, from files whose headers differ in length: "
+    "deposit and graft with --align-weights"
+)
 
 
 class Fingerprint(Mapping[str, Value]):
@@ -62,7 +66,7 @@ class Fingerprint(Mapping[str, Value]):
 
 
 def flags(settings: Mapping[str, str]) -> str:
-    return shlex.join(word for name, value in settings.items() for word in (f"--{name}", value))
+    return shlex.join(word for name, value in settings.items() for word in (f"--{name}", value) if word)
 
 
 def _shown(value: Value | None) -> str:
@@ -76,6 +80,10 @@ def _determinism(theirs: Fingerprint) -> str:
     )
 
 
+def _may_be_alignment(theirs: Fingerprint, names: list[str]) -> bool:
+    return names == [CANARY] and (theirs.get("engine"), theirs.get("device")) == ("transformers", "cpu")
+
+
 def summarise_mismatch(theirs: Fingerprint, mine: Fingerprint) -> str:
     """One line, for a miss."""
     names = theirs.differences(mine)
@@ -84,6 +92,8 @@ def summarise_mismatch(theirs: Fingerprint, mine: Fingerprint) -> str:
     if names == ["step"]:
         option = 'the connector option "step":' if mine.get("engine") == "vllm" else "--step"
         said.append(f"try {option} {_shown(theirs.get('step'))}")
+    elif _may_be_alignment(theirs, names):
+        said.append(_ALIGNMENT)
     elif "deterministic" in names and "cuda" in theirs:
         said.append(f"try {_determinism(theirs)}")
     return "; ".join(said)
@@ -116,6 +126,8 @@ def mismatch(label: str, theirs: Fingerprint, mine: Fingerprint) -> FingerprintM
         lines.append(f"  and {len(names) - _MOST_ROWS} more fields")
     if names == [CANARY]:
         lines.append("Every declared field is equal, but a fixed probe gives other bits on this machine.")
+    if _may_be_alignment(theirs, names):
+        lines.append(f"{_ALIGNMENT.capitalize()}.")
     rebuild = f"`kvgraft deposit --from {shlex.quote(label)}` to make it for this machine."
     remedies = " and ".join(_remedies(theirs, names))
     lines.append(f"Try {remedies}, or run {rebuild}" if remedies else f"Run {rebuild}")

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from kvgraft.errors import InvalidInput
 
 _PATTERN = re.compile(r"[0-9a-f]{64}")
-_PUBLIC_PEM = re.compile(r"-----BEGIN PUBLIC KEY-----(.*?)-----END PUBLIC KEY-----", re.DOTALL)
+_PUBLIC_PEM = re.compile(r"-----BEGIN PUBLIC KEY-----([^-]*+)-----END PUBLIC KEY-----")
 
 
 class KeyId(str):

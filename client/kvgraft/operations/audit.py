@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -16,7 +16,7 @@ from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.checkpoint import Checkpoint
 from kvgraft.formats.log_format import Entry
 from kvgraft.formats.manifest import Chunk
-from kvgraft.formats.reference import Reference
+from kvgraft.formats.reference import DEFAULT_NAMESPACE, Reference
 from kvgraft.transfer.source import Progress
 from kvgraft.trust.decision import Trust
 from kvgraft.v1 import registry_pb2 as pb
@@ -67,7 +67,9 @@ class _Expected:
         self.signers: set[str] = set()
         self.touched: set[str] = set()
         self.deleted: set[str] = set()
+        self.is_used = False
         for entry in entries:
+            self.is_used |= bool(entry.body and entry.body.namespace == namespace)
             if entry.body and entry.body.namespace in (namespace, log_format.PUBLIC):
                 self._apply(entry.leaf.event, entry.body)
 
@@ -94,7 +96,10 @@ class _Expected:
 
 
 class _Audit:
-    def __init__(self, connection: Connection, namespace: str, share: float, report: AuditReport) -> None:
+    def __init__(
+        self, connection: Connection, namespace: str, share: float, report: AuditReport, named: bool
+    ) -> None:
+        self._may_be_empty = namespace == DEFAULT_NAMESPACE or not named
         self._connection = connection
         self._namespace = namespace
         self._share = share
@@ -115,6 +120,8 @@ class _Audit:
             head, expected = None, None
         trust = connection.trust(namespace, offline=True)
         rows = list(connection.listing(namespace))
+        if expected and not (rows or expected.is_used or self._may_be_empty):
+            raise NotFound(f"there is no namespace {namespace}: nothing was ever stored or logged in it")
         findings: list[Finding] = []
         for done, row in enumerate(rows, 1):
             findings += self._artifact(row, expected, trust)
@@ -255,15 +262,15 @@ class _Audit:
 
 
 def audit(
-    connection: Connection, namespaces: Sequence[str], share: float, progress: Progress | None
+    connection: Connection, all_namespaces: bool, share: float, progress: Progress | None
 ) -> AuditReport:
     """`share` is the fraction of chunks to download and hash."""
     if not 0 <= share <= 1:
         raise InvalidInput("the share of data to read must be from 0 to 100%")
-    report = AuditReport()
+    report, namespaces = AuditReport(), connection.namespaces() if all_namespaces else [connection.namespace]
     for namespace in namespaces:  # A dispute in one reaches into the others.
         with suppress(IntegrityError):
             connection.log.sync(namespace)
     for namespace in namespaces:
-        _Audit(connection, namespace, share, report).run(progress)
+        _Audit(connection, namespace, share, report, named=not all_namespaces).run(progress)
     return report

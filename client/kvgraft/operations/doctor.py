@@ -6,6 +6,7 @@ import shutil
 import stat
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from kvgraft.base import addresses, files, limits, moves, units
 from kvgraft.config import endpoints
 from kvgraft.config.home import Home
 from kvgraft.connection.connection import Connection
-from kvgraft.errors import Denied, KvgraftError, StorageError, TrustError, Unreachable
+from kvgraft.connection.log_follower import IF_PIN_LOST
+from kvgraft.errors import Denied, KvgraftError, KvgraftWarning, StorageError, TrustError, Unreachable
 from kvgraft.formats import codec
 from kvgraft.formats.manifest import Chunk
 from kvgraft.operations.signers import Signers
@@ -63,7 +65,7 @@ def _disk(home: Home) -> Check:
         probe.flush()
         free = shutil.disk_usage(home.path).free
     if free < _LEAST_FREE:
-        raise StorageError(f"{home.path} has only {units.spell_size(free)} free")
+        raise StorageError(f"{home.path} is on a disk with only {units.spell_size(free)} free")
     counted = files.read(home.path / "cache/v1/size") or b""
     held = int(counted) if counted.isdigit() else 0
     detail = (
@@ -157,7 +159,17 @@ def _bucket(connection: Connection) -> Check:
 
 
 def _log(connection: Connection) -> Check:
-    key, head = connection.log.sync(connection.namespace)
+    known = connection.log.known()
+    try:
+        with warnings.catch_warnings(action="ignore", category=KvgraftWarning):
+            key, head = connection.log.sync(connection.namespace)
+    except KvgraftError as error:
+        if known.pin_lost:
+            return _failed("log", error, f"{IF_PIN_LOST[0].upper()}{IF_PIN_LOST[1:]}.")
+        return _failed("log", error, "Ask the operator whether it was restored or replaced.")
+    if known.damage:
+        detail = f"{known.damage}, so the log's {head.size:,} entries were read again"
+        return Check("log", "warning", detail, "Check this machine's disk, and who can write its home.")
     return Check(
         "log", "ok", f"its {head.size:,} entries agree with all seen before, under the key {key.short}"
     )
@@ -198,11 +210,16 @@ def _with_registry(connection: Connection) -> Iterator[Check]:
         yield answers
         yield _failed("token", error, "Get one from an admin, and run `kvgraft login URL --token-stdin`.")
         return
+    except Unreachable:
+        if damage := connection.log.known().damage:
+            remedy = "Reach the registry once. Until then, only this machine's own deposits are grafted."
+            yield _failed("log", TrustError(f"{damage}, so revocations may be lost"), remedy)
+        raise
     yield answers
     yield (rights := _token(connection, token))
     if rights.status != "failed":
         yield _tried("bucket", lambda: _bucket(connection), "Have the operator read the registry's log.")
-        yield _tried("log", lambda: _log(connection), "Ask the operator whether it was restored or replaced.")
+        yield _tried("log", lambda: _log(connection), "Upgrade kvgraft, or remove that file.")
         yield _tried("trust", lambda: _trust(connection), f"Mend {connection.home.policy_path}.")
 
 

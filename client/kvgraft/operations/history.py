@@ -63,7 +63,10 @@ def _entry(entry: Entry, body: Body) -> LogEntry:
 def _seconds(since: datetime | None, until: datetime | None) -> tuple[float, float]:
     if not all(isinstance(moment, datetime | None) for moment in (since, until)):
         raise InvalidInput("`since` and `until` are datetimes")
-    return since.timestamp() if since else 0, until.timestamp() if until else math.inf
+    try:
+        return since.timestamp() if since else 0, until.timestamp() if until else math.inf
+    except (ValueError, OverflowError):
+        raise InvalidInput("`since` or `until` is out of range: leave it out to have no bound") from None
 
 
 class Log:

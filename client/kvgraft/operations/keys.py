@@ -47,10 +47,16 @@ class TrustedKey:
 
 
 def parse(key: PublicKey) -> KeyId:
+    if not isinstance(key, str | os.PathLike):
+        raise InvalidInput(
+            f"a key is its id, its PEM text or the Path of its file, not a {type(key).__name__}"
+        )
     if not isinstance(key, str):
         return KeyId.from_pem(text.decode(text.read_file(Path(key)), str(key)), str(key))
     with suppress(InvalidInput):
         return KeyId(key)
+    if "-----" not in key:
+        raise InvalidInput(f"{key!r:.80} is neither a key's id nor PEM text: give a file as a pathlib.Path")
     return KeyId.from_pem(key)
 
 

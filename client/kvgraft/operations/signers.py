@@ -22,6 +22,8 @@ class Signer:
     """`active`, `retired` or `revoked`."""
     trusted: bool
     """Whether this machine's policy lists it for the namespace."""
+    distrusted: bool = False
+    """Whether this machine has taken it off its list. Only `keys.trust` puts it back."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +38,7 @@ class SignerList:
     @property
     def new(self) -> Sequence[Signer]:
         """Those that `trust` would add."""
-        return [signer for signer in self.signers if not signer.trusted and signer.status != "revoked"]
+        return [s for s in self.signers if not (s.trusted or s.distrusted or s.status == "revoked")]
 
 
 class Signers:
@@ -68,17 +70,22 @@ class Signers:
         approval = None
         if reply.restricted and own not in [signer.key for signer in reply.signers]:
             approval = f"kvgraft key register {own} --name NAME -n {self._namespace}"
-        return SignerList(
-            [Signer(s.name, s.key, s.status, s.key in trusted) for s in reply.signers], log_key, approval
-        )
+        signers = [
+            Signer(s.name, s.key, s.status, s.key in trusted, self._home.is_distrusted(KeyId(s.key)))
+            for s in reply.signers
+        ]
+        return SignerList(signers, log_key, approval)
 
     def trust(self, shown: SignerList, /) -> None:
         """Trust the new signers of a list that you have checked, and pin its log key."""
+        if not isinstance(shown, SignerList):
+            raise InvalidInput("trust takes the whole result of `signers.list()`")
         if self._connection.log.sync(self._namespace)[0] != shown.log_key:
             self._connection.log.reset()
             raise IntegrityError("the registry changed its log key after showing it")
         for signer in shown.new:
-            self._home.trust_also(KeyId(signer.key), signer.name, self._namespace)
+            if not self._home.is_distrusted(KeyId(signer.key)):  # The list may be older than that.
+                self._home.trust_also(KeyId(signer.key), signer.name, self._namespace)
 
     def register(self, key: PublicKey, /, name: str) -> str:
         """Let a key sign here, and return its id. From the first signer on, other keys are refused."""

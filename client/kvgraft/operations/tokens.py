@@ -1,5 +1,6 @@
 """Tokens, which say who may call a shared registry."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -43,9 +44,9 @@ class Tokens:
 
     @staticmethod
     @contextmanager
-    def in_database(database: str) -> Iterator["Tokens"]:
+    def in_database(database: str | os.PathLike[str]) -> Iterator["Tokens"]:
         """Open a registry's database itself, in a `with` block. That is how its first token is made."""
-        with closing(open_embedded(Home().path, database)) as service:
+        with closing(open_embedded(Home().path, os.fspath(database))) as service:
             yield Tokens(service)
 
     @property
@@ -72,7 +73,7 @@ class Tokens:
         rights = {"read": read, "write": write, "admin": admin}
         request = pb.CreateTokenRequest(
             owner=owner,
-            grants={name: word for word, names in rights.items() for name in one_or_more(names)},
+            grants={name: word for word, names in rights.items() for name in one_or_more(names or ())},
             lifetime_seconds=lifetime.total_seconds() if lifetime else 0,
         )
         reply = self._service.call(request, pb.CreateTokenResponse)
@@ -80,6 +81,8 @@ class Tokens:
 
     def revoke(self, token_id: str, /) -> Token:
         """End a token, at once and on every replica."""
+        if not isinstance(token_id, str):
+            raise InvalidInput(f"revoke takes a token's id, not a {type(token_id).__name__}")
         return token_of(self._service.call(pb.RevokeTokenRequest(id=token_id), pb.RevokeTokenResponse).token)
 
     def list(self) -> list[Token]:

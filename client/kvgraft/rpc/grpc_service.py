@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 from kvgraft import errors
 from kvgraft.base import backoff, limits
 from kvgraft.base.addresses import is_loopback, split_host
+from kvgraft.base.background import Cancellation
 from kvgraft.base.digest import Bytes
 from kvgraft.errors import KvgraftError, LimitExceeded, Unreachable
 from kvgraft.rpc.service import R, joined, method_of, upload_messages
@@ -102,12 +103,15 @@ class GrpcService:
 
         self._retrying(send, fail_fast=False)
 
-    def read_chunk(self, request: pb.ReadChunkRequest) -> bytes:
+    def read_chunk(self, request: pb.ReadChunkRequest, cancellation: Cancellation | None = None) -> bytes:
+        stopper = cancellation or Cancellation()
+
         def send(channel: grpc.Channel) -> bytes:
             method: Any = channel.unary_stream(f"/{SERVICE}/ReadChunk", None, pb.ReadChunkResponse.FromString)
-            return joined(
-                method(request.SerializeToString(), timeout=_STREAM_DEADLINE, metadata=self._metadata)
-            )
+            stopper.check()
+            replies = method(request.SerializeToString(), timeout=_STREAM_DEADLINE, metadata=self._metadata)
+            with stopper.calling(replies.cancel):
+                return joined(replies)
 
         return self._retrying(send, fail_fast=False)
 

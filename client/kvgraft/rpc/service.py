@@ -5,6 +5,7 @@ from typing import Any, Protocol, TypeVar
 
 from google.protobuf.message import Message
 
+from kvgraft.base.background import Cancellation
 from kvgraft.base.digest import Bytes
 from kvgraft.formats.codec import MAX_STORED_BYTES
 from kvgraft.v1 import registry_pb2 as pb
@@ -25,11 +26,11 @@ class Service(Protocol):
     """Whether it runs in this process, and so gives paths where others give URLs."""
 
     def call(self, request: Message, reply: type[R], *, fail_fast: bool = False) -> R:
-        """Make the unary call that takes this kind of request. In a `fail_fast`, give up soon."""
+        """Make the unary call that takes this kind of request. With `fail_fast`, give up soon."""
 
     def write_chunk(self, header: pb.WriteChunkRequest, stored: Bytes) -> None: ...
 
-    def read_chunk(self, request: pb.ReadChunkRequest) -> bytes: ...
+    def read_chunk(self, request: pb.ReadChunkRequest, cancellation: Cancellation | None = None) -> bytes: ...
 
     def close(self) -> None: ...
 

@@ -85,6 +85,8 @@ class Archive(ChunkSource):
         canonical.decode_versioned(self._read("archive.json"), _Version, str(path), FORMAT)
         signed = [name for name in self._members if _MOST_BYTES[1][0].fullmatch(name)]
         limits.require_at_most(limits.ATTESTATIONS, len(signed), f"attestations in {path}")
+        size = sum(self._members[name][1] for name in signed)
+        limits.require_at_most(limits.ALL_ATTESTATION_BYTES, size, f"bytes of attestations in {path}")
         try:
             self.artifact = Artifact(self._read("manifest.json"), map(self._read, signed))
             self.inclusion = None

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from kvgraft.base import parallel
+from kvgraft.base.background import Cancellation
 from kvgraft.base.digest import Bytes
 from kvgraft.config import environment
 from kvgraft.formats import codec
@@ -79,7 +80,7 @@ def put(url: str, headers: Mapping[str, str], stored: Bytes) -> bool:
     return False
 
 
-def get(url: str, limit: int) -> Bytes | None:
+def get(url: str, limit: int, cancellation: Cancellation | None = None) -> Bytes | None:
     """The object, or its first `limit` bytes."""
     with _tolerating(url):
         reply: Any = _pool(os.getpid()).request(
@@ -89,7 +90,8 @@ def get(url: str, limit: int) -> Bytes | None:
             if reply.status != 200 or reply.length_remaining is None:
                 return None
             size = min(reply.length_remaining, limit)
-            stored = codec.as_bytes(reply.read(size))
+            with (cancellation or Cancellation()).calling(reply.shutdown):
+                stored = codec.as_bytes(reply.read(size))
             return stored if len(stored) == size else None
         finally:
             # A connection that was read to its end is back in the pool already, and stays open.

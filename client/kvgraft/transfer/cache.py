@@ -32,6 +32,8 @@ from kvgraft.v1 import registry_pb2 as pb
 _LEAST_DEFAULT_SIZE = 20 * 10**9
 _EVICT_TO = 0.9
 _ABANDONED_SECONDS = 3600
+# For the lock, which another process holds while it evicts. A graft goes on without the cache instead.
+_BRIEF_WAIT, _LONG_WAIT = 0.5, 120
 
 
 def size_limit(home: Home) -> int:
@@ -83,18 +85,21 @@ class LocalCache:
             path.unlink()
         return False
 
-    def keep_chunk(self, chunk: Chunk, content: Sequence[Bytes], width: int) -> None:
-        with self.writing(self.path(chunk), codec.HEADER_BYTES + chunk.size) as file:
+    def keep_chunk(self, chunk: Chunk, content: Sequence[Bytes], width: int, wait: float) -> None:
+        with self.writing(self.path(chunk), codec.HEADER_BYTES + chunk.size, wait) as file:
             file.write(codec.raw_header(chunk.size, width))
             file.flush()
             moves.mover.copy(Move(Content.of(content), file.raw))
 
     @contextmanager
-    def writing(self, path: Path, size: int) -> Iterator[BufferedRandom]:
+    def writing(self, path: Path, size: int, wait: float = _BRIEF_WAIT) -> Iterator[BufferedRandom]:
         files.make_folder(self._folder)
         files.make_folder(path.parent)
         # Counted before it is written: a kill in between only brings the next walk forward.
-        with files.as_storage_error(f"write to the local cache {self._folder}"), self._lock:
+        with (
+            files.holding(self._lock, wait),
+            files.as_storage_error(f"write to the local cache {self._folder}"),
+        ):
             counter = self._folder / "size"
             known = files.read(counter) or b""
             total = int(known) + size if known.isdigit() else self._limit + 1
@@ -124,8 +129,8 @@ class LocalCache:
 
     def artifact(self, scope: str, prefix: str) -> Artifact | None:
         """`scope` names a registry and a namespace."""
-        paths = list((self._folder / scope).glob(prefix.removeprefix("sha256:") + "*"))
-        with suppress(KvgraftError, DecodeError):
+        with suppress(KvgraftError, DecodeError, OSError):
+            paths = list((self._folder / scope).glob(prefix.removeprefix("sha256:") + "*"))
             if len(paths) == 1:
                 artifact = Artifact.received(pb.Artifact.FromString(files.read(paths[0]) or b""))
                 _touch(paths[0])
@@ -153,6 +158,7 @@ class CachedSource(ChunkSource):
         self._cache = cache
         self._remote = remote
         self._must_keep = must_keep
+        self._wait = _LONG_WAIT if must_keep else _BRIEF_WAIT
         self._keeping = True
         self._room = cache.room
         self._expected: set[Chunk] = set()
@@ -173,7 +179,13 @@ class CachedSource(ChunkSource):
             self.threads = self._remote.threads
 
     def is_near(self, chunk: Chunk) -> bool:
-        return self._cache.path(chunk).exists()
+        return os.path.exists(self._cache.path(chunk))  # noqa: PTH110 (Path's raises if it cannot look)
+
+    def holder(self, chunks: Sequence[Chunk]) -> str:
+        return super().holder(chunks) if all(map(self.is_near, chunks)) else self._remote.holder(chunks)
+
+    def abandon(self) -> None:
+        self._remote.abandon()
 
     def stored(self, chunk: Chunk) -> Bytes:
         target = [codec.empty(chunk.size)]
@@ -185,7 +197,7 @@ class CachedSource(ChunkSource):
     def attempts(self, chunk: Chunk, target: Span | None, *, long_lived: bool = False) -> Attempts:
         if (yield from self._cache.attempt(chunk, target)):
             return
-        if chunk in self._past_room or chunk.size > self._cache.room:
+        if not self._keeping or chunk in self._past_room or chunk.size > self._cache.room:
             yield from self._remote.attempts(chunk, target)
         elif isinstance(target, Sequence):
             width = yield from self._remote.attempts(chunk, target)
@@ -194,11 +206,20 @@ class CachedSource(ChunkSource):
             else:
                 self._keep(chunk, target, width)
         else:
-            # The file takes its name only if the digest is right.
-            with self._cache.writing(self._cache.path(chunk), codec.HEADER_BYTES + chunk.size) as file:
-                file.raw.seek(codec.HEADER_BYTES)
-                width = yield from self._remote.attempts(chunk, file.raw)
-                os.pwrite(file.fileno(), codec.raw_header(chunk.size, width), 0)
+            try:
+                yield from self._straight_to_disk(chunk)
+            except StorageError as error:
+                self._stop_keeping(error)
+                yield from self._remote.attempts(chunk, target)
+
+    def _straight_to_disk(self, chunk: Chunk) -> Attempts:
+        # The file takes its name only if the digest is right.
+        with self._cache.writing(
+            self._cache.path(chunk), codec.HEADER_BYTES + chunk.size, self._wait
+        ) as file:
+            file.raw.seek(codec.HEADER_BYTES)
+            width = yield from self._remote.attempts(chunk, file.raw)
+            os.pwrite(file.fileno(), codec.raw_header(chunk.size, width), 0)
 
     def start_deferred_writes(self) -> None:
         deferred, self._deferred = self._deferred, []
@@ -218,9 +239,12 @@ class CachedSource(ChunkSource):
     def _keep(self, chunk: Chunk, content: Sequence[Bytes], width: int) -> None:
         try:
             if self._keeping:
-                self._cache.keep_chunk(chunk, content, width)
+                self._cache.keep_chunk(chunk, content, width, self._wait)
         except StorageError as error:
-            if self._must_keep:
-                raise
-            self._keeping = False
-            warnings.warn(f"not caching: {error}", KvgraftWarning, stacklevel=1)
+            self._stop_keeping(error)
+
+    def _stop_keeping(self, error: StorageError) -> None:
+        if self._must_keep:
+            raise error
+        self._keeping = False
+        warnings.warn(f"not caching: {error}", KvgraftWarning, stacklevel=1)

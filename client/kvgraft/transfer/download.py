@@ -4,9 +4,12 @@ import itertools
 import threading
 from collections.abc import Generator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from kvgraft.base import backoff, files, limits, parallel
+from kvgraft.base.background import Cancellation
 from kvgraft.base.digest import Bytes
 from kvgraft.base.moves import Move, Span
 from kvgraft.errors import IntegrityError, KvgraftError, NotFound
@@ -34,6 +37,9 @@ class Download(ChunkSource):
         self._service = service
         self._namespace = namespace
         self._lock = threading.Lock()
+        self._locating = threading.Lock()
+        self._cancellation = Cancellation()
+        self._bucket = ""
         self._expected: dict[str, None] = {}
         self._urls: dict[str, str] = {}
 
@@ -41,20 +47,34 @@ class Download(ChunkSource):
         with self._lock:
             self._expected.update((chunk.digest, None) for chunk in chunks)
 
-    def _locate(self, chunk: Chunk) -> str:
+    def _locate(self, chunk: Chunk, cancellation: Cancellation) -> str:
         """Locate this chunk and, in the same call, the next ones expected. A URL is used once."""
-        with self._lock:
+        with self._locating:
+            cancellation.check()
             if chunk.digest not in self._urls:
-                self._expected.pop(chunk.digest, None)
-                digests = [chunk.digest, *itertools.islice(self._expected, limits.BATCH - 1)]
+                with self._lock:
+                    self._expected.pop(chunk.digest, None)
+                    digests = [chunk.digest, *itertools.islice(self._expected, limits.BATCH - 1)]
+                    for digest in digests:
+                        self._expected.pop(digest, None)
                 request = pb.LocateChunksRequest(namespace=self._namespace, digests=digests)
                 self._urls.update(self._service.call(request, pb.LocateChunksResponse).urls)
-                for digest in digests:
-                    self._expected.pop(digest, None)
             url = self._urls.pop(chunk.digest, None)
         if url is None:
             raise _NoCopy(chunk)
         return url
+
+    def holder(self, chunks: Sequence[Chunk]) -> str:
+        registry = f"the registry {self._service.address}"
+        if self._service.local:
+            return super().holder(chunks)
+        if self._locating.locked():
+            return f"{registry}, or its database,"
+        return f"the bucket at {self._bucket}" if self._bucket else f"{registry}, or its bucket,"
+
+    def abandon(self) -> None:
+        cancellation, self._cancellation = self._cancellation, Cancellation()
+        cancellation.cancel()
 
     def is_near(self, chunk: Chunk) -> bool:
         return self._service.local
@@ -81,22 +101,27 @@ class Download(ChunkSource):
     def _quarantined(self, chunk: Chunk) -> bool:
         with suppress(KvgraftError):
             request = pb.ReportDamageRequest(namespace=self._namespace, digest=chunk.digest)
-            return self._service.call(request, pb.ReportDamageResponse).quarantined
+            report = partial(self._service.call, request, pb.ReportDamageResponse)
+            return self._cancellation.run(report).quarantined
         return True
 
     def _read(self, chunk: Chunk) -> Bytes:
-        url = self._locate(chunk)
+        cancellation = self._cancellation
         if self._service.local:
-            return self._read_file(Path(url), chunk)
-        for attempt in backoff.attempts(bucket.ATTEMPTS):
-            url = self._locate(chunk) if attempt else url
+            return self._read_file(Path(self._locate(chunk, cancellation)), chunk)
+        return cancellation.run(partial(self._read_remote, chunk, cancellation))
+
+    def _read_remote(self, chunk: Chunk, cancellation: Cancellation) -> Bytes:
+        for _ in backoff.attempts(bucket.ATTEMPTS):
+            url = self._locate(chunk, cancellation)
             if not bucket.is_usable(url):
                 break
-            if (stored := bucket.get(url, codec.HEADER_BYTES + chunk.size + 1)) is not None:
+            self._bucket = urlsplit(url).netloc
+            if (stored := bucket.get(url, codec.HEADER_BYTES + chunk.size + 1, cancellation)) is not None:
                 return stored
         try:
             request = pb.ReadChunkRequest(namespace=self._namespace, digest=chunk.digest)
-            return codec.as_bytes(self._service.read_chunk(request))
+            return codec.as_bytes(self._service.read_chunk(request, cancellation))
         except NotFound:
             raise codec.damaged(chunk, "the store does not have it") from None
 

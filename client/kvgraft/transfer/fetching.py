@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, TypeAlias
 
 from kvgraft.base import moves
+from kvgraft.base.background import Cancelled
 from kvgraft.base.moves import Move
 from kvgraft.formats import codec
 from kvgraft.formats.manifest import Chunk
@@ -57,10 +58,6 @@ class Fetch:
             self.verified.set_exception(error)
         else:
             self.verified.set_result(None)
-
-
-class Cancelled(Exception):
-    """Ends a fetch that nobody waits for."""
 
 
 class Fetcher:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from kvgraft.base import moves, parallel
 from kvgraft.base.digest import Bytes
 from kvgraft.base.moves import Span
+from kvgraft.errors import Unreachable
 from kvgraft.formats import codec, schedule
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Tag
@@ -22,6 +23,10 @@ Progress: TypeAlias = Callable[[int, int], None]
 """Called with the work done so far, and the total."""
 
 
+class DeadlinePassed(Unreachable):
+    """The state did not arrive in time."""
+
+
 class ChunkSource(ABC):
     threads = parallel.cores()
     """How many reads are worth running at once."""
@@ -32,6 +37,13 @@ class ChunkSource(ABC):
     def is_near(self, chunk: Chunk) -> bool:
         """Whether reading it needs no network."""
         return True
+
+    def holder(self, chunks: Sequence[Chunk]) -> str:
+        """What a read of these is waiting for, in words."""
+        return "this machine's disk"
+
+    def abandon(self) -> None:  # noqa: B027
+        """End the reads that are waiting on the network. Later ones work as usual."""
 
     @abstractmethod
     def attempts(self, chunk: Chunk, target: Span | None, *, long_lived: bool = False) -> Attempts:
@@ -80,6 +92,7 @@ class ChunkSource(ABC):
         finally:
             for fetch in fetches:
                 fetch.cancel()
+            self.abandon()
             fetcher.close(wait=True)
 
 

@@ -37,14 +37,19 @@ class Trust:
     notices: Notices
     namespace: str
     logged: Logged
+    damage: str = ""
+    """Why the notices may be incomplete. Then any key but this machine's `own` might be a revoked one."""
+    own: KeyId | None = None
 
     @property
     def depositors(self) -> set[KeyId]:
-        return self.policy.depositors(self.namespace) - self.notices.revoked
+        listed = self.policy.depositors(self.namespace) - self.notices.revoked
+        return listed & {self.own} if self.damage else listed
 
     @property
     def replayers(self) -> set[KeyId]:
-        return self.policy.witnesses(self.namespace) - self.notices.revoked
+        listed = self.policy.witnesses(self.namespace) - self.notices.revoked
+        return listed & {self.own} if self.damage else listed
 
     @property
     def replays(self) -> int:
@@ -127,4 +132,8 @@ class Trust:
             )
         if key not in self.policy.depositors(self.namespace):
             return f"{described}, which the policy does not let deposit in the namespace {self.namespace}"
+        if self.damage and key != self.own:
+            return (
+                f"{described}, which may be revoked: {self.damage}, and only the registry's log can mend that"
+            )
         return f"{described}, which is retired, and no log shows that it signed this before then"

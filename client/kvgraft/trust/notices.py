@@ -1,6 +1,5 @@
 """Revocations, retirements and disputes that this machine has heard of. It never forgets one."""
 
-from collections.abc import Iterable
 from typing import Self
 
 import msgspec
@@ -38,20 +37,19 @@ class Notices(Record, frozen=True):
     retired: frozenset[Retirement] = frozenset()
     disputes: frozenset[Disputed] = frozenset()
 
-    def plus(
-        self,
-        revoked: Iterable[KeyId] = (),
-        retired: Iterable[Retirement] = (),
-        disputes: Iterable[Disputed] = (),
-    ) -> Self:
+    def merged(self, later: "Notices") -> Self:
         # Only a key's first retirement counts: a later one would give back trust in what came between.
-        first = {retirement.key: retirement for retirement in [*reversed(list(retired)), *self.retired]}
+        ends = [*sorted(later.retired, key=lambda end: -end.index), *self.retired]
         return msgspec.structs.replace(
             self,
-            revoked=self.revoked.union(revoked),
-            retired=frozenset(first.values()),
-            disputes=self.disputes.union(disputes),
+            revoked=self.revoked | later.revoked,
+            retired=frozenset({end.key: end for end in ends}.values()),
+            disputes=self.disputes | later.disputes,
         )
+
+    def covers(self, other: "Notices") -> bool:
+        """Whether the other has no news."""
+        return self.merged(other) == self
 
     def status(self, key: KeyId) -> str:
         if key in self.revoked:

@@ -1,6 +1,5 @@
 """The trust policy: the file `trust.toml`, as a value. See docs/security.md."""
 
-import tomllib
 from datetime import timedelta
 from typing import Annotated, Self
 
@@ -8,6 +7,7 @@ from msgspec import Meta
 
 from kvgraft.base import canonical, limits, units
 from kvgraft.base.canonical import Record
+from kvgraft.base.text import parse_toml
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.reference import check_name
@@ -51,10 +51,7 @@ class Policy(Record, frozen=True):
 
     @classmethod
     def parse(cls, text: str, source: str) -> Self:
-        try:
-            table = tomllib.loads(text)
-        except tomllib.TOMLDecodeError as error:
-            raise InvalidInput(f"{source} is not valid TOML: {error}") from None
+        table = parse_toml(text, source)
         if type(table.get("format")) is int:
             canonical.require_format(table["format"], FORMAT, source)
         for name, entry in table["keys"].items() if isinstance(table.get("keys"), dict) else ():

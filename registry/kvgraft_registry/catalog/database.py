@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
+import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,9 +24,15 @@ Transaction: TypeAlias = sa.Connection
 
 _WAIT_SECONDS = 120
 _BATCH = 500
-# A full disk or a damaged file, by SQLite's name or PostgreSQL's code. Trying again will not help.
-_PERMANENT = ("SQLITE_FULL", "SQLITE_NOTADB", "SQLITE_CORRUPT", "53100")
+# By SQLite's name or PostgreSQL's code. Trying again will not help.
+_DISK_TROUBLE = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_CANTOPEN", "53100")
+_DAMAGE = ("SQLITE_NOTADB", "SQLITE_CORRUPT")
+_RESERVE_BYTES = 8 << 20
 _MIGRATION_LOCK = int.from_bytes(b"kvgraft")
+
+
+class _DiskTrouble(StorageError):
+    """The catalog's disk is full, read-only or failing."""
 
 
 def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
@@ -121,22 +129,58 @@ class Database:
     def close(self) -> None:
         self._engine.dispose()
 
-    def read(self) -> AbstractContextManager[sa.Connection]:
-        return self._transaction(self._reader, "BEGIN")
+    @contextmanager
+    def read(self) -> Iterator[sa.Connection]:
+        with ExitStack() as stack:
+            try:
+                db = stack.enter_context(self._transaction(self._reader, "BEGIN", "PRAGMA schema_version"))
+            except _DiskTrouble:
+                db = stack.enter_context(self._transaction(self._frozen(), "BEGIN"))
+            yield db
+
+    def _frozen(self) -> sa.Engine:
+        """On a disk that is full or read-only, SQLite cannot make the files that its readers share.
+
+        Without a write-ahead log, the file is whole by itself and can be read as it is.
+        """
+        log = Path(f"{self._file}-wal")
+        if not self._file or (log.exists() and log.stat().st_size):
+            return self._reader
+        url = f"{self._file.absolute().as_uri()}?immutable=1"
+        return sa.create_engine(
+            "sqlite://", creator=lambda: sqlite3.connect(url, uri=True), poolclass=sa.NullPool
+        )
+
+    @contextmanager
+    def making_room(self) -> Iterator[None]:
+        """Removing things writes to the catalog. On a full disk, it gets the room that was set aside."""
+        if self._file:
+            with suppress(OSError):
+                if shutil.disk_usage(self._file.parent).free < _RESERVE_BYTES:
+                    Path(f"{self._file}.reserve").unlink()
+        yield
+        self._reserve_room()
+
+    def _reserve_room(self) -> None:
+        if self._file and not (reserve := Path(f"{self._file}.reserve")).exists():
+            with suppress(OSError, StorageError):
+                if shutil.disk_usage(reserve.parent).free > 2 * _RESERVE_BYTES:
+                    # Random, since a file system that compresses would set nothing aside for zeros.
+                    files.write(reserve, os.urandom(1 << 20) * (_RESERVE_BYTES >> 20), durable=False)
 
     def write(self) -> AbstractContextManager[sa.Connection]:
         # Taking SQLite's lock at once makes writers queue. Taken later, it would make one of them fail.
         return self._transaction(self._engine, "BEGIN IMMEDIATE")
 
     @contextmanager
-    def _transaction(self, engine: sa.Engine, on_sqlite: str) -> Iterator[sa.Connection]:
+    def _transaction(self, engine: sa.Engine, *on_sqlite: str) -> Iterator[sa.Connection]:
         if os.getpid() != self._process:  # A forked child must not use its parent's connections.
             self._engine.dispose(close=False)
             self._process = os.getpid()
         try:
             with engine.begin() as db:
-                if self._file:
-                    db.exec_driver_sql(on_sqlite)
+                for statement in on_sqlite if self._file else ():
+                    db.exec_driver_sql(statement)
                 yield db
         except (sa.exc.IntegrityError, sa.exc.DataError):
             raise
@@ -147,8 +191,15 @@ class Database:
         cause = str(getattr(error, "orig", "no connection came free")).strip().splitlines()[0]
         driver = getattr(error, "orig", None)
         code = getattr(driver, "sqlite_errorname" if self._file else "sqlstate", None) or ""
-        permanent = isinstance(error, sa.exc.ProgrammingError) or code.startswith(_PERMANENT)
-        kind = StorageError if permanent else Unreachable
+        if code.startswith(_DISK_TROUBLE):
+            return _DiskTrouble(
+                f"cannot use the catalog {self.name}: {cause}; its disk may be full or read-only"
+            )
+        kind = (
+            StorageError
+            if isinstance(error, sa.exc.ProgrammingError) or code.startswith(_DAMAGE)
+            else Unreachable
+        )
         return kind(f"cannot use the catalog {self.name}: {cause}")
 
     def revision(self) -> str | None:
@@ -168,10 +219,11 @@ class Database:
 
     def migrate(self) -> str | None:
         """Bring the schema up to date, and return the revision that it had. Several can run at once."""
+        self._reserve_room()
+        if (not self._file or self._file.exists()) and self.revision() == kvgraft_migrations.HEAD:
+            return kvgraft_migrations.HEAD
         if self._file:
             self._create(self._file)
-        if self.revision() == kvgraft_migrations.HEAD:
-            return kvgraft_migrations.HEAD
         with self.write() as db:
             if not self._file:
                 db.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
@@ -181,7 +233,10 @@ class Database:
 
     def _create(self, file: Path) -> None:
         # Changing the journal mode does not wait for SQLite's own lock, so newcomers queue here.
-        with files.as_storage_error(f"open {file}"), FileLock(f"{file}.lock", mode=0o600):
+        with (
+            files.holding(FileLock(f"{file}.lock", mode=0o600), _WAIT_SECONDS),
+            files.as_storage_error(f"open {file}"),
+        ):
             if not file.exists():
                 file.touch(mode=0o600)
             if self.revision() is None:

@@ -1,8 +1,10 @@
 """The one way in, over gRPC or from this process: authentication, limits, rights, metrics and errors."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +32,9 @@ from kvgraft_registry.handlers.call import Call
 from kvgraft_registry.stores import Store
 
 _log = logging.getLogger(__name__)
+
+_STORE_WAIT_SECONDS = 2
+_FREEING = ("DeleteArtifact", "DeleteTag", "Collect")
 
 # A right is needed in the request's namespace. With None, the handler decides.
 _HANDLERS: dict[str, tuple[Right | None, Callable[..., Any]]] = {
@@ -92,6 +97,7 @@ class Dispatcher:
         self.database, self.store, self.settings = database, store, settings
         self._events = events
         self._limiter = RateLimiter(settings.calls_per_second)
+        self._store_reads = threading.BoundedSemaphore(max(settings.threads // 2, 1))
 
     def dispatch(self, method: str, requests: Iterator[Any], remote: RemoteCaller | None = None) -> Any:
         """Answer one call, or raise a `KvgraftError`. Without a `remote`, the caller is in this process.
@@ -103,7 +109,8 @@ class Dispatcher:
             caller = self._authenticate(remote) if remote else OWNER
             owner = caller.owner
             call = Call(self.database, self.store, self.settings, caller, remote is None, self._events)
-            return _handle(call, method, requests)
+            with self._admitted(method, remote is not None):
+                return _handle(call, method, requests)
         except KvgraftError as error:
             failure = error
             raise
@@ -116,6 +123,18 @@ class Dispatcher:
             raise failure from error
         finally:
             self._record(method, owner, failure, time.perf_counter() - started, remote is not None)
+
+    @contextmanager
+    def _admitted(self, method: str, remote: bool) -> Iterator[None]:
+        """Reads that hang on the store must leave threads for lookups."""
+        limited = remote and method == "ReadChunk"
+        if limited and not self._store_reads.acquire(timeout=_STORE_WAIT_SECONDS):
+            raise Unreachable(f"the store {self.store.name} is not keeping up with reads")
+        try:
+            yield
+        finally:
+            if limited:
+                self._store_reads.release()
 
     def _authenticate(self, remote: RemoteCaller) -> Caller:
         if not remote.is_waiting:  # It waited in the queue past its deadline.
@@ -130,7 +149,7 @@ class Dispatcher:
             raise
         except KvgraftError as error:
             _log.warning("cannot check a token: %s", error)
-            raise Unreachable("the registry cannot use its catalog") from None
+            raise Unreachable("the registry cannot use its catalog, the database") from None
         self._limiter.admit(caller.token)
         return caller
 
@@ -156,4 +175,7 @@ def _handle(call: Call, method: str, requests: Iterator[Any]) -> Any:
     limits.require_at_most(limits.MESSAGE_BYTES, first.ByteSize(), "bytes in one call")
     if right:
         call.caller.require(right, check_name(first.namespace, "namespace"))
+    if method in _FREEING:
+        with call.database.making_room():
+            return handler(call, first)
     return handler(call, first, requests) if method == "WriteChunk" else handler(call, first)

@@ -1,6 +1,5 @@
 """Tokens that a deployment declares, so that its jobs hold one before anybody has logged in."""
 
-import tomllib
 from pathlib import Path
 
 from kvgraft.base import canonical, text
@@ -28,10 +27,7 @@ def _read(path: Path) -> str:
 
 def apply(call: Call, path: Path) -> list[str]:
     """Returns the owners whose tokens have been revoked, and so stay revoked."""
-    try:
-        table = tomllib.loads(_read(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InvalidInput(f"{path} is not valid TOML: {error}") from None
+    table = text.parse_toml(_read(path), str(path))
     if type(table.get("format")) is int:
         canonical.require_format(table["format"], FORMAT, str(path))
     declared = canonical.convert(table, _File, str(path)).tokens

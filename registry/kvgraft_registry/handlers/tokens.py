@@ -59,7 +59,9 @@ def who_am_i(call: Call, request: pb.WhoAmIRequest) -> pb.WhoAmIResponse:
 
 def _check(caller: Caller, owner: str, grants: Mapping[str, str]) -> None:
     if not grants:
-        raise InvalidInput("a token needs a right: give --read, --write or --admin with a namespace")
+        raise InvalidInput(
+            "a token needs a right: name a namespace to read, write or admin (--read, --write, --admin)"
+        )
     limits.require_at_most(limits.BATCH, len(grants), "namespaces in a token")
     for namespace, word in grants.items():
         Right.parse(word)

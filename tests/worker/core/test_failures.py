@@ -137,11 +137,12 @@ def test_only_deposit_writes(worker, registry):
         ("text", "list of segments"), ([], "empty"), ([[], ""], "empty"), ([1, 2], "flat list"),
         ([[1.5]], "flat list"), ([b"ab"], "flat list"), ([[320]], "vocabulary"), ([[-1]], "vocabulary"),
         (["\ud800"], "Unicode"), ([ids(1025)], "1,025 tokens"), (["a" * 10_000_000], "characters"),
+        (["a b " * 20_000], "characters"), (["a b " * 200] * 9_000, "characters"),
     ],
     ids=lambda value: str(value)[:12] if isinstance(value, str) else "",
 )  # fmt: skip
 def test_a_bad_prompt_is_refused_before_the_model_runs(model, worker, segments, words):
-    lengths = count_tokens(model)
+    lengths = count_tokens(model, probes=True)
     for call in (worker.deposit, worker.prefill):
         with pytest.raises(kvgraft.InvalidInput, match=words):
             call(segments)

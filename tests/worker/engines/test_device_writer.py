@@ -14,6 +14,8 @@ from kvgraft.base import limits, moves, parallel
 from kvgraft.formats.manifest import Chunk
 from kvgraft_worker.base import hardware
 from kvgraft_worker.base.engine import StepPart
+from kvgraft_worker.base.ring import Ring
+from kvgraft_worker.core import canary, decoding
 from kvgraft_worker.engines.torch import device_writer
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter, Region
 from tests.support.artifacts import chunk_file, flip_bit
@@ -30,6 +32,8 @@ def device(monkeypatch):
     """With room to read only four steps ahead, so that the ring goes round many times."""
     monkeypatch.setattr(hardware, "bytes_ahead", lambda: 4 * STEP_BYTES)
     monkeypatch.setenv("KVGRAFT_MEMORY_CACHE_SIZE", "0")
+    # The probes around a deposit would add their own copies to the counts, and catch the planted mistakes.
+    monkeypatch.setattr(canary.Probe, "still_holds", lambda *_: True)
     return simulate(monkeypatch)
 
 
@@ -177,6 +181,37 @@ def test_kept_state_gives_way_and_then_memory_runs_out_with_one_error(device, mo
         with pytest.raises(kvgraft.LimitExceeded, match=r"out of memory \(.*2.00 GiB\).*shorter prompt"):
             call(PROMPT)
         assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=len(DOCUMENT))
+
+
+def test_a_prompt_that_never_fits_leaves_room_for_kept_state(device, model, make_worker):
+    worker = make_worker(model)
+    worker.deposit([DOCUMENT])
+    for failures in (0, 0, 2, 0, 0):
+        device.failures = failures
+        with suppress(kvgraft.LimitExceeded):
+            worker.prefill(PROMPT)
+    assert worker._runner.engine.writer.tier.size == 40 * STEP_BYTES
+
+
+def test_when_no_more_can_be_pinned_other_memory_is_used():
+    def refuse(size):
+        raise RuntimeError("CUDA error: out of memory")
+
+    assert len(Ring(1 << 20, refuse).borrow(100)) == 100
+
+
+def test_running_out_while_decoding_frees_the_cache(device, model, make_worker, monkeypatch):
+    held = []
+
+    def fail(context, *arguments):
+        held.append(weakref.ref(context))
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(decoding, "tokens", fail)
+    with pytest.raises(kvgraft.LimitExceeded) as caught:
+        make_worker(model).generate(PROMPT)
+    gc.collect()
+    assert caught.value and held[0]() is None
 
 
 def test_the_error_does_not_hold_the_failed_calls_tensors(device, model, make_worker, monkeypatch):

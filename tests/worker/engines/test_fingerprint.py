@@ -289,10 +289,7 @@ def test_state_kept_outside_the_cache_is_refused(make_worker):
 @pytest.mark.parametrize(
     ("make", "named"),
     [
-        (
-            lambda: tiny("falcon_h1", mamba_d_ssm=64, mamba_n_heads=4, mamba_d_state=8),
-            "LinearAttentionAndFull",
-        ),
+        (lambda: tiny("mistral", sliding_window=1), "DynamicSlidingWindowLayer"),
         (lambda: transformers.LlamaModel(tiny().config), "LlamaModel"),
         (
             lambda: peft.get_peft_model(

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -10,6 +10,8 @@ from filelock import FileLock
 from kvgraft.base import canonical, files, parallel
 from kvgraft.base.digest import Digest
 from kvgraft.errors import KvgraftError
+
+_LOCK_SECONDS = 600
 
 
 def identity(paths: Iterable[Path]) -> list[object]:
@@ -39,7 +41,9 @@ def of_files(paths: Sequence[Path], folder: Path) -> Digest:
         with files.as_storage_error(f"read {path}"):
             return remembered(folder, ["file.v1", identity([path])], compute)
 
-    files.make_folder(folder)
-    with FileLock(folder / ".lock", mode=0o600):
+    with ExitStack() as stack:
+        with suppress(KvgraftError):  # Without the lock, each process hashes them itself.
+            files.make_folder(folder)
+            stack.enter_context(files.holding(FileLock(folder / ".lock", mode=0o600), _LOCK_SECONDS))
         found = list(parallel.ordered(of_file, paths, parallel.cores()))
     return found[0] if len(found) == 1 else Digest.of(b"".join(digest.raw for digest in found))

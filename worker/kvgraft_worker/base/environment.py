@@ -1,5 +1,6 @@
 """Every environment variable that the worker reads or sets."""
 
+import math
 import os
 from collections.abc import Iterable
 
@@ -12,6 +13,14 @@ def memory_cache_size() -> int | None:
 
 def device_cache_size() -> int | None:
     return units.size_in(os.environ, "KVGRAFT_DEVICE_CACHE_SIZE")
+
+
+def graft_deadline() -> float | None:
+    """The least time that an automatic graft may lose, in seconds."""
+    given = os.environ.get("KVGRAFT_GRAFT_DEADLINE", "").strip()
+    if given.lower() == "off":
+        return math.inf
+    return units.duration(given, "KVGRAFT_GRAFT_DEADLINE").total_seconds() if given else None
 
 
 def deterministic() -> bool:

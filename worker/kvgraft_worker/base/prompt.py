@@ -1,8 +1,10 @@
 """Prompts: lists of segments, each a run of token ids."""
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 from typing import Any, Literal, Protocol, TypeAlias
 
 from kvgraft.base import limits
@@ -14,6 +16,9 @@ Message: TypeAlias = Mapping[str, Any]
 
 # No tokenizer in use averages this many, so a text can be refused without tokenising it.
 _MOST_CHARACTERS_IN_A_TOKEN = 128
+# Past this many, a text probably does not fit. It is then counted a piece at a time first.
+_USUAL_CHARACTERS_IN_A_TOKEN = 6
+_PIECE_CHARACTERS = 1 << 16
 
 
 class Tokenizer(Protocol):
@@ -73,16 +78,40 @@ def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
     return tokenizer
 
 
+def _far_past(characters: int, engine: Engine) -> LimitExceeded:
+    return LimitExceeded(
+        f"the prompt has {characters:,} characters, far past {engine.context_limit} of "
+        f"{engine.context_length:,} tokens"
+    )
+
+
+def check_plain_texts(texts: Sequence[str], tokenizer: Tokenizer | None, engine: Engine) -> None:
+    for text in texts:
+        check_text(text, engine)
+    if tokenizer:
+        require_room(texts, partial(tokenizer.encode, first=False), engine)
+
+
 def check_text(text: str, engine: Engine) -> None:
     if len(text) > engine.context_length * _MOST_CHARACTERS_IN_A_TOKEN:
-        raise LimitExceeded(
-            f"the prompt has {len(text):,} characters, far past {engine.context_limit} of "
-            f"{engine.context_length:,} tokens"
-        )
+        raise _far_past(len(text), engine)
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise InvalidInput(f"the text is not valid Unicode at character {error.start:,}") from None
+
+
+def require_room(texts: Sequence[str], encode: Callable[[str], Sequence[int]], engine: Engine) -> None:
+    """Refuse what is far too long, in the time and memory that a prompt which fits would take."""
+    characters, most = sum(map(len, texts)), engine.context_length
+    if characters <= max(most * _USUAL_CHARACTERS_IN_A_TOKEN, _PIECE_CHARACTERS):
+        return
+    pieces = (
+        text[at : at + _PIECE_CHARACTERS] for text in texts for at in range(0, len(text), _PIECE_CHARACTERS)
+    )
+    # A cut adds a few tokens. Near the limit, the exact count decides.
+    if any(count > most + most // 4 for count in accumulate(len(encode(piece)) for piece in pieces)):
+        raise _far_past(characters, engine)
 
 
 def tokenise(
@@ -94,10 +123,10 @@ def tokenise(
     if isinstance(segments, str | bytes) or not isinstance(segments, Iterable):
         raise InvalidInput("a prompt is a list of segments: pass [text], or [document, question]")
     encoded: list[list[int]] = []
-    digest = None
+    digest, segments = None, list(segments)
+    check_plain_texts([segment for segment in segments if isinstance(segment, str)], tokenizer, engine)
     for segment in segments:
         if isinstance(segment, str):
-            check_text(segment, engine)
             tokenizer = require_tokenizer(tokenizer)
             ids = tokenizer.encode(segment, first=first and not encoded) if segment else []
             digest = tokenizer.digest

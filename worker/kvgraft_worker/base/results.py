@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvgraft.connection.lookup import MissReason
+from kvgraft.connection.misses import MissReason
 
 
 @dataclass(frozen=True, slots=True)

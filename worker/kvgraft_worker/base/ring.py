@@ -3,6 +3,7 @@
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -26,7 +27,10 @@ class Ring:
 
     def allocate(self, size: int) -> Bytes:
         """Memory of the same kind, for the caller to keep."""
-        return self._pin(size) if self._pin else np.empty(size, np.uint8)
+        if self._pin:
+            with suppress(RuntimeError):  # No more can be pinned. A copy from other memory is only slower.
+                return self._pin(size)
+        return np.empty(size, np.uint8)
 
     def cost(self, size: int) -> int:
         """What `allocate` really takes: torch rounds pinned memory up."""

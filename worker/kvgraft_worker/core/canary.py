@@ -6,6 +6,7 @@ probe is part of the format (docs/exactness.md): changing it changes every finge
 
 import hashlib
 import struct
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,9 +25,28 @@ _SHORT_STEPS = (7, 1, 10, 3)
 
 
 @dataclass(frozen=True, slots=True)
+class Probe:
+    """Steps, and the digest of the state and logits that they gave."""
+
+    steps: list[list[int]]
+    digest: Digest
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.steps))
+
+    def still_holds(self, engine: Engine, exporter: Exporter) -> bool:
+        return _trace(engine, exporter, self.steps).digest() == self.digest
+
+
+@dataclass(frozen=True, slots=True)
 class Verdict:
-    canary: Digest
-    stock: bool
+    canary: Probe
+    brief: Probe
+    """A cheaper one, which is no part of the format."""
+    seconds_a_token: float
+    """In the canary's first step. No later step of a prompt is faster."""
+    stock: bool = False
     """Whether the fast paths gave other bits, and so must stay off."""
 
 
@@ -35,6 +55,7 @@ class _Trace:
     states: list[list[Sequence[Bytes]]]
     """The chunks of each part of each step."""
     logits: Digest
+    seconds_a_token: float
 
     def digest(self) -> Digest:
         state = Digest.of_pieces(piece for parts in self.states for part in parts for piece in part)
@@ -61,13 +82,15 @@ def _trace(engine: Engine, exporter: Exporter, probe: list[list[int]]) -> _Trace
             [np.concatenate(get()) for get in exporter.export(part)] for part in range(len(engine.layout))
         ]
 
-    states = []
+    states, times = [], [time.perf_counter()]
     exporter.expect(probe)
     for tokens in probe[:-1]:
         exporter.advance(tokens)
         states.append(exported())
+        times.append(time.perf_counter())
     logits = exporter.run(probe[-1]).digest()
-    return _Trace([*states, exported()], logits)
+    times.append(time.perf_counter())
+    return _Trace([*states, exported()], logits, (times[1] - times[0]) / len(probe[0]))
 
 
 def _round_trips(context: Context, probe: list[list[int]], trace: _Trace) -> bool:
@@ -87,14 +110,15 @@ def _round_trips(context: Context, probe: list[list[int]], trace: _Trace) -> boo
     return context.run(probe[-1]).digest() == trace.logits
 
 
-def of_whole_steps(engine: Engine, step: int) -> Digest:
+def of_whole_steps(engine: Engine, step: int) -> Verdict:
     """For an engine that stores only whole steps, and whose grafts happen elsewhere."""
     probe = _tokens(engine, [step] * min(2, engine.context_length // step))
     if not probe:
         raise UnsupportedModel(
             f"a step of {step:,} tokens does not fit in {engine.context_limit}: lower --step"
         )
-    return _trace(engine, engine.open(step * len(probe)), probe).digest()
+    whole, first = (_trace(engine, engine.open(step * len(steps)), steps) for steps in (probe, probe[:1]))
+    return Verdict(Probe(probe, whole.digest()), Probe(probe[:1], first.digest()), first.seconds_a_token)
 
 
 def run(engine: GraftingEngine, step: int) -> Verdict:
@@ -102,11 +126,13 @@ def run(engine: GraftingEngine, step: int) -> Verdict:
     probe = _probe(engine, step)
     capacity = sum(map(len, probe))
     trace = _trace(engine, engine.open(capacity, stock=True), probe)
-    canary = trace.digest()
-    fast = _trace(engine, engine.open(capacity), probe).digest() == canary
+    canary, ours = Probe(probe, trace.digest()), _trace(engine, engine.open(capacity), probe)
+    fast = ours.digest() == canary.digest
     for stock in (False, True) if fast else (True,):
         if _round_trips(engine.open(capacity, stock=stock), probe, trace):
-            return Verdict(canary, stock)
+            brief = _trace(engine, engine.open(capacity, stock=stock), probe[1:3])
+            pace = min(trace.seconds_a_token, ours.seconds_a_token)
+            return Verdict(canary, Probe(probe[1:3], brief.digest()), pace, stock)
     raise UnsupportedModel(
         f"{engine.origin.model or 'this model'} cannot be grafted exactly: a probe gives other logits after "
         "a round trip, so it keeps state outside its cache or is not deterministic (on CUDA, try "

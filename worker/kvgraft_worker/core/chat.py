@@ -12,7 +12,7 @@ from typing import Any
 
 from kvgraft.errors import InvalidInput, KvgraftWarning
 from kvgraft_worker.base.engine import Engine
-from kvgraft_worker.base.prompt import Message, Prompt, Tokenizer, check_text
+from kvgraft_worker.base.prompt import Message, Prompt, Tokenizer, check_text, require_room
 
 # Stands for a question. A noncharacter: Unicode reserves these for a program's own use.
 _MARK = "\ufdd0question\ufdd0"
@@ -36,7 +36,7 @@ def _parsed_call(call: Any) -> Any:
             **call,
             "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])},
         }
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, RecursionError):
         return call
 
 
@@ -111,6 +111,7 @@ def prompt(
         )
     awaits_reply = bool(messages) and messages[-1]["role"] in ("user", "tool")
     text = renderer.whole(messages) if awaits_reply else renderer.before_question(messages)
+    require_room([text], tokenizer.encode_rendered, engine)
     cuts = {0, len(text)}
     for index, message in enumerate(messages):
         before = messages[:index]
@@ -143,4 +144,5 @@ def question(tokenizer: Tokenizer, engine: Engine, context: Prompt, text: str) -
         )
     renderer = _Renderer(tokenizer, None)
     whole = renderer.whole([{"role": "user", "content": _escaped(text, tokenizer, engine)}])
+    require_room([whole], tokenizer.encode_rendered, engine)
     return tokenizer.encode_rendered(whole.removeprefix(renderer.before_question([])))

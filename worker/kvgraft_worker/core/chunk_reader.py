@@ -16,21 +16,17 @@ from weakref import WeakValueDictionary
 from kvgraft.base import moves, parallel
 from kvgraft.base.digest import Bytes
 from kvgraft.base.moves import Content, Move
-from kvgraft.errors import KvgraftError, Unreachable
+from kvgraft.errors import KvgraftError
 from kvgraft.formats import codec
 from kvgraft.formats.manifest import Chunk
 from kvgraft.transfer.fetching import Attempts, Fetch, Fetcher
-from kvgraft.transfer.source import ChunkSource
+from kvgraft.transfer.source import ChunkSource, DeadlinePassed
 from kvgraft_worker.base import hardware
 from kvgraft_worker.base.engine import Grafter, Slot, StepPart
 from kvgraft_worker.base.tiers import Tier
 
 _COPY_TOGETHER = 4 << 20
 """Small chunks leave the memory tier in runs of this many bytes: a task for each would cost more."""
-
-
-class DeadlinePassed(Unreachable):
-    """The state did not arrive in time."""
 
 
 @dataclass(slots=True, weakref_slot=True)
@@ -112,6 +108,10 @@ class ChunkReading:
     def ended(self) -> bool:
         return self.error is not None or self.delivered == len(self._plan)
 
+    def allow(self, seconds: float) -> None:
+        """Set the time that is left to wait."""
+        self._seconds_left = seconds
+
     def advance(self, *, wait: bool) -> bool:
         """Hand the engine the next part, if it has arrived or the caller will `wait`. Returns whether it did.
 
@@ -129,7 +129,8 @@ class ChunkReading:
             self._charged_until = now
             if missing:
                 if wait or self._seconds_left < 0:
-                    self.error = DeadlinePassed("the state did not arrive in time")
+                    late = self._source.holder(self._plan[self.delivered].chunks)
+                    self.error = DeadlinePassed(f"{late} did not deliver the state in time")
                 return False
         try:
             for future in coming:

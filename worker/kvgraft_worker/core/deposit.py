@@ -128,7 +128,7 @@ def deposit(
     progress: Progress | None,
 ) -> Artifact:
     engine, steps, key = runner.engine, runner.plan(prompt), connection.home.signing_key()
-    layout, tokens = engine.layout, _tokens(prompt)
+    layout, tokens, fingerprint = engine.layout, _tokens(prompt), runner.fingerprint
     with Upload(connection.service, name.namespace if name else connection.namespace, key.id) as upload:
         matches = _own_matches(connection, upload.namespace, runner, prompt, steps)
         match = next(matches, None)
@@ -158,15 +158,13 @@ def deposit(
                 {c: (content, layout[at.part].width) for at, c, content in batch}
             ),
         )
-        with closing(
-            computation.run(steps[len(stored) :], stored_parts[len(stored) :], progress)
-        ) as computed:
+        watched = runner.watching(fingerprint, progress)
+        with closing(computation.run(steps[len(stored) :], stored_parts[len(stored) :], watched)) as computed:
             stored += computed
+        runner.require_unchanged(fingerprint, signing=True)
         upload.send_content(_token_bytes(prompt), 1)
         version = manifest.format_for(layout, stored)
-        data = canonical.encode(
-            StateManifest(version, dict(runner.fingerprint), tokens, layout, tuple(stored))
-        )
+        data = canonical.encode(StateManifest(version, dict(fingerprint), tokens, layout, tuple(stored)))
         claim = Deposit(
             model=engine.origin.model,
             revision=engine.origin.revision,

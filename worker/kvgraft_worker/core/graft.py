@@ -1,20 +1,26 @@
 """Finding a prompt's stored steps, and restoring them into a context. Only verified bytes are kept."""
 
+import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
+from kvgraft.base import background
 from kvgraft.connection.connection import Connection
-from kvgraft.connection.lookup import Match, MissReason, PrefixSearch
-from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError, KvgraftWarning
+from kvgraft.connection.lookup import Match, PrefixSearch
+from kvgraft.connection.misses import MissReason
+from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError, KvgraftWarning, Unreachable
 from kvgraft.formats import schedule
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer.source import ArtifactWithSource, ChunkSource, Progress
-from kvgraft_worker.base.engine import Context
+from kvgraft_worker.base.engine import Context, StepPart
 from kvgraft_worker.base.prompt import Prompt
-from kvgraft_worker.core import restore_points
+from kvgraft_worker.core import recovery, restore_points
 from kvgraft_worker.core.chunk_reader import ChunkReading
+from kvgraft_worker.core.deadline import Deadline
 from kvgraft_worker.core.model_runner import GraftingRunner
 
 
@@ -56,37 +62,86 @@ def graft_prefix(
     prompt: Prompt,
     progress: Progress | None,
 ) -> Hit:
-    """Nobody asked for any artifact, so a failure costs only a warning and the time to compute."""
+    """Nobody asked for any artifact, so a failure costs only a warning, a short wait and computing."""
     if len(steps) == 1:
         return _TOO_SHORT
     opening, formats = schedule.opening(prompt.segments), restore_points.formats(runner.engine.layout)
-    search = PrefixSearch(connection, namespace, runner.fingerprint, steps[:-1], opening, formats=formats)
-    try:
-        match = best(search, len(steps) - 1)
-    except InvalidInput:
-        raise  # A broken trust file is the user's to mend, and would otherwise make every call a miss.
-    except KvgraftError as error:
-        hit = Hit(miss_reason=MissReason.of(error))
+    mine, deadline = runner.fingerprint, Deadline(runner.pace, steps[-1].start)
+
+    def lookup() -> Match | MissReason:
+        search = PrefixSearch(connection, namespace, mine, steps[:-1], opening, formats=formats)
+        return best(search, len(steps) - 1) or search.reason
+
+    found = connection.registry_outage.reason() or _look_up(connection, lookup, deadline)
+    if isinstance(found, MissReason):
+        hit = Hit(miss_reason=found)
     else:
-        hit = (
-            Hit(miss_reason=search.reason)
-            if match is None
-            else _graft_match(runner, context, match, progress)
-        )
-    if hit.miss_reason and hit.miss_reason.kind in ("untrusted", "damaged", "no registry"):
+        hit = _graft_match(connection, runner, context, found, lookup, deadline, progress)
+    if hit.miss_reason and hit.miss_reason.kind in ("untrusted", "damaged", "no registry", "deadline"):
         warnings.warn(f"computing instead of grafting: {hit.miss_reason}", KvgraftWarning, stacklevel=4)
     return hit
 
 
-def _graft_match(runner: GraftingRunner, context: Context, match: Match, progress: Progress | None) -> Hit:
-    grafted = restore(runner, context, match, match.steps, progress)
-    reason = MissReason.of(grafted.error) if grafted.error else None
-    return Hit(
-        grafted.steps,
-        match.resolved.artifact.digest if grafted.steps else None,
-        reason,
-        match.resolved.source,
+def _look_up(
+    connection: Connection, lookup: Callable[[], Match | MissReason], deadline: Deadline
+) -> Match | MissReason:
+    """On another thread, so that the deadline covers every lock, file and call on the way."""
+    running = background.start(lookup)
+    try:
+        if futures.wait([running], deadline.left if deadline.left < math.inf else None).done:
+            return running.result()
+        late = f"the registry {connection.service.address}, or its database, did not answer in time"
+        reason = MissReason("no registry", late)
+    except Unreachable as error:
+        reason = MissReason.of(error)
+    except InvalidInput:
+        raise  # A broken trust file is the user's to mend, and would otherwise make every call a miss.
+    except KvgraftError as error:
+        return MissReason.of(error)
+    connection.registry_outage.begin(
+        reason, partial(recovery.lookup_is_quick, lookup, deadline.allowance, after=[running])
     )
+    return reason
+
+
+def _graft_match(
+    connection: Connection,
+    runner: GraftingRunner,
+    context: Context,
+    match: Match,
+    lookup: Callable[[], object],
+    deadline: Deadline,
+    progress: Progress | None,
+) -> Hit:
+    resolved, state = match.resolved, match.resolved.artifact.state
+
+    def far(count: int) -> list[StepPart]:
+        return [
+            part
+            for part in restore_points.needed(state, count)
+            if any(
+                runner.reader.memory.get(c) is None and not resolved.source.is_near(c) for c in part.chunks
+            )
+        ]
+
+    whole = count = restore_points.nearest(state, match.steps)
+    outage = connection.bucket_outage.reason()
+    while outage and (missing := far(count)):  # What this machine holds still grafts.
+        count = restore_points.nearest(state, missing[0].step)
+    grafted = restore(runner, context, match, count, progress, deadline=deadline)
+    reason = MissReason.of(grafted.error) if grafted.error else outage if count < whole else None
+    if reason and isinstance(grafted.error, Unreachable) and (missing := far(whole)):
+        chunks = [chunk for part in missing for chunk in part.chunks]
+        worth = runner.pace.seconds(missing[-1].end) - runner.pace.seconds(missing[0].start)
+        source = partial(connection.source, resolved.namespace, "graft")
+        connection.bucket_outage.begin(
+            reason, lambda: recovery.transfer_keeps_up(source(), chunks, deadline.allowance, worth)
+        )
+        # The registry locates chunks, and may carry them. If it is not at fault, this ends at once.
+        connection.registry_outage.begin(
+            reason, partial(recovery.lookup_is_quick, lookup, deadline.allowance / 2)
+        )
+    return Hit(grafted.steps, resolved.artifact.digest if grafted.steps else None, reason, resolved.source)
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,33 +174,88 @@ def restore(
     progress: Progress | None = None,
     *,
     signing: bool = False,
+    deadline: Deadline | None = None,
 ) -> Grafted:
-    """Restore up to `limit` steps. If a chunk fails, restore as many as can be had without it.
+    """Restore up to `limit` steps. If a chunk fails or is late, restore as many as can be had without it.
 
     Before `signing`, rows that an earlier call left in the model's buffer are not taken on trust.
     """
     resolved, state = match.resolved, match.resolved.artifact.state
     if state.parts != runner.engine.layout:
         return Grafted(0, IntegrityError(f"{resolved.label} does not have this model's layout of state"))
-    loaded: set[tuple[int, int]] = set()
+    loading = _Loading(runner, context, resolved, deadline, signing)
     first_error, can_fetch = None, True
     count = restore_points.nearest(state, min(match.steps, limit))
-    while plan := [
-        part for part in restore_points.needed(state, count) if (part.step, part.part) not in loaded
-    ]:
+    while plan := loading.missing(count):
         if not can_fetch:
             count = restore_points.nearest(state, min(count - 1, plan[-1].step))
             continue
-        reuse = bool(runner.reader.memory.limit) and not signing
-        reading = ChunkReading(runner.reader, resolved.source, resolved.namespace, plan, context, reuse=reuse)
-        with closing(reading):
-            while reading.advance(wait=True):
-                if progress:
-                    progress(plan[reading.delivered - 1].end, plan[-1].end)
-        loaded.update((part.step, part.part) for part in plan[: reading.delivered])
-        if not reading.error:
+        try:
+            delivered, error = loading.read(plan, progress)
+        finally:
+            resolved.source.abandon()
+        if not error:
             break
-        first_error, can_fetch = first_error or reading.error, isinstance(reading.error, IntegrityError)
-        count = restore_points.nearest(state, plan[reading.delivered].step)
-    context.resume(sum(step.tokens for step in state.steps[:count]))
+        first_error, can_fetch = first_error or error, isinstance(error, IntegrityError)
+        count = restore_points.nearest(state, plan[delivered].step)
+    context.resume(loading.tokens_in(count))
     return Grafted(count, first_error)
+
+
+class _Loading:
+    """One artifact's parts, on their way into one context."""
+
+    def __init__(
+        self,
+        runner: GraftingRunner,
+        context: Context,
+        resolved: ArtifactWithSource,
+        deadline: Deadline | None,
+        signing: bool,
+    ) -> None:
+        self._state, self._deadline = resolved.artifact.state, deadline
+        reuse = bool(runner.reader.memory.limit) and not signing
+        self._start = partial(
+            ChunkReading, runner.reader, resolved.source, resolved.namespace, grafter=context, reuse=reuse
+        )
+        self._loaded: set[tuple[int, int]] = set()
+        self._secured = 0
+
+    def tokens_in(self, count: int) -> int:
+        return sum(step.tokens for step in self._state.steps[:count])
+
+    def missing(self, count: int) -> list[StepPart]:
+        needed = restore_points.needed(self._state, count)
+        return [part for part in needed if (part.step, part.part) not in self._loaded]
+
+    def read(
+        self, plan: Sequence[StepPart], progress: Progress | None, *, securing: bool = True
+    ) -> tuple[int, KvgraftError | None]:
+        """Returns how many of the parts the context has, and what stopped the rest."""
+        deadline = self._deadline
+        try:
+            reading = self._start(plan)
+        except IntegrityError as error:
+            return 0, error
+        with closing(reading):
+            while not reading.ended:
+                if deadline and securing and deadline.is_running_out:
+                    self._secure(deadline, plan[reading.delivered :])
+                reading.allow(deadline.left if deadline else math.inf)
+                if reading.advance(wait=True):
+                    part = plan[reading.delivered - 1]
+                    self._loaded.add((part.step, part.part))
+                    if progress:
+                        progress(part.end, plan[-1].end)
+        return reading.delivered, reading.error
+
+    def _secure(self, deadline: Deadline, rest: Sequence[StepPart]) -> None:
+        """Steps buy time only once they could be used. That may take a window or a snapshot as well."""
+        count = restore_points.nearest(self._state, rest[0].step)
+        if count <= self._secured:
+            return
+        self._secured, more = count, self.missing(count)
+        if sum(part.size for part in more) * 2 > sum(part.size for part in rest):
+            return
+        if not more or self.read(more, None, securing=False)[1] is None:
+            deadline.secure(self.tokens_in(count))

@@ -6,19 +6,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kvgraft.base.digest import Digest
-from kvgraft.errors import InvalidInput
+from kvgraft.errors import FingerprintMismatch, InvalidInput
 from kvgraft.formats import schedule
 from kvgraft.formats.fingerprint import CANARY, Fingerprint, Value
 from kvgraft.formats.schedule import Step, check_step
+from kvgraft.transfer.source import Progress
 from kvgraft_worker.base import tiers
-from kvgraft_worker.base.engine import Context, Engine, Exporter, GraftingEngine
+from kvgraft_worker.base.engine import EDITED, Context, Engine, Exporter, GraftingEngine
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.core import canary
 from kvgraft_worker.core.chunk_reader import ChunkReader
+from kvgraft_worker.core.deadline import Pace
+
+
+def _changed(what: str) -> FingerprintMismatch:
+    return FingerprintMismatch(
+        f"the model changed while it was computing ({what} differs), so nothing was signed: leave the model "
+        "alone until the call returns, and try again"
+    )
 
 
 class ModelRunner(ABC):
     fingerprint: Fingerprint
+    _verdict: canary.Verdict
     attested_canary: Digest | None = None
     """The canary, where it cannot be a field of the fingerprint."""
 
@@ -27,6 +37,7 @@ class ModelRunner(ABC):
         self._step = check_step(step)
         self._lock = threading.RLock()
         self._current = False
+        self._unedited: Digest | None = None
         self.refresh()
 
     def refresh(self) -> None:
@@ -36,21 +47,55 @@ class ModelRunner(ABC):
     def _measure(self, *, thorough: bool) -> None:
         # If this fails half way, the old fingerprint must not serve the next call.
         self._current = False
-        fields = self.engine.describe(thorough=thorough)
-        self.fingerprint = Fingerprint({**fields, "step": self._step, **self._run_canary()})
+        fields = {**self.engine.describe(thorough=thorough), "step": self._step}
+        edited = fields.pop(EDITED, None)
+        fields |= self._run_canary()
+        self.fingerprint = Fingerprint(fields)
+        if edited is None:
+            self._unedited = self.fingerprint.digest
+        elif self.fingerprint.digest == self._unedited:
+            self.fingerprint = Fingerprint({**fields, EDITED: edited})
         self._current = True
 
     @abstractmethod
     def _run_canary(self) -> dict[str, Value]:
         """Returns what it adds to the fingerprint."""
 
+    def _holds(self, probe: canary.Probe) -> bool:
+        return probe.still_holds(self.engine, self.open(probe.tokens))
+
     @contextmanager
     def working(self, *, signing: bool = False) -> Iterator[None]:
         """Surrounds a call. If the model has changed under us, it gets its new fingerprint first."""
         with self._lock, self.engine.working():
-            if self.engine.changed(careful=signing) or not self._current:
+            if not self._current or self.engine.changed(careful=signing):
                 self._measure(thorough=False)
             yield
+
+    def probe_before_signing(self) -> None:
+        """For a change that no look at the model shows. It also gets its new fingerprint."""
+        if not self._holds(self._verdict.brief):
+            self._measure(thorough=True)
+
+    def require_unchanged(self, computed_for: Fingerprint, *, signing: bool = False) -> None:
+        """Between steps that are to be signed. Just before `signing`, the whole canary runs again."""
+        if self.engine.changed(careful=signing):
+            self._measure(thorough=False)
+        elif signing and not self._holds(self._verdict.canary):
+            self._measure(thorough=True)
+            raise _changed("the canary")
+        if self.fingerprint != computed_for:
+            raise _changed(", ".join(self.fingerprint.differences(computed_for)[:3]))
+
+    def watching(self, computed_for: Fingerprint, progress: Progress | None) -> Progress:
+        """`progress`, and after it a look at the model, which might be changed and then changed back."""
+
+        def after_step(done: int, total: int) -> None:
+            if progress:
+                progress(done, total)
+            self.require_unchanged(computed_for)
+
+        return after_step
 
     def plan(self, prompt: Prompt) -> list[Step]:
         return schedule.plan(self.fingerprint.digest, prompt, self._step)
@@ -71,12 +116,12 @@ class GraftingRunner(ModelRunner):
         super().__init__(engine, step)
 
     def _run_canary(self) -> dict[str, Value]:
-        verdict = canary.run(self.engine, self._step)
-        self._stock = verdict.stock
-        return {CANARY: str(verdict.canary)}
+        self._verdict = canary.run(self.engine, self._step)
+        self.pace = Pace(self._verdict.seconds_a_token)
+        return {CANARY: str(self._verdict.canary.digest)}
 
     def open(self, capacity: int) -> Context:
-        return self.engine.open(min(capacity, self.engine.context_length), stock=self._stock)
+        return self.engine.open(min(capacity, self.engine.context_length), stock=self._verdict.stock)
 
 
 class WholeStepRunner(ModelRunner):
@@ -84,7 +129,8 @@ class WholeStepRunner(ModelRunner):
 
     def _run_canary(self) -> dict[str, Value]:
         # A server cannot run the probe, so it is matched on the declared fields.
-        self.attested_canary = canary.of_whole_steps(self.engine, self._step)
+        self._verdict = canary.of_whole_steps(self.engine, self._step)
+        self.attested_canary = self._verdict.canary.digest
         return {}
 
     def plan(self, prompt: Prompt) -> list[Step]:

@@ -79,8 +79,10 @@ def _claims(connection: Connection, resolved: ArtifactWithSource) -> list[Deposi
 def _verdict(
     connection: Connection, runner: ModelRunner, resolved: ArtifactWithSource, progress: Progress | None
 ) -> Replay | Dispute:
-    claims = _claims(connection, resolved)
-    verdict = _compare(runner, resolved, {claim.logits for claim in claims if claim.logits}, progress)
+    claims, fingerprint = _claims(connection, resolved), runner.fingerprint
+    logits = {claim.logits for claim in claims if claim.logits}
+    verdict = _compare(runner, resolved, logits, runner.watching(fingerprint, progress))
+    runner.require_unchanged(fingerprint, signing=True)  # A dispute is a signature too.
     canaries = {claim.canary for claim in claims if claim.canary}
     if isinstance(verdict, Dispute) and canaries and runner.attested_canary not in canaries:
         raise FingerprintMismatch(

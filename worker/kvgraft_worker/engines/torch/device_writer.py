@@ -103,13 +103,14 @@ class DeviceWriter:
         try:
             return self._devices[device].memory(size)
         except torch.OutOfMemoryError:
+            kept = self.tier.size
             self.drop_kept_state()
-        return self._devices[device].memory(size)
+        memory = self._devices[device].memory(size)
+        if kept:  # It was in the way, and as much would be again.
+            self.tier.limit = kept // 2
+        return memory
 
     def drop_kept_state(self) -> None:
-        """For when memory has run out. From then on less is kept, or the same would happen again."""
-        if self.tier.size:
-            self.tier.limit = self.tier.size // 2
         self.tier.clear()
         self._stages.clear()
 

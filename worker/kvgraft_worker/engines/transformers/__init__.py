@@ -22,6 +22,7 @@ class Request:
     threads: int | None
     attention: str | None
     reserve: int
+    align_weights: bool = False
 
 
 def require_installed() -> None:
@@ -32,12 +33,12 @@ def require_installed() -> None:
         )
 
 
-def wrap(model: Any, tokenizer: Any) -> tuple[GraftingEngine, Tokenizer | None]:
+def wrap(model: Any, tokenizer: Any, align_weights: bool) -> tuple[GraftingEngine, Tokenizer | None]:
     require_installed()
     from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
     from kvgraft_worker.engines.transformers.engine import TransformersEngine
 
-    engine = TransformersEngine(model, tokenizer)
+    engine = TransformersEngine(model, tokenizer, align_weights=align_weights)
     return engine, None if tokenizer is None else TransformersTokenizer(tokenizer)
 
 

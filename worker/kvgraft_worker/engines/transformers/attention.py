@@ -10,7 +10,7 @@ The mask itself stays. Without it CUDA picks another kernel, and no sample could
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -33,8 +33,14 @@ def _dispatch(*args: Any, **kwargs: Any) -> Any:
     return (fast.attend if fast else sdpa_attention_forward)(*args, **kwargs)
 
 
+def function(name: str) -> object:
+    """What runs for an attention implementation, whether or not another thread has our route installed."""
+    found = ALL_ATTENTION_FUNCTIONS.get(name)
+    return sdpa_attention_forward if found is _dispatch else found
+
+
 def is_stock() -> bool:
-    return ALL_ATTENTION_FUNCTIONS[_NAME] in (sdpa_attention_forward, _dispatch)
+    return function(_NAME) is sdpa_attention_forward
 
 
 Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
@@ -74,11 +80,15 @@ def _agreeing_route(
     copies = query.shape[1] // key.shape[1]
     stock = _kernel((query, repeat_kv(key, copies), repeat_kv(value, copies)), False, masks[0], scale)
     for route in ROUTES:
-        with suppress(RuntimeError):  # A kernel may refuse these strides only when it runs.
+        try:
             if _kernel(*route(inputs), masks[1], scale) == stock:
                 output = _attend(route, inputs, masks[1], scale)
                 if torch.equal(output.view(torch.uint8), expected.view(torch.uint8)):
                     return route
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # A kernel may refuse these strides only when it runs.
+            continue
     return None
 
 

@@ -24,6 +24,8 @@ class RecordingCache(DynamicCache):
 
     recorded: list[tuple[int, Pair]] | None = None
     stop_after: int | None = None
+    group_sizes: dict[tuple[int, str], int] | None = None
+    """If it is set: how many tokens make a row in each compressed stream, by layer and name."""
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -34,6 +36,16 @@ class RecordingCache(DynamicCache):
             if layer_idx == self.stop_after:
                 raise StateComplete
         return states
+
+    def update_compressed_states(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        update = super().update_compressed_states
+        if self.group_sizes is not None:
+            given = inspect.signature(update).bind(*args, **kwargs)
+            given.apply_defaults()
+            self.group_sizes[given.arguments["layer_idx"], given.arguments["name"]] = given.arguments[
+                "group_size"
+            ]
+        return update(*args, **kwargs)
 
 
 class GrowingLayer(DynamicLayer):

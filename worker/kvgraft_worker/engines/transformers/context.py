@@ -17,7 +17,7 @@ from kvgraft_worker.engines.transformers.layers import Group
 class TransformersContext:
     def __init__(
         self,
-        forward: Callable[[Sequence[int], RecordingCache], torch.Tensor],
+        forward: Callable[[Sequence[int], int, RecordingCache], torch.Tensor],
         cache: RecordingCache,
         groups: Sequence[Group],
         around: Callable[[], AbstractContextManager[object]],
@@ -43,7 +43,7 @@ class TransformersContext:
         self._cache.stop_after = stop_after
         try:
             with self._around():
-                return self._forward(tokens, self._cache)
+                return self._forward(tokens, self._start, self._cache)
         finally:
             self._cache.recorded = None
 

@@ -5,19 +5,21 @@ import itertools
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
 
+from kvgraft.base import canonical
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, KvgraftError, LimitExceeded, UnsupportedModel
 from kvgraft.formats.fingerprint import Value
 from kvgraft.formats.manifest import Part
 from kvgraft_worker.base import environment
-from kvgraft_worker.base.engine import Origin
+from kvgraft_worker.base.engine import EDITED, Origin
 from kvgraft_worker.engines.torch import configuration, runtime
 from kvgraft_worker.engines.torch.device import open_device
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
@@ -26,7 +28,8 @@ from kvgraft_worker.engines.transformers import attention, guards, layout, weigh
 from kvgraft_worker.engines.transformers.buffers import Buffers
 from kvgraft_worker.engines.transformers.cache import RecordingCache, argument_name
 from kvgraft_worker.engines.transformers.context import TransformersContext
-from kvgraft_worker.engines.transformers.layers import Group, Rows, RowsInPlace, Snapshots
+from kvgraft_worker.engines.transformers.layers import CompressedRows, Group, Rows, RowsInPlace, Snapshots
+from kvgraft_worker.engines.transformers.stamp import REMEMBERED_POSITIONS, Place, Stamp
 
 Remembered = Callable[[Callable[[], Digest]], Digest]
 """Given how to compute the parameters' digest, returns it, perhaps from an earlier process."""
@@ -50,6 +53,8 @@ class TransformersEngine:
         origin: Origin | None = None,
         remembered: Remembered | None = None,
         buffers: Buffers | None = None,
+        *,
+        align_weights: bool = False,
     ) -> None:
         model = getattr(model, "_orig_mod", model)  # A compiled wrapper has kernels of its own.
         self.model = model
@@ -63,9 +68,13 @@ class TransformersEngine:
             raise UnsupportedModel(f"{self._name} is not a causal language model with a transformers cache")
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         config = self._base.config
+        self._remembers_positions = any(hasattr(m, REMEMBERED_POSITIONS) for m in self._base.modules())
         self.origin = origin or Origin(
             config.name_or_path or self._name, getattr(config, "_commit_hash", None) or ""
         )
+        if align_weights:
+            weights.align(model)
+            self.origin = replace(self.origin, settings={**self.origin.settings, "align-weights": ""})
         ends = [
             getattr(self._base.generation_config, "eos_token_id", None),
             getattr(tokenizer, "eos_token_id", None),
@@ -82,7 +91,9 @@ class TransformersEngine:
         self._remembered = remembered
         self._weights: tuple[list[object], dict[str, Value]] | None = None
         self._contents: weights.Contents
-        self._stamp: object = None
+        self._stamp: Stamp
+        self._settings: object = None
+        self._first_constants: Mapping[str, object] | None = None
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -106,6 +117,8 @@ class TransformersEngine:
         # Its frames hold the failed call's tensors, and would for as long as the caller holds the error.
         traceback.clear_frames(error.__traceback__)
         if self.writer:
+            if self.writer.tier.size:  # Perhaps it was in the way, and perhaps the prompt is just too long.
+                self.writer.tier.limit //= 2
             self.writer.drop_kept_state()
         torch.cuda.empty_cache()
         cause = ". ".join(str(error).split(". ")[:2])
@@ -128,13 +141,19 @@ class TransformersEngine:
             fields["experts"] = str(getattr(config, "_experts_implementation", None))
         return fields
 
-    def _current_stamp(self) -> object:
-        return weights.stamp(self._modules), self._cheap_fields(), attention.is_stock()
+    def _current_settings(self) -> object:
+        names = self._base.config.get_text_config(decoder=True)._attn_implementation, "sdpa"
+        return self._cheap_fields(), [attention.function(name) for name in names]
 
     def changed(self, *, careful: bool) -> bool:
         if self._weights and self._contents.changed(whole=careful):
             self._weights = None
-        return self._weights is None or self._current_stamp() != self._stamp
+        return (
+            self._weights is None
+            or self._weights[0] != weights.stamp(self._modules)
+            or self._stamp.changed()
+            or self._settings != self._current_settings()
+        )
 
     def describe(self, *, thorough: bool = False) -> dict[str, Value]:
         configs = getattr(self.model, "peft_config", None) or {}
@@ -144,16 +163,27 @@ class TransformersEngine:
                 raise UnsupportedModel(
                     f"{kind} adapters cannot be grafted exactly: they depend on the whole prompt"
                 )
-        marks = weights.stamp(self._modules)
-        if thorough or self._weights is None or self._weights[0] != marks:
-            self._weights = None
-            self._contents = weights.Contents(self._base)
-            self._weights = marks, self._weight_fields(configs)
+        self._modules = list(self.model.modules())
+        marks, known = weights.stamp(self._modules), self._weights
+        self._weights = None  # Until all of this has worked.
+        if thorough or known is None or known[0] != marks or self._contents.changed(whole=True):
+            known = marks, self._weight_fields(configs)
         self.vocabulary = self._base.get_input_embeddings().weight.shape[0]
         self.context_length, self.context_limit = configuration.context_length(self._base.config)
         self._discover()
-        self._stamp = self._current_stamp()
-        return self._cheap_fields() | self._weights[1]
+        loose = [("an attribute", tensor) for tensor in self._stamp.tensors if not tensor.is_meta]
+        self._contents = weights.Contents(
+            [*self._base.named_parameters(), *weights.named_buffers(self._base), *loose]
+        )
+        self._settings, self._weights = self._current_settings(), known
+        return self._cheap_fields() | known[1] | self._edits()
+
+    def _edits(self) -> dict[str, Value]:
+        """A constant such as a window may matter only in prompts that are longer than the canary's."""
+        now = self._stamp.constants(self._base.named_modules())
+        first = self._first_constants = self._first_constants or now
+        edits = sorted((name, repr(now[name])) for name in first.keys() & now if first[name] != now[name])
+        return {EDITED: f"{edits[0][0]:.100} {Digest.of(canonical.encode(edits)).short}"} if edits else {}
 
     def _weight_fields(self, adapter_configs: dict[str, Any]) -> dict[str, Value]:
         found = weights.inventory(self._base, adapter_configs)
@@ -172,17 +202,27 @@ class TransformersEngine:
             fields["device_map"] = " ".join(f"{device}x{len(list(run))}" for device, run in runs)
         return fields
 
-    def _discover(self) -> None:
-        cache = RecordingCache(config=self._base.config)
-        layout.check_classes(cache, self._name)
-        cache.recorded = []
+    def _try_two_steps(self) -> tuple[RecordingCache, set[Place]]:
+        """The cache after them, and the attributes that a forward pass itself rewrites."""
         try:
-            self._forward([0, 0, 0], cache)
+            cache = RecordingCache(config=self._base.config)
+            layout.check_classes(cache, self._name)
+            self._forward([0, 0, 0], 0, cache)
+            between = Stamp(self._modules, ())
+            cache.recorded, cache.group_sizes = [], {}
+            self._forward([0, 0, 0], 3, cache)
         except (KvgraftError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise UnsupportedModel(f"{self._name} does not run with a cache here: {error!s:.300}") from error
-        self._groups = layout.discover(cache, cache.recorded, 3, self._name)
+        layout.check_classes(cache, self._name)
+        return cache, set(between.differences())
+
+    def _discover(self) -> None:
+        cache, rewritten = self._try_two_steps()
+        self._stamp = Stamp(self._modules, [cache, *cache.layers], rewritten)
+        self._groups = layout.discover(cache, cache.recorded or [], 3, self._name)
+        self._layer_makers = list(map(layout.maker_of, cache.layers))
         self.layout = tuple(group.part() for group in self._groups)
         self.writer = None  # Its memory is free before the next one counts what is.
         self.writer = writer_for({spec.device for group in self._groups for spec in group.specs})
@@ -190,13 +230,19 @@ class TransformersEngine:
             self.buffers.cancel()
         self._attention = attention.FastAttention() if attention.is_stock() else None
         last = cache.recorded[-1][0] if cache.recorded else -1
-        # A later recurrent layer would miss its update, and accelerate's hooks would miss their end.
-        later = any(spec.layer > last for group in self._groups for spec in group.specs)
+        # Other state from that layer on would miss its update, and accelerate's hooks would miss their end.
+        later = any(
+            spec.layer > last or (spec.layer == last and group.kind not in ("full", "window"))
+            for group in self._groups
+            for spec in group.specs
+        )
         self._last_layer = None if later or any(hasattr(m, "_hf_hook") for m in self._modules) else last
 
-    def _forward(self, tokens: Sequence[int], cache: RecordingCache) -> torch.Tensor:
+    def _forward(self, tokens: Sequence[int], start: int, cache: RecordingCache) -> torch.Tensor:
         ids = torch.tensor([tokens], device=self._base.get_input_embeddings().weight.device)
         options = {self._cache_argument: cache, **self._options}
+        if self._remembers_positions:
+            options["position_ids"] = torch.arange(start, start + len(tokens), device=ids.device)[None]
         output = self.model(input_ids=ids, use_cache=True, return_dict=True, **options)
         logits: torch.Tensor = output.logits[0, -1]
         return logits
@@ -207,6 +253,8 @@ class TransformersEngine:
 
     def open(self, capacity: int, *, stock: bool = False) -> TransformersContext:
         cache = RecordingCache(config=self._base.config)
+        # Some models add layers in their first pass, which a graft comes before.
+        cache.layers += [make() for make in self._layer_makers[len(cache.layers) :]]
         in_place = not stock and not self._eager()
         groups: list[Group] = []
         for group in self._groups:
@@ -214,6 +262,8 @@ class TransformersEngine:
                 groups.append(
                     RowsInPlace(group.specs, cache.layers, self.writer, capacity, self.buffers, self._private)
                 )
+            elif group.kind == "compressed":
+                groups.append(CompressedRows(group.specs, cache.layers, self.writer, group.span or 1))
             else:
                 groups.append(
                     (Snapshots if group.kind == "recurrent" else Rows)(group.specs, cache.layers, self.writer)

@@ -5,12 +5,13 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
 
 from kvgraft.base.digest import Bytes
+from kvgraft.errors import IntegrityError, UnsupportedModel
 from kvgraft.formats.manifest import ROWS
 from kvgraft_worker.base.engine import Slot, StepPart
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
@@ -66,18 +67,21 @@ class Group(ABC):
         """On the CPU: the same, as bytes that stay as they are."""
         return [copied_bytes(tensor) for tensor in self.state(recorded, start, rows)]
 
+    def _rows_in(self, part: StepPart) -> int:
+        return part.rows
+
     def host_slot(self, part: StepPart, *, reuse: bool) -> Slot | None:
         """On the CPU: memory to decode a part straight into."""
-        tensors = [torch.empty(spec.sized(part.rows), dtype=spec.dtype, device="cpu") for spec in self._specs]
+        rows = self._rows_in(part)
+        tensors = [torch.empty(spec.sized(rows), dtype=spec.dtype, device="cpu") for spec in self._specs]
         return Slot(lambda _: self._kept.update({part.end: tensors}), [flat_bytes(t) for t in tensors])
 
     def device_targets(self, part: StepPart) -> list[torch.Tensor]:
         """On a device: where a verified part is about to be written."""
         assert self._writer
+        rows = self._rows_in(part)
         self._kept[part.end] = [
-            self._writer.memory(spec.device, spec.size(part.rows))
-            .view(spec.dtype)
-            .view(spec.sized(part.rows))
+            self._writer.memory(spec.device, spec.size(rows)).view(spec.dtype).view(spec.sized(rows))
             for spec in self._specs
         ]
         return self._kept[part.end]
@@ -178,28 +182,71 @@ class RowsInPlace(Group):
             self._layers[spec.layer].show(position)
 
 
-def recurrent_state(layer: Any) -> dict[str, torch.Tensor]:
-    """All that a recurrent or convolutional layer holds, by field."""
-    found = {f"conv.{i}": state for i, state in layer.conv_states.items() if state is not None}
-    found |= {f"recurrent.{i}": state for i, state in layer.recurrent_states.items() if state is not None}
+class CompressedRows(Group):
+    """Streams with a row for every `span` tokens. A step holds each from its first unfinished row on."""
+
+    def __init__(
+        self, specs: Sequence[Spec], layers: list[Any], writer: DeviceWriter | None, span: int
+    ) -> None:
+        super().__init__(specs, layers, writer)
+        self._span = span
+
+    def _rows_in(self, part: StepPart) -> int:
+        rows, rest = divmod(part.size, sum(spec.size(1) for spec in self._specs))
+        if rest or part.start // self._span + rows < part.end // self._span:
+            raise IntegrityError(f"step {part.step} does not hold this model's compressed rows")
+        return rows
+
+    def state(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[torch.Tensor]:
+        streams = [self._layers[spec.layer].compressed_states[spec.field] for spec in self._specs]
+        if len({stream.shape[1] for stream in streams}) > 1:
+            raise UnsupportedModel("this model cannot be grafted exactly: its compressed streams grow apart")
+        return [stream[0, start // self._span :] for stream in streams]
+
+    def resume(self, position: int) -> None:
+        ends = sorted(end for end in self._kept if end <= position)
+        firsts = [start // self._span for start in (0, *ends[:-1])]
+        for index, spec in enumerate(self._specs):
+            steps = [self._kept[end][index] for end in ends]
+            # Each step wrote over the row that the step before left unfinished.
+            finished = [
+                rows[: after - first] for rows, (first, after) in zip(steps, pairwise(firsts), strict=False)
+            ]
+            layer = self._layers[spec.layer]
+            layer.compressed_states[spec.field] = torch.cat([*finished, steps[-1]])[None]
+            layer.device = spec.device
+        self._kept.clear()
+
+
+def snapshot_state(layer: Any) -> dict[str, torch.Tensor]:
+    """All that a layer replaces at each step, by field."""
+    tables = {"conv": "conv_states", "recurrent": "recurrent_states", "tail": "compression_tails"}
+    found = {
+        f"{kind}.{name}": state
+        for kind, table in tables.items()
+        for name, state in getattr(layer, table, {}).items()
+        if state is not None
+    }
     if found and hasattr(layer, "cumulative_length_linear"):  # Older transformers keep no position.
         found["position"] = layer.cumulative_length_linear.view(1, 1)
     return found
 
 
 class Snapshots(Group):
-    """Recurrent and convolutional layers, whose whole state is replaced at each step."""
+    """Recurrent and convolutional state, and the tokens that are not yet compressed."""
 
     def state(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[torch.Tensor]:
-        return [recurrent_state(self._layers[spec.layer])[spec.field] for spec in self._specs]
+        return [snapshot_state(self._layers[spec.layer])[spec.field] for spec in self._specs]
 
     def resume(self, position: int) -> None:
         for spec, tensor in zip(self._specs, self._kept[position], strict=True):
-            layer, (kind, _, index) = self._layers[spec.layer], spec.field.partition(".")
+            layer, (kind, _, name) = self._layers[spec.layer], spec.field.partition(".")
             if kind == "conv":
-                layer.update_conv_state(tensor[None], int(index))
+                layer.update_conv_state(tensor[None], int(name))
             elif kind == "recurrent":
-                layer.update_recurrent_state(tensor[None], int(index))
+                layer.update_recurrent_state(tensor[None], int(name))
+            elif kind == "tail":
+                layer.compression_tails[name] = tensor[None]
             else:
                 layer.cumulative_length_linear.fill_(int(tensor))
         self._kept.clear()

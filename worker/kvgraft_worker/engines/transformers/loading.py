@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from kvgraft.base import files
-from kvgraft.errors import InvalidInput, NotFound
+from kvgraft.errors import InvalidInput, NotFound, UnsupportedModel
 from kvgraft_worker.base import digests, environment, hardware, hub
 from kvgraft_worker.base.engine import Origin
 from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
@@ -68,11 +68,20 @@ def _prepare(request: Request) -> tuple[str, str]:
     return device, request.dtype or ("auto" if on_cuda else "float32")
 
 
+def _auto_class(config: Any) -> Any:
+    """A checkpoint that also reads images is loaded whole, as its publisher's own example would load it."""
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    raise UnsupportedModel(f"a {config.model_type} model is not a causal language model")
+
+
 def random_model(config: Any, device: str, dtype: Any, attention: str | None = None) -> Any:
     """The same weights in every process on one kind of device."""
     torch.manual_seed(0)
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(
+        model = _auto_class(config).from_config(
             config, dtype=dtype, attn_implementation=attention, trust_remote_code=False
         )
     return model.eval()
@@ -106,7 +115,8 @@ def load(request: Request, known: Path) -> tuple[TransformersEngine, Transformer
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             name, revision=revision, trust_remote_code=False
         )
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        loaded = _auto_class(config).from_pretrained(
             name,
             revision=revision,
             dtype=dtype,
@@ -139,4 +149,7 @@ def load(request: Request, known: Path) -> tuple[TransformersEngine, Transformer
     # A folder's path means nothing to a colleague, and may be private.
     shown = os.fsencode(folder.resolve().name).decode(errors="replace") if local else request.model
     origin = Origin(shown, revision or "", {"adapter": request.adapter} if request.adapter else {})
-    return TransformersEngine(model, tokenizer, origin, remembered, buffers), TransformersTokenizer(tokenizer)
+    engine = TransformersEngine(
+        model, tokenizer, origin, remembered, buffers, align_weights=request.align_weights
+    )
+    return engine, TransformersTokenizer(tokenizer)

@@ -16,8 +16,8 @@ from kvgraft_worker.engines.torch.tensors import dtype_name, flat_bytes
 
 Named = Sequence[tuple[str, torch.Tensor]]
 
-_SCALARS = (float, int, bool, str)
 _SAMPLE = 32
+_ALIGNMENT = 64
 
 # PEFT moves a wrapped module's own weights under these names.
 _WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
@@ -40,24 +40,36 @@ def own_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
             yield name, buffer
 
 
-def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
+def named_buffers(model: torch.nn.Module) -> Named:
+    return [(f"{path}.{n}", b) for path, module in model.named_modules() for n, b in own_buffers(module)]
+
+
+def identity(tensor: torch.Tensor) -> tuple[object, ...]:
     # A tensor made in inference mode has no version counter.
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, 0 if tensor.is_inference() else tensor._version
+    version = 0 if tensor.is_inference() else tensor._version
+    dense = tensor.layout == torch.strided
+    return dense and (tensor.data_ptr(), tensor.stride()), tensor.dtype, tensor.shape, version
 
 
 def stamp(modules: Sequence[torch.nn.Module]) -> list[object]:
-    """Changes when a module, an adapter's state, or a weight's address or version counter does."""
+    """Changes when a module's class, an adapter's state, or a weight's address or version counter does."""
     marks: list[object] = []
     for module in modules:
-        marks += type(module), type(module).forward, module.__dict__.get("forward")
-        # Constants such as an attention's scale or a router's top k.
-        marks += (value for value in module.__dict__.values() if type(value) in _SCALARS)
-        marks += (_identity(p) for p in module._parameters.values() if p is not None)
+        marks.append(type(module))
+        if module._parameters:
+            marks += [identity(p) for p in module._parameters.values() if p is not None]
         if module._buffers:
-            marks += (_identity(buffer) for _, buffer in own_buffers(module))
+            marks += [identity(buffer) for _, buffer in own_buffers(module)]
         if hasattr(type(module), "adapter_layer_names"):
             marks.append(_adapter_state(module))
     return marks
+
+
+def align(model: torch.nn.Module) -> None:
+    """Copy the weights that a mapped file left at odd addresses, where CPU kernels sum in another order."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_cpu and tensor.data_ptr() % _ALIGNMENT:
+            tensor.data = tensor.data.clone()
 
 
 class Contents:
@@ -66,9 +78,9 @@ class Contents:
     Fused optimisers, PEFT's hot swap and merge, `.data` and inference mode all make such edits.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        tensors = (tensor for named in model.named_parameters() for tensor in _plain(*named))
-        self._tensors = [tensor.detach() for tensor in tensors if tensor.numel()]
+    def __init__(self, named: Named) -> None:
+        tensors = (tensor for name, whole in named for tensor in _plain(name, whole))
+        self._tensors = [t.detach() for t in tensors if t.numel() and t.layout == torch.strided]
         samples: dict[object, list[torch.Tensor]] = defaultdict(list)
         for tensor in self._tensors:
             # Its memory in order. An odd stride visits every column, and not only the first.
@@ -154,7 +166,7 @@ def inventory(model: Any, adapter_configs: dict[str, Any]) -> Inventory:
                 ranks = [[order[name] for name in names if name in held] for names in (active, merged)]
                 states.append((path, ranks, scales))
     parameters = list(model.named_parameters())
-    buffers = [(f"{path}.{n}", b) for path, module in model.named_modules() for n, b in own_buffers(module)]
+    buffers = named_buffers(model)
     adapter_tensors = [
         (f"{owners[id(t)][1]}#{order[owners[id(t)][0]]}", t)
         for _, t in (*parameters, *buffers)

@@ -9,7 +9,8 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
 import kvgraft
-from kvgraft.connection.lookup import Match, MissReason
+from kvgraft.connection.lookup import Match
+from kvgraft.connection.misses import MissReason
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft_worker.engines.vllm import identity, metric_names, metrics, settings
@@ -42,7 +43,7 @@ class _Request:
     lookup: Lookup | None = None
     held: int = 0
     """The tokens that vLLM's own prefix cache has."""
-    settled: bool = False
+    decided: bool = False
 
 
 @dataclass(slots=True)
@@ -143,8 +144,8 @@ class KvgraftConnector(PagedConnector):
             known = self._requests[request.request_id] = _Request(request.num_preemptions)
             if reason := _bypass(request):
                 self._counts[f"bypasses:{reason}"] += 1
-                known.settled = True
-        if known.settled or self._finder.most(request.prompt_token_ids) <= num_computed_tokens:
+                known.decided = True
+        if known.decided or self._finder.most(request.prompt_token_ids) <= num_computed_tokens:
             return 0, False
         known.lookup, known.held = (
             known.lookup or self._finder.start(request.prompt_token_ids),
@@ -157,7 +158,7 @@ class KvgraftConnector(PagedConnector):
         more = max(found - num_computed_tokens, 0)
         if not more and known.lookup.miss:
             self._miss(known.lookup.miss)
-            known.settled = True
+            known.decided = True
         return more, more > 0
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
@@ -170,7 +171,7 @@ class KvgraftConnector(PagedConnector):
             LoadRequest(request.request_id, known.lookup.verdict.resolved.namespace, steps, seconds)
         )
         self._loading[request.request_id] = _Loading(num_external_tokens)
-        known.lookup, known.settled = None, True
+        known.lookup, known.decided = None, True
 
     def _steps_to_load(self, match: Match, blocks: Sequence[int], held: int) -> tuple[StepLoad, ...]:
         each, steps = self.options.step // self._block_size, match.resolved.artifact.state.steps

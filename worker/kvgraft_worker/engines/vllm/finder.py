@@ -4,27 +4,28 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakValueDictionary
 
 from kvgraft.base import files
 from kvgraft.connection.connection import Connection
-from kvgraft.connection.lookup import Match, MissReason, PrefixSearch
-from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError
+from kvgraft.connection.lookup import Match, PrefixSearch
+from kvgraft.connection.misses import MissReason
+from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError, Unreachable
 from kvgraft.formats import fingerprint, schedule
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.manifest import Part
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer.source import ArtifactWithSource
+from kvgraft_worker.core import recovery
 
 log = logging.getLogger("vllm.kvgraft")
 
 _THREADS = 4
 _TRUST_SECONDS = 2
-# After a lookup has timed out, requests do not wait for the registry for this long.
-_REST_SECONDS = 5
 _MOST_EXPLAINED = 8
 
 
@@ -40,6 +41,8 @@ class Lookup:
     verdict: Match | MissReason | None = None
     miss: MissReason | None = None
     """Why the registry had nothing, even if `held` stood in."""
+    again: Callable[[], object] = object
+    """Asks the registry once more."""
 
 
 class Finder:
@@ -57,7 +60,6 @@ class Finder:
         self._preloaded: list[ArtifactWithSource] = []
         self._trusted: list[ArtifactWithSource] = []
         self._closed = threading.Event()
-        self._resting_until = 0.0
 
     def close(self) -> None:
         self._closed.set()
@@ -74,12 +76,12 @@ class Finder:
         held = max((match for match in matches if match.steps), key=lambda m: m.steps, default=None)
         if held and held.steps == len(steps):
             return Lookup(None, now, verdict=held)
-        if now < self._resting_until:
-            return Lookup(None, now, verdict=held or self._late(), miss=self._late())
+        if outage := self._connection.registry_outage.reason():
+            return Lookup(None, now, verdict=held or outage, miss=outage)
         future = self._running.get(steps[-1].key)
         if future is None or future.done():
             future = self._running[steps[-1].key] = self._pool.submit(self._find, prompt, steps, now)
-        return Lookup(future, now, held)
+        return Lookup(future, now, held, again=partial(self._in_registry, prompt, steps))
 
     def poll(self, lookup: Lookup) -> Match | MissReason | None:
         """None while it is still worth waiting."""
@@ -89,13 +91,17 @@ class Finder:
             if lookup.future.done():
                 found, ended = lookup.future.result()
             elif now > lookup.started + patience:
-                found, ended, self._resting_until = self._late(), now, now + _REST_SECONDS
+                found, ended = self._late(), now
+                self._leave_alone(found, lookup.again, patience)
             else:
                 return None
             lookup.miss = found if isinstance(found, MissReason) else None
             better = held and (isinstance(found, MissReason) or held.steps >= found.steps)
             lookup.verdict, lookup.seconds = held if better else found, min(ended - lookup.started, patience)
         return lookup.verdict
+
+    def _leave_alone(self, reason: MissReason, lookup: Callable[[], object], seconds: float) -> None:
+        self._connection.registry_outage.begin(reason, partial(recovery.lookup_is_quick, lookup, seconds))
 
     def _late(self) -> MissReason:
         return MissReason("deadline", f"the registry has not been answering within {self._deadline:g} s")
@@ -106,6 +112,9 @@ class Finder:
         try:
             late = time.monotonic() > started + self._deadline
             found = self._late() if late else self._in_registry(prompt, steps)
+        except Unreachable as error:
+            found = MissReason.of(error)
+            self._leave_alone(found, partial(self._in_registry, prompt, steps), self._deadline)
         except Exception as error:  # Whatever it is, it must cost only a recompute.
             log.exception("kvgraft failed in a lookup")
             found = MissReason("no registry", repr(error))
@@ -132,6 +141,8 @@ class Finder:
             match = next(iter(search), None)
             if match:
                 self._require_layout(match.resolved)
+        except Unreachable:
+            raise
         except KvgraftError as error:
             return MissReason.of(error)
         return match or search.reason

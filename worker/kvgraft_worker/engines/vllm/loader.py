@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import torch
 
 from kvgraft.connection.connection import Connection
-from kvgraft.connection.lookup import MissReason
+from kvgraft.connection.misses import MissReason
 from kvgraft.errors import KvgraftError
 from kvgraft.formats.manifest import Chunk
 from kvgraft_worker.base import tiers
 from kvgraft_worker.base.engine import Slot, StepPart
-from kvgraft_worker.core.chunk_reader import ChunkReader, ChunkReading, DeadlinePassed
+from kvgraft_worker.core.chunk_reader import ChunkReader, ChunkReading
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
 from kvgraft_worker.engines.vllm.pages import Pages
 
@@ -72,6 +72,7 @@ class Loader:
         self._writer = writer
         self._reader = ChunkReader(tiers.memory_tier(processes=ranks, from_first_use=True), serving=True)
         self._loads: list[tuple[LoadRequest, ChunkReading]] = []
+        self._failed: list[Outcome] = []
 
     def close(self) -> None:
         self._reader.close()
@@ -81,13 +82,14 @@ class Loader:
         plan = [
             StepPart(n, self._rank, n * rows, rows, s.chunks[self._rank]) for n, s in enumerate(load.steps)
         ]
-        source, grafter = (
-            self._connection.source(load.namespace, "graft"),
-            _BlockGrafter(self._writer, self._pages, load.steps),
-        )
-        self._loads.append(
-            (load, ChunkReading(self._reader, source, load.namespace, plan, grafter, seconds=load.seconds))
-        )
+        grafter = _BlockGrafter(self._writer, self._pages, load.steps)
+        try:
+            source = self._connection.source(load.namespace, "graft")
+            reading = ChunkReading(self._reader, source, load.namespace, plan, grafter, seconds=load.seconds)
+        except Exception as error:  # Whatever it is, it must cost only a recompute.
+            self._failed.append(self._outcome(load, 0, MissReason.of(KvgraftError(repr(error)))))
+        else:
+            self._loads.append((load, reading))
 
     def fetched(self) -> int:
         """The bytes that came from disk or the network, and not from memory, since the last call."""
@@ -101,19 +103,21 @@ class Loader:
                 pass
         except Exception as error:  # Whatever it is, it must cost only a recompute.
             reading.error = KvgraftError(repr(error))
-        if isinstance(reading.error, DeadlinePassed):
-            return MissReason("deadline", str(reading.error))
         return MissReason.of(reading.error) if reading.error else None
 
     def poll(self) -> Iterator[Outcome]:
         """Write what has arrived, and yield the loads that have ended."""
+        while self._failed:
+            yield self._failed.pop()
         for load, reading in list(self._loads):
             reason = self._advance(reading)
             if reading.ended:
                 self._loads.remove((load, reading))
                 reading.close()
                 self._writer.finish()
-                written, left = load.steps[: reading.delivered], load.steps[reading.delivered :]
-                size = sum(chunk.size for step in written for chunk in step.chunks[self._rank])
-                unwritten = tuple(block for step in left for block in step.blocks[step.skip :])
-                yield Outcome(load.request, size, unwritten, reason)
+                yield self._outcome(load, reading.delivered, reason)
+
+    def _outcome(self, load: LoadRequest, written: int, reason: MissReason | None) -> Outcome:
+        size = sum(chunk.size for step in load.steps[:written] for chunk in step.chunks[self._rank])
+        unwritten = tuple(block for step in load.steps[written:] for block in step.blocks[step.skip :])
+        return Outcome(load.request, size, unwritten, reason)

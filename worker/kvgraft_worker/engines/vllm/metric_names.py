@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from kvgraft.connection.lookup import MissKind
+from kvgraft.connection.misses import MissKind
 
 # vLLM shows, and resets, only the metrics that have its prefix.
 PREFIX = "vllm:kvgraft_"

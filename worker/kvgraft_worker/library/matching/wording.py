@@ -6,11 +6,12 @@ word lists are English. In another language only the same wording matches.
 """
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import TypeAlias
+
+from kvgraft.base.text import composed
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +137,7 @@ def _word(text: str) -> str:
 
 def _clauses(question: str) -> Iterator[list[Term]]:
     clause: list[Term] = []
-    question = unicodedata.normalize("NFC", question).replace("\u2212", "-")
+    question = composed(question, "the question").replace("\u2212", "-")
     for pattern, spelling in () if _QUOTE.search(question) else _SPELLINGS:
         question = pattern.sub(spelling, question)
     for found in _TOKEN.finditer(question):

@@ -7,6 +7,8 @@ the corpus. They only propose: the text that reaches a model is always read from
 import math
 import re
 import sqlite3
+import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -18,7 +20,7 @@ from filelock import FileLock
 
 from kvgraft.base import canonical, files
 from kvgraft.base.digest import Digest
-from kvgraft.errors import StorageError
+from kvgraft.errors import KvgraftWarning, StorageError
 from kvgraft_worker.library.storage.embedder import Embedder
 from kvgraft_worker.library.storage.index import Index, Shelf
 
@@ -44,6 +46,7 @@ _STOP_WORDS = (
 _LEXICAL_WEIGHT = 0.7
 _SENTENCE_END = re.compile(r"\n\s*\n|(?<=[.!?])\s+|(?<=[。！？])|\n(?=\s*[-*|#])")
 _SENTENCES = 16
+_LOCK_SECONDS = 10
 _SENTENCE_WEIGHT, _SENTENCE_COSINE = 2.0, 3.0
 
 
@@ -61,22 +64,39 @@ class Router:
         self._path = folder / "routes.db"
         self._read_shelf = read_shelf
         self._entries: tuple[Index, Digest] | None = None
+        self._lock = threading.Lock()
+        self._in_memory: sqlite3.Connection | None = None
 
     def nearest(self, index: Index, question: str, embedder: Embedder, kind: str) -> list[Candidate]:
         """Best first. `kind` is `entries`, where a place counts in the index's order, or `pages`."""
+
+        def search(db: sqlite3.Connection) -> list[Candidate]:
+            db.executescript(_SCHEMA)
+            self._sync(db, index, kind)
+            return _search(db, kind, question, embedder)
+
+        with self._lock:
+            if self._in_memory is None:
+                try:
+                    return self._on_disk(search)
+                except StorageError as error:
+                    warnings.warn(f"routing in memory: {error}", KvgraftWarning, stacklevel=1)
+                    self._in_memory = sqlite3.connect(":memory:", check_same_thread=False)
+            return search(self._in_memory)
+
+    def _on_disk(self, search: Callable[[sqlite3.Connection], list[Candidate]]) -> list[Candidate]:
+        """The file is only a cache, so one that is damaged is built again."""
         files.make_folder(self._path.parent)
-        with FileLock(self._path.with_suffix(".lock"), mode=0o600):
-            for last in (False, True):
+        with files.holding(FileLock(self._path.with_suffix(".lock"), mode=0o600), _LOCK_SECONDS):
+            for _ in range(2):
                 try:
                     with closing(sqlite3.connect(self._path)) as db:
-                        db.executescript(_SCHEMA)
-                        self._sync(db, index, kind)
-                        return _search(db, kind, question, embedder)
+                        return search(db)
                 except (sqlite3.Error, ValueError, LookupError) as error:
-                    if last:
-                        raise StorageError(f"cannot search {self._path}: {error}") from None
-                    self._path.unlink(missing_ok=True)
-        raise AssertionError
+                    failure = StorageError(f"cannot search {self._path}: {error}")
+                    with files.as_storage_error(f"remove {self._path}"):
+                        self._path.unlink(missing_ok=True)
+        raise failure
 
     def _entries_digest(self, index: Index) -> Digest:
         if not self._entries or self._entries[0] is not index:

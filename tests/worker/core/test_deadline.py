@@ -1,0 +1,96 @@
+"""The deadline follows what computing would cost. Time is simulated: each part takes a second to read."""
+
+import math
+
+import pytest
+
+import kvgraft
+from kvgraft.formats import schedule
+from kvgraft.transfer.source import DeadlinePassed
+from kvgraft_worker.core import deadline
+from kvgraft_worker.core.chunk_reader import ChunkReading
+from kvgraft_worker.core.deadline import Deadline, Pace
+from tests.support.artifacts import machine
+from tests.support.models import STEP, assert_exact, ids, tiny
+
+STEPS = 60
+DOCUMENT, QUESTION = ids(STEPS * STEP), ids(7, seed=1)
+PROMPT = [DOCUMENT, QUESTION]
+
+pytestmark = pytest.mark.filterwarnings("ignore::kvgraft.KvgraftWarning")
+
+
+class Clock:
+    now, hangs_at = 0.0, math.inf
+
+    def monotonic(self):
+        return self.now
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock, honest = Clock(), ChunkReading.advance
+
+    def advance(reading, *, wait):
+        if reading._seconds_left < 1 or clock.now >= clock.hangs_at:
+            clock.now += max(reading._seconds_left, 0)
+            reading.error = DeadlinePassed("late")
+            return False
+        clock.now += 1
+        reading.allow(math.inf)
+        return honest(reading, wait=wait)
+
+    monkeypatch.setattr(deadline, "time", clock)
+    monkeypatch.setattr(ChunkReading, "advance", advance)
+    return clock
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "lfm2"])
+@pytest.mark.parametrize("seconds_a_step", [0.1, 0.5, 1.5, 4])
+@pytest.mark.parametrize("hangs_at", [0, 20, 50, math.inf])
+def test_a_call_never_costs_more_than_one_and_a_half_misses(
+    make_worker, clock, architecture, seconds_a_step, hangs_at
+):
+    model = tiny(architecture)
+    worker = make_worker(model)
+    worker.deposit([DOCUMENT])
+    worker._runner.pace, clock.hangs_at = Pace(seconds_a_step / STEP), hangs_at
+    result = worker.prefill(PROMPT)
+    assert_exact(result, model, PROMPT, grafted=result.grafted)
+    assert clock.now + (STEPS - result.grafted // STEP) * seconds_a_step <= 1.5 * STEPS * seconds_a_step
+    if seconds_a_step > 1 and hangs_at == math.inf:
+        assert result.miss_reason is None
+    else:
+        assert result.miss_reason.kind == "deadline"
+    if (seconds_a_step, hangs_at) == (1.5, 50):
+        assert result.grafted >= 32 * STEP
+
+
+def test_a_named_graft_has_no_deadline(make_worker, clock):
+    worker = make_worker(tiny())
+    worker.deposit([DOCUMENT], "doc")
+    assert worker.prefill([QUESTION], context="doc").grafted == len(DOCUMENT) and clock.now == STEPS
+
+
+def test_the_pace_learns_that_later_tokens_cost_more():
+    pace, steps = Pace(0.002), schedule.plan(machine().digest, [range(8000)], 250)
+    assert pace.seconds(8000) == 16
+    pace.observe(steps, 48)
+    assert (pace.seconds(8000), pace.seconds(4000)) == pytest.approx((48, 16))
+    pace.observe(steps[-4:], 1000)
+    assert pace.seconds(8000) == pytest.approx(48)
+
+
+@pytest.mark.parametrize(("setting", "seconds"), [("", 1.6), ("10s", 10), ("off", math.inf), ("0s", 0.4)])
+def test_the_variable_sets_the_least_allowance(monkeypatch, setting, seconds):
+    monkeypatch.setenv("KVGRAFT_GRAFT_DEADLINE", setting)
+    assert Deadline(Pace(0.001), 1000).allowance == seconds
+
+
+def test_with_the_deadline_off_a_graft_works_and_a_bad_value_is_named(model, worker, monkeypatch):
+    worker.deposit([DOCUMENT])
+    monkeypatch.setenv("KVGRAFT_GRAFT_DEADLINE", "off")
+    assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=len(DOCUMENT))
+    monkeypatch.setenv("KVGRAFT_GRAFT_DEADLINE", "soon")
+    with pytest.raises(kvgraft.InvalidInput, match="KVGRAFT_GRAFT_DEADLINE"):
+        worker.prefill(PROMPT)

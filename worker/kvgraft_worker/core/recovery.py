@@ -1,0 +1,52 @@
+"""The probes that end an outage. Each repeats what failed, and passes if that is now worth its time."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from functools import partial
+from typing import Any
+
+from kvgraft.base import background
+from kvgraft.formats.manifest import Chunk
+from kvgraft.transfer.source import ChunkSource
+
+_LONGEST_TRANSFER = 10
+
+
+def lookup_is_quick(
+    lookup: Callable[[], object], seconds: float, after: Sequence[futures.Future[Any]] = ()
+) -> bool:
+    futures.wait(after)  # The late one may only be reading a long log, which is not worth starting twice.
+    started = time.monotonic()
+    lookup()
+    return time.monotonic() - started < seconds
+
+
+def transfer_keeps_up(source: ChunkSource, chunks: Sequence[Chunk], seconds: float, worth: float) -> bool:
+    """Whether the chunks arrive within `seconds`, or faster than computing them, which takes `worth`.
+
+    Those that arrive stay in the local cache, so even a link that is too slow ends in a hit.
+    """
+    wanted, seconds = (
+        [chunk for chunk in chunks if not source.is_near(chunk)],
+        min(seconds, _LONGEST_TRANSFER),
+    )
+    end, arrived = time.monotonic() + seconds, 0
+    source.expect(wanted)
+    # One goes first, so that a server that hangs is asked for little.
+    batches = [
+        wanted[:1],
+        *(wanted[at : at + source.threads] for at in range(1, len(wanted), source.threads)),
+    ]
+    try:
+        for batch in batches:
+            reads = {background.start(partial(source.check, chunk)): chunk for chunk in batch}
+            done, late = futures.wait(reads, max(end - time.monotonic(), 0))
+            for read in done:
+                read.result()
+                arrived += reads[read].size
+            if late:
+                return worth * arrived / sum(chunk.size for chunk in chunks) >= seconds
+        return True
+    finally:
+        source.abandon()
