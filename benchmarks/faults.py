@@ -1,8 +1,9 @@
 """A seeded fault run against real servers.
 
-Two replicas and eight clients publish, pull, delete and collect, while replicas and clients are killed,
-PostgreSQL crashes, and the bucket gives 503s and cut bodies. The seed fixes the faults and each client's
-choices. How they interleave is up to the machine.
+Two replicas and eight clients publish, pull, delete and collect, and a reader grafts. Meanwhile processes are
+killed and stopped, PostgreSQL crashes and fails over, the bucket gives 503s and cut bodies, and the files of
+the reader's home are damaged. The seed fixes the faults and each client's choices. How they interleave is up
+to the machine.
 """
 
 import argparse
@@ -20,9 +21,17 @@ from datetime import timedelta
 from pathlib import Path
 
 import kvgraft
+from kvgraft.base import background
 from tests.support.artifacts import Made, key_of
 
-KINDS = ("replica killed", "client killed", "database crashed", "bucket gives 503", "bucket cuts bodies")
+# Of every 500 faults. The three families run side by side, and a process takes seconds to come back.
+PROCESS_FAULTS = {
+    "replica killed": 2, "client killed": 2, "database crashed": 2, "database failed over": 1,
+    "replica stopped": 2, "client stopped": 2, "database stopped": 2, "bucket stopped": 2,
+}  # fmt: skip
+BUCKET_FAULTS = {"bucket gives 503": 120, "bucket cuts bodies": 120}
+HOME_FAULTS = {"a file in a home damaged": 245}
+KINDS = PROCESS_FAULTS | BUCKET_FAULTS | HOME_FAULTS
 CLIENTS, LEASE = 8, 5
 
 
@@ -68,7 +77,7 @@ def _client(client, journal):
             time.sleep(0.05)
 
 
-def _check(registry, journal, bucket_keys):
+def _check(registry, journal, bucket_keys, readers_chunks):
     lines = [line.split(maxsplit=3) for line in journal.read_text().splitlines()]
     violations = [" ".join(line) for line in lines if line[0] == "!"]
     last = {(int(line[1]), int(line[2])): line[0] for line in lines if line[0] in "+-"}
@@ -82,6 +91,7 @@ def _check(registry, journal, bucket_keys):
         except kvgraft.KvgraftError as error:
             violations.append(f"{made.digest}: {error}")
     needed = {chunk for row in registry.artifacts() for chunk in registry.verify(row.digest)[0].chunks}
+    needed |= readers_chunks
     if len(bucket_keys()) != len(needed):
         violations.append(f"the bucket has {len(bucket_keys())} objects for {len(needed)} chunks")
     violations += [
@@ -93,19 +103,48 @@ def _check(registry, journal, bucket_keys):
     return figures | {"checked": len(acknowledged), "swept": final.orphans, "violations": violations}
 
 
+def _shuffled(family, faults, seed):
+    """A family's share of the faults, with each kind at least once."""
+    share = faults / sum(KINDS.values())
+    kinds = [kind for kind, weight in family.items() for _ in range(max(round(weight * share), 1))]
+    random.Random(seed).shuffle(kinds)
+    return kinds
+
+
+def _trouble_the_bucket(proxy, kinds, chance):
+    for kind in kinds:
+        left = proxy.fail(503 if "503" in kind else "cut", chance.choice([1, 1, 1, 2, 12]))
+        while left:  # A fault counts only once requests have met it.
+            time.sleep(0.01)
+        time.sleep(chance.uniform(0, 0.1))
+
+
+def _fail_over(databases):
+    primary, standby = databases
+    primary.wait_for_standby()
+    primary.stop()
+    standby.sql("SELECT pg_promote()")
+    primary.follow(standby)
+    databases.reverse()
+
+
 def run(folder, faults, seed):
+    from benchmarks.damaged_home import Reader
     from tests.support import servers
     from tests.support.proxy import Proxy
 
     chance, journal, numbers = random.Random(seed), folder / "journal", iter(range(1000 * seed, 10**9))
     with ExitStack() as stack:
-        postgres = stack.enter_context(servers.Postgres(folder / "postgres"))
+        databases = [stack.enter_context(servers.Postgres(folder / f"postgres{n}")) for n in range(2)]
+        databases[1].stop()
+        databases[1].follow(databases[0])
+        hosts = "&".join(f"host=127.0.0.1:{database.port}" for database in databases)
         minio = stack.enter_context(servers.Minio(folder / "minio"))
         proxy, store = stack.enter_context(Proxy(minio)), minio.new_store()
         flags = [
             "--no-auth",
             "--database",
-            postgres.url(),
+            f"postgresql://kvgraft@/postgres?{hosts}&target_session_attrs=read-write",
             *servers.on_s3(minio, store, proxy.endpoint),
             "--lease",
             f"{LEASE}s",
@@ -134,36 +173,49 @@ def run(folder, faults, seed):
             client.kill()
             client.wait()
 
+        reader = Reader(folder / "reader", address)
         clients = [spawn() for _ in range(CLIENTS)]
         stack.callback(lambda: list(map(kill, clients)))
         servers.wait_until(journal.read_text)
-        kinds = [KINDS[n % len(KINDS)] for n in range(faults)]
-        chance.shuffle(kinds)
+        kinds, in_bucket, in_home = (
+            _shuffled(f, faults, seed) for f in (PROCESS_FAULTS, BUCKET_FAULTS, HOME_FAULTS)
+        )
+        others = [
+            background.start(lambda: _trouble_the_bucket(proxy, in_bucket, random.Random(seed))),
+            background.start(lambda: reader.endure(len(in_home), random.Random(seed))),
+        ]
         for kind in kinds:
-            time.sleep(chance.uniform(0.1, 0.7))
-            if kind == "client killed":
-                index = chance.randrange(CLIENTS)
+            time.sleep(chance.uniform(0.2, 2))
+            (victim, how), index = kind.split(maxsplit=1), chance.randrange(CLIENTS)
+            server = {"database": databases[0], "bucket": minio}.get(victim, chance.choice(replicas))
+            if how == "stopped":
+                with servers.frozen((clients[index] if victim == "client" else server.process).pid):
+                    time.sleep(chance.uniform(0.1, 2))
+            elif how == "failed over":
+                _fail_over(databases)
+            elif victim == "client":
                 kill(clients[index])
                 clients[index] = spawn()
-            elif kind.startswith("bucket"):
-                proxy.fail(503 if "503" in kind else "cut", chance.randint(1, 12))
             else:
-                server = postgres if kind == "database crashed" else chance.choice(replicas)
                 server.stop()
                 server.start()
+        for other in others:
+            other.result()
         list(map(kill, clients))
         proxy.fail(None, 0)
         with kvgraft.connect(address, home=folder / "home") as registry:
-            figures = _check(registry, journal, lambda: minio.keys(store))
+            figures = _check(registry, journal, lambda: minio.keys(store), reader.chunks)
+        figures["reader"] = reader.finish()
+        figures["violations"] += reader.violations
         figures["violations"] += [
             f"{r.log} has a traceback" for r in replicas if "Traceback" in r.log.read_text()
         ]
-    return {"faults": dict(collections.Counter(kinds)), **figures}
+    return {"faults": dict(collections.Counter([*kinds, *in_bucket, *in_home])), **figures}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--faults", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--client", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -13,6 +13,7 @@ import torch
 import kvgraft
 from benchmarks import floors, workload
 from benchmarks.report import ratio, row
+from kvgraft.base import background
 from kvgraft_worker import Worker
 from kvgraft_worker.bench import FirstToken, fresh, interleave, timed
 from kvgraft_worker.engines.transformers import baseline
@@ -56,6 +57,28 @@ def _profiled(trials, worker, question):
         whole = trials.answer(worker, question=question)
     own = {event.key: event.self_cpu_time_total / 1e6 for event in profile.key_averages()}
     return sum(s for name, s in own.items() if "flash_attention" in name or name == "aten::mm") / whole
+
+
+def _checks(worker, steps):
+    """Seconds spent making sure that the model is unchanged: in a deposit, and in a graft."""
+    runner, mine = worker._runner, worker.fingerprint
+
+    def around_a_deposit():
+        with runner.working(signing=True):
+            runner.probe_before_signing()
+            for _ in range(steps):
+                runner.require_unchanged(mine)
+            runner.require_unchanged(mine, signing=True)
+
+    def in_a_graft():
+        with runner.working():
+            background.start(worker._connection.log.known).result()
+            worker._connection.log.known()
+
+    return {
+        "deposit's checks": lambda: timed(around_a_deposit),
+        "graft's checks": lambda: statistics.median(timed(in_a_graft) for _ in range(9)),
+    }
 
 
 def run(folder, rounds):
@@ -106,6 +129,7 @@ def run(folder, rounds):
                 **slow,
                 **quick,
                 "deposit": deposit,
+                **_checks(local, len(artifact.state.steps)),
                 "miss": lambda: trials.answer(missing, grafted=False),
                 "fingerprint": lambda: timed(missing.refresh),
                 "start": lambda: timed(
@@ -134,6 +158,14 @@ def run(folder, rounds):
         least = map(operator.add, seconds["question"], seconds[bare])
         return ratio(f"The floor ÷ first token {name}", list(least), seconds[trial], at_least=target)
 
+    def share(name, part, whole, target):
+        return row(
+            name,
+            [100 * a / b for a, b in zip(seconds[part], seconds[whole], strict=True)],
+            "%",
+            at_most=target,
+        )
+
     return [
         sooner("from gRPC and MinIO, empty cache", "cold", "Graft from gRPC and MinIO", 60),
         sooner("from the embedded registry, compressed", "disk", "Graft from the embedded registry"),
@@ -152,6 +184,8 @@ def run(folder, rounds):
             for what, trial in (("a graft in place", "kernels"), ("the 1-token one", "kernels, 1 token"))
         ),
         ratio("Deposit ÷ one-pass prefill", seconds["deposit"], seconds["one pass"], at_most=1.10),
+        share("The model's checks in a deposit", "deposit's checks", "deposit", 2),
+        share("The checks of model and notices in a first token from memory", "graft's checks", "memory", 3),
         ratio("Deposit ÷ stepped prefill", seconds["deposit"], seconds["stepped"]),
         ratio(
             "A miss through the worker ÷ stepped prefill", seconds["miss"], seconds["stepped"], at_most=1.02

@@ -150,7 +150,7 @@ def examples(page):
 
 def test_the_readmes_python(capsys):
     [names] = examples("README.md")
-    assert names["worker"].prefill([names["handbook"], "When?"]).grafted and capsys.readouterr().out
+    assert names["worker"].prefill(names["asked"]).grafted and capsys.readouterr().out
 
 
 def test_the_sdk_page(capsys):

@@ -73,13 +73,14 @@ def _exported(module, name):
     if inspect.ismodule(found):
         return
     yield from (f"### {name}", "")
+    remark = None
     if inspect.isfunction(found) or (name in surface.MADE_BY_USERS and "__init__" in vars(found)):
         made = found if inspect.isfunction(found) else found.__init__
         if made.__code__.co_filename != "<string>":  # A dataclass is made from the fields below.
             yield from (f"`{name}{_signature(made)}`", "")
-            yield from (inspect.getdoc(made), "") if made is not found and made.__doc__ else ()
-    about = ast.get_docstring(_definition(found))
-    yield from (about, "") if about else ()
+            remark = inspect.getdoc(made) if made is not found and made.__doc__ else None
+    for about in (ast.get_docstring(_definition(found)), remark):
+        yield from (about, "") if about else ()
     if isinstance(found, type) and issubclass(found, Exception):
         code = f" The command line exits with {found.exit_code}." if hasattr(found, "exit_code") else ""
         yield from (f"It derives from `{found.__base__.__name__}`.{code}", "")

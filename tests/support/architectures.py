@@ -77,6 +77,7 @@ _SPECIAL = {
     "ministral": dict(head_dim=16),
     "nemotron": dict(num_key_value_heads=2),
     "qwen2_5_vl": dict(image_token_id=317, video_token_id=318, vision_start_token_id=319),
+    "qwen2_5_vl_vision": dict(window_size=56, fullatt_block_indexes=[1]),
     "qwen2_5_vl_text": dict(rope_parameters=dict(_ROPE, mrope_section=[2, 3, 3])),
     "qwen4_exp_text": dict(indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=16, indexer_budget=8,
                            indexer_compress_ratio=4),

@@ -118,6 +118,11 @@ def count_tokens(model, *, probes=False):
     return lengths
 
 
+def without_probes():
+    """As a forger would work: nothing runs the canary again before signing."""
+    return mock.patch("kvgraft_worker.core.canary.Probe.still_holds", return_value=True)
+
+
 @contextmanager
 def poisoning(step, layer, size=STEP):
     """Makes a worker nudge one number of one step's values, and sign the result as honest."""
@@ -130,5 +135,5 @@ def poisoning(step, layer, size=STEP):
         if context._start == step * size:
             context._cache.layers[layer].values[0, 0, -1, 0] += 0.5
 
-    with mock.patch.object(TransformersContext, "advance", advance):
+    with mock.patch.object(TransformersContext, "advance", advance), without_probes():
         yield

@@ -5,6 +5,7 @@ import ipaddress
 import json
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -166,12 +167,32 @@ class Postgres(_Process):
         ]
         wait_until(lambda: subprocess.run(ready).returncode == 0)
 
-    def new_database(self):
-        name = f"test_{secrets.token_hex(4)}"
+    def follow(self, primary):
+        """Start again as a synchronous standby, from a new copy of the primary."""
+        shutil.rmtree(self.folder / "data")
+        command = [program("pg_basebackup"), "-d", primary.url(), "-D", self.folder / "data", "-R", "-N"]
+        subprocess.run([*self.inside, *command, "-c", "fast"], check=True, capture_output=True)
+        self.start()
+        primary.sql("ALTER SYSTEM SET synchronous_standby_names = '*'")
+        primary.sql("SELECT pg_reload_conf()")
+        primary.wait_for_standby()
+
+    def wait_for_standby(self):
+        [end] = self.sql("SELECT pg_current_wal_flush_lsn()::text")
+        query = f"SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'sync' AND flush_lsn >= '{end}'"
+        wait_until(lambda: self.sql(query)[0])
+
+    def sql(self, statement):
+        """Returns its first row, if any."""
         import psycopg  # Not at the top: a GPU check runs without it.
 
         with psycopg.connect(self.url(), autocommit=True) as db:
-            db.execute(f"CREATE DATABASE {name}")
+            cursor = db.execute(statement)
+            return cursor.description and cursor.fetchone()
+
+    def new_database(self):
+        name = f"test_{secrets.token_hex(4)}"
+        self.sql(f"CREATE DATABASE {name}")
         return self.url(name)
 
 

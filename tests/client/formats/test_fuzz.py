@@ -2,16 +2,21 @@
 
 import random
 import re
+import resource
 import time
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import kvgraft
-from kvgraft.formats import attestation, codec, manifest
+from kvgraft.base import canonical, text
+from kvgraft.formats import attestation, checkpoint, codec, manifest
+from kvgraft.formats.log_format import Receipt
 from kvgraft.formats.reference import Reference
+from kvgraft.trust.policy import Policy
 from tests.support.artifacts import decoded, put
 
 SPLICES = [
@@ -64,8 +69,41 @@ def with_tar_checksums(data):
     return bytes(data)
 
 
-@pytest.mark.parametrize("target", ["manifest", "attestation", "chunk", "archive", "reference"])
-def test_parsers_raise_only_kvgraft_errors(registry, target):
+TARGETS = [
+    "manifest",
+    "attestation",
+    "chunk",
+    "archive",
+    "reference",
+    "checkpoint",
+    "policy",
+    "receipt",
+    "seal",
+]
+POLICY = b"""format = 1
+replays = 0
+max_checkpoint_age = "7d"
+[namespaces.prod]
+replays = 2
+[keys.builder]
+key = "%s"
+namespaces = ["docs", "prod"]
+deposit = false
+"""
+
+
+@pytest.fixture
+def memory_cap():
+    """Past this, an allocation fails at once, in native code too, and MemoryError fails the test."""
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (1 << 30), before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+@pytest.mark.parametrize("scale", [1, pytest.param(20, marks=pytest.mark.long)])
+@pytest.mark.parametrize("target", TARGETS)
+def test_parsers_raise_only_kvgraft_errors(registry, home, memory_cap, target, scale):
     made = put(registry, range(9), "doc")
     registry.pull("doc", "doc.kvg")
     content = np.random.default_rng(0).normal(size=500).astype("float32").view(np.uint8)
@@ -81,7 +119,22 @@ def test_parsers_raise_only_kvgraft_errors(registry, target):
     def read_chunk(data):
         assert decoded(codec.as_bytes(data), chunk).tobytes() == content.tobytes()
 
+    def read_policy(data):
+        Policy.parse(text.decode(data, "trust.toml"), "trust.toml").depositors("docs")
+
+    def read_seal(data):
+        (home / "seal.json").write_bytes(data)
+        if damage := registry._connection.log.known().damage:
+            raise kvgraft.TrustError(damage)
+
+    connection = registry._connection
+    log_key, head = connection.log.sync("default")
+    receipt = canonical.encode(connection.receipt(connection.resolve("doc")[0]))
     sample, parse = {
+        "checkpoint": (head.note.encode(), lambda d: checkpoint.verify(d.decode(errors="replace"), log_key)),
+        "policy": (POLICY % log_key.encode(), read_policy),
+        "receipt": (receipt, lambda data: canonical.decode_versioned(data, Receipt, "it").open()),
+        "seal": ((home / "seal.json").read_bytes(), read_seal),
         "manifest": (made.artifact.data, read_manifest),
         "attestation": (made.artifact.attestations[0].envelope, attestation.verify),
         "chunk": (codec.encode([content], 4), read_chunk),
@@ -96,9 +149,13 @@ def test_parsers_raise_only_kvgraft_errors(registry, target):
         "chunk": [*range(16), *range(1516, 1532)] * 60,
         "archive": [i for i in range(len(sample)) if i % 512 in range(124, 157)] * 9,
     }
-    chance, focus, refused = random.Random(target), [*range(len(sample)), *headers.get(target, [])], 0
+    chance, focus, refused = (
+        random.Random(f"{target} {scale}"),
+        [*range(len(sample)), *headers.get(target, [])],
+        0,
+    )
     tracemalloc.start()
-    for _ in range(600 if target == "archive" else 2500):
+    for _ in range(scale * (600 if target in ("archive", "policy", "seal") else 2500)):
         data, started = mutated(sample, chance, focus), time.process_time()
         try:
             parse(data)

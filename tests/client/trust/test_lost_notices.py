@@ -63,7 +63,7 @@ def reader(history, home, monkeypatch):
                 try:
                     registry._connection.resolve_for(history.folder / f"{name}.kvg", machine())
                     found.add(name)
-                except kvgraft.TrustError:
+                except (kvgraft.TrustError, kvgraft.Unreachable):  # A retired key needs the log.
                     pass
             return found
 

@@ -157,7 +157,7 @@ def test_an_artifact_of_70_000_chunks(serve, request, catalog, tmp_path):
 
 @pytest.mark.slow
 def test_a_short_fault_run_loses_nothing(tmp_path):
-    figures = faults.run(tmp_path / "run", faults=25, seed=1)
+    figures = faults.run(tmp_path / "run", faults=150, seed=1)
     assert figures["violations"] == [] and figures["published"] > 20 and figures["checked"] > 0
     assert figures["swept"] < 3  # Only an upload that outlives its killed client can leave an orphan.
-    assert set(figures["faults"]) == set(faults.KINDS)
+    assert set(figures["faults"]) == set(faults.KINDS) and figures["reader"]["grafted"] > 5

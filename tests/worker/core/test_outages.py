@@ -65,7 +65,7 @@ def test_only_the_first_call_waits_and_hits_resume(
         assert part in first.miss_reason or (part, fault) == ("database", "killed")
         assert first.miss_reason.startswith("no registry") <= (part != "bucket")
         with monkeypatch.context() as patch:
-            patch.setattr(graft, "ChunkReading", None)  # Nothing is asked of the bucket.
+            patch.setattr(graft._Loading, "read", None)  # Nothing is asked of the bucket.
             if part != "bucket":
                 patch.setattr(graft, "_look_up", None)
             for _ in range(3):

@@ -15,16 +15,23 @@ from kvgraft.formats.manifest import Chunk
 from kvgraft_worker.base import hardware
 from kvgraft_worker.base.engine import StepPart
 from kvgraft_worker.base.ring import Ring
-from kvgraft_worker.core import canary, decoding
+from kvgraft_worker.core import decoding
 from kvgraft_worker.engines.torch import device_writer
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter, Region
 from tests.support.artifacts import chunk_file, flip_bit
 from tests.support.devices import SimulatedDevice, simulate
-from tests.support.models import STEP, as_bytes, assert_exact, ids, reference, tiny
+from tests.support.models import STEP, as_bytes, assert_exact, ids, reference, tiny, without_probes
 
 DOCUMENT, QUESTION = ids(40 * STEP), ids(7, seed=1)
 PROMPT = [DOCUMENT, QUESTION]
 STEP_BYTES = 3 * 2 * 2 * 32 * 4 * STEP
+
+
+@pytest.fixture(autouse=True)
+def no_probes():
+    """Those around a deposit would add their own copies to the counts, and catch the planted mistakes."""
+    with without_probes():
+        yield
 
 
 @pytest.fixture
@@ -32,8 +39,6 @@ def device(monkeypatch):
     """With room to read only four steps ahead, so that the ring goes round many times."""
     monkeypatch.setattr(hardware, "bytes_ahead", lambda: 4 * STEP_BYTES)
     monkeypatch.setenv("KVGRAFT_MEMORY_CACHE_SIZE", "0")
-    # The probes around a deposit would add their own copies to the counts, and catch the planted mistakes.
-    monkeypatch.setattr(canary.Probe, "still_holds", lambda *_: True)
     return simulate(monkeypatch)
 
 
