@@ -12,6 +12,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 import kvgraft
+from kvgraft.config.home import Home
 from kvgraft_registry.catalog import schema
 from kvgraft_registry.catalog.database import Database
 from kvgraft_worker import Library
@@ -64,6 +65,9 @@ def assert_whole(registry, tags, database):
 
 
 def test_an_old_home_and_its_registry_open(old, home, cli):
+    memory = Home(home).logs
+    assert not any(memory.known(folder.name).damage for folder in home.glob("registries/*"))
+    assert memory.notices().retired
     assert cli("logout", "--json").json == {"registry": facts(old)["address"]}
     with kvgraft.connect() as registry:
         assert_whole(registry, facts(old)["embedded"], str(home / "registry/catalog.db"))

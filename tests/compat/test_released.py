@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+import transformers
 
 import kvgraft
 from kvgraft_worker import Worker
-from tests.support import released
+from tests.support import architectures, released
 from tests.support.models import ARCHITECTURES, STEP, assert_exact, ids, tiny
 
 pytestmark = pytest.mark.slow
@@ -35,6 +36,28 @@ def test_what_it_deposited_has_todays_fingerprint_and_grafts(release, registry, 
         assert worker.replay(digest).matches
         anew = Worker.from_transformers(model, registry=kvgraft.connect(tmp_path / "new"), step=STEP)
         assert (anew.deposit([DOCUMENT]).digest == digest) == (name not in WINDOWS)
+
+
+def test_a_model_that_is_now_given_its_positions_keeps_its_fingerprint_and_a_home_is_shared(
+    release, registry
+):
+    auto = transformers.AutoModelForImageTextToText
+    architectures.tiny_model("qwen2_5_vl", auto).save_pretrained("qwen")
+    worker = Worker.from_transformers(auto.from_pretrained("qwen"), registry=registry, step=STEP)
+    digest, revoked = worker.deposit([DOCUMENT]).digest, kvgraft.Keys("other").own().key
+    code = f"""
+from transformers import AutoModelForImageTextToText as auto
+from kvgraft_cli.main import run
+theirs = Worker.from_transformers(auto.from_pretrained("qwen"), step=16)
+found = [theirs.prefill([ids(200), [5]]).grafted, theirs.deposit([ids(200)]).digest]
+with contextlib.redirect_stdout(None):
+    found.append(run(["key", "revoke", "{revoked}"]))
+print(json.dumps(found))
+"""
+    assert released.run(release, PRELUDE + "import contextlib" + code) == [200, digest, 0]
+    known = registry._connection.log.known()
+    assert known.notices.revoked == {revoked} and not known.damage
+    assert worker.prefill([DOCUMENT, QUESTION]).grafted == 200
 
 
 def test_it_misses_format_2_cleanly_and_by_name_is_told_to_upgrade(release, serve, home):

@@ -19,7 +19,7 @@ from kvgraft.formats.attestation import Dispute, Replay
 from kvgraft.formats.keys import SigningKey
 from kvgraft_cli import main
 from kvgraft_worker import Library, Worker
-from tests.support import servers
+from tests.support import architectures, servers
 from tests.support.artifacts import attest, put
 from tests.support.embedders import tiny_embedder
 from tests.support.models import ids, tiny, tiny_tokenizer
@@ -40,6 +40,9 @@ def _fill(registry, model):
     registry.set_immutable("handbook:v1")
     windowed = Worker.from_transformers(tiny("mistral", **SMALL), registry=registry, step=16)
     windowed.deposit([ids(100)], "window:v1")
+    compressed = architectures.tiny_model("deepseek_v4")
+    Worker.from_transformers(compressed, registry=registry, step=16).deposit([ids(18)], "compressed:v1")
+    registry.keys.distrust(registry.keys.trust(SigningKey().id))
     checker, retired = SigningKey(), SigningKey()
     for key in (checker, retired):
         registry.trust(key.id.pem())
@@ -81,6 +84,7 @@ def write(target):
         dump = [servers.program("pg_dump"), "--no-owner", "--compress=9", "-f", target / "catalog.sql.gz"]
         subprocess.run([*dump, postgres.url()], check=True)
     shutil.rmtree("home/routes", ignore_errors=True)
+    Path("home/registry/catalog.db.reserve").unlink()
     for name in ("home", "store"):
         with tarfile.open(target / f"{name}.tar.gz", "w:gz") as archive:
             archive.add(name)
