@@ -8,6 +8,7 @@ import tempfile
 import warnings
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import transformers
 
@@ -65,9 +66,10 @@ def verdict(build, folder):
 
 def run(kinds=()):
     transformers.logging.set_verbosity_error()
-    results = {}
+    # A few architectures look for kernels on the hub.
+    results, offline = {}, mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     for kind in kinds or architectures.causal():
-        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"), offline:
             results[kind] = verdict(lambda kind=kind: architectures.tiny_model(kind), folder)
     return results
 

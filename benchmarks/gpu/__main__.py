@@ -43,6 +43,7 @@ class Check:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("KVGRAFT_")}
         environment |= {"KVGRAFT_HOME": str(folder / "home"), "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
         # Stock's growing cache would otherwise leave torch holding the whole card, which stages share.
+        environment["KVGRAFT_GRAFT_DEADLINE"] = "off"  # Every tier is checked, even one that is too slow.
         environment.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             options = dict(cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True)

@@ -132,6 +132,7 @@ class FirstToken:
         """Give a worker unlimited room in one tier, and none in those above the disk."""
         runner, writer = worker._runner, engine_of(worker).writer
         assert isinstance(runner, GraftingRunner)
+        runner.always_waits = True
         runner.reader.memory = self._tiers[id(worker), tier] if tier == "memory" else Tier(0)
         if writer:
             writer.tier = self._tiers[id(worker), tier] if tier == "device" else Tier(0)

@@ -2,10 +2,9 @@
 
 import os
 import re
-import shutil
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +16,7 @@ from filelock import FileLock
 import kvgraft_migrations
 from kvgraft.base import files
 from kvgraft.errors import InvalidInput, KvgraftError, StorageError, Unreachable
+from kvgraft_registry.base import reserve
 from kvgraft_registry.catalog import schema
 
 T = TypeVar("T")
@@ -27,7 +27,6 @@ _BATCH = 500
 # By SQLite's name or PostgreSQL's code. Trying again will not help.
 _DISK_TROUBLE = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_CANTOPEN", "53100")
 _DAMAGE = ("SQLITE_NOTADB", "SQLITE_CORRUPT")
-_RESERVE_BYTES = 8 << 20
 _MIGRATION_LOCK = int.from_bytes(b"kvgraft")
 
 
@@ -151,22 +150,9 @@ class Database:
             "sqlite://", creator=lambda: sqlite3.connect(url, uri=True), poolclass=sa.NullPool
         )
 
-    @contextmanager
-    def making_room(self) -> Iterator[None]:
-        """Removing things writes to the catalog. On a full disk, it gets the room that was set aside."""
-        if self._file:
-            with suppress(OSError):
-                if shutil.disk_usage(self._file.parent).free < _RESERVE_BYTES:
-                    Path(f"{self._file}.reserve").unlink()
-        yield
-        self._reserve_room()
-
-    def _reserve_room(self) -> None:
-        if self._file and not (reserve := Path(f"{self._file}.reserve")).exists():
-            with suppress(OSError, StorageError):
-                if shutil.disk_usage(reserve.parent).free > 2 * _RESERVE_BYTES:
-                    # Random, since a file system that compresses would set nothing aside for zeros.
-                    files.write(reserve, os.urandom(1 << 20) * (_RESERVE_BYTES >> 20), durable=False)
+    def making_room(self) -> AbstractContextManager[None]:
+        """Surrounds a call that frees space."""
+        return reserve.released(self._file) if self._file else nullcontext()
 
     def write(self) -> AbstractContextManager[sa.Connection]:
         # Taking SQLite's lock at once makes writers queue. Taken later, it would make one of them fail.
@@ -219,7 +205,8 @@ class Database:
 
     def migrate(self) -> str | None:
         """Bring the schema up to date, and return the revision that it had. Several can run at once."""
-        self._reserve_room()
+        if self._file:
+            reserve.set_aside(self._file)
         if (not self._file or self._file.exists()) and self.revision() == kvgraft_migrations.HEAD:
             return kvgraft_migrations.HEAD
         if self._file:

@@ -1,5 +1,6 @@
 """How long an automatic graft may wait. That follows from what computing would cost."""
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -34,10 +35,10 @@ class Pace:
 class Deadline:
     """A graft may lose an allowance of time. Each step that it secures adds the time that it saves."""
 
-    def __init__(self, pace: Pace, tokens: int) -> None:
+    def __init__(self, pace: Pace, tokens: int, *, off: bool = False) -> None:
         """`tokens` is the most that could be grafted."""
         self.pace = pace
-        least = environment.graft_deadline()
+        least = math.inf if off else environment.graft_deadline()
         self.allowance = max(
             _LEAST_SECONDS if least is None else least, _SHARE_OF_A_MISS * pace.seconds(tokens)
         )

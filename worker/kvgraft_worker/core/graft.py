@@ -66,7 +66,7 @@ def graft_prefix(
     if len(steps) == 1:
         return _TOO_SHORT
     opening, formats = schedule.opening(prompt.segments), restore_points.formats(runner.engine.layout)
-    mine, deadline = runner.fingerprint, Deadline(runner.pace, steps[-1].start)
+    mine, deadline = runner.fingerprint, Deadline(runner.pace, steps[-1].start, off=runner.always_waits)
 
     def lookup() -> Match | MissReason:
         search = PrefixSearch(connection, namespace, mine, steps[:-1], opening, formats=formats)

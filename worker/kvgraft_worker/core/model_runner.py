@@ -110,6 +110,8 @@ class ModelRunner(ABC):
 
 class GraftingRunner(ModelRunner):
     engine: GraftingEngine
+    always_waits = False
+    """For a benchmark, which must time a tier even if computing is faster."""
 
     def __init__(self, engine: GraftingEngine, step: int) -> None:
         self.reader = ChunkReader(tiers.memory_tier())
