@@ -6,10 +6,8 @@ The registry holds a sound artifact, and wrong state under a revoked key and und
 import shutil
 import warnings
 from collections import Counter
-from contextlib import suppress
 
 import kvgraft
-from kvgraft.base import canonical
 from kvgraft_worker import Worker
 from kvgraft_worker.base.tiers import Tier
 from tests.support.artifacts import wait_for_cache
@@ -18,13 +16,7 @@ from tests.support.models import STEP, as_bytes, ids, poisoning, reference, tiny
 
 NAMESPACE, QUESTION = "readers", ids(3, seed=9)
 DOCUMENTS = {name: ids(2 * STEP + 1, seed=seed) for seed, name in enumerate(("sound", "revoked", "disputed"))}
-_MENDS_ITSELF = ("cache", "notices.json", "seal.json", "log.json")
-
-
-def _claims_to_be_newer(path):
-    with suppress(OSError, kvgraft.InvalidInput):
-        return canonical.format_of(path.read_bytes(), "it") > 1
-    return False
+_MENDS_ITSELF = ("cache", "notices.json", "seal.json", "log.json", "sealed")
 
 
 class Reader:
@@ -83,9 +75,9 @@ class Reader:
                 outcome = "crashed"
                 self.violations.append(f"with {path.name} {how}: {error!r}")
             self._counts[outcome] += 1
-            # An owner puts back a file that nothing can rebuild, or that now claims a newer format.
+            # An owner puts back a file that nothing can rebuild.
             relative = path.relative_to(self._home)
-            if not {*relative.parts} & {*_MENDS_ITSELF} or _claims_to_be_newer(path):
+            if not {*relative.parts} & {*_MENDS_ITSELF}:
                 shutil.copy(self._folder / "backup" / relative, path)
 
     def finish(self):

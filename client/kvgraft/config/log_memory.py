@@ -28,7 +28,10 @@ from kvgraft.trust.notices import Notices
 T = TypeVar("T")
 
 FORMAT = 1
-_LOCK_SECONDS, _LOCK_SECONDS_FOR_NEWS = 0.5, 10
+_MARK = "sealed"
+"""Beside a `log.json`: tells a home that has lost its seal from one that never had any."""
+# For the home's lock. A graft waits for the first, and what it could not save is read from the log again.
+_BRIEF_WAIT, _LONG_WAIT = 0.5, 10
 
 
 class Cursor(canonical.Record, frozen=True):
@@ -52,13 +55,13 @@ class Position(canonical.Record, frozen=True):
 
 
 class _Sealed(canonical.Record, frozen=True):
+    format: int
     notices: Notices
     logs: dict[str, Position | None]
     """By folder. None for a log whose notices may have been lost, and that must be read again."""
 
 
 class _Seal(canonical.Record, frozen=True):
-    format: int
     sha256: Digest
     content: msgspec.Raw
 
@@ -79,23 +82,41 @@ class Known:
     """If it is not empty, notices may be missing until the log has been read again."""
     pin_lost: bool
 
+    def damage_in(self, namespace: str) -> str:
+        unread = self.position and namespace in self.position.cursors and not self.cursor(namespace).read_at
+        return self.damage or (f"what was known of the namespace {namespace} was lost" if unread else "")
+
     def cursor(self, namespace: str) -> Cursor:
         return self.position.cursors.get(namespace, Cursor()) if self.position else Cursor()
+
+
+class _Newer(InvalidInput):
+    """A later release wrote the file."""
+
+
+def _require_known(data: bytes, what: str) -> None:
+    try:
+        found = canonical.format_of(data, what)
+    except InvalidInput:
+        return
+    if found > FORMAT:
+        raise _Newer(f"{what} has format {found}, and this kvgraft reads {FORMAT}: upgrade kvgraft")
 
 
 def _open_seal(data: bytes) -> _Sealed:
     seal = canonical.decode(data, _Seal, "the seal")
     if Digest.of(bytes(seal.content)) != seal.sha256:
         raise IntegrityError("its checksum is wrong")
+    _require_known(bytes(seal.content), "seal.json")
     return canonical.decode(bytes(seal.content), _Sealed, "the seal")
 
 
 def _open_notices(data: bytes) -> Notices:
-    return canonical.decode(data, Notices, "the notices")
+    return canonical.decode_versioned(data, Notices, "the notices")
 
 
 def _open_position(data: bytes) -> Position:
-    position = canonical.decode(data, Position, "the position")
+    position = canonical.decode_versioned(data, Position, "the position")
     position.head()
     return position
 
@@ -119,7 +140,8 @@ class LogMemory:
         self._heard = Notices()
         self._unsaved: dict[str, Position] = {}
 
-    def _read(self, path: Path, parse: Callable[[bytes], T]) -> T | _Bad:
+    def _read(self, path: Path, parse: Callable[[bytes], T], *, sealed: bool) -> T | _Bad:
+        """Beside a seal of our own format, a file that claims another is damaged."""
         try:
             data = files.read(path)
         except StorageError:
@@ -128,11 +150,14 @@ class LogMemory:
             return _Bad.ABSENT
         known, parsed = self._parsed.get(path, (None, _Bad.DAMAGED))
         if data != known:
-            version, parsed = FORMAT, _Bad.DAMAGED
-            with suppress(InvalidInput, IntegrityError):
-                version = canonical.format_of(data, str(path))
+            if not sealed:
+                _require_known(data, str(path))
+            try:
                 parsed = parse(data)
-            canonical.require_format(max(version, FORMAT), FORMAT, str(path))
+            except _Newer:
+                raise
+            except (InvalidInput, IntegrityError):
+                parsed = _Bad.DAMAGED
             self._parsed[path] = data, parsed
         result: T | _Bad = parsed
         return result
@@ -146,8 +171,11 @@ class LogMemory:
     def _shared(self) -> tuple[_Sealed | None, Notices | None, str]:
         """The seal and the notices as the disk has them, and what is wrong with either."""
         # The seal is written last and read first, so another writer never makes the rest look behind it.
-        seal = self._read(self._seal_path, _open_seal)
-        listed = self._read(self._notices_path, _open_notices)
+        seal = self._read(self._seal_path, _open_seal, sealed=True)
+        expected = seal is not _Bad.ABSENT or any(self._registries.glob(f"*/{_MARK}"))
+        if expected and seal is _Bad.ABSENT:  # Another process may have just written the first.
+            seal = self._read(self._seal_path, _open_seal, sealed=True)
+        listed = self._read(self._notices_path, _open_notices, sealed=expected)
         sealed, notices = (
             (None if isinstance(seal, _Bad) else seal),
             (None if isinstance(listed, _Bad) else listed),
@@ -156,8 +184,8 @@ class LogMemory:
             for found in filter(None, (sealed.notices if sealed else None, notices)):
                 self._heard = self._heard.merged(found)
         damage = ""
-        if seal is _Bad.DAMAGED:
-            damage = f"{self._seal_path} is damaged"
+        if expected and isinstance(seal, _Bad):
+            damage = f"{self._seal_path} {seal.value}"
         elif isinstance(listed, _Bad) and (sealed or listed is _Bad.DAMAGED):
             damage = f"{self._notices_path} {listed.value}"
         elif sealed and notices and sealed.notices.merged(notices) != notices:
@@ -171,7 +199,7 @@ class LogMemory:
     def known(self, name: str) -> Known:
         """`name` is a registry's folder."""
         (sealed, _, damage), path = self._shared(), self._log_path(name)
-        listed, logs = self._read(path, _open_position), sealed.logs if sealed else {}
+        listed, logs = self._read(path, _open_position, sealed=bool(sealed)), sealed.logs if sealed else {}
         proven, unsaved = logs.get(name), self._unsaved.get(name)
         if not isinstance(listed, _Bad) and proven and listed.log_key != proven.log_key:
             listed = _Bad.DAMAGED
@@ -185,7 +213,9 @@ class LogMemory:
             return Known(self._heard, None, damage, pin_lost)
         cursors = held[0].cursors
         if not unsaved and (damage or not proven):
-            cursors = {namespace: Cursor(read_at=cursor.read_at) for namespace, cursor in cursors.items()}
+            # Disputes are heard a namespace at a time. Without the seal's copy, each must be read again.
+            lost = bool(damage) and not proven
+            cursors = {ns: Cursor(read_at=0 if lost else cursor.read_at) for ns, cursor in cursors.items()}
         position = msgspec.structs.replace(_newest(held), cursors=cursors)
         return Known(self._heard, position, "" if unsaved else damage, pin_lost=False)
 
@@ -196,9 +226,9 @@ class LogMemory:
         return [position for name in sorted(names) if (position := self.known(name).position)]
 
     @contextmanager
-    def _changing(self, news: Notices) -> Iterator[Callable[[dict[str, Position]], None]]:
+    def _changing(self, news: Notices, wait: float) -> Iterator[Callable[[dict[str, Position]], None]]:
         """Yields a function that saves. Where the home cannot be written, this process alone remembers."""
-        is_news = not self.notices().covers(news)
+        self._shared()
         with self._lock:
             self._heard = self._heard.merged(news)
         failure = None
@@ -217,7 +247,7 @@ class LogMemory:
 
         with ExitStack() as stack:
             try:
-                stack.enter_context(self._locked(_LOCK_SECONDS_FOR_NEWS if is_news else _LOCK_SECONDS))
+                stack.enter_context(self._locked(wait))
             except StorageError as error:
                 failure = error
             with self._lock:
@@ -231,21 +261,21 @@ class LogMemory:
             files.write(self._notices_path, canonical.encode(self._heard))
         for name, position in moved.items():
             files.write(self._log_path(name), canonical.encode(position))
-        content = canonical.encode(_Sealed(self._heard, logs | moved))
-        files.write(
-            self._seal_path, canonical.encode(_Seal(FORMAT, Digest.of(content), msgspec.Raw(content)))
-        )
+        content = canonical.encode(_Sealed(FORMAT, self._heard, logs | moved))
+        files.write(self._seal_path, canonical.encode(_Seal(Digest.of(content), msgspec.Raw(content))))
         for name in moved:
             self._unsaved.pop(name, None)
+            if not (mark := self._registries / name / _MARK).exists():
+                files.write(mark, b"", durable=False)
 
     def record(self, news: Notices) -> None:
         if not self.notices().covers(news):
-            with self._changing(news) as save:
+            with self._changing(news, _LONG_WAIT) as save:
                 save({})
 
     def advance(self, name: str, since: Known, to: Position, news: Notices) -> bool:
         """Keep a reading that started at `since`. False if another process has overtaken it."""
-        with self._changing(news) as save:
+        with self._changing(news, _BRIEF_WAIT) as save:
             now = self.known(name).position
             if now and now.checkpoint not in (to.checkpoint, since.position and since.position.checkpoint):
                 save({})
@@ -256,7 +286,7 @@ class LogMemory:
     def forget(self, name: str) -> None:
         """All about one registry but its notices."""
         folder = self._registries / name
-        with self._locked(_LOCK_SECONDS_FOR_NEWS), self._lock:
+        with self._locked(_LONG_WAIT), self._lock:
             self._unsaved.pop(name, None)
             self._write({}, without=name)
             with files.as_storage_error(f"remove {folder}"), suppress(FileNotFoundError):

@@ -76,8 +76,10 @@ class Connection:
                 yield proven.log_key, proven.entries[found.digest].index
 
         known = self.log.known()
-        own = self.home.own_key() if known.damage else None
-        return Trust(policy, known.notices, namespace, logged, known.damage, own)
+        damage = known.damage_in(namespace)
+        return Trust(
+            policy, known.notices, namespace, logged, damage, self.home.own_key() if damage else None
+        )
 
     def receipt(self, resolved: ArtifactWithSource) -> Receipt:
         """Proof that all of an artifact's attestations are in the registry's log."""

@@ -67,7 +67,7 @@ class LogFollower:
         """Read the log if that is due. Without a registry, go on for as long as the policy allows."""
         overdue = longest_offline is not None and self._age(namespace) >= longest_offline
         due = self._service.local or overdue or time.monotonic() >= self._next_poll.get(namespace, 0)
-        if not due and not self.known().damage:
+        if not due and not self.known().damage_in(namespace):
             return
         try:
             self.sync(namespace, fail_fast=True)

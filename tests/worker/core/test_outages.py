@@ -15,7 +15,7 @@ from filelock import FileLock
 import kvgraft
 from kvgraft.connection import log_follower
 from kvgraft_worker import Worker
-from kvgraft_worker.core import graft
+from kvgraft_worker.core import graft, recovery
 from tests.support import outages, servers
 from tests.support.artifacts import wait_for_cache
 from tests.support.models import STEP, assert_exact, ids, tiny
@@ -98,7 +98,17 @@ def test_what_this_machine_holds_grafts_while_the_bucket_is_down(deployment, con
         assert worker._connection.bucket_outage.reason()
 
 
-def test_a_trickle_leaves_no_download_running(deployment, uncached, connect):
+def test_a_link_that_is_too_slow_fills_the_local_cache_in_the_background(deployment, connect, monkeypatch):
+    monkeypatch.setenv("KVGRAFT_GRAFT_DEADLINE", "0.4s")
+    worker, prompt = connect(), [ids(2 * STEP, seed=3), QUESTION]
+    worker.deposit(prompt[:1])
+    with deployment.links["bucket"].trickling(20_000):
+        assert worker.prefill(prompt).grafted == 0
+        hits_again(worker, prompt)
+
+
+def test_a_trickle_leaves_no_download_running(deployment, uncached, connect, monkeypatch):
+    monkeypatch.setattr(recovery, "_LONGEST_PROBE", 1)
     worker = connect()
     worker.deposit([DOCUMENT])
     before = set(threading.enumerate())
@@ -146,7 +156,10 @@ def test_a_stopped_process_that_holds_the_homes_locks_does_not_stop_grafts(conne
     monkeypatch.setattr(log_follower, "POLL_SECONDS", 0)
     worker = connect()
     worker.deposit([DOCUMENT])
+    with kvgraft.connect(worker.registry.address, home="other") as other:
+        other.signers.revoke(revoked := other.keys.own().key)
     with FileLock(home / ".lock"), FileLock(home / "cache/v1/lock"):
         hits_again(worker)
+        assert revoked in worker._connection.home.notices().revoked
         wait_for_cache(worker.registry)
         assert not any(home.glob("cache/v1/??/*"))

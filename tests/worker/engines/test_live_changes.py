@@ -1,5 +1,6 @@
 """Whatever is done to a live model, a result is exact for the model as it is, and nothing wrong is signed."""
 
+import itertools
 import random
 from contextlib import ExitStack
 from unittest import mock
@@ -137,17 +138,23 @@ def test_one_that_shows_only_in_whole_steps_is_found_before_signing(model, hidde
 
 
 @pytest.mark.parametrize("call", ["deposit", "replay"])
-@pytest.mark.parametrize("change", ["hidden", "undone", "one weight"])
+@pytest.mark.parametrize("change", ["hidden", "undone", "hook", "one weight"])
 def test_a_change_half_way_is_not_signed(model, hidden, make_worker, registry, call, change):
     worker = make_worker(model)
     target = [DOCUMENT] if call == "deposit" else make_worker(tiny()).deposit([DOCUMENT]).digest
     before, attention = registry.log.checkpoint().size, model.model.layers[0].self_attn
+
+    hooks = []
 
     def meddle(done, total):
         if change == "hidden":
             hidden["scale"] = 2.0
         elif change == "undone":
             attention.scaling = 0.5 if done == STEP else 32**-0.5
+        elif change == "hook" and done == STEP:
+            hooks.append(attention.o_proj.register_forward_hook(lambda _, __, output: output * 2))
+        elif change == "hook":
+            hooks[0].remove()
         elif done == STEP:
             model.model.embed_tokens.weight.data[DOCUMENT[-1], 1] += 1
 
@@ -167,14 +174,31 @@ def test_a_constant_that_the_canary_is_too_short_to_feel_changes_the_fingerprint
         indexer.index_topk = 60
     assert_exact(worker.prefill([document, QUESTION]), model, [document, QUESTION], grafted=0)
     assert worker.fingerprint.differences(before) == ["edited"]
+    model.lm_head.weight.detach().mul_(2)
+    assert "edited" in worker.fingerprint and make_worker(model).fingerprint == worker.fingerprint
 
 
-def test_harmless_changes_keep_the_fingerprint_and_cost_one_canary(model, worker, monkeypatch):
+def test_rows_that_change_places_are_seen_before_signing(model, worker):
+    clean, rows = worker.fingerprint, model.model.embed_tokens.weight.data
+    probed = {token for step in worker._runner._verdict.canary.steps for token in step}
+    for pair in itertools.islice(itertools.pairwise(sorted({*DOCUMENT} - probed)), 5):
+        rows[list(pair)] = rows[list(pair[::-1])]
+        changed = worker.deposit([DOCUMENT]).fingerprint
+        assert changed["weights"] != clean["weights"]
+        clean = changed
+
+
+def test_harmless_changes_keep_the_fingerprint_and_cost_one_canary(model, make_worker, monkeypatch):
+    model.served = 0
+    worker = make_worker(model)
+    model.served += 1
     clean, runs, honest = worker.fingerprint, [], canary.run
     monkeypatch.setattr(canary, "run", lambda *arguments: (runs.append(1), honest(*arguments))[1])
     run_a_batch(model.train())
     model.note, mlp = ["mine"], model.model.layers[0].mlp
-    mlp.register_forward_hook(lambda module, _, output: setattr(module, "last", output))
+    mlp.register_forward_hook(
+        lambda module, _, output: vars(module).update(last=output, rows=output.shape[1])
+    )
     assert worker.deposit([DOCUMENT]).fingerprint == clean
     for _ in range(3):
         assert worker.prefill(PROMPT).grafted == 48

@@ -20,9 +20,6 @@ from kvgraft.formats.fingerprint import Value
 from kvgraft.formats.manifest import Chunk, Part
 from kvgraft_worker.base.ring import Ring
 
-EDITED = "edited"
-"""A field for edits to a live model. It enters the fingerprint only if no other field shows them."""
-
 
 @dataclass(frozen=True, slots=True)
 class Origin:

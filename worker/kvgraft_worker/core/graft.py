@@ -139,7 +139,7 @@ def _graft_match(
         )
         # The registry locates chunks, and may carry them. If it is not at fault, this ends at once.
         connection.registry_outage.begin(
-            reason, partial(recovery.lookup_is_quick, lookup, deadline.allowance / 2)
+            reason, partial(recovery.lookup_is_quick, lookup, deadline.allowance)
         )
     return Hit(grafted.steps, resolved.artifact.digest if grafted.steps else None, reason, resolved.source)
 

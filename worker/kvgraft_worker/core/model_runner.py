@@ -12,7 +12,7 @@ from kvgraft.formats.fingerprint import CANARY, Fingerprint, Value
 from kvgraft.formats.schedule import Step, check_step
 from kvgraft.transfer.source import Progress
 from kvgraft_worker.base import tiers
-from kvgraft_worker.base.engine import EDITED, Context, Engine, Exporter, GraftingEngine
+from kvgraft_worker.base.engine import Context, Engine, Exporter, GraftingEngine
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.core import canary
 from kvgraft_worker.core.chunk_reader import ChunkReader
@@ -37,7 +37,6 @@ class ModelRunner(ABC):
         self._step = check_step(step)
         self._lock = threading.RLock()
         self._current = False
-        self._unedited: Digest | None = None
         self.refresh()
 
     def refresh(self) -> None:
@@ -47,14 +46,8 @@ class ModelRunner(ABC):
     def _measure(self, *, thorough: bool) -> None:
         # If this fails half way, the old fingerprint must not serve the next call.
         self._current = False
-        fields = {**self.engine.describe(thorough=thorough), "step": self._step}
-        edited = fields.pop(EDITED, None)
-        fields |= self._run_canary()
-        self.fingerprint = Fingerprint(fields)
-        if edited is None:
-            self._unedited = self.fingerprint.digest
-        elif self.fingerprint.digest == self._unedited:
-            self.fingerprint = Fingerprint({**fields, EDITED: edited})
+        fields = self.engine.describe(thorough=thorough)
+        self.fingerprint = Fingerprint({**fields, "step": self._step, **self._run_canary()})
         self._current = True
 
     @abstractmethod

@@ -10,7 +10,7 @@ from kvgraft.base import background
 from kvgraft.formats.manifest import Chunk
 from kvgraft.transfer.source import ChunkSource
 
-_LONGEST_TRANSFER = 10
+_LONGEST_PROBE = 15
 
 
 def lookup_is_quick(
@@ -25,13 +25,9 @@ def lookup_is_quick(
 def transfer_keeps_up(source: ChunkSource, chunks: Sequence[Chunk], seconds: float, worth: float) -> bool:
     """Whether the chunks arrive within `seconds`, or faster than computing them, which takes `worth`.
 
-    Those that arrive stay in the local cache, so even a link that is too slow ends in a hit.
+    Those that arrive stay in the local cache, so a link that is too slow still gains some at each probe.
     """
-    wanted, seconds = (
-        [chunk for chunk in chunks if not source.is_near(chunk)],
-        min(seconds, _LONGEST_TRANSFER),
-    )
-    end, arrived = time.monotonic() + seconds, 0
+    wanted, started, arrived = [chunk for chunk in chunks if not source.is_near(chunk)], time.monotonic(), 0
     source.expect(wanted)
     # One goes first, so that a server that hangs is asked for little.
     batches = [
@@ -41,12 +37,12 @@ def transfer_keeps_up(source: ChunkSource, chunks: Sequence[Chunk], seconds: flo
     try:
         for batch in batches:
             reads = {background.start(partial(source.check, chunk)): chunk for chunk in batch}
-            done, late = futures.wait(reads, max(end - time.monotonic(), 0))
+            done, late = futures.wait(reads, max(started + _LONGEST_PROBE - time.monotonic(), 0))
             for read in done:
                 read.result()
                 arrived += reads[read].size
-            if late:
-                return worth * arrived / sum(chunk.size for chunk in chunks) >= seconds
+            if (spent := time.monotonic() - started) > seconds or late:
+                return worth * arrived / sum(chunk.size for chunk in chunks) >= spent
         return True
     finally:
         source.abandon()

@@ -5,7 +5,7 @@ import itertools
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -13,13 +13,12 @@ from typing import Any
 import torch
 import transformers
 
-from kvgraft.base import canonical
 from kvgraft.base.digest import Digest
-from kvgraft.errors import InvalidInput, KvgraftError, LimitExceeded, UnsupportedModel
+from kvgraft.errors import FingerprintMismatch, InvalidInput, KvgraftError, LimitExceeded, UnsupportedModel
 from kvgraft.formats.fingerprint import Value
 from kvgraft.formats.manifest import Part
 from kvgraft_worker.base import environment
-from kvgraft_worker.base.engine import EDITED, Origin
+from kvgraft_worker.base.engine import Origin
 from kvgraft_worker.engines.torch import configuration, runtime
 from kvgraft_worker.engines.torch.device import open_device
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
@@ -93,7 +92,6 @@ class TransformersEngine:
         self._contents: weights.Contents
         self._stamp: Stamp
         self._settings: object = None
-        self._first_constants: Mapping[str, object] | None = None
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -105,6 +103,7 @@ class TransformersEngine:
             stack.enter_context(torch.no_grad())
             stack.enter_context(guards.evaluating(self._modules))
             hooked = stack.enter_context(guards.watching_hooks(self._modules))
+            self._hooks = guards.hook_keys(self._modules)
             self._private = not hooked and guards.are_stock(self._modules)
             if environment.deterministic() and any(device.type == "cuda" for device in self._devices):
                 stack.enter_context(runtime.deterministic())
@@ -146,6 +145,10 @@ class TransformersEngine:
         return self._cheap_fields(), [attention.function(name) for name in names]
 
     def changed(self, *, careful: bool) -> bool:
+        if not guards.hook_keys(self._modules) <= self._hooks:
+            raise FingerprintMismatch(
+                "the model changed while it was computing (a hook was added), so nothing was signed"
+            )
         if self._weights and self._contents.changed(whole=careful):
             self._weights = None
         return (
@@ -176,14 +179,7 @@ class TransformersEngine:
             [*self._base.named_parameters(), *weights.named_buffers(self._base), *loose]
         )
         self._settings, self._weights = self._current_settings(), known
-        return self._cheap_fields() | known[1] | self._edits()
-
-    def _edits(self) -> dict[str, Value]:
-        """A constant such as a window may matter only in prompts that are longer than the canary's."""
-        now = self._stamp.constants(self._base.named_modules())
-        first = self._first_constants = self._first_constants or now
-        edits = sorted((name, repr(now[name])) for name in first.keys() & now if first[name] != now[name])
-        return {EDITED: f"{edits[0][0]:.100} {Digest.of(canonical.encode(edits)).short}"} if edits else {}
+        return self._cheap_fields() | known[1] | self._stamp.edits(self._base)
 
     def _weight_fields(self, adapter_configs: dict[str, Any]) -> dict[str, Value]:
         found = weights.inventory(self._base, adapter_configs)
@@ -207,10 +203,10 @@ class TransformersEngine:
         try:
             cache = RecordingCache(config=self._base.config)
             layout.check_classes(cache, self._name)
-            self._forward([0, 0, 0], 0, cache)
+            self._forward([0, 0], 0, cache)
             between = Stamp(self._modules, ())
             cache.recorded, cache.group_sizes = [], {}
-            self._forward([0, 0, 0], 3, cache)
+            self._forward([0, 0, 0], 2, cache)
         except (KvgraftError, torch.OutOfMemoryError):
             raise
         except Exception as error:

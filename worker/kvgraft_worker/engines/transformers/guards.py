@@ -63,12 +63,19 @@ def _watched(hook: Callable[..., Any]) -> Callable[..., Any]:
     return watch
 
 
+def _hook_tables(modules: Sequence[torch.nn.Module]) -> list[Any]:
+    own = (table for m in modules for table in (m._forward_hooks, m._forward_pre_hooks) if table)
+    return [every_module._global_forward_hooks, every_module._global_forward_pre_hooks, *own]
+
+
+def hook_keys(modules: Sequence[torch.nn.Module]) -> set[int]:
+    return {key for table in _hook_tables(modules) for key in table}
+
+
 @contextmanager
 def watching_hooks(modules: Sequence[torch.nn.Module]) -> Iterator[bool]:
     """A hook may look, but one that alters a tensor is refused. Yields whether there is any."""
-    tables: list[Any] = [every_module._global_forward_hooks, every_module._global_forward_pre_hooks]
-    tables += (table for m in modules for table in (m._forward_hooks, m._forward_pre_hooks) if table)
-    hooks = [(table, key, hook) for table in tables for key, hook in table.items()]
+    hooks = [(table, key, hook) for table in _hook_tables(modules) for key, hook in table.items()]
     for table, key, hook in hooks:
         table[key] = _watched(hook)
     try:

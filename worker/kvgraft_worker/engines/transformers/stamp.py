@@ -3,11 +3,14 @@
 Nothing here says whether a change matters. The canary, which is run again, decides that.
 """
 
+import inspect
 import operator
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.overrides import _get_current_function_mode_stack
@@ -15,6 +18,9 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from transformers import PreTrainedConfig, masking_utils, modeling_rope_utils
 from transformers.integrations import sdpa_attention
 
+from kvgraft.base import canonical
+from kvgraft.base.digest import Digest
+from kvgraft.formats.fingerprint import Value
 from kvgraft_worker.engines.transformers.weights import identity
 
 Table: TypeAlias = dict[Any, Any] | list[Any] | set[Any]
@@ -29,6 +35,8 @@ _SKIPPED = {*vars(torch.nn.Module()), REMEMBERED_POSITIONS} - {"_modules", "trai
 _SCALARS = (float, int, bool, str)
 _DEEPEST = 4
 _SHARED_CODE = (torch, torch.nn.functional, torch.Tensor, masking_utils, modeling_rope_utils, sdpa_attention)
+
+_first_constants: WeakKeyDictionary[torch.nn.Module, dict[str, object]] = WeakKeyDictionary()
 
 
 def _items(table: Table) -> dict[Any, Any]:
@@ -99,17 +107,39 @@ class Stamp:
     def changed(self) -> bool:
         return any(self.differences()) or not _identical(self._functions, self._current_functions())
 
-    def constants(self, named: Iterable[tuple[str, torch.nn.Module]]) -> Mapping[str, object]:
-        """The modules' public numbers, such as a scale or a router's top k."""
-        return {
+    def edits(self, model: torch.nn.Module) -> dict[str, Value]:
+        """A field for the constants that have changed since any worker first saw this model.
+
+        One such as a top k may matter only in prompts that are longer than the canary's.
+        """
+        first = _first_constants.setdefault(model, {})
+        now = {
             f"{path}.{name}": value
-            for path, module in named
+            for path, module in model.named_modules()
             for name, value in vars(module).items()
             if type(value) in (int, float, bool, type(None))
-            and not name.startswith(("_", "training", "gradient"))
-            and "dropout" not in f"{type(module).__name__.lower()}.{name}"
+            and name in _constant_names(cast(Hashable, type(module)))
             and (id(vars(module)), name) not in self._ignored
         }
+        edits = sorted(
+            (name, repr(value)) for name, value in now.items() if first.setdefault(name, value) != value
+        )
+        return {"edited": f"{edits[0][0]:.100} {Digest.of(canonical.encode(edits)).short}"} if edits else {}
+
+
+@lru_cache(maxsize=4096)
+def _constant_names(kind: Any) -> set[str]:
+    """The public attributes that a class's own code names, but for those that matter only in training."""
+    methods = (
+        inspect.unwrap(f) for base in kind.__mro__ for f in vars(base).values() if inspect.isfunction(f)
+    )
+    names = {name for method in methods if inspect.isfunction(method) for name in method.__code__.co_names}
+    return {
+        name
+        for name in names
+        if not name.startswith(("_", "training", "gradient"))
+        and "dropout" not in f"{kind.__name__.lower()}.{name}"
+    }
 
 
 def _identical(old: Sequence[object], new: Sequence[object]) -> bool:

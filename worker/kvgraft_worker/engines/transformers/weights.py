@@ -96,13 +96,19 @@ class Contents:
     def _sample(self) -> list[bytes]:
         return [flat_bytes(torch.cat(views)).tobytes() for views in self._samples]
 
-    def _checksums(self) -> list[int]:
-        def checksum(tensor: torch.Tensor) -> torch.Tensor:
-            flat = tensor.contiguous().view(-1)
-            aligned = not (flat.nbytes % 8 or flat.storage_offset() * flat.itemsize % 8)
-            return flat.as_strided(flat.shape, (1,)).view(torch.int64 if aligned else torch.uint8).sum()
+    def _checksums(self) -> Digest:
+        """By row and by column, so that values which change places show too."""
 
-        return [int(total) for total in list(map(checksum, self._tensors))]
+        def sums(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+            flat, width = tensor.contiguous().view(-1), tensor.shape[-1] if tensor.ndim else 1
+            aligned = not (width * flat.itemsize % 8 or flat.storage_offset() * flat.itemsize % 8)
+            words = flat.as_strided(flat.shape, (1,)).view(torch.int64 if aligned else torch.uint8)
+            rows = words.view(len(flat) // width, -1)
+            yield from (rows.sum(0), rows.sum(1))
+
+        return Digest.of_pieces(
+            map(flat_bytes, [found for tensor in self._tensors for found in sums(tensor)])
+        )
 
     def changed(self, *, whole: bool) -> bool:
         """By a sample of each tensor, or at the speed of memory by the `whole` of each."""
