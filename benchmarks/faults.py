@@ -121,7 +121,10 @@ def _trouble_the_bucket(proxy, kinds, chance):
 
 def _fail_over(databases):
     primary, standby = databases
-    primary.wait_for_standby()
+    try:
+        primary.wait_for_standby()
+    except TimeoutError:
+        raise RuntimeError(f"the standby does not catch up: {standby.log.read_text()[-1500:]}") from None
     primary.stop()
     standby.sql("SELECT pg_promote()")
     primary.follow(standby)

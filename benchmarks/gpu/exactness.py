@@ -46,6 +46,6 @@ def graft(name, tiny):
         ]
     yield {
         "hashes": hashes,
-        "fast_paths": not worker._runner._stock,
+        "fast_paths": not worker._runner._verdict.stock,
         "fingerprint": dict(worker.fingerprint),
     }

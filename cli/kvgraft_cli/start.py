@@ -1,6 +1,7 @@
 """The process: what is set before anything else is imported."""
 
 import gc
+import sys
 
 
 def start() -> None:
@@ -12,4 +13,5 @@ def start() -> None:
     try:
         main()
     finally:
-        gc.freeze()
+        if "kvgraft_worker" not in sys.modules:  # An engine's native objects expect to be freed.
+            gc.freeze()

@@ -153,6 +153,7 @@ class Postgres(_Process):
 
     def start(self):
         settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "fsync=off"]
+        settings.append("wal_keep_size=512MB")  # Or a crash could recycle what a standby has yet to read.
         self._spawn([program("postgres"), "-D", "data", "-p", self.port, *(f"--{s}" for s in settings)])
         ready = [
             *self.inside,
