@@ -24,6 +24,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.update(servers.CREDENTIALS)
 for name in [name for name in os.environ if name.startswith("KVGRAFT_")]:
     del os.environ[name]
+# On busy cores, a sound graft can be late. The tests of outages put the default back.
+os.environ["KVGRAFT_GRAFT_DEADLINE"] = "60s"
 
 
 @pytest.fixture(autouse=True)

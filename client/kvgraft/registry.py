@@ -140,10 +140,18 @@ class Registry:
         return [provenance.describe(self._connection, each, verified=verify) for each in found]
 
     def audit(
-        self, *, all_namespaces: bool = False, read_data: float = 0, progress: Progress | None = None
+        self,
+        *,
+        all_namespaces: bool = False,
+        read_data: float = 0,
+        must_exist: bool = False,
+        progress: Progress | None = None,
     ) -> AuditReport:
-        """Check the log, and all else against it. `read_data` is the share of chunks to hash, from 0 to 1."""
-        return audit.audit(self._connection, all_namespaces, read_data, progress)
+        """Check the log, and all else against it. `read_data` is the share of chunks to hash, from 0 to 1.
+
+        With `must_exist`, a namespace that was never used raises `NotFound`, as `kvgraft audit -n` does.
+        """
+        return audit.audit(self._connection, all_namespaces, must_exist, read_data, progress)
 
     def pull(
         self,

@@ -86,7 +86,9 @@ def audit(
     with kvgraft.connect(namespace=namespace) as registry, output.progress("Auditing") as progress:
         if reset:
             registry.log.reset()
-        report = registry.audit(all_namespaces=namespace is None, read_data=share, progress=progress)
+        report = registry.audit(
+            must_exist=True, all_namespaces=namespace is None, read_data=share, progress=progress
+        )
     if namespace and not report.artifacts:
         output.note(f"warning: the namespace {namespace} has no artifacts")
     facts = asdict(report) | {"findings": [asdict(f) | {"remedy": f.remedy} for f in report.findings]}

@@ -82,7 +82,7 @@ def decode(data: bytes, source: str, encoding: str | None = None, *, compose: bo
     shown = chardet.detect(
         data, include_encodings=_UNICODE, no_match_encoding=None, empty_input_encoding=None
     )["encoding"]
-    chosen = shown if shown in _MARKED else encoding or shown or "utf-8"
+    chosen = shown if shown and shown.lower() in _MARKED else encoding or shown or "utf-8"
     try:
         text = data.decode(chosen)
     except LookupError:

@@ -257,12 +257,14 @@ class LogMemory:
         sealed, notices, damage = self._shared()
         logs = dict(sealed.logs) if sealed else dict.fromkeys(self._names() if damage else ())
         logs.pop(without, None)
-        if notices != self._heard:
+        if news := notices != self._heard:
             files.write(self._notices_path, canonical.encode(self._heard))
         for name, position in moved.items():
             files.write(self._log_path(name), canonical.encode(position))
         content = canonical.encode(_Sealed(FORMAT, self._heard, logs | moved))
-        files.write(self._seal_path, canonical.encode(_Seal(Digest.of(content), msgspec.Raw(content))))
+        # A graft may be waiting. If a power cut damages a seal with no news, the log is read again.
+        seal = canonical.encode(_Seal(Digest.of(content), msgspec.Raw(content)))
+        files.write(self._seal_path, seal, durable=news or not sealed or bool(without))
         for name in moved:
             self._unsaved.pop(name, None)
             if not (mark := self._registries / name / _MARK).exists():

@@ -121,7 +121,8 @@ class LogFollower:
             news = _notices(key, [e for e in entries if e.body and e.leaf.event in log_format.NOTICES])
             cursor, before = Cursor(head.size, tuple(edge), now), known.cursor(namespace)
             same = known.position and not known.damage and head.size == before.size
-            if same and now < before.read_at + POLL_SECONDS:
+            # The time is kept for when the registry cannot be reached, and an embedded one always can.
+            if same and before.read_at and (self._service.local or now < before.read_at + POLL_SECONDS):
                 break
             if self._memory.advance(
                 self._folder.name, known, Position(1, key, head.note, {namespace: cursor}), news

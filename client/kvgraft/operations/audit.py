@@ -97,9 +97,9 @@ class _Expected:
 
 class _Audit:
     def __init__(
-        self, connection: Connection, namespace: str, share: float, report: AuditReport, named: bool
+        self, connection: Connection, namespace: str, share: float, report: AuditReport, must_exist: bool
     ) -> None:
-        self._may_be_empty = namespace == DEFAULT_NAMESPACE or not named
+        self._may_be_empty = namespace == DEFAULT_NAMESPACE or not must_exist
         self._connection = connection
         self._namespace = namespace
         self._share = share
@@ -262,7 +262,7 @@ class _Audit:
 
 
 def audit(
-    connection: Connection, all_namespaces: bool, share: float, progress: Progress | None
+    connection: Connection, all_namespaces: bool, must_exist: bool, share: float, progress: Progress | None
 ) -> AuditReport:
     """`share` is the fraction of chunks to download and hash."""
     if not 0 <= share <= 1:
@@ -272,5 +272,5 @@ def audit(
         with suppress(IntegrityError):
             connection.log.sync(namespace)
     for namespace in namespaces:
-        _Audit(connection, namespace, share, report, named=not all_namespaces).run(progress)
+        _Audit(connection, namespace, share, report, must_exist and not all_namespaces).run(progress)
     return report

@@ -7,7 +7,7 @@ import pytest
 import kvgraft
 from kvgraft.formats import schedule
 from kvgraft.transfer.source import DeadlinePassed
-from kvgraft_worker.core import deadline
+from kvgraft_worker.core import deadline, graft
 from kvgraft_worker.core.chunk_reader import ChunkReading
 from kvgraft_worker.core.deadline import Deadline, Pace
 from tests.support.artifacts import machine
@@ -40,7 +40,9 @@ def clock(monkeypatch):
         reading.allow(math.inf)
         return honest(reading, wait=wait)
 
+    monkeypatch.delenv("KVGRAFT_GRAFT_DEADLINE")
     monkeypatch.setattr(deadline, "time", clock)
+    monkeypatch.setattr(graft, "_look_up", lambda connection, lookup, deadline: lookup())
     monkeypatch.setattr(ChunkReading, "advance", advance)
     return clock
 

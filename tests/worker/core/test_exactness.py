@@ -33,7 +33,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 def test_miss_partial_hit_and_full_hit_match_stock(architecture, dtype, make_worker):
     model = tiny(architecture, dtype)
     worker, prompt = make_worker(model), [DOCUMENT, QUESTION]
-    assert not worker._runner._stock, "the canary turned the fast paths off"
+    assert not worker._runner._verdict.stock, "the canary turned the fast paths off"
     replies = []
     for stored, grafted in ((None, 0), (DOCUMENT[:40], 32), (DOCUMENT, 100)):
         if stored:

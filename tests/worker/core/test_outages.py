@@ -32,6 +32,11 @@ def deployment(tmp_path_factory):
         yield started
 
 
+@pytest.fixture(autouse=True)
+def default_deadline(monkeypatch):
+    monkeypatch.delenv("KVGRAFT_GRAFT_DEADLINE")
+
+
 @pytest.fixture
 def connect(deployment):
     with ExitStack() as stack:

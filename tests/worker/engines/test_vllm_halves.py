@@ -88,6 +88,9 @@ def test_a_late_load_writes_no_block_after_it_is_given_up_and_serves_the_next(sh
     try:
         blocks = rank.start("late", made, 0, seconds=2)
         outcome = rank.next_outcome()
+        rank.start("meanwhile", made, 50)
+        meanwhile = next(rank.loader.poll())  # It does not wait for the bucket again.
+        assert (meanwhile.reason, meanwhile.unwritten) == (outcome.reason, (57, 56))
     finally:
         go.set()
     assert (outcome.reason.kind, outcome.unwritten) == ("deadline", blocks[3])
@@ -95,6 +98,13 @@ def test_a_late_load_writes_no_block_after_it_is_given_up_and_serves_the_next(sh
     again = rank.start("next", made, 100)
     assert next(rank.loader.poll()).reason is None and all(rank.holds(made, again))
     assert not rank.layers[:, blocks[3]].any()
+
+
+def test_a_load_that_cannot_start_costs_only_a_recompute(shared, monkeypatch):
+    made, rank = put(shared, range(8)), Rank(shared)
+    monkeypatch.setattr(Download, "expect", lambda *_: 1 / 0)
+    blocks = rank.start("request", made, 0)
+    assert rank.next_outcome().unwritten == (*blocks[0], *blocks[1])
 
 
 def test_time_in_vllms_queue_is_not_charged_to_the_deadline(shared, monkeypatch):

@@ -67,6 +67,10 @@ class ChunkReader:
         self._shared = {near: Fetcher(parallel.transfers(near)) for near in (True, False) if serving}
         self._arriving: WeakValueDictionary[tuple[str, Chunk], _Arrival] = WeakValueDictionary()
 
+    def has_near(self, source: ChunkSource, part: StepPart) -> bool:
+        """Whether reading a part needs no network."""
+        return all(self.memory.get(chunk) is not None or source.is_near(chunk) for chunk in part.chunks)
+
     def close(self) -> None:
         for fetcher in self._shared.values():
             fetcher.close(drop_unstarted=True)

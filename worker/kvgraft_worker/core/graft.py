@@ -116,13 +116,8 @@ def _graft_match(
     resolved, state = match.resolved, match.resolved.artifact.state
 
     def far(count: int) -> list[StepPart]:
-        return [
-            part
-            for part in restore_points.needed(state, count)
-            if any(
-                runner.reader.memory.get(c) is None and not resolved.source.is_near(c) for c in part.chunks
-            )
-        ]
+        needed = restore_points.needed(state, count)
+        return [part for part in needed if not runner.reader.has_near(resolved.source, part)]
 
     whole = count = restore_points.nearest(state, match.steps)
     outage = connection.bucket_outage.reason()
