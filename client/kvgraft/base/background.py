@@ -1,9 +1,14 @@
-"""Work that may hang on a server, and that its caller may stop waiting for."""
+"""Work that may hang on a server, and that its caller may stop waiting for.
+
+It runs on daemon threads, because Python waits at its exit for those of an executor.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
+from queue import SimpleQueue
 from typing import TypeVar
 
 from kvgraft.errors import KvgraftError
@@ -11,18 +16,54 @@ from kvgraft.errors import KvgraftError
 R = TypeVar("R")
 
 
-def start(work: Callable[[], R]) -> Future[R]:
-    """On a daemon thread. Python would wait at its exit for one of an executor's."""
-    future: Future[R] = Future()
-
-    def run() -> None:
+def _fulfil(future: Future[R], work: Callable[[], R]) -> None:
+    if future.set_running_or_notify_cancel():
         try:
             future.set_result(work())
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="kvgraft-background", daemon=True).start()
+
+def start(work: Callable[[], R]) -> Future[R]:
+    future: Future[R] = Future()
+    threading.Thread(target=_fulfil, args=(future, work), name="kvgraft-background", daemon=True).start()
     return future
+
+
+class Pool:
+    """A few threads, used again. A thread for each download would spread its buffers over malloc's arenas."""
+
+    def __init__(self, threads: int) -> None:
+        self._most = threads
+        self._lock = threading.Lock()
+        self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._closed = self._dropping = False
+
+    def submit(self, work: Callable[[], R]) -> Future[R] | None:
+        """None once it is closed."""
+        future: Future[R] = Future()
+        with self._lock:
+            if self._closed:
+                return None
+            self._queue.put(partial(_fulfil, future, work))
+            if len(self._threads) < self._most:
+                self._threads.append(threading.Thread(target=self._serve, name="kvgraft-fetch", daemon=True))
+                self._threads[-1].start()
+        return future
+
+    def _serve(self) -> None:
+        while (task := self._queue.get()) and not self._dropping:
+            task()
+            del task
+
+    def close(self, *, wait: bool = False, drop_unstarted: bool = False) -> None:
+        with self._lock:
+            self._closed, self._dropping = True, drop_unstarted
+        for _ in self._threads:
+            self._queue.put(None)
+        for thread in self._threads if wait else ():
+            thread.join()
 
 
 class Cancelled(KvgraftError):
@@ -57,13 +98,3 @@ class Cancellation:
         finally:
             with self._lock:
                 self._stops.remove(stop)
-
-    def run(self, work: Callable[[], R]) -> R:
-        """Return its result, or raise as soon as this is cancelled."""
-        woken = threading.Event()
-        with self.calling(woken.set):
-            future = start(work)
-            future.add_done_callback(lambda _: woken.set())
-            woken.wait()
-        self.check()
-        return future.result()

@@ -4,7 +4,6 @@ import itertools
 import threading
 from collections.abc import Generator, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -101,17 +100,13 @@ class Download(ChunkSource):
     def _quarantined(self, chunk: Chunk) -> bool:
         with suppress(KvgraftError):
             request = pb.ReportDamageRequest(namespace=self._namespace, digest=chunk.digest)
-            report = partial(self._service.call, request, pb.ReportDamageResponse)
-            return self._cancellation.run(report).quarantined
+            return self._service.call(request, pb.ReportDamageResponse).quarantined
         return True
 
     def _read(self, chunk: Chunk) -> Bytes:
         cancellation = self._cancellation
         if self._service.local:
             return self._read_file(Path(self._locate(chunk, cancellation)), chunk)
-        return cancellation.run(partial(self._read_remote, chunk, cancellation))
-
-    def _read_remote(self, chunk: Chunk, cancellation: Cancellation) -> Bytes:
         for _ in backoff.attempts(bucket.ATTEMPTS):
             url = self._locate(chunk, cancellation)
             if not bucket.is_usable(url):

@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, TypeAlias
 
 from kvgraft.base import moves
-from kvgraft.base.background import Cancelled
+from kvgraft.base.background import Cancelled, Pool
 from kvgraft.base.moves import Move
 from kvgraft.formats import codec
 from kvgraft.formats.manifest import Chunk
@@ -63,15 +64,15 @@ class Fetch:
 class Fetcher:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._pool = ThreadPoolExecutor(threads, "kvgraft-fetch")
+        self._pool = Pool(threads)
         self._lock = threading.Lock()
         self._opened: list[tuple[Fetch, Move]] = []
         self._unstarted = self._opening = self._hashing = 0
 
     def close(self, *, wait: bool = False, drop_unstarted: bool = False) -> None:
-        self._pool.shutdown(wait=wait, cancel_futures=drop_unstarted)
+        self._pool.close(wait=wait, drop_unstarted=drop_unstarted)
 
-    def run(self, work: Callable[[], object]) -> Future[Any]:
+    def run(self, work: Callable[[], object]) -> Future[Any] | None:
         """Other work, on the same threads."""
         return self._pool.submit(work)
 
@@ -80,9 +81,9 @@ class Fetcher:
         with self._lock:
             self._unstarted += len(fetches)
         for fetch in fetches:
-            try:
-                self._pool.submit(self._work, fetch, failure)
-            except RuntimeError:  # The pool is closing, and takes no retry.
+            if not self._pool.submit(
+                partial(self._work, fetch, failure)
+            ):  # It is closing, and takes no retry.
                 self._work(fetch, failure)
 
     def _work(self, fetch: Fetch, failure: Exception | None) -> None:

@@ -93,7 +93,7 @@ class ChunkSource(ABC):
             for fetch in fetches:
                 fetch.cancel()
             self.abandon()
-            fetcher.close(wait=True)
+            fetcher.close(wait=not fetches)  # After a failure, a download may be hanging.
 
 
 @dataclass(frozen=True, slots=True)
