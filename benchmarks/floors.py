@@ -66,7 +66,7 @@ def bare_read(registry, artifact):
 
 def bare_get(registry, minio, artifact):
     """The uncompressed chunks from the same MinIO, through hashlib and then dropped."""
-    source, urls, threads = registry._connection.source("default"), {}, parallel.transfers(local=False)
+    source, urls, threads = registry._connection.source("default"), {}, 2 * parallel.cores()
     for chunk in artifact.chunks:
         where = {"Bucket": "bucket", "Key": f"raw/{chunk.digest.hex}"}
         minio.client.put_object(**where, Body=source.content([chunk]))

@@ -29,8 +29,8 @@ def cores() -> int:
 
 
 def transfers(local: bool) -> int:
-    """Over a network, threads also wait."""
-    return cores() if local else 2 * cores()
+    """Over a network, threads also wait. Each holds a chunk meanwhile, so more would cost memory."""
+    return cores() if local else cores() + (cores() + 1) // 2
 
 
 def ordered(
