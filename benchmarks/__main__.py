@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks import report
 from tests.support.servers import CREDENTIALS
 
-GROUPS = ("first_token", "transfer", "scaling", "outages", "lookup", "memory", "llama", "serving")
+GROUPS = ("first_token", "deposit", "transfer", "scaling", "outages", "lookup", "memory", "llama", "serving")
 
 
 def main():

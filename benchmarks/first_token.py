@@ -1,4 +1,4 @@
-"""First token, deposit, miss, decoding and start-up, on the real model."""
+"""First token, miss, decoding and start-up, on the real model."""
 
 import copy
 import operator
@@ -59,26 +59,15 @@ def _profiled(trials, worker, question):
     return sum(s for name, s in own.items() if "flash_attention" in name or name == "aten::mm") / whole
 
 
-def _checks(worker, steps):
-    """Seconds spent making sure that the model is unchanged: in a deposit, and in a graft."""
-    runner, mine = worker._runner, worker.fingerprint
+def _checks(worker):
+    """Seconds that a graft spends on making sure that the model and the notices are unchanged."""
 
-    def around_a_deposit():
-        with runner.working(signing=True):
-            runner.probe_before_signing()
-            for _ in range(steps):
-                runner.require_unchanged(mine)
-            runner.require_unchanged(mine, signing=True)
-
-    def in_a_graft():
-        with runner.working():
+    def once():
+        with worker._runner.working():
             background.start(worker._connection.log.known).result()
             worker._connection.log.known()
 
-    return {
-        "deposit's checks": lambda: timed(around_a_deposit),
-        "graft's checks": lambda: statistics.median(timed(in_a_graft) for _ in range(9)),
-    }
+    return statistics.median(timed(once) for _ in range(9))
 
 
 def run(folder, rounds):
@@ -93,14 +82,6 @@ def run(folder, rounds):
         trials, artifact = FirstToken(local, document, question), local.deposit([document])
         embedded.copy(artifact.digest, remote)
         ratios = [row_.size / row_.stored_bytes for row_ in embedded.artifacts()]
-
-        def deposit():
-            started = time.perf_counter()
-            made = missing.deposit([document])
-            seconds = time.perf_counter() - started
-            empty.remove(made.digest)
-            empty.collect()
-            return seconds
 
         def cold():
             def once():
@@ -128,8 +109,7 @@ def run(folder, rounds):
             {
                 **slow,
                 **quick,
-                "deposit": deposit,
-                **_checks(local, len(artifact.state.steps)),
+                "graft's checks": lambda: _checks(local),
                 "miss": lambda: trials.answer(missing, grafted=False),
                 "fingerprint": lambda: timed(missing.refresh),
                 "start": lambda: timed(
@@ -183,10 +163,7 @@ def run(folder, rounds):
             row(f"Attention and matrix kernels' share of {what}", [100 * s for s in seconds[trial]], "%")
             for what, trial in (("a graft in place", "kernels"), ("the 1-token one", "kernels, 1 token"))
         ),
-        ratio("Deposit ÷ one-pass prefill", seconds["deposit"], seconds["one pass"], at_most=1.10),
-        share("The model's checks in a deposit", "deposit's checks", "deposit", 2),
         share("The checks of model and notices in a first token from memory", "graft's checks", "memory", 3),
-        ratio("Deposit ÷ stepped prefill", seconds["deposit"], seconds["stepped"]),
         ratio(
             "A miss through the worker ÷ stepped prefill", seconds["miss"], seconds["stepped"], at_most=1.02
         ),

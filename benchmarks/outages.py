@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 import warnings
+from collections import defaultdict
 
 import kvgraft
 from benchmarks import workload
@@ -11,15 +12,14 @@ from benchmarks.report import row
 from kvgraft_worker import Worker
 from tests.support import outages, servers
 
-TOKENS = 768
+TOKENS = 384
 
 
 def run(folder, rounds):
-    """Each case runs once. The rounds are the later calls, each beside a miss."""
     os.environ.update(KVGRAFT_CACHE_SIZE="0", KVGRAFT_MEMORY_CACHE_SIZE="0")
     warnings.simplefilter("ignore", kvgraft.KvgraftWarning)
     model, document, question = workload.load()
-    prompt, results = [document[:TOKENS], question], {}
+    prompt, results = [document[:TOKENS], question], defaultdict(list)
     missing = Worker.from_transformers(model, registry=kvgraft.connect(folder / "empty"))
     expected = missing.prefill(prompt).logits_sha256
 
@@ -31,38 +31,31 @@ def run(folder, rounds):
 
     with outages.Deployment(folder) as deployment, kvgraft.connect(deployment.address) as registry:
         worker = Worker.from_transformers(model, registry=registry)
-        size = worker.deposit(prompt[:1]).size
-        for case in outages.CASES:
+        size = worker.deposit(prompt[:1]).size // 4  # Early, or the rest would be in socket buffers.
+        for case in outages.CASES * rounds:
             before = seconds(missing)
             with deployment.breaking(*case, worker, size):
-                first = seconds(worker)
-                pairs = [(seconds(missing), seconds(worker)) for _ in range(rounds)]
-            recovered, miss = time.monotonic(), (before + pairs[0][0]) / 2
+                first, later, after = seconds(worker), seconds(worker), seconds(missing)
+            recovered, miss = time.monotonic(), (before + after) / 2
             servers.wait_until(lambda: worker.prefill(prompt).miss_reason is None)
-            results[case] = (
-                first / max(miss + 2, 1.5 * miss),
-                statistics.median(later / miss for miss, later in pairs),
-                time.monotonic() - recovered,
+            results[case].append(
+                (first / max(miss + 2, 1.5 * miss), later / miss, time.monotonic() - recovered)
             )
+    return [found for part in outages.PARTS for found in _rows(part, results)]
 
-    def worst(name, part, column, unit, target):
-        cases = {" ".join(case[1:]): found[column] for case, found in results.items() if case[0] == part}
-        behind = ", ".join(f"{case} {value:.2f}" for case, value in cases.items())
-        return row(
-            f"Outage of the {part}: {name}, at worst",
-            [max(cases.values())],
-            unit,
-            at_most=target,
-            behind=behind,
-        )
 
-    figures = (
-        ("first call ÷ its bound", "×", 1),
-        ("later calls ÷ a miss", "×", 1.05),
-        ("until hits resume", "s", 30),
-    )
+def _rows(part, results):
+    cases = {" ".join(case[1:]): samples for case, samples in results.items() if case[0] == part}
+    firsts = {case: statistics.median(first for first, _, _ in samples) for case, samples in cases.items()}
+    _, later, resumed = zip(*(sample for samples in cases.values() for sample in samples), strict=True)
+    name, behind = f"Outage of the {part}", ", ".join(f"{case} {value:.2f}" for case, value in firsts.items())
     return [
-        worst(name, part, column, unit, target)
-        for part in outages.PARTS
-        for column, (name, unit, target) in enumerate(figures)
+        row(
+            f"{name}: the first call ÷ its bound, in the worst case",
+            [max(firsts.values())],
+            at_most=1,
+            behind=behind,
+        ),
+        row(f"{name}: the next call ÷ a miss", later, at_most=1.05),
+        row(f"{name}: the longest wait until hits resume", [max(resumed)], "s", at_most=30),
     ]

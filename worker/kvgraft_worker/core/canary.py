@@ -22,6 +22,8 @@ from kvgraft_worker.base.engine import Context, Engine, Exporter, GraftingEngine
 _LABEL = b"kvgraft.canary.v1\0"
 # Kernels change with the row count. These lengths are known to tell thread counts and libraries apart.
 _SHORT_STEPS = (7, 1, 10, 3)
+# Long enough for the kernels of a whole step. The whole canary would add over 2% to a long deposit.
+_LONG_STEP = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +43,10 @@ class Probe:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    canary: Probe
-    brief: Probe
-    """A cheaper one, which is no part of the format."""
+    canary: Digest
+    before: Probe
+    after: Probe
+    """Cheaper than the canary, to run around whatever is signed. They are no part of the format."""
     seconds_a_token: float
     """In the canary's first step. No later step of a prompt is faster."""
     stock: bool = False
@@ -118,7 +121,8 @@ def of_whole_steps(engine: Engine, step: int) -> Verdict:
             f"a step of {step:,} tokens does not fit in {engine.context_limit}: lower --step"
         )
     whole, first = (_trace(engine, engine.open(step * len(steps)), steps) for steps in (probe, probe[:1]))
-    return Verdict(Probe(probe, whole.digest()), Probe(probe[:1], first.digest()), first.seconds_a_token)
+    brief = Probe(probe[:1], first.digest())
+    return Verdict(whole.digest(), brief, brief, first.seconds_a_token)
 
 
 def run(engine: GraftingEngine, step: int) -> Verdict:
@@ -126,13 +130,15 @@ def run(engine: GraftingEngine, step: int) -> Verdict:
     probe = _probe(engine, step)
     capacity = sum(map(len, probe))
     trace = _trace(engine, engine.open(capacity, stock=True), probe)
-    canary, ours = Probe(probe, trace.digest()), _trace(engine, engine.open(capacity), probe)
-    fast = ours.digest() == canary.digest
+    canary, ours = trace.digest(), _trace(engine, engine.open(capacity), probe)
+    fast = ours.digest() == canary
     for stock in (False, True) if fast else (True,):
         if _round_trips(engine.open(capacity, stock=stock), probe, trace):
-            brief = _trace(engine, engine.open(capacity, stock=stock), probe[1:3])
-            pace = min(trace.seconds_a_token, ours.seconds_a_token)
-            return Verdict(canary, Probe(probe[1:3], brief.digest()), pace, stock)
+            before, after = (
+                Probe(steps, _trace(engine, engine.open(capacity, stock=stock), steps).digest())
+                for steps in (probe[1:2], [probe[0][:_LONG_STEP], probe[2]])
+            )
+            return Verdict(canary, before, after, min(trace.seconds_a_token, ours.seconds_a_token), stock)
     raise UnsupportedModel(
         f"{engine.origin.model or 'this model'} cannot be grafted exactly: a probe gives other logits after "
         "a round trip, so it keeps state outside its cache or is not deterministic (on CUDA, try "

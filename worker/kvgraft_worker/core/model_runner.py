@@ -67,16 +67,16 @@ class ModelRunner(ABC):
 
     def probe_before_signing(self) -> None:
         """For a change that no look at the model shows. It also gets its new fingerprint."""
-        if not self._holds(self._verdict.brief):
+        if not self._holds(self._verdict.before):
             self._measure(thorough=True)
 
     def require_unchanged(self, computed_for: Fingerprint, *, signing: bool = False) -> None:
-        """Between steps that are to be signed. Just before `signing`, the whole canary runs again."""
+        """Between steps that are to be signed. Just before `signing`, a probe runs too."""
         if self.engine.changed(careful=signing):
             self._measure(thorough=False)
-        elif signing and not self._holds(self._verdict.canary):
+        elif signing and not self._holds(self._verdict.after):
             self._measure(thorough=True)
-            raise _changed("the canary")
+            raise _changed("a probe")
         if self.fingerprint != computed_for:
             raise _changed(", ".join(self.fingerprint.differences(computed_for)[:3]))
 
@@ -113,7 +113,7 @@ class GraftingRunner(ModelRunner):
     def _run_canary(self) -> dict[str, Value]:
         self._verdict = canary.run(self.engine, self._step)
         self.pace = Pace(self._verdict.seconds_a_token)
-        return {CANARY: str(self._verdict.canary.digest)}
+        return {CANARY: str(self._verdict.canary)}
 
     def open(self, capacity: int) -> Context:
         return self.engine.open(min(capacity, self.engine.context_length), stock=self._verdict.stock)
@@ -125,7 +125,7 @@ class WholeStepRunner(ModelRunner):
     def _run_canary(self) -> dict[str, Value]:
         # A server cannot run the probe, so it is matched on the declared fields.
         self._verdict = canary.of_whole_steps(self.engine, self._step)
-        self.attested_canary = self._verdict.canary.digest
+        self.attested_canary = self._verdict.canary
         return {}
 
     def plan(self, prompt: Prompt) -> list[Step]:
