@@ -26,7 +26,7 @@ def run(folder, rounds):
     def seconds(worker):
         result = worker.prefill(prompt)
         if result.logits_sha256 != expected or not result.miss_reason:
-            raise AssertionError(f"other logits, or no outage: {result}")
+            raise AssertionError(f"other logits, or no outage, in the case {case}: {result}")
         return result.seconds
 
     with outages.Deployment(folder) as deployment, kvgraft.connect(deployment.address) as registry:
