@@ -9,7 +9,10 @@ from contextlib import contextmanager, suppress
 
 class _Forwarder(socketserver.BaseRequestHandler):
     def handle(self):
-        with suppress(OSError), socket.create_connection(("127.0.0.1", self.server.upstream)) as upstream:
+        with suppress(OSError), socket.socket() as upstream:
+            # Left to grow, this buffer could hold the rest of a graft by the time that a fault strikes.
+            upstream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 18)
+            upstream.connect(("127.0.0.1", self.server.upstream))
             for end in (upstream, self.request):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             threading.Thread(target=self._pump, args=(self.request, upstream, False), daemon=True).start()
