@@ -79,6 +79,8 @@ def frozen(pid):
             with suppress(psutil.NoSuchProcess):
                 child.suspend()
                 stack.callback(child.resume)
+        # The signal takes a moment, in which a server can send megabytes.
+        wait_until(lambda: parent.status() == psutil.STATUS_STOPPED)
         yield
 
 
