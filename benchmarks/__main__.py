@@ -15,7 +15,19 @@ from pathlib import Path
 from benchmarks import report
 from tests.support.servers import CREDENTIALS
 
-GROUPS = ("first_token", "deposit", "transfer", "scaling", "outages", "lookup", "memory", "llama", "serving")
+GROUPS = (
+    "first_token",
+    "deposit",
+    "transfer",
+    "scaling",
+    "outages",
+    "lookup",
+    "memory",
+    "llama",
+    "serving",
+    "chats",
+    "endpoint",
+)
 
 
 def main():

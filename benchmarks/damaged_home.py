@@ -12,7 +12,7 @@ from kvgraft_worker import Worker
 from kvgraft_worker.base.tiers import Tier
 from tests.support.artifacts import wait_for_cache
 from tests.support.damage import DAMAGE, damage
-from tests.support.models import STEP, as_bytes, ids, poisoning, reference, tiny
+from tests.support.models import STEP, as_bytes, forget, ids, poisoning, reference, tiny
 
 NAMESPACE, QUESTION = "readers", ids(3, seed=9)
 DOCUMENTS = {name: ids(2 * STEP + 1, seed=seed) for seed, name in enumerate(("sound", "revoked", "disputed"))}
@@ -50,6 +50,7 @@ class Reader:
         """As a new process would, with nothing in memory."""
         with kvgraft.connect(self._address, namespace=NAMESPACE, home=self._home) as registry:
             worker = Worker(self._runner, None, registry)
+            forget(worker)
             if from_archive:
                 result = worker.prefill([QUESTION], context=self._folder / f"{name}.kvg")
             else:

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from contextlib import contextmanager
 from statistics import median
 
 import transformers
@@ -14,11 +15,12 @@ from tests.support.gguf_files import write_gguf
 from tests.support.servers import ROOT, free_port, wait_until
 
 
-def run(folder, rounds):
-    model, document, question = workload.load()
+@contextmanager
+def llama_server(folder, model, *more):
+    """Yields a function that posts to it."""
     write_gguf(model, transformers.AutoTokenizer.from_pretrained(workload.MODEL), folder / "model.gguf")
     port, http = free_port(), urllib3.PoolManager(timeout=600, retries=False)
-    flags = f"--host 127.0.0.1 --port {port} -c 8192 -np 1 --cache-ram 0 --slot-save-path {folder}".split()
+    flags = [*f"--host 127.0.0.1 --port {port} -c 8192 -np 1".split(), *map(str, more)]
     flags += ["--threads", str(os.cpu_count())]  # As many as torch uses.
     with (folder / "log").open("w") as log:
         server = subprocess.Popen(
@@ -32,6 +34,17 @@ def run(folder, rounds):
         if reply.status != 200:
             raise RuntimeError(reply.data)
         return reply.json()
+
+    try:
+        wait_until(lambda: http.request("GET", f"http://127.0.0.1:{port}/health").status == 200)
+        yield post
+    finally:
+        server.kill()
+        server.wait()
+
+
+def run(folder, rounds):
+    model, document, question = workload.load()
 
     def answer(asked, computed):
         if post("/completion", prompt=document + asked, n_predict=1)["timings"]["prompt_n"] != computed:
@@ -50,12 +63,8 @@ def run(folder, rounds):
             lambda: (post("/slots/0?action=restore", filename="slot"), answer(question, len(question)))
         )
 
-    try:
-        wait_until(lambda: http.request("GET", f"http://127.0.0.1:{port}/health").status == 200)
+    with llama_server(folder, model, "--cache-ram", 0, "--slot-save-path", folder) as post:
         seconds = interleave({"fresh": fresh, "restore": lambda: median(restore() for _ in range(3))}, rounds)
-    finally:
-        server.kill()
-        server.wait()
     return [
         ratio(
             "llama-server, first token: its fresh ÷ its slot restore", seconds["fresh"], seconds["restore"]

@@ -15,7 +15,7 @@ import transformers
 import kvgraft
 from kvgraft_worker import Worker
 from tests.support import architectures
-from tests.support.models import STEP, as_bytes, ids, reference
+from tests.support.models import STEP, as_bytes, forget, ids, reference
 
 PAGE = Path(__file__).parents[1] / "docs/exactness.md"
 # The first segment passes a restore point, and ends inside a step and inside a compressed group.
@@ -53,6 +53,7 @@ def verdict(build, folder):
             model = build()
             worker = Worker.from_transformers(model, registry=registry, step=STEP)
             for (prompt, grafted), wanted in zip(PROMPTS, expected, strict=True):
+                forget(worker)
                 result = worker.prefill(prompt)
                 after = reference(model, [[5]], cache=result.cache)[0]
                 if (result.grafted, as_bytes(result.logits), as_bytes(after)) != (grafted, *wanted):

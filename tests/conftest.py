@@ -51,6 +51,13 @@ def model_folder(tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    from tests.support import templates
+
+    return templates.Published(tmp_path_factory.mktemp("published"))
+
+
 @dataclass
 class Ran:
     code: int

@@ -84,6 +84,8 @@ def follow(cli, tmp_path, model_folder):
         "registry.example.com": "localhost",
         "0.0.0.0": "127.0.0.1",
         ":7443": f":{port}",
+        ":8000": f":{port}",
+        "serve-model": f"serve-model --listen 127.0.0.1:{port}",
     }
 
     def run(machine, command, shown, real_model):
@@ -124,6 +126,22 @@ def test_the_readmes_first_graft_on_the_real_model(follow):
 def test_the_readmes_second_machine(follow):
     Path("handbook.txt").write_text("Probation lasts three months. " * 12)
     follow(commands("README.md", "## A second machine"))
+
+
+@pytest.mark.slow
+def test_the_readmes_model_server(follow, cli, model_folder):
+    Path("handbook.txt").write_text("Probation lasts three months. " * 12)
+    stored = cli(
+        "deposit", "handbook.txt", "-m", model_folder, "-t", "handbook:v1", "--json", KVGRAFT_HOME=".kvgraft"
+    )
+    start, (machine, ask, _) = commands("README.md", "## Serve it")
+    follow([start, (machine, ask, f'…"cached_tokens": {stored.json["tokens"]}…')])
+
+
+def test_the_chats_page(capsys):
+    *_, names = examples("docs/chats.md")
+    assert names["second"].grafted == names["first"].grafted + names["first"].computed
+    assert names["departure"].stored and "the prompt has" in capsys.readouterr().out
 
 
 def test_the_tutorial(follow):
@@ -172,7 +190,8 @@ def test_each_recipe_grafts_and_answers_as_it_would_without():
 
     next(recipes)
     assert names["result"].grafted == len(document) and max(lengths) < 32
-    assert torch.equal(names["output"], model.generate(names["tokens"], repetition_penalty=1.2, **greedy))
+    begun = names["output"][:, : len(names["result"].prompt_token_ids) + 1]
+    assert torch.equal(names["output"], model.generate(begun, repetition_penalty=1.2, **greedy))
 
     lengths.clear()
     next(recipes)

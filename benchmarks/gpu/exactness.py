@@ -38,9 +38,14 @@ def reference(name, tiny):
 def graft(name, tiny):
     model, count, hashes = shapes.build(name, tiny), shapes.tokens(tiny), {}
     worker = Worker.from_transformers(model, step=count // shapes.STEPS)
+
+    def first_token(prompt):
+        worker._runner.kept.forget()
+        return worker.generate(prompt, max_new_tokens=1)
+
     expected = {"hit": [count], "partial hit": range(1, count), "miss": [0]}
     for kind, (document, questions) in _cases(model, tiny).items():
-        results = (worker.generate([document, question], max_new_tokens=1) for question in questions)
+        results = (first_token([document, question]) for question in questions)
         hashes[kind] = [
             r.logits_sha256 if r.grafted in expected[kind] else f"grafted {r.grafted}" for r in results
         ]

@@ -9,7 +9,6 @@ from benchmarks.report import row
 from kvgraft.base.digest import Digest
 from kvgraft.formats import schedule
 from kvgraft_worker.bench import timed
-from kvgraft_worker.core import decoding
 from kvgraft_worker.engines.transformers.engine import TransformersEngine
 
 GOOD_ENOUGH = 1.1
@@ -42,8 +41,15 @@ def run(name, tiny):
     }
 
     def miss(step):
-        steps = schedule.plan(Digest.of(b""), [document], step)
-        return timed(lambda: decoding.first_logits(engine.open(count), steps, None).digest())
+        *steps, last = schedule.plan(Digest.of(b""), [document], step)
+
+        def compute():
+            context = engine.open(count)
+            for earlier in steps:
+                context.advance(earlier.tokens)
+            context.run(last.tokens).digest()
+
+        return timed(compute)
 
     with engine.working():
         engine.describe()

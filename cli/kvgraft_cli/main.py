@@ -16,6 +16,7 @@ _COMMANDS = {
     "Deposit and ask": {
         "deposit": "models.deposit",
         "ask": "models.ask",
+        "serve-model": "models.serve_model",
         "fingerprint": "models.deposit",
         "demo": "models.demo",
         "bench": "models.bench",
@@ -81,7 +82,7 @@ def build_app(only: str | None = None) -> typer.Typer:
         if hasattr(loaded, "app"):
             app.add_typer(loaded.app, name=name, rich_help_panel=job)
         else:
-            app.command(rich_help_panel=job)(getattr(loaded, name))
+            app.command(name, rich_help_panel=job)(getattr(loaded, name.replace("-", "_")))
     return app
 
 

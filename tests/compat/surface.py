@@ -17,6 +17,7 @@ from kvgraft_registry.server.metrics import Metrics
 from kvgraft_worker import library
 from kvgraft_worker.engines.vllm import metric_names
 from kvgraft_worker.engines.vllm.settings import Options
+from kvgraft_worker.serving.metrics import Metrics as ModelMetrics
 
 MODULES = (kvgraft, kvgraft.types, kvgraft_worker, library)
 PROMISED = Path(__file__).with_name("surface.txt")
@@ -118,6 +119,8 @@ def current():
     lines.update(f"engine {engine}" for engine in model_options.Engine)
     lines.update(_generated(), _connector(), _variables())
     lines.update(f"metric {m.name}" for m in Metrics()._registry.collect() if m.name.startswith("kvgraft"))
+    served = ModelMetrics(int).registry.collect()
+    lines.update(f"metric {m.name}" for m in served if m.name.startswith("kvgraft"))
     return lines.union(
         _values("chart value ", json.loads((ROOT / "helm/kvgraft/values.schema.json").read_text()))
     )

@@ -4,9 +4,10 @@ import json
 import subprocess
 from pathlib import Path
 
+import openai
 import pytest
 
-from tests.support import engines
+from tests.support import engines, servers
 from tests.support.embedders import tiny_embedder
 
 TEXT = "Café rules <|end|> <call>\n\n  1. Be naïve, but on time.\n  2. Nobody is unable to sell copies.\n" * 5
@@ -114,6 +115,37 @@ except kvgraft.InvalidInput as error:
     print(error)
 """
     assert "was rewritten" in script(code)
+
+
+def test_chats_go_on_from_memory_and_are_served_to_openai_clients(gguf_file, tmp_path):
+    flags, chats = (
+        ["--model", gguf_file("F16"), "--step", 32],
+        [[{"role": "system", "content": TEXT[:200]}]] * 2,
+    )
+    with servers.ModelServer(tmp_path / "server", *flags, python=engines.python("llama.cpp")) as server:
+        client, earlier = openai.OpenAI(base_url=server.url, api_key="none", max_retries=0), [0, 0]
+        for turn in range(6):
+            messages = [*chats[turn % 2], {"role": "user", "content": f"Why {turn}?"}]
+            request = {
+                "model": server.model,
+                "messages": messages,
+                "max_tokens": 9,
+                "seed": turn,
+                "logprobs": True,
+            }
+            reply = client.chat.completions.create(**request)
+            *chunks, last = client.chat.completions.create(
+                **request, stream=True, extra_body={"kvgraft": {"fresh": True}}
+            )
+            text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+            assert (reply.choices[0].message.content, reply.kvgraft["logits_sha256"]) == (
+                text,
+                last.kvgraft["logits_sha256"],
+            )
+            cached = reply.usage.prompt_tokens_details.cached_tokens
+            assert cached == earlier[turn % 2] if turn != 1 else cached > 200
+            earlier[turn % 2] = reply.usage.prompt_tokens
+            chats[turn % 2] = [*messages, {"role": "assistant", "content": text}]
 
 
 @pytest.mark.parametrize(("kind", "flash"), [("F32", False), ("F16", False), ("Q8_0", True)])

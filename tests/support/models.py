@@ -104,6 +104,11 @@ def assert_exact(result, model, segments, *, grafted, step=STEP):
     assert as_bytes(result.logits) == as_bytes(reference(model, segments, step)[0])
 
 
+def forget(worker):
+    """As a new process has: the steps that it computed itself."""
+    worker._runner.kept.forget()
+
+
 def count_tokens(model, *, probes=False):
     """A list that gains the length of each forward pass. The canary's count only with `probes`."""
     lengths = []

@@ -313,6 +313,31 @@ class Replica(_Process):
             return service.call(request, pb.CreateTokenResponse).secret
 
 
+class ModelServer(_Process):
+    """`kvgraft serve-model`, in a process of its own."""
+
+    def __init__(self, folder, *flags, python=sys.executable, **environment):
+        super().__init__(folder)
+        self._command = [
+            python,
+            "-m",
+            "kvgraft_cli",
+            "serve-model",
+            "--listen",
+            "127.0.0.1:0",
+            "--json",
+            *flags,
+        ]
+        self._environment = environment
+
+    def start(self):
+        self._spawn(self._command, subprocess.PIPE, **self._environment)
+        line = self.process.stdout.readline()
+        if not line:
+            raise RuntimeError(self.log.read_text()[-2000:])
+        self.url, self.model = (json.loads(line)[name] for name in ("url", "model"))
+
+
 def on_s3(bucket, store=None, endpoint=None):
     return ["--store", store or bucket.new_store(), "--s3-endpoint", endpoint or bucket.endpoint]
 

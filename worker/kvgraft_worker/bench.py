@@ -116,6 +116,9 @@ class FirstToken:
         To `release` is to hand the caller the cache, after which its buffer cannot be trusted again.
         """
         asked = self._question[: question or None]
+        runner = cast(GraftingRunner, worker._runner)
+        if not grafted or len(asked) > int(runner.fingerprint["step"]):
+            runner.kept.forget()  # Or it would skip steps that are to be timed.
         started = time.perf_counter()
         prompt = [self._document, asked]
         result = worker.prefill(prompt) if release else worker.generate(prompt, max_new_tokens=1)

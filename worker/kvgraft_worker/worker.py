@@ -3,17 +3,19 @@
 import copy
 import os
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import replace
 from datetime import datetime
 from itertools import chain
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import kvgraft
 from kvgraft.base import files, limits
 from kvgraft.base.digest import Digest
 from kvgraft.connection.connection import Target
-from kvgraft.errors import FingerprintMismatch, InvalidInput
+from kvgraft.errors import FingerprintMismatch, InvalidInput, KvgraftWarning
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Source
 from kvgraft.formats.fingerprint import Fingerprint
@@ -22,29 +24,25 @@ from kvgraft.formats.reference import Reference
 from kvgraft.formats.schedule import DEFAULT_STEP, check_step
 from kvgraft.transfer.source import ArtifactWithSource, Progress
 from kvgraft_worker.base import prompt
-from kvgraft_worker.base.engine import Context, GraftingEngine, Logits
+from kvgraft_worker.base.engine import GraftingEngine
 from kvgraft_worker.base.prompt import ChatRenderer, Message, Prompt, Segments, Tokenizer
-from kvgraft_worker.base.results import Generation, Prefill, Replayed, Result
-from kvgraft_worker.core import chat, decoding, deposit, graft, replay
+from kvgraft_worker.base.results import Departure, Generation, Prefill, Replayed
+from kvgraft_worker.core import decoding, departure, deposit, generation, prefill, replay
+from kvgraft_worker.core.chat import messages as chat_messages
+from kvgraft_worker.core.chat.prompts import Chat, Question, opening_after
+from kvgraft_worker.core.generation import Stream
 from kvgraft_worker.core.model_runner import GraftingRunner, ModelRunner, WholeStepRunner
+from kvgraft_worker.core.prefill import Run
 from kvgraft_worker.engines import llama, transformers, vllm
 
 # Room for a reply, beside the prompt. A longer one costs one copy of the state.
 _SPARE_TOKENS = 256
 
 
-@dataclass(frozen=True, slots=True)
-class _Question:
-    """What follows a context, framed as that context was."""
-
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class _Run:
-    context: Context
-    logits: Logits
-    result: Result
+def _require_functions(**given: object) -> None:
+    for name, value in given.items():
+        if value is not None and not callable(value):
+            raise InvalidInput(f"{name} must be a function, not a {type(value).__name__}")
 
 
 def _connected(registry: kvgraft.Registry | None) -> kvgraft.Registry:
@@ -165,14 +163,18 @@ class Worker:
 
         After a user's or a tool's message, the prompt ends where the reply starts. After any other, it
         ends where the next question starts: that is the context to deposit. `fields` are the request's
-        others, which only vLLM reads.
+        others, such as `chat_template_kwargs`. If the template leaves a message out, that is a warning.
         """
         if self._renderer:
-            texts = [message["content"] for message in chat.normalised(messages)]
+            texts = [text for turn in chat_messages.turns(messages) for text in turn.texts]
             prompt.check_plain_texts(texts, self._tokenizer, self._runner.engine)
             digest = self._tokenizer.digest if self._tokenizer else None
             return Prompt([self._renderer.tokens(messages, tools, fields)], "chat", digest)
-        return chat.prompt(prompt.require_tokenizer(self._tokenizer), self._runner.engine, messages, tools)
+        chat = Chat(prompt.require_tokenizer(self._tokenizer), self._runner.engine, messages, tools, fields)
+        rendered = chat.prompt(reply=chat.awaits_reply)
+        for omission in chat.left_out(reply=chat.awaits_reply):
+            warnings.warn(str(omission), KvgraftWarning, stacklevel=2)
+        return rendered
 
     def deposit(
         self,
@@ -183,6 +185,7 @@ class Worker:
         progress: Progress | None = None,
     ) -> Artifact:
         """Compute, sign and store a prompt's state. `sources` has file names and their `sha256:…`."""
+        _require_functions(progress=progress)
         tag = None if name is None else Reference.parse_tag(name, self.registry.namespace)
         if not isinstance(sources or {}, Mapping):
             raise InvalidInput("sources must map each file's name to its sha256:…")
@@ -256,13 +259,16 @@ class Worker:
         a graft that fails is an error. With `fresh`, nothing is grafted.
         """
         started = time.perf_counter()
+        _require_functions(progress=progress)
         with self._runner.working():
             run = self._run(segments, context, fresh, _SPARE_TOKENS, progress, started)
-            return Prefill(**run.result._fields(), cache=run.context.release())
+            return Prefill(
+                **run.result._fields(), cache=run.context.release(), prompt_token_ids=run.prompt.token_ids
+            )
 
     def generate(
         self,
-        segments: Segments | _Question,
+        segments: Segments | Question,
         *,
         context: Target | None = None,
         fresh: bool = False,
@@ -279,36 +285,61 @@ class Worker:
 
         The reply also ends once `until` is true of its text so far. `on_text` streams it.
         """
-        started = time.perf_counter()
+        _require_functions(on_text=on_text)
         sampling = decoding.Sampling(max_new_tokens, temperature, top_k, top_p, seed)
-        stream = on_text and decoding.TextStream(prompt.require_tokenizer(self._tokenizer), on_text)
-        reply: list[int] = []
+        pieces = self._pieces(segments, context, fresh, sampling, until, progress)
+        if on_text:
+            prompt.require_tokenizer(self._tokenizer)
+        started = time.perf_counter()
+        with self._runner.working(), closing(pieces(started)) as reply:
+            while True:
+                try:
+                    piece = next(reply)
+                except StopIteration as end:
+                    return cast(Generation, end.value)
+                if on_text:
+                    on_text(piece)
 
-        def decode() -> tuple[Result, str]:
-            """In a frame of its own, which an out-of-memory error can clear to free the cache."""
-            spare = min(max_new_tokens, 4 * _SPARE_TOKENS)
-            run, engine = self._run(segments, context, fresh, spare, progress, started), self._runner.engine
-            most = min(max_new_tokens, engine.context_length - run.result.grafted - run.result.computed + 1)
-            for token in decoding.tokens(run.context, run.logits, sampling, engine.stop_tokens, most):
-                reply.append(token)
-                if stream:
-                    stream.update(reply)
-                if until and until(prompt.require_tokenizer(self._tokenizer).decode(reply)):
-                    return run.result, "stop"
-            return run.result, "stop" if len(reply) < most else "length"
-
-        with self._runner.working():
-            result, finish = decode()
-        if stream:
-            stream.update(reply, final=True)
-        text = self._tokenizer.decode(reply) if self._tokenizer else ""
-        return Generation(**result._fields(), text=text, tokens=reply, finish_reason=finish)
+    def stream(
+        self,
+        segments: Segments,
+        *,
+        context: Target | None = None,
+        fresh: bool = False,
+        max_new_tokens: int = 128,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        until: Callable[[str], bool] | None = None,
+        progress: Progress | None = None,
+    ) -> Stream:
+        """As `generate`, but an iterator over the text. Other calls can run between its pieces."""
+        prompt.require_tokenizer(self._tokenizer)
+        sampling = decoding.Sampling(max_new_tokens, temperature, top_k, top_p, seed)
+        return Stream(self._runner, self._pieces(segments, context, fresh, sampling, until, progress)(None))
 
     def ask(self, question: str, context: Target, **options: Any) -> Generation:
-        """`generate` a reply to a question after a deposited context: as a chat turn, unless that is raw."""
-        if not isinstance(question, str) or not question.strip():
+        """`generate` a reply to a question after a deposited context: as a chat turn, unless that is raw.
+
+        `options` are those of `generate`, and `chat_template_kwargs`.
+        """
+        if not isinstance(question, str):
+            raise InvalidInput(
+                f"the question must be a str, not a {type(question).__name__}: "
+                "for messages, use chat and generate"
+            )
+        if not question.strip():
             raise InvalidInput("the question is empty")
-        return self.generate(_Question(question), context=context, **options)
+        asked = Question(question, {"chat_template_kwargs": options.pop("chat_template_kwargs", None)})
+        return self.generate(asked, context=context, **options)
+
+    def find_departure(self, segments: Segments) -> Departure | None:
+        """After a partial hit: where a prompt leaves the stored one. Otherwise None."""
+        with self._runner.working():
+            tokens = prompt.tokenise(segments, self._tokenizer, self._runner.engine)
+            prompt.check(tokens, self._runner.engine)
+            return departure.find(self._connection, self._namespace, self._runner, self._tokenizer, tokens)
 
     def _looking_in(self, namespace: str) -> Self:
         """The same model, with its prefixes looked up in another namespace."""
@@ -318,38 +349,65 @@ class Worker:
 
     def _prompt_of(self, resolved: ArtifactWithSource) -> Prompt:
         tokens = resolved.artifact.state.tokens
-        ours = (self._tokenizer.digest, self._tokenizer.chat_digest) if self._tokenizer else ()
-        if tokens.tokenizer and ours and tokens.tokenizer not in ours:
+        if self._tokenizer and opening_after(self._tokenizer, tokens.tokenizer) is None:
             raise FingerprintMismatch(
                 f"{resolved.label} was made with another tokenizer or chat template, so its tokens are not "
                 "what this model expects: deposit its source files again"
             )
         return Prompt(resolved.segments(), tokens.framing, tokens.tokenizer)
 
-    def _after(self, start: Prompt, segments: Segments | _Question) -> Prompt:
-        engine = self._runner.engine
-        if isinstance(segments, _Question):
-            tokenizer, text = prompt.require_tokenizer(self._tokenizer), segments.text
-            segments = [chat.question(tokenizer, engine, start, text) if start.framing == "chat" else text]
-        rest = prompt.tokenise(segments, self._tokenizer, engine, first=False)
+    def _after(self, start: Prompt, segments: Segments | Question | Chat) -> Prompt:
+        engine, tokenizer = self._runner.engine, self._tokenizer
+        if isinstance(segments, Question) and start.framing == "chat":
+            asked = [{"role": "user", "content": segments.text}]
+            segments = Chat(prompt.require_tokenizer(tokenizer), engine, asked, None, segments.fields)
+        if isinstance(segments, Chat):
+            segments = segments.after(start)
+        elif isinstance(segments, Question):
+            segments = [segments.text]
+        elif tokenizer and isinstance(segments, list | tuple) and segments and isinstance(segments[0], str):
+            segments = [(opening_after(tokenizer, start.tokenizer) or "") + segments[0], *segments[1:]]
+        rest = prompt.tokenise(segments, tokenizer, engine, first=False)
         return Prompt([*start, *rest], start.framing, start.tokenizer)
+
+    def _pieces(
+        self,
+        segments: Segments | Question,
+        target: Target | None,
+        fresh: bool,
+        sampling: decoding.Sampling,
+        until: Callable[[str], bool] | None,
+        progress: Progress | None,
+    ) -> Callable[[float | None], generation.Pieces]:
+        """Checks the arguments now. Nothing runs before the first piece is asked for."""
+        _require_functions(until=until, progress=progress)
+        if until:
+            prompt.require_tokenizer(self._tokenizer)
+
+        def pieces(started: float | None) -> generation.Pieces:
+            run = self._run(
+                segments, target, fresh, sampling.max_new_tokens, progress, started or time.perf_counter()
+            )
+            return (yield from generation.reply(run, self._runner.engine, self._tokenizer, sampling, until))
+
+        return pieces
 
     def _run(
         self,
-        segments: Segments | _Question,
+        segments: Segments | Question | Chat,
         target: Target | None,
         fresh: bool,
-        spare: int,
+        reply_tokens: int,
         progress: Progress | None,
         started: float,
-    ) -> _Run:
+    ) -> Run:
         runner, connection = self._runner, self._connection
         if not isinstance(runner, GraftingRunner):
             raise InvalidInput(
                 "with vLLM a worker only deposits and replays: to graft, serve with kvgraft's connector"
             )
         if target is None:
-            if isinstance(segments, _Question):
+            if isinstance(segments, Question | Chat):
                 raise InvalidInput("a question needs a context: name a reference or an archive")
             resolved, tokens = None, prompt.tokenise(segments, self._tokenizer, runner.engine)
         else:
@@ -357,25 +415,6 @@ class Worker:
             resolved = connection.resolve_for(target, runner.fingerprint, any_machine=fresh)
             tokens = self._after(self._prompt_of(resolved), segments)
         prompt.check(tokens, runner.engine)
-        steps, context = runner.plan(tokens), runner.open(tokens.tokens + spare)
-        if fresh:
-            hit = graft.FRESH
-        elif resolved:
-            hit = graft.graft_named(runner, context, steps, resolved, progress)
-        else:
-            hit = graft.graft_prefix(connection, self._namespace, runner, context, steps, tokens, progress)
-        computing = time.perf_counter()
-        logits = decoding.first_logits(context, steps[hit.steps :], progress)
-        result = Result(
-            logits=logits.native,
-            logits_sha256=logits.digest().hex,
-            grafted=steps[hit.steps].start,
-            computed=tokens.tokens - steps[hit.steps].start,
-            artifact=hit.artifact,
-            miss_reason=hit.miss_reason,
-            seconds=time.perf_counter() - started,
-        )
-        runner.pace.observe(steps[hit.steps :], started + result.seconds - computing)
-        if hit.source:
-            hit.source.start_deferred_writes()
-        return _Run(context, logits, result)
+        spare = min(reply_tokens, 4 * _SPARE_TOKENS)
+        request = prefill.Request(tokens, resolved, fresh, spare, progress, started)
+        return prefill.run(connection, self._namespace, runner, request)

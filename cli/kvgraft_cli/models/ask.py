@@ -3,6 +3,7 @@
 import os
 import secrets
 from contextlib import closing
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -13,7 +14,7 @@ from kvgraft.base import files, text
 from kvgraft_cli.common import documents, model_options, options, output
 
 if TYPE_CHECKING:
-    from kvgraft_worker import Generation
+    from kvgraft_worker import Generation, Prompt
 
 _SAMPLING = "Sampling"
 
@@ -107,13 +108,17 @@ def ask(
         read = documents.read([context], encoding) if size is None else None
         worker = choice.load(registry, reserve=size or 0)
 
-        def run(**how: Any) -> "Generation":
-            if read is None:
-                return worker.ask(question, context, **how)
-            if raw:
-                return worker.generate([*documents.as_segments(read), question], **how)
+        prompt: Prompt | list[str] | None = None
+        if read is not None:
             turn = {"role": "user", "content": question}
-            return worker.generate(worker.chat([*documents.as_messages(read), turn]), **how)
+            prompt = (
+                [*documents.as_segments(read), question]
+                if raw
+                else worker.chat([*documents.as_messages(read), turn])
+            )
+
+        def run(**how: Any) -> "Generation":
+            return worker.ask(question, context, **how) if prompt is None else worker.generate(prompt, **how)
 
         seed = secrets.randbits(32) if seed is None else seed
         with closing(output.Bar("Reading the context")) as bar:
@@ -132,6 +137,9 @@ def ask(
             output.note(f"Grafted from {reply.artifact}" if reply.artifact else "Nothing was grafted")
             if reply.miss_reason:
                 output.note(f"Why: {reply.miss_reason}")
+            elif prompt is not None and (departure := worker.find_departure(prompt)):
+                output.note(f"The prompt leaves the stored one {departure}")
+                facts["departure"] = asdict(departure)
         if not check:
             if as_json:
                 output.emit_json(facts)

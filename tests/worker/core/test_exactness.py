@@ -19,6 +19,7 @@ from tests.support.models import (
     as_bytes,
     assert_exact,
     count_tokens,
+    forget,
     ids,
     reference,
     tiny,
@@ -38,6 +39,7 @@ def test_miss_partial_hit_and_full_hit_match_stock(architecture, dtype, make_wor
     for stored, grafted in ((None, 0), (DOCUMENT[:40], 32), (DOCUMENT, 100)):
         if stored:
             worker.deposit([stored])
+        forget(worker)
         result = worker.prefill(prompt)
         assert result.logits.isfinite().all()
         assert_exact(result, model, prompt, grafted=grafted)

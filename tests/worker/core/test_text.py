@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kvgraft
-from tests.support.models import TEMPLATE, assert_exact, ids, reference, tiny, tiny_tokenizer
+from tests.support.models import TEMPLATE, assert_exact, forget, ids, reference, tiny, tiny_tokenizer
 
 SYSTEM = {"role": "system", "content": "You answer questions about the handbook. " * 3}
 TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
@@ -54,6 +54,7 @@ def test_a_system_prompt_with_tools_is_a_hit_for_any_question(model, worker, que
     assert len(artifact.state.tokens.segments) == 1
     prompt = worker.chat([SYSTEM, user(question)], TOOLS)
     assert_exact(worker.prefill(prompt), model, prompt.segments, grafted=artifact.tokens)
+    forget(worker)
     assert_exact(
         worker.ask(question, "agent", max_new_tokens=0), model, prompt.segments, grafted=artifact.tokens
     )
@@ -65,6 +66,7 @@ def test_the_third_turn_equals_a_fresh_run_of_the_same_segments(model, worker):
     for question in ("One?", "Two?", "Three?"):
         messages.append(user(question))
         prompt = worker.chat(messages)
+        forget(worker)
         reply = worker.generate(prompt, max_new_tokens=8)
         assert_exact(reply, model, prompt.segments, grafted=grafted)
         messages.append({"role": "assistant", "content": reply.text})
@@ -73,6 +75,7 @@ def test_the_third_turn_equals_a_fresh_run_of_the_same_segments(model, worker):
     assert len(prompt.segments) == 6
 
 
+@pytest.mark.filterwarnings("ignore:.*the tool calls")
 def test_openai_spellings_are_understood(worker):
     def chat(role, content, arguments):
         call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": arguments}}]}

@@ -13,7 +13,7 @@ from kvgraft.transfer.download import Download
 from kvgraft_worker import Worker
 from kvgraft_worker.core.chunk_reader import ChunkReading
 from tests.support.artifacts import key_of, wait_for_cache
-from tests.support.models import CACHE, assert_exact, ids, tiny
+from tests.support.models import CACHE, assert_exact, forget, ids, tiny
 
 DOCUMENT, QUESTION = ids(100), ids(7, seed=1)
 PROMPT = [DOCUMENT, QUESTION]
@@ -53,10 +53,12 @@ def test_memory_is_bounded_and_remembers_no_trust(model, make_worker, registry, 
         steps = worker.deposit([document]).state.steps
         for _ in range(3):
             fetched.clear()
+            forget(worker)
             assert_exact(
                 worker.prefill([document, QUESTION]), model, [document, QUESTION], grafted=len(document)
             )
         assert {*fetched} == {step.parts[0][0] for step in steps[8:]}, "the first steps that fit stay"
+        forget(worker)
         assert 154_000 < worker._runner.reader.memory.size + 500 <= 200_500
     registry._connection.home.distrust(key_of(registry).id)
     with pytest.warns(kvgraft.KvgraftWarning, match="not trusted"):

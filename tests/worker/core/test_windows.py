@@ -12,7 +12,7 @@ from kvgraft.formats import manifest
 from kvgraft.transfer.download import Download
 from kvgraft.v1 import registry_pb2 as pb
 from tests.support.artifacts import chunk_file, flip_bit, key_of
-from tests.support.models import STEP, as_bytes, assert_exact, count_tokens, ids, reference, tiny
+from tests.support.models import STEP, as_bytes, assert_exact, count_tokens, forget, ids, reference, tiny
 
 QUESTION = ids(7, seed=1)
 
@@ -61,6 +61,7 @@ def test_a_gemma_shaped_artifact_is_at_most_two_fifths_and_exact_at_every_length
         if length % 2 == 0:
             cache = reference(model, [document[length - 2 : length]], 2, cache)[1]
         ending = [document[length - length % 2 : length], [9]]
+        forget(worker)
         result = worker.prefill([document[:length], [9]])
         assert as_bytes(result.logits) == as_bytes(reference(model, ending, 2, copy.deepcopy(cache))[0]), (
             length

@@ -1,8 +1,8 @@
 """Prompts: lists of segments, each a run of token ids."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any, Literal, Protocol, TypeAlias
@@ -22,6 +22,11 @@ _PIECE_CHARACTERS = 1 << 16
 
 
 class Tokenizer(Protocol):
+    template: str
+    """The chat template's source."""
+    hidden: dict[int, str]
+    """The tokens that `decode` leaves out."""
+
     @property
     def digest(self) -> Digest:
         """Of what each id means."""
@@ -33,15 +38,29 @@ class Tokenizer(Protocol):
     def encode(self, text: str, *, first: bool) -> list[int]:
         """Never gives a control token, but for those that start a prompt if the segment is `first`."""
 
-    def decode(self, tokens: Sequence[int]) -> str: ...
+    def decode(self, tokens: Sequence[int], *, markers: bool = False) -> str:
+        """With `markers`, the hidden tokens too."""
 
-    def escape(self, text: str) -> str:
+    def controls_in(self, text: str) -> list[str]: ...
+
+    def escape(self, text: str, only: Collection[str] | None = None) -> str:
         """Hide what looks like a control token, until `encode_rendered` turns it into plain text."""
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Message] | None, *, reply: bool) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] | None,
+        *,
+        reply: bool,
+        options: Mapping[str, Any],
+    ) -> str:
         """Apply the chat template, with the start of a `reply` if asked."""
 
-    def encode_rendered(self, text: str) -> list[int]: ...
+    def encode_rendered(self, text: str, *, joined: bool = False) -> list[int]:
+        """A `joined` text goes on from another."""
+
+    def response_parser(self, prompt: str, tools: Sequence[Message] | None) -> Any:
+        """A transformers `ResponseParser` for the reply to a prompt, if the tokenizer has one."""
 
 
 class ChatRenderer(Protocol):
@@ -60,13 +79,25 @@ class Prompt:
     segments: Sequence[Sequence[int]]
     framing: Literal["raw", "chat"] = "raw"
     tokenizer: Digest | None = None
+    _why_unshared: str | None = field(default=None, repr=False, compare=False)
 
     def __iter__(self) -> Iterator[Sequence[int]]:
         return iter(self.segments)
 
     @property
-    def tokens(self) -> int:
+    def token_count(self) -> int:
+        """How many tokens it has."""
         return sum(map(len, self.segments))
+
+    @property
+    def token_ids(self) -> list[int]:
+        """Its tokens, in one list."""
+        return [token for segment in self.segments for token in segment]
+
+    @property
+    def tokens(self) -> int:
+        """The same as `token_count`."""
+        return self.token_count
 
 
 Segments: TypeAlias = Prompt | Sequence[str | Iterable[int]]
@@ -119,9 +150,12 @@ def tokenise(
 ) -> Prompt:
     """Tokenise a segment at a time, so that no token spans two. Empty segments are dropped."""
     if isinstance(segments, Prompt):
-        return Prompt([_ids(s) for s in segments if len(s)], segments.framing, segments.tokenizer)
-    if isinstance(segments, str | bytes) or not isinstance(segments, Iterable):
-        raise InvalidInput("a prompt is a list of segments: pass [text], or [document, question]")
+        return replace(segments, segments=[_ids(s) for s in segments if len(s)])
+    if isinstance(segments, str | bytes | Set | Mapping) or not isinstance(segments, Iterable):
+        raise InvalidInput(
+            f"a prompt is a list of segments, not a {type(segments).__name__}: "
+            "pass [text], or [document, question]"
+        )
     encoded: list[list[int]] = []
     digest, segments = None, list(segments)
     check_plain_texts([segment for segment in segments if isinstance(segment, str)], tokenizer, engine)
@@ -139,11 +173,15 @@ def tokenise(
 
 def _ids(segment: Any) -> list[int]:
     try:
-        if isinstance(segment, bytes):
+        if isinstance(segment, bytes | Set | Mapping):
             raise TypeError
         return list(map(operator.index, segment.tolist() if hasattr(segment, "tolist") else segment))
     except TypeError:
-        raise InvalidInput(f"a segment is a str or a flat list of token ids, not {segment!r:.60}") from None
+        hint = ": pass messages through worker.chat" if isinstance(segment, Mapping) else ""
+        raise InvalidInput(
+            f"a segment is a str or a flat list of token ids, "
+            f"not the {type(segment).__name__} {segment!r:.60}{hint}"
+        ) from None
 
 
 def check(prompt: Prompt, engine: Engine) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvgraft.connection.misses import MissReason
+from kvgraft.errors import InvalidInput
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,7 +14,7 @@ class Result:
     logits_sha256: str
     """The SHA-256 of their bytes, in hex."""
     grafted: int
-    """Prompt tokens whose state was restored."""
+    """Prompt tokens whose state was restored, from an artifact or from what this worker computed before."""
     computed: int
     """Prompt tokens that the model ran."""
     artifact: str | None
@@ -33,6 +34,18 @@ class Prefill(Result):
 
     cache: Any = field(repr=False)
     """The caller's own, to go on with in the engine."""
+    prompt_token_ids: list[int] = field(repr=False)
+    """The tokens that the cache holds."""
+
+    def generate_arguments(self, token: int | None = None) -> dict[str, Any]:
+        """For transformers' `model.generate(**…)`, which must be given one token more than the cache holds.
+
+        That is `token`, the reply's first, by default the likeliest.
+        """
+        if not hasattr(self.cache, "generate_arguments"):
+            raise InvalidInput("generate_arguments is for the transformers engine")
+        first = int(self.logits.argmax()) if token is None else token
+        return dict(self.cache.generate_arguments([*self.prompt_token_ids, first]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +55,45 @@ class Generation(Result):
     text: str
     """Empty if the worker has no tokenizer."""
     tokens: list[int]
-    """Without the token that ended the reply."""
+    """The same as `token_ids`."""
     finish_reason: str
     """`stop`, or `length` if `max_new_tokens` or the model's context ran out."""
+    content: str = field(default="", repr=False)
+    """The text without the model's reasoning."""
+    reasoning: str = field(default="", repr=False)
+    """What a model that reasons wrote before it answered."""
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The reply's tokens, without the one that ended it."""
+        return self.tokens
+
+    @property
+    def token_count(self) -> int:
+        """How many tokens the reply has."""
+        return len(self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Departure:
+    """Where a prompt leaves a stored one."""
+
+    artifact: str
+    """The digest of the stored one."""
+    position: int
+    """How many tokens they share."""
+    shared: str
+    """The last text that they share."""
+    prompt: str
+    """How the prompt goes on."""
+    stored: str
+    """How the stored one goes on."""
+
+    def __str__(self) -> str:
+        return (
+            f"at token {self.position:,}, after {self.shared!r}, the prompt has {self.prompt!r} "
+            f"and the stored one has {self.stored!r}"
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ remembered here: it is checked again before every graft.
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -25,6 +25,7 @@ class _Place(Generic[V]):
     size: int
     used: int
     value: V | None = None
+    computed: bool = False
 
 
 class Tier(Generic[K, V]):
@@ -32,6 +33,8 @@ class Tier(Generic[K, V]):
 
     So a scan displaces nothing, and neither does a round of more artifacts than fit. Of one artifact that is
     too large, the first steps stay, since later ones are of no use without them.
+
+    State that the process computed itself is let in at once. It and stored state can each claim half.
     """
 
     def __init__(self, limit: int, *, from_first_use: bool = False) -> None:
@@ -41,6 +44,7 @@ class Tier(Generic[K, V]):
         self._from_first_use = from_first_use
         self._lock = threading.Lock()
         self._clock = 0
+        self._computed_size = 0
         self._places: OrderedDict[K, _Place[V]] = OrderedDict()
         self._last_used: OrderedDict[K, int] = OrderedDict()
 
@@ -64,21 +68,56 @@ class Tier(Generic[K, V]):
             while len(self._last_used) > _MOST_REMEMBERED:
                 self._last_used.popitem(last=False)
 
-    def _touch(self, keys: Mapping[K, int]) -> None:
+    def use(self, keys: Iterable[K]) -> None:
+        """Note a use of these, first step first. What is computed next displaces none of them."""
+        with self._lock:
+            self._clock += 1
+            self._touch(keys)
+
+    def admit_computed(self, key: K, size: int) -> bool:
+        """Make room for something that the process has just computed, if it can."""
+
+        def gives_way(place: _Place[V]) -> bool:
+            return place.computed or self._computed_size + size <= self.limit // 2
+
+        with self._lock:
+            if key not in self._places and self._displace(size, gives_way):
+                self._places[key] = _Place(size, self._clock, computed=True)
+                self.size += size
+                self._computed_size += size
+            return key in self._places
+
+    def drop_computed(self) -> None:
+        with self._lock:
+            for key in [key for key, place in self._places.items() if place.computed]:
+                self._drop(key)
+
+    def _touch(self, keys: Iterable[K]) -> None:
         for key in reversed(list(keys)):
             if place := self._places.get(key):
                 place.used = self._clock
                 self._places.move_to_end(key)
 
     def _make_room(self, size: int, previous: int) -> bool:
+        return self._displace(
+            size, lambda p: p.used < previous or (p.computed and self._computed_size > self.limit // 2)
+        )
+
+    def _displace(self, size: int, gives_way: Callable[[_Place[V]], bool]) -> bool:
         while size <= self.limit < self.size + size:
-            key, oldest = next(iter(self._places.items()))
-            if oldest.used >= previous:
+            unused = (key for key, p in self._places.items() if p.used < self._clock and gives_way(p))
+            if (oldest := next(unused, None)) is None:
                 return False
-            del self._places[key]
-            self.size -= oldest.size
-            self._last_used[key] = oldest.used
+            self._drop(oldest)
         return size <= self.limit
+
+    def _drop(self, key: K) -> None:
+        place = self._places.pop(key)
+        self.size -= place.size
+        if place.computed:
+            self._computed_size -= place.size
+        else:
+            self._last_used[key] = place.used
 
     def get(self, key: K) -> V | None:
         place = self._places.get(key)
@@ -95,7 +134,7 @@ class Tier(Generic[K, V]):
         with self._lock:
             self._places.clear()
             self._last_used.clear()
-            self.size = 0
+            self.size = self._computed_size = 0
 
 
 def memory_tier(*, processes: int = 1, from_first_use: bool = False) -> Tier[Chunk, Bytes]:

@@ -4,8 +4,10 @@ import json
 import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
+from itertools import pairwise
+from typing import Any
 
 from kvgraft.base import canonical
 from kvgraft.base.digest import Digest
@@ -16,6 +18,9 @@ _BREAK = "\ufdd1"
 _TODAY = re.compile(r"strftime_now\s*\(")
 _TODAY_IN_A_FORMAT = re.compile(r"""strftime_now\s*\(\s*(['"])([^'"]*)\1\s*\)""")
 _FIXED_DATE = datetime(2025, 1, 1)
+_NOT_OPTIONS = ("self", "messages", "conversations", "tools", "add_generation_prompt", "chat_template")
+# One of these stays apart from any text that follows it.
+_ANCHORS = ("\n", "0", "\x01")
 
 
 def without_today(template: str) -> str:
@@ -28,6 +33,16 @@ def without_today(template: str) -> str:
     if _TODAY.search(template):  # Its format is not a literal.
         return f"{{% macro strftime_now(format) %}}{_FIXED_DATE:%Y-%m-%d}{{% endmacro %}}{template}"
     return template
+
+
+def check_options(options: Collection[str], more: Collection[str] = ()) -> None:
+    """A template's options must not reach the arguments of the call that renders it."""
+    if taken := sorted({*options} & {*_NOT_OPTIONS, *more}):
+        raise InvalidInput(f"chat_template_kwargs cannot set {taken[0]}")
+
+
+def rejected(error: Exception) -> InvalidInput:
+    return InvalidInput(f"the model's chat template rejects these messages: {error}")
 
 
 def no_template() -> InvalidInput:
@@ -54,10 +69,27 @@ class GuardedTokenizer(ABC):
         longest_first = sorted(self._control, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._start = start
+        self.template = template
+        self.hidden = {number: text for text, (number, special) in added.items() if special}
+        # SentencePiece puts a space before a text, and some tokenizers after each control token too.
+        spaced = self._native("a")
+        self._adds_space = self._native("\na")[len(self._native("\n")) :] != spaced
+        self._adds_space_after_control = any(self._native(t + "a")[1:] == spaced for t in longest_first[:1])
 
     @abstractmethod
     def _native(self, text: str, *, as_text: bool = False) -> list[int]:
         """The engine's own tokens, with none added. `as_text` asks it to match no special token."""
+
+    def response_parser(self, prompt: str, tools: Sequence[Any] | None) -> Any:
+        return None
+
+    def _joined(self, encode: Callable[[str], list[int]], text: str) -> list[int]:
+        """The tokens of a text that goes on from another, and so gets no space before it."""
+        for anchor in _ANCHORS if self._adds_space and text else ():
+            before, both = encode(anchor), encode(anchor + text)
+            if both[: len(before)] == before:
+                return both[len(before) :]
+        return encode(text)
 
     def _as_text(self, text: str) -> list[int]:
         ids = self._native(text, as_text=True)
@@ -65,24 +97,40 @@ class GuardedTokenizer(ABC):
         if forbidden.isdisjoint(ids):
             return ids
         # The tokenizer matches it even so. Its two halves cannot be matched.
-        pieces = self._pattern.sub(lambda found: found[0][:1] + _BREAK + found[0][1:], text).split(_BREAK)
-        return [token for piece in pieces for token in self._as_text(piece)]
+        first, *rest = self._pattern.sub(_broken, text).split(_BREAK)
+        return self._as_text(first) + [
+            token for piece in rest for token in self._joined(self._as_text, piece)
+        ]
 
     def encode(self, text: str, *, first: bool) -> list[int]:
-        return [*(self._start if first else []), *self._as_text(text)]
+        return [*self._start, *self._as_text(text)] if first else self._joined(self._as_text, text)
 
-    def escape(self, text: str) -> str:
-        text = text.replace(_BREAK, "")
-        while self._pattern.search(text):
-            text = self._pattern.sub(lambda found: found[0][:1] + _BREAK + found[0][1:], text)
+    def controls_in(self, text: str) -> list[str]:
+        return self._pattern.findall(text)
+
+    def escape(self, text: str, only: Collection[str] | None = None) -> str:
+        text, escaped = "", text.replace(_BREAK, "")
+        while escaped != text:
+            text = escaped
+            escaped = self._pattern.sub(lambda f: _broken(f) if only is None or f[0] in only else f[0], text)
         return text
 
-    def encode_rendered(self, text: str) -> list[int]:
+    def encode_rendered(self, text: str, *, joined: bool = False) -> list[int]:
+        if joined:
+            return self._joined(self.encode_rendered, text)
         if _BREAK not in text:
             return self._native(text)
+        # Only a run between two control tokens that has an escape in it is tokenised apart.
         ids: list[int] = []
-        at = 0
-        for found in self._pattern.finditer(text):
-            ids += [*self._as_text(text[at : found.start()].replace(_BREAK, "")), self._control[found[0]]]
-            at = found.end()
-        return ids + self._as_text(text[at:].replace(_BREAK, ""))
+        done, controls = 0, [found.span() for found in self._pattern.finditer(text)]
+        for (_, start), (end, _) in pairwise([(0, 0), *controls, (len(text), 0)]):
+            if _BREAK in (run := text[start:end]):
+                plain, spaced = run.replace(_BREAK, ""), not start or self._adds_space_after_control
+                ids += self._native(text[done:start])
+                ids += self._as_text(plain) if spaced else self._joined(self._as_text, plain)
+                done = end
+        return ids + self._native(text[done:])
+
+
+def _broken(control: re.Match[str]) -> str:
+    return control[0][:1] + _BREAK + control[0][1:]

@@ -1,16 +1,15 @@
 """Decoding a reply. Its state is off the schedule, so it is never stored or reused."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from kvgraft.errors import InvalidInput
-from kvgraft.formats.schedule import Step
-from kvgraft.transfer.source import Progress
-from kvgraft_worker.base.engine import Context, Logits, require_numbers
-from kvgraft_worker.base.prompt import Tokenizer
+from kvgraft_worker.base.engine import Context, Engine, Logits, require_numbers
+from kvgraft_worker.base.prompt import Prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +19,9 @@ class Sampling:
     top_k: int
     top_p: float
     seed: int | None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    bias: Mapping[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in ("max_new_tokens", "top_k", "seed"):
@@ -31,8 +33,13 @@ class Sampling:
         if not (isinstance(self.top_p, int | float) and 0 < self.top_p <= 1):
             raise InvalidInput(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
 
-    def choose(self, logits: Logits, random: np.random.Generator) -> int:
+    def choose(self, logits: Logits, random: np.random.Generator, said: Mapping[int, int]) -> int:
+        """`said` counts the reply's tokens so far."""
         scores = require_numbers(logits.floats())
+        if self.bias or self.frequency_penalty or self.presence_penalty:
+            scores = scores.copy()
+            scores[list(self.bias)] += list(self.bias.values())
+            scores[list(said)] -= [self.presence_penalty + self.frequency_penalty * n for n in said.values()]
         if not self.temperature:
             return int(scores.argmax())
         order = np.argsort(-scores, kind="stable")[: self.top_k or None]
@@ -43,40 +50,21 @@ class Sampling:
         return int(order[np.searchsorted(sums, random.random() * sums[-1])])
 
 
-def first_logits(context: Context, steps: Sequence[Step], progress: Progress | None) -> Logits:
-    """Compute the steps that were not grafted."""
-    for step in steps[:-1]:
-        context.advance(step.tokens)
-        if progress:
-            progress(step.end, steps[-1].end)
-    return context.run(steps[-1].tokens)
+def room(engine: Engine, prompt: Prompt, sampling: Sampling) -> int:
+    """The most tokens that the reply can have."""
+    return min(sampling.max_new_tokens, engine.context_length - prompt.token_count + 1)
 
 
 def tokens(
     context: Context, logits: Logits, sampling: Sampling, stop: Collection[int], most: int
-) -> Iterator[int]:
-    random = np.random.default_rng(sampling.seed)
+) -> Iterator[tuple[int, Logits]]:
+    """Each token, and the logits that it was chosen from."""
+    random, said = np.random.default_rng(sampling.seed), Counter[int]()
     for count in range(1, most + 1):
-        token = sampling.choose(logits, random)
+        token = sampling.choose(logits, random, said)
         if token in stop:
             return
-        yield token
+        yield token, logits
+        said[token] += 1
         if count < most:
             logits = context.run([token])
-
-
-class TextStream:
-    """Passes on a reply's text as it becomes certain."""
-
-    def __init__(self, tokenizer: Tokenizer, emit: Callable[[str], None]) -> None:
-        self._tokenizer = tokenizer
-        self._emit = emit
-        self._sent = 0
-
-    def update(self, reply: Sequence[int], *, final: bool = False) -> None:
-        text = self._tokenizer.decode(reply)
-        # A character can span tokens, and reads as U+FFFD until its last one has come.
-        certain = text if final else text.rstrip("\ufffd")
-        if len(certain) > self._sent:
-            self._emit(certain[self._sent :])
-            self._sent = len(certain)

@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from kvgraft.base import background
+from kvgraft.base.moves import Span
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.lookup import Match, PrefixSearch
 from kvgraft.connection.misses import MissReason
 from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError, KvgraftWarning, Unreachable
 from kvgraft.formats import schedule
+from kvgraft.formats.manifest import Chunk
 from kvgraft.formats.schedule import Step
+from kvgraft.transfer.fetching import Attempts
 from kvgraft.transfer.source import ArtifactWithSource, ChunkSource, Progress
 from kvgraft_worker.base.engine import Context, StepPart
 from kvgraft_worker.base.prompt import Prompt
@@ -22,6 +25,7 @@ from kvgraft_worker.core import recovery, restore_points
 from kvgraft_worker.core.chunk_reader import ChunkReading
 from kvgraft_worker.core.deadline import Deadline
 from kvgraft_worker.core.model_runner import GraftingRunner
+from kvgraft_worker.core.restore_points import State, StepsAtHand
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +34,13 @@ class Hit:
     artifact: str | None = None
     miss_reason: MissReason | None = None
     source: ChunkSource | None = None
+    state: State | None = None
+    """What the steps were taken from."""
 
 
 FRESH = Hit(miss_reason=MissReason("fresh", "no graft was asked for"))
 _TOO_SHORT = Hit(miss_reason=MissReason("nothing stored", "no stored step comes before the prompt's last"))
+_FAILURES = ("untrusted", "damaged", "no registry", "deadline")
 
 
 def graft_named(
@@ -43,14 +50,44 @@ def graft_named(
     resolved: ArtifactWithSource,
     progress: Progress | None,
 ) -> Hit:
-    """The caller asked for this artifact, so any failure is an error."""
-    # The last step always runs: state holds no logits.
-    grafted = restore(runner, context, Match.of(resolved, steps), len(steps) - 1, progress)
+    """The caller asked for this artifact, so any failure is an error. It may graft all of `steps`."""
+    match = Match.of(resolved, steps)
+    state = _with_kept_steps(runner, match, steps)
+    grafted = restore(runner, context, match, len(steps), progress, state=state)
     if grafted.error:
         raise grafted.error
     return (
-        Hit(grafted.steps, resolved.artifact.digest, None, resolved.source) if grafted.steps else _TOO_SHORT
+        Hit(grafted.steps, resolved.artifact.digest, None, resolved.source, state)
+        if grafted.steps
+        else _TOO_SHORT
     )
+
+
+def _with_kept_steps(runner: GraftingRunner, match: Match, steps: Sequence[Step]) -> StepsAtHand:
+    artifact = match.resolved.artifact
+    stored = artifact.state.steps[: min(match.steps, len(steps))]
+    return runner.kept.after(StepsAtHand(artifact.state.parts, stored), steps, artifact.digest)
+
+
+class _MemoryOnly(ChunkSource):
+    def attempts(self, chunk: Chunk, target: Span | None, *, long_lived: bool = False) -> Attempts:
+        raise KvgraftError("a step left memory while it was being restored")
+
+
+def _graft_own(runner: GraftingRunner, context: Context, own: StepsAtHand, reason: MissReason | None) -> Hit:
+    """Steps that rest on nothing but this worker's own computing."""
+    count = restore_points.nearest(own, len(own.steps))
+    if not count:
+        return Hit(miss_reason=reason)
+    with closing(
+        ChunkReading(runner.reader, _MemoryOnly(), "", restore_points.needed(own, count), context)
+    ) as reading:
+        while not reading.ended:
+            reading.advance(wait=True)
+    if reading.error:
+        raise reading.error
+    context.resume(sum(step.tokens for step in own.steps[:count]))
+    return Hit(count, None, reason if reason and reason.kind in _FAILURES else None, None, own)
 
 
 def graft_prefix(
@@ -73,12 +110,23 @@ def graft_prefix(
         return best(search, len(steps) - 1) or search.reason
 
     found = connection.registry_outage.reason() or _look_up(connection, lookup, deadline)
+    own = runner.kept.after(StepsAtHand(runner.engine.layout, ()), steps[:-1], None)
     if isinstance(found, MissReason):
-        hit = Hit(miss_reason=found)
+        hit = _graft_own(runner, context, own, found)
     else:
-        hit = _graft_match(connection, runner, context, found, lookup, deadline, progress)
-    if hit.miss_reason and hit.miss_reason.kind in ("untrusted", "damaged", "no registry", "deadline"):
-        warnings.warn(f"computing instead of grafting: {hit.miss_reason}", KvgraftWarning, stacklevel=4)
+        state = _with_kept_steps(runner, found, steps[:-1])
+        count, outage = _within_reach(connection, runner, found, state)
+        if restore_points.nearest(own, len(own.steps)) > count:
+            hit = _graft_own(runner, context, own, outage)
+        else:
+            grafted = restore(runner, context, found, count, progress, deadline=deadline, state=state)
+            reason = MissReason.of(grafted.error) if grafted.error else outage
+            if reason and isinstance(grafted.error, Unreachable):
+                _begin_outage(connection, runner, found, reason, lookup, deadline)
+            digest = found.resolved.artifact.digest if grafted.steps else None
+            hit = Hit(grafted.steps, digest, reason, found.resolved.source, state)
+    if hit.miss_reason and hit.miss_reason.kind in _FAILURES:
+        warnings.warn(f"computing instead of grafting: {hit.miss_reason}", KvgraftWarning, stacklevel=5)
     return hit
 
 
@@ -104,31 +152,35 @@ def _look_up(
     return reason
 
 
-def _graft_match(
+def _far(runner: GraftingRunner, match: Match, state: State, count: int) -> list[StepPart]:
+    needed = restore_points.needed(state, count)
+    return [part for part in needed if not runner.reader.has_near(match.resolved.source, part)]
+
+
+def _within_reach(
+    connection: Connection, runner: GraftingRunner, match: Match, state: State
+) -> tuple[int, MissReason | None]:
+    """How many steps can be had now, and the outage that keeps it from being more."""
+    whole = count = restore_points.nearest(state, len(state.steps))
+    outage = connection.bucket_outage.reason()
+    while outage and (missing := _far(runner, match, state, count)):  # What this machine holds still grafts.
+        count = restore_points.nearest(state, missing[0].step)
+    return count, outage if count < whole else None
+
+
+def _begin_outage(
     connection: Connection,
     runner: GraftingRunner,
-    context: Context,
     match: Match,
+    reason: MissReason,
     lookup: Callable[[], object],
     deadline: Deadline,
-    progress: Progress | None,
-) -> Hit:
-    resolved, state = match.resolved, match.resolved.artifact.state
-
-    def far(count: int) -> list[StepPart]:
-        needed = restore_points.needed(state, count)
-        return [part for part in needed if not runner.reader.has_near(resolved.source, part)]
-
-    whole = count = restore_points.nearest(state, match.steps)
-    outage = connection.bucket_outage.reason()
-    while outage and (missing := far(count)):  # What this machine holds still grafts.
-        count = restore_points.nearest(state, missing[0].step)
-    grafted = restore(runner, context, match, count, progress, deadline=deadline)
-    reason = MissReason.of(grafted.error) if grafted.error else outage if count < whole else None
-    if reason and isinstance(grafted.error, Unreachable) and (missing := far(whole)):
+) -> None:
+    state = match.resolved.artifact.state
+    if missing := _far(runner, match, state, restore_points.nearest(state, match.steps)):
         chunks = [chunk for part in missing for chunk in part.chunks]
         worth = runner.pace.seconds(missing[-1].end) - runner.pace.seconds(missing[0].start)
-        source = partial(connection.source, resolved.namespace, "graft")
+        source = partial(connection.source, match.resolved.namespace, "graft")
         connection.bucket_outage.begin(
             reason, lambda: recovery.transfer_keeps_up(source(), chunks, deadline.allowance, worth)
         )
@@ -136,7 +188,6 @@ def _graft_match(
         connection.registry_outage.begin(
             reason, partial(recovery.lookup_is_quick, lookup, deadline.allowance)
         )
-    return Hit(grafted.steps, resolved.artifact.digest if grafted.steps else None, reason, resolved.source)
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,17 +221,20 @@ def restore(
     *,
     signing: bool = False,
     deadline: Deadline | None = None,
+    state: State | None = None,
 ) -> Grafted:
     """Restore up to `limit` steps. If a chunk fails or is late, restore as many as can be had without it.
 
     Before `signing`, rows that an earlier call left in the model's buffer are not taken on trust.
+    `state` is the match's steps, with those after them that are in memory.
     """
-    resolved, state = match.resolved, match.resolved.artifact.state
+    resolved = match.resolved
+    state = state or StepsAtHand(resolved.artifact.state.parts, resolved.artifact.state.steps[: match.steps])
     if state.parts != runner.engine.layout:
         return Grafted(0, IntegrityError(f"{resolved.label} does not have this model's layout of state"))
-    loading = _Loading(runner, context, resolved, deadline, signing)
+    loading = _Loading(runner, context, resolved, state, deadline, signing)
     first_error, can_fetch = None, True
-    count = restore_points.nearest(state, min(match.steps, limit))
+    count = restore_points.nearest(state, min(len(state.steps), limit))
     while plan := loading.missing(count):
         if not can_fetch:
             count = restore_points.nearest(state, min(count - 1, plan[-1].step))
@@ -205,10 +259,11 @@ class _Loading:
         runner: GraftingRunner,
         context: Context,
         resolved: ArtifactWithSource,
+        state: State,
         deadline: Deadline | None,
         signing: bool,
     ) -> None:
-        self._state, self._deadline = resolved.artifact.state, deadline
+        self._state, self._deadline = state, deadline
         reuse = bool(runner.reader.memory.limit) and not signing
         self._start = partial(
             ChunkReading, runner.reader, resolved.source, resolved.namespace, grafter=context, reuse=reuse

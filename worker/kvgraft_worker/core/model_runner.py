@@ -3,10 +3,10 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from kvgraft.base.digest import Digest
-from kvgraft.errors import FingerprintMismatch, InvalidInput
+from kvgraft.errors import FingerprintMismatch, InvalidInput, KvgraftError
 from kvgraft.formats import schedule
 from kvgraft.formats.fingerprint import CANARY, Fingerprint, Value
 from kvgraft.formats.schedule import Step, check_step
@@ -17,6 +17,7 @@ from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.core import canary
 from kvgraft_worker.core.chunk_reader import ChunkReader
 from kvgraft_worker.core.deadline import Pace
+from kvgraft_worker.core.kept_steps import KeptSteps
 
 
 def _changed(what: str) -> FingerprintMismatch:
@@ -35,12 +36,12 @@ class ModelRunner(ABC):
     def __init__(self, engine: Engine, step: int) -> None:
         self.engine = engine
         self._step = check_step(step)
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._current = False
         self.refresh()
 
     def refresh(self) -> None:
-        with self._lock, self.engine.working():
+        with self.lock, self.engine.working():
             self._measure(thorough=True)
 
     def _measure(self, *, thorough: bool) -> None:
@@ -60,7 +61,7 @@ class ModelRunner(ABC):
     @contextmanager
     def working(self, *, signing: bool = False) -> Iterator[None]:
         """Surrounds a call. If the model has changed under us, it gets its new fingerprint first."""
-        with self._lock, self.engine.working():
+        with self.lock, self.engine.working():
             if not self._current or self.engine.changed(careful=signing):
                 self._measure(thorough=False)
             yield
@@ -108,7 +109,29 @@ class GraftingRunner(ModelRunner):
 
     def __init__(self, engine: GraftingEngine, step: int) -> None:
         self.reader = ChunkReader(tiers.memory_tier())
+        self.kept = KeptSteps(self.reader)
         super().__init__(engine, step)
+
+    def _measure(self, *, thorough: bool) -> None:
+        # A thorough one follows a change that no look showed, at a time that nobody knows.
+        if thorough or self.kept.unconfirmed:
+            self.kept.forget()
+        super()._measure(thorough=thorough)
+
+    @contextmanager
+    def working(self, *, signing: bool = False) -> Iterator[None]:
+        with super().working(signing=signing):
+            try:
+                yield
+            finally:
+                self._confirm_kept_steps()
+
+    def _confirm_kept_steps(self) -> None:
+        """If the model changed during the call, nobody can say which model its steps are of."""
+        with suppress(KvgraftError):
+            self.kept.unconfirmed = self.kept.unconfirmed and self.engine.changed(careful=False)
+        if self.kept.unconfirmed:
+            self.kept.forget()
 
     def _run_canary(self) -> dict[str, Value]:
         self._verdict = canary.run(self.engine, self._step)

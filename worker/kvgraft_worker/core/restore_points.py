@@ -5,12 +5,25 @@ last rows, so those are stored only for the schedule's restore points.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
+from typing import TypeAlias
 
 from kvgraft.formats import manifest
-from kvgraft.formats.manifest import Part, StateManifest
+from kvgraft.formats.manifest import Part, StateManifest, StoredStep
 from kvgraft.formats.schedule import Step
 from kvgraft_worker.base.engine import StepPart
+
+
+@dataclass(frozen=True, slots=True)
+class StepsAtHand:
+    """A prompt's first steps, from an artifact or from memory."""
+
+    parts: Sequence[Part]
+    steps: Sequence[StoredStep]
+
+
+State: TypeAlias = StateManifest | StepsAtHand
 
 
 def formats(layout: Sequence[Part]) -> Sequence[int]:
@@ -33,7 +46,7 @@ def to_store(layout: Sequence[Part], steps: Sequence[Step], *, sparse: bool) -> 
     return found[::-1]
 
 
-def _steps_needed(state: StateManifest, part: Part, count: int) -> range:
+def _steps_needed(state: State, part: Part, count: int) -> range:
     if part.mode == "snapshot":
         return range(count - 1, count)
     if part.window is None:
@@ -44,7 +57,7 @@ def _steps_needed(state: StateManifest, part: Part, count: int) -> range:
     return range(first, count)
 
 
-def nearest(state: StateManifest, limit: int) -> int:
+def nearest(state: State, limit: int) -> int:
     """The most steps, up to `limit`, after which the model can go on from what the artifact holds."""
     sparse = [(index, part) for index, part in enumerate(state.parts) if part.window or part.mode != "append"]
 
@@ -55,7 +68,7 @@ def nearest(state: StateManifest, limit: int) -> int:
     return next(filter(holds, range(limit, 0, -1)), 0)
 
 
-def needed(state: StateManifest, count: int) -> list[StepPart]:
+def needed(state: State, count: int) -> list[StepPart]:
     """What a graft of `count` steps reads, in order."""
     ranges = [_steps_needed(state, part, count) for part in state.parts] if count else []
     starts = accumulate((step.tokens for step in state.steps), initial=0)

@@ -3,7 +3,7 @@
 import ctypes
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -11,7 +11,6 @@ import jinja2
 import llama_cpp
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from kvgraft.errors import InvalidInput
 from kvgraft_worker.base import tokenizing
 from kvgraft_worker.base.prompt import Message
 from kvgraft_worker.engines.llama.native import Model
@@ -63,13 +62,13 @@ class LlamaTokenizer(tokenizing.GuardedTokenizer):
                 return list(tokens[:count])
             room = -count
 
-    def decode(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int], *, markers: bool = False) -> str:
         # llama_detokenize would tidy the spaces, and so change text that has already been streamed.
         pieces, buffer = [], ctypes.create_string_buffer(64)
         for token in tokens:
             while (
                 size := llama_cpp.llama_token_to_piece(
-                    self._model.vocabulary, token, buffer, len(buffer), 0, False
+                    self._model.vocabulary, token, buffer, len(buffer), 0, markers
                 )
             ) < 0:
                 buffer = ctypes.create_string_buffer(-size)
@@ -87,12 +86,19 @@ class LlamaTokenizer(tokenizing.GuardedTokenizer):
         )
         return environment.from_string(tokenizing.without_today(source))
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Message] | None, *, reply: bool) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] | None,
+        *,
+        reply: bool,
+        options: Mapping[str, Any],
+    ) -> str:
         if not self._source:
             raise tokenizing.no_template()
+        tokenizing.check_options(options)
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": reply}
         try:
-            return self._template.render(
-                messages=messages, tools=tools, add_generation_prompt=reply, **self._names
-            )
-        except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
-            raise InvalidInput(f"the model's chat template rejects these messages: {error}") from None
+            return self._template.render({"documents": None, **self._names, **options, **given})
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise tokenizing.rejected(error) from None

@@ -1,10 +1,9 @@
 """A transformers tokenizer."""
 
+import inspect
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-import jinja2
 
 from kvgraft.errors import InvalidInput
 from kvgraft_worker.base import tokenizing
@@ -19,6 +18,7 @@ class TransformersTokenizer(tokenizing.GuardedTokenizer):
         if not hasattr(tokenizer, "added_tokens_decoder"):
             raise InvalidInput(f"expected a transformers tokenizer, not a {type(tokenizer).__name__}")
         self._tokenizer = tokenizer
+        self._arguments = {*inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
         added = {t.content: (number, t.special) for number, t in tokenizer.added_tokens_decoder.items()}
         marked, bare = tokenizer("a")["input_ids"], self._native("a")
         start: list[int] = next(
@@ -31,14 +31,23 @@ class TransformersTokenizer(tokenizing.GuardedTokenizer):
         with _lock:
             return list(self._tokenizer(text, **options)["input_ids"]) if text else []
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(
-            self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        )
+    def decode(self, tokens: Sequence[int], *, markers: bool = False) -> str:
+        options = {"skip_special_tokens": not markers, "clean_up_tokenization_spaces": False}
+        with _lock:
+            return str(self._tokenizer.decode(list(tokens), **options))
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Message] | None, *, reply: bool) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] | None,
+        *,
+        reply: bool,
+        options: Mapping[str, Any],
+    ) -> str:
         if not self._tokenizer.chat_template:
             raise tokenizing.no_template()
+        tokenizing.check_options(options, self._arguments)
+        source = tokenizing.without_today(self._tokenizer.get_chat_template(tools=tools))
         try:
             return str(
                 self._tokenizer.apply_chat_template(
@@ -46,8 +55,14 @@ class TransformersTokenizer(tokenizing.GuardedTokenizer):
                     tools=tools,
                     add_generation_prompt=reply,
                     tokenize=False,
-                    chat_template=tokenizing.without_today(self._tokenizer.get_chat_template(tools=tools)),
+                    chat_template=source,
+                    **options,
                 )
             )
-        except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
-            raise InvalidInput(f"the model's chat template rejects these messages: {error}") from None
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise tokenizing.rejected(error) from None
+
+    def response_parser(self, prompt: str, tools: Sequence[Message] | None) -> Any:
+        if getattr(self._tokenizer, "response_template", None) is None:
+            return None
+        return self._tokenizer.get_response_parser(prefix=prompt, tools=tools)

@@ -1,10 +1,14 @@
 """A transformers cache that shows us each step's new rows, and a layer that grows without copying."""
 
 import inspect
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from kvgraft.errors import KvgraftWarning
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -26,16 +30,35 @@ class RecordingCache(DynamicCache):
     stop_after: int | None = None
     group_sizes: dict[tuple[int, str], int] | None = None
     """If it is set: how many tokens make a row in each compressed stream, by layer and name."""
+    argument = ""
+    input_device: torch.device | None = None
+    released_rows = 0
+    """How many tokens it held when the caller took it, until the caller's first pass."""
+
+    def generate_arguments(self, tokens: Sequence[int]) -> dict[str, Any]:
+        ids = torch.tensor([tokens], device=self.input_device)
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), self.argument: self}
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> Pair:
+        if self.released_rows and key_states is not None:
+            self._warn_if_fed_again(key_states.shape[-2], layer_idx)
         states = super().update(key_states, value_states, layer_idx, *args, **kwargs)
         if self.recorded is not None and key_states is not None:
             self.recorded.append((layer_idx, (key_states, value_states)))
             if layer_idx == self.stop_after:
                 raise StateComplete
         return states
+
+    def _warn_if_fed_again(self, rows: int, layer: int) -> None:
+        held, self.released_rows = self.released_rows, 0
+        if 1 < rows == held == self.get_seq_length(layer):
+            message = (
+                f"this cache holds the prompt's {held:,} tokens, and is being given as many again. "
+                "To go on from it, call model.generate(**result.generate_arguments())"
+            )
+            warnings.warn(message, KvgraftWarning, stacklevel=2)
 
     def update_compressed_states(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         update = super().update_compressed_states

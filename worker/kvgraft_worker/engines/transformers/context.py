@@ -80,4 +80,5 @@ class TransformersContext:
     def release(self) -> Any:
         for group in self._groups:
             group.release(self._end)
+        self._cache.released_rows = self._end
         return self._cache

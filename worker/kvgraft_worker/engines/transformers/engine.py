@@ -249,6 +249,10 @@ class TransformersEngine:
 
     def open(self, capacity: int, *, stock: bool = False) -> TransformersContext:
         cache = RecordingCache(config=self._base.config)
+        cache.argument, cache.input_device = (
+            self._cache_argument,
+            self._base.get_input_embeddings().weight.device,
+        )
         # Some models add layers in their first pass, which a graft comes before.
         cache.layers += [make() for make in self._layer_makers[len(cache.layers) :]]
         in_place = not stock and not self._eager()

@@ -1,0 +1,61 @@
+"""The command `serve-model`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import kvgraft
+from kvgraft.base import units
+from kvgraft_cli.common import model_options, options, output
+
+_LIMITS = "Limits"
+
+
+@options.grouped
+def serve_model(
+    choice: model_options.ModelChoice,
+    listen: Annotated[str, Option(help="host:port. Port 0 picks a free one.")] = "127.0.0.1:8000",
+    api_key: Annotated[
+        str | None, Option(envvar="KVGRAFT_API_KEY", help="What clients must send. Needed beyond loopback.")
+    ] = None,
+    preload: Annotated[
+        list[str] | None,
+        Option(
+            metavar="REF", help="Fetch an artifact at start-up. Can be repeated.", autocompletion=options.tags
+        ),
+    ] = None,
+    served_name: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="What requests call the model. Can be repeated. Default: --model."),
+    ] = None,
+    max_queue: Annotated[
+        int, Option(min=0, help="The most requests that wait.", rich_help_panel=_LIMITS)
+    ] = 64,
+    max_body: Annotated[str, Option(help="The largest request.", rich_help_panel=_LIMITS)] = "8MB",
+    drain: Annotated[
+        str, Option(help="How long to finish requests after SIGTERM.", rich_help_panel=_LIMITS)
+    ] = "5m",
+    namespace: options.Namespace = None,
+    as_json: options.Json = False,
+) -> None:
+    """Serve a model to OpenAI clients, and graft every prefix that is stored."""
+    from kvgraft_worker.serving import app, server
+
+    names = served_name or list(dict.fromkeys(filter(None, [choice.model, Path(choice.model).name])))
+    settings = app.Settings(names, api_key and api_key.strip(), units.size(max_body, "--max-body"))
+    seconds = int(units.duration(drain, "--drain").total_seconds())
+    with server.bind(listen, settings.api_key) as bound, kvgraft.connect(namespace=namespace) as registry:
+        served = server.ModelServer(
+            choice.load(registry),
+            bound,
+            settings,
+            preload=preload or (),
+            most_waiting=max_queue,
+            drain_seconds=seconds,
+        )
+        with served.stopping_on_signals():
+            facts = {"model": names[0], "url": served.url}
+            output.say(json.dumps(facts) if as_json else "Serving {model} at {url}".format(**facts))
+            served.run()

@@ -1,0 +1,34 @@
+import threading
+from contextlib import ExitStack
+
+import openai
+import pytest
+
+from kvgraft_worker.serving import app, server
+
+
+@pytest.fixture
+def serving():
+    """Serves a worker from a thread of this process, and returns the official client."""
+    with ExitStack() as stack:
+
+        def start(worker, key=None, waiting=64, preload=()):
+            bound = stack.enter_context(server.bind("127.0.0.1:0", key))
+            settings = app.Settings(["tiny"], key, 100_000)
+            served = server.ModelServer(
+                worker, bound, settings, preload=preload, most_waiting=waiting, drain_seconds=5
+            )
+            thread = threading.Thread(target=served.run)
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(served.stop)
+            return stack.enter_context(
+                openai.OpenAI(base_url=served.url, api_key=key or "none", max_retries=0)
+            )
+
+        yield start
+
+
+@pytest.fixture
+def client(serving, worker):
+    return serving(worker)

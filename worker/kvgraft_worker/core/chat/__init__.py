@@ -1,0 +1,1 @@
+"""From OpenAI-style messages to the model's own tokens, cut into segments."""

@@ -1,0 +1,150 @@
+"""A model's chat template, and the forms in which it takes messages. Those are found by trying it."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal
+
+from kvgraft.errors import InvalidInput
+from kvgraft_worker.base.prompt import Message, Tokenizer
+from kvgraft_worker.core.chat import messages
+from kvgraft_worker.core.chat.messages import Turn
+
+Form = Literal["text", "parts", "one part"]
+
+INSTRUCTING = ("system", "developer")
+# These stand for texts. Unicode reserves their noncharacter for a program's own use.
+QUESTION, _FIRST, _SECOND = "\ufdd0question\ufdd0", "\ufdd0first\ufdd0", "\ufdd0second\ufdd0"
+_CALL_ID = "call00001"
+_PRINTED_PART = re.compile(r"""['"]text['"]: ?['"]\ufdd0""")
+
+
+def _content(texts: Sequence[str], form: Form) -> str | list[dict[str, str]]:
+    if form == "text":
+        return "\n".join(texts)
+    return [{"type": "text", "text": text} for text in (texts if form == "parts" else ["\n".join(texts)])]
+
+
+def sample_call(name: str, arguments: object) -> dict[str, Any]:
+    return {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+class Template:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        tools: Sequence[Message] | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.tokenizer, self.tools, self.options = tokenizer, tools, options or {}
+        self._shown: dict[tuple[str, Form], bool] = {}
+
+    def render(self, turns: Sequence[Turn], *, reply: bool = True) -> str:
+        """With `reply`, up to where the reply starts."""
+        given = [self._message(turn) for turn in self._with_system_shown(turns)]
+        return self.tokenizer.render(given, self.tools, reply=reply, options=self.options)
+
+    def before_question(self, turns: Sequence[Turn], *, in_parts: bool = False) -> str:
+        """Up to where the text of one more user's message would start."""
+        asked = [*turns, Turn("user", [QUESTION] if in_parts else QUESTION)]
+        before, mark, _ = self.render(asked).rpartition(QUESTION)
+        if not mark:
+            raise InvalidInput("the model's chat template does not show a user's message as it is: use --raw")
+        return before
+
+    def reads(self, name: str) -> bool:
+        """Whether the template has this word, such as an option's name."""
+        return bool(re.search(rf"\b{re.escape(name)}\b", self.tokenizer.template))
+
+    @cached_property
+    def turn_markers(self) -> set[str]:
+        """The control tokens that end a reply, or start a user's or the system's message."""
+        chat = [Turn("system", _FIRST), Turn("user", "?"), Turn("assistant", _SECOND)]
+        try:
+            text = self.before_question(chat)
+        except InvalidInput:
+            return set(self.tokenizer.controls_in(self.tokenizer.template))
+        opening = self.tokenizer.controls_in(text.partition(_FIRST)[0])
+        return {*opening[:1], *opening[-1:], *self.tokenizer.controls_in(text.rpartition(_SECOND)[2])}
+
+    @cached_property
+    def takes_arguments_as_text(self) -> bool:
+        def shown(arguments: object) -> str:
+            return self._try_call(_content([""], self._usual_form), arguments)
+
+        as_object = shown({"key": "value"})
+        fails = not as_object or "{'key': 'value'}" in as_object
+        return fails and '{"key": "value"}' in shown('{"key": "value"}')
+
+    @cached_property
+    def _takes_no_content(self) -> bool:
+        """Whether a message with calls may have null. Some templates need that, and some print it."""
+        arguments = json.dumps({}) if self.takes_arguments_as_text else {}
+        null, empty = (self._try_call(content, arguments) for content in (None, ""))
+        return bool(null) and all(null.count(word) <= empty.count(word) for word in ("None", "null"))
+
+    @cached_property
+    def _usual_form(self) -> Form:
+        return "text" if self._shows("user", "text") else "one part"
+
+    def _try(self, given: Sequence[Message]) -> str:
+        try:
+            return self.tokenizer.render(given, self.tools, reply=True, options=self.options)
+        except InvalidInput:
+            return ""
+
+    def _said(self, role: str) -> dict[str, Any]:
+        return {"role": role, "content": _content(["?"], self._usual_form)}
+
+    def _try_call(self, content: object, arguments: object, result: object = None) -> str:
+        call = {"role": "assistant", "content": content, "tool_calls": [sample_call("f", arguments)]}
+        answer = {**self._said("tool"), "name": "f", "tool_call_id": _CALL_ID}
+        after = [answer | {"content": result}] if result else []
+        return self._try([self._said("user"), call, *after])
+
+    def _shows(self, role: str, form: Form) -> bool:
+        if (role, form) not in self._shown:
+            text = self._try_role(role, _content([_FIRST, _SECOND], form))
+            self._shown[role, form] = _FIRST in text and _SECOND in text and not _PRINTED_PART.search(text)
+        return self._shown[role, form]
+
+    def _try_role(self, role: str, content: object) -> str:
+        message = {"role": role, "content": content}
+        if role == "user":
+            return self._try([message])
+        if role == "tool":
+            arguments = json.dumps({}) if self.takes_arguments_as_text else {}
+            return self._try_call(None if self._takes_no_content else "", arguments, content)
+        user = self._said("user")
+        return self._try([user, message, user] if role == "assistant" else [message, user])
+
+    def _form(self, role: str, *, in_parts: bool) -> Form | None:
+        forms: tuple[Form, ...] = ("parts", "text", "one part") if in_parts else ("text", "one part")
+        return next((form for form in forms if self._shows(role, form)), None)
+
+    def _role(self, turn: Turn) -> str:
+        if turn.role != "developer":
+            return turn.role
+        named = re.search(r"""['"]developer['"]""", self.tokenizer.template)
+        return "developer" if named and self._form("developer", in_parts=False) else "system"
+
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        role = self._role(turn)
+        form = self._form(role, in_parts=isinstance(turn.content, list)) or "text"
+        message = {"role": role, "content": _content(turn.texts, form), **turn.fields}
+        if turn.calls:
+            as_text = self.takes_arguments_as_text
+            message["tool_calls"] = [messages.with_arguments(call, as_text=as_text) for call in turn.calls]
+            if turn.content is None and self._takes_no_content:
+                message["content"] = None
+        return message
+
+    def _with_system_shown(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+        """If the template has no system role, that text opens the first message instead."""
+        count = next((n for n, turn in enumerate(turns) if turn.role not in INSTRUCTING), 0)
+        if not count or self._form(self._role(turns[0]), in_parts=False):
+            return turns
+        joined = "\n\n".join("\n".join(turn.texts) for turn in turns[: count + 1])
+        return [replace(turns[count], content=joined), *turns[count + 1 :]]

@@ -1,0 +1,118 @@
+"""A reply to a prompt, as pieces of text and then as a whole."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Self, TypeAlias
+
+from kvgraft.errors import FingerprintMismatch
+from kvgraft_worker.base.engine import Engine
+from kvgraft_worker.base.prompt import Tokenizer
+from kvgraft_worker.base.results import Generation
+from kvgraft_worker.core import decoding
+from kvgraft_worker.core.model_runner import ModelRunner
+from kvgraft_worker.core.prefill import Run
+from kvgraft_worker.core.replies.reader import ReplyReader, hides_reasoning_markers
+from kvgraft_worker.core.replies.splitting import Piece
+from kvgraft_worker.core.replies.text import Detokenizer
+
+Pieces: TypeAlias = Generator[str, None, Generation]
+
+
+class _Texts:
+    def __init__(self, tokenizer: Tokenizer | None, run: Run) -> None:
+        chat = run.prompt.framing == "chat"
+        self._reader = ReplyReader(tokenizer, run.prompt) if tokenizer and chat else None
+        plain = tokenizer and not (chat and hides_reasoning_markers(tokenizer))
+        self._plain = Detokenizer(tokenizer, joined=not chat) if tokenizer and plain else None
+        self.text, self.apart = "", {"content": "", "reasoning": ""}
+
+    @property
+    def so_far(self) -> str:
+        return self.text + (self._plain.held if self._plain else "")
+
+    @property
+    def content(self) -> str:
+        return self.apart["content"] if self._reader else self.text
+
+    def add(self, token: int) -> str:
+        plain = self._plain.add(token) if self._plain else None
+        return self._note(self._reader.add(token) if self._reader else (), plain)
+
+    def finish(self) -> str:
+        plain = self._plain.finish() if self._plain else None
+        return self._note(self._reader.finish() if self._reader else (), plain)
+
+    def _note(self, pieces: Iterable[Piece], plain: str | None) -> str:
+        known = len(self.apart["content"])
+        for field, text in pieces:
+            self.apart[field] += text
+        piece = self.apart["content"][known:] if plain is None else plain
+        self.text += piece
+        return piece
+
+
+def reply(
+    run: Run,
+    engine: Engine,
+    tokenizer: Tokenizer | None,
+    sampling: decoding.Sampling,
+    until: Callable[[str], bool] | None,
+) -> Pieces:
+    texts, tokens = _Texts(tokenizer, run), []
+    most, stopped = decoding.room(engine, run.prompt, sampling), False
+    for token, _ in decoding.tokens(run.context, run.logits, sampling, engine.stop_tokens, most):
+        tokens.append(token)
+        if piece := texts.add(token):
+            yield piece
+        if stopped := bool(until and until(texts.so_far)):
+            break
+    if piece := texts.finish():
+        yield piece
+    return Generation(
+        **run.result._fields(),
+        text=texts.text,
+        tokens=tokens,
+        finish_reason="stop" if stopped or len(tokens) < most else "length",
+        content=texts.content,
+        reasoning=texts.apart["reasoning"],
+    )
+
+
+class Stream(Iterator[str]):
+    """A reply's text, in pieces. The model runs only while you ask for the next one."""
+
+    result: Generation | None
+    """The whole reply, once the last piece has been taken."""
+
+    def __init__(self, runner: ModelRunner, pieces: Pieces) -> None:
+        self.result = None
+        self._runner, self._pieces = runner, pieces
+        self._fingerprint: object = None
+        self._ended = False
+
+    def __next__(self) -> str:
+        if self._ended:
+            raise StopIteration
+        with self._runner.working():
+            self._fingerprint = self._fingerprint or self._runner.fingerprint
+            if self._fingerprint != self._runner.fingerprint:
+                self.close()
+                raise FingerprintMismatch(
+                    "the model changed in the middle of a reply, so the reply has ended"
+                )
+            try:
+                return next(self._pieces)
+            except StopIteration as end:
+                self.result, self._ended = end.value, True
+        raise StopIteration
+
+    def close(self) -> None:
+        """End the reply, and free its state."""
+        with self._runner.lock:  # Another thread may be taking a piece.
+            self._ended = True
+            self._pieces.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.close()

@@ -1,0 +1,125 @@
+"""Running a prompt to its logits: graft what there is, compute the rest, and keep that for the next turn."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvgraft.connection.connection import Connection
+from kvgraft.connection.misses import MissReason
+from kvgraft.formats.manifest import Chunk
+from kvgraft.formats.schedule import Step
+from kvgraft.transfer.source import ArtifactWithSource, Progress
+from kvgraft_worker.base.engine import Context, Logits, PendingChunk
+from kvgraft_worker.base.prompt import Prompt
+from kvgraft_worker.base.results import Result
+from kvgraft_worker.core import graft, restore_points
+from kvgraft_worker.core.model_runner import GraftingRunner
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    prompt: Prompt
+    context: Context
+    logits: Logits
+    result: Result
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt: Prompt
+    named: ArtifactWithSource | None
+    """The artifact that the caller asked for, which the prompt starts with."""
+    fresh: bool
+    spare: int
+    """Room for so many tokens of a reply."""
+    progress: Progress | None
+    started: float
+
+
+def run(connection: Connection, namespace: str, runner: GraftingRunner, request: Request) -> Run:
+    prompt, named, progress = request.prompt, request.named, request.progress
+    steps, context = runner.plan(prompt), runner.open(prompt.token_count + request.spare)
+    # State holds no logits, so the last step runs. Only those of an artifact by itself are remembered.
+    alone = named.artifact.digest if named and named.artifact.tokens == prompt.token_count else None
+    logits = runner.kept.logits(alone, steps[-1]) if alone else None
+    if request.fresh:
+        hit = graft.FRESH
+    elif named:
+        hit = graft.graft_named(runner, context, steps if logits else steps[:-1], named, progress)
+    else:
+        hit = graft.graft_prefix(connection, namespace, runner, context, steps, prompt, progress)
+    if (rest := steps[hit.steps :]) or not logits:
+        computing, keeper = time.perf_counter(), _Keeper(runner, context, steps, hit)
+        try:
+            logits = _compute(context, rest, keeper, progress)
+            runner.pace.observe(rest, time.perf_counter() - computing)
+            if alone and not request.fresh:
+                runner.kept.keep_logits(alone, steps[-1], logits)
+        finally:
+            keeper.note_use()
+    grafted, reason = rest[0].start if rest else prompt.token_count, hit.miss_reason
+    if reason and reason.kind == "nothing stored" and prompt._why_unshared:
+        reason = MissReason(reason.kind, prompt._why_unshared)
+    result = Result(
+        logits=logits.native,
+        logits_sha256=logits.digest().hex,
+        grafted=grafted,
+        computed=prompt.token_count - grafted,
+        artifact=hit.artifact,
+        miss_reason=reason,
+        seconds=time.perf_counter() - request.started,
+    )
+    if hit.source:
+        hit.source.start_deferred_writes()
+    return Run(prompt, context, logits, result)
+
+
+class _Keeper:
+    """Copies each computed step into memory while the next one runs, so that a device is not held up."""
+
+    def __init__(
+        self, runner: GraftingRunner, context: Context, steps: Sequence[Step], hit: graft.Hit
+    ) -> None:
+        self._runner, self._context, self._steps, self._hit = runner, context, steps, hit
+        self._on = self._has_room = hit is not graft.FRESH and runner.kept.memory.limit > 0
+        self._wanted = iter(restore_points.to_store(runner.engine.layout, steps, sparse=True)[hit.steps :])
+        self._waiting: deque[tuple[Step, int, list[PendingChunk]]] = deque()
+        self.note_use()
+
+    def note_use(self) -> None:
+        """Note the whole prompt as used, so that its last steps leave memory before its first."""
+        if self._on:
+            hit, kept, parts = self._hit, self._runner.kept, range(len(self._runner.engine.layout))
+            grafted = hit.state.steps[: hit.steps] if hit.state else ()
+            chunks: list[Chunk] = [chunk for step in grafted for part in step.parts for chunk in part]
+            chunks += [
+                c for s in self._steps[hit.steps :] for p in parts for c in kept.chunks(hit.artifact, s, p)
+            ]
+            kept.memory.use(chunks)
+
+    def export(self, step: Step) -> None:
+        self.store()
+        for part, wanted in enumerate(next(self._wanted)):
+            if self._has_room and wanted and not self._runner.kept.chunks(self._hit.artifact, step, part):
+                self._waiting.append((step, part, list(self._context.export(part))))
+
+    def store(self) -> None:
+        while self._waiting and self._has_room:
+            step, part, pending = self._waiting.popleft()
+            contents = [content() for content in pending]
+            self._has_room = self._runner.kept.keep(
+                self._hit.artifact, step, part, contents, self._context.ring
+            )
+
+
+def _compute(context: Context, steps: Sequence[Step], keeper: _Keeper, progress: Progress | None) -> Logits:
+    for step in steps[:-1]:
+        context.advance(step.tokens)
+        keeper.export(step)
+        if progress:
+            progress(step.end, steps[-1].end)
+    logits = context.run(steps[-1].tokens)
+    keeper.export(steps[-1])
+    keeper.store()
+    return logits

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server for one model. `kvgraft serve-model` runs it."""

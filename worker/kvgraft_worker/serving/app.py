@@ -1,0 +1,202 @@
+"""The HTTP endpoints."""
+
+import asyncio
+import hmac
+import json
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from kvgraft.base import addresses
+from kvgraft_worker.serving import requests, responses
+from kvgraft_worker.serving.completion import Began, Delta, Ended, Event, ServedModel
+from kvgraft_worker.serving.errors import ApiError
+from kvgraft_worker.serving.metrics import Metrics
+from kvgraft_worker.serving.request_queue import ClientLeft, Job, RequestQueue
+from kvgraft_worker.serving.requests import ChatRequest, TextRequest
+
+_CLIENT_LEFT = 499
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    names: Sequence[str]
+    """What a request may call the model."""
+    api_key: str | None
+    body_bytes: int
+
+
+def _json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+def _refusal(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path:.100}")
+    assert isinstance(error, ApiError)
+    headers = {429: {"retry-after": "1"}, 401: {"www-authenticate": "Bearer"}}.get(error.status)
+    return _json(error.body(), error.status, headers)
+
+
+def _is_local(url: str) -> bool:
+    with suppress(ValueError):
+        return addresses.is_loopback(urlsplit(url).hostname or "")
+    return False
+
+
+@dataclass(frozen=True, slots=True)
+class _Asgi:
+    """An endpoint that writes its own response."""
+
+    handle: Callable[[Request, Send], Awaitable[None]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.handle(Request(scope, receive), send)
+
+
+class Endpoints:
+    def __init__(self, model: ServedModel, fingerprint: str, queue: RequestQueue, settings: Settings) -> None:
+        self._model, self._fingerprint, self._queue, self._settings = model, fingerprint, queue, settings
+        self._metrics, self._started = Metrics(queue.__len__), int(time.time())
+
+    def app(self) -> Starlette:
+        routes = [
+            Route("/v1/chat/completions", _Asgi(partial(self._complete, ChatRequest)), methods=["POST"]),
+            Route("/v1/completions", _Asgi(partial(self._complete, TextRequest)), methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._models),
+            Route("/health", self._health),
+            Route("/metrics", self._scrape),
+        ]
+        return Starlette(routes=routes, exception_handlers={ApiError: _refusal, HTTPException: _refusal})
+
+    async def _health(self, request: Request) -> Response:
+        return _json({"status": "ok"})
+
+    async def _scrape(self, request: Request) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _models(self, request: Request) -> Response:
+        self._admit(request)
+        facts = {"created": self._started, "owned_by": "kvgraft", "max_model_len": self._model.context_length}
+        if name := request.path_params.get("name"):
+            return _json({"id": self._name(name), "object": "model", **facts})
+        return _json(
+            {"object": "list", "data": [{"id": n, "object": "model", **facts} for n in self._settings.names]}
+        )
+
+    def _admit(self, request: Request) -> None:
+        if key := self._settings.api_key:
+            scheme, _, given = request.headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(
+                given.strip().encode("latin-1"), key.encode()
+            ):
+                raise ApiError(401, "the API key is missing or wrong", None, "invalid_api_key")
+            return
+        # Without a key, any web page that the user opens could otherwise reach this server.
+        host = f"//{request.headers.get('host', 'localhost')}"
+        if not _is_local(host) or not _is_local(request.headers.get("origin", host)):
+            raise ApiError(
+                403, "without an API key, this server takes only requests that name it as localhost"
+            )
+
+    def _name(self, asked: str | None) -> str:
+        names = self._settings.names
+        if asked and asked not in names:
+            raise ApiError(
+                404, f"there is no model {asked:.100}: this server has {names[0]}", "model", "model_not_found"
+            )
+        return asked or names[0]
+
+    async def _body(self, request: Request) -> bytes:
+        most, body = self._settings.body_bytes, bytearray()
+        too_large = ApiError(413, f"the body is over the limit of {most:,} bytes", None, "body_too_large")
+        if int(request.headers.get("content-length", 0)) > most:
+            raise too_large
+        async for piece in request.stream():
+            body += piece
+            if len(body) > most:
+                raise too_large
+        return bytes(body)
+
+    async def _complete(self, kind: type[ChatRequest | TextRequest], request: Request, send: Send) -> None:
+        status = _CLIENT_LEFT
+        try:
+            self._admit(request)
+            self._queue.require_room()
+            asked: ChatRequest | TextRequest = requests.parse(await self._body(request), kind)
+            name = self._name(asked.model)
+            job = Job(partial(self._model.complete, asked), "messages" if kind is ChatRequest else "prompt")
+            self._queue.add(job)
+            watcher = asyncio.create_task(self._cancel_when_gone(request, job))
+            try:
+                status = await self._respond(asked, name, self._events(job), request, send)
+            finally:
+                watcher.cancel()
+                self._queue.remove(job)
+        except ApiError as error:
+            status = error.status
+            raise
+        except (ClientLeft, ClientDisconnect):
+            pass
+        finally:
+            self._metrics.requests.labels(status).inc()
+
+    async def _cancel_when_gone(self, request: Request, job: Job) -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        job.cancel()
+
+    async def _events(self, job: Job) -> AsyncIterator[Event]:
+        started, event = time.perf_counter(), None
+        while not isinstance(event, Ended):
+            event = await job.next_event()
+            self._metrics.observe(event, time.perf_counter() - started)
+            yield event
+
+    async def _respond(
+        self,
+        asked: ChatRequest | TextRequest,
+        name: str,
+        events: AsyncIterator[Event],
+        request: Request,
+        send: Send,
+    ) -> int:
+        # No header is sent before the prompt has run, so that a failure still has its own status.
+        began = await anext(events)
+        assert isinstance(began, Began)
+        response = responses.Response(asked, name, self._fingerprint, began)
+        if not asked.stream:
+            *deltas, ended = [event async for event in events]
+            assert isinstance(ended, Ended)
+            whole = response.whole([delta for delta in deltas if isinstance(delta, Delta)], ended)
+            await _json(whole)(request.scope, request.receive, send)
+            return 200
+
+        async def write(*chunks: Any, end: bytes = b"") -> None:
+            body = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode() + end
+            await send({"type": "http.response.body", "body": body, "more_body": not end})
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await write(*response.chunks(began))
+        try:
+            async for event in events:
+                await write(*response.chunks(event))
+        except ApiError as error:
+            await write(error.body(), end=b"data: [DONE]\n\n")
+            return error.status
+        await write(end=b"data: [DONE]\n\n")
+        return 200

@@ -1,0 +1,47 @@
+"""What the model server tells Prometheus. No label holds anything that a client wrote."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from kvgraft_worker.serving.completion import Began, Ended, Event
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
+
+
+class Metrics:
+    def __init__(self, queued: Callable[[], int]) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter(
+            "kvgraft_model_requests",
+            "Completions, by status. 499 is a client that left.",
+            ["status"],
+            registry=registry,
+        )
+        self._tokens = Counter(
+            "kvgraft_model_tokens",
+            "Tokens that were cached, computed or generated.",
+            ["kind"],
+            registry=registry,
+        )
+        self._misses = Counter(
+            "kvgraft_model_misses", "Prompts with a miss reason.", ["reason"], registry=registry
+        )
+        self._first_token = Histogram(
+            "kvgraft_model_first_token_seconds",
+            "With the wait in the queue.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        Gauge("kvgraft_model_requests_queued", "Waiting or running.", registry=registry).set_function(queued)
+
+    def observe(self, event: Event, seconds: float) -> None:
+        if isinstance(event, Began):
+            self._first_token.observe(seconds)
+            self._tokens.labels("cached").inc(event.result.grafted)
+            self._tokens.labels("computed").inc(event.result.computed)
+            if event.result.miss_reason:
+                self._misses.labels(event.result.miss_reason.kind).inc()
+        elif isinstance(event, Ended):
+            self._tokens.labels("generated").inc(event.tokens)

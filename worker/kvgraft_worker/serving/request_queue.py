@@ -1,0 +1,107 @@
+"""The queue between the web server's event loop and the one thread that runs the model."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from kvgraft_worker.serving.completion import Event
+from kvgraft_worker.serving.errors import ApiError
+
+Work = Callable[[Callable[[], None]], Iterator[Event]]
+"""Given a check that raises once the client has left, yields the reply's events."""
+
+
+class ClientLeft(Exception):
+    pass
+
+
+class Job:
+    """Made and read on the event loop."""
+
+    def __init__(self, work: Work, prompt_field: str) -> None:
+        self._work, self._prompt_field = work, prompt_field
+        self._loop = asyncio.get_running_loop()
+        self._events: asyncio.Queue[Event | Exception] = asyncio.Queue()
+        self._cancelled = False
+
+    async def next_event(self) -> Event:
+        event = await self._events.get()
+        if isinstance(event, Exception):
+            raise event
+        return event
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self._events.put_nowait(ClientLeft())
+
+    def _check(self) -> None:
+        if self._cancelled:
+            raise ClientLeft
+
+    def _send(self, event: Event | Exception) -> None:
+        with suppress(RuntimeError):  # The loop has closed, at the end of a drain.
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    def run(self) -> None:
+        try:
+            self._check()
+            for event in self._work(self._check):
+                self._send(event)
+        except ClientLeft:
+            pass
+        except Exception as error:
+            # Without its traceback, which holds the request's state.
+            self._send(ApiError.of(error, self._prompt_field).with_traceback(None))
+
+
+class RequestQueue:
+    def __init__(self, most_waiting: int) -> None:
+        self._most = most_waiting
+        self._waiting: deque[Job] = deque()
+        self._running: Job | None = None
+        self._changed = threading.Condition()
+        self._closed = False
+
+    def __len__(self) -> int:
+        """The requests that wait, and the one that runs."""
+        return len(self._waiting) + bool(self._running)
+
+    def require_room(self) -> None:
+        if len(self) > self._most:
+            raise ApiError(
+                429, f"the queue is full, with {self._most} waiting: try again", None, "queue_full"
+            )
+
+    def add(self, job: Job) -> None:
+        with self._changed:
+            self.require_room()
+            self._waiting.append(job)
+            self._changed.notify()
+
+    def remove(self, job: Job) -> None:
+        """Its place is free at once. If it is running, it ends after the next forward pass."""
+        job.cancel()
+        with self._changed:
+            if job in self._waiting:
+                self._waiting.remove(job)
+            elif job is self._running:
+                self._running = None
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+
+    def work(self) -> None:
+        """Run jobs in their order, until the queue is closed."""
+        while job := self._next():
+            job.run()
+
+    def _next(self) -> Job | None:
+        with self._changed:
+            self._running = None
+            self._changed.wait_for(lambda: self._waiting or self._closed)
+            self._running = None if self._closed else self._waiting.popleft()
+            return self._running

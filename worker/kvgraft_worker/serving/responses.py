@@ -1,0 +1,127 @@
+"""A request's events in OpenAI's forms, streamed or whole."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+from kvgraft.base.digest import Digest
+from kvgraft_worker.serving.completion import Began, Delta, Ended, Event, Scores
+from kvgraft_worker.serving.requests import ChatRequest, TextRequest
+
+Json: TypeAlias = dict[str, Any]
+
+
+def _scored(text: str, logprob: float) -> Json:
+    """A token that is part of a character has no bytes of its own here."""
+    return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+
+
+class Response:
+    def __init__(
+        self, request: ChatRequest | TextRequest, model: str, fingerprint: str, began: Began
+    ) -> None:
+        self._request, self._result = request, began.result
+        self._is_chat = isinstance(request, ChatRequest)
+        self._head = {
+            "id": ("chatcmpl-" if self._is_chat else "cmpl-") + secrets.token_hex(12),
+            "created": int(time.time()),
+            "model": model,
+            "system_fingerprint": fingerprint,
+        }
+        self._facts = {
+            "artifact": self._result.artifact,
+            "logits_sha256": self._result.logits_sha256,
+            "miss_reason": self._result.miss_reason and str(self._result.miss_reason),
+            "seed": request.seed,
+        } | ({"departure": began.departure and asdict(began.departure)} if request.kvgraft.explain else {})
+        self._offset = 0
+
+    def whole(self, deltas: Sequence[Delta], ended: Ended) -> Json:
+        content, reasoning = "".join(d.content for d in deltas), "".join(d.reasoning for d in deltas)
+        if self._is_chat:
+            said: Json = {
+                "role": "assistant",
+                "content": content or (None if ended.calls else ""),
+                "refusal": None,
+            }
+            said |= {"reasoning_content": reasoning} if reasoning else {}
+            said |= {"tool_calls": self._calls(ended)} if ended.calls else {}
+        choice = self._choice(
+            {"message": said} if self._is_chat else {"text": content},
+            [scores for delta in deltas for scores in delta.scores],
+            ended.reason,
+        )
+        kind = "chat.completion" if self._is_chat else "text_completion"
+        return {
+            **self._head,
+            "object": kind,
+            "choices": [choice],
+            "usage": self._usage(ended),
+            "kvgraft": self._facts,
+        }
+
+    def chunks(self, event: Event) -> Iterator[Json]:
+        if isinstance(event, Began) and self._is_chat:
+            yield self._chunk({"role": "assistant", "content": ""}, [])
+        elif isinstance(event, Delta) and (event.content or event.reasoning or event.scores):
+            said = {"content": event.content, "reasoning_content": event.reasoning}
+            yield self._chunk({name: text for name, text in said.items() if text}, event.scores)
+        elif isinstance(event, Ended):
+            for index, call in enumerate(self._calls(event)):
+                yield self._chunk({"tool_calls": [{"index": index, **call}]}, [])
+            yield self._chunk({}, [], event.reason) | {"kvgraft": self._facts}
+            if self._request.stream_options.include_usage:
+                yield self._chunk({}, []) | {"choices": [], "usage": self._usage(event)}
+
+    def _chunk(self, delta: Json, scores: Sequence[Scores], reason: str | None = None) -> Json:
+        choice = self._choice(
+            {"delta": delta} if self._is_chat else {"text": delta.get("content", "")}, scores, reason
+        )
+        kind = "chat.completion.chunk" if self._is_chat else "text_completion"
+        return {**self._head, "object": kind, "choices": [choice]}
+
+    def _choice(self, said: Json, scores: Sequence[Scores], reason: str | None) -> Json:
+        return {
+            "index": 0,
+            **said,
+            "logprobs": self._logprobs(scores) if scores else None,
+            "finish_reason": reason,
+        }
+
+    def _logprobs(self, scores: Sequence[Scores]) -> Json:
+        if self._is_chat:
+            listed = [
+                {**_scored(*s.chosen), "top_logprobs": [_scored(*top) for top in s.top]} for s in scores
+            ]
+            return {"content": listed, "refusal": None}
+        *offsets, self._offset = accumulate((len(s.chosen[0]) for s in scores), initial=self._offset)
+        return {
+            "tokens": [s.chosen[0] for s in scores],
+            "token_logprobs": [s.chosen[1] for s in scores],
+            "top_logprobs": [dict(s.top) for s in scores],
+            "text_offset": offsets,
+        }
+
+    def _calls(self, ended: Ended) -> list[Json]:
+        """An id goes into later prompts, so it follows from the reply. Mistral wants nine characters."""
+        calls = []
+        for index, (name, given) in enumerate(ended.calls):
+            arguments = json.dumps(given, ensure_ascii=False)
+            made = Digest.of(json.dumps([self._result.logits_sha256, index, name, arguments]).encode())
+            calls.append(
+                {"id": made.hex[:9], "type": "function", "function": {"name": name, "arguments": arguments}}
+            )
+        return calls
+
+    def _usage(self, ended: Ended) -> Json:
+        prompt = self._result.grafted + self._result.computed
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": ended.tokens,
+            "total_tokens": prompt + ended.tokens,
+            "prompt_tokens_details": {"cached_tokens": self._result.grafted},
+        }

@@ -1,0 +1,99 @@
+"""Starting and stopping the model server."""
+
+import signal
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import uvicorn
+
+from kvgraft.base import addresses
+from kvgraft.errors import InvalidInput, KvgraftError
+from kvgraft_worker.serving.app import Endpoints, Settings
+from kvgraft_worker.serving.completion import ServedModel
+from kvgraft_worker.serving.request_queue import RequestQueue
+from kvgraft_worker.worker import Worker
+
+_DEFAULT_PORT = 8000
+# Longer than the openai client keeps an idle connection, so that it never writes to one that is closing.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def bind(address: str, api_key: str | None) -> socket.socket:
+    """Before the model loads, so that a bad address fails at once. Nobody can connect yet."""
+    host, port = addresses.split_host(
+        address if address.rpartition("]")[2].count(":") else f"{address}:{_DEFAULT_PORT}"
+    )
+    if api_key is not None and not (api_key and api_key.isascii() and api_key.isprintable()):
+        raise InvalidInput("the API key must be printable ASCII, and not empty")
+    if not api_key and not addresses.is_loopback(host):
+        raise InvalidInput(f"{host} is beyond loopback, so it needs an API key: set KVGRAFT_API_KEY")
+    bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    try:
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind((host.strip("[]"), port))
+    except OSError as error:
+        bound.close()
+        raise KvgraftError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    return bound
+
+
+class ModelServer:
+    def __init__(
+        self,
+        worker: Worker,
+        bound: socket.socket,
+        settings: Settings,
+        *,
+        preload: Sequence[str] = (),
+        most_waiting: int,
+        drain_seconds: int,
+    ) -> None:
+        model, self._queue, self._socket = ServedModel(worker), RequestQueue(most_waiting), bound
+        for reference in preload:
+            model.preload(reference)
+        config = uvicorn.Config(
+            Endpoints(model, worker.fingerprint.digest, self._queue, settings).app(),
+            log_level="warning",
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=drain_seconds,
+        )
+        self._server = uvicorn.Server(config)
+        host, port = bound.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+        try:
+            bound.listen(config.backlog)
+        except OSError as error:
+            raise KvgraftError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+
+    def run(self) -> None:
+        """Until it is stopped. The model runs on this thread: on another, torch would start a second pool."""
+
+        def serve_http() -> None:
+            try:
+                self._server.run([self._socket])
+            finally:
+                self._queue.close()
+
+        threading.Thread(target=serve_http, name="kvgraft-http", daemon=True).start()
+        self._queue.work()
+
+    def stop(self) -> None:
+        """Take no more requests, and finish those that have come. A second call does not wait for them."""
+        self._server.force_exit = self._server.should_exit
+        self._server.should_exit = True
+
+    @contextmanager
+    def stopping_on_signals(self) -> Iterator[None]:
+        before = {n: signal.signal(n, lambda *_: self.stop()) for n in (signal.SIGTERM, signal.SIGINT)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
