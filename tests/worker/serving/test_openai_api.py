@@ -1,6 +1,7 @@
 """The official client, and an agent framework's, against the model server."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import openai
@@ -137,6 +138,19 @@ def test_reasoning_and_calls_are_kept_apart_from_content(qwen, script):
 
 
 @pytest.mark.slow
+def test_a_named_context_must_have_been_deposited_with_the_tools(published, serving, make_worker):
+    tokenizer = published.tokenizer("qwen3")
+    worker = make_worker(tiny(vocab_size=len(tokenizer)), tokenizer)
+    for name, tools in (("plain", None), ("agent", TOOLS)):
+        worker.deposit(worker.chat([SYSTEM], tools), name)
+    ask = partial(serving(worker).chat.completions.create, **CHAT | {"messages": [ASKED], "tools": TOOLS})
+    expected = worker.prefill(worker.chat([SYSTEM, ASKED], TOOLS), fresh=True).logits_sha256
+    assert ask(extra_body={"kvgraft": {"context": "agent"}}).kvgraft["logits_sha256"] == expected
+    with pytest.raises(openai.BadRequestError, match="lacks the tool count_books"):
+        ask(extra_body={"kvgraft": {"context": "plain"}})
+
+
+@pytest.mark.slow
 def test_langchain_runs_a_tool_and_streams_the_answer(qwen, script):
     client, tokenizer = qwen
 
@@ -183,8 +197,6 @@ def test_a_named_context_needs_no_text_and_can_be_preloaded(serving, worker, reg
                 **CHAT | {"messages": [ASKED]}, extra_body={"kvgraft": {"context": context}}
             )
         assert (refused.value.status_code, refused.value.param) == (status, "kvgraft.context")
-    with pytest.raises(openai.BadRequestError, match="lacks the tool count_books"):
-        client.chat.completions.create(**CHAT | named | {"messages": [ASKED], "tools": TOOLS})
     with pytest.raises(openai.BadRequestError, match="user's message comes first"):
         client.chat.completions.create(**CHAT | named)
     other = {

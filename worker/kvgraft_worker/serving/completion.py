@@ -90,7 +90,7 @@ class ServedModel:
     def preload(self, reference: str) -> None:
         if files.is_archive(reference):
             raise InvalidInput(f"--preload takes a reference: run `kvgraft publish {reference}` first")
-        for _ in range(2):  # Memory takes state in on its second use.
+        for _ in range(3):  # Memory takes state in on its second use, and the first call skips the last step.
             self._worker.prefill([], context=reference)
 
     def complete(self, request: ChatRequest | TextRequest, check: Callable[[], None]) -> Iterator[Event]:

@@ -104,7 +104,10 @@ def test_a_marked_part_is_grafted_whatever_follows_it(model, make_worker):
 def test_a_partial_hit_says_where_the_prompt_left_the_stored_one(worker, cli, model_folder):
     stored = worker.deposit([RULES + "The user is Ada."])
     found = worker.find_departure([RULES + "The user is Bo.", "Why?"])
-    assert (found.artifact, found.position) == (stored.digest, len(RULES + "The user is "))
+    assert (found.artifact, found.position) == (
+        stored.digest,
+        len(tiny_tokenizer()(RULES + "The user is ").input_ids),
+    )
     assert (found.shared, found.prompt, found.stored) == ("The user is ", "Bo.Why?", "Ada.")
     assert worker.find_departure([RULES + "The user is Ada.", "Why?"]) is None
     assert worker.find_departure(["Something else altogether."]) is None

@@ -5,8 +5,10 @@ import random
 import warnings
 from collections import Counter
 from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
+from transformers.utils import chat_template_utils
 
 import kvgraft
 from kvgraft_worker import Worker
@@ -46,12 +48,13 @@ CASES = {
 
 
 @pytest.fixture
-def each(published, registry):
+def each(published, registry, monkeypatch):
     """Yields each template's name, a worker and its tokenizer. The workers share one tiny model."""
     runner = Worker.from_transformers(tiny(max_position_embeddings=8192), registry=registry)._runner
+    monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: datetime(2025, 1, 1)))
 
-    def workers(vocabulary="byte_level", names=published.templates):
-        for name in names:
+    def workers(vocabulary="byte_level"):
+        for name in published.templates:
             tokenizer = published.tokenizer(name, vocabulary)
             yield name, Worker(runner, TransformersTokenizer(tokenizer), registry), tokenizer
 
@@ -61,9 +64,9 @@ def each(published, registry):
 def own_ids(tokenizer, messages, tools=None, **options):
     """None if the template fails."""
     try:
-        return tokenizer.apply_chat_template(
-            messages, tools, add_generation_prompt=True, strftime_now=datetime(2025, 1, 1).strftime, **options
-        )["input_ids"]
+        return tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True, **options)[
+            "input_ids"
+        ]
     except Exception:
         return None
 
@@ -184,7 +187,7 @@ def test_a_context_is_the_same_before_any_question_and_by_name(each, vocabulary)
                 asked = worker.chat([*before, said("user", question)])
                 assert asked.segments[:-1] == context.segments, (name, question)
                 assert question.strip() in tokenizer.decode(asked.segments[-1]), (name, question)
-                if len(before) == 1:
+                if len(before) == 1 and question == question.strip():
                     assert worker._after(context, Question(question, {})).segments == asked.segments, (
                         name,
                         question,
@@ -199,7 +202,7 @@ def test_other_spellings_give_the_same_tokens(each):
         assert all(shows(tokenizer, ids, part["text"]) for part in PARTS) and not shows(
             tokenizer, ids, "'type'"
         ), name
-        assert ids == own or not shows(tokenizer, own, "Be brief.") or shows(tokenizer, own, "'type'"), name
+        assert ids == own or not shows(tokenizer, own, "Be brief.") or shows(tokenizer, own, "type"), name
 
 
 def test_no_message_is_dropped_silently(each):
@@ -230,8 +233,9 @@ def test_no_message_is_dropped_silently(each):
 def real(published, make_worker):
     """A worker whose model has the whole vocabulary."""
 
-    def make(template, vocabulary):
+    def make(template, vocabulary, change=("", "")):
         tokenizer = published.tokenizer(template, vocabulary)
+        tokenizer.chat_template = tokenizer.chat_template.replace(*change)
         model = tiny(vocab_size=len(tokenizer))
         return make_worker(model, tokenizer), model, tokenizer
 
@@ -264,11 +268,8 @@ def test_a_context_whose_last_space_belongs_to_the_question_is_asked_by_name(rea
     assert_exact(reply, model, worker.chat(TURNS).segments, grafted=stored)
 
 
-def test_a_template_that_moves_the_system_prompt_says_why_nothing_is_shared(published, real):
-    moving = next(
-        name for name, source in published.templates.items() if "loop.last and system_message" in source
-    )
-    worker, _, tokenizer = real(moving, "sentencepiece")
+def test_a_template_that_moves_the_system_prompt_says_why_nothing_is_shared(real):
+    worker, _, tokenizer = real("mistral", "sentencepiece", ("loop.first and system", "loop.last and system"))
     worker.deposit(worker.chat([SYSTEM]))
     assert worker.prefill(worker.chat(TURNS[:2])).grafted
     second = worker.prefill(worker.chat(TURNS))

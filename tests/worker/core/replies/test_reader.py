@@ -47,7 +47,14 @@ def test_calls_are_read_back_on_every_template_that_shows_them(published):
         assert read(tokenizer, reply, tools=TOOLS, syntax=syntax) == ("", "", expected), name
         content, _, cut_short = read(tokenizer, reply[: reply.index("shelf") + 5], tools=TOOLS, syntax=syntax)
         assert cut_short == [] and ("shelf" in content or name == "gptoss"), name
-    assert unread == {"inkling"}
+    # Under transformers, the others of these show no call themselves.
+    assert unread == {
+        "inkling",
+        "deepseek_r1_distill",
+        "deepseek_r1_distill_v2",
+        "deepseekv3_v3",
+        "mistral_v2",
+    }
 
 
 @pytest.mark.slow

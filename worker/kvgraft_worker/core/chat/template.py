@@ -72,22 +72,26 @@ class Template:
     @cached_property
     def takes_arguments_as_text(self) -> bool:
         def shown(arguments: object) -> str:
-            return self._try_call(_content([""], self._usual_form), arguments)
+            return "".join(self._try_call(content, arguments) for content in (self._empty, None))
 
-        as_object = shown({"key": "value"})
-        fails = not as_object or "{'key': 'value'}" in as_object
-        return fails and '{"key": "value"}' in shown('{"key": "value"}')
+        as_object = shown({"key": "a9z"})
+        fails = "a9z" not in as_object or "{'key': 'a9z'}" in as_object
+        return fails and '{"key": "a9z"}' in shown('{"key": "a9z"}')
 
     @cached_property
     def _takes_no_content(self) -> bool:
         """Whether a message with calls may have null. Some templates need that, and some print it."""
         arguments = json.dumps({}) if self.takes_arguments_as_text else {}
-        null, empty = (self._try_call(content, arguments) for content in (None, ""))
+        null, empty = (self._try_call(content, arguments) for content in (None, self._empty))
         return bool(null) and all(null.count(word) <= empty.count(word) for word in ("None", "null"))
 
     @cached_property
     def _usual_form(self) -> Form:
         return "text" if self._shows("user", "text") else "one part"
+
+    @property
+    def _empty(self) -> object:
+        return _content([""], self._usual_form)
 
     def _try(self, given: Sequence[Message]) -> str:
         try:
@@ -116,7 +120,7 @@ class Template:
             return self._try([message])
         if role == "tool":
             arguments = json.dumps({}) if self.takes_arguments_as_text else {}
-            return self._try_call(None if self._takes_no_content else "", arguments, content)
+            return self._try_call(None if self._takes_no_content else self._empty, arguments, content)
         user = self._said("user")
         return self._try([user, message, user] if role == "assistant" else [message, user])
 
