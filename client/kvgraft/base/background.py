@@ -4,6 +4,7 @@ It runs on daemon threads, because Python waits at its exit for those of an exec
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -57,13 +58,15 @@ class Pool:
             task()
             del task
 
-    def close(self, *, wait: bool = False, drop_unstarted: bool = False) -> None:
+    def close(self, *, wait: float = 0, drop_unstarted: bool = False) -> None:
+        """`wait` is the most seconds to wait for the threads to end."""
         with self._lock:
             self._closed, self._dropping = True, drop_unstarted
         for _ in self._threads:
             self._queue.put(None)
+        end = time.monotonic() + wait
         for thread in self._threads if wait else ():
-            thread.join()
+            thread.join(max(end - time.monotonic(), 0))
 
 
 class Cancelled(KvgraftError):

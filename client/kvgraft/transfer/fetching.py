@@ -69,7 +69,7 @@ class Fetcher:
         self._opened: list[tuple[Fetch, Move]] = []
         self._unstarted = self._opening = self._hashing = 0
 
-    def close(self, *, wait: bool = False, drop_unstarted: bool = False) -> None:
+    def close(self, *, wait: float = 0, drop_unstarted: bool = False) -> None:
         self._pool.close(wait=wait, drop_unstarted=drop_unstarted)
 
     def run(self, work: Callable[[], object]) -> Future[Any] | None:

@@ -21,6 +21,7 @@ from kvgraft.transfer.fetching import Attempts, Fetch, Fetcher
 
 Progress: TypeAlias = Callable[[int, int], None]
 """Called with the work done so far, and the total."""
+_SECONDS_TO_END = 2
 
 
 class DeadlinePassed(Unreachable):
@@ -93,7 +94,8 @@ class ChunkSource(ABC):
             for fetch in fetches:
                 fetch.cancel()
             self.abandon()
-            fetcher.close(wait=not fetches)  # After a failure, a download may be hanging.
+            # After a failure, the others get a moment to remove their files. One may be hanging.
+            fetcher.close(wait=_SECONDS_TO_END)
 
 
 @dataclass(frozen=True, slots=True)
