@@ -30,6 +30,8 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(fault, int):
             error = b"<Error><Code>Injected</Code><Message>injected</Message></Error>"
             return self._reply(fault, [], error * (self.command != "HEAD"), len(error))
+        if fault == "empty 404":  # As a server that dies after its headers leaves it.
+            return self._reply(404, [], b"", 0)
         if fault == "flip" and body:
             body = body[:-1] + bytes([body[-1] ^ 1])
         # The Host header goes through as it came, since the signature covers it.
@@ -54,7 +56,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault(request)` returns None, an HTTP status to answer with, "cut" or "flip"."""
+    """`fault(request)` returns None, an HTTP status to answer with, "cut", "flip" or "empty 404"."""
 
     request_queue_size = 128
 

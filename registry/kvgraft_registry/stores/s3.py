@@ -98,6 +98,8 @@ class S3Store:
             except exceptions.ClientError as error:
                 if _code(error) == "NoSuchKey":
                     return None
+                if _code(error) == "404":  # Its body never came, which would say what is missing.
+                    raise Unreachable(f"the bucket {self.name} cut a reply short") from None
                 raise
             with closing(reply["Body"]) as body:
                 data: bytes = body.read(limit) if reply["ContentLength"] > limit else body.read()

@@ -93,7 +93,7 @@ def test_server_side_encryption_covers_presigned_uploads(minio, serve, options):
     assert [head["ServerSideEncryption"] for head in heads] == [options[1]] * 2
 
 
-@pytest.mark.parametrize("fault", [503, "cut"])
+@pytest.mark.parametrize("fault", [503, "cut", "empty 404"])
 def test_a_failing_bucket_is_never_taken_as_missing(minio, fault):
     with Proxy(minio) as proxy:
         store = s3(minio, endpoint=proxy.endpoint)
