@@ -27,7 +27,7 @@ def make_read_only(disk):
 def _inside(trouble, address):
     from kvgraft_worker import Worker
     from tests.support.artifacts import put
-    from tests.support.models import STEP, assert_exact, ids, tiny
+    from tests.support.models import STEP, assert_exact, forget, ids, tiny
 
     disk, prompt, model = Path("disk"), [ids(400), ids(7, seed=1)], tiny()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", disk], check=True)
@@ -46,6 +46,7 @@ def _inside(trouble, address):
         worker = Worker.from_transformers(model, registry=registry, step=STEP)
         for _ in range(2):
             assert_exact(worker.prefill([*prompt, [5]]), model, [*prompt, [5]], grafted=400)
+            forget(worker)
         assert_exact(worker.prefill(prompt[1:], context="doc"), model, prompt, grafted=400)
         with pytest.raises(kvgraft.StorageError, match=f"disk .*{trouble}"):
             registry.pull("large") if address else worker.deposit([ids(500, seed=2)])

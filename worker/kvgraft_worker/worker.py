@@ -37,12 +37,24 @@ from kvgraft_worker.engines import llama, transformers, vllm
 
 # Room for a reply, beside the prompt. A longer one costs one copy of the state.
 _SPARE_TOKENS = 256
+# These would change a rendering elsewhere. A request's other fields are about the reply.
+_NOT_READ = (
+    "enable_thinking",
+    "continue_final_message",
+    "add_generation_prompt",
+    "chat_template",
+    "documents",
+)
 
 
 def _require_functions(**given: object) -> None:
     for name, value in given.items():
         if value is not None and not callable(value):
             raise InvalidInput(f"{name} must be a function, not a {type(value).__name__}")
+
+
+def _are_both_whole_chats(first: Prompt, second: Prompt) -> bool:
+    return first.framing == second.framing == "chat" and first.token_ids[:1] == second.token_ids[:1]
 
 
 def _connected(registry: kvgraft.Registry | None) -> kvgraft.Registry:
@@ -170,6 +182,9 @@ class Worker:
             prompt.check_plain_texts(texts, self._tokenizer, self._runner.engine)
             digest = self._tokenizer.digest if self._tokenizer else None
             return Prompt([self._renderer.tokens(messages, tools, fields)], "chat", digest)
+        for name in (name for name in _NOT_READ if name in fields):
+            message = f"chat does not read {name}: a template's own options go in chat_template_kwargs"
+            warnings.warn(message, KvgraftWarning, stacklevel=2)
         chat = Chat(prompt.require_tokenizer(self._tokenizer), self._runner.engine, messages, tools, fields)
         rendered = chat.prompt(reply=chat.awaits_reply)
         for omission in chat.left_out(reply=chat.awaits_reply):
@@ -361,6 +376,11 @@ class Worker:
         if isinstance(segments, Question) and start.framing == "chat":
             asked = [{"role": "user", "content": segments.text}]
             segments = Chat(prompt.require_tokenizer(tokenizer), engine, asked, None, segments.fields)
+        if isinstance(segments, Prompt) and _are_both_whole_chats(start, segments):
+            raise InvalidInput(
+                "this prompt is a whole chat, so it cannot follow a context: use ask, or leave out context "
+                "and put the context's messages first"
+            )
         if isinstance(segments, Chat):
             segments = segments.after(start)
         elif isinstance(segments, Question):
@@ -400,6 +420,8 @@ class Worker:
         reply_tokens: int,
         progress: Progress | None,
         started: float,
+        *,
+        watch: bool = True,
     ) -> Run:
         runner, connection = self._runner, self._connection
         if not isinstance(runner, GraftingRunner):
@@ -416,5 +438,5 @@ class Worker:
             tokens = self._after(self._prompt_of(resolved), segments)
         prompt.check(tokens, runner.engine)
         spare = min(reply_tokens, 4 * _SPARE_TOKENS)
-        request = prefill.Request(tokens, resolved, fresh, spare, progress, started)
+        request = prefill.Request(tokens, resolved, fresh, spare, progress, started, watch)
         return prefill.run(connection, self._namespace, runner, request)

@@ -7,7 +7,16 @@ import torch
 
 from kvgraft_worker import Worker
 from tests.support.artifacts import key_of
-from tests.support.models import ARCHITECTURES, as_bytes, assert_exact, count_tokens, ids, reference, tiny
+from tests.support.models import (
+    ARCHITECTURES,
+    as_bytes,
+    assert_exact,
+    count_tokens,
+    forget,
+    ids,
+    reference,
+    tiny,
+)
 from tests.support.templates import MODEL, said
 
 DOCUMENT = ids(100)
@@ -71,6 +80,10 @@ def test_steps_are_not_kept_if_the_model_changed_under_them(model, worker):
     usual = norm.variance_epsilon
     worker.prefill(chat, progress=lambda *_: setattr(norm, "variance_epsilon", 0.5))
     norm.variance_epsilon = usual
+    assert_exact(worker.prefill(chat), model, chat, grafted=0)
+    forget(worker)
+    values = iter([0.5, *[usual] * 20])
+    worker.prefill(chat, progress=lambda *_: setattr(norm, "variance_epsilon", next(values)))
     assert_exact(worker.prefill(chat), model, chat, grafted=0)
     with torch.no_grad():
         norm.weight += 1

@@ -67,6 +67,8 @@ def test_transformers_goes_on_from_a_prefill(architecture, make_worker):
     with warnings.catch_warnings(action="error", category=kvgraft.KvgraftWarning):
         output = model.generate(**result.generate_arguments(), max_new_tokens=5, do_sample=False)
     assert output[0].tolist() == [*PROMPT[0], *PROMPT[1], *expected] and passes == [1] * 5
+    with pytest.raises(kvgraft.InvalidInput, match="call prefill again"):
+        result.generate_arguments()
 
 
 def test_feeding_the_prompt_again_is_warned_of(model, worker):
@@ -83,6 +85,7 @@ def test_feeding_the_prompt_again_is_warned_of(model, worker):
         (lambda w: w.stream(PROMPT, until=["\n"]), "until must be a function, not a list"),
         (lambda w: w.generate(PROMPT, on_text=[]), "on_text must be a function, not a list"),
         (lambda w: w.deposit(PROMPT, progress=True), "progress must be a function, not a bool"),
+        (lambda w: w.prefill(PROMPT).generate_arguments("x"), "must be a token id"),
         (lambda w: w.prefill([{5, 6}]), "not the set"),
         (lambda w: w.prefill([{5: 6}]), "not the dict"),
         (lambda w: w.prefill([{"role": "user", "content": "Why?"}]), "worker.chat"),

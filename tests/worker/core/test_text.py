@@ -75,7 +75,7 @@ def test_the_third_turn_equals_a_fresh_run_of_the_same_segments(model, worker):
     assert len(prompt.segments) == 6
 
 
-@pytest.mark.filterwarnings("ignore:.*the tool calls")
+@pytest.mark.filterwarnings("ignore:.*tool call 1")
 def test_openai_spellings_are_understood(worker):
     def chat(role, content, arguments):
         call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": arguments}}]}

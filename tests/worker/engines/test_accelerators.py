@@ -7,7 +7,16 @@ import torch
 
 import kvgraft
 from tests.support.devices import simulate
-from tests.support.models import ARCHITECTURES, RECURRENT, as_bytes, assert_exact, ids, reference, tiny
+from tests.support.models import (
+    ARCHITECTURES,
+    RECURRENT,
+    as_bytes,
+    assert_exact,
+    forget,
+    ids,
+    reference,
+    tiny,
+)
 
 DOCUMENT, QUESTION = ids(100), ids(7, seed=1)
 PROMPT = [DOCUMENT, QUESTION]
@@ -44,6 +53,9 @@ def test_a_miss_a_partial_hit_and_every_tier_match_stock(architecture, load, mak
     model = load(architecture)
     worker = make_worker(model)
     assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
+    later = [*PROMPT, QUESTION[::-1], QUESTION]
+    assert_exact(worker.prefill(later), model, later, grafted=107)
+    forget(worker)
     worker.deposit([DOCUMENT[:40]])
     assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=32)
     digest = worker.deposit([DOCUMENT]).digest

@@ -57,6 +57,7 @@ def test_a_chunk_is_one_copy_and_buffers_go_round(device, model, make_worker, mo
 
 
 def test_the_host_does_not_wait_for_a_graft_that_fits_the_ring(monkeypatch, model, make_worker):
+    monkeypatch.setenv("KVGRAFT_MEMORY_CACHE_SIZE", "0")  # To keep the last step, it waits as for the logits.
     device = simulate(monkeypatch)
     worker = make_worker(model)
     worker.deposit([DOCUMENT])
@@ -103,7 +104,8 @@ def test_the_simulation_shows_each_mistake(mistake, device, model, make_worker, 
     if mistake:
         monkeypatch.setattr(*MISTAKES[mistake], raising=False)
     exact = False
-    with suppress(kvgraft.IntegrityError):  # A chunk that changes while it is sent is caught by the registry.
+    # A chunk that changes while it is sent is caught by the registry.
+    with suppress(kvgraft.IntegrityError, kvgraft.Conflict):
         worker.deposit([DOCUMENT])
         results = [worker.prefill(PROMPT) for _ in range(2)]
         assert [result.grafted for result in results] == [len(DOCUMENT)] * 2
@@ -236,6 +238,7 @@ def test_the_error_does_not_hold_the_failed_calls_tensors(device, model, make_wo
 
 
 def test_a_part_larger_than_a_chunk_crosses_in_one_copy_a_chunk(monkeypatch, make_worker):
+    monkeypatch.setenv("KVGRAFT_MEMORY_CACHE_SIZE", "0")
     device, model = simulate(monkeypatch), tiny(head_dim=1024, num_key_value_heads=4)
     worker, document = make_worker(model, step=200), ids(250)
     device.counts.clear()

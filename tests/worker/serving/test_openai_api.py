@@ -146,7 +146,7 @@ def test_a_named_context_must_have_been_deposited_with_the_tools(published, serv
     ask = partial(serving(worker).chat.completions.create, **CHAT | {"messages": [ASKED], "tools": TOOLS})
     expected = worker.prefill(worker.chat([SYSTEM, ASKED], TOOLS), fresh=True).logits_sha256
     assert ask(extra_body={"kvgraft": {"context": "agent"}}).kvgraft["logits_sha256"] == expected
-    with pytest.raises(openai.BadRequestError, match="lacks the tool count_books"):
+    with pytest.raises(openai.BadRequestError, match="not made with these tools"):
         ask(extra_body={"kvgraft": {"context": "plain"}})
 
 

@@ -45,6 +45,8 @@ class Prefill(Result):
         if not hasattr(self.cache, "generate_arguments"):
             raise InvalidInput("generate_arguments is for the transformers engine")
         first = int(self.logits.argmax()) if token is None else token
+        if type(first) is not int or not 0 <= first < len(self.logits):
+            raise InvalidInput(f"token must be a token id of this model, not {token!r:.60}")
         return dict(self.cache.generate_arguments([*self.prompt_token_ids, first]))
 
 

@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from kvgraft.base.digest import Digest
 from kvgraft.errors import FingerprintMismatch, InvalidInput, KvgraftError
@@ -124,14 +124,16 @@ class GraftingRunner(ModelRunner):
             try:
                 yield
             finally:
-                self._confirm_kept_steps()
+                # If the model changed during the call, nobody can say which model its steps are of.
+                if self.kept.unconfirmed and self.has_changed():
+                    self.kept.forget()
+                self.kept.unconfirmed = False
 
-    def _confirm_kept_steps(self) -> None:
-        """If the model changed during the call, nobody can say which model its steps are of."""
-        with suppress(KvgraftError):
-            self.kept.unconfirmed = self.kept.unconfirmed and self.engine.changed(careful=False)
-        if self.kept.unconfirmed:
-            self.kept.forget()
+    def has_changed(self) -> bool:
+        try:
+            return self.engine.changed(careful=False)
+        except KvgraftError:
+            return True
 
     def _run_canary(self) -> dict[str, Value]:
         self._verdict = canary.run(self.engine, self._step)

@@ -35,6 +35,8 @@ class Request:
     """Room for so many tokens of a reply."""
     progress: Progress | None
     started: float
+    watch: bool
+    """Whether `progress` is the caller's code, which could change the model and then change it back."""
 
 
 def run(connection: Connection, namespace: str, runner: GraftingRunner, request: Request) -> Run:
@@ -52,9 +54,9 @@ def run(connection: Connection, namespace: str, runner: GraftingRunner, request:
     if (rest := steps[hit.steps :]) or not logits:
         computing, keeper = time.perf_counter(), _Keeper(runner, context, steps, hit)
         try:
-            logits = _compute(context, rest, keeper, progress)
+            logits = _compute(context, rest, keeper, progress, watch=request.watch)
             runner.pace.observe(rest, time.perf_counter() - computing)
-            if alone and not request.fresh:
+            if alone and keeper.is_on:
                 runner.kept.keep_logits(alone, steps[-1], logits)
         finally:
             keeper.note_use()
@@ -82,14 +84,15 @@ class _Keeper:
         self, runner: GraftingRunner, context: Context, steps: Sequence[Step], hit: graft.Hit
     ) -> None:
         self._runner, self._context, self._steps, self._hit = runner, context, steps, hit
-        self._on = self._has_room = hit is not graft.FRESH and runner.kept.memory.limit > 0
+        self._fingerprint = runner.fingerprint
+        self.is_on = self._has_room = hit is not graft.FRESH and runner.kept.memory.limit > 0
         self._wanted = iter(restore_points.to_store(runner.engine.layout, steps, sparse=True)[hit.steps :])
         self._waiting: deque[tuple[Step, int, list[PendingChunk]]] = deque()
         self.note_use()
 
     def note_use(self) -> None:
         """Note the whole prompt as used, so that its last steps leave memory before its first."""
-        if self._on:
+        if self.is_on:
             hit, kept, parts = self._hit, self._runner.kept, range(len(self._runner.engine.layout))
             grafted = hit.state.steps[: hit.steps] if hit.state else ()
             chunks: list[Chunk] = [chunk for step in grafted for part in step.parts for chunk in part]
@@ -97,6 +100,13 @@ class _Keeper:
                 c for s in self._steps[hit.steps :] for p in parts for c in kept.chunks(hit.artifact, s, p)
             ]
             kept.memory.use(chunks)
+
+    def look(self) -> None:
+        """If the model has changed, this call keeps nothing."""
+        runner = self._runner
+        if self.is_on and (runner.has_changed() or runner.fingerprint != self._fingerprint):
+            self.is_on = self._has_room = False
+            runner.kept.forget()
 
     def export(self, step: Step) -> None:
         self.store()
@@ -113,13 +123,18 @@ class _Keeper:
             )
 
 
-def _compute(context: Context, steps: Sequence[Step], keeper: _Keeper, progress: Progress | None) -> Logits:
+def _compute(
+    context: Context, steps: Sequence[Step], keeper: _Keeper, progress: Progress | None, *, watch: bool
+) -> Logits:
+    look = keeper.look if progress and watch else lambda: None
     for step in steps[:-1]:
         context.advance(step.tokens)
+        look()
         keeper.export(step)
         if progress:
             progress(step.end, steps[-1].end)
     logits = context.run(steps[-1].tokens)
+    look()
     keeper.export(steps[-1])
     keeper.store()
     return logits

@@ -36,6 +36,7 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 class Began:
     result: Result
     departure: Departure | None
+    warnings: Sequence[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,12 +99,20 @@ class ServedModel:
         started, engine, context = time.perf_counter(), self._runner.engine, self._context(request)
         is_text = isinstance(request, TextRequest)
         sampling = request.sampling(engine.vocabulary, _TEXT_LENGTH if is_text else engine.context_length)
-        segments = [request.segment] if isinstance(request, TextRequest) else self._chat(request)
+        segments, warnings = (
+            ([request.segment], []) if isinstance(request, TextRequest) else self._chat(request)
+        )
         with self._runner.working():
             run = self._worker._run(
-                segments, context, request.kvgraft.fresh, sampling.max_new_tokens, lambda *_: check(), started
+                segments,
+                context,
+                bool(request.kvgraft.fresh),
+                sampling.max_new_tokens,
+                lambda *_: check(),
+                started,
+                watch=False,
             )
-            yield Began(run.result, self._departure(run) if request.kvgraft.explain else None)
+            yield Began(run.result, self._departure(run) if request.kvgraft.explain else None, warnings)
             yield from self._reply(request, run, sampling, check)
 
     def _context(self, request: ChatRequest | TextRequest) -> str | None:
@@ -118,7 +127,7 @@ class ServedModel:
             raise ApiError(400, f"{CONTEXT} must be a reference: {error}", CONTEXT) from None
         return given
 
-    def _chat(self, request: ChatRequest) -> Segments | Chat:
+    def _chat(self, request: ChatRequest) -> tuple[Segments | Chat, list[str]]:
         template = Template(self._tokenizer)
         if request.reasoning_effort is not None and not template.reads("reasoning_effort"):
             raise ApiError(400, "this model's chat template has no reasoning_effort", "reasoning_effort")
@@ -130,11 +139,12 @@ class ServedModel:
         tools = request.tools if request.tool_choice == "auto" else None
         chat = Chat(self._tokenizer, self._runner.engine, messages, tools, fields)
         rendered = chat if request.kvgraft.context is not None else chat.prompt(reply=True)
-        for omission in chat.left_out(reply=True):
-            raise omission
+        omissions = chat.left_out(reply=True)
+        if omissions and omissions[0].whole:
+            raise omissions[0]
         if tools and not (self._syntax or self._tokenizer.response_parser("", None)):
             raise ApiError(400, "tools cannot be used: kvgraft cannot read this model's tool calls", "tools")
-        return rendered
+        return rendered, list(map(str, omissions))
 
     @cached_property
     def _syntax(self) -> Syntax | None:
@@ -149,7 +159,9 @@ class ServedModel:
     def _with_reasoning_named(self, message: Message) -> Message:
         """Clients send `reasoning_content` back as they got it, and the template may have another name."""
         given = message.get("reasoning_content") or message.get("reasoning")
-        return {self._reasoning_field: given, **message} if given else message
+        # gpt-oss's template rejects a call that has both reasoning and content.
+        crowded = self._reasoning_field == "thinking" and message.get("tool_calls") and message.get("content")
+        return {self._reasoning_field: given, **message} if given and not crowded else message
 
     def _departure(self, run: Run) -> Departure | None:
         if run.result.artifact is None:

@@ -34,8 +34,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 
 class Extension(Struct, forbid_unknown_fields=True):
     context: str | None = None
-    fresh: bool = False
-    explain: bool = False
+    fresh: bool | None = False
+    explain: bool | None = False
 
 
 class StreamOptions(Struct, forbid_unknown_fields=True):

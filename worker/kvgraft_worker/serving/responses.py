@@ -32,12 +32,13 @@ class Response:
             "model": model,
             "system_fingerprint": fingerprint,
         }
-        self._facts = {
+        self._facts: Json = {
             "artifact": self._result.artifact,
             "logits_sha256": self._result.logits_sha256,
             "miss_reason": self._result.miss_reason and str(self._result.miss_reason),
             "seed": request.seed,
         } | ({"departure": began.departure and asdict(began.departure)} if request.kvgraft.explain else {})
+        self._facts |= {"warnings": began.warnings} if began.warnings else {}
         self._offset = 0
 
     def whole(self, deltas: Sequence[Delta], ended: Ended) -> Json:

@@ -43,6 +43,8 @@ def test_a_clients_own_objects_and_older_spellings_are_understood(worker):
         (said("assistant", None, audio={"id": "a"}), "audio"),
         (said("assistant", "", tool_calls="f()"), "must be a list"),
         (said("assistant", "", tool_calls=[{"function": "f"}]), "tool call"),
+        (said("user", [{"type": "image_url", "text": ""}]), "image_url"),
+        ({"role": "user", "parts": ["Hi"]}, "parts and no content"),
         ({"content": "Hi"}, "needs a role"),
         ("Hi", "message 2 is a str"),
     ],
@@ -50,6 +52,22 @@ def test_a_clients_own_objects_and_older_spellings_are_understood(worker):
 def test_a_message_that_cannot_be_shown_is_refused(worker, message, words):
     with pytest.raises(kvgraft.InvalidInput, match=words):
         worker.chat([SYSTEM, message])
+
+
+def test_a_tools_record_is_shown_as_json_and_a_reasoning_part_is_not_content(worker):
+    def chat(result, reply):
+        return worker.chat([ASKED, RESULT | {"content": result}, said("assistant", reply), AGAIN])
+
+    parts = [{"type": "thinking", "thinking": "Hmm."}, {"type": "text", "text": "Cold."}]
+    assert chat({"degrees": 3, "text": "hi"}, parts) == chat('{"degrees": 3, "text": "hi"}', "Cold.")
+
+
+def test_what_would_have_no_effect_or_frame_a_chat_twice_is_said(worker):
+    with pytest.warns(kvgraft.KvgraftWarning, match="enable_thinking"):
+        worker.chat([ASKED], enable_thinking=False)
+    worker.deposit(worker.chat([SYSTEM]), "doc")
+    with pytest.raises(kvgraft.InvalidInput, match="whole chat"):
+        worker.prefill(worker.chat([ASKED]), context="doc")
 
 
 def test_options_reach_the_template_and_nothing_else(model, make_worker):

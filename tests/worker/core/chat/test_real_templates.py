@@ -1,5 +1,6 @@
 """On published templates, a chat has the token ids that `apply_chat_template` gives."""
 
+import itertools
 import json
 import random
 import warnings
@@ -12,7 +13,7 @@ from transformers.utils import chat_template_utils
 
 import kvgraft
 from kvgraft_worker import Worker
-from kvgraft_worker.core.chat.prompts import Question
+from kvgraft_worker.core.chat.prompts import Chat, Question
 from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
 from tests.support.models import assert_exact, tiny
 from tests.support.templates import AGAIN, ASKED, RESULT, SYSTEM, THOUGHT, TOOLS, TURNS, calling, said
@@ -206,11 +207,16 @@ def test_other_spellings_give_the_same_tokens(each):
 
 
 def test_no_message_is_dropped_silently(each):
+    two_calls = said(
+        "assistant", "", tool_calls=[calling({"title": t})["tool_calls"][0] for t in ("Aa1", "Bb2")]
+    )
     chats = [
         [said("developer", "Aa1"), said("system", "Bb2"), said("user", "Cc3")],
         [said("user", "Aa1"), said("assistant", "Bb2"), said("system", "Cc3"), said("user", "Dd4")],
         [said("system", "Aa1"), said("assistant", "Bb2"), said("user", "Cc3"), said("user", "Dd4")],
         [said("system", "Aa1"), ASKED, calling('{"title": "Bb2"}', None), RESULT | {"content": "Cc3"}],
+        [ASKED, calling({"title": "Aa1"}, "Bb2"), RESULT | {"content": "Cc3"}],
+        [ASKED, two_calls, RESULT, RESULT],
     ]
     outcomes = Counter()
     for name, worker, tokenizer in each():
@@ -227,6 +233,42 @@ def test_no_message_is_dropped_silently(each):
             assert "None" not in text, name
             outcomes[whole] += 1
     assert outcomes[True] > 250 and outcomes[False] > 20
+
+
+def test_a_marked_part_is_one_segment_whatever_follows(each):
+    stable = {"type": "text", "text": "The handbook says things.", "cache_control": {"type": "ephemeral"}}
+    for name, worker, tokenizer in each():
+        prompts = [
+            worker.chat([said("user", [stable, text])]) for text in ("Who?", "(Ada)", '"Ada" is', "so")
+        ]
+        [shared] = {tokenizer.decode([*itertools.chain(*prompt.segments[:-1])]) for prompt in prompts}
+        assert "The handbook says" in shared, name
+
+
+def test_a_named_context_is_used_only_with_the_tools_and_options_that_give_the_templates_tokens(each):
+    changed = [{"type": "function", "function": TOOLS[0]["function"] | {"description": "Another."}}]
+    thinking = [(None, {"enable_thinking": on}) for on in (False, True)]
+    refused = 0
+    for name, worker, _ in each():
+        for stored, asked in [
+            *itertools.product([(None, {}), (TOOLS, {}), (changed, {})], [(TOOLS, {})]),
+            *itertools.product([(None, {}), *thinking], thinking),
+        ]:
+            context = worker.chat([SYSTEM], stored[0], chat_template_kwargs=stored[1])
+            whole = worker.chat([SYSTEM, ASKED], asked[0], chat_template_kwargs=asked[1])
+            chat = Chat(
+                worker._tokenizer,
+                worker._runner.engine,
+                [ASKED],
+                asked[0],
+                {"chat_template_kwargs": asked[1]},
+            )
+            try:
+                assert worker._after(context, chat).segments == whole.segments, (name, stored, asked)
+            except kvgraft.InvalidInput:
+                assert whole.segments[:-1] != context.segments, (name, stored, asked)
+                refused += 1
+    assert refused > 150
 
 
 @pytest.fixture

@@ -9,6 +9,10 @@ from kvgraft.errors import InvalidInput
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MEDIA = ("audio", "images", "image", "video")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_REASONING_PARTS = ("reasoning", "thinking")
+# A message with no content may have these. Any other field probably holds its text.
+_WITHOUT_CONTENT = {"name", "id", "tool_call_id", "reasoning_content", *_REASONING_PARTS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,19 +40,35 @@ def _plain(value: Any) -> Any:
 
 def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Clients spell a field that they do not use as null or []. A template would take that for a value."""
-    return {name: value for name, value in fields.items() if value is not None and value not in ([], ())}
+    return {
+        name: value
+        for name, value in fields.items()
+        if value is not None and (not isinstance(value, list | tuple) or value)
+    }
+
+
+def _kind(part: Any) -> object:
+    if isinstance(part, Mapping):
+        return part.get("type", "text" if {*part} <= {"text", "cache_control"} else "an object with no type")
+    return "text" if isinstance(part, str) else type(part).__name__
 
 
 def _text_of(part: Any, where: str) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type", "text") if isinstance(part, Mapping) else type(part).__name__
-    text = part.get("refusal" if kind == "refusal" else "text") if isinstance(part, Mapping) else None
-    if not isinstance(text, str):
+    kind = _kind(part)
+    text = part.get(str(kind), part.get("text")) if isinstance(part, Mapping) else part
+    if kind not in (*_TEXT_PARTS, *_REASONING_PARTS) or not isinstance(text, str):
         raise InvalidInput(
             f"{where} has content that is not text ({kind!s:.40}), and only text can be grafted"
         )
     return text
+
+
+def _is_data(content: Any) -> bool:
+    """Whether a tool's result is a value, such as a number or a record, and not a list of parts."""
+    parts = content if isinstance(content, list | tuple) else [content]
+    return content is not None and not any(
+        isinstance(part, str) or (isinstance(part, Mapping) and "type" in part) for part in map(_plain, parts)
+    )
 
 
 def _call(given: Any, where: str) -> dict[str, Any]:
@@ -73,16 +93,27 @@ def _turn(message: Any, where: str) -> Turn:
         raise InvalidInput(f"the tool_calls of {where} must be a list")
     if older := fields.pop("function_call", None):
         calls = [*calls, {"type": "function", "function": _plain(older)}]
-    content, marked = fields.pop("content", None), []
+    content, marked, is_marked = fields.pop("content", None), [], fields.pop("cache_control", None)
     if not content and "refusal" in fields:
         content = fields.pop("refusal")
+    if (
+        content is None
+        and not calls
+        and (others := [name for name in fields if name not in _WITHOUT_CONTENT])
+    ):
+        raise InvalidInput(f"{where} has {others[0]!s:.40} and no content: its text goes in content")
+    if role == "tool" and _is_data(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     if not (content is None or isinstance(content, str)):
         parts = [_plain(part) for part in (content if isinstance(content, list | tuple) else [content])]
+        if role == "assistant" and (thoughts := [p for p in parts if _kind(p) in _REASONING_PARTS]):
+            fields.setdefault("reasoning_content", "\n".join(_text_of(part, where) for part in thoughts))
+            parts = [part for part in parts if part not in thoughts]
         content = [_text_of(part, where) for part in parts]
         marked = [
             n for n, part in enumerate(parts) if isinstance(part, Mapping) and part.get("cache_control")
         ]
-    if fields.pop("cache_control", None) and content:
+    if is_marked and content:
         marked.append(0 if isinstance(content, str) else len(content) - 1)
     return Turn(role, content, [_call(call, where) for call in calls], fields, marked)
 

@@ -4,18 +4,17 @@ It is cut where each question starts, where each reply starts, and after each pa
 So the tokens before a question never depend on the question.
 """
 
-import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from typing import Any
 
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
 from kvgraft_worker.base.engine import Engine
 from kvgraft_worker.base.prompt import Prompt, Tokenizer, check_text, require_room
-from kvgraft_worker.core.chat import cutting, messages
+from kvgraft_worker.core.chat import cutting, messages, omissions
 from kvgraft_worker.core.chat.messages import Turn
 from kvgraft_worker.core.chat.template import QUESTION, Template
 
@@ -23,24 +22,13 @@ _ASKING = ("user", "tool")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _MARK = "\ufdd0mark\ufdd0"
 _QUESTION_STARTS = ("What", "a", "7", "\u5b57")
-_PART_STARTS = ("\nA", "\n\nA", " A")
+_SPACED_STARTS = ("\nA", "\n\nA", " A")
+_OTHER_STARTS = ("A", "s", "e", "ing", "7", ".", "(", '"')
 _MOST_BACK = 8
 _REWRITTEN = (
     "the model's chat template rewrites earlier turns as a chat grows, for example by moving the system "
     "prompt to the last question, so this turn does not start as the one before did"
 )
-
-
-class LeftOut(InvalidInput):
-    """Something in a request would not reach the model."""
-
-    def __init__(self, field: str, message: str) -> None:
-        super().__init__(message)
-        self.field = field
-
-    @classmethod
-    def by_the_template(cls, field: str, what: str) -> "LeftOut":
-        return cls(field, f"the model's chat template leaves {what} out of the prompt")
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,54 +156,20 @@ class Chat:
         head = self.template.before_question([], in_parts=isinstance(self.turns[0].content, list))
         if not text.startswith(head):
             raise InvalidInput(f"these messages cannot follow a stored context: {_REWRITTEN}")
-        self._require_settings_in(context, text[len(head) :])
-        lead = tail + (opening_after(tokenizer, context.tokenizer) or "")
+        opening = opening_after(tokenizer, context.tokenizer) or ""
+        if self.template.tools or self.template.options:
+            omissions.require_settings_in(
+                tokenizer.decode(context.token_ids, markers=True) + opening, self.template
+            )
+        lead = tail + opening
         questions, others = (
             [at - len(head) + len(lead) for at in places if at > len(head)]
             for places in self._cuts(text, True)[:2]
         )
         return cutting.segments(tokenizer, lead + text[len(head) :], questions, others, start=len(tail))
 
-    def _require_settings_in(self, context: Prompt, rest: str) -> None:
-        """A template shows tools, and some options, before the first question. A stored context is fixed."""
-        template, system = self.template, [Turn("system", _MARK)]
-        if not template.tools and not template.options:
-            return
-        text = self._tokenizer.decode(context.token_ids, markers=True) + rest
-        for tool in template.tools or ():
-            if (name := str(tool.get("function", tool).get("name", ""))) not in text:
-                raise LeftOut(
-                    "tools", f"the stored context lacks the tool {name:.80}: deposit it with its tools"
-                )
-        heads = [t.before_question(system) for t in (template, Template(self._tokenizer, template.tools))]
-        if _added(*heads).strip() not in text:
-            message = "these template options change the stored context: deposit it with them"
-            raise LeftOut("chat_template_kwargs", message)
-
-    def left_out(self, *, reply: bool) -> list[LeftOut]:
-        """What the template drops without a word."""
-        template, found = self.template, []
-        bare = Template(self._tokenizer, None, template.options)
-        asked = [Turn("user", "?")]
-        if template.tools and (
-            template.render(asked) == bare.render(asked)
-            if reply
-            else template.before_question([]) == bare.before_question([])
-        ):
-            found.append(LeftOut.by_the_template("tools", "the tools"))
-        named = [_named(turn, f"\ufdd0{number}\ufdd0") for number, turn in enumerate(self.turns)]
-        try:
-            shown = set(self._text(named, reply).split("\ufdd0"))
-        except InvalidInput:
-            return found
-        lost = [n for n, turn in enumerate(self.turns) if named[n] is not turn and str(n) not in shown]
-        for number in lost[:1]:
-            turn, more = self.turns[number], f" and {len(lost) - 1} more" if lost[1:] else ""
-            what = "the tool calls of " if turn.calls else ""
-            found.append(
-                LeftOut.by_the_template("messages", f"{what}message {number + 1} ({turn.role}){more}")
-            )
-        return found
+    def left_out(self, *, reply: bool) -> list[omissions.LeftOut]:
+        return list(omissions.left_out(self.template, self.turns, reply=reply))
 
     def _text(self, turns: Sequence[Turn], reply: bool) -> str:
         return self.template.render(turns) if reply else self.template.before_question(turns)
@@ -251,17 +205,12 @@ class Chat:
         if not any(turn.marked for turn in self.turns):
             return
         pieces = self._text([_marked(turn) for turn in self.turns], reply).split(_MARK)
+        # A template that takes parts may join them with nothing, so any character can follow one.
+        joined = any(turn.marked and self.template.takes_parts(turn) for turn in self.turns)
+        followers = (*_SPACED_STARTS, *_OTHER_STARTS) if joined else _SPACED_STARTS
         for count, at in enumerate(accumulate(map(len, pieces[:-1])), 1):
             if text.startswith("".join(pieces[:count])):
-                yield cutting.stable_end(self._tokenizer, text, at, _PART_STARTS, range(_MOST_BACK + 1))
-
-
-def _added(text: str, usual: str) -> str:
-    """What is left of a text without the start and the end that it shares with the usual one."""
-    for _ in range(2):
-        shared = sum(1 for _ in takewhile(bool, map(operator.eq, text, usual)))
-        text, usual = text[shared:][::-1], usual[shared:][::-1]
-    return text
+                yield cutting.stable_end(self._tokenizer, text, at, followers, range(cutting.NEARBY // 2))
 
 
 def _marked(turn: Turn) -> Turn:
@@ -273,21 +222,6 @@ def _marked(turn: Turn) -> Turn:
     return (
         replace(turn, content=texts if isinstance(turn.content, list) else "".join(texts)) if texts else turn
     )
-
-
-def _named(turn: Turn, name: str) -> Turn:
-    """With a name in place of what it says, if it says anything."""
-    if turn.calls:
-        calls = [
-            {**call, "function": {**call["function"], "name": name}}
-            if "function" in call
-            else {**call, "name": name}
-            for call in turn.calls
-        ]
-        return replace(turn, calls=calls)
-    if any(text.strip() for text in turn.texts):
-        return replace(turn, content=[name] if isinstance(turn.content, list) else name)
-    return turn
 
 
 def _awaits_reply(tokenizer: Tokenizer, context: Prompt) -> bool:

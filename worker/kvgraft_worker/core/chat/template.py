@@ -54,6 +54,9 @@ class Template:
             raise InvalidInput("the model's chat template does not show a user's message as it is: use --raw")
         return before
 
+    def takes_parts(self, turn: Turn) -> bool:
+        return self._form(self._role(turn), in_parts=isinstance(turn.content, list)) == "parts"
+
     def reads(self, name: str) -> bool:
         """Whether the template has this word, such as an option's name."""
         return bool(re.search(rf"\b{re.escape(name)}\b", self.tokenizer.template))

@@ -135,8 +135,8 @@ class TokenizersSplitter:
 
     def finish(self) -> Iterator[Piece]:
         try:
-            message: dict[str, Any]
-            message, events = self._parser.finalize() if self._parser else ({}, [])
+            ended: tuple[Any, Any] = self._parser.finalize() if self._parser else ({}, [])
+            message, events = ended
             yield from self._pieces(events)
             calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
             found = [(call["name"], call.get("arguments") or {}) for call in calls if self._with_calls]

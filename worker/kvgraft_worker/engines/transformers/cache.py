@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from kvgraft.errors import KvgraftWarning
+from kvgraft.errors import InvalidInput, KvgraftWarning
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -36,6 +36,8 @@ class RecordingCache(DynamicCache):
     """How many tokens it held when the caller took it, until the caller's first pass."""
 
     def generate_arguments(self, tokens: Sequence[int]) -> dict[str, Any]:
+        if self.released_rows != len(tokens) - 1:
+            raise InvalidInput("this cache has gone on past the prompt: call prefill again for another reply")
         ids = torch.tensor([tokens], device=self.input_device)
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), self.argument: self}
 
