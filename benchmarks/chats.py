@@ -1,6 +1,7 @@
 """Interleaved chats of ten turns after the document, beside llama-server with its prompt cache."""
 
 import copy
+import time
 from collections import defaultdict
 
 import transformers
@@ -42,6 +43,16 @@ class Stock:
         return baseline.forward(self._model, baseline.steps(new, STEP), self._cache)[0].digest().hex
 
 
+def _their_turn(post, tokens, held):
+    """llama-server first gets the turn before, untimed, so that it computes the same tokens as we do."""
+    post("/completion", prompt=tokens[:held], n_predict=1)
+    started = time.perf_counter()
+    timings = post("/completion", prompt=tokens, n_predict=1)["timings"]
+    if timings["prompt_n"] != len(tokens) - held:
+        raise AssertionError(f"llama-server did not compute what was planned: {timings}")
+    return time.perf_counter() - started
+
+
 def run(folder, rounds):
     """Each round is one of the chats."""
     model, _, _ = workload.load()
@@ -54,7 +65,6 @@ def run(folder, rounds):
     chats = [(list(system), Stock(model, context.segments, cache)) for _ in range(rounds)]
     held, seconds, computed = [context.token_count] * rounds, defaultdict(list), []
     with llama_server(folder, model) as post:
-        post("/completion", prompt=context.token_ids, n_predict=1)
         for _ in range(2):  # As llama-server, it starts with the document in memory.
             worker.prefill([*context, [5]])
         for turn in range(TURNS):
@@ -68,9 +78,8 @@ def run(folder, rounds):
                 if (reply.grafted, reply.logits_sha256) != (held[number], stock.logits(prompt.segments)):
                     raise AssertionError(f"turn {turn + 1} has other logits, or computed too much: {reply}")
                 seconds["ours", turn].append(rendering + reply.seconds)
-                seconds["theirs", turn].append(
-                    timed(lambda p=prompt: post("/completion", prompt=p.token_ids, n_predict=1))
-                )
+                if turn in (0, TURNS - 1):
+                    seconds["theirs", turn].append(_their_turn(post, prompt.token_ids, reply.grafted))
                 messages.append({"role": "assistant", "content": reply.text})
                 held[number] = prompt.token_count
                 computed.append(reply.computed)
