@@ -27,7 +27,7 @@ def fetched(monkeypatch):
 
 
 def vandalise(result):
-    for layer in result.cache.layers:
+    for layer in getattr(result, "cache" if hasattr(result, "cache") else CACHE).layers:
         if getattr(layer, "keys", None) is not None:
             layer.keys.zero_()
 
