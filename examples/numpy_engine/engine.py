@@ -30,7 +30,7 @@ class NumpyContext:
         self.ring = Ring(0)
         self._model, self._cache, self._last_step = model, Cache(), slice(0)
 
-    def expect(self, steps: Sequence[Sequence[int]]) -> None:
+    def expect(self, steps: Sequence[Sequence[int]], wanted: Sequence[Sequence[bool]]) -> None:
         pass
 
     def advance(self, tokens: Sequence[int]) -> None:

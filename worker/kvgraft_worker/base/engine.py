@@ -74,8 +74,8 @@ def ready_chunks(content: Sequence[Bytes]) -> list[PendingChunk]:
 class Exporter(Protocol):
     """Runs one prompt."""
 
-    def expect(self, steps: Sequence[Sequence[int]]) -> None:
-        """Announce the steps that will be exported, for an engine that can only run a whole prompt."""
+    def expect(self, steps: Sequence[Sequence[int]], wanted: Sequence[Sequence[bool]]) -> None:
+        """Announce the steps, and which parts of each will be exported, to an engine that runs them at once."""
 
     def advance(self, tokens: Sequence[int]) -> None:
         """Run a step for its state alone."""

@@ -86,7 +86,7 @@ def _trace(engine: Engine, exporter: Exporter, probe: list[list[int]]) -> _Trace
         ]
 
     states, times = [], [time.perf_counter()]
-    exporter.expect(probe)
+    exporter.expect(probe, [[True] * len(engine.layout)] * len(probe))
     for tokens in probe[:-1]:
         exporter.advance(tokens)
         states.append(exported())

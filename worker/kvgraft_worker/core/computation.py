@@ -62,7 +62,7 @@ class Computation:
         self, steps: Sequence[Step], wanted: Sequence[Sequence[bool]], progress: Progress | None
     ) -> Iterator[_Batch]:
         batch = _Batch()
-        self._exporter.expect([step.tokens for step in steps])
+        self._exporter.expect([step.tokens for step in steps], wanted)
         for number, (step, parts) in enumerate(zip(steps, wanted, strict=True)):
             if step is steps[-1]:
                 logits = self._exporter.run(step.tokens)

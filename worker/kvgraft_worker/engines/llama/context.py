@@ -35,7 +35,7 @@ class LlamaContext:
         self._stock = stock
         self._start = self._end = 0
 
-    def expect(self, steps: Sequence[Sequence[int]]) -> None:
+    def expect(self, steps: Sequence[Sequence[int]], wanted: Sequence[Sequence[bool]]) -> None:
         pass
 
     def _step(self, tokens: Sequence[int], *, logits: bool) -> None:

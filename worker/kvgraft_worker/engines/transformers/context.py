@@ -47,7 +47,7 @@ class TransformersContext:
         finally:
             self._cache.recorded = None
 
-    def expect(self, steps: Sequence[Sequence[int]]) -> None:
+    def expect(self, steps: Sequence[Sequence[int]], wanted: Sequence[Sequence[bool]]) -> None:
         pass
 
     def advance(self, tokens: Sequence[int]) -> None:

@@ -24,7 +24,7 @@ class VllmExporter:
         self._vocabulary = vocabulary
         self._end = 0
 
-    def expect(self, steps: Sequence[Sequence[int]]) -> None:
+    def expect(self, steps: Sequence[Sequence[int]], wanted: Sequence[Sequence[bool]]) -> None:
         from vllm import SamplingParams
 
         prompt = {"prompt_token_ids": [token for step in steps for token in step]}
