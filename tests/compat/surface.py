@@ -15,7 +15,7 @@ from kvgraft_cli import main
 from kvgraft_cli.common import model_options
 from kvgraft_registry.server.metrics import Metrics
 from kvgraft_worker import library
-from kvgraft_worker.engines.vllm import metric_names
+from kvgraft_worker.engines.vllm.grafting import metric_names
 from kvgraft_worker.engines.vllm.settings import Options
 from kvgraft_worker.serving.metrics import Metrics as ModelMetrics
 

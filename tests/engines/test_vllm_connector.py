@@ -9,7 +9,7 @@ from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import Request
 import torch
-from kvgraft_worker.engines.vllm.connector import _bypass
+from kvgraft_worker.engines.vllm.grafting.connector import _bypass
 
 def request(tokens=(1, 2), sampling={}, **more):
     return Request("id", tokens and list(tokens), SamplingParams(**sampling), None, **more)

@@ -13,8 +13,8 @@ from kvgraft.connection.lookup import Match
 from kvgraft.transfer.download import Download
 from kvgraft_worker.base import hardware
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
-from kvgraft_worker.engines.vllm.finder import Finder
-from kvgraft_worker.engines.vllm.loader import Loader, LoadRequest, StepLoad
+from kvgraft_worker.engines.vllm.grafting.finder import Finder
+from kvgraft_worker.engines.vllm.grafting.loader import Loader, LoadRequest, StepLoad
 from kvgraft_worker.engines.vllm.pages import Pages
 from tests.support import servers
 from tests.support.artifacts import key_of, put

@@ -75,7 +75,7 @@ class Exporter(Protocol):
     """Runs one prompt."""
 
     def expect(self, steps: Sequence[Sequence[int]], wanted: Sequence[Sequence[bool]]) -> None:
-        """Announce the steps, and which parts of each will be exported, to an engine that runs them at once."""
+        """Announce the steps and the parts that will be exported, to an engine that runs them at once."""
 
     def advance(self, tokens: Sequence[int]) -> None:
         """Run a step for its state alone."""

@@ -13,10 +13,11 @@ from kvgraft.connection.lookup import Match
 from kvgraft.connection.misses import MissReason
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.fingerprint import Fingerprint
-from kvgraft_worker.engines.vllm import identity, metric_names, metrics, settings
+from kvgraft_worker.engines.vllm import identity, settings
 from kvgraft_worker.engines.vllm.base import PagedConnector
-from kvgraft_worker.engines.vllm.finder import Finder, Lookup, log
-from kvgraft_worker.engines.vllm.loader import Loader, LoadRequest, Outcome, StepLoad
+from kvgraft_worker.engines.vllm.grafting import metric_names, metrics
+from kvgraft_worker.engines.vllm.grafting.finder import Finder, Lookup, log
+from kvgraft_worker.engines.vllm.grafting.loader import Loader, LoadRequest, Outcome, StepLoad
 
 _QUIET_SECONDS = 60
 _ORDINARY = ("nothing stored", "another fingerprint")

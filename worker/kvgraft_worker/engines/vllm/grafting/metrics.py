@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from kvgraft_worker.engines.vllm.metric_names import BY_REASON, PLAIN, PREFIX
+from kvgraft_worker.engines.vllm.grafting.metric_names import BY_REASON, PLAIN, PREFIX
 
 
 class Stats(KVConnectorStats):

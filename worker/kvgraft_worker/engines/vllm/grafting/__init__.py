@@ -1,0 +1,1 @@
+"""The connector, which grafts inside a vLLM server."""
