@@ -1,8 +1,9 @@
-"""A transformers Llama and its byte-level tokenizer as a GGUF file."""
+"""GGUF files: a transformers Llama, and tiny models of other families with random weights."""
 
 import json
 
 import gguf
+import numpy as np
 
 
 def write_gguf(model, tokenizer, path, kind="F32"):
@@ -27,6 +28,10 @@ def write_gguf(model, tokenizer, path, kind="F32"):
         stored = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
         data = gguf.quants.quantize(weight.contiguous().numpy(), stored)
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data, raw_dtype=stored)
+    return _finish(writer, path)
+
+
+def _finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -48,3 +53,95 @@ def _add_tokenizer(writer, tokenizer, size):
     writer.add_bos_token_id(tokenizer.bos_token_id or 1)
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_chat_template(tokenizer.chat_template)
+
+
+# Shapes are in llama.cpp's order, with the input's size first.
+_WIDTH, _HEADS, _HEAD, _INNER, _STATE, _RANK = 64, 2, 32, 128, 16, 8
+_VECTOR, _SQUARE = (_WIDTH,), (_WIDTH, _WIDTH)
+
+
+def _weights(shape, names):
+    return {f"{name}.weight": shape for name in names.split()}
+
+
+_NORM = _weights(_VECTOR, "attn_norm")
+_ATTENTION = _NORM | _weights(_SQUARE, "attn_q attn_output") | _weights((_WIDTH, _HEAD), "attn_k attn_v")
+_HEAD_NORMS = _weights((_HEAD,), "attn_q_norm attn_k_norm")
+_MATRICES = _weights(_SQUARE, "ffn_gate ffn_up ffn_down")
+_FEED_FORWARD = _MATRICES | _weights(_VECTOR, "ffn_norm")
+_GEMMA = _ATTENTION | _FEED_FORWARD | _weights(_VECTOR, "post_attention_norm post_ffw_norm")
+_SHORT_CONVOLUTION = _NORM | {
+    "shortconv.conv.weight": (3, _WIDTH),
+    "shortconv.in_proj.weight": (_WIDTH, 3 * _WIDTH),
+    "shortconv.out_proj.weight": _SQUARE,
+}
+_MAMBA = _NORM | {
+    "ssm_in.weight": (_WIDTH, 2 * _INNER),
+    "ssm_conv1d.weight": (4, _INNER),
+    "ssm_conv1d.bias": (_INNER,),
+    "ssm_x.weight": (_INNER, _RANK + 2 * _STATE),
+    "ssm_dt.weight": (_RANK, _INNER),
+    "ssm_dt.bias": (_INNER,),
+    "ssm_a": (_STATE, _INNER),
+    "ssm_d": (_INNER,),
+    "ssm_out.weight": (_INNER, _WIDTH),
+}
+_MAMBA2 = _NORM | {
+    "ssm_in.weight": (_WIDTH, 2 * _INNER + 2 * _STATE + _RANK),
+    "ssm_conv1d.weight": (4, _INNER + 2 * _STATE),
+    "ssm_conv1d.bias": (_INNER + 2 * _STATE,),
+    "ssm_dt.bias": (_RANK,),
+    "ssm_a": (1, _RANK),
+    "ssm_d": (1, _RANK),
+    "ssm_norm.weight": (_INNER, 1),
+    "ssm_out.weight": (_INNER, _WIDTH),
+}
+_SSM = {
+    "ssm.conv_kernel": 4,
+    "ssm.inner_size": _INNER,
+    "ssm.state_size": _STATE,
+    "ssm.time_step_rank": _RANK,
+}
+_SSM2 = _SSM | {"ssm.group_count": 1}
+_WINDOW = {"attention.sliding_window": 24}
+FAMILIES = {
+    "gemma2": (_WINDOW, [_GEMMA] * 2),
+    "gemma3": (_WINDOW, [_GEMMA | _HEAD_NORMS] * 6),  # Every sixth layer has full attention.
+    "mamba": (_SSM, [_MAMBA] * 2),
+    "lfm2": (
+        {"shortconv.l_cache": 3},
+        [layer | _FEED_FORWARD for layer in (_SHORT_CONVOLUTION, _ATTENTION | _HEAD_NORMS) * 2],
+    ),
+    "falcon-h1": (_SSM2, [_MAMBA2 | _ATTENTION | _MATRICES | {"ffn_norm": _VECTOR}] * 2),
+}
+"""For each of llama.cpp's architectures, its own metadata and the tensors of each layer."""
+
+
+def write_family(family, tokenizer, path, vocabulary, kind="F32", metadata=None):
+    """`metadata` has more keys, without the architecture's prefix."""
+    (own, layers), writer = FAMILIES[family], gguf.GGUFWriter(path, family)
+    writer.add_context_length(16384)
+    writer.add_embedding_length(_WIDTH)
+    writer.add_block_count(len(layers))
+    writer.add_feed_forward_length(_WIDTH)
+    writer.add_head_count(_HEADS)
+    writer.add_head_count_kv([int("attn_k.weight" in layer) for layer in layers])
+    writer.add_layer_norm_rms_eps(1e-5)
+    for key, value in (own | (metadata or {})).items():
+        add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}[type(value)]
+        add(f"{family}.{key}", value)
+    _add_tokenizer(writer, tokenizer, vocabulary)
+    shapes = _weights((_WIDTH, vocabulary), "token_embd")
+    shapes |= _weights(_VECTOR, "token_embd_norm" if family == "lfm2" else "output_norm")
+    shapes |= {f"blk.{n}.{name}": shape for n, layer in enumerate(layers) for name, shape in layer.items()}
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        weight = random.standard_normal(shape[::-1], np.float32) / np.float32(np.sqrt(shape[0]))
+        if "norm" in name:
+            weight += 1
+        elif name.endswith("ssm_a"):  # A slow decay, so that early tokens still count.
+            weight = -np.abs(weight) / 50
+        is_matrix = len(shape) == 2 and shape[0] % 32 == 0 and "norm" not in name
+        stored = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
+        writer.add_tensor(name, gguf.quants.quantize(weight, stored), raw_dtype=stored)
+    return _finish(writer, path)

@@ -1,11 +1,12 @@
-"""One prompt's state in llama.cpp.
+"""One prompt's state in llama.cpp, for a model with full attention.
 
 A step's state is llama.cpp's own serialisation of its cells, so it is never parsed here. It passes through
 a second sequence, because llama.cpp reads and replaces only whole sequences.
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import llama_cpp
@@ -13,19 +14,28 @@ import numpy as np
 
 from kvgraft.base.digest import Bytes
 from kvgraft.errors import IntegrityError, KvgraftError
+from kvgraft.formats.manifest import Part
 from kvgraft_worker.base.engine import ArrayLogits, PendingChunk, Slot, StepPart, ready_chunks
 from kvgraft_worker.base.ring import Ring
 from kvgraft_worker.engines.llama import native
 from kvgraft_worker.engines.llama.native import Session
 
-_PROMPT, _PASSAGE = 0, 1
+PROMPT, PASSAGE = 0, 1
+CELLS = Part(0, "cells", "append", None, ())
 
 
 def _pointer(content: Bytes) -> object:
     return content.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
 
 
+def misplaced(start: int) -> IntegrityError:
+    return IntegrityError(f"the stored step at token {start:,} is not llama.cpp's state for that position")
+
+
 class LlamaContext:
+    layout: tuple[Part, ...] = (CELLS,)
+    sequences = 2
+
     def __init__(
         self, open_session: Callable[[int], Session], capacity: int, ring: Ring, *, stock: bool
     ) -> None:
@@ -41,15 +51,13 @@ class LlamaContext:
     def _step(self, tokens: Sequence[int], *, logits: bool) -> None:
         count = len(tokens)
         if self._end + count > self._session.capacity:  # A long reply.
-            state = self._read(0, self._end)
-            self._session = self._open_session(self._end + max(count, self._end // 2))
-            self._append(state, 0, self._end)
+            self._grow(self._end + max(count, self._end // 2))
         batch = llama_cpp.llama_batch_init(count, 0, 1)
         try:
             batch.n_tokens = count
             for at, token in enumerate(tokens):
                 batch.token[at], batch.pos[at], batch.n_seq_id[at] = token, self._end + at, 1
-                batch.seq_id[at][0], batch.logits[at] = _PROMPT, logits and at == count - 1
+                batch.seq_id[at][0], batch.logits[at] = PROMPT, logits and at == count - 1
             if status := llama_cpp.llama_decode(self._session.ctx, batch):
                 raise KvgraftError(f"llama.cpp failed in a step, with status {status}: {native.cause()}")
         finally:
@@ -64,44 +72,78 @@ class LlamaContext:
         last = llama_cpp.llama_get_logits_ith(self._session.ctx, -1)
         return ArrayLogits(np.ctypeslib.as_array(last, (self._session.model.size,)).copy())
 
+    def _grow(self, capacity: int) -> None:
+        end = self._end
+        contents = [self._content(part, 0, end) for part in self.layout]
+        self._session = self._open_session(capacity)
+        for part, content in zip(self.layout, contents, strict=True):
+            self._take(part, content, 0, end)
+        self.resume(end)
+
+    @contextmanager
+    def _passage(self) -> Iterator[None]:
+        """Surrounds each use of the second sequence, and leaves it empty."""
+        try:
+            yield
+        finally:
+            llama_cpp.llama_memory_seq_rm(self._session.memory, PASSAGE, -1, -1)
+
+    def _passage_size(self) -> int:
+        return int(llama_cpp.llama_state_seq_get_size(self._session.ctx, PASSAGE))
+
+    def _load_passage(self, content: Bytes) -> int:
+        """Returns how many bytes llama.cpp took, or 0 if it failed."""
+        ctx = self._session.ctx
+        return int(llama_cpp.llama_state_seq_set_data(ctx, _pointer(content), len(content), PASSAGE))
+
+    def _restore_passage(self, content: Bytes) -> None:
+        """For a state that llama.cpp has already given or accepted."""
+        if self._load_passage(content) != len(content):
+            raise KvgraftError(f"llama.cpp did not take back its own state: {native.cause()}")
+
     def _read(self, start: int, end: int) -> Bytes:
-        ctx, memory = self._session.ctx, self._session.memory
-        llama_cpp.llama_memory_seq_cp(memory, _PROMPT, _PASSAGE, start, end)
-        content = np.empty(llama_cpp.llama_state_seq_get_size(ctx, _PASSAGE), np.uint8)
-        written = llama_cpp.llama_state_seq_get_data(ctx, _pointer(content), len(content), _PASSAGE)
-        llama_cpp.llama_memory_seq_rm(memory, _PASSAGE, -1, -1)
+        ctx = self._session.ctx
+        with self._passage():
+            llama_cpp.llama_memory_seq_cp(self._session.memory, PROMPT, PASSAGE, start, end)
+            content = np.empty(self._passage_size(), np.uint8)
+            written = llama_cpp.llama_state_seq_get_data(ctx, _pointer(content), len(content), PASSAGE)
         if not written or written != len(content):
             raise KvgraftError(f"llama.cpp did not give a step's state: {native.cause()}")
         return content
 
-    def _append(self, content: Bytes, start: int, end: int) -> None:
-        ctx, memory = self._session.ctx, self._session.memory
-        read = llama_cpp.llama_state_seq_set_data(ctx, _pointer(content), len(content), _PASSAGE)
-        first = llama_cpp.llama_memory_seq_pos_min(memory, _PASSAGE)
-        last = llama_cpp.llama_memory_seq_pos_max(memory, _PASSAGE)
-        fits = (read, first, last) == (len(content), start, end - 1)
-        if fits:
-            llama_cpp.llama_memory_seq_cp(memory, _PASSAGE, _PROMPT, -1, -1)
-        llama_cpp.llama_memory_seq_rm(memory, _PASSAGE, -1, -1)
-        if not fits:
-            raise IntegrityError(
-                f"the stored step at token {start:,} is not llama.cpp's state for that position"
-            )
+    def _content(self, part: Part, start: int, end: int) -> Bytes:
+        """What is stored of a part, for the tokens from `start` to `end`, which are the last."""
+        return self._read(start, end)
+
+    def _take(self, part: Part, content: Bytes, start: int, end: int) -> None:
+        """Take in what `_content` gave."""
+        memory = self._session.memory
+        with self._passage():
+            read = self._load_passage(content)
+            first = llama_cpp.llama_memory_seq_pos_min(memory, PASSAGE)
+            last = llama_cpp.llama_memory_seq_pos_max(memory, PASSAGE)
+            if (read, first, last) != (len(content), start, end - 1):
+                raise misplaced(start)
+            llama_cpp.llama_memory_seq_cp(memory, PASSAGE, PROMPT, -1, -1)
 
     def export(self, part: int) -> list[PendingChunk]:
-        return ready_chunks([self._read(self._start, self._end)])
+        return ready_chunks([self._content(self.layout[part], self._start, self._end)])
 
     def slots(self, plan: Sequence[StepPart], *, reuse: bool) -> list[Slot | None]:
         return [Slot(partial(self._keep, part)) for part in plan]
 
-    def _keep(self, part: StepPart, chunks: Sequence[Bytes]) -> None:
+    def _keep(self, stored: StepPart, chunks: Sequence[Bytes]) -> None:
+        part, content = self.layout[stored.part], chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
+        if part.mode == "snapshot":
+            self._take(part, content, stored.start, stored.end)
+            return
         # Steps come in order, and they must: the bits change unless cells lie as a fresh run fills them.
-        self._append(chunks[0] if len(chunks) == 1 else np.concatenate(chunks), self._end, part.end)
-        self._end = part.end
+        self._take(part, content, self._end, stored.end)
+        self._end = stored.end
 
     def resume(self, position: int) -> None:
         self._start = self._end = position
-        llama_cpp.llama_memory_seq_rm(self._session.memory, _PROMPT, position, -1)
+        llama_cpp.llama_memory_seq_rm(self._session.memory, PROMPT, position, -1)
 
     def release(self) -> Session:
         return self._session

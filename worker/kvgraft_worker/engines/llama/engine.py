@@ -14,12 +14,13 @@ import psutil
 from kvgraft.base import files
 from kvgraft.errors import InvalidInput, UnsupportedModel
 from kvgraft.formats.fingerprint import Value
-from kvgraft.formats.manifest import Part
 from kvgraft_worker.base import digests, hardware
 from kvgraft_worker.base.engine import Origin
 from kvgraft_worker.base.ring import Ring
 from kvgraft_worker.engines.llama import Request, native
 from kvgraft_worker.engines.llama.context import LlamaContext
+from kvgraft_worker.engines.llama.recurrent import HybridContext, RecurrentContext
+from kvgraft_worker.engines.llama.windowed import WindowedContext
 
 _SPLIT = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
 _RECURRENT = re.compile(r"\.(ssm|shortconv|wkv)\.")
@@ -39,25 +40,27 @@ def _default_threads() -> int:
     return min(psutil.cpu_count(logical=False) or usable, usable)
 
 
-def _refuse_other_caches(model: native.Model, name: str) -> None:
-    if llama_cpp.llama_model_is_recurrent(model.pointer) or any(map(_RECURRENT.search, model.metadata)):
-        kind = "has recurrent layers"
-    elif llama_cpp.llama_model_n_swa(model.pointer):
-        kind = "has sliding-window attention"
-    elif (
+def _context_type(model: native.Model, name: str) -> type[LlamaContext]:
+    """The one for the kind of cache that llama.cpp gives the model."""
+    windowed = llama_cpp.llama_model_n_swa(model.pointer)
+    if (
         llama_cpp.llama_model_has_encoder(model.pointer)
         or llama_cpp.llama_model_is_diffusion(model.pointer)
         or model.metadata.get(f"{name}.attention.causal") == "false"
     ):
-        kind = "is not a causal language model"
+        cause = "is not a causal language model"
+    elif llama_cpp.llama_model_is_recurrent(model.pointer):
+        return RecurrentContext
+    elif not any(map(_RECURRENT.search, model.metadata)):
+        return WindowedContext if windowed else LlamaContext
+    elif windowed:
+        cause = "has both recurrent layers and sliding-window attention"
     else:
-        return
-    raise UnsupportedModel(f"{name} cannot be grafted exactly in llama.cpp: it {kind}")
+        return HybridContext
+    raise UnsupportedModel(f"{name} cannot be grafted exactly in llama.cpp: it {cause}")
 
 
 class LlamaEngine:
-    layout: tuple[Part, ...] = (Part(0, "cells", "append", None, ()),)
-
     def __init__(self, request: Request, known: Path) -> None:
         self._request = request
         self._ring = Ring(hardware.bytes_ahead())
@@ -76,11 +79,12 @@ class LlamaEngine:
             self._written = self._writes()
             self.model = native.Model(request.path, on_gpu=self._on_gpu)
             self._architecture = self.model.metadata["general.architecture"]
-            _refuse_other_caches(self.model, self._architecture)
+            self._context_type = _context_type(self.model, self._architecture)
             self._weights = digests.of_files(paths, known)
             if digests.identity(paths) != before:
                 raise InvalidInput(f"{request.path} changed while it was loading")
         self.origin = Origin(os.fsencode(request.path.name).decode(errors="replace"))
+        self.layout = self._context_type.layout
         self.vocabulary = self.model.size
         ends = (t for t in range(self.vocabulary) if llama_cpp.llama_vocab_is_eog(self.model.vocabulary, t))
         self.stop_tokens: Collection[int] = frozenset(ends)
@@ -133,10 +137,13 @@ class LlamaEngine:
         parameters.n_ctx = usable + _PADDING
         parameters.n_batch = parameters.n_ubatch = self._request.step
         parameters.n_threads = parameters.n_threads_batch = self._threads
-        parameters.n_seq_max, parameters.kv_unified, parameters.defrag_thold = 2, True, -1
+        parameters.n_seq_max = self._context_type.sequences
+        parameters.kv_unified, parameters.defrag_thold = True, -1
+        # A smaller cache for a window is a ring, and reading a state does not put its cells where they were.
+        parameters.swa_full = True
         parameters.flash_attn = self._request.flash_attention
         parameters.offload_kqv = parameters.op_offload = self._on_gpu
         return native.Session(self.model, parameters, usable)
 
     def open(self, capacity: int, *, stock: bool = False) -> LlamaContext:
-        return LlamaContext(self._session, capacity, self._ring, stock=stock)
+        return self._context_type(self._session, capacity, self._ring, stock=stock)

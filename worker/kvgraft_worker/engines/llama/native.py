@@ -34,6 +34,10 @@ def cause() -> str:
     return first[:300]
 
 
+def forget_errors() -> None:
+    _errors.clear()
+
+
 def _text(read: Callable[[Any, int], int]) -> str:
     buffer = ctypes.create_string_buffer(max(read(None, 0), 0) + 1)
     read(buffer, len(buffer))

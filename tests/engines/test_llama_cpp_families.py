@@ -1,0 +1,199 @@
+"""Sliding-window, recurrent and hybrid GGUF models, beside llama.cpp's own run of the same steps."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.support import engines
+from tests.support.artifacts import chunk_file, flip_bit
+from tests.support.gguf_files import write_family
+from tests.support.models import VOCABULARY, ids, tiny_tokenizer
+
+STEP = 32
+WINDOWED = ("gemma2", "gemma3")
+PRELUDE = """
+import hashlib, json, sys, warnings
+import kvgraft, llama_cpp, numpy as np
+from kvgraft_worker import Worker
+
+job = json.load(sys.stdin)
+step, found = job["step"], {}
+warnings.simplefilter("ignore", kvgraft.KvgraftWarning)
+
+def new_worker():
+    return Worker.from_llama_cpp(job["model"], threads=1, flash_attention=job["flash"], step=step)
+
+def decode(ctx, tokens):
+    array = (llama_cpp.llama_token * len(tokens))(*tokens)
+    assert llama_cpp.llama_decode(ctx, llama_cpp.llama_batch_get_one(array, len(tokens))) == 0
+    return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(ctx, -1), (job["vocabulary"],)).copy()
+
+def greedy(run, logits, count=8):
+    "The digests of these logits, and of those after each greedy token."
+    rows = [logits]
+    for _ in range(count):
+        rows.append(run([int(rows[-1].argmax())]))
+    assert np.isfinite(rows).all()
+    return [hashlib.sha256(row.tobytes()).hexdigest() for row in rows]
+
+def fresh(prompt, count=8):
+    "It uses no kvgraft code."
+    llama = llama_cpp.Llama(
+        job["model"], n_ctx=sum(map(len, prompt)) + 1024, n_batch=step, n_ubatch=step, n_threads=1,
+        n_threads_batch=1, flash_attn=job["flash"], verbose=False,
+    )
+    for segment in prompt:
+        for at in range(0, len(segment), step):
+            logits = decode(llama.ctx, segment[at : at + step])
+    return greedy(lambda tokens: decode(llama.ctx, tokens), logits, count)
+
+def compare(worker, prompt):
+    result = worker.prefill(prompt)
+    ours = greedy(lambda tokens: decode(result.cache.ctx, tokens), result.logits)
+    return [result.grafted, ours == fresh(prompt)]
+"""
+
+
+@pytest.fixture
+def family_file(tmp_path):
+    def write(family, kind="F32", **options):
+        return write_family(
+            family, tiny_tokenizer(), tmp_path / f"{family}.gguf", VOCABULARY, kind, **options
+        )
+
+    return write
+
+
+def run(code, model, flash=False, step=STEP, **more):
+    """What the code puts in `found`, in llama.cpp's environment."""
+    job = {"model": model, "flash": flash, "step": step, "vocabulary": VOCABULARY, **more}
+    done = subprocess.run(
+        [engines.python("llama.cpp"), "-c", f"{PRELUDE}{code}\nprint(json.dumps(found))"],
+        input=json.dumps(job),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout)
+
+
+DEPOSIT = """
+worker = new_worker()
+for name, tokens in job["documents"].items():
+    worker.deposit([tokens], name)
+"""
+GRAFT = """
+worker = new_worker()
+found = {name: compare(worker, prompt) for name, prompt in job["prompts"].items()}
+"""
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "flash"),
+    [
+        ("gemma3", "F16", False),
+        ("mamba", "F32", False),
+        ("lfm2", "Q8_0", False),
+        ("gemma2", "Q8_0", True),
+        ("falcon-h1", "F16", True),
+    ],
+)
+def test_every_kind_of_hit_equals_llama_cpps_own_run(registry, family_file, family, kind, flash):
+    model, question = family_file(family, kind), ids(5, 9)
+    # Of the 20 steps of `good`, the 16th and the last two are restore points.
+    good, short, early, late = ids(19 * STEP + 29), ids(10, 1), ids(4 * STEP, 2), ids(3 * STEP, 3)
+    run(DEPOSIT, model, flash, documents={"good": good, "short": short, "early": early, "late": late})
+    for name, part in (("early", 0), ("late", -1)):
+        [artifact] = registry.inspect(name)
+        flip_bit(chunk_file(registry, artifact.state.steps[2].parts[part][0]))
+    steps = [step.parts for step in registry.inspect("good")[0].state.steps]
+    with_last_part = [number + 1 for number, parts in enumerate(steps) if parts[-1]]
+    assert with_last_part == ([*range(1, 21)] if family in WINDOWED else [16, 19, 20])
+
+    partial, turn = 17 * STEP if family in WINDOWED else 16 * STEP, [ids(3 * STEP + 7, 4), question]
+    # Without attention, only the last snapshot is read. A hybrid has none before the damaged cells.
+    before_damage = 2 * STEP if family in WINDOWED else len(early) if family == "mamba" else 0
+    cases = {
+        "miss": (turn, 0),
+        "second turn": ([*turn, ids(2, 5), ids(40, 6)], 3 * STEP + 12),
+        "hit within the window": ([short, question], 10),
+        "hit": ([good, question], len(good)),
+        "turn after a hit": ([good, question, ids(1, 7), ids(40, 8)], len(good) + 5),
+        "partial": ([good[: 17 * STEP + 9] + ids(50, 10), question], partial),
+        "no more than stored": ([good], 19 * STEP),
+        "last part damaged": ([late, question], 2 * STEP),
+        "a step damaged": ([early, question], before_damage),
+    }
+    found = run(GRAFT, model, flash, prompts={name: prompt for name, (prompt, _) in cases.items()})
+    assert found == {name: [grafted, True] for name, (_, grafted) in cases.items()}
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mamba", "lfm2"])
+def test_a_reply_outgrows_its_cache_and_a_longer_deposit_shares_steps(family_file, family):
+    code = """
+worker, tokens = new_worker(), job["tokens"]
+context = worker._runner.open(step)
+for at in range(0, 250, step):
+    logits = context.run(tokens[:250][at : at + step]).native
+found["grown"] = greedy(lambda token: context.run(token).native, logits, 40) == fresh([tokens[:250]], 40)
+found["cells"] = context.release().capacity
+
+worker.deposit([tokens[:100]])
+worker.deposit([tokens], "continued")
+found["replayed"] = worker.replay("continued").matches
+found["grafted"] = compare(new_worker(), [tokens, [5]])
+"""
+    found = run(code, family_file(family), tokens=ids(300))
+    assert found == {"grown": True, "cells": 512, "replayed": True, "grafted": [300, True]}
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mamba", "lfm2"])
+def test_state_of_another_position_or_size_is_refused_and_leaves_no_trace(family_file, family):
+    code = """
+from kvgraft_worker.base.engine import StepPart
+runner, steps = new_worker()._runner, [job["tokens"][at : at + step] for at in (0, step, 2 * step)]
+source, parts, stored = runner.open(3 * step), range(len(runner.engine.layout)), []
+for tokens in steps:
+    source.advance(tokens)
+    stored.append([np.concatenate([piece for get in source.export(p) for piece in get()]) for p in parts])
+
+def keep(context, number, part, content):
+    [slot] = context.slots([StepPart(number, part, number * step, step, ())], reuse=False)
+    slot.keep([content])
+
+found = []
+for part in parts:
+    right = stored[1][part]
+    wrong = [stored[0][part], stored[2][part], right[:-2], np.append(right, right[:2]), np.zeros_like(right)]
+    for content in wrong:
+        context = runner.open(3 * step)
+        for earlier in parts:
+            keep(context, 0, earlier, stored[0][earlier])
+        for earlier in range(part):
+            keep(context, 1, earlier, stored[1][earlier])
+        try:
+            keep(context, 1, part, content)
+        except kvgraft.IntegrityError:
+            context.resume(step)
+            context.advance(steps[1])
+            found.append(context.run(steps[2]).digest().hex == fresh(steps, 0)[0])
+"""
+    assert run(code, family_file(family), tokens=ids(3 * STEP)) == [True] * (10 if family == "lfm2" else 5)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "cause"),
+    [
+        ({"attention.causal": False}, "is not a causal language model"),
+        ({"ssm.state_size": 16}, "has both recurrent layers and sliding-window attention"),
+    ],
+)
+def test_a_model_that_cannot_be_exact_is_refused_with_the_cause(family_file, metadata, cause):
+    code = """
+try:
+    new_worker()
+except kvgraft.UnsupportedModel as error:
+    found = str(error)
+"""
+    assert cause in run(code, family_file("gemma3", metadata=metadata))
