@@ -178,8 +178,16 @@ for part in parts:
             context.resume(step)
             context.advance(steps[1])
             found.append(context.run(steps[2]).digest().hex == fresh(steps, 0)[0])
+
+if runner.engine.layout[-1].mode == "snapshot":
+    context, unused = runner.open(step), stored[0][-1].copy()
+    unused[100:164] = 255  # NaNs, in the first layer's state.
+    keep(context, 0, parts[-1], unused)
+    context.resume(0)
+    found.append(context.run(steps[0]).digest().hex == fresh(steps[:1], 0)[0])
 """
-    assert run(code, family_file(family), tokens=ids(3 * STEP)) == [True] * (10 if family == "lfm2" else 5)
+    checks = {"gemma3": 5, "mamba": 6, "lfm2": 11}[family]
+    assert run(code, family_file(family), tokens=ids(3 * STEP)) == [True] * checks
 
 
 @pytest.mark.parametrize(
