@@ -1,10 +1,13 @@
-"""The time to first token of a real `vllm serve`, cold and with the connector."""
+"""A real `vllm serve` with the connector, against one with its own prefix cache and one with no cache."""
 
+import itertools
 import json
 import os
+import random
 import statistics
-
-import urllib3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from benchmarks import workload
 from benchmarks.report import ratio
@@ -12,23 +15,55 @@ from kvgraft.formats.schedule import DEFAULT_STEP
 from kvgraft_worker.bench import interleave, timed
 from tests.support import engines
 
+_serial = itertools.count(1000)
+
+
+def _first_token(server, prompt, whole):
+    """A new token after the stored steps, so that vLLM's own cache saves those steps and no more."""
+    return timed(lambda: server.complete([*prompt[:whole], next(_serial), *prompt[whole + 1 :]]))
+
+
+def _longest_gap(server, other_request):
+    """Between the tokens of one reply, while another request is served."""
+    reply = server.complete([next(_serial)], max_tokens=4000, ignore_eos=True, stream=True, logprobs=0)
+    times, other = [], None
+    with ThreadPoolExecutor(1) as thread:
+        for _ in (line for line in reply if line.startswith(b"data:")):
+            times.append(time.perf_counter())
+            if other and other.done():
+                break
+            if len(times) == 5:
+                other = thread.submit(other_request, server)
+        reply.close()
+    other.result()
+    return max(later - earlier for earlier, later in itertools.pairwise(times[4:]))
+
+
+def _misses_a_second(server):
+    prompts = [random.Random(next(_serial)).choices(range(1000, 40_000), k=400) for _ in range(16)]
+    with ThreadPoolExecutor(8) as threads:
+        return len(prompts) / timed(
+            lambda: list(threads.map(partial(server.complete, max_tokens=16, ignore_eos=True), prompts))
+        )
+
+
+def _require_grafts(server, calls, whole, fetches):
+    counts = server.counts()
+    expected = calls * whole, counts["grafted_bytes"] * fetches
+    if (counts["grafted_tokens"], counts["fetched_bytes"] * calls) != expected:
+        raise AssertionError(f"the grafts were not as planned: {counts}")
+
 
 def run(folder, rounds):
     _, document, question = workload.load()
-    config = {"model": workload.MODEL, "dtype": "float32", "kv-cache-memory-bytes": 1 << 30}
-    # vLLM's own prefix cache would answer every round but the first.
-    config |= {"enforce-eager": True, "no-enable-prefix-caching": True}
-    http = urllib3.PoolManager(timeout=600, retries=False)
+    whole = len(document) // DEFAULT_STEP * DEFAULT_STEP
+    first_token = partial(_first_token, prompt=document + question, whole=whole)
+    caching = {"model": workload.MODEL, "dtype": "float32", "kv-cache-memory-bytes": 1 << 30}
+    caching |= {"enforce-eager": True}
+    config = caching | {"no-enable-prefix-caching": True}  # It would answer every round but the first.
 
-    def first_token(server):
-        body = {"model": workload.MODEL, "prompt": document + question, "max_tokens": 1, "temperature": 0}
-        replies = []
-        seconds = timed(
-            lambda: replies.append(http.request("POST", f"{server.url}/v1/completions", json=body))
-        )
-        if replies[0].status != 200:
-            raise RuntimeError(replies[0].data)
-        return seconds
+    def typical(server):
+        return statistics.median(first_token(server) for _ in range(3))
 
     os.chdir(folder)
     with workload.shared_registry(folder) as (replica, _):
@@ -39,25 +74,41 @@ def run(folder, rounds):
         nothing_kept = {"KVGRAFT_CACHE_SIZE": "0", "KVGRAFT_MEMORY_CACHE_SIZE": "0"}
         with (
             engines.VllmServer(folder / "cold", config, **shared) as cold,
+            engines.VllmServer(folder / "own", caching, **shared) as own,
             engines.VllmServer(folder / "remote", config, *connector, **shared | nothing_kept) as remote,
             engines.VllmServer(folder / "memory", config, *connector, **shared) as memory,
         ):
-            for server in (remote, memory):
+            warm = {"own": own, "remote": remote, "memory": memory}
+            for server in warm.values():
                 first_token(server)
-            trials = {
-                name: lambda server=server: statistics.median(first_token(server) for _ in range(3))
-                for name, server in (("remote", remote), ("memory", memory))
-            }
-            seconds = interleave({"cold": lambda: first_token(cold), **trials}, rounds)
-            calls, whole = 1 + 3 * rounds, len(document) // DEFAULT_STEP * DEFAULT_STEP
-            for server, fetches in ((remote, calls), (memory, 1)):
-                counts = server.counts()
-                if (counts["grafted_tokens"], counts["fetched_bytes"] * calls) != (
-                    calls * whole,
-                    counts["grafted_bytes"] * fetches,
-                ):
-                    raise AssertionError(f"the grafts were not as planned: {counts}")
+            trials = {name: partial(typical, server) for name, server in warm.items()}
+            seconds = interleave({"cold": partial(first_token, cold), **trials}, rounds)
+            gaps = interleave(
+                {n: partial(_longest_gap, warm[n], first_token) for n in ("own", "remote")}, rounds
+            )
+            _require_grafts(remote, 1 + 4 * rounds, whole, 1 + 4 * rounds)
+            _require_grafts(memory, 1 + 3 * rounds, whole, 1)
+            missing = {"cold": partial(_misses_a_second, cold), "remote": partial(_misses_a_second, remote)}
+            rates = interleave(missing, 3 * rounds)
+    name, own_cache = "`vllm serve`", "a hit in vLLM's own cache"
     return [
-        ratio(f"`vllm serve`, first token: cold ÷ a hit from {where}", seconds["cold"], seconds[name])
-        for name, where in (("remote", "gRPC and MinIO"), ("memory", "memory"))
+        ratio(f"{name}, first token: cold ÷ a hit from gRPC and MinIO", seconds["cold"], seconds["remote"]),
+        ratio(f"{name}, first token: cold ÷ a hit from memory", seconds["cold"], seconds["memory"]),
+        ratio(
+            f"{name}, first token: from MinIO ÷ {own_cache}", seconds["remote"], seconds["own"], at_most=1.15
+        ),
+        ratio(f"{name}, first token: from memory ÷ {own_cache}", seconds["memory"], seconds["own"]),
+        ratio(
+            f"{name}, another request's longest gap between tokens: during a graft ÷ during {own_cache}",
+            gaps["remote"],
+            gaps["own"],
+            at_most=2,
+        ),
+        ratio(
+            f"{name}, throughput on misses: with the connector ÷ without",
+            rates["remote"],
+            rates["cold"],
+            "requests/s",
+            at_least=0.98,
+        ),
     ]

@@ -22,6 +22,11 @@ _COMMANDS = {
         "bench": "models.bench",
         "library": "library.commands",
     },
+    "Let the cache fill itself": {
+        "namespace": "operating.namespaces",
+        "work": "models.work",
+        "wanted": "operating.wanted",
+    },
     "Manage artifacts": {
         "ls": "artifacts.manage",
         "inspect": "artifacts.provenance",

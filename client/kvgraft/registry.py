@@ -18,6 +18,7 @@ from kvgraft.operations.namespaces import Namespaces, Quotas
 from kvgraft.operations.provenance import Provenance
 from kvgraft.operations.signers import Signers
 from kvgraft.operations.tokens import Tokens
+from kvgraft.operations.wanted import WantedPrefixes
 from kvgraft.rpc.opening import open_service
 from kvgraft.transfer.source import Progress
 
@@ -71,6 +72,11 @@ class Registry:
     def quotas(self) -> Quotas:
         """What a namespace stores, and may store."""
         return Quotas(self._connection)
+
+    @property
+    def wanted(self) -> WantedPrefixes:
+        """The prefixes that servers have asked to have computed."""
+        return WantedPrefixes(self._connection)
 
     @property
     def log(self) -> Log:

@@ -3,13 +3,15 @@
 from kvgraft.operations.doctor import Check
 from kvgraft.operations.history import Log, LogCheckpoint, LogEntry, Read
 from kvgraft.operations.keys import OwnKey, TrustedKey
-from kvgraft.operations.namespaces import Namespaces, Quotas, Usage
+from kvgraft.operations.namespaces import Learning, Namespaces, Quotas, Usage
 from kvgraft.operations.provenance import LogProof, Provenance, Signature
 from kvgraft.operations.signers import Signer, SignerList, Signers
 from kvgraft.operations.tokens import Token
+from kvgraft.operations.wanted import WantedPrefix, WantedPrefixes
 
 __all__ = [
     "Check",
+    "Learning",
     "Log",
     "LogCheckpoint",
     "LogEntry",
@@ -26,4 +28,6 @@ __all__ = [
     "Token",
     "TrustedKey",
     "Usage",
+    "WantedPrefix",
+    "WantedPrefixes",
 ]

@@ -148,7 +148,7 @@ audit:
   # A small claim on which the job remembers the log's last checkpoint, so that it notices a rollback.
   existingClaim: ""
 
-# For `deposit` and `replay`. They must match each other, and the machines that graft.
+# For `deposit`, `replay` and `work`. They must match each other, and the machines that graft.
 workers:
   image:
     repository: kvgraft-worker  # The Dockerfile's `worker` target.
@@ -173,6 +173,17 @@ workers:
 replay:
   enabled: false
   schedule: "*/30 * * * *"
+
+# Deposits the prefixes that servers want. An admin must also run `kvgraft namespace learn`.
+work:
+  enabled: false
+  replicas: 1
+  # On the queue's length. The cluster must serve kvgraft_wanted_prefixes as an external metric.
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    prefixesPerWorker: 4
 
 # Deposits each file of a folder as NAME:PATH.
 deposit:

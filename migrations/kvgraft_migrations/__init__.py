@@ -1,4 +1,8 @@
-"""The catalog's Alembic revisions. A released revision is never edited: add the next one."""
+"""The catalog's Alembic revisions. A released revision is never edited: add the next one.
+
+A release refuses a catalog with a revision from `versions` that it does not know. Those in `additions` only
+add tables, and are recorded apart, so an earlier release still opens the catalog.
+"""
 
 import threading
 from pathlib import Path
@@ -7,7 +11,10 @@ from sqlalchemy import Connection
 
 # Listed here, so that opening a current catalog does not have to import Alembic.
 REVISIONS = ("0001",)
-HEAD = REVISIONS[-1]
+ADDITIONS = ("0002",)
+HEAD = ADDITIONS[-1]
+
+REVISION_TABLE, ADDITION_TABLE = "alembic_version", "alembic_addition"
 
 # Alembic keeps the running migration in module globals.
 _lock = threading.Lock()
@@ -18,7 +25,11 @@ def upgrade(connection: Connection) -> None:
     from alembic import command
     from alembic.config import Config
 
-    config = Config(attributes={"connection": connection})
-    config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
-    with _lock:
-        command.upgrade(config, HEAD)
+    here = str(Path(__file__).parent).replace("%", "%%")
+    for folder, table in (("versions", REVISION_TABLE), ("additions", ADDITION_TABLE)):
+        config = Config(attributes={"connection": connection, "table": table})
+        config.set_main_option("script_location", here)
+        config.set_main_option("path_separator", "newline")
+        config.set_main_option("version_locations", f"{here}/{folder}")
+        with _lock:
+            command.upgrade(config, "head")

@@ -8,17 +8,15 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
 import kvgraft
 from kvgraft.config.home import Home
-from kvgraft_registry.catalog import schema
 from kvgraft_registry.catalog.database import Database
 from kvgraft_worker import Library
 from tests.compat import surface
 from tests.support import servers
 from tests.support.artifacts import put
+from tests.support.catalogs import schema_differences
 
 VERSIONS = sorted(Path(__file__).with_name("fixtures").iterdir())
 
@@ -61,7 +59,7 @@ def assert_whole(registry, tags, database):
     registry.collect()
     assert not registry.audit(read_data=1).findings
     with Database(database, 1).read() as db:
-        assert compare_metadata(MigrationContext.configure(db), schema.metadata) == []
+        assert schema_differences(db) == []
 
 
 def test_an_old_home_and_its_registry_open(old, home, cli):

@@ -18,8 +18,9 @@ from cryptography import x509
 import kvgraft
 from tests.support import cluster as control_plane
 from tests.support import servers
-from tests.support.artifacts import matches, put
+from tests.support.artifacts import matches, put, want
 from tests.support.cluster import CHART
+from tests.support.models import ids
 from tests.support.pods import Pod, Service
 
 pytestmark = pytest.mark.slow
@@ -67,7 +68,7 @@ def test_each_example_installs_and_upgrades_and_keeps_its_secrets(cluster, examp
     jobs = [job["metadata"]["name"] for job in namespace.get("cronjobs")]
     for job in jobs:
         namespace.kubectl("create", "job", f"{job}-now", f"--from=cronjob/{job}")
-    kinds = {"registry", "gc", "audit"} | ({"deposit", "replay"} if example == "fleet" else set())
+    kinds = {"registry", "gc", "audit"} | ({"deposit", "replay", "work"} if example == "fleet" else set())
     servers.wait_until(lambda: all(map(namespace.pods, kinds)))
 
     install(namespace, "-f", EXAMPLES[example])
@@ -213,6 +214,19 @@ def test_the_fleets_containers_work_together(cluster, tmp_path, postgres, minio,
         assert cron("replay").count("every chunk is equal") == 5
         reply = cli("ask", "Why?", "-c", "handbook:hr--leave.md", "--check", *model, "--json").json
         assert reply["tokens_grafted"] > 300 and reply["check"]["equal"]
+
+        cli("namespace", "learn", "docs")
+        with kvgraft.connect() as registry:
+            want(registry, [ids(40)], registry.inspect("handbook:rules.txt")[0].fingerprint)
+            working = pod(servers.wait_until(lambda: namespace.pods("work"))[0])
+            working.start()
+            try:
+                servers.wait_until(lambda: not registry.wanted.list(), 120)
+            finally:
+                working.signal(signal.SIGTERM)
+            assert working.process.wait(60) == 0
+            [learned] = [row for row in registry.artifacts() if not row.tags]
+            registry.remove(learned.digest)
 
         def roll():
             for old, replica in zip(list(service.pods), replicas, strict=True):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -32,7 +33,9 @@ def worker(job):
 
 def deposit(job):
     depositor = worker(job)
-    return {name: depositor.deposit(prompt, name).digest for name, prompt in job["prompts"].items()}
+    digests = {name: depositor.deposit(prompt, name).digest for name, prompt in job["prompts"].items()}
+    assert all(depositor.replay(name).matches for name in job.get("replay", ()))
+    return digests
 
 
 def deposit_chats(job):
@@ -64,6 +67,8 @@ def fresh_vllm(job, **more):
 
     options = {name.replace("-", "_"): value for name, value in (job["options"] | job["pinned"]).items()}
     llm = LLM(job["model"], max_logprobs=-1, logprobs_mode="raw_logits", **options, **more)
+    if os.environ.get("ASYNC"):
+        assert type(llm.llm_engine.engine_core.engine_core.scheduler).__name__ == "AsyncScheduler"
     found = {}
     for name, prompt in job["prompts"].items():
         asked = {"prompt_token_ids": [token for segment in prompt for token in segment]}
@@ -75,6 +80,7 @@ def fresh_vllm(job, **more):
             "logits": digest([scores[token].logprob for token in sorted(scores)]),
             "reply": list(result.outputs[0].token_ids),
             "grafted": result.num_cached_tokens,
+            "capacity": llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens,
         }
     llm.llm_engine.engine_core.shutdown()
     return found
@@ -168,9 +174,24 @@ def chat(job):
         return list(threads.map(ask, job["requests"]))
 
 
+def allow_async_scheduling():
+    """vLLM turns it off on a CPU, where it gains nothing."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    check = CpuPlatform.check_and_update_config
+
+    def check_but_keep(config):
+        check(config)
+        config.scheduler_config.async_scheduling = True
+
+    CpuPlatform.check_and_update_config = check_but_keep
+
+
 if __name__ == "__main__":
     sys.path.append(str(Path(__file__).parents[2] / "examples"))  # No package installs them.
     given = json.loads(sys.argv[1])
+    if os.environ.get("ASYNC"):
+        allow_async_scheduling()
     result = {
         "deposit": deposit,
         "deposit chats": deposit_chats,

@@ -10,14 +10,12 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 import kvgraft
 import kvgraft_migrations
-from kvgraft_registry.catalog import schema
 from tests.support.artifacts import chunk_file, flip_bit, matches, put, sql
+from tests.support.catalogs import schema_differences
 
 WRITER = """
 import sys, kvgraft
@@ -71,9 +69,35 @@ def test_a_catalog_that_is_no_database_gets_a_clear_error(tmp_path):
 
 def test_migrations_and_tables_agree(registry):
     with registry._connection.service._dispatcher.database.read() as db:
-        assert compare_metadata(MigrationContext.configure(db), schema.metadata) == []
-    scripts = ScriptDirectory(str(Path(kvgraft_migrations.__file__).parent)).walk_revisions()
-    assert [script.revision for script in scripts][::-1] == list(kvgraft_migrations.REVISIONS)
+        assert schema_differences(db) == []
+    here = Path(kvgraft_migrations.__file__).parent
+    for folder, listed in (
+        ("versions", kvgraft_migrations.REVISIONS),
+        ("additions", kvgraft_migrations.ADDITIONS),
+    ):
+        scripts = ScriptDirectory(here, version_locations=[here / folder]).walk_revisions()
+        assert [script.revision for script in scripts][::-1] == list(listed)
+
+
+def test_a_later_releases_additions_do_no_harm(registry):
+    made = put(registry, range(8), "doc")
+    sql(registry, "UPDATE alembic_addition SET version_num = '9999'")
+    assert kvgraft.connect().verify("doc")[0].digest == made.digest
+
+
+def test_a_catalog_that_has_no_room_for_the_additions_still_works(registry, monkeypatch):
+    def full(db):
+        raise kvgraft.StorageError("the disk is full")
+
+    for table in ("alembic_addition", "learned", "learning", "wanted"):
+        sql(registry, f"DROP TABLE {table}")
+    with monkeypatch.context() as patch:
+        patch.setattr(kvgraft_migrations, "upgrade", full)
+        old = kvgraft.connect()
+    old.quotas.set(10**6)
+    old.remove(put(old, range(8)).digest)
+    assert old.collect().chunks == 3
+    assert kvgraft.connect().namespaces.set_learning(True).enabled
 
 
 def test_unused_for_goes_by_pulls_and_grafts_and_not_by_looks(registry):

@@ -91,6 +91,20 @@ def matches(registry, tokens, fingerprint=None):
     return [(m.resolved.artifact.digest, m.steps) for m in search(registry, tokens, fingerprint)]
 
 
+def prefix(segments, fingerprint=None):
+    return pb.Prefix(
+        fingerprint=canonical.encode(dict(fingerprint or machine())),
+        tokens=b"".join(schedule.pack_tokens(list(segment)) for segment in segments),
+        segments=map(len, segments),
+    )
+
+
+def want(registry, segments, fingerprint=None):
+    """Post a prefix as a server would, and return its key."""
+    request = pb.PostWantedRequest(namespace=registry.namespace, prefix=prefix(segments, fingerprint))
+    return registry._connection.service.call(request, pb.PostWantedResponse).key
+
+
 def chunk_file(registry, chunk):
     """Where an embedded registry keeps a chunk."""
     request = pb.LocateChunksRequest(namespace=registry.namespace, digests=[chunk.digest])

@@ -90,7 +90,10 @@ class VllmServer(servers._Process):
         self.port, self._flags, self._environment = servers.free_port(), flags, environment
         self.config = self.folder / "vllm.yaml"
         self.config.write_text(json.dumps(config))
-        self.url, self._http = f"http://127.0.0.1:{self.port}", urllib3.PoolManager(retries=False, timeout=60)
+        self.url, self._http = (
+            f"http://127.0.0.1:{self.port}",
+            urllib3.PoolManager(retries=False, timeout=60, maxsize=16),
+        )
 
     def start(self):
         program = Path(python("vllm")).with_name("vllm")
@@ -111,6 +114,18 @@ class VllmServer(servers._Process):
 
     def _get(self, path):
         return self._http.request("GET", self.url + path)
+
+    def complete(self, prompt, **options):
+        body = {"prompt": prompt, "max_tokens": 1, "temperature": 0} | options
+        reply = self._http.request(
+            "POST",
+            f"{self.url}/v1/completions",
+            json=body,
+            timeout=600,
+            preload_content=not body.get("stream"),
+        )
+        assert reply.status == 200, reply.data
+        return reply if body.get("stream") else reply.json()
 
     def counts(self):
         """The connector's counters that are not zero, as `name` or `name:reason`."""

@@ -16,9 +16,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+import urllib3
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from prometheus_client.parser import text_string_to_metric_families
 
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.embedded import EmbeddedService
@@ -336,6 +338,12 @@ class ModelServer(_Process):
         if not line:
             raise RuntimeError(self.log.read_text()[-2000:])
         self.url, self.model = (json.loads(line)[name] for name in ("url", "model"))
+
+
+def scrape(replica):
+    families = text_string_to_metric_families(urllib3.request("GET", replica.facts["metrics"]).data.decode())
+    samples = (sample for family in families for sample in family.samples)
+    return {" ".join([s.name.removeprefix("kvgraft_"), *s.labels.values()]): s.value for s in samples}
 
 
 def on_s3(bucket, store=None, endpoint=None):

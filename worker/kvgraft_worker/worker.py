@@ -31,6 +31,7 @@ from kvgraft_worker.core import decoding, departure, deposit, generation, prefil
 from kvgraft_worker.core.chat import messages as chat_messages
 from kvgraft_worker.core.chat.prompts import Chat, Question, opening_after
 from kvgraft_worker.core.generation import Stream
+from kvgraft_worker.core.learning import leases
 from kvgraft_worker.core.model_runner import GraftingRunner, ModelRunner, WholeStepRunner
 from kvgraft_worker.core.prefill import Run
 from kvgraft_worker.engines import llama, transformers, vllm
@@ -210,6 +211,13 @@ class Worker:
             tokens = self._to_deposit(segments)
             self._runner.probe_before_signing()
             return deposit.deposit(self._connection, self._runner, tokens, tag, files, progress)
+
+    def deposit_wanted(self) -> Artifact | None:
+        """Deposit one of the prefixes that servers want for this fingerprint. None if none is waiting.
+
+        A prefix that fails is a warning, and the next is tried.
+        """
+        return leases.deposit_next(self._connection, self._runner, self.fingerprint, self.deposit)
 
     def find_deposit(self, segments: Segments, name: str | None = None) -> Artifact | None:
         """This key's earlier deposit of a prompt, which it tags as `name`. It reads and computes no state."""

@@ -30,6 +30,11 @@ def serve_model(
         list[str] | None,
         Option(metavar="NAME", help="What requests call the model. Can be repeated. Default: --model."),
     ] = None,
+    learn: Annotated[
+        bool, Option("--learn", help="Ask `kvgraft work` for the prefixes that requests share.")
+    ] = False,
+    learn_tokens: Annotated[int, Option(help="The shortest prefix to ask for.")] = 256,
+    learn_requests: Annotated[int, Option(help="How many different requests must share it.")] = 3,
     max_queue: Annotated[
         int, Option(min=0, help="The most requests that wait.", rich_help_panel=_LIMITS)
     ] = 64,
@@ -46,12 +51,14 @@ def serve_model(
     names = served_name or list(dict.fromkeys(filter(None, [choice.model, Path(choice.model).name])))
     settings = app.Settings(names, api_key and api_key.strip(), units.size(max_body, "--max-body"))
     seconds = int(units.duration(drain, "--drain").total_seconds())
+    policy = server.Policy(learn_tokens, learn_requests) if learn else None
     with server.bind(listen, settings.api_key) as bound, kvgraft.connect(namespace=namespace) as registry:
         served = server.ModelServer(
             choice.load(registry),
             bound,
             settings,
             preload=preload or (),
+            learn=policy,
             most_waiting=max_queue,
             drain_seconds=seconds,
         )

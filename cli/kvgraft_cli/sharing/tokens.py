@@ -48,6 +48,10 @@ def _right(word: str) -> Any:
 def create(
     owner: Annotated[str, Argument(help="Whose token it is. The log shows this name.")],
     read: Annotated[list[str] | None, _right("read")] = None,
+    learn: Annotated[
+        list[str] | None,
+        Option(metavar="NAMESPACE", help="May read there, and ask for prefixes. Can be repeated."),
+    ] = None,
     write: Annotated[list[str] | None, _right("write")] = None,
     admin: Annotated[list[str] | None, _right("admin")] = None,
     expires: Annotated[str, Option(help="A time such as 30d, or never.")] = "90d",
@@ -59,7 +63,9 @@ def create(
     if not lifetime and expires != "never":
         raise InvalidInput("--expires must be above zero, or never")
     with _opened(database) as tokens:
-        token = tokens.create(owner, read=read or (), write=write or (), admin=admin or (), lifetime=lifetime)
+        token = tokens.create(
+            owner, read=read or (), learn=learn or (), write=write or (), admin=admin or (), lifetime=lifetime
+        )
     output.note(
         f"Token {token.id} for {owner} on {tokens.address}: {rights_of(token)}. Expires: {expiry_of(token)}."
     )

@@ -20,6 +20,10 @@ TEXT_BYTES = 64 * MIB
 COMBINING_MARKS = 256
 SETTINGS_BYTES = 4 * MIB
 SOURCE_FILES = 2_000
+WANTED = 1_000
+WANTED_TOKENS = 262_144
+WANTED_STEPS = 16_384
+WANTED_FINGERPRINT_BYTES = MIB // 4
 
 
 def require_at_most(limit: int, value: int, what: str) -> None:

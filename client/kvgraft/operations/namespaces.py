@@ -1,6 +1,7 @@
-"""Namespaces, and their quotas."""
+"""Namespaces, their quotas, and whether they learn."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import InvalidInput
@@ -16,11 +17,40 @@ class Usage:
     quota_bytes: int | None
 
 
+@dataclass(frozen=True, slots=True)
+class Learning:
+    """Whether servers may ask a namespace for the prefixes that their requests share."""
+
+    namespace: str
+    enabled: bool
+    keep: timedelta
+    """A collection removes a learned artifact that has no tag and was unused for this long."""
+
+
 class Namespaces:
     """`registry.namespaces`. A namespace needs no creating: the first write does that."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+
+    def learning(self, namespace: str | None = None) -> Learning:
+        """Whether a namespace learns: by default, the registry's own."""
+        request = pb.GetLearningRequest(namespace=namespace or self._connection.namespace)
+        found = self._connection.service.call(request, pb.GetLearningResponse).learning
+        return Learning(request.namespace, found.enabled, timedelta(seconds=found.keep_seconds))
+
+    def set_learning(
+        self, enabled: bool, namespace: str | None = None, *, keep: timedelta | None = None
+    ) -> Learning:
+        """Turn learning on or off, as the namespace's admin. Turning it off drops what is wanted."""
+        if type(enabled) is not bool:
+            raise InvalidInput(f"learning is True or False, not {enabled!r:.60}")
+        if keep is not None and not (isinstance(keep, timedelta) and keep > timedelta(0)):
+            raise InvalidInput("the time to keep what is learned must be above zero")
+        given = pb.Learning(enabled=enabled, keep_seconds=keep.total_seconds() if keep else 0)
+        request = pb.SetLearningRequest(namespace=namespace or self._connection.namespace, learning=given)
+        self._connection.service.call(request, pb.SetLearningResponse)
+        return self.learning(namespace)
 
     def list(self) -> list[str]:
         """Those that have been written to and that the caller can read, or else the current one."""

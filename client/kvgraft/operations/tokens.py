@@ -22,7 +22,7 @@ class Token:
     """Empty where the registry needs no token."""
     owner: str
     grants: Mapping[str, str]
-    """`read`, `write` or `admin`, by namespace. `*` is every namespace."""
+    """`read`, `learn`, `write` or `admin`, by namespace. `*` is every namespace."""
     expires_at: datetime | None
     revoked: bool
     made_by: str
@@ -63,6 +63,7 @@ class Tokens:
         owner: str,
         *,
         read: Iterable[str] = (),
+        learn: Iterable[str] = (),
         write: Iterable[str] = (),
         admin: Iterable[str] = (),
         lifetime: timedelta | None = timedelta(days=90),
@@ -70,7 +71,7 @@ class Tokens:
         """Make a token with rights in these namespaces. With a `lifetime` of None, it never expires."""
         if lifetime is not None and not (isinstance(lifetime, timedelta) and lifetime > timedelta(0)):
             raise InvalidInput("a token's lifetime must be a timedelta above zero, or None")
-        rights = {"read": read, "write": write, "admin": admin}
+        rights = {"read": read, "learn": learn, "write": write, "admin": admin}
         request = pb.CreateTokenRequest(
             owner=owner,
             grants={name: word for word, names in rights.items() for name in one_or_more(names or ())},

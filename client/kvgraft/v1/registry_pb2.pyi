@@ -723,3 +723,171 @@ class ListReadsResponse(_message.Message):
     reads: _containers.RepeatedCompositeFieldContainer[Read]
     next_page_token: str
     def __init__(self, reads: _Optional[_Iterable[_Union[Read, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class Learning(_message.Message):
+    __slots__ = ("enabled", "keep_seconds")
+    ENABLED_FIELD_NUMBER: _ClassVar[int]
+    KEEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    enabled: bool
+    keep_seconds: float
+    def __init__(self, enabled: bool = ..., keep_seconds: _Optional[float] = ...) -> None: ...
+
+class GetLearningRequest(_message.Message):
+    __slots__ = ("namespace",)
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    def __init__(self, namespace: _Optional[str] = ...) -> None: ...
+
+class GetLearningResponse(_message.Message):
+    __slots__ = ("learning",)
+    LEARNING_FIELD_NUMBER: _ClassVar[int]
+    learning: Learning
+    def __init__(self, learning: _Optional[_Union[Learning, _Mapping]] = ...) -> None: ...
+
+class SetLearningRequest(_message.Message):
+    __slots__ = ("namespace", "learning")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    LEARNING_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    learning: Learning
+    def __init__(self, namespace: _Optional[str] = ..., learning: _Optional[_Union[Learning, _Mapping]] = ...) -> None: ...
+
+class SetLearningResponse(_message.Message):
+    __slots__ = ("learning",)
+    LEARNING_FIELD_NUMBER: _ClassVar[int]
+    learning: Learning
+    def __init__(self, learning: _Optional[_Union[Learning, _Mapping]] = ...) -> None: ...
+
+class Prefix(_message.Message):
+    __slots__ = ("fingerprint", "tokens", "segments")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: bytes
+    tokens: bytes
+    segments: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, fingerprint: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., segments: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PostWantedRequest(_message.Message):
+    __slots__ = ("namespace", "prefix")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    prefix: Prefix
+    def __init__(self, namespace: _Optional[str] = ..., prefix: _Optional[_Union[Prefix, _Mapping]] = ...) -> None: ...
+
+class PostWantedResponse(_message.Message):
+    __slots__ = ("key",)
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    def __init__(self, key: _Optional[str] = ...) -> None: ...
+
+class Wanted(_message.Message):
+    __slots__ = ("key", "fingerprint", "tokens", "posts", "posted_by", "created_at", "expires_at", "state", "attempts", "failure")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    POSTS_FIELD_NUMBER: _ClassVar[int]
+    POSTED_BY_FIELD_NUMBER: _ClassVar[int]
+    CREATED_AT_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    fingerprint: str
+    tokens: int
+    posts: int
+    posted_by: str
+    created_at: float
+    expires_at: float
+    state: str
+    attempts: int
+    failure: str
+    def __init__(self, key: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokens: _Optional[int] = ..., posts: _Optional[int] = ..., posted_by: _Optional[str] = ..., created_at: _Optional[float] = ..., expires_at: _Optional[float] = ..., state: _Optional[str] = ..., attempts: _Optional[int] = ..., failure: _Optional[str] = ...) -> None: ...
+
+class ListWantedRequest(_message.Message):
+    __slots__ = ("namespace",)
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    def __init__(self, namespace: _Optional[str] = ...) -> None: ...
+
+class ListWantedResponse(_message.Message):
+    __slots__ = ("wanted",)
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    wanted: _containers.RepeatedCompositeFieldContainer[Wanted]
+    def __init__(self, wanted: _Optional[_Iterable[_Union[Wanted, _Mapping]]] = ...) -> None: ...
+
+class DropWantedRequest(_message.Message):
+    __slots__ = ("namespace", "key", "all")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    ALL_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    key: str
+    all: bool
+    def __init__(self, namespace: _Optional[str] = ..., key: _Optional[str] = ..., all: bool = ...) -> None: ...
+
+class DropWantedResponse(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, keys: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class LeaseWantedRequest(_message.Message):
+    __slots__ = ("namespace", "fingerprint", "lease", "seconds")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    fingerprint: str
+    lease: str
+    seconds: float
+    def __init__(self, namespace: _Optional[str] = ..., fingerprint: _Optional[str] = ..., lease: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class LeaseWantedResponse(_message.Message):
+    __slots__ = ("key", "prefix", "other_fingerprint")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    OTHER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    prefix: Prefix
+    other_fingerprint: bytes
+    def __init__(self, key: _Optional[str] = ..., prefix: _Optional[_Union[Prefix, _Mapping]] = ..., other_fingerprint: _Optional[bytes] = ...) -> None: ...
+
+class RenewWantedRequest(_message.Message):
+    __slots__ = ("namespace", "key", "lease", "seconds")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    key: str
+    lease: str
+    seconds: float
+    def __init__(self, namespace: _Optional[str] = ..., key: _Optional[str] = ..., lease: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class RenewWantedResponse(_message.Message):
+    __slots__ = ("held",)
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    held: bool
+    def __init__(self, held: bool = ...) -> None: ...
+
+class FinishWantedRequest(_message.Message):
+    __slots__ = ("namespace", "key", "lease", "artifact", "failure")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    ARTIFACT_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    key: str
+    lease: str
+    artifact: str
+    failure: str
+    def __init__(self, namespace: _Optional[str] = ..., key: _Optional[str] = ..., lease: _Optional[str] = ..., artifact: _Optional[str] = ..., failure: _Optional[str] = ...) -> None: ...
+
+class FinishWantedResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

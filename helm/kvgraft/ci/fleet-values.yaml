@@ -1,4 +1,5 @@
 # Two replicas, a corpus that GPU workers deposit in two shards, and a second key that replays it.
+# More workers deposit what servers want.
 # The claim `corpus` holds the files, and `models` a model's folder. `audit` is a small empty one.
 image: {repository: example.com/kvgraft-registry}
 replicas: 2
@@ -13,4 +14,5 @@ workers:
   tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
 deposit: {enabled: true, name: handbook, existingClaim: corpus, shards: 2, parallelism: 2}
 replay: {enabled: true}
+work: {enabled: true, autoscaling: {enabled: true}}
 audit: {args: [--read-data], existingClaim: audit}

@@ -1,6 +1,6 @@
 {{/*
 The pod of a job that is a client of the registry. Takes `root`, `name`, `token` and `args`, and as they apply
-`key` (which makes it a worker), `before` (a command to run first), `home` (a claim) and `corpus`.
+`key` (which makes it a worker), `before` (a command to run first), `home` (a claim), `corpus` and `lasting`.
 */}}
 {{- define "kvgraft.clientPod" -}}
 {{- $workers := .key | empty | ternary dict .root.Values.workers -}}
@@ -9,7 +9,7 @@ metadata:
     {{- include "kvgraft.podLabels" . | nindent 4 }}
   annotations: {{ toJson .root.Values.jobAnnotations }}
 spec:
-  restartPolicy: Never
+  restartPolicy: {{ .lasting | empty | ternary "Never" "Always" }}
   {{- include "kvgraft.pod" (dict "root" .root "placement" $workers) | nindent 2 }}
   {{- if .before }}
   initContainers:

@@ -7,8 +7,13 @@
 {{- if and .Values.autoscaling.enabled (gt (int .Values.autoscaling.minReplicas) (int .Values.autoscaling.maxReplicas)) }}
 {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas" }}
 {{- end }}
-{{- if and (or .Values.deposit.enabled .Values.replay.enabled) (not .Values.workers.model) (not (has "--engine-config" .Values.workers.args)) }}
-{{- fail "deposit and replay need workers.model" }}
+{{- if and (or .Values.deposit.enabled .Values.replay.enabled .Values.work.enabled) (not .Values.workers.model) (not (has "--engine-config" .Values.workers.args)) }}
+{{- fail "deposit, replay and work need workers.model" }}
+{{- end }}
+{{- with .Values.work.autoscaling }}
+{{- if and .enabled (gt (int .minReplicas) (int .maxReplicas)) }}
+{{- fail "work.autoscaling.minReplicas is above work.autoscaling.maxReplicas" }}
+{{- end }}
 {{- end }}
 {{- if and .Values.deposit.enabled (not .Values.deposit.existingClaim) }}
 {{- fail "deposit needs deposit.existingClaim, the claim that holds the corpus" }}

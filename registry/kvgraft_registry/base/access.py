@@ -15,13 +15,15 @@ class Right(IntEnum):
     """Each includes those before it."""
 
     READ = 1
-    WRITE = 2
-    ADMIN = 3
+    LEARN = 2
+    """May ask for a prefix to be computed."""
+    WRITE = 3
+    ADMIN = 4
 
     @classmethod
     def parse(cls, text: str) -> "Right":
-        if text not in ("read", "write", "admin"):
-            raise InvalidInput(f"a right is read, write or admin, not {text!r:.40}")
+        if text not in ("read", "learn", "write", "admin"):
+            raise InvalidInput(f"a right is read, learn, write or admin, not {text!r:.40}")
         return cls[text.upper()]
 
     @property

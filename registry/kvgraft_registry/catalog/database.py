@@ -193,22 +193,36 @@ class Database:
             return self._revision(db)
 
     def _revision(self, db: sa.Connection) -> str | None:
-        if not sa.inspect(db).has_table("alembic_version"):
-            return None
-        found: str | None = db.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
+        tables = kvgraft_migrations.REVISION_TABLE, kvgraft_migrations.ADDITION_TABLE
+        found, added = (
+            db.exec_driver_sql(f"SELECT version_num FROM {table}").scalar()
+            if sa.inspect(db).has_table(table)
+            else None
+            for table in tables
+        )
         if found is not None and found not in kvgraft_migrations.REVISIONS:
             raise InvalidInput(
                 f"the catalog {self.name} has schema {found}, and this kvgraft knows up to "
                 f"{kvgraft_migrations.HEAD}: upgrade kvgraft"
             )
-        return found
+        return max(filter(None, (found, added)), default=None)
 
     def migrate(self) -> str | None:
         """Bring the schema up to date, and return the revision that it had. Several can run at once."""
         if self._file:
             reserve.set_aside(self._file)
-        if (not self._file or self._file.exists()) and self.revision() == kvgraft_migrations.HEAD:
-            return kvgraft_migrations.HEAD
+        before = self.revision() if not self._file or self._file.exists() else None
+        if before and before >= kvgraft_migrations.HEAD:  # A later release's additions do no harm.
+            return before
+        try:
+            return self._upgrade()
+        except StorageError:
+            # On a disk that is full or read-only, all works without the additions but what they add.
+            if self._file and before == kvgraft_migrations.REVISIONS[-1]:
+                return before
+            raise
+
+    def _upgrade(self) -> str | None:
         if self._file:
             self._create(self._file)
         with self.write() as db:

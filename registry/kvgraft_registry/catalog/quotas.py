@@ -4,9 +4,9 @@ import sqlalchemy as sa
 
 from kvgraft.errors import QuotaExceeded
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import transparency_log
+from kvgraft_registry.catalog import learning, transparency_log
 from kvgraft_registry.catalog.database import Transaction, now, upsert
-from kvgraft_registry.catalog.schema import State, leases, objects, quotas, sessions
+from kvgraft_registry.catalog.schema import State, leases, objects, quotas, sessions, wanted
 
 
 def _stored(db: Transaction, namespace: str) -> int:
@@ -14,7 +14,11 @@ def _stored(db: Transaction, namespace: str) -> int:
     # An abandoned upload must not block its own retry.
     under_way = (objects.c.state == State.PENDING.value) & sa.exists().where(*leased)
     counted = (objects.c.namespace == namespace) & ((objects.c.state == State.LIVE.value) | under_way)
-    return int(db.execute(sa.select(sa.func.sum(objects.c.stored_size)).where(counted)).scalar() or 0)
+    sums = [sa.select(sa.func.sum(objects.c.stored_size)).where(counted)]
+    if learning.exists(db):
+        queued = wanted.c.namespace == namespace, wanted.c.expires_at > now(db)
+        sums.append(sa.select(sa.func.sum(wanted.c.size)).where(*queued))
+    return sum(int(db.execute(query).scalar() or 0) for query in sums)
 
 
 def _quota(namespace: str) -> sa.Select[int]:

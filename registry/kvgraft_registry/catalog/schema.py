@@ -295,3 +295,35 @@ reads = Table(
     Index("reads_by_time", "time"),
     sqlite_autoincrement=True,
 )
+
+learning = Table(
+    "learning",
+    metadata,
+    _key("namespace", Text),
+    _required("enabled", Boolean),
+    _required("keep_seconds", Double),
+)
+
+# A prefix that servers ask to have computed, named by its last step's key.
+wanted = Table(
+    "wanted",
+    metadata,
+    _key("namespace", Text),
+    _key("key", Sha256),
+    _required("fingerprint", Sha256),
+    _required("tokens", BigInteger),
+    _required("size", BigInteger),
+    _required("posts", BigInteger),
+    _required("posted_by", Text),
+    _required("created_at", Double),
+    _required("expires_at", Double),
+    Column("lease", Text),
+    # When its lease ends, or the pause after a failure.
+    _required("free_at", Double),
+    _required("attempts", Integer),
+    _required("failure", Text),
+    # A `Prefix` message.
+    _required("prefix", LargeBinary),
+)
+
+learned = Table("learned", metadata, _key("artifact", _Id, _of_artifact()))

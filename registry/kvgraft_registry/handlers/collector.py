@@ -14,8 +14,8 @@ from kvgraft.errors import Conflict, InvalidInput
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY, Right
-from kvgraft_registry.catalog import artifacts, garbage, reads
-from kvgraft_registry.catalog.database import now
+from kvgraft_registry.catalog import artifacts, garbage, learning, reads, wanted
+from kvgraft_registry.catalog.database import Transaction, now
 from kvgraft_registry.catalog.sessions import CHUNK_PREFIX, TICKET, own_prefix
 from kvgraft_registry.handlers import ownership
 from kvgraft_registry.handlers.call import Call
@@ -25,6 +25,8 @@ def _free_chunks(call: Call) -> Iterator[Any]:
     with call.database.write() as db:
         garbage.expire_sessions(db)
         reads.expire(db, call.settings.reads_seconds)
+        if learning.exists(db):
+            wanted.expire(db)
     for candidates in garbage.candidates(call.database, call.caller):
         doomed = garbage.doom(call.database, [row.key for row in candidates])
         keys = [row.key for row in doomed]
@@ -46,6 +48,19 @@ def _retain(call: Call, request: pb.CollectRequest) -> list[Any]:
                 artifacts.remove(db, call.caller.label, row)
         leaving += rows
     return leaving
+
+
+def _forget_learned(call: Call, dry_run: bool) -> list[Any]:
+    def unused(db: Transaction) -> list[Any]:
+        return [row for row in learning.unused(db) if call.caller.can(Right.ADMIN, row.namespace)]
+
+    with call.database.read() as db:
+        rows = unused(db)
+    if rows and not dry_run:
+        with call.change() as db:
+            for row in (rows := unused(db)):
+                artifacts.remove(db, call.caller.label, row)
+    return rows
 
 
 def _sweep(call: Call, request: pb.CollectRequest, reply: pb.CollectResponse) -> None:
@@ -78,6 +93,7 @@ def collect(call: Call, request: pb.CollectRequest) -> pb.CollectResponse:
         raise Conflict(f"{problem}, so a sweep could remove live chunks; if it is right, pass --adopt-store")
 
     leaving = _retain(call, request) if request.keep_last or request.unused_seconds else []
+    leaving = list({row.id: row for row in leaving + _forget_learned(call, request.dry_run)}.values())
     references = [f"{row.namespace}/{row.digest}" for row in leaving[: limits.BATCH]]
     reply = pb.CollectResponse(artifacts=len(leaving), references=references)
     would_go = garbage.would_go(call.database, call.caller, [row.id for row in leaving])

@@ -20,6 +20,7 @@ from kvgraft_registry.handlers import (
     chunks,
     collector,
     commit,
+    learning,
     quotas,
     reads,
     signers,
@@ -70,6 +71,14 @@ _HANDLERS: dict[str, tuple[Right | None, Callable[..., Any]]] = {
     "ReadLog": (Right.READ, transparency_log.read),
     "ProveInclusion": (Right.READ, transparency_log.prove),
     "ListReads": (Right.ADMIN, reads.list_page),
+    "GetLearning": (Right.READ, learning.get),
+    "SetLearning": (Right.ADMIN, learning.change),
+    "PostWanted": (Right.LEARN, learning.post),
+    "ListWanted": (Right.READ, learning.list_all),
+    "DropWanted": (Right.WRITE, learning.drop),
+    "LeaseWanted": (Right.WRITE, learning.lease),
+    "RenewWanted": (Right.WRITE, learning.renew),
+    "FinishWanted": (Right.WRITE, learning.finish),
 }
 
 

@@ -15,7 +15,8 @@ from kvgraft.rpc.grpc_service import ERROR_TRAILER, MESSAGE_OPTIONS, REQUEST_ID,
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base import logging_setup
 from kvgraft_registry.base.settings import Settings
-from kvgraft_registry.catalog.database import Database, now
+from kvgraft_registry.catalog import learning, wanted
+from kvgraft_registry.catalog.database import Database
 from kvgraft_registry.handlers import ownership
 from kvgraft_registry.handlers.dispatcher import CallerLeft, Dispatcher, RemoteCaller
 from kvgraft_registry.server.health import Health
@@ -80,7 +81,7 @@ class Server:
 
     def _ask_database(self) -> None:
         with self._database.read() as db:
-            now(db)
+            self._metrics.queued(wanted.lengths(db) if learning.exists(db) else {})
 
     def start(self, host: str, port: int, tls: Tls | None) -> int:
         port = _listen(self._server, host, port, tls)

@@ -1,6 +1,6 @@
 """One replica's Prometheus metrics. docs/monitoring.md lists them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
 
 import msgspec
@@ -67,6 +67,13 @@ class Metrics(Events):
         self._up = Gauge(
             "kvgraft_dependency_up", "1 while it answers.", ["dependency"], registry=self._registry
         )
+        self._wanted = Gauge(
+            "kvgraft_wanted_prefixes",
+            "The queue for `kvgraft work`.",
+            ["in_namespace", "state"],
+            registry=self._registry,
+        )
+        self._queues: set[tuple[str, str]] = set()
 
     def _counter(self, name: str, about: str, *labels: str) -> Counter:
         return Counter(f"kvgraft_{name}", about, labels, registry=self._registry)
@@ -90,6 +97,13 @@ class Metrics(Events):
 
     def dependency(self, name: str, up: bool) -> None:
         self._up.labels(name).set(up)
+
+    def queued(self, lengths: Mapping[tuple[str, str], int]) -> None:
+        for labels in self._queues - lengths.keys():
+            self._wanted.remove(*labels)
+        for labels, length in lengths.items():
+            self._wanted.labels(*labels).set(length)
+        self._queues = set(lengths)
 
     def hit(self, by: Literal["prefix", "name"], manifest: bytes, steps: int | None = None) -> None:
         offered = msgspec.json.decode(manifest, type=_Sizes).steps[:steps]

@@ -17,6 +17,7 @@ ROLES = {
     "none": None,
     "elsewhere": {"elsewhere": "admin"},
     "read": {"team": "read"},
+    "learn": {"team": "learn"},
     "write": {"team": "write"},
     "admin": {"team": "admin"},
     "root": {"*": "admin"},
@@ -36,7 +37,10 @@ LEAST_ROLE = {
         "GetCheckpoint",
         "ReadLog",
         "ProveInclusion",
+        "GetLearning",
+        "ListWanted",
     ],
+    "learn": ["PostWanted"],
     "write": [
         "OfferChunks",
         "WriteChunk",
@@ -48,8 +52,12 @@ LEAST_ROLE = {
         "DeleteTag",
         "SetTagImmutable",
         "Attest",
+        "DropWanted",
+        "LeaseWanted",
+        "RenewWanted",
+        "FinishWanted",
     ],
-    "admin": ["Collect", "CreateToken", "SetSigner", "ListReads"],
+    "admin": ["Collect", "CreateToken", "SetSigner", "ListReads", "SetLearning"],
     "root": ["SetQuota", "EndKey"],
 }
 FIELDS = {

@@ -11,7 +11,6 @@ import pytest
 import urllib3
 import yaml
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from prometheus_client.parser import text_string_to_metric_families
 
 import kvgraft
 from kvgraft.formats.attestation import Dispute
@@ -21,14 +20,9 @@ from tests.support import servers
 from tests.support.artifacts import attest, chunk_file, flip_bit, key_of, machine, matches, put
 from tests.support.cluster import CHART, Program
 from tests.support.proxy import Proxy
+from tests.support.servers import scrape
 
 WATCHED = ["--metrics-listen", "127.0.0.1:0", "--health-listen", "127.0.0.1:0"]
-
-
-def scrape(replica):
-    families = text_string_to_metric_families(urllib3.request("GET", replica.facts["metrics"]).data.decode())
-    samples = (sample for family in families for sample in family.samples)
-    return {" ".join([s.name.removeprefix("kvgraft_"), *s.labels.values()]): s.value for s in samples}
 
 
 def health(replica, service=SERVICE):

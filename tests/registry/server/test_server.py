@@ -12,8 +12,6 @@ import grpc
 import psycopg
 import pytest
 import typer
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import kvgraft
@@ -25,6 +23,7 @@ from kvgraft_registry.catalog import schema
 from kvgraft_registry.catalog.database import Database
 from tests.support import servers
 from tests.support.artifacts import Made, key_of, machine, put, search
+from tests.support.catalogs import schema_differences
 
 
 def test_grpcurl_can_list_and_call_the_service(grpc_sqlite):
@@ -54,7 +53,7 @@ def test_migrations_can_start_at_once_and_a_newer_schema_is_refused(cli, postgre
     runs = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(4)]
     assert [json.loads(run.communicate()[0])["from"] for run in runs].count(None) == 1
     with Database(url, 1).read() as db:
-        assert compare_metadata(MigrationContext.configure(db), schema.metadata) == []
+        assert schema_differences(db) == []
     with psycopg.connect(url) as db:
         db.execute("UPDATE alembic_version SET version_num = '9999'")
     for name in ("serve", "migrate"):

@@ -3,18 +3,20 @@
 import signal
 import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import kvgraft
 from kvgraft.connection.lookup import Match
+from kvgraft.formats.manifest import StoredStep
 from kvgraft.transfer.download import Download
 from kvgraft_worker.base import hardware
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
+from kvgraft_worker.engines.vllm.grafting import loader, reloads
 from kvgraft_worker.engines.vllm.grafting.finder import Finder
 from kvgraft_worker.engines.vllm.grafting.loader import Loader, LoadRequest, StepLoad
+from kvgraft_worker.engines.vllm.groups import CacheGroup
 from kvgraft_worker.engines.vllm.pages import Pages
 from tests.support import servers
 from tests.support.artifacts import key_of, put
@@ -37,11 +39,9 @@ class Rank:
 
     def __init__(self, registry):
         self.layers = torch.zeros(2, 200, 2, 8, dtype=torch.uint8)
-        group = SimpleNamespace(kv_cache_spec=SimpleNamespace(block_size=2, page_size_bytes=16))
-        config = SimpleNamespace(num_blocks=200, kv_cache_groups=[group])
-        self.pages = Pages({"a": self.layers[0], "b": self.layers[1]}, config)
+        self.pages = Pages({"a": self.layers[0], "b": self.layers[1]}, CacheGroup("append", None, 2), 200)
         self.writer = DeviceWriter({self.pages.device: SimulatedDevice()}, budget=0)
-        self.loader = Loader(registry._connection, 0, 1, self.pages, self.writer)
+        self.loader = Loader(registry._connection, 0, 1, [self.pages], self.writer)
 
     def start(self, name, made, first_block, seconds=60, skip=0):
         blocks = [(first_block + 2 * n + 1, first_block + 2 * n) for n in range(len(made.steps))]
@@ -89,14 +89,14 @@ def test_a_late_load_writes_no_block_after_it_is_given_up_and_serves_the_next(sh
         blocks = rank.start("late", made, 0, seconds=2)
         outcome = rank.next_outcome()
         rank.start("meanwhile", made, 50)
-        meanwhile = next(rank.loader.poll())  # It does not wait for the bucket again.
+        meanwhile = rank.next_outcome()  # With a minute to spare, it does not wait for the bucket again.
         assert (meanwhile.reason, meanwhile.unwritten) == (outcome.reason, (57, 56))
     finally:
         go.set()
     assert (outcome.reason.kind, outcome.unwritten) == ("deadline", blocks[3])
     servers.wait_until(lambda: rank.loader._reader.memory.get(late) is not None)
     again = rank.start("next", made, 100)
-    assert next(rank.loader.poll()).reason is None and all(rank.holds(made, again))
+    assert rank.next_outcome().reason is None and all(rank.holds(made, again))
     assert not rank.layers[:, blocks[3]].any()
 
 
@@ -120,7 +120,7 @@ def test_time_in_vllms_queue_is_not_charged_to_the_deadline(shared, monkeypatch)
     rank, outcome = Rank(shared), None
     blocks = rank.start("request", made, 0, seconds=0.3)
     while not outcome:  # vLLM comes back late, and only after all that was asked for has arrived.
-        [arrival.ready.result() for part in rank.loader._loads[0][1]._ahead for arrival in part]
+        [arrival.ready.result() for _, at, _ in rank.loader._loads for part in at._ahead for arrival in part]
         time.sleep(0.2)
         outcome = next(rank.loader.poll(), None)
     assert outcome.reason is None and all(rank.holds(made, blocks))
@@ -140,3 +140,59 @@ def test_what_was_preloaded_outlasts_a_hung_registry_and_not_its_keys_trust(shar
     servers.wait_until(lambda: not finder._trusted)
     assert not isinstance(finder.start(range(17)).verdict, Match)
     finder.close()
+
+
+def test_a_poll_leaves_vllms_thread_when_its_time_is_up_and_waits_for_no_device(shared, monkeypatch):
+    monkeypatch.setattr(loader, "_WRITING_SECONDS", 0)
+    made, rank = put(shared, range(20)), Rank(shared)
+    device = rank.writer._devices[rank.pages.device]
+    monkeypatch.setattr(device, "work_a_little", lambda: None)
+    monkeypatch.setattr(device, "make_caller_wait", None)
+    blocks = rank.start("request", made, 0)
+    reading = rank.loader._loads[0][1]
+    [arrival.ready.result() for part in reading._ahead for arrival in part]
+    assert [(list(rank.loader.poll()), reading.delivered) for _ in range(6)] == [
+        ([], n) for n in (1, 2, 3, 4, 5, 5)
+    ]
+    assert not device.counts["host waits"]
+    monkeypatch.undo()
+    assert rank.next_outcome().reason is None and all(rank.holds(made, blocks))
+
+
+def test_no_load_outlives_a_reload_of_the_weights(shared):
+    class VllmWorker:
+        def reload_weights(self, weights_path):
+            return weights_path
+
+    made, rank, reason = put(shared, range(8)), Rank(shared), kvgraft.MissReason("another fingerprint", "new")
+    reloads.watch(VllmWorker, lambda: rank.loader.give_up(reason))
+    blocks = rank.start("request", made, 0)
+    assert VllmWorker().reload_weights(weights_path="new") == "new"
+    outcome = rank.next_outcome()
+    assert (outcome.reason, outcome.unwritten) == (reason, (*blocks[0], *blocks[1]))
+
+
+def test_a_load_is_planned_from_the_blocks_that_vllm_set_aside():
+    groups = [CacheGroup("append", None, 2), CacheGroup("append", 6, 2), CacheGroup("snapshot", None, 1)]
+    steps = [
+        StoredStep(None, 4, tuple(f"step {n} rank {r} group {g}" for r in range(2) for g in range(3)))
+        for n in range(3)
+    ]
+    tables = [[1, 2, 3, 4, 5, 6], [0, 0, 0, 7, 8, 9], [0, 0, 10]]
+    planned = [
+        (load.chunks[1], load.blocks[load.skip :]) for load in loader.plan(steps, groups, tables, held=2)
+    ]
+    assert planned == [
+        ("step 0 rank 1 group 0", (2,)),
+        ("step 1 rank 1 group 0", (3, 4)),
+        ("step 1 rank 1 group 1", (7,)),
+        ("step 2 rank 1 group 0", (5, 6)),
+        ("step 2 rank 1 group 1", (8, 9)),
+        ("step 2 rank 1 group 2", (10,)),
+    ]
+
+
+def test_a_block_that_the_artifact_has_nothing_for_fails_the_load(shared):
+    rank = Rank(shared)
+    rank.loader.start(LoadRequest("request", "default", (StepLoad(((),), (1, 2), 0),), 60))
+    assert rank.next_outcome().unwritten == (1, 2)

@@ -12,11 +12,11 @@ def serving():
     """Serves a worker from a thread of this process, and returns the official client."""
     with ExitStack() as stack:
 
-        def start(worker, key=None, waiting=64, preload=()):
+        def start(worker, key=None, waiting=64, **more):
             bound = stack.enter_context(server.bind("127.0.0.1:0", key))
             settings = app.Settings(["tiny"], key, 100_000)
             served = server.ModelServer(
-                worker, bound, settings, preload=preload, most_waiting=waiting, drain_seconds=5
+                worker, bound, settings, most_waiting=waiting, drain_seconds=5, **more
             )
             thread = threading.Thread(target=served.run)
             thread.start()

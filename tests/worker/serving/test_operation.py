@@ -12,7 +12,9 @@ import pytest
 import urllib3
 
 from kvgraft_worker.core import decoding
+from kvgraft_worker.core.learning.counting import Policy
 from tests.support import servers
+from tests.support.models import tiny_tokenizer
 from tests.support.templates import ASKED, SYSTEM, said
 
 CHAT = {"model": "tiny", "messages": [SYSTEM, ASKED], "max_tokens": 12}
@@ -151,3 +153,28 @@ def test_it_drains_on_sigterm_and_a_seed_gives_the_same_bytes_after_a_restart(cl
         assert cli("deposit", "--request", "chat.json", *flags).code == 0
     assert len({(r.choices[0].message.content, r.kvgraft["logits_sha256"]) for r in replies}) == 1
     assert {reply.usage.completion_tokens for reply in replies} == {300}
+
+
+def test_a_system_prompt_that_users_share_is_learned_and_their_words_are_not(
+    serving, make_worker, model, registry
+):
+    def ask(client, number, **extension):
+        messages = [
+            {"role": "system", "content": "Be on time. " * 9},
+            {"role": "user", "content": f"{number} secrets"},
+        ]
+        reply = client.chat.completions.create(
+            model="tiny", messages=messages, max_tokens=1, extra_body={"kvgraft": extension}
+        )
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    first, second, builder = (make_worker(model, tiny_tokenizer()) for _ in range(3))
+    registry.namespaces.set_learning(True)
+    client = serving(first, learn=Policy(tokens=64))
+    for number in range(3):
+        ask(client, number)
+    [entry] = servers.wait_until(registry.wanted.list)
+    [resolved] = registry._connection.resolve(builder.deposit_wanted().digest)
+    text = tiny_tokenizer().decode([token for segment in resolved.segments() for token in segment])
+    assert "Be on time. " * 9 in text and "secrets" not in text
+    assert ask(serving(second), 7) == entry.tokens

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable
 
 from kvgraft.base import units
@@ -31,6 +32,15 @@ def deterministic() -> bool:
 def fingerprint_fields(names: Iterable[str]) -> dict[str, str]:
     """For an engine's own variables that change its bits."""
     return {f"env.{name}": os.environ[name] for name in names if os.environ.get(name)}
+
+
+def names_matching(pattern: re.Pattern[str]) -> list[str]:
+    return list(filter(pattern.fullmatch, os.environ))
+
+
+def batch_invariant() -> bool:
+    """vLLM's mode in which a token's result does not depend on what is computed beside it."""
+    return os.environ.get("VLLM_BATCH_INVARIANT", "").strip() == "1"
 
 
 def ask_for_repeatable_cublas() -> None:

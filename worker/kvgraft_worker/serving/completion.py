@@ -18,6 +18,7 @@ from kvgraft_worker.base.results import Departure, Result
 from kvgraft_worker.core import decoding, departure
 from kvgraft_worker.core.chat.prompts import Chat
 from kvgraft_worker.core.chat.template import Template
+from kvgraft_worker.core.learning.learner import Learner
 from kvgraft_worker.core.prefill import Run
 from kvgraft_worker.core.replies import reader
 from kvgraft_worker.core.replies.splitting import Piece
@@ -79,8 +80,8 @@ class _PlainReader:
 
 
 class ServedModel:
-    def __init__(self, worker: Worker) -> None:
-        self._worker, self._runner = worker, worker._runner
+    def __init__(self, worker: Worker, learner: Learner | None = None) -> None:
+        self._worker, self._runner, self._learner = worker, worker._runner, learner
         self._tokenizer = prompt.require_tokenizer(worker._tokenizer)
         self._spelling = Detokenizer(self._tokenizer, joined=True)
 
@@ -112,6 +113,8 @@ class ServedModel:
                 started,
                 watch=False,
             )
+            if self._learner and context is None and not request.kvgraft.fresh:
+                self._learner.see(self._runner.fingerprint, engine.layout, run.prompt.segments)
             yield Began(run.result, self._departure(run) if request.kvgraft.explain else None, warnings)
             yield from self._reply(request, run, sampling, check)
 

@@ -1,5 +1,6 @@
 """Starting and stopping the model server."""
 
+import logging
 import signal
 import socket
 import threading
@@ -10,6 +11,8 @@ import uvicorn
 
 from kvgraft.base import addresses
 from kvgraft.errors import InvalidInput, KvgraftError
+from kvgraft_worker.core.learning.counting import Policy as Policy
+from kvgraft_worker.core.learning.learner import Learner
 from kvgraft_worker.serving.app import Endpoints, Settings
 from kvgraft_worker.serving.completion import ServedModel
 from kvgraft_worker.serving.request_queue import RequestQueue
@@ -47,10 +50,16 @@ class ModelServer:
         settings: Settings,
         *,
         preload: Sequence[str] = (),
+        learn: Policy | None = None,
         most_waiting: int,
         drain_seconds: int,
     ) -> None:
-        model, self._queue, self._socket = ServedModel(worker), RequestQueue(most_waiting), bound
+        self._learner = Learner(worker._connection, learn, logging.getLogger("kvgraft")) if learn else None
+        model, self._queue, self._socket = (
+            ServedModel(worker, self._learner),
+            RequestQueue(most_waiting),
+            bound,
+        )
         for reference in preload:
             model.preload(reference)
         config = uvicorn.Config(
@@ -83,6 +92,8 @@ class ModelServer:
 
         threading.Thread(target=serve_http, name="kvgraft-http", daemon=True).start()
         self._queue.work()
+        if self._learner:
+            self._learner.close()
 
     def stop(self) -> None:
         """Take no more requests, and finish those that have come. A second call does not wait for them."""

@@ -174,6 +174,12 @@ class DeviceWriter:
             device, events = self._unfinished.popitem()
             self._devices[device].make_caller_wait(events)
 
+    def finish_later(self) -> Callable[[], bool]:
+        """Where nobody may wait for `finish`: gives a test of whether all written so far is in place."""
+        events = [event for events in self._unfinished.values() for event in events]
+        self._unfinished.clear()
+        return lambda: all(event.is_done() for event in events)
+
     def export(self, tensors: Sequence[torch.Tensor]) -> Iterator[PendingChunk]:
         """The chunks of a part that is these tensors. They are joined at once, and so may then change."""
         flats = []

@@ -1,34 +1,40 @@
 """What the serving connector and the depositing one share."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.distributed import get_tensor_model_parallel_rank, get_tp_group
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 
 from kvgraft_worker.engines.torch.device import open_device
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
-from kvgraft_worker.engines.vllm import identity, settings
-from kvgraft_worker.engines.vllm.pages import Pages
+from kvgraft_worker.engines.vllm import groups, identity, pages, settings
 
 
-class PagedConnector(KVConnectorBase_V1):
+class PagedConnector(KVConnectorBase_V1, SupportsHMA):
     """vLLM makes one for its scheduler, and one for each rank. It has no work by layer."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self.options = settings.Options.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        settings.require_supported(vllm_config, kv_cache_config, self.options.step)
+        settings.require_supported_config(vllm_config)
+        self.groups = groups.of(kv_cache_config)
+        groups.require_whole_blocks(self.options.step, math.lcm(*(group.block_size for group in self.groups)))
 
     def register_kv_caches(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
-        self.pages = Pages(kv_caches, self._kv_cache_config)
+        self.pages = pages.of_groups(kv_caches, self._kv_cache_config)
+        device = self.pages[0].device
         # vLLM has taken the device's memory, and its own prefix cache keeps what is hot there.
-        self.writer = DeviceWriter({self.pages.device: open_device(self.pages.device)}, budget=0)
+        self.writer = DeviceWriter({device: open_device(device)}, budget=0)
         self.rank: int = get_tensor_model_parallel_rank()
 
     def describe(self) -> identity.Rank:
-        return identity.describe(self._vllm_config, self.pages, self.rank)
+        return identity.describe(self._vllm_config, self.pages, self.rank, get_tp_group().device_communicator)
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        return False, None
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         pass

@@ -18,26 +18,28 @@ from kvgraft_worker.engines.vllm import identity
 class VllmExporter:
     """vLLM cuts the steps itself, so the whole prompt runs first, and its steps are read afterwards."""
 
-    def __init__(self, llm: Any, block_size: int, vocabulary: int) -> None:
+    def __init__(self, llm: Any, ranks: int, groups: int, vocabulary: int) -> None:
         self._llm = llm
-        self._block_size = block_size
+        self._ranks, self._groups = ranks, groups
         self._vocabulary = vocabulary
-        self._end = 0
+        self._step = -1
 
     def expect(self, steps: Sequence[Sequence[int]], wanted: Sequence[Sequence[bool]]) -> None:
         from vllm import SamplingParams
 
+        by_rank = [
+            [list(parts[rank * self._groups :][: self._groups]) for parts in wanted]
+            for rank in range(self._ranks)
+        ]
+        self._llm.collective_rpc("kvgraft_expect", args=(by_rank,))
         prompt = {"prompt_token_ids": [token for step in steps for token in step]}
         sampling = SamplingParams(max_tokens=1, temperature=0, logprobs=-1, detokenize=False)
         [result] = self._llm.generate(prompt, sampling, use_tqdm=False)
-        self._blocks = result.kv_transfer_params["blocks"]
         scores = result.outputs[0].logprobs[0]
         self._logits = np.array([scores[token].logprob for token in range(self._vocabulary)], np.float32)
 
     def advance(self, tokens: Sequence[int]) -> None:
-        first, self._end = self._end // self._block_size, self._end + len(tokens)
-        blocks = self._blocks[first : self._end // self._block_size]
-        self._parts: list[bytes] = self._llm.collective_rpc("kvgraft_read", args=(blocks,))
+        self._step += 1
 
     def run(self, tokens: Sequence[int]) -> ArrayLogits:
         """Only for the last step."""
@@ -45,7 +47,11 @@ class VllmExporter:
         return ArrayLogits(self._logits)
 
     def export(self, part: int) -> list[PendingChunk]:
-        return ready_chunks([codec.as_bytes(self._parts[part])])
+        rank, group = divmod(part, self._groups)
+        content = self._llm.collective_rpc("kvgraft_read", args=(rank, self._step, group))[rank]
+        if content is None:
+            raise UnsupportedModel(f"vLLM did not run step {self._step} of this model as one forward pass")
+        return ready_chunks([codec.as_bytes(content)])
 
 
 class VllmEngine:
@@ -61,7 +67,7 @@ class VllmEngine:
             if isinstance(rank, str):
                 raise UnsupportedModel(rank)
             self._ranks.append(rank)
-        self.layout = tuple(rank.part for rank in self._ranks)
+        self.layout = tuple(part for rank in self._ranks for part in rank.parts)
         name = config.model_config.model
         # A folder's path means nothing to a colleague, and may be private.
         self.origin = Origin(
@@ -80,4 +86,4 @@ class VllmEngine:
         return identity.combined(self._ranks)
 
     def open(self, capacity: int) -> VllmExporter:
-        return VllmExporter(self.llm, int(self._ranks[0].fields["block_size"]), self.vocabulary)
+        return VllmExporter(self.llm, len(self._ranks), len(self._ranks[0].parts), self.vocabulary)

@@ -1,6 +1,7 @@
-"""What a deposit plugs into vLLM, to learn which blocks a prompt was given and to read them."""
+"""What a deposit plugs into vLLM, to learn which blocks each step was given and to read them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group
@@ -9,25 +10,70 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadat
 from kvgraft.base import canonical
 from kvgraft.errors import KvgraftError
 from kvgraft_worker.engines.vllm.base import PagedConnector
+from kvgraft_worker.engines.vllm.groups import NO_BLOCK
+
+
+@dataclass
+class Scheduled(KVConnectorMetadata):
+    """One forward pass, and its blocks in each group. It has none if no request ran."""
+
+    start: int = 0
+    end: int = 0
+    blocks: Sequence[tuple[int, ...]] = ()
 
 
 class ExportConnector(PagedConnector):
-    """Only one request runs, so its blocks stay as they are until the next one starts."""
+    """Only one request runs, so full attention's blocks stay as they are until the next one starts.
 
-    def start_load_kv(self, forward_context: Any, **more: Any) -> None:
-        pass
+    A window's blocks are used again, and recurrent state is overwritten. Those are copied after each step.
+    """
+
+    _end = 0
+    _wanted: Sequence[Sequence[bool]] = ()
+
+    # In the scheduler.
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+        self._end = 0
         return 0, False
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         pass
 
-    def build_connector_meta(self, scheduler_output: Any) -> Any:
-        return KVConnectorMetadata()
+    def build_connector_meta(self, scheduler_output: Any) -> Scheduled:
+        for request, count in scheduler_output.num_scheduled_tokens.items():
+            start, self._end = self._end, self._end + count
+            tables = zip(
+                self.groups, scheduler_output.kv_connector_block_state.get_block_ids(request), strict=True
+            )
+            return Scheduled(start, self._end, [group.blocks_of(t, start, self._end) for group, t in tables])
+        return Scheduled()
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any]]:
-        return False, {"blocks": list(block_ids)}
+    # On each rank.
+
+    def expect(self, wanted: Sequence[Sequence[bool]]) -> None:
+        """For each step of the next request, whether each group will be read."""
+        self._wanted = wanted
+        self._held: dict[tuple[int, int], bytes | tuple[int, ...]] = {}
+
+    def start_load_kv(self, forward_context: Any, **more: Any) -> None:
+        pass
+
+    def wait_for_save(self) -> None:
+        ran, step = self._get_connector_metadata(), self.options.step
+        number = ran.start // step
+        if (ran.start, ran.end) != (number * step, (number + 1) * step) or number >= len(self._wanted):
+            return
+        for index, (pages, blocks) in enumerate(zip(self.pages, ran.blocks, strict=True)):
+            if self._wanted[number][index] and NO_BLOCK not in blocks:
+                self._held[number, index] = (
+                    blocks if pages.group.keeps_every_block else pages.read(blocks, self.writer)
+                )
+
+    def read(self, step: int, group: int) -> bytes | None:
+        """None if vLLM did not run that step as one pass."""
+        held = self._held.pop((step, group), None)
+        return self.pages[group].read(held, self.writer) if isinstance(held, tuple) else held
 
 
 class Extension:
@@ -39,7 +85,10 @@ class Extension:
         except KvgraftError as error:
             return canonical.encode(str(error))
 
-    def kvgraft_read(self, blocks: Sequence[int]) -> bytes:
+    def kvgraft_expect(self, wanted: Sequence[Sequence[Sequence[bool]]]) -> None:
         connector = get_kv_transfer_group()
-        content: bytes = connector.pages.read(blocks, connector.writer)
-        return content
+        connector.expect(wanted[connector.rank])
+
+    def kvgraft_read(self, rank: int, step: int, group: int) -> bytes | None:
+        connector = get_kv_transfer_group()
+        return connector.read(step, group) if connector.rank == rank else None

@@ -14,7 +14,8 @@ from kvgraft.formats.manifest import Part
 from kvgraft_worker.base import digests, environment, hub
 from kvgraft_worker.engines.torch import configuration, runtime
 from kvgraft_worker.engines.torch.tensors import dtype_name
-from kvgraft_worker.engines.vllm.pages import Pages
+from kvgraft_worker.engines.vllm import gpu_kernels
+from kvgraft_worker.engines.vllm.pages import Pages, parts
 
 _VARIABLES = ("VLLM_BATCH_INVARIANT", "VLLM_CPU_SGL_KERNEL", "VLLM_FLOAT32_MATMUL_PRECISION")
 _KERNELS = {
@@ -26,7 +27,8 @@ _KERNELS = {
 @dataclass(frozen=True, slots=True)
 class Rank:
     fields: dict[str, Value]
-    part: Part
+    parts: tuple[Part, ...]
+    """One for each cache group."""
 
 
 def revision(config: Any) -> str:
@@ -59,11 +61,24 @@ def _checkpoint(config: Any) -> list[Path]:
     raise UnsupportedModel(f"kvgraft finds no safetensors or PyTorch checkpoint of {name} to hash")
 
 
-def describe(config: Any, pages: Pages, rank: int) -> Rank:
+def _recurrent_fields(config: Any) -> dict[str, Value]:
+    """Recurrent state is stored as plain bytes, so its layout does not show these."""
+    from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
+
+    return {
+        "convolution_dtype": str(config.cache_config.mamba_cache_dtype),
+        "convolution_layout": str(get_conv_state_layout()),
+        "recurrent_dtype": str(config.cache_config.mamba_ssm_cache_dtype),
+        "recurrent_backend": str(config.mamba_config.backend),
+    }
+
+
+def describe(config: Any, pages: Sequence[Pages], rank: int, communicator: Any) -> Rank:
     import vllm
 
     model, parallel = config.model_config, config.parallel_config
     layers = config.compilation_config.static_forward_context
+    names, groups = [name for each in pages for name in each.names], [each.group for each in pages]
     fields: dict[str, Value] = {
         "engine": "vllm",
         "engine_version": vllm.__version__,
@@ -76,21 +91,26 @@ def describe(config: Any, pages: Pages, rank: int) -> Rank:
         "lora": config.lora_config is not None,
         "kv_dtype": str(config.cache_config.cache_dtype),
         "kv_layout": str(config.cache_config.kv_cache_layout),
-        "block_size": pages.block_size,
-        "attention": " ".join(sorted({layers[name].get_attn_backend().get_name() for name in pages.names})),
+        "block_size": next((group.block_size for group in groups if group.mode == "append"), 0),
+        "attention": " ".join(sorted({layers[name].get_attn_backend().get_name() for name in names})),
         "tensor_parallel": parallel.tensor_parallel_size,
         "expert_parallel": bool(parallel.enable_expert_parallel),
-        **runtime.fields([pages.device]),
+        **runtime.fields([pages[0].device]),
+        **gpu_kernels.fields(config, pages[0].device, communicator),
         **dict(configuration.flattened(model.hf_config.to_dict(), "config.")),
         **{f"class.{name}": target for name, target in model.model_class_overrides.items()},
         **environment.fingerprint_fields(_VARIABLES),
     }
-    for section, names in _KERNELS.items():
-        fields |= {name: str(getattr(getattr(config, section), name, None)) for name in names}
+    if len(groups) > 1 or not groups[0].keeps_every_block:
+        fields["cache_groups"] = ", ".join(map(str, groups))
+    if any(group.mode == "snapshot" for group in groups):
+        fields |= _recurrent_fields(config)
+    for section, options in _KERNELS.items():
+        fields |= {name: str(getattr(getattr(config, section), name, None)) for name in options}
     # These kinds of RoPE take their frequencies from the longest prompt that the server allows.
     if any(value in ("dynamic", "longrope") for name, value in fields.items() if name.endswith("rope_type")):
         fields["max_model_len"] = model.max_model_len
-    return Rank(fields, pages.part(rank))
+    return Rank(fields, parts(pages, rank))
 
 
 def combined(ranks: Sequence[Rank]) -> dict[str, Value]:

@@ -17,7 +17,7 @@ from kvgraft.base import text
 from kvgraft.errors import InvalidInput, KvgraftError, UnsupportedModel
 from kvgraft.formats.schedule import check_step
 from kvgraft_worker.base import environment, hub
-from kvgraft_worker.engines.vllm import settings
+from kvgraft_worker.engines.vllm import groups, settings
 
 _EXPORT = "kvgraft_worker.engines.vllm.export"
 
@@ -121,8 +121,10 @@ def start(arguments: argparse.Namespace, step: int) -> Any:
         with hub.as_storage_error(f"model {engine.model}"):
             config = engine.create_engine_config()
         settings.require_supported_config(config)
-        if config.cache_config.user_specified_block_size or config.device_config.device_type == "cpu":
-            settings.require_whole_blocks(step, config.cache_config.block_size)
+        # For recurrent layers, vLLM chooses the block size only once the model is loaded.
+        known = config.cache_config.user_specified_block_size or config.device_config.device_type == "cpu"
+        if known and not (config.model_config.is_hybrid or config.model_config.is_attention_free):
+            groups.require_whole_blocks(step, config.cache_config.block_size)
         if flags := settings.unpinned(config, step):
             raise UnsupportedModel(
                 f"vLLM cannot pin its schedule for this model: it overrides {' '.join(flags)}"

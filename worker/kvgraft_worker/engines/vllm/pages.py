@@ -1,4 +1,4 @@
-"""One rank's paged cache. Blocks are copied whole, so a kernel's order within them does not matter."""
+"""One group's paged cache on one rank. Blocks are copied whole, whatever a kernel's order within them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,47 +9,52 @@ from kvgraft.errors import UnsupportedModel
 from kvgraft.formats.manifest import ITEM_SIZES, ROWS, Part, Tensor
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter, Region
 from kvgraft_worker.engines.torch.tensors import dtype_name
+from kvgraft_worker.engines.vllm import groups
+from kvgraft_worker.engines.vllm.groups import CacheGroup
 
 # Indexing is not implemented for every float type, and must not touch a NaN's bits.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class Pages:
-    def __init__(self, caches: Mapping[str, torch.Tensor], config: Any) -> None:
-        """`config` is vLLM's `KVCacheConfig`, with one group."""
-        spec = config.kv_cache_groups[0].kv_cache_spec
-        self.block_size: int = spec.block_size
+    def __init__(self, caches: Mapping[str, torch.Tensor], group: CacheGroup, blocks: int) -> None:
+        """`caches` are the group's layers, each with this many `blocks`."""
+        self.group = group
         # A layer that shares another's cache stores nothing.
         distinct = {cache.data_ptr(): name for name, cache in sorted(caches.items(), reverse=True)}
         self.names = sorted(distinct.values())
         self._dtypes = [dtype_name(caches[name].dtype) for name in self.names]
         # A kernel may cut each of the scheduler's blocks into several of its own.
         self._layers = [
-            caches[name].view(_INTEGERS[caches[name].itemsize]).unflatten(0, (config.num_blocks, -1))
+            caches[name].view(_INTEGERS[caches[name].itemsize]).unflatten(0, (blocks, -1))
             for name in self.names
         ]
         self.device = self._layers[0].device
         self._block_bytes = sum(layer[0].nbytes for layer in self._layers)
-        for layer, dtype in zip(self._layers, self._dtypes, strict=True):
-            whole = layer[0].nbytes == spec.page_size_bytes and not layer[0].numel() % self.block_size
-            if not whole or dtype not in ITEM_SIZES:
-                raise UnsupportedModel(
-                    f"kvgraft does not support this cache in vLLM: padded or packed {dtype}"
-                )
 
-    def part(self, rank: int) -> Part:
+    def require_sizes(self, sizes: Mapping[str, int]) -> None:
+        """Each layer's view must hold all that vLLM says a block of it has, or state would be left out."""
+        for name, layer, dtype in zip(self.names, self._layers, self._dtypes, strict=True):
+            in_rows = self.group.mode == "snapshot" or not layer[0].numel() % self.group.block_size
+            if layer[0].nbytes != sizes[name] or not in_rows or dtype not in ITEM_SIZES:
+                raise UnsupportedModel(f"kvgraft does not support this cache in vLLM: packed {dtype}")
+
+    def part(self, rank: int, label: str) -> Part:
+        def shape(count: int) -> tuple[int, ...]:
+            return (count,) if self.group.mode == "snapshot" else (ROWS, count // self.group.block_size)
+
         tensors = (
-            Tensor(name, dtype, (ROWS, layer[0].numel() // self.block_size))
+            Tensor(name, dtype, shape(layer[0].numel()))
             for name, dtype, layer in zip(self.names, self._dtypes, self._layers, strict=True)
         )
-        return Part(rank, "blocks", "append", None, tuple(tensors))
+        return Part(rank, label, self.group.mode, self.group.window, tuple(tensors))
 
     def read(self, blocks: Sequence[int], writer: DeviceWriter) -> bytes:
         chunks = list(writer.export([layer[list(blocks)] for layer in self._layers]))
         return b"".join(piece.data for pending in chunks for piece in pending())
 
     def region(self, blocks: Sequence[int], skip: int) -> Region:
-        """A step's blocks, but for the first `skip`, which others may be reading."""
+        """A step's blocks, but for the first `skip`, which others may be reading or nobody needs."""
 
         def split(flat: torch.Tensor) -> None:
             index = torch.tensor(blocks[skip:], device="cpu").to(self.device, non_blocking=True)
@@ -59,3 +64,21 @@ class Pages:
                 layer[index] = given[skip:]
 
         return Region(self.device, len(blocks) * self._block_bytes, split)
+
+
+def of_groups(caches: Mapping[str, torch.Tensor], config: Any) -> list[Pages]:
+    """`config` is vLLM's `KVCacheConfig`. Groups overlay one memory, and a block is one group's at a time."""
+    owners = {name for tensor in config.kv_cache_tensors for name in tensor.layers}
+    found = []
+    for theirs, ours in zip(config.kv_cache_groups, groups.of(config), strict=True):
+        alone = len(config.kv_cache_groups) == 1
+        names = list(caches) if alone else [name for name in theirs.layer_names if name in owners]
+        found.append(Pages({name: caches[name] for name in names}, ours, config.num_blocks))
+        found[-1].require_sizes(
+            {name: groups.layer_spec(theirs, name).real_page_size_bytes for name in names}
+        )
+    return found
+
+
+def parts(pages: Sequence[Pages], rank: int) -> tuple[Part, ...]:
+    return tuple(each.part(rank, f"blocks {n}" if n else "blocks") for n, each in enumerate(pages))

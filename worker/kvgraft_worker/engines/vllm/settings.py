@@ -8,8 +8,9 @@ from typing import Any, Self
 from kvgraft.base import units
 from kvgraft.errors import InvalidInput, UnsupportedModel
 from kvgraft.formats.schedule import DEFAULT_STEP, check_step
+from kvgraft_worker.base import environment
+from kvgraft_worker.core.learning import counting
 
-_LOCAL = ("sliding_window", "attention_chunk_size")
 _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "pt")
 
 
@@ -23,6 +24,9 @@ class Options:
     step: int = DEFAULT_STEP
     registry: str | None = None
     namespace: str | None = None
+    learn: bool = False
+    learn_tokens: int = counting.LEAST_TOKENS
+    learn_requests: int = counting.LEAST_REQUESTS
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -40,8 +44,10 @@ class Options:
             raise InvalidInput(
                 f"kvgraft's deadline is a number of seconds above zero, not {options.deadline!r:.60}"
             )
-        if type(options.exact) is not bool:
-            raise InvalidInput(f"kvgraft's option exact is true or false, not {options.exact!r:.60}")
+        for name in ("exact", "learn"):
+            if type(value := getattr(options, name)) is not bool:
+                raise InvalidInput(f"kvgraft's option {name} is true or false, not {value!r:.60}")
+        counting.Policy(options.learn_tokens, options.learn_requests)
         if not all(
             isinstance(text, str)
             for text in (*options.preload, options.registry or "", options.namespace or "")
@@ -62,7 +68,6 @@ def _unsupported(config: Any) -> Iterator[str]:
         "weight updates while serving": getattr(config, "weight_transfer_config", None) is not None,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
         "pooling models": model.runner_type != "generate",
-        "models with recurrent layers": model.is_hybrid or model.is_attention_free,
         "encoder-decoder models": model.is_encoder_decoder,
         f"--load-format {config.load_config.load_format}": config.load_config.load_format not in _FROM_FILES,
         "a quantization_config_file": isinstance(model.hf_overrides, dict)
@@ -77,26 +82,6 @@ def require_supported_config(config: Any) -> None:
         raise UnsupportedModel(f"kvgraft does not support {unsupported} in vLLM")
 
 
-def require_whole_blocks(step: int, block_size: int) -> None:
-    if step % block_size:
-        raise InvalidInput(f"kvgraft's step of {step} is no multiple of vLLM's block size, {block_size}")
-
-
-def require_supported(config: Any, cache: Any, step: int) -> None:
-    """`cache` is vLLM's `KVCacheConfig`."""
-    require_supported_config(config)
-    specs = [group.kv_cache_spec for group in cache.kv_cache_groups]
-    kinds = [type(spec).__name__ for spec in specs]
-    if kinds != ["FullAttentionSpec"] or specs[0].non_causal:
-        kind = " and ".join(sorted({*kinds} - {"FullAttentionSpec"})) or "not causal, or in several groups"
-        raise UnsupportedModel(f"kvgraft does not support this model in vLLM: its cache is {kind}")
-    # Among full layers, vLLM gives these the same kind of cache.
-    layers = config.compilation_config.static_forward_context.values()
-    if any(getattr(found, name, None) for found in (*specs, *layers) for name in _LOCAL):
-        raise UnsupportedModel("kvgraft does not support sliding-window or chunked attention in vLLM")
-    require_whole_blocks(step, specs[0].block_size)
-
-
 def require_recompute(config: Any) -> None:
     if config.kv_transfer_config.kv_load_failure_policy != "recompute":
         raise InvalidInput(
@@ -106,19 +91,34 @@ def require_recompute(config: Any) -> None:
 
 
 def unpinned(config: Any, step: int) -> list[str]:
-    """The flags that would make this server cut every prompt as a deposit does."""
+    """The flags that would make vLLM cut every prompt as a deposit does."""
     scheduler = config.scheduler_config
     budgets = {scheduler.max_num_batched_tokens, getattr(scheduler, "max_num_scheduled_tokens", None) or step}
     wanted = {
         f"--max-num-batched-tokens {step}": budgets == {step},
         "--max-num-seqs 1": scheduler.max_num_seqs == 1,
-        "--enforce-eager": config.model_config.enforce_eager,
         "--no-enable-prefix-caching": not config.cache_config.enable_prefix_caching,
         "--enable-chunked-prefill": scheduler.enable_chunked_prefill,
         "--long-prefill-token-threshold 0": not 0 < scheduler.long_prefill_token_threshold < step,
-        # A deposit runs vLLM's default kernels for eager mode.
-        "--compilation-config '{}'": not config.model_config.enforce_eager
-        or not any(op == "none" or op.startswith("-") for op in config.compilation_config.custom_ops),
         "--data-parallel-size 1": config.parallel_config.data_parallel_size == 1,
     }
     return [flag for flag, pinned in wanted.items() if not pinned]
+
+
+def inexact(config: Any, step: int) -> list[str]:
+    """The flags that would make a server's logits those of a deposit's own run."""
+    eager, device = config.model_config.enforce_eager, config.device_config.device_type
+    custom_ops = config.compilation_config.custom_ops
+    kernels = {
+        "--enforce-eager": eager,
+        # A deposit runs vLLM's default kernels for eager mode.
+        "--compilation-config '{}'": not (eager and any(op == "none" or op[0] == "-" for op in custom_ops)),
+        # It chooses kernels by timing them, so two starts can choose differently.
+        "--no-enable-flashinfer-autotune": device != "cuda"
+        or not config.kernel_config.enable_flashinfer_autotune,
+    }
+    flags = unpinned(config, step)
+    if device == "cuda" and environment.batch_invariant():
+        # Cuts and batches then change nothing. But the prefix cache also holds what decoding wrote.
+        flags = [flag for flag in flags if flag in ("--no-enable-prefix-caching", "--data-parallel-size 1")]
+    return flags + [flag for flag, given in kernels.items() if not given]

@@ -1,26 +1,33 @@
-"""The KV connector that `--kv-transfer-config` names. It only reads, so users' prompts are never stored."""
+"""The KV connector that `--kv-transfer-config` names. It never stores state."""
 
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorMetadata,
+    KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
+)
 
 import kvgraft
 from kvgraft.connection.lookup import Match
 from kvgraft.connection.misses import MissReason
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.fingerprint import Fingerprint
+from kvgraft_worker.core.learning.counting import Policy
+from kvgraft_worker.core.learning.learner import Learner
 from kvgraft_worker.engines.vllm import identity, settings
 from kvgraft_worker.engines.vllm.base import PagedConnector
-from kvgraft_worker.engines.vllm.grafting import metric_names, metrics
+from kvgraft_worker.engines.vllm.grafting import loader, metric_names, metrics, reloads
 from kvgraft_worker.engines.vllm.grafting.finder import Finder, Lookup, log
-from kvgraft_worker.engines.vllm.grafting.loader import Loader, LoadRequest, Outcome, StepLoad
+from kvgraft_worker.engines.vllm.grafting.loader import Loader, LoadRequest, Outcome
 
 _QUIET_SECONDS = 60
 _ORDINARY = ("nothing stored", "another fingerprint")
+_RELOADED = MissReason("another fingerprint", "the weights were reloaded, so restart vLLM to graft again")
 
 
 @dataclass
@@ -31,9 +38,10 @@ class LoadRequests(KVConnectorMetadata):
 @dataclass
 class Outcomes(KVConnectorWorkerMetadata):
     outcomes: list[Outcome]
+    reloaded: bool
 
     def aggregate(self, other: "Outcomes") -> "Outcomes":
-        return Outcomes(self.outcomes + other.outcomes)
+        return Outcomes(self.outcomes + other.outcomes, self.reloaded or other.reloaded)
 
 
 @dataclass(slots=True)
@@ -69,18 +77,21 @@ class KvgraftConnector(PagedConnector):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         settings.require_recompute(vllm_config)
-        self._unpinned = " ".join(settings.unpinned(vllm_config, self.options.step))
+        self._unpinned = " ".join(settings.inexact(vllm_config, self.options.step))
         if self.options.exact and self._unpinned:
             raise InvalidInput(f"kvgraft's exact needs a pinned schedule: start vLLM with {self._unpinned}")
         self._registry = kvgraft.connect(self.options.registry, namespace=self.options.namespace)
-        self._block_size: int = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
+        # Otherwise vLLM can only compute the whole prompt again.
+        self._keeps_a_partial_load = len(self.groups) == 1 and self.groups[0].keeps_every_block
+        self._reloaded = False
         self._counts = Counter[str]()
-        self._closing: list[Finder | Loader] = []
+        self._closing: list[Finder | Loader | Learner] = []
         # The scheduler's.
         self._requests: dict[str, _Request] = {}
         self._loading: dict[str, _Loading] = {}
         self._loads: list[LoadRequest] = []
         self._warned: dict[str, float] = {}
+        self._learner: Learner | None = None
         # A rank's.
         self._unwritten: set[int] = set()
         self._outcomes: list[Outcome] = []
@@ -97,20 +108,34 @@ class KvgraftConnector(PagedConnector):
         ranks = self._vllm_config.parallel_config.world_size_across_dp
         self._loader = Loader(self._registry._connection, self.rank, ranks, self.pages, self.writer)
         self._closing.append(self._loader)
+        from vllm.v1.worker.gpu_worker import Worker  # Every platform's worker descends from it.
+
+        reloads.watch(Worker, self._before_reload)
+
+    def _before_reload(self) -> None:
+        self._reloaded = True
+        self._loader.give_up(_RELOADED)
 
     def get_handshake_metadata(self) -> identity.Rank:
         return self.describe()
 
     def start_load_kv(self, forward_context: Any, **more: Any) -> None:
         for load in self._get_connector_metadata().loads:
-            self._loader.start(load)
+            if self._reloaded:
+                self._loader.refuse(load, _RELOADED)
+            else:
+                self._loader.start(load)
 
-    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         ended = list(self._loader.poll())
         self._outcomes += ended
-        self._unwritten.update(block for outcome in ended for block in outcome.unwritten)
         self._counts["fetched_bytes"] += self._loader.fetched()
-        return None, {outcome.request for outcome in ended}
+        results = KVConnectorTransferResults(finished_recving={outcome.request for outcome in ended})
+        if self._keeps_a_partial_load:
+            self._unwritten.update(block for outcome in ended for block in outcome.unwritten)
+        else:
+            results.failed_recving = {outcome.request for outcome in ended if outcome.unwritten}
+        return results
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         unwritten, self._unwritten = self._unwritten, set()
@@ -118,17 +143,21 @@ class KvgraftConnector(PagedConnector):
 
     def build_connector_worker_meta(self) -> Outcomes | None:
         outcomes, self._outcomes = self._outcomes, []
-        return Outcomes(outcomes) if outcomes else None
+        return Outcomes(outcomes, self._reloaded) if outcomes or self._reloaded else None
 
     # In the scheduler.
 
     def set_xfer_handshake_metadata(self, metadata: Mapping[int, identity.Rank]) -> None:
         ranks = [metadata[number] for number in sorted(metadata)]
         mine = Fingerprint(identity.combined(ranks) | {"step": self.options.step})
-        self._finder = Finder(
-            self._registry._connection, mine, [r.part for r in ranks], self.options.deadline
-        )
+        layout, connection = [part for rank in ranks for part in rank.parts], self._registry._connection
+        self._finder = Finder(connection, mine, layout, self.options.deadline)
         self._closing.append(self._finder)
+        if self.options.learn:
+            policy = Policy(self.options.learn_tokens, self.options.learn_requests)
+            self._learner = Learner(connection, policy, log)
+            self._closing.append(self._learner)
+        self._fingerprint, self._layout = mine, layout
         log.info("kvgraft reads from %s, with the fingerprint %s", self._registry.address, mine.digest)
         if self._unpinned:
             log.warning(
@@ -146,6 +175,12 @@ class KvgraftConnector(PagedConnector):
             if reason := _bypass(request):
                 self._counts[f"bypasses:{reason}"] += 1
                 known.decided = True
+            elif self._reloaded:
+                self._miss(_RELOADED)
+                known.decided = True
+            elif self._learner and not request.num_preemptions:
+                # Also what vLLM's own cache has: another server, or this one after a restart, would miss it.
+                self._learner.see(self._fingerprint, self._layout, [request.prompt_token_ids])
         if known.decided or self._finder.most(request.prompt_token_ids) <= num_computed_tokens:
             return 0, False
         known.lookup, known.held = (
@@ -166,44 +201,44 @@ class KvgraftConnector(PagedConnector):
         known = self._requests.get(request.request_id)
         if not (num_external_tokens and known and known.lookup and isinstance(known.lookup.verdict, Match)):
             return
-        steps = self._steps_to_load(known.lookup.verdict, blocks.get_block_ids()[0], known.held)
+        match = known.lookup.verdict
+        stored = match.resolved.artifact.state.steps[: match.steps]
+        steps = tuple(loader.plan(stored, self.groups, blocks.get_block_ids(), known.held))
         seconds = self.options.deadline - known.lookup.seconds
-        self._loads.append(
-            LoadRequest(request.request_id, known.lookup.verdict.resolved.namespace, steps, seconds)
-        )
+        self._loads.append(LoadRequest(request.request_id, match.resolved.namespace, steps, seconds))
         self._loading[request.request_id] = _Loading(num_external_tokens)
         known.lookup, known.decided = None, True
 
-    def _steps_to_load(self, match: Match, blocks: Sequence[int], held: int) -> tuple[StepLoad, ...]:
-        each, steps = self.options.step // self._block_size, match.resolved.artifact.state.steps
-        return tuple(
-            StepLoad(
-                steps[n].parts,
-                tuple(blocks[n * each : (n + 1) * each]),
-                max(held // self._block_size - n * each, 0),
-            )
-            for n in range(held // self.options.step, match.steps)
-        )
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        """vLLM would zero the blocks of any other, perhaps after they were written."""
+        return tuple(range(len(self.groups)))
 
     def build_connector_meta(self, scheduler_output: Any) -> LoadRequests:
         loads, self._loads = self._loads, []
         return LoadRequests(loads)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        for outcome in getattr(connector_output.kv_connector_worker_meta, "outcomes", ()):
-            self._loading[outcome.request].outcomes.append(outcome)
+        if said := connector_output.kv_connector_worker_meta:
+            if said.reloaded and not self._reloaded:
+                log.warning("kvgraft has stopped grafting: %s", _RELOADED)
+            self._reloaded |= said.reloaded
+            for outcome in said.outcomes:
+                self._loading[outcome.request].outcomes.append(outcome)
         for loading in filter(
             None, (self._loading.pop(name, None) for name in connector_output.finished_recving or ())
         ):
             worst = max(loading.outcomes, key=lambda outcome: len(outcome.unwritten))
-            self._counts["grafted_tokens"] += loading.tokens - len(worst.unwritten) * self._block_size
+            if self._keeps_a_partial_load or not worst.unwritten:
+                self._counts["grafted_tokens"] += (
+                    loading.tokens - len(worst.unwritten) * self.groups[0].block_size
+                )
             self._counts["grafted_bytes"] += sum(outcome.size for outcome in loading.outcomes)
             if worst.reason:
                 self._miss(worst.reason)
             else:
                 self._counts["hits"] += 1
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         self._requests.pop(request.request_id, None)
         return False, None
 

@@ -20,7 +20,7 @@ from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.manifest import Part
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer.source import ArtifactWithSource
-from kvgraft_worker.core import recovery
+from kvgraft_worker.core import graft, recovery, restore_points
 
 log = logging.getLogger("vllm.kvgraft")
 
@@ -43,6 +43,11 @@ class Lookup:
     """Why the registry had nothing, even if `held` stood in."""
     again: Callable[[], object] = object
     """Asks the registry once more."""
+
+
+def _usable(match: Match) -> Match:
+    """As far as the model can go on from: windows and recurrent state are not stored for every step."""
+    return Match(match.resolved, restore_points.nearest(match.resolved.artifact.state, match.steps))
 
 
 class Finder:
@@ -72,7 +77,7 @@ class Finder:
     def start(self, prompt: Sequence[int]) -> Lookup:
         tokens, now = prompt[: self.most(prompt)], time.monotonic()
         steps = schedule.plan(self._mine.digest, [tokens], self._step)
-        matches = (Match.of(resolved, steps) for resolved in self._trusted)
+        matches = (_usable(Match.of(resolved, steps)) for resolved in self._trusted)
         held = max((match for match in matches if match.steps), key=lambda m: m.steps, default=None)
         if held and held.steps == len(steps):
             return Lookup(None, now, verdict=held)
@@ -136,16 +141,17 @@ class Finder:
 
     def _in_registry(self, prompt: Sequence[int], steps: Sequence[Step]) -> Match | MissReason:
         namespace = self._connection.namespace
-        search = PrefixSearch(self._connection, namespace, self._mine, steps, schedule.opening([prompt]))
+        opening, formats = schedule.opening([prompt]), restore_points.formats(self._layout)
+        search = PrefixSearch(self._connection, namespace, self._mine, steps, opening, formats=formats)
         try:
-            match = next(iter(search), None)
+            match = graft.best(search, len(steps))
             if match:
                 self._require_layout(match.resolved)
         except Unreachable:
             raise
         except KvgraftError as error:
             return MissReason.of(error)
-        return match or search.reason
+        return _usable(match) if match else search.reason
 
     def _require_layout(self, resolved: ArtifactWithSource) -> None:
         if resolved.artifact.state.parts != self._layout:

@@ -3,8 +3,10 @@
 So no block is ever written after its load has been given up.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 
@@ -12,23 +14,45 @@ import torch
 
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.misses import MissReason
-from kvgraft.errors import KvgraftError, Unreachable
-from kvgraft.formats.manifest import Chunk
+from kvgraft.errors import IntegrityError, KvgraftError, Unreachable
+from kvgraft.formats.manifest import Chunk, StoredStep
 from kvgraft_worker.base import tiers
 from kvgraft_worker.base.engine import Slot, StepPart
 from kvgraft_worker.core import recovery
 from kvgraft_worker.core.chunk_reader import ChunkReader, ChunkReading
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
+from kvgraft_worker.engines.vllm.groups import NO_BLOCK, CacheGroup
 from kvgraft_worker.engines.vllm.pages import Pages
+
+_WRITING_SECONDS = 0.02
+"""How long one poll goes on writing. Every other request waits for it."""
 
 
 @dataclass(frozen=True, slots=True)
 class StepLoad:
+    """One step, for one cache group."""
+
     chunks: tuple[tuple[Chunk, ...], ...]
     """For each rank."""
     blocks: tuple[int, ...]
     skip: int
-    """The leading blocks that vLLM has already."""
+    """The leading blocks that vLLM has already, or that are behind the window."""
+    group: int = 0
+
+
+def plan(
+    steps: Sequence[StoredStep], groups: Sequence[CacheGroup], tables: Sequence[Sequence[int]], held: int
+) -> Iterator[StepLoad]:
+    """Every block that vLLM has set aside for these steps, after the tokens that it `held` already."""
+    size = steps[0].tokens
+    for number in range(held // size, len(steps)):
+        for index, (group, table) in enumerate(zip(groups, tables, strict=True)):
+            if group.mode == "snapshot" and number < len(steps) - 1:
+                continue
+            blocks = group.blocks_of(table, number * size, (number + 1) * size)
+            theirs = (held - number * size) // group.block_size if group.mode == "append" else 0
+            if (skip := max(theirs, blocks.count(NO_BLOCK))) < len(blocks):
+                yield StepLoad(steps[number].parts[index :: len(groups)], blocks, skip, index)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +69,7 @@ class LoadRequest:
 class Outcome:
     request: str
     size: int
+    blocks: tuple[int, ...]
     unwritten: tuple[int, ...]
     reason: MissReason | None
 
@@ -52,7 +77,7 @@ class Outcome:
 class _BlockGrafter:
     """The blocks that vLLM gave one request."""
 
-    def __init__(self, writer: DeviceWriter, pages: Pages, steps: Sequence[StepLoad]) -> None:
+    def __init__(self, writer: DeviceWriter, pages: Sequence[Pages], steps: Sequence[StepLoad]) -> None:
         self.ring = writer.ring
         self._writer = writer
         self._pages = pages
@@ -61,13 +86,14 @@ class _BlockGrafter:
     def slots(self, plan: Sequence[StepPart], *, reuse: bool) -> list[Slot | None]:
         steps = self._steps
         return self._writer.slots(
-            plan, lambda p: [self._pages.region(steps[p.step].blocks, steps[p.step].skip)]
+            plan,
+            lambda p: [self._pages[steps[p.step].group].region(steps[p.step].blocks, steps[p.step].skip)],
         )
 
 
 class Loader:
     def __init__(
-        self, connection: Connection, rank: int, ranks: int, pages: Pages, writer: DeviceWriter
+        self, connection: Connection, rank: int, ranks: int, pages: Sequence[Pages], writer: DeviceWriter
     ) -> None:
         self._connection = connection
         self._rank = rank
@@ -75,26 +101,38 @@ class Loader:
         self._writer = writer
         self._reader = ChunkReader(tiers.memory_tier(processes=ranks, from_first_use=True), serving=True)
         self._loads: list[tuple[LoadRequest, ChunkReading, MissReason | None]] = []
-        self._failed: list[Outcome] = []
+        self._ended: deque[tuple[Outcome, Callable[[], bool]]] = deque()
+        """In order, each with whether the device has finished all that came before."""
 
     def close(self) -> None:
         self._reader.close()
 
     def start(self, load: LoadRequest) -> None:
-        rows = len(load.steps[0].blocks) * self._pages.block_size
-        plan = [
-            StepPart(n, self._rank, n * rows, rows, s.chunks[self._rank]) for n, s in enumerate(load.steps)
-        ]
+        plan = [StepPart(n, step.group, 0, 0, step.chunks[self._rank]) for n, step in enumerate(load.steps)]
         grafter = _BlockGrafter(self._writer, self._pages, load.steps)
+        if not all(part.chunks for part in plan):
+            lacking = IntegrityError("the artifact lacks rows that vLLM keeps for this model")
+            return self.refuse(load, MissReason.of(lacking))
         try:
             source = self._connection.source(load.namespace, "graft")
             if outage := self._connection.bucket_outage.reason():  # What this machine holds still loads.
                 plan = list(takewhile(lambda part: self._reader.has_near(source, part), plan))
             reading = ChunkReading(self._reader, source, load.namespace, plan, grafter, seconds=load.seconds)
         except Exception as error:  # Whatever it is, it must cost only a recompute.
-            self._failed.append(self._outcome(load, 0, MissReason.of(KvgraftError(repr(error)))))
+            self.refuse(load, MissReason.of(KvgraftError(repr(error))))
         else:
             self._loads.append((load, reading, outage if len(plan) < len(load.steps) else None))
+
+    def refuse(self, load: LoadRequest, reason: MissReason) -> None:
+        self._ended.append((self._outcome(load, 0, reason), self._writer.finish_later()))
+
+    def give_up(self, reason: MissReason) -> None:
+        """No load that is under way may be used, however much of it was written."""
+        self._ended = deque((replace(o, unwritten=o.blocks, reason=reason), done) for o, done in self._ended)
+        while self._loads:
+            load, reading, _ = self._loads.pop()
+            reading.close()
+            self.refuse(load, reason)
 
     def fetched(self) -> int:
         """The bytes that came from disk or the network, and not from memory, since the last call."""
@@ -102,9 +140,9 @@ class Loader:
         return sum(sizes.popleft() for _ in range(len(sizes)))
 
     @torch.inference_mode()  # The same at every call, wherever in its loop vLLM polls.
-    def _advance(self, reading: ChunkReading) -> MissReason | None:
+    def _advance(self, reading: ChunkReading, until: float) -> MissReason | None:
         try:
-            while not self._writer.is_behind() and reading.advance(wait=False):
+            while not self._writer.is_behind() and reading.advance(wait=False) and time.monotonic() < until:
                 pass
         except Exception as error:  # Whatever it is, it must cost only a recompute.
             reading.error = KvgraftError(repr(error))
@@ -112,17 +150,19 @@ class Loader:
 
     def poll(self) -> Iterator[Outcome]:
         """Write what has arrived, and yield the loads that have ended."""
-        while self._failed:
-            yield self._failed.pop()
+        until = time.monotonic() + _WRITING_SECONDS
         for load, reading, outage in list(self._loads):
-            reason = self._advance(reading) or outage
+            reason = self._advance(reading, until) or outage
             if reading.ended:
                 self._loads.remove((load, reading, outage))
                 reading.close()
-                self._writer.finish()
                 if reason and isinstance(reading.error, Unreachable):
                     self._leave_alone(load, load.steps[reading.delivered].chunks[self._rank], reason)
-                yield self._outcome(load, reading.delivered, reason)
+                self._ended.append(
+                    (self._outcome(load, reading.delivered, reason), self._writer.finish_later())
+                )
+        while self._ended and self._ended[0][1]():
+            yield self._ended.popleft()[0]
 
     def _leave_alone(self, load: LoadRequest, late: Sequence[Chunk], reason: MissReason) -> None:
         """Until the late step comes in time. If the load was merely too large, that is at once."""
@@ -133,5 +173,8 @@ class Loader:
 
     def _outcome(self, load: LoadRequest, written: int, reason: MissReason | None) -> Outcome:
         size = sum(chunk.size for step in load.steps[:written] for chunk in step.chunks[self._rank])
-        unwritten = tuple(block for step in load.steps[written:] for block in step.blocks[step.skip :])
-        return Outcome(load.request, size, unwritten, reason)
+        blocks, unwritten = (
+            tuple(block for step in steps for block in step.blocks[step.skip :])
+            for steps in (load.steps, load.steps[written:])
+        )
+        return Outcome(load.request, size, blocks, unwritten, reason)

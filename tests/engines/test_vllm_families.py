@@ -1,0 +1,85 @@
+"""Each family of models that stock vLLM runs on the CPU, against vLLM without the connector."""
+
+import pytest
+
+from tests.support import engines, vllm_models
+from tests.support.artifacts import chunk_file, flip_bit
+from tests.support.models import ids
+
+STEP = 256
+V1, V2 = {"VLLM_USE_V2_MODEL_RUNNER": 0}, {"VLLM_USE_V2_MODEL_RUNNER": 1}
+
+
+def case(family, groups, environment=None, *, marks=pytest.mark.long, name="", **options):
+    options = {flag.replace("_", "-"): value for flag, value in options.items()}
+    return pytest.param(family, groups, environment or {}, options, id=family + name, marks=marks)
+
+
+MIXED = ["append 200", "append None"]
+CASES = [
+    case("llama", ["append None"]),
+    case("llama", ["append None"], name="-fp8", kv_cache_dtype="fp8", dtype="bfloat16"),
+    case("qwen3", ["append None"]),
+    case("qwen3-moe", ["append None"], dtype="bfloat16"),
+    case("mistral", ["append 200"]),
+    case("gemma2", MIXED),
+    case("gemma3", MIXED, V1, name="-runner-1"),
+    case("gemma3", MIXED, V2, name="-runner-2"),
+    case("gemma3", MIXED, V1 | {"ASYNC": 1}, name="-async-runner-1"),
+    case("gemma3", MIXED, V2 | {"ASYNC": 1}, name="-async-runner-2"),
+    case("gemma3", MIXED * 2, name="-2-ranks", tensor_parallel_size=2, dtype="bfloat16"),
+    case("gemma3", ["append None"], name="-one-group", disable_hybrid_kv_cache_manager=True),
+    case("gemma3-multimodal", MIXED, language_model_only=True),
+    case("gemma4", MIXED, marks=()),
+    case("llama4", ["append 384", "append None"]),
+    case("lfm2", ["append None", "snapshot None"], dtype="bfloat16"),
+    case("qwen3-next", ["append None", "snapshot None"], dtype="bfloat16"),
+    case("mamba2", ["snapshot None"], dtype="bfloat16"),
+]
+
+
+@pytest.mark.parametrize(("family", "groups", "environment", "options"), CASES)
+def test_misses_hits_and_damage_give_vllms_own_logits(
+    registry, tmp_path, family, groups, environment, options
+):
+    job = {
+        "model": vllm_models.save(family, tmp_path / "model"),
+        "options": {"kv-cache-memory-bytes": 1 << 26, "max-model-len": 2048, "dtype": "float32"} | options,
+        "step": STEP,
+        "replay": ["good"],
+        "pinned": engines.pinned(STEP),
+        "connector": engines.transfer_config(exact=True, step=STEP, deadline=60),
+    }
+    if "tensor-parallel-size" not in options:  # One process starts sooner than three.
+        environment = environment | {"VLLM_ENABLE_V1_MULTIPROCESSING": 0}
+    good, damaged, question = ids(5 * STEP + 40), ids(3 * STEP, 1), ids(9, 9)
+    engines.drive(
+        "vllm", job | {"do": "deposit", "prompts": {"good": [good], "damaged": [damaged]}}, **environment
+    )
+    [stored], [broken] = registry.verify("good"), registry.inspect("damaged")
+    parts = stored.state.parts
+    assert sorted(f"{part.mode} {part.window}" for part in parts) == sorted(groups)
+    flip_bit(chunk_file(registry, broken.state.steps[-1].parts[-1][0]))
+
+    # Only the last two steps are restore points, and a window of 200 is all in the step before each.
+    plain = {*groups} == {"append None"}
+    assert plain == all(chunks for step in stored.state.steps for chunks in step.parts)
+    cases = {
+        "miss": (ids(600, 7), 0),
+        "partial": (good[: 4 * STEP + 50] + ids(300, 8), 4 * STEP),
+        "before any restore point": (good[: STEP + 50], STEP * plain),
+        "past the window": (good + question, 5 * STEP),
+        "again": (good + ids(400, 5), 5 * STEP),
+        # Where it keeps part of a load, vLLM counts all that it was promised.
+        "damaged": (damaged + question, 3 * STEP * (len(parts) == 1 and plain)),
+    }
+    job["prompts"] = {name: [prompt] for name, (prompt, _) in cases.items()}
+    grafted, fresh = (
+        engines.drive("vllm", job | {"do": action}, **environment) for action in ("graft", "fresh")
+    )
+    assert {name: grafted[name].pop("grafted") for name in cases} == {n: c for n, (_, c) in cases.items()}
+    assert not any(fresh[name].pop("grafted") for name in cases)
+    assert (
+        fresh["miss"]["capacity"] and grafted == fresh
+    )  # With each, the number of tokens that the server's cache has room for.
+    assert len({fresh[name]["logits"] for name in cases}) == len(cases)

@@ -1,0 +1,58 @@
+"""Tiny random-weight checkpoints in shapes that vLLM's CPU kernels take."""
+
+import torch
+import transformers
+
+from tests.support.models import tiny, tiny_tokenizer
+
+_LONG = dict(max_position_embeddings=4096)
+_MIXED = dict(
+    head_dim=32,
+    sliding_window=200,
+    num_hidden_layers=4,
+    layer_types=["sliding_attention", "full_attention"] * 2,
+)
+_EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+FAMILIES = {
+    "llama": ("llama", {}),
+    "qwen3": ("qwen3", {}),
+    "qwen3-moe": ("qwen3_moe", dict(head_dim=32, **_EXPERTS)),
+    "mistral": ("mistral", dict(sliding_window=200)),
+    "gemma2": ("gemma2", _MIXED | dict(attn_logit_softcapping=None)),
+    "gemma3": ("gemma3", _MIXED),
+    "gemma4": ("gemma4", _MIXED),
+    "llama4": ("llama4_text", dict(
+        head_dim=32, num_hidden_layers=2, no_rope_layers=[1, 0], attention_chunk_size=384, moe_layers=[],
+        interleave_moe_layer_step=0, intermediate_size_mlp=96, num_local_experts=2,
+    )),
+    "lfm2": ("lfm2", dict(num_hidden_layers=2, layer_types=["conv", "full_attention"])),
+    "qwen3-next": ("qwen3-next", dict(
+        num_hidden_layers=2, layer_types=["linear_attention", "full_attention"], head_dim=64,
+        linear_key_head_dim=64, linear_value_head_dim=64, linear_num_key_heads=1, linear_num_value_heads=2,
+    )),
+    "mamba2": ("mamba2", dict(num_heads=4, head_dim=32, state_size=16, n_groups=1)),
+}  # fmt: skip
+
+
+def _with_vision(text):
+    vision = dict(
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        image_size=28,
+        patch_size=14,
+    )
+    config = transformers.Gemma3Config(
+        text_config=text.to_dict(), vision_config=vision, mm_tokens_per_image=4
+    )
+    torch.manual_seed(0)
+    return transformers.Gemma3ForConditionalGeneration(config)
+
+
+def save(family, folder):
+    architecture, changes = FAMILIES[family.removesuffix("-multimodal")]
+    model = tiny(architecture, **_LONG | changes)
+    (_with_vision(model.config) if family.endswith("-multimodal") else model).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)

@@ -1,0 +1,120 @@
+"""A server's side of learning. A request only hands its prompt over, and one thread does the rest."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from kvgraft.base import canonical
+from kvgraft.connection.connection import Connection
+from kvgraft.connection.lookup import PrefixSearch
+from kvgraft.errors import KvgraftError
+from kvgraft.formats import schedule
+from kvgraft.formats.fingerprint import Fingerprint
+from kvgraft.formats.manifest import Part
+from kvgraft.formats.schedule import Step
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_worker.core import graft, restore_points
+from kvgraft_worker.core.learning.counting import Policy, PrefixCounter
+
+_MOST_WAITING = 256
+_AGAIN_SECONDS = 300
+"""How long before a prefix that was posted, or found stored, is looked at again."""
+_PAUSE_SECONDS = 5
+"""How long nothing is posted after the registry has refused, or failed."""
+_QUIET_SECONDS = 600
+
+
+@dataclass(frozen=True, slots=True)
+class _Seen:
+    fingerprint: Fingerprint
+    layout: Sequence[Part]
+    segments: Sequence[Sequence[int]]
+
+
+def _cut(segments: Sequence[Sequence[int]], count: int) -> list[Sequence[int]]:
+    kept = []
+    for segment in segments:
+        if count > 0:
+            kept.append(segment[:count])
+        count -= len(segment)
+    return kept
+
+
+class Learner:
+    def __init__(self, connection: Connection, policy: Policy, log: logging.Logger) -> None:
+        self._connection, self._log = connection, log
+        self._counter, self._least = PrefixCounter(policy), policy.tokens
+        self._waiting: queue.Queue[_Seen | None] = queue.Queue(_MOST_WAITING)
+        self._closed = False
+        self._paused_until = self._quiet_until = 0.0
+        threading.Thread(target=self._run, name="kvgraft-learn", daemon=True).start()
+
+    def see(
+        self, fingerprint: Fingerprint, layout: Sequence[Part], segments: Sequence[Sequence[int]]
+    ) -> None:
+        """Never waits. If the thread is behind, this prompt is not counted."""
+        if sum(map(len, segments)) > self._least:
+            with suppress(queue.Full):
+                self._waiting.put_nowait(_Seen(fingerprint, layout, segments))
+
+    def close(self) -> None:
+        self._closed = True
+        with suppress(queue.Full):
+            self._waiting.put_nowait(None)
+
+    def _run(self) -> None:
+        while (seen := self._waiting.get()) and not self._closed:
+            try:
+                self._consider(seen)
+            except Exception as error:  # Whatever it is, serving goes on.
+                self._pause(str(error) if isinstance(error, KvgraftError) else repr(error))
+            finally:
+                self._waiting.task_done()
+
+    def _pause(self, why: str) -> None:
+        now = time.monotonic()
+        self._paused_until = now + _PAUSE_SECONDS
+        if now >= self._quiet_until and not self._closed:
+            self._quiet_until = now + _QUIET_SECONDS
+            self._log.warning("kvgraft cannot ask for a prefix that recurs: %s", why)
+
+    def _consider(self, seen: _Seen) -> None:
+        size, now = int(seen.fingerprint["step"]), time.monotonic()
+        steps = schedule.plan(seen.fingerprint.digest, seen.segments, size)
+        steps = steps[: self._counter.count(steps, size, now)]
+        if not steps or now < self._paused_until or self._connection.registry_outage.reason():
+            return
+        service, namespace = self._connection.service, self._connection.namespace
+        # First, so that no token leaves this machine for a namespace that does not learn.
+        asked = pb.GetLearningRequest(namespace=namespace)
+        if not service.call(asked, pb.GetLearningResponse, fail_fast=True).learning.enabled:
+            return self._pause(f"learning is off until an admin runs `kvgraft namespace learn {namespace}`")
+        if not self._is_stored(seen, steps):
+            segments = _cut(seen.segments, steps[-1].end)
+            prefix = pb.Prefix(
+                fingerprint=canonical.encode(dict(seen.fingerprint)),
+                tokens=b"".join(map(schedule.pack_tokens, segments)),
+                segments=map(len, segments),
+            )
+            service.call(
+                pb.PostWantedRequest(namespace=namespace, prefix=prefix),
+                pb.PostWantedResponse,
+                fail_fast=True,
+            )
+            self._log.info("kvgraft wants %s: %s tokens", steps[-1].key.short, f"{steps[-1].end:,}")
+        self._counter.keep_quiet(steps[-1], now + _AGAIN_SECONDS)
+
+    def _is_stored(self, seen: _Seen, steps: Sequence[Step]) -> bool:
+        connection, opening = self._connection, schedule.opening(seen.segments)
+        formats = restore_points.formats(seen.layout)
+        search = PrefixSearch(
+            connection, connection.namespace, seen.fingerprint, steps, opening, formats=formats
+        )
+        match = graft.best(search, len(steps))
+        return bool(
+            match and restore_points.nearest(match.resolved.artifact.state, match.steps) == len(steps)
+        )

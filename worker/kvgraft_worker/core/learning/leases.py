@@ -1,0 +1,108 @@
+"""A worker's side of learning: one wanted prefix, held under a lease while it is deposited."""
+
+import secrets
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from kvgraft.base import canonical
+from kvgraft.connection.connection import Connection
+from kvgraft.errors import (
+    Denied,
+    InvalidInput,
+    KvgraftError,
+    KvgraftWarning,
+    QuotaExceeded,
+    TrustError,
+    Unreachable,
+)
+from kvgraft.formats import fingerprint, schedule
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.fingerprint import Fingerprint, Value
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_worker.base.prompt import Prompt
+from kvgraft_worker.core.model_runner import ModelRunner
+
+LEASE_SECONDS = 60
+
+
+class _Lease:
+    def __init__(self, connection: Connection, mine: Fingerprint) -> None:
+        self._service = connection.service
+        self._namespace, self._id = connection.namespace, secrets.token_hex(16)
+        request = pb.LeaseWantedRequest(
+            namespace=self._namespace, lease=self._id, fingerprint=mine.digest, seconds=LEASE_SECONDS
+        )
+        self.work = self._service.call(request, pb.LeaseWantedResponse)
+
+    @contextmanager
+    def renewed(self) -> Iterator[None]:
+        ended = threading.Event()
+        request = pb.RenewWantedRequest(
+            namespace=self._namespace, key=self.work.key, lease=self._id, seconds=LEASE_SECONDS
+        )
+
+        def renew() -> None:
+            while not ended.wait(LEASE_SECONDS / 4):
+                with suppress(KvgraftError):  # At worst, two workers deposit the same bytes.
+                    self._service.call(request, pb.RenewWantedResponse, fail_fast=True)
+
+        threading.Thread(target=renew, name="kvgraft-lease", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+
+    def finish(self, *, artifact: str = "", failure: str = "") -> None:
+        request = pb.FinishWantedRequest(
+            namespace=self._namespace, key=self.work.key, lease=self._id, artifact=artifact, failure=failure
+        )
+        self._service.call(request, pb.FinishWantedResponse, fail_fast=not artifact)
+
+
+def _prompt(runner: ModelRunner, work: pb.LeaseWantedResponse) -> Prompt:
+    """A wanted prefix is input like any other, and the registry is not taken at its word."""
+    prefix = work.prefix
+    if not all(prefix.segments) or not 0 < len(prefix.tokens) == sum(prefix.segments) * schedule.TOKEN_BYTES:
+        raise InvalidInput("its segments do not add up to its tokens")
+    tokens = Prompt(schedule.unpack_segments(prefix.tokens, prefix.segments))
+    if runner.plan(tokens)[-1].key != work.key:
+        raise InvalidInput("this engine does not cut its tokens into the steps that were asked for")
+    return tokens
+
+
+def _is_the_prefixs_fault(error: BaseException) -> bool:
+    """Otherwise the next prefix would fail too, and none of them should be set aside for it."""
+    ours = isinstance(error, Unreachable | Denied | TrustError) and not isinstance(error, QuotaExceeded)
+    return isinstance(error, Exception) and not ours
+
+
+def deposit_next(
+    connection: Connection, runner: ModelRunner, mine: Fingerprint, deposit: Callable[[Prompt], Artifact]
+) -> Artifact | None:
+    """Goes on past prefixes that fail. None once nothing is left to try."""
+    while (lease := _Lease(connection, mine)).work.key:
+        try:
+            with lease.renewed():
+                artifact = deposit(_prompt(runner, lease.work))
+        except BaseException as error:
+            known = isinstance(error, KvgraftError)
+            failure = (str(error) if known else repr(error)) if _is_the_prefixs_fault(error) else ""
+            with suppress(KvgraftError):  # The lease then runs out by itself.
+                lease.finish(failure=failure)
+            if not (known and failure):
+                raise
+            warnings.warn(
+                f"the wanted prefix {lease.work.key:.19} failed: {failure}", KvgraftWarning, stacklevel=3
+            )
+        else:
+            lease.finish(artifact=artifact.digest)
+            return artifact
+    if other := lease.work.other_fingerprint:
+        theirs = Fingerprint(canonical.decode(other, dict[str, Value], "a fingerprint"))
+        difference = fingerprint.summarise_mismatch(theirs, mine)
+        warnings.warn(
+            f"prefixes are wanted for another fingerprint: {difference}", KvgraftWarning, stacklevel=3
+        )
+    return None

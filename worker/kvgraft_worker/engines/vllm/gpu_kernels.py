@@ -1,0 +1,66 @@
+"""What decides the bits on a GPU, beyond torch's settings: the kernels that vLLM chose, and their builds."""
+
+import re
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from kvgraft.formats.fingerprint import Value
+from kvgraft_worker.base import environment
+
+_LIBRARIES = re.compile(
+    r"(pytorch-)?triton.*|flashinfer.*|.*flash-attn.*|flash-mla|deep-gemm|deep-ep|.*cutlass.*|.*aiter|tilelang"
+    r"|quack-kernels|nvidia-(nccl|cudnn-frontend|cuda-nvrtc).*"
+)
+_VARIABLES = re.compile(
+    r"VLLM_(?!.*(WARMUP|CACHE_DIR)).*(GEMM|MOE|MARLIN|AITER|ALLREDUCE|QUICK_REDUCE|FLASHINFER).*"
+)
+_NCCL_VARIABLES = ("NCCL_ALGO", "NCCL_PROTO", "NCCL_NVLS_ENABLE", "VLLM_USE_NCCL_SYMM_MEM")
+# The attributes of vLLM's communicator. Each sums the ranks' shares in an order of its own.
+_ALL_REDUCES = {
+    "ca_comm": "custom",
+    "qr_comm": "quick",
+    "symm_mem_comm": "symmetric-memory",
+    "fi_ar_comm": "flashinfer",
+    "fi_pcie_ipc_ar_comm": "flashinfer-pcie",
+    "aiter_ar_comm": "aiter",
+    "pynccl_comm": "nccl",
+}
+
+
+def _libraries() -> Iterator[tuple[str, str]]:
+    for found in metadata.distributions():
+        if _LIBRARIES.fullmatch(name := re.sub(r"[_.]", "-", str(found.name).lower())):
+            yield f"library.{name}", found.version
+
+
+def _experts(config: Any) -> Iterator[str]:
+    """What `moe_backend: auto` came to."""
+    for layer in config.compilation_config.static_forward_context.values():
+        if method := getattr(getattr(layer, "routed_experts", None), "quant_method", None):
+            kernel = getattr(method, "experts_cls", None)
+            yield f"{type(method).__name__}:{getattr(kernel, '__name__', 'own')}"
+
+
+def _all_reduces(communicator: Any) -> Iterator[str]:
+    for attribute, name in _ALL_REDUCES.items():
+        found = getattr(communicator, attribute, None)
+        if found is not None and not getattr(found, "disabled", False):
+            yield name
+
+
+def fields(config: Any, device: torch.device, communicator: Any) -> dict[str, Value]:
+    """`communicator` is that of the tensor-parallel group, if there is one."""
+    if device.type == "cpu":
+        return {}
+    variables = [*environment.names_matching(_VARIABLES), *(_NCCL_VARIABLES if communicator else ())]
+    return {
+        "gpu": str(torch.get_device_module(device.type).get_device_name(device)),
+        "flashinfer_autotune": bool(config.kernel_config.enable_flashinfer_autotune),
+        "moe_kernels": " ".join(sorted({*_experts(config)})) or "none",
+        "all_reduce": " ".join(_all_reduces(communicator)) or "none",
+        **dict(_libraries()),
+        **environment.fingerprint_fields(variables),
+    }
