@@ -180,11 +180,11 @@ def allow_async_scheduling():
 
     check = CpuPlatform.check_and_update_config
 
-    def check_but_keep(config):
+    def check_but_keep(cls, config):
         check(config)
         config.scheduler_config.async_scheduling = True
 
-    CpuPlatform.check_and_update_config = check_but_keep
+    CpuPlatform.check_and_update_config = classmethod(check_but_keep)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,18 @@
 """Each family of models that stock vLLM runs on the CPU, against vLLM without the connector."""
 
+import secrets
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from tests.support import engines, vllm_models
+from tests.support import engines, servers, vllm_models
 from tests.support.artifacts import chunk_file, flip_bit
 from tests.support.models import ids
 
 STEP = 256
 V1, V2 = {"VLLM_USE_V2_MODEL_RUNNER": 0}, {"VLLM_USE_V2_MODEL_RUNNER": 1}
+VISION = {"PYTHONPATH": servers.ROOT / ".engines/vllm/vision"}
 
 
 def case(family, groups, environment=None, *, marks=pytest.mark.long, name="", **options):
@@ -29,7 +34,7 @@ CASES = [
     case("gemma3", MIXED, V2 | {"ASYNC": 1}, name="-async-runner-2"),
     case("gemma3", MIXED * 2, name="-2-ranks", tensor_parallel_size=2, dtype="bfloat16"),
     case("gemma3", ["append None"], name="-one-group", disable_hybrid_kv_cache_manager=True),
-    case("gemma3-multimodal", MIXED, language_model_only=True),
+    case("gemma3-multimodal", MIXED, VISION, language_model_only=True),
     case("gemma4", MIXED, marks=()),
     case("llama4", ["append 384", "append None"]),
     case("lfm2", ["append None", "snapshot None"], dtype="bfloat16"),
@@ -83,3 +88,46 @@ def test_misses_hits_and_damage_give_vllms_own_logits(
         fresh["miss"]["capacity"] and grafted == fresh
     )  # With each, the number of tokens that the server's cache has room for.
     assert len({fresh[name]["logits"] for name in cases}) == len(cases)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["gemma4", "qwen3-next"])
+def test_a_server_that_batches_and_has_its_own_prefix_cache(registry, tmp_path, family):
+    config = {"model": vllm_models.save(family, tmp_path / "model"), "kv-cache-memory-bytes": 1 << 26}
+    config |= {"max-model-len": 4096, "enforce-eager": True, "enable-prefix-caching": True}
+    config |= {"dtype": "float32" if family == "gemma4" else "bfloat16"}
+    good, damaged = ids(6 * STEP), ids(3 * STEP, 1)
+    job = {"do": "deposit", "model": None, "options": config, "step": STEP}
+    engines.drive("vllm", job | {"prompts": {"good": [good], "damaged": [damaged]}})
+    flip_bit(chunk_file(registry, registry.inspect("damaged")[0].state.steps[-1].parts[-1][0]))
+    config["kv-transfer-config"] = engines.transfer_config(deadline=60)
+    with engines.VllmServer(tmp_path / "vllm", config, VLLM_SERVER_DEV_MODE="1") as server:
+
+        def scores(prompt, **options):
+            reply = server.complete(prompt, logprobs=5, **options)
+            return sorted(reply["choices"][0]["logprobs"]["top_logprobs"][0].values())
+
+        def compare(*prompts):
+            """Against the same server, where a salt passes both caches by. Returns the new counts."""
+            before = Counter(server.counts())
+            with ThreadPoolExecutor(len(prompts)) as threads:
+                replies = list(threads.map(scores, prompts))
+            counts = Counter(server.counts()) - before
+            for prompt, reply in zip(prompts, replies, strict=True):
+                cold = scores(prompt, cache_salt=secrets.token_hex())
+                assert reply == pytest.approx(cold, abs=1e-3 if family == "gemma4" else 0.05)
+            return counts
+
+        assert not compare(good[: 2 * STEP] + ids(20, 2))["hits"]
+        counts = compare(*(good + ids(9, seed) for seed in range(4)), ids(500, 3))
+        # The first two steps were in vLLM's own cache. Those that come late find all of them there.
+        assert counts["hits"] and counts["grafted_tokens"] == counts["hits"] * 4 * STEP
+        counts = compare(damaged + ids(9, 4))
+        assert (counts["misses:damaged"], counts["grafted_tokens"]) == (1, 0)
+
+        server.post("/collective_rpc", method="reload_weights")
+        server.post("/reset_prefix_cache")
+        for seed in (5, 6):  # The first finds its load refused, and the second asks for none.
+            counts = compare(good + ids(9, seed))
+            assert counts == {"misses:another fingerprint": 1}
+        assert "the weights were reloaded" in server.log.read_text()

@@ -115,6 +115,10 @@ class VllmServer(servers._Process):
     def _get(self, path):
         return self._http.request("GET", self.url + path)
 
+    def post(self, path, **body):
+        reply = self._http.request("POST", self.url + path, json=body, timeout=600)
+        assert reply.status == 200, reply.data
+
     def complete(self, prompt, **options):
         body = {"prompt": prompt, "max_tokens": 1, "temperature": 0} | options
         reply = self._http.request(

@@ -25,12 +25,15 @@ FAMILIES = {
         head_dim=32, num_hidden_layers=2, no_rope_layers=[1, 0], attention_chunk_size=384, moe_layers=[],
         interleave_moe_layer_step=0, intermediate_size_mlp=96, num_local_experts=2,
     )),
-    "lfm2": ("lfm2", dict(num_hidden_layers=2, layer_types=["conv", "full_attention"])),
+    "lfm2": ("lfm2", dict(
+        num_hidden_layers=2, layer_types=["conv", "full_attention"], conv_dim=64, block_dim=64,
+        block_ff_dim=96, num_attention_heads=2,
+    )),
     "qwen3-next": ("qwen3-next", dict(
         num_hidden_layers=2, layer_types=["linear_attention", "full_attention"], head_dim=64,
         linear_key_head_dim=64, linear_value_head_dim=64, linear_num_key_heads=1, linear_num_value_heads=2,
     )),
-    "mamba2": ("mamba2", dict(num_heads=4, head_dim=32, state_size=16, n_groups=1)),
+    "mamba2": ("mamba2", dict(num_heads=4, head_dim=32, state_size=16, n_groups=1, intermediate_size=128)),
 }  # fmt: skip
 
 
