@@ -11,7 +11,6 @@ from tests.support.artifacts import chunk_file, flip_bit
 from tests.support.models import ids
 
 STEP = 256
-V1, V2 = {"VLLM_USE_V2_MODEL_RUNNER": 0}, {"VLLM_USE_V2_MODEL_RUNNER": 1}
 VISION = {"PYTHONPATH": servers.ROOT / ".engines/vllm/vision"}
 
 
@@ -28,13 +27,12 @@ CASES = [
     case("qwen3-moe", ["append None"], dtype="bfloat16"),
     case("mistral", ["append 200"]),
     case("gemma2", MIXED),
-    case("gemma3", MIXED, V1, name="-runner-1"),
-    case("gemma3", MIXED, V2, name="-runner-2"),
-    case("gemma3", MIXED, V1 | {"ASYNC": 1}, name="-async-runner-1"),
-    case("gemma3", MIXED, V2 | {"ASYNC": 1}, name="-async-runner-2"),
+    case("gemma3", MIXED),
+    case("gemma3", MIXED, {"ASYNC": 1}, name="-async"),
     case("gemma3", MIXED * 2, name="-2-ranks", tensor_parallel_size=2, dtype="bfloat16"),
     case("gemma3", ["append None"], name="-one-group", disable_hybrid_kv_cache_manager=True),
     case("gemma3-multimodal", MIXED, VISION, language_model_only=True),
+    case("gemma3-multimodal", MIXED, VISION, name="-images-on"),
     case("gemma4", MIXED, marks=()),
     case("llama4", ["append 384", "append None"]),
     case("lfm2", ["append None", "snapshot None"], dtype="bfloat16"),

@@ -1,7 +1,9 @@
 """Tiny random-weight checkpoints in shapes that vLLM's CPU kernels take."""
 
-import torch
+import json
+
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.support.models import tiny, tiny_tokenizer
 
@@ -37,25 +39,37 @@ FAMILIES = {
 }  # fmt: skip
 
 
-def _with_vision(text):
-    vision = dict(
-        hidden_size=32,
-        intermediate_size=32,
-        num_hidden_layers=1,
-        num_attention_heads=1,
-        image_size=28,
-        patch_size=14,
-    )
+def _add_vision(model, tokenizer, folder):
+    marks = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<image>"}
+    tokenizer.add_special_tokens({"extra_special_tokens": [*marks.values()]})
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
+    tokenizer.save_pretrained(folder)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"extra_special_tokens": marks}))
+    images = {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 28, "width": 28}}
+    (folder / "preprocessor_config.json").write_text(json.dumps(images))
+    (folder / "processor_config.json").write_text(json.dumps({"image_seq_length": 4}))
+    vision = dict(hidden_size=64, num_hidden_layers=1, num_attention_heads=1, image_size=28, patch_size=14)
     config = transformers.Gemma3Config(
-        text_config=text.to_dict(), vision_config=vision, mm_tokens_per_image=4
+        text_config=model.config.to_dict(),
+        vision_config=vision,
+        mm_tokens_per_image=4,
+        **{f"{name}_index": tokenizer.convert_tokens_to_ids(mark) for name, mark in marks.items()},
     )
-    torch.manual_seed(0)
-    return transformers.Gemma3ForConditionalGeneration(config)
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(folder)
+    saved = load_file(folder / "model.safetensors")
+    as_published = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): t for name, t in saved.items()
+    }
+    save_file({name: tensor.clone() for name, tensor in as_published.items()}, folder / "model.safetensors")
 
 
 def save(family, folder):
     architecture, changes = FAMILIES[family.removesuffix("-multimodal")]
-    model = tiny(architecture, **_LONG | changes)
-    (_with_vision(model.config) if family.endswith("-multimodal") else model).save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
+    model, tokenizer = tiny(architecture, **_LONG | changes), tiny_tokenizer()
+    if family.endswith("-multimodal"):
+        _add_vision(model, tokenizer, folder)
+    else:
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
     return str(folder)
