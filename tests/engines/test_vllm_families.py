@@ -117,7 +117,8 @@ def test_a_server_that_batches_and_has_its_own_prefix_cache(registry, tmp_path, 
             return counts
 
         assert not compare(good[: 2 * STEP] + ids(20, 2))["hits"]
-        counts = compare(*(good + ids(9, seed) for seed in range(4)), ids(500, 3))
+        # One token, since a tiny recurrent layer would soon forget wrong state.
+        counts = compare(*(good + ids(1, seed) for seed in range(4)), ids(500, 3))
         # The first two steps were in vLLM's own cache. Those that come late find all of them there.
         assert counts["hits"] and counts["grafted_tokens"] == counts["hits"] * 4 * STEP
         counts = compare(damaged + ids(9, 4))

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 from vllm import SamplingParams
+from vllm.config import AttentionConfig, KernelConfig
 from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
@@ -106,7 +107,9 @@ def gpu_server(autotune=True):
         model_config=Plain(enforce_eager=True),
         cache_config=Plain(enable_prefix_caching=False),
         parallel_config=Plain(data_parallel_size=1),
-        kernel_config=Plain(enable_flashinfer_autotune=autotune),
+        kernel_config=KernelConfig(enable_flashinfer_autotune=autotune),
+        attention_config=AttentionConfig(sparse_mla_force_mqa=True),
+        additional_config={"gdn_prefill_backend": "triton"},
         compilation_config=Plain(custom_ops=["all"], static_forward_context=layers),
         scheduler_config=Plain(
             max_num_batched_tokens=8192,
@@ -129,14 +132,20 @@ def check_a_gpus_fingerprint():
     ):
         found = gpu_kernels.fields(gpu_server(), torch.device("cuda:0"), communicator)
         assert not gpu_kernels.fields(gpu_server(), CPU, communicator)
-    assert found.pop("library.triton") and {n: v for n, v in found.items() if "library" not in n} == {
-        "gpu": "H100",
-        "flashinfer_autotune": True,
-        "moe_kernels": "Fp8MoEMethod:DeepGemmExperts",
-        "all_reduce": "flashinfer nccl",
-        "env.VLLM_USE_DEEP_GEMM": "0",
-        "env.NCCL_ALGO": "Ring",
-    }
+    assert found["library.triton"] and "env.VLLM_DEEP_GEMM_WARMUP" not in found
+    assert (
+        found.items()
+        >= {
+            "sparse_mla_force_mqa": "True",
+            "gdn_prefill_backend": "triton",
+            "gpu": "H100",
+            "flashinfer_autotune": True,
+            "moe_kernels": "Fp8MoEMethod:DeepGemmExperts",
+            "all_reduce": "flashinfer nccl",
+            "env.VLLM_USE_DEEP_GEMM": "0",
+            "env.NCCL_ALGO": "Ring",
+        }.items()
+    )
 
 
 def check_batch_invariance_needs_no_pinned_schedule_on_cuda():

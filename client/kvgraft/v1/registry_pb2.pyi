@@ -847,14 +847,16 @@ class LeaseWantedRequest(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., fingerprint: _Optional[str] = ..., lease: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class LeaseWantedResponse(_message.Message):
-    __slots__ = ("key", "prefix", "other_fingerprint")
+    __slots__ = ("key", "prefix", "other_fingerprint", "posted_at")
     KEY_FIELD_NUMBER: _ClassVar[int]
     PREFIX_FIELD_NUMBER: _ClassVar[int]
     OTHER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    POSTED_AT_FIELD_NUMBER: _ClassVar[int]
     key: str
     prefix: Prefix
     other_fingerprint: bytes
-    def __init__(self, key: _Optional[str] = ..., prefix: _Optional[_Union[Prefix, _Mapping]] = ..., other_fingerprint: _Optional[bytes] = ...) -> None: ...
+    posted_at: float
+    def __init__(self, key: _Optional[str] = ..., prefix: _Optional[_Union[Prefix, _Mapping]] = ..., other_fingerprint: _Optional[bytes] = ..., posted_at: _Optional[float] = ...) -> None: ...
 
 class RenewWantedRequest(_message.Message):
     __slots__ = ("namespace", "key", "lease", "seconds")
@@ -875,18 +877,20 @@ class RenewWantedResponse(_message.Message):
     def __init__(self, held: bool = ...) -> None: ...
 
 class FinishWantedRequest(_message.Message):
-    __slots__ = ("namespace", "key", "lease", "artifact", "failure")
+    __slots__ = ("namespace", "key", "lease", "artifact", "failure", "posted_at")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     ARTIFACT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    POSTED_AT_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     key: str
     lease: str
     artifact: str
     failure: str
-    def __init__(self, namespace: _Optional[str] = ..., key: _Optional[str] = ..., lease: _Optional[str] = ..., artifact: _Optional[str] = ..., failure: _Optional[str] = ...) -> None: ...
+    posted_at: float
+    def __init__(self, namespace: _Optional[str] = ..., key: _Optional[str] = ..., lease: _Optional[str] = ..., artifact: _Optional[str] = ..., failure: _Optional[str] = ..., posted_at: _Optional[float] = ...) -> None: ...
 
 class FinishWantedResponse(_message.Message):
     __slots__ = ()

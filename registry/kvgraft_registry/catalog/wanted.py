@@ -91,7 +91,8 @@ def lease(db: Transaction, request: pb.LeaseWantedRequest) -> pb.LeaseWantedResp
         taken = {"lease": request.lease, "free_at": time + request.seconds, "attempts": wanted.c.attempts + 1}
         db.execute(sa.update(wanted).where(_one(namespace, key)).values(taken))
     if key:
-        return pb.LeaseWantedResponse(key=key, prefix=_prefix(db, namespace, key))
+        posted_at = db.execute(sa.select(wanted.c.created_at).where(_one(namespace, key))).scalar()
+        return pb.LeaseWantedResponse(key=key, prefix=_prefix(db, namespace, key), posted_at=posted_at)
     other = db.execute(best.where(~ours)).scalar()
     return pb.LeaseWantedResponse(
         other_fingerprint=_prefix(db, namespace, other).fingerprint if other else b""
@@ -115,7 +116,7 @@ def give_back(db: Transaction, request: pb.FinishWantedRequest) -> None:
         _change_own(db, request, lease=None, free_at=now(db), attempts=wanted.c.attempts - 1)
 
 
-def fulfil(db: Transaction, key: str, artifact: Any) -> None:
+def fulfil(db: Transaction, key: str, artifact: Any, posted_at: float) -> None:
     """Whoever holds the lease by now, the work is done."""
     holds = sa.select(step_results.c.part).where(
         step_results.c.namespace == artifact.namespace,
@@ -124,10 +125,9 @@ def fulfil(db: Transaction, key: str, artifact: Any) -> None:
     )
     if not db.execute(holds).first():
         raise InvalidInput(f"{artifact.digest.short} does not hold the wanted prefix {Digest(key).short}")
-    cleared = sa.delete(wanted).where(_one(artifact.namespace, key)).returning(wanted.c.created_at)
-    asked_at = db.execute(cleared).scalar()
+    db.execute(sa.delete(wanted).where(_one(artifact.namespace, key)))
     # One that is older than the request was somebody's own deposit, and is not ours to collect.
-    if asked_at is not None and artifact.created_at >= asked_at:
+    if 0 < posted_at <= artifact.created_at:
         learning.mark(db, artifact.id)
 
 

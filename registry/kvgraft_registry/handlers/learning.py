@@ -87,7 +87,8 @@ def finish(call: Call, request: pb.FinishWantedRequest) -> pb.FinishWantedRespon
     _check_lease(request.lease)
     with call.change() as db:
         if request.artifact:
-            wanted.fulfil(db, request.key, artifacts.require(db, request.namespace, request.artifact))
+            artifact = artifacts.require(db, request.namespace, request.artifact)
+            wanted.fulfil(db, request.key, artifact, request.posted_at)
         else:
             wanted.give_back(db, request)
     return pb.FinishWantedResponse()

@@ -30,7 +30,10 @@ class Lease:
         ).held
 
     def finish(self, **how):
-        self._call(pb.FinishWantedRequest(**self.names, key=self.key, **how), pb.FinishWantedResponse)
+        self._call(
+            pb.FinishWantedRequest(**self.names, key=self.key, posted_at=self.reply.posted_at, **how),
+            pb.FinishWantedResponse,
+        )
 
 
 @pytest.fixture
@@ -157,7 +160,9 @@ def test_only_what_was_learned_has_no_tag_and_lies_unused_is_collected(registry)
     for token, name in enumerate(("by hand", "tagged", "used", "unused")):
         want(registry, [[token] * 8])
         made[name] = put(registry, [token] * 8, name if name == "tagged" else None)
-        Lease(registry).finish(artifact=made[name].digest)
+        lease = Lease(registry)
+        registry.wanted.clear()  # Too late to stop the deposit.
+        lease.finish(artifact=made[name].digest)
     assert made["by hand"].digest == by_hand.digest and registry.collect().artifacts == 0
     sql(registry, "UPDATE artifacts SET used_at = used_at - 2 * 86400")
     registry.pull(made["used"].digest)

@@ -35,17 +35,16 @@ def test_the_same_request_again_is_one_request(counter):
     assert not any(wanted(counter, ids(length)) for length in range(299, 200, -7))
 
 
-@pytest.mark.parametrize("header", [0, 4])
-def test_one_users_chat_is_never_wanted_even_if_its_template_rewrites_each_reply(header):
+@pytest.mark.parametrize("before_and_after", [(0, 0), (0, 4), (60, 0), (60, 4)])
+def test_one_users_chat_is_not_wanted_however_its_template_rewrites_earlier_turns(before_and_after):
+    """Mistral's puts the system prompt before the last question, and reasoning models add to the header."""
+    before, after = (ids(count, 99) for count in before_and_after)
     for seed in range(20):
-        chance, counter, chat = (
-            random.Random(seed),
-            PrefixCounter(Policy(tokens=8, requests=2)),
-            ids(100, seed),
-        )
+        chance, counter, chat = random.Random(seed), PrefixCounter(Policy(tokens=8)), ids(100, seed)
         for turn in range(12):
-            assert not wanted(counter, chat + [3] * header)
-            chat += ids(chance.randint(8, 50), 100 + turn)
+            question = ids(chance.randint(3, 9), 100 + turn)
+            assert not wanted(counter, chat + before + question + after)
+            chat += question + ids(chance.randint(3, 30), 200 + turn)
 
 
 def test_whatever_is_wanted_was_shared_by_three_different_prompts():
@@ -60,7 +59,7 @@ def test_whatever_is_wanted_was_shared_by_three_different_prompts():
                 assert (
                     len({tuple(p[end : end + STEP]) for p in seen if p[:end] == seen[-1][:end]} - {()}) >= 3
                 )
-    assert found > 100
+    assert found > 20
 
 
 def test_a_prefix_that_was_asked_for_rests_and_no_shorter_one_stands_in(counter):
@@ -80,7 +79,7 @@ def test_memory_is_bounded_and_what_recurs_outlasts_what_does_not(counter, monke
     assert asked == 96 and len(counter._forks) == 30
 
 
-@pytest.mark.parametrize("given", [{"requests": 1}, {"tokens": 0}, {"tokens": "512"}, {"requests": True}])
+@pytest.mark.parametrize("given", [{"requests": 2}, {"tokens": 0}, {"tokens": "512"}, {"requests": True}])
 def test_a_policy_that_could_post_one_users_text_or_nothing_is_refused(given):
     with pytest.raises(kvgraft.InvalidInput, match="whole number"):
         Policy(**given)

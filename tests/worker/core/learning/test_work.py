@@ -85,7 +85,7 @@ def test_tokens_that_are_not_those_of_their_key_are_not_deposited(learning, work
     "error", [KeyboardInterrupt(), kvgraft.Unreachable("down"), kvgraft.Denied("no signer")]
 )
 def test_a_workers_own_trouble_costs_the_prefix_nothing(learning, worker, monkeypatch, error):
-    def fail(prompt):
+    def fail(prompt, progress):
         raise error
 
     want(learning, [ids(40)], worker.fingerprint)
@@ -100,7 +100,7 @@ def test_a_workers_own_trouble_costs_the_prefix_nothing(learning, worker, monkey
 def test_a_long_deposit_keeps_its_lease(learning, worker, monkeypatch):
     honest, ends = worker.deposit, []
 
-    def slow(prompt):
+    def slow(prompt, progress):
         while len({*ends}) < 3:
             ends.extend(sql(learning, "SELECT free_at FROM wanted"))
             assert len(ends) < 1000
@@ -111,6 +111,13 @@ def test_a_long_deposit_keeps_its_lease(learning, worker, monkeypatch):
     monkeypatch.setattr(worker, "deposit", slow)
     want(learning, [ids(40)], worker.fingerprint)
     assert worker.deposit_wanted().attestations[0].signer == key_of(learning).id
+
+
+def test_a_prefix_that_is_dropped_while_it_is_computed_is_not_stored(learning, worker, monkeypatch):
+    honest = worker.deposit
+    monkeypatch.setattr(worker, "deposit", lambda *a, **k: (learning.wanted.clear(), honest(*a, **k))[1])
+    want(learning, [ids(40)], worker.fingerprint)
+    assert worker.deposit_wanted() is None and not list(learning.artifacts())
 
 
 def test_the_commands(cli, model_folder, registry):

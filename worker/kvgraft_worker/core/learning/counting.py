@@ -1,6 +1,6 @@
 """Finding the prefixes that different requests share, in bounded memory and without keeping their text."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -15,8 +15,6 @@ LEAST_TOKENS, LEAST_REQUESTS = 256, 3
 
 _MOST_STEPS = 65_536
 _MOST_REQUESTS = 32
-_REPLY_HEADER = 8
-"""A template may rewrite this many of a prompt's last tokens, once the reply follows them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,10 +22,10 @@ class Policy:
     tokens: int = LEAST_TOKENS
     """The shortest prefix that is worth storing."""
     requests: int = LEAST_REQUESTS
-    """How many requests must share a prefix, and each go on from it in another way."""
+    """How many requests must share a prefix, and part at one token. Two could be turns of one chat."""
 
     def __post_init__(self) -> None:
-        bounds = {"tokens": (1, limits.WANTED_TOKENS), "requests": (2, _MOST_REQUESTS)}
+        bounds = {"tokens": (1, limits.WANTED_TOKENS), "requests": (3, _MOST_REQUESTS)}
         for name, (least, most) in bounds.items():
             if type(value := getattr(self, name)) is not int or not least <= value <= most:
                 raise InvalidInput(
@@ -36,33 +34,30 @@ class Policy:
                 )
 
 
-@dataclass(frozen=True, slots=True)
-class _Continuation:
-    """How one request went on after a step."""
-
-    sketch: bytes
-    """A byte of each token of the next step. Different ones can look the same, which only delays learning."""
-    length: int
-
-    def is_one_with(self, other: "_Continuation") -> bool:
-        """A request that is sent again, or a later turn of one chat, is no second request."""
-        shorter, longer = (self, other) if self.length <= other.length else (other, self)
-        rewritten = _REPLY_HEADER if longer.length >= shorter.length + _REPLY_HEADER else 0
-        return longer.sketch.startswith(shorter.sketch[: max(shorter.length - rewritten, 0)])
-
-
 @dataclass(slots=True)
 class _Fork:
-    continuations: list[_Continuation] = field(default_factory=list)
+    """How the last few requests went on after one step: a byte of each of their next tokens.
+
+    Different tokens can have the same byte, which only delays learning.
+    """
+
+    continuations: list[bytes] = field(default_factory=list)
     quiet_until: float = 0
 
-    def add(self, new: _Continuation, most: int) -> None:
-        for index, known in enumerate(self.continuations):
-            if known.is_one_with(new):
-                self.continuations[index] = new if new.length > known.length else known
-                return
-        if len(self.continuations) < most:
-            self.continuations.append(new)
+    def add(self, new: bytes, most: int) -> int:
+        """Returns the most ways in which requests part at any one token of this one.
+
+        A chat's turns part in only two ways at each place, however its template rewrites the earlier ones.
+        """
+        others = [known for known in self.continuations if not new.startswith(known)]
+        ways: dict[int, set[int]] = defaultdict(set)
+        for known in others:
+            for at, (ours, theirs) in enumerate(zip(new, known, strict=False)):
+                if ours != theirs:
+                    ways[at].add(theirs)
+                    break
+        self.continuations = [*others[-most:], new]
+        return 1 + max(map(len, ways.values()), default=0)
 
 
 class PrefixCounter:
@@ -80,9 +75,8 @@ class PrefixCounter:
             if self._policy.tokens <= step.end <= limits.WANTED_TOKENS:
                 fork = self._forks.setdefault(step.key, _Fork())
                 self._forks.move_to_end(step.key)
-                after = _Continuation(sketch[step.end : step.end + step_size], len(sketch) - step.end)
-                fork.add(after, self._policy.requests)
-                if len(fork.continuations) == self._policy.requests:
+                after, enough = sketch[step.end : step.end + step_size], self._policy.requests
+                if fork.add(after, 5 * enough) >= enough:
                     wanted = number if fork.quiet_until <= now else 0
         while len(self._forks) > _MOST_STEPS:
             self._forks.popitem(last=False)

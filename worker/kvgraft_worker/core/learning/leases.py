@@ -27,6 +27,10 @@ from kvgraft_worker.core.model_runner import ModelRunner
 LEASE_SECONDS = 60
 
 
+class _Lost(Exception):
+    """The prefix was dropped, or another worker has it now."""
+
+
 class _Lease:
     def __init__(self, connection: Connection, mine: Fingerprint) -> None:
         self._service = connection.service
@@ -35,18 +39,29 @@ class _Lease:
             namespace=self._namespace, lease=self._id, fingerprint=mine.digest, seconds=LEASE_SECONDS
         )
         self.work = self._service.call(request, pb.LeaseWantedResponse)
+        self._held = True
+
+    def _renew(self) -> None:
+        request = pb.RenewWantedRequest(
+            namespace=self._namespace, key=self.work.key, lease=self._id, seconds=LEASE_SECONDS
+        )
+        self._held = self._service.call(request, pb.RenewWantedResponse, fail_fast=True).held
+
+    def require_held(self, done: int, total: int) -> None:
+        """After each step. Someone may have dropped the prefix because it must not be stored."""
+        if done == total:
+            self._renew()
+        if not self._held:
+            raise _Lost
 
     @contextmanager
     def renewed(self) -> Iterator[None]:
         ended = threading.Event()
-        request = pb.RenewWantedRequest(
-            namespace=self._namespace, key=self.work.key, lease=self._id, seconds=LEASE_SECONDS
-        )
 
         def renew() -> None:
             while not ended.wait(LEASE_SECONDS / 4):
-                with suppress(KvgraftError):  # At worst, two workers deposit the same bytes.
-                    self._service.call(request, pb.RenewWantedResponse, fail_fast=True)
+                with suppress(KvgraftError):  # The check after the last step decides.
+                    self._renew()
 
         threading.Thread(target=renew, name="kvgraft-lease", daemon=True).start()
         try:
@@ -56,7 +71,12 @@ class _Lease:
 
     def finish(self, *, artifact: str = "", failure: str = "") -> None:
         request = pb.FinishWantedRequest(
-            namespace=self._namespace, key=self.work.key, lease=self._id, artifact=artifact, failure=failure
+            namespace=self._namespace,
+            key=self.work.key,
+            lease=self._id,
+            artifact=artifact,
+            failure=failure,
+            posted_at=self.work.posted_at,
         )
         self._service.call(request, pb.FinishWantedResponse, fail_fast=not artifact)
 
@@ -79,13 +99,15 @@ def _is_the_prefixs_fault(error: BaseException) -> bool:
 
 
 def deposit_next(
-    connection: Connection, runner: ModelRunner, mine: Fingerprint, deposit: Callable[[Prompt], Artifact]
+    connection: Connection, runner: ModelRunner, mine: Fingerprint, deposit: Callable[..., Artifact]
 ) -> Artifact | None:
     """Goes on past prefixes that fail. None once nothing is left to try."""
     while (lease := _Lease(connection, mine)).work.key:
         try:
             with lease.renewed():
-                artifact = deposit(_prompt(runner, lease.work))
+                artifact = deposit(_prompt(runner, lease.work), progress=lease.require_held)
+        except _Lost:
+            continue
         except BaseException as error:
             known = isinstance(error, KvgraftError)
             failure = (str(error) if known else repr(error)) if _is_the_prefixs_fault(error) else ""

@@ -18,6 +18,13 @@ _VARIABLES = re.compile(
     r"VLLM_(?!.*(WARMUP|CACHE_DIR)).*(GEMM|MOE|MARLIN|AITER|ALLREDUCE|QUICK_REDUCE|FLASHINFER).*"
 )
 _NCCL_VARIABLES = ("NCCL_ALGO", "NCCL_PROTO", "NCCL_NVLS_ENABLE", "VLLM_USE_NCCL_SYMM_MEM")
+_OPTIONS = {
+    "attention_config": (
+        "mla_prefill_backend", "use_prefill_query_quantization", "sparse_mla_force_mqa", "indexer_kv_dtype",
+    ),
+    "kernel_config": ("sparse_indexer_topk_backend",),
+}  # fmt: skip
+_ADDITIONAL_OPTIONS = ("gdn_prefill_backend", "kda_prefill_backend")
 # The attributes of vLLM's communicator. Each sums the ranks' shares in an order of its own.
 _ALL_REDUCES = {
     "ca_comm": "custom",
@@ -56,7 +63,13 @@ def fields(config: Any, device: torch.device, communicator: Any) -> dict[str, Va
     if device.type == "cpu":
         return {}
     variables = [*environment.names_matching(_VARIABLES), *(_NCCL_VARIABLES if communicator else ())]
+    options = {
+        name: getattr(getattr(config, part), name) for part, names in _OPTIONS.items() for name in names
+    }
+    additional = config.additional_config if isinstance(config.additional_config, dict) else {}
+    options |= {name: additional.get(name, "auto") for name in _ADDITIONAL_OPTIONS}
     return {
+        **{name: str(value) for name, value in options.items()},
         "gpu": str(torch.get_device_module(device.type).get_device_name(device)),
         "flashinfer_autotune": bool(config.kernel_config.enable_flashinfer_autotune),
         "moe_kernels": " ".join(sorted({*_experts(config)})) or "none",

@@ -71,7 +71,8 @@ def of_groups(caches: Mapping[str, torch.Tensor], config: Any) -> list[Pages]:
     owners = {name for tensor in config.kv_cache_tensors for name in tensor.layers}
     found = []
     for theirs, ours in zip(config.kv_cache_groups, groups.of(config), strict=True):
-        alone = len(config.kv_cache_groups) == 1
+        # A stored layout names, of the layers that share a cache, the first by name.
+        alone = len(config.kv_cache_groups) == 1 and not hasattr(theirs.kv_cache_spec, "kv_cache_specs")
         names = list(caches) if alone else [name for name in theirs.layer_names if name in owners]
         found.append(Pages({name: caches[name] for name in names}, ours, config.num_blocks))
         found[-1].require_sizes(
