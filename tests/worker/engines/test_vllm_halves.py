@@ -37,9 +37,10 @@ def shared(replica):
 class Rank:
     """A loader on a simulated device, with two layers of 200 blocks. A step of 4 tokens fills two blocks."""
 
-    def __init__(self, registry):
+    def __init__(self, registry, in_host_memory=False):
         self.layers = torch.zeros(2, 200, 2, 8, dtype=torch.uint8)
         self.pages = Pages({"a": self.layers[0], "b": self.layers[1]}, CacheGroup("append", None, 2), 200)
+        self.pages.in_host_memory = in_host_memory
         self.writer = DeviceWriter({self.pages.device: SimulatedDevice()}, budget=0)
         self.loader = Loader(registry._connection, 0, 1, [self.pages], self.writer)
 
@@ -58,10 +59,12 @@ class Rank:
         return [self.pages.read(pair, self.writer) == data for pair, data in zip(blocks, stored, strict=True)]
 
 
-@pytest.mark.parametrize("memory", ["0", "1MB"])
-def test_requests_share_downloads_and_blocks_that_vllm_has_are_left_alone(shared, monkeypatch, memory):
+@pytest.mark.parametrize(("memory", "on_host"), [("0", False), ("1MB", False), ("0", True)])
+def test_requests_share_downloads_and_blocks_that_vllm_has_are_left_alone(
+    shared, monkeypatch, memory, on_host
+):
     monkeypatch.setenv("KVGRAFT_MEMORY_CACHE_SIZE", memory)
-    made, rank = put(shared, range(80)), Rank(shared)
+    made, rank = put(shared, range(80)), Rank(shared, on_host)
     first, second = rank.start("first", made, 0), rank.start("second", made, 100, skip=1)
     assert [rank.next_outcome().reason for _ in range(2)] == [None, None]
     assert rank.holds(made, first) == [True] * 20 and rank.holds(made, second) == [False] + [True] * 19

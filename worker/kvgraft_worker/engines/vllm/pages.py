@@ -1,10 +1,15 @@
 """One group's paged cache on one rank. Blocks are copied whole, whatever a kernel's order within them."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
+from kvgraft.base import moves
+from kvgraft.base.digest import Bytes
+from kvgraft.base.moves import Content, Move
 from kvgraft.errors import UnsupportedModel
 from kvgraft.formats.manifest import ITEM_SIZES, ROWS, Part, Tensor
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter, Region
@@ -31,6 +36,8 @@ class Pages:
         ]
         self.device = self._layers[0].device
         self._block_bytes = sum(layer[0].nbytes for layer in self._layers)
+        self.in_host_memory = self.device.type == "cpu" and all(t[0].is_contiguous() for t in self._layers)
+        """Whether each block is one run of it, so that `write` works."""
 
     def require_sizes(self, sizes: Mapping[str, int]) -> None:
         """Each layer's view must hold all that vLLM says a block of it has, or state would be left out."""
@@ -52,6 +59,19 @@ class Pages:
     def read(self, blocks: Sequence[int], writer: DeviceWriter) -> bytes:
         chunks = list(writer.export([layer[list(blocks)] for layer in self._layers]))
         return b"".join(piece.data for pending in chunks for piece in pending())
+
+    @cached_property
+    def _host_blocks(self) -> list[Bytes]:
+        return [layer.flatten(1).view(torch.uint8).numpy() for layer in self._layers]
+
+    def write(self, blocks: Sequence[int], skip: int, content: Sequence[Bytes]) -> None:
+        """As `region`, in one copy on this thread. torch's threads would wait for cores that are hashing."""
+        targets = [
+            layer[block] if number >= skip else np.empty_like(layer[block])
+            for layer in self._host_blocks
+            for number, block in enumerate(blocks)
+        ]
+        moves.mover.copy(Move(Content.of(content), targets))
 
     def region(self, blocks: Sequence[int], skip: int) -> Region:
         """A step's blocks, but for the first `skip`, which others may be reading or nobody needs."""

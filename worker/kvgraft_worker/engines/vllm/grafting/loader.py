@@ -85,6 +85,9 @@ class _BlockGrafter:
 
     def slots(self, plan: Sequence[StepPart], *, reuse: bool) -> list[Slot | None]:
         steps = self._steps
+        if all(pages.in_host_memory for pages in self._pages):
+            loads = (steps[part.step] for part in plan)
+            return [Slot(partial(self._pages[load.group].write, load.blocks, load.skip)) for load in loads]
         return self._writer.slots(
             plan,
             lambda p: [self._pages[steps[p.step].group].region(steps[p.step].blocks, steps[p.step].skip)],
