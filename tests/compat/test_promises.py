@@ -11,6 +11,7 @@ import pytest
 
 import kvgraft
 from kvgraft.config.home import Home
+from kvgraft_registry.catalog import schema
 from kvgraft_registry.catalog.database import Database
 from kvgraft_worker import Library
 from tests.compat import surface
@@ -55,6 +56,8 @@ def assert_whole(registry, tags, database):
     with pytest.raises(kvgraft.Denied, match="immutable"):
         registry.remove("handbook:v1")
     assert [outcome.status for outcome in Library(registry).recheck()] == ["passed"]
+    with Database(database, 1).read() as db:
+        assert len(db.execute(schema.learned.select()).all()) == registry.namespaces.learning().enabled
     put(registry, range(12), "replayed")
     registry.collect()
     assert not registry.audit(read_data=1).findings

@@ -20,7 +20,7 @@ from kvgraft.formats.keys import SigningKey
 from kvgraft_cli import main
 from kvgraft_worker import Library, Worker
 from tests.support import architectures, servers
-from tests.support.artifacts import attest, put
+from tests.support.artifacts import attest, put, want
 from tests.support.embedders import tiny_embedder
 from tests.support.models import ids, tiny, tiny_tokenizer
 
@@ -53,6 +53,10 @@ def _fill(registry, model):
     with kvgraft.connect(namespace="other") as other:
         attest(other, disputed, checker, Dispute(step=0, key=disputed.steps[0].key, tensor="state"))
     _run("quota", "1GB")
+    registry.namespaces.set_learning(True)
+    for count in (20, 40):
+        want(registry, [ids(count, 1)], worker.fingerprint)
+    worker.deposit_wanted()
     library = Library(worker, embedder="embedder")
     library.add([ENTRY])
     library.index("notes.txt")

@@ -116,6 +116,10 @@ class ChunkReading:
         """Set the time that is left to wait."""
         self._seconds_left = seconds
 
+    def coming(self) -> "list[futures.Future[None]]":
+        """What the next part waits for."""
+        return [arrival.ready for arrival in self._ahead[0] if arrival.ready] if self._ahead else []
+
     def advance(self, *, wait: bool) -> bool:
         """Hand the engine the next part, if it has arrived or the caller will `wait`. Returns whether it did.
 
@@ -124,7 +128,7 @@ class ChunkReading:
         """
         if self.ended:
             return False
-        coming = [arrival.ready for arrival in self._ahead[0] if arrival.ready]
+        coming = self.coming()
         if not all(future.done() for future in coming):
             patience = max(self._seconds_left, 0) if wait else 0
             missing = futures.wait(coming, patience if patience < math.inf else None).not_done

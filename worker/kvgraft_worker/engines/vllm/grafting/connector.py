@@ -33,6 +33,8 @@ _RELOADED = MissReason("another fingerprint", "the weights were reloaded, so res
 @dataclass
 class LoadRequests(KVConnectorMetadata):
     loads: list[LoadRequest]
+    idle: bool
+    """Whether no forward pass goes with them."""
 
 
 @dataclass
@@ -120,11 +122,14 @@ class KvgraftConnector(PagedConnector):
         return self.describe()
 
     def start_load_kv(self, forward_context: Any, **more: Any) -> None:
-        for load in self._get_connector_metadata().loads:
+        given = self._get_connector_metadata()
+        for load in given.loads:
             if self._reloaded:
                 self._loader.refuse(load, _RELOADED)
             else:
                 self._loader.start(load)
+        if given.idle:
+            self._loader.rest()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         ended = list(self._loader.poll())
@@ -215,7 +220,7 @@ class KvgraftConnector(PagedConnector):
 
     def build_connector_meta(self, scheduler_output: Any) -> LoadRequests:
         loads, self._loads = self._loads, []
-        return LoadRequests(loads)
+        return LoadRequests(loads, not scheduler_output.total_num_scheduled_tokens)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if said := connector_output.kv_connector_worker_meta:

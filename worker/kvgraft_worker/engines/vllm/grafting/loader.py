@@ -6,9 +6,10 @@ So no block is ever written after its load has been given up.
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import takewhile
+from itertools import chain, takewhile
 
 import torch
 
@@ -26,6 +27,7 @@ from kvgraft_worker.engines.vllm.pages import Pages
 
 _WRITING_SECONDS = 0.02
 """How long one poll goes on writing. Every other request waits for it."""
+_RESTING_SECONDS = 0.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +152,12 @@ class Loader:
         except Exception as error:  # Whatever it is, it must cost only a recompute.
             reading.error = KvgraftError(repr(error))
         return MissReason.of(reading.error) if reading.error else None
+
+    def rest(self) -> None:
+        """For when vLLM has nothing to run. It would poll in a loop, on a core that the downloads need."""
+        missing = [[each for each in reading.coming() if not each.done()] for _, reading, _ in self._loads]
+        if missing and all(missing):
+            futures.wait(chain(*missing), _RESTING_SECONDS, futures.FIRST_COMPLETED)
 
     def poll(self) -> Iterator[Outcome]:
         """Write what has arrived, and yield the loads that have ended."""
