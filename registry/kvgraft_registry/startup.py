@@ -11,11 +11,12 @@ from kvgraft.errors import InvalidInput
 from kvgraft_registry.base import logging_setup
 from kvgraft_registry.base.access import OWNER
 from kvgraft_registry.base.settings import Deployment, Settings
-from kvgraft_registry.catalog import tokens
+from kvgraft_registry.catalog.callers import tokens
 from kvgraft_registry.catalog.database import Database
 from kvgraft_registry.embedded import CATALOG_FILE
-from kvgraft_registry.handlers import ownership, token_file
+from kvgraft_registry.handlers import ownership
 from kvgraft_registry.handlers.call import Call
+from kvgraft_registry.handlers.callers import token_file
 from kvgraft_registry.stores import Store
 from kvgraft_registry.stores.folder import FolderStore
 

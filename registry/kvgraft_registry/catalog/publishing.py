@@ -10,7 +10,8 @@ from kvgraft.errors import InvalidInput, LimitExceeded
 from kvgraft.formats import log_format
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Replay, Tag
-from kvgraft_registry.catalog import lookup, schema, signers, transparency_log
+from kvgraft_registry.catalog import lookup, schema, transparency_log
+from kvgraft_registry.catalog.callers import signers
 from kvgraft_registry.catalog.database import Transaction, now, upsert
 from kvgraft_registry.catalog.schema import artifacts, attestations, step_results
 

@@ -11,7 +11,8 @@ from kvgraft.errors import Conflict, InvalidInput, NotFound
 from kvgraft.formats.attestation import Attestation, Tag
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import artifacts, schema, signers, transparency_log
+from kvgraft_registry.catalog import artifacts, schema, transparency_log
+from kvgraft_registry.catalog.callers import signers
 from kvgraft_registry.catalog.database import Transaction, identity, upsert
 from kvgraft_registry.catalog.schema import immutable_tags, tags
 

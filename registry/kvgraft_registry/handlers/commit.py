@@ -7,8 +7,9 @@ from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute
 from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import chunks, publishing, sessions, signers, tags, transparency_log
+from kvgraft_registry.catalog import chunks, publishing, sessions, tags, transparency_log
 from kvgraft_registry.catalog.artifacts import find, load, mark_used, require
+from kvgraft_registry.catalog.callers import signers
 from kvgraft_registry.catalog.database import Transaction, lock_catalog, now
 from kvgraft_registry.handlers import ownership
 from kvgraft_registry.handlers.call import Call

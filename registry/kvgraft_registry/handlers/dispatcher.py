@@ -23,13 +23,12 @@ from kvgraft_registry.handlers import (
     learning,
     quotas,
     reads,
-    signers,
     tags,
-    tokens,
     transparency_log,
     uploads,
 )
 from kvgraft_registry.handlers.call import Call
+from kvgraft_registry.handlers.callers import signers, tokens
 from kvgraft_registry.stores import Store
 
 _log = logging.getLogger(__name__)

@@ -10,7 +10,8 @@ from kvgraft.errors import Conflict, IntegrityError, InvalidInput
 from kvgraft.formats import codec, manifest
 from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import chunks, sessions, signers
+from kvgraft_registry.catalog import chunks, sessions
+from kvgraft_registry.catalog.callers import signers
 from kvgraft_registry.catalog.schema import State
 from kvgraft_registry.handlers.call import Call
 from kvgraft_registry.handlers.chunks import verified

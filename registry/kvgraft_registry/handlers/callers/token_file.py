@@ -4,8 +4,8 @@ from pathlib import Path
 
 from kvgraft.base import canonical, text
 from kvgraft.errors import InvalidInput
-from kvgraft_registry.handlers import tokens
 from kvgraft_registry.handlers.call import Call
+from kvgraft_registry.handlers.callers import tokens
 
 FORMAT = 1
 

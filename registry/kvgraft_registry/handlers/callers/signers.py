@@ -7,7 +7,8 @@ from kvgraft.formats.keys import KeyId
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY, Right
-from kvgraft_registry.catalog import signers, transparency_log
+from kvgraft_registry.catalog import transparency_log
+from kvgraft_registry.catalog.callers import signers
 from kvgraft_registry.handlers.call import Call
 
 

@@ -13,7 +13,7 @@ from kvgraft.errors import InvalidInput, NotFound, Unauthenticated
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY, Caller, Right
-from kvgraft_registry.catalog import tokens
+from kvgraft_registry.catalog.callers import tokens
 from kvgraft_registry.catalog.database import Database, Transaction, now
 from kvgraft_registry.handlers.call import Call
 

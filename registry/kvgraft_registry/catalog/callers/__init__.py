@@ -1,0 +1,1 @@
+"""The rows that say who may call, and which keys may sign."""

@@ -1,0 +1,1 @@
+"""The calls that say who may call, and which keys may sign."""
