@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos kvgraft/v1/registry.proto
 
-.PHONY: demo test test-engines test-long bench gpu-check gpu-bundle servers lint format protos promise
+.PHONY: demo test test-slow test-engines test-long bench gpu-check gpu-bundle servers lint format protos promise
 
 demo: .venv/installed
 	$(BIN)/kvgraft demo
 
 test: .venv/installed servers
-	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow and not long' $(ARGS)
+
+test-slow: .venv/installed servers
+	$(BIN)/pytest -n 2 --dist worksteal -m 'slow and not long' $(ARGS)
 
 test-engines: .venv/installed .engines/vllm/installed .engines/llamacpp/installed .engines/oldest/installed
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' tests/engines $(ARGS)

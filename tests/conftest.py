@@ -83,7 +83,11 @@ def cli(capsys, monkeypatch):
 
     def run(*arguments, **environment):
         capsys.readouterr()
-        with monkeypatch.context() as patch:
+        with monkeypatch.context() as patch, ExitStack() as undo:
+            if "--threads" in arguments:  # It would last into other tests, and change their fingerprints.
+                import torch
+
+                undo.callback(torch.set_num_threads, torch.get_num_threads())
             for name, value in environment.items():
                 patch.setenv(name, str(value))
             code = main.run([str(argument) for argument in arguments])
