@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from kvgraft.base import canonical, limits
+from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.misses import MissReason
 from kvgraft.errors import IntegrityError
 from kvgraft.formats import fingerprint, manifest
 from kvgraft.formats.artifact import Artifact
-from kvgraft.formats.fingerprint import Fingerprint, Value
+from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer.source import ArtifactWithSource
@@ -105,8 +105,7 @@ class PrefixSearch:
         )
 
     def _explain(self, reply: pb.LookupPrefixResponse, trust: Trust) -> None:
-        kind = dict[str, Value]
-        others = [Fingerprint(canonical.decode(f, kind, "a fingerprint")) for f in reply.other_fingerprints]
+        others = [fingerprint.parse(data) for data in reply.other_fingerprints]
         others = [other for other in others if other.digest != self._mine.digest]
         if reply.other_signers:
             signer = KeyId(reply.other_signers[0])

@@ -65,6 +65,10 @@ class Fingerprint(Mapping[str, Value]):
         return self.get("engine") != other.get("engine"), len(self.differences(other))
 
 
+def parse(data: bytes, what: str = "a fingerprint") -> Fingerprint:
+    return Fingerprint(canonical.decode(data, dict[str, Value], what))
+
+
 def flags(settings: Mapping[str, str]) -> str:
     return shlex.join(word for name, value in settings.items() for word in (f"--{name}", value) if word)
 

@@ -3,11 +3,10 @@
 import math
 import re
 
-from kvgraft.base import canonical, limits
+from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.errors import Denied, InvalidInput
-from kvgraft.formats import schedule
-from kvgraft.formats.fingerprint import Fingerprint, Value
+from kvgraft.formats import fingerprint, schedule
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import artifacts, learning, wanted
 from kvgraft_registry.handlers.call import Call
@@ -36,21 +35,21 @@ def _names(prefix: pb.Prefix) -> tuple[Digest, Digest]:
     limits.require_at_most(limits.WANTED_FINGERPRINT_BYTES, len(prefix.fingerprint), "bytes in a fingerprint")
     if not count or not all(prefix.segments) or len(prefix.tokens) != count * schedule.TOKEN_BYTES:
         raise InvalidInput("a wanted prefix's segments must not be empty, and must add up to its tokens")
-    fingerprint = Fingerprint(canonical.decode(prefix.fingerprint, dict[str, Value], "the fingerprint"))
-    step = schedule.check_step(fingerprint.get("step"))  # type: ignore[arg-type]
+    theirs = fingerprint.parse(prefix.fingerprint, "the fingerprint")
+    step = schedule.check_step(theirs.get("step"))  # type: ignore[arg-type]
     steps = sum(-(-length // step) for length in prefix.segments)
     limits.require_at_most(limits.WANTED_STEPS, steps, "steps in a wanted prefix")
     segments = schedule.unpack_segments(prefix.tokens, prefix.segments)
-    return schedule.plan(fingerprint.digest, segments, step)[-1].key, fingerprint.digest
+    return schedule.plan(theirs.digest, segments, step)[-1].key, theirs.digest
 
 
 def post(call: Call, request: pb.PostWantedRequest) -> pb.PostWantedResponse:
-    namespace, (key, fingerprint) = request.namespace, _names(request.prefix)
+    namespace, (key, machine) = request.namespace, _names(request.prefix)
     request.prefix.DiscardUnknownFields()
     with call.database.write() as db:
         if not learning.get(db, namespace, lock=True).enabled:
             raise Denied(f"the namespace {namespace} does not learn: see `kvgraft namespace learn`")
-        wanted.post(db, call.caller.label, namespace, key, fingerprint, request.prefix)
+        wanted.post(db, call.caller.label, namespace, key, machine, request.prefix)
     return pb.PostWantedResponse(key=key)
 
 

@@ -177,7 +177,7 @@ def _begin_outage(
     deadline: Deadline,
 ) -> None:
     state = match.resolved.artifact.state
-    if missing := _far(runner, match, state, restore_points.nearest(state, match.steps)):
+    if missing := _far(runner, match, state, usable(match).steps):
         chunks = [chunk for part in missing for chunk in part.chunks]
         worth = runner.pace.seconds(missing[-1].end) - runner.pace.seconds(missing[0].start)
         source = partial(connection.source, match.resolved.namespace, "graft")
@@ -195,6 +195,11 @@ class Grafted:
     steps: int = 0
     error: KvgraftError | None = None
     """What kept it from being longer."""
+
+
+def usable(match: Match) -> Match:
+    """As far as the model can go on from: windows and recurrent state are not stored for every step."""
+    return Match(match.resolved, restore_points.nearest(match.resolved.artifact.state, match.steps))
 
 
 def best(matches: Iterable[Match], limit: int) -> Match | None:

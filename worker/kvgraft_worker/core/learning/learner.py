@@ -115,6 +115,4 @@ class Learner:
             connection, connection.namespace, seen.fingerprint, steps, opening, formats=formats
         )
         match = graft.best(search, len(steps))
-        return bool(
-            match and restore_points.nearest(match.resolved.artifact.state, match.steps) == len(steps)
-        )
+        return match is not None and graft.usable(match).steps == len(steps)

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from kvgraft.base import canonical
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import (
     Denied,
@@ -19,7 +18,7 @@ from kvgraft.errors import (
 )
 from kvgraft.formats import fingerprint, schedule
 from kvgraft.formats.artifact import Artifact
-from kvgraft.formats.fingerprint import Fingerprint, Value
+from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.core.model_runner import ModelRunner
@@ -122,8 +121,7 @@ def deposit_next(
             lease.finish(artifact=artifact.digest)
             return artifact
     if other := lease.work.other_fingerprint:
-        theirs = Fingerprint(canonical.decode(other, dict[str, Value], "a fingerprint"))
-        difference = fingerprint.summarise_mismatch(theirs, mine)
+        difference = fingerprint.summarise_mismatch(fingerprint.parse(other), mine)
         warnings.warn(
             f"prefixes are wanted for another fingerprint: {difference}", KvgraftWarning, stacklevel=3
         )

@@ -45,11 +45,6 @@ class Lookup:
     """Asks the registry once more."""
 
 
-def _usable(match: Match) -> Match:
-    """As far as the model can go on from: windows and recurrent state are not stored for every step."""
-    return Match(match.resolved, restore_points.nearest(match.resolved.artifact.state, match.steps))
-
-
 class Finder:
     def __init__(
         self, connection: Connection, mine: Fingerprint, layout: Sequence[Part], deadline: float
@@ -77,7 +72,7 @@ class Finder:
     def start(self, prompt: Sequence[int]) -> Lookup:
         tokens, now = prompt[: self.most(prompt)], time.monotonic()
         steps = schedule.plan(self._mine.digest, [tokens], self._step)
-        matches = (_usable(Match.of(resolved, steps)) for resolved in self._trusted)
+        matches = (graft.usable(Match.of(resolved, steps)) for resolved in self._trusted)
         held = max((match for match in matches if match.steps), key=lambda m: m.steps, default=None)
         if held and held.steps == len(steps):
             return Lookup(None, now, verdict=held)
@@ -151,7 +146,7 @@ class Finder:
             raise
         except KvgraftError as error:
             return MissReason.of(error)
-        return _usable(match) if match else search.reason
+        return graft.usable(match) if match else search.reason
 
     def _require_layout(self, resolved: ArtifactWithSource) -> None:
         if resolved.artifact.state.parts != self._layout:
