@@ -24,7 +24,8 @@ ENTRYPOINT ["kvgraft"]
 FROM base AS worker
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     pip install --no-cache-dir -c /wheel/constraints.txt "$(echo /wheel/*.whl)[torch]"
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE has no such runtime. It mounts the driver here, and leaves it to the image to look.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
 USER 10001:10001
 
 FROM base AS registry

@@ -22,6 +22,8 @@ GROUPS = (
     "scaling",
     "outages",
     "lookup",
+    "isolation",
+    "catalog_size",
     "memory",
     "llama",
     "serving",

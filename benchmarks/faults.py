@@ -119,18 +119,6 @@ def _trouble_the_bucket(proxy, kinds, chance):
         time.sleep(chance.uniform(0, 0.1))
 
 
-def _fail_over(databases):
-    primary, standby = databases
-    try:
-        primary.wait_for_standby()
-    except TimeoutError:
-        raise RuntimeError(f"the standby does not catch up: {standby.log.read_text()[-1500:]}") from None
-    primary.stop()
-    standby.sql("SELECT pg_promote()")
-    primary.follow(standby)
-    databases.reverse()
-
-
 def run(folder, faults, seed):
     from benchmarks.damaged_home import Reader
     from tests.support import servers
@@ -138,16 +126,13 @@ def run(folder, faults, seed):
 
     chance, journal, numbers = random.Random(seed), folder / "journal", iter(range(1000 * seed, 10**9))
     with ExitStack() as stack:
-        databases = [stack.enter_context(servers.Postgres(folder / f"postgres{n}")) for n in range(2)]
-        databases[1].stop()
-        databases[1].follow(databases[0])
-        hosts = "&".join(f"host=127.0.0.1:{database.port}" for database in databases)
+        databases = servers.Pair(folder, stack)
         minio = stack.enter_context(servers.Minio(folder / "minio"))
         proxy, store = stack.enter_context(Proxy(minio)), minio.new_store()
         flags = [
             "--no-auth",
             "--database",
-            f"postgresql://kvgraft@/postgres?{hosts}&target_session_attrs=read-write",
+            databases.new_database(),
             *servers.on_s3(minio, store, proxy.endpoint),
             "--lease",
             f"{LEASE}s",
@@ -190,12 +175,12 @@ def run(folder, faults, seed):
         for kind in kinds:
             time.sleep(chance.uniform(0.2, 2))
             (victim, how), index = kind.split(maxsplit=1), chance.randrange(CLIENTS)
-            server = {"database": databases[0], "bucket": minio}.get(victim, chance.choice(replicas))
+            server = {"database": databases.servers[0], "bucket": minio}.get(victim, chance.choice(replicas))
             if how == "stopped":
                 with servers.frozen((clients[index] if victim == "client" else server.process).pid):
                     time.sleep(chance.uniform(0.1, 2))
             elif how == "failed over":
-                _fail_over(databases)
+                databases.fail_over()
             elif victim == "client":
                 kill(clients[index])
                 clients[index] = spawn()

@@ -1,118 +1,168 @@
-"""Prefix lookups on PostgreSQL: against the size of the registry, and under many clients."""
+"""Prefix lookups on PostgreSQL, with tokens: how many a process answers, and how few clients have to send."""
 
+import itertools
+import os
 import random
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from multiprocessing import get_context
+from unittest.mock import patch
 
 import numpy as np
-import psycopg
+import psutil
 
-import kvgraft
+from benchmarks import catalogs, crowd
+from benchmarks.catalogs import STEPS
 from benchmarks.report import ratio, row
-from kvgraft.base.digest import Digest
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.bench import interleave
-from tests.support import servers
-from tests.support.artifacts import key_of, put
+from tests.support import released, servers
+from tests.support.artifacts import matches, put
 
-STEPS, LOOKUPS, CLIENTS, SECONDS = 25, 500, 64, 4
-
-# Rows are laid down directly, each a copy of one real artifact under other keys.
-_FILL = """
-CREATE TEMPORARY TABLE numbers AS SELECT generate_series(2, {count} + 1) AS n;
-INSERT INTO artifacts SELECT n, namespace, sha256(('a' || n)::bytea), kind, fingerprint, opening, prompt,
-    model, tokens, size, created_at, used_at, fingerprint_fields FROM artifacts, numbers;
-INSERT INTO manifests SELECT n, data FROM manifests, numbers;
-INSERT INTO attestations SELECT n, kind, signer, envelope FROM attestations, numbers;
-INSERT INTO steps SELECT 'default', sha256((CASE WHEN s < {shared} THEN 0 ELSE n END || ' ' || s)::bytea),
-    '{key}', n, true FROM numbers, generate_series(0, {steps} - 1) s;
-ANALYZE
-"""
+LOOKUPS, CLIENTS, SECONDS, WATCHERS = 500, 64, 6, 500
+REQUESTS, REQUESTS_A_SECOND = 1000, 20
+MANY = 1_000_000 // STEPS
 
 
-def _lookup(service, key, count, shared, chance):
-    """A prompt that shares from one step to all with a stored one."""
-    number, held = chance.randrange(2, count + 2), chance.randint(1, STEPS)
-    keys = [
-        Digest.of(f"{0 if s < shared else number} {s if s < held else -s}".encode()) for s in range(STEPS)
+def _processor_seconds(server):
+    process = psutil.Process(server.process.pid)
+    return sum(sum(each.cpu_times()[:4]) for each in (process, *process.children()))
+
+
+def _against_size(registries, rounds):
+    trials = {}
+    for (total, shared), registry in registries.items():
+        asks = catalogs.lookups(registry, total // STEPS, LOOKUPS * rounds, shared)
+        trials[total, shared] = lambda r=registry, asks=asks: catalogs.timed_lookup(r, *next(asks))
+    # One lookup of each in turn, so that a hiccup of the machine hits all alike.
+    batches = [interleave(trials, LOOKUPS) for _ in range(rounds)]
+    p99 = {name: [1000 * np.percentile(batch[name], 99) for batch in batches] for name in trials}
+    names = "Lookup p99, 1,000,000 steps stored ÷ 10,000", "The same when all share their first step"
+    return [ratio(name, p99[1_000_000, n], p99[10_000, n], "ms", at_most=1.5) for n, name in enumerate(names)]
+
+
+def _throughput(stack, folder, postgres, replica, registry, rounds):
+    flags, port = replica.flags[2:], servers.free_port()
+    (folder / "released").mkdir()
+    old = stack.enter_context(
+        servers.Replica(folder / "old", *flags, **released.install(folder / "released"))
+    )
+    two = stack.enter_context(servers.Replica(folder / "two", *flags, "--workers", "2"))
+    bare = get_context("spawn").Process(target=crowd.serve_bare, args=(replica.database, port), daemon=True)
+    bare.start()
+    pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+    metadata, seeds, costs = registry._connection.service._metadata, itertools.count(1), []
+
+    def rate(address, checked=True):
+        asks = catalogs.lookups(registry, MANY, 20_000, seed=next(seeds))
+        requests = [(request.SerializeToString(), held * checked) for request, held in asks]
+        return pool.submit(crowd.look_up, address, metadata, requests, CLIENTS, SECONDS).result()[0]
+
+    def with_costs():
+        before = np.array([_processor_seconds(replica), _processor_seconds(postgres), _calls(replica)])
+        answered = rate(replica.address)
+        ours, database, calls = [
+            _processor_seconds(replica),
+            _processor_seconds(postgres),
+            _calls(replica),
+        ] - before
+        costs.append((1000 * ours / calls, 1000 * database / calls))
+        return answered
+
+    trials = {
+        "one": with_costs,
+        "released": lambda: rate(old.address),
+        "bare": lambda: rate(f"127.0.0.1:{port}", checked=False),
+        "two": lambda: rate(two.address),
+    }
+    rates = interleave(trials, rounds)
+    watching = pool.submit(crowd.watch, replica.address, metadata, WATCHERS, 25)
+    servers.wait_until(lambda: servers.scrape(replica)["watchers"] == WATCHERS)
+    time.sleep(4)
+    before = _processor_seconds(replica)
+    time.sleep(10)
+    busy = 10 * (_processor_seconds(replica) - before)
+    watching.result()
+    unit = "a second"
+    return [
+        ratio(
+            f"Lookups with {CLIENTS} clients, one process ÷ the released main",
+            rates["one"],
+            rates["released"],
+            unit,
+            at_least=15,
+        ),
+        ratio(
+            "The same ÷ a bare grpcio handler with one SELECT",
+            rates["one"],
+            rates["bare"],
+            unit,
+            at_least=0.5,
+        ),
+        ratio(
+            "Two workers ÷ one, on the cores that the clients and database also use",
+            rates["two"],
+            rates["one"],
+            unit,
+        ),
+        row("Processor time of a lookup, in the replica", [cost[0] for cost in costs], "ms"),
+        row("The same in PostgreSQL", [cost[1] for cost in costs], "ms"),
+        row(f"A replica's load from {WATCHERS} idle watchers", [busy], "% of a core"),
     ]
-    request = pb.LookupPrefixRequest(namespace="default", step_keys=keys, depositors=[key], replayers=[key])
-    started = time.perf_counter()
-    reply = service.call(request, pb.LookupPrefixResponse)
-    if reply.matched_steps != held:
-        raise AssertionError(f"matched {reply.matched_steps} steps of {held}")
-    return time.perf_counter() - started
 
 
-def _crowd(addresses, key, count, start):
-    """Half the clients, each with a connection of its own. Returns the lookups that they finished."""
+def _calls(replica):
+    return sum(count for name, count in servers.scrape(replica).items() if name.startswith("calls_total"))
 
-    def client(number):
-        service, chance, done = (
-            kvgraft.connect(addresses[number % len(addresses)])._connection.service,
-            random.Random(),
-            0,
-        )
-        while time.time() < start + SECONDS:
-            _lookup(service, key, count, 0, chance)
-            done += start <= time.time() < start + SECONDS
-        return done
 
-    with ThreadPoolExecutor(CLIENTS // 2) as pool:
-        return sum(pool.map(client, range(CLIENTS // 2)))
+def _calls_for(replica, prompts, steps, *, watching):
+    """From a new connection, with all that it asks to start and to stop."""
+    before = _calls(replica)
+    with patch.dict(os.environ, KVGRAFT_WATCH="on" if watching else "off"):
+        registry = catalogs.connect(replica, right="read")
+    with registry:
+        for prompt in prompts:
+            if [held for _, held in matches(registry, prompt, most=1)] != steps:
+                raise AssertionError("a lookup had the wrong answer")
+            time.sleep(watching / REQUESTS_A_SECOND)
+    return _calls(replica) - before
+
+
+def _sent(replica, registry):
+    chance, long = random.Random(0), list(range(10**6, 10**6 + 4000))
+    put(registry, long)
+    questions = [chance.sample(range(10**5), 12) for _ in range(REQUESTS)]
+    rows = []
+    for name, prompts, steps in (
+        ("miss", questions, []),
+        ("hit one prompt", [long[:100] + q for q in questions], [25]),
+    ):
+        calls, without = (_calls_for(replica, prompts, steps, watching=each) for each in (True, False))
+        name = f"Registry calls for {REQUESTS:,} requests that all {name}"
+        rows.append(row(name, [calls], "calls", at_most=50, behind=f"{without:,.0f} with no watch"))
+    service, sizes = registry._connection.service, []
+    send = service.call
+
+    def measured(request, kind, **options):
+        reply = send(request, kind, **options)
+        sizes.extend([reply.ByteSize()] * (kind is pb.LookupPrefixResponse))
+        return reply
+
+    with patch.object(service, "call", measured):
+        matches(registry, long, most=1), matches(registry, long, most=1)
+    name = "A repeated hit's reply, at 1,000 steps"
+    return [*rows, row(name, sizes[1:], "bytes", at_most=2000, behind=f"{sizes[0]:,} the first time")]
 
 
 def run(folder, rounds):
-    chance, trials, replicas = random.Random(0), {}, {}
     with ExitStack() as stack:
-        postgres = stack.enter_context(servers.Postgres(folder / "postgres"))
-
-        def serve(name, url):
-            flags = ["--no-auth", "--database", url, "--store", folder / url.rpartition("/")[2]]
-            return stack.enter_context(servers.Replica(folder / name, *flags))
-
-        for total, shared in ((10_000, 0), (1_000_000, 0), (10_000, 1), (1_000_000, 1)):
-            url, count = postgres.new_database(), total // STEPS
-            replicas[total, shared] = serve(f"{total}-{shared}", url)
-            registry = kvgraft.connect(replicas[total, shared].address)
-            put(registry, range(4 * STEPS))
-            key, service = key_of(registry).id, registry._connection.service
-            with psycopg.connect(url, autocommit=True) as db:
-                db.execute(_FILL.format(count=count, shared=shared, key=key, steps=STEPS))
-                db.execute("CHECKPOINT")
-            trials[total, shared] = lambda a=(service, key, count, shared, chance): _lookup(*a)
-        # One lookup of each in turn, so that a hiccup of the machine hits all alike.
-        batches = [interleave(trials, LOOKUPS) for _ in range(rounds)]
-        p99 = {name: [1000 * np.percentile(batch[name], 99) for batch in batches] for name in trials}
-
-        first = replicas[1_000_000, 0]
-        addresses = [first.address, serve("second", first.database).address]
-        pool = stack.enter_context(ProcessPoolExecutor(2, get_context("spawn")))
-
-        started = [pool.submit(_crowd, addresses, key, 1, 0) for _ in range(2)]
-        wait(started)
-
-        def rate(count):
-            start = time.time() + 2
-            crowds = [
-                pool.submit(_crowd, addresses[:count], key, 1_000_000 // STEPS, start) for _ in range(2)
-            ]
-            return sum(crowd.result() for crowd in crowds) / SECONDS
-
-        rates = interleave({1: lambda: rate(1), 2: lambda: rate(2)}, rounds)
-    return [
-        ratio(
-            "Lookup p99, 1,000,000 steps stored ÷ 10,000",
-            p99[1_000_000, 0],
-            p99[10_000, 0],
-            "ms",
-            at_most=1.5,
-        ),
-        ratio(
-            "The same when all share their first step", p99[1_000_000, 1], p99[10_000, 1], "ms", at_most=1.5
-        ),
-        row(f"Lookups with {CLIENTS} clients, one replica", rates[1], "a second"),
-        row(f"Lookups with {CLIENTS} clients, two replicas on the same cores", rates[2], "a second"),
-    ]
+        postgres, replicas, registries = stack.enter_context(servers.Postgres(folder / "postgres")), {}, {}
+        for case in ((10_000, 0), (1_000_000, 0), (10_000, 1), (1_000_000, 1)):
+            url, home = postgres.new_database(), folder / "{}-{}".format(*case)
+            flags = ["--database", url, "--store", home / "store", "--metrics-listen", "127.0.0.1:0"]
+            replicas[case] = stack.enter_context(servers.Replica(home, *flags))
+            registries[case] = catalogs.connect(replicas[case])
+            catalogs.fill(registries[case], url, case[0] // STEPS, shared=case[1])
+        rows, large = _against_size(registries, rounds), (replicas[1_000_000, 0], registries[1_000_000, 0])
+        return rows + _throughput(stack, folder, postgres, *large, rounds) + _sent(*large)

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 
 import kvgraft
 from kvgraft_cli import main
-from tests.support import servers
+from tests.support import released, servers
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -111,10 +111,33 @@ def process():
     return run
 
 
+def pytest_addoption(parser):
+    about = "reach PostgreSQL through PgBouncer, or promote a standby before each test that uses it"
+    parser.addoption("--postgres", choices=["direct", "pooled", "promoted"], default="direct", help=about)
+
+
 @pytest.fixture(scope="session")
-def postgres(tmp_path_factory):
-    with servers.Postgres(tmp_path_factory.mktemp("postgres")) as server:
-        yield server
+def postgres(tmp_path_factory, pytestconfig):
+    folder, how = tmp_path_factory.mktemp("postgres"), pytestconfig.getoption("--postgres")
+    with ExitStack() as stack:
+        server = (
+            servers.Pair(folder, stack)
+            if how == "promoted"
+            else stack.enter_context(servers.Postgres(folder))
+        )
+        yield stack.enter_context(servers.PgBouncer(folder / "pooler", server)) if how == "pooled" else server
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    """After its fixtures, so that its replicas have connections to lose."""
+    if item.config.getoption("--postgres") == "promoted" and "postgres" in item._request._fixture_defs:
+        item._request.getfixturevalue("postgres").fail_over()
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    return released.install(tmp_path_factory.mktemp("released"))
 
 
 @pytest.fixture(scope="session")

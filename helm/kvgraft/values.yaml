@@ -12,6 +12,8 @@ imagePullSecrets: []
 
 # More than one needs both `database` and `s3`.
 replicas: 1
+# In each replica. One uses up to a core and 1Gi, so raise `resources` with it.
+processes: 1
 resources:
   requests: {cpu: 500m, memory: 512Mi}
   limits: {memory: 2Gi}
@@ -85,6 +87,14 @@ serviceAccount:
   name: ""
   annotations: {}
 
+# A GRPCRoute, for a Gateway whose listener ends TLS. With `tls.enabled`, also a BackendTLSPolicy.
+gateway:
+  enabled: false
+  host: ""
+  parentRefs: []  # Such as [{name: public, namespace: gateways}].
+  # For `tls.existingSecret` with a private authority: a ConfigMap that has it as ca.crt.
+  caConfigMap: ""
+
 ingress:
   enabled: false
   className: ""
@@ -157,7 +167,7 @@ workers:
   namespace: default  # The registry's namespace, not Kubernetes's.
   model: ""           # A hub name, or a folder in one of `volumes`.
   args: []            # Such as [--revision, COMMIT, --dtype, bfloat16].
-  gpus: 1
+  gpus: 1             # A worker that finds none then fails, and does not use the CPU.
   resources:
     requests: {cpu: "2", memory: 16Gi}
   env: []

@@ -1,7 +1,8 @@
 """The catalog's Alembic revisions. A released revision is never edited: add the next one.
 
-A release refuses a catalog with a revision from `versions` that it does not know. Those in `additions` only
-add tables, and are recorded apart, so an earlier release still opens the catalog.
+A release refuses a catalog with a revision from `versions` that it does not know. Those in `additions` are
+recorded apart, so an earlier release still serves the catalog. They may only add what it can ignore: a table,
+an index, a function, or a column with a default. What they replace is removed one release later.
 """
 
 import threading
@@ -11,7 +12,7 @@ from sqlalchemy import Connection
 
 # Listed here, so that opening a current catalog does not have to import Alembic.
 REVISIONS = ("0001",)
-ADDITIONS = ("0002",)
+ADDITIONS = ("0002", "0003")
 HEAD = ADDITIONS[-1]
 
 REVISION_TABLE, ADDITION_TABLE = "alembic_version", "alembic_addition"

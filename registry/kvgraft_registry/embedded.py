@@ -1,5 +1,6 @@
 """The service in the caller's own process."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
@@ -7,9 +8,9 @@ from google.protobuf.message import Message
 
 from kvgraft.base.background import Cancellation
 from kvgraft.base.digest import Bytes
+from kvgraft.errors import InvalidInput
 from kvgraft.rpc.service import R, joined, method_of, upload_messages
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.base.events import Events
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog.database import Database
 from kvgraft_registry.handlers import ownership
@@ -23,6 +24,7 @@ class EmbeddedService:
     """SQLite and chunks in one folder or, for work on tokens alone, another `database`."""
 
     local = True
+    changed_at = 0.0
 
     def __init__(self, folder: Path, settings: Settings | None = None, database: str | None = None) -> None:
         settings, store = settings or Settings(), FolderStore(folder)
@@ -31,7 +33,7 @@ class EmbeddedService:
         if database is None:
             ownership.try_update(catalog, store)
         self.address = catalog.name if database else str(folder)
-        self._dispatcher = Dispatcher(catalog, store, settings, Events())
+        self._dispatcher = Dispatcher(catalog, store, settings)
 
     def call(self, request: Message, reply: type[R], *, fail_fast: bool = False) -> R:
         return cast(R, self._dispatcher.dispatch(method_of(request), iter([request])))
@@ -42,5 +44,8 @@ class EmbeddedService:
     def read_chunk(self, request: pb.ReadChunkRequest, cancellation: Cancellation | None = None) -> bytes:
         return joined(self._dispatcher.dispatch("ReadChunk", iter([request])))
 
+    def watch(self, request: pb.WatchRequest, cancellation: Cancellation) -> Iterator[pb.WatchResponse]:
+        raise InvalidInput("the embedded registry is not watched: asking it costs no round trip")
+
     def close(self) -> None:
-        self._dispatcher.database.close()
+        self._dispatcher.close()

@@ -1,15 +1,18 @@
 """Starting a replica and migrating a catalog: all of this package that the command line calls."""
 
+import gc
 import logging
 import signal
+import sys
 import threading
 from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
 from kvgraft.base import addresses, files
 from kvgraft.config.home import Home
-from kvgraft.errors import InvalidInput
+from kvgraft.errors import InvalidInput, KvgraftError
 from kvgraft_registry.base import logging_setup
-from kvgraft_registry.base.access import OWNER
 from kvgraft_registry.base.settings import Deployment, Settings
 from kvgraft_registry.catalog.callers import tokens
 from kvgraft_registry.catalog.database import Database
@@ -20,7 +23,14 @@ from kvgraft_registry.handlers.callers import token_file
 from kvgraft_registry.stores import Store
 from kvgraft_registry.stores.folder import FolderStore
 
+if TYPE_CHECKING:
+    from kvgraft_registry.server.grpc_server import Server
+    from kvgraft_registry.server.tls import Tls
+    from kvgraft_registry.server.workers import FirstProcess
+
 _log = logging.getLogger(__name__)
+
+_SWITCH_SECONDS = 0.0002
 
 
 def _open_catalog(database: str | None, connections: int) -> Database:
@@ -45,7 +55,7 @@ def _prepare(catalog: Database, store: Store, deployment: Deployment, settings: 
         ownership.claim(catalog, store)
     troubles = [ownership.update(catalog, store)]
     if path := deployment.initial_tokens:
-        revoked = token_file.apply(Call(catalog, store, settings, OWNER, True), path)
+        revoked = token_file.apply(Call.by_owner(catalog, store, settings), path)
         troubles += [f"the token of {owner} in {path} is revoked: give it a new secret" for owner in revoked]
     with catalog.read() as db:
         if settings.authenticate and not tokens.exist(db):
@@ -56,45 +66,96 @@ def _prepare(catalog: Database, store: Store, deployment: Deployment, settings: 
     return troubles
 
 
+def _tls(deployment: Deployment) -> "Tls | None":
+    from kvgraft_registry.server.tls import Tls
+
+    if bool(deployment.tls_cert) != bool(deployment.tls_key):
+        raise InvalidInput("TLS needs both --tls-cert and --tls-key")
+    return (
+        Tls(deployment.tls_cert, deployment.tls_key) if deployment.tls_cert and deployment.tls_key else None
+    )
+
+
+def _start(
+    deployment: Deployment, settings: Settings, catalog: Database, store: Store, port: int
+) -> tuple["Server", int]:
+    from kvgraft_registry.server.grpc_server import Server
+
+    # A lookup takes the interpreter's lock several times. By default a long call keeps it for 5 ms each time.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    server = Server(catalog, store, settings, shares_port=deployment.workers > 1)
+    port = server.start(addresses.split_host(deployment.listen)[0], port, _tls(deployment))
+    logging_setup.to_standard_error(as_json=deployment.log_json, verbose=deployment.verbose)
+    gc.freeze()  # Or each full collection would stop all calls while it walks over every module.
+    return server, port
+
+
+def _work(deployment: Deployment, settings: Settings, port: int, first: "FirstProcess") -> None:
+    store = _open_store(deployment, settings.url_seconds)
+    store.probe()
+    server, _ = _start(
+        deployment, settings, _open_catalog(deployment.database, settings.connections), store, port
+    )
+    first.ready(server.metrics.collect)
+    server.stop()
+
+
 def serve(deployment: Deployment, settings: Settings, announce: Callable[[dict[str, str]], None]) -> None:
     """Runs until SIGTERM or SIGINT. `announce` gets the addresses, once calls are taken."""
-    from kvgraft_registry.server.grpc_server import Server
-    from kvgraft_registry.server.tls import Tls
+    from kvgraft_registry.server.grpc_server import free_port
+    from kvgraft_registry.server.workers import Workers
 
     host, port = addresses.split_host(deployment.listen)
     for_metrics, for_health = (
         addresses.split_host(at) if at else None
         for at in (deployment.metrics_listen, deployment.health_listen)
     )
-    if bool(deployment.tls_cert) != bool(deployment.tls_key):
-        raise InvalidInput("TLS needs both --tls-cert and --tls-key")
-    tls = Tls(deployment.tls_cert, deployment.tls_key) if deployment.tls_cert and deployment.tls_key else None
+    tls = _tls(deployment)
     if not (addresses.is_loopback(host) or deployment.insecure or (tls and settings.authenticate)):
         lacking = "TLS (--tls-cert and --tls-key)" if settings.authenticate else "authentication"
         raise InvalidInput(
             f"{host} is beyond loopback, and there is no {lacking}: to allow that, pass --insecure"
         )
     store = _open_store(deployment, settings.url_seconds)
-    troubles, catalog = [store.probe()], _open_catalog(deployment.database, settings.connections)
-    troubles += _prepare(catalog, store, deployment, settings)
+    troubles, catalog = [*store.probe()], _open_catalog(deployment.database, settings.connections)
+    troubles += filter(None, _prepare(catalog, store, deployment, settings))
 
-    stop = threading.Event()
+    stop, told = threading.Event(), threading.Event()
+
+    def on_signal(*_: object) -> None:
+        told.set()
+        stop.set()
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
-    server = Server(catalog, store, settings)
-    address = f"{'grpcs' if tls else 'grpc'}://{host}:{server.start(host, port, tls)}"
-    facts = {"address": address, "database": catalog.name, "store": store.name}
-    if for_metrics:
-        facts["metrics"] = f"http://{for_metrics[0]}:{server.serve_metrics(*for_metrics)}/metrics"
-    if for_health:
-        facts["health"] = f"{for_health[0]}:{server.serve_health(*for_health)}"
-    logging_setup.to_standard_error(as_json=deployment.log_json, verbose=deployment.verbose)
-    for trouble in filter(None, troubles):
-        _log.warning("%s", trouble)
-    announce(facts)
-    stop.wait()
-    _log.info("stopping")
-    server.stop()
+        signal.signal(number, on_signal)
+    port = free_port(host, port) if deployment.workers > 1 else port
+    server, port = _start(deployment, settings, catalog, store, port)
+    workers = Workers(deployment.workers - 1, partial(_work, deployment, settings, port))
+    try:
+        workers.wait_until_ready()
+        workers.on_exit(stop.set)
+        facts = {
+            "address": f"{'grpcs' if tls else 'grpc'}://{host}:{port}",
+            "database": catalog.name,
+            "store": store.name,
+        }
+        if for_metrics:
+            facts["metrics"] = (
+                f"http://{for_metrics[0]}:{server.serve_metrics(*for_metrics, workers.metrics)}/metrics"
+            )
+        if for_health:
+            facts["health"] = f"{for_health[0]}:{server.serve_health(*for_health)}"
+        for trouble in troubles:
+            _log.warning("%s", trouble)
+        announce(facts)
+        stop.wait()
+        _log.info("stopping")
+    finally:
+        workers.stop()
+        server.stop()
+        workers.join()
+    if not told.is_set():
+        raise KvgraftError("a worker process has ended, so the whole replica stops")
 
 
 def migrate(database: str | None) -> tuple[str, str | None, str | None]:

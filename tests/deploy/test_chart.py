@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import yaml
 from cryptography import x509
 
 import kvgraft
@@ -104,12 +105,38 @@ def test_the_cluster_does_refuse_a_pod_that_may_be_root(cluster):
         ("replica=2", "replica"),
         ("s3.url=bucket", "s3/url"),
         ("replay.enabled=true", "workers.model"),
+        ("gateway.enabled=true", "gateway.host and gateway.parentRefs"),
         ('workers.namespace=a" = "admin', "workers/namespace"),
     ],
 )
 def test_values_that_cannot_work_are_refused_by_name(values, words):
     done = helm("template", CHART, "--set", values)
     assert done.returncode and words in done.stderr
+
+
+def test_a_gateway_is_given_a_route_and_an_authority_that_fits_the_certificate():
+    flags = "--set=gateway.enabled=true,gateway.host=kv.example.com,gateway.parentRefs[0].name=public"
+    objects = list(filter(None, yaml.safe_load_all(helm("template", "kvgraft", CHART, flags).stdout)))
+    made = {(found["kind"], found["metadata"]["name"]): found for found in objects}
+    [backend] = made["GRPCRoute", "kvgraft"]["spec"]["rules"][0]["backendRefs"]
+    assert backend["port"] == made["Service", backend["name"]]["spec"]["ports"][0]["port"]
+    check = made["BackendTLSPolicy", "kvgraft"]["spec"]["validation"]
+    authority = made["ConfigMap", check["caCertificateRefs"][0]["name"]]["data"]["ca.crt"]
+    leaf = x509.load_pem_x509_certificate(base64.b64decode(made["Secret", "kvgraft-tls"]["data"]["tls.crt"]))
+    leaf.verify_directly_issued_by(x509.load_pem_x509_certificate(authority.encode()))
+    names = leaf.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    assert check["hostname"] in names.get_values_for_type(x509.DNSName)
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_a_worker_that_is_given_a_gpu_does_not_settle_for_the_cpu(gpus, cli, model_folder, monkeypatch):
+    flags = f"--set=work.enabled=true,workers.model=m,workers.gpus={gpus}"
+    rendered = helm("template", CHART, flags, "--show-only=templates/work.yaml").stdout
+    [container] = yaml.safe_load(rendered)["spec"]["template"]["spec"]["containers"]
+    variables = {each["name"]: each["value"] for each in container["env"] if "GPU" in each["name"]}
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    ran = cli("fingerprint", "--model", model_folder, **variables)
+    assert (ran.code, "torch finds no GPU" in ran.err) == ((2, True) if gpus else (0, False))
 
 
 def follow_the_notes(notes, namespace, address):

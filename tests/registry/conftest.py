@@ -19,6 +19,14 @@ def grpc_postgres(tmp_path_factory, postgres, minio):
         yield replica
 
 
+@pytest.fixture
+def calls():
+    """How many calls a replica has answered, of all methods or of one."""
+    return lambda replica, method="": sum(
+        count for name, count in servers.scrape(replica).items() if name.startswith(f"calls_total {method}")
+    )
+
+
 @pytest.fixture(params=["embedded", "grpc_sqlite", "grpc_postgres"])
 def any_registry(request):
     """Each deployment. The shared ones outlive a test, so it is admin of two namespaces of its own."""

@@ -91,6 +91,7 @@ def test_a_catalog_that_has_no_room_for_the_additions_still_works(registry, monk
 
     for table in ("alembic_addition", "learned", "learning", "wanted"):
         sql(registry, f"DROP TABLE {table}")
+    sql(registry, "DROP INDEX log_notices")
     with monkeypatch.context() as patch:
         patch.setattr(kvgraft_migrations, "upgrade", full)
         old = kvgraft.connect()

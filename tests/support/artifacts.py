@@ -1,15 +1,19 @@
 """Artifacts of random bytes, for tests that need no model."""
 
+import itertools
 import random
 import re
 import sqlite3
-from contextlib import closing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from kvgraft.base import canonical
 from kvgraft.base.digest import Digest
 from kvgraft.base.moves import Move
 from kvgraft.connection.lookup import PrefixSearch
+from kvgraft.errors import Unreachable
 from kvgraft.formats import attestation, codec, schedule
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit
@@ -81,14 +85,38 @@ def put(registry, tokens, name=None, *, key=None, **options):
     return Made(tokens, key or key_of(registry), **options).publish(registry, name)
 
 
+@contextmanager
+def writers(registry, count, first=1000):
+    """Threads that publish, tag and look up until the block ends. Yields what has been acknowledged."""
+    done, acknowledged, starts = threading.Event(), [], itertools.count(first, 100)
+
+    def write(name):
+        while not done.is_set():
+            made = put(registry, range(start := next(starts), start + 8), name)
+            acknowledged.append(made)
+            with suppress(Unreachable):  # A lookup gives up soon.
+                assert matches(registry, made.tokens, most=1) == [(made.digest, 2)]
+
+    key_of(registry)
+    with ThreadPoolExecutor(count) as pool:
+        running = [pool.submit(write, f"writer-{first + number}") for number in range(count)]
+        try:
+            yield acknowledged
+        finally:
+            done.set()
+            for writer in running:
+                writer.result()
+
+
 def search(registry, tokens, fingerprint=None):
     mine, tokens = fingerprint or machine(), list(tokens)
     steps = schedule.plan(mine.digest, [tokens], mine["step"])
     return PrefixSearch(registry._connection, registry.namespace, mine, steps, schedule.opening([tokens]))
 
 
-def matches(registry, tokens, fingerprint=None):
-    return [(m.resolved.artifact.digest, m.steps) for m in search(registry, tokens, fingerprint)]
+def matches(registry, tokens, fingerprint=None, most=None):
+    found = itertools.islice(search(registry, tokens, fingerprint), most)
+    return [(m.resolved.artifact.digest, m.steps) for m in found]
 
 
 def prefix(segments, fingerprint=None):

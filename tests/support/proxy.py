@@ -1,6 +1,7 @@
 """A proxy in front of a real S3 server, which injects faults."""
 
 import http.client
+import re
 import threading
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -27,17 +28,18 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         proxy.requests.append((self.command, self.path))
         fault = proxy.fault(self)
-        if isinstance(fault, int):
-            error = b"<Error><Code>Injected</Code><Message>injected</Message></Error>"
-            return self._reply(fault, [], error * (self.command != "HEAD"), len(error))
-        if fault == "empty 404":  # As a server that dies after its headers leaves it.
-            return self._reply(404, [], b"", 0)
+        if isinstance(fault, int) or fault == "no such key":
+            status, code = (404, "NoSuchKey") if fault == "no such key" else (fault, "Injected")
+            error = f"<Error><Code>{code}</Code><Message>injected</Message></Error>".encode()
+            return self._reply(status, [], error * (self.command != "HEAD"), len(error))
+        if fault in ("empty 404", "empty 403"):  # From a server that dies after its headers, or from a proxy.
+            return self._reply(int(fault[-3:]), [], b"", 0)
         if fault == "flip" and body:
             body = body[:-1] + bytes([body[-1] ^ 1])
         # The Host header goes through as it came, since the signature covers it.
         headers = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
         with closing(http.client.HTTPConnection("127.0.0.1", proxy.upstream, timeout=60)) as upstream:
-            upstream.request(self.command, self.path, body, headers)
+            upstream.request(self.command, re.sub("^http://[^/]*", "", self.path), body, headers)
             reply = upstream.getresponse()
             data = reply.read()
         if fault == "flip" and data:
@@ -56,7 +58,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault(request)` returns None, an HTTP status to answer with, "cut", "flip" or "empty 404"."""
+    """`fault(request)` returns None, an HTTP status to answer with, or a name from `_forward`."""
 
     request_queue_size = 128
 

@@ -201,6 +201,58 @@ class Postgres(_Process):
         return self.url(name)
 
 
+class PgBouncer(_Process):
+    """In transaction mode, and dealing its few sessions out in turn, so that no client keeps one."""
+
+    def __init__(self, folder, postgres):
+        super().__init__(folder, postgres.inside)
+        self.port, self.sql, self._postgres = free_port(), postgres.sql, postgres
+        settings = {"listen_addr": "127.0.0.1", "listen_port": self.port, "unix_socket_dir": ""}
+        settings |= {"auth_type": "any", "pool_mode": "transaction", "server_round_robin": 1}
+        settings |= {"default_pool_size": 8, "max_client_conn": 500, "server_idle_timeout": 5}
+        lines = ["[databases]", f"* = host=127.0.0.1 port={postgres.port} user=kvgraft", "[pgbouncer]"]
+        (self.folder / "ini").write_text(
+            "\n".join([*lines, *(f"{k} = {v}" for k, v in settings.items()), ""])
+        )
+
+    def start(self):
+        command = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+        self._spawn([command or unavailable("PgBouncer is not installed"), "ini"])
+        wait_until(lambda: "process up" in self.log.read_text())
+
+    def new_database(self):
+        return self._postgres.new_database().replace(f":{self._postgres.port}/", f":{self.port}/")
+
+
+class Pair:
+    """A primary and its synchronous standby."""
+
+    def __init__(self, folder, stack):
+        self.servers = [stack.enter_context(Postgres(folder / f"postgres{n}")) for n in range(2)]
+        self.servers[1].stop()
+        self.servers[1].follow(self.servers[0])
+
+    def sql(self, statement):
+        return self.servers[0].sql(statement)
+
+    def new_database(self):
+        name = self.servers[0].new_database().rpartition("/")[2]
+        hosts = "&".join(f"host=127.0.0.1:{server.port}" for server in self.servers)
+        return f"postgresql://kvgraft@/{name}?{hosts}&target_session_attrs=read-write"
+
+    def fail_over(self):
+        """The primary crashes, and comes back as the standby."""
+        primary, standby = self.servers
+        try:
+            primary.wait_for_standby()
+        except TimeoutError:
+            raise RuntimeError(f"the standby does not catch up: {standby.log.read_text()[-1500:]}") from None
+        primary.stop()
+        standby.sql("SELECT pg_promote()")
+        primary.follow(standby)
+        self.servers.reverse()
+
+
 class _Bucket(_Process):
     def __init__(self, folder, inside=(), host="127.0.0.1", **environment):
         super().__init__(folder, inside)
@@ -216,9 +268,9 @@ class _Bucket(_Process):
             retries={"max_attempts": 0},
         )
         keys = CREDENTIALS["AWS_ACCESS_KEY_ID"], CREDENTIALS["AWS_SECRET_ACCESS_KEY"]
-        self.client = boto3.Session(*keys, region_name="us-east-1").client(
-            "s3", endpoint_url=self.endpoint, config=config
-        )
+        self.client = boto3.Session(
+            *keys, region_name=environment.get("MINIO_SITE_REGION", "us-east-1")
+        ).client("s3", endpoint_url=self.endpoint, config=config)
 
     def _make_bucket(self):
         wait_until(

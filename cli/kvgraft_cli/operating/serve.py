@@ -37,7 +37,7 @@ def serve(
     s3_public_endpoint: Annotated[
         str | None, _option("s3-public-endpoint", "As clients reach it.", "S3")
     ] = None,
-    s3_region: Annotated[str | None, _option("s3-region", "Default: AWS's own settings.", "S3")] = None,
+    s3_region: Annotated[str | None, _option("s3-region", "If the bucket does not say.", "S3")] = None,
     s3_sse: Annotated[
         str | None, _option("s3-sse", "Server-side encryption: AES256 or aws:kms.", "S3")
     ] = None,
@@ -56,7 +56,12 @@ def serve(
     rate_limit: Annotated[
         int, _option("rate-limit", "Calls a second for one token.", "Limits", min=1)
     ] = 5000,
-    connections: Annotated[int, _option("connections", "To the database.", "Limits", min=1)] = 10,
+    workers: Annotated[
+        int, _option("workers", "Processes. Each uses up to one core.", "Limits", min=1, max=256)
+    ] = 1,
+    connections: Annotated[
+        int, _option("connections", "To the database, from each process.", "Limits", min=1)
+    ] = 10,
     lease: Annotated[str, _option("lease", "How long a silent upload keeps its chunks.", "Limits")] = "10m",
     keep_reads: Annotated[
         str, _option("keep-reads", "How long to remember who read what.", "Limits")
@@ -85,6 +90,7 @@ def serve(
     )
     deployment = Deployment(
         listen=listen,
+        workers=workers,
         metrics_listen=metrics_listen,
         health_listen=health_listen,
         database=database,

@@ -4,6 +4,7 @@ import os
 from datetime import timedelta
 
 from kvgraft.base import units
+from kvgraft.errors import InvalidInput
 
 
 def home() -> str:
@@ -36,6 +37,13 @@ def bucket_ca_cert() -> str | None:
 
 def retry_for() -> timedelta:
     return units.duration(os.environ.get("KVGRAFT_RETRY_FOR") or "30s", "KVGRAFT_RETRY_FOR")
+
+
+def watches() -> bool:
+    given = os.environ.get("KVGRAFT_WATCH") or "on"
+    if given not in ("on", "off"):
+        raise InvalidInput(f"KVGRAFT_WATCH is on or off, not {given!r:.40}")
+    return given == "on"
 
 
 def cache_size() -> int | None:

@@ -1,18 +1,23 @@
 """A registry, seen through this machine's trust. `Registry` and the worker are both built on it."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from kvgraft.base import backoff, files
 from kvgraft.base.digest import Digest
+from kvgraft.config import environment
 from kvgraft.config.home import Home
+from kvgraft.connection.answers import Answers
 from kvgraft.connection.log_follower import LogFollower, is_pinned
 from kvgraft.connection.misses import MissReason
 from kvgraft.connection.outage import Outage
 from kvgraft.connection.tags import HighestCounters, Tags
+from kvgraft.connection.watch import Watch
 from kvgraft.errors import Conflict, Denied, IntegrityError, InvalidInput, NotFound, Unreachable
 from kvgraft.formats import fingerprint, manifest
 from kvgraft.formats.artifact import Artifact
@@ -41,6 +46,11 @@ R = TypeVar("R")
 _TAG_ATTEMPTS = 20
 
 
+def _close_all(watches: dict[str, Watch]) -> None:
+    for watch in list(watches.values()):
+        watch.close()
+
+
 class Connection:
     def __init__(self, service: Service, home: Home, namespace: str) -> None:
         self.service = service
@@ -49,6 +59,11 @@ class Connection:
         # Filed by address: whatever else names a registry, the registry itself could change.
         self.folder = home.path / "registries" / Digest.of(os.fsencode(service.address)).hex[:32]
         self.cache = None if service.local else LocalCache.of(home)
+        self.answers = Answers(service)
+        self._watches: dict[str, Watch] = {}
+        self._watching = not service.local and environment.watches()
+        # At the latest when the program ends, so that the last lookups are reported.
+        self._close_watches = weakref.finalize(self, _close_all, self._watches)
         self.log = LogFollower(service, home, self.folder)
         self.tags = Tags(service, home, self.folder / "tags")
         # Automatic grafts leave a server alone while it has one. Other calls try it, and report its error.
@@ -56,11 +71,19 @@ class Connection:
         self.bucket_outage: Outage[MissReason] = Outage()
 
     def close(self) -> None:
+        self._close_watches()
         self.registry_outage.close()
         self.bucket_outage.close()
         if self.cache:
             self.cache.writer.shutdown()
         self.service.close()
+
+    def watch(self, namespace: str) -> Watch | None:
+        if self._watching and namespace not in self._watches:
+            self._watches.setdefault(
+                namespace, Watch(self.service, namespace, partial(self.log.told, namespace))
+            )
+        return self._watches.get(namespace)
 
     def trust(self, namespace: str, inclusion: Inclusion | None = None, *, offline: bool = False) -> Trust:
         """The policy as the file has it now, and the log's notices, read first unless `offline`."""

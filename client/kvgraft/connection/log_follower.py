@@ -4,9 +4,11 @@ import base64
 import binascii
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import lru_cache
 from pathlib import Path
 
 from kvgraft.base import canonical, files, limits
@@ -27,11 +29,13 @@ from kvgraft.formats.attestation import Attestation, Dispute
 from kvgraft.formats.checkpoint import Checkpoint
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.log_format import Entry, Inclusion, Proven, Receipt
-from kvgraft.rpc.service import Service
+from kvgraft.rpc.service import Service, UnknownCall
 from kvgraft.trust.notices import Disputed, Notices, Retirement
 from kvgraft.v1 import registry_pb2 as pb
 
 POLL_SECONDS = 30
+# With more unread entries than this, only the notices are read. A reader that keeps up checks every leaf.
+_LONGEST_FIRST_WALK, _LONGEST_WALK = 100, 5000
 
 _IF_RESTORED = "if its operator confirms a restore or a new registry, run `kvgraft audit --reset`"
 IF_PIN_LOST = (
@@ -59,6 +63,16 @@ class LogFollower:
         self._folder = folder
         self._next_poll: dict[str, float] = {}
         self._read_at: dict[str, int] = {}
+        self._told: dict[str, tuple[int, float]] = {}
+        self._notices_told: Counter[str] = Counter()
+        self._notices_read: Counter[str] = Counter()
+        # The chain of notices where this process last stopped reading.
+        self._chain: tuple[int, Digest | None] = 0, None
+
+    def told(self, namespace: str, size: int, notices: bool, until: float) -> None:
+        """What a watch has heard. It decides only when the log is read."""
+        self._told[namespace] = size, until
+        self._notices_told[namespace] += notices
 
     def known(self) -> Known:
         return self._memory.known(self._folder.name)
@@ -66,14 +80,20 @@ class LogFollower:
     def keep_current(self, namespace: str, longest_offline: timedelta | None) -> None:
         """Read the log if that is due. Without a registry, go on for as long as the policy allows."""
         overdue = longest_offline is not None and self._age(namespace) >= longest_offline
-        due = self._service.local or overdue or time.monotonic() >= self._next_poll.get(namespace, 0)
-        if not due and not self.known().damage_in(namespace):
+        now, known, notices = time.monotonic(), self.known(), self._notices_told[namespace]
+        size, until = self._told.get(namespace, (0, 0.0))
+        unchanged = now < until and size == known.cursor(namespace).size and longest_offline is None
+        due = now >= self._next_poll.get(namespace, 0) and not unchanged
+        urgent = overdue or notices > self._notices_read[namespace] or known.damage_in(namespace)
+        if not (self._service.local or due or urgent):
             return
         try:
             self.sync(namespace, fail_fast=True)
         except Unreachable as error:
             self._next_poll[namespace] = time.monotonic() + POLL_SECONDS
+            self._notices_read[namespace] = notices
             self.continue_offline(namespace, longest_offline, error)
+        self._notices_read[namespace] = notices
 
     def _age(self, namespace: str) -> timedelta:
         return timedelta(seconds=int(time.time()) - self._read_at.get(namespace, 0))
@@ -116,9 +136,8 @@ class LogFollower:
             start = max(known.cursor(namespace), cursor, key=lambda found: found.size)
             self._read_at[namespace] = max(start.read_at, self._read_at.get(namespace, 0))
             key, head = self._next_checkpoint(known.position, namespace, fail_fast)
-            edge, now = list(start.edge), int(time.time())
-            entries = self.walk(namespace, head, start.size, edge, notices_only=True, fail_fast=fail_fast)
-            news = _notices(key, [e for e in entries if e.body and e.leaf.event in log_format.NOTICES])
+            now = int(time.time())
+            news, edge = self._read_notices(namespace, key, head, start, fail_fast)
             cursor, before = Cursor(head.size, tuple(edge), now), known.cursor(namespace)
             same = known.position and not known.damage and head.size == before.size
             # The time is kept for when the registry cannot be reached, and an embedded one always can.
@@ -132,6 +151,51 @@ class LogFollower:
             warnings.warn(f"{known.damage}, so the log was read again", KvgraftWarning, stacklevel=1)
         self._read_at[namespace], self._next_poll[namespace] = now, time.monotonic() + POLL_SECONDS
         return key, head
+
+    def _read_notices(
+        self, namespace: str, key: KeyId, head: Checkpoint, cursor: Cursor, fail_fast: bool
+    ) -> tuple[Notices, list[bytes]]:
+        """Those from a cursor to a checkpoint, and the checkpoint's edge."""
+        start, edge, entries, listed = cursor.size, list(cursor.edge), list[Entry](), None
+        chain = self._chain[1] if self._chain[0] == start else None
+        if head.size - start > (_LONGEST_WALK if start else _LONGEST_FIRST_WALK):
+            with suppress(UnknownCall):
+                if listed := self._listed_notices(namespace, head, fail_fast):
+                    start, edge, entries, chain = listed
+        walk = self.walk(
+            namespace,
+            head,
+            start,
+            edge,
+            notices_only=True,
+            fail_fast=fail_fast,
+            chain=chain,
+            vouched=bool(listed),
+        )
+        entries += [entry for entry in walk if entry.leaf.event in log_format.NOTICES]
+        return _notices(key, [entry for entry in entries if entry.body]), edge
+
+    def _listed_notices(
+        self, namespace: str, head: Checkpoint, fail_fast: bool
+    ) -> tuple[int, list[bytes], list[Entry], Digest] | None:
+        """A late leaf's index and edge, the notices before it, and their chain. Not yet proven."""
+        request = pb.ReadNoticesRequest(namespace=namespace, size=head.size)
+        entries, chain = [], log_format.NO_NOTICES
+        while (reply := self._service.call(request, pb.ReadNoticesResponse, fail_fast=fail_fast)).entries:
+            for message in reply.entries:
+                if not request.start <= message.index < min(reply.index, head.size):
+                    raise IntegrityError(f"the registry {self._service.address} lists notices out of order")
+                entries.append(_parsed(message, namespace, notices_only=True))
+                chain, request.start = (
+                    log_format.chained(chain, message.index, message.leaf),
+                    message.index + 1,
+                )
+        if not reply.index:
+            return None
+        sound = reply.index < head.size and merkle.fits(merkle.subtrees((0, reply.index)), reply.edge)
+        if not sound:
+            raise IntegrityError(f"the registry {self._service.address} gave a malformed place in its log")
+        return reply.index, list(reply.edge), entries, chain
 
     def _next_checkpoint(
         self, state: Position | None, namespace: str, fail_fast: bool
@@ -158,9 +222,15 @@ class LogFollower:
         *,
         notices_only: bool = False,
         fail_fast: bool = False,
+        chain: Digest | None = None,
+        vouched: bool = False,
     ) -> Iterator[Entry]:
-        """Every entry from `start` on, added to `edge`. They are proven only once the walk has ended."""
-        ours = (log_format.scope(namespace), log_format.scope(log_format.PUBLIC))
+        """Every entry from `start` on, added to `edge`. They are proven only once the walk has ended.
+
+        `chain` is that of the notices before `start`, if it is known. If it must be `vouched` for, the first
+        leaf has to have it.
+        """
+        chain, false_at = chain if start else log_format.NO_NOTICES, None
         size = start
         while size < head.size:
             request = pb.ReadLogRequest(
@@ -170,10 +240,13 @@ class LogFollower:
             for message in page or [pb.LogEntry(index=head.size)]:
                 if message.index != size or size >= head.size:
                     raise IntegrityError(f"log entry {size} was removed from {self._service.address}")
-                entry = Entry.parse(size, message.leaf, message.body)
-                wanted = entry.leaf.event in log_format.NOTICES or not notices_only
-                if wanted and entry.leaf.scope in ours and not entry.body:
-                    raise IntegrityError(f"the registry withholds log entry {size}, a {entry.leaf.event}")
+                entry = _parsed(message, namespace, notices_only)
+                claimed = entry.leaf.notices
+                if chain and claimed != chain and (claimed or (vouched and size == start)):
+                    false_at = size if false_at is None else false_at
+                chain = claimed or chain
+                if chain and entry.leaf.event in log_format.NOTICES:
+                    chain = log_format.chained(chain, size, message.leaf)
                 merkle.append(edge, size, message.leaf)
                 size += 1
                 yield entry
@@ -181,6 +254,12 @@ class LogFollower:
             raise IntegrityError(
                 f"a log entry from {start} to {head.size - 1} was edited: they do not hash to the checkpoint"
             )
+        if false_at is not None:
+            raise IntegrityError(
+                f"the log of {self._service.address} hides a revocation, retirement or dispute: those before "
+                f"entry {false_at} are not the ones that it vouches for"
+            )
+        self._chain = size, chain
 
     def receipt(self, namespace: str, attestations: Sequence[Digest]) -> Receipt:
         """Proofs for those of these attestations that the log has, against a checkpoint that was checked."""
@@ -212,6 +291,20 @@ class LogFollower:
         """Forget the pinned key, the checkpoint and the tags' counters. Notices are kept."""
         self._memory.forget(self._folder.name)
         self._next_poll.clear()
+        self._chain = 0, None
+
+
+@lru_cache(1024)
+def _scopes(namespace: str) -> tuple[Digest, Digest]:
+    return log_format.scope(namespace), log_format.scope(log_format.PUBLIC)
+
+
+def _parsed(message: pb.LogEntry, namespace: str, notices_only: bool) -> Entry:
+    entry = Entry.parse(message.index, message.leaf, message.body)
+    wanted = entry.leaf.event in log_format.NOTICES or not notices_only
+    if wanted and entry.leaf.scope in _scopes(namespace) and not entry.body:
+        raise IntegrityError(f"the registry withholds log entry {entry.index}, a {entry.leaf.event}")
+    return entry
 
 
 def _notices(log_key: KeyId, entries: Sequence[Entry]) -> Notices:

@@ -74,23 +74,24 @@ class PrefixSearch:
             opening=self._opening,
             formats=self._formats,
         )
-        seen = set()
+        # What a key is about to sign never rests on a remembered answer.
+        seen, watch = set(), None if self._vouched_by else self._connection.watch(self._namespace)
         for _ in range(_MOST_PAGES):
-            reply = self._connection.service.call(
-                request, pb.LookupPrefixResponse, fail_fast=not self._vouched_by
-            )
-            if not reply.HasField("artifact"):
-                self._explain(reply, trust)
+            answer = self._connection.answers.get(request, watch, fail_fast=not self._vouched_by)
+            if answer.found is None:
+                self._explain(answer.reply, trust)
                 return
             try:
-                match = self._checked(Artifact.received(reply.artifact), trust)
+                if isinstance(answer.found, IntegrityError):
+                    raise answer.found
+                match = self._checked(answer.found, trust)
             except IntegrityError as error:
                 self.reason = MissReason.of(error)
             else:
                 if match.steps and match.resolved.artifact.digest not in seen:
                     seen.add(match.resolved.artifact.digest)
                     yield match
-            request.page_token = reply.next_page_token
+            request.page_token = answer.reply.next_page_token
 
     def _checked(self, artifact: Artifact, trust: Trust) -> Match:
         if self._vouched_by:

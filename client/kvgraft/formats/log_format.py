@@ -28,11 +28,21 @@ NOTICES = (RETIRE, REVOKE, DISPUTE)
 """The events that take trust away."""
 
 
-class Leaf(msgspec.Struct, frozen=True):
+NO_NOTICES = Digest.of(b"kvgraft.notices.v1\0")
+
+
+class Leaf(msgspec.Struct, frozen=True, omit_defaults=True):
     format: int
     event: str
     scope: Digest
     body: Digest
+    notices: Digest | None = None
+    """The chain of every notice before this leaf. Earlier releases wrote none."""
+
+
+def chained(chain: Digest, index: int, leaf: bytes) -> Digest:
+    """The chain of notices, with one more."""
+    return Digest.of(chain.raw + index.to_bytes(8, "big") + leaf)
 
 
 class Body(msgspec.Struct, frozen=True, omit_defaults=True):

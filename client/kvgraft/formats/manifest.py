@@ -1,5 +1,6 @@
 """The manifest: what an artifact holds. Its SHA-256 is the artifact's digest. See docs/format.md."""
 
+import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal
@@ -17,6 +18,9 @@ FORMAT = 1
 SPARSE_FORMAT = 2
 """Leaves out the rows of sliding windows that no graft reads. It is written only where it leaves some out."""
 FORMATS = (FORMAT, SPARSE_FORMAT)
+
+KEY_START_BYTES = 4
+"""How much of each key a registry lists."""
 
 ITEM_SIZES = {
     "bool": 1, "uint8": 1, "int8": 1, "float8_e4m3fn": 1, "float8_e5m2": 1,
@@ -148,6 +152,15 @@ class DataManifest(_Manifest, frozen=True, tag="data"):
 
 
 Manifest = StateManifest | DataManifest
+
+
+def index_key(step: bytes, format: int) -> bytes:
+    """A step's key in a registry's index. Each format has keys of its own there.
+
+    So a client never walks over artifacts that it cannot read, and a replica of an earlier release, which
+    knows no formats, finds only format 1.
+    """
+    return step if format == FORMAT else hashlib.sha256(b"kvgraft.index.v%d\0" % format + step).digest()
 
 
 def format_for(parts: Sequence[Part], steps: Sequence[StoredStep]) -> int:

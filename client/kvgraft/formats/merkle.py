@@ -75,7 +75,7 @@ def consistency_spans(old: int, new: int) -> list[Span]:
     return siblings if shared[0] == 0 else [shared, *siblings]
 
 
-def _fits(spans: Sequence[Span], proof: Sequence[bytes]) -> bool:
+def fits(spans: Sequence[Span], proof: Sequence[bytes]) -> bool:
     return len(proof) == len(spans) and all(len(node) == HASH_BYTES for node in proof)
 
 
@@ -83,7 +83,7 @@ def includes(root: bytes, size: int, index: int, hashed_leaf: bytes, proof: Sequ
     if not 0 <= index < size or len(hashed_leaf) != HASH_BYTES:
         return False
     spans, node = inclusion_spans(index, size), hashed_leaf
-    if not _fits(spans, proof):
+    if not fits(spans, proof):
         return False
     for (start, _), sibling in zip(spans, proof, strict=True):
         node = node_hash(node, sibling) if start > index else node_hash(sibling, node)
@@ -93,7 +93,7 @@ def includes(root: bytes, size: int, index: int, hashed_leaf: bytes, proof: Sequ
 def extends(old_root: bytes, old: int, new_root: bytes, new: int, proof: Sequence[bytes]) -> bool:
     """Whether the new tree starts with the old one. No proof can be made from an empty tree."""
     spans = consistency_spans(old, new)
-    if not 0 < old <= new or not _fits(spans, proof):
+    if not 0 < old <= new or not fits(spans, proof):
         return False
     nodes = list(zip(spans, proof, strict=True))
     before = after = nodes.pop(0)[1] if nodes and spans[0][1] == old else old_root

@@ -138,6 +138,15 @@ def _write_one(connection: Connection) -> tuple[str, bool]:
 
 
 def _bucket(connection: Connection) -> Check:
+    path, usage = _path_to_bucket(connection), pb.GetUsageRequest(namespace=connection.namespace)
+    if not connection.service.call(usage, pb.GetUsageResponse).keeps_deleted:
+        return path
+    remedy = f"{path.remedy} Add a lifecycle rule that expires old versions, and restart the registry."
+    detail = f"{path.detail}; it keeps old versions, so `gc` frees nothing and removed prompts stay in it"
+    return Check("bucket", "warning", detail, remedy.strip())
+
+
+def _path_to_bucket(connection: Connection) -> Check:
     sound = next((row for row in _sample(connection) if not row.damaged_chunks), None)
     if sound:
         url, reached = _read_one(connection, connection.get(connection.namespace, sound.digest).chunks[0])
@@ -152,8 +161,8 @@ def _bucket(connection: Connection) -> Check:
     if reached:
         return Check("bucket", "ok", f"bytes go straight to and from {host}")
     remedy = (
-        "Let this machine reach it, set AWS_CA_BUNDLE if its authority is private, or have the operator set "
-        "--s3-public-endpoint."
+        "Let this machine reach it, set AWS_CA_BUNDLE if its authority is private, check HTTPS_PROXY and "
+        "NO_PROXY, or have the operator set --s3-public-endpoint."
     )
     return Check("bucket", "warning", f"{host} fails from here, so the registry carries the bytes", remedy)
 

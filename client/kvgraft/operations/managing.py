@@ -3,15 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from typing import Any
 
 from google.protobuf.message import Message
 
+from kvgraft.base import limits
 from kvgraft.connection.connection import Connection, select
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.reference import Reference, check_name
+from kvgraft.rpc.service import pages
 from kvgraft.transfer.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
+
+_PAGE_SECONDS = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,8 +105,14 @@ def collect(
         sweep=sweep,
         grace_seconds=grace.total_seconds(),
         adopt_store=adopt_store,
+        page_seconds=_PAGE_SECONDS,
     )
-    return Collected(**_fields(connection.service.call(request, pb.CollectResponse)))
+    done = list(pages(connection.service, request, pb.CollectResponse))
+    counted = ("artifacts", "chunks", "chunk_bytes", "orphans", "orphan_bytes")
+    references = islice((reference for page in done for reference in page.references), limits.BATCH)
+    return Collected(
+        references=tuple(references), **{n: sum(getattr(page, n) for page in done) for n in counted}
+    )
 
 
 def remove(connection: Connection, reference: str, fingerprint: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import grpc
@@ -15,7 +15,7 @@ from kvgraft.base.addresses import is_loopback, split_host
 from kvgraft.base.background import Cancellation
 from kvgraft.base.digest import Bytes
 from kvgraft.errors import KvgraftError, LimitExceeded, Unreachable
-from kvgraft.rpc.service import R, joined, method_of, upload_messages
+from kvgraft.rpc.service import R, UnknownCall, joined, method_of, upload_messages
 from kvgraft.v1 import registry_pb2 as pb
 
 T = TypeVar("T")
@@ -30,6 +30,7 @@ MESSAGE_OPTIONS = [
 
 _DEADLINE = 60.0
 _LONG_DEADLINES = {"ConfirmChunks": 600.0, "CommitArtifact": 600.0, "Collect": 6 * 3600.0}
+_CHANGING = ("CommitArtifact", "Attest", "DeleteArtifact", "DeleteTag", "Collect")
 _STREAM_DEADLINE = 600.0
 _FAIL_FAST_DEADLINE = 5.0
 _BRIEF_PATIENCE = 1.0
@@ -48,6 +49,10 @@ def _channel(target: str, secure: bool, ca_cert: str) -> grpc.Channel:
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1000),
         ("grpc.min_reconnect_backoff_ms", 5000),  # Despite its name, the time allowed for connecting.
+        # During a call, a registry that has vanished is noticed. Proxies refuse pings that are more frequent.
+        ("grpc.keepalive_time_ms", 60_000),
+        ("grpc.keepalive_timeout_ms", 20_000),
+        ("grpc.http2.ping_timeout_ms", 20_000),
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_http_proxy", int(not is_loopback(split_host(target)[0]))),
     ]
@@ -65,6 +70,7 @@ class GrpcService:
     """A call that may not have arrived is sent again. None does harm by arriving twice."""
 
     local = False
+    changed_at = 0.0
 
     def __init__(self, address: str, token: str, ca_cert: str, patience: float) -> None:
         self.address = address
@@ -74,6 +80,7 @@ class GrpcService:
         self._patience = patience
         self._process = os.getpid()
         self._replica = self._process % len(self._channels)
+        self._watches = 0
         self._answering = False
         self._given_up_until = 0.0
 
@@ -92,7 +99,11 @@ class GrpcService:
             answer: R = method(data, timeout=deadline, metadata=self._metadata)
             return answer
 
-        return self._retrying(send, fail_fast)
+        try:
+            return self._retrying(send, fail_fast)
+        finally:
+            if name in _CHANGING:
+                self.changed_at = time.monotonic()
 
     def write_chunk(self, header: pb.WriteChunkRequest, stored: Bytes) -> None:
         def send(channel: grpc.Channel) -> None:
@@ -115,11 +126,28 @@ class GrpcService:
 
         return self._retrying(send, fail_fast=False)
 
-    def _retrying(self, send: Callable[[grpc.Channel], T], fail_fast: bool) -> T:
+    def watch(self, request: pb.WatchRequest, cancellation: Cancellation) -> Iterator[pb.WatchResponse]:
+        self._require_same_process()
+        self._watches += 1  # Each goes to the next replica.
+        channel = self._channels[(self._process + self._watches) % len(self._channels)]
+        method: Any = channel.unary_stream(f"/{SERVICE}/Watch", None, pb.WatchResponse.FromString)
+        messages = method(request.SerializeToString(), timeout=_STREAM_DEADLINE, metadata=self._metadata)
+        try:
+            with cancellation.calling(messages.cancel):
+                yield from messages
+        except grpc.RpcError as failure:
+            raise self._translated(failure) from None
+        finally:
+            messages.cancel()
+
+    def _require_same_process(self) -> None:
         if os.getpid() != self._process:
             raise KvgraftError(
                 "a gRPC connection does not survive a fork: call kvgraft.connect() in the child"
             )
+
+    def _retrying(self, send: Callable[[grpc.Channel], T], fail_fast: bool) -> T:
+        self._require_same_process()
         # A registry that was just answering is probably restarting. One that was not is probably down.
         patience = (
             self._patience if self._answering and not fail_fast else min(self._patience, _BRIEF_PATIENCE)
@@ -180,5 +208,5 @@ class GrpcService:
         if status == "RESOURCE_EXHAUSTED":
             return LimitExceeded(f"a message is over a size limit: {cause}")
         if status == "UNIMPLEMENTED":
-            return KvgraftError(f"{self.address} lacks this call: it is older, or not a kvgraft registry")
+            return UnknownCall(f"{self.address} lacks this call: it is older, or not a kvgraft registry")
         return KvgraftError(f"the registry {self.address} failed ({status}): {cause}")

@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 
 from kvgraft.base.background import Cancellation
 from kvgraft.base.digest import Bytes
+from kvgraft.errors import KvgraftError
 from kvgraft.formats.codec import MAX_STORED_BYTES
 from kvgraft.v1 import registry_pb2 as pb
 
@@ -14,6 +15,10 @@ R = TypeVar("R", bound=Message)
 
 PIECE_BYTES = 1 << 20
 """How much of a chunk one streamed message carries."""
+
+
+class UnknownCall(KvgraftError):
+    """The registry is of an earlier release."""
 
 
 class Service(Protocol):
@@ -25,6 +30,9 @@ class Service(Protocol):
     local: bool
     """Whether it runs in this process, and so gives paths where others give URLs."""
 
+    changed_at: float
+    """When a call through it last changed an artifact, by `time.monotonic`. Only if it is not `local`."""
+
     def call(self, request: Message, reply: type[R], *, fail_fast: bool = False) -> R:
         """Make the unary call that takes this kind of request. With `fail_fast`, give up soon."""
 
@@ -32,11 +40,20 @@ class Service(Protocol):
 
     def read_chunk(self, request: pb.ReadChunkRequest, cancellation: Cancellation | None = None) -> bytes: ...
 
+    def watch(self, request: pb.WatchRequest, cancellation: Cancellation) -> Iterator[pb.WatchResponse]:
+        """It is not sent again. Only if the service is not `local`."""
+
     def close(self) -> None: ...
 
 
 def method_of(request: Message) -> str:
     return str(request.DESCRIPTOR.name).removesuffix("Request")
+
+
+def miss_kind(reply: pb.LookupPrefixResponse) -> str:
+    """As the registry's metrics count it."""
+    elsewhere = "another fingerprint" if reply.other_fingerprints else "nothing stored"
+    return "untrusted" if reply.other_signers else elsewhere
 
 
 def upload_messages(header: pb.WriteChunkRequest, stored: Bytes) -> Iterator[pb.WriteChunkRequest]:

@@ -12,9 +12,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from kvgraft.base import parallel
+from kvgraft.base.addresses import is_loopback
 from kvgraft.base.background import Cancellation
 from kvgraft.base.digest import Bytes
 from kvgraft.config import environment
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 ATTEMPTS = 5
 _AVOID_SECONDS = 60
+_ABOUT_THE_OBJECT = (404, 408, 409, 412, 429)
 _QUERY = re.compile(r"\?\S*X-Amz-\S*")
 
 _avoided_until: dict[str, float] = {}
@@ -36,16 +38,37 @@ def _without_signatures(record: logging.LogRecord) -> bool:
 
 
 @cache
-def _pool(process: int) -> "urllib3.PoolManager":
+def _pool(process: int, proxy: str) -> "urllib3.PoolManager":
     """One for each process, since a forked child must not share its parent's sockets."""
     import urllib3
 
     # At debug level urllib3 logs each request's whole URL.
     logging.getLogger("urllib3.connectionpool").addFilter(_without_signatures)
-    timeout = urllib3.Timeout(connect=3, read=30)
-    return urllib3.PoolManager(
-        maxsize=parallel.MOST_THREADS, timeout=timeout, retries=False, ca_certs=environment.bucket_ca_cert()
-    )
+    options: dict[str, Any] = {
+        "maxsize": parallel.MOST_THREADS,
+        "timeout": urllib3.Timeout(connect=3, read=30),
+        "retries": False,
+        "ca_certs": environment.bucket_ca_cert(),
+    }
+    if not proxy:
+        return urllib3.PoolManager(**options)
+    parsed = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
+    headers = urllib3.make_headers(proxy_basic_auth=parsed.auth and unquote(parsed.auth))
+    return urllib3.ProxyManager(parsed._replace(auth=None).url, proxy_headers=headers, **options)
+
+
+def _request(method: str, url: str, **options: Any) -> Any:
+    """Through the proxy that the environment names, if any. As for the registry, never for loopback."""
+    from urllib.request import getproxies, proxy_bypass
+
+    parts = urlsplit(url)
+    proxy = "" if is_loopback(parts.hostname or "") else getproxies().get(parts.scheme, "")
+    pool = _pool(os.getpid(), proxy if proxy and not proxy_bypass(parts.netloc) else "")
+    return pool.request(method, url, redirect=False, **options)
+
+
+def _avoid(url: str) -> None:
+    _avoided_until[urlsplit(url).netloc] = time.monotonic() + _AVOID_SECONDS
 
 
 def is_usable(url: str) -> bool:
@@ -63,29 +86,45 @@ def _tolerating(url: str) -> Iterator[None]:
 
     try:
         yield
-    except (exceptions.ConnectTimeoutError, exceptions.SSLError, exceptions.LocationValueError):
-        _avoided_until[urlsplit(url).netloc] = time.monotonic() + _AVOID_SECONDS
+    except (
+        exceptions.ConnectTimeoutError,
+        exceptions.SSLError,
+        exceptions.LocationValueError,
+        exceptions.ProxyError,
+    ):
+        _avoid(url)
     except (exceptions.HTTPError, HTTPException, OSError):
         pass
 
 
-def put(url: str, headers: Mapping[str, str], stored: Bytes) -> bool:
+class Refusals:
+    """Those of one chunk. The first may be of a URL that has expired. The second is of this machine."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def note(self, url: str, status: int) -> None:
+        self._count += 300 <= status < 500 and status not in _ABOUT_THE_OBJECT
+        if self._count > 1:
+            _avoid(url)
+
+
+def put(url: str, headers: Mapping[str, str], stored: Bytes, refusals: Refusals | None = None) -> bool:
     with _tolerating(url):
-        body: Any = stored.data
-        status = (
-            _pool(os.getpid()).request("PUT", url, body=body, headers=dict(headers), redirect=False).status
-        )
+        status = _request("PUT", url, body=stored.data, headers=dict(headers)).status
+        (refusals or Refusals()).note(url, status)
         # 412: an earlier attempt arrived after all.
         return status in (200, 412)
     return False
 
 
-def get(url: str, limit: int, cancellation: Cancellation | None = None) -> Bytes | None:
+def get(
+    url: str, limit: int, cancellation: Cancellation | None = None, refusals: Refusals | None = None
+) -> Bytes | None:
     """The object, or its first `limit` bytes."""
     with _tolerating(url):
-        reply: Any = _pool(os.getpid()).request(
-            "GET", url, preload_content=False, decode_content=False, redirect=False
-        )
+        reply = _request("GET", url, preload_content=False, decode_content=False)
+        (refusals or Refusals()).note(url, reply.status)
         try:
             if reply.status != 200 or reply.length_remaining is None:
                 return None

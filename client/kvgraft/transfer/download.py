@@ -107,12 +107,13 @@ class Download(ChunkSource):
         cancellation = self._cancellation
         if self._service.local:
             return self._read_file(Path(self._locate(chunk, cancellation)), chunk)
+        refusals, limit = bucket.Refusals(), codec.HEADER_BYTES + chunk.size + 1
         for _ in backoff.attempts(bucket.ATTEMPTS):
             url = self._locate(chunk, cancellation)
             if not bucket.is_usable(url):
                 break
             self._bucket = urlsplit(url).netloc
-            if (stored := bucket.get(url, codec.HEADER_BYTES + chunk.size + 1, cancellation)) is not None:
+            if (stored := bucket.get(url, limit, cancellation, refusals)) is not None:
                 return stored
         try:
             request = pb.ReadChunkRequest(namespace=self._namespace, digest=chunk.digest)

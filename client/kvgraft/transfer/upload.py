@@ -153,6 +153,7 @@ class Upload:
 
     def _put(self, upload: pb.Upload, chunk: Chunk, stored: Bytes) -> None:
         """Straight to the bucket if possible. Whether it arrived is for the confirmation to say."""
+        refusals = bucket.Refusals()
         for _ in backoff.attempts(bucket.ATTEMPTS if upload.direct else 0):
             # Asked for now, since a URL soon expires and is signed for one length.
             signed = self._offer([chunk], stored_size=len(stored)).uploads
@@ -160,7 +161,7 @@ class Upload:
                 return
             if not bucket.is_usable(signed[0].url):
                 break
-            if bucket.put(signed[0].url, signed[0].headers, stored):
+            if bucket.put(signed[0].url, signed[0].headers, stored, refusals):
                 return
         header = pb.WriteChunkRequest(namespace=self.namespace, session=self._session, ticket=upload.ticket)
         with suppress(Conflict):

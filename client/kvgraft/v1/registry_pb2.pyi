@@ -142,7 +142,7 @@ class EndSessionResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class LookupPrefixRequest(_message.Message):
-    __slots__ = ("namespace", "step_keys", "depositors", "replayers", "replays", "accept_replayed", "opening", "page_token", "formats")
+    __slots__ = ("namespace", "step_keys", "depositors", "replayers", "replays", "accept_replayed", "opening", "page_token", "formats", "held")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     STEP_KEYS_FIELD_NUMBER: _ClassVar[int]
     DEPOSITORS_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +152,7 @@ class LookupPrefixRequest(_message.Message):
     OPENING_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     FORMATS_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     step_keys: _containers.RepeatedScalarFieldContainer[str]
     depositors: _containers.RepeatedScalarFieldContainer[str]
@@ -161,21 +162,97 @@ class LookupPrefixRequest(_message.Message):
     opening: str
     page_token: str
     formats: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, namespace: _Optional[str] = ..., step_keys: _Optional[_Iterable[str]] = ..., depositors: _Optional[_Iterable[str]] = ..., replayers: _Optional[_Iterable[str]] = ..., replays: _Optional[int] = ..., accept_replayed: bool = ..., opening: _Optional[str] = ..., page_token: _Optional[str] = ..., formats: _Optional[_Iterable[int]] = ...) -> None: ...
+    held: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, namespace: _Optional[str] = ..., step_keys: _Optional[_Iterable[str]] = ..., depositors: _Optional[_Iterable[str]] = ..., replayers: _Optional[_Iterable[str]] = ..., replays: _Optional[int] = ..., accept_replayed: bool = ..., opening: _Optional[str] = ..., page_token: _Optional[str] = ..., formats: _Optional[_Iterable[int]] = ..., held: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LookupPrefixResponse(_message.Message):
-    __slots__ = ("artifact", "matched_steps", "next_page_token", "other_signers", "other_fingerprints")
+    __slots__ = ("artifact", "matched_steps", "next_page_token", "other_signers", "other_fingerprints", "held_manifest", "held_attestations")
     ARTIFACT_FIELD_NUMBER: _ClassVar[int]
     MATCHED_STEPS_FIELD_NUMBER: _ClassVar[int]
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     OTHER_SIGNERS_FIELD_NUMBER: _ClassVar[int]
     OTHER_FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
+    HELD_MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    HELD_ATTESTATIONS_FIELD_NUMBER: _ClassVar[int]
     artifact: Artifact
     matched_steps: int
     next_page_token: str
     other_signers: _containers.RepeatedScalarFieldContainer[str]
     other_fingerprints: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, artifact: _Optional[_Union[Artifact, _Mapping]] = ..., matched_steps: _Optional[int] = ..., next_page_token: _Optional[str] = ..., other_signers: _Optional[_Iterable[str]] = ..., other_fingerprints: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    held_manifest: str
+    held_attestations: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, artifact: _Optional[_Union[Artifact, _Mapping]] = ..., matched_steps: _Optional[int] = ..., next_page_token: _Optional[str] = ..., other_signers: _Optional[_Iterable[str]] = ..., other_fingerprints: _Optional[_Iterable[bytes]] = ..., held_manifest: _Optional[str] = ..., held_attestations: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ListKeysRequest(_message.Message):
+    __slots__ = ("namespace", "page_token")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    page_token: str
+    def __init__(self, namespace: _Optional[str] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class ListKeysResponse(_message.Message):
+    __slots__ = ("keys", "next_page_token", "artifacts", "too_many")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    ARTIFACTS_FIELD_NUMBER: _ClassVar[int]
+    TOO_MANY_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    next_page_token: str
+    artifacts: int
+    too_many: bool
+    def __init__(self, keys: _Optional[bytes] = ..., next_page_token: _Optional[str] = ..., artifacts: _Optional[int] = ..., too_many: bool = ...) -> None: ...
+
+class WatchRequest(_message.Message):
+    __slots__ = ("namespace", "log_size", "artifacts")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    LOG_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ARTIFACTS_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    log_size: int
+    artifacts: int
+    def __init__(self, namespace: _Optional[str] = ..., log_size: _Optional[int] = ..., artifacts: _Optional[int] = ...) -> None: ...
+
+class WatchResponse(_message.Message):
+    __slots__ = ("log_size", "changed", "notices", "keys", "artifacts", "too_many")
+    LOG_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_FIELD_NUMBER: _ClassVar[int]
+    NOTICES_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    ARTIFACTS_FIELD_NUMBER: _ClassVar[int]
+    TOO_MANY_FIELD_NUMBER: _ClassVar[int]
+    log_size: int
+    changed: bool
+    notices: bool
+    keys: bytes
+    artifacts: int
+    too_many: bool
+    def __init__(self, log_size: _Optional[int] = ..., changed: bool = ..., notices: bool = ..., keys: _Optional[bytes] = ..., artifacts: _Optional[int] = ..., too_many: bool = ...) -> None: ...
+
+class ReportLookupsRequest(_message.Message):
+    __slots__ = ("namespace", "results", "tokens", "bytes", "artifacts")
+    class ResultsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    ARTIFACTS_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    results: _containers.ScalarMap[str, int]
+    tokens: int
+    bytes: int
+    artifacts: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, namespace: _Optional[str] = ..., results: _Optional[_Mapping[str, int]] = ..., tokens: _Optional[int] = ..., bytes: _Optional[int] = ..., artifacts: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ReportLookupsResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class GetArtifactRequest(_message.Message):
     __slots__ = ("namespace", "digest", "purpose", "formats")
@@ -385,7 +462,7 @@ class SetTagImmutableResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class CollectRequest(_message.Message):
-    __slots__ = ("namespace", "dry_run", "keep_last", "unused_seconds", "sweep", "grace_seconds", "adopt_store")
+    __slots__ = ("namespace", "dry_run", "keep_last", "unused_seconds", "sweep", "grace_seconds", "adopt_store", "page_seconds", "page_token")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     KEEP_LAST_FIELD_NUMBER: _ClassVar[int]
@@ -393,6 +470,8 @@ class CollectRequest(_message.Message):
     SWEEP_FIELD_NUMBER: _ClassVar[int]
     GRACE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ADOPT_STORE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     dry_run: bool
     keep_last: int
@@ -400,23 +479,27 @@ class CollectRequest(_message.Message):
     sweep: bool
     grace_seconds: float
     adopt_store: bool
-    def __init__(self, namespace: _Optional[str] = ..., dry_run: bool = ..., keep_last: _Optional[int] = ..., unused_seconds: _Optional[float] = ..., sweep: bool = ..., grace_seconds: _Optional[float] = ..., adopt_store: bool = ...) -> None: ...
+    page_seconds: float
+    page_token: str
+    def __init__(self, namespace: _Optional[str] = ..., dry_run: bool = ..., keep_last: _Optional[int] = ..., unused_seconds: _Optional[float] = ..., sweep: bool = ..., grace_seconds: _Optional[float] = ..., adopt_store: bool = ..., page_seconds: _Optional[float] = ..., page_token: _Optional[str] = ...) -> None: ...
 
 class CollectResponse(_message.Message):
-    __slots__ = ("artifacts", "references", "chunks", "chunk_bytes", "orphans", "orphan_bytes")
+    __slots__ = ("artifacts", "references", "chunks", "chunk_bytes", "orphans", "orphan_bytes", "next_page_token")
     ARTIFACTS_FIELD_NUMBER: _ClassVar[int]
     REFERENCES_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
     ORPHANS_FIELD_NUMBER: _ClassVar[int]
     ORPHAN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     artifacts: int
     references: _containers.RepeatedScalarFieldContainer[str]
     chunks: int
     chunk_bytes: int
     orphans: int
     orphan_bytes: int
-    def __init__(self, artifacts: _Optional[int] = ..., references: _Optional[_Iterable[str]] = ..., chunks: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., orphans: _Optional[int] = ..., orphan_bytes: _Optional[int] = ...) -> None: ...
+    next_page_token: str
+    def __init__(self, artifacts: _Optional[int] = ..., references: _Optional[_Iterable[str]] = ..., chunks: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., orphans: _Optional[int] = ..., orphan_bytes: _Optional[int] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class GetUsageRequest(_message.Message):
     __slots__ = ("namespace",)
@@ -425,12 +508,14 @@ class GetUsageRequest(_message.Message):
     def __init__(self, namespace: _Optional[str] = ...) -> None: ...
 
 class GetUsageResponse(_message.Message):
-    __slots__ = ("stored_bytes", "quota_bytes")
+    __slots__ = ("stored_bytes", "quota_bytes", "keeps_deleted")
     STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
     QUOTA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_DELETED_FIELD_NUMBER: _ClassVar[int]
     stored_bytes: int
     quota_bytes: int
-    def __init__(self, stored_bytes: _Optional[int] = ..., quota_bytes: _Optional[int] = ...) -> None: ...
+    keeps_deleted: bool
+    def __init__(self, stored_bytes: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., keeps_deleted: bool = ...) -> None: ...
 
 class SetQuotaRequest(_message.Message):
     __slots__ = ("namespace", "quota_bytes")
@@ -663,6 +748,26 @@ class ReadLogResponse(_message.Message):
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
     entries: _containers.RepeatedCompositeFieldContainer[LogEntry]
     def __init__(self, entries: _Optional[_Iterable[_Union[LogEntry, _Mapping]]] = ...) -> None: ...
+
+class ReadNoticesRequest(_message.Message):
+    __slots__ = ("namespace", "size", "start")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    size: int
+    start: int
+    def __init__(self, namespace: _Optional[str] = ..., size: _Optional[int] = ..., start: _Optional[int] = ...) -> None: ...
+
+class ReadNoticesResponse(_message.Message):
+    __slots__ = ("index", "edge", "entries")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    EDGE_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    edge: _containers.RepeatedScalarFieldContainer[bytes]
+    entries: _containers.RepeatedCompositeFieldContainer[LogEntry]
+    def __init__(self, index: _Optional[int] = ..., edge: _Optional[_Iterable[bytes]] = ..., entries: _Optional[_Iterable[_Union[LogEntry, _Mapping]]] = ...) -> None: ...
 
 class ProveInclusionRequest(_message.Message):
     __slots__ = ("namespace", "size", "attestations")

@@ -15,7 +15,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No kvgraft replica reaches its {{ $labels.dependency }}.
-          description: The replicas are not ready. Their log has the cause, after "not serving".
+          description: Calls that need it fail. The replicas' log has the cause, after "will fail".
       - alert: KvgraftDivergence
         expr: sum(increase(kvgraft_divergences_total{job="kvgraft"}[1h])) > 0
         labels: {severity: critical}

@@ -71,6 +71,9 @@ env:
   - {name: KVGRAFT_SIGNING_KEY, value: /kvgraft/key/signing.pem}
   - {name: KVGRAFT_NAMESPACE, value: {{ quote $workers.namespace }}}
   {{- end }}
+  {{- if $workers.gpus }}
+  - {name: KVGRAFT_REQUIRE_GPU, value: "1"}
+  {{- end }}
   {{- with $workers.model }}
   - {name: KVGRAFT_MODEL, value: {{ quote . }}}
   {{- end }}

@@ -18,6 +18,14 @@
 {{- if and .Values.deposit.enabled (not .Values.deposit.existingClaim) }}
 {{- fail "deposit needs deposit.existingClaim, the claim that holds the corpus" }}
 {{- end }}
+{{- with .Values.gateway }}
+{{- if and .enabled (not (and .host .parentRefs)) }}
+{{- fail "the gateway's route needs gateway.host and gateway.parentRefs" }}
+{{- end }}
+{{- if and .enabled $.Values.tls.existingSecret (include "kvgraft.caKey" $) (not .caConfigMap) }}
+{{- fail "a gateway cannot read an authority from a Secret: set gateway.caConfigMap, or tls.caKey to \"\" for a public one" }}
+{{- end }}
+{{- end }}
 {{- if and .Values.ingress.enabled (not .Values.ingress.host) }}
 {{- fail "the ingress needs ingress.host" }}
 {{- end }}

@@ -61,6 +61,7 @@ spec:
             - {name: KVGRAFT_LISTEN, value: "0.0.0.0:7443"}
             - {name: KVGRAFT_HEALTH_LISTEN, value: "0.0.0.0:7444"}
             - {name: KVGRAFT_METRICS_LISTEN, value: "0.0.0.0:9464"}
+            - {name: KVGRAFT_WORKERS, value: {{ quote .Values.processes }}}
             - {name: KVGRAFT_DRAIN, value: {{ .Values.drainSeconds }}s}
             - {name: KVGRAFT_INITIAL_TOKENS, value: /kvgraft/tokens/tokens.toml}
             - {name: KVGRAFT_HOME, value: {{ empty $stateless | ternary "/kvgraft/data" "/tmp/home" }}}

@@ -20,7 +20,7 @@ data:
 {{- $data := $old.data | default dict }}
 {{- $service := printf "%s.%s" $name .Release.Namespace }}
 {{- $own := list $name $service (printf "%s.svc" $service) (printf "%s.svc.cluster.local" $service) "localhost" "127.0.0.1" }}
-{{- $names := concat $own .Values.tls.extraNames (list .Values.ingress.host) | compact | uniq }}
+{{- $names := concat $own .Values.tls.extraNames (list .Values.ingress.host .Values.gateway.host) | compact | uniq }}
 {{- /* New names get a new certificate from the same authority, so clients go on trusting it. */}}
 {{- if ne (join " " $names) (dig "metadata" "annotations" "kvgraft/names" "" $old) }}
 {{- $authority := "" }}
@@ -46,4 +46,12 @@ metadata:
   {{- $annotations := merge (dict "kvgraft/names" (join " " $names)) $keep }}
   {{- include "kvgraft.metadata" (dict "root" . "suffix" "tls" "annotations" $annotations) | nindent 2 }}
 data: {{ toJson $data }}
+{{- if .Values.gateway.enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "kvgraft.metadata" (dict "root" . "suffix" "authority") | nindent 2 }}
+data: {ca.crt: {{ get $data "ca.crt" | b64dec | toJson }}}
+{{- end }}
 {{- end }}

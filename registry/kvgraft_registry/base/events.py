@@ -1,5 +1,6 @@
 """What handlers tell a monitor. Nobody listens to an embedded registry."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from kvgraft.v1 import registry_pb2 as pb
@@ -8,8 +9,17 @@ from kvgraft.v1 import registry_pb2 as pb
 class Events:
     def called(self, method: str, status: str, seconds: float) -> None: ...
 
-    def hit(self, by: Literal["prefix", "name"], manifest: bytes, steps: int | None = None) -> None:
+    def hit(
+        self,
+        by: Literal["prefix", "name"],
+        digest: str,
+        manifest: Callable[[], bytes | None],
+        steps: int | None = None,
+    ) -> None:
         """An artifact's first `steps`, or all, were offered for a graft."""
+
+    def reported(self, report: pb.ReportLookupsRequest) -> None:
+        """A client answered lookups by itself."""
 
     def missed(self, reply: pb.LookupPrefixResponse) -> None: ...
 

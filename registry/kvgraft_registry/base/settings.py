@@ -11,11 +11,9 @@ class Settings:
     url_seconds: int = 300
     """How long a presigned URL lasts."""
     connections: int = 10
-    """To the database, from one replica. Further calls wait for one."""
-    threads: int = 48
-    """Calls that one replica works on at once. Further calls wait."""
+    """To the database, from one process. Further calls wait for one."""
     calls_per_second: float = 5000
-    """For one token, or one address without a token, on one replica."""
+    """For one token, or one address without a token, in one process."""
     reads_seconds: float = 90 * 86_400
     """How long it is remembered who pulled or grafted an artifact."""
     authenticate: bool = True
@@ -41,6 +39,7 @@ class Deployment:
     """Where a replica listens, and what it stands on. The flags of `kvgraft serve` explain each."""
 
     listen: str
+    workers: int
     metrics_listen: str | None
     health_listen: str | None
     database: str | None

@@ -1,6 +1,7 @@
 """Finding, listing and removing artifacts."""
 
 from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import sqlalchemy as sa
@@ -51,14 +52,19 @@ def mark_used(db: Transaction, number: int, time: float) -> None:
     db.execute(sa.update(artifacts).where(artifacts.c.id == number).values(used_at=time))
 
 
-def load(db: Transaction, number: int, signers: Collection[str] | None = None) -> pb.Artifact:
-    """With all its attestations, or only those of `signers`."""
-    data = db.execute(sa.select(manifests.c.data).where(manifests.c.artifact == number)).scalar_one()
+def manifest(db: Transaction, number: int) -> bytes | None:
+    return db.execute(sa.select(manifests.c.data).where(manifests.c.artifact == number)).scalar()
+
+
+def envelopes(db: Transaction, number: int, signers: Collection[str] | None = None) -> list[bytes]:
+    """All its attestations, or only those of `signers`."""
     query = sa.select(attestations).where(attestations.c.artifact == number)
     rows = db.execute(query.order_by(attestations.c.kind, attestations.c.signer))
-    return pb.Artifact(
-        manifest=data, attestations=[row.envelope for row in rows if signers is None or row.signer in signers]
-    )
+    return [row.envelope for row in rows if signers is None or row.signer in signers]
+
+
+def load(db: Transaction, number: int, signers: Collection[str] | None = None) -> pb.Artifact:
+    return pb.Artifact(manifest=manifest(db, number), attestations=envelopes(db, number, signers))
 
 
 def _usage(db: Transaction, numbers: list[int]) -> dict[int, dict[str, Any]]:
@@ -161,10 +167,18 @@ def remove(db: Transaction, actor: str, row: Any) -> None:
     db.execute(sa.delete(artifacts).where(artifacts.c.id == row.id))
 
 
+def names_in(db: Transaction, *tables: sa.Table, after: str = "") -> Iterator[str]:
+    """The namespaces in some tables, in order. One probe for each, where DISTINCT would read every row."""
+    later = sa.bindparam("after", type_=sa.Text)
+    firsts = (
+        sa.select(sa.func.min(t.c.namespace).label("name")).where(t.c.namespace > later) for t in tables
+    )
+    query = sa.select(sa.func.min(sa.union_all(*firsts).subquery().c.name))
+    while after := db.execute(query, {"after": after}).scalar() or "":
+        yield after
+
+
 def namespaces(db: Transaction, after: str, grants: Collection[str]) -> Sequence[str]:
     """By the log as well, so that an audit notices a namespace that has been emptied behind its back."""
-    both = sa.union(*(sa.select(table.c.namespace) for table in (artifacts, log_entries))).subquery()
-    query = sa.select(both.c.namespace).where(both.c.namespace > after, both.c.namespace != EVERY)
-    if EVERY not in grants:
-        query = query.where(both.c.namespace.in_(list(grants)))
-    return db.execute(query.order_by(both.c.namespace).limit(limits.BATCH)).scalars().all()
+    names = names_in(db, artifacts, log_entries, after=after)
+    return list(islice((n for n in names if n != EVERY and (EVERY in grants or n in grants)), limits.BATCH))

@@ -1,8 +1,7 @@
 """What a collection removes: artifacts that retention lets go, and chunks that nothing needs."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,7 +9,7 @@ import sqlalchemy as sa
 from kvgraft.formats.reference import LIBRARY_PREFIX
 from kvgraft_registry.base.access import EVERY, Caller, Right
 from kvgraft_registry.catalog import reads
-from kvgraft_registry.catalog.database import Database, Transaction, batches, now
+from kvgraft_registry.catalog.database import Database, Transaction, now
 from kvgraft_registry.catalog.schema import (
     State,
     artifact_chunks,
@@ -24,11 +23,16 @@ from kvgraft_registry.catalog.schema import (
 )
 
 BATCH = 500
+_WINDOW = 20_000
 _REFERS = (artifact_chunks.c.namespace == objects.c.namespace) & (
     artifact_chunks.c.digest == objects.c.digest
 )
 _UNNEEDED = (objects.c.state != State.LIVE.value) | ~sa.exists().where(_REFERS)
 _UNLEASED = ~sa.exists().where(leases.c.key == objects.c.key)
+_MUTABLE = ~sa.exists().where(
+    tags.c.artifact == artifacts.c.id,
+    *(tags.c[name] == immutable_tags.c[name] for name in ("namespace", "name", "tag")),
+)
 
 
 def _unleased_at(time: float) -> sa.ColumnElement[bool]:
@@ -44,22 +48,20 @@ def _administered(caller: Caller, column: sa.Column[str]) -> sa.ColumnElement[bo
     return column.in_([name for name, right in caller.grants.items() if right is Right.ADMIN])
 
 
-def _batches_where(
-    database: Database, caller: Caller, condition: sa.ColumnElement[bool]
-) -> Iterator[list[Any]]:
-    query = sa.select(objects).where(condition, _administered(caller, objects.c.namespace))
-    after = ""
-    while True:
-        with database.read() as db:
-            rows = db.execute(query.where(objects.c.key > after).order_by(objects.c.key).limit(BATCH)).all()
-        if not rows:
-            return
-        yield list(rows)
-        after = rows[-1].key
-
-
-def candidates(database: Database, caller: Caller) -> Iterator[list[Any]]:
-    return _batches_where(database, caller, _UNNEEDED & _UNLEASED)
+def candidates(
+    database: Database, caller: Caller, after: str, *, dry_run: bool
+) -> tuple[list[Any], str | None]:
+    """The next objects that nothing needs, and the key to go on from, if any. Its work is bounded."""
+    with database.read() as db:
+        later = sa.select(objects.c.key).where(objects.c.key > after).order_by(objects.c.key)
+        end = db.execute(later.offset(_WINDOW - 1).limit(1)).scalar()
+        query = later.with_only_columns(objects).where(
+            _UNNEEDED,
+            _unleased_at(now(db)) if dry_run else _UNLEASED,
+            _administered(caller, objects.c.namespace),
+        )
+        rows = list(db.execute((query.where(objects.c.key <= end) if end else query).limit(BATCH)))
+    return rows, rows[-1].key if len(rows) == BATCH else end
 
 
 def doom(database: Database, keys: Collection[str]) -> list[Any]:
@@ -68,29 +70,29 @@ def doom(database: Database, keys: Collection[str]) -> list[Any]:
         free = sa.select(objects.c.key).where(objects.c.key.in_(keys)).with_for_update(skip_locked=True)
         locked = db.execute(free).scalars().all()
         doom = sa.update(objects).where(objects.c.key.in_(locked), _UNNEEDED, _UNLEASED)
-        return list(db.execute(doom.values(state=State.DOOMED.value).returning(objects)))
+        db.execute(doom.values(state=State.DOOMED.value))
+        doomed = objects.c.key.in_(locked), objects.c.state == State.DOOMED.value, _UNLEASED
+        return list(db.execute(sa.select(objects).where(*doomed)))
 
 
-def would_go(database: Database, caller: Caller, leaving: list[int]) -> Iterator[Any]:
-    with database.read() as db:
-        unleased = _unleased_at(now(db))
-    yield from itertools.chain.from_iterable(_batches_where(database, caller, _UNNEEDED & unleased))
-    references = (
-        sa.select(sa.func.count()).where(_REFERS).correlate(objects).scalar_subquery().label("references")
-    )
+def would_go_with(db: Transaction, batch: Collection[int], leaving: set[int]) -> Iterator[Any]:
+    """The objects that only `leaving` artifacts need. Each is found with the last of those that holds it."""
     ours = artifact_chunks.alias()
-    query = sa.select(objects, references).join(
-        ours, (ours.c.namespace == objects.c.namespace) & (ours.c.digest == objects.c.digest)
+    sharers = sa.select(artifact_chunks.c.artifact).where(_REFERS).correlate(objects, ours)
+    query = (
+        sa.select(
+            objects, sharers.where(artifact_chunks.c.artifact < ours.c.artifact).exists().label("shared")
+        )
+        .join(ours, (ours.c.namespace == objects.c.namespace) & (ours.c.digest == objects.c.digest))
+        .where(ours.c.artifact.in_(batch), objects.c.state == State.LIVE.value, _unleased_at(now(db)))
+        .where(~sharers.where(artifact_chunks.c.artifact > ours.c.artifact).exists())
     )
-    lost: dict[str, int] = defaultdict(int)
-    with database.read() as db:
-        for batch in batches(leaving):
-            for row in db.execute(
-                query.where(ours.c.artifact.in_(batch), objects.c.state == State.LIVE.value, unleased)
-            ):
-                lost[row.key] += 1
-                if lost[row.key] == row.references:
-                    yield row
+    for row in db.execute(query).all():
+        holders = sa.select(artifact_chunks.c.artifact).where(
+            artifact_chunks.c.namespace == row.namespace, artifact_chunks.c.digest == row.digest
+        )
+        if not row.shared or leaving.issuperset(db.execute(holders).scalars()):
+            yield row
 
 
 def expire_sessions(db: Transaction) -> None:
@@ -120,11 +122,10 @@ def expired(db: sa.Connection, namespace: str, keep_last: int, unused_seconds: f
     """The rows that no rule keeps. Immutable tags, libraries and plain data are always kept."""
     if not keep_last and not unused_seconds:
         return []
-    same_tag = [tags.c[name] == immutable_tags.c[name] for name in ("namespace", "name", "tag")]
-    query = sa.select(artifacts.c.id, artifacts.c.namespace, artifacts.c.digest).where(
+    query = sa.select(artifacts.c.id, artifacts.c.namespace, artifacts.c.digest, artifacts.c.used_at).where(
         artifacts.c.namespace == namespace,
         artifacts.c.kind == "state",
-        ~sa.exists().where(tags.c.artifact == artifacts.c.id, *same_tag),
+        _MUTABLE,
         ~sa.exists().where(
             tags.c.artifact == artifacts.c.id,
             sa.func.substr(tags.c.name, 1, len(LIBRARY_PREFIX)) == LIBRARY_PREFIX,
@@ -140,5 +141,11 @@ def expired(db: sa.Connection, namespace: str, keep_last: int, unused_seconds: f
     return [row for row in rows if row.id not in newest and (row.id in named or unused_seconds)]
 
 
-def namespaces(db: sa.Connection) -> list[str]:
-    return list(db.execute(sa.select(artifacts.c.namespace).distinct()).scalars())
+def untouched(db: Transaction, rows: Sequence[Any], changes: int) -> list[Any]:
+    """Those that nobody has used, tagged or frozen since they were read, when the catalog had `changes`."""
+    renamed = sa.exists().where(names.c.artifact == artifacts.c.id, names.c.change > changes)
+    query = sa.select(artifacts.c.id, artifacts.c.used_at).where(
+        artifacts.c.id.in_([row.id for row in rows]), ~renamed, _MUTABLE
+    )
+    used = {row.id: row.used_at for row in db.execute(query)}
+    return [row for row in rows if used.get(row.id) == row.used_at]

@@ -44,7 +44,7 @@ def mark(db: Transaction, artifact: int) -> None:
 def unused(db: Transaction) -> list[Any]:
     """The learned artifacts that are past their namespace's time. A tag keeps one for good."""
     query = (
-        sa.select(artifacts.c.id, artifacts.c.namespace, artifacts.c.digest)
+        sa.select(artifacts.c.id, artifacts.c.namespace, artifacts.c.digest, artifacts.c.used_at)
         .join(learned, learned.c.artifact == artifacts.c.id)
         .join(learning, learning.c.namespace == artifacts.c.namespace)
         .where(

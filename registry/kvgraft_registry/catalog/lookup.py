@@ -2,10 +2,15 @@
 
 An artifact that holds a step holds all the steps before it, so the longest match is found by
 bisection: about log2(steps) probes of one index, however much is stored.
+
+On PostgreSQL the best match is one statement, which calls the function that migration 0003 made. `_Search` is
+the same search in several statements, for SQLite and for the matches after the best.
 """
 
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,20 +20,31 @@ from kvgraft.base.digest import Digest
 from kvgraft.formats import manifest
 from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import schema
+from kvgraft_registry.catalog import artifacts, schema
 from kvgraft_registry.catalog.database import Transaction
+from kvgraft_registry.catalog.database.postgres import one_row
 from kvgraft_registry.catalog.schema import attestations, steps
 
 _MOST_REASONS = 8
 
 
-def index_key(step: Digest, format: int) -> Digest:
-    """Each format has keys of its own in the index.
+_STEP_KEYS = re.compile(r"(?:sha256:[0-9a-f]{64},)*")
+_ONE_STATEMENT = "SELECT * FROM kvgraft_lookup_1(%s, %b, %s, %s, %s, %s, %s, %b, %s)"
 
-    So a client never walks over artifacts that it cannot read, and a replica of an earlier release, which
-    knows no formats, finds only format 1.
-    """
-    return step if format == manifest.FORMAT else Digest.of(b"kvgraft.index.v%d\0" % format + step.raw)
+
+@dataclass(slots=True)
+class Found:
+    depth: int
+    signer: str
+    artifact: int
+    digest: Digest
+    manifest: bytes | None
+    """None if the client holds it."""
+    envelopes: Sequence[bytes]
+
+
+def index_key(step: Digest, format: int) -> Digest:
+    return Digest.from_raw(manifest.index_key(step.raw, format))
 
 
 def _formats(request: pb.LookupPrefixRequest) -> Sequence[int]:
@@ -39,7 +55,60 @@ def _index_keys(request: pb.LookupPrefixRequest, depth: int) -> list[Digest]:
     return [index_key(Digest(request.step_keys[depth - 1]), each) for each in _formats(request)]
 
 
-class Search:
+def _packed_keys(keys: Sequence[str], formats: Sequence[int]) -> bytes:
+    """Each step's key in each format."""
+    joined = ",".join([*keys, ""])
+    if len(joined) != 72 * len(keys) or not _STEP_KEYS.fullmatch(joined):
+        list(map(Digest, keys))  # Says which one is wrong.
+    raw = bytes.fromhex(joined.replace("sha256:", "").replace(",", ""))
+    if formats == [manifest.FORMAT]:
+        return raw
+    return b"".join(
+        manifest.index_key(raw[at : at + 32], f) for at in range(0, len(raw), 32) for f in formats
+    )
+
+
+def best(db: Transaction, request: pb.LookupPrefixRequest) -> Found | pb.LookupPrefixResponse:
+    """The longest match, or a reply that explains why there is none."""
+    formats = _formats(request)
+    keys, held = _packed_keys(request.step_keys, formats), "".join(map(Digest, request.held))
+    if db.dialect.name == "sqlite":
+        return _loaded(db, request, *_Search(db, request).longest()) or _explain_miss(db, request)
+    values = (
+        request.namespace,
+        keys,
+        len(formats) or 1,
+        ",".join(map(KeyId, request.depositors)),
+        ",".join(map(KeyId, request.replayers)),
+        min(request.replays, limits.ATTESTATIONS),
+        request.accept_replayed,
+        Digest(request.opening).raw if request.opening else None,
+        held,
+    )
+    depth, signer, artifact, digest, data, envelopes, signers, others = one_row(db, _ONE_STATEMENT, values)
+    if not depth:
+        return pb.LookupPrefixResponse(other_signers=signers, other_fingerprints=others)
+    return Found(depth, signer, artifact, Digest.from_raw(digest), data, envelopes)
+
+
+def next_best(
+    db: Transaction, request: pb.LookupPrefixRequest, depth: int, signer: str, artifact: int
+) -> Found | pb.LookupPrefixResponse:
+    """The match after this one, or an empty reply."""
+    found = _loaded(db, request, *_Search(db, request).after(depth, signer, artifact))
+    return found or pb.LookupPrefixResponse()
+
+
+def _loaded(db: Transaction, request: pb.LookupPrefixRequest, depth: int, row: Any) -> Found | None:
+    if row is None:
+        return None
+    digest = artifacts.numbered(db, row.artifact).digest
+    data = None if digest in request.held else artifacts.manifest(db, row.artifact)
+    envelopes = artifacts.envelopes(db, row.artifact, {*request.depositors, *request.replayers})
+    return Found(depth, row.signer, row.artifact, digest, data, envelopes)
+
+
+class _Search:
     def __init__(self, db: Transaction, request: pb.LookupPrefixRequest) -> None:
         self._db = db
         self._request = request
@@ -98,7 +167,7 @@ class Search:
         return 0, None
 
 
-def explain_miss(db: Transaction, request: pb.LookupPrefixRequest) -> pb.LookupPrefixResponse:
+def _explain_miss(db: Transaction, request: pb.LookupPrefixRequest) -> pb.LookupPrefixResponse:
     reply = pb.LookupPrefixResponse()
     if request.step_keys:
         first = (steps.c.namespace == request.namespace) & steps.c.key.in_(_index_keys(request, 1))

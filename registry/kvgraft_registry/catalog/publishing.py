@@ -1,6 +1,7 @@
 """The rows that a new artifact or attestation adds."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -12,7 +13,7 @@ from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Replay, Tag
 from kvgraft_registry.catalog import lookup, schema, transparency_log
 from kvgraft_registry.catalog.callers import signers
-from kvgraft_registry.catalog.database import Transaction, now, upsert
+from kvgraft_registry.catalog.database import Transaction, insert_many, now, upsert
 from kvgraft_registry.catalog.schema import artifacts, attestations, step_results
 
 
@@ -44,10 +45,11 @@ def insert(db: Transaction, namespace: str, artifact: Artifact, opening: Digest 
         created_at=now(db),
         used_at=0,
     )
-    number: int = db.execute(row.returning(artifacts.c.id)).scalar_one()
+    key: Any = db.execute(row).inserted_primary_key
+    number = int(key.id)
     db.execute(sa.insert(schema.manifests).values(artifact=number, data=artifact.data))
     references = sa.insert(schema.artifact_chunks).values(artifact=number, namespace=namespace)
-    db.execute(references, [{"digest": chunk.digest} for chunk in artifact.chunks])
+    insert_many(db, references, ({"digest": chunk.digest} for chunk in artifact.chunks))
     return number
 
 
@@ -60,10 +62,9 @@ def _results(artifact: Artifact) -> Iterator[dict[str, object]]:
 
 def record_results(db: Transaction, namespace: str, number: int, artifact: Artifact) -> list[Digest]:
     """Record what each step came to, and return the keys for which another artifact has other bytes."""
-    results = list(_results(artifact)) if artifact.kind == "state" else []
-    if not results:
+    if artifact.kind != "state":
         return []
-    db.execute(sa.insert(step_results).values(namespace=namespace, artifact=number), results)
+    insert_many(db, sa.insert(step_results).values(namespace=namespace, artifact=number), _results(artifact))
     ours, theirs = step_results, step_results.alias()
 
     def rival(differs: sa.ColumnElement[bool]) -> sa.ScalarSelect[int]:

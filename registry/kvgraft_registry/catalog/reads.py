@@ -1,32 +1,102 @@
 """Who pulled or grafted what. Reads change nothing, so they are kept outside the log, and expire."""
 
+import logging
+import threading
+import time
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
+from cachetools import LRUCache
 
+from kvgraft.base.digest import Digest
+from kvgraft.errors import KvgraftError
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import artifacts, paging
-from kvgraft_registry.catalog.database import Transaction, now
-from kvgraft_registry.catalog.schema import reads
+from kvgraft_registry.catalog import paging
+from kvgraft_registry.catalog.database import Database, Transaction, batches, now
+from kvgraft_registry.catalog.schema import artifacts, reads
+
+_log = logging.getLogger(__name__)
 
 RESOLUTION = 600
 """One caller's repeated reads within this many seconds make one row, so that most reads write nothing."""
 
+_GATHER_SECONDS = 1
+_MOST_REMEMBERED = 100_000
+_EXPIRY_BATCH = 10_000
 
-def is_due(db: Transaction, artifact: Any, read: dict[str, str], time: float) -> bool:
-    same = [reads.c[name] == value for name, value in read.items()]
-    recent = sa.select(reads.c.number).where(*same, reads.c.time > time - RESOLUTION).limit(1)
-    return not db.execute(recent).first() or artifact.used_at < time - RESOLUTION
-
-
-def insert(db: Transaction, artifact: Any, read: dict[str, str], time: float) -> None:
-    db.execute(sa.insert(reads), {**read, "time": time})
-    artifacts.mark_used(db, artifact.id, time)
+_Reader = tuple[str, str, str]
+"""A namespace, an actor and a purpose."""
 
 
-def expire(db: Transaction, kept_seconds: float) -> None:
-    db.execute(sa.delete(reads).where(reads.c.time < now(db) - kept_seconds))
+def _write(db: Transaction, reader: _Reader, digests: Sequence[Digest], time: float) -> None:
+    namespace, actor, purpose = reader
+    read = artifacts.c.namespace == namespace, artifacts.c.digest.in_(digests)
+    recent = sa.select(reads.c.number).where(
+        reads.c.namespace == namespace,
+        reads.c.artifact == artifacts.c.digest,
+        reads.c.actor == actor,
+        reads.c.purpose == purpose,
+        reads.c.time > time - RESOLUTION,
+    )
+    columns = {"actor": actor, "purpose": purpose, "time": time}
+    new = sa.select(artifacts.c.namespace, artifacts.c.digest, *map(sa.literal, columns.values()))
+    new = new.where(*read, recent.limit(1).scalar_subquery().is_(None))
+    db.execute(sa.insert(reads).from_select(["namespace", "artifact", *columns], new))
+    # A row that is locked is being used, or removed, by somebody else.
+    free = sa.select(artifacts.c.id).where(*read).with_for_update(skip_locked=True, key_share=True)
+    db.execute(sa.update(artifacts).where(artifacts.c.id.in_(free.correlate(None))).values(used_at=time))
+
+
+class Recorder:
+    """Gathers reads, and writes them on a thread of its own. Without one, it writes each at once."""
+
+    def __init__(self, database: Database, *, in_background: bool) -> None:
+        self._database, self._in_background = database, in_background
+        self._lock, self._writing = threading.Lock(), threading.Lock()
+        self._last: LRUCache[tuple[_Reader, Digest], float] = LRUCache(_MOST_REMEMBERED)
+        self._pending: dict[_Reader, set[Digest]] = defaultdict(set)
+        self._count = 0
+
+    def add(self, namespace: str, artifact: Digest, actor: str, purpose: str) -> None:
+        reader, moment = (namespace, actor, purpose), time.monotonic()
+        with self._lock:
+            last = self._last.get((reader, artifact))
+            if (last and last > moment - RESOLUTION) or self._count >= _MOST_REMEMBERED:
+                return
+            self._last[reader, artifact] = moment
+            self._pending[reader].add(artifact)
+            self._count += 1
+            if self._in_background and self._count == 1:
+                timer = threading.Timer(_GATHER_SECONDS, self.flush)
+                timer.daemon = True
+                timer.start()
+        if not self._in_background:
+            self.flush()
+
+    def flush(self) -> None:
+        """A catalog that cannot be written must not stop reads. Each is then recorded when it is repeated."""
+        with self._writing:
+            with self._lock:
+                pending, self._pending, self._count = self._pending, defaultdict(set), 0
+            try:
+                for reader, digests in pending.items():
+                    for batch in batches(digests):
+                        with self._database.write() as db:
+                            _write(db, reader, batch, now(db))
+            except KvgraftError as error:
+                _log.warning("some reads were not recorded: %s", error)
+                with self._lock:
+                    self._last.clear()
+
+
+def expire(db: Transaction, kept_seconds: float) -> bool:
+    """Some of those that are too old. Returns whether there may be more."""
+    old = sa.select(reads.c.number).where(reads.c.time < now(db) - kept_seconds).limit(_EXPIRY_BATCH)
+    return (
+        db.execute(sa.delete(reads).where(reads.c.number.in_(old.correlate(None)))).rowcount == _EXPIRY_BATCH
+    )
 
 
 def page(db: Transaction, request: pb.ListReadsRequest, kept_seconds: float) -> tuple[Sequence[Any], str]:

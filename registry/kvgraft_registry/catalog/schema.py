@@ -260,6 +260,9 @@ ended_keys = Table(
     _required("status", Text),
 )
 
+# Literals, since a planner cannot match parameters to a partial index.
+IS_NOTICE = text("event IN ('key-retire', 'key-revoke', 'dispute')")
+
 # Only `leaf` and `body` are the log. The other columns repeat what they say, for searching.
 log_entries = Table(
     "log_entries",
@@ -272,6 +275,7 @@ log_entries = Table(
     _required("body", LargeBinary),
     Index("log_by_namespace", "namespace", "number"),
     Index("log_by_attestation", "attestation"),
+    Index("log_notices", "number", sqlite_where=IS_NOTICE),
 )
 
 # The hash of every complete subtree.

@@ -2,19 +2,21 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
 import sqlalchemy as sa
 
 from kvgraft.base import canonical
 from kvgraft.base.digest import Digest
-from kvgraft.errors import IntegrityError
+from kvgraft.errors import IntegrityError, InvalidInput
 from kvgraft.formats import log_format, merkle
 from kvgraft.formats.log_format import Body, Leaf
 from kvgraft_registry.catalog.database import Transaction, batches, identity, now
-from kvgraft_registry.catalog.schema import catalog, log_entries, log_nodes
+from kvgraft_registry.catalog.schema import IS_NOTICE, catalog, log_entries, log_nodes
 
 _PAGE = 5000
+_NOTICES_PAGE = 500
 _LEVELS = 64
 
 
@@ -43,14 +45,46 @@ def hashes(db: Transaction, spans: Sequence[merkle.Span]) -> list[bytes]:
     return [merkle.fold(subtrees) for subtrees in _subtree_hashes(db, spans)]
 
 
+def _chain_before(db: Transaction, index: int) -> Digest:
+    """From the previous leaf or, if an earlier release wrote that, from every notice."""
+    data = db.execute(sa.select(log_entries.c.leaf).where(log_entries.c.number == index - 1)).scalar() or b""
+    with suppress(InvalidInput):  # A damaged leaf is for an audit to report.
+        last = canonical.decode(data, Leaf, "a leaf")
+        if last.notices:
+            is_notice = last.event in log_format.NOTICES
+            return log_format.chained(last.notices, index - 1, data) if is_notice else last.notices
+    chain = log_format.NO_NOTICES
+    every = sa.select(log_entries.c.number, log_entries.c.leaf).where(IS_NOTICE)
+    for row in db.execute(every.order_by(log_entries.c.number)):
+        chain = log_format.chained(chain, row.number, row.leaf)
+    return chain
+
+
+def last_with_chain(db: Transaction, size: int) -> int | None:
+    """Of a log's last leaves, the latest that has the chain of notices."""
+    query = sa.select(log_entries.c.number, log_entries.c.leaf).order_by(log_entries.c.number.desc())
+    for count in (1, _PAGE):
+        for row in db.execute(query.where(log_entries.c.number < size).limit(count)):
+            if b'"notices":' in row.leaf:
+                return int(row.number)
+    return None
+
+
+def edge(db: Transaction, size: int) -> list[bytes]:
+    """What a reader needs to go on from `size` entries, without having read them."""
+    return _subtree_hashes(db, [(0, size)])[0]
+
+
 def append(db: Transaction, actor: str, event: str, namespace: str, **facts: Any) -> int:
     """Returns the entry's index. The update locks the catalog's row, so replicas append in turn."""
-    grow = sa.update(catalog).values(log_size=catalog.c.log_size + 1)
-    index: int = db.execute(grow.returning(catalog.c.log_size)).scalar_one() - 1
+    db.execute(sa.update(catalog).values(log_size=catalog.c.log_size + 1))
+    index: int = identity(db).log_size - 1
     body = Body(secrets.token_hex(16), int(now(db)), namespace, actor, **facts)
     data = canonical.encode(body)
-    leaf = canonical.encode(Leaf(log_format.FORMAT, event, log_format.scope(namespace), Digest.of(data)))
-    made = merkle.append(_subtree_hashes(db, [(0, index)])[0], index, leaf)
+    leaf = canonical.encode(
+        Leaf(log_format.FORMAT, event, log_format.scope(namespace), Digest.of(data), _chain_before(db, index))
+    )
+    made = merkle.append(edge(db, index), index, leaf)
     db.execute(
         sa.insert(log_nodes), [{"place": _place(n, index >> n), "hash": node} for n, node in enumerate(made)]
     )
@@ -71,13 +105,21 @@ def first_record(db: Transaction, namespace: str, attestation: Digest) -> Any:
     return db.execute(query.order_by(log_entries.c.number).limit(1)).first()
 
 
+def _entries(shown: sa.ColumnElement[bool], start: int, end: int) -> sa.Select[Any]:
+    columns = log_entries.c.number, log_entries.c.leaf, sa.case((shown, log_entries.c.body)).label("body")
+    query: Any = sa.select(*columns).where(log_entries.c.number.between(start, end - 1))
+    return cast(sa.Select[Any], query.order_by(log_entries.c.number))
+
+
 def page(db: Transaction, start: int, end: int, scopes: Sequence[str], notices_only: bool) -> Sequence[Any]:
     """Every leaf, with its body only if it is in one of the `scopes`."""
     shown: sa.ColumnElement[bool] = log_entries.c.namespace.in_(scopes)
     if notices_only:
         shown &= log_entries.c.event.in_(log_format.NOTICES)
-    query = sa.select(
-        log_entries.c.number, log_entries.c.leaf, sa.case((shown, log_entries.c.body)).label("body")
-    )
-    within = log_entries.c.number.between(start, min(end, start + _PAGE) - 1)
-    return db.execute(query.where(within).order_by(log_entries.c.number)).all()
+    return db.execute(_entries(shown, start, min(end, start + _PAGE))).all()
+
+
+def notices(db: Transaction, start: int, end: int, scopes: Sequence[str]) -> Sequence[Any]:
+    """The same for the leaves of notices alone."""
+    query = _entries(log_entries.c.namespace.in_(scopes), start, end)
+    return db.execute(query.where(IS_NOTICE).limit(_NOTICES_PAGE)).all()

@@ -148,11 +148,12 @@ def listing(db: Transaction, namespace: str) -> list[pb.Wanted]:
 def drop(db: Transaction, namespace: str, start: str) -> list[Digest]:
     """The one whose key starts so or, with no start, all."""
     chosen = [wanted.c.namespace == namespace, *([paging.starts_with(wanted.c.key, start)] if start else [])]
-    keys = list(db.execute(sa.delete(wanted).where(*chosen).returning(wanted.c.key)).scalars())
+    keys = list(db.execute(sa.select(wanted.c.key).where(*chosen)).scalars())
     if start and not keys:
         raise NotFound(f"there is no wanted prefix {start:.19} in the namespace {namespace}")
     if start and len(keys) > 1:
         raise InvalidInput(f"several wanted prefixes start with {start}: give more digits")
+    db.execute(sa.delete(wanted).where(*chosen))
     return keys
 
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Self
 
-from kvgraft_registry.base.access import Caller
+from kvgraft_registry.base.access import OWNER, Caller
 from kvgraft_registry.base.events import Events
 from kvgraft_registry.base.settings import Settings
+from kvgraft_registry.catalog.changes import KeyPages
 from kvgraft_registry.catalog.database import Database, Transaction, lock_catalog
+from kvgraft_registry.catalog.reads import Recorder
 from kvgraft_registry.stores import Store
 
 
@@ -16,10 +19,26 @@ class Call:
     database: Database
     store: Store
     settings: Settings
+    events: Events
+    reads: Recorder
+    key_pages: KeyPages
     caller: Caller
     local: bool
     """Whether the caller is in this process."""
-    events: Events = field(default_factory=Events)
+
+    @classmethod
+    def by_owner(
+        cls, database: Database, store: Store, settings: Settings, events: Events | None = None
+    ) -> Self:
+        """Only a server has `events`. Any other process may end at any moment, so it writes reads at once."""
+        reads = Recorder(database, in_background=events is not None)
+        return cls(database, store, settings, events or Events(), reads, KeyPages(database), OWNER, True)
+
+    def by(self, caller: Caller) -> "Call":
+        """The same for somebody on the network."""
+        return Call(
+            self.database, self.store, self.settings, self.events, self.reads, self.key_pages, caller, False
+        )
 
     @contextmanager
     def change(self) -> Iterator[Transaction]:

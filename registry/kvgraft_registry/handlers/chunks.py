@@ -1,6 +1,7 @@
 """Live chunks: finding, reading, checking and quarantining them."""
 
 import logging
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,15 +20,19 @@ from kvgraft_registry.stores import Store
 
 _log = logging.getLogger(__name__)
 
+# Over all calls. Each chunk that is being checked takes up to twice its size.
+_in_memory = threading.BoundedSemaphore(parallel.CALL_THREADS)
+
 
 def verified(store: Store, row: Any, content: Sequence[Bytes] | None = None) -> int:
     """An object's stored size, or an IntegrityError. It is decoded into `content`, if that is wanted."""
     chunk = Chunk(row.digest, row.size)
-    stored = store.get(row.key, codec.HEADER_BYTES + chunk.size + 1)
-    if stored is None:
-        raise codec.damaged(chunk, "the store does not have it")
-    codec.verify(Move(codec.unpack(codec.as_bytes(stored), chunk), content), chunk)
-    return len(stored)
+    with _in_memory:
+        stored = store.get(row.key, codec.HEADER_BYTES + chunk.size + 1)
+        if stored is None:
+            raise codec.damaged(chunk, "the store does not have it")
+        codec.verify(Move(codec.unpack(codec.as_bytes(stored), chunk), content), chunk)
+        return len(stored)
 
 
 def quarantine(call: Call, row: Any, error: IntegrityError) -> None:

@@ -2,11 +2,16 @@
 
 Each step can be cut short and run again. A commit or an offer locks the chunks that it relies on, and a
 chunk is doomed only under that lock, after another look at its references.
+
+All work is in batches, so that no lock is held for long, and a call can end after any of them.
 """
 
 import itertools
 import math
-from collections.abc import Iterator
+import re
+import time
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from kvgraft.base import limits
@@ -14,69 +19,112 @@ from kvgraft.errors import Conflict, InvalidInput
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY, Right
-from kvgraft_registry.catalog import artifacts, garbage, learning, reads, wanted
-from kvgraft_registry.catalog.database import Transaction, now
+from kvgraft_registry.catalog import artifacts, garbage, learning, reads, schema, wanted
+from kvgraft_registry.catalog.database import Transaction, identity, now, until_done
 from kvgraft_registry.catalog.sessions import CHUNK_PREFIX, TICKET, own_prefix
 from kvgraft_registry.handlers import ownership
 from kvgraft_registry.handlers.call import Call
 
+_REMOVALS = 25
+_TOKEN = re.compile(r"artifacts:[0-9]{1,18}|(chunks|orphans):[!-~]{0,200}")
 
-def _free_chunks(call: Call) -> Iterator[Any]:
-    with call.database.write() as db:
-        garbage.expire_sessions(db)
-        reads.expire(db, call.settings.reads_seconds)
-        if learning.exists(db):
-            wanted.expire(db)
-    for candidates in garbage.candidates(call.database, call.caller):
-        doomed = garbage.doom(call.database, [row.key for row in candidates])
+
+class _Collection:
+    """Each phase adds to `reply`, and after each batch yields the place to go on from."""
+
+    def __init__(self, call: Call, request: pb.CollectRequest) -> None:
+        self._call, self._database, self._request = call, call.database, request
+        self.reply = pb.CollectResponse()
+
+    def batches(self) -> Iterator[str]:
+        """Yields page tokens."""
+        start, _, after = (self._request.page_token or "artifacts:0").partition(":")
+        phases = {"artifacts": self._artifacts, "chunks": self._chunks, "orphans": self._orphans}
+        for name in itertools.dropwhile(start.__ne__, phases):
+            yield from (f"{name}:{place}" for place in phases[name](after if name == start else ""))
+
+    def _leaving(self, db: Transaction) -> list[Any]:
+        request, caller = self._request, self._call.caller
+        rows = [row for row in learning.unused(db) if caller.can(Right.ADMIN, row.namespace)]
+        every = artifacts.names_in(db, schema.artifacts)
+        for namespace in every if request.namespace == EVERY else [request.namespace]:
+            rows += garbage.expired(db, namespace, request.keep_last, request.unused_seconds)
+        return sorted({row.id: row for row in rows}.values(), key=lambda row: row.id)
+
+    def _artifacts(self, after: str) -> Iterator[int]:
+        self._call.reads.flush()
+        with self._database.read() as db:
+            changes, leaving = identity(db).changes, self._leaving(db)
+        numbers, rest = {row.id for row in leaving}, [row for row in leaving if row.id > int(after)]
+        for at in range(0, len(rest), _REMOVALS):
+            rows = batch = rest[at : at + _REMOVALS]
+            if self._request.dry_run:
+                with self._database.read() as db:
+                    self._count(garbage.would_go_with(db, [row.id for row in batch], numbers))
+            else:
+                rows = until_done(partial(self._remove, batch, changes))
+            self.reply.artifacts += len(rows)
+            room = limits.BATCH - len(self.reply.references)
+            self.reply.references.extend(f"{row.namespace}/{row.digest}" for row in rows[:room])
+            yield batch[-1].id
+
+    def _remove(self, batch: list[Any], changes: int) -> list[Any]:
+        with self._call.change() as db:
+            rows = garbage.untouched(db, batch, changes)
+            for row in rows:
+                artifacts.remove(db, self._call.caller.label, row)
+        return rows
+
+    def _count(self, objects: Iterable[Any]) -> None:
+        for row in objects:
+            self.reply.chunks += 1
+            self.reply.chunk_bytes += row.stored_size
+
+    def _expire(self) -> bool:
+        with self._database.write() as db:
+            garbage.expire_sessions(db)
+            if learning.exists(db):
+                wanted.expire(db)
+            return reads.expire(db, self._call.settings.reads_seconds)
+
+    def _chunks(self, after: str | None) -> Iterator[str]:
+        dry_run = self._request.dry_run
+        while not after and not dry_run and until_done(self._expire):
+            yield ""
+        while after is not None:
+            rows, after = garbage.candidates(self._database, self._call.caller, after, dry_run=dry_run)
+            self._count(rows if dry_run or not rows else until_done(partial(self._free, rows)))
+            if after is not None:
+                yield after
+
+    def _free(self, candidates: list[Any]) -> list[Any]:
+        doomed = garbage.doom(self._database, [row.key for row in candidates])
         keys = [row.key for row in doomed]
-        call.store.delete(keys)
-        with call.database.write() as db:
+        self._call.store.delete(keys)
+        with self._database.write() as db:
             garbage.drop_rows(db, keys)
-        yield from doomed
+        return doomed
 
-
-def _retain(call: Call, request: pb.CollectRequest) -> list[Any]:
-    with call.database.read() as db:
-        every = garbage.namespaces(db)
-    leaving = []
-    for namespace in every if request.namespace == EVERY else [request.namespace]:
-        # Chosen and removed in one turn, so that nothing is tagged in between.
-        with call.database.read() if request.dry_run else call.change() as db:
-            rows = garbage.expired(db, namespace, request.keep_last, request.unused_seconds)
-            for row in [] if request.dry_run else rows:
-                artifacts.remove(db, call.caller.label, row)
-        leaving += rows
-    return leaving
-
-
-def _forget_learned(call: Call, dry_run: bool) -> list[Any]:
-    def unused(db: Transaction) -> list[Any]:
-        return [row for row in learning.unused(db) if call.caller.can(Right.ADMIN, row.namespace)]
-
-    with call.database.read() as db:
-        rows = unused(db)
-    if rows and not dry_run:
-        with call.change() as db:
-            for row in (rows := unused(db)):
-                artifacts.remove(db, call.caller.label, row)
-    return rows
-
-
-def _sweep(call: Call, request: pb.CollectRequest, reply: pb.CollectResponse) -> None:
-    with call.database.read() as db:
-        prefix = CHUNK_PREFIX if request.adopt_store else own_prefix(db)
-    listing = (found for found in call.store.list(prefix) if TICKET.fullmatch(found.key))
-    while listed := list(itertools.islice(listing, garbage.BATCH)):
-        # An object's row is written before the object, so one that is listed without a row never gets one.
-        with call.database.read() as db:
-            known = garbage.known_keys(db, [found.key for found in listed])
-            cutoff = now(db) - request.grace_seconds
-        orphans = [found for found in listed if found.key not in known and found.modified_at <= cutoff]
-        if not request.dry_run:
-            call.store.delete([found.key for found in orphans])
-        reply.orphans += len(orphans)
-        reply.orphan_bytes += sum(found.size for found in orphans)
+    def _orphans(self, after: str) -> Iterator[str]:
+        request, store = self._request, self._call.store
+        if not request.sweep:
+            return
+        with self._database.read() as db:
+            prefix = CHUNK_PREFIX if request.adopt_store else own_prefix(db)
+        listing = (found for found in store.list(prefix, after) if TICKET.fullmatch(found.key))
+        while listed := list(itertools.islice(listing, garbage.BATCH)):
+            # An object's row is written first, so one that is listed without a row never gets one.
+            with self._database.read() as db:
+                known = garbage.known_keys(db, [found.key for found in listed])
+                cutoff = now(db) - request.grace_seconds
+            orphans = [found for found in listed if found.key not in known and found.modified_at <= cutoff]
+            if not request.dry_run:
+                store.delete([found.key for found in orphans])
+            self.reply.orphans += len(orphans)
+            self.reply.orphan_bytes += sum(found.size for found in orphans)
+            yield listed[-1].key
+        if request.adopt_store and not request.dry_run:
+            ownership.claim(self._database, store)
 
 
 def collect(call: Call, request: pb.CollectRequest) -> pb.CollectResponse:
@@ -86,24 +134,22 @@ def collect(call: Call, request: pb.CollectRequest) -> pb.CollectResponse:
     call.caller.require(Right.ADMIN, EVERY if request.sweep else namespace)
     if not (0 <= request.unused_seconds < math.inf and 0 <= request.grace_seconds < math.inf):
         raise InvalidInput("a time cannot be negative")
+    if request.page_token and not _TOKEN.fullmatch(request.page_token):
+        raise InvalidInput("the page token is not one that this registry gave")
     if request.adopt_store and not request.sweep:
         raise InvalidInput("--adopt-store goes with --sweep")
     problem = None if request.adopt_store else ownership.update(call.database, call.store)
     if request.sweep and problem:
         raise Conflict(f"{problem}, so a sweep could remove live chunks; if it is right, pass --adopt-store")
 
-    leaving = _retain(call, request) if request.keep_last or request.unused_seconds else []
-    leaving = list({row.id: row for row in leaving + _forget_learned(call, request.dry_run)}.values())
-    references = [f"{row.namespace}/{row.digest}" for row in leaving[: limits.BATCH]]
-    reply = pb.CollectResponse(artifacts=len(leaving), references=references)
-    would_go = garbage.would_go(call.database, call.caller, [row.id for row in leaving])
-    for row in would_go if request.dry_run else _free_chunks(call):
-        reply.chunks += 1
-        reply.chunk_bytes += row.stored_size
-    if request.sweep:
-        _sweep(call, request, reply)
-        if request.adopt_store and not request.dry_run:
-            ownership.claim(call.database, call.store)
+    collection, end = _Collection(call, request), None
+    reply = collection.reply
+    for token in collection.batches():
+        # From the first batch, since choosing what leaves is done again for each page.
+        end = end or time.monotonic() + (request.page_seconds or math.inf)
+        if time.monotonic() >= end:
+            reply.next_page_token = token
+            break
     if not request.dry_run:
         call.events.collected(reply)
     return reply

@@ -1,26 +1,26 @@
 """The one way in, over gRPC or from this process: authentication, limits, rights, metrics and errors."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from kvgraft.base import limits
-from kvgraft.errors import InvalidInput, KvgraftError, Unauthenticated, Unreachable
+from kvgraft.errors import InvalidInput, KvgraftError, StorageError, Unauthenticated, Unreachable
 from kvgraft.formats.reference import check_name
-from kvgraft_registry.base.access import ANYONE, OWNER, Caller, RateLimiter, Right
+from kvgraft_registry.base.access import ANYONE, Caller, RateLimiter, Right
 from kvgraft_registry.base.events import Events
+from kvgraft_registry.base.lanes import Lane
 from kvgraft_registry.base.settings import Settings
-from kvgraft_registry.catalog.database import Database
+from kvgraft_registry.catalog.database import Database, until_done
 from kvgraft_registry.handlers import (
     artifacts,
     chunks,
     collector,
     commit,
     learning,
+    lookups,
     quotas,
     reads,
     tags,
@@ -29,12 +29,35 @@ from kvgraft_registry.handlers import (
 )
 from kvgraft_registry.handlers.call import Call
 from kvgraft_registry.handlers.callers import signers, tokens
+from kvgraft_registry.handlers.watching import POLL_SECONDS, Feed, Stream
 from kvgraft_registry.stores import Store
 
 _log = logging.getLogger(__name__)
 
-_STORE_WAIT_SECONDS = 2
 _FREEING = ("DeleteArtifact", "DeleteTag", "Collect")
+# These answer only once every replica has had time to tell its watchers.
+_WITHDRAWING = (*_FREEING, "Attest")
+
+# Slots, queue and patience. The slots of transfers also bound the chunks that are in memory.
+_LANES = {
+    "lookups": (4, 128, 1),
+    "tokens": (3, 128, 2),
+    "reads": (8, 64, 10),
+    "listings": (4, 32, 30),
+    "changes": (8, 64, 30),
+    "collections": (4, 4, 2),
+    "downloads": (24, 64, 2),
+    "uploads": (12, 64, 60),
+    "confirmations": (4, 32, 120),
+}
+_LANE_OF = {
+    "LookupPrefix": "lookups",
+    "ReadChunk": "downloads",
+    "WriteChunk": "uploads",
+    "ConfirmChunks": "confirmations",
+    "Collect": "collections",
+    **dict.fromkeys(("ListArtifacts", "ListKeys", "ListReads", "ReportDamage", "GetUsage"), "listings"),
+}
 
 # A right is needed in the request's namespace. With None, the handler decides.
 _HANDLERS: dict[str, tuple[Right | None, Callable[..., Any]]] = {
@@ -43,7 +66,10 @@ _HANDLERS: dict[str, tuple[Right | None, Callable[..., Any]]] = {
     "ConfirmChunks": (Right.WRITE, uploads.confirm),
     "CommitArtifact": (Right.WRITE, commit.commit),
     "EndSession": (Right.WRITE, uploads.end_session),
-    "LookupPrefix": (Right.READ, artifacts.lookup),
+    "LookupPrefix": (Right.READ, lookups.lookup),
+    "ListKeys": (Right.READ, lookups.list_keys),
+    "Watch": (Right.READ, Feed.add),
+    "ReportLookups": (Right.READ, lookups.report),
     "GetArtifact": (Right.READ, artifacts.get),
     "ListArtifacts": (Right.READ, artifacts.list_page),
     "DeleteArtifact": (Right.WRITE, artifacts.delete),
@@ -68,6 +94,7 @@ _HANDLERS: dict[str, tuple[Right | None, Callable[..., Any]]] = {
     "EndKey": (None, signers.end_key),
     "GetCheckpoint": (Right.READ, transparency_log.get_checkpoint),
     "ReadLog": (Right.READ, transparency_log.read),
+    "ReadNotices": (Right.READ, transparency_log.read_notices),
     "ProveInclusion": (Right.READ, transparency_log.prove),
     "ListReads": (Right.ADMIN, reads.list_page),
     "GetLearning": (Right.READ, learning.get),
@@ -97,15 +124,29 @@ class RemoteCaller:
     host: str
     token: str
     request_id: str
-    is_waiting: bool
+    is_waiting: Callable[[], bool]
+    at_end: Callable[[Callable[[], None]], bool]
+    """Has a function called when the call is over. False if it already is."""
+    stream: Stream | None = None
+    """Where a watch is answered."""
 
 
 class Dispatcher:
-    def __init__(self, database: Database, store: Store, settings: Settings, events: Events) -> None:
+    def __init__(
+        self, database: Database, store: Store, settings: Settings, events: Events | None = None
+    ) -> None:
         self.database, self.store, self.settings = database, store, settings
-        self._events = events
+        self._own = Call.by_owner(database, store, settings, events)
         self._limiter = RateLimiter(settings.calls_per_second)
-        self._store_reads = threading.BoundedSemaphore(max(settings.threads // 2, 1))
+        self._tokens = tokens.Authenticator(database)
+        self._lanes = {name: Lane(name, *shape) for name, shape in _LANES.items()}
+        self.feed = Feed(database, self._tokens.forget)
+        self.threads = sum(lane.threads for lane in self._lanes.values())
+        """With this many, a call never waits for a thread, and so always gets its turn or a refusal."""
+
+    def close(self) -> None:
+        self._own.reads.flush()
+        self.database.close()
 
     def dispatch(self, method: str, requests: Iterator[Any], remote: RemoteCaller | None = None) -> Any:
         """Answer one call, or raise a `KvgraftError`. Without a `remote`, the caller is in this process.
@@ -114,11 +155,11 @@ class Dispatcher:
         """
         started, owner, failure = time.perf_counter(), None, None
         try:
-            caller = self._authenticate(remote) if remote else OWNER
-            owner = caller.owner
-            call = Call(self.database, self.store, self.settings, caller, remote is None, self._events)
-            with self._admitted(method, remote is not None):
-                return _handle(call, method, requests)
+            call = self._own.by(self._admitted(remote, _HANDLERS[method][0])) if remote else self._own
+            owner, request = call.caller.owner, _checked(call, method, next(requests, None))
+            if remote:
+                return self._in_turn(call, method, request, requests, remote)
+            return until_done(lambda: _handle(call, method, request, requests))
         except KvgraftError as error:
             failure = error
             raise
@@ -132,40 +173,73 @@ class Dispatcher:
         finally:
             self._record(method, owner, failure, time.perf_counter() - started, remote is not None)
 
-    @contextmanager
-    def _admitted(self, method: str, remote: bool) -> Iterator[None]:
-        """Reads that hang on the store must leave threads for lookups."""
-        limited = remote and method == "ReadChunk"
-        if limited and not self._store_reads.acquire(timeout=_STORE_WAIT_SECONDS):
-            raise Unreachable(f"the store {self.store.name} is not keeping up with reads")
+    def _in_turn(
+        self, call: Call, method: str, request: Any, rest: Iterator[Any], remote: RemoteCaller
+    ) -> Any:
+        if remote.stream:  # A watch holds no thread, so it needs no turn.
+            return self.feed.add(
+                request, remote.stream, call.caller, lambda: self._reader(remote, request.namespace)
+            )
+        right = _HANDLERS[method][0]
+        changing = right is None or right > Right.READ
+        lane = self._lanes[_LANE_OF.get(method) or _usual_lane(method, request, changing)]
+        tenant = request.namespace if right else call.caller.token
+        lane.enter(tenant)
+        still_sending = False
         try:
-            yield
+            reply = until_done(lambda: _handle(call, method, request, rest), remote.is_waiting)
+            # A download's chunk stays in memory until it has been sent.
+            still_sending = method == "ReadChunk" and remote.at_end(lambda: lane.leave(tenant))
         finally:
-            if limited:
-                self._store_reads.release()
+            if not still_sending:
+                lane.leave(tenant)
+        if method == "RevokeToken":
+            self._tokens.forget()
+        if changing:
+            self.feed.wake()
+        if method in _WITHDRAWING:
+            time.sleep(2 * POLL_SECONDS)
+        return reply
 
-    def _authenticate(self, remote: RemoteCaller) -> Caller:
-        if not remote.is_waiting:  # It waited in the queue past its deadline.
+    def _reader(self, remote: RemoteCaller, namespace: str) -> Caller:
+        caller = self._identified(remote, remembered=True)
+        caller.require(Right.READ, namespace)
+        return caller
+
+    def _admitted(self, remote: RemoteCaller, right: Right | None) -> Caller:
+        if not remote.is_waiting():  # It waited in the queue past its deadline.
             raise CallerLeft
-        if not self.settings.authenticate:
-            self._limiter.admit(remote.host)
-            return ANYONE
         try:
-            caller = tokens.authenticate(self.database, remote.token)
+            caller = self._identified(remote, remembered=right is Right.READ)
         except Unauthenticated:
             self._limiter.admit(remote.host)
             raise
-        except KvgraftError as error:
+        self._limiter.admit(caller.token or remote.host)
+        return caller
+
+    def _identified(self, remote: RemoteCaller, *, remembered: bool) -> Caller:
+        """Only a read may rest on a token that was checked a moment ago."""
+        if not self.settings.authenticate:
+            return ANYONE
+        known = self._tokens.recent(remote.token)
+        if known and remembered:
+            return known
+        lane, tenant = self._lanes["tokens"], known.token if known else remote.host
+        lane.enter(tenant)
+        try:
+            # Another call may have checked it meanwhile.
+            return (remembered and self._tokens.recent(remote.token)) or self._tokens.check(remote.token)
+        except (Unreachable, StorageError) as error:
             _log.warning("cannot check a token: %s", error)
             raise Unreachable("the registry cannot use its catalog, the database") from None
-        self._limiter.admit(caller.token)
-        return caller
+        finally:
+            lane.leave(tenant)
 
     def _record(
         self, method: str, owner: str | None, failure: KvgraftError | None, seconds: float, remote: bool
     ) -> None:
         status = failure.status if failure else "OK"
-        self._events.called(method, status, seconds)
+        self._own.events.called(method, status, seconds)
         level = logging.INFO if failure and remote else logging.DEBUG
         if _log.isEnabledFor(level):
             said = f"{method} by {owner or '-'!r}: {status} in {seconds * 1000:.0f} ms"
@@ -175,15 +249,26 @@ class Dispatcher:
             )
 
 
-def _handle(call: Call, method: str, requests: Iterator[Any]) -> Any:
-    right, handler = _HANDLERS[method]
-    first = next(requests, None)
-    if first is None:
+def _usual_lane(method: str, request: Any, changing: bool) -> str:
+    """An audit's long reads are kept apart from the short ones of a graft."""
+    if (method == "LocateChunks" and request.check) or (method == "ReadLog" and not request.notices_only):
+        return "listings"
+    return "changes" if changing and method not in ("WhoAmI", "ListNamespaces") else "reads"
+
+
+def _checked(call: Call, method: str, request: Any) -> Any:
+    if request is None:
         raise InvalidInput("an upload has no content")
-    limits.require_at_most(limits.MESSAGE_BYTES, first.ByteSize(), "bytes in one call")
-    if right:
-        call.caller.require(right, check_name(first.namespace, "namespace"))
+    if call.local:  # gRPC has the same limit.
+        limits.require_at_most(limits.MESSAGE_BYTES, request.ByteSize(), "bytes in one call")
+    if right := _HANDLERS[method][0]:
+        call.caller.require(right, check_name(request.namespace, "namespace"))
+    return request
+
+
+def _handle(call: Call, method: str, request: Any, rest: Iterator[Any]) -> Any:
+    handler = _HANDLERS[method][1]
     if method in _FREEING:
         with call.database.making_room():
-            return handler(call, first)
-    return handler(call, first, requests) if method == "WriteChunk" else handler(call, first)
+            return handler(call, request)
+    return handler(call, request, rest) if method == "WriteChunk" else handler(call, request)

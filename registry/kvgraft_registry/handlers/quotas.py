@@ -9,7 +9,9 @@ from kvgraft_registry.handlers.call import Call
 
 def usage(call: Call, request: pb.GetUsageRequest) -> pb.GetUsageResponse:
     with call.database.read() as db:
-        return quotas.usage(db, request.namespace)
+        reply = quotas.usage(db, request.namespace)
+    reply.keeps_deleted = call.store.keeps_deleted
+    return reply
 
 
 def set_quota(call: Call, request: pb.SetQuotaRequest) -> pb.SetQuotaResponse:

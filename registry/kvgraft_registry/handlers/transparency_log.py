@@ -1,5 +1,6 @@
 """Checkpoints, entries and proofs of the Merkle log."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from kvgraft.base import limits
@@ -31,18 +32,30 @@ def _message(row: Any) -> pb.LogEntry:
     return pb.LogEntry(index=row.number, leaf=row.leaf, body=row.body)
 
 
+def _page(rows: Iterable[Any]) -> Iterator[pb.LogEntry]:
+    size = 0
+    for row in rows:
+        yield _message(row)
+        size += len(row.body or b"")
+        if size > _PAGE_BYTES:
+            break
+
+
 def read(call: Call, request: pb.ReadLogRequest) -> pb.ReadLogResponse:
     limits.require_at_most(1 << 62, max(request.start, request.end), "a log index")
     # Token events are filed under "*", for those who administer everything.
     scopes = [request.namespace, log_format.PUBLIC, *[EVERY] * call.caller.can(Right.ADMIN, EVERY)]
-    reply, size = pb.ReadLogResponse(), 0
     with call.database.read() as db:
-        for row in transparency_log.page(db, request.start, request.end, scopes, request.notices_only):
-            reply.entries.append(_message(row))
-            size += len(row.body or b"")
-            if size > _PAGE_BYTES:
-                break
-    return reply
+        rows = transparency_log.page(db, request.start, request.end, scopes, request.notices_only)
+    return pb.ReadLogResponse(entries=_page(rows))
+
+
+def read_notices(call: Call, request: pb.ReadNoticesRequest) -> pb.ReadNoticesResponse:
+    limits.require_at_most(1 << 62, max(request.start, request.size), "a log index")
+    with call.database.read() as db:
+        index = transparency_log.last_with_chain(db, request.size) or 0
+        rows = transparency_log.notices(db, request.start, index, [request.namespace, log_format.PUBLIC])
+        return pb.ReadNoticesResponse(index=index, edge=transparency_log.edge(db, index), entries=_page(rows))
 
 
 def prove(call: Call, request: pb.ProveInclusionRequest) -> pb.ProveInclusionResponse:

@@ -9,6 +9,7 @@ import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from prometheus_client import Metric
 
 from kvgraft.errors import InvalidInput, KvgraftError
 from kvgraft.rpc.grpc_service import ERROR_TRAILER, MESSAGE_OPTIONS, REQUEST_ID, SERVICE
@@ -19,6 +20,7 @@ from kvgraft_registry.catalog import learning, wanted
 from kvgraft_registry.catalog.database import Database
 from kvgraft_registry.handlers import ownership
 from kvgraft_registry.handlers.dispatcher import CallerLeft, Dispatcher, RemoteCaller
+from kvgraft_registry.handlers.watching import Stream
 from kvgraft_registry.server.health import Health
 from kvgraft_registry.server.metrics import Metrics
 from kvgraft_registry.server.tls import Tls
@@ -27,8 +29,13 @@ from kvgraft_registry.stores import Store
 _LONGEST_DETAILS = 1500
 _OPTIONS = [
     *MESSAGE_OPTIONS,
-    # With SO_REUSEPORT a second server on the same port would start, and take half the calls.
-    ("grpc.so_reuseport", 0),
+    # A client that has vanished is noticed within a minute. Clients ping too.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     # Clients then connect again, and so reach the replicas that were added. Calls under way go on.
     ("grpc.max_connection_age_ms", 300_000),
 ]
@@ -46,6 +53,38 @@ def _listen(server: grpc.Server, host: str, port: int, tls: Tls | None = None) -
     return port
 
 
+def free_port(host: str, port: int) -> int:
+    """Raises if it is taken. Workers share their port, and would share it with another replica's as well."""
+    trial = grpc.server(ThreadPoolExecutor(1), options=[("grpc.so_reuseport", 0)])
+    port = _listen(trial, host, port)
+    trial.stop(None).wait()
+    return port
+
+
+def _mark_failure(
+    context: grpc.ServicerContext, request_id: str, error: KvgraftError
+) -> tuple[grpc.StatusCode, str]:
+    if not isinstance(error, CallerLeft):
+        context.set_trailing_metadata(((REQUEST_ID, request_id), (ERROR_TRAILER, type(error).__name__)))
+    return grpc.StatusCode[error.status], str(error)[:_LONGEST_DETAILS]
+
+
+class _WatchStream:
+    def __init__(self, context: grpc.ServicerContext, send: Callable[[bytes | None], None]) -> None:
+        self._context, self._send = context, send
+        self.is_open, self.cancel = context.is_active, context.cancel
+
+    def send(self, message: pb.WatchResponse) -> None:
+        self._send(message.SerializeToString())
+
+    def end(self, error: KvgraftError | None) -> None:
+        if error:
+            code, details = _mark_failure(self._context, "-", error)
+            self._context.set_code(code)
+            self._context.set_details(details)
+        self._send(None)
+
+
 def _parsed(method: str, messages: Iterable[bytes]) -> Iterator[Any]:
     try:
         yield from map(getattr(pb, f"{method}Request").FromString, messages)
@@ -58,15 +97,18 @@ def _parsed(method: str, messages: Iterable[bytes]) -> Iterator[Any]:
 class Server:
     """Each method that listens returns its port."""
 
-    def __init__(self, database: Database, store: Store, settings: Settings) -> None:
+    def __init__(
+        self, database: Database, store: Store, settings: Settings, *, shares_port: bool = False
+    ) -> None:
         self._database = database
         self._settings = settings
-        self._metrics = Metrics()
-        self._dispatcher = Dispatcher(database, store, settings, self._metrics)
+        self.metrics = Metrics()
+        self._dispatcher = Dispatcher(database, store, settings, self.metrics)
+        self.metrics.watchers.set_function(self._dispatcher.feed.__len__)
         checks = {"database": self._ask_database, "store": lambda: store.get(ownership.MARKER, 1)}
-        self._health = Health(checks, self._metrics.dependency)
-        self._closers: list[Callable[[], object]] = [database.close]
-        self._server = self._with_health(settings.threads)
+        self._health = Health(checks, self.metrics.dependency)
+        self._closers: list[Callable[[], object]] = [self._dispatcher.close]
+        self._server = self._with_health(self._dispatcher.threads, shares_port)
         methods = pb.DESCRIPTOR.services_by_name["RegistryService"].methods
         handlers = {method.name: self._handler(method.name) for method in methods}
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
@@ -74,14 +116,16 @@ class Server:
             [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
 
-    def _with_health(self, threads: int) -> grpc.Server:
-        server = grpc.server(ThreadPoolExecutor(threads, "kvgraft-call"), options=_OPTIONS)
+    def _with_health(self, threads: int, shares_port: bool = False) -> grpc.Server:
+        options = [*_OPTIONS, ("grpc.so_reuseport", int(shares_port))]
+        server = grpc.server(ThreadPoolExecutor(threads, "kvgraft-call"), options=options)
         health_pb2_grpc.add_HealthServicer_to_server(self._health.servicer, server)
         return server
 
     def _ask_database(self) -> None:
+        self._database.check()
         with self._database.read() as db:
-            self._metrics.queued(wanted.lengths(db) if learning.exists(db) else {})
+            self.metrics.queued(wanted.lengths(db) if learning.exists(db) else {})
 
     def start(self, host: str, port: int, tls: Tls | None) -> int:
         port = _listen(self._server, host, port, tls)
@@ -94,8 +138,8 @@ class Server:
         self._closers.append(lambda: probes.stop(None))
         return _listen(probes, host, port)
 
-    def serve_metrics(self, host: str, port: int) -> int:
-        port, stop = self._metrics.serve(host, port)
+    def serve_metrics(self, host: str, port: int, others: Callable[[], Iterable[Metric]]) -> int:
+        port, stop = self.metrics.serve(host, port, others)
         self._closers.append(stop)
         return port
 
@@ -103,24 +147,34 @@ class Server:
         """Turn unready, drain, take no more calls, and let those under way finish."""
         self._health.stop()
         time.sleep(self._settings.drain_seconds)
+        self._dispatcher.feed.close()
         self._server.stop(self._settings.stop_seconds).wait()
         for close in self._closers:
             close()
 
-    def _answer(self, name: str, messages: Iterable[bytes], context: grpc.ServicerContext) -> Any:
+    def _answer(
+        self,
+        name: str,
+        messages: Iterable[bytes],
+        context: grpc.ServicerContext,
+        stream: Stream | None = None,
+    ) -> Any:
         headers = dict(context.invocation_metadata())
         token = str(headers.get("authorization", "")).removeprefix("Bearer ")
         with logging_setup.request(headers.get(REQUEST_ID)) as request_id:
-            remote = RemoteCaller(context.peer().rpartition(":")[0], token, request_id, context.is_active())
+            remote = RemoteCaller(
+                context.peer().rpartition(":")[0],
+                token,
+                request_id,
+                context.is_active,
+                context.add_callback,
+                stream,
+            )
             context.set_trailing_metadata(((REQUEST_ID, request_id),))
             try:
                 return self._dispatcher.dispatch(name, _parsed(name, messages), remote)
             except KvgraftError as error:
-                if not isinstance(error, CallerLeft):
-                    context.set_trailing_metadata(
-                        ((REQUEST_ID, request_id), (ERROR_TRAILER, type(error).__name__))
-                    )
-                context.abort(grpc.StatusCode[error.status], str(error)[:_LONGEST_DETAILS])
+                context.abort(*_mark_failure(context, request_id, error))
 
     def _handler(self, name: str) -> "grpc.RpcMethodHandler[Any, Any]":
         def unary(data: bytes, context: grpc.ServicerContext) -> Any:
@@ -132,6 +186,13 @@ class Server:
         def download(data: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
             return (reply.SerializeToString() for reply in self._answer(name, [data], context))
 
+        def watch(data: bytes, context: grpc.ServicerContext, send: Callable[[bytes | None], None]) -> None:
+            self._answer(name, [data], context, _WatchStream(context, send))
+
+        if name == "Watch":
+            # As in gRPC's own health service: it returns at once, and answers from other threads.
+            watch.experimental_non_blocking = True  # type: ignore[attr-defined]
+            return grpc.unary_stream_rpc_method_handler(watch)
         if name == "WriteChunk":
             return grpc.stream_unary_rpc_method_handler(upload)
         if name == "ReadChunk":

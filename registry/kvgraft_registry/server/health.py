@@ -1,4 +1,8 @@
-"""Readiness: a replica serves while its database and store answer. The empty name only means alive."""
+"""Readiness is a replica's own. What it depends on is only reported.
+
+A database or a bucket fails for all replicas at once. If they all went unready, the calls that still work
+would stop too, and clients would get no error that names the cause.
+"""
 
 import logging
 import threading
@@ -7,6 +11,7 @@ from concurrent.futures import Future, wait
 
 from grpc_health.v1 import health, health_pb2
 
+from kvgraft.base import background
 from kvgraft.rpc.grpc_service import SERVICE
 
 _log = logging.getLogger(__name__)
@@ -16,20 +21,11 @@ _ANSWER_SECONDS = 10
 _STATUS = health_pb2.HealthCheckResponse
 
 
-def _started(check: Callable[[], object]) -> "Future[str | None]":
-    """What is wrong, if anything. On a daemon thread, so that a check that hangs cannot hold up the exit."""
-    trouble: Future[str | None] = Future()
-
-    def run() -> None:
-        try:
-            check()
-        except Exception as error:
-            trouble.set_result(str(error) or repr(error))
-        else:
-            trouble.set_result(None)
-
-    threading.Thread(target=run, daemon=True).start()
-    return trouble
+def _trouble(name: str, check: "Future[object]") -> str | None:
+    if not check.done():
+        return f"the {name} has not answered in {_ANSWER_SECONDS} s"
+    error = check.exception()
+    return None if error is None else str(error) or repr(error)
 
 
 class Health:
@@ -51,18 +47,15 @@ class Health:
 
     def _watch(self) -> None:
         down: set[str] = set()
-        running: dict[str, Future[str | None]] = {}
+        running: dict[str, Future[object]] = {}
         while not self._stopping.wait(_PAUSE_SECONDS):
-            running = {name: running.get(name) or _started(check) for name, check in self._checks.items()}
+            running = {n: running.get(n) or background.start(check) for n, check in self._checks.items()}
             wait(running.values(), _ANSWER_SECONDS)
             for name in self._checks:
-                late = f"the {name} has not answered in {_ANSWER_SECONDS} s"
-                trouble = running.pop(name).result() if running[name].done() else late
+                trouble = _trouble(name, running.pop(name) if running[name].done() else running[name])
                 if trouble and name not in down:
-                    _log.warning("not serving: %s", trouble)
+                    _log.warning("calls that need the %s will fail: %s", name, trouble)
                 elif name in down and not trouble:
                     _log.warning("the %s answers again", name)
                 down = down | {name} if trouble else down - {name}
                 self._tell(name, not trouble)
-            self.servicer.set(SERVICE, _STATUS.NOT_SERVING if down else _STATUS.SERVING)
-        self.stop()  # In case it was stopped during a check.

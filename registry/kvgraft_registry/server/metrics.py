@@ -1,19 +1,28 @@
 """One replica's Prometheus metrics. docs/monitoring.md lists them."""
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+import threading
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Literal
 
 import msgspec
+from cachetools import LRUCache
 from prometheus_client import (
     CollectorRegistry,
     Counter,
     Gauge,
     Histogram,
+    Metric,
     ProcessCollector,
     start_http_server,
 )
+from prometheus_client.registry import Collector
 
 from kvgraft.errors import KvgraftError
+from kvgraft.rpc.service import miss_kind
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.events import Events
 
@@ -34,6 +43,36 @@ class _Sizes(msgspec.Struct):
     """As little of a manifest as can be read: it was checked when it was stored."""
 
     steps: list[_Step] = []
+
+
+def _running_sizes(manifest: bytes) -> Sequence[int]:
+    """The tokens and the bytes of no steps, of the first, of the first two, and so on."""
+    sizes = array("q", (0, 0))
+    for step in msgspec.json.decode(manifest, type=_Sizes).steps:
+        sizes.extend((sizes[-2] + step.tokens, sizes[-1] + sum(c.size for part in step.parts for c in part)))
+    return sizes
+
+
+# How the values of several processes make one. All others are added.
+_COMBINED = {"kvgraft_dependency_up": min, "kvgraft_wanted_prefixes": max, "process_start_time_seconds": min}
+_MOST_STEPS_KEPT = 1_000_000
+
+
+class _Together(Collector):
+    def __init__(self, families: Callable[[], Iterable[Metric]]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        merged: dict[str, Metric] = {}
+        series: dict[tuple[str, str, frozenset[tuple[str, str]]], list[float]] = defaultdict(list)
+        for family in self._families():
+            merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            for sample in family.samples:
+                series[family.name, sample.name, frozenset(sample.labels.items())].append(sample.value)
+        for (family_name, name, labels), values in series.items():
+            combine = min if name.endswith("_created") else _COMBINED.get(name, math.fsum)
+            merged[family_name].add_sample(name, dict(labels), combine(values))
+        return merged.values()
 
 
 class Metrics(Events):
@@ -74,6 +113,20 @@ class Metrics(Events):
             registry=self._registry,
         )
         self._queues: set[tuple[str, str]] = set()
+        self.watchers = Gauge("kvgraft_watchers", "Clients that watch a namespace.", registry=self._registry)
+        self._reported = self._counter(
+            "client_lookups", "Those of the lookups that clients answered themselves."
+        )
+        self._lock = threading.Lock()
+        self._running_sizes: LRUCache[str, Sequence[int]] = LRUCache(
+            2 * _MOST_STEPS_KEPT, lambda s: len(s) + 32
+        )
+        self._series = cache(
+            lambda method, status: (self._calls.labels(method, status), self._seconds.labels(method))
+        )
+
+    def collect(self) -> Iterable[Metric]:
+        return self._registry.collect()
 
     def _counter(self, name: str, about: str, *labels: str) -> Counter:
         return Counter(f"kvgraft_{name}", about, labels, registry=self._registry)
@@ -83,17 +136,22 @@ class Metrics(Events):
         counter = self._counter(name, about, label)
         return {value: counter.labels(value) for value in values}
 
-    def serve(self, host: str, port: int) -> tuple[int, Callable[[], None]]:
-        """Returns the port, and a function that stops serving."""
+    def serve(
+        self, host: str, port: int, others: Callable[[], Iterable[Metric]]
+    ) -> tuple[int, Callable[[], None]]:
+        """With those of the replica's other processes. Returns the port, and a function that stops."""
+        together = CollectorRegistry()
+        together.register(_Together(lambda: [*self.collect(), *others()]))
         try:
-            server, _ = start_http_server(port, host.strip("[]"), self._registry)
+            server, _ = start_http_server(port, host.strip("[]"), together)
         except OSError as error:
             raise KvgraftError(f"cannot listen on {host}:{port}: {error.strerror}") from None
         return server.server_port, server.shutdown
 
     def called(self, method: str, status: str, seconds: float) -> None:
-        self._calls.labels(method, status).inc()
-        self._seconds.labels(method).observe(seconds)
+        calls, times = self._series(method, status)
+        calls.inc()
+        times.observe(seconds)
 
     def dependency(self, name: str, up: bool) -> None:
         self._up.labels(name).set(up)
@@ -105,15 +163,34 @@ class Metrics(Events):
             self._wanted.labels(*labels).set(length)
         self._queues = set(lengths)
 
-    def hit(self, by: Literal["prefix", "name"], manifest: bytes, steps: int | None = None) -> None:
-        offered = msgspec.json.decode(manifest, type=_Sizes).steps[:steps]
+    def hit(
+        self,
+        by: Literal["prefix", "name"],
+        digest: str,
+        manifest: Callable[[], bytes | None],
+        steps: int | None = None,
+    ) -> None:
+        with self._lock:
+            sizes = self._running_sizes.get(digest)
+        if sizes is None:
+            sizes = _running_sizes((data := manifest()) or b"{}")
+            with self._lock:
+                if data:  # Or else it has just been removed.
+                    self._running_sizes[digest] = sizes
+        tokens, size = sizes[-2:] if steps is None else sizes[: 2 * steps + 2][-2:]
         self._lookups["hit"].inc(by == "prefix")
-        self._tokens[by].inc(sum(step.tokens for step in offered))
-        self._bytes[by].inc(sum(chunk.size for step in offered for part in step.parts for chunk in part))
+        self._tokens[by].inc(tokens)
+        self._bytes[by].inc(size)
+
+    def reported(self, report: pb.ReportLookupsRequest) -> None:
+        for result, counter in self._lookups.items():
+            counter.inc(count := report.results.get(result, 0))
+            self._reported.inc(count)
+        self._tokens["prefix"].inc(report.tokens)
+        self._bytes["prefix"].inc(report.bytes)
 
     def missed(self, reply: pb.LookupPrefixResponse) -> None:
-        elsewhere = "another fingerprint" if reply.other_fingerprints else "nothing stored"
-        self._lookups["untrusted" if reply.other_signers else elsewhere].inc()
+        self._lookups[miss_kind(reply)].inc()
 
     def deduplicated(self, size: int) -> None:
         self._bytes["deduplication"].inc(size)
@@ -128,7 +205,7 @@ class Metrics(Events):
         self._disputes.inc()
 
     def collected(self, reply: pb.CollectResponse) -> None:
-        self._collections.inc()
+        self._collections.inc(not reply.next_page_token)
         for kind, counter in self._removed.items():
             counter.inc(getattr(reply, kind))
         self._freed.inc(reply.chunk_bytes + reply.orphan_bytes)

@@ -18,6 +18,8 @@ class Store(Protocol):
     name: str
     direct: bool
     """Whether clients can write to it by URL."""
+    keeps_deleted: bool
+    """Whether a delete leaves the bytes there for good, as an old version. Known after `probe`."""
 
     def put(self, key: str, data: bytes) -> None:
         """Store durably under a new key. If the key is taken, keep what is there."""
@@ -34,7 +36,8 @@ class Store(Protocol):
     def delete(self, keys: Sequence[str]) -> None:
         """Keys that are already gone are no error."""
 
-    def list(self, prefix: str) -> Iterator[Listed]: ...
+    def list(self, prefix: str, after: str = "") -> Iterator[Listed]:
+        """In order, from the key after `after`."""
 
     def read_url(self, key: str, *, local: bool) -> str:
         """Where a client can read a key by itself, or "". A `local` client is in this process."""
@@ -42,5 +45,5 @@ class Store(Protocol):
     def write_url(self, key: str, size: int) -> tuple[str, dict[str, str]]:
         """Where a client can write `size` bytes to a new key, and the headers to send. Only if `direct`."""
 
-    def probe(self) -> str | None:
-        """Try every operation. Raise if the store cannot serve, and return any lesser trouble."""
+    def probe(self) -> Sequence[str]:
+        """Try every operation. Raise if the store cannot serve, and return any lesser troubles."""

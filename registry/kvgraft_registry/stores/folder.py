@@ -11,7 +11,7 @@ from kvgraft_registry.stores import Listed
 
 
 class FolderStore:
-    direct = False
+    direct = keeps_deleted = False
 
     def __init__(self, folder: Path) -> None:
         files.make_folder(folder)
@@ -57,12 +57,16 @@ class FolderStore:
             for key in keys:
                 (self._folder / key).unlink(missing_ok=True)
 
-    def list(self, prefix: str) -> Iterator[Listed]:
-        for path in (self._folder / prefix).rglob("*"):
+    def list(self, prefix: str, after: str = "") -> Iterator[Listed]:
+        folder = self._folder / prefix
+        for name in sorted(path.name for path in folder.glob("*")):
+            key, path = f"{prefix}/{name}", folder / name
             with suppress(FileNotFoundError):
-                if path.is_file():
+                if path.is_dir() and f"{key}/" >= after[: len(key) + 1]:
+                    yield from self.list(key, after)
+                elif key > after and path.is_file():
                     status = path.stat()
-                    yield Listed(path.relative_to(self._folder).as_posix(), status.st_size, status.st_mtime)
+                    yield Listed(key, status.st_size, status.st_mtime)
 
     def read_url(self, key: str, *, local: bool) -> str:
         return str(self._folder / key) if local else ""
@@ -70,11 +74,11 @@ class FolderStore:
     def write_url(self, key: str, size: int) -> tuple[str, dict[str, str]]:
         return "", {}
 
-    def probe(self) -> str | None:
+    def probe(self) -> Sequence[str]:
         key = f".probe-{secrets.token_hex(8)}"
         self.put(key, b"probe")
         self.delete([key])
-        return None
+        return ()
 
 
 def _sync_folder(folder: Path) -> None:

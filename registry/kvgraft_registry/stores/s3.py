@@ -2,16 +2,18 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 import boto3
 from botocore import exceptions
 from botocore.config import Config
+from botocore.utils import get_environ_proxies
 
 from kvgraft.base import parallel
 from kvgraft.errors import InvalidInput, StorageError, Unreachable
+from kvgraft_registry.base import environment
 from kvgraft_registry.base.settings import S3Options
 from kvgraft_registry.stores import Listed
 
@@ -44,12 +46,34 @@ class S3Store:
         self._encryption = {name: value for name, value in encryption.items() if value}
         self._url_seconds = url_seconds
         self._presign_reads = self.direct = options.presign
+        self._options, self._proxy, self.keeps_deleted = options, "", False
+        self._connect(options.region or environment.aws_region())
+
+    def _connect(self, region: str | None) -> None:
+        options = self._options
         with self._explained():
-            session = boto3.Session(region_name=options.region)
+            session = boto3.Session(region_name=region)
             self._client = _client(session, options.endpoint)
             self._signer = (
                 _client(session, options.public_endpoint) if options.public_endpoint else self._client
             )
+        url = self._client.meta.endpoint_url
+        proxy = get_environ_proxies(url).get(urlsplit(url).scheme, "")
+        self._proxy = proxy and (
+            f"; requests go through the proxy {proxy.rpartition('@')[2]}: if they should not, add "
+            f"{urlsplit(url).hostname} to NO_PROXY"
+        )
+
+    def _use_its_region(self) -> None:
+        """boto3 follows a bucket to its region, but would sign URLs for the one that it was given."""
+        with self._explained():
+            try:
+                reply = self._client.head_bucket(Bucket=self._bucket)
+            except exceptions.ClientError as error:  # A refusal names the region too.
+                reply = error.response
+        region = reply["ResponseMetadata"].get("HTTPHeaders", {}).get("x-amz-bucket-region")
+        if region and region != self._client.meta.region_name:
+            self._connect(region)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -64,7 +88,9 @@ class S3Store:
                 else StorageError
             )
             cause = _ADVICE.get(code, f"{error.operation_name} gave {status} {code}")
-            raise kind(f"cannot use the bucket {self.name}: {cause}") from None
+            # An S3 server's own errors have a word for their code.
+            via = self._proxy if code.isdigit() else ""
+            raise kind(f"cannot use the bucket {self.name}: {cause}{via}") from None
         except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
             raise StorageError(
                 f"cannot use the bucket {self.name}: no variable, profile or role gives AWS credentials"
@@ -74,7 +100,9 @@ class S3Store:
                 f"cannot use the bucket {self.name}: {' '.join(str(error).split()):.120}"
             ) from None
         except exceptions.BotoCoreError as error:
-            raise Unreachable(f"cannot reach the bucket {self.name}: {type(error).__name__}") from None
+            raise Unreachable(
+                f"cannot reach the bucket {self.name}: {type(error).__name__}{self._proxy}"
+            ) from None
 
     def _at(self, key: str) -> dict[str, Any]:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
@@ -99,7 +127,7 @@ class S3Store:
                 if _code(error) == "NoSuchKey":
                     return None
                 if _code(error) == "404":  # Its body never came, which would say what is missing.
-                    raise Unreachable(f"the bucket {self.name} cut a reply short") from None
+                    raise Unreachable(f"the bucket {self.name} cut a reply short{self._proxy}") from None
                 raise
             with closing(reply["Body"]) as body:
                 data: bytes = body.read(limit) if reply["ContentLength"] > limit else body.read()
@@ -118,17 +146,35 @@ class S3Store:
 
     def delete(self, keys: Sequence[str]) -> None:
         # One by one: a batch needs a checksum header, and stores and boto3 versions disagree on which.
-        with self._explained():
-            list(
-                parallel.ordered(
-                    lambda k: self._client.delete_object(**self._at(k)), keys, parallel.CALL_THREADS
-                )
-            )
+        list(parallel.ordered(self._delete, keys, parallel.CALL_THREADS))
 
-    def list(self, prefix: str) -> Iterator[Listed]:
-        paginator = self._client.get_paginator("list_objects_v2")
+    def _delete(self, key: str) -> bool:
+        """Returns whether the bucket only hid it."""
         with self._explained():
-            for page in paginator.paginate(Bucket=self._bucket, Prefix=f"{self._prefix}{prefix}/"):
+            try:
+                return bool(self._client.delete_object(**self._at(key)).get("DeleteMarker"))
+            except exceptions.ClientError as error:
+                if _code(error) == "NoSuchKey":  # Google's store says so, where S3 says nothing.
+                    return False
+                raise
+
+    def _expires_old_versions(self) -> bool:
+        with self._explained(), suppress(exceptions.ClientError):
+            rules = self._client.get_bucket_lifecycle_configuration(Bucket=self._bucket)["Rules"]
+            return any(
+                rule.get("Status") == "Enabled"
+                and "NoncurrentVersionExpiration" in rule
+                and rule.get("Filter", {}).keys() <= {"Prefix"}
+                and f"{self._prefix}chunks/".startswith(rule.get("Filter", rule).get("Prefix", ""))
+                for rule in rules
+            )
+        return False
+
+    def list(self, prefix: str, after: str = "") -> Iterator[Listed]:
+        paginator = self._client.get_paginator("list_objects_v2")
+        start = {"StartAfter": self._prefix + after} if after else {}
+        with self._explained():
+            for page in paginator.paginate(Bucket=self._bucket, Prefix=f"{self._prefix}{prefix}/", **start):
                 for found in page.get("Contents", ()):
                     yield Listed(
                         found["Key"][len(self._prefix) :], found["Size"], found["LastModified"].timestamp()
@@ -155,8 +201,9 @@ class S3Store:
         )
         return url, {name: value for name, value in headers.items() if value}
 
-    def probe(self) -> str | None:
-        key = f"probes/{secrets.token_hex(8)}"
+    def probe(self) -> Sequence[str]:
+        self._use_its_region()
+        key, troubles = f"probes/{secrets.token_hex(8)}", []
         # Without the right to list, a missing key is "denied", and damage could never be confirmed.
         self.get(key, 1)
         self.put(key, b"first")
@@ -164,13 +211,19 @@ class S3Store:
             self.put(key, b"second")
             kept = self.get(key, 16)
         finally:
-            self.delete([key])
+            hidden = self._delete(key)
         if kept is None:
             raise StorageError(f"cannot use the bucket {self.name}: it does not return what was just written")
         if kept != b"first":
             self.direct = False
-            return f"the bucket {self.name} ignores If-None-Match, so uploads will go through the registry"
-        return None
+            troubles.append("ignores If-None-Match, so uploads will go through the registry")
+        # Versions are not deleted here: they may be the operator's backup.
+        self.keeps_deleted = hidden and not self._expires_old_versions()
+        if self.keeps_deleted:
+            troubles.append(
+                "keeps old versions, so `gc` frees nothing: add a lifecycle rule that expires them"
+            )
+        return [f"the bucket {self.name} {trouble}" for trouble in troubles]
 
 
 def _client(session: boto3.Session, endpoint: str | None) -> Any:

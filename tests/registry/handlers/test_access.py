@@ -8,6 +8,7 @@ import pytest
 
 import kvgraft
 from kvgraft import errors
+from kvgraft.base.background import Cancellation
 from kvgraft.formats import codec
 from kvgraft.v1 import registry_pb2 as pb
 from tests.support.artifacts import Made, key_of, put
@@ -26,6 +27,10 @@ LEAST_ROLE = {
     "elsewhere": ["WhoAmI", "ListTokens", "RevokeToken", "ListNamespaces"],
     "read": [
         "LookupPrefix",
+        "ListKeys",
+        "Watch",
+        "ReportLookups",
+        "ReadNotices",
         "GetArtifact",
         "ListArtifacts",
         "LocateChunks",
@@ -77,6 +82,8 @@ def attempt(service, name, **fields):
             service.write_chunk(request, codec.as_bytes(b"x"))
         elif name == "ReadChunk":
             service.read_chunk(request)
+        elif name == "Watch":
+            next(service.watch(request, Cancellation()))
         else:
             service.call(request, getattr(pb, f"{name}Response"))
     except kvgraft.Denied:

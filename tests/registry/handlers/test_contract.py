@@ -281,7 +281,11 @@ def test_odd_requests_get_a_reply_or_a_typed_error(registry, data):
     methods = pb.DESCRIPTOR.services_by_name["RegistryService"].methods
     method = data.draw(
         st.sampled_from(
-            [m for m in methods if not m.name.endswith("Chunk") and m.name not in ("SetQuota", "EndKey")]
+            [
+                m
+                for m in methods
+                if not m.name.endswith("Chunk") and m.name not in ("SetQuota", "EndKey", "Watch")
+            ]
         )
     )
     request = getattr(pb, method.input_type.name)()

@@ -1,15 +1,19 @@
 """A collection and a writer, stopped at the worst moments, on PostgreSQL."""
 
+from datetime import timedelta
+
 import pytest
 
 import kvgraft
 from kvgraft.config.home import Home
 from kvgraft.connection.connection import Connection
+from kvgraft.operations import managing
 from kvgraft.transfer.upload import Upload
+from kvgraft_registry.base.events import Events
 from kvgraft_registry.catalog import garbage, sessions
 from kvgraft_registry.embedded import EmbeddedService
-from kvgraft_registry.handlers import commit
-from tests.support.artifacts import put
+from kvgraft_registry.handlers import collector, commit
+from tests.support.artifacts import chunk_file, put
 
 
 @pytest.fixture
@@ -69,3 +73,44 @@ def test_a_publish_between_the_doom_and_the_delete_gets_new_objects(registry, un
     store = registry._connection.service._dispatcher.store
     ran = before(monkeypatch, store, "delete", lambda: unneeded.publish(registry))
     assert registry.collect().chunks == 3 and ran and registry.verify(unneeded.digest)
+
+
+@pytest.mark.parametrize("meanwhile", ["tagged", "frozen", "deposited"])
+def test_retention_spares_what_was_touched_after_it_chose(registry, monkeypatch, meanwhile):
+    old, _ = put(registry, range(8), "doc:old"), put(registry, range(1, 9), "doc:new")
+    choose = collector._Collection._leaving
+
+    def leaving(self, db):
+        rows = choose(self, db)
+        assert len(rows) == 1
+        if meanwhile == "tagged":
+            registry.tag(old.digest, "kept")
+        else:
+            registry.set_immutable("doc:old") if meanwhile == "frozen" else old.publish(registry)
+        return rows
+
+    monkeypatch.setattr(collector._Collection, "_leaving", leaving)
+    assert registry.collect(keep_last=1).artifacts == 0 and registry.verify("doc:old")
+
+
+def test_a_collection_in_many_pages_does_what_its_dry_run_said(registry, monkeypatch):
+    for number in range(7):  # Each shares its first step with all, and its second with some.
+        put(registry, [0] * 4 + [number // 2] * 4 + [number] * 4, "doc")
+    registry.remove(put(registry, range(50, 62)).digest)
+    folder = chunk_file(registry, put(registry, range(4), "other").artifact.chunks[0]).parent
+    for number in range(5):
+        (folder / f"{number:032x}").write_bytes(b"orphan")
+    options = {"keep_last": 1, "sweep": True, "grace": timedelta(0)}
+    whole, pages = registry.collect(dry_run=True, **options), []
+    monkeypatch.setattr(managing, "_PAGE_SECONDS", 1e-12)
+    monkeypatch.setattr(collector, "_REMOVALS", 2)
+    monkeypatch.setattr(garbage, "BATCH", 2)
+    monkeypatch.setattr(garbage, "_WINDOW", 5)
+    monkeypatch.setattr(Events, "collected", lambda _, reply: pages.append(reply))
+    assert (whole.artifacts, whole.chunks, whole.orphans) == (6, 19, 5)
+    assert registry.collect(dry_run=True, **options) == whole == registry.collect(**options)
+    assert (
+        len(pages) > 10
+        and registry.collect(**options).chunks == 0
+        and not registry.audit(read_data=1).findings
+    )

@@ -135,21 +135,23 @@ def test_json_logs_carry_a_request_id_and_no_token(serve):
 
 
 @pytest.mark.slow
-def test_readiness_follows_the_bucket_and_a_database_that_hangs(serve, minio, tmp_path):
+def test_a_replica_reports_its_bucket_and_database_and_stays_ready(serve, minio, tmp_path):
     with Proxy(minio) as proxy, servers.Postgres(tmp_path / "postgres") as postgres:
         replica = serve(
             *servers.on_s3(minio, endpoint=proxy.endpoint), "--database", postgres.url(), *WATCHED
         )
-        assert health(replica)
+        registry = kvgraft.connect(replica.address, token=replica.token({"*": "write"}))
+        made = put(registry, range(8))
         proxy.fault = lambda request: 503
-        servers.wait_until(lambda: not health(replica))
-        assert health(replica, "") and scrape(replica)["dependency_up store"] == 0
+        servers.wait_until(lambda: scrape(replica)["dependency_up store"] == 0)
+        assert health(replica) and matches(registry, range(8)) == [(made.digest, 2)]
         proxy.fault = lambda request: None
-        servers.wait_until(lambda: health(replica))
         with postgres.frozen():
-            servers.wait_until(lambda: not health(replica))
-            assert "the database has not answered" in replica.log.read_text()
-        servers.wait_until(lambda: health(replica))
+            servers.wait_until(lambda: scrape(replica)["dependency_up database"] == 0)
+            assert health(replica) and "the database has not answered" in replica.log.read_text()
+        servers.wait_until(
+            lambda: scrape(replica)["dependency_up database"] == scrape(replica)["dependency_up store"] == 1
+        )
 
 
 def test_a_draining_replica_is_not_ready_and_still_answers(serve):

@@ -8,11 +8,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import psycopg
 import pytest
 import typer
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import kvgraft
 from benchmarks import faults
@@ -85,7 +83,7 @@ def test_more_clients_than_connections_wait_and_finish(grpc_postgres):
         with kvgraft.connect(grpc_postgres.address, token=token, namespace="crowd") as registry:
             return len(registry.verify(put(registry, [*range(8), number]).digest))
 
-    with ThreadPoolExecutor(60) as pool:  # The replica has 3 connections, and 48 threads.
+    with ThreadPoolExecutor(60) as pool:  # The replica has 3 connections.
         assert list(pool.map(client, range(60))) == [1] * 60
 
 
@@ -108,21 +106,18 @@ def test_a_stop_lets_a_call_finish_and_another_replica_takes_over(serve, postgre
 
 
 @pytest.mark.slow
-def test_health_follows_the_database_and_calls_ride_out_its_restart(serve, tmp_path):
+def test_calls_ride_out_a_restart_of_the_database(serve, tmp_path):
     with servers.Postgres(tmp_path / "postgres") as postgres:
         replica = serve("--no-auth", "--database", postgres.url())
-        registry, health = (
-            kvgraft.connect(replica.address),
-            health_pb2_grpc.HealthStub(grpc.insecure_channel(replica.address[7:])),
-        )
+        registry = kvgraft.connect(replica.address)
         made = put(registry, range(8))
         postgres.stop()
-        servers.wait_until(lambda: health.Check(health_pb2.HealthCheckRequest(service=SERVICE)).status == 2)
+        servers.wait_until(lambda: "need the database will fail" in replica.log.read_text())
         restart = threading.Timer(1, postgres.start)
         restart.start()
         assert registry.verify(made.digest)
         restart.join()
-        servers.wait_until(lambda: health.Check(health_pb2.HealthCheckRequest(service=SERVICE)).status == 1)
+        servers.wait_until(lambda: "answers again" in replica.log.read_text())
 
 
 @pytest.mark.slow

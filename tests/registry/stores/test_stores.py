@@ -7,17 +7,24 @@ import pytest
 import urllib3
 
 import kvgraft
+from kvgraft.base import parallel
 from kvgraft.formats import codec
 from kvgraft.transfer.upload import Upload
 from kvgraft_registry.stores.folder import FolderStore
 from kvgraft_registry.stores.s3 import S3Options, S3Store
 from tests.support.artifacts import put
 from tests.support.proxy import Proxy
-from tests.support.servers import free_port, on_s3
+from tests.support.servers import Minio, free_port, on_s3
 
 
 def s3(bucket, url=None, seconds=60, **options):
     return S3Store(url or bucket.new_store(), S3Options(**{"endpoint": bucket.endpoint} | options), seconds)
+
+
+@pytest.fixture(scope="module")
+def london(tmp_path_factory):
+    with Minio(tmp_path_factory.mktemp("london"), MINIO_SITE_REGION="eu-west-2") as server:
+        yield server
 
 
 @pytest.fixture(params=["minio", "seaweed"])
@@ -35,7 +42,7 @@ def store(request, tmp_path):
 
 
 def test_a_key_is_written_once_and_read_within_a_limit(store):
-    assert store.probe() is None and store.get("chunks/aa/1", 9) is None
+    assert not store.probe() and store.get("chunks/aa/1", 9) is None
     store.put("chunks/aa/1", b"first")
     store.put("chunks/aa/1", b"second")
     assert (store.get("chunks/aa/1", 9), store.get("chunks/aa/1", 2)) == (b"first", b"fi")
@@ -51,6 +58,9 @@ def test_listing_goes_past_one_page_and_deleting_is_idempotent(store):
     listed = list(store.list("chunks"))
     assert sorted(found.key for found in listed) == sorted(keys)
     assert all(found.size == 3 and abs(found.modified_at - time.time()) < 600 for found in listed)
+    assert [found.key for found in store.list("chunks", "chunks/5/992")] == [
+        k for k in sorted(keys) if k > "chunks/5/992"
+    ]
     store.delete(keys[1:])
     store.delete(keys[1:3])
     assert [found.key for found in store.list("chunks")] == keys[:1]
@@ -108,7 +118,7 @@ def test_a_bucket_that_ignores_conditions_gets_no_presigned_uploads(minio, monke
     store._client.meta.events.register(
         "before-sign.s3.PutObject", lambda request, **_: request.headers.__delitem__("If-None-Match")
     )
-    assert "If-None-Match" in store.probe() and not store.direct
+    assert "If-None-Match" in store.probe()[0] and not store.direct
 
 
 def test_the_probe_says_in_one_line_what_is_wrong(cli, minio):
@@ -121,6 +131,86 @@ def test_the_probe_says_in_one_line_what_is_wrong(cli, minio):
     probe(AWS_ACCESS_KEY_ID="stranger").refused(1, "does not know the access key")
     probe(endpoint=f"http://127.0.0.1:{free_port()}").refused(7, "cannot reach")
     probe(endpoint="127.0.0.1:9").refused(2, "http://")
+
+
+@pytest.mark.parametrize("given", [{}, {"AWS_REGION": "eu-west-2"}, {"AWS_DEFAULT_REGION": "eu-west-2"}])
+def test_urls_are_signed_for_the_buckets_own_region(london, monkeypatch, given):
+    for name in ("AWS_REGION", "AWS_DEFAULT_REGION"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    store = s3(london)
+    assert not store.probe()
+    store.put("chunks/1", b"content")
+    url = store.read_url("chunks/1", local=False)
+    assert "eu-west-2" in url and urllib3.request("GET", url).data == b"content"
+
+
+def test_aws_region_is_used_where_the_bucket_names_none(minio, monkeypatch):
+    monkeypatch.setenv("AWS_REGION", "eu-north-1")
+    assert "eu-north-1" in s3(minio).read_url("chunks/1", local=False)
+
+
+def test_deleting_what_is_gone_is_done_where_the_bucket_answers_404(minio):
+    with Proxy(minio) as proxy:
+        store = s3(minio, endpoint=proxy.endpoint)
+        left = proxy.fail("no such key", 1, "DELETE")
+        store.delete(["chunks/1"])
+        assert not left
+        proxy.fail(404, 1, "DELETE")
+        with pytest.raises(kvgraft.StorageError):
+            store.delete(["chunks/1"])
+
+
+def test_doctor_says_that_a_versioned_bucket_frees_nothing_until_it_has_a_rule(london, serve):
+    def bucket_check():
+        replica = serve("--no-auth", *on_s3(london, "s3://versioned/x"))
+        [check] = [check for check in kvgraft.doctor(replica.address) if check.name == "bucket"]
+        return check.status, "old versions" in check.detail, "old versions" in replica.log.read_text()
+
+    london.client.create_bucket(Bucket="versioned")
+    london.client.put_bucket_versioning(Bucket="versioned", VersioningConfiguration={"Status": "Enabled"})
+    assert bucket_check() == ("warning", True, True)
+    rule = {
+        "Status": "Enabled",
+        "Filter": {"Prefix": "x/"},
+        "NoncurrentVersionExpiration": {"NoncurrentDays": 7},
+    }
+    london.client.put_bucket_lifecycle_configuration(
+        Bucket="versioned", LifecycleConfiguration={"Rules": [rule]}
+    )
+    assert bucket_check() == ("ok", False, False)
+
+
+@pytest.mark.parametrize("answer", [None, 403])
+def test_an_error_names_the_proxy_and_not_its_password(cli, minio, answer):
+    with Proxy(minio) as proxy:
+        proxy.fault = lambda request: "empty 403"
+        address = f"127.0.0.1:{proxy.server_port if answer else free_port()}"
+        variables = {"http_proxy": f"http://me:hunter2@{address}", "no_proxy": "", "NO_PROXY": ""}
+        ran = cli("serve", *on_s3(minio), **variables)
+    ran.refused(1 if answer else 7, f"the proxy {address}", "127.0.0.1 to NO_PROXY")
+    assert "hunter2" not in ran.err
+
+
+def test_a_client_reaches_the_bucket_through_its_proxy(minio, serve, monkeypatch):
+    with Proxy(minio) as proxy:
+        # Only the proxy is ever dialled, and it passes everything to the test's own bucket.
+        replica = serve("--no-auth", *on_s3(minio), "--s3-public-endpoint", "http://bucket.invalid")
+        monkeypatch.setenv("http_proxy", proxy.endpoint)
+        registry = kvgraft.connect(replica.address)
+        assert registry.verify(put(registry, range(4)).digest)
+    assert sorted(method for method, _ in proxy.requests) == ["GET", "GET", "PUT", "PUT"]
+
+
+@pytest.mark.parametrize("method", ["GET", "PUT"])
+def test_a_bucket_that_refuses_this_client_is_not_tried_for_each_chunk(minio, serve, method):
+    with Proxy(minio) as public:
+        replica = serve("--no-auth", *on_s3(minio), "--s3-public-endpoint", public.endpoint)
+        registry = kvgraft.connect(replica.address)
+        left = public.fail(403, 1000, method)
+        assert registry.verify(put(registry, range(400)).digest)
+    assert 2 <= 1000 - len(left) <= 2 * parallel.transfers(local=False)
 
 
 def test_a_presigned_url_takes_only_the_length_that_was_offered(minio):

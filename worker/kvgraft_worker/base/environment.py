@@ -24,9 +24,17 @@ def graft_deadline() -> float | None:
     return units.duration(given, "KVGRAFT_GRAFT_DEADLINE").total_seconds() if given else None
 
 
+def _is_on(name: str) -> bool:
+    return os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def requires_gpu() -> bool:
+    return _is_on("KVGRAFT_REQUIRE_GPU")
+
+
 def deterministic() -> bool:
     """It changes the attention kernel, so by default a model runs as stock transformers runs it."""
-    return os.environ.get("KVGRAFT_DETERMINISTIC", "").strip().lower() not in ("", "0", "false", "no", "off")
+    return _is_on("KVGRAFT_DETERMINISTIC")
 
 
 def fingerprint_fields(names: Iterable[str]) -> dict[str, str]:

@@ -9,11 +9,14 @@ from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY
 from kvgraft_registry.catalog import paging, transparency_log
 from kvgraft_registry.catalog.database import Transaction
+from kvgraft_registry.catalog.database.statements import clock
 from kvgraft_registry.catalog.schema import tokens
 
 
 def find(db: Transaction, token_id: str) -> Any:
-    return db.execute(sa.select(tokens).where(tokens.c.id == token_id)).first()
+    """Its row, with the time as `now`."""
+    query = sa.select(tokens, sa.literal_column(clock(db), sa.Double).label("now"))
+    return db.execute(query.where(tokens.c.id == token_id)).first()
 
 
 def exist(db: Transaction) -> bool:
@@ -24,27 +27,26 @@ def page(db: Transaction, request: pb.ListTokensRequest) -> tuple[Sequence[Any],
     return paging.page(db, sa.select(tokens), tokens.c.number, request)
 
 
-def _granted(db: Transaction, actor: str, write: sa.Insert | sa.Update) -> Any:
-    row = db.execute(write.returning(tokens)).one()
+def _granted(db: Transaction, actor: str, token_id: str) -> Any:
+    row = find(db, token_id)
     transparency_log.append(
         db, actor, "token-create", EVERY, detail=f"{row.id} for {row.owner}: {row.grants}"
     )
     return row
 
 
-def insert(db: Transaction, actor: str, **columns: object) -> Any:
-    return _granted(db, actor, sa.insert(tokens).values(made_by=actor, revoked=False, **columns))
+def insert(db: Transaction, actor: str, token_id: str, **columns: object) -> Any:
+    db.execute(sa.insert(tokens).values(id=token_id, made_by=actor, revoked=False, **columns))
+    return _granted(db, actor, token_id)
 
 
 def regrant(db: Transaction, actor: str, token_id: str, owner: str, grants: str) -> Any:
-    return _granted(
-        db, actor, sa.update(tokens).where(tokens.c.id == token_id).values(owner=owner, grants=grants)
-    )
+    db.execute(sa.update(tokens).where(tokens.c.id == token_id).values(owner=owner, grants=grants))
+    return _granted(db, actor, token_id)
 
 
 def revoke(db: Transaction, actor: str, token_id: str) -> Any:
-    row = db.execute(
-        sa.update(tokens).where(tokens.c.id == token_id).values(revoked=True).returning(tokens)
-    ).one()
+    db.execute(sa.update(tokens).where(tokens.c.id == token_id).values(revoked=True))
+    row = find(db, token_id)
     transparency_log.append(db, actor, "token-revoke", EVERY, detail=f"{row.id} for {row.owner}")
     return row

@@ -2,10 +2,16 @@
 
 import hmac
 import json
+import math
 import re
 import secrets
+import threading
 from collections.abc import Mapping
+from hashlib import sha256
+from time import monotonic
 from typing import Any
+
+from cachetools import LRUCache
 
 from kvgraft.base import limits
 from kvgraft.base.digest import Digest
@@ -19,6 +25,7 @@ from kvgraft_registry.handlers.call import Call
 
 _SECRET = re.compile(r"kvg1_([0-9a-f]{12})_[0-9a-f]{64}")
 _ID = re.compile(r"[0-9a-f]{12}")
+_REMEMBERED_SECONDS, _MOST_REMEMBERED = 3, 50_000
 _LONGEST_LIFE = 1000 * 365 * 86_400
 
 
@@ -33,20 +40,44 @@ def _message(row: Any) -> pb.Token:
     return pb.Token(grants=json.loads(row.grants), **copied)
 
 
-def authenticate(database: Database, secret: str) -> Caller:
-    if not secret:
-        raise Unauthenticated(
-            "the registry needs a token: use `kvgraft login URL --token-stdin`, or set KVGRAFT_TOKEN"
-        )
-    row, time = None, 0.0
-    if found := _SECRET.fullmatch(secret):
-        with database.read() as db:
-            row, time = tokens.find(db, found[1]), now(db)
-    if row is None or not hmac.compare_digest(row.secret_digest, Digest.of(secret.encode())):
-        raise Unauthenticated("the registry does not know this token")
-    if row.revoked or 0 < row.expires_at <= time:
-        raise Unauthenticated(f"the token {row.id} has {'been revoked' if row.revoked else 'expired'}")
-    return Caller(row.owner, _grants(row), row.id, row.expires_at)
+class Authenticator:
+    """Checks secrets, and remembers the good ones for a moment."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._lock = threading.Lock()
+        self._recent: LRUCache[bytes, tuple[Caller, float]] = LRUCache(_MOST_REMEMBERED)
+        self._forgotten = 0
+
+    def forget(self) -> None:
+        with self._lock:
+            self._recent.clear()
+            self._forgotten += 1
+
+    def recent(self, secret: str) -> Caller | None:
+        with self._lock:
+            caller, until = self._recent.get(sha256(secret.encode()).digest(), (None, 0.0))
+        return caller if monotonic() < until else None
+
+    def check(self, secret: str) -> Caller:
+        if not secret:
+            raise Unauthenticated(
+                "the registry needs a token: use `kvgraft login URL --token-stdin`, or set KVGRAFT_TOKEN"
+            )
+        row, asked_at, forgotten = None, monotonic(), self._forgotten
+        if found := _SECRET.fullmatch(secret):
+            with self._database.quick() as db:
+                row = tokens.find(db, found[1])
+        if row is None or not hmac.compare_digest(row.secret_digest, Digest.of(secret.encode())):
+            raise Unauthenticated("the registry does not know this token")
+        left = row.expires_at - row.now if row.expires_at else math.inf
+        if row.revoked or left <= 0:
+            raise Unauthenticated(f"the token {row.id} has {'been revoked' if row.revoked else 'expired'}")
+        caller = Caller(row.owner, _grants(row), row.id, row.expires_at)
+        with self._lock:
+            if forgotten == self._forgotten:
+                self._recent[row.secret_digest.raw] = caller, asked_at + min(_REMEMBERED_SECONDS, left)
+        return caller
 
 
 def who_am_i(call: Call, request: pb.WhoAmIRequest) -> pb.WhoAmIResponse:
@@ -89,7 +120,7 @@ def _insert(
     return tokens.insert(
         db,
         call.caller.label,
-        id=_id_of(secret),
+        _id_of(secret),
         secret_digest=Digest.of(secret.encode()),
         owner=owner,
         grants=_spelled(grants),

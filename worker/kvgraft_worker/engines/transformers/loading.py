@@ -22,6 +22,11 @@ _DTYPES = ("float32", "bfloat16", "float16")
 
 
 def _device(asked: str | None) -> str:
+    if asked in (None, "auto") and environment.requires_gpu() and not torch.cuda.is_available():
+        raise InvalidInput(
+            "KVGRAFT_REQUIRE_GPU is set, and torch finds no GPU: check the driver, LD_LIBRARY_PATH and that "
+            f"this torch ({torch.__version__}) is a CUDA build"
+        )
     if asked is None:
         return "cuda" if torch.cuda.is_available() else "cpu"
     if asked != "auto":

@@ -1,76 +1,54 @@
-"""Transactions on the catalog, alike on SQLite and PostgreSQL."""
+"""Connections to the catalog, its transactions, and its migrations."""
 
+import logging
 import os
 import re
-import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeVar
 
 import sqlalchemy as sa
 from filelock import FileLock
 
 import kvgraft_migrations
-from kvgraft.base import files
+from kvgraft.base import backoff, files
 from kvgraft.errors import InvalidInput, KvgraftError, StorageError, Unreachable
 from kvgraft_registry.base import reserve
-from kvgraft_registry.catalog import schema
+from kvgraft_registry.catalog.database import postgres, sqlite
 
 T = TypeVar("T")
-Transaction: TypeAlias = sa.Connection
+
+_log = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 120
-_BATCH = 500
+_RETRY_SECONDS = 45
 # By SQLite's name or PostgreSQL's code. Trying again will not help.
 _DISK_TROUBLE = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_CANTOPEN", "53100")
 _DAMAGE = ("SQLITE_NOTADB", "SQLITE_CORRUPT")
-_MIGRATION_LOCK = int.from_bytes(b"kvgraft")
 
 
 class _DiskTrouble(StorageError):
     """The catalog's disk is full, read-only or failing."""
 
 
-def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    """Runs that fit in one statement's variables."""
-    return (items[at : at + _BATCH] for at in range(0, len(items), _BATCH))
+class _RolledBack(Unreachable):
+    """The transaction changed nothing, and may succeed if it is run again."""
 
 
-def now(db: sa.Connection) -> float:
-    """The database's clock: replicas' and clients' clocks may disagree."""
-    on_sqlite = "SELECT (julianday('now') - 2440587.5) * 86400.0"
-    on_postgres = "SELECT extract(epoch FROM clock_timestamp())"
-    return float(db.exec_driver_sql(on_sqlite if db.dialect.name == "sqlite" else on_postgres).scalar_one())
-
-
-def lock_catalog(db: sa.Connection) -> None:
-    """Wait for every other change. A transaction that also locks objects must lock those first."""
-    db.execute(sa.update(schema.catalog).values(changes=schema.catalog.c.changes + 1))
-
-
-def identity(db: sa.Connection) -> Any:
-    """The catalog's single row: its id, its count of changes, and its log's key and size."""
-    return db.execute(sa.select(schema.catalog)).one()
-
-
-def upsert(db: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]], *update: str) -> None:
-    """Insert rows. Where the primary key is taken, set the `update` columns, if any."""
-    if not rows:
-        return
-    insert = import_module(f"sqlalchemy.dialects.{db.dialect.name}").insert(table)
-    if update:
-        values = {name: insert.excluded[name] for name in update}
-        db.execute(insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=values), rows)
-    else:
-        db.execute(insert.on_conflict_do_nothing(), rows)
-
-
-def _prepare_sqlite(connection: Any, record: object) -> None:
-    connection.isolation_level = None  # `_transaction` says BEGIN itself.
-    connection.execute("PRAGMA foreign_keys = ON")
+def until_done(work: Callable[[], T], is_wanted: Callable[[], bool] = lambda: True) -> T:
+    """Runs it again while it loses to a lock, or finds that the primary has moved."""
+    end, attempt = time.monotonic() + _RETRY_SECONDS, 0
+    while True:
+        try:
+            return work()
+        except _RolledBack as error:
+            if time.monotonic() > end or not is_wanted():
+                raise Unreachable(str(error)) from error
+        time.sleep(min(backoff.pause(attempt), 0.5))
+        attempt += 1
 
 
 def _url(text: str) -> sa.URL:
@@ -103,69 +81,90 @@ class Database:
         self._file = Path(parsed.database or "") if parsed.get_backend_name() == "sqlite" else None
         shown = sa.URL.create("postgresql", None, None, parsed.host, parsed.port, parsed.database)
         self.name = str(self._file or shown)
+        pool = {"max_overflow": 0, "pool_timeout": _WAIT_SECONDS, "hide_parameters": True}
         if self._file:
             files.make_folder(self._file.parent)
-        elif not find_spec("psycopg"):
-            raise KvgraftError(
-                "PostgreSQL needs its driver: in a clone of kvgraft, run pip install '.[postgres]'"
+            self._engine = sqlite.open_engine(parsed, _WAIT_SECONDS, pool_size=connections, **pool)
+            self._reader = self._quick = self._engine
+        else:
+            quick = max(connections * 2 // 5, 1)
+            connections = max(connections - quick, 1)
+            self._engine = postgres.open_engine(parsed, pool_size=connections, **pool)
+            # A read sees one moment, as it does on SQLite.
+            self._reader = self._engine.execution_options(isolation_level="REPEATABLE READ")
+            self._quick = postgres.open_engine(
+                parsed, pool_size=quick, isolation_level="AUTOCOMMIT", pool_reset_on_return=None, **pool
             )
-        self._engine = sa.create_engine(
-            parsed,
-            connect_args={"timeout": _WAIT_SECONDS} if self._file else {"connect_timeout": 10},
-            pool_size=connections,
-            max_overflow=0,
-            pool_timeout=_WAIT_SECONDS,
-            hide_parameters=True,
-        )
-        # A read sees one moment, as it does on SQLite.
-        self._reader = (
-            self._engine if self._file else self._engine.execution_options(isolation_level="REPEATABLE READ")
-        )
+        # Writers that queue for a lock must leave connections for readers.
+        self._most_writers = max(connections - 2, 1)
+        self._writers = threading.BoundedSemaphore(self._most_writers)
         self._process = os.getpid()
-        if self._file:
-            sa.event.listen(self._engine, "connect", _prepare_sqlite)
 
     def close(self) -> None:
+        """Its connections. It opens new ones if it is used again."""
         self._engine.dispose()
+        self._quick.dispose()
 
     @contextmanager
     def read(self) -> Iterator[sa.Connection]:
+        opening = ("BEGIN", "PRAGMA schema_version") if self._file else (postgres.READ_LIMITS,)
         with ExitStack() as stack:
             try:
-                db = stack.enter_context(self._transaction(self._reader, "BEGIN", "PRAGMA schema_version"))
+                db = stack.enter_context(self._transaction(self._reader, *opening))
             except _DiskTrouble:
-                db = stack.enter_context(self._transaction(self._frozen(), "BEGIN"))
+                if not (frozen := self._file and sqlite.frozen(self._file)):
+                    raise
+                db = stack.enter_context(self._transaction(frozen, "BEGIN"))
             yield db
 
-    def _frozen(self) -> sa.Engine:
-        """On a disk that is full or read-only, SQLite cannot make the files that its readers share.
-
-        Without a write-ahead log, the file is whole by itself and can be read as it is.
-        """
-        log = Path(f"{self._file}-wal")
-        if not self._file or (log.exists() and log.stat().st_size):
-            return self._reader
-        url = f"{self._file.absolute().as_uri()}?immutable=1"
-        return sa.create_engine(
-            "sqlite://", creator=lambda: sqlite3.connect(url, uri=True), poolclass=sa.NullPool
-        )
+    def quick(self) -> AbstractContextManager[sa.Connection]:
+        """For one short read. On PostgreSQL it is one round trip, on connections that nothing slow uses."""
+        return self.read() if self._file else self._transaction(self._quick)
 
     def making_room(self) -> AbstractContextManager[None]:
         """Surrounds a call that frees space."""
         return reserve.released(self._file) if self._file else nullcontext()
 
-    def write(self) -> AbstractContextManager[sa.Connection]:
-        # Taking SQLite's lock at once makes writers queue. Taken later, it would make one of them fail.
-        return self._transaction(self._engine, "BEGIN IMMEDIATE")
-
     @contextmanager
-    def _transaction(self, engine: sa.Engine, *on_sqlite: str) -> Iterator[sa.Connection]:
+    def write(self, limits: str = postgres.WRITE_LIMITS) -> Iterator[sa.Connection]:
+        self._leave_parent()
+        writers = self._writers
+        if not writers.acquire(timeout=_WAIT_SECONDS):
+            raise Unreachable(f"cannot use the catalog {self.name}: no connection came free")
+        try:
+            # Taking SQLite's lock at once makes writers queue. Taken later, it would make one of them fail.
+            with self._transaction(self._engine, "BEGIN IMMEDIATE" if self._file else limits) as db:
+                yield db
+        except _RolledBack:
+            with suppress(KvgraftError), self.quick() as db:
+                if postgres.end_stalled_writers(db):
+                    _log.warning(
+                        "ended a session that held locks and was silent for %d s", postgres.STALLED_SECONDS
+                    )
+            raise
+        finally:
+            writers.release()
+
+    def check(self) -> None:
+        """Raises unless the primary answers. A former one still answers reads, with what it last knew."""
+        with self.quick() as db:
+            demoted = not self._file and postgres.is_standby(db)
+        if demoted:
+            self.close()
+            raise Unreachable(f"cannot use the catalog {self.name}: it is a standby")
+
+    def _leave_parent(self) -> None:
         if os.getpid() != self._process:  # A forked child must not use its parent's connections.
             self._engine.dispose(close=False)
-            self._process = os.getpid()
+            self._quick.dispose(close=False)
+            self._writers, self._process = threading.BoundedSemaphore(self._most_writers), os.getpid()
+
+    @contextmanager
+    def _transaction(self, engine: sa.Engine, *opening: str) -> Iterator[sa.Connection]:
+        self._leave_parent()
         try:
             with engine.begin() as db:
-                for statement in on_sqlite if self._file else ():
+                for statement in opening:
                     db.exec_driver_sql(statement)
                 yield db
         except (sa.exc.IntegrityError, sa.exc.DataError):
@@ -177,6 +176,10 @@ class Database:
         cause = str(getattr(error, "orig", "no connection came free")).strip().splitlines()[0]
         driver = getattr(error, "orig", None)
         code = getattr(driver, "sqlite_errorname" if self._file else "sqlstate", None) or ""
+        if code == postgres.READ_ONLY or getattr(error, "connection_invalidated", False):
+            self.close()  # The rest lead to the same server.
+        if code in (postgres.LOCK_TIMEOUT, postgres.DEADLOCK, postgres.READ_ONLY):
+            return _RolledBack(f"cannot use the catalog {self.name}: {cause}")
         if code.startswith(_DISK_TROUBLE):
             return _DiskTrouble(
                 f"cannot use the catalog {self.name}: {cause}; its disk may be full or read-only"
@@ -212,22 +215,24 @@ class Database:
         if self._file:
             reserve.set_aside(self._file)
         before = self.revision() if not self._file or self._file.exists() else None
+        if before and self._file:
+            self._leave_wal_on_a_network(self._file)
         if before and before >= kvgraft_migrations.HEAD:  # A later release's additions do no harm.
             return before
         try:
-            return self._upgrade()
+            return until_done(self._upgrade)
         except StorageError:
             # On a disk that is full or read-only, all works without the additions but what they add.
-            if self._file and before == kvgraft_migrations.REVISIONS[-1]:
+            if self._file and before and before >= kvgraft_migrations.REVISIONS[-1]:
                 return before
             raise
 
     def _upgrade(self) -> str | None:
         if self._file:
             self._create(self._file)
-        with self.write() as db:
+        with self.write(postgres.MIGRATION_LIMITS) as db:
             if not self._file:
-                db.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+                postgres.lock_for_migration(db)
             before = self._revision(db)
             kvgraft_migrations.upgrade(db)
         return before
@@ -240,6 +245,18 @@ class Database:
         ):
             if not file.exists():
                 file.touch(mode=0o600)
-            if self.revision() is None:
+            if self.revision() is None and not sqlite.network_file_system(file):
                 with self._transaction(self._engine, "PRAGMA journal_mode = WAL"):
                     pass
+
+    def _leave_wal_on_a_network(self, file: Path) -> None:
+        """A write-ahead log needs shared memory, so two machines that use one would corrupt the catalog."""
+        if kind := sqlite.network_file_system(file):
+            try:
+                with suppress(_DiskTrouble), self._transaction(self._engine, "PRAGMA journal_mode = DELETE"):
+                    pass
+            except Unreachable:
+                raise StorageError(
+                    f"the catalog {file} is on {kind}, where its write-ahead log is not safe, and it is in "
+                    "use: stop the other programs that use it, once, or put KVGRAFT_HOME on a local disk"
+                ) from None

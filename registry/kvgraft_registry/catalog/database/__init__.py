@@ -1,0 +1,24 @@
+"""Transactions on the catalog, alike on SQLite and PostgreSQL."""
+
+from kvgraft_registry.catalog.database.statements import (
+    Transaction,
+    batches,
+    identity,
+    insert_many,
+    lock_catalog,
+    now,
+    upsert,
+)
+from kvgraft_registry.catalog.database.transactions import Database, until_done
+
+__all__ = [
+    "Database",
+    "Transaction",
+    "batches",
+    "identity",
+    "insert_many",
+    "lock_catalog",
+    "now",
+    "until_done",
+    "upsert",
+]

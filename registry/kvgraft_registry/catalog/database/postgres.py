@@ -1,0 +1,103 @@
+"""What is particular to PostgreSQL.
+
+Nothing here outlives a transaction, neither a setting nor a prepared statement, since a pooler such as
+PgBouncer may give each transaction another session.
+"""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import sqlalchemy as sa
+
+from kvgraft.errors import KvgraftError
+from kvgraft_registry.catalog import schema
+
+LOCK_TIMEOUT, DEADLOCK, READ_ONLY = "55P03", "40P01", "25006"
+STALLED_SECONDS = 8
+# Well under that, or each waiter of a stopped replica would get the lock in turn, and stall with it.
+_LOCK_SECONDS = 3
+_STATEMENT_SECONDS = 120
+_RECYCLE_SECONDS = 300
+_MIGRATION_LOCK = int.from_bytes(b"kvgraft")
+
+# A server that has vanished is noticed in about 20 s. The URL can set other values.
+_CONNECTION = {
+    "application_name": "kvgraft",
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 3,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 20_000,
+}
+
+
+def _limits(**seconds: int) -> str:
+    return "SELECT " + ", ".join(f"set_config('{name}', '{n}s', true)" for name, n in seconds.items())
+
+
+READ_LIMITS = _limits(statement_timeout=_STATEMENT_SECONDS, idle_in_transaction_session_timeout=60)
+WRITE_LIMITS = _limits(
+    statement_timeout=_STATEMENT_SECONDS,
+    idle_in_transaction_session_timeout=STALLED_SECONDS,
+    lock_timeout=_LOCK_SECONDS,
+)
+MIGRATION_LIMITS = _limits(statement_timeout=0, idle_in_transaction_session_timeout=60, lock_timeout=0)
+
+_END_STALLED = sa.text(f"""
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = current_user AND backend_xid IS NOT NULL
+      AND wait_event_type = 'Client' AND state_change < clock_timestamp() - interval '{STALLED_SECONDS} s'
+      AND pid IN (
+        SELECT pid FROM pg_locks WHERE mode <> 'AccessShareLock'
+        AND relation IN (SELECT to_regclass(name) FROM unnest(CAST(:tables AS text[])) name)
+      )
+""")
+
+
+def open_engine(url: sa.URL, **options: Any) -> sa.Engine:
+    if not find_spec("psycopg"):
+        raise KvgraftError(
+            "PostgreSQL needs its driver: in a clone of kvgraft, run pip install '.[postgres]'"
+        )
+    connection = {name: value for name, value in _CONNECTION.items() if name not in url.query}
+    return sa.create_engine(
+        url, connect_args=connection | {"prepare_threshold": None}, pool_recycle=_RECYCLE_SECONDS, **options
+    )
+
+
+def one_row(db: sa.Connection, statement: str, values: Sequence[object]) -> Any:
+    """Straight through the driver, in binary: SQLAlchemy would take as long again."""
+    import psycopg
+
+    driver: Any = db.connection.driver_connection
+    try:
+        return driver.execute(statement, values, binary=True).fetchone()
+    except psycopg.Error as error:
+        if lost := driver.broken:
+            db.invalidate()
+        raise sa.exc.DBAPIError.instance(
+            None, None, error, psycopg.Error, connection_invalidated=lost
+        ) from error
+
+
+def end_stalled_writers(db: sa.Connection) -> int:
+    """Ends the sessions that hold the catalog's locks and whose client has gone silent.
+
+    The timeout for idle transactions misses a client that stopped in the middle of a batch of statements,
+    and a replica of an earlier release, which sets none.
+    """
+    return sum(db.execute(_END_STALLED, {"tables": list(schema.metadata.tables)}).scalars())
+
+
+def is_standby(db: sa.Connection) -> bool:
+    return bool(db.exec_driver_sql("SELECT pg_is_in_recovery()").scalar())
+
+
+def lock_for_migration(db: sa.Connection) -> None:
+    """Waits for other migrations, and then for replicas' changes, which could deadlock with this one."""
+    db.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+    # Calls queue behind a migration that waits for a table, so it soon gives way and tries again.
+    db.exec_driver_sql(_limits(lock_timeout=_LOCK_SECONDS))
+    if sa.inspect(db).has_table(schema.catalog.name):
+        db.execute(sa.select(schema.catalog.c.id).with_for_update())

@@ -1,0 +1,58 @@
+"""What is particular to SQLite."""
+
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from kvgraft.errors import KvgraftError
+
+_OLDEST = (3, 24)  # For ON CONFLICT.
+_MOUNTS = Path("/proc/self/mounts")
+_NETWORK_FILE_SYSTEMS = (
+    *("nfs", "nfs4", "cifs", "smb3", "afs", "9p", "ceph", "lustre", "gpfs", "beegfs", "wekafs"),
+    *("fuse.glusterfs", "fuse.sshfs", "fuse.juicefs", "fuse.ceph-fuse"),
+)
+
+
+def _prepare(connection: Any, record: object) -> None:
+    connection.isolation_level = None  # Each transaction says BEGIN itself.
+    connection.execute("PRAGMA foreign_keys = ON")
+
+
+def open_engine(url: sa.URL, wait: float, **options: Any) -> sa.Engine:
+    if sqlite3.sqlite_version_info < _OLDEST:
+        raise KvgraftError(
+            f"this Python has SQLite {sqlite3.sqlite_version}, and the catalog needs "
+            f"{_OLDEST[0]}.{_OLDEST[1]} or later: use a newer Python, or PostgreSQL"
+        )
+    engine = sa.create_engine(url, connect_args={"timeout": wait}, **options)
+    sa.event.listen(engine, "connect", _prepare)
+    return engine
+
+
+def network_file_system(file: Path) -> str | None:
+    """The kind of file system that a file is on, if it is one that machines share. Only Linux is asked."""
+    if not _MOUNTS.exists():
+        return None
+    import psutil
+
+    folders = file.resolve().parents
+    # Of several mounts on one folder, the last hides the rest.
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    kind = next((kinds[folder] for folder in folders if folder in kinds), None)
+    return kind if kind in _NETWORK_FILE_SYSTEMS else None
+
+
+def frozen(file: Path) -> sa.Engine | None:
+    """On a disk that is full or read-only, SQLite cannot make the files that its readers share.
+
+    Without a log or a journal, the file is whole by itself and can be read as it is.
+    """
+    if any(log.exists() and log.stat().st_size for log in (Path(f"{file}-wal"), Path(f"{file}-journal"))):
+        return None
+    url = f"{file.absolute().as_uri()}?immutable=1"
+    return sa.create_engine(
+        "sqlite://", creator=lambda: sqlite3.connect(url, uri=True), poolclass=sa.NullPool
+    )

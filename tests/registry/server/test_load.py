@@ -1,0 +1,107 @@
+"""Turns, refusals, several processes, and what is kept off a request's path."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import psycopg
+import pytest
+
+import kvgraft
+from kvgraft.errors import RateLimited
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry.base.lanes import Lane
+from tests.support.artifacts import matches, put
+from tests.support.proxy import Proxy
+from tests.support.servers import on_s3, scrape, wait_until
+
+
+def test_a_tenant_never_has_every_slot_and_waiting_tenants_take_turns():
+    lane, order = Lane("work", slots=2, queue=8, patience=60), []
+
+    def work(tenant):
+        lane.enter(tenant)
+        order.append(tenant)
+        lane.leave(tenant)
+
+    lane.enter("flood")
+    with ThreadPoolExecutor(9) as pool:
+        for _ in range(8):
+            pool.submit(work, "flood")
+        wait_until(lambda: lane._waiters == 8)
+        with pytest.raises(RateLimited, match="not keeping up with work"):
+            lane.enter("flood")
+        lane.enter("second")
+        pool.submit(work, "third")
+        wait_until(lambda: lane._waiters == 9)
+        lane.leave("flood")
+    assert order[:2] == ["flood", "third"] and len(order) == 9
+
+
+def test_a_call_that_has_waited_too_long_is_refused_and_leaves_no_trace():
+    lane = Lane("work", slots=2, queue=8, patience=0.01)
+    lane.enter("a")
+    with pytest.raises(RateLimited):
+        lane.enter("a")
+    lane.leave("a")
+    assert (lane._free, lane._waiters, lane._waiting, lane._running) == (2, 0, {}, {})
+
+
+def test_one_tenants_hanging_downloads_are_shed_and_leave_room_for_anothers(serve, minio, monkeypatch):
+    monkeypatch.setenv("KVGRAFT_RETRY_FOR", "0s")
+    with Proxy(minio) as proxy, ThreadPoolExecutor(40) as pool:
+        replica, release = (
+            serve("--no-auth", "--no-presign", *on_s3(minio, endpoint=proxy.endpoint)),
+            threading.Event(),
+        )
+        noisy, quiet = (kvgraft.connect(replica.address, namespace=name) for name in ("noisy", "quiet"))
+        chunk, made = put(noisy, range(4)).artifact.chunks[0], put(quiet, range(8))
+        request = pb.ReadChunkRequest(namespace="noisy", digest=chunk.digest)
+        noisy._connection.service.read_chunk(request)
+        stuck = proxy.requests[-1][1]
+        proxy.fault = lambda r: r.path == stuck and release.wait(60) and None
+        reads = [pool.submit(noisy._connection.service.read_chunk, request) for _ in range(40)]
+        wait_until(lambda: sum(read.done() for read in reads) == 22)
+        assert quiet.verify(made.digest)
+        release.set()
+    assert sum(isinstance(read.exception(), RateLimited) for read in reads) == 22
+
+
+def test_a_lookup_writes_nothing_on_its_path_and_is_recorded_afterwards(serve, postgres):
+    url = postgres.new_database()
+    registry = kvgraft.connect(serve("--no-auth", "--database", url).address)
+    made = put(registry, range(8))
+    with psycopg.connect(url) as db:
+        db.execute("UPDATE artifacts SET used_at = 0")
+        db.commit()
+        db.execute("LOCK reads, artifacts IN EXCLUSIVE MODE")
+        assert matches(registry, range(8)) == matches(registry, range(8)) == [(made.digest, 2)]
+    wait_until(lambda: next(registry.artifacts()).used_at.timestamp() > 0, 10)
+    assert [read.event for read in registry.log.reads()] == ["graft"]
+
+
+def test_workers_share_a_port_and_their_metrics_add_up(serve, cli):
+    replica = serve("--no-auth", "--workers", "2", "--metrics-listen", "127.0.0.1:0", "--verbose")
+    cli("serve", "--workers", "2", "--listen", replica.address[7:]).refused(1, "in use")
+    workers = [psutil.Process(replica.process.pid), *psutil.Process(replica.process.pid).children()]
+    port, clients = (
+        int(replica.address.rpartition(":")[2]),
+        [kvgraft.connect(replica.address) for _ in range(24)],
+    )
+    made = put(clients[0], range(8))
+    assert all(matches(client, range(8), most=1) == [(made.digest, 2)] for client in clients)
+    serving = [w for w in workers if any(c.laddr.port == port and c.raddr for c in w.net_connections("tcp"))]
+    expected = {"lookups_total hit": 24, "call_seconds_count LookupPrefix": 24, "dependency_up database": 1}
+    assert len(serving) == 2 and expected.items() <= scrape(replica).items()
+    assert replica.stop(signal.SIGTERM) == 0 and not psutil.wait_procs(workers[1:], 10)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["first", "second"])
+def test_workers_end_together(serve, victim):
+    replica = serve("--no-auth", "--workers", "2")
+    [second] = [p for p in psutil.Process(replica.process.pid).children() if "spawn_main" in str(p.cmdline())]
+    (replica.process if victim == "first" else second).kill()
+    wait_until(lambda: not second.is_running() or second.status() == psutil.STATUS_ZOMBIE)
+    assert replica.process.wait(30) == (-9 if victim == "first" else 1)
