@@ -26,7 +26,7 @@ def test_no_statement_needs_sqlite_3_35(monkeypatch):
         registry.tokens.revoke(registry.tokens.create("ci", read="default").id)
         registry.namespaces.set_learning(True)
         want(registry, [range(8)])
-        assert registry.wanted.drop(all=True)
+        assert registry.wanted.clear()
         put(registry, range(8), "doc"), put(registry, range(1, 9), "doc")
         assert (
             matches(registry, range(8))

@@ -59,8 +59,8 @@ def test_one_tenants_hanging_downloads_are_shed_and_leave_room_for_anothers(serv
         chunk, made = put(noisy, range(4)).artifact.chunks[0], put(quiet, range(8))
         request = pb.ReadChunkRequest(namespace="noisy", digest=chunk.digest)
         noisy._connection.service.read_chunk(request)
-        stuck = proxy.requests[-1][1]
-        proxy.fault = lambda r: r.path == stuck and release.wait(60) and None
+        stuck = [path for _, path in proxy.requests if "/chunks/" in path][-1]
+        proxy.fault = lambda r: None if r.path != stuck or release.wait(60) else 503
         reads = [pool.submit(noisy._connection.service.read_chunk, request) for _ in range(40)]
         wait_until(lambda: sum(read.done() for read in reads) == 22)
         assert quiet.verify(made.digest)

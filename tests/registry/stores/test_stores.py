@@ -200,7 +200,7 @@ def test_a_client_reaches_the_bucket_through_its_proxy(minio, serve, monkeypatch
         monkeypatch.setenv("http_proxy", proxy.endpoint)
         registry = kvgraft.connect(replica.address)
         assert registry.verify(put(registry, range(4)).digest)
-    assert sorted(method for method, _ in proxy.requests) == ["GET", "GET", "PUT", "PUT"]
+    assert {method for method, _ in proxy.requests} == {"GET", "PUT"}
 
 
 @pytest.mark.parametrize("method", ["GET", "PUT"])

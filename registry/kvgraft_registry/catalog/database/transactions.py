@@ -256,6 +256,7 @@ class Database:
                 with suppress(_DiskTrouble), self._transaction(self._engine, "PRAGMA journal_mode = DELETE"):
                     pass
             except Unreachable:
+                self.close()
                 raise StorageError(
                     f"the catalog {file} is on {kind}, where its write-ahead log is not safe, and it is in "
                     "use: stop the other programs that use it, once, or put KVGRAFT_HOME on a local disk"
