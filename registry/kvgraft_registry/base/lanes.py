@@ -2,8 +2,28 @@
 
 import threading
 from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 from kvgraft.errors import RateLimited
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+class _Waiter:
+    __slots__ = ("job", "outcome", "woken")
+
+    def __init__(self, job: object) -> None:
+        self.job: Any = job
+        self.outcome: object = None
+        """A result or an error, if another call has done the job."""
+        self.woken = threading.Lock()
+        self.woken.acquire()
+
+    def finish(self, outcome: object) -> None:
+        self.outcome = outcome
+        self.woken.release()
 
 
 class Lane:
@@ -12,37 +32,74 @@ class Lane:
     A free slot goes to the waiting tenant that has the fewest. Tenants share the `queue` equally.
     """
 
-    def __init__(self, work: str, slots: int, queue: int, patience: float) -> None:
-        self._work, self._queue, self._patience = work, queue, patience
+    def __init__(self, work: str, slots: int, queue: int, patience: float, jobs_a_turn: int = 1) -> None:
+        self._work, self._queue, self._patience, self._jobs_a_turn = work, queue, patience, jobs_a_turn
         self._free, self._share = slots, slots - max(slots // 4, 1)
-        self.threads = slots + 2 * queue
+        self.threads = slots * jobs_a_turn + 2 * queue
         """The most that can be running or waiting here."""
         self._lock = threading.Lock()
         self._running: Counter[str] = Counter()
-        self._waiting: dict[str, deque[threading.Lock]] = {}
+        self._waiting: dict[str, deque[_Waiter]] = {}
         self._waiters = 0
 
     def enter(self, tenant: str) -> None:
+        self._wait(tenant, None)
+
+    def together(self, tenant: str, job: Job, do: Callable[[Sequence[Job]], Sequence[Result]]) -> Result:
+        """Whoever gets a turn also does the jobs that its tenant has waiting, which costs less.
+
+        `do` gives the results of the first few jobs, and is called again for the rest.
+        """
+        outcome = self._wait(tenant, job)
+        if outcome is None:
+            waiters = [own := _Waiter(job), *self._take_jobs(tenant)]
+            try:
+                while waiters:
+                    for result in do([waiter.job for waiter in waiters]):
+                        waiters.pop(0).finish(result)
+            except Exception as error:
+                for waiter in waiters:
+                    waiter.finish(error)
+            finally:
+                self.leave(tenant)
+            outcome = own.outcome
+        if isinstance(outcome, Exception):
+            raise outcome
+        return cast(Result, outcome)
+
+    def _wait(self, tenant: str, job: object) -> object:
+        """None once it is this call's turn, or else the outcome of its job."""
         with self._lock:
             if self._free and self._running[tenant] < self._share:
                 self._start(tenant)
-                return
+                return None
             ours = self._waiting.get(tenant) or deque()
             tenants = len(self._waiting) + (not ours)
             if len(ours) >= max(self._queue // tenants, 1) or self._waiters >= 2 * self._queue:
                 raise self._overloaded()
-            turn = threading.Lock()
-            turn.acquire()
-            ours.append(turn)
+            ours.append(waiter := _Waiter(job))
             self._waiting[tenant], self._waiters = ours, self._waiters + 1
-        if not turn.acquire(timeout=self._patience):
+        if not waiter.woken.acquire(timeout=self._patience):
             with self._lock:
-                if turn in ours:  # Or else its turn came at the last moment.
-                    ours.remove(turn)
+                if waiter in ours:  # Or else its job is under way, or its turn came at the last moment.
+                    ours.remove(waiter)
                     self._waiters -= 1
                     if not ours:
                         del self._waiting[tenant]
                     raise self._overloaded()
+            waiter.woken.acquire()
+        return waiter.outcome
+
+    def _take_jobs(self, tenant: str) -> list[_Waiter]:
+        taken: list[_Waiter] = []
+        with self._lock:
+            ours = self._waiting.get(tenant)
+            while ours and ours[0].job is not None and len(taken) + 1 < self._jobs_a_turn:
+                taken.append(ours.popleft())
+            self._waiters -= len(taken)
+            if taken and not ours:
+                del self._waiting[tenant]
+        return taken
 
     def leave(self, tenant: str) -> None:
         with self._lock:
@@ -53,7 +110,7 @@ class Lane:
             chosen = min(self._waiting, key=self._running.__getitem__, default=None)
             if chosen is not None and self._running[chosen] < self._share:
                 waiting = self._waiting.pop(chosen)
-                waiting.popleft().release()
+                waiting.popleft().woken.release()
                 if waiting:
                     self._waiting[chosen] = waiting  # At the back, so that equals take turns.
                 self._waiters -= 1

@@ -3,8 +3,8 @@
 An artifact that holds a step holds all the steps before it, so the longest match is found by
 bisection: about log2(steps) probes of one index, however much is stored.
 
-On PostgreSQL the best match is one statement, which calls the function that migration 0003 made. `_Search` is
-the same search in several statements, for SQLite and for the matches after the best.
+On PostgreSQL one statement finds the best match for several lookups, with the function that migration 0003
+made. `_Search` is the same search in several statements, for SQLite and for the matches after the best.
 """
 
 import re
@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from kvgraft.base import limits
@@ -21,15 +22,14 @@ from kvgraft.formats import manifest
 from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import artifacts, schema
-from kvgraft_registry.catalog.database import Transaction
-from kvgraft_registry.catalog.database.postgres import one_row
+from kvgraft_registry.catalog.database import Transaction, postgres
 from kvgraft_registry.catalog.schema import attestations, steps
 
 _MOST_REASONS = 8
 
 
 _STEP_KEYS = re.compile(r"(?:sha256:[0-9a-f]{64},)*")
-_ONE_STATEMENT = "SELECT * FROM kvgraft_lookup_1(%s, %b, %s, %s, %s, %s, %s, %b, %s)"
+_ONE_STATEMENT = "SELECT * FROM kvgraft_lookup_1(%s, %s)"
 
 
 @dataclass(slots=True)
@@ -55,40 +55,49 @@ def _index_keys(request: pb.LookupPrefixRequest, depth: int) -> list[Digest]:
     return [index_key(Digest(request.step_keys[depth - 1]), each) for each in _formats(request)]
 
 
-def _packed_keys(keys: Sequence[str], formats: Sequence[int]) -> bytes:
+def _hex_keys(keys: Sequence[str], formats: Sequence[int]) -> str:
     """Each step's key in each format."""
     joined = ",".join([*keys, ""])
     if len(joined) != 72 * len(keys) or not _STEP_KEYS.fullmatch(joined):
         list(map(Digest, keys))  # Says which one is wrong.
-    raw = bytes.fromhex(joined.replace("sha256:", "").replace(",", ""))
     if formats == [manifest.FORMAT]:
-        return raw
-    return b"".join(
-        manifest.index_key(raw[at : at + 32], f) for at in range(0, len(raw), 32) for f in formats
-    )
+        return joined.replace("sha256:", "").replace(",", "")
+    return b"".join(manifest.index_key(bytes.fromhex(key[7:]), f) for key in keys for f in formats).hex()
 
 
-def best(db: Transaction, request: pb.LookupPrefixRequest) -> Found | pb.LookupPrefixResponse:
-    """The longest match, or a reply that explains why there is none."""
-    formats = _formats(request)
-    keys, held = _packed_keys(request.step_keys, formats), "".join(map(Digest, request.held))
+class Question:
+    """A request that has been checked, so it cannot fail those that share its statement."""
+
+    def __init__(self, request: pb.LookupPrefixRequest) -> None:
+        formats = _formats(request)
+        fields = {
+            "keys": _hex_keys(request.step_keys[:], formats),
+            "formats": len(formats) or 1,
+            "depositors": [str(KeyId(key)) for key in request.depositors],
+            "replayers": [str(KeyId(key)) for key in request.replayers],
+            "replays": min(request.replays, limits.ATTESTATIONS),
+            "accept_replayed": request.accept_replayed,
+            "opening": Digest(request.opening).hex if request.opening else None,
+            "held": [Digest(digest).hex for digest in request.held],
+        }
+        self.request, self.json = request, msgspec.json.encode(fields).decode()
+
+
+def best(db: Transaction, questions: Sequence[Question]) -> list[Found | pb.LookupPrefixResponse]:
+    """For each, the longest match, or a reply that explains why there is none.
+
+    They are of one namespace. It may answer only the first few, and at least one.
+    """
+    first = questions[0].request
     if db.dialect.name == "sqlite":
-        return _loaded(db, request, *_Search(db, request).longest()) or _explain_miss(db, request)
-    values = (
-        request.namespace,
-        keys,
-        len(formats) or 1,
-        ",".join(map(KeyId, request.depositors)),
-        ",".join(map(KeyId, request.replayers)),
-        min(request.replays, limits.ATTESTATIONS),
-        request.accept_replayed,
-        Digest(request.opening).raw if request.opening else None,
-        held,
-    )
-    depth, signer, artifact, digest, data, envelopes, signers, others = one_row(db, _ONE_STATEMENT, values)
-    if not depth:
-        return pb.LookupPrefixResponse(other_signers=signers, other_fingerprints=others)
-    return Found(depth, signer, artifact, Digest.from_raw(digest), data, envelopes)
+        return [_loaded(db, first, *_Search(db, first).longest()) or _explain_miss(db, first)]
+    rows = postgres.rows(db, _ONE_STATEMENT, (first.namespace, f"[{','.join(q.json for q in questions)}]"))
+    return [
+        Found(depth, signer, artifact, Digest.from_raw(digest), data, envelopes)
+        if depth
+        else pb.LookupPrefixResponse(other_signers=signers, other_fingerprints=others)
+        for depth, signer, artifact, digest, data, envelopes, signers, others in rows
+    ]
 
 
 def next_best(

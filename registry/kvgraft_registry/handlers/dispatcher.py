@@ -38,9 +38,9 @@ _FREEING = ("DeleteArtifact", "DeleteTag", "Collect")
 # These answer only once every replica has had time to tell its watchers.
 _WITHDRAWING = (*_FREEING, "Attest")
 
-# Slots, queue and patience. The slots of transfers also bound the chunks that are in memory.
-_LANES = {
-    "lookups": (4, 128, 1),
+# Slots, queue, patience and the jobs in a turn. The slots of transfers also bound the chunks in memory.
+_LANES: dict[str, tuple[int, ...]] = {
+    "lookups": (4, 128, 1, 32),
     "tokens": (3, 128, 2),
     "reads": (8, 64, 10),
     "listings": (4, 32, 30),
@@ -180,6 +180,9 @@ class Dispatcher:
             return self.feed.add(
                 request, remote.stream, call.caller, lambda: self._reader(remote, request.namespace)
             )
+        if method == "LookupPrefix" and lookups.can_share(request):
+            checked = lookups.Lookup.checked(call, request)
+            return self._lanes["lookups"].together(request.namespace, checked, lookups.answer)
         right = _HANDLERS[method][0]
         changing = right is None or right > Right.READ
         lane = self._lanes[_LANE_OF.get(method) or _usual_lane(method, request, changing)]

@@ -42,24 +42,25 @@ def test_the_one_statement_finds_what_the_search_in_several_does(postgres):
                 db.execute(schema.attestations.insert(), signed | {"kind": kind, "envelope": signer.encode()})
                 vouched = schema.steps.insert().values(namespace="n", deposited=kind == "deposit", **signed)
                 insert_many(db, vouched, ({"key": lookup.index_key(key, format)} for key in keys(path)))
-    depths = set()
+    requests = [
+        pb.LookupPrefixRequest(
+            namespace="n",
+            step_keys=keys(chance.choice(paths)[: chance.randint(0, 5)]),
+            depositors=chance.sample(signers, chance.randint(0, 4)),
+            replayers=chance.sample(signers, chance.randint(0, 4)),
+            replays=chance.choice([0, 0, 1]),
+            accept_replayed=chance.random() < 0.3,
+            opening=chance.choice(["", *(Digest.of(b"%d" % n) for n in range(4))]),
+            formats=chance.choice([[], [1, 2], [2], [7]]),
+            held=[Digest.of(b"%d" % n) for n in chance.sample(range(25), chance.choice([0, 8]))],
+        )
+        for _ in range(300)
+    ]
+    depths, questions = set(), list(map(lookup.Question, requests))
     with database.read() as db:
-        for _ in range(300):
-            request = pb.LookupPrefixRequest(
-                namespace="n",
-                step_keys=keys(chance.choice(paths)[: chance.randint(0, 5)]),
-                depositors=chance.sample(signers, chance.randint(0, 4)),
-                replayers=chance.sample(signers, chance.randint(0, 4)),
-                replays=chance.choice([0, 0, 1]),
-                accept_replayed=chance.random() < 0.3,
-                opening=Digest.of(b"%d" % chance.randrange(4)),
-                formats=chance.choice([[], [1, 2], [2], [7]]),
-                held=[Digest.of(b"%d" % n) for n in chance.sample(range(25), 8)],
-            )
-            found, expected = (
-                lookup.best(db, request),
-                lookup._loaded(db, request, *lookup._Search(db, request).longest()),
-            )
+        answers = lookup.best(db, questions)
+        for request, found in zip(requests, answers, strict=True):
+            expected = lookup._loaded(db, request, *lookup._Search(db, request).longest())
             depths.add(expected.depth if expected else 0)
             if expected:
                 assert found == expected
@@ -70,6 +71,10 @@ def test_the_one_statement_finds_what_the_search_in_several_does(postgres):
                 trusted = [{*reply.other_signers[:1]} <= {*request.depositors} for reply in (found, reasons)]
                 assert trusted[0] == trusted[1]
     assert depths >= {0, 1, 2, 3, 4}
+    with database.write() as db:
+        db.execute(schema.manifests.update().values(data=bytes(1_500_000)))
+        first_few = lookup.best(db, questions)
+    assert sum(bool(getattr(found, "manifest", None)) for found in first_few) == 3
 
 
 def test_it_works_through_pgbouncer_and_leaves_nothing_in_a_session(serve, tmp_path):

@@ -66,13 +66,13 @@ def open_engine(url: sa.URL, **options: Any) -> sa.Engine:
     )
 
 
-def one_row(db: sa.Connection, statement: str, values: Sequence[object]) -> Any:
+def rows(db: sa.Connection, statement: str, values: Sequence[object]) -> Any:
     """Straight through the driver, in binary: SQLAlchemy would take as long again."""
     import psycopg
 
     driver: Any = db.connection.driver_connection
     try:
-        return driver.execute(statement, values, binary=True).fetchone()
+        return driver.execute(statement, values, binary=True).fetchall()
     except psycopg.Error as error:
         if lost := driver.broken:
             db.invalidate()
