@@ -34,7 +34,8 @@ class Lane:
 
     def __init__(self, work: str, slots: int, queue: int, patience: float, jobs_a_turn: int = 1) -> None:
         self._work, self._queue, self._patience, self._jobs_a_turn = work, queue, patience, jobs_a_turn
-        self._free, self._share = slots, slots - max(slots // 4, 1)
+        # With one slot to a tenant, all that arrives during a turn is done in the next.
+        self._free, self._share = slots, 1 if jobs_a_turn > 1 else slots - max(slots // 4, 1)
         self.threads = slots * jobs_a_turn + 2 * queue
         """The most that can be running or waiting here."""
         self._lock = threading.Lock()
@@ -48,7 +49,8 @@ class Lane:
     def together(self, tenant: str, job: Job, do: Callable[[Sequence[Job]], Sequence[Result]]) -> Result:
         """Whoever gets a turn also does the jobs that its tenant has waiting, which costs less.
 
-        `do` gives the results of the first few jobs, and is called again for the rest.
+        `do` gives the results of the first few jobs, and is called again for the rest. A lane is used either
+        in this way or with `enter`.
         """
         outcome = self._wait(tenant, job)
         if outcome is None:
@@ -94,7 +96,7 @@ class Lane:
         taken: list[_Waiter] = []
         with self._lock:
             ours = self._waiting.get(tenant)
-            while ours and ours[0].job is not None and len(taken) + 1 < self._jobs_a_turn:
+            while ours and len(taken) + 1 < self._jobs_a_turn:
                 taken.append(ours.popleft())
             self._waiters -= len(taken)
             if taken and not ours:

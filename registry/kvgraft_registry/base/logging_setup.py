@@ -2,8 +2,8 @@
 
 import json
 import logging
+import random
 import re
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,7 +17,7 @@ _request: ContextVar[str | None] = ContextVar("request", default=None)
 @contextmanager
 def request(given: object) -> Iterator[str]:
     """The caller's or a proxy's id, unless it could pass for more than an id."""
-    chosen = given if isinstance(given, str) and _ID.fullmatch(given) else secrets.token_hex(8)
+    chosen = given if isinstance(given, str) and _ID.fullmatch(given) else random.randbytes(8).hex()
     token = _request.set(chosen)
     try:
         yield chosen

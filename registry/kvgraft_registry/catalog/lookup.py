@@ -28,7 +28,7 @@ from kvgraft_registry.catalog.schema import attestations, steps
 _MOST_REASONS = 8
 
 
-_STEP_KEYS = re.compile(r"(?:sha256:[0-9a-f]{64},)*")
+_STEP_KEYS = re.compile(r"(?:sha256:[0-9a-f]{64},)*+")
 _ONE_STATEMENT = "SELECT * FROM kvgraft_lookup_1(%s, %s)"
 
 

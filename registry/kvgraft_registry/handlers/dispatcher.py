@@ -40,7 +40,7 @@ _WITHDRAWING = (*_FREEING, "Attest")
 
 # Slots, queue, patience and the jobs in a turn. The slots of transfers also bound the chunks in memory.
 _LANES: dict[str, tuple[int, ...]] = {
-    "lookups": (4, 128, 1, 32),
+    "lookups": (3, 128, 1, 64),
     "tokens": (3, 128, 2),
     "reads": (8, 64, 10),
     "listings": (4, 32, 30),
@@ -51,7 +51,6 @@ _LANES: dict[str, tuple[int, ...]] = {
     "confirmations": (4, 32, 120),
 }
 _LANE_OF = {
-    "LookupPrefix": "lookups",
     "ReadChunk": "downloads",
     "WriteChunk": "uploads",
     "ConfirmChunks": "confirmations",
@@ -121,7 +120,7 @@ class CallerLeft(KvgraftError):
 class RemoteCaller:
     """What the network says about a call, before any of it is checked."""
 
-    host: str
+    host: Callable[[], str]
     token: str
     request_id: str
     is_waiting: Callable[[], bool]
@@ -215,9 +214,9 @@ class Dispatcher:
         try:
             caller = self._identified(remote, remembered=right is Right.READ)
         except Unauthenticated:
-            self._limiter.admit(remote.host)
+            self._limiter.admit(remote.host())
             raise
-        self._limiter.admit(caller.token or remote.host)
+        self._limiter.admit(caller.token or remote.host())
         return caller
 
     def _identified(self, remote: RemoteCaller, *, remembered: bool) -> Caller:
@@ -227,7 +226,7 @@ class Dispatcher:
         known = self._tokens.recent(remote.token)
         if known and remembered:
             return known
-        lane, tenant = self._lanes["tokens"], known.token if known else remote.host
+        lane, tenant = self._lanes["tokens"], known.token if known else remote.host()
         lane.enter(tenant)
         try:
             # Another call may have checked it meanwhile.

@@ -163,7 +163,7 @@ class Server:
         token = str(headers.get("authorization", "")).removeprefix("Bearer ")
         with logging_setup.request(headers.get(REQUEST_ID)) as request_id:
             remote = RemoteCaller(
-                context.peer().rpartition(":")[0],
+                lambda: context.peer().rpartition(":")[0],
                 token,
                 request_id,
                 context.is_active,

@@ -30,11 +30,11 @@ _SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 _RESULTS = ("hit", "nothing stored", "another fingerprint", "untrusted")
 
 
-class _Chunk(msgspec.Struct):
+class _Chunk(msgspec.Struct, gc=False):
     size: int
 
 
-class _Step(msgspec.Struct):
+class _Step(msgspec.Struct, gc=False):
     tokens: int
     parts: list[list[_Chunk]]
 
@@ -45,12 +45,19 @@ class _Sizes(msgspec.Struct):
     steps: list[_Step] = []
 
 
+_read_sizes = msgspec.json.Decoder(_Sizes).decode
+
+
 def _running_sizes(manifest: bytes) -> Sequence[int]:
     """The tokens and the bytes of no steps, of the first, of the first two, and so on."""
-    sizes = array("q", (0, 0))
-    for step in msgspec.json.decode(manifest, type=_Sizes).steps:
-        sizes.extend((sizes[-2] + step.tokens, sizes[-1] + sum(c.size for part in step.parts for c in part)))
-    return sizes
+    sizes, tokens, size = [0, 0], 0, 0
+    for step in _read_sizes(manifest).steps:
+        tokens += step.tokens
+        for part in step.parts:
+            for chunk in part:
+                size += chunk.size
+        sizes += tokens, size
+    return array("q", sizes)
 
 
 # How the values of several processes make one. All others are added.
