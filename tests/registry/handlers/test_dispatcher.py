@@ -24,7 +24,7 @@ def test_a_fault_in_a_handler_is_counted_and_only_a_local_caller_sees_its_cause(
     with pytest.raises(kvgraft.KvgraftError, match="failed in WhoAmI.*a secret"):
         registry.tokens.current()
     remote = dispatcher.RemoteCaller(
-        "host", registry.tokens.create("x", read="a").secret, "abc", lambda: True, lambda then: False
+        lambda: "host", registry.tokens.create("x", read="a").secret, "abc", lambda: True, lambda then: False
     )
     with pytest.raises(kvgraft.KvgraftError, match="its log has the cause, at abc$"):
         registry._connection.service._dispatcher.dispatch("WhoAmI", iter([pb.WhoAmIRequest()]), remote)

@@ -48,6 +48,48 @@ def test_a_call_that_has_waited_too_long_is_refused_and_leaves_no_trace():
     assert (lane._free, lane._waiters, lane._waiting, lane._running) == (2, 0, {}, {})
 
 
+def test_jobs_that_wait_are_done_together_and_each_gets_its_own_outcome():
+    lane, turns, go = Lane("work", slots=2, queue=8, patience=60, jobs_a_turn=5), [], threading.Event()
+
+    def do(jobs):
+        turns.append(list(jobs))
+        if jobs[0] == 0:
+            go.wait(60)
+        if jobs[0] == 5:
+            raise LookupError
+        return [-job for job in jobs[:2]]
+
+    with ThreadPoolExecutor(8) as pool:
+        calls = []
+        for job in range(8):
+            calls.append(pool.submit(lane.together, "a", job, do))
+            wait_until(lambda job=job: turns and lane._waiters == job)
+        assert lane.together("b", 9, do) == -9
+        go.set()
+    assert turns == [[0], [9], [1, 2, 3, 4, 5], [3, 4, 5], [5], [6, 7]]
+    assert isinstance(calls.pop(5).exception(), LookupError)
+    assert [call.result() for call in calls] == [0, -1, -2, -3, -4, -6, -7]
+    assert (lane._free, lane._waiters, lane._waiting, lane._running) == (2, 0, {}, {})
+
+
+def test_lookups_at_once_get_their_own_answers_and_a_bad_one_fails_alone(serve, postgres, monkeypatch):
+    monkeypatch.setenv("KVGRAFT_WATCH", "off")
+    registry = kvgraft.connect(serve("--no-auth", "--database", postgres.new_database()).address)
+    made = [put(registry, range(100 * n, 100 * n + 4 * (n + 1))).digest for n in range(6)]
+    bad = pb.LookupPrefixRequest(namespace="default", step_keys=["sha256:\0"])
+
+    def look_up(n):
+        if n == 7:
+            with pytest.raises(kvgraft.InvalidInput, match="not a digest"):
+                registry._connection.service.call(bad, pb.LookupPrefixResponse)
+            return []
+        return matches(registry, range(100 * n, 100 * n + 40), most=1)
+
+    with ThreadPoolExecutor(24) as pool:
+        found = list(pool.map(look_up, [*range(8)] * 30))
+    assert found == [*([(digest, n + 1)] for n, digest in enumerate(made)), [], []] * 30
+
+
 def test_one_tenants_hanging_downloads_are_shed_and_leave_room_for_anothers(serve, minio, monkeypatch):
     monkeypatch.setenv("KVGRAFT_RETRY_FOR", "0s")
     with Proxy(minio) as proxy, ThreadPoolExecutor(40) as pool:
