@@ -16,7 +16,7 @@ import numpy as np
 
 import kvgraft
 from benchmarks import catalogs, crowd
-from benchmarks.report import ratio
+from benchmarks.report import ratio, row
 from kvgraft.formats import codec
 from kvgraft.formats.manifest import Part, StateManifest, StoredStep, Tensor
 from kvgraft.transfer.upload import Upload
@@ -86,14 +86,15 @@ def run(folder, rounds):
         pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"), _give_way))
         where, asks = (replica.address, replica.token({"*": "admin"})), catalogs.lookups(quiet, MANY, 10**9)
         flood = [(request.SerializeToString(), held) for request, held in catalogs.lookups(noisy, 1000, 5000)]
-        metadata = noisy._connection.service._metadata
+        metadata, answered = noisy._connection.service._metadata, []
 
         def p99(work):
             seconds = []
             while not work.done():
                 seconds.append(catalogs.timed_lookup(quiet, *next(asks)))
                 time.sleep(PAUSE)
-            work.result()
+            if rates := work.result():
+                answered.append(rates[0])
             return 1000 * np.percentile(seconds, 99)
 
         times = {}
@@ -117,6 +118,7 @@ def run(folder, rounds):
             for name, work in trials.items():
                 times.setdefault(name, []).append(p99(pool.submit(*work)))
     rest = times.pop("rest")
-    return [
+    rows = [
         ratio(f"Lookup p99 during {name} ÷ at rest", p, rest, "ms", at_most=3) for name, p in times.items()
     ]
+    return [*rows, row("The lookups that the flooding tenant got meanwhile", answered, "a second")]

@@ -1,6 +1,7 @@
 """Turns at a kind of work, shared fairly between tenants. What cannot be served soon is refused."""
 
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -9,6 +10,10 @@ from kvgraft.errors import RateLimited
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+
+# Long turns let one tenant fill the process, and others would queue behind its calls before they reach a
+# lane. So once two tenants have been seen, turns are short, and one with a backlog rests as long as it works.
+_SHARED_SECONDS, _JOBS_A_SHARED_TURN, _LONGEST_REST = 10, 4, 0.01
 
 
 class _Waiter:
@@ -42,6 +47,8 @@ class Lane:
         self._running: Counter[str] = Counter()
         self._waiting: dict[str, deque[_Waiter]] = {}
         self._waiters = 0
+        self._last_tenant: str | None = None
+        self._shared_until = 0.0
 
     def enter(self, tenant: str) -> None:
         self._wait(tenant, None)
@@ -54,11 +61,14 @@ class Lane:
         """
         outcome = self._wait(tenant, job)
         if outcome is None:
-            waiters = [own := _Waiter(job), *self._take_jobs(tenant)]
+            started = time.monotonic()
+            waiters = [own := _Waiter(job), *self._take_jobs(tenant, started)]
             try:
                 while waiters:
                     for result in do([waiter.job for waiter in waiters]):
                         waiters.pop(0).finish(result)
+                if tenant in self._waiting and started < self._shared_until:
+                    time.sleep(min(time.monotonic() - started, _LONGEST_REST))
             except Exception as error:
                 for waiter in waiters:
                     waiter.finish(error)
@@ -92,11 +102,14 @@ class Lane:
             waiter.woken.acquire()
         return waiter.outcome
 
-    def _take_jobs(self, tenant: str) -> list[_Waiter]:
+    def _take_jobs(self, tenant: str, now: float) -> list[_Waiter]:
         taken: list[_Waiter] = []
         with self._lock:
-            ours = self._waiting.get(tenant)
-            while ours and len(taken) + 1 < self._jobs_a_turn:
+            if self._last_tenant not in (None, tenant):
+                self._shared_until = now + _SHARED_SECONDS
+            self._last_tenant, ours = tenant, self._waiting.get(tenant)
+            most = _JOBS_A_SHARED_TURN if now < self._shared_until else self._jobs_a_turn
+            while ours and len(taken) + 1 < most:
                 taken.append(ours.popleft())
             self._waiters -= len(taken)
             if taken and not ours:

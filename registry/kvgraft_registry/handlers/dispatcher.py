@@ -40,7 +40,7 @@ _WITHDRAWING = (*_FREEING, "Attest")
 
 # Slots, queue, patience and the jobs in a turn. The slots of transfers also bound the chunks in memory.
 _LANES: dict[str, tuple[int, ...]] = {
-    "lookups": (3, 128, 1, 64),
+    "lookups": (3, 384, 1, 64),
     "tokens": (3, 128, 2),
     "reads": (8, 64, 10),
     "listings": (4, 32, 30),

@@ -48,7 +48,14 @@ def test_a_call_that_has_waited_too_long_is_refused_and_leaves_no_trace():
     assert (lane._free, lane._waiters, lane._waiting, lane._running) == (2, 0, {}, {})
 
 
-def test_jobs_that_wait_are_done_together_and_each_gets_its_own_outcome():
+@pytest.mark.parametrize(
+    ("other_tenant", "expected"),
+    [
+        (False, [[0], [1, 2, 3, 4, 5], [3, 4, 5], [5], [6, 7]]),
+        (True, [[0], [9], [1, 2, 3, 4], [3, 4], [5, 6, 7]]),
+    ],
+)
+def test_jobs_that_wait_are_done_together_and_each_gets_its_own_outcome(other_tenant, expected):
     lane, turns, go = Lane("work", slots=2, queue=8, patience=60, jobs_a_turn=5), [], threading.Event()
 
     def do(jobs):
@@ -64,11 +71,11 @@ def test_jobs_that_wait_are_done_together_and_each_gets_its_own_outcome():
         for job in range(8):
             calls.append(pool.submit(lane.together, "a", job, do))
             wait_until(lambda job=job: turns and lane._waiters == job)
-        assert lane.together("b", 9, do) == -9
+        assert not other_tenant or lane.together("b", 9, do) == -9
         go.set()
-    assert turns == [[0], [9], [1, 2, 3, 4, 5], [3, 4, 5], [5], [6, 7]]
-    assert isinstance(calls.pop(5).exception(), LookupError)
-    assert [call.result() for call in calls] == [0, -1, -2, -3, -4, -6, -7]
+    failed = next(turn for turn in turns if turn[0] == 5)
+    assert turns == expected and all(isinstance(calls[job].exception(), LookupError) for job in failed)
+    assert all(call.result() == -job for job, call in enumerate(calls) if job not in failed)
     assert (lane._free, lane._waiters, lane._waiting, lane._running) == (2, 0, {}, {})
 
 
