@@ -24,8 +24,8 @@ PUBLIC = ""
 """The namespace of an event that concerns every reader."""
 
 RETIRE, REVOKE, DISPUTE = "key-retire", "key-revoke", "dispute"
-NOTICES = (RETIRE, REVOKE, DISPUTE)
-"""The events that take trust away."""
+NOTICES = (RETIRE, REVOKE, DISPUTE, "notice")
+"""The events that take something away. The last is for later kinds, since the chain fixes this list."""
 
 
 NO_NOTICES = Digest.of(b"kvgraft.notices.v1\0")

@@ -46,6 +46,19 @@ BEGIN
         high := total;
         probe := total;
         depth := 0;
+        -- First by the index alone, which costs half as much. Nearly always, trust then changes nothing.
+        WHILE formats = 1 AND depth < high LOOP
+            wanted := substr(keys, probe * 32 - 31, 32);
+            PERFORM FROM steps s WHERE s.namespace = space AND s.key = wanted LIMIT 1;
+            IF FOUND THEN
+                depth := probe;
+            ELSE
+                high := probe - 1;
+            END IF;
+            probe := CASE WHEN depth = 0 THEN 1 ELSE (depth + high + 1) / 2 END;
+        END LOOP;
+        probe := high;
+        depth := 0;
         WHILE depth < high LOOP
             FOR format IN 0 .. formats - 1 LOOP
                 wanted := substr(keys, ((probe - 1) * formats + format) * 32 + 1, 32);
@@ -121,7 +134,7 @@ $$
 
 
 def upgrade() -> None:
-    notice = sa.text("event IN ('key-retire', 'key-revoke', 'dispute')")
+    notice = sa.text("event IN ('key-retire', 'key-revoke', 'dispute', 'notice')")
     op.create_index("log_notices", "log_entries", ["number"], sqlite_where=notice, postgresql_where=notice)
     if op.get_bind().dialect.name == "postgresql":
         op.get_bind().exec_driver_sql(_LOOKUP)

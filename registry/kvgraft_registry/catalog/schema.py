@@ -261,7 +261,7 @@ ended_keys = Table(
 )
 
 # Literals, since a planner cannot match parameters to a partial index.
-IS_NOTICE = text("event IN ('key-retire', 'key-revoke', 'dispute')")
+IS_NOTICE = text("event IN ('key-retire', 'key-revoke', 'dispute', 'notice')")
 
 # Only `leaf` and `body` are the log. The other columns repeat what they say, for searching.
 log_entries = Table(

@@ -14,6 +14,7 @@ from botocore.utils import get_environ_proxies
 from kvgraft.base import parallel
 from kvgraft.errors import InvalidInput, StorageError, Unreachable
 from kvgraft_registry.base import environment
+from kvgraft_registry.base.pace import Pace
 from kvgraft_registry.base.settings import S3Options
 from kvgraft_registry.stores import Listed
 
@@ -46,6 +47,7 @@ class S3Store:
         self._encryption = {name: value for name, value in encryption.items() if value}
         self._url_seconds = url_seconds
         self._presign_reads = self.direct = options.presign
+        self._pace = Pace()  # For audits and collections, which make a call for each chunk.
         self._options, self._proxy, self.keeps_deleted = options, "", False
         self._connect(options.region or environment.aws_region())
 
@@ -136,7 +138,7 @@ class S3Store:
         return data
 
     def size(self, key: str) -> int | None:
-        with self._explained():
+        with self._pace.job(), self._explained():
             try:
                 return int(self._client.head_object(**self._at(key))["ContentLength"])
             except exceptions.ClientError as error:
@@ -150,7 +152,7 @@ class S3Store:
 
     def _delete(self, key: str) -> bool:
         """Returns whether the bucket only hid it."""
-        with self._explained():
+        with self._pace.job(), self._explained():
             try:
                 return bool(self._client.delete_object(**self._at(key)).get("DeleteMarker"))
             except exceptions.ClientError as error:
