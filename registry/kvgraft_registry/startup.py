@@ -153,7 +153,7 @@ def serve(deployment: Deployment, settings: Settings, announce: Callable[[dict[s
     finally:
         workers.stop()
         server.stop()
-        workers.join()
+        workers.join(settings.stop_seconds + 1)
     if not told.is_set():
         raise KvgraftError("a worker process has ended, so the whole replica stops")
 

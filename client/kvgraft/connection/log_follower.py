@@ -34,6 +34,7 @@ from kvgraft.trust.notices import Disputed, Notices, Retirement
 from kvgraft.v1 import registry_pb2 as pb
 
 POLL_SECONDS = 30
+_WATCHED_POLL = timedelta(minutes=10)
 # With more unread entries than this, only the notices are read. A reader that keeps up checks every leaf.
 _LONGEST_FIRST_WALK, _LONGEST_WALK = 100, 5000
 
@@ -66,6 +67,7 @@ class LogFollower:
         self._told: dict[str, tuple[int, float]] = {}
         self._notices_told: Counter[str] = Counter()
         self._notices_read: Counter[str] = Counter()
+        self._notices_tried: Counter[str] = Counter()
         # The chain of notices where this process last stopped reading.
         self._chain: tuple[int, Digest | None] = 0, None
 
@@ -82,17 +84,21 @@ class LogFollower:
         overdue = longest_offline is not None and self._age(namespace) >= longest_offline
         now, known, notices = time.monotonic(), self.known(), self._notices_told[namespace]
         size, until = self._told.get(namespace, (0, 0.0))
-        unchanged = now < until and size == known.cursor(namespace).size and longest_offline is None
-        due = now >= self._next_poll.get(namespace, 0) and not unchanged
-        urgent = overdue or notices > self._notices_read[namespace] or known.damage_in(namespace)
-        if not (self._service.local or due or urgent):
+        watched, unread = now < until, notices > self._notices_read[namespace]
+        quiet = size == known.cursor(namespace).size or self._age(namespace) < _WATCHED_POLL
+        due = now >= self._next_poll.get(namespace, 0) and not (watched and quiet and longest_offline is None)
+        news = unread and (watched or notices > self._notices_tried[namespace])
+        if not (self._service.local or due or overdue or news or known.damage_in(namespace)):
             return
         try:
             self.sync(namespace, fail_fast=True)
         except Unreachable as error:
             self._next_poll[namespace] = time.monotonic() + POLL_SECONDS
-            self._notices_read[namespace] = notices
+            self._notices_tried[namespace] = notices
+            if unread and watched:  # The registry is there, and has said that something is withdrawn.
+                raise
             self.continue_offline(namespace, longest_offline, error)
+            return
         self._notices_read[namespace] = notices
 
     def _age(self, namespace: str) -> timedelta:

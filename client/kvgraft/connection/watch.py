@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from cachetools import LRUCache
 
-from kvgraft.base import backoff, limits
+from kvgraft.base import background, backoff, limits
 from kvgraft.base.background import Cancellation, Cancelled
 from kvgraft.errors import KvgraftError, Unreachable
 from kvgraft.formats.manifest import KEY_START_BYTES
@@ -142,7 +142,7 @@ class Watch:
                         failures = 0
                         if self._heard_at > report_at:
                             report_at = self._heard_at + _REPORT_SECONDS
-                            self._send_report()
+                            background.start(self._send_report)  # This thread must go on listening.
                     pause = _REFUSED_SECONDS if request is None else backoff.pause(failures)
                 except KvgraftError as error:
                     # A registry of an earlier release has no watches.

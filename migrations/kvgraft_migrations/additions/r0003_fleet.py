@@ -16,6 +16,7 @@ CREATE FUNCTION kvgraft_lookup_1(space text, questions json) RETURNS TABLE (
 )
 LANGUAGE plpgsql STABLE
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET lock_timeout = '3s'
 AS $$
 DECLARE
     keys bytea;

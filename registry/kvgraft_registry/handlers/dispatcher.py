@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kvgraft.base import limits
@@ -35,14 +36,14 @@ from kvgraft_registry.stores import Store
 _log = logging.getLogger(__name__)
 
 _FREEING = ("DeleteArtifact", "DeleteTag", "Collect")
-# These answer only once every replica has had time to tell its watchers.
+# These answer a moment late, so that a replica with few watchers has told them by then.
 _WITHDRAWING = (*_FREEING, "Attest")
 
 # Slots, queue, patience and the jobs in a turn. The slots of transfers also bound the chunks in memory.
 _LANES: dict[str, tuple[int, ...]] = {
     "lookups": (3, 384, 1, 64),
     "tokens": (3, 128, 2),
-    "reads": (8, 64, 10),
+    "reads": (8, 256, 10),
     "listings": (4, 32, 30),
     "changes": (8, 64, 30),
     "collections": (4, 4, 2),
@@ -181,7 +182,8 @@ class Dispatcher:
             )
         if method == "LookupPrefix" and lookups.can_share(request):
             checked = lookups.Lookup.checked(call, request)
-            return self._lanes["lookups"].together(request.namespace, checked, lookups.answer)
+            together = partial(self._lanes["lookups"].together, request.namespace, checked, lookups.answer)
+            return until_done(together, remote.is_waiting)
         right = _HANDLERS[method][0]
         changing = right is None or right > Right.READ
         lane = self._lanes[_LANE_OF.get(method) or _usual_lane(method, request, changing)]
@@ -223,14 +225,16 @@ class Dispatcher:
         """Only a read may rest on a token that was checked a moment ago."""
         if not self.settings.authenticate:
             return ANYONE
-        known = self._tokens.recent(remote.token)
-        if known and remembered:
+        known, is_current = self._tokens.recent(remote.token)
+        if known and is_current and remembered:
             return known
         lane, tenant = self._lanes["tokens"], known.token if known else remote.host()
         lane.enter(tenant)
         try:
-            # Another call may have checked it meanwhile.
-            return (remembered and self._tokens.recent(remote.token)) or self._tokens.check(remote.token)
+            known, is_current = self._tokens.recent(
+                remote.token
+            )  # Another call may have checked it meanwhile.
+            return known if known and is_current and remembered else self._tokens.check(remote.token)
         except (Unreachable, StorageError) as error:
             _log.warning("cannot check a token: %s", error)
             raise Unreachable("the registry cannot use its catalog, the database") from None

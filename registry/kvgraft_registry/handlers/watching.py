@@ -30,9 +30,9 @@ _BEAT_SECONDS = 2
 # A stream stays on its connection. Ending it lets replicas that were added take their share.
 _LIFE_SECONDS = 240, 300
 _STUCK_SECONDS = 10
-_SENDERS = 32
+_SENDERS, _STARTERS = 32, 4
 _SENDS_A_SECOND = 1000
-_MOST_WATCHERS = 5000
+_MOST_WATCHERS, _MOST_OF_ONE_NAMESPACE = 5000, 4000
 _WITHDRAWALS = ("delete", *log_format.NOTICES)
 
 
@@ -66,6 +66,7 @@ class _Latest:
     """The log's size when a namespace was last seen to have each."""
 
     change: int = 0
+    addition: int = 0
     withdrawal: int = 0
     notice: int = 0
 
@@ -82,6 +83,8 @@ class Feed:
         self._following = self._closed = False
         self._wake = threading.Event()
         self._senders = ThreadPoolExecutor(_SENDERS, "kvgraft-watch")
+        # A first message can wait for the catalog, and must not hold up the others.
+        self._starters = ThreadPoolExecutor(_STARTERS, "kvgraft-watch")
         self._latest: dict[str, _Latest] = {}
         self._reading = threading.Lock()
         self._added = _messages()
@@ -96,7 +99,11 @@ class Feed:
         limits.require_at_most(1 << 62, max(request.log_size, request.artifacts), "a position in a watch")
         artifacts = request.artifacts if request.HasField("artifacts") else None
         with self._lock:
-            if self._closed or len(self._watchers) >= _MOST_WATCHERS:
+            count = len(self._watchers)
+            same = count >= _MOST_OF_ONE_NAMESPACE and sum(
+                w.namespace == request.namespace for w in self._watchers
+            )
+            if self._closed or count >= _MOST_WATCHERS or same >= _MOST_OF_ONE_NAMESPACE:
                 raise RateLimited("this replica takes no more watchers")
             self._watchers.add(
                 _Watcher(stream, request.namespace, caller, again, request.log_size, artifacts)
@@ -150,6 +157,7 @@ class Feed:
             for namespace, event in changes.between(db, known, size) if size > known else ():
                 latest = self._latest.setdefault(namespace, _Latest())
                 latest.change = size
+                latest.addition = size if event == "publish" else latest.addition
                 latest.withdrawal = size if event in _WITHDRAWALS else latest.withdrawal
                 latest.notice = size if event in log_format.NOTICES else latest.notice
                 if namespace == EVERY:
@@ -159,7 +167,7 @@ class Feed:
     def _start_sends(self, watchers: list[_Watcher], size: int, clock: float) -> None:
         now, quiet = time.monotonic(), _Latest()
         public, tokens = (self._latest.get(name, quiet) for name in (log_format.PUBLIC, EVERY))
-        # With many watchers, additions are gathered up. What takes something away never waits.
+        # With many watchers, additions are gathered up. What takes something away is not.
         gap = len(watchers) / _SENDS_A_SECOND
         for watcher in watchers:
             waited, heard = now - watcher.sent_at, watcher.log_size
@@ -174,7 +182,8 @@ class Feed:
             if urgent or waited >= _BEAT_SECONDS or (changed and waited >= gap):
                 watcher.is_busy, watcher.sent_at = True, now
                 message = pb.WatchResponse(log_size=size, changed=changed, notices=notices)
-                self._senders.submit(self._send, watcher, message, ours.change, recheck)
+                pool = self._starters if watcher.is_new else self._senders
+                pool.submit(self._send, watcher, message, ours.addition, recheck)
 
     def _send(self, watcher: _Watcher, message: pb.WatchResponse, version: int, recheck: bool) -> None:
         try:
@@ -193,7 +202,7 @@ class Feed:
         watcher.is_busy = False
 
     def _complete(self, watcher: _Watcher, message: pb.WatchResponse, version: int) -> None:
-        """Adds what only the catalog knows."""
+        """Adds what only the catalog knows. `version` is the log's size at the namespace's last addition."""
         namespace, after = watcher.namespace, watcher.artifacts
         if watcher.is_new:
             with self._database.read() as db:
@@ -202,10 +211,10 @@ class Feed:
                     message.MergeFrom(changes.added(db, namespace, after))
             # A log that has become shorter was restored, and its artifacts' numbers are used again.
             message.too_many |= watcher.log_size > message.log_size
-        elif after is not None and message.changed:
+        elif after is not None and version > watcher.log_size:
             with self._reading:  # Most watchers of a namespace need the same keys.
                 if (added := self._added.get(key := (namespace, after, version))) is None:
-                    with self._database.read() as db:
+                    with self._database.quick() as db:  # A withdrawal may be in the same message.
                         added = self._added[key] = changes.added(db, namespace, after)
             message.MergeFrom(added)
         if after is not None:

@@ -3,6 +3,7 @@
 import multiprocessing
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
@@ -92,6 +93,9 @@ class Workers:
             for pipe in self._pipes:
                 pipe.close()
 
-    def join(self) -> None:
+    def join(self, seconds: float) -> None:
+        """One that takes longer is hanging, and is killed."""
+        end = time.monotonic() + seconds
         for process in self._processes:
-            process.join()
+            process.join(max(end - time.monotonic(), 0))
+            process.kill()

@@ -2,8 +2,11 @@
 
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest.mock import patch
 
+import psycopg
 import pytest
 
 import kvgraft
@@ -110,6 +113,36 @@ def test_what_is_withdrawn_stops_hitting(team, change, tmp_path):
         admin.remove(made.digest if change == "remove" else "doc")
     wait_until(lambda: matches(reader, range(8)) == [], watch.LEASE_SECONDS + 1)
     assert is_watching(reader)
+
+
+def test_nothing_is_grafted_while_a_notice_that_was_announced_cannot_be_read(team, monkeypatch):
+    (reader, admin), key = team, SigningKey()
+    reader._connection.home.trust(key.id)
+    made = put(admin, range(8), key=key)
+    settle(reader, admin)
+    assert matches(reader, range(8)) == [(made.digest, 2)]
+    admin._connection.service.call(pb.EndKeyRequest(key=key.id, revoke=True), pb.EndKeyResponse)
+    settle(reader, admin)
+    with patch.object(reader._connection.log, "sync", side_effect=kvgraft.RateLimited("busy")):
+        for _ in range(2):
+            with pytest.raises(kvgraft.RateLimited):
+                matches(reader, range(8))
+    assert matches(reader, range(8)) == []
+
+
+def test_changes_are_announced_while_slow_reads_hold_every_other_connection(team, replicas):
+    reader, admin = team
+    made = put(admin, range(8))
+    settle(reader, admin)
+    assert matches(reader, range(8))
+    with ThreadPoolExecutor(6) as pool, psycopg.connect(replicas[0].database) as db:
+        db.execute("LOCK signers")
+        for _ in range(6):
+            pool.submit(reader.signers._registered)
+        wait_until(lambda: db.execute("SELECT count(*) FROM pg_locks WHERE NOT granted").fetchone() == (6,))
+        admin.remove(made.digest)
+        settle(reader, admin)
+        assert matches(reader, range(8)) == []
 
 
 def test_a_deposit_is_seen_and_a_clients_own_at_once(team):

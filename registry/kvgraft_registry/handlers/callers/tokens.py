@@ -46,18 +46,18 @@ class Authenticator:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._lock = threading.Lock()
-        self._recent: LRUCache[bytes, tuple[Caller, float]] = LRUCache(_MOST_REMEMBERED)
+        self._recent: LRUCache[bytes, tuple[Caller, float, int]] = LRUCache(_MOST_REMEMBERED)
         self._forgotten = 0
 
     def forget(self) -> None:
         with self._lock:
-            self._recent.clear()
             self._forgotten += 1
 
-    def recent(self, secret: str) -> Caller | None:
+    def recent(self, secret: str) -> tuple[Caller | None, bool]:
+        """Whose it was when it was last good, and whether that may still be relied on."""
         with self._lock:
-            caller, until = self._recent.get(sha256(secret.encode()).digest(), (None, 0.0))
-        return caller if monotonic() < until else None
+            caller, until, forgotten = self._recent.get(sha256(secret.encode()).digest(), (None, 0.0, 0))
+        return caller, monotonic() < until and forgotten == self._forgotten
 
     def check(self, secret: str) -> Caller:
         if not secret:
@@ -75,8 +75,7 @@ class Authenticator:
             raise Unauthenticated(f"the token {row.id} has {'been revoked' if row.revoked else 'expired'}")
         caller = Caller(row.owner, _grants(row), row.id, row.expires_at)
         with self._lock:
-            if forgotten == self._forgotten:
-                self._recent[row.secret_digest.raw] = caller, asked_at + min(_REMEMBERED_SECONDS, left)
+            self._recent[row.secret_digest.raw] = caller, asked_at + min(_REMEMBERED_SECONDS, left), forgotten
         return caller
 
 
