@@ -15,6 +15,7 @@ from kvgraft_cli.common import environment, output
 _COMMANDS = {
     "Deposit and ask": {
         "deposit": "models.deposit",
+        "rebuild": "models.shards",
         "ask": "models.ask",
         "serve-model": "models.serve_model",
         "fingerprint": "models.deposit",
@@ -34,7 +35,8 @@ _COMMANDS = {
         "publish": "artifacts.manage",
         "tag": "artifacts.manage",
         "rm": "artifacts.manage",
-        "copy": "artifacts.manage",
+        "copy": "artifacts.between",
+        "mirror": "artifacts.between",
     },
     "Check what you trust": {
         "verify": "artifacts.provenance",
@@ -52,6 +54,7 @@ _COMMANDS = {
     "Run a registry": {
         "serve": "operating.serve",
         "migrate": "operating.serve",
+        "stats": "operating.stats",
         "gc": "operating.lifecycle",
         "quota": "operating.lifecycle",
         "token": "sharing.tokens",

@@ -1,22 +1,24 @@
 """The SDK's handle on a registry: everything that needs no model."""
 
 import os
-from collections.abc import Iterator
-from datetime import timedelta
+from collections.abc import Iterable, Iterator
+from datetime import datetime, timedelta
 from typing import Self
 
 from kvgraft.config import endpoints
 from kvgraft.config.home import Home
 from kvgraft.connection.connection import Connection, Target
 from kvgraft.formats.artifact import Artifact
-from kvgraft.operations import audit, logins, managing, moving, provenance
+from kvgraft.operations import audit, logins, managing, mirroring, moving, provenance, stats
 from kvgraft.operations.audit import AuditReport
 from kvgraft.operations.history import Log
 from kvgraft.operations.keys import Keys
 from kvgraft.operations.managing import ArtifactSummary, Collected
+from kvgraft.operations.mirroring import Mirrored
 from kvgraft.operations.namespaces import Namespaces, Quotas
 from kvgraft.operations.provenance import Provenance
 from kvgraft.operations.signers import Signers
+from kvgraft.operations.stats import Stats
 from kvgraft.operations.tokens import Tokens
 from kvgraft.operations.wanted import WantedPrefixes
 from kvgraft.rpc.opening import open_service
@@ -84,7 +86,7 @@ class Registry:
         return Log(self._connection)
 
     def close(self) -> None:
-        """Finish writing the local cache, and disconnect. A `with` block does this too."""
+        """Report the last counts, finish writing the local cache, and disconnect. `with` does this too."""
         self._connection.close()
 
     def public_key(self) -> str:
@@ -106,13 +108,19 @@ class Registry:
         fingerprint: str | None = None,
         signed_by: str | None = None,
         not_replayed_by: str | None = None,
+        model: str | None = None,
+        used_since: datetime | None = None,
+        unused_since: datetime | None = None,
+        library_parts: bool = True,
     ) -> Iterator[ArtifactSummary]:
         """The namespace's artifacts, oldest first. `name` is `[namespace/]name[:tag]` or `namespace/`.
 
-        The other filters take a fingerprint's whole digest, and keys' ids.
+        `name` can have a shell's wildcards, `fingerprint` is the start of a digest, and `model` is any part
+        of a name. Keys are given by id. Without `library_parts`, a library shows only its index.
         """
-        filters = {"fingerprint": fingerprint, "signed_by": signed_by, "not_replayed_by": not_replayed_by}
-        return managing.artifacts(self._connection, name, **filters)
+        narrow = managing.Filter(fingerprint, model, used_since, unused_since, library_parts)
+        keys = {"signed_by": signed_by, "not_replayed_by": not_replayed_by}
+        return managing.artifacts(self._connection, name, narrow, **keys)
 
     def inspect(self, target: Target, /, *, fingerprint: str = "") -> list[Artifact]:
         """What a reference or archive holds, trusted or not. No chunk is read."""
@@ -193,6 +201,22 @@ class Registry:
         """
         return moving.copy(self._connection, reference, destination._connection, name, fingerprint, progress)
 
+    def mirror(
+        self,
+        destination: "Registry",
+        /,
+        *,
+        namespaces: Iterable[str] = (),
+        prune: bool = False,
+        progress: Progress | None = None,
+    ) -> Mirrored:
+        """Bring namespaces of another registry up to date with this one. It signs nothing.
+
+        `namespaces` defaults to this registry's own. What was removed here is removed there. With `prune`, so
+        is what was never here. Call it again to follow: it then reads only what is new in the two logs.
+        """
+        return mirroring.mirror(self._connection, destination._connection, namespaces, prune, progress)
+
     def tag(
         self, reference: str, /, name: str, *, fingerprint: str = "", immutable: bool | None = None
     ) -> list[Artifact]:
@@ -202,6 +226,15 @@ class Registry:
     def set_immutable(self, name: str, /, immutable: bool = True) -> None:
         """An immutable tag cannot be moved or removed, but can gain fingerprints for the same prompt."""
         managing.set_immutable(self._connection, name, immutable)
+
+    def stats(
+        self, by: str = "namespace", *, since: datetime | None = None, all_namespaces: bool = False
+    ) -> list[Stats]:
+        """Hits, misses, savings and sizes, by `namespace`, `artifact`, `fingerprint` or `day`.
+
+        Use is counted from the day of `since` on. Other processes report theirs once a minute.
+        """
+        return stats.stats(self._connection, by, since, all_namespaces)
 
     def collect(
         self,

@@ -3,9 +3,12 @@
 from kvgraft.operations.doctor import Check
 from kvgraft.operations.history import Log, LogCheckpoint, LogEntry, Read
 from kvgraft.operations.keys import OwnKey, TrustedKey
+from kvgraft.operations.managing import Removal
+from kvgraft.operations.mirroring import Mirrored
 from kvgraft.operations.namespaces import Learning, Namespaces, Quotas, Usage
 from kvgraft.operations.provenance import LogProof, Provenance, Signature
 from kvgraft.operations.signers import Signer, SignerList, Signers
+from kvgraft.operations.stats import Stats
 from kvgraft.operations.tokens import Token
 from kvgraft.operations.wanted import WantedPrefix, WantedPrefixes
 
@@ -16,15 +19,18 @@ __all__ = [
     "LogCheckpoint",
     "LogEntry",
     "LogProof",
+    "Mirrored",
     "Namespaces",
     "OwnKey",
     "Provenance",
     "Quotas",
     "Read",
+    "Removal",
     "Signature",
     "Signer",
     "SignerList",
     "Signers",
+    "Stats",
     "Token",
     "TrustedKey",
     "Usage",

@@ -18,7 +18,7 @@ import kvgraft
 from kvgraft.formats.attestation import Dispute, Replay
 from kvgraft.formats.keys import SigningKey
 from kvgraft_cli import main
-from kvgraft_worker import Library, Worker
+from kvgraft_worker import Corpus, Library, Worker
 from tests.support import architectures, servers
 from tests.support.artifacts import attest, put, want
 from tests.support.embedders import tiny_embedder
@@ -61,6 +61,8 @@ def _fill(registry, model):
     library.add([ENTRY])
     library.index("notes.txt")
     library.evaluate([ENTRY], "receipts.json", max_new_tokens=2)
+    Corpus("notes.txt", "corpus").deposit(worker)
+    registry.stats()
     registry.audit(all_namespaces=True)
     return {tag: row.digest for row in registry.artifacts() for tag in row.tags}
 

@@ -3,18 +3,24 @@
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.base.results import Departure, Generation, Prefill, Replayed
 from kvgraft_worker.core.generation import Stream
+from kvgraft_worker.corpus.folder import Corpus
+from kvgraft_worker.corpus.rebuilding import rebuild_tags
+from kvgraft_worker.corpus.shares import Outcome
 from kvgraft_worker.engines.llama import is_gguf
 from kvgraft_worker.library import Library
 from kvgraft_worker.worker import Worker
 
 __all__ = [
+    "Corpus",
     "Departure",
     "Generation",
     "Library",
+    "Outcome",
     "Prefill",
     "Prompt",
     "Replayed",
     "Stream",
     "Worker",
     "is_gguf",
+    "rebuild_tags",
 ]

@@ -207,6 +207,11 @@ class Worker:
             raise InvalidInput("sources must map each file's name to its sha256:…")
         files = [Source(str(file), Digest(digest)) for file, digest in (sources or {}).items()]
         limits.require_at_most(limits.SOURCE_FILES, len(files), "source files")
+        return self._deposit(segments, tag, files, progress)
+
+    def _deposit(
+        self, segments: Segments, tag: Reference | None, files: Sequence[Source], progress: Progress | None
+    ) -> Artifact:
         with self._runner.working(signing=True):
             tokens = self._to_deposit(segments)
             self._runner.probe_before_signing()
@@ -222,6 +227,9 @@ class Worker:
     def find_deposit(self, segments: Segments, name: str | None = None) -> Artifact | None:
         """This key's earlier deposit of a prompt, which it tags as `name`. It reads and computes no state."""
         tag = None if name is None else Reference.parse_tag(name, self.registry.namespace)
+        return self._find_deposit(segments, tag)
+
+    def _find_deposit(self, segments: Segments, tag: Reference | None) -> Artifact | None:
         with self._runner.working():
             return deposit.earlier(self._connection, self._runner, self._to_deposit(segments), tag)
 
@@ -370,9 +378,12 @@ class Worker:
         other._namespace = namespace
         return other
 
+    def _fits(self, tokenizer: Digest | None) -> bool:
+        return not self._tokenizer or opening_after(self._tokenizer, tokenizer) is not None
+
     def _prompt_of(self, resolved: ArtifactWithSource) -> Prompt:
         tokens = resolved.artifact.state.tokens
-        if self._tokenizer and opening_after(self._tokenizer, tokens.tokenizer) is None:
+        if not self._fits(tokens.tokenizer):
             raise FingerprintMismatch(
                 f"{resolved.label} was made with another tokenizer or chat template, so its tokens are not "
                 "what this model expects: deposit its source files again"
@@ -442,7 +453,9 @@ class Worker:
             resolved, tokens = None, prompt.tokenise(segments, self._tokenizer, runner.engine)
         else:
             # A fresh run takes only the tokens, and any machine's will do.
-            resolved = connection.resolve_for(target, runner.fingerprint, any_machine=fresh)
+            resolved = connection.resolve_for(
+                target, runner.fingerprint, any_machine=fresh, tokenizer_fits=self._fits
+            )
             tokens = self._after(self._prompt_of(resolved), segments)
         prompt.check(tokens, runner.engine)
         spare = min(reply_tokens, 4 * _SPARE_TOKENS)

@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 import kvgraft
 from kvgraft import InvalidInput
-from kvgraft.base import addresses, units
-from kvgraft_cli.common import environment, options, output
+from kvgraft.base import units
+from kvgraft_cli.common import key_arguments, options, output
 
 
 def brief(artifact: kvgraft.Artifact) -> dict[str, Any]:
@@ -58,18 +58,44 @@ def publish(
 
 def ls(
     name: Annotated[
-        str | None, Argument(help="Only artifacts with this name, name:tag or namespace/.")
+        str | None,
+        Argument(help="Only artifacts with this name, name:tag or namespace/. It can have * and ?."),
     ] = None,
+    model: Annotated[
+        str | None, Option(metavar="TEXT", help="Only those whose model's name has this.")
+    ] = None,
+    fingerprint: Annotated[str | None, Option(help="Only those whose fingerprint starts so.")] = None,
+    signed_by: Annotated[
+        str | None, Option(metavar="KEY", help="Only those that this key has signed or tagged.")
+    ] = None,
+    used_since: Annotated[
+        str | None, Option(metavar="TIME", help="Only those used since a time, such as 2026-01-31 or 7d.")
+    ] = None,
+    unused_since: Annotated[
+        str | None, Option(metavar="TIME", help="Only those not used since then.")
+    ] = None,
+    everything: Annotated[bool, Option("--all", "-a", help="Also a library's entries and pages.")] = False,
     namespace: options.Namespace = None,
     as_json: options.Json = False,
 ) -> None:
     """List artifacts."""
     with kvgraft.connect(namespace=namespace) as registry:
-        found = list(registry.artifacts(name))
+        rows = registry.artifacts(
+            name,
+            model=model,
+            fingerprint=fingerprint,
+            signed_by=key_arguments.find(registry, signed_by) if signed_by else None,
+            used_since=options.moment(used_since, "--used-since") if used_since else None,
+            unused_since=options.moment(unused_since, "--unused-since") if unused_since else None,
+            # Whoever names a library has asked for its parts.
+            library_parts=everything or (name or "").rpartition("/")[2].startswith("library."),
+        )
+        found = list(rows)
+    filtered = " pass the filters" * any((model, fingerprint, signed_by, used_since, unused_since))
     if as_json:
         output.emit_json([asdict(row) for row in found])
     elif not found:
-        output.note(f"No artifacts in {name or f'the namespace {registry.namespace}'}.")
+        output.note(f"No artifacts in {name or f'the namespace {registry.namespace}'}{filtered}.")
     else:
         header = ("TAGS", "DIGEST", "FINGERPRINT", "MODEL", "TOKENS", "STORED", "RECLAIMABLE", "CREATED", "")
         output.say(output.table([header, *map(_row, found)]))
@@ -114,41 +140,6 @@ def tag(
             tagged = registry.tag(reference, name, fingerprint=fingerprint, immutable=immutable)
     state = "" if immutable is None else f", {'immutable' if immutable else 'mutable'}"
     report(as_json, "Tagged", tagged, f" as {name or reference}{state}")
-
-
-def _other_registry(address: str | None, token: str | None) -> kvgraft.Registry:
-    """KVGRAFT_TOKEN is for the current registry, and is not sent to any other."""
-    if address and not {*"/:"} & {*address} and not Path(address).is_dir():
-        raise InvalidInput(f"for a registry, write grpcs://{address}; for a new folder, ./{address}")
-    current = address is None or addresses.normalise(address) == kvgraft.default_address()
-    return kvgraft.connect(address, token=token or (None if current else ""))
-
-
-def copy(
-    reference: options.Ref,
-    source: Annotated[
-        str | None, Option("--from", metavar="REGISTRY", help="Default: the current one.")
-    ] = None,
-    target: Annotated[
-        str | None, Option("--to", metavar="REGISTRY", help="Default: the current one.")
-    ] = None,
-    tag: options.NewTag = None,
-    fingerprint: options.OneFingerprint = "",
-    as_json: options.Json = False,
-) -> None:
-    """Copy an artifact between registries, with its attestations.
-
-    Tokens come from `kvgraft login`, or from KVGRAFT_FROM_TOKEN and KVGRAFT_TO_TOKEN.
-    """
-    if source is None and target is None:
-        raise InvalidInput("name the other registry with --to or --from")
-    with (
-        _other_registry(source, environment.copy_token("from")) as here,
-        _other_registry(target, environment.copy_token("to")) as there,
-        output.progress("Copying") as progress,
-    ):
-        copied = here.copy(reference, there, tag, fingerprint=fingerprint, progress=progress)
-    report(as_json, "Copied", copied, f" to {there.address}")
 
 
 def rm(

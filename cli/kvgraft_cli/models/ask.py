@@ -10,8 +10,8 @@ from typer import Argument, Option
 
 import kvgraft
 from kvgraft import IntegrityError, InvalidInput, NotFound
-from kvgraft.base import files, text
-from kvgraft_cli.common import documents, model_options, options, output
+from kvgraft.base import documents, files, text
+from kvgraft_cli.common import inputs, model_options, options, output
 
 if TYPE_CHECKING:
     from kvgraft_worker import Generation, Prompt
@@ -105,7 +105,7 @@ def ask(
         size = _state_size(context, registry)
         if raw and size is not None:
             raise InvalidInput("--raw goes with a text file: an artifact keeps the framing that it was given")
-        read = documents.read([context], encoding) if size is None else None
+        read = inputs.read([context], encoding) if size is None else None
         worker = choice.load(registry, reserve=size or 0)
 
         prompt: Prompt | list[str] | None = None

@@ -8,8 +8,8 @@ from typer import Option
 
 import kvgraft
 from kvgraft import InvalidInput
-from kvgraft.base import units
-from kvgraft_cli.common import documents, model_options, options, output
+from kvgraft.base import documents, units
+from kvgraft_cli.common import inputs, model_options, options, output
 from kvgraft_cli.models import demo
 
 _LABELS = {
@@ -52,7 +52,7 @@ def bench(
     text = (
         demo.handbook()
         if document is None
-        else "".join(documents.as_segments(documents.read([document], encoding)))
+        else "".join(documents.as_segments(inputs.read([document], encoding)))
     )
     with (
         tempfile.TemporaryDirectory(prefix="kvgraft-bench-") as home,

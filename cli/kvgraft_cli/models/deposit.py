@@ -3,14 +3,15 @@
 import os
 import sys
 import time
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import kvgraft
 from kvgraft import InvalidInput
-from kvgraft.base import units
-from kvgraft_cli.common import documents, model_options, options, output
+from kvgraft.base import documents, units
+from kvgraft_cli.common import inputs, model_options, options, output
 from kvgraft_cli.models import shards
 
 
@@ -35,31 +36,37 @@ def deposit(
     request: Annotated[
         str | None, Option(metavar="FILE", help="An OpenAI chat request: deposit all before its question.")
     ] = None,
-    origin: Annotated[
-        str | None, Option("--from", metavar="REF", help="Deposit this artifact's tokens for this machine.")
+    origins: Annotated[
+        list[str] | None,
+        Option("--from", metavar="REF", help="Deposit its tokens for this machine. Can be repeated."),
     ] = None,
     shard: Annotated[
         str | None,
         Option(metavar="I/N", help="Deposit each file by itself, and only share I, from 0, of N shares."),
     ] = None,
+    prune: Annotated[
+        bool, Option("--prune", help="With --shard: remove this share's tags whose files have gone.")
+    ] = False,
     encoding: options.Encoding = None,
     namespace: options.Namespace = None,
     as_json: options.Json = False,
 ) -> None:
     """Compute a document's KV state, sign it and store it."""
     if shard is not None:
-        if not files or request is not None or origin is not None:
+        from kvgraft_worker import Corpus
+
+        if not files or request is not None or origins:
             raise InvalidInput("--shard goes with files and folders, not with --request or --from")
-        if tag and ":" in tag:
-            raise InvalidInput(
-                "with --shard, -t takes a name without a tag: each file's path becomes its tag"
-            )
-        chosen = shards.files(files, shards.Shard.parse(shard))
+        corpus = Corpus(files, tag, shard=shards.parse(shard), prune=prune, raw=raw, encoding=encoding)
         with kvgraft.connect(namespace=namespace) as registry:
             registry.require_write(tag)
-            return shards.deposit(choice.load(registry), chosen, tag, encoding, raw, as_json)
+            return shards.run(partial(corpus.deposit, choice.load(registry)), "file", as_json)
+    if prune:
+        raise InvalidInput("--prune goes with --shard: 0/1 is the whole corpus")
+    if tag is not None and len(origins or ()) > 1:
+        raise InvalidInput("-t names one artifact, so it goes with only one --from")
 
-    given = [bool(files), request is not None, origin is not None]
+    given = [bool(files), request is not None, bool(origins)]
     if not any(given) and not sys.stdin.isatty():
         files = [documents.STANDARD_INPUT]
     elif sum(given) != 1:
@@ -72,36 +79,42 @@ def deposit(
 
     with kvgraft.connect(namespace=namespace) as registry:
         # All that can be wrong with the input is found before the slow loading of a model.
-        if tag is not None or origin is None:
+        if tag is not None or not origins:
             registry.require_write(tag)
-        if origin is not None:
+        for origin in origins or ():
             registry.inspect(origin)
-        read = documents.read([request] if request is not None else files or [], encoding)
-        chat = documents.parse_request(read[0]) if request else {"messages": documents.as_messages(read)}
+        read = inputs.read([request] if request is not None else files or [], encoding)
+        chat = inputs.parse_request(read[0]) if request else {"messages": documents.as_messages(read)}
 
-        worker = choice.load(registry)
-        started = time.perf_counter()
-        with output.progress("Depositing") as progress:
-            if origin is not None:
-                artifact = worker.rebuild(origin, tag, progress=progress)
-            else:
-                prompt = documents.as_segments(read) if raw else worker.chat(**chat)
-                artifact = worker.deposit(prompt, tag, sources=documents.sources(read), progress=progress)
-        seconds = time.perf_counter() - started
-        if tag is not None:
-            _warn_of_other_prompts(registry, tag, artifact)
+        worker, done = choice.load(registry), []
+        for origin in origins or [""]:
+            started = time.perf_counter()
+            with output.progress("Depositing") as progress:
+                if origins:
+                    artifact = worker.rebuild(origin, tag, progress=progress)
+                else:
+                    prompt = documents.as_segments(read) if raw else worker.chat(**chat)
+                    artifact = worker.deposit(prompt, tag, sources=documents.sources(read), progress=progress)
+            seconds = time.perf_counter() - started
+            if tag is not None:
+                _warn_of_other_prompts(registry, tag, artifact)
+            done.append(_reported(artifact, tag or origin, seconds, as_json))
+    if as_json:
+        output.emit_json(done[0] | ({"artifacts": done} if len(done) > 1 else {}))
 
-    facts = {
+
+def _reported(artifact: kvgraft.Artifact, name: str, seconds: float, as_json: bool) -> dict[str, Any]:
+    tokens, size = output.counted(artifact.tokens, "token"), units.spell_size(artifact.size)
+    if not as_json:
+        summary = f"{tokens}, {size} of state, in {seconds:.1f} s"
+        output.say(f"Deposited {f'{name}: ' if name else ''}{summary}\n{artifact.digest}")
+    return {
         "digest": artifact.digest,
         "tokens": artifact.tokens,
         "size": artifact.size,
         "fingerprint": artifact.fingerprint.digest,
         "seconds": round(seconds, 3),
     }
-    tokens, size = output.counted(artifact.tokens, "token"), units.spell_size(artifact.size)
-    summary = f"{tokens}, {size} of state, in {seconds:.1f} s"
-    name = tag or origin
-    output.report(as_json, facts, f"Deposited {f'{name}: ' if name else ''}{summary}\n{artifact.digest}")
 
 
 @options.grouped

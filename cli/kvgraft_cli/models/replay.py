@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -40,9 +40,9 @@ def _due(
     registry: kvgraft.Registry, namespaces: list[str], mine: kvgraft.Fingerprint, signer: str | None
 ) -> Iterator[str]:
     """The registry knows what each key has signed, so a restart goes on where it stopped."""
-    pending = {"fingerprint": mine.digest, "not_replayed_by": registry.keys.own().key}
+    pending: dict[str, Any] = {"fingerprint": mine.digest, "not_replayed_by": registry.keys.own().key}
     for namespace in namespaces:
-        rows = registry.artifacts(f"{namespace}/", **({"signed_by": signer} if signer else pending))
+        rows = registry.artifacts(f"{namespace}/", signed_by=signer, **({} if signer else pending))
         yield from (f"{namespace}/{row.digest}" for row in rows if row.kind == "state")
 
 

@@ -1,19 +1,38 @@
 """The commands `gc` and `quota`."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import Annotated
 
 from typer import Argument, Option
 
 import kvgraft
 from kvgraft.base import units
+from kvgraft.types import Removal
 from kvgraft_cli.common import options, output
+
+
+def _age(time: datetime) -> str:
+    return f"{output.counted(max((datetime.now(UTC) - time).days, 0), 'day')} ago"
+
+
+def _row(removal: Removal, said: Mapping[str, str]) -> tuple[str, ...]:
+    return (
+        f"{removal.namespace}/{removal.digest}",
+        ", ".join(removal.tags or (f"(once {name})" for name in removal.names)) or "-",
+        _age(removal.created_at),
+        _age(removal.used_at),
+        units.spell_size(removal.size),
+        " and ".join(said.get(rule, "learned, and unused") for rule in removal.rules),
+    )
 
 
 def gc(
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
     keep_last: Annotated[
-        int | None, Option(min=1, metavar="N", help="Remove all but the newest N artifacts of each name.")
+        int | None,
+        Option(min=1, metavar="N", help="Keep only the newest N of each name, or each file of a corpus."),
     ] = None,
     unused_for: Annotated[
         str | None,
@@ -50,6 +69,10 @@ def gc(
     counts = [output.counted(done.artifacts, "artifact"), output.counted(done.chunks, "chunk")]
     counts += [output.counted(done.orphans, "orphan")] * sweep
     lines = [f"{verb} {reference}" for reference in done.references]
+    if done.removals:
+        said = {"keep-last": f"not among the last {keep_last}", "unused-for": f"unused for {unused_for}"}
+        header = ("ARTIFACT", "TAGS", "CREATED", "LAST USED", "SIZE", "RULE")
+        lines = [output.table([header, *(_row(removal, said) for removal in done.removals)])]
     freed = units.spell_size(done.chunk_bytes + done.orphan_bytes)
     lines.append(f"{verb} {', '.join(counts)}: {freed} of {registry.address}")
     output.report(as_json, asdict(done) | {"dry_run": dry_run}, "\n".join(lines))

@@ -1,5 +1,6 @@
 """The `namespace` commands."""
 
+from dataclasses import asdict
 from typing import Annotated
 
 from typer import Argument, Option, Typer
@@ -8,7 +9,24 @@ import kvgraft
 from kvgraft.base import units
 from kvgraft_cli.common import options, output
 
-app = Typer(help="A namespace's settings.", no_args_is_help=True)
+app = Typer(help="List namespaces, and change their settings.", no_args_is_help=True)
+
+
+@app.command()
+def ls(as_json: options.Json = False) -> None:
+    """List the namespaces that you can read, with what each stores and may store."""
+    with kvgraft.connect() as registry:
+        found = [registry.quotas.get(name) for name in registry.namespaces.list()]
+    rows = [("NAMESPACE", "STORED", "QUOTA", "FULL")]
+    for usage in found:
+        stored, quota = usage.stored_bytes, usage.quota_bytes
+        limit = (
+            ("-", "-")
+            if quota is None
+            else (units.spell_size(quota), f"{stored / quota if quota else 1:.0%}")
+        )
+        rows.append((usage.namespace, units.spell_size(stored), *limit))
+    output.report(as_json, [asdict(usage) for usage in found], output.table(rows))
 
 
 @app.command()

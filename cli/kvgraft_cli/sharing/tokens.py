@@ -86,11 +86,13 @@ def list_tokens(database: options.Database = None, as_json: options.Json = False
 
 @app.command()
 def revoke(
-    token_id: Annotated[str, Argument(metavar="ID", help="From `kvgraft token list`.")],
+    token_id: Annotated[
+        str, Argument(metavar="ID", help="Its id, or its owner's name: see `kvgraft token list`.")
+    ],
     database: options.Database = None,
     as_json: options.Json = False,
 ) -> None:
-    """Revoke a token, at once and on every replica."""
+    """Revoke a token, on every replica."""
     with _opened(database) as tokens:
         token = tokens.revoke(token_id)
     output.report(as_json, facts_of(token), f"Revoked the token {token.id} of {token.owner}")

@@ -39,11 +39,19 @@ def retry_for() -> timedelta:
     return units.duration(os.environ.get("KVGRAFT_RETRY_FOR") or "30s", "KVGRAFT_RETRY_FOR")
 
 
-def watches() -> bool:
-    given = os.environ.get("KVGRAFT_WATCH") or "on"
+def _is_on(name: str) -> bool:
+    given = os.environ.get(name) or "on"
     if given not in ("on", "off"):
-        raise InvalidInput(f"KVGRAFT_WATCH is on or off, not {given!r:.40}")
+        raise InvalidInput(f"{name} is on or off, not {given!r:.40}")
     return given == "on"
+
+
+def watches() -> bool:
+    return _is_on("KVGRAFT_WATCH")
+
+
+def reports_stats() -> bool:
+    return _is_on("KVGRAFT_STATS")
 
 
 def cache_size() -> int | None:

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,8 +18,9 @@ from kvgraft.connection.log_follower import LogFollower, is_pinned
 from kvgraft.connection.misses import MissReason
 from kvgraft.connection.outage import Outage
 from kvgraft.connection.tags import HighestCounters, Tags
+from kvgraft.connection.tally import Tally
 from kvgraft.connection.watch import Watch
-from kvgraft.errors import Conflict, Denied, IntegrityError, InvalidInput, NotFound, Unreachable
+from kvgraft.errors import Conflict, Denied, IntegrityError, InvalidInput, KvgraftError, NotFound, Unreachable
 from kvgraft.formats import fingerprint, manifest
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Tag
@@ -69,8 +71,11 @@ class Connection:
         # Automatic grafts leave a server alone while it has one. Other calls try it, and report its error.
         self.registry_outage: Outage[MissReason] = Outage()
         self.bucket_outage: Outage[MissReason] = Outage()
+        self._counting = environment.reports_stats()
+        self.tally = Tally(service, self.registry_outage, enabled=self._counting)
 
     def close(self) -> None:
+        self.tally.close()
         self._close_watches()
         self.registry_outage.close()
         self.bucket_outage.close()
@@ -81,7 +86,8 @@ class Connection:
     def watch(self, namespace: str) -> Watch | None:
         if self._watching and namespace not in self._watches:
             self._watches.setdefault(
-                namespace, Watch(self.service, namespace, partial(self.log.told, namespace))
+                namespace,
+                Watch(self.service, namespace, partial(self.log.told, namespace), counting=self._counting),
             )
         return self._watches.get(namespace)
 
@@ -182,7 +188,13 @@ class Connection:
         return [self._tagged(reference, entry, purpose) for entry in entries]
 
     def resolve_for(
-        self, target: Target, mine: Fingerprint, *, any_machine: bool = False, trusted: bool = True
+        self,
+        target: Target,
+        mine: Fingerprint,
+        *,
+        any_machine: bool = False,
+        trusted: bool = True,
+        tokenizer_fits: Callable[[Digest | None], bool] = lambda _: True,
     ) -> ArtifactWithSource:
         """The trusted artifact that this machine can graft, or an error that says why there is none.
 
@@ -196,8 +208,27 @@ class Connection:
         if trusted:
             self.check(nearest)
         if Fingerprint(nearest.artifact.state.fingerprint).digest != mine.digest and not any_machine:
-            raise fingerprint.mismatch(nearest.label, nearest.artifact.fingerprint, mine)
+            if not trusted:
+                otherwise = "replay it on a machine that matches"
+            elif not tokenizer_fits(found[0].artifact.state.tokens.tokenizer):  # A rebuild takes the newest.
+                otherwise = (
+                    "deposit its source files again, since this model has another tokenizer or template"
+                )
+            else:
+                otherwise = self._if_not_a_depositor(nearest.namespace)
+            raise fingerprint.mismatch(nearest.label, nearest.artifact.fingerprint, mine, otherwise)
         return nearest
+
+    def _if_not_a_depositor(self, namespace: str) -> str:
+        with suppress(KvgraftError):
+            caller = self.service.call(pb.WhoAmIRequest(), pb.WhoAmIResponse, fail_fast=True).token
+            may_write = {"write", "admin"} & {caller.grants.get(name) for name in (namespace, "*")}
+            request = pb.ListSignersRequest(namespace=namespace)
+            listed = self.service.call(request, pb.ListSignersResponse, fail_fast=True)
+            active = [signer.key for signer in listed.signers if signer.status == "active"]
+            if not may_write or (listed.restricted and self.home.own_key() not in active):
+                return f"ask somebody who may deposit in {namespace} to rebuild it on a machine like this one"
+        return ""
 
     def check(self, resolved: ArtifactWithSource) -> Attestation[Deposit]:
         """Return the deposit on which an artifact is trusted, or raise."""

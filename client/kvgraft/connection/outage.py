@@ -24,9 +24,14 @@ class Outage(Generic[T]):
         self._asked_at = 0.0
 
     def reason(self) -> T | None:
-        """None if the server may be used. An outage ends with its thread, so a forked child has none."""
+        """None if the server may be used. Asking keeps the probe going."""
         self._asked_at, current = time.monotonic(), self._current
-        return current[0] if current and current[1].is_alive() else None
+        return current[0] if current and self.is_on else None
+
+    @property
+    def is_on(self) -> bool:
+        """An outage ends with its thread, so a forked child has none."""
+        return bool(self._current and self._current[1].is_alive())
 
     def begin(self, reason: T, is_back: Callable[[], bool]) -> None:
         with self._lock:

@@ -1,6 +1,7 @@
 """Signed tags. A client remembers each tag's highest counter, so a registry cannot roll one back."""
 
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -97,7 +98,8 @@ class Tags:
         """The next value of a tag. With `after`, the registry refuses it if the tag has moved past that."""
         # Read first: what another process of this home has set since then is a conflict, not a head start.
         seen = [counter for counter, _ in self.seen(reference).values()]
-        counters = [self.counter(reference), *seen]
+        current = self._get(reference)
+        counters = [current.counter, *seen]
         if after is not None and counters[0] != after:
             raise Conflict(f"the tag {reference} has moved on to counter {counters[0]}")
         claim = Tag(
@@ -106,8 +108,15 @@ class Tags:
             tag=reference.tag,
             fingerprint=artifact.fingerprint.digest,
             counter=max(counters) + 1,
+            file=reference.is_file or _names_a_file(current),
         )
         return attestation.sign(self._home.signing_key(), artifact.digest, claim)
+
+
+def _names_a_file(current: pb.GetTagResponse) -> bool:
+    with suppress(InvalidInput, IntegrityError):  # Setting a damaged tag again is how it is repaired.
+        return any(attestation.verify_tag(data).claim.file for data in current.attestations[:1])
+    return False
 
 
 def _reference_of(entry: Attestation[Tag]) -> Reference:

@@ -68,9 +68,11 @@ class View:
 
 
 class Watch:
-    def __init__(self, service: Service, namespace: str, told: Callable[[int, bool, float], None]) -> None:
+    def __init__(
+        self, service: Service, namespace: str, told: Callable[[int, bool, float], None], *, counting: bool
+    ) -> None:
         """`told` gets the log's size, whether it has new notices, and until when that may be relied on."""
-        self._service, self._namespace, self._told = service, namespace, told
+        self._service, self._namespace, self._told, self._counting = service, namespace, told, counting
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
@@ -98,6 +100,8 @@ class Watch:
 
     def count(self, result: str, tokens: int = 0, size: int = 0) -> None:
         """A lookup that was not sent. The registry's metrics still need it."""
+        if not self._counting:
+            return
         with self._lock:
             self._report.results[result] += 1
             self._report.tokens += tokens

@@ -46,6 +46,9 @@ class Deposit(Claim, frozen=True):
     logits: Digest | None = None
     canary: Digest | None = None
     """Only if the fingerprint has none."""
+    computed_tokens: int = 0
+    """Without those of the steps that were grafted from an earlier deposit."""
+    computed_microseconds: int = 0
 
 
 class Replay(Claim, frozen=True):
@@ -87,7 +90,7 @@ class Evaluation(Claim, frozen=True):
     kind = "evaluation"
 
 
-class Tag(Claim, frozen=True):
+class Tag(Claim, frozen=True, omit_defaults=True):
     """This name means this artifact, for this fingerprint, until a higher counter says otherwise."""
 
     kind = "tag"
@@ -97,6 +100,8 @@ class Tag(Claim, frozen=True):
     tag: str
     fingerprint: Digest
     counter: Annotated[int, Meta(ge=1, le=1 << 53)]
+    file: bool = False
+    """It names a file of a corpus, and so is no version of the name's other tags."""
 
 
 def _predicate_type(claim: type[Claim]) -> str:

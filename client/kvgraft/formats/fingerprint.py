@@ -118,8 +118,11 @@ def _remedies(theirs: Fingerprint, names: list[str]) -> Iterator[str]:
         yield "the model and adapters that `kvgraft inspect` names"
 
 
-def mismatch(label: str, theirs: Fingerprint, mine: Fingerprint) -> FingerprintMismatch:
-    """The error for a named artifact: a table of the fields that differ, and what would mend them."""
+def mismatch(label: str, theirs: Fingerprint, mine: Fingerprint, otherwise: str = "") -> FingerprintMismatch:
+    """The error for a named artifact: a table of the fields that differ, and what would mend them.
+
+    `otherwise` says what to do where this machine could not rebuild it.
+    """
     names = theirs.differences(mine)
     rows = [("", label[:40], "this machine")]
     rows += [(name, _shown(theirs.get(name)), _shown(mine.get(name))) for name in names[:_MOST_ROWS]]
@@ -132,7 +135,9 @@ def mismatch(label: str, theirs: Fingerprint, mine: Fingerprint) -> FingerprintM
         lines.append("Every declared field is equal, but a fixed probe gives other bits on this machine.")
     if _may_be_alignment(theirs, names):
         lines.append(f"{_ALIGNMENT.capitalize()}.")
-    rebuild = f"`kvgraft deposit --from {shlex.quote(label)}` to make it for this machine."
-    remedies = " and ".join(_remedies(theirs, names))
-    lines.append(f"Try {remedies}, or run {rebuild}" if remedies else f"Run {rebuild}")
+    rebuild = (
+        f"run `kvgraft deposit --from {shlex.quote(label)}` with the same --model to make it for this machine"
+    )
+    remedies, last = " and ".join(_remedies(theirs, names)), otherwise or rebuild
+    lines.append(f"Try {remedies}, or {last}." if remedies else f"{last[0].upper()}{last[1:]}.")
     return FingerprintMismatch("\n".join(lines))

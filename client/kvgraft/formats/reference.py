@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Self
 
 from kvgraft.base import limits
+from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
 
 DEFAULT_NAMESPACE = "default"
@@ -14,6 +16,7 @@ LIBRARY_PREFIX = "library."
 """Starts the name under which a library tags all that it holds."""
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]*")
+_PLAIN_PART = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.]*(-[A-Za-z0-9_.]+)*")
 _DIGEST_PREFIX = re.compile(r"sha256:[0-9a-f]{8,64}")
 
 
@@ -37,6 +40,44 @@ def check_digest_prefix(text: str) -> str:
     return text
 
 
+def tag_of_file(path: str) -> str:
+    """A path, with -- for each /. One that cannot be written so ends in --- and its hash."""
+    parts = path.split("/")
+    if all(map(_PLAIN_PART.fullmatch, parts)) and len(plain := "--".join(parts)) <= limits.NAME_LENGTH:
+        return plain
+    readable = re.sub(r"[^A-Za-z0-9_.]+", "-", path)[-100:].strip("-.") or "file"
+    return f"{readable}---{Digest.of(path.encode()).hex[:16]}"
+
+
+@dataclass(frozen=True, slots=True)
+class TagPattern:
+    """`[namespace/][name[:tag]]`, with a shell's `*`, `?` and `[…]`. What is left out matches anything."""
+
+    namespace: str
+    name: str = "*"
+    tag: str = "*"
+
+    @classmethod
+    def parse(cls, text: str, namespace: str) -> Self:
+        if not isinstance(text, str):
+            raise InvalidInput(f"a pattern is a string, such as 'docs:*', not a {type(text).__name__}")
+        namespace, _, rest = text.partition("/") if "/" in text else (namespace, "", text)
+        if not {*"*?["} & {*rest} and rest:
+            Reference.parse_tag(text, namespace)
+        limits.require_at_most(2 * limits.NAME_LENGTH + 1, len(rest), "characters in the pattern")
+        name, _, tag = rest.partition(":")
+        return cls(check_name(namespace, "namespace"), name or "*", tag or "*")
+
+    @property
+    def only_name(self) -> str:
+        """Empty if it can match several."""
+        return self.name if _NAME.fullmatch(self.name) else ""
+
+    def matches(self, tag: str) -> bool:
+        name, _, tag = tag.partition(":")
+        return fnmatchcase(name, self.name) and fnmatchcase(tag, self.tag)
+
+
 @dataclass(frozen=True, slots=True)
 class Reference:
     """Names a tag, or, when `digest` is set, one artifact."""
@@ -45,6 +86,8 @@ class Reference:
     name: str = ""
     tag: str = ""
     digest: str = ""
+    is_file: bool = field(default=False, compare=False)
+    """Whether the tag is to be signed as a file of a corpus."""
 
     @classmethod
     def parse(cls, text: str, namespace: str) -> Self:
@@ -54,6 +97,11 @@ class Reference:
             )
         if "/" in text:
             namespace, _, text = text.partition("/")
+            if not text:
+                raise InvalidInput(
+                    f"{namespace}/ is only a namespace: add a name, as in {namespace}/NAME:TAG. "
+                    "`kvgraft mirror` copies a whole namespace"
+                )
         check_name(namespace, "namespace")
         if text.startswith("sha256:"):
             return cls(namespace, digest=check_digest_prefix(text))

@@ -1,20 +1,18 @@
 """Checking a whole namespace against its log, from the client's side."""
 
 import random
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kvgraft.base import canonical, limits, parallel
 from kvgraft.base.digest import Digest
 from kvgraft.connection.connection import Connection
+from kvgraft.connection.holdings import Holdings
 from kvgraft.errors import IntegrityError, InvalidInput, NotFound, TrustError
-from kvgraft.formats import log_format
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.checkpoint import Checkpoint
-from kvgraft.formats.log_format import Entry
 from kvgraft.formats.manifest import Chunk
 from kvgraft.formats.reference import DEFAULT_NAMESPACE, Reference
 from kvgraft.transfer.source import Progress
@@ -56,45 +54,6 @@ class AuditReport:
     chunks_read: int = 0
 
 
-class _Expected:
-    """What the catalog must hold, by the log."""
-
-    def __init__(self, entries: Iterable[Entry], namespace: str) -> None:
-        self.artifacts: dict[str, set[Digest]] = {}
-        self.tags: dict[str, dict[Digest | None, Digest | None]] = defaultdict(dict)
-        self.immutable: set[str] = set()
-        self.revoked: set[str] = set()
-        self.signers: set[str] = set()
-        self.touched: set[str] = set()
-        self.deleted: set[str] = set()
-        self.is_used = False
-        for entry in entries:
-            self.is_used |= bool(entry.body and entry.body.namespace == namespace)
-            if entry.body and entry.body.namespace in (namespace, log_format.PUBLIC):
-                self._apply(entry.leaf.event, entry.body)
-
-    def _apply(self, event: str, body: log_format.Body) -> None:
-        artifact = body.artifact or ""
-        self.touched |= {artifact, body.tag, body.key or ""}
-        if event == "publish":
-            self.artifacts[artifact] = set()
-        elif event == "delete":
-            self.artifacts.pop(artifact, None)
-            self.deleted.add(artifact)
-        elif event in ("signer-add", "signer-remove"):
-            (self.signers.add if event == "signer-add" else self.signers.discard)(body.key or "")
-        elif event == "tag":
-            self.tags[body.tag][body.fingerprint] = body.attestation
-        elif event == "untag":
-            self.tags[body.tag].pop(body.fingerprint, None)
-        elif event in ("immutable", "mutable"):
-            (self.immutable.add if event == "immutable" else self.immutable.discard)(body.tag)
-        elif event == log_format.REVOKE:
-            self.revoked.add(body.key or "")
-        elif body.attestation and artifact in self.artifacts:
-            self.artifacts[artifact].add(body.attestation)
-
-
 class _Audit:
     def __init__(
         self, connection: Connection, namespace: str, share: float, report: AuditReport, must_exist: bool
@@ -113,7 +72,7 @@ class _Audit:
         head: Checkpoint | None
         try:
             head = connection.log.sync(namespace)[1]
-            expected = _Expected(connection.log.walk(namespace, head, 0, edge), namespace)
+            expected = Holdings(connection.log.walk(namespace, head, 0, edge), namespace)
             self._report.log_entries = head.size
         except IntegrityError as error:
             self._report.findings.append(Finding("log", namespace, str(error)))
@@ -133,7 +92,7 @@ class _Audit:
             findings += self._against_log(rows, expected)
             # What changed while we looked may rightly differ from the log as it was.
             later = connection.log.walk(namespace, connection.log.sync(namespace)[1], head.size, edge)
-            moved = _Expected(later, namespace)
+            moved = Holdings(later, namespace)
             findings = [
                 finding
                 for finding in findings
@@ -144,7 +103,7 @@ class _Audit:
         self._report.artifacts += len(rows)
         self._report.chunks += len(self._chunks)
 
-    def _against_log(self, rows: list[pb.ArtifactSummary], expected: _Expected) -> Iterator[Finding]:
+    def _against_log(self, rows: list[pb.ArtifactSummary], expected: Holdings) -> Iterator[Finding]:
         listed = {row.digest for row in rows}
         for digest in sorted(listed ^ expected.artifacts.keys()):
             problem = (
@@ -157,11 +116,11 @@ class _Audit:
             yield Finding("catalog", tag, "the catalog and the log disagree on whether it is immutable")
         request = pb.ListSignersRequest(namespace=self._namespace)
         signers = self._connection.service.call(request, pb.ListSignersResponse).signers
-        for key in sorted(expected.signers ^ {signer.key for signer in signers}):
+        for key in sorted(expected.signers.keys() ^ {signer.key for signer in signers}):
             yield Finding("catalog", key, "the catalog and the log disagree on whether this key is a signer")
 
     def _artifact(
-        self, row: pb.ArtifactSummary, expected: _Expected | None, trust: Trust
+        self, row: pb.ArtifactSummary, expected: Holdings | None, trust: Trust
     ) -> Iterator[Finding]:
         try:
             artifact = self._connection.get(self._namespace, row.digest)
@@ -197,7 +156,7 @@ class _Audit:
                 "divergence", artifact.digest, f"from step {number} it has other bytes than {other}"
             )
 
-    def _standing(self, artifact: Artifact, expected: _Expected | None, trust: Trust) -> Iterator[Finding]:
+    def _standing(self, artifact: Artifact, expected: Holdings | None, trust: Trust) -> Iterator[Finding]:
         try:
             trust.check_undisputed(artifact)
         except TrustError as error:
@@ -207,7 +166,7 @@ class _Audit:
         if not revoked:
             return
         names = ", ".join(map(trust.policy.describe, revoked))
-        if expected and not expected.revoked.issuperset(revoked):
+        if expected and not expected.revoked >= {*revoked}:
             yield Finding("lost revocation", artifact.digest, f"the log does not say that {names} is revoked")
         try:
             trust.check(artifact)
@@ -239,7 +198,7 @@ class _Audit:
         self._report.chunks_read += len(list(parallel.ordered(read, sample, source.threads)))
         return [self._chunks[chunk.digest] for chunk in artifact.chunks]
 
-    def _tag(self, tag: str, expected: _Expected | None, trust: Trust) -> Iterator[Finding]:
+    def _tag(self, tag: str, expected: Holdings | None, trust: Trust) -> Iterator[Finding]:
         try:
             reference = Reference.parse_tag(tag, self._namespace)
             known = self._connection.tags.seen(reference)

@@ -1,5 +1,6 @@
 """Listing, protecting and removing artifacts."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -11,7 +12,7 @@ from google.protobuf.message import Message
 from kvgraft.base import limits
 from kvgraft.connection.connection import Connection, select
 from kvgraft.errors import InvalidInput
-from kvgraft.formats.reference import Reference, check_name
+from kvgraft.formats.reference import LIBRARY_PREFIX, Reference, TagPattern
 from kvgraft.rpc.service import pages
 from kvgraft.transfer.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
@@ -39,6 +40,24 @@ class ArtifactSummary:
 
 
 @dataclass(frozen=True, slots=True)
+class Removal:
+    """An artifact that retention lets go."""
+
+    namespace: str
+    digest: str
+    names: tuple[str, ...]
+    """Each that it has ever had."""
+    tags: tuple[str, ...]
+    """Those that go with it."""
+    size: int
+    """Uncompressed, with the chunks that it shares."""
+    created_at: datetime
+    used_at: datetime
+    rules: tuple[str, ...]
+    """`keep-last`, `unused-for` or `learned`. With both of the first two, neither keeps it."""
+
+
+@dataclass(frozen=True, slots=True)
 class Collected:
     """What a collection removed, or would remove."""
 
@@ -49,30 +68,56 @@ class Collected:
     chunk_bytes: int
     orphans: int
     orphan_bytes: int
+    removals: tuple[Removal, ...] = ()
+    """All of those artifacts. A registry of an earlier release gives none."""
 
 
 def _fields(message: Message) -> dict[str, Any]:
     values = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+    values |= {name: datetime.fromtimestamp(values[name], UTC) for name in ("created_at", "used_at")}
     return {
-        name: value if isinstance(value, str | int | float) else tuple(value)
+        name: value if isinstance(value, str | int | datetime) else tuple(value)
         for name, value in values.items()
     }
 
 
-def _summary(row: pb.ArtifactSummary) -> ArtifactSummary:
-    fields = _fields(row)
-    fields.update({name: datetime.fromtimestamp(fields[name], UTC) for name in ("created_at", "used_at")})
-    return ArtifactSummary(**fields)
+@dataclass(frozen=True, slots=True)
+class Filter:
+    """What a listing is narrowed to on this side, so that it works with any registry."""
+
+    fingerprint: str | None
+    model: str | None
+    used_since: datetime | None
+    unused_since: datetime | None
+    library_parts: bool
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(moment, datetime | None) for moment in (self.used_since, self.unused_since)):
+            raise InvalidInput("`used_since` and `unused_since` are datetimes")
+        if self.fingerprint and not re.fullmatch("(sha256:)?[0-9a-f]{1,64}", self.fingerprint):
+            raise InvalidInput(f"{self.fingerprint!r:.90} is not a digest, nor the start of one")
+
+    def passes(self, row: pb.ArtifactSummary) -> bool:
+        inner = [tag.startswith(LIBRARY_PREFIX) and not tag.endswith(":index") for tag in row.tags]
+        return (
+            row.fingerprint.startswith("sha256:" + (self.fingerprint or "").removeprefix("sha256:"))
+            and (self.model or "").casefold() in row.model.casefold()
+            and (not self.used_since or row.used_at >= self.used_since.timestamp())
+            and (not self.unused_since or row.used_at < self.unused_since.timestamp())
+            and (self.library_parts or not (inner and all(inner)))
+        )
 
 
-def artifacts(connection: Connection, name: str | None, **filters: str | None) -> Iterator[ArtifactSummary]:
-    if not name or name.endswith("/"):
-        reference = Reference(check_name(name[:-1], "namespace") if name else connection.namespace)
-    else:
-        reference = Reference.parse_tag(name, connection.namespace)
-    for row in connection.listing(reference.namespace, name=reference.name, **filters):
-        if ":" not in (name or "") or f"{reference.name}:{reference.tag}" in row.tags:
-            yield _summary(row)
+def artifacts(
+    connection: Connection, name: str | None, narrow: Filter, **filters: str | None
+) -> Iterator[ArtifactSummary]:
+    pattern = TagPattern.parse(name or "", connection.namespace)
+    if re.fullmatch("sha256:.{64}", narrow.fingerprint or ""):
+        filters["fingerprint"] = narrow.fingerprint
+    for row in connection.listing(pattern.namespace, name=pattern.only_name, **filters):
+        named = not (name or "").rpartition("/")[2] or any(map(pattern.matches, row.tags))
+        if named and narrow.passes(row):
+            yield ArtifactSummary(**_fields(row))
 
 
 def set_immutable(connection: Connection, name: str, immutable: bool) -> None:
@@ -111,7 +156,9 @@ def collect(
     counted = ("artifacts", "chunks", "chunk_bytes", "orphans", "orphan_bytes")
     references = islice((reference for page in done for reference in page.references), limits.BATCH)
     return Collected(
-        references=tuple(references), **{n: sum(getattr(page, n) for page in done) for n in counted}
+        references=tuple(references),
+        removals=tuple(Removal(**_fields(row)) for page in done for row in page.removals),
+        **{n: sum(getattr(page, n) for page in done) for n in counted},
     )
 
 

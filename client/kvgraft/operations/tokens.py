@@ -1,6 +1,7 @@
 """Tokens, which say who may call a shared registry."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -81,10 +82,21 @@ class Tokens:
         return token_of(reply.token, reply.secret)
 
     def revoke(self, token_id: str, /) -> Token:
-        """End a token, at once and on every replica."""
+        """End a token on every replica. Give its id or, if that owner has only one, its owner's name."""
         if not isinstance(token_id, str):
             raise InvalidInput(f"revoke takes a token's id, not a {type(token_id).__name__}")
+        if not re.fullmatch("[0-9a-f]{12}", token_id) and "kvg1_" not in token_id:
+            token_id = self._only_one_of(token_id)
         return token_of(self._service.call(pb.RevokeTokenRequest(id=token_id), pb.RevokeTokenResponse).token)
+
+    def _only_one_of(self, owner: str) -> str:
+        theirs, now = [token for token in self.list() if token.owner == owner], datetime.now(UTC)
+        live = [token.id for token in theirs if not token.revoked and (token.expires_at or now) >= now]
+        if not theirs:  # Not quoted: it may be part of a secret.
+            raise InvalidInput("no token that you manage has that id or owner: see `kvgraft token list`")
+        if len(live) > 1:
+            raise InvalidInput(f"{owner} has {len(live)} tokens: give one of the ids {', '.join(live[:20])}")
+        return live[0] if live else theirs[-1].id
 
     def list(self) -> list[Token]:
         """The tokens that the caller manages."""

@@ -30,7 +30,7 @@ MESSAGE_OPTIONS = [
 
 _DEADLINE = 60.0
 _LONG_DEADLINES = {"ConfirmChunks": 600.0, "CommitArtifact": 600.0, "Collect": 6 * 3600.0}
-_CHANGING = ("CommitArtifact", "Attest", "DeleteArtifact", "DeleteTag", "Collect")
+_CHANGING = ("CommitArtifact", "Attest", "LogDispute", "DeleteArtifact", "DeleteTag", "Collect")
 _STREAM_DEADLINE = 600.0
 _FAIL_FAST_DEADLINE = 5.0
 _BRIEF_PATIENCE = 1.0

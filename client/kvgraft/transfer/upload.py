@@ -167,11 +167,17 @@ class Upload:
         with suppress(Conflict):
             self._service.write_chunk(header, stored)
 
-    def commit(self, artifact: Artifact, tag: bytes = b"") -> pb.CommitArtifactResponse:
+    def commit(
+        self, artifact: Artifact, tag: bytes = b"", *, mirrored: bool = False
+    ) -> pb.CommitArtifactResponse:
         # A renewal that arrived after the commit would open the session again.
         self._stop_renewing()
         request = pb.CommitArtifactRequest(
-            namespace=self.namespace, session=self._session, artifact=artifact.message(), tag=tag
+            namespace=self.namespace,
+            session=self._session,
+            artifact=artifact.message(),
+            tag=tag,
+            mirrored=mirrored,
         )
         reply = self._service.call(request, pb.CommitArtifactResponse)
         self._committed = True

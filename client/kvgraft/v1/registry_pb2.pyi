@@ -108,16 +108,18 @@ class ConfirmChunksResponse(_message.Message):
     def __init__(self, rejected: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class CommitArtifactRequest(_message.Message):
-    __slots__ = ("namespace", "session", "artifact", "tag")
+    __slots__ = ("namespace", "session", "artifact", "tag", "mirrored")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     ARTIFACT_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
+    MIRRORED_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     session: str
     artifact: Artifact
     tag: bytes
-    def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ..., artifact: _Optional[_Union[Artifact, _Mapping]] = ..., tag: _Optional[bytes] = ...) -> None: ...
+    mirrored: bool
+    def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ..., artifact: _Optional[_Union[Artifact, _Mapping]] = ..., tag: _Optional[bytes] = ..., mirrored: bool = ...) -> None: ...
 
 class CommitArtifactResponse(_message.Message):
     __slots__ = ("created", "divergent_steps", "dropped")
@@ -414,12 +416,14 @@ class GetTagResponse(_message.Message):
     def __init__(self, attestations: _Optional[_Iterable[bytes]] = ..., counter: _Optional[int] = ...) -> None: ...
 
 class SetTagRequest(_message.Message):
-    __slots__ = ("namespace", "attestation")
+    __slots__ = ("namespace", "attestation", "mirrored")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     ATTESTATION_FIELD_NUMBER: _ClassVar[int]
+    MIRRORED_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     attestation: bytes
-    def __init__(self, namespace: _Optional[str] = ..., attestation: _Optional[bytes] = ...) -> None: ...
+    mirrored: bool
+    def __init__(self, namespace: _Optional[str] = ..., attestation: _Optional[bytes] = ..., mirrored: bool = ...) -> None: ...
 
 class SetTagResponse(_message.Message):
     __slots__ = ()
@@ -484,7 +488,7 @@ class CollectRequest(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., dry_run: bool = ..., keep_last: _Optional[int] = ..., unused_seconds: _Optional[float] = ..., sweep: bool = ..., grace_seconds: _Optional[float] = ..., adopt_store: bool = ..., page_seconds: _Optional[float] = ..., page_token: _Optional[str] = ...) -> None: ...
 
 class CollectResponse(_message.Message):
-    __slots__ = ("artifacts", "references", "chunks", "chunk_bytes", "orphans", "orphan_bytes", "next_page_token")
+    __slots__ = ("artifacts", "references", "chunks", "chunk_bytes", "orphans", "orphan_bytes", "next_page_token", "removals")
     ARTIFACTS_FIELD_NUMBER: _ClassVar[int]
     REFERENCES_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
@@ -492,6 +496,7 @@ class CollectResponse(_message.Message):
     ORPHANS_FIELD_NUMBER: _ClassVar[int]
     ORPHAN_BYTES_FIELD_NUMBER: _ClassVar[int]
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    REMOVALS_FIELD_NUMBER: _ClassVar[int]
     artifacts: int
     references: _containers.RepeatedScalarFieldContainer[str]
     chunks: int
@@ -499,7 +504,28 @@ class CollectResponse(_message.Message):
     orphans: int
     orphan_bytes: int
     next_page_token: str
-    def __init__(self, artifacts: _Optional[int] = ..., references: _Optional[_Iterable[str]] = ..., chunks: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., orphans: _Optional[int] = ..., orphan_bytes: _Optional[int] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+    removals: _containers.RepeatedCompositeFieldContainer[Removal]
+    def __init__(self, artifacts: _Optional[int] = ..., references: _Optional[_Iterable[str]] = ..., chunks: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., orphans: _Optional[int] = ..., orphan_bytes: _Optional[int] = ..., next_page_token: _Optional[str] = ..., removals: _Optional[_Iterable[_Union[Removal, _Mapping]]] = ...) -> None: ...
+
+class Removal(_message.Message):
+    __slots__ = ("namespace", "digest", "names", "tags", "size", "created_at", "used_at", "rules")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    CREATED_AT_FIELD_NUMBER: _ClassVar[int]
+    USED_AT_FIELD_NUMBER: _ClassVar[int]
+    RULES_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    digest: str
+    names: _containers.RepeatedScalarFieldContainer[str]
+    tags: _containers.RepeatedScalarFieldContainer[str]
+    size: int
+    created_at: float
+    used_at: float
+    rules: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, namespace: _Optional[str] = ..., digest: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., tags: _Optional[_Iterable[str]] = ..., size: _Optional[int] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ..., rules: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GetUsageRequest(_message.Message):
     __slots__ = ("namespace",)
@@ -516,6 +542,93 @@ class GetUsageResponse(_message.Message):
     quota_bytes: int
     keeps_deleted: bool
     def __init__(self, stored_bytes: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., keeps_deleted: bool = ...) -> None: ...
+
+class Use(_message.Message):
+    __slots__ = ("fingerprint", "artifact", "result", "requests", "tokens", "microseconds")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    ARTIFACT_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MICROSECONDS_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: str
+    artifact: str
+    result: str
+    requests: int
+    tokens: int
+    microseconds: int
+    def __init__(self, fingerprint: _Optional[str] = ..., artifact: _Optional[str] = ..., result: _Optional[str] = ..., requests: _Optional[int] = ..., tokens: _Optional[int] = ..., microseconds: _Optional[int] = ...) -> None: ...
+
+class ReportUseRequest(_message.Message):
+    __slots__ = ("namespace", "id", "uses")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    USES_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    id: str
+    uses: _containers.RepeatedCompositeFieldContainer[Use]
+    def __init__(self, namespace: _Optional[str] = ..., id: _Optional[str] = ..., uses: _Optional[_Iterable[_Union[Use, _Mapping]]] = ...) -> None: ...
+
+class ReportUseResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetStatsRequest(_message.Message):
+    __slots__ = ("namespace", "by", "since", "page_size", "page_token")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    BY_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    by: str
+    since: float
+    page_size: int
+    page_token: str
+    def __init__(self, namespace: _Optional[str] = ..., by: _Optional[str] = ..., since: _Optional[float] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class Stats(_message.Message):
+    __slots__ = ("key", "tags", "hits", "misses", "tokens_grafted", "seconds_saved", "artifacts", "size", "unread_artifacts", "unread_size", "unique_size", "stored_bytes")
+    class MissesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    HITS_FIELD_NUMBER: _ClassVar[int]
+    MISSES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_GRAFTED_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_SAVED_FIELD_NUMBER: _ClassVar[int]
+    ARTIFACTS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    UNREAD_ARTIFACTS_FIELD_NUMBER: _ClassVar[int]
+    UNREAD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    UNIQUE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    tags: _containers.RepeatedScalarFieldContainer[str]
+    hits: int
+    misses: _containers.ScalarMap[str, int]
+    tokens_grafted: int
+    seconds_saved: float
+    artifacts: int
+    size: int
+    unread_artifacts: int
+    unread_size: int
+    unique_size: int
+    stored_bytes: int
+    def __init__(self, key: _Optional[str] = ..., tags: _Optional[_Iterable[str]] = ..., hits: _Optional[int] = ..., misses: _Optional[_Mapping[str, int]] = ..., tokens_grafted: _Optional[int] = ..., seconds_saved: _Optional[float] = ..., artifacts: _Optional[int] = ..., size: _Optional[int] = ..., unread_artifacts: _Optional[int] = ..., unread_size: _Optional[int] = ..., unique_size: _Optional[int] = ..., stored_bytes: _Optional[int] = ...) -> None: ...
+
+class GetStatsResponse(_message.Message):
+    __slots__ = ("rows", "next_page_token")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    rows: _containers.RepeatedCompositeFieldContainer[Stats]
+    next_page_token: str
+    def __init__(self, rows: _Optional[_Iterable[_Union[Stats, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class SetQuotaRequest(_message.Message):
     __slots__ = ("namespace", "quota_bytes")
@@ -644,6 +757,18 @@ class AttestRequest(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., digest: _Optional[str] = ..., attestations: _Optional[_Iterable[bytes]] = ..., signer: _Optional[str] = ...) -> None: ...
 
 class AttestResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class LogDisputeRequest(_message.Message):
+    __slots__ = ("namespace", "attestation")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    ATTESTATION_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    attestation: bytes
+    def __init__(self, namespace: _Optional[str] = ..., attestation: _Optional[bytes] = ...) -> None: ...
+
+class LogDisputeResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 

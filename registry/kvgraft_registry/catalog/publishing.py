@@ -18,10 +18,13 @@ from kvgraft_registry.catalog.schema import artifacts, attestations, step_result
 
 
 def accepted_attestations(
-    db: Transaction, namespace: str, artifact: Artifact
+    db: Transaction, namespace: str, artifact: Artifact, *, mirrored: bool
 ) -> tuple[list[Attestation[Claim]], list[str]]:
     """The attestations whose keys may sign here, which must include a deposit, and why the rest may not."""
-    judged = [(found, signers.refusal(db, namespace, found.signer, found)) for found in artifact.attestations]
+    judged = [
+        (found, signers.refusal(db, namespace, found.signer, found, mirrored=mirrored))
+        for found in artifact.attestations
+    ]
     deposits = [refused for found, refused in judged if isinstance(found.claim, Deposit)]
     if all(deposits):
         raise next(filter(None, deposits))
@@ -77,6 +80,13 @@ def record_results(db: Transaction, namespace: str, number: int, artifact: Artif
     return [step.key for step in artifact.state.steps if step.key in rivals][: limits.BATCH]
 
 
+def log_dispute(db: Transaction, actor: str, namespace: str, found: Attestation[Claim]) -> None:
+    """One that is not kept with its artifact."""
+    facts = {"artifact": found.subject, "key": found.signer}
+    envelope = log_format.encode_envelope(found.envelope)
+    transparency_log.append(db, actor, log_format.DISPUTE, namespace, envelope=envelope, **facts)
+
+
 def add_attestation(
     db: Transaction, actor: str, namespace: str, number: int, artifact: Artifact, found: Attestation[Claim]
 ) -> bool:
@@ -101,15 +111,7 @@ def add_attestation(
         if not envelope:
             raise
         # Filling an artifact up must not shield it. Clients hear of a dispute from the log in any case.
-        transparency_log.append(
-            db,
-            actor,
-            log_format.DISPUTE,
-            namespace,
-            artifact=artifact.digest,
-            key=found.signer,
-            envelope=envelope,
-        )
+        log_dispute(db, actor, namespace, found)
         return True
     row = {
         "artifact": number,

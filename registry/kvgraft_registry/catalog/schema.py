@@ -331,3 +331,23 @@ wanted = Table(
 )
 
 learned = Table("learned", metadata, _key("artifact", _Id, _of_artifact()))
+
+# Clients' counts, by days since 1970. They outlive their artifacts.
+daily_use = Table(
+    "daily_use",
+    metadata,
+    _key("namespace", Text),
+    _key("artifact", Sha256),
+    _key("day", Integer),
+    _key("fingerprint", Sha256),
+    _key("result", Text),
+    _required("requests", BigInteger),
+    _required("tokens", BigInteger),
+    _required("microseconds", BigInteger),
+    Index("daily_use_by_day", "day"),
+)
+
+# The reports that have been counted.
+use_reports = Table(
+    "use_reports", metadata, _key("id", Text), _required("time", Double), Index("use_reports_by_time", "time")
+)

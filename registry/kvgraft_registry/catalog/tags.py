@@ -52,7 +52,9 @@ def _keeps_meaning(db: Transaction, rows: Sequence[Any], artifact: Any) -> bool:
     )
 
 
-def apply(db: Transaction, actor: str, namespace: str, entry: Attestation[Tag]) -> None:
+def apply(
+    db: Transaction, actor: str, namespace: str, entry: Attestation[Tag], *, mirrored: bool = False
+) -> None:
     claim = entry.claim
     if claim.namespace != namespace:
         raise InvalidInput(
@@ -64,7 +66,10 @@ def apply(db: Transaction, actor: str, namespace: str, entry: Attestation[Tag]) 
     rows = history(db, namespace, claim.name, claim.tag)
     if any(row.artifact and row.envelope == entry.envelope for row in rows):
         return  # The same call, sent again.
-    signers.require(db, namespace, entry.signer)
+    if refused := signers.refusal(
+        db, namespace, entry.signer, entry if mirrored else None, mirrored=mirrored
+    ):
+        raise refused
     if _is_immutable(db, namespace, claim.name, claim.tag):
         if not _keeps_meaning(db, rows, artifact):
             raise artifacts.immutable(claim.name, claim.tag)
@@ -72,7 +77,13 @@ def apply(db: Transaction, actor: str, namespace: str, entry: Attestation[Tag]) 
         if any(row.artifact == artifact.id and signers.ended(db, row.signer) != "revoked" for row in rows):
             return
     highest = rows[0].counter if rows else 0
-    if claim.counter <= highest:
+    # Clients compare counters within a fingerprint, so a mirror can fill in the others in any order.
+    rivals = [
+        r
+        for r in rows
+        if not mirrored or (r.fingerprint == claim.fingerprint and r.envelope != entry.envelope)
+    ]
+    if any(claim.counter <= row.counter for row in rivals):
         raise Conflict(f"the tag {claim.name}:{claim.tag} has moved on to counter {highest}")
     limits.require_at_most(_LONGEST_LEAP, claim.counter - highest, "the growth of a tag's counter")
     others = [row for row in rows if row.artifact and row.fingerprint != claim.fingerprint]

@@ -19,8 +19,9 @@ from kvgraft.errors import Conflict, InvalidInput
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY, Right
-from kvgraft_registry.catalog import artifacts, garbage, learning, reads, schema, wanted
+from kvgraft_registry.catalog import artifacts, learning, reads, schema, stats, wanted
 from kvgraft_registry.catalog.database import Transaction, identity, now, until_done
+from kvgraft_registry.catalog.removing import garbage, retention
 from kvgraft_registry.catalog.sessions import CHUNK_PREFIX, TICKET, own_prefix
 from kvgraft_registry.handlers import ownership
 from kvgraft_registry.handlers.call import Call
@@ -35,6 +36,7 @@ class _Collection:
     def __init__(self, call: Call, request: pb.CollectRequest) -> None:
         self._call, self._database, self._request = call, call.database, request
         self.reply = pb.CollectResponse()
+        self._learned: set[int] = set()
 
     def batches(self) -> Iterator[str]:
         """Yields page tokens."""
@@ -46,9 +48,10 @@ class _Collection:
     def _leaving(self, db: Transaction) -> list[Any]:
         request, caller = self._request, self._call.caller
         rows = [row for row in learning.unused(db) if caller.can(Right.ADMIN, row.namespace)]
+        self._learned = {row.id for row in rows}
         every = artifacts.names_in(db, schema.artifacts)
         for namespace in every if request.namespace == EVERY else [request.namespace]:
-            rows += garbage.expired(db, namespace, request.keep_last, request.unused_seconds)
+            rows += retention.expired(db, namespace, request.keep_last, request.unused_seconds)
         return sorted({row.id: row for row in rows}.values(), key=lambda row: row.id)
 
     def _artifacts(self, after: str) -> Iterator[int]:
@@ -58,19 +61,26 @@ class _Collection:
         numbers, rest = {row.id for row in leaving}, [row for row in leaving if row.id > int(after)]
         for at in range(0, len(rest), _REMOVALS):
             rows = batch = rest[at : at + _REMOVALS]
-            if self._request.dry_run:
-                with self._database.read() as db:
+            with self._database.read() as db:
+                described = retention.described(db, {row.id: self._rules(row) for row in batch})
+                if self._request.dry_run:
                     self._count(garbage.would_go_with(db, [row.id for row in batch], numbers))
-            else:
+            if not self._request.dry_run:
                 rows = until_done(partial(self._remove, batch, changes))
+            if self._request.page_seconds:  # Or else the reply could outgrow a message.
+                self.reply.removals.extend(described[row.id] for row in rows if row.id in described)
             self.reply.artifacts += len(rows)
             room = limits.BATCH - len(self.reply.references)
             self.reply.references.extend(f"{row.namespace}/{row.digest}" for row in rows[:room])
             yield batch[-1].id
 
+    def _rules(self, row: Any) -> list[str]:
+        given = {"keep-last": self._request.keep_last, "unused-for": self._request.unused_seconds}
+        return ["learned"] if row.id in self._learned else [rule for rule, value in given.items() if value]
+
     def _remove(self, batch: list[Any], changes: int) -> list[Any]:
         with self._call.change() as db:
-            rows = garbage.untouched(db, batch, changes)
+            rows = retention.untouched(db, batch, changes)
             for row in rows:
                 artifacts.remove(db, self._call.caller.label, row)
         return rows
@@ -85,7 +95,8 @@ class _Collection:
             garbage.expire_sessions(db)
             if learning.exists(db):
                 wanted.expire(db)
-            return reads.expire(db, self._call.settings.reads_seconds)
+            more = stats.exist(db) and stats.expire(db)
+            return reads.expire(db, self._call.settings.reads_seconds) or more
 
     def _chunks(self, after: str | None) -> Iterator[str]:
         dry_run = self._request.dry_run

@@ -7,6 +7,7 @@ from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute
 from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry.base.access import Right
 from kvgraft_registry.catalog import chunks, publishing, sessions, tags, transparency_log
 from kvgraft_registry.catalog.artifacts import find, load, mark_used, require
 from kvgraft_registry.catalog.callers import signers
@@ -18,6 +19,8 @@ from kvgraft_registry.handlers.chunks import content
 
 def commit(call: Call, request: pb.CommitArtifactRequest) -> pb.CommitArtifactResponse:
     namespace = request.namespace
+    if request.mirrored:
+        call.caller.require(Right.ADMIN, namespace)
     artifact = Artifact(request.artifact.manifest, request.artifact.attestations)
     if not artifact.claims(Deposit):
         raise InvalidInput(f"{artifact.digest.short} has no deposit attestation")
@@ -33,7 +36,9 @@ def commit(call: Call, request: pb.CommitArtifactRequest) -> pb.CommitArtifactRe
         held = chunks.live(db, namespace, (chunk.digest for chunk in artifact.chunks), lock=True)
         chunks.require_live(held, artifact.chunks)
         lock_catalog(db)
-        accepted, dropped = publishing.accepted_attestations(db, namespace, artifact)
+        accepted, dropped = publishing.accepted_attestations(
+            db, namespace, artifact, mirrored=request.mirrored
+        )
         existing = find(db, namespace, artifact.digest)
         if not existing:
             transparency_log.append(db, call.caller.label, "publish", namespace, artifact=artifact.digest)
@@ -64,6 +69,15 @@ def attest(call: Call, request: pb.AttestRequest) -> pb.AttestResponse:
                 signers.require(db, namespace, found.signer, found)
                 _add_attestation(call, db, namespace, number, artifact, found)
     return pb.AttestResponse()
+
+
+def log_dispute(call: Call, request: pb.LogDisputeRequest) -> pb.LogDisputeResponse:
+    found = attestation.verify(request.attestation)
+    if not isinstance(found.claim, Dispute):
+        raise InvalidInput(f"a {found.claim.kind} attestation was given as a dispute")
+    with call.change() as db:
+        publishing.log_dispute(db, call.caller.label, request.namespace, found)
+    return pb.LogDisputeResponse()
 
 
 def _add_attestation(

@@ -22,14 +22,13 @@ from kvgraft_registry.handlers import (
     commit,
     learning,
     lookups,
-    quotas,
-    reads,
     tags,
     transparency_log,
     uploads,
 )
 from kvgraft_registry.handlers.call import Call
 from kvgraft_registry.handlers.callers import signers, tokens
+from kvgraft_registry.handlers.usage import quotas, reads, stats
 from kvgraft_registry.handlers.watching import POLL_SECONDS, Feed, Stream
 from kvgraft_registry.stores import Store
 
@@ -37,7 +36,7 @@ _log = logging.getLogger(__name__)
 
 _FREEING = ("DeleteArtifact", "DeleteTag", "Collect")
 # These answer a moment late, so that a replica with few watchers has told them by then.
-_WITHDRAWING = (*_FREEING, "Attest")
+_WITHDRAWING = (*_FREEING, "Attest", "LogDispute")
 
 # Slots, queue, patience and the jobs in a turn. The slots of transfers also bound the chunks in memory.
 _LANES: dict[str, tuple[int, ...]] = {
@@ -56,7 +55,10 @@ _LANE_OF = {
     "WriteChunk": "uploads",
     "ConfirmChunks": "confirmations",
     "Collect": "collections",
-    **dict.fromkeys(("ListArtifacts", "ListKeys", "ListReads", "ReportDamage", "GetUsage"), "listings"),
+    "ReportUse": "changes",
+    **dict.fromkeys(
+        ("ListArtifacts", "ListKeys", "ListReads", "ReportDamage", "GetUsage", "GetStats"), "listings"
+    ),
 }
 
 # A right is needed in the request's namespace. With None, the handler decides.
@@ -82,6 +84,8 @@ _HANDLERS: dict[str, tuple[Right | None, Callable[..., Any]]] = {
     "SetTagImmutable": (Right.WRITE, tags.set_immutable),
     "Collect": (None, collector.collect),
     "GetUsage": (Right.READ, quotas.usage),
+    "ReportUse": (Right.READ, stats.report),
+    "GetStats": (Right.READ, stats.get),
     "SetQuota": (Right.ADMIN, quotas.set_quota),
     "WhoAmI": (None, tokens.who_am_i),
     "CreateToken": (None, tokens.create),
@@ -89,6 +93,7 @@ _HANDLERS: dict[str, tuple[Right | None, Callable[..., Any]]] = {
     "RevokeToken": (None, tokens.revoke),
     "ListNamespaces": (None, artifacts.list_namespaces),
     "Attest": (Right.WRITE, commit.attest),
+    "LogDispute": (Right.ADMIN, commit.log_dispute),
     "SetSigner": (Right.ADMIN, signers.set_signer),
     "ListSigners": (Right.READ, signers.list_signers),
     "EndKey": (None, signers.end_key),

@@ -17,8 +17,10 @@ def get(call: Call, request: pb.GetTagRequest) -> pb.GetTagResponse:
 
 def set_tag(call: Call, request: pb.SetTagRequest) -> pb.SetTagResponse:
     entry = attestation.verify_tag(request.attestation)
+    if request.mirrored:
+        call.caller.require(Right.ADMIN, request.namespace)
     with call.change() as db:
-        tags.apply(db, call.caller.label, request.namespace, entry)
+        tags.apply(db, call.caller.label, request.namespace, entry, mirrored=request.mirrored)
     return pb.SetTagResponse()
 
 

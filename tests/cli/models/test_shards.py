@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvgraft.formats.reference import check_name
-from kvgraft_cli.models import shards
-from tests.support.artifacts import chunk_file, flip_bit
+from kvgraft.formats.keys import SigningKey
+from kvgraft.formats.reference import check_name, tag_of_file
+from tests.support.artifacts import chunk_file, flip_bit, put
 
 
 @pytest.fixture
@@ -78,6 +78,77 @@ def test_bad_flags_are_refused_before_a_model_is_loaded(cli, corpus):
     run("pay.md", "corpus/hr", "--shard", "0/1").refused(2, "would get one tag")
 
 
+def tags_of(registry):
+    return sorted(tag for row in registry.artifacts() for tag in row.tags)
+
+
+def test_a_prune_removes_only_its_own_shares_files_that_have_gone(cli, corpus, with_model, registry):
+    def run(shard, *flags):
+        return statuses(cli("deposit", corpus, "-t", "docs", "--shard", shard, *flags, *with_model, "--json"))
+
+    Path("corpus/état civil.txt").write_text("Born on time.")
+    shares = [run(f"{i}/3") for i in range(3)]
+    registry.tag("docs:rules.txt", "docs:approved")
+    Path("corpus/état civil.txt").unlink()
+    Path("corpus/hr/pay.md").unlink()
+    Path("corpus/safety.txt").write_text("\n")
+    gone = {"état civil.txt", "hr/pay.md", "safety.txt"}
+    assert "pruned" not in run("0/1").values() and len(tags_of(registry)) == 6
+    for index, share in enumerate(shares):
+        assert {file for file, did in run(f"{index}/3", "--prune").items() if did == "pruned"} == gone & {
+            *share
+        }
+    assert tags_of(registry) == ["docs:approved", "docs:hr--leave.md", "docs:rules.txt"]
+
+
+def test_a_prune_refuses_what_would_empty_the_corpus(cli, corpus):
+    def run(*words):
+        return cli("deposit", *words, "--prune", "--model", "absent")
+
+    Path("unmounted/.keep").mkdir(parents=True)
+    run("unmounted", "-t", "docs", "--shard", "0/1").refused(2, "has no files")
+    run("missing", "-t", "docs", "--shard", "0/1").refused(3, "no file or folder")
+    run("corpus/rules.txt", "-t", "docs", "--shard", "0/1").refused(2, "whole folders")
+    run(corpus, "--shard", "0/1").refused(2, "the corpus's name")
+    run(corpus, "-t", "docs").refused(2, "goes with --shard")
+
+
+def test_a_rebuild_is_shared_out_resumes_and_follows_an_edit(cli, corpus, with_model, registry):
+    def rebuild(pattern, *flags):
+        rows = cli("rebuild", pattern, *flags, *with_model, "--step", "32", "--json").json["tags"]
+        return {row["tag"].partition(":")[2]: row["status"] for row in rows}
+
+    deposit = ("deposit", corpus, "-t", "docs", "--shard", "0/1", *with_model)
+    cli(*deposit)
+    assert rebuild("docs:hr--*") == {"hr--leave.md": "deposited", "hr--pay.md": "deposited"}
+    halves = [rebuild("d?cs", "--shard", f"{i}/2") for i in range(2)]
+    assert (
+        sorted(status for half in halves for status in half.values()) == ["deposited"] * 2 + ["unchanged"] * 2
+    )
+    Path("corpus/rules.txt").write_text("Be early.")
+    cli(*deposit)
+    assert [tag for tag, status in rebuild("default/docs").items() if status != "unchanged"] == ["rules.txt"]
+    assert registry.collect(keep_last=1).artifacts == 2 and len(tags_of(registry)) == 8
+    cli("rebuild", "dogs*", "--model", "absent").refused(3, "no tag matches")
+
+
+def test_a_tag_that_cannot_be_rebuilt_does_not_hold_up_the_rest(cli, corpus, with_model, registry):
+    put(registry, range(8), "docs:a-strangers", key=SigningKey())
+    cli("deposit", "corpus/rules.txt", "-t", "docs:b", *with_model)
+    ran = cli("rebuild", "docs", *with_model, "--step", "32")
+    assert (ran.code, ran.out) == (2, "Tags: 1 failed, 1 deposited\n") and "not trusted" in ran.err
+
+
+def test_each_of_several_origins_is_deposited(cli, corpus, with_model, registry):
+    for name in ("rules", "safety"):
+        cli("deposit", f"corpus/{name}.txt", "-t", name, *with_model)
+    both = ("deposit", "--from", "rules", "--from", "safety", *with_model, "--step", "32")
+    made = [row["digest"] for row in cli(*both, "--json").json["artifacts"]]
+    assert made == [registry.inspect(name)[0].digest for name in ("rules", "safety")]
+    assert len(list(registry.artifacts())) == 4
+    cli(*both, "-t", "one").refused(2, "only one --from")
+
+
 @given(st.sets(st.text("a-/._é ", min_size=1, max_size=5) | st.text(min_size=1, max_size=300), max_size=60))
 def test_each_path_has_a_valid_tag_of_its_own(names):
-    assert len({check_name(shards.tag_of(name), "tag") for name in names}) == len(names)
+    assert len({check_name(tag_of_file(name), "tag") for name in names}) == len(names)

@@ -38,6 +38,8 @@ LEAST_ROLE = {
         "ReportDamage",
         "GetTag",
         "GetUsage",
+        "GetStats",
+        "ReportUse",
         "ListSigners",
         "GetCheckpoint",
         "ReadLog",
@@ -62,7 +64,7 @@ LEAST_ROLE = {
         "RenewWanted",
         "FinishWanted",
     ],
-    "admin": ["Collect", "CreateToken", "SetSigner", "ListReads", "SetLearning"],
+    "admin": ["Collect", "CreateToken", "SetSigner", "LogDispute", "ListReads", "SetLearning"],
     "root": ["SetQuota", "EndKey"],
 }
 FIELDS = {

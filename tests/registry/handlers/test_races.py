@@ -10,7 +10,8 @@ from kvgraft.connection.connection import Connection
 from kvgraft.operations import managing
 from kvgraft.transfer.upload import Upload
 from kvgraft_registry.base.events import Events
-from kvgraft_registry.catalog import garbage, sessions
+from kvgraft_registry.catalog import sessions
+from kvgraft_registry.catalog.removing import garbage
 from kvgraft_registry.embedded import EmbeddedService
 from kvgraft_registry.handlers import collector, commit
 from tests.support.artifacts import chunk_file, put

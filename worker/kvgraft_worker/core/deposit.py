@@ -1,5 +1,6 @@
 """Computing a prompt's state and storing it as it comes."""
 
+import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -83,7 +84,8 @@ def earlier(
         row = next(connection.listing(namespace, digest=artifact.digest), None)
         if row and not row.damaged_chunks:
             entries = connection.tags.entries(name) if name and f"{name.name}:{name.tag}" in row.tags else []
-            if name and (key, artifact.digest) not in [(entry.signer, entry.subject) for entry in entries]:
+            ours = [entry for entry in entries if (entry.signer, entry.subject) == (key, artifact.digest)]
+            if name and not any(entry.claim.file or not name.is_file for entry in ours):
                 connection.set_tag(name, artifact)
             return artifact
     return None
@@ -158,9 +160,11 @@ def deposit(
                 {c: (content, layout[at.part].width) for at, c, content in batch}
             ),
         )
-        watched = runner.watching(fingerprint, progress)
+        watched, started = runner.watching(fingerprint, progress), time.perf_counter()
+        computed_tokens = sum(len(step.tokens) for step in steps[len(stored) :])
         with closing(computation.run(steps[len(stored) :], stored_parts[len(stored) :], watched)) as computed:
             stored += computed
+        seconds = time.perf_counter() - started
         runner.require_unchanged(fingerprint, signing=True)
         upload.send_content(_token_bytes(prompt), 1)
         version = manifest.format_for(layout, stored)
@@ -172,6 +176,8 @@ def deposit(
             sources=tuple(sources),
             logits=computation.logits,
             canary=runner.attested_canary,
+            computed_tokens=computed_tokens,
+            computed_microseconds=round(seconds * 1e6),
         )
         artifact = Artifact(data, [attestation.sign(key, Digest.of(data), claim).envelope])
         divergent = connection.commit(upload, artifact, name).divergent_steps

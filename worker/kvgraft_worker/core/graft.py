@@ -15,6 +15,7 @@ from kvgraft.connection.lookup import Match, PrefixSearch
 from kvgraft.connection.misses import MissReason
 from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError, KvgraftWarning, Unreachable
 from kvgraft.formats import schedule
+from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.manifest import Chunk
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer.fetching import Attempts
@@ -31,11 +32,15 @@ from kvgraft_worker.core.restore_points import State, StepsAtHand
 @dataclass(frozen=True, slots=True)
 class Hit:
     steps: int = 0
-    artifact: str | None = None
+    stored: Artifact | None = None
     miss_reason: MissReason | None = None
     source: ChunkSource | None = None
     state: State | None = None
     """What the steps were taken from."""
+
+    @property
+    def artifact(self) -> str | None:
+        return self.stored.digest if self.stored else None
 
 
 FRESH = Hit(miss_reason=MissReason("fresh", "no graft was asked for"))
@@ -57,9 +62,7 @@ def graft_named(
     if grafted.error:
         raise grafted.error
     return (
-        Hit(grafted.steps, resolved.artifact.digest, None, resolved.source, state)
-        if grafted.steps
-        else _TOO_SHORT
+        Hit(grafted.steps, resolved.artifact, None, resolved.source, state) if grafted.steps else _TOO_SHORT
     )
 
 
@@ -123,8 +126,8 @@ def graft_prefix(
             reason = MissReason.of(grafted.error) if grafted.error else outage
             if reason and isinstance(grafted.error, Unreachable):
                 _begin_outage(connection, runner, found, reason, lookup, deadline)
-            digest = found.resolved.artifact.digest if grafted.steps else None
-            hit = Hit(grafted.steps, digest, reason, found.resolved.source, state)
+            stored = found.resolved.artifact if grafted.steps else None
+            hit = Hit(grafted.steps, stored, reason, found.resolved.source, state)
     if hit.miss_reason and hit.miss_reason.kind in _FAILURES:
         warnings.warn(f"computing instead of grafting: {hit.miss_reason}", KvgraftWarning, stacklevel=5)
     return hit

@@ -9,6 +9,7 @@ from kvgraft.connection.connection import Connection
 from kvgraft.connection.misses import MissReason
 from kvgraft.formats.manifest import Chunk
 from kvgraft.formats.schedule import Step
+from kvgraft.transfer.archive import Archive
 from kvgraft.transfer.source import ArtifactWithSource, Progress
 from kvgraft_worker.base.engine import Context, Logits, PendingChunk
 from kvgraft_worker.base.prompt import Prompt
@@ -72,6 +73,12 @@ def run(connection: Connection, namespace: str, runner: GraftingRunner, request:
         miss_reason=reason,
         seconds=time.perf_counter() - request.started,
     )
+    if not (request.fresh or (named and isinstance(named.source, Archive))):
+        where = named.namespace if named else namespace, runner.fingerprint.digest
+        if grafted:
+            connection.tally.hit(*where, hit.stored, grafted)
+        elif reason:
+            connection.tally.miss(*where, reason)
     if hit.source:
         hit.source.start_deferred_writes()
     return Run(prompt, context, logits, result)

@@ -22,16 +22,24 @@ def ended(db: Transaction, key: str) -> str | None:
 
 
 def refusal(
-    db: Transaction, namespace: str, key: KeyId, found: Attestation[Claim] | None = None
+    db: Transaction,
+    namespace: str,
+    key: KeyId,
+    found: Attestation[Claim] | None = None,
+    *,
+    mirrored: bool = False,
 ) -> Denied | None:
-    """Why this key cannot sign here, if it cannot. A namespace takes any key until it has had a signer."""
+    """Why this key cannot sign here, if it cannot. A namespace takes any key until it has had a signer.
+
+    What is `mirrored` may be by a key that was a signer of its source at the time.
+    """
     status = ended(db, key)
     if status == "retired" and found and transparency_log.first_record(db, namespace, found.digest):
         return None
     if status:
         return Denied(f"the key {key.short} is {status}: make a new one with `kvgraft key generate --rotate`")
     rows = db.execute(sa.select(signers).where(signers.c.namespace == namespace)).all()
-    if rows and not any(row.key == key and row.active for row in rows):
+    if rows and not mirrored and not any(row.key == key and row.active for row in rows):
         return Denied(
             f"the key {key.short} is not a signer of the namespace {namespace}: "
             f"an admin can run `kvgraft key register {key} --name NAME -n {namespace}`"

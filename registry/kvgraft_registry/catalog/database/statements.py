@@ -47,9 +47,14 @@ def insert_many(db: Transaction, insert: sa.Insert, rows: Iterable[Mapping[str, 
         db.execute(insert, batch)
 
 
+def dialect_insert(db: Transaction, table: sa.Table) -> Any:
+    """One that has ON CONFLICT."""
+    return import_module(f"sqlalchemy.dialects.{db.dialect.name}").insert(table)
+
+
 def upsert(db: Transaction, table: sa.Table, rows: Iterable[Mapping[str, Any]], *update: str) -> None:
     """Insert rows. Where the primary key is taken, set the `update` columns, if any."""
-    insert = import_module(f"sqlalchemy.dialects.{db.dialect.name}").insert(table)
+    insert = dialect_insert(db, table)
     if update:
         values = {name: insert.excluded[name] for name in update}
         insert_many(

@@ -17,6 +17,7 @@ from kvgraft.connection.lookup import Match
 from kvgraft.connection.misses import MissReason
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.fingerprint import Fingerprint
+from kvgraft.transfer.source import ArtifactWithSource
 from kvgraft_worker.core.learning.counting import Policy
 from kvgraft_worker.core.learning.learner import Learner
 from kvgraft_worker.engines.vllm import identity, settings
@@ -60,6 +61,7 @@ class _Request:
 @dataclass(slots=True)
 class _Loading:
     tokens: int
+    resolved: ArtifactWithSource
     outcomes: list[Outcome] = field(default_factory=list)
 
 
@@ -211,7 +213,7 @@ class KvgraftConnector(PagedConnector):
         steps = tuple(loader.plan(stored, self.groups, blocks.get_block_ids(), known.held))
         seconds = self.options.deadline - known.lookup.seconds
         self._loads.append(LoadRequest(request.request_id, match.resolved.namespace, steps, seconds))
-        self._loading[request.request_id] = _Loading(num_external_tokens)
+        self._loading[request.request_id] = _Loading(num_external_tokens, match.resolved)
         known.lookup, known.decided = None, True
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
@@ -233,13 +235,15 @@ class KvgraftConnector(PagedConnector):
             None, (self._loading.pop(name, None) for name in connector_output.finished_recving or ())
         ):
             worst = max(loading.outcomes, key=lambda outcome: len(outcome.unwritten))
-            if self._keeps_a_partial_load or not worst.unwritten:
-                self._counts["grafted_tokens"] += (
-                    loading.tokens - len(worst.unwritten) * self.groups[0].block_size
-                )
+            tokens = loading.tokens - len(worst.unwritten) * self.groups[0].block_size
+            tokens *= self._keeps_a_partial_load or not worst.unwritten
+            self._counts["grafted_tokens"] += tokens
             self._counts["grafted_bytes"] += sum(outcome.size for outcome in loading.outcomes)
+            if tokens:
+                resolved, tally = loading.resolved, self._registry._connection.tally
+                tally.hit(resolved.namespace, self._fingerprint.digest, resolved.artifact, tokens)
             if worst.reason:
-                self._miss(worst.reason)
+                self._miss(worst.reason, in_part=bool(tokens))
             else:
                 self._counts["hits"] += 1
 
@@ -247,7 +251,9 @@ class KvgraftConnector(PagedConnector):
         self._requests.pop(request.request_id, None)
         return False, None
 
-    def _miss(self, reason: MissReason) -> None:
+    def _miss(self, reason: MissReason, *, in_part: bool = False) -> None:
+        if not in_part:
+            self._registry._connection.tally.miss(self._registry.namespace, self._fingerprint.digest, reason)
         self._counts[f"misses:{reason.kind}"] += 1
         now = time.monotonic()
         if reason.kind not in _ORDINARY and now >= self._warned.get(reason.kind, now):

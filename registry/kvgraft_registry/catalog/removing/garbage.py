@@ -1,25 +1,18 @@
-"""What a collection removes: artifacts that retention lets go, and chunks that nothing needs."""
+"""The chunks that nothing needs."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import sqlalchemy as sa
 
-from kvgraft.formats.reference import LIBRARY_PREFIX
 from kvgraft_registry.base.access import EVERY, Caller, Right
-from kvgraft_registry.catalog import reads
 from kvgraft_registry.catalog.database import Database, Transaction, now
 from kvgraft_registry.catalog.schema import (
     State,
     artifact_chunks,
-    artifacts,
-    immutable_tags,
     leases,
-    names,
     objects,
     sessions,
-    tags,
 )
 
 BATCH = 500
@@ -29,10 +22,6 @@ _REFERS = (artifact_chunks.c.namespace == objects.c.namespace) & (
 )
 _UNNEEDED = (objects.c.state != State.LIVE.value) | ~sa.exists().where(_REFERS)
 _UNLEASED = ~sa.exists().where(leases.c.key == objects.c.key)
-_MUTABLE = ~sa.exists().where(
-    tags.c.artifact == artifacts.c.id,
-    *(tags.c[name] == immutable_tags.c[name] for name in ("namespace", "name", "tag")),
-)
 
 
 def _unleased_at(time: float) -> sa.ColumnElement[bool]:
@@ -105,47 +94,3 @@ def drop_rows(db: Transaction, keys: Collection[str]) -> None:
 
 def known_keys(db: Transaction, keys: Collection[str]) -> set[str]:
     return set(db.execute(sa.select(objects.c.key).where(objects.c.key.in_(keys))).scalars())
-
-
-def _newest(db: sa.Connection, namespace: str, count: int) -> tuple[set[int], set[int]]:
-    """The artifacts that have ever had a name, and those among the newest `count` of some name."""
-    query = sa.select(names.c.name, artifacts.c.fingerprint, artifacts.c.id).join(artifacts)
-    versions = defaultdict(list)
-    for row in db.execute(query.where(artifacts.c.namespace == namespace).order_by(names.c.change.desc())):
-        versions[row.name, row.fingerprint].append(row.id)
-    return {n for found in versions.values() for n in found}, {
-        n for found in versions.values() for n in found[:count]
-    }
-
-
-def expired(db: sa.Connection, namespace: str, keep_last: int, unused_seconds: float) -> list[Any]:
-    """The rows that no rule keeps. Immutable tags, libraries and plain data are always kept."""
-    if not keep_last and not unused_seconds:
-        return []
-    query = sa.select(artifacts.c.id, artifacts.c.namespace, artifacts.c.digest, artifacts.c.used_at).where(
-        artifacts.c.namespace == namespace,
-        artifacts.c.kind == "state",
-        _MUTABLE,
-        ~sa.exists().where(
-            tags.c.artifact == artifacts.c.id,
-            sa.func.substr(tags.c.name, 1, len(LIBRARY_PREFIX)) == LIBRARY_PREFIX,
-        ),
-    )
-    if unused_seconds:
-        query = query.where(artifacts.c.used_at < now(db) - unused_seconds - reads.RESOLUTION)
-    rows = db.execute(query.order_by(artifacts.c.id)).all()
-    if not keep_last:
-        return list(rows)
-    named, newest = _newest(db, namespace, keep_last)
-    # An artifact that never had a name is no version of anything, so only its age can end it.
-    return [row for row in rows if row.id not in newest and (row.id in named or unused_seconds)]
-
-
-def untouched(db: Transaction, rows: Sequence[Any], changes: int) -> list[Any]:
-    """Those that nobody has used, tagged or frozen since they were read, when the catalog had `changes`."""
-    renamed = sa.exists().where(names.c.artifact == artifacts.c.id, names.c.change > changes)
-    query = sa.select(artifacts.c.id, artifacts.c.used_at).where(
-        artifacts.c.id.in_([row.id for row in rows]), ~renamed, _MUTABLE
-    )
-    used = {row.id: row.used_at for row in db.execute(query)}
-    return [row for row in rows if used.get(row.id) == row.used_at]

@@ -1,0 +1,62 @@
+"""What a namespace must hold, by its log."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from kvgraft.base.digest import Digest
+from kvgraft.formats import log_format
+from kvgraft.formats.log_format import Entry
+
+
+class Holdings:
+    def __init__(self, entries: Iterable[Entry], namespace: str) -> None:
+        self.namespace = namespace
+        self.artifacts: dict[str, set[Digest]] = {}
+        """Each with the digests of its attestations."""
+        self.tags: dict[str, dict[Digest | None, Digest | None]] = defaultdict(dict)
+        """The digest of each tag's attestation, by fingerprint."""
+        self.immutable: set[str] = set()
+        self.signers: dict[str, str] = {}
+        """Names, by key."""
+        self.revoked: set[str] = set()
+        self.retired: set[str] = set()
+        self.disputes: set[str] = set()
+        """Envelopes, in base64."""
+        self.touched: set[str] = set()
+        """Every artifact, key and tag that an entry is about. A tag is there with its fingerprint too."""
+        self.deleted: set[str] = set()
+        self.is_used = False
+        self.entries = 0
+        self.add(entries)
+
+    def add(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            self.is_used |= bool(entry.body and entry.body.namespace == self.namespace)
+            if entry.body and entry.body.namespace in (self.namespace, log_format.PUBLIC):
+                self._apply(entry.leaf.event, entry.body)
+
+    def _apply(self, event: str, body: log_format.Body) -> None:
+        artifact, key = body.artifact or "", body.key or ""
+        self.touched |= {artifact, body.tag, key, f"{body.tag} {body.fingerprint}"}
+        self.entries += 1
+        if event == log_format.DISPUTE:
+            self.disputes.add(body.envelope)
+        if event == "publish":
+            self.artifacts[artifact] = set()
+        elif event == "delete":
+            self.artifacts.pop(artifact, None)
+            self.deleted.add(artifact)
+        elif event == "signer-add":
+            self.signers[key] = body.detail
+        elif event == "signer-remove":
+            self.signers.pop(key, None)
+        elif event == "tag":
+            self.tags[body.tag][body.fingerprint] = body.attestation
+        elif event == "untag":
+            self.tags[body.tag].pop(body.fingerprint, None)
+        elif event in ("immutable", "mutable"):
+            (self.immutable.add if event == "immutable" else self.immutable.discard)(body.tag)
+        elif event in (log_format.REVOKE, log_format.RETIRE):
+            (self.revoked if event == log_format.REVOKE else self.retired).add(key)
+        elif body.attestation and artifact in self.artifacts:
+            self.artifacts[artifact].add(body.attestation)

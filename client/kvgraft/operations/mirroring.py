@@ -1,0 +1,291 @@
+"""Mirroring namespaces. Each registry's verified log says what it holds, and the difference is carried over.
+
+Nothing is signed, and the order makes sure that a run that is cut short has added no trust. Revocations and
+disputes go first, so what they take away is never offered. Retirements go last, since a retired key's
+signatures are good only if the log has them before its retirement.
+"""
+
+import base64
+import threading
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from google.protobuf.message import Message
+
+from kvgraft.base.digest import Bytes, Digest
+from kvgraft.connection.connection import Connection
+from kvgraft.connection.holdings import Holdings
+from kvgraft.errors import (
+    Denied,
+    IntegrityError,
+    InvalidInput,
+    KvgraftError,
+    NotFound,
+    Unauthenticated,
+    Unreachable,
+)
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.attestation import Attestation, Claim, Deposit, Tag
+from kvgraft.formats.manifest import Chunk
+from kvgraft.formats.reference import Reference, check_name, one_or_more
+from kvgraft.rpc.service import method_of
+from kvgraft.transfer.source import Progress
+from kvgraft.transfer.upload import Upload
+from kvgraft.v1 import registry_pb2 as pb
+
+
+@dataclass(frozen=True, slots=True)
+class Mirrored:
+    """What one run changed at the destination."""
+
+    artifacts: int = 0
+    """Those that were added, were repaired, or gained attestations."""
+    chunks: int = 0
+    chunk_bytes: int = 0
+    tags: int = 0
+    """Values that were set, and changes of immutability."""
+    removed: int = 0
+    """Tags' values and artifacts."""
+    signers: int = 0
+    notices: int = 0
+    """Revocations, retirements and disputes."""
+    problems: tuple[str, ...] = ()
+    """What could not be carried over, and why. The rest was."""
+
+
+@dataclass(slots=True)
+class _Reading:
+    """A namespace's log, as far as it has been read and proven."""
+
+    holdings: Holdings
+    size: int = 0
+    edge: list[bytes] = field(default_factory=list)
+    in_step: tuple[object, ...] = ()
+    """At a destination: how things stood when a run last left nothing to do."""
+
+
+_readings: WeakKeyDictionary[Connection, dict[str, _Reading]] = WeakKeyDictionary()
+_one_at_a_time = threading.Lock()
+
+
+def _read(connection: Connection, namespace: str) -> _Reading:
+    """Up to now. One that fails half way is forgotten, since its entries are not proven."""
+    kept, head = _readings.setdefault(connection, {}), connection.log.sync(namespace)[1]
+    reading = kept.pop(namespace, None) or _Reading(Holdings((), namespace))
+    reading.holdings.add(connection.log.walk(namespace, head, reading.size, reading.edge))
+    reading.size, kept[namespace] = head.size, reading
+    return reading
+
+
+class _Namespace:
+    """One run in one namespace. `ours` is the source as it was when the run began."""
+
+    def __init__(self, source: Connection, destination: Connection, name: str, prune: bool) -> None:
+        self._source, self._destination, self._name, self._prune = source, destination, name, prune
+        self._start = _read(source, name)
+        self._ours = self._start.holdings
+        if not self._ours.is_used:
+            raise NotFound(f"there is no namespace {name} in {source.service.address}")
+        self.counts: Counter[str] = Counter()
+        self._problems: list[tuple[str, str]] = []
+
+    def _theirs(self) -> Holdings:
+        return _read(self._destination, self._name).holdings
+
+    def _standing(self, theirs: _Reading) -> tuple[object, ...]:
+        return self._source.service.address, self._prune, self._ours.entries, theirs.holdings.entries
+
+    def is_due(self) -> bool:
+        theirs = _read(self._destination, self._name)
+        return theirs.in_step != self._standing(theirs)
+
+    def finish(self) -> list[str]:
+        """Returns the problems, but for those with what the source has changed meanwhile."""
+        if not self._problems:
+            theirs = _read(self._destination, self._name)
+            theirs.in_step = self._standing(theirs)
+            return []
+        log, start = self._source.log, self._start
+        later = log.walk(self._name, log.sync(self._name)[1], start.size, [*start.edge])
+        moved = Holdings(later, self._name).touched - {""}
+        return [problem for subject, problem in self._problems if subject not in moved]
+
+    @contextmanager
+    def _carrying(self, what: str, subject: str = "") -> Iterator[None]:
+        """One thing that is refused or damaged must not hold up the rest."""
+        try:
+            yield
+        except (Unreachable, Unauthenticated):
+            raise
+        except KvgraftError as error:
+            self._problems.append((subject, f"{what}: {error}"))
+
+    def _send(self, request: Message, counted: str, what: str) -> None:
+        with self._carrying(what):
+            self._destination.service.call(request, getattr(pb, f"{method_of(request)}Response"))
+            self.counts[counted] += 1
+
+    def _decides(self, subject: str) -> bool:
+        """Whether the source has ever had it. Anything else is the destination's own."""
+        return self._prune or subject in self._ours.touched
+
+    def withdraw(self) -> None:
+        theirs = self._theirs()
+        for key in sorted(self._ours.revoked - theirs.revoked):
+            self._send(pb.EndKeyRequest(key=key, revoke=True), "notices", f"the revocation of {key:.12}")
+        for envelope in sorted(self._ours.disputes - theirs.disputes):
+            request = pb.LogDisputeRequest(namespace=self._name, attestation=base64.b64decode(envelope))
+            self._send(request, "notices", f"a dispute in {self._name}")
+
+    def retire(self) -> None:
+        theirs = self._theirs()
+        for key in sorted(self._ours.retired - theirs.retired - theirs.revoked):
+            self._send(pb.EndKeyRequest(key=key), "notices", f"the retirement of {key:.12}")
+
+    def carry(self, progress: Progress | None) -> None:
+        damaged = set()
+        if not _read(self._destination, self._name).in_step:  # Only a listing shows damage, and that is slow.
+            damaged = {row.digest for row in self._destination.listing(self._name) if row.damaged_chunks}
+        self._add_artifacts(self._ours.artifacts.keys(), damaged, progress)
+        theirs = self._theirs()
+        for tag in sorted(self._ours.tags.keys() | theirs.tags.keys()):
+            with self._carrying(f"{self._name}/{tag}", tag):
+                self._follow_tag(Reference.parse_tag(tag, self._name), theirs)
+        held = {*theirs.artifacts}
+        # An artifact goes with its last tag, but the source may have kept it.
+        self._add_artifacts(held - (theirs := self._theirs()).artifacts.keys(), set(), None)
+        for digest in filter(self._decides, sorted(theirs.artifacts.keys() - self._ours.artifacts.keys())):
+            request = pb.DeleteArtifactRequest(namespace=self._name, digest=digest)
+            self._send(request, "removed", f"{self._name}/{digest:.19}")
+        self._follow_signers(theirs)
+
+    def _add_artifacts(self, among: Container[str], damaged: set[str], progress: Progress | None) -> None:
+        theirs = self._theirs()
+        due = [
+            digest
+            for digest, signed in self._ours.artifacts.items()
+            if digest in among and (digest in damaged or not signed <= theirs.artifacts.get(digest, set()))
+        ]
+        for done, digest in enumerate(due, 1):
+            with self._carrying(f"{self._name}/{digest:.19}", digest):
+                self._add_artifact(digest, theirs, damaged=digest in damaged)
+            if progress:
+                progress(done, len(due))
+
+    def _is_revoked(self, found: Attestation[Claim], theirs: Holdings) -> bool:
+        return found.signer in self._ours.revoked or found.signer in theirs.revoked
+
+    def _add_artifact(self, digest: str, theirs: Holdings, *, damaged: bool) -> None:
+        whole, logged = self._source.get(self._name, digest), self._ours.artifacts[digest]
+        if not logged <= {found.digest for found in whole.attestations}:
+            raise IntegrityError("the source withholds an attestation that its log has: run `kvgraft audit`")
+        good = [a for a in whole.attestations if a.digest in logged and not self._is_revoked(a, theirs)]
+        artifact = Artifact(whole.data, [found.envelope for found in good])
+        if not artifact.claims(Deposit):
+            return
+        if digest in theirs.artifacts and not damaged:
+            # A registry keeps only a key's first attestation of each kind.
+            there = {(a.signer, a.claim.kind) for a in self._destination.get(self._name, digest).attestations}
+            if there >= {(found.signer, found.claim.kind) for found in good}:
+                return
+        source, moved = self._source.source(self._name), []
+
+        def load(chunk: Chunk) -> Bytes:
+            stored = source.stored(chunk)
+            moved.append(len(stored))
+            return stored
+
+        with Upload(self._destination.service, self._name) as upload:
+            missing = upload.lease(artifact.chunks)
+            source.expect(chunks := [chunk for chunk in artifact.chunks if chunk.digest in missing])
+            upload.send(chunks, load)
+            upload.commit(artifact, mirrored=True)
+        self.counts.update(artifacts=1, chunks=len(moved), chunk_bytes=sum(moved))
+
+    def _follow_tag(self, tag: Reference, theirs: Holdings) -> None:
+        name = f"{tag.name}:{tag.tag}"
+        wanted, held = self._ours.tags.get(name, {}), theirs.tags.get(name, {})
+        differing = {
+            fingerprint
+            for fingerprint in {*wanted, *held}
+            if wanted.get(fingerprint) != held.get(fingerprint)
+        }
+        new = [
+            e
+            for e in self._signed(tag, {wanted[f] for f in differing & {*wanted}})
+            if not self._is_revoked(e, theirs) and e.subject in theirs.artifacts
+        ]
+        # A value that cannot be carried must not leave an older one in its place.
+        stale = [
+            fingerprint
+            for fingerprint in (differing & {*held}) - {entry.claim.fingerprint for entry in new}
+            if self._decides(f"{name} {fingerprint}")
+        ]
+        where: dict[str, Any] = {"namespace": tag.namespace, "name": tag.name, "tag": tag.tag}
+        call, frozen = self._destination.service.call, name in theirs.immutable
+        freeze = name in self._ours.immutable if self._decides(name) else frozen
+        if frozen and (new or stale or not freeze):
+            call(pb.SetTagImmutableRequest(immutable=False, **where), pb.SetTagImmutableResponse)
+            self.counts["tags"] += not freeze
+        try:
+            for entry in new:
+                request = pb.SetTagRequest(namespace=self._name, attestation=entry.envelope, mirrored=True)
+                call(request, pb.SetTagResponse)
+                self.counts["tags"] += 1
+            for fingerprint in stale:
+                call(pb.DeleteTagRequest(fingerprint=fingerprint, **where), pb.DeleteTagResponse)
+                self.counts["removed"] += 1
+        finally:
+            if freeze and (new or stale or not frozen) and (new or len(held) > len(stale)):
+                call(pb.SetTagImmutableRequest(immutable=True, **where), pb.SetTagImmutableResponse)
+                self.counts["tags"] += not frozen
+
+    def _signed(self, tag: Reference, digests: set[Digest | None]) -> list[Attestation[Tag]]:
+        """These values of a tag, oldest first."""
+        found = (
+            [entry for entry in self._source.tags.entries(tag) if entry.digest in digests] if digests else []
+        )
+        if len(found) < len(digests):
+            raise IntegrityError("the source's tag is not what its log says: run `kvgraft audit`")
+        return found[::-1]
+
+    def _follow_signers(self, theirs: Holdings) -> None:
+        ours = self._ours.signers
+        for key in filter(self._decides, sorted(theirs.signers.keys() - ours.keys())):
+            request = pb.SetSignerRequest(namespace=self._name, key=key, remove=True)
+            self._send(request, "signers", f"the signer {theirs.signers[key]} of {self._name}")
+        for key, name in sorted(ours.items() - theirs.signers.items()):
+            if key not in theirs.revoked | theirs.retired | self._ours.revoked:
+                request = pb.SetSignerRequest(namespace=self._name, key=key, name=name)
+                self._send(request, "signers", f"the signer {name} of {self._name}")
+
+
+def mirror(
+    source: Connection,
+    destination: Connection,
+    namespaces: Iterable[str],
+    prune: bool,
+    progress: Progress | None,
+) -> Mirrored:
+    names = [check_name(name, "namespace") for name in dict.fromkeys(one_or_more(namespaces))] or [
+        source.namespace
+    ]
+    if source.service.address == destination.service.address:
+        raise InvalidInput("the source and the destination are the same registry")
+    grants = destination.service.call(pb.WhoAmIRequest(), pb.WhoAmIResponse).token.grants
+    if lacking := [name for name in names if "admin" not in (grants.get(name), grants.get("*"))]:
+        raise Denied(f"a mirror needs the admin right in {lacking[0]} at {destination.service.address}")
+    with _one_at_a_time:
+        runs = [run for name in names if (run := _Namespace(source, destination, name, prune)).is_due()]
+        for run in runs:
+            run.withdraw()
+        for run in runs:
+            run.carry(progress)
+        for run in runs:
+            run.retire()
+        problems = dict.fromkeys(problem for run in runs for problem in run.finish())
+    return Mirrored(**sum((run.counts for run in runs), Counter[str]()), problems=tuple(problems))

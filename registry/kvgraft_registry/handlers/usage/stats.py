@@ -1,0 +1,45 @@
+"""Taking clients' counts, and giving statistics."""
+
+import re
+from typing import get_args
+
+from kvgraft.base import limits
+from kvgraft.base.digest import Digest
+from kvgraft.connection.misses import MissKind
+from kvgraft.errors import InvalidInput
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry.catalog import stats
+from kvgraft_registry.handlers.call import Call
+
+_RESULTS = ("hit", *get_args(MissKind))
+_LARGEST_COUNT = 1 << 40  # So that no sum overflows.
+_LATEST_TIME = 1 << 37
+
+
+def report(call: Call, request: pb.ReportUseRequest) -> pb.ReportUseResponse:
+    limits.require_at_most(limits.BATCH, len(request.uses), "counts in a report")
+    if not re.fullmatch("[0-9a-f]{32}", request.id):
+        raise InvalidInput("a report's id has 32 hex digits")
+    for use in request.uses:
+        Digest(use.fingerprint)
+        limits.require_at_most(_LARGEST_COUNT, max(getattr(use, name) for name in stats.COUNTS), "a count")
+        if use.result not in _RESULTS:
+            raise InvalidInput(f"{use.result!r:.40} is neither a hit nor a reason for a miss")
+    grafted = [Digest(use.artifact) for use in request.uses if use.artifact]
+    with call.database.write() as db:
+        stats.add(db, request)
+    for digest in grafted:  # Retention must hear of what was grafted with no lookup.
+        call.reads.add(request.namespace, digest, call.caller.label, "graft")
+    return pb.ReportUseResponse()
+
+
+def get(call: Call, request: pb.GetStatsRequest) -> pb.GetStatsResponse:
+    if request.by not in stats.GROUPINGS:
+        raise InvalidInput(
+            f"statistics are by namespace, artifact, fingerprint or day, not {request.by!r:.40}"
+        )
+    if not 0 <= request.since < _LATEST_TIME:
+        raise InvalidInput("the time to start from is out of range")
+    call.reads.flush()
+    with call.database.read() as db:
+        return stats.page(db, request)

@@ -1,0 +1,107 @@
+"""A scripted workload, and the statistics that it must give."""
+
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+import kvgraft
+from kvgraft.connection import tally
+from kvgraft.connection.misses import MissReason
+from kvgraft.formats.attestation import Deposit
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_worker import Worker
+from tests.support.artifacts import machine, put, sql
+from tests.support.models import ids, tiny
+from tests.support.servers import wait_until
+
+MISS = MissReason("nothing stored", "")
+
+
+def test_the_counts_are_the_workloads_across_replicas_and_restarts(serve, postgres, tmp_path, cli):
+    flags = ["--no-auth", "--database", postgres.new_database(), "--store", tmp_path / "store"]
+    replicas, model, doc = [serve(*flags), serve(*flags)], tiny(), ids(32)
+    first, second = (kvgraft.connect(replica.address) for replica in replicas)
+    worker, other = (
+        Worker.from_transformers(model, registry=r, step=s) for r, s in ((first, 16), (second, 8))
+    )
+    used, unread = worker.deposit([doc], "doc"), worker.deposit([doc[:16], ids(16, 5)], "unread")
+    for number in range(6):  # The later ones come from memory, with no lookup.
+        assert worker.prefill([doc, ids(3, number)]).grafted == 32
+    worker.prefill([ids(3)], context="doc")
+    worker.prefill([doc, ids(3)], fresh=True)
+    worker.prefill([ids(20, 9)])
+    assert other.prefill([doc, ids(3)]).miss_reason.kind == "another fingerprint"
+    assert other.prefill([doc, ids(3, 1)]).grafted == 32  # Its own steps.
+    for registry, replica in zip((first, second), replicas, strict=True):
+        registry.close()
+        replica.stop()
+
+    registry, claim = kvgraft.connect(serve(*flags).address), used.claims(Deposit)[0].claim
+    [whole], [day] = registry.stats(), registry.stats("day")
+    assert (whole.hits, whole.misses) == (8, {"another fingerprint": 1, "nothing stored": 1})
+    assert (whole.tokens_grafted, claim.computed_tokens) == (8 * 32, 32)
+    assert whole.seconds_saved == 7 * claim.computed_microseconds / 1e6 > 0
+    assert (whole.artifacts, whole.size, whole.unread_size) == (2, used.size + unread.size, unread.size)
+    assert whole.unique_size == sum(chunk.size for chunk in {*used.chunks, *unread.chunks}) < whole.size
+    assert whole.stored_bytes == registry.quotas.get().stored_bytes
+    assert (day.hits, day.artifacts, day.key) == (8, 2, datetime.now(UTC).date().isoformat())
+    assert [(r.tags, r.hits, r.unread_artifacts) for r in registry.stats("artifact")] == [
+        (("doc:latest",), 7, 0),
+        (("unread:latest",), 0, 1),
+    ]
+    assert {row.key: (row.hits, row.artifacts) for row in registry.stats("fingerprint")} == {
+        worker.fingerprint.digest: (7, 2),
+        other.fingerprint.digest: (1, 0),
+    }
+    there = {"KVGRAFT_REGISTRY": registry.address}
+    assert "8, 80% of requests" in cli("stats", **there).out
+    assert [row["key"] for row in cli("stats", "--unread", "--json", **there).json] == [unread.digest]
+
+
+def test_a_report_whose_answer_is_lost_is_sent_again_by_itself_and_counted_once(registry, monkeypatch):
+    service, sent = registry._connection.service, []
+
+    def call(request, *more, send=service.call, **options):
+        reply = send(request, *more, **options)
+        if isinstance(request, pb.ReportUseRequest):
+            sent.append(request.id)
+            if len(sent) == 1:
+                raise kvgraft.Unreachable("lost")
+        return reply
+
+    monkeypatch.setattr(service, "call", call)
+    monkeypatch.setattr(tally, "_REPORT_SECONDS", 0.01)
+    registry._connection.tally.miss("default", machine().digest, MISS)
+    wait_until(lambda: len(sent) == 2)
+    assert registry.stats()[0].misses == {"nothing stored": 1} and sent[0] == sent[1]
+
+
+def test_a_program_that_never_closes_its_registry_reports_as_it_ends_unless_that_is_off(
+    registry, monkeypatch
+):
+    code = (
+        f"import kvgraft; kvgraft.connect()._connection.tally.hit('default', '{machine().digest}', None, 5)"
+    )
+    for setting in ("on", "off"):
+        monkeypatch.setenv("KVGRAFT_STATS", setting)
+        subprocess.run([sys.executable, "-c", code], check=True)
+        assert registry.stats()[0].tokens_grafted == 5
+
+
+def test_use_is_counted_from_a_day_on_keeps_an_artifact_and_expires(registry):
+    made = put(registry, range(4))
+    sql(registry, "UPDATE artifacts SET used_at = 0")
+    for days in (396, 5):
+        registry._connection.tally.hit("default", machine().digest, made.artifact, 4)
+        registry._connection.tally.send()
+        sql(registry, f"UPDATE daily_use SET day = day - {days}")
+    assert [registry.stats(since=datetime.now(UTC) - timedelta(days))[0].hits for days in (4, 5, 500)] == [
+        0,
+        1,
+        2,
+    ]
+    assert registry.collect(unused_for=timedelta(1)).artifacts == 0 and registry.stats()[0].hits == 1
+    with pytest.raises(kvgraft.InvalidInput, match="not 'week'"):
+        registry.stats("week")

@@ -1,0 +1,1 @@
+"""Many artifacts at once, shared out among workers that never talk."""

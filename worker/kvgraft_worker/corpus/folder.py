@@ -1,0 +1,143 @@
+"""A corpus: one artifact for each file of a folder."""
+
+import os
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from kvgraft.base import documents, text
+from kvgraft.connection.connection import Connection
+from kvgraft.errors import ImmutableTag, InvalidInput, NotFound
+from kvgraft.formats.attestation import Deposit, Source
+from kvgraft.formats.reference import Reference, tag_of_file
+from kvgraft.transfer.source import Progress
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_worker.corpus import shares
+from kvgraft_worker.corpus.shares import OnOutcome, Outcome, Share
+from kvgraft_worker.worker import Worker
+
+_MOST_FILES = 1_000_000
+
+
+def _name(path: Path) -> str:
+    return unicodedata.normalize("NFC", os.fsencode(path.as_posix()).decode(errors="replace"))
+
+
+def _files(paths: Sequence[str]) -> dict[str, Path]:
+    """By their paths within the folder, wherever that is mounted."""
+    found: dict[str, Path] = {}
+    for given in paths:
+        if given in ("", documents.STANDARD_INPUT):
+            raise InvalidInput("a corpus is made of files and folders")
+        if not os.path.exists(given):  # noqa: PTH110
+            raise NotFound(f"there is no file or folder {given}")
+        root = Path(given)
+        inside = text.files_in(root, _MOST_FILES) if root.is_dir() else [root]
+        if not inside:
+            raise InvalidInput(f"the folder {given} has no files")
+        for path in inside:
+            name = _name(path.relative_to(root if root.is_dir() else root.parent))
+            if found.setdefault(name, path) != path:
+                raise InvalidInput(
+                    f"{found[name]} and {path} would get one tag: give a folder that holds both"
+                )
+    return found
+
+
+def _full(tag: Reference) -> str:
+    return f"{tag.namespace}/{tag.name}:{tag.tag}"
+
+
+class Corpus:
+    """Files, each of which becomes an artifact with the tag `name:its--path`. It lists them at once.
+
+    `shard=(i, n)` takes share `i`, from 0, of `n`. With `prune`, a deposit also removes the tags of that
+    share whose files have gone. With `raw`, a file is a prompt as it is, and not a system message.
+    """
+
+    def __init__(
+        self,
+        paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+        name: str | None = None,
+        *,
+        shard: tuple[int, int] = (0, 1),
+        prune: bool = False,
+        raw: bool = False,
+        encoding: str | None = None,
+    ) -> None:
+        self._paths = [
+            os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)
+        ]
+        self._name, self._share, self._prune = name, Share.of(shard), prune
+        self._raw, self._encoding = raw, encoding
+        if name and ":" in name:
+            raise InvalidInput("a corpus takes a name without a tag: each file's path becomes its tag")
+        if not self._paths:
+            raise InvalidInput("a corpus needs a file or a folder")
+        _files(self._paths)
+        if prune and not (name and all(Path(path).is_dir() for path in self._paths)):
+            raise InvalidInput("pruning needs the corpus's name and its whole folders, not single files")
+
+    def deposit(
+        self, worker: Worker, *, on_outcome: OnOutcome | None = None, progress: Progress | None = None
+    ) -> list[Outcome]:
+        """Deposit the files that are new or edited. One that fails is an `Outcome`, and the rest go on."""
+        name = Reference.parse_tag(self._name, worker.registry.namespace) if self._name else None
+        ours = [(file, path) for file, path in _files(self._paths).items() if self._share.holds(file)]
+        outcomes = shares.each(ours, lambda item: self._deposit(worker, name, *item), on_outcome, progress)
+        if name and self._prune:
+            # Last, so that a renamed file of this share keeps its artifact.
+            no_text = {outcome.file for outcome in outcomes if outcome.status == "skipped"}
+            gone, connection = list(self._gone(worker._connection, name, no_text)), worker._connection
+            outcomes += shares.each(gone, lambda item: _remove(connection, *item), on_outcome)
+        return outcomes
+
+    def _deposit(self, worker: Worker, name: Reference | None, file: str, path: Path) -> Outcome:
+        tag = name and replace(name, tag=tag_of_file(file), is_file=True)
+        try:
+            read = documents.read_one(str(path), file, self._encoding)
+            if not read.text:
+                return Outcome("skipped", file, reason="it is empty")
+            prompt = (
+                documents.as_segments([read]) if self._raw else worker.chat(documents.as_messages([read]))
+            )
+            earlier = worker._find_deposit(prompt, tag)
+            artifact = earlier or worker._deposit(prompt, tag, [Source(read.name, read.digest)], None)
+        except text.BinaryFile as error:
+            return Outcome("skipped", file, reason=str(error))
+        except (InvalidInput, NotFound, ImmutableTag) as error:
+            return Outcome("failed", file, reason=str(error))
+        return shares.stored(artifact, _full(tag) if tag else None, file, computed=not earlier)
+
+    def _gone(
+        self, connection: Connection, name: Reference, no_text: set[str | None]
+    ) -> Iterator[tuple[str, Reference, int]]:
+        """Each file of this share that has a tag and no text, with that tag and its counter."""
+        rows = connection.listing(name.namespace, name=name.name)
+        named = (tag.partition(":") for row in rows for tag in row.tags)
+        tags = {tag for other, _, tag in named if other == name.name}
+        # The folder is read after the tags, so a file that another run has just added is in it.
+        for tag in sorted(tags - {tag_of_file(file) for file in _files(self._paths) if file not in no_text}):
+            reference, spelled = replace(name, tag=tag), tag.replace("--", "/")
+            if tag_of_file(spelled) == tag and not self._share.holds(spelled):
+                continue
+            with suppress(NotFound):
+                newest = connection.tags.entries(reference)[0]
+                deposits = connection.get(name.namespace, newest.subject).claims(Deposit)
+                sources = [source.name for deposit in deposits for source in deposit.claim.sources]
+                # Earlier releases did not sign that a tag is a file's. Any other tag is somebody's own.
+                file = next((source for source in sources if tag_of_file(source) == tag), None)
+                if (file or newest.claim.file) and self._share.holds(file or spelled):
+                    yield file or spelled, reference, newest.claim.counter
+
+
+def _remove(connection: Connection, file: str, tag: Reference, counter: int) -> Outcome:
+    request = pb.DeleteTagRequest(namespace=tag.namespace, name=tag.name, tag=tag.tag, counter=counter)
+    try:
+        with suppress(NotFound):
+            connection.service.call(request, pb.DeleteTagResponse)
+    except ImmutableTag as error:
+        return Outcome("failed", file, _full(tag), reason=str(error))
+    return Outcome("pruned", file, _full(tag))
