@@ -14,7 +14,7 @@ from kvgraft.base.digest import Digest
 from kvgraft.errors import KvgraftError
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import paging
-from kvgraft_registry.catalog.database import Database, Transaction, batches, now
+from kvgraft_registry.catalog.database import Database, Transaction, batches, insert_many, now
 from kvgraft_registry.catalog.schema import artifacts, reads
 
 _log = logging.getLogger(__name__)
@@ -46,7 +46,23 @@ def _write(db: Transaction, reader: _Reader, digests: Sequence[Digest], time: fl
     db.execute(sa.insert(reads).from_select(["namespace", "artifact", *columns], new))
     # A row that is locked is being used, or removed, by somebody else.
     free = sa.select(artifacts.c.id).where(*read).with_for_update(skip_locked=True, key_share=True)
-    db.execute(sa.update(artifacts).where(artifacts.c.id.in_(free.correlate(None))).values(used_at=time))
+    used = db.execute(
+        sa.update(artifacts).where(artifacts.c.id.in_(free.correlate(None))).values(used_at=time)
+    )
+    if used.rowcount < len(digests):  # What has been removed since was still read.
+        gone = {*digests} - {*stored(db, namespace, digests)}
+        insert_many(
+            db, sa.insert(reads).values(namespace=namespace, **columns), ({"artifact": d} for d in gone)
+        )
+
+
+def stored(db: Transaction, namespace: str, digests: Sequence[Digest]) -> Sequence[Digest]:
+    query = sa.select(artifacts.c.digest).where(artifacts.c.namespace == namespace)
+    return [
+        d
+        for batch in batches(digests)
+        for d in db.execute(query.where(artifacts.c.digest.in_(batch))).scalars()
+    ]
 
 
 class Recorder:
@@ -74,6 +90,13 @@ class Recorder:
                 timer.start()
         if not self._in_background:
             self.flush()
+
+    def add_reported(self, namespace: str, grafted: Sequence[Digest], actor: str) -> None:
+        """On a client's word, and so only for artifacts that are there."""
+        with self._database.read() as db:
+            grafted = stored(db, namespace, grafted)
+        for digest in grafted:
+            self.add(namespace, digest, actor, "graft")
 
     def flush(self) -> None:
         """A catalog that cannot be written must not stop reads. Each is then recorded when it is repeated."""

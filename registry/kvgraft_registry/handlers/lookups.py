@@ -96,7 +96,6 @@ def list_keys(call: Call, request: pb.ListKeysRequest) -> pb.ListKeysResponse:
 
 def report(call: Call, request: pb.ReportLookupsRequest) -> pb.ReportLookupsResponse:
     limits.require_at_most(limits.BATCH, len(request.artifacts), "artifacts in a report")
-    for digest in list(map(Digest, request.artifacts)):
-        call.reads.add(request.namespace, digest, call.caller.label, "graft")
+    call.reads.add_reported(request.namespace, list(map(Digest, request.artifacts)), call.caller.label)
     call.events.reported(request)
     return pb.ReportLookupsResponse()

@@ -130,6 +130,14 @@ def test_a_lookup_writes_nothing_on_its_path_and_is_recorded_afterwards(serve, p
     assert [read.event for read in registry.log.reads()] == ["graft"]
 
 
+def test_a_read_is_recorded_though_its_artifact_is_removed_before_that(serve):
+    registry = kvgraft.connect(serve("--no-auth").address)
+    made = put(registry, range(8))
+    registry.pull(made.digest)
+    registry.remove(made.digest)
+    assert [(read.event, read.artifact) for read in registry.log.reads()] == [("pull", made.digest)]
+
+
 def test_workers_share_a_port_and_their_metrics_add_up(serve, cli):
     replica = serve("--no-auth", "--workers", "2", "--metrics-listen", "127.0.0.1:0", "--verbose")
     cli("serve", "--workers", "2", "--listen", replica.address[7:]).refused(1, "in use")

@@ -28,8 +28,8 @@ def report(call: Call, request: pb.ReportUseRequest) -> pb.ReportUseResponse:
     grafted = [Digest(use.artifact) for use in request.uses if use.artifact]
     with call.database.write() as db:
         stats.add(db, request)
-    for digest in grafted:  # Retention must hear of what was grafted with no lookup.
-        call.reads.add(request.namespace, digest, call.caller.label, "graft")
+    # Retention must hear of what was grafted with no lookup.
+    call.reads.add_reported(request.namespace, grafted, call.caller.label)
     return pb.ReportUseResponse()
 
 
