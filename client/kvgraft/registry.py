@@ -214,6 +214,7 @@ class Registry:
 
         `namespaces` defaults to this registry's own. What was removed here is removed there. With `prune`, so
         is what was never here. Call it again to follow: it then reads only what is new in the two logs.
+        Damage at the destination is repaired by the first call on that connection.
         """
         return mirroring.mirror(self._connection, destination._connection, namespaces, prune, progress)
 

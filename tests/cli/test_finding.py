@@ -9,7 +9,7 @@ from tests.support.artifacts import machine, put, sql
 
 def test_ls_filters(cli, registry):
     def listed(*words):
-        return [row["tags"][0] for row in cli("ls", *words, "--json").json]
+        return [line.split()[0] for line in cli("ls", *words).out.splitlines()[1:]]
 
     other = SigningKey()
     put(registry, range(4), "docs:hr--pay.md")
@@ -27,6 +27,7 @@ def test_ls_filters(cli, registry):
         == shown[1:2]
     )
     assert listed("--signed-by", other.id) == shown[2:]
+    assert len(cli("ls", "--json").json) == 4
     assert "pass the filters" in cli("ls", "--model", "absent").err
     cli("ls", "--fingerprint", "xyz").refused(2, "not a digest")
 

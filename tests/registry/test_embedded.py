@@ -89,7 +89,7 @@ def test_a_catalog_that_has_no_room_for_the_additions_still_works(registry, monk
     def full(db):
         raise kvgraft.StorageError("the disk is full")
 
-    for table in ("alembic_addition", "learned", "learning", "wanted"):
+    for table in ("alembic_addition", "learned", "learning", "wanted", "daily_use", "use_reports"):
         sql(registry, f"DROP TABLE {table}")
     sql(registry, "DROP INDEX log_notices")
     with monkeypatch.context() as patch:

@@ -7,7 +7,7 @@ import pytest
 
 import kvgraft
 from kvgraft_worker import Corpus, Worker, rebuild_tags
-from tests.support.models import tiny, tiny_tokenizer
+from tests.support.models import ids, tiny, tiny_tokenizer
 
 
 @pytest.mark.parametrize("count", [8, pytest.param(200, marks=pytest.mark.long)])
@@ -66,3 +66,12 @@ def test_a_corpus_follows_its_folder_a_new_fingerprint_retention_and_a_mirror(re
         assert registry.mirror(mirror).artifacts == 2 * (count - 1)
         assert mirror.collect(keep_last=1).artifacts == 0
         check(mirror, 8)
+
+
+def test_an_edit_during_a_rebuild_is_not_taken_back(registry):
+    old, new = (Worker.from_transformers(tiny(), registry=registry, step=step) for step in (16, 8))
+    old.deposit([ids(20)], "doc")
+    edits = []
+    new.rebuild("doc", progress=lambda *_: edits or edits.append(old.deposit([ids(20, 1)], "doc")))
+    assert [rebuild_tags(worker, "doc")[0].status for worker in (old, new)] == ["unchanged", "deposited"]
+    assert {artifact.prompt_digest for artifact in registry.inspect("doc")} == {edits[0].prompt_digest}

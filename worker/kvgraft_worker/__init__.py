@@ -5,17 +5,17 @@ from kvgraft_worker.base.results import Departure, Generation, Prefill, Replayed
 from kvgraft_worker.core.generation import Stream
 from kvgraft_worker.corpus.folder import Corpus
 from kvgraft_worker.corpus.rebuilding import rebuild_tags
-from kvgraft_worker.corpus.shares import Outcome
+from kvgraft_worker.corpus.shares import CorpusOutcome
 from kvgraft_worker.engines.llama import is_gguf
 from kvgraft_worker.library import Library
 from kvgraft_worker.worker import Worker
 
 __all__ = [
     "Corpus",
+    "CorpusOutcome",
     "Departure",
     "Generation",
     "Library",
-    "Outcome",
     "Prefill",
     "Prompt",
     "Replayed",

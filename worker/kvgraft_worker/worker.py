@@ -22,7 +22,7 @@ from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.reference import Reference
 from kvgraft.formats.schedule import DEFAULT_STEP, check_step
-from kvgraft.transfer.source import ArtifactWithSource, Progress
+from kvgraft.transfer.source import ArtifactWithSource, Progress, latest
 from kvgraft_worker.base import prompt
 from kvgraft_worker.base.engine import GraftingEngine
 from kvgraft_worker.base.prompt import ChatRenderer, Message, Prompt, Segments, Tokenizer
@@ -246,13 +246,13 @@ class Worker:
         self, target: Target, /, name: str | None = None, *, progress: Progress | None = None
     ) -> Artifact:
         """Deposit a trusted artifact's tokens for this machine, by default under the same tag."""
-        resolved = self._connection.resolve(target)[0]
+        _require_functions(progress=progress)
+        resolved = latest(self._connection.resolve(target))
         trusted = self._connection.check(resolved)
-        if name is None and not files.is_archive(target):
-            reference = Reference.parse(str(target), self.registry.namespace)
-            name = None if reference.digest else f"{reference.namespace}/{reference.name}:{reference.tag}"
-        sources = {source.name: source.digest for source in trusted.claim.sources}
-        return self.deposit(self._prompt_of(resolved), name, sources=sources, progress=progress)
+        tag = None if name is None else Reference.parse_tag(name, self.registry.namespace)
+        if resolved.tag and tag in (None, same := Reference.parse(str(target), self.registry.namespace)):
+            tag = replace(same, rebuilt_from=resolved.edition)
+        return self._deposit(self._prompt_of(resolved), tag, trusted.claim.sources, progress)
 
     def replay(
         self,

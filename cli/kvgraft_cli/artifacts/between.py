@@ -17,7 +17,7 @@ from kvgraft.types import Mirrored
 from kvgraft_cli.artifacts.manage import report
 from kvgraft_cli.common import environment, options, output
 
-_FOLLOW_SECONDS = 2
+_FOLLOW_SECONDS, _RETRY_SECONDS = 2, 15
 
 
 def _other_registry(address: str | None, token: str | None, if_namespace: str) -> kvgraft.Registry:
@@ -107,7 +107,7 @@ def mirror(
         if follow:
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         while follow:
-            time.sleep(_FOLLOW_SECONDS)
+            time.sleep(_RETRY_SECONDS if done.problems else _FOLLOW_SECONDS)
             try:
                 before, done = done, once()
             except Unreachable as error:

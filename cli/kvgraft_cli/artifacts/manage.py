@@ -87,8 +87,8 @@ def ls(
             signed_by=key_arguments.find(registry, signed_by) if signed_by else None,
             used_since=options.moment(used_since, "--used-since") if used_since else None,
             unused_since=options.moment(unused_since, "--unused-since") if unused_since else None,
-            # Whoever names a library has asked for its parts.
-            library_parts=everything or (name or "").rpartition("/")[2].startswith("library."),
+            # Programs get every row, and whoever names a library has asked for its parts.
+            library_parts=everything or as_json or (name or "").rpartition("/")[2].startswith("library."),
         )
         found = list(rows)
     filtered = " pass the filters" * any((model, fingerprint, signed_by, used_since, unused_since))

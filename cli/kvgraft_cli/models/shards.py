@@ -14,7 +14,7 @@ from kvgraft import InvalidInput, NotFound
 from kvgraft_cli.common import model_options, options, output
 
 if TYPE_CHECKING:
-    from kvgraft_worker import Outcome
+    from kvgraft_worker import CorpusOutcome
 
 
 def parse(given: str) -> tuple[int, int]:
@@ -24,12 +24,12 @@ def parse(given: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def _tell(outcome: "Outcome") -> None:
+def _tell(outcome: "CorpusOutcome") -> None:
     detail = outcome.reason or outcome.digest or outcome.tag
     output.note(f"{outcome.file or outcome.tag}: {outcome.status}: {detail}")
 
 
-def run(work: Callable[..., list["Outcome"]], noun: str, as_json: bool) -> None:
+def run(work: Callable[..., list["CorpusOutcome"]], noun: str, as_json: bool) -> None:
     """What cannot be deposited does not hold up the rest, and fails the command at the end."""
     with output.progress("Depositing") as progress:
         outcomes = work(on_outcome=_tell, progress=progress)

@@ -32,7 +32,7 @@ from kvgraft.rpc.service import Service, pages
 from kvgraft.transfer import archive
 from kvgraft.transfer.cache import CachedSource, LocalCache
 from kvgraft.transfer.download import Download
-from kvgraft.transfer.source import ArtifactWithSource, ChunkSource
+from kvgraft.transfer.source import ArtifactWithSource, ChunkSource, latest
 from kvgraft.transfer.upload import Upload
 from kvgraft.trust.decision import Trust
 from kvgraft.trust.notices import Disputed
@@ -210,7 +210,7 @@ class Connection:
         if Fingerprint(nearest.artifact.state.fingerprint).digest != mine.digest and not any_machine:
             if not trusted:
                 otherwise = "replay it on a machine that matches"
-            elif not tokenizer_fits(found[0].artifact.state.tokens.tokenizer):  # A rebuild takes the newest.
+            elif not tokenizer_fits(latest(found).artifact.state.tokens.tokenizer):
                 otherwise = (
                     "deposit its source files again, since this model has another tokenizer or template"
                 )

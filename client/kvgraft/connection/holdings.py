@@ -14,7 +14,11 @@ class Holdings:
         self.artifacts: dict[str, set[Digest]] = {}
         """Each with the digests of its attestations."""
         self.tags: dict[str, dict[Digest | None, Digest | None]] = defaultdict(dict)
-        """The digest of each tag's attestation, by fingerprint."""
+        """The digest of each tag's attestation, by fingerprint. The tag that was set last comes last."""
+        self.signed: dict[Digest | None, tuple[str, str]] = {}
+        """The key and the artifact of each attestation."""
+        self.too_late: set[Digest] = set()
+        """The attestations that were first logged after their key's retirement."""
         self.immutable: set[str] = set()
         self.signers: dict[str, str] = {}
         """Names, by key."""
@@ -39,6 +43,9 @@ class Holdings:
         artifact, key = body.artifact or "", body.key or ""
         self.touched |= {artifact, body.tag, key, f"{body.tag} {body.fingerprint}"}
         self.entries += 1
+        if body.attestation and body.attestation not in self.signed:
+            self.signed[body.attestation] = key, artifact
+            self.too_late.update([body.attestation] * (key in self.retired))
         if event == log_format.DISPUTE:
             self.disputes.add(body.envelope)
         if event == "publish":
@@ -51,7 +58,7 @@ class Holdings:
         elif event == "signer-remove":
             self.signers.pop(key, None)
         elif event == "tag":
-            self.tags[body.tag][body.fingerprint] = body.attestation
+            self.tags[body.tag] = self.tags.pop(body.tag, {}) | {body.fingerprint: body.attestation}
         elif event == "untag":
             self.tags[body.tag].pop(body.fingerprint, None)
         elif event in ("immutable", "mutable"):

@@ -109,6 +109,7 @@ class Tags:
             fingerprint=artifact.fingerprint.digest,
             counter=max(counters) + 1,
             file=reference.is_file or _names_a_file(current),
+            rebuilt_from=reference.rebuilt_from,
         )
         return attestation.sign(self._home.signing_key(), artifact.digest, claim)
 

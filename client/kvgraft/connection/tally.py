@@ -30,7 +30,7 @@ def _close_all() -> None:
         tally.close()
 
 
-def _microseconds(artifact: Artifact, tokens: int) -> int:
+def microseconds_for(artifact: Artifact, tokens: int) -> int:
     """At the pace of its quickest deposit, so that savings are not overstated."""
     timed = [
         d.claim
@@ -53,7 +53,7 @@ class Tally:
 
     def hit(self, namespace: str, fingerprint: str, artifact: Artifact | None, tokens: int) -> None:
         """With no artifact, the steps were the process's own."""
-        saved = _microseconds(artifact, tokens) if artifact else 0
+        saved = microseconds_for(artifact, tokens) if artifact else 0
         self._add(namespace, (fingerprint, artifact.digest if artifact else "", "hit"), tokens, saved)
 
     def miss(self, namespace: str, fingerprint: str, reason: MissReason) -> None:

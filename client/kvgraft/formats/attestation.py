@@ -47,7 +47,7 @@ class Deposit(Claim, frozen=True):
     canary: Digest | None = None
     """Only if the fingerprint has none."""
     computed_tokens: int = 0
-    """Without those of the steps that were grafted from an earlier deposit."""
+    """Those that were timed, by this deposit or by the earlier one that it extends."""
     computed_microseconds: int = 0
 
 
@@ -102,6 +102,8 @@ class Tag(Claim, frozen=True, omit_defaults=True):
     counter: Annotated[int, Meta(ge=1, le=1 << 53)]
     file: bool = False
     """It names a file of a corpus, and so is no version of the name's other tags."""
+    rebuilt_from: int = 0
+    """If its prompt was taken from an earlier value of this tag: the counter that first set that prompt."""
 
 
 def _predicate_type(claim: type[Claim]) -> str:

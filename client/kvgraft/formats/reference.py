@@ -88,6 +88,8 @@ class Reference:
     digest: str = ""
     is_file: bool = field(default=False, compare=False)
     """Whether the tag is to be signed as a file of a corpus."""
+    rebuilt_from: int = field(default=0, compare=False)
+    """The same for the `rebuilt_from` of a tag's claim."""
 
     @classmethod
     def parse(cls, text: str, namespace: str) -> Self:

@@ -9,7 +9,7 @@ import base64
 import threading
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,6 +20,7 @@ from kvgraft.base.digest import Bytes, Digest
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.holdings import Holdings
 from kvgraft.errors import (
+    Conflict,
     Denied,
     IntegrityError,
     InvalidInput,
@@ -64,6 +65,7 @@ class _Reading:
     holdings: Holdings
     size: int = 0
     edge: list[bytes] = field(default_factory=list)
+    is_examined: bool = False
     in_step: tuple[object, ...] = ()
     """At a destination: how things stood when a run last left nothing to do."""
 
@@ -92,6 +94,8 @@ class _Namespace:
             raise NotFound(f"there is no namespace {name} in {source.service.address}")
         self.counts: Counter[str] = Counter()
         self._problems: list[tuple[str, str]] = []
+        self._may_add = True
+        self.retired = self._ours.retired
 
     def _theirs(self) -> Holdings:
         return _read(self._destination, self._name).holdings
@@ -137,28 +141,56 @@ class _Namespace:
         theirs = self._theirs()
         for key in sorted(self._ours.revoked - theirs.revoked):
             self._send(pb.EndKeyRequest(key=key, revoke=True), "notices", f"the revocation of {key:.12}")
+        before = len(self._problems)
         for envelope in sorted(self._ours.disputes - theirs.disputes):
             request = pb.LogDisputeRequest(namespace=self._name, attestation=base64.b64decode(envelope))
             self._send(request, "notices", f"a dispute in {self._name}")
+        self._may_add = len(self._problems) == before
 
-    def retire(self) -> None:
+    def unfinished_keys(self) -> set[str]:
+        """Those with a signature that could not be carried."""
+        ours, failed = self._ours, {subject for subject, _ in self._problems}
+        signatures = [
+            d
+            for subject in failed
+            for d in (*ours.artifacts.get(subject, ()), *ours.tags.get(subject, {}).values())
+        ]
+        signatures += [
+            d for values in ours.tags.values() for d in values.values() if ours.signed[d][1] in failed
+        ]
+        return {ours.signed[digest][0] for digest in (signatures if self._may_add else ours.signed)}
+
+    def retire(self, known_to_all: set[str], unfinished: set[str]) -> None:
         theirs = self._theirs()
-        for key in sorted(self._ours.retired - theirs.retired - theirs.revoked):
-            self._send(pb.EndKeyRequest(key=key), "notices", f"the retirement of {key:.12}")
+        for key in sorted(known_to_all - theirs.retired - theirs.revoked):
+            what = f"the retirement of {key:.12}"
+            if key in unfinished:
+                self._problems.append(("", f"{what} waits until all that the key signed has been carried"))
+            else:
+                self._send(pb.EndKeyRequest(key=key), "notices", what)
 
     def carry(self, progress: Progress | None) -> None:
-        damaged = set()
-        if not _read(self._destination, self._name).in_step:  # Only a listing shows damage, and that is slow.
+        if not self._may_add:
+            self._problems.append(("", f"nothing is added to {self._name} until its disputes are there"))
+            return
+        reading, damaged = _read(self._destination, self._name), set()
+        if not reading.is_examined:  # Only a listing shows damage, and that is slow.
             damaged = {row.digest for row in self._destination.listing(self._name) if row.damaged_chunks}
+            reading.is_examined = True
         self._add_artifacts(self._ours.artifacts.keys(), damaged, progress)
         theirs = self._theirs()
-        for tag in sorted(self._ours.tags.keys() | theirs.tags.keys()):
+        for tag in (
+            self._ours.tags | theirs.tags
+        ):  # In the source's order, by which retention tells the newest.
             with self._carrying(f"{self._name}/{tag}", tag):
                 self._follow_tag(Reference.parse_tag(tag, self._name), theirs)
         held = {*theirs.artifacts}
         # An artifact goes with its last tag, but the source may have kept it.
         self._add_artifacts(held - (theirs := self._theirs()).artifacts.keys(), set(), None)
-        for digest in filter(self._decides, sorted(theirs.artifacts.keys() - self._ours.artifacts.keys())):
+        tagged = {theirs.signed[digest][1] for values in theirs.tags.values() for digest in values.values()}
+        for digest in filter(
+            self._decides, sorted(theirs.artifacts.keys() - self._ours.artifacts.keys() - tagged)
+        ):
             request = pb.DeleteArtifactRequest(namespace=self._name, digest=digest)
             self._send(request, "removed", f"{self._name}/{digest:.19}")
         self._follow_signers(theirs)
@@ -176,14 +208,17 @@ class _Namespace:
             if progress:
                 progress(done, len(due))
 
-    def _is_revoked(self, found: Attestation[Claim], theirs: Holdings) -> bool:
-        return found.signer in self._ours.revoked or found.signer in theirs.revoked
+    def _counts(self, found: Attestation[Claim], theirs: Holdings) -> bool:
+        ours = self._ours
+        return not (
+            found.signer in ours.revoked or found.signer in theirs.revoked or found.digest in ours.too_late
+        )
 
     def _add_artifact(self, digest: str, theirs: Holdings, *, damaged: bool) -> None:
         whole, logged = self._source.get(self._name, digest), self._ours.artifacts[digest]
         if not logged <= {found.digest for found in whole.attestations}:
             raise IntegrityError("the source withholds an attestation that its log has: run `kvgraft audit`")
-        good = [a for a in whole.attestations if a.digest in logged and not self._is_revoked(a, theirs)]
+        good = [a for a in whole.attestations if a.digest in logged and self._counts(a, theirs)]
         artifact = Artifact(whole.data, [found.envelope for found in good])
         if not artifact.claims(Deposit):
             return
@@ -217,13 +252,13 @@ class _Namespace:
         new = [
             e
             for e in self._signed(tag, {wanted[f] for f in differing & {*wanted}})
-            if not self._is_revoked(e, theirs) and e.subject in theirs.artifacts
+            if self._counts(e, theirs) and e.subject in theirs.artifacts
         ]
         # A value that cannot be carried must not leave an older one in its place.
         stale = [
             fingerprint
             for fingerprint in (differing & {*held}) - {entry.claim.fingerprint for entry in new}
-            if self._decides(f"{name} {fingerprint}")
+            if self._decides(f"{name} {fingerprint}" if wanted else name)
         ]
         where: dict[str, Any] = {"namespace": tag.namespace, "name": tag.name, "tag": tag.tag}
         call, frozen = self._destination.service.call, name in theirs.immutable
@@ -233,9 +268,7 @@ class _Namespace:
             self.counts["tags"] += not freeze
         try:
             for entry in new:
-                request = pb.SetTagRequest(namespace=self._name, attestation=entry.envelope, mirrored=True)
-                call(request, pb.SetTagResponse)
-                self.counts["tags"] += 1
+                self._set_tag(name, entry, theirs.signed.get(held.get(entry.claim.fingerprint), ("", ""))[1])
             for fingerprint in stale:
                 call(pb.DeleteTagRequest(fingerprint=fingerprint, **where), pb.DeleteTagResponse)
                 self.counts["removed"] += 1
@@ -243,6 +276,13 @@ class _Namespace:
             if freeze and (new or stale or not frozen) and (new or len(held) > len(stale)):
                 call(pb.SetTagImmutableRequest(immutable=True, **where), pb.SetTagImmutableResponse)
                 self.counts["tags"] += not frozen
+
+    def _set_tag(self, name: str, entry: Attestation[Tag], held: str) -> None:
+        request = pb.SetTagRequest(namespace=self._name, attestation=entry.envelope, mirrored=True)
+        # The destination may have made the same artifact, and tagged it itself.
+        with self._carrying(f"{self._name}/{name}", name), suppress(*[Conflict] * (held == entry.subject)):
+            self._destination.service.call(request, pb.SetTagResponse)
+            self.counts["tags"] += 1
 
     def _signed(self, tag: Reference, digests: set[Digest | None]) -> list[Attestation[Tag]]:
         """These values of a tag, oldest first."""
@@ -280,12 +320,16 @@ def mirror(
     if lacking := [name for name in names if "admin" not in (grants.get(name), grants.get("*"))]:
         raise Denied(f"a mirror needs the admin right in {lacking[0]} at {destination.service.address}")
     with _one_at_a_time:
-        runs = [run for name in names if (run := _Namespace(source, destination, name, prune)).is_due()]
+        every = [_Namespace(source, destination, name, prune) for name in names]
+        runs = [run for run in every if run.is_due()]
         for run in runs:
             run.withdraw()
         for run in runs:
             run.carry(progress)
+        # A namespace that was read before a retirement may lack the key's last signatures.
+        retired = set.intersection(*(run.retired for run in every))
+        unfinished = {key for run in runs for key in run.unfinished_keys()} if retired else set()
         for run in runs:
-            run.retire()
+            run.retire(retired, unfinished)
         problems = dict.fromkeys(problem for run in runs for problem in run.finish())
     return Mirrored(**sum((run.counts for run in runs), Counter[str]()), problems=tuple(problems))

@@ -112,6 +112,11 @@ class ArtifactWithSource:
     tag: Attestation[Tag] | None = None
     """The tag by which it was found."""
 
+    @property
+    def edition(self) -> int:
+        """Of a tag's artifacts, the one with the highest has the latest prompt. A rebuild keeps it."""
+        return (self.tag.claim.rebuilt_from or self.tag.claim.counter) if self.tag else 0
+
     def segments(self) -> list[list[int]]:
         """Its prompt, checked against its step keys."""
         state = self.artifact.state
@@ -123,3 +128,7 @@ class ArtifactWithSource:
         self.source.check_all(self.artifact.chunks, progress)
         if self.artifact.kind == "state":
             self.segments()
+
+
+def latest(found: Sequence[ArtifactWithSource]) -> ArtifactWithSource:
+    return max(found, key=lambda resolved: resolved.edition)

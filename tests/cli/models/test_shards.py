@@ -88,7 +88,10 @@ def test_a_prune_removes_only_its_own_shares_files_that_have_gone(cli, corpus, w
 
     Path("corpus/état civil.txt").write_text("Born on time.")
     shares = [run(f"{i}/3") for i in range(3)]
-    registry.tag("docs:rules.txt", "docs:approved")
+    Path("approved").write_text("By hand.")
+    cli("deposit", "approved", "-t", "docs:approved", *with_model)
+    Path("corpus/hr/leave.md").unlink()
+    Path("corpus/hr/leave.md").symlink_to("unmounted")
     Path("corpus/état civil.txt").unlink()
     Path("corpus/hr/pay.md").unlink()
     Path("corpus/safety.txt").write_text("\n")
@@ -107,6 +110,8 @@ def test_a_prune_refuses_what_would_empty_the_corpus(cli, corpus):
 
     Path("unmounted/.keep").mkdir(parents=True)
     run("unmounted", "-t", "docs", "--shard", "0/1").refused(2, "has no files")
+    Path("unmounted/cut-short.txt").touch()
+    run("unmounted", "-t", "docs", "--shard", "0/1").refused(2, "empty or binary")
     run("missing", "-t", "docs", "--shard", "0/1").refused(3, "no file or folder")
     run("corpus/rules.txt", "-t", "docs", "--shard", "0/1").refused(2, "whole folders")
     run(corpus, "--shard", "0/1").refused(2, "the corpus's name")

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 
@@ -101,7 +102,10 @@ def test_damage_at_the_source_stays_there_and_damage_at_the_mirror_is_repaired(r
     assert [bad.digest[:19] in problem for problem in registry.mirror(mirror).problems] == [True]
     flip_bit(chunk_file(mirror, good.artifact.chunks[1]))
     assert mirror.audit(read_data=1).findings
-    assert registry.mirror(mirror).chunks == 1 and not mirror.audit(read_data=1).findings
+    assert (
+        registry.mirror(kvgraft.connect(mirror.address)).chunks == 1
+        and not mirror.audit(read_data=1).findings
+    )
 
 
 def test_cut_short_at_any_call_it_has_added_no_trust_and_the_next_run_finishes(registry, monkeypatch):
@@ -159,6 +163,55 @@ def test_a_retirement_waits_for_every_namespace_of_the_run(registry, mirror):
     assert registry.mirror(mirror, namespaces=["a", "b"]) == Mirrored(
         2, 4, pytest.approx(150, abs=100), 2, notices=1
     )
+
+
+def test_a_retirement_waits_for_what_could_not_be_carried(registry, mirror):
+    made = put(registry, range(4), "doc", key=(key := SigningKey()))
+    registry.signers.retire(key.id)
+    mirror.quotas.set(1)
+    assert "waits until all that the key signed" in registry.mirror(mirror).problems[-1]
+    mirror.quotas.set(None)
+    assert registry.mirror(mirror).notices == 1
+    assert matches(reader_of(mirror, [key], "reader"), range(4)) == [(made.digest, 1)]
+
+
+def test_what_a_key_signed_after_its_retirement_is_left_out(registry, mirror):
+    registry.signers.retire((key := SigningKey()).id)
+    with patch("kvgraft_registry.catalog.callers.signers.refusal", return_value=None):
+        put(registry, range(4), key=key)
+    assert registry.mirror(mirror) == Mirrored(notices=1)
+
+
+def test_nothing_is_added_where_a_dispute_is_refused(registry, mirror):
+    made = put(registry, range(4))
+    attest(registry, made, SigningKey(), Dispute(step=0, key=made.steps[0].key, tensor="state"))
+    with patch("kvgraft_registry.catalog.publishing.log_dispute", side_effect=kvgraft.StorageError("full")):
+        assert "until its disputes are there" in registry.mirror(mirror).problems[-1]
+    assert not list(mirror.artifacts())
+
+
+def test_retention_at_the_mirror_knows_the_newest_and_the_sites_own_tags_hold(registry, mirror):
+    old, new = put(registry, range(4), "m:v9"), put(registry, range(8), "m:v10")
+    registry.mirror(mirror)
+    assert [row.digest for row in mirror.collect(keep_last=1, dry_run=True).removals] == [old.digest]
+    mirror.tag("m:v9", "pinned")
+    put(mirror, range(4), "m:v9", fingerprint=machine("b"))
+    registry.remove("m:v9")
+    registry.mirror(mirror)
+    assert {row.digest: row.tags for row in mirror.artifacts()} == {
+        old.digest: ("pinned:latest",),
+        new.digest: ("m:v10",),
+    }
+
+
+def test_a_site_that_made_the_same_artifact_itself_still_gets_edits(registry, mirror):
+    put(registry, range(4), "doc")
+    registry.mirror(mirror)
+    for where in (mirror, mirror, registry):
+        put(where, range(4), "doc", fingerprint=machine("b"))
+    edited = put(registry, range(8), "doc")
+    assert not registry.mirror(mirror).problems
+    assert mirror.inspect("doc", fingerprint=machine().digest)[0].digest == edited.digest
 
 
 def test_only_an_admin_can_pass_the_signers_by(registry, serve):

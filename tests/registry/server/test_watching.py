@@ -213,9 +213,9 @@ def test_a_manifest_is_sent_once_and_a_new_attestation_by_itself(any_registry, m
 def test_keys_come_in_pages_and_too_many_are_not_listed(registry, monkeypatch):
     made, service = put(registry, range(400)), registry._connection.service
     monkeypatch.setattr(changes, "_PAGE_ROWS", 30)
-    listener = watch.Watch(service, "default", print)
+    listener = watch.Watch(service, "default", print, counting=True)
     assert listener._list_keys().artifacts == 1 and len(listener._view.keys) == 101
     assert all(step.key.raw in listener._view.keys for step in made.steps)
     monkeypatch.setattr(kvgraft.base.limits, "LISTED_KEYS", 40)
-    fresh = watch.Watch(kvgraft.connect()._connection.service, "default", print)
+    fresh = watch.Watch(kvgraft.connect()._connection.service, "default", print, counting=True)
     assert not fresh._list_keys().HasField("artifacts") and fresh._view.keys is None

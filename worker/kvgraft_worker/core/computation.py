@@ -1,5 +1,6 @@
 """Running steps on this thread, while other threads receive, hash and keep the chunks of the steps before."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
@@ -41,6 +42,8 @@ class Computation:
         self._layout = layout
         self._keep = keep
         self.logits: Digest | None = None
+        self.seconds = 0.0
+        """In the engine alone."""
 
     def run(
         self, steps: Sequence[Step], wanted: Sequence[Sequence[bool]], progress: Progress | None
@@ -64,12 +67,14 @@ class Computation:
         batch = _Batch()
         self._exporter.expect([step.tokens for step in steps], wanted)
         for number, (step, parts) in enumerate(zip(steps, wanted, strict=True)):
+            started = time.perf_counter()
             if step is steps[-1]:
                 logits = self._exporter.run(step.tokens)
                 require_numbers(logits.floats())
                 self.logits = logits.digest()
             else:
                 self._exporter.advance(step.tokens)
+            self.seconds += time.perf_counter() - started
             for part in (part for part, want in enumerate(parts) if want):
                 for index, pending in enumerate(self._exporter.export(part)):
                     batch.chunks.append((ChunkPosition(number, part, index), pending))

@@ -1,6 +1,5 @@
 """Computing a prompt's state and storing it as it comes."""
 
-import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -10,6 +9,7 @@ from kvgraft.base import canonical, limits
 from kvgraft.base.digest import Bytes, Digest
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.lookup import Match, PrefixSearch
+from kvgraft.connection.tally import microseconds_for
 from kvgraft.errors import KvgraftWarning
 from kvgraft.formats import attestation, codec, manifest, schedule
 from kvgraft.formats.artifact import Artifact
@@ -160,11 +160,10 @@ def deposit(
                 {c: (content, layout[at.part].width) for at, c, content in batch}
             ),
         )
-        watched, started = runner.watching(fingerprint, progress), time.perf_counter()
-        computed_tokens = sum(len(step.tokens) for step in steps[len(stored) :])
+        watched, reused = runner.watching(fingerprint, progress), sum(step.tokens for step in stored)
+        before = microseconds_for(match.resolved.artifact, reused) if match else 0
         with closing(computation.run(steps[len(stored) :], stored_parts[len(stored) :], watched)) as computed:
             stored += computed
-        seconds = time.perf_counter() - started
         runner.require_unchanged(fingerprint, signing=True)
         upload.send_content(_token_bytes(prompt), 1)
         version = manifest.format_for(layout, stored)
@@ -176,8 +175,8 @@ def deposit(
             sources=tuple(sources),
             logits=computation.logits,
             canary=runner.attested_canary,
-            computed_tokens=computed_tokens,
-            computed_microseconds=round(seconds * 1e6),
+            computed_tokens=steps[-1].end - (0 if before else reused),
+            computed_microseconds=before + round(computation.seconds * 1e6),
         )
         artifact = Artifact(data, [attestation.sign(key, Digest.of(data), claim).envelope])
         divergent = connection.commit(upload, artifact, name).divergent_steps

@@ -15,7 +15,7 @@ from kvgraft.formats.reference import Reference, tag_of_file
 from kvgraft.transfer.source import Progress
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.corpus import shares
-from kvgraft_worker.corpus.shares import OnOutcome, Outcome, Share
+from kvgraft_worker.corpus.shares import CorpusOutcome, OnOutcome, Share
 from kvgraft_worker.worker import Worker
 
 _MOST_FILES = 1_000_000
@@ -79,11 +79,19 @@ class Corpus:
         _files(self._paths)
         if prune and not (name and all(Path(path).is_dir() for path in self._paths)):
             raise InvalidInput("pruning needs the corpus's name and its whole folders, not single files")
+        if prune and not any(map(self._may_have_text, _files(self._paths).values())):
+            raise InvalidInput("every file is empty or binary, so pruning would remove the whole corpus")
+
+    def _may_have_text(self, path: Path) -> bool:
+        try:
+            return bool(documents.read_one(str(path), "", self._encoding).text)
+        except (InvalidInput, NotFound) as error:
+            return not isinstance(error, text.BinaryFile)
 
     def deposit(
         self, worker: Worker, *, on_outcome: OnOutcome | None = None, progress: Progress | None = None
-    ) -> list[Outcome]:
-        """Deposit the files that are new or edited. One that fails is an `Outcome`, and the rest go on."""
+    ) -> list[CorpusOutcome]:
+        """Deposit the files that are new or edited. One that fails is reported, and the rest go on."""
         name = Reference.parse_tag(self._name, worker.registry.namespace) if self._name else None
         ours = [(file, path) for file, path in _files(self._paths).items() if self._share.holds(file)]
         outcomes = shares.each(ours, lambda item: self._deposit(worker, name, *item), on_outcome, progress)
@@ -94,21 +102,21 @@ class Corpus:
             outcomes += shares.each(gone, lambda item: _remove(connection, *item), on_outcome)
         return outcomes
 
-    def _deposit(self, worker: Worker, name: Reference | None, file: str, path: Path) -> Outcome:
+    def _deposit(self, worker: Worker, name: Reference | None, file: str, path: Path) -> CorpusOutcome:
         tag = name and replace(name, tag=tag_of_file(file), is_file=True)
         try:
             read = documents.read_one(str(path), file, self._encoding)
             if not read.text:
-                return Outcome("skipped", file, reason="it is empty")
+                return CorpusOutcome("skipped", file, reason="it is empty")
             prompt = (
                 documents.as_segments([read]) if self._raw else worker.chat(documents.as_messages([read]))
             )
             earlier = worker._find_deposit(prompt, tag)
             artifact = earlier or worker._deposit(prompt, tag, [Source(read.name, read.digest)], None)
         except text.BinaryFile as error:
-            return Outcome("skipped", file, reason=str(error))
+            return CorpusOutcome("skipped", file, reason=str(error))
         except (InvalidInput, NotFound, ImmutableTag) as error:
-            return Outcome("failed", file, reason=str(error))
+            return CorpusOutcome("failed", file, reason=str(error))
         return shares.stored(artifact, _full(tag) if tag else None, file, computed=not earlier)
 
     def _gone(
@@ -124,20 +132,28 @@ class Corpus:
             if tag_of_file(spelled) == tag and not self._share.holds(spelled):
                 continue
             with suppress(NotFound):
-                newest = connection.tags.entries(reference)[0]
-                deposits = connection.get(name.namespace, newest.subject).claims(Deposit)
-                sources = [source.name for deposit in deposits for source in deposit.claim.sources]
-                # Earlier releases did not sign that a tag is a file's. Any other tag is somebody's own.
-                file = next((source for source in sources if tag_of_file(source) == tag), None)
-                if (file or newest.claim.file) and self._share.holds(file or spelled):
-                    yield file or spelled, reference, newest.claim.counter
+                entries = connection.tags.entries(reference)
+                deposits = [
+                    d.claim
+                    for e in entries
+                    for d in connection.get(name.namespace, e.subject).claims(Deposit)
+                ]
+                files = [s.name for d in deposits for s in d.sources if tag_of_file(s.name) == tag]
+                file = next(iter(files), spelled)
+                # Earlier releases neither signed that a tag is a file's, nor timed their deposits.
+                is_ours = entries[0].claim.file or (files and not all(d.computed_tokens for d in deposits))
+                is_broken_link = any(
+                    os.path.lexists(p) and not p.exists() for p in (Path(root, file) for root in self._paths)
+                )
+                if is_ours and self._share.holds(file) and not is_broken_link:
+                    yield file, reference, entries[0].claim.counter
 
 
-def _remove(connection: Connection, file: str, tag: Reference, counter: int) -> Outcome:
+def _remove(connection: Connection, file: str, tag: Reference, counter: int) -> CorpusOutcome:
     request = pb.DeleteTagRequest(namespace=tag.namespace, name=tag.name, tag=tag.tag, counter=counter)
     try:
         with suppress(NotFound):
             connection.service.call(request, pb.DeleteTagResponse)
     except ImmutableTag as error:
-        return Outcome("failed", file, _full(tag), reason=str(error))
-    return Outcome("pruned", file, _full(tag))
+        return CorpusOutcome("failed", file, _full(tag), reason=str(error))
+    return CorpusOutcome("pruned", file, _full(tag))

@@ -13,9 +13,9 @@ from kvgraft.errors import (
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.reference import LIBRARY_PREFIX, TagPattern
-from kvgraft.transfer.source import Progress
+from kvgraft.transfer.source import Progress, latest
 from kvgraft_worker.corpus import shares
-from kvgraft_worker.corpus.shares import OnOutcome, Outcome, Share
+from kvgraft_worker.corpus.shares import CorpusOutcome, OnOutcome, Share
 from kvgraft_worker.worker import Worker
 
 
@@ -27,10 +27,10 @@ def rebuild_tags(
     shard: tuple[int, int] = (0, 1),
     on_outcome: OnOutcome | None = None,
     progress: Progress | None = None,
-) -> list[Outcome]:
+) -> list[CorpusOutcome]:
     """`worker.rebuild` each tag that matches, such as `docs:*`, unless it has that prompt for this machine.
 
-    `shard=(i, n)` takes share `i`, from 0, of `n`. A tag that fails is an `Outcome`, and the rest go on.
+    `shard=(i, n)` takes share `i`, from 0, of `n`. A tag that fails is reported, and the rest go on.
     """
     wanted, share = TagPattern.parse(pattern, worker.registry.namespace), Share.of(shard)
     rows = [row for row in worker.registry.artifacts(pattern) if row.kind == "state"]
@@ -41,24 +41,27 @@ def rebuild_tags(
         raise NotFound(f"no tag outside a library matches {pattern}: see `kvgraft ls`")
     damaged = {row.digest for row in rows if row.damaged_chunks}
 
-    def rebuild(tag: str) -> Outcome:
+    def rebuild(tag: str) -> CorpusOutcome:
         target = f"{wanted.namespace}/{tag}"
         try:
             if (held := _up_to_date(worker, target)) and held.digest not in damaged:
                 return shares.stored(held, target, computed=False)
             return shares.stored(worker.rebuild(target), target, computed=True)
         except (InvalidInput, NotFound, ImmutableTag, FingerprintMismatch, IntegrityError) as error:
-            return Outcome("failed", tag=target, reason=str(error))
+            return CorpusOutcome("failed", tag=target, reason=str(error))
 
     return shares.each(sorted(filter(share.holds, tags)), rebuild, on_outcome, progress)
 
 
 def _up_to_date(worker: Worker, target: str) -> Artifact | None:
-    """The tag's trusted artifact for this machine, if it has the same prompt as the newest."""
+    """The tag's trusted artifact for this machine, if it has the latest prompt."""
     found, mine = worker._connection.resolve(target), worker.fingerprint.digest
     for resolved in found:
         artifact = resolved.artifact
-        if artifact.fingerprint.digest == mine and artifact.prompt_digest == found[0].artifact.prompt_digest:
+        if (
+            artifact.fingerprint.digest == mine
+            and artifact.prompt_digest == latest(found).artifact.prompt_digest
+        ):
             # One that only awaits its replays would gain nothing from a second deposit.
             trust = worker._connection.trust(resolved.namespace)
             with suppress(TrustError):

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class CorpusOutcome:
     """What became of one file of a corpus, or of one tag in a rebuild."""
 
     status: str
@@ -27,16 +27,21 @@ class Outcome:
     """Why it was skipped, or failed."""
 
 
-OnOutcome: TypeAlias = Callable[[Outcome], None]
+OnOutcome: TypeAlias = Callable[[CorpusOutcome], None]
 
 
-def stored(artifact: Artifact, tag: str | None, file: str | None = None, *, computed: bool) -> Outcome:
-    return Outcome("deposited" if computed else "unchanged", file, tag, artifact.digest, artifact.tokens)
+def stored(artifact: Artifact, tag: str | None, file: str | None = None, *, computed: bool) -> CorpusOutcome:
+    return CorpusOutcome(
+        "deposited" if computed else "unchanged", file, tag, artifact.digest, artifact.tokens
+    )
 
 
 def each(
-    items: Collection[T], do: Callable[[T], Outcome], told: OnOutcome | None, progress: Progress | None = None
-) -> list[Outcome]:
+    items: Collection[T],
+    do: Callable[[T], CorpusOutcome],
+    told: OnOutcome | None,
+    progress: Progress | None = None,
+) -> list[CorpusOutcome]:
     outcomes = []
     for item in items:
         outcomes.append(do(item))
