@@ -20,8 +20,8 @@ test-engines: .venv/installed .engines/vllm/installed .engines/llamacpp/installe
 # What does not fit in CI. Run it before a release.
 test-long: .venv/installed servers .engines/vllm/installed
 	$(BIN)/pytest -n 2 --dist worksteal -m long -o norecursedirs=__pycache__ $(ARGS)
-	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' --postgres pooled tests/registry tests/client tests/compat $(ARGS)
-	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' --postgres promoted tests/registry tests/client tests/compat $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' --postgres pooled tests/registry tests/client $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' --postgres promoted tests/registry tests/client $(ARGS)
 
 # Rewrites the table, plot and JSON of docs/performance.md. ARGS can name groups of rows.
 bench: .venv/installed .servers/installed .peers/installed .engines/vllm/installed

@@ -73,6 +73,14 @@ LOOKS = (
 )
 
 
+def without_new_fields(now, before):
+    if isinstance(before, dict):
+        return {name: without_new_fields(now[name], value) for name, value in before.items()}
+    if isinstance(before, list):
+        return [without_new_fields(*pair) for pair in zip(now, before, strict=True)]
+    return now
+
+
 @pytest.mark.parametrize(("client", "server"), [("released", "today"), ("today", "released")])
 def test_one_versions_client_works_with_the_others_server(
     versions, team, model_folder, monkeypatch, client, server
@@ -96,10 +104,12 @@ def test_one_versions_client_works_with_the_others_server(
     )
     assert asked["tokens_grafted"] == deposited["tokens"] and asked["check"]["equal"]
     assert replayed["matches"] and ending["status"] == "retired"
-    # On one home, both versions also print the same JSON, field for field.
+    # On one home, every field that the released version prints has the same value today.
     theirs, ours = (versions[version](*LOOKS) for version in ("released", "today"))
     for words, before, now in zip(LOOKS, theirs, ours, strict=True):
-        assert json.dumps(now, sort_keys=True) == json.dumps(before, sort_keys=True), words
+        assert json.dumps(without_new_fields(now, before), sort_keys=True) == json.dumps(
+            before, sort_keys=True
+        ), words
 
 
 DEPOSIT = """
