@@ -237,7 +237,7 @@ class Pair:
 
     def new_database(self):
         name = self.servers[0].new_database().rpartition("/")[2]
-        hosts = "&".join(f"host=127.0.0.1:{server.port}" for server in self.servers)
+        hosts = "host=127.0.0.1,127.0.0.1&port=" + ",".join(str(server.port) for server in self.servers)
         return f"postgresql://kvgraft@/{name}?{hosts}&target_session_attrs=read-write"
 
     def fail_over(self):

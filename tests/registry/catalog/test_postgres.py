@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -128,7 +129,9 @@ def test_the_others_write_again_after_a_replica_stops_in_a_commit(
 ):
     url = postgres.new_database()
     flags = ["--no-auth", "--database", url, "--store", tmp_path / "store"]
-    stopped = serve(*flags, **request.getfixturevalue("release") if version == "released" else {})
+    # The released main takes two servers only in this spelling.
+    theirs = [re.sub(r"host=(.*),.*&port=(\d+),(\d+)", r"host=\1:\2&host=\1:\3", str(flag)) for flag in flags]
+    stopped = serve(*theirs, **request.getfixturevalue("release") if version == "released" else {})
     doomed, other = kvgraft.connect(stopped.address), kvgraft.connect(serve(*flags).address)
     waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
     with (

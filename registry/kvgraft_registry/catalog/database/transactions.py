@@ -60,7 +60,7 @@ def _url(text: str) -> sa.URL:
         if (
             url.get_backend_name() in ("postgres", "postgresql")
             and "@" not in f"{url.host}{url.database}"
-            and port.isdigit()
+            and all(each.isdigit() for each in port.split(","))
         ):
             return url.set(drivername="postgresql+psycopg")
         if (
@@ -162,15 +162,20 @@ class Database:
     @contextmanager
     def _transaction(self, engine: sa.Engine, *opening: str) -> Iterator[sa.Connection]:
         self._leave_parent()
+        begun = False
         try:
             with engine.begin() as db:
                 for statement in opening:
                     db.exec_driver_sql(statement)
+                begun = True
                 yield db
         except (sa.exc.IntegrityError, sa.exc.DataError):
             raise
         except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
-            raise self._explained(error) from error
+            explained = self._explained(error)
+            # The pool's connection had died since its last use, and nothing was done on it.
+            is_stale = not begun and getattr(error, "connection_invalidated", False)
+            raise (_RolledBack(str(explained)) if is_stale else explained) from error
 
     def _explained(self, error: Exception) -> KvgraftError:
         cause = str(getattr(error, "orig", "no connection came free")).strip().splitlines()[0]
