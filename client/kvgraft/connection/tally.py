@@ -37,9 +37,8 @@ def microseconds_for(artifact: Artifact, tokens: int) -> int:
         for d in artifact.claims(Deposit)
         if min(d.claim.computed_tokens, d.claim.computed_microseconds) > 0
     ]
-    return min(
-        [_LONGEST_MICROSECONDS, *(tokens * d.computed_microseconds // d.computed_tokens for d in timed)]
-    ) * bool(timed)
+    quickest = min((tokens * d.computed_microseconds // d.computed_tokens for d in timed), default=0)
+    return min(quickest, _LONGEST_MICROSECONDS)
 
 
 class Tally:

@@ -9,7 +9,7 @@ import base64
 import threading
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -179,9 +179,8 @@ class _Namespace:
             reading.is_examined = True
         self._add_artifacts(self._ours.artifacts.keys(), damaged, progress)
         theirs = self._theirs()
-        for tag in (
-            self._ours.tags | theirs.tags
-        ):  # In the source's order, by which retention tells the newest.
+        # In the source's order, by which retention tells the newest.
+        for tag in self._ours.tags | theirs.tags:
             with self._carrying(f"{self._name}/{tag}", tag):
                 self._follow_tag(Reference.parse_tag(tag, self._name), theirs)
         held = {*theirs.artifacts}
@@ -279,10 +278,13 @@ class _Namespace:
 
     def _set_tag(self, name: str, entry: Attestation[Tag], held: str) -> None:
         request = pb.SetTagRequest(namespace=self._name, attestation=entry.envelope, mirrored=True)
-        # The destination may have made the same artifact, and tagged it itself.
-        with self._carrying(f"{self._name}/{name}", name), suppress(*[Conflict] * (held == entry.subject)):
-            self._destination.service.call(request, pb.SetTagResponse)
-            self.counts["tags"] += 1
+        with self._carrying(f"{self._name}/{name}", name):
+            try:
+                self._destination.service.call(request, pb.SetTagResponse)
+                self.counts["tags"] += 1
+            except Conflict:
+                if held != entry.subject:  # Or else the destination made the same artifact, and tagged it.
+                    raise
 
     def _signed(self, tag: Reference, digests: set[Digest | None]) -> list[Attestation[Tag]]:
         """These values of a tag, oldest first."""

@@ -13,7 +13,8 @@ from kvgraft_registry.catalog.artifacts import list_page
 from kvgraft_registry.catalog.chunks import IS_LIVE
 from kvgraft_registry.catalog.database import Transaction, insert_many, now
 from kvgraft_registry.catalog.database.statements import dialect_insert
-from kvgraft_registry.catalog.schema import artifact_chunks, artifacts, daily_use, objects, reads, use_reports
+from kvgraft_registry.catalog.removing.garbage import REFERS
+from kvgraft_registry.catalog.schema import artifacts, daily_use, objects, reads, use_reports
 
 GROUPINGS = ("namespace", "artifact", "fingerprint", "day")
 COUNTS = ("requests", "tokens", "microseconds")
@@ -95,9 +96,7 @@ def _sizes(db: Transaction, request: pb.GetStatsRequest, rows: dict[Any, pb.Stat
 
 def _chunks(db: Transaction, namespace: str) -> Sequence[int]:
     """The uncompressed and the stored bytes of those that artifacts need."""
-    needed = sa.exists().where(
-        *(artifact_chunks.c[name] == objects.c[name] for name in ("namespace", "digest"))
-    )
+    needed = sa.exists().where(REFERS)
     query = sa.select(sa.func.sum(objects.c.size), sa.func.sum(objects.c.stored_size))
     sums = db.execute(query.where(objects.c.namespace == namespace, IS_LIVE, needed)).one()
     return [int(total or 0) for total in sums]

@@ -66,10 +66,7 @@ def apply(
     rows = history(db, namespace, claim.name, claim.tag)
     if any(row.artifact and row.envelope == entry.envelope for row in rows):
         return  # The same call, sent again.
-    if refused := signers.refusal(
-        db, namespace, entry.signer, entry if mirrored else None, mirrored=mirrored
-    ):
-        raise refused
+    signers.require(db, namespace, entry.signer, entry if mirrored else None, mirrored=mirrored)
     if _is_immutable(db, namespace, claim.name, claim.tag):
         if not _keeps_meaning(db, rows, artifact):
             raise artifacts.immutable(claim.name, claim.tag)

@@ -236,9 +236,8 @@ class Dispatcher:
         lane, tenant = self._lanes["tokens"], known.token if known else remote.host()
         lane.enter(tenant)
         try:
-            known, is_current = self._tokens.recent(
-                remote.token
-            )  # Another call may have checked it meanwhile.
+            # Another call may have checked it meanwhile.
+            known, is_current = self._tokens.recent(remote.token)
             return known if known and is_current and remembered else self._tokens.check(remote.token)
         except (Unreachable, StorageError) as error:
             _log.warning("cannot check a token: %s", error)

@@ -14,7 +14,7 @@ from kvgraft_registry.handlers.call import Call
 
 _TOKEN = re.compile(r"([0-9]{1,9}):([0-9a-f]{64}):([0-9]{1,18})")
 _MOST_SHARING = 500_000
-"""A question with more characters than this has a statement of its own."""
+"""A request with more bytes than this has a statement of its own."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -76,10 +76,10 @@ class Corpus:
             raise InvalidInput("a corpus takes a name without a tag: each file's path becomes its tag")
         if not self._paths:
             raise InvalidInput("a corpus needs a file or a folder")
-        _files(self._paths)
+        files = _files(self._paths)
         if prune and not (name and all(Path(path).is_dir() for path in self._paths)):
             raise InvalidInput("pruning needs the corpus's name and its whole folders, not single files")
-        if prune and not any(map(self._may_have_text, _files(self._paths).values())):
+        if prune and not any(map(self._may_have_text, files.values())):
             raise InvalidInput("every file is empty or binary, so pruning would remove the whole corpus")
 
     def _may_have_text(self, path: Path) -> bool:

@@ -56,12 +56,10 @@ def rebuild_tags(
 def _up_to_date(worker: Worker, target: str) -> Artifact | None:
     """The tag's trusted artifact for this machine, if it has the latest prompt."""
     found, mine = worker._connection.resolve(target), worker.fingerprint.digest
+    prompt = latest(found).artifact.prompt_digest
     for resolved in found:
         artifact = resolved.artifact
-        if (
-            artifact.fingerprint.digest == mine
-            and artifact.prompt_digest == latest(found).artifact.prompt_digest
-        ):
+        if artifact.fingerprint.digest == mine and artifact.prompt_digest == prompt:
             # One that only awaits its replays would gain nothing from a second deposit.
             trust = worker._connection.trust(resolved.namespace)
             with suppress(TrustError):

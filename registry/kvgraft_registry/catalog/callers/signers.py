@@ -47,8 +47,15 @@ def refusal(
     return None
 
 
-def require(db: Transaction, namespace: str, key: KeyId, found: Attestation[Claim] | None = None) -> None:
-    if refused := refusal(db, namespace, key, found):
+def require(
+    db: Transaction,
+    namespace: str,
+    key: KeyId,
+    found: Attestation[Claim] | None = None,
+    *,
+    mirrored: bool = False,
+) -> None:
+    if refused := refusal(db, namespace, key, found, mirrored=mirrored):
         raise refused
 
 

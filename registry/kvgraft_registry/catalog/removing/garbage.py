@@ -17,10 +17,8 @@ from kvgraft_registry.catalog.schema import (
 
 BATCH = 500
 _WINDOW = 20_000
-_REFERS = (artifact_chunks.c.namespace == objects.c.namespace) & (
-    artifact_chunks.c.digest == objects.c.digest
-)
-_UNNEEDED = (objects.c.state != State.LIVE.value) | ~sa.exists().where(_REFERS)
+REFERS = (artifact_chunks.c.namespace == objects.c.namespace) & (artifact_chunks.c.digest == objects.c.digest)
+_UNNEEDED = (objects.c.state != State.LIVE.value) | ~sa.exists().where(REFERS)
 _UNLEASED = ~sa.exists().where(leases.c.key == objects.c.key)
 
 
@@ -67,7 +65,7 @@ def doom(database: Database, keys: Collection[str]) -> list[Any]:
 def would_go_with(db: Transaction, batch: Collection[int], leaving: set[int]) -> Iterator[Any]:
     """The objects that only `leaving` artifacts need. Each is found with the last of those that holds it."""
     ours = artifact_chunks.alias()
-    sharers = sa.select(artifact_chunks.c.artifact).where(_REFERS).correlate(objects, ours)
+    sharers = sa.select(artifact_chunks.c.artifact).where(REFERS).correlate(objects, ours)
     query = (
         sa.select(
             objects, sharers.where(artifact_chunks.c.artifact < ours.c.artifact).exists().label("shared")

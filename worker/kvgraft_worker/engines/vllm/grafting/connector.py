@@ -235,8 +235,8 @@ class KvgraftConnector(PagedConnector):
             None, (self._loading.pop(name, None) for name in connector_output.finished_recving or ())
         ):
             worst = max(loading.outcomes, key=lambda outcome: len(outcome.unwritten))
-            tokens = loading.tokens - len(worst.unwritten) * self.groups[0].block_size
-            tokens *= self._keeps_a_partial_load or not worst.unwritten
+            usable = self._keeps_a_partial_load or not worst.unwritten
+            tokens = loading.tokens - len(worst.unwritten) * self.groups[0].block_size if usable else 0
             self._counts["grafted_tokens"] += tokens
             self._counts["grafted_bytes"] += sum(outcome.size for outcome in loading.outcomes)
             if tokens:
