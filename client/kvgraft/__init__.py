@@ -27,18 +27,20 @@ from kvgraft.errors import (
 )
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.fingerprint import Fingerprint
+from kvgraft.operations.access.keys import Keys
+from kvgraft.operations.access.logins import default_address, logout
+from kvgraft.operations.access.tokens import Tokens
 from kvgraft.operations.audit import AuditReport, Finding
+from kvgraft.operations.caches import Cache
 from kvgraft.operations.doctor import doctor
-from kvgraft.operations.keys import Keys
-from kvgraft.operations.logins import default_address, logout
 from kvgraft.operations.managing import ArtifactSummary, Collected
-from kvgraft.operations.tokens import Tokens
 from kvgraft.registry import Registry, connect, login
 
 __all__ = [
     "Artifact",
     "ArtifactSummary",
     "AuditReport",
+    "Cache",
     "Collected",
     "Conflict",
     "Denied",

@@ -9,17 +9,20 @@ from kvgraft.config import endpoints
 from kvgraft.config.home import Home
 from kvgraft.connection.connection import Connection, Target
 from kvgraft.formats.artifact import Artifact
-from kvgraft.operations import audit, logins, managing, mirroring, moving, provenance, stats
+from kvgraft.operations import audit, erasing, managing, mirroring, moving, provenance, stats
+from kvgraft.operations.access import logins
+from kvgraft.operations.access.keys import Keys
+from kvgraft.operations.access.signers import Signers
+from kvgraft.operations.access.tokens import Tokens
 from kvgraft.operations.audit import AuditReport
+from kvgraft.operations.caches import Cache
+from kvgraft.operations.erasing import Erasure
 from kvgraft.operations.history import Log
-from kvgraft.operations.keys import Keys
 from kvgraft.operations.managing import ArtifactSummary, Collected
 from kvgraft.operations.mirroring import Mirrored
 from kvgraft.operations.namespaces import Namespaces, Quotas
 from kvgraft.operations.provenance import Provenance
-from kvgraft.operations.signers import Signers
 from kvgraft.operations.stats import Stats
-from kvgraft.operations.tokens import Tokens
 from kvgraft.operations.wanted import WantedPrefixes
 from kvgraft.rpc.opening import open_service
 from kvgraft.transfer.source import Progress
@@ -59,6 +62,11 @@ class Registry:
     def keys(self) -> Keys:
         """This machine's key, and the keys that it trusts."""
         return Keys(self._connection.home.path)
+
+    @property
+    def cache(self) -> Cache:
+        """The chunks on this machine's disk."""
+        return Cache(self._connection.home.path)
 
     @property
     def signers(self) -> Signers:
@@ -256,6 +264,21 @@ class Registry:
     def remove(self, reference: str, /, *, fingerprint: str = "") -> list[str]:
         """Remove a tag and what only it held, or an artifact and its tags. Returns the digests removed."""
         return managing.remove(self._connection, reference, fingerprint)
+
+    def erase(
+        self,
+        what: str | Iterable[str] | Erasure,
+        /,
+        *,
+        dry_run: bool = False,
+        all_namespaces: bool = False,
+        progress: Progress | None = None,
+    ) -> Erasure:
+        """Destroy the artifacts that references name, and all that hold their prompts. It needs admin.
+
+        Given the result of a `dry_run`, it erases just what that found.
+        """
+        return erasing.erase(self._connection, what, dry_run, all_namespaces, progress)
 
 
 def connect(

@@ -1,19 +1,25 @@
 """What the SDK's operations return, for type annotations."""
 
+from kvgraft.operations.access.keys import OwnKey, TrustedKey
+from kvgraft.operations.access.signers import Signer, SignerList, Signers
+from kvgraft.operations.access.tokens import Token
+from kvgraft.operations.caches import CachedArtifact, CacheUsage
 from kvgraft.operations.doctor import Check
+from kvgraft.operations.erasing import Erasure, Holder
 from kvgraft.operations.history import Log, LogCheckpoint, LogEntry, Read
-from kvgraft.operations.keys import OwnKey, TrustedKey
 from kvgraft.operations.managing import Removal
 from kvgraft.operations.mirroring import Mirrored
 from kvgraft.operations.namespaces import Learning, Namespaces, Quotas, Usage
 from kvgraft.operations.provenance import LogProof, Provenance, Signature
-from kvgraft.operations.signers import Signer, SignerList, Signers
 from kvgraft.operations.stats import Stats
-from kvgraft.operations.tokens import Token
 from kvgraft.operations.wanted import WantedPrefix, WantedPrefixes
 
 __all__ = [
+    "CacheUsage",
+    "CachedArtifact",
     "Check",
+    "Erasure",
+    "Holder",
     "Learning",
     "Log",
     "LogCheckpoint",

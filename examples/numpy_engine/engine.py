@@ -87,5 +87,8 @@ class NumpyEngine:
     def working(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def drop_kept_state(self) -> None:
+        pass
+
     def open(self, capacity: int, *, stock: bool = False) -> Context:
         return NumpyContext(self._model)

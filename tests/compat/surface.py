@@ -30,7 +30,7 @@ _INTERNAL = {
     "MissReason": {"of"},
     "Sandbox": {"require"},
 }
-MADE_BY_USERS = {"CommandVerifier", "Corpus", "Keys", "Library", "Problem", "Sandbox"}
+MADE_BY_USERS = {"Cache", "CommandVerifier", "Corpus", "Keys", "Library", "Problem", "Sandbox"}
 _SET_AS_MADE = {"Artifact": ["digest"], "Fingerprint": ["digest"], "Worker": ["registry"]}
 
 

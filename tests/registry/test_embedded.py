@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -14,8 +15,10 @@ from alembic.script import ScriptDirectory
 
 import kvgraft
 import kvgraft_migrations
+from kvgraft_registry.catalog import schema
 from tests.support.artifacts import chunk_file, flip_bit, matches, put, sql
 from tests.support.catalogs import schema_differences
+from tests.support.servers import ROOT
 
 WRITER = """
 import sys, kvgraft
@@ -85,11 +88,15 @@ def test_a_later_releases_additions_do_no_harm(registry):
     assert kvgraft.connect().verify("doc")[0].digest == made.digest
 
 
+FIRST_SCHEMA = ROOT / "migrations/kvgraft_migrations/versions/r0001_first_schema.py"
+
+
 def test_a_catalog_that_has_no_room_for_the_additions_still_works(registry, monkeypatch):
     def full(db):
         raise kvgraft.StorageError("the disk is full")
 
-    for table in ("alembic_addition", "learned", "learning", "wanted", "daily_use", "use_reports"):
+    added = {*schema.metadata.tables} - {*re.findall(r'create_table\(\s*"(\w+)"', FIRST_SCHEMA.read_text())}
+    for table in ("alembic_addition", *added):
         sql(registry, f"DROP TABLE {table}")
     sql(registry, "DROP INDEX log_notices")
     with monkeypatch.context() as patch:

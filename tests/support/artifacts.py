@@ -139,6 +139,12 @@ def chunk_file(registry, chunk):
     return Path(registry._connection.service.call(request, pb.LocateChunksResponse).urls[chunk.digest])
 
 
+def files_holding(folder, *needles):
+    found = [path for path in Path(folder).rglob("*") if path.is_file()]
+    assert found
+    return [path for path in found if any(needle in path.read_bytes() for needle in needles)]
+
+
 def wait_for_cache(registry):
     """Until what a graft has fetched is in the local cache."""
     registry._connection.cache.writer.submit(int).result()

@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 
 import kvgraft
-from kvgraft_worker import Corpus, Worker, rebuild_tags
+from kvgraft_worker import Corpus, Worker, find_text, rebuild_tags
+from tests.support.artifacts import files_holding
 from tests.support.models import ids, tiny, tiny_tokenizer
 
 
 @pytest.mark.parametrize("count", [8, pytest.param(200, marks=pytest.mark.long)])
-def test_a_corpus_follows_its_folder_a_new_fingerprint_retention_and_a_mirror(registry, count):
+def test_a_corpus_follows_its_folder_a_new_fingerprint_retention_a_mirror_and_an_erasure(registry, count):
     model, folder = tiny(), Path("docs")
 
     def worker_on(where, step):
@@ -66,6 +67,15 @@ def test_a_corpus_follows_its_folder_a_new_fingerprint_retention_and_a_mirror(re
         assert registry.mirror(mirror).artifacts == 2 * (count - 1)
         assert mirror.collect(keep_last=1).artifacts == 0
         check(mirror, 8)
+
+        (folder / "new.txt").unlink()
+        [found, _] = find_text(registry, "Rule new", models=old)
+        assert len(registry.erase(found.digest).artifacts) == 2 and not registry.mirror(mirror).problems
+        assert deposit() == {"unchanged": count - 2}
+        for where in (registry, mirror):
+            assert not find_text(where, "Rule new", models=old)
+            assert files_holding(where.address, b"new.txt") == []
+            check(where, 8)
 
 
 def test_an_edit_during_a_rebuild_is_not_taken_back(registry):

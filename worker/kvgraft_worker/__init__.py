@@ -5,6 +5,7 @@ from kvgraft_worker.base.results import Departure, Generation, Prefill, Replayed
 from kvgraft_worker.core.generation import Stream
 from kvgraft_worker.corpus.folder import Corpus
 from kvgraft_worker.corpus.rebuilding import rebuild_tags
+from kvgraft_worker.corpus.searching import Occurrence, find_text
 from kvgraft_worker.corpus.shares import CorpusOutcome
 from kvgraft_worker.engines.llama import is_gguf
 from kvgraft_worker.library import Library
@@ -16,11 +17,13 @@ __all__ = [
     "Departure",
     "Generation",
     "Library",
+    "Occurrence",
     "Prefill",
     "Prompt",
     "Replayed",
     "Stream",
     "Worker",
+    "find_text",
     "is_gguf",
     "rebuild_tags",
 ]

@@ -447,16 +447,21 @@ class Worker:
             raise InvalidInput(
                 "with vLLM a worker only deposits and replays: to graft, serve with kvgraft's connector"
             )
-        if target is None:
-            if isinstance(segments, Question | Chat):
-                raise InvalidInput("a question needs a context: name a reference or an archive")
-            resolved, tokens = None, prompt.tokenise(segments, self._tokenizer, runner.engine)
-        else:
+        try:
             # A fresh run takes only the tokens, and any machine's will do.
-            resolved = connection.resolve_for(
-                target, runner.fingerprint, any_machine=fresh, tokenizer_fits=self._fits
-            )
+            resolved = None
+            if target is not None:
+                resolved = connection.resolve_for(
+                    target, runner.fingerprint, any_machine=fresh, tokenizer_fits=self._fits
+                )
+        finally:
+            runner.follow_purges(connection.home)
+        if resolved:
             tokens = self._after(self._prompt_of(resolved), segments)
+        elif isinstance(segments, Question | Chat):
+            raise InvalidInput("a question needs a context: name a reference or an archive")
+        else:
+            tokens = prompt.tokenise(segments, self._tokenizer, runner.engine)
         prompt.check(tokens, runner.engine)
         spare = min(reply_tokens, 4 * _SPARE_TOKENS)
         request = prefill.Request(tokens, resolved, fresh, spare, progress, started, watch)

@@ -162,4 +162,4 @@ def rm(
     if as_json:
         output.emit_json({"removed": references, "deleted": deleted})
     elif deleted:
-        output.note("`kvgraft gc` frees the space.")
+        output.note("`kvgraft gc` frees the space. To destroy clients' copies too, run `kvgraft erase`.")

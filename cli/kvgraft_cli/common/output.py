@@ -23,6 +23,18 @@ def note(text: object) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
+def consents(question: str) -> bool:
+    """Asked on the terminal itself, since standard input may have carried a token."""
+    if not sys.stderr.isatty():
+        return False
+    try:
+        with open("/dev/tty") as terminal:  # noqa: PTH123
+            print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+            return terminal.readline().strip().lower() in ("y", "yes")
+    except OSError:
+        return False
+
+
 def emit_json(value: object) -> None:
     def spell(other: object) -> str:
         return other.isoformat(timespec="seconds") if isinstance(other, datetime) else str(other)

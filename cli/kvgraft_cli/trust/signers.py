@@ -1,6 +1,5 @@
 """The `key` commands that involve a registry: a team's signers, and the end of a key."""
 
-import sys
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -9,18 +8,6 @@ import kvgraft
 from kvgraft_cli.common import key_arguments, options, output
 
 Yes = Annotated[bool, Option("--yes", "-y", help="Pin the keys without asking.")]
-
-
-def _consents(question: str) -> bool:
-    """Asked on the terminal itself, since standard input may have carried a token."""
-    if not sys.stderr.isatty():
-        return False
-    try:
-        with open("/dev/tty") as terminal:  # noqa: PTH123
-            print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-            return terminal.readline().strip().lower() in ("y", "yes")
-    except OSError:
-        return False
 
 
 def offer_keys(registry: kvgraft.Registry, yes: bool) -> dict[str, Any]:
@@ -38,7 +25,7 @@ def offer_keys(registry: kvgraft.Registry, yes: bool) -> dict[str, Any]:
     output.note(
         f"Keys of {registry.namespace}:\n" + output.table([*rows, ("the log", listed.log_key, "", "")], "  ")
     )
-    pinned = yes or _consents("Compare these with an admin's `kvgraft key sync`. Trust them?")
+    pinned = yes or output.consents("Compare these with an admin's `kvgraft key sync`. Trust them?")
     if pinned:
         registry.signers.trust(listed)
     else:

@@ -7,6 +7,7 @@ import itertools
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from io import BufferedRandom
 from pathlib import Path
 from typing import BinaryIO
@@ -50,20 +51,24 @@ def _claims(file: BinaryIO, path: Path) -> bool:
     return False
 
 
+def _open(name: str, flags: int, mode: int = 0o600) -> int:
+    return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode)
+
+
+def remove_if_abandoned(temporary: Path) -> None:
+    with suppress(OSError), open(temporary, "r+b", opener=_open) as left:
+        if _claims(left, temporary):
+            temporary.unlink()
+
+
 def _temporary(path: Path, mode: int) -> tuple[Path, BufferedRandom]:
     """Its name follows from the target's, so that the next writer finds and removes what a kill has left."""
-
-    def opener(name: str, flags: int) -> int:
-        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode)
-
     stem = hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
     for number in itertools.count():
         temporary = path.parent / f".{stem}.{number}.tmp"
-        with suppress(OSError), open(temporary, "r+b", opener=opener) as left:
-            if _claims(left, temporary):
-                temporary.unlink()
+        remove_if_abandoned(temporary)
         with suppress(FileExistsError), ExitStack() as stack:
-            file = stack.enter_context(open(temporary, "x+b", opener=opener))
+            file = stack.enter_context(open(temporary, "x+b", opener=partial(_open, mode=mode)))
             if _claims(file, temporary):
                 stack.pop_all()
                 break

@@ -1,6 +1,7 @@
 """This user's folder: the signing key, the trust policy, and what is remembered of registries."""
 
 import os
+import secrets
 import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -11,7 +12,7 @@ from filelock import FileLock
 from kvgraft.base import files, text
 from kvgraft.config import environment
 from kvgraft.config.log_memory import LogMemory
-from kvgraft.errors import InvalidInput, KvgraftError
+from kvgraft.errors import InvalidInput, KvgraftError, StorageError
 from kvgraft.formats.keys import KeyId, SigningKey
 from kvgraft.formats.reference import check_name
 from kvgraft.trust import policy
@@ -29,6 +30,9 @@ class Home:
         self.policy_path = self.path / "trust.toml"
         self.weights = self.path / "weights"
         """Where the digests of weights are remembered."""
+        self.routes = self.path / "routes" / "v1"
+        """Where libraries keep their search files."""
+        self._purge_mark, self._own_purges = self.path / "purged", 0
         files.make_folder(self.path)
         self._lock = FileLock(self.path / ".lock", mode=0o600)
         self._parsed: tuple[bytes, Policy] = (b"", Policy())
@@ -37,6 +41,19 @@ class Home:
     def locked(self, seconds: float = 30) -> AbstractContextManager[None]:
         """Held for each read-and-rewrite of a file here, and never across the network."""
         return files.holding(self._lock, seconds)
+
+    def purges(self) -> object:
+        """It changes whenever any process purges this home. The others then empty their memory."""
+        with suppress(StorageError):
+            return self._own_purges, files.read(self._purge_mark)
+        return self._own_purges, None
+
+    def note_purge(self) -> None:
+        self._own_purges += 1
+        with suppress(
+            StorageError
+        ):  # Then the place in the log is not saved either, so each reads it itself.
+            files.write(self._purge_mark, secrets.token_hex(16).encode(), durable=False)
 
     def own_key(self) -> KeyId | None:
         """The key that this machine signs with, if it has a sound one already."""

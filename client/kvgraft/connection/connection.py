@@ -13,6 +13,7 @@ from kvgraft.base import backoff, files
 from kvgraft.base.digest import Digest
 from kvgraft.config import environment
 from kvgraft.config.home import Home
+from kvgraft.connection import purging
 from kvgraft.connection.answers import Answers
 from kvgraft.connection.log_follower import LogFollower, is_pinned
 from kvgraft.connection.misses import MissReason
@@ -30,7 +31,8 @@ from kvgraft.formats.log_format import Inclusion, Receipt
 from kvgraft.formats.reference import Reference, check_name
 from kvgraft.rpc.service import Service, pages
 from kvgraft.transfer import archive
-from kvgraft.transfer.cache import CachedSource, LocalCache
+from kvgraft.transfer.cache import LocalCache
+from kvgraft.transfer.cached_source import CachedSource
 from kvgraft.transfer.download import Download
 from kvgraft.transfer.source import ArtifactWithSource, ChunkSource, latest
 from kvgraft.transfer.upload import Upload
@@ -146,7 +148,7 @@ class Connection:
 
     def get(self, namespace: str, digest: str, purpose: Purpose = "", *, offline: bool = False) -> Artifact:
         """If `offline` is allowed, the local cache stands in for a registry that does not answer."""
-        scope = f"{self.folder.name}-{Digest.of(namespace.encode()).hex[:16]}"
+        scope = purging.scope(self.folder, namespace)
         kept = self.cache.artifact(scope, digest) if self.cache and offline else None
         request = pb.GetArtifactRequest(
             namespace=namespace, digest=digest, purpose=purpose, formats=manifest.FORMATS
@@ -178,6 +180,21 @@ class Connection:
                 ArtifactWithSource(opened.artifact, opened, self.namespace, str(target), opened.inclusion)
             ]
         reference = Reference.parse(cast(str, target), self.namespace)
+        try:
+            return self._resolve(reference, purpose, only, check_tags)
+        except NotFound:
+            self.hear_of_erasures(reference.namespace)
+            raise
+
+    def hear_of_erasures(self, namespace: str) -> None:
+        """Read the log if this home has read it before, since only then can it hold anything from there."""
+        with suppress(KvgraftError):
+            if (position := self.log.known().position) and namespace in position.cursors:
+                self.log.sync(namespace, fail_fast=True)
+
+    def _resolve(
+        self, reference: Reference, purpose: Purpose, only: str, check_tags: bool
+    ) -> list[ArtifactWithSource]:
         if reference.digest:
             artifact = self.get(reference.namespace, reference.digest, purpose, offline=True)
             return [self._with_source(reference, artifact, purpose)]

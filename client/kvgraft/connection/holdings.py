@@ -14,7 +14,14 @@ class Holdings:
         self.artifacts: dict[str, set[Digest]] = {}
         """Each with the digests of its attestations."""
         self.tags: dict[str, dict[Digest | None, Digest | None]] = defaultdict(dict)
-        """The digest of each tag's attestation, by fingerprint. The tag that was set last comes last."""
+        """The digest of each tag's attestation, by fingerprint. The tag that was set last comes last.
+
+        Here and below a tag is in its hidden form, since that is all that the log has of a file's.
+        """
+        self.spellings: dict[str, str] = {}
+        """The plain form, where the log has it."""
+        self.erasures: dict[tuple[str, str], None] = {}
+        """Each tombstone's erasure and artifact, in order."""
         self.signed: dict[Digest | None, tuple[str, str]] = {}
         """The key and the artifact of each attestation."""
         self.too_late: set[Digest] = set()
@@ -38,10 +45,14 @@ class Holdings:
             self.is_used |= bool(entry.body and entry.body.namespace == self.namespace)
             if entry.body and entry.body.namespace in (self.namespace, log_format.PUBLIC):
                 self._apply(entry.leaf.event, entry.body)
+                if entry.erasure and entry.body.artifact:
+                    self.erasures[entry.erasure, entry.body.artifact] = None
 
     def _apply(self, event: str, body: log_format.Body) -> None:
         artifact, key = body.artifact or "", body.key or ""
-        self.touched |= {artifact, body.tag, key, f"{body.tag} {body.fingerprint}"}
+        if (tag := body.tag and log_format.hidden(body.tag)) != body.tag:
+            self.spellings[tag] = body.tag
+        self.touched |= {artifact, tag, key, f"{tag} {body.fingerprint}"}
         self.entries += 1
         if body.attestation and body.attestation not in self.signed:
             self.signed[body.attestation] = key, artifact
@@ -58,11 +69,11 @@ class Holdings:
         elif event == "signer-remove":
             self.signers.pop(key, None)
         elif event == "tag":
-            self.tags[body.tag] = self.tags.pop(body.tag, {}) | {body.fingerprint: body.attestation}
+            self.tags[tag] = self.tags.pop(tag, {}) | {body.fingerprint: body.attestation}
         elif event == "untag":
-            self.tags[body.tag].pop(body.fingerprint, None)
+            self.tags[tag].pop(body.fingerprint, None)
         elif event in ("immutable", "mutable"):
-            (self.immutable.add if event == "immutable" else self.immutable.discard)(body.tag)
+            (self.immutable.add if event == "immutable" else self.immutable.discard)(tag)
         elif event in (log_format.REVOKE, log_format.RETIRE):
             (self.revoked if event == log_format.REVOKE else self.retired).add(key)
         elif body.attestation and artifact in self.artifacts:

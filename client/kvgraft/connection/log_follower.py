@@ -15,6 +15,7 @@ from kvgraft.base import canonical, files, limits
 from kvgraft.base.digest import Digest
 from kvgraft.config.home import Home
 from kvgraft.config.log_memory import Cursor, Known, Position
+from kvgraft.connection import purging
 from kvgraft.errors import (
     IntegrityError,
     InvalidInput,
@@ -60,7 +61,7 @@ def is_pinned(home: Home, inclusion: Inclusion) -> bool:
 class LogFollower:
     def __init__(self, service: Service, home: Home, folder: Path) -> None:
         self._service = service
-        self._memory = home.logs
+        self._home, self._memory = home, home.logs
         self._folder = folder
         self._next_poll: dict[str, float] = {}
         self._read_at: dict[str, int] = {}
@@ -143,7 +144,13 @@ class LogFollower:
             self._read_at[namespace] = max(start.read_at, self._read_at.get(namespace, 0))
             key, head = self._next_checkpoint(known.position, namespace, fail_fast)
             now = int(time.time())
-            news, edge = self._read_notices(namespace, key, head, start, fail_fast)
+            entries, edge = self._read_notices(namespace, head, start, fail_fast)
+            news = _notices(key, [entry for entry in entries if entry.body])
+            # Before the place is saved, so that a kill cannot skip it.
+            if erased := _erased_in(
+                {namespace, *(known.position.cursors if known.position else ())}, entries
+            ):
+                purging.purge(self._service, self._home, self._folder, erased)
             cursor, before = Cursor(head.size, tuple(edge), now), known.cursor(namespace)
             same = known.position and not known.damage and head.size == before.size
             # The time is kept for when the registry cannot be reached, and an embedded one always can.
@@ -159,8 +166,8 @@ class LogFollower:
         return key, head
 
     def _read_notices(
-        self, namespace: str, key: KeyId, head: Checkpoint, cursor: Cursor, fail_fast: bool
-    ) -> tuple[Notices, list[bytes]]:
+        self, namespace: str, head: Checkpoint, cursor: Cursor, fail_fast: bool
+    ) -> tuple[list[Entry], list[bytes]]:
         """Those from a cursor to a checkpoint, and the checkpoint's edge."""
         start, edge, entries, listed = cursor.size, list(cursor.edge), list[Entry](), None
         chain = self._chain[1] if self._chain[0] == start else None
@@ -179,7 +186,7 @@ class LogFollower:
             vouched=bool(listed),
         )
         entries += [entry for entry in walk if entry.leaf.event in log_format.NOTICES]
-        return _notices(key, [entry for entry in entries if entry.body]), edge
+        return entries, edge
 
     def _listed_notices(
         self, namespace: str, head: Checkpoint, fail_fast: bool
@@ -311,6 +318,14 @@ def _parsed(message: pb.LogEntry, namespace: str, notices_only: bool) -> Entry:
     if wanted and entry.leaf.scope in _scopes(namespace) and not entry.body:
         raise IntegrityError(f"the registry withholds log entry {entry.index}, a {entry.leaf.event}")
     return entry
+
+
+def _erased_in(namespaces: set[str], entries: Sequence[Entry]) -> list[str]:
+    """Those that may have a tombstone among these. Another namespace's notice comes without its body."""
+    scopes = {
+        e.leaf.scope for e in entries if e.erasure or (e.leaf.event == log_format.NOTICE and not e.body)
+    }
+    return [namespace for namespace in namespaces if scopes and _scopes(namespace)[0] in scopes]
 
 
 def _notices(log_key: KeyId, entries: Sequence[Entry]) -> Notices:

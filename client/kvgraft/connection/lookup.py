@@ -6,6 +6,7 @@ from typing import Self
 
 from kvgraft.base import limits
 from kvgraft.base.digest import Digest
+from kvgraft.connection import purging
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.misses import MissReason
 from kvgraft.errors import IntegrityError
@@ -100,6 +101,8 @@ class PrefixSearch:
             trust.check(artifact)
         if artifact.fingerprint.digest != self._mine.digest:
             raise IntegrityError(f"the registry offered {artifact.digest.short}, of another fingerprint")
+        if cache := self._connection.cache:
+            cache.keep_artifact_later(purging.scope(self._connection.folder, self._namespace), artifact)
         source = self._connection.source(self._namespace, "graft")
         return Match.of(
             ArtifactWithSource(artifact, source, self._namespace, artifact.digest.short), self._steps

@@ -6,6 +6,7 @@ revocation or a dispute from those whom it concerns.
 """
 
 import base64
+import re
 from dataclasses import dataclass
 from typing import Self
 
@@ -23,10 +24,11 @@ FORMAT = 1
 PUBLIC = ""
 """The namespace of an event that concerns every reader."""
 
-RETIRE, REVOKE, DISPUTE = "key-retire", "key-revoke", "dispute"
-NOTICES = (RETIRE, REVOKE, DISPUTE, "notice")
-"""The events that take something away. The last is for later kinds, since the chain fixes this list."""
-
+RETIRE, REVOKE, DISPUTE, NOTICE = "key-retire", "key-revoke", "dispute", "notice"
+NOTICES = (RETIRE, REVOKE, DISPUTE, NOTICE)
+"""The events that take something away. The chain fixes this list, so the last has kinds, in its `detail`."""
+ERASE = "erase "
+"""Starts a tombstone's `detail`. The erasure's id follows."""
 
 NO_NOTICES = Digest.of(b"kvgraft.notices.v1\0")
 
@@ -66,6 +68,16 @@ def scope(namespace: str) -> Digest:
     return Digest.of(b"kvgraft.scope.v1\0" + namespace.encode())
 
 
+def is_hidden(tag: str) -> bool:
+    return bool(re.fullmatch("(.*:)?_file---[0-9a-f]{32}", tag))
+
+
+def hidden(tag: str) -> str:
+    """What stands for `name:tag` when the tag is a file's name. It keeps the name before the colon."""
+    digest = Digest.of(b"kvgraft.tag.v1\0" + tag.encode())
+    return tag if is_hidden(tag) else f"{tag.partition(':')[0]}:_file---{digest.hex[:32]}"
+
+
 def encode_envelope(envelope: bytes) -> str:
     return base64.b64encode(envelope).decode()
 
@@ -75,6 +87,12 @@ class Entry:
     index: int
     leaf: Leaf
     body: Body | None
+
+    @property
+    def erasure(self) -> str | None:
+        """If it is a tombstone, the id of its erasure."""
+        is_tombstone = self.leaf.event == NOTICE and self.body and self.body.detail.startswith(ERASE)
+        return self.body.detail.removeprefix(ERASE) if self.body and is_tombstone else None
 
     @classmethod
     def parse(cls, index: int, leaf: bytes, body: bytes) -> Self:

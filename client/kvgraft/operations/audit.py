@@ -13,6 +13,7 @@ from kvgraft.errors import IntegrityError, InvalidInput, NotFound, TrustError
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.checkpoint import Checkpoint
+from kvgraft.formats.log_format import hidden, is_hidden
 from kvgraft.formats.manifest import Chunk
 from kvgraft.formats.reference import DEFAULT_NAMESPACE, Reference
 from kvgraft.transfer.source import Progress
@@ -86,24 +87,28 @@ class _Audit:
             findings += self._artifact(row, expected, trust)
             if progress:
                 progress(done, len(rows))
-        for tag in sorted({tag for row in rows for tag in row.tags} | {*(expected.tags if expected else ())}):
+        spelled = (expected.spellings if expected else {}) | {hidden(t): t for row in rows for t in row.tags}
+        for tag in sorted(spelled.get(tag, tag) for tag in {*spelled, *(expected.tags if expected else ())}):
             findings += self._tag(tag, expected, trust)
         if head and expected:
-            findings += self._against_log(rows, expected)
+            findings += self._against_log(rows, expected, spelled)
             # What changed while we looked may rightly differ from the log as it was.
             later = connection.log.walk(namespace, connection.log.sync(namespace)[1], head.size, edge)
             moved = Holdings(later, namespace)
             findings = [
                 finding
                 for finding in findings
-                if finding.subject
-                not in (moved.touched if finding.kind in ("catalog", "tag") else moved.deleted)
+                if {finding.subject, hidden(finding.subject)}.isdisjoint(
+                    moved.touched if finding.kind in ("catalog", "tag") else moved.deleted
+                )
             ]
         self._report.findings += [Finding(f.kind, f"{namespace}/{f.subject}", f.problem) for f in findings]
         self._report.artifacts += len(rows)
         self._report.chunks += len(self._chunks)
 
-    def _against_log(self, rows: list[pb.ArtifactSummary], expected: Holdings) -> Iterator[Finding]:
+    def _against_log(
+        self, rows: list[pb.ArtifactSummary], expected: Holdings, spelled: dict[str, str]
+    ) -> Iterator[Finding]:
         listed = {row.digest for row in rows}
         for digest in sorted(listed ^ expected.artifacts.keys()):
             problem = (
@@ -112,8 +117,12 @@ class _Audit:
                 else "it is gone, and the log never deleted it"
             )
             yield Finding("catalog", digest, problem)
-        for tag in sorted(expected.immutable ^ {tag for row in rows for tag in row.immutable_tags}):
-            yield Finding("catalog", tag, "the catalog and the log disagree on whether it is immutable")
+        for tag in sorted(expected.immutable ^ {hidden(tag) for row in rows for tag in row.immutable_tags}):
+            yield Finding(
+                "catalog",
+                spelled.get(tag, tag),
+                "the catalog and the log disagree on whether it is immutable",
+            )
         request = pb.ListSignersRequest(namespace=self._namespace)
         signers = self._connection.service.call(request, pb.ListSignersResponse).signers
         for key in sorted(expected.signers.keys() ^ {signer.key for signer in signers}):
@@ -202,7 +211,7 @@ class _Audit:
         try:
             reference = Reference.parse_tag(tag, self._namespace)
             known = self._connection.tags.seen(reference)
-            entries = self._connection.tags.entries(reference)
+            entries = [] if is_hidden(tag) else self._connection.tags.entries(reference)
             for entry in filter(trust.accepts, entries):
                 self._connection.tags.advance(entry, known)
         except NotFound:
@@ -210,7 +219,7 @@ class _Audit:
         except (IntegrityError, InvalidInput) as error:
             yield Finding("tag", tag, str(error))
             return
-        if expected and expected.tags.get(tag, {}) != {
+        if expected and expected.tags.get(hidden(tag), {}) != {
             entry.claim.fingerprint: entry.digest for entry in entries
         }:
             yield Finding(

@@ -21,7 +21,7 @@ from kvgraft.connection.log_follower import IF_PIN_LOST
 from kvgraft.errors import Denied, KvgraftError, KvgraftWarning, StorageError, TrustError, Unreachable
 from kvgraft.formats import codec
 from kvgraft.formats.manifest import Chunk
-from kvgraft.operations.signers import Signers
+from kvgraft.operations.access.signers import Signers
 from kvgraft.rpc.opening import open_service
 from kvgraft.transfer import bucket
 from kvgraft.transfer.cache import size_limit

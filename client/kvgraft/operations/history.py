@@ -1,16 +1,16 @@
 """A registry's history: the changes in its log, and who read what."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.checkpoint import verifier_key
-from kvgraft.formats.log_format import Body, Entry
+from kvgraft.formats.log_format import Body, Entry, hidden, is_hidden
 from kvgraft.formats.reference import Reference
-from kvgraft.operations.keys import PublicKey
-from kvgraft.operations.signers import Signers
+from kvgraft.operations.access.keys import PublicKey
+from kvgraft.operations.access.signers import Signers
 from kvgraft.rpc.service import pages
 from kvgraft.v1 import registry_pb2 as pb
 
@@ -28,6 +28,7 @@ class LogEntry:
     key: str | None
     attestation: str | None
     tag: str | None
+    """A file's tag that has gone is `name:_file---` and a hash."""
     fingerprint: str | None
     detail: str | None
 
@@ -107,7 +108,10 @@ class Log:
             if (body := entry.body) and start <= body.time < end
             if (body.artifact or "").startswith(digests) and signer in (None, body.key)
         }
-        return [found[index] for index in sorted(found)]
+        with_files = {entry.namespace for entry in found.values() if is_hidden(entry.tag or "")}
+        rows = (row for namespace in with_files for row in self._connection.listing(namespace))
+        spelled: dict[str | None, str] = {hidden(tag): tag for row in rows for tag in row.tags}
+        return [replace(entry, tag=spelled.get(entry.tag, entry.tag)) for _, entry in sorted(found.items())]
 
     def reads(
         self,

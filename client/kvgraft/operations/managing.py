@@ -114,6 +114,7 @@ def artifacts(
     pattern = TagPattern.parse(name or "", connection.namespace)
     if re.fullmatch("sha256:.{64}", narrow.fingerprint or ""):
         filters["fingerprint"] = narrow.fingerprint
+    connection.hear_of_erasures(pattern.namespace)
     for row in connection.listing(pattern.namespace, name=pattern.only_name, **filters):
         named = not (name or "").rpartition("/")[2] or any(map(pattern.matches, row.tags))
         if named and narrow.passes(row):

@@ -1,13 +1,13 @@
 """Mirroring namespaces. Each registry's verified log says what it holds, and the difference is carried over.
 
-Nothing is signed, and the order makes sure that a run that is cut short has added no trust. Revocations and
-disputes go first, so what they take away is never offered. Retirements go last, since a retired key's
-signatures are good only if the log has them before its retirement.
+Nothing is signed, and the order makes sure that a run that is cut short has added no trust. Revocations,
+disputes and tombstones go first, so what they take away is never offered. Retirements go last, since a
+retired key's signatures are good only if the log has them before its retirement.
 """
 
 import base64
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -31,8 +31,10 @@ from kvgraft.errors import (
 )
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Claim, Deposit, Tag
+from kvgraft.formats.log_format import hidden
 from kvgraft.formats.manifest import Chunk
 from kvgraft.formats.reference import Reference, check_name, one_or_more
+from kvgraft.operations import erasing
 from kvgraft.rpc.service import method_of
 from kvgraft.transfer.source import Progress
 from kvgraft.transfer.upload import Upload
@@ -53,7 +55,7 @@ class Mirrored:
     """Tags' values and artifacts."""
     signers: int = 0
     notices: int = 0
-    """Revocations, retirements and disputes."""
+    """Revocations, retirements, disputes and tombstones."""
     problems: tuple[str, ...] = ()
     """What could not be carried over, and why. The rest was."""
 
@@ -66,6 +68,8 @@ class _Reading:
     size: int = 0
     edge: list[bytes] = field(default_factory=list)
     is_examined: bool = False
+    destroyed: int = 0
+    """At a destination: how many of its tombstones are known to have lost their chunks."""
     in_step: tuple[object, ...] = ()
     """At a destination: how things stood when a run last left nothing to do."""
 
@@ -146,6 +150,32 @@ class _Namespace:
             request = pb.LogDisputeRequest(namespace=self._name, attestation=base64.b64decode(envelope))
             self._send(request, "notices", f"a dispute in {self._name}")
         self._may_add = len(self._problems) == before
+        due = defaultdict(list)
+        for erasure, digest in filter(
+            lambda tombstone: tombstone not in theirs.erasures, self._ours.erasures
+        ):
+            due[erasure].append(digest)
+        for erasure, digests in due.items():
+            with self._carrying(f"an erasure in {self._name}"):
+                self._bury(erasure, digests)
+
+    def _bury(self, erasure: str, digests: list[str]) -> None:
+        """With what the destination has made from the same prompts."""
+        named = erasing.stored(self._destination, self._name, digests)
+        found = (
+            holder.digest for holder in erasing.holders(self._destination, named, [self._name]).artifacts
+        )
+        own = [digest for digest in found if digest not in digests and digest not in self._ours.artifacts]
+        erasing.bury(self._destination, self._name, erasure, [*own, *digests])
+        self.counts["notices"] += len(own) + len(digests)
+
+    def destroy_erased(self) -> None:
+        """After the removals, since what the source had only removed may be an earlier copy."""
+        reading = _read(self._destination, self._name)
+        if tombstones := list(reading.holdings.erasures)[reading.destroyed :]:
+            with self._carrying(f"an erasure in {self._name}"):
+                erasing.destroy(self._destination, self._name, tombstones[-1][0])
+                reading.destroyed += len(tombstones)
 
     def unfinished_keys(self) -> set[str]:
         """Those with a signature that could not be carried."""
@@ -181,8 +211,12 @@ class _Namespace:
         theirs = self._theirs()
         # In the source's order, by which retention tells the newest.
         for tag in self._ours.tags | theirs.tags:
-            with self._carrying(f"{self._name}/{tag}", tag):
-                self._follow_tag(Reference.parse_tag(tag, self._name), theirs)
+            ours, there = ((held.tags.get(tag, {}), tag in held.immutable) for held in (self._ours, theirs))
+            if ours != there:
+                with self._carrying(f"a tag in {self._name}", tag):
+                    plain = self._spelled(tag, theirs)
+                    with self._carrying(f"{self._name}/{plain}", tag):
+                        self._follow_tag(Reference.parse_tag(plain, self._name), theirs)
         held = {*theirs.artifacts}
         # An artifact goes with its last tag, but the source may have kept it.
         self._add_artifacts(held - (theirs := self._theirs()).artifacts.keys(), set(), None)
@@ -195,10 +229,12 @@ class _Namespace:
         self._follow_signers(theirs)
 
     def _add_artifacts(self, among: Container[str], damaged: set[str], progress: Progress | None) -> None:
-        theirs = self._theirs()
+        theirs, known = self._theirs(), {erasure for erasure, _ in self._ours.erasures}
+        erased_there = {d for erasure, d in theirs.erasures if erasure not in known} - theirs.artifacts.keys()
         due = [
             digest
             for digest, signed in self._ours.artifacts.items()
+            if digest not in erased_there
             if digest in among and (digest in damaged or not signed <= theirs.artifacts.get(digest, set()))
         ]
         for done, digest in enumerate(due, 1):
@@ -240,8 +276,19 @@ class _Namespace:
             upload.commit(artifact, mirrored=True)
         self.counts.update(artifacts=1, chunks=len(moved), chunk_bytes=sum(moved))
 
+    def _spelled(self, tag: str, theirs: Holdings) -> str:
+        """The log hides a file's name, so that comes from the artifact that has the tag."""
+        for connection, held in ((self._source, self._ours), (self._destination, theirs)):
+            digests = (held.signed[value][1] for value in held.tags.get(tag, {}).values())
+            listed = (
+                t for d in digests for row in connection.listing(self._name, digest=d) for t in row.tags
+            )
+            if plain := held.spellings.get(tag) or next((t for t in listed if hidden(t) == tag), None):
+                return plain
+        raise IntegrityError(f"no artifact has {tag}, which the log sets: run `kvgraft audit`")
+
     def _follow_tag(self, tag: Reference, theirs: Holdings) -> None:
-        name = f"{tag.name}:{tag.tag}"
+        name = hidden(f"{tag.name}:{tag.tag}")
         wanted, held = self._ours.tags.get(name, {}), theirs.tags.get(name, {})
         differing = {
             fingerprint
@@ -267,7 +314,7 @@ class _Namespace:
             self.counts["tags"] += not freeze
         try:
             for entry in new:
-                self._set_tag(name, entry, theirs.signed.get(held.get(entry.claim.fingerprint), ("", ""))[1])
+                self._set_tag(entry, theirs.signed.get(held.get(entry.claim.fingerprint), ("", ""))[1])
             for fingerprint in stale:
                 call(pb.DeleteTagRequest(fingerprint=fingerprint, **where), pb.DeleteTagResponse)
                 self.counts["removed"] += 1
@@ -276,9 +323,10 @@ class _Namespace:
                 call(pb.SetTagImmutableRequest(immutable=True, **where), pb.SetTagImmutableResponse)
                 self.counts["tags"] += not frozen
 
-    def _set_tag(self, name: str, entry: Attestation[Tag], held: str) -> None:
+    def _set_tag(self, entry: Attestation[Tag], held: str) -> None:
+        name = f"{entry.claim.name}:{entry.claim.tag}"
         request = pb.SetTagRequest(namespace=self._name, attestation=entry.envelope, mirrored=True)
-        with self._carrying(f"{self._name}/{name}", name):
+        with self._carrying(f"{self._name}/{name}", hidden(name)):
             try:
                 self._destination.service.call(request, pb.SetTagResponse)
                 self.counts["tags"] += 1
@@ -328,6 +376,7 @@ def mirror(
             run.withdraw()
         for run in runs:
             run.carry(progress)
+            run.destroy_erased()
         # A namespace that was read before a retirement may lack the key's last signatures.
         retired = set.intersection(*(run.retired for run in every))
         unfinished = {key for run in runs for key in run.unfinished_keys()} if retired else set()

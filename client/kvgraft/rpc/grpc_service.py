@@ -29,8 +29,18 @@ MESSAGE_OPTIONS = [
 ]
 
 _DEADLINE = 60.0
-_LONG_DEADLINES = {"ConfirmChunks": 600.0, "CommitArtifact": 600.0, "Collect": 6 * 3600.0}
-_CHANGING = ("CommitArtifact", "Attest", "LogDispute", "DeleteArtifact", "DeleteTag", "Collect")
+_LONG_DEADLINES = dict.fromkeys(("ConfirmChunks", "CommitArtifact", "EraseArtifacts"), 600.0) | {
+    "Collect": 6 * 3600.0
+}
+_CHANGING = (
+    "CommitArtifact",
+    "Attest",
+    "LogDispute",
+    "DeleteArtifact",
+    "DeleteTag",
+    "Collect",
+    "EraseArtifacts",
+)
 _STREAM_DEADLINE = 600.0
 _FAIL_FAST_DEADLINE = 5.0
 _BRIEF_PATIENCE = 1.0

@@ -3,8 +3,7 @@
 import os
 import shutil
 import time
-import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from io import BufferedRandom
@@ -15,25 +14,21 @@ from filelock import FileLock
 from google.protobuf.message import DecodeError
 
 from kvgraft.base import files, moves
-from kvgraft.base.digest import Bytes
+from kvgraft.base.digest import Bytes, Digest
 from kvgraft.base.moves import Content, Move, Span
 from kvgraft.config import environment
 from kvgraft.config.home import Home
-from kvgraft.errors import IntegrityError, KvgraftError, KvgraftWarning, LimitExceeded, StorageError
+from kvgraft.errors import IntegrityError, KvgraftError, LimitExceeded, StorageError
 from kvgraft.formats import codec
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.manifest import Chunk
-from kvgraft.transfer import fetching
-from kvgraft.transfer.download import Download
-from kvgraft.transfer.fetching import Attempts
-from kvgraft.transfer.source import ChunkSource
 from kvgraft.v1 import registry_pb2 as pb
 
 _LEAST_DEFAULT_SIZE = 20 * 10**9
 _EVICT_TO = 0.9
 _ABANDONED_SECONDS = 3600
 # For the lock, which another process holds while it evicts. A graft goes on without the cache instead.
-_BRIEF_WAIT, _LONG_WAIT = 0.5, 120
+BRIEF_WAIT, LONG_WAIT = 0.5, 120
 
 
 def size_limit(home: Home) -> int:
@@ -49,19 +44,21 @@ def size_limit(home: Home) -> int:
 class LocalCache:
     """Files, evicted by last use. A counter file spares each write a walk over all of them."""
 
-    def __init__(self, folder: Path, limit: int) -> None:
-        self._folder = folder / "v1"
+    def __init__(self, home: Home, limit: int) -> None:
+        self.folder = home.path / "cache" / "v1"
+        self.purges = home.purges
+        self._listed: tuple[object, set[str]] = None, set()
         self._limit = limit
         self.room = int(limit * _EVICT_TO)
         """The most bytes that are sure to stay."""
-        self._lock = FileLock(self._folder / "lock", mode=0o600)
+        self._lock = FileLock(self.folder / "lock", mode=0o600)
         self.writer = ThreadPoolExecutor(1, "kvgraft-cache")
         """Writes what a graft has fetched, after its first token."""
 
     @classmethod
     def of(cls, home: Home) -> Self | None:
         limit = size_limit(home)
-        return cls(home.path / "cache", limit) if limit else None
+        return cls(home, limit) if limit else None
 
     def require_room(self, size: int) -> None:
         if size > self.room:
@@ -71,7 +68,7 @@ class LocalCache:
             )
 
     def path(self, chunk: Chunk) -> Path:
-        return self._folder / chunk.digest.hex[:2] / chunk.digest.hex
+        return self.folder / chunk.digest.hex[:2] / chunk.digest.hex
 
     def attempt(self, chunk: Chunk, target: Span | None) -> Generator[Move, None, bool]:
         """Chunks are kept raw, and read straight into place. Returns whether there was a sound copy."""
@@ -92,15 +89,15 @@ class LocalCache:
             moves.mover.copy(Move(Content.of(content), file.raw))
 
     @contextmanager
-    def writing(self, path: Path, size: int, wait: float = _BRIEF_WAIT) -> Iterator[BufferedRandom]:
-        files.make_folder(self._folder)
+    def writing(self, path: Path, size: int, wait: float = BRIEF_WAIT) -> Iterator[BufferedRandom]:
+        files.make_folder(self.folder)
         files.make_folder(path.parent)
         # Counted before it is written: a kill in between only brings the next walk forward.
         with (
             files.holding(self._lock, wait),
-            files.as_storage_error(f"write to the local cache {self._folder}"),
+            files.as_storage_error(f"write to the local cache {self.folder}"),
         ):
-            counter = self._folder / "size"
+            counter = self.folder / "size"
             known = files.read(counter) or b""
             total = int(known) + size if known.isdigit() else self._limit + 1
             if total > self._limit:
@@ -111,7 +108,7 @@ class LocalCache:
             yield file
 
     def _entries(self) -> Iterator[tuple[float, int, Path]]:
-        for path in self._folder.glob("*/*"):
+        for path in self.folder.glob("*/*"):
             with suppress(FileNotFoundError):
                 status = path.stat()
                 yield status.st_mtime, status.st_size, path
@@ -127,18 +124,72 @@ class LocalCache:
                 total -= size
         return total
 
+    def size(self) -> int:
+        with files.as_storage_error(f"read the local cache {self.folder}"):
+            return sum(size for _, size, _ in self._entries())
+
+    def used_at(self, chunk: Chunk) -> float | None:
+        with suppress(OSError):
+            return self.path(chunk).stat().st_mtime
+        return None
+
+    def scopes(self) -> list[str]:
+        """Each names a registry and a namespace, and is a folder of manifests."""
+        return [path.name for path in self.folder.glob("*-*")]
+
+    def digests(self, scope: str) -> list[Digest]:
+        names = (path.name for path in (self.folder / scope).glob("[0-9a-f]" * 64))
+        return [Digest(f"sha256:{name}") for name in names]
+
+    def artifacts(self) -> Iterator[tuple[Artifact, float]]:
+        """Each with the time of its last use."""
+        for path in self.folder.glob("*-*/[!.]*"):
+            with suppress(OSError):
+                if artifact := _read_artifact(path):
+                    yield artifact, path.stat().st_mtime
+
+    def drop_artifacts(self, scope: str, digests: Iterable[Digest]) -> None:
+        with files.as_storage_error(f"remove from the local cache {self.folder}"):
+            for digest in digests:
+                (self.folder / scope / digest.hex).unlink(missing_ok=True)
+
+    def _listed_names(self) -> set[str]:
+        return {
+            d.hex for found, _ in self.artifacts() for d in (found.digest, *(c.digest for c in found.chunks))
+        }
+
+    def drop_unlisted(self) -> int:
+        """Remove all but the sound manifests and their chunks. Returns the bytes that are left."""
+        # In this order, a chunk that arrives meanwhile is not taken for one that has no manifest.
+        with files.as_storage_error(f"remove from the local cache {self.folder}"):
+            entries, listed = list(self._entries()), self._listed_names()
+            for _, _, path in entries:
+                if path.name.startswith("."):
+                    files.remove_if_abandoned(path)
+                elif path.name not in listed:
+                    path.unlink(missing_ok=True)
+            (self.folder / "size").unlink(missing_ok=True)  # The next write counts again.
+        return self.size()
+
+    def drop_if_purged(self, chunk: Chunk, purges: object) -> None:
+        """For a chunk that has just been written, and was asked for when the home had had `purges`."""
+        if (now := self.purges()) != purges:
+            if self._listed[0] != now or chunk.digest.hex not in self._listed[1]:
+                self._listed = now, self._listed_names()
+            if chunk.digest.hex not in self._listed[1]:
+                with files.as_storage_error(f"remove from the local cache {self.folder}"):
+                    self.path(chunk).unlink(missing_ok=True)
+
     def artifact(self, scope: str, prefix: str) -> Artifact | None:
-        """`scope` names a registry and a namespace."""
-        with suppress(KvgraftError, DecodeError, OSError):
-            paths = list((self._folder / scope).glob(prefix.removeprefix("sha256:") + "*"))
-            if len(paths) == 1:
-                artifact = Artifact.received(pb.Artifact.FromString(files.read(paths[0]) or b""))
+        with suppress(OSError):
+            paths = list((self.folder / scope).glob(prefix.removeprefix("sha256:") + "*"))
+            if len(paths) == 1 and (artifact := _read_artifact(paths[0])):
                 _touch(paths[0])
                 return artifact if artifact.digest.startswith(prefix) else None
         return None
 
     def keep_artifact(self, scope: str, artifact: Artifact) -> None:
-        path, data = self._folder / scope / artifact.digest.hex, artifact.message().SerializeToString()
+        path, data = self.folder / scope / artifact.digest.hex, artifact.message().SerializeToString()
         with suppress(StorageError):  # If the disk is full, its chunks will say so.
             if files.read(path) == data:
                 _touch(path)
@@ -146,105 +197,25 @@ class LocalCache:
                 with self.writing(path, len(data)) as file:
                     file.write(data)
 
+    def keep_artifact_later(self, scope: str, artifact: Artifact) -> None:
+        """For a graft by prefix, whose chunks a purge would otherwise drop."""
+
+        def keep(purges: object) -> None:
+            self.keep_artifact(scope, artifact)
+            if self.purges() != purges:
+                self.drop_artifacts(scope, [artifact.digest])
+
+        if not os.path.exists(self.folder / scope / artifact.digest.hex):  # noqa: PTH110
+            with suppress(RuntimeError):  # The registry was closed meanwhile, or Python is exiting.
+                self.writer.submit(keep, self.purges())
+
+
+def _read_artifact(path: Path) -> Artifact | None:
+    with suppress(KvgraftError, DecodeError):
+        return Artifact.received(pb.Artifact.FromString(files.read(path) or b""))
+    return None
+
 
 def _touch(path: Path) -> None:
     with suppress(OSError):
         os.utime(path)
-
-
-class CachedSource(ChunkSource):
-    def __init__(self, cache: LocalCache, remote: Download, *, must_keep: bool) -> None:
-        """Unless it `must_keep` what it fetches, a full disk is only a warning."""
-        self._cache = cache
-        self._remote = remote
-        self._must_keep = must_keep
-        self._wait = _LONG_WAIT if must_keep else _BRIEF_WAIT
-        self._keeping = True
-        self._room = cache.room
-        self._expected: set[Chunk] = set()
-        self._past_room: set[Chunk] = set()
-        self._deferred: list[tuple[Chunk, Sequence[Bytes], int]] = []
-
-    def expect(self, chunks: Sequence[Chunk]) -> None:
-        # Of an artifact that is larger than the cache, the later chunks would only push the first ones out.
-        for chunk in chunks:
-            if chunk not in self._expected:
-                self._expected.add(chunk)
-                self._room -= codec.HEADER_BYTES + chunk.size
-                if self._room < 0:
-                    self._past_room.add(chunk)
-        absent = [chunk for chunk in chunks if not self.is_near(chunk)]
-        self._remote.expect(absent)
-        if absent:
-            self.threads = self._remote.threads
-
-    def is_near(self, chunk: Chunk) -> bool:
-        return os.path.exists(self._cache.path(chunk))  # noqa: PTH110 (Path's raises if it cannot look)
-
-    def holder(self, chunks: Sequence[Chunk]) -> str:
-        return super().holder(chunks) if all(map(self.is_near, chunks)) else self._remote.holder(chunks)
-
-    def abandon(self) -> None:
-        self._remote.abandon()
-
-    def stored(self, chunk: Chunk) -> Bytes:
-        target = [codec.empty(chunk.size)]
-        content = fetching.run_alone(chunk, self.attempts(chunk, target)).content
-        return (
-            codec.as_bytes(codec.encode(target, content.width)) if content.stored is None else content.stored
-        )
-
-    def attempts(self, chunk: Chunk, target: Span | None, *, long_lived: bool = False) -> Attempts:
-        if (yield from self._cache.attempt(chunk, target)):
-            return
-        if not self._keeping or chunk in self._past_room or chunk.size > self._cache.room:
-            yield from self._remote.attempts(chunk, target)
-        elif isinstance(target, Sequence):
-            width = yield from self._remote.attempts(chunk, target)
-            if long_lived:
-                self._deferred.append((chunk, target, width))
-            else:
-                self._keep(chunk, target, width)
-        else:
-            try:
-                yield from self._straight_to_disk(chunk)
-            except StorageError as error:
-                self._stop_keeping(error)
-                yield from self._remote.attempts(chunk, target)
-
-    def _straight_to_disk(self, chunk: Chunk) -> Attempts:
-        # The file takes its name only if the digest is right.
-        with self._cache.writing(
-            self._cache.path(chunk), codec.HEADER_BYTES + chunk.size, self._wait
-        ) as file:
-            file.raw.seek(codec.HEADER_BYTES)
-            width = yield from self._remote.attempts(chunk, file.raw)
-            os.pwrite(file.fileno(), codec.raw_header(chunk.size, width), 0)
-
-    def start_deferred_writes(self) -> None:
-        deferred, self._deferred = self._deferred, []
-
-        def write() -> None:
-            for at in range(0, len(deferred), moves.mover.lanes):
-                batch = deferred[at : at + moves.mover.lanes]
-                digests = moves.mover.hash([Move(Content.of(target)) for _, target, _ in batch])
-                for (chunk, target, width), digest in zip(batch, digests, strict=True):
-                    if digest == chunk.digest.raw:  # Otherwise the caller has altered it since.
-                        self._keep(chunk, target, width)
-
-        if deferred:
-            with suppress(RuntimeError):  # The registry was closed meanwhile, or Python is exiting.
-                self._cache.writer.submit(write)
-
-    def _keep(self, chunk: Chunk, content: Sequence[Bytes], width: int) -> None:
-        try:
-            if self._keeping:
-                self._cache.keep_chunk(chunk, content, width, self._wait)
-        except StorageError as error:
-            self._stop_keeping(error)
-
-    def _stop_keeping(self, error: StorageError) -> None:
-        if self._must_keep:
-            raise error
-        self._keeping = False
-        warnings.warn(f"not caching: {error}", KvgraftWarning, stacklevel=1)

@@ -122,14 +122,16 @@ class CommitArtifactRequest(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ..., artifact: _Optional[_Union[Artifact, _Mapping]] = ..., tag: _Optional[bytes] = ..., mirrored: bool = ...) -> None: ...
 
 class CommitArtifactResponse(_message.Message):
-    __slots__ = ("created", "divergent_steps", "dropped")
+    __slots__ = ("created", "divergent_steps", "dropped", "was_erased")
     CREATED_FIELD_NUMBER: _ClassVar[int]
     DIVERGENT_STEPS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
+    WAS_ERASED_FIELD_NUMBER: _ClassVar[int]
     created: bool
     divergent_steps: _containers.RepeatedScalarFieldContainer[str]
     dropped: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, created: bool = ..., divergent_steps: _Optional[_Iterable[str]] = ..., dropped: _Optional[_Iterable[str]] = ...) -> None: ...
+    was_erased: bool
+    def __init__(self, created: bool = ..., divergent_steps: _Optional[_Iterable[str]] = ..., dropped: _Optional[_Iterable[str]] = ..., was_erased: bool = ...) -> None: ...
 
 class EndSessionRequest(_message.Message):
     __slots__ = ("namespace", "session")
@@ -345,6 +347,42 @@ class DeleteArtifactResponse(_message.Message):
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     digest: str
     def __init__(self, digest: _Optional[str] = ...) -> None: ...
+
+class CheckArtifactsRequest(_message.Message):
+    __slots__ = ("namespace", "digests")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    digests: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, namespace: _Optional[str] = ..., digests: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class CheckArtifactsResponse(_message.Message):
+    __slots__ = ("stored",)
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    stored: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, stored: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class EraseArtifactsRequest(_message.Message):
+    __slots__ = ("namespace", "id", "digests", "page_token")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    id: str
+    digests: _containers.RepeatedScalarFieldContainer[str]
+    page_token: str
+    def __init__(self, namespace: _Optional[str] = ..., id: _Optional[str] = ..., digests: _Optional[_Iterable[str]] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class EraseArtifactsResponse(_message.Message):
+    __slots__ = ("chunks", "chunk_bytes", "next_page_token")
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    chunks: int
+    chunk_bytes: int
+    next_page_token: str
+    def __init__(self, chunks: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class LocateChunksRequest(_message.Message):
     __slots__ = ("namespace", "digests", "check")

@@ -13,7 +13,7 @@ from kvgraft.formats.keys import KeyId
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY
-from kvgraft_registry.catalog import paging, transparency_log
+from kvgraft_registry.catalog import paging, totals, transparency_log
 from kvgraft_registry.catalog.chunks import IS_LIVE
 from kvgraft_registry.catalog.database import Transaction
 from kvgraft_registry.catalog.schema import (
@@ -103,6 +103,7 @@ def _tags(db: Transaction, numbers: list[int]) -> list[Any]:
         tags.c.name,
         tags.c.tag,
         tags.c.fingerprint,
+        tags.c.envelope,
         sa.exists().where(*same).label("immutable"),
     )
     return sorted(db.execute(query.where(tags.c.artifact.in_(numbers))), key=lambda row: (row.name, row.tag))
@@ -159,12 +160,13 @@ def remove(db: Transaction, actor: str, row: Any) -> None:
             "untag",
             row.namespace,
             artifact=row.digest,
-            tag=f"{tag.name}:{tag.tag}",
+            tag=transparency_log.tag_name(tag),
             fingerprint=tag.fingerprint,
         )
     transparency_log.append(db, actor, "delete", row.namespace, artifact=row.digest)
     db.execute(sa.update(tags).where(tags.c.artifact == row.id).values(artifact=None))
     db.execute(sa.delete(artifacts).where(artifacts.c.id == row.id))
+    totals.add(db, row.namespace, {totals.ARTIFACTS: -1})
 
 
 def names_in(db: Transaction, *tables: sa.Table, after: str = "") -> Iterator[str]:

@@ -8,11 +8,13 @@ import sqlalchemy as sa
 from kvgraft.base.digest import Digest
 from kvgraft.errors import Conflict
 from kvgraft.formats.manifest import Chunk
+from kvgraft_registry.catalog import totals
 from kvgraft_registry.catalog.database import Transaction, batches
-from kvgraft_registry.catalog.schema import State, objects
+from kvgraft_registry.catalog.schema import State, artifact_chunks, objects
 
 # A literal: a planner cannot match a parameter to the partial index.
 IS_LIVE = objects.c.state == sa.literal_column(f"'{State.LIVE}'")
+REFERS = (artifact_chunks.c.namespace == objects.c.namespace) & (artifact_chunks.c.digest == objects.c.digest)
 
 
 def live(db: Transaction, namespace: str, digests: Iterable[str], *, lock: bool = False) -> dict[Digest, Any]:
@@ -41,5 +43,7 @@ def some_live_keys(db: Transaction, count: int) -> Sequence[str]:
     return db.execute(sa.select(objects.c.key).where(IS_LIVE).limit(count)).scalars().all()
 
 
-def doom(db: Transaction, key: str) -> None:
-    db.execute(sa.update(objects).where(objects.c.key == key).values(state=State.DOOMED.value))
+def doom(db: Transaction, row: Any) -> None:
+    still_live = sa.update(objects).where(objects.c.key == row.key, IS_LIVE)
+    if db.execute(still_live.values(state=State.DOOMED.value)).rowcount:
+        totals.subtract_objects(db, [row])

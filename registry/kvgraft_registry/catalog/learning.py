@@ -5,16 +5,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import reads, transparency_log
-from kvgraft_registry.catalog.database import Transaction, now, upsert
+from kvgraft_registry.catalog import transparency_log
+from kvgraft_registry.catalog.database import Transaction, has_table, now, upsert
 from kvgraft_registry.catalog.schema import artifacts, learned, learning, tags, wanted
+from kvgraft_registry.catalog.usage import reads
 
 KEEP_SECONDS = 7 * 86_400
-
-
-def exists(db: Transaction) -> bool:
-    """A catalog on a full disk could not gain these tables, and must still be collected."""
-    return sa.inspect(db).has_table(learning.name)
 
 
 def get(db: Transaction, namespace: str, *, lock: bool = False) -> pb.Learning:
@@ -52,4 +48,4 @@ def unused(db: Transaction) -> list[Any]:
             ~sa.exists().where(tags.c.artifact == artifacts.c.id),
         )
     )
-    return list(db.execute(query.order_by(artifacts.c.id))) if exists(db) else []
+    return list(db.execute(query.order_by(artifacts.c.id))) if has_table(db, learning) else []

@@ -11,7 +11,7 @@ from kvgraft.errors import InvalidInput, LimitExceeded
 from kvgraft.formats import log_format
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Replay, Tag
-from kvgraft_registry.catalog import lookup, schema, transparency_log
+from kvgraft_registry.catalog import lookup, schema, totals, transparency_log
 from kvgraft_registry.catalog.callers import signers
 from kvgraft_registry.catalog.database import Transaction, insert_many, now, upsert
 from kvgraft_registry.catalog.schema import artifacts, attestations, step_results
@@ -53,6 +53,7 @@ def insert(db: Transaction, namespace: str, artifact: Artifact, opening: Digest 
     db.execute(sa.insert(schema.manifests).values(artifact=number, data=artifact.data))
     references = sa.insert(schema.artifact_chunks).values(artifact=number, namespace=namespace)
     insert_many(db, references, ({"digest": chunk.digest} for chunk in artifact.chunks))
+    totals.add(db, namespace, {totals.ARTIFACTS: 1})
     return number
 
 

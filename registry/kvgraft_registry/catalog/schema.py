@@ -351,3 +351,26 @@ daily_use = Table(
 use_reports = Table(
     "use_reports", metadata, _key("id", Text), _required("time", Double), Index("use_reports_by_time", "time")
 )
+
+# Each day's change in what a namespace stores, and the sums of its `daily_use`.
+daily_totals = Table(
+    "daily_totals",
+    metadata,
+    _key("namespace", Text),
+    _key("day", Integer),
+    _key("name", Text),
+    _required("amount", BigInteger),
+)
+
+# The log's entries about each artifact. Earlier releases leave theirs out.
+log_subjects = Table(
+    "log_subjects",
+    metadata,
+    _key("namespace", Text),
+    _key("artifact", Sha256),
+    _key("number", BigInteger),
+    sqlite_with_rowid=False,
+)
+
+# Objects that must leave the store with all their versions. A row outlives the object's own.
+erasing = Table("erasing", metadata, _key("namespace", Text), _key("key", Text))

@@ -9,9 +9,10 @@ import sqlalchemy as sa
 
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
-from kvgraft_registry.catalog import chunks, quotas
+from kvgraft_registry.catalog import chunks
 from kvgraft_registry.catalog.database import Transaction, batches, identity, now, upsert
 from kvgraft_registry.catalog.schema import State, leases, objects, sessions
+from kvgraft_registry.catalog.usage import quotas
 
 CHUNK_PREFIX = "chunks"
 _SESSION = re.compile(r"[0-9a-f]{32}")
@@ -83,18 +84,21 @@ def reject(db: Transaction, row: Any) -> None:
     _leave_pending(db, row, state=State.DOOMED.value)
 
 
-def make_live(db: Transaction, session: str, row: Any, stored_size: int) -> bool:
-    """Make an upload live or, if another upload of the chunk got there first, lease that one."""
+def make_live(db: Transaction, session: str, row: Any, stored_size: int) -> int | None:
+    """Make an upload live or, if another upload of the chunk got there first, lease that one.
+
+    Returns the bytes that became live, or None if the chunk is not live.
+    """
     try:
         with db.begin_nested():
             if _leave_pending(db, row, state=State.LIVE.value, stored_size=stored_size):
-                return True
+                return stored_size
     except sa.exc.IntegrityError:
         reject(db, row)
     winner = chunks.live(db, row.namespace, [row.digest], lock=True).get(row.digest)
     if winner:
         lease(db, session, [winner.key])
-    return winner is not None
+    return 0 if winner else None
 
 
 def close_session(db: Transaction, namespace: str, session: str) -> None:

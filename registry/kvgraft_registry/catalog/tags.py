@@ -7,7 +7,8 @@ import sqlalchemy as sa
 
 from kvgraft.base import limits
 from kvgraft.base.digest import Digest
-from kvgraft.errors import Conflict, InvalidInput, NotFound
+from kvgraft.errors import Conflict, InvalidInput, KvgraftError, NotFound
+from kvgraft.formats import log_format
 from kvgraft.formats.attestation import Attestation, Tag
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
@@ -20,9 +21,16 @@ from kvgraft_registry.catalog.schema import immutable_tags, tags
 _LONGEST_LEAP = 1_000_000
 
 
+def _hidden(name: str, tag: str) -> str:
+    return log_format.hidden(f"{name}:{tag}").partition(":")[2]
+
+
 def history(db: Transaction, namespace: str, name: str, tag: str) -> Sequence[Any]:
     """Newest first, with removed ones."""
-    named = (tags.c.name == check_name(name, "name")) & (tags.c.tag == check_name(tag, "tag"))
+    if log_format.is_hidden(tag):  # An earlier release's audit would take its absence for tampering.
+        raise KvgraftError(f"{name}:{tag} is how the log hides a file's name: upgrade kvgraft to audit it")
+    spellings = check_name(tag, "tag"), _hidden(name, tag)
+    named = (tags.c.name == check_name(name, "name")) & tags.c.tag.in_(spellings)
     return db.execute(
         sa.select(tags).where(tags.c.namespace == namespace, named).order_by(-tags.c.counter)
     ).all()
@@ -94,31 +102,47 @@ def apply(
     }
     upsert(db, tags, [key | value], *value)
     signed = {"key": entry.signer, "attestation": entry.digest, "fingerprint": claim.fingerprint}
-    transparency_log.append(
-        db, actor, "tag", namespace, artifact=entry.subject, tag=f"{claim.name}:{claim.tag}", **signed
-    )
+    logged = (log_format.hidden if claim.file else str)(f"{claim.name}:{claim.tag}")
+    transparency_log.append(db, actor, "tag", namespace, artifact=entry.subject, tag=logged, **signed)
     change = identity(db).changes
     upsert(db, schema.names, [{"artifact": artifact.id, "name": claim.name, "change": change}], "change")
 
 
+def _this(row: Any) -> list[sa.ColumnElement[bool]]:
+    return [tags.c[name] == getattr(row, name) for name in ("namespace", "name", "tag", "fingerprint")]
+
+
+def _untag(db: Transaction, actor: str, row: Any) -> Any:
+    """Returns its artifact."""
+    db.execute(sa.update(tags).where(*_this(row)).values(artifact=None))
+    artifact, name = artifacts.numbered(db, row.artifact), transparency_log.tag_name(row)
+    transparency_log.append(
+        db, actor, "untag", row.namespace, artifact=artifact.digest, tag=name, fingerprint=row.fingerprint
+    )
+    return artifact
+
+
 def _remove(db: Transaction, actor: str, row: Any) -> Digest | None:
     """Remove one fingerprint of a tag. If nothing else holds its artifact, remove and return that."""
-    this = [tags.c[name] == getattr(row, name) for name in ("namespace", "name", "tag", "fingerprint")]
-    db.execute(sa.update(tags).where(*this).values(artifact=None))
-    artifact = artifacts.numbered(db, row.artifact)
-    transparency_log.append(
-        db,
-        actor,
-        "untag",
-        row.namespace,
-        artifact=artifact.digest,
-        tag=f"{row.name}:{row.tag}",
-        fingerprint=row.fingerprint,
-    )
+    artifact = _untag(db, actor, row)
     if db.execute(sa.select(tags.c.name).where(tags.c.artifact == row.artifact).limit(1)).first():
         return None
     artifacts.remove(db, actor, artifact)
     return Digest(artifact.digest)
+
+
+def erase(db: Transaction, actor: str, artifact: int) -> None:
+    """Remove an artifact's tags, even immutable ones. A file's counter stays, under its hidden name."""
+    for row in db.execute(sa.select(tags).where(tags.c.artifact == artifact)).all():
+        name = transparency_log.tag_name(row)
+        _untag(db, actor, row)
+        is_empty = not any(other.artifact for other in history(db, row.namespace, row.name, row.tag))
+        frozen = sa.delete(immutable_tags).where(*_immutable_row(row.namespace, row.name, row.tag))
+        if is_empty and db.execute(frozen).rowcount:
+            transparency_log.append(db, actor, "mutable", row.namespace, tag=name)
+        if (tag := name.partition(":")[2]) != row.tag:
+            db.execute(sa.delete(tags).where(*_this(row)))
+            upsert(db, tags, [{**row._mapping, "tag": tag, "artifact": None, "envelope": b""}], "counter")
 
 
 def _existing(db: Transaction, request: Any, fingerprint: str = "") -> list[Any]:
@@ -141,10 +165,10 @@ def delete(db: Transaction, actor: str, request: pb.DeleteTagRequest) -> list[Di
 
 def set_immutable(db: Transaction, actor: str, request: pb.SetTagImmutableRequest) -> None:
     key = {"namespace": request.namespace, "name": request.name, "tag": request.tag}
-    _existing(db, request)
+    name = transparency_log.tag_name(_existing(db, request)[0])
     if request.immutable:
         upsert(db, immutable_tags, [key])
     else:
         db.execute(sa.delete(immutable_tags).where(*_immutable_row(**key)))
     event = "immutable" if request.immutable else "mutable"
-    transparency_log.append(db, actor, event, request.namespace, tag=f"{request.name}:{request.tag}")
+    transparency_log.append(db, actor, event, request.namespace, tag=name)

@@ -9,11 +9,11 @@ import sqlalchemy as sa
 
 from kvgraft.base import canonical
 from kvgraft.base.digest import Digest
-from kvgraft.errors import IntegrityError, InvalidInput
-from kvgraft.formats import log_format, merkle
-from kvgraft.formats.log_format import Body, Leaf
-from kvgraft_registry.catalog.database import Transaction, batches, identity, now
-from kvgraft_registry.catalog.schema import IS_NOTICE, catalog, log_entries, log_nodes
+from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError
+from kvgraft.formats import attestation, log_format, merkle
+from kvgraft.formats.log_format import Body, Entry, Leaf
+from kvgraft_registry.catalog.database import Transaction, batches, has_table, identity, now
+from kvgraft_registry.catalog.schema import IS_NOTICE, catalog, log_entries, log_nodes, log_subjects
 
 _PAGE = 5000
 _NOTICES_PAGE = 500
@@ -90,7 +90,35 @@ def append(db: Transaction, actor: str, event: str, namespace: str, **facts: Any
     )
     row = {"number": index, "event": event, "namespace": namespace, "attestation": body.attestation}
     db.execute(sa.insert(log_entries), row | {"leaf": leaf, "body": data})
+    if body.artifact and has_table(db, log_subjects):
+        db.execute(
+            sa.insert(log_subjects), {"namespace": namespace, "artifact": body.artifact, "number": index}
+        )
     return index
+
+
+def tag_name(row: Any) -> str:
+    """How a tag's row is written in the log, where nothing can be erased: a file's name is hidden."""
+    with suppress(KvgraftError):
+        if not attestation.verify_tag(row.envelope).claim.file:
+            return f"{row.name}:{row.tag}"
+    return log_format.hidden(f"{row.name}:{row.tag}")
+
+
+def about(db: Transaction, namespace: str, artifact: str, *, event: str) -> list[Entry]:
+    """The entries of one kind that are about an artifact, oldest first."""
+    if not has_table(db, log_subjects):
+        return []
+    query = sa.select(log_entries).join(log_subjects, log_subjects.c.number == log_entries.c.number)
+    query = query.where(
+        log_subjects.c.namespace == namespace,
+        log_subjects.c.artifact == artifact,
+        log_entries.c.event == event,
+    )
+    return [
+        Entry.parse(row.number, row.leaf, row.body)
+        for row in db.execute(query.order_by(log_entries.c.number))
+    ]
 
 
 def origin(db: Transaction) -> str:

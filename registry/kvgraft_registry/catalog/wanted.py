@@ -9,9 +9,10 @@ from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, LimitExceeded, NotFound
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import learning, paging, quotas, schema
+from kvgraft_registry.catalog import learning, paging, schema
 from kvgraft_registry.catalog.database import Transaction, now
 from kvgraft_registry.catalog.schema import step_results, wanted
+from kvgraft_registry.catalog.usage import quotas
 
 LIFETIME_SECONDS = 86_400
 ATTEMPTS = 3

@@ -3,11 +3,13 @@
 from contextlib import suppress
 
 from kvgraft.base import canonical, limits
+from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
 from kvgraft.formats import manifest
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import artifacts
+from kvgraft_registry.catalog.usage import reads
 from kvgraft_registry.handlers.call import Call
 
 
@@ -34,6 +36,13 @@ def get(call: Call, request: pb.GetArtifactRequest) -> pb.GetArtifactResponse:
 def list_page(call: Call, request: pb.ListArtifactsRequest) -> pb.ListArtifactsResponse:
     with call.database.read() as db:
         return artifacts.list_page(db, request)
+
+
+def check(call: Call, request: pb.CheckArtifactsRequest) -> pb.CheckArtifactsResponse:
+    limits.require_at_most(limits.BATCH, len(request.digests), "artifacts in one call")
+    with call.database.read() as db:
+        stored = reads.stored(db, request.namespace, list(map(Digest, request.digests)))
+    return pb.CheckArtifactsResponse(stored=stored)
 
 
 def delete(call: Call, request: pb.DeleteArtifactRequest) -> pb.DeleteArtifactResponse:

@@ -10,7 +10,7 @@ from kvgraft_registry.base.events import Events
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog.changes import KeyPages
 from kvgraft_registry.catalog.database import Database, Transaction, lock_catalog
-from kvgraft_registry.catalog.reads import Recorder
+from kvgraft_registry.catalog.usage.reads import Recorder
 from kvgraft_registry.stores import Store
 
 

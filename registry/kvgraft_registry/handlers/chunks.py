@@ -39,7 +39,7 @@ def quarantine(call: Call, row: Any, error: IntegrityError) -> None:
     """No client is sent to the object again, and the next deposit finds the chunk missing."""
     ownership.update(call.database, call.store)  # Raises if it is the whole store that is wrong.
     with call.database.write() as db:
-        doom(db, row.key)
+        doom(db, row)
     call.events.damaged("store")
     _log.warning("quarantined in %s: %s", row.namespace, error)
 

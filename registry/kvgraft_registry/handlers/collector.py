@@ -19,15 +19,16 @@ from kvgraft.errors import Conflict, InvalidInput
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY, Right
-from kvgraft_registry.catalog import artifacts, learning, reads, schema, stats, wanted
-from kvgraft_registry.catalog.database import Transaction, identity, now, until_done
+from kvgraft_registry.catalog import artifacts, learning, schema, totals, wanted
+from kvgraft_registry.catalog.database import Transaction, has_table, identity, now, until_done
 from kvgraft_registry.catalog.removing import garbage, retention
 from kvgraft_registry.catalog.sessions import CHUNK_PREFIX, TICKET, own_prefix
-from kvgraft_registry.handlers import ownership
+from kvgraft_registry.catalog.usage import reads, stats
+from kvgraft_registry.handlers import erasure, ownership
 from kvgraft_registry.handlers.call import Call
 
 _REMOVALS = 25
-_TOKEN = re.compile(r"artifacts:[0-9]{1,18}|(chunks|orphans):[!-~]{0,200}")
+_TOKEN = re.compile(r"artifacts:[0-9]{1,18}|(chunks|orphans|totals|erasures):[!-~]{0,200}")
 
 
 class _Collection:
@@ -42,6 +43,7 @@ class _Collection:
         """Yields page tokens."""
         start, _, after = (self._request.page_token or "artifacts:0").partition(":")
         phases = {"artifacts": self._artifacts, "chunks": self._chunks, "orphans": self._orphans}
+        phases |= {"totals": self._totals, "erasures": self._erasures}
         for name in itertools.dropwhile(start.__ne__, phases):
             yield from (f"{name}:{place}" for place in phases[name](after if name == start else ""))
 
@@ -93,9 +95,9 @@ class _Collection:
     def _expire(self) -> bool:
         with self._database.write() as db:
             garbage.expire_sessions(db)
-            if learning.exists(db):
+            if has_table(db, schema.wanted):
                 wanted.expire(db)
-            more = stats.exist(db) and stats.expire(db)
+            more = has_table(db, schema.daily_use) and stats.expire(db)
             return reads.expire(db, self._call.settings.reads_seconds) or more
 
     def _chunks(self, after: str | None) -> Iterator[str]:
@@ -136,6 +138,27 @@ class _Collection:
             yield listed[-1].key
         if request.adopt_store and not request.dry_run:
             ownership.claim(self._database, store)
+
+    def _administered(self, after: str, added: Any, *tables: Any) -> list[str]:
+        """The namespaces in some tables. None in a dry run, or if the catalog lacks the table `added`."""
+        with self._database.read() as db:
+            is_due = has_table(db, added) and not self._request.dry_run
+            names = artifacts.names_in(db, added, *tables, after=after) if is_due else ()
+            return [name for name in names if self._call.caller.can(Right.ADMIN, name)]
+
+    def _totals(self, after: str) -> Iterator[str]:
+        for namespace in self._administered(after, schema.daily_totals, schema.objects):
+            with self._database.read() as db:
+                lacking = totals.shortfall(db, namespace)
+            with self._database.write() as db:
+                totals.add(db, namespace, lacking)
+            yield namespace
+
+    def _erasures(self, after: str) -> Iterator[str]:
+        """Those that were cut short."""
+        for namespace in self._administered("", schema.erasing):
+            while until_done(partial(erasure.destroy_some, self._call, namespace)):
+                yield ""
 
 
 def collect(call: Call, request: pb.CollectRequest) -> pb.CollectResponse:

@@ -12,6 +12,7 @@ from kvgraft_registry.catalog import chunks, publishing, sessions, tags, transpa
 from kvgraft_registry.catalog.artifacts import find, load, mark_used, require
 from kvgraft_registry.catalog.callers import signers
 from kvgraft_registry.catalog.database import Transaction, lock_catalog, now
+from kvgraft_registry.catalog.removing import erasure
 from kvgraft_registry.handlers import ownership
 from kvgraft_registry.handlers.call import Call
 from kvgraft_registry.handlers.chunks import content
@@ -49,10 +50,13 @@ def commit(call: Call, request: pb.CommitArtifactRequest) -> pb.CommitArtifactRe
             _add_attestation(call, db, namespace, number, artifact, found)
         if tag:
             tags.apply(db, call.caller.label, namespace, tag)
+        erased = [] if existing else erasure.tombstones(db, namespace, artifact.digest)
     if divergent:
         call.events.diverged()
     ownership.try_update(call.database, call.store)
-    return pb.CommitArtifactResponse(created=not existing, divergent_steps=divergent, dropped=dropped)
+    return pb.CommitArtifactResponse(
+        created=not existing, divergent_steps=divergent, dropped=dropped, was_erased=bool(erased)
+    )
 
 
 def attest(call: Call, request: pb.AttestRequest) -> pb.AttestResponse:

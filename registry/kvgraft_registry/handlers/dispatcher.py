@@ -20,6 +20,7 @@ from kvgraft_registry.handlers import (
     chunks,
     collector,
     commit,
+    erasure,
     learning,
     lookups,
     tags,
@@ -34,7 +35,7 @@ from kvgraft_registry.stores import Store
 
 _log = logging.getLogger(__name__)
 
-_FREEING = ("DeleteArtifact", "DeleteTag", "Collect")
+_FREEING = ("DeleteArtifact", "DeleteTag", "Collect", "EraseArtifacts")
 # These answer a moment late, so that a replica with few watchers has told them by then.
 _WITHDRAWING = (*_FREEING, "Attest", "LogDispute")
 
@@ -55,6 +56,7 @@ _LANE_OF = {
     "WriteChunk": "uploads",
     "ConfirmChunks": "confirmations",
     "Collect": "collections",
+    "EraseArtifacts": "collections",
     "ReportUse": "changes",
     **dict.fromkeys(
         ("ListArtifacts", "ListKeys", "ListReads", "ReportDamage", "GetUsage", "GetStats"), "listings"
@@ -75,6 +77,8 @@ _HANDLERS: dict[str, tuple[Right | None, Callable[..., Any]]] = {
     "GetArtifact": (Right.READ, artifacts.get),
     "ListArtifacts": (Right.READ, artifacts.list_page),
     "DeleteArtifact": (Right.WRITE, artifacts.delete),
+    "CheckArtifacts": (Right.READ, artifacts.check),
+    "EraseArtifacts": (Right.ADMIN, erasure.erase),
     "LocateChunks": (Right.READ, chunks.locate),
     "ReadChunk": (Right.READ, chunks.read),
     "ReportDamage": (Right.READ, chunks.report_damage),

@@ -10,7 +10,7 @@ from kvgraft.errors import Conflict, IntegrityError, InvalidInput
 from kvgraft.formats import codec, manifest
 from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import chunks, sessions
+from kvgraft_registry.catalog import chunks, sessions, totals
 from kvgraft_registry.catalog.callers import signers
 from kvgraft_registry.catalog.schema import State
 from kvgraft_registry.handlers.call import Call
@@ -88,11 +88,15 @@ def confirm(call: Call, request: pb.ConfirmChunksRequest) -> pb.ConfirmChunksRes
     stored_sizes = list(parallel.ordered(check, pending, min(parallel.cores(), parallel.CALL_THREADS)))
     with call.database.write() as db:
         sessions.renew(db, namespace, session, call.settings.lease_seconds)
+        added = 0
         for row, stored_size in zip(pending, stored_sizes, strict=True):
             if stored_size is None:
                 sessions.reject(db, row)
-            elif not sessions.make_live(db, session, row, stored_size):
+            elif (live := sessions.make_live(db, session, row, stored_size)) is None:
                 rejected[row.key] = _LAPSED
+            else:
+                added += live
+        totals.add(db, namespace, {totals.STORED_BYTES: added})
     return pb.ConfirmChunksResponse(rejected=rejected)
 
 

@@ -36,6 +36,9 @@ class Store(Protocol):
     def delete(self, keys: Sequence[str]) -> None:
         """Keys that are already gone are no error."""
 
+    def erase(self, keys: Sequence[str]) -> None:
+        """`delete`, and their old versions too."""
+
     def list(self, prefix: str, after: str = "") -> Iterator[Listed]:
         """In order, from the key after `after`."""
 

@@ -57,6 +57,8 @@ class FolderStore:
             for key in keys:
                 (self._folder / key).unlink(missing_ok=True)
 
+    erase = delete
+
     def list(self, prefix: str, after: str = "") -> Iterator[Listed]:
         folder = self._folder / prefix
         for name in sorted(path.name for path in folder.glob("*")):

@@ -160,6 +160,26 @@ class S3Store:
                     return False
                 raise
 
+    def erase(self, keys: Sequence[str]) -> None:
+        list(parallel.ordered(self._erase, keys, parallel.CALL_THREADS))
+
+    def _erase(self, key: str) -> None:
+        if not self._delete(key):
+            return
+        at, paginator = self._at(key), self._client.get_paginator("list_object_versions")
+        try:
+            with self._explained():
+                for page in paginator.paginate(Bucket=self._bucket, Prefix=at["Key"]):
+                    # The markers go last: without them, a version would be the object again.
+                    for version in (*page.get("Versions", ()), *page.get("DeleteMarkers", ())):
+                        if version["Key"] == at["Key"]:
+                            self._client.delete_object(VersionId=version["VersionId"], **at)
+        except StorageError:
+            raise StorageError(
+                f"the bucket {self.name} will not delete the old versions of erased chunks: allow "
+                "s3:ListBucketVersions and s3:DeleteObjectVersion, lift any object lock, and run `kvgraft gc`"
+            ) from None
+
     def _expires_old_versions(self) -> bool:
         with self._explained(), suppress(exceptions.ClientError):
             rules = self._client.get_bucket_lifecycle_configuration(Bucket=self._bucket)["Rules"]

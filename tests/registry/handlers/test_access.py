@@ -32,6 +32,7 @@ LEAST_ROLE = {
         "ReportLookups",
         "ReadNotices",
         "GetArtifact",
+        "CheckArtifacts",
         "ListArtifacts",
         "LocateChunks",
         "ReadChunk",
@@ -64,7 +65,15 @@ LEAST_ROLE = {
         "RenewWanted",
         "FinishWanted",
     ],
-    "admin": ["Collect", "CreateToken", "SetSigner", "LogDispute", "ListReads", "SetLearning"],
+    "admin": [
+        "Collect",
+        "EraseArtifacts",
+        "CreateToken",
+        "SetSigner",
+        "LogDispute",
+        "ListReads",
+        "SetLearning",
+    ],
     "root": ["SetQuota", "EndKey"],
 }
 FIELDS = {

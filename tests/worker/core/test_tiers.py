@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kvgraft
-from kvgraft.transfer import cache
+from kvgraft.transfer.cached_source import CachedSource
 from kvgraft.transfer.download import Download
 from kvgraft_worker import Worker
 from kvgraft_worker.core.chunk_reader import ChunkReading
@@ -71,8 +71,8 @@ def test_the_local_cache_is_written_after_the_first_token(model, make_worker, se
     worker = make_worker(model, registry=registry)
     artifact = worker.deposit([DOCUMENT])
     with monkeypatch.context() as patch:
-        honest, deferred = cache.CachedSource.start_deferred_writes, []
-        patch.setattr(cache.CachedSource, "start_deferred_writes", lambda source: deferred.append(source))
+        honest, deferred = CachedSource.start_deferred_writes, []
+        patch.setattr(CachedSource, "start_deferred_writes", lambda source: deferred.append(source))
         result = worker.prefill(PROMPT)
         assert not registry._connection.cache.path(artifact.chunks[1]).exists()
         vandalise(result)  # The caller wins the race with the writer.

@@ -169,3 +169,6 @@ class Engine(Protocol):
 class GraftingEngine(Engine, Protocol):
     def open(self, capacity: int, *, stock: bool = False) -> Context:
         """A `stock` one takes none of our fast paths."""
+
+    def drop_kept_state(self) -> None:
+        """Let go of all that earlier contexts have left behind."""

@@ -24,6 +24,8 @@ _PIECE_CHARACTERS = 1 << 16
 class Tokenizer(Protocol):
     template: str
     """The chat template's source."""
+    size: int
+    """One more than the highest id."""
     hidden: dict[int, str]
     """The tokens that `decode` leaves out."""
 

@@ -46,6 +46,9 @@ class Ring:
         weakref.finalize(loan, self._take_back, memory).atexit = False
         return loan[:size]
 
+    def clear(self) -> None:
+        self._free.clear()
+
     def _take_back(self, memory: Bytes) -> None:
         if sum(size * len(free) for size, free in list(self._free.items())) + len(memory) <= self._most:
             self._free[len(memory)].append(memory)

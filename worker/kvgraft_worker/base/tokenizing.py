@@ -69,7 +69,7 @@ class GuardedTokenizer(ABC):
         longest_first = sorted(self._control, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._start = start
-        self.template = template
+        self.template, self.size = template, max(vocabulary.values()) + 1
         self.hidden = {number: text for text, (number, special) in added.items() if special}
         # SentencePiece puts a space before a text, and some tokenizers after each control token too.
         spaced = self._native("a")

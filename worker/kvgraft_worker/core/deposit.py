@@ -149,6 +149,7 @@ def deposit(
             upload.recheck(match.resolved.artifact.chunks)
         exporter: Exporter
         if match and isinstance(runner, GraftingRunner):
+            runner.follow_purges(connection.home)
             exporter = context = runner.open(prompt.tokens)
             stored = _graft_own(runner, context, match, stored_parts, upload)
         else:

@@ -113,6 +113,7 @@ def graft_prefix(
         return best(search, len(steps) - 1) or search.reason
 
     found = connection.registry_outage.reason() or _look_up(connection, lookup, deadline)
+    runner.follow_purges(connection.home)
     own = runner.kept.after(StepsAtHand(runner.engine.layout, ()), steps[:-1], None)
     if isinstance(found, MissReason):
         hit = _graft_own(runner, context, own, found)

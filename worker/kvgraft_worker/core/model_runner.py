@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kvgraft.base.digest import Digest
+from kvgraft.config.home import Home
 from kvgraft.errors import FingerprintMismatch, InvalidInput, KvgraftError
 from kvgraft.formats import schedule
 from kvgraft.formats.fingerprint import CANARY, Fingerprint, Value
@@ -110,6 +111,7 @@ class GraftingRunner(ModelRunner):
     def __init__(self, engine: GraftingEngine, step: int) -> None:
         self.reader = ChunkReader(tiers.memory_tier())
         self.kept = KeptSteps(self.reader)
+        self._purges: object = None
         super().__init__(engine, step)
 
     def _measure(self, *, thorough: bool) -> None:
@@ -128,6 +130,14 @@ class GraftingRunner(ModelRunner):
                 if self.kept.unconfirmed and self.has_changed():
                     self.kept.forget()
                 self.kept.unconfirmed = False
+
+    def follow_purges(self, home: Home) -> None:
+        """After an erasure all that is kept goes, since steps that were computed here name no artifact."""
+        before, self._purges = self._purges, home.purges()
+        if before not in (None, self._purges):
+            self.kept.forget()
+            self.reader.memory.clear()
+            self.engine.drop_kept_state()
 
     def has_changed(self) -> bool:
         try:

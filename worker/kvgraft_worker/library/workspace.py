@@ -31,7 +31,7 @@ class Workspace:
         self._load_worker = (lambda: source) if isinstance(source, Worker) else load_worker
         self.verifiers, self.sandbox = verifiers, sandbox
         key = Digest.of(f"{connection.folder.name}/{self.store.target('index')}".encode())
-        self.routes = connection.home.path / "routes" / "v1" / key.hex[:32]
+        self.routes = connection.home.routes / key.hex[:32]
         self.router = Router(self.routes, self.store.shelf)
         self._embedder_name = embedder_name
         self._embedder: Embedder | None = None

@@ -3,6 +3,7 @@
 from kvgraft_registry.catalog.database.statements import (
     Transaction,
     batches,
+    has_table,
     identity,
     insert_many,
     lock_catalog,
@@ -15,6 +16,7 @@ __all__ = [
     "Database",
     "Transaction",
     "batches",
+    "has_table",
     "identity",
     "insert_many",
     "lock_catalog",

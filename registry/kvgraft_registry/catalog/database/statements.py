@@ -31,6 +31,12 @@ def now(db: Transaction) -> float:
     return float(db.exec_driver_sql(f"SELECT {clock(db)}").scalar_one())
 
 
+def has_table(db: Transaction, table: sa.Table) -> bool:
+    """An SQLite catalog on a full disk could not gain the later tables, and must still free space."""
+    listed = "SELECT 1 FROM sqlite_master WHERE name = ?"
+    return db.dialect.name != "sqlite" or bool(db.exec_driver_sql(listed, (table.name,)).first())
+
+
 def lock_catalog(db: Transaction) -> None:
     """Wait for every other change. A transaction that also locks objects must lock those first."""
     db.execute(sa.update(schema.catalog).values(changes=schema.catalog.c.changes + 1))

@@ -145,6 +145,13 @@ class Database:
         finally:
             writers.release()
 
+    def scrub(self) -> None:
+        """Leaves no deleted row in SQLite's files. PostgreSQL does that in its own time."""
+        if self._file:
+            with self._transaction(self._engine, "VACUUM") as db:
+                if db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar():
+                    raise Unreachable(f"cannot empty the write-ahead log of {self.name}: it is in use")
+
     def check(self) -> None:
         """Raises unless the primary answers. A former one still answers reads, with what it last knew."""
         with self.quick() as db:

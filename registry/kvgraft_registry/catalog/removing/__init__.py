@@ -1,0 +1,1 @@
+"""Retention, collection and erasure."""

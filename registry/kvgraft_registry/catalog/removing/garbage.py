@@ -6,6 +6,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from kvgraft_registry.base.access import EVERY, Caller, Right
+from kvgraft_registry.catalog import totals
+from kvgraft_registry.catalog.chunks import REFERS
 from kvgraft_registry.catalog.database import Database, Transaction, now
 from kvgraft_registry.catalog.schema import (
     State,
@@ -17,8 +19,7 @@ from kvgraft_registry.catalog.schema import (
 
 BATCH = 500
 _WINDOW = 20_000
-REFERS = (artifact_chunks.c.namespace == objects.c.namespace) & (artifact_chunks.c.digest == objects.c.digest)
-_UNNEEDED = (objects.c.state != State.LIVE.value) | ~sa.exists().where(REFERS)
+UNNEEDED = (objects.c.state != State.LIVE.value) | ~sa.exists().where(REFERS)
 _UNLEASED = ~sa.exists().where(leases.c.key == objects.c.key)
 
 
@@ -43,7 +44,7 @@ def candidates(
         later = sa.select(objects.c.key).where(objects.c.key > after).order_by(objects.c.key)
         end = db.execute(later.offset(_WINDOW - 1).limit(1)).scalar()
         query = later.with_only_columns(objects).where(
-            _UNNEEDED,
+            UNNEEDED,
             _unleased_at(now(db)) if dry_run else _UNLEASED,
             _administered(caller, objects.c.namespace),
         )
@@ -55,11 +56,15 @@ def doom(database: Database, keys: Collection[str]) -> list[Any]:
     with database.write() as db:
         # Whatever is locked is in use. The second statement sees all that was committed before the lock.
         free = sa.select(objects.c.key).where(objects.c.key.in_(keys)).with_for_update(skip_locked=True)
-        locked = db.execute(free).scalars().all()
-        doom = sa.update(objects).where(objects.c.key.in_(locked), _UNNEEDED, _UNLEASED)
-        db.execute(doom.values(state=State.DOOMED.value))
-        doomed = objects.c.key.in_(locked), objects.c.state == State.DOOMED.value, _UNLEASED
-        return list(db.execute(sa.select(objects).where(*doomed)))
+        return doom_locked(db, db.execute(free).scalars().all())
+
+
+def doom_locked(db: Transaction, keys: Collection[str]) -> list[Any]:
+    rows = db.execute(sa.select(objects).where(objects.c.key.in_(keys), UNNEEDED, _UNLEASED)).all()
+    doomed = objects.c.key.in_([row.key for row in rows])
+    db.execute(sa.update(objects).where(doomed).values(state=State.DOOMED.value))
+    totals.subtract_objects(db, (row for row in rows if row.state == State.LIVE))
+    return list(rows)
 
 
 def would_go_with(db: Transaction, batch: Collection[int], leaving: set[int]) -> Iterator[Any]:

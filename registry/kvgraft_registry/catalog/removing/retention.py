@@ -12,9 +12,9 @@ from kvgraft.formats import attestation
 from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.reference import LIBRARY_PREFIX, tag_of_file
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import reads
 from kvgraft_registry.catalog.database import Transaction, now
 from kvgraft_registry.catalog.schema import artifacts, attestations, immutable_tags, names, tags
+from kvgraft_registry.catalog.usage import reads
 
 _MUTABLE = ~sa.exists().where(
     tags.c.artifact == artifacts.c.id,

@@ -1,0 +1,1 @@
+"""The calls about what is stored, read and saved."""

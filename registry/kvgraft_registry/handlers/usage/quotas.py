@@ -3,7 +3,7 @@
 from kvgraft.base import limits
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY, Right
-from kvgraft_registry.catalog import quotas
+from kvgraft_registry.catalog.usage import quotas
 from kvgraft_registry.handlers.call import Call
 
 

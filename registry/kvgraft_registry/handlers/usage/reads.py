@@ -1,7 +1,7 @@
 """Listing who pulled or grafted what."""
 
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import reads
+from kvgraft_registry.catalog.usage import reads
 from kvgraft_registry.handlers.call import Call
 
 

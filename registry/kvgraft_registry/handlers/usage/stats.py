@@ -8,7 +8,7 @@ from kvgraft.base.digest import Digest
 from kvgraft.connection.misses import MissKind
 from kvgraft.errors import InvalidInput
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import stats
+from kvgraft_registry.catalog.usage import stats
 from kvgraft_registry.handlers.call import Call
 
 _RESULTS = ("hit", *get_args(MissKind))

@@ -63,12 +63,25 @@ class Request:
         return cls(path, device, threads, bool(flash), step)
 
 
-def load(request: Request, known: Path) -> tuple[GraftingEngine, Tokenizer]:
-    """`known` is a folder in which to remember the digests of weights."""
+def _require_installed() -> None:
     if not find_spec("llama_cpp"):
         raise KvgraftError(
             "a GGUF model needs llama-cpp-python: in a clone of kvgraft, run pip install '.[llamacpp]'"
         )
+
+
+def load_tokenizer(model: str) -> Tokenizer:
+    path = Request.of(model, None, None, None, 1).path
+    _require_installed()
+    from kvgraft_worker.engines.llama.native import Model
+    from kvgraft_worker.engines.llama.tokenizer import LlamaTokenizer
+
+    return LlamaTokenizer(Model(path, on_gpu=False))
+
+
+def load(request: Request, known: Path) -> tuple[GraftingEngine, Tokenizer]:
+    """`known` is a folder in which to remember the digests of weights."""
+    _require_installed()
     from kvgraft_worker.engines.llama.engine import LlamaEngine
     from kvgraft_worker.engines.llama.tokenizer import LlamaTokenizer
 

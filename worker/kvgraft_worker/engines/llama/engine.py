@@ -145,5 +145,8 @@ class LlamaEngine:
         parameters.offload_kqv = parameters.op_offload = self._on_gpu
         return native.Session(self.model, parameters, usable)
 
+    def drop_kept_state(self) -> None:
+        self._ring.clear()
+
     def open(self, capacity: int, *, stock: bool = False) -> LlamaContext:
         return self._context_type(self._session, capacity, self._ring, stock=stock)

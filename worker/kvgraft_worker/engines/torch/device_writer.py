@@ -113,6 +113,7 @@ class DeviceWriter:
     def drop_kept_state(self) -> None:
         self.tier.clear()
         self._stages.clear()
+        self.ring.clear()
 
     def slots(
         self, plan: Sequence[StepPart], regions: Callable[[StepPart], Sequence[Region]]

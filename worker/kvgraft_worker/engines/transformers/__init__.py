@@ -50,6 +50,13 @@ def load_shape(request: Request) -> GraftingEngine:
     return loading.load_shape(request)
 
 
+def load_tokenizer(model: str, revision: str | None) -> Tokenizer:
+    require_installed()
+    from kvgraft_worker.engines.transformers import loading
+
+    return loading.load_tokenizer(model, revision)
+
+
 def load(request: Request, digests: Path) -> tuple[GraftingEngine, Tokenizer | None]:
     """`digests` is a folder in which to remember the digests of weights."""
     require_installed()

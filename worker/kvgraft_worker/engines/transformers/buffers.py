@@ -58,6 +58,9 @@ class Buffers:
         """Give back what was reserved, if it will not be used."""
         self._reserved = None
 
+    def drop_spare(self) -> None:
+        self._spare = deque(maxlen=1)  # So is a buffer that is in use, once it is freed.
+
     def take(self, size: int, layout: object) -> tuple[Bytes, VerifiedRows]:
         """Page-aligned memory, and what it is known to hold. It is taken back once nothing views it."""
         verified = VerifiedRows(layout)

@@ -112,6 +112,11 @@ class TransformersEngine:
             except torch.OutOfMemoryError as error:
                 raise self._out_of_memory(error) from None
 
+    def drop_kept_state(self) -> None:
+        self.buffers.drop_spare()
+        if self.writer:
+            self.writer.drop_kept_state()
+
     def _out_of_memory(self, error: Exception) -> LimitExceeded:
         # Its frames hold the failed call's tensors, and would for as long as the caller holds the error.
         traceback.clear_frames(error.__traceback__)

@@ -106,6 +106,14 @@ def load_shape(request: Request) -> TransformersEngine:
         return TransformersEngine(random_model(config, device, chosen, request.attention))
 
 
+def load_tokenizer(model: str, revision: str | None) -> TransformersTokenizer:
+    with hub.as_storage_error(f"model {model}"):
+        folder = _folder(model, revision)
+        name, revision = (str(folder), None) if files.expanded(model).is_dir() else (model, folder.name)
+        loaded = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    return TransformersTokenizer(loaded)
+
+
 def load(request: Request, known: Path) -> tuple[TransformersEngine, TransformersTokenizer]:
     (device, dtype), buffers = _prepare(request), Buffers()
     if request.reserve and device == "cpu":

@@ -36,6 +36,8 @@ class LoadRequests(KVConnectorMetadata):
     loads: list[LoadRequest]
     idle: bool
     """Whether no forward pass goes with them."""
+    purge: bool = False
+    """Whether something has been erased."""
 
 
 @dataclass
@@ -125,6 +127,8 @@ class KvgraftConnector(PagedConnector):
 
     def start_load_kv(self, forward_context: Any, **more: Any) -> None:
         given = self._get_connector_metadata()
+        if given.purge:
+            self._loader.purge()
         for load in given.loads:
             if self._reloaded:
                 self._loader.refuse(load, _RELOADED)
@@ -222,7 +226,7 @@ class KvgraftConnector(PagedConnector):
 
     def build_connector_meta(self, scheduler_output: Any) -> LoadRequests:
         loads, self._loads = self._loads, []
-        return LoadRequests(loads, not scheduler_output.total_num_scheduled_tokens)
+        return LoadRequests(loads, not scheduler_output.total_num_scheduled_tokens, self._finder.was_purged())
 
     def update_connector_output(self, connector_output: Any) -> None:
         if said := connector_output.kv_connector_worker_meta:

@@ -11,6 +11,7 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from kvgraft.base import files
+from kvgraft.connection import purging
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.lookup import Match, PrefixSearch
 from kvgraft.connection.misses import MissReason
@@ -60,10 +61,19 @@ class Finder:
         self._preloaded: list[ArtifactWithSource] = []
         self._trusted: list[ArtifactWithSource] = []
         self._closed = threading.Event()
+        self._purges = self._purges_checked = connection.home.purges()
+        self._look_at = 0.0
 
     def close(self) -> None:
         self._closed.set()
         self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def was_purged(self) -> bool:
+        """Whether the home was, since this last said so. It is asked at every step, and seldom looks."""
+        before, now = self._purges, time.monotonic()
+        if now >= self._look_at:
+            self._purges, self._look_at = self._connection.home.purges(), now + _TRUST_SECONDS
+        return before != self._purges
 
     def most(self, prompt: Sequence[int]) -> int:
         """The tokens that could be grafted: whole steps, and never the last token, which gives the logits."""
@@ -132,7 +142,20 @@ class Finder:
     def _watch_trust(self) -> None:
         """A key may be revoked at any time. Reading the log can block, so no request waits for it."""
         while not self._closed.wait(_TRUST_SECONDS):
-            self._trusted = list(filter(self._still_trusted, self._preloaded))
+            trusted = list(filter(self._still_trusted, self._preloaded))
+            if (purges := self._connection.home.purges()) != self._purges_checked:
+                self._trusted = []
+                try:
+                    self._preloaded = list(filter(self._still_stored, self._preloaded))
+                except KvgraftError:
+                    continue
+                self._purges_checked = purges
+            self._trusted = [resolved for resolved in trusted if resolved in self._preloaded]
+
+    def _still_stored(self, resolved: ArtifactWithSource) -> bool:
+        return bool(
+            purging.still_stored(self._connection.service, resolved.namespace, [resolved.artifact.digest])
+        )
 
     def _in_registry(self, prompt: Sequence[int], steps: Sequence[Step]) -> Match | MissReason:
         namespace = self._connection.namespace

@@ -13,6 +13,7 @@ from itertools import chain, takewhile
 
 import torch
 
+from kvgraft.base import background
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.misses import MissReason
 from kvgraft.errors import IntegrityError, KvgraftError, Unreachable
@@ -111,6 +112,12 @@ class Loader:
 
     def close(self) -> None:
         self._reader.close()
+
+    def purge(self) -> None:
+        """A rank may have a home of its own, which hears of an erasure only by reading the log."""
+        self._reader.memory.clear()
+        self._writer.drop_kept_state()
+        background.start(partial(self._connection.log.sync, self._connection.namespace))
 
     def start(self, load: LoadRequest) -> None:
         plan = [StepPart(n, step.group, 0, 0, step.chunks[self._rank]) for n, step in enumerate(load.steps)]

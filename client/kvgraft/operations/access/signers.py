@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import IntegrityError, InvalidInput
 from kvgraft.formats.keys import KeyId, end_request
-from kvgraft.operations import keys
-from kvgraft.operations.keys import PublicKey
+from kvgraft.operations.access import keys
+from kvgraft.operations.access.keys import PublicKey
 from kvgraft.v1 import registry_pb2 as pb
 
 

@@ -9,7 +9,7 @@ from kvgraft.config.endpoints import Endpoint, Login
 from kvgraft.config.home import Home
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import InvalidInput, KvgraftWarning, NotFound
-from kvgraft.operations.tokens import Tokens
+from kvgraft.operations.access.tokens import Tokens
 from kvgraft.rpc.opening import open_service
 
 

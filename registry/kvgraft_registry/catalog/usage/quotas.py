@@ -4,8 +4,8 @@ import sqlalchemy as sa
 
 from kvgraft.errors import QuotaExceeded
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import learning, transparency_log
-from kvgraft_registry.catalog.database import Transaction, now, upsert
+from kvgraft_registry.catalog import transparency_log
+from kvgraft_registry.catalog.database import Transaction, has_table, now, upsert
 from kvgraft_registry.catalog.schema import State, leases, objects, quotas, sessions, wanted
 
 
@@ -15,7 +15,7 @@ def _stored(db: Transaction, namespace: str) -> int:
     under_way = (objects.c.state == State.PENDING.value) & sa.exists().where(*leased)
     counted = (objects.c.namespace == namespace) & ((objects.c.state == State.LIVE.value) | under_way)
     sums = [sa.select(sa.func.sum(objects.c.stored_size)).where(counted)]
-    if learning.exists(db):
+    if has_table(db, wanted):
         queued = wanted.c.namespace == namespace, wanted.c.expires_at > now(db)
         sums.append(sa.select(sa.func.sum(wanted.c.size)).where(*queued))
     return sum(int(db.execute(query).scalar() or 0) for query in sums)

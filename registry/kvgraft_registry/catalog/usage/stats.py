@@ -1,6 +1,6 @@
 """What a namespace has saved, by its clients' reports, and what it stores."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -9,17 +9,17 @@ import sqlalchemy as sa
 
 from kvgraft.base.digest import Digest
 from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry.catalog import totals
 from kvgraft_registry.catalog.artifacts import list_page
-from kvgraft_registry.catalog.chunks import IS_LIVE
+from kvgraft_registry.catalog.chunks import IS_LIVE, REFERS
 from kvgraft_registry.catalog.database import Transaction, insert_many, now
 from kvgraft_registry.catalog.database.statements import dialect_insert
-from kvgraft_registry.catalog.removing.garbage import REFERS
 from kvgraft_registry.catalog.schema import artifacts, daily_use, objects, reads, use_reports
+from kvgraft_registry.catalog.totals import DAY
 
 GROUPINGS = ("namespace", "artifact", "fingerprint", "day")
 COUNTS = ("requests", "tokens", "microseconds")
 
-_DAY = 86_400
 _KEPT_DAYS, _REPORTS_KEPT_DAYS = 400, 2
 _EXPIRY_BATCH = 10_000
 _NO_ARTIFACT = Digest.from_raw(bytes(32))
@@ -34,17 +34,12 @@ _UNREAD = sa.and_(
 )
 
 
-def exist(db: Transaction) -> bool:
-    """A catalog on a full disk could not gain these tables, and must still be collected."""
-    return sa.inspect(db).has_table(daily_use.name)
-
-
 def add(db: Transaction, report: pb.ReportUseRequest) -> None:
     time, first = now(db), dialect_insert(db, use_reports).on_conflict_do_nothing()
     counted = db.execute(first.values(id=report.id, time=time), execution_options={"preserve_rowcount": True})
     if not counted.rowcount:
         return
-    insert = dialect_insert(db, daily_use).values(namespace=report.namespace, day=int(time // _DAY))
+    insert = dialect_insert(db, daily_use).values(namespace=report.namespace, day=int(time // DAY))
     sums = {name: daily_use.c[name] + insert.excluded[name] for name in COUNTS}
     rows = (
         {name: getattr(use, name) for name in ("fingerprint", "result", *COUNTS)}
@@ -53,15 +48,19 @@ def add(db: Transaction, report: pb.ReportUseRequest) -> None:
         for use in sorted(report.uses, key=lambda use: (use.artifact, use.fingerprint, use.result))
     )
     insert_many(db, insert.on_conflict_do_update(index_elements=list(daily_use.primary_key), set_=sums), rows)
+    amounts: Counter[str] = Counter()
+    for use in report.uses:
+        amounts.update({use.result: use.requests, "tokens": use.tokens, "microseconds": use.microseconds})
+    totals.add(db, report.namespace, amounts)
 
 
 def expire(db: Transaction) -> bool:
     """Some of what is too old. Returns whether there may be more."""
     time = now(db)
     oldest = db.execute(sa.select(sa.func.min(daily_use.c.day))).scalar()
-    if stale := oldest is not None and oldest < time // _DAY - _KEPT_DAYS:
+    if stale := oldest is not None and oldest < time // DAY - _KEPT_DAYS:
         db.execute(sa.delete(daily_use).where(daily_use.c.day == oldest))
-    old = sa.select(use_reports.c.id).where(use_reports.c.time < time - _REPORTS_KEPT_DAYS * _DAY)
+    old = sa.select(use_reports.c.id).where(use_reports.c.time < time - _REPORTS_KEPT_DAYS * DAY)
     gone = sa.delete(use_reports).where(use_reports.c.id.in_(old.limit(_EXPIRY_BATCH).correlate(None)))
     return db.execute(gone).rowcount == _EXPIRY_BATCH or stale
 
@@ -70,7 +69,7 @@ def _use(db: Transaction, request: pb.GetStatsRequest, rows: dict[Any, pb.Stats]
     key, result = daily_use.c[request.by], daily_use.c.result
     query = sa.select(key, result, *(sa.func.sum(daily_use.c[name]) for name in COUNTS)).group_by(key, result)
     query = query.where(
-        daily_use.c.namespace == request.namespace, daily_use.c.day >= int(request.since // _DAY)
+        daily_use.c.namespace == request.namespace, daily_use.c.day >= int(request.since // DAY)
     )
     for found, outcome, requests, tokens, microseconds in db.execute(query.where(*among)):
         if outcome == "hit":
@@ -81,11 +80,11 @@ def _use(db: Transaction, request: pb.GetStatsRequest, rows: dict[Any, pb.Stats]
 
 
 def _sizes(db: Transaction, request: pb.GetStatsRequest, rows: dict[Any, pb.Stats], *among: Any) -> None:
-    day = sa.cast(artifacts.c.created_at, sa.BigInteger) // sa.literal_column(str(_DAY), sa.BigInteger)
+    day = sa.cast(artifacts.c.created_at, sa.BigInteger) // sa.literal_column(str(DAY), sa.BigInteger)
     key = day if request.by == "day" else artifacts.c["digest" if request.by == "artifact" else request.by]
     each = sa.select(key.label("key"), _UNREAD.label("unread"), artifacts.c.size)
     each = each.where(artifacts.c.namespace == request.namespace, *among)
-    inner = (each.where(day >= int(request.since // _DAY)) if request.by == "day" else each).subquery()
+    inner = (each.where(day >= int(request.since // DAY)) if request.by == "day" else each).subquery()
     query = sa.select(inner.c.key, inner.c.unread, sa.func.count(), sa.func.sum(inner.c.size))
     for found, unread, count, size in db.execute(query.group_by(inner.c.key, inner.c.unread)):
         rows[found].artifacts += count
@@ -123,5 +122,5 @@ def page(db: Transaction, request: pb.GetStatsRequest) -> pb.GetStatsResponse:
         whole = rows[request.namespace]
         whole.unique_size, whole.stored_bytes = _chunks(db, request.namespace)
     for key, row in rows.items():
-        row.key = datetime.fromtimestamp(key * _DAY, UTC).date().isoformat() if request.by == "day" else key
+        row.key = datetime.fromtimestamp(key * DAY, UTC).date().isoformat() if request.by == "day" else key
     return pb.GetStatsResponse(rows=sorted(rows.values(), key=lambda row: row.key))

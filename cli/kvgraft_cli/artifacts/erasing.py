@@ -1,0 +1,97 @@
+"""The commands `grep` and `erase`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+import kvgraft
+from kvgraft import InvalidInput, KvgraftError
+from kvgraft.base import units
+from kvgraft.types import Erasure, Holder
+from kvgraft_cli.common import environment, options, output
+
+_MOST_KEPT = 20
+
+
+def grep(
+    text: Annotated[str, Argument(metavar="TEXT", help="Plain text, and no pattern.")],
+    models: Annotated[
+        list[str] | None,
+        Option("--model", "-m", help="A model whose tokenizer is not found by itself. Can be repeated."),
+    ] = None,
+    ignore_case: Annotated[
+        bool, Option("--ignore-case", "-i", help="Match capitals and small letters.")
+    ] = False,
+    namespace: options.Namespace = None,
+    all_namespaces: Annotated[bool, Option("--all-namespaces", help="Each that you can read.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Find the artifacts whose prompt contains a text. It fails if any could not be searched."""
+    environment.quieten_model_libraries()
+    from kvgraft_worker import find_text
+
+    with kvgraft.connect(namespace=namespace) as registry, output.progress("Searching") as progress:
+        found = find_text(
+            registry,
+            text,
+            models=models or (),
+            ignore_case=ignore_case,
+            all_namespaces=all_namespaces,
+            progress=progress,
+        )
+    rows = [
+        (f"{o.namespace}/{o.digest:.19}", ", ".join(o.tags) or "-", o.excerpt) for o in found if o.excerpt
+    ]
+    if as_json or rows:
+        shown = output.table([("ARTIFACT", "TAGS", "TEXT"), *rows])
+        output.report(as_json, [asdict(each) for each in found], shown)
+    if problems := Counter(each.problem for each in found if each.problem):
+        reasons = "; ".join(f"for {count:,}, {problem}" for problem, count in problems.most_common(3))
+        raise KvgraftError(f"{output.counted(problems.total(), 'artifact')} could not be searched: {reasons}")
+    if not (rows or as_json):
+        output.note("No artifact contains that text.")
+
+
+def _table(holders: Sequence[Holder]) -> str:
+    rows = ((f"{h.namespace}/{h.digest:.19}", ", ".join(h.tags) or "-", h.reason) for h in holders)
+    return output.table([("ARTIFACT", "TAGS", "WHY"), *rows], "  ")
+
+
+def _shown(planned: Erasure) -> str:
+    lines = ["To erase:", _table(planned.artifacts)]
+    if planned.kept:
+        lines += ["Kept, unless you name them too:", _table(planned.kept[:_MOST_KEPT])]
+    if (more := len(planned.kept) - _MOST_KEPT) > 0:
+        lines.append(f"  and {more:,} more: see --dry-run --json")
+    return "\n".join(lines)
+
+
+def erase(
+    references: Annotated[
+        list[str], Argument(metavar="REF…", help="Tags or digests.", autocompletion=options.tags)
+    ],
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
+    namespace: options.Namespace = None,
+    all_namespaces: Annotated[
+        bool, Option("--all-namespaces", help="Also erase the prompt from every other namespace.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Destroy every artifact that holds a prompt, here and in caches and mirrors. This cannot be undone."""
+    with kvgraft.connect(namespace=namespace) as registry:
+        with output.progress("Searching") as progress:
+            done = registry.erase(references, dry_run=True, all_namespaces=all_namespaces, progress=progress)
+        said, count = _shown(done), output.counted(len(done.artifacts), "artifact")
+        if not dry_run:
+            output.note(said)
+            if not (yes or output.consents(f"Erase {count} for good?")):
+                raise InvalidInput("nothing was erased: confirm on a terminal, or pass --yes")
+            with output.progress("Erasing"):
+                done = registry.erase(done)
+            freed = f"{output.counted(done.chunks, 'chunk')} ({units.spell_size(done.chunk_bytes)})"
+            said = f"Erased {count} and {freed}. Clients and mirrors follow when they next read the log."
+    output.report(as_json, asdict(done) | {"dry_run": dry_run}, said)
