@@ -24,6 +24,7 @@ GROUPS = (
     "lookup",
     "isolation",
     "catalog_size",
+    "console",
     "memory",
     "llama",
     "serving",

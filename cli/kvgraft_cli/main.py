@@ -56,6 +56,7 @@ _COMMANDS = {
     },
     "Run a registry": {
         "serve": "operating.serve",
+        "web": "operating.web",
         "migrate": "operating.serve",
         "stats": "operating.stats",
         "gc": "operating.lifecycle",

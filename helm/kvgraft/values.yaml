@@ -102,6 +102,12 @@ ingress:
   tlsSecret: ""  # The certificate for `host`. Empty for the controller's default one.
   annotations: {}
 
+# The console, on a Service of its own at port 7480. It has the registry's TLS, and signs in with its tokens.
+web:
+  enabled: false
+  host: ""       # With `gateway` or `ingress`, this name is routed to it.
+  tlsSecret: ""  # The ingress's certificate for `host`.
+
 autoscaling:
   enabled: false
   minReplicas: 2

@@ -1,18 +1,23 @@
 """Starting a replica and migrating a catalog: all of this package that the command line calls."""
 
 import gc
+import hmac
 import logging
+import secrets
 import signal
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvgraft.base import addresses, files
 from kvgraft.config.home import Home
-from kvgraft.errors import InvalidInput, KvgraftError
+from kvgraft.errors import InvalidInput, KvgraftError, NotFound
 from kvgraft_registry.base import logging_setup
+from kvgraft_registry.base.access import OWNER, Caller
 from kvgraft_registry.base.settings import Deployment, Settings
 from kvgraft_registry.catalog.callers import tokens
 from kvgraft_registry.catalog.database import Database
@@ -20,6 +25,7 @@ from kvgraft_registry.embedded import CATALOG_FILE
 from kvgraft_registry.handlers import ownership
 from kvgraft_registry.handlers.call import Call
 from kvgraft_registry.handlers.callers import token_file
+from kvgraft_registry.handlers.dispatcher import Dispatcher
 from kvgraft_registry.stores import Store
 from kvgraft_registry.stores.folder import FolderStore
 
@@ -31,6 +37,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 _SWITCH_SECONDS = 0.0002
+_WEB_PORT = 7480
 
 
 def _open_catalog(database: str | None, connections: int) -> Database:
@@ -100,6 +107,56 @@ def _work(deployment: Deployment, settings: Settings, port: int, first: "FirstPr
     server.stop()
 
 
+def _start_console(
+    deployment: Deployment,
+    settings: Settings,
+    catalog: Database,
+    server: "Server",
+    address: tuple[str, int],
+    running: ExitStack,
+) -> str:
+    from kvgraft_registry.web.server import ConsoleServer
+
+    bound, tls = addresses.bind(*address), _tls(deployment)
+    url = f"{'https' if tls else 'http'}://{address[0]}:{bound.getsockname()[1]}"
+    any_host = settings.authenticate or not addresses.is_loopback(address[0])
+    context = tls.context() if tls else None
+    running.callback(
+        ConsoleServer(catalog, settings, server.identify, bound, tls=context, any_host=any_host).stop
+    )
+    return url
+
+
+def web(folder: str, listen: str, announce: Callable[[dict[str, str]], None]) -> None:
+    """The console alone, until SIGTERM or SIGINT. Its link has a key, since others may use this machine."""
+    from kvgraft_registry.web.server import ConsoleServer
+    from kvgraft_registry.web.sessions import LINK_KEY
+
+    (host, port), path = addresses.split_host(listen, _WEB_PORT), Path(addresses.normalise(folder))
+    if not addresses.is_loopback(host):
+        raise InvalidInput(f"{host} is beyond loopback: to share a console, run `kvgraft serve --web`")
+    if not (path / CATALOG_FILE).exists():
+        raise NotFound(f"there is no registry in the folder {folder}")
+    settings, key = Settings(), LINK_KEY + secrets.token_urlsafe(24)
+    catalog, bound = Database(str(path / CATALOG_FILE), settings.connections), addresses.bind(host, port)
+    catalog.migrate()
+    tokens_of = Dispatcher(catalog, FolderStore(path), settings)
+
+    def identify(token: str, source: str) -> Caller:
+        return (
+            OWNER if hmac.compare_digest(token.encode(), key.encode()) else tokens_of.identify(token, source)
+        )
+
+    stop, link = threading.Event(), f"http://{host}:{bound.getsockname()[1]}/sign-in?key={key}"
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    logging_setup.to_standard_error(as_json=False, verbose=False)
+    console = ConsoleServer(catalog, settings, identify, bound)
+    announce({"database": catalog.name, "web": link})
+    stop.wait()
+    console.stop()
+
+
 def serve(deployment: Deployment, settings: Settings, announce: Callable[[dict[str, str]], None]) -> None:
     """Runs until SIGTERM or SIGINT. `announce` gets the addresses, once calls are taken."""
     from kvgraft_registry.server.grpc_server import free_port
@@ -111,11 +168,13 @@ def serve(deployment: Deployment, settings: Settings, announce: Callable[[dict[s
         for at in (deployment.metrics_listen, deployment.health_listen)
     )
     tls = _tls(deployment)
-    if not (addresses.is_loopback(host) or deployment.insecure or (tls and settings.authenticate)):
-        lacking = "TLS (--tls-cert and --tls-key)" if settings.authenticate else "authentication"
-        raise InvalidInput(
-            f"{host} is beyond loopback, and there is no {lacking}: to allow that, pass --insecure"
-        )
+    for_web = addresses.split_host(deployment.web_listen, _WEB_PORT) if deployment.web_listen else None
+    for open_host in filter(None, (host, for_web and for_web[0])):
+        if not (addresses.is_loopback(open_host) or deployment.insecure or (tls and settings.authenticate)):
+            lacking = "TLS (--tls-cert and --tls-key)" if settings.authenticate else "authentication"
+            raise InvalidInput(
+                f"{open_host} is beyond loopback, and there is no {lacking}: to allow that, pass --insecure"
+            )
     store = _open_store(deployment, settings.url_seconds)
     troubles, catalog = [*store.probe()], _open_catalog(deployment.database, settings.connections)
     troubles += filter(None, _prepare(catalog, store, deployment, settings))
@@ -131,6 +190,7 @@ def serve(deployment: Deployment, settings: Settings, announce: Callable[[dict[s
     port = free_port(host, port) if deployment.workers > 1 else port
     server, port = _start(deployment, settings, catalog, store, port)
     workers = Workers(deployment.workers - 1, partial(_work, deployment, settings, port))
+    console = ExitStack()
     try:
         workers.wait_until_ready()
         workers.on_exit(stop.set)
@@ -145,6 +205,8 @@ def serve(deployment: Deployment, settings: Settings, announce: Callable[[dict[s
             )
         if for_health:
             facts["health"] = f"{for_health[0]}:{server.serve_health(*for_health)}"
+        if for_web:
+            facts["web"] = _start_console(deployment, settings, catalog, server, for_web, console)
         for trouble in troubles:
             _log.warning("%s", trouble)
         announce(facts)
@@ -153,6 +215,7 @@ def serve(deployment: Deployment, settings: Settings, announce: Callable[[dict[s
     finally:
         workers.stop()
         server.stop()
+        console.close()
         workers.join(settings.stop_seconds + 1)
     if not told.is_set():
         raise KvgraftError("a worker process has ended, so the whole replica stops")

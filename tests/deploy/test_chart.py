@@ -6,6 +6,7 @@ import json
 import os
 import re
 import signal
+import ssl
 import subprocess
 import sys
 import threading
@@ -13,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import urllib3
 import yaml
 from cryptography import x509
 
@@ -116,9 +118,12 @@ def test_values_that_cannot_work_are_refused_by_name(values, words):
 
 def test_a_gateway_is_given_a_route_and_an_authority_that_fits_the_certificate():
     flags = "--set=gateway.enabled=true,gateway.host=kv.example.com,gateway.parentRefs[0].name=public"
+    flags += ",web.enabled=true,web.host=console.example.com"
     objects = list(filter(None, yaml.safe_load_all(helm("template", "kvgraft", CHART, flags).stdout)))
     made = {(found["kind"], found["metadata"]["name"]): found for found in objects}
     [backend] = made["GRPCRoute", "kvgraft"]["spec"]["rules"][0]["backendRefs"]
+    assert backend["port"] == made["Service", backend["name"]]["spec"]["ports"][0]["port"]
+    [backend] = made["HTTPRoute", "kvgraft-web"]["spec"]["rules"][0]["backendRefs"]
     assert backend["port"] == made["Service", backend["name"]]["spec"]["ports"][0]["port"]
     check = made["BackendTLSPolicy", "kvgraft"]["spec"]["validation"]
     authority = made["ConfigMap", check["caCertificateRefs"][0]["name"]]["data"]["ca.crt"]
@@ -157,14 +162,20 @@ def follow_the_notes(notes, namespace, address):
     return done.stdout.splitlines()[-1]
 
 
-def test_the_default_values_give_a_registry_that_keeps_its_data(cluster, tmp_path):
+def test_the_default_values_give_a_registry_that_keeps_its_data_and_can_have_a_console(cluster, tmp_path):
     namespace = cluster.namespace("single")
-    notes, claims = install(namespace), {"kvgraft": tmp_path}
+    notes, claims = install(namespace, "--set=web.enabled=true"), {"kvgraft": tmp_path}
     [pod] = servers.wait_until(lambda: namespace.pods("registry"))
     with Service() as service:
         service.add(Pod(namespace, pod, tmp_path, claims))
         with kvgraft.connect(token=follow_the_notes(notes, namespace, service.address)) as registry:
             made = put(registry, range(8), "doc")
+            browser = urllib3.PoolManager(
+                ssl_context=ssl.create_default_context(cadata=secrets(namespace)["ca.crt"].decode()),
+                server_hostname="localhost",
+                headers={"Authorization": f"Bearer {secrets(namespace)['admin-token'].decode()}"},
+            )
+            assert b"<svg" in browser.request("GET", f"https://127.0.0.1:{service.pods[0].ports[7480]}/").data
             service.pods[0].signal(signal.SIGKILL)
             service.add(Pod(namespace, pod, tmp_path, claims))
             assert registry.verify("doc")[0].digest == made.digest

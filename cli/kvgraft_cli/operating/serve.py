@@ -26,6 +26,7 @@ def _seconds(given: str, flag: str, least: int = 1) -> float:
 
 def serve(
     listen: Annotated[str, _option("listen", "host:port. Port 0 picks a free one.")] = "127.0.0.1:7443",
+    web: Annotated[str | None, _option("web", "host:port for the console.", metavar="HOST:PORT")] = None,
     database: options.Database = None,
     store: Annotated[
         str | None, _option("store", "s3://bucket/prefix or a folder. Default: the embedded one.")
@@ -93,6 +94,7 @@ def serve(
         workers=workers,
         metrics_listen=metrics_listen,
         health_listen=health_listen,
+        web_listen=web,
         database=database,
         store=store,
         s3=S3Options(s3_endpoint, s3_public_endpoint, s3_region, s3_sse, s3_kms_key, not no_presign),
@@ -106,9 +108,8 @@ def serve(
     )
 
     def announce(facts: dict[str, str]) -> None:
-        output.say(
-            json.dumps(facts) if as_json else "Serving {database} and {store} at {address}".format(**facts)
-        )
+        said = "Serving {database} and {store} at {address}" + ", and the console at {web}" * bool(web)
+        output.say(json.dumps(facts) if as_json else said.format(**facts))
 
     startup.serve(deployment, settings, announce)
 

@@ -337,13 +337,15 @@ def _notices(log_key: KeyId, entries: Sequence[Entry]) -> Notices:
             for entry, key in keys
             if entry.leaf.event == log_format.RETIRE
         ),
-        disputes=frozenset(_dispute(entry) for entry in entries if entry.leaf.event == log_format.DISPUTE),
+        disputes=frozenset(
+            Disputed.of(dispute_in(entry)) for entry in entries if entry.leaf.event == log_format.DISPUTE
+        ),
     )
 
 
-def _dispute(entry: Entry) -> Disputed:
+def dispute_in(entry: Entry) -> Attestation[Dispute]:
     with suppress(InvalidInput, binascii.Error):
         found = attestation.verify(base64.b64decode(entry.body.envelope if entry.body else ""))
         if isinstance(found.claim, Dispute):
-            return Disputed.of(Attestation(found.envelope, found.signer, found.subject, found.claim))
+            return Attestation(found.envelope, found.signer, found.subject, found.claim)
     raise IntegrityError(f"log entry {entry.index} is a dispute that cannot be read")

@@ -71,7 +71,7 @@ def _proof(connection: Connection, artifact: Artifact, inclusion: Inclusion) -> 
     )
 
 
-def _flags(artifact: Artifact) -> str:
+def flags_to_match(artifact: Artifact) -> str:
     claim = next((deposit.claim for deposit in artifact.claims(Deposit)), Deposit())
     named = {name: value for name, value in (("model", claim.model), ("revision", claim.revision)) if value}
     return fingerprint.flags(named | claim.settings | artifact.fingerprint.settings())
@@ -97,7 +97,7 @@ def describe(connection: Connection, resolved: ArtifactWithSource, *, verified: 
         chunks=len(artifact.chunks),
         segments=tokens.segments if tokens else (),
         framing=tokens.framing if tokens else None,
-        to_match=_flags(artifact),
+        to_match=flags_to_match(artifact),
         log=_proof(connection, artifact, resolved.inclusion) if verified and resolved.inclusion else None,
     )
 

@@ -6,6 +6,7 @@ database: {existingSecret: kvgraft-database}
 s3: {url: s3://example-bucket/kvgraft, region: eu-west-1, existingSecret: kvgraft-s3}
 autoscaling: {enabled: true}
 ingress: {enabled: true, className: nginx, host: kvgraft.example.com, tlsSecret: kvgraft-example-com}
+web: {enabled: true, host: console.kvgraft.example.com, tlsSecret: kvgraft-example-com}
 networkPolicy:
   enabled: true
   clients:

@@ -26,6 +26,12 @@
 {{- fail "a gateway cannot read an authority from a Secret: set gateway.caConfigMap, or tls.caKey to \"\" for a public one" }}
 {{- end }}
 {{- end }}
+{{- if and .Values.web.host (not (and .Values.web.enabled (or .Values.ingress.enabled .Values.gateway.enabled))) }}
+{{- fail "web.host needs web.enabled, and gateway.enabled or ingress.enabled" }}
+{{- end }}
+{{- if and .Values.web.host (has .Values.web.host (list .Values.ingress.host .Values.gateway.host)) }}
+{{- fail "web.host must differ from the registry's own host" }}
+{{- end }}
 {{- if and .Values.ingress.enabled (not .Values.ingress.host) }}
 {{- fail "the ingress needs ingress.host" }}
 {{- end }}

@@ -17,7 +17,7 @@ kind: BackendTLSPolicy
 metadata:
   {{- include "kvgraft.metadata" (dict "root" $) | nindent 2 }}
 spec:
-  targetRefs: [{group: "", kind: Service, name: {{ quote $name }}}]
+  targetRefs: [{group: "", kind: Service, name: {{ quote $name }}}{{ if $.Values.web.enabled }}, {group: "", kind: Service, name: {{ printf "%s-web" $name | quote }}}{{ end }}]
   validation:
     hostname: {{ quote .host }}
     {{- if include "kvgraft.caKey" $ }}

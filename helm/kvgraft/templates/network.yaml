@@ -67,7 +67,7 @@ spec:
       {{- include "kvgraft.selector" $ | nindent 6 }}
   policyTypes: [Ingress{{ if .egress }}, Egress{{ end }}]
   ingress:
-    - ports: [{port: grpc}]
+    - ports: [{port: grpc}{{ if $.Values.web.enabled }}, {port: web}{{ end }}]
       from: {{ append (.clients | default $neighbours) $jobs | toJson }}
     - ports: [{port: metrics}]
       from: {{ .monitors | default $neighbours | toJson }}

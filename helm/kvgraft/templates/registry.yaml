@@ -46,6 +46,9 @@ spec:
             - {name: grpc, containerPort: 7443}
             - {name: health, containerPort: 7444}
             - {name: metrics, containerPort: 9464}
+            {{- if .Values.web.enabled }}
+            - {name: web, containerPort: 7480}
+            {{- end }}
           startupProbe: {grpc: {port: 7444}, periodSeconds: 2, failureThreshold: 150}
           livenessProbe: {grpc: {port: 7444}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
           readinessProbe:
@@ -61,6 +64,9 @@ spec:
             - {name: KVGRAFT_LISTEN, value: "0.0.0.0:7443"}
             - {name: KVGRAFT_HEALTH_LISTEN, value: "0.0.0.0:7444"}
             - {name: KVGRAFT_METRICS_LISTEN, value: "0.0.0.0:9464"}
+            {{- if .Values.web.enabled }}
+            - {name: KVGRAFT_WEB, value: "0.0.0.0:7480"}
+            {{- end }}
             - {name: KVGRAFT_WORKERS, value: {{ quote .Values.processes }}}
             - {name: KVGRAFT_DRAIN, value: {{ .Values.drainSeconds }}s}
             - {name: KVGRAFT_INITIAL_TOKENS, value: /kvgraft/tokens/tokens.toml}

@@ -42,6 +42,7 @@ class Deployment:
     workers: int
     metrics_listen: str | None
     health_listen: str | None
+    web_listen: str | None
     database: str | None
     store: str | None
     s3: S3Options

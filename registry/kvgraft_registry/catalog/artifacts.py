@@ -180,7 +180,9 @@ def names_in(db: Transaction, *tables: sa.Table, after: str = "") -> Iterator[st
         yield after
 
 
-def namespaces(db: Transaction, after: str, grants: Collection[str]) -> Sequence[str]:
+def namespaces(
+    db: Transaction, after: str, grants: Collection[str], most: int = limits.BATCH
+) -> Sequence[str]:
     """By the log as well, so that an audit notices a namespace that has been emptied behind its back."""
     names = names_in(db, artifacts, log_entries, after=after)
-    return list(islice((n for n in names if n != EVERY and (EVERY in grants or n in grants)), limits.BATCH))
+    return list(islice((n for n in names if n != EVERY and (EVERY in grants or n in grants)), most))

@@ -214,6 +214,12 @@ class Dispatcher:
             time.sleep(2 * POLL_SECONDS)
         return reply
 
+    def identify(self, token: str, host: str) -> Caller:
+        """For the console, which only reads."""
+        return self._admitted(
+            RemoteCaller(lambda: host, token, "", lambda: True, lambda _: False), Right.READ
+        )
+
     def _reader(self, remote: RemoteCaller, namespace: str) -> Caller:
         caller = self._identified(remote, remembered=True)
         caller.require(Right.READ, namespace)

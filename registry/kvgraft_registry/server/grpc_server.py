@@ -104,6 +104,7 @@ class Server:
         self._settings = settings
         self.metrics = Metrics()
         self._dispatcher = Dispatcher(database, store, settings, self.metrics)
+        self.identify = self._dispatcher.identify
         self.metrics.watchers.set_function(self._dispatcher.feed.__len__)
         checks = {"database": self._ask_database, "store": lambda: store.get(ownership.MARKER, 1)}
         self._health = Health(checks, self.metrics.dependency)

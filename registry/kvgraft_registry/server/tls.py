@@ -3,6 +3,7 @@
 import logging
 import ssl
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -23,11 +24,13 @@ class Tls:
 
     def _checked(self, pair: tuple[bytes, bytes]) -> grpc.ServerCertificateConfiguration:
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self._certificate, self._key, password="")
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(self._certificate, self._key, password="")
         except OSError:
             raise InvalidInput(
                 f"{self._certificate} and {self._key} are not a PEM certificate and its unencrypted key"
             ) from None
+        self._context = context
         return grpc.ssl_server_certificate_configuration([pair])
 
     def _renewed(self) -> grpc.ServerCertificateConfiguration | None:
@@ -38,6 +41,16 @@ class Tls:
         except KvgraftError as error:
             _log.warning("keeping the last certificate: %s", error)
             return None
+
+    def context(self) -> ssl.SSLContext:
+        """For HTTPS. Use another `Tls` than gRPC's, since each renewal is reported once."""
+
+        def before_handshake(connection: Any, *_: object) -> None:
+            self._renewed()
+            connection.context = self._context
+
+        self._context.sni_callback = before_handshake
+        return self._context
 
     def credentials(self) -> grpc.ServerCredentials:
         return grpc.dynamic_ssl_server_credentials(self._first, self._renewed)  # type: ignore[arg-type]

@@ -25,21 +25,12 @@ _KEEP_ALIVE_SECONDS = 75
 
 def bind(address: str, api_key: str | None) -> socket.socket:
     """Before the model loads, so that a bad address fails at once. Nobody can connect yet."""
-    host, port = addresses.split_host(
-        address if address.rpartition("]")[2].count(":") else f"{address}:{_DEFAULT_PORT}"
-    )
+    host, port = addresses.split_host(address, _DEFAULT_PORT)
     if api_key is not None and not (api_key and api_key.isascii() and api_key.isprintable()):
         raise InvalidInput("the API key must be printable ASCII, and not empty")
     if not api_key and not addresses.is_loopback(host):
         raise InvalidInput(f"{host} is beyond loopback, so it needs an API key: set KVGRAFT_API_KEY")
-    bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    try:
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        bound.bind((host.strip("[]"), port))
-    except OSError as error:
-        bound.close()
-        raise KvgraftError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-    return bound
+    return addresses.bind(host, port)
 
 
 class ModelServer:

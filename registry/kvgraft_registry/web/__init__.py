@@ -1,0 +1,1 @@
+"""The console: pages that only read, rendered on the server."""

@@ -1,0 +1,206 @@
+"""The console's routes, its sign-in, and what every reply has in common."""
+
+import logging
+import re
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl, urlencode
+
+import jinja2
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from kvgraft import errors
+from kvgraft.base import addresses, units
+from kvgraft.errors import Denied, InvalidInput, KvgraftError, Unauthenticated
+from kvgraft.formats.reference import check_name
+from kvgraft_registry.base.access import Right
+from kvgraft_registry.base.settings import Settings
+from kvgraft_registry.catalog.database import Database
+from kvgraft_registry.web import artifact_page, history, pages
+from kvgraft_registry.web.sessions import LINK_KEY, Sessions
+
+_log = logging.getLogger(__name__)
+
+_HERE = Path(__file__).parent
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; "
+    "base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Opener-Policy": "same-origin",
+}
+_PAGES: dict[str, tuple[str, Callable[[pages.Visit], dict[str, Any]]]] = {
+    "/": ("overview", pages.overview),
+    "/namespaces": ("namespaces", pages.namespaces),
+    "/namespaces/{namespace}": ("overview", pages.overview),
+    "/namespaces/{namespace}/tags": ("tags", pages.tags),
+    "/namespaces/{namespace}/artifacts": ("artifacts", pages.artifact_list),
+    "/namespaces/{namespace}/artifacts/{digest}": ("artifact", artifact_page.artifact),
+    "/namespaces/{namespace}/signers": ("signers", pages.signer_list),
+    "/namespaces/{namespace}/log": ("log", pages.log),
+    "/namespaces/{namespace}/disputes": ("disputes", pages.disputes),
+}
+_FAILURES = (
+    (errors.Denied, 403, "Not allowed"),
+    (errors.NotFound, 404, "Not found"),
+    (errors.InvalidInput, 400, "Not understood"),
+    (errors.RateLimited, 429, "Too many requests"),
+    (errors.IntegrityError, 500, "Damaged"),
+)
+_FORM_BYTES = 16_384
+_AT_ONCE = 2  # Pages share a process and its database connections with lookups.
+_OWN_PATH = re.compile(r"/(namespaces[!-~]*|\?[!-~]*)?")
+_DIGEST = re.compile(r"sha256:[0-9a-f]{8,64}")
+
+
+def _templates() -> jinja2.Environment:
+    loader = jinja2.FileSystemLoader(_HERE / "templates")
+    made = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    made.filters.update(
+        size=units.spell_size, number="{:,}".format, brief=history.spell_count, seconds=history.spell_seconds
+    )
+    made.filters["time"], made.globals["periods"] = history.spell_time, pages.PERIODS
+    return made
+
+
+class Console:
+    def __init__(self, database: Database, settings: Settings, sessions: Sessions, *, any_host: bool) -> None:
+        """Unless it takes `any_host`, a request must name loopback, or any site could reach it by DNS."""
+        self._database, self._settings, self._sessions, self._any_host = (
+            database,
+            settings,
+            sessions,
+            any_host,
+        )
+        self._templates = _templates()
+        self._turn = threading.BoundedSemaphore(_AT_ONCE)
+
+    def app(self) -> Starlette:
+        routes = [
+            *(Route(path, self._page(*page)) for path, page in _PAGES.items()),
+            Route("/sign-in", self._sign_in, methods=["GET", "POST"]),
+            Route("/sign-out", self._sign_out, methods=["POST"]),
+            Mount("/static", StaticFiles(directory=_HERE / "static")),
+        ]
+        return Starlette(
+            routes=routes,
+            middleware=[Middleware(BaseHTTPMiddleware, dispatch=self._around)],
+            exception_handlers={HTTPException: self._failed},
+        )
+
+    async def _around(self, request: Request, answer: RequestResponseEndpoint) -> Response:
+        try:
+            if not (self._any_host or addresses.is_loopback(addresses.split_host(request.url.netloc)[0])):
+                raise Denied("without tokens, this console answers only at a loopback address")
+            if request.method == "POST" and request.headers.get("sec-fetch-site") not in (
+                None,
+                "same-origin",
+            ):
+                raise Denied("this form was sent from another site")
+            response = await answer(request)
+        except Exception as error:
+            response = self._failed(request, error)
+        response.headers.update(_HEADERS)
+        response.headers["Cache-Control"] = "no-cache" if "etag" in response.headers else "no-store"
+        return response
+
+    def _render(
+        self, request: Request, name: str, variables: Mapping[str, Any], status: int = 200
+    ) -> Response:
+        def link(**changes: object) -> str:
+            given = {**request.query_params, **changes}
+            return "?" + urlencode({name: value for name, value in given.items() if value})
+
+        caller = getattr(request.state, "caller", None)
+        common = {
+            "page": name,
+            "link": link,
+            "caller": caller,
+            "namespace": "",
+            "given": request.query_params,
+        }
+        common["signed_in"] = self._sessions.cookie in request.cookies
+        return HTMLResponse(
+            self._templates.get_template(f"{name}.html").render(common | dict(variables)), status
+        )
+
+    def _failed(self, request: Request, error: Exception) -> Response:
+        known = next(((status, title) for kind, status, title in _FAILURES if isinstance(error, kind)), None)
+        said = str(error)
+        if isinstance(error, HTTPException):
+            known, said = (
+                (error.status_code, error.detail.capitalize()),
+                "the console has no such page, and only reads",
+            )
+        elif not known:  # It may name the database, so only the operator sees it.
+            _log.warning(
+                "the console failed: %s", error, exc_info=None if isinstance(error, KvgraftError) else error
+            )
+            known, said = (
+                (503, "Unavailable"),
+                "the registry cannot show this page now, and its log has the cause",
+            )
+        return self._render(request, "error", {"title": known[1], "problem": said}, known[0])
+
+    def _form(self, request: Request, following: str, problem: str = "") -> Response:
+        response = self._render(request, "sign_in", {"following": following, "problem": problem}, 401)
+        response.headers["WWW-Authenticate"] = "Bearer"
+        self._sessions.end(response)
+        return response
+
+    def _page(
+        self, name: str, build: Callable[[pages.Visit], dict[str, Any]]
+    ) -> Callable[[Request], Response]:
+        def show(request: Request) -> Response:
+            try:
+                request.state.caller = caller = self._sessions.caller(request)
+            except Unauthenticated as error:
+                had_one = self._sessions.cookie in request.cookies or "authorization" in request.headers
+                here = request.url.path + (f"?{request.url.query}" if request.url.query else "")
+                return self._form(request, here, str(error) if had_one else "")
+            if namespace := request.path_params.get("namespace", ""):
+                caller.require(Right.READ, check_name(namespace, "namespace"))
+            if name == "tags" and _DIGEST.fullmatch(asked := request.query_params.get("q", "").strip()):
+                return RedirectResponse(f"/namespaces/{namespace}/artifacts/{asked}", 303)
+            given = {**request.query_params, **request.path_params}
+            with self._turn:
+                with self._database.read() as db:
+                    variables = build(pages.Visit(db, self._settings, caller, namespace, given))
+                return self._render(request, name, variables | {"namespace": namespace})
+
+        return show
+
+    async def _sign_in(self, request: Request) -> Response:
+        body = b""
+        async for piece in request.stream():
+            if len(body := body + piece) > _FORM_BYTES:
+                raise InvalidInput("that is too long to be a token")
+        form = dict(parse_qsl(body.decode(errors="replace")))
+        following = form["next"] if _OWN_PATH.fullmatch(form.get("next", "")) else "/"
+        # A link may carry only the key that `kvgraft web` prints. A token would stay in logs and histories.
+        key = request.query_params.get("key", "")
+        token = form.get("token", "").strip() or (key if key.startswith(LINK_KEY) else "")
+        try:
+            await run_in_threadpool(self._sessions.caller, request, token)
+        except Unauthenticated as error:
+            return self._form(request, following, str(error) if token else "")
+        response = RedirectResponse(following, 303)
+        self._sessions.start(request, response, token)
+        return response
+
+    def _sign_out(self, request: Request) -> Response:
+        response = RedirectResponse("/", 303)
+        self._sessions.end(response)
+        return response
