@@ -18,9 +18,11 @@ PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(5, 35)] + ["manyli
 
 
 def requirements():
-    """To run and to build. numpy comes with transformers, and the check uses no bucket."""
+    """To run and to build. numpy comes with transformers, and the check uses no bucket or console."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    needed = [line for line in project["project"]["dependencies"] if not re.match("boto3|numpy", line)]
+    needed = [
+        line for line in project["project"]["dependencies"] if not re.match("boto3|matplotlib|numpy", line)
+    ]
     return [*needed, "hypothesis", "pytest"], project["build-system"]["requires"]
 
 

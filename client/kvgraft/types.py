@@ -5,6 +5,7 @@ from kvgraft.operations.access.signers import Signer, SignerList, Signers
 from kvgraft.operations.access.tokens import Token
 from kvgraft.operations.caches import CachedArtifact, CacheUsage
 from kvgraft.operations.doctor import Check
+from kvgraft.operations.encryption import Destroyed, Encryption
 from kvgraft.operations.erasing import Erasure, Holder
 from kvgraft.operations.history import Log, LogCheckpoint, LogEntry, Read
 from kvgraft.operations.managing import Removal
@@ -18,6 +19,8 @@ __all__ = [
     "CacheUsage",
     "CachedArtifact",
     "Check",
+    "Destroyed",
+    "Encryption",
     "Erasure",
     "Holder",
     "Learning",

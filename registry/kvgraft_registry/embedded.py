@@ -11,6 +11,7 @@ from kvgraft.base.digest import Bytes
 from kvgraft.errors import InvalidInput
 from kvgraft.rpc.service import R, joined, method_of, upload_messages
 from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry.base import environment
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog.database import Database
 from kvgraft_registry.handlers import ownership
@@ -27,7 +28,10 @@ class EmbeddedService:
     changed_at = 0.0
 
     def __init__(self, folder: Path, settings: Settings | None = None, database: str | None = None) -> None:
-        settings, store = settings or Settings(), FolderStore(folder)
+        settings, store = (
+            settings or Settings(master_keys=() if database else environment.master_keys()),
+            FolderStore(folder),
+        )
         catalog = Database(database or str(folder / CATALOG_FILE), settings.connections)
         catalog.migrate()
         if database is None:

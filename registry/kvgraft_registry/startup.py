@@ -20,7 +20,8 @@ from kvgraft_registry.base import logging_setup
 from kvgraft_registry.base.access import OWNER, Caller
 from kvgraft_registry.base.settings import Deployment, Settings
 from kvgraft_registry.catalog.callers import tokens
-from kvgraft_registry.catalog.database import Database
+from kvgraft_registry.catalog.database import Database, until_done
+from kvgraft_registry.catalog.encryption.keyring import Keyring
 from kvgraft_registry.embedded import CATALOG_FILE
 from kvgraft_registry.handlers import ownership
 from kvgraft_registry.handlers.call import Call
@@ -57,10 +58,13 @@ def _open_store(deployment: Deployment, url_seconds: int) -> Store:
 
 def _prepare(catalog: Database, store: Store, deployment: Deployment, settings: Settings) -> list[str | None]:
     """Returns what the operator should be warned of."""
+    keyring = Keyring(settings.master_keys)
     catalog.migrate()
+    dropped = until_done(lambda: keyring.adopt(catalog))
     if deployment.adopt_store:
         ownership.claim(catalog, store)
     troubles = [ownership.update(catalog, store)]
+    troubles += [f"the master key {name} was not given, and no longer opens this catalog" for name in dropped]
     if path := deployment.initial_tokens:
         revoked = token_file.apply(Call.by_owner(catalog, store, settings), path)
         troubles += [f"the token of {owner} in {path} is revoked: give it a new secret" for owner in revoked]
@@ -194,6 +198,7 @@ def serve(deployment: Deployment, settings: Settings, announce: Callable[[dict[s
     try:
         workers.wait_until_ready()
         workers.on_exit(stop.set)
+        server.convert_in_background()
         facts = {
             "address": f"{'grpcs' if tls else 'grpc'}://{host}:{port}",
             "database": catalog.name,

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import kvgraft
-from kvgraft_worker import Worker
+from kvgraft_worker import Corpus, Worker
 from tests.support import released, servers
 from tests.support.models import STEP, assert_exact, ids, tiny
 
@@ -71,6 +71,52 @@ LOOKS = (
     ["key", "revoke", "me", "--dry-run"],
     ["gc", "--dry-run"],
 )
+
+
+def test_the_released_version_is_refused_on_an_encrypted_namespace_and_cannot_harm_it(
+    team, release, model_folder, monkeypatch
+):
+    Path("master.key").write_text("1" * 64)
+    monkeypatch.setenv("KVGRAFT_MASTER_KEY", str(Path("master.key").absolute()))
+    replica, model = team("today"), tiny()
+    monkeypatch.setenv("KVGRAFT_TOKEN", replica.token({"*": "admin"}))
+    with kvgraft.connect() as registry:
+        registry.namespaces.encrypt()
+        worker = Worker.from_transformers(model, registry=registry, step=STEP)
+        worker.deposit([DOCUMENT], "doc"), worker.deposit([ids(100, 2)], "plain/doc")
+        Path("a.txt").write_text("Be on time.")
+        Corpus("a.txt", "corpus/docs", raw=True).deposit(
+            Worker.from_pretrained(model_folder, registry=registry)
+        )
+    code = """
+import json, warnings, kvgraft
+from kvgraft_worker import Worker
+from tests.support.models import ids, tiny
+worker, found = Worker.from_transformers(tiny(), step=16), []
+for attempt in (
+    lambda: worker.prefill([[5]], context="plain/doc").grafted,
+    lambda: Worker.from_transformers(tiny(), step=16).prefill([ids(100), [5]]).miss_reason,
+    lambda: worker.deposit([ids(20, 1)]).digest,
+    lambda: worker.registry.verify("doc")[0].digest,
+    lambda: kvgraft.connect(namespace="corpus").audit().findings == [],
+):
+    try:
+        found.append(attempt())
+    except kvgraft.KvgraftError as error:
+        found.append(str(error))
+print(json.dumps(found))
+"""
+    grafted, *refusals = released.run(release, code)
+    assert grafted == 100 and all("upgrade kvgraft" in said and "damaged" not in said for said in refusals)
+
+    replica.stop()
+    old = team("released")
+    assert "failed in OfferChunks" in released.run(release, code)[2]
+    old.stop()
+    team("today")
+    with kvgraft.connect() as registry:
+        assert not registry.audit(read_data=1).findings
+        assert Worker.from_transformers(model, registry=registry, step=STEP).replay("doc").matches
 
 
 def without_new_fields(now, before):

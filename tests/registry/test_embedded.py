@@ -96,6 +96,8 @@ def test_a_catalog_that_has_no_room_for_the_additions_still_works(registry, monk
         raise kvgraft.StorageError("the disk is full")
 
     added = {*schema.metadata.tables} - {*re.findall(r'create_table\(\s*"(\w+)"', FIRST_SCHEMA.read_text())}
+    for (trigger,) in sql(registry, "SELECT name FROM sqlite_master WHERE type = 'trigger'"):
+        sql(registry, f"DROP TRIGGER {trigger}")
     for table in ("alembic_addition", *added):
         sql(registry, f"DROP TABLE {table}")
     sql(registry, "DROP INDEX log_notices")

@@ -135,7 +135,7 @@ def want(registry, segments, fingerprint=None):
 
 def chunk_file(registry, chunk):
     """Where an embedded registry keeps a chunk."""
-    request = pb.LocateChunksRequest(namespace=registry.namespace, digests=[chunk.digest])
+    request = pb.LocateChunksRequest(namespace=registry.namespace, digests=[chunk.digest], can_encrypt=True)
     return Path(registry._connection.service.call(request, pb.LocateChunksResponse).urls[chunk.digest])
 
 

@@ -37,6 +37,7 @@ def test_grep_finds_a_text_however_it_was_cut_and_says_what_it_could_not_search(
     flip_bit(chunk_file(registry, registry.inspect("b")[0].chunks[0]))
     damaged = cli("grep", "Doe")
     assert damaged.code == 1 and "a:latest" in damaged.out and "damaged" in damaged.err
+    cli("grep", "Doe", "-n", "typo").refused(3, "no namespace typo")
     cli("grep", " \n").refused(2, "give a text")
 
 

@@ -20,7 +20,12 @@ def grep(
     text: Annotated[str, Argument(metavar="TEXT", help="Plain text, and no pattern.")],
     models: Annotated[
         list[str] | None,
-        Option("--model", "-m", help="A model whose tokenizer is not found by itself. Can be repeated."),
+        Option(
+            "--model",
+            "-m",
+            envvar="KVGRAFT_MODEL",
+            help="A model whose tokenizer is not found by itself. Can be repeated.",
+        ),
     ] = None,
     ignore_case: Annotated[
         bool, Option("--ignore-case", "-i", help="Match capitals and small letters.")
@@ -49,10 +54,12 @@ def grep(
         shown = output.table([("ARTIFACT", "TAGS", "TEXT"), *rows])
         output.report(as_json, [asdict(each) for each in found], shown)
     if problems := Counter(each.problem for each in found if each.problem):
-        reasons = "; ".join(f"for {count:,}, {problem}" for problem, count in problems.most_common(3))
+        reasons = "; ".join(str(problem) for problem, _ in problems.most_common(3))
         raise KvgraftError(f"{output.counted(problems.total(), 'artifact')} could not be searched: {reasons}")
     if not (rows or as_json):
-        output.note("No artifact contains that text.")
+        output.note(
+            f"No artifact in {'any namespace' if all_namespaces else registry.namespace} has that text."
+        )
 
 
 def _table(holders: Sequence[Holder]) -> str:
@@ -94,4 +101,8 @@ def erase(
                 done = registry.erase(done)
             freed = f"{output.counted(done.chunks, 'chunk')} ({units.spell_size(done.chunk_bytes)})"
             said = f"Erased {count} and {freed}. Clients and mirrors follow when they next read the log."
+            said += "\nTo see whether the text is still inside any other prompt, run `kvgraft grep`."
+            if done.chunks_waiting:
+                held = output.counted(done.chunks_waiting, "chunk")
+                output.note(f"warning: unfinished uploads hold {held}: run `kvgraft gc` once they have ended")
     output.report(as_json, asdict(done) | {"dry_run": dry_run}, said)

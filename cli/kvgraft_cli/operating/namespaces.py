@@ -6,10 +6,15 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 import kvgraft
+from kvgraft import InvalidInput
 from kvgraft.base import units
+from kvgraft.types import Encryption
 from kvgraft_cli.common import options, output
 
 app = Typer(help="List namespaces, and change their settings.", no_args_is_help=True)
+
+
+Name = Annotated[str, Argument(metavar="NAME", help="The namespace.")]
 
 
 @app.command()
@@ -29,9 +34,60 @@ def ls(as_json: options.Json = False) -> None:
     output.report(as_json, [asdict(usage) for usage in found], output.table(rows))
 
 
+def _state(now: Encryption) -> str:
+    left = f", with {output.counted(now.chunks_left, 'chunk')} to convert" * now.converting
+    return f"encrypted under key {now.key_version}{left}" if now.enabled else "not encrypted"
+
+
+@app.command()
+def show(name: Name, as_json: options.Json = False) -> None:
+    """Say whether a namespace is encrypted, and how far its conversion has got."""
+    with kvgraft.connect(namespace=name) as registry:
+        now = registry.namespaces.encryption()
+    output.report(as_json, asdict(now), f"{name} is {_state(now)}")
+
+
+@app.command()
+def encrypt(
+    name: Name,
+    rotate: Annotated[bool, Option("--rotate", help="Replace its data key.")] = False,
+    wait: Annotated[
+        bool, Option(help="Stay until what it holds is converted. A server goes on anyway.")
+    ] = True,
+    as_json: options.Json = False,
+) -> None:
+    """Encrypt a namespace for good, with a key of its own. It stays in use meanwhile."""
+    with kvgraft.connect(namespace=name) as registry, output.progress("Converting") as progress:
+        now = registry.namespaces.encrypt(rotate=rotate, wait=wait, progress=progress)
+    output.report(as_json, asdict(now), f"{name} is {_state(now)}")
+
+
+@app.command()
+def destroy(
+    name: Name,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be lost.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Drop an encrypted namespace's key, and lose all that it holds. This cannot be undone."""
+    with kvgraft.connect(namespace=name) as registry:
+        lost = registry.namespaces.destroy(name, dry_run=True)
+        what = f"{output.counted(lost.artifacts, 'artifact')} ({units.spell_size(lost.stored_bytes)})"
+        some = ": " * bool(lost.tags) + ", ".join(lost.tags[:10]) + ", …" * (len(lost.tags) > 10)
+        said = f"{name} would lose {what} and {output.counted(len(lost.tags), 'tag')}{some}"
+        if not dry_run:
+            output.note(said)
+            if not (yes or output.consents(f"Destroy the key of {name} for good?")):
+                raise InvalidInput("nothing was destroyed: confirm on a terminal, or pass --yes")
+            with output.progress("Destroying") as progress:
+                lost = registry.namespaces.destroy(name, progress=progress)
+            said = f"Destroyed the key of {name}. The namespace is empty, and has a new one."
+    output.report(as_json, asdict(lost) | {"dry_run": dry_run}, said)
+
+
 @app.command()
 def learn(
-    name: Annotated[str, Argument(metavar="NAME", help="The namespace.")],
+    name: Name,
     off: Annotated[bool, Option("--off", help="Stop learning, and drop what is wanted.")] = False,
     keep: Annotated[
         str | None,

@@ -54,6 +54,15 @@ def serve(
     token_file: Annotated[
         Path | None, _option("initial-tokens", "A TOML file of tokens to create.", "Access", metavar="FILE")
     ] = None,
+    master_keys: Annotated[
+        list[str] | None,
+        _option(
+            "master-key",
+            "For encryption: a file from `openssl rand -hex 32`, or a KMS key's ARN. To rotate, give two.",
+            "Access",
+            metavar="FILE",
+        ),
+    ] = None,
     rate_limit: Annotated[
         int, _option("rate-limit", "Calls a second for one token.", "Limits", min=1)
     ] = 5000,
@@ -87,6 +96,7 @@ def serve(
         calls_per_second=rate_limit,
         reads_seconds=units.duration(keep_reads, "--keep-reads").total_seconds(),
         authenticate=not no_auth,
+        master_keys=tuple(name for given in master_keys or () for name in given.split(",")),
         drain_seconds=_seconds(drain, "--drain", 0),
     )
     deployment = Deployment(

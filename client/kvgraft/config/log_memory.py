@@ -219,11 +219,11 @@ class LogMemory:
         position = msgspec.structs.replace(_newest(held), cursors=cursors)
         return Known(self._heard, position, "" if unsaved else damage, pin_lost=False)
 
-    def positions(self) -> list[Position]:
-        """In every log that this machine follows."""
+    def named_positions(self) -> dict[str, Position]:
+        """In every log that this machine follows, by its folder."""
         sealed = self._shared()[0]
         names = {*self._names(), *self._unsaved, *(sealed.logs if sealed else ())}
-        return [position for name in sorted(names) if (position := self.known(name).position)]
+        return {name: position for name in sorted(names) if (position := self.known(name).position)}
 
     @contextmanager
     def _changing(self, news: Notices, wait: float) -> Iterator[Callable[[dict[str, Position]], None]]:

@@ -134,10 +134,17 @@ class Connection:
             row for page in pages(self.service, request, pb.ListArtifactsResponse) for row in page.artifacts
         )
 
-    def namespaces(self) -> list[str]:
-        """Those that hold anything and that the caller can read, or else the current one."""
+    def used_namespaces(self) -> list[str]:
+        """Those that have held anything and that the caller can read."""
         listed = pages(self.service, pb.ListNamespacesRequest(), pb.ListNamespacesResponse)
-        return [name for page in listed for name in page.namespaces] or [self.namespace]
+        return [name for page in listed for name in page.namespaces]
+
+    def namespaces(self) -> list[str]:
+        return self.used_namespaces() or [self.namespace]
+
+    def is_encrypted(self, namespace: str) -> bool:
+        """As far as the log has been read."""
+        return os.path.exists(purging.encryption_mark(self.folder, namespace))  # noqa: PTH110
 
     def source(self, namespace: str, purpose: Purpose = "") -> ChunkSource:
         """A look, such as `verify`, is at the registry's own copy, and so passes the cache by."""
@@ -160,7 +167,7 @@ class Connection:
                 raise
             return kept
         artifact = Artifact.received(reply.artifact)
-        if self.cache and purpose:
+        if self.cache and purpose and not self.is_encrypted(namespace):
             self.cache.keep_artifact(scope, artifact)
         if not artifact.digest.startswith(digest):
             raise IntegrityError(f"asked for {digest:.19}, the registry sent {artifact.digest.short}")

@@ -36,7 +36,7 @@ class Holdings:
         self.touched: set[str] = set()
         """Every artifact, key and tag that an entry is about. A tag is there with its fingerprint too."""
         self.deleted: set[str] = set()
-        self.is_used = False
+        self.is_used = self.is_encrypted = False
         self.entries = 0
         self.add(entries)
 
@@ -57,6 +57,7 @@ class Holdings:
         if body.attestation and body.attestation not in self.signed:
             self.signed[body.attestation] = key, artifact
             self.too_late.update([body.attestation] * (key in self.retired))
+        self.is_encrypted |= (event, body.detail) == (log_format.NOTICE, log_format.ENCRYPT)
         if event == log_format.DISPUTE:
             self.disputes.add(body.envelope)
         if event == "publish":

@@ -47,7 +47,7 @@ IF_PIN_LOST = (
 
 def is_pinned(home: Home, inclusion: Inclusion) -> bool:
     """Whether a receipt is from a log that this machine follows. Raises if it shows another history."""
-    for position in home.logs.positions():
+    for position in home.logs.named_positions().values():
         if position.log_key == inclusion.log_key:
             known = position.head()
             if known.size == inclusion.checkpoint.size and known.root != inclusion.checkpoint.root:
@@ -146,11 +146,7 @@ class LogFollower:
             now = int(time.time())
             entries, edge = self._read_notices(namespace, head, start, fail_fast)
             news = _notices(key, [entry for entry in entries if entry.body])
-            # Before the place is saved, so that a kill cannot skip it.
-            if erased := _erased_in(
-                {namespace, *(known.position.cursors if known.position else ())}, entries
-            ):
-                purging.purge(self._service, self._home, self._folder, erased)
+            self._purge(key, namespace, entries)  # Before the place is saved, so that a kill cannot skip it.
             cursor, before = Cursor(head.size, tuple(edge), now), known.cursor(namespace)
             same = known.position and not known.damage and head.size == before.size
             # The time is kept for when the registry cannot be reached, and an embedded one always can.
@@ -164,6 +160,15 @@ class LogFollower:
             warnings.warn(f"{known.damage}, so the log was read again", KvgraftWarning, stacklevel=1)
         self._read_at[namespace], self._next_poll[namespace] = now, time.monotonic() + POLL_SECONDS
         return key, head
+
+    def _purge(self, key: KeyId, namespace: str, entries: Sequence[Entry]) -> None:
+        """A leaf says where something was erased, encrypted or destroyed, even without its body."""
+        if scopes := {entry.leaf.scope for entry in entries if entry.leaf.event == log_format.NOTICE}:
+            same = {name: at for name, at in self._memory.named_positions().items() if at.log_key == key}
+            read = {namespace, *(name for position in same.values() for name in position.cursors)}
+            if concerned := [name for name in read if log_format.scope(name) in scopes]:
+                folders = [self._folder.with_name(name) for name in {self._folder.name, *same}]
+                purging.purge(self._service, self._home, folders, concerned)
 
     def _read_notices(
         self, namespace: str, head: Checkpoint, cursor: Cursor, fail_fast: bool
@@ -318,14 +323,6 @@ def _parsed(message: pb.LogEntry, namespace: str, notices_only: bool) -> Entry:
     if wanted and entry.leaf.scope in _scopes(namespace) and not entry.body:
         raise IntegrityError(f"the registry withholds log entry {entry.index}, a {entry.leaf.event}")
     return entry
-
-
-def _erased_in(namespaces: set[str], entries: Sequence[Entry]) -> list[str]:
-    """Those that may have a tombstone among these. Another namespace's notice comes without its body."""
-    scopes = {
-        e.leaf.scope for e in entries if e.erasure or (e.leaf.event == log_format.NOTICE and not e.body)
-    }
-    return [namespace for namespace in namespaces if scopes and _scopes(namespace)[0] in scopes]
 
 
 def _notices(log_key: KeyId, entries: Sequence[Entry]) -> Notices:

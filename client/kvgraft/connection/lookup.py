@@ -101,7 +101,7 @@ class PrefixSearch:
             trust.check(artifact)
         if artifact.fingerprint.digest != self._mine.digest:
             raise IntegrityError(f"the registry offered {artifact.digest.short}, of another fingerprint")
-        if cache := self._connection.cache:
+        if (cache := self._connection.cache) and not self._connection.is_encrypted(self._namespace):
             cache.keep_artifact_later(purging.scope(self._connection.folder, self._namespace), artifact)
         source = self._connection.source(self._namespace, "graft")
         return Match.of(

@@ -1,12 +1,13 @@
-"""What a home does when it hears of an erasure.
+"""What a home does when it hears that a prompt was erased, or that a namespace was encrypted or destroyed.
 
 It keeps only the chunks of cached artifacts that are still stored. So a tombstone need not list chunks, whose
 digests would confirm a guess at the prompt.
 """
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from kvgraft.base import files, limits
@@ -23,14 +24,19 @@ def scope(registry_folder: Path, namespace: str) -> str:
     return f"{registry_folder.name}-{Digest.of(namespace.encode()).hex[:16]}"
 
 
-def still_stored(service: Service, namespace: str, digests: list[Digest]) -> set[str]:
-    """None, if the caller may no longer read the namespace."""
-    stored: set[str] = set()
+def encryption_mark(registry_folder: Path, namespace: str) -> Path:
+    """If it exists, nothing of the namespace is kept on this disk."""
+    return registry_folder / f"{Digest.of(namespace.encode()).hex[:16]}.encrypted"
+
+
+def still_stored(service: Service, namespace: str, digests: list[Digest]) -> pb.CheckArtifactsResponse:
+    """None is, if the caller may no longer read the namespace."""
+    found = pb.CheckArtifactsResponse()
     with suppress(Denied):
-        for at in range(0, len(digests), limits.BATCH):
+        for at in range(0, max(len(digests), 1), limits.BATCH):
             request = pb.CheckArtifactsRequest(namespace=namespace, digests=digests[at : at + limits.BATCH])
-            stored.update(service.call(request, pb.CheckArtifactsResponse, fail_fast=True).stored)
-    return stored
+            found.MergeFrom(service.call(request, pb.CheckArtifactsResponse, fail_fast=True))
+    return found
 
 
 def drop_derived(home: Home) -> None:
@@ -41,16 +47,22 @@ def drop_derived(home: Home) -> None:
             path.unlink(missing_ok=True)
 
 
-def purge(service: Service, home: Home, registry_folder: Path, namespaces: Collection[str]) -> None:
+def purge(service: Service, home: Home, folders: Sequence[Path], namespaces: Collection[str]) -> None:
+    """`folders` are the registry's, for each address that this home knows it by."""
     cache = LocalCache(home, 0)
     try:
         try:
-            for namespace in namespaces:
-                held = cache.digests(where := scope(registry_folder, namespace))
-                cache.drop_artifacts(where, {*held} - still_stored(service, namespace, held))
+            for namespace, folder in product(namespaces, folders):
+                held = cache.digests(where := scope(folder, namespace))
+                found = still_stored(service, namespace, held)
+                cache.drop_artifacts(where, held if found.encrypted else {*held} - {*found.stored})
+                if found.encrypted:
+                    files.write(encryption_mark(folder, namespace), b"")
         finally:
             drop_derived(home)
         cache.drop_unlisted()
     except StorageError as error:
-        message = f"an erased prompt may still be on this machine: {error}; run `kvgraft cache clear`"
+        message = (
+            f"an erased or encrypted prompt may still be on this machine: {error}; run `kvgraft cache clear`"
+        )
         warnings.warn(message, KvgraftWarning, stacklevel=1)

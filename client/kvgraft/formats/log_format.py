@@ -29,6 +29,7 @@ NOTICES = (RETIRE, REVOKE, DISPUTE, NOTICE)
 """The events that take something away. The chain fixes this list, so the last has kinds, in its `detail`."""
 ERASE = "erase "
 """Starts a tombstone's `detail`. The erasure's id follows."""
+ENCRYPT, DESTROY = "encrypt", "destroy"
 
 NO_NOTICES = Digest.of(b"kvgraft.notices.v1\0")
 

@@ -189,7 +189,9 @@ class _Audit:
         new = [chunk for chunk in artifact.chunks if chunk.digest not in self._chunks]
         for at in range(0, len(new), limits.BATCH):
             digests = [chunk.digest for chunk in new[at : at + limits.BATCH]]
-            request = pb.LocateChunksRequest(namespace=self._namespace, digests=digests, check=True)
+            request = pb.LocateChunksRequest(
+                namespace=self._namespace, digests=digests, check=True, can_encrypt=True
+            )
             present = self._connection.service.call(request, pb.LocateChunksResponse).urls
             self._chunks |= {
                 d: None if d in present else f"chunk {d.short} is not in the store" for d in digests

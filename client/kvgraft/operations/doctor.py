@@ -25,6 +25,7 @@ from kvgraft.operations.access.signers import Signers
 from kvgraft.rpc.opening import open_service
 from kvgraft.transfer import bucket
 from kvgraft.transfer.cache import size_limit
+from kvgraft.transfer.upload import as_asked
 from kvgraft.v1 import registry_pb2 as pb
 
 _Path: TypeAlias = str | os.PathLike[str]
@@ -117,7 +118,7 @@ def _sample(connection: Connection) -> list[pb.ArtifactSummary]:
 def _read_one(connection: Connection, chunk: Chunk) -> tuple[str, bool]:
     """The URL that the registry gives for a chunk, and whether it works from here."""
     connection.source(connection.namespace).check(chunk)
-    request = pb.LocateChunksRequest(namespace=connection.namespace, digests=[chunk.digest])
+    request = pb.LocateChunksRequest(namespace=connection.namespace, digests=[chunk.digest], can_encrypt=True)
     url = connection.service.call(request, pb.LocateChunksResponse).urls.get(chunk.digest, "")
     return url, bucket.is_usable(url) and bucket.get(url, codec.HEADER_BYTES) is not None
 
@@ -128,8 +129,15 @@ def _write_one(connection: Connection) -> tuple[str, bool]:
     where: dict[str, Any] = {"namespace": connection.namespace, "session": secrets.token_hex(16)}
     content = [codec.as_bytes(secrets.token_bytes(16))]
     chunk, stored = codec.name(content), codec.as_bytes(codec.encode(content, 1))
-    offered = pb.Chunk(digest=chunk.digest, size=chunk.size, stored_size=len(stored))
-    [upload] = service.call(pb.OfferChunksRequest(chunks=[offered], **where), pb.OfferChunksResponse).uploads
+
+    def offer(size: int) -> pb.OfferChunksResponse:
+        offered = pb.Chunk(digest=chunk.digest, size=chunk.size, stored_size=size)
+        return service.call(
+            pb.OfferChunksRequest(chunks=[offered], can_encrypt=True, **where), pb.OfferChunksResponse
+        )
+
+    stored = as_asked(offer(0), connection.namespace, chunk, stored)
+    [upload] = offer(len(stored)).uploads
     reached = bucket.is_usable(upload.url) and bucket.put(upload.url, upload.headers, stored)
     if not reached:
         service.write_chunk(pb.WriteChunkRequest(ticket=upload.ticket, **where), stored)

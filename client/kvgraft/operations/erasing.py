@@ -3,8 +3,7 @@
 import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kvgraft.base import files, limits
 from kvgraft.connection import contents
@@ -13,6 +12,7 @@ from kvgraft.connection.contents import Contents
 from kvgraft.errors import Denied, InvalidInput, NotFound
 from kvgraft.formats import log_format
 from kvgraft.formats.attestation import Deposit
+from kvgraft.formats.log_format import Entry
 from kvgraft.formats.reference import LIBRARY_PREFIX, Reference, one_or_more
 from kvgraft.formats.schedule import TOKEN_BYTES
 from kvgraft.rpc.service import pages
@@ -40,10 +40,16 @@ class Erasure:
     chunks: int = 0
     """What left the store, with all else that its namespaces no longer needed. Zero in a dry run."""
     chunk_bytes: int = 0
+    chunks_waiting: int = 0
+    """Held by uploads that are under way, or were killed. A collection destroys any that is not committed."""
 
 
 def _holder(found: Contents, reason: str) -> Holder:
     return Holder(found.namespace, found.row.digest, tuple(found.row.tags), reason)
+
+
+def _place(holder: Holder) -> tuple[str, str]:
+    return holder.namespace, holder.digest
 
 
 def _contains(tokens: bytes, run: bytes) -> bool:
@@ -79,7 +85,7 @@ def _why_it_goes(other: Contents, named: Contents) -> str | None:
 
 def _why_it_is_alike(other: Contents, named: Contents) -> str | None:
     shared, length = _shared_tokens(other.data, named.data), named.row.tokens
-    if other.row.kind == "state" and length and 2 * shared > length:
+    if other.row.kind == "state" and shared and (2 * shared > length or shared == other.row.tokens):
         return f"it shares the first {shared:,} of those {length:,} tokens"
     names = [{name for given in _files(each) for name in given.values()} for each in (other, named)]
     if common := names[0] & names[1]:
@@ -90,17 +96,13 @@ def _why_it_is_alike(other: Contents, named: Contents) -> str | None:
 def holders(
     connection: Connection, named: Sequence[Contents], namespaces: list[str], progress: Progress | None = None
 ) -> Erasure:
-    """The named artifacts come last, so that an erasure which is cut short can find the rest again."""
-    going, kept, own = [], [], {(each.namespace, each.row.digest) for each in named}
+    """Those in some namespaces that hold one of the named prompts, or are like one."""
+    going, kept = [], []
     for other in contents.each(connection, namespaces, progress) if named else ():
-        if (other.namespace, other.row.digest) in own:
-            continue
         if reason := next(filter(None, (_why_it_goes(other, each) for each in named)), None):
             going.append(_holder(other, reason))
         elif reason := next(filter(None, (_why_it_is_alike(other, each) for each in named)), None):
             kept.append(_holder(other, reason))
-    unread = "it is named, but is damaged, so the prompts that contain it cannot be found"
-    going += [_holder(each, unread if each.problem else "it is named") for each in named]
     return Erasure(tuple(going), tuple(kept))
 
 
@@ -109,26 +111,31 @@ def stored(connection: Connection, namespace: str, digests: Iterable[str]) -> li
     return list(filter(None, (contents.read(connection, namespace, row) for row in rows)))
 
 
-def _history(connection: Connection, namespace: str) -> list[tuple[str, str]]:
-    """Each artifact that the namespace has ever had, with each of its tags in their hidden form."""
-    bodies = (e.body for e in connection.log.walk(namespace, connection.log.sync(namespace)[1], 0, []))
-    return [(b.artifact, b.tag and log_format.hidden(b.tag)) for b in bodies if b and b.artifact]
+def _history(connection: Connection, namespace: str) -> list[Entry]:
+    entries = connection.log.walk(namespace, connection.log.sync(namespace)[1], 0, [])
+    return [entry for entry in entries if entry.body and entry.body.artifact]
 
 
-def _named(
-    connection: Connection, reference: Reference, history: list[tuple[str, str]]
-) -> tuple[Sequence[str], list[str]]:
-    """What a reference names, or named before it was removed, and a tag's earlier values."""
-    start, tag = reference.digest, log_format.hidden(f"{reference.name}:{reference.tag}")
-    ever = list({d: None for d, its in history if (d.startswith(start) if start else its == tag)})
-    if not ever:
-        raise NotFound(f"there is no {reference} in {connection.service.address}, and there never was")
-    if reference.digest and len(ever) > 1:
-        raise InvalidInput(f"several artifacts start with {reference.digest}: give more digits")
-    with suppress(NotFound):
-        current = ever if reference.digest else [e.subject for e in connection.tags.entries(reference)]
-        return current, [digest for digest in ever if digest not in current]
-    return ever, []
+def _named(reference: Reference, history: list[Entry]) -> tuple[Sequence[str], list[str]]:
+    """What a reference names, or named when it was removed, and a tag's earlier values."""
+    bodies = [(entry, body, str(body.artifact)) for entry in history if (body := entry.body)]
+    if reference.digest:
+        found = list({digest for _, _, digest in bodies if digest.startswith(reference.digest)})
+        if len(found) > 1:
+            raise InvalidInput(f"several artifacts start with {reference.digest}: give more digits")
+        return found, []
+    tag, ever, removed = log_format.hidden(f"{reference.name}:{reference.tag}"), [], list[str]()
+    values: dict[object, str] = {}
+    for entry, body, digest in bodies:
+        if entry.leaf.event == "tag" and log_format.hidden(body.tag) == tag:
+            values[body.fingerprint], removed = digest, []
+            ever.append(digest)
+        elif entry.leaf.event == "untag" and log_format.hidden(body.tag) == tag:
+            removed.append(values.pop(body.fingerprint, digest))
+    # An erasure that is run again must name no more than it did.
+    erased = {digest for entry, _, digest in bodies if entry.erasure}
+    last = [*values.values()] or [digest for digest in removed if digest in erased] or removed
+    return list(dict.fromkeys(last)), [digest for digest in dict.fromkeys(ever) if digest not in last]
 
 
 def _require_admin(connection: Connection, namespaces: Iterable[str]) -> None:
@@ -158,24 +165,35 @@ def plan(
     readable = connection.namespaces()
     namespaces = sorted({*(r.namespace for r in parsed), *(readable if all_namespaces else ())})
     _require_admin(connection, namespaces)
-    named: dict[tuple[str, str], Contents | None] = {}
+    named: dict[tuple[str, str], None] = {}
     alike, history = [], {name: _history(connection, name) for name in {r.namespace for r in parsed}}
     for reference in parsed:
-        namespace = reference.namespace
-        current, earlier = _named(connection, reference, history[namespace])
-        named |= {(namespace, d): next(iter(stored(connection, namespace, [d])), None) for d in current}
-        alike += [_holder(c, f"it was once {reference}") for c in stored(connection, namespace, earlier)]
-    found = holders(connection, list(filter(None, named.values())), namespaces, progress)
+        current, earlier = _named(reference, history[reference.namespace])
+        if not current:
+            raise NotFound(f"there is no {reference} in {connection.service.address}, and there never was")
+        named |= dict.fromkeys((reference.namespace, digest) for digest in current)
+        alike += [
+            _holder(c, f"it was once {reference}") for c in stored(connection, reference.namespace, earlier)
+        ]
+    # If it was removed here, a copy elsewhere still tells what its prompt is.
+    copies = [
+        c
+        for name in sorted({*readable, *namespaces})
+        for c in stored(connection, name, {d for _, d in named})
+    ]
+    alike += [_holder(each, "it is a copy in another namespace") for each in copies]
+    prompts = {each.row.digest: each for each in copies}
+    found = holders(connection, list(prompts.values()), namespaces, progress)
     _refuse_libraries(found.artifacts)
-    gone = "it was removed before, so the prompts that contain it cannot be found"
-    going = [*found.artifacts, *(Holder(*where, (), gone) for where, held in named.items() if not held)]
-    for other in sorted({*readable} - {*namespaces}):
-        copies = stored(connection, other, dict.fromkeys(digest for _, digest in named))
-        alike += [_holder(each, "it is a copy in another namespace") for each in copies]
-    kept = {(holder.namespace, holder.digest): holder for holder in (*found.kept, *alike)}
-    for holder in going:
-        kept.pop((holder.namespace, holder.digest), None)
-    return Erasure(tuple(going), tuple(kept.values()))
+    going = {_place(holder): holder for holder in found.artifacts}
+    for place in named:  # Last, so that an erasure which is cut short can find the rest again.
+        tags, prompt = going.pop(place).tags if place in going else (), prompts.get(place[1])
+        unknown = (
+            f"it is {'damaged' if prompt else 'gone'}, so use `kvgraft grep` to find what else has its text"
+        )
+        going[place] = Holder(*place, tags, "it is named" if prompt and not prompt.problem else unknown)
+    kept = {_place(holder): holder for holder in (*found.kept, *alike) if _place(holder) not in going}
+    return Erasure(tuple(going.values()), tuple(kept.values()))
 
 
 def bury(connection: Connection, namespace: str, erasure: str, digests: Sequence[str]) -> None:
@@ -199,7 +217,9 @@ def carry_out(connection: Connection, planned: Erasure) -> Erasure:
     for namespace in digests:
         connection.log.sync(namespace)  # This home purges itself like any other.
     done = [page for namespace in digests for page in destroy(connection, namespace, erasure)]
-    return replace(planned, chunks=sum(p.chunks for p in done), chunk_bytes=sum(p.chunk_bytes for p in done))
+    counted = ("chunks", "chunk_bytes", "chunks_waiting")
+    counts = (sum(getattr(page, name) for page in done) for name in counted)
+    return Erasure(planned.artifacts, planned.kept, *counts)
 
 
 def erase(

@@ -7,6 +7,7 @@ retired key's signatures are good only if the log has them before its retirement
 
 import base64
 import threading
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ from kvgraft.errors import (
     IntegrityError,
     InvalidInput,
     KvgraftError,
+    KvgraftWarning,
     NotFound,
     Unauthenticated,
     Unreachable,
@@ -33,8 +35,8 @@ from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Claim, Deposit, Tag
 from kvgraft.formats.log_format import hidden
 from kvgraft.formats.manifest import Chunk
-from kvgraft.formats.reference import Reference, check_name, one_or_more
-from kvgraft.operations import erasing
+from kvgraft.formats.reference import LIBRARY_PREFIX, Reference, check_name, one_or_more
+from kvgraft.operations import encryption, erasing
 from kvgraft.rpc.service import method_of
 from kvgraft.transfer.source import Progress
 from kvgraft.transfer.upload import Upload
@@ -149,6 +151,11 @@ class _Namespace:
         for envelope in sorted(self._ours.disputes - theirs.disputes):
             request = pb.LogDisputeRequest(namespace=self._name, attestation=base64.b64decode(envelope))
             self._send(request, "notices", f"a dispute in {self._name}")
+        if self._ours.is_encrypted and not theirs.is_encrypted:
+            with self._carrying(f"{self._name} is encrypted, so its mirror must be"):
+                encryption.encrypt(
+                    self._destination, self._name, False, self._destination.service.local, None
+                )
         self._may_add = len(self._problems) == before
         due = defaultdict(list)
         for erasure, digest in filter(
@@ -161,11 +168,20 @@ class _Namespace:
 
     def _bury(self, erasure: str, digests: list[str]) -> None:
         """With what the destination has made from the same prompts."""
-        named = erasing.stored(self._destination, self._name, digests)
-        found = (
-            holder.digest for holder in erasing.holders(self._destination, named, [self._name]).artifacts
-        )
-        own = [digest for digest in found if digest not in digests and digest not in self._ours.artifacts]
+        named, own = erasing.stored(self._destination, self._name, digests), []
+        for holder in erasing.holders(self._destination, named, [self._name]).artifacts:
+            if holder.digest in digests or holder.digest in self._ours.artifacts:
+                continue
+            if any(tag.startswith(LIBRARY_PREFIX) for tag in holder.tags):
+                self._problems.append(("", f"an erased prompt stays in the destination's {holder.tags[0]}"))
+            else:
+                own.append(holder.digest)
+        if not named and self._theirs().artifacts.keys() - self._ours.touched:
+            message = (
+                f"the destination lacks the erased {self._name}/{digests[-1]:.19}, so its own artifacts "
+                "could not be searched for that prompt: run `kvgraft grep` there"
+            )
+            warnings.warn(message, KvgraftWarning, stacklevel=1)
         erasing.bury(self._destination, self._name, erasure, [*own, *digests])
         self.counts["notices"] += len(own) + len(digests)
 
@@ -201,7 +217,7 @@ class _Namespace:
 
     def carry(self, progress: Progress | None) -> None:
         if not self._may_add:
-            self._problems.append(("", f"nothing is added to {self._name} until its disputes are there"))
+            self._problems.append(("", f"nothing is added to {self._name} until that is mended"))
             return
         reading, damaged = _read(self._destination, self._name), set()
         if not reading.is_examined:  # Only a listing shows damage, and that is slow.

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 from kvgraft.base import files
@@ -35,6 +36,10 @@ def pull(
         connection.cache.require_room(sum(resolved.artifact.size for resolved in found))
     for resolved in found:
         _warn_if_untrusted(connection, resolved)
+        if connection.is_encrypted(resolved.namespace):
+            outcome = "so nothing is cached" if output is None else f"but the archive {output} is plain"
+            message = f"the namespace {resolved.namespace} is encrypted, {outcome}"
+            warnings.warn(message, KvgraftWarning, stacklevel=3)
         if output is not None:
             archive.write(Path(output), resolved, _receipt(connection, resolved), progress)
             continue
@@ -79,7 +84,7 @@ def copy(
     found = connection.resolve(reference, "pull", only=fingerprint, check_tags=name is not None)
     for resolved in reversed(found):
         if name is not None or resolved.tag is None:
-            _store(destination, resolved, target, progress)
+            _store(destination, resolved, _like(target, resolved), progress)
             continue
         _store(destination, resolved, Reference(target.namespace), progress)
         try:
@@ -87,8 +92,15 @@ def copy(
             destination.service.call(request, pb.SetTagResponse)
         except Conflict:  # The tag has its own history there, so only a new signature can move it.
             connection.trust(resolved.namespace).check_tag(resolved.tag)
-            destination.set_tag(target, resolved.artifact)
+            destination.set_tag(_like(target, resolved), resolved.artifact)
     return [resolved.artifact for resolved in found]
+
+
+def _like(tag: Reference, resolved: ArtifactWithSource) -> Reference:
+    """A copy that keeps a file's name is a file's tag too, which the log hides."""
+    return replace(
+        tag, is_file=bool(resolved.tag and resolved.tag.claim.file and resolved.tag.claim.tag == tag.tag)
+    )
 
 
 def _store(
@@ -107,6 +119,9 @@ def _store(
     _warn_if_untrusted(
         connection, ArtifactWithSource(resolved.artifact, resolved.source, namespace, resolved.label)
     )
+    if resolved.source.is_sealed and not connection.is_encrypted(namespace):
+        message = f"{resolved.label} is encrypted, but its copy in the namespace {namespace} is plain"
+        warnings.warn(message, KvgraftWarning, stacklevel=3)
 
 
 def _warn_if_untrusted(connection: Connection, resolved: ArtifactWithSource) -> None:
@@ -124,9 +139,9 @@ def tag(
     found = connection.resolve(reference, only=fingerprint)
     for resolved in found:
         if tag.namespace == resolved.namespace and not files.is_archive(reference):
-            connection.set_tag(tag, resolved.artifact)
+            connection.set_tag(_like(tag, resolved), resolved.artifact)
         else:
-            _store(connection, resolved, tag, None)
+            _store(connection, resolved, _like(tag, resolved), None)
     if immutable is not None:
         managing.set_immutable(connection, f"{tag.namespace}/{tag.name}:{tag.tag}", immutable)
     return [resolved.artifact for resolved in found]

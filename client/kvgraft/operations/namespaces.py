@@ -1,10 +1,13 @@
-"""Namespaces, their quotas, and whether they learn."""
+"""Namespaces, their quotas, and whether they learn or are encrypted."""
 
 from dataclasses import dataclass
 from datetime import timedelta
 
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import InvalidInput
+from kvgraft.operations import encryption
+from kvgraft.operations.encryption import Destroyed, Encryption
+from kvgraft.transfer.source import Progress
 from kvgraft.v1 import registry_pb2 as pb
 
 
@@ -51,6 +54,32 @@ class Namespaces:
         request = pb.SetLearningRequest(namespace=namespace or self._connection.namespace, learning=given)
         self._connection.service.call(request, pb.SetLearningResponse)
         return self.learning(namespace)
+
+    def encryption(self, namespace: str | None = None) -> Encryption:
+        """Whether a namespace is encrypted, and how far its conversion has got."""
+        return encryption.status(self._connection.service, namespace or self._connection.namespace)
+
+    def encrypt(
+        self,
+        namespace: str | None = None,
+        *,
+        rotate: bool = False,
+        wait: bool = True,
+        progress: Progress | None = None,
+    ) -> Encryption:
+        """Encrypt a namespace for good or, with `rotate`, replace its key. It needs admin.
+
+        What it holds is converted while it stays in use. A server goes on with that if you do not `wait`.
+        """
+        return encryption.encrypt(
+            self._connection, namespace or self._connection.namespace, rotate, wait, progress
+        )
+
+    def destroy(
+        self, namespace: str, /, *, dry_run: bool = False, progress: Progress | None = None
+    ) -> Destroyed:
+        """Remove all that an encrypted namespace holds, and drop its key. This cannot be undone."""
+        return encryption.destroy(self._connection, namespace, dry_run, progress)
 
     def list(self) -> list[str]:
         """Those that have been written to and that the caller can read, or else the current one."""

@@ -45,6 +45,10 @@ class CachedSource(ChunkSource):
         if absent:
             self.threads = self._remote.threads
 
+    @property
+    def is_sealed(self) -> bool:
+        return self._remote.is_sealed
+
     def is_near(self, chunk: Chunk) -> bool:
         return os.path.exists(self._cache.path(chunk))  # noqa: PTH110 (Path's raises if it cannot look)
 
@@ -64,7 +68,8 @@ class CachedSource(ChunkSource):
     def attempts(self, chunk: Chunk, target: Span | None, *, long_lived: bool = False) -> Attempts:
         if (yield from self._cache.attempt(chunk, target)):
             return
-        if not self._keeping or chunk in self._past_room or chunk.size > self._cache.room:
+        self._remote.locate(chunk)  # That says whether its namespace is encrypted.
+        if self.is_sealed or not self._keeping or chunk in self._past_room or chunk.size > self._cache.room:
             yield from self._remote.attempts(chunk, target)
         elif isinstance(target, Sequence):
             width = yield from self._remote.attempts(chunk, target)

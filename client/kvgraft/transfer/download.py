@@ -12,8 +12,9 @@ from kvgraft.base.background import Cancellation
 from kvgraft.base.digest import Bytes
 from kvgraft.base.moves import Move, Span
 from kvgraft.errors import IntegrityError, KvgraftError, NotFound
-from kvgraft.formats import codec
+from kvgraft.formats import codec, sealing
 from kvgraft.formats.manifest import Chunk
+from kvgraft.formats.sealing import DataKey
 from kvgraft.rpc.service import Service
 from kvgraft.transfer import bucket
 from kvgraft.transfer.source import ChunkSource
@@ -41,12 +42,13 @@ class Download(ChunkSource):
         self._bucket = ""
         self._expected: dict[str, None] = {}
         self._urls: dict[str, str] = {}
+        self._keys: dict[int, DataKey] = {}
 
     def expect(self, chunks: Sequence[Chunk]) -> None:
         with self._lock:
             self._expected.update((chunk.digest, None) for chunk in chunks)
 
-    def _locate(self, chunk: Chunk, cancellation: Cancellation) -> str:
+    def _locate(self, chunk: Chunk, cancellation: Cancellation, *, using: bool = True) -> str:
         """Locate this chunk and, in the same call, the next ones expected. A URL is used once."""
         with self._locating:
             cancellation.check()
@@ -56,12 +58,23 @@ class Download(ChunkSource):
                     digests = [chunk.digest, *itertools.islice(self._expected, limits.BATCH - 1)]
                     for digest in digests:
                         self._expected.pop(digest, None)
-                request = pb.LocateChunksRequest(namespace=self._namespace, digests=digests)
-                self._urls.update(self._service.call(request, pb.LocateChunksResponse).urls)
-            url = self._urls.pop(chunk.digest, None)
+                request = pb.LocateChunksRequest(namespace=self._namespace, digests=digests, can_encrypt=True)
+                reply = self._service.call(request, pb.LocateChunksResponse)
+                self._keys = self._keys | {
+                    n: DataKey(self._namespace, n, key) for n, key in reply.keys.items()
+                }
+                self._urls.update(reply.urls)
+            url = self._urls.pop(chunk.digest, None) if using else self._urls.get(chunk.digest)
         if url is None:
             raise _NoCopy(chunk)
         return url
+
+    def locate(self, chunk: Chunk) -> None:
+        self._locate(chunk, self._cancellation, using=False)
+
+    @property
+    def is_sealed(self) -> bool:
+        return bool(self._keys)
 
     def holder(self, chunks: Sequence[Chunk]) -> str:
         registry = f"the registry {self._service.address}"
@@ -84,7 +97,7 @@ class Download(ChunkSource):
         """Returns the width of its items."""
         for _ in range(_ATTEMPTS):
             try:
-                move = Move(codec.unpack(self._read(chunk), chunk), target)
+                move = Move(codec.unpack(self._opened(chunk, self._read(chunk)), chunk), target)
                 yield move
             except _NoCopy:
                 raise
@@ -97,6 +110,9 @@ class Download(ChunkSource):
                 return move.content.width
         raise IntegrityError(f"{failure}; deposit it again to repair it")
 
+    def _opened(self, chunk: Chunk, stored: Bytes) -> Bytes:
+        return sealing.opened(self._keys, chunk.digest, stored)
+
     def _quarantined(self, chunk: Chunk) -> bool:
         with suppress(KvgraftError):
             request = pb.ReportDamageRequest(namespace=self._namespace, digest=chunk.digest)
@@ -107,7 +123,7 @@ class Download(ChunkSource):
         cancellation = self._cancellation
         if self._service.local:
             return self._read_file(Path(self._locate(chunk, cancellation)), chunk)
-        refusals, limit = bucket.Refusals(), codec.HEADER_BYTES + chunk.size + 1
+        refusals, limit = bucket.Refusals(), codec.HEADER_BYTES + chunk.size + sealing.OVERHEAD + 1
         for _ in backoff.attempts(bucket.ATTEMPTS):
             url = self._locate(chunk, cancellation)
             if not bucket.is_usable(url):
@@ -126,5 +142,5 @@ class Download(ChunkSource):
 
         # One that is too long is cut, and fails its check.
         with files.as_storage_error(f"read {path}"), suppress(FileNotFoundError):
-            return np.fromfile(path, np.uint8, min(path.stat().st_size, codec.MAX_STORED_BYTES + 1))
+            return np.fromfile(path, np.uint8, min(path.stat().st_size, sealing.MAX_STORED_BYTES + 1))
         raise codec.damaged(chunk, "its file is gone")

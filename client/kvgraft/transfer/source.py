@@ -32,6 +32,11 @@ class ChunkSource(ABC):
     threads = parallel.cores()
     """How many reads are worth running at once."""
 
+    @property
+    def is_sealed(self) -> bool:
+        """Whether what it has read is from an encrypted namespace."""
+        return False
+
     def expect(self, chunks: Sequence[Chunk]) -> None:  # noqa: B027
         """Announce coming reads, in order, so that they can be located together."""
 

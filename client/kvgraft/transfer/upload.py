@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
 from kvgraft.base import backoff, limits, parallel
@@ -13,6 +14,7 @@ from kvgraft.errors import Conflict, IntegrityError, KvgraftError, KvgraftWarnin
 from kvgraft.formats import codec, manifest
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.manifest import Chunk
+from kvgraft.formats.sealing import DataKey
 from kvgraft.rpc.service import Service
 from kvgraft.transfer import bucket
 from kvgraft.transfer.source import Progress
@@ -34,6 +36,12 @@ def _batches(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def as_asked(offered: pb.OfferChunksResponse, namespace: str, chunk: Chunk, stored: Bytes) -> Bytes:
+    """Sealed, if the namespace is encrypted."""
+    key = DataKey(namespace, offered.key_version, offered.key)
+    return key.seal(chunk.digest, stored) if key.version else stored
 
 
 class Upload:
@@ -82,6 +90,7 @@ class Upload:
                 pb.Chunk(digest=chunk.digest, size=chunk.size, stored_size=stored_size) for chunk in chunks
             ],
             lease_only=lease_only,
+            can_encrypt=True,
             signer="" if chunks else self._signer,
         )
         return self._service.call(request, pb.OfferChunksResponse)
@@ -94,7 +103,7 @@ class Upload:
         """Have the registry ask its store, so that it counts the chunks that are gone as missing."""
         for batch in _batches(chunks):
             request = pb.LocateChunksRequest(
-                namespace=self.namespace, digests=[c.digest for c in batch], check=True
+                namespace=self.namespace, digests=[c.digest for c in batch], check=True, can_encrypt=True
             )
             self._service.call(request, pb.LocateChunksResponse)
 
@@ -132,14 +141,15 @@ class Upload:
     def _send_batch(self, batch: Sequence[Chunk], load: Callable[[Chunk], Bytes]) -> None:
         wanted: dict[str, Chunk] = {chunk.digest: chunk for chunk in batch}
 
-        def put(upload: pb.Upload) -> None:
-            self._put(upload, wanted[upload.digest], load(wanted[upload.digest]))
+        def put(reply: pb.OfferChunksResponse, upload: pb.Upload) -> None:
+            chunk = wanted[upload.digest]
+            self._put(upload, chunk, as_asked(reply, self.namespace, chunk, load(chunk)))
 
         for _ in range(_ATTEMPTS):
-            uploads = self._offer(batch).uploads
-            if not uploads:
+            reply = self._offer(batch)
+            if not (uploads := reply.uploads):
                 return
-            list(parallel.ordered(put, uploads, parallel.transfers(self._service.local)))
+            list(parallel.ordered(partial(put, reply), uploads, parallel.transfers(self._service.local)))
             request = pb.ConfirmChunksRequest(
                 namespace=self.namespace, session=self._session, tickets=[u.ticket for u in uploads]
             )

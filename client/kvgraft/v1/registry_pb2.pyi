@@ -24,18 +24,20 @@ class Artifact(_message.Message):
     def __init__(self, manifest: _Optional[bytes] = ..., attestations: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class OfferChunksRequest(_message.Message):
-    __slots__ = ("namespace", "session", "chunks", "lease_only", "signer")
+    __slots__ = ("namespace", "session", "chunks", "lease_only", "signer", "can_encrypt")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     LEASE_ONLY_FIELD_NUMBER: _ClassVar[int]
     SIGNER_FIELD_NUMBER: _ClassVar[int]
+    CAN_ENCRYPT_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     session: str
     chunks: _containers.RepeatedCompositeFieldContainer[Chunk]
     lease_only: bool
     signer: str
-    def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., lease_only: bool = ..., signer: _Optional[str] = ...) -> None: ...
+    can_encrypt: bool
+    def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., lease_only: bool = ..., signer: _Optional[str] = ..., can_encrypt: bool = ...) -> None: ...
 
 class Upload(_message.Message):
     __slots__ = ("digest", "ticket", "url", "headers", "direct")
@@ -59,14 +61,18 @@ class Upload(_message.Message):
     def __init__(self, digest: _Optional[str] = ..., ticket: _Optional[str] = ..., url: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., direct: bool = ...) -> None: ...
 
 class OfferChunksResponse(_message.Message):
-    __slots__ = ("uploads", "lease_seconds", "formats")
+    __slots__ = ("uploads", "lease_seconds", "formats", "key", "key_version")
     UPLOADS_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FORMATS_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    KEY_VERSION_FIELD_NUMBER: _ClassVar[int]
     uploads: _containers.RepeatedCompositeFieldContainer[Upload]
     lease_seconds: float
     formats: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, uploads: _Optional[_Iterable[_Union[Upload, _Mapping]]] = ..., lease_seconds: _Optional[float] = ..., formats: _Optional[_Iterable[int]] = ...) -> None: ...
+    key: bytes
+    key_version: int
+    def __init__(self, uploads: _Optional[_Iterable[_Union[Upload, _Mapping]]] = ..., lease_seconds: _Optional[float] = ..., formats: _Optional[_Iterable[int]] = ..., key: _Optional[bytes] = ..., key_version: _Optional[int] = ...) -> None: ...
 
 class WriteChunkRequest(_message.Message):
     __slots__ = ("namespace", "session", "ticket", "data")
@@ -357,10 +363,12 @@ class CheckArtifactsRequest(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., digests: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CheckArtifactsResponse(_message.Message):
-    __slots__ = ("stored",)
+    __slots__ = ("stored", "encrypted")
     STORED_FIELD_NUMBER: _ClassVar[int]
+    ENCRYPTED_FIELD_NUMBER: _ClassVar[int]
     stored: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, stored: _Optional[_Iterable[str]] = ...) -> None: ...
+    encrypted: bool
+    def __init__(self, stored: _Optional[_Iterable[str]] = ..., encrypted: bool = ...) -> None: ...
 
 class EraseArtifactsRequest(_message.Message):
     __slots__ = ("namespace", "id", "digests", "page_token")
@@ -375,27 +383,31 @@ class EraseArtifactsRequest(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., id: _Optional[str] = ..., digests: _Optional[_Iterable[str]] = ..., page_token: _Optional[str] = ...) -> None: ...
 
 class EraseArtifactsResponse(_message.Message):
-    __slots__ = ("chunks", "chunk_bytes", "next_page_token")
+    __slots__ = ("chunks", "chunk_bytes", "next_page_token", "chunks_waiting")
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_WAITING_FIELD_NUMBER: _ClassVar[int]
     chunks: int
     chunk_bytes: int
     next_page_token: str
-    def __init__(self, chunks: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+    chunks_waiting: int
+    def __init__(self, chunks: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., next_page_token: _Optional[str] = ..., chunks_waiting: _Optional[int] = ...) -> None: ...
 
 class LocateChunksRequest(_message.Message):
-    __slots__ = ("namespace", "digests", "check")
+    __slots__ = ("namespace", "digests", "check", "can_encrypt")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     CHECK_FIELD_NUMBER: _ClassVar[int]
+    CAN_ENCRYPT_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     digests: _containers.RepeatedScalarFieldContainer[str]
     check: bool
-    def __init__(self, namespace: _Optional[str] = ..., digests: _Optional[_Iterable[str]] = ..., check: bool = ...) -> None: ...
+    can_encrypt: bool
+    def __init__(self, namespace: _Optional[str] = ..., digests: _Optional[_Iterable[str]] = ..., check: bool = ..., can_encrypt: bool = ...) -> None: ...
 
 class LocateChunksResponse(_message.Message):
-    __slots__ = ("urls",)
+    __slots__ = ("urls", "keys")
     class UrlsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -403,9 +415,18 @@ class LocateChunksResponse(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class KeysEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     URLS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
     urls: _containers.ScalarMap[str, str]
-    def __init__(self, urls: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    keys: _containers.ScalarMap[int, bytes]
+    def __init__(self, urls: _Optional[_Mapping[str, str]] = ..., keys: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class ReadChunkRequest(_message.Message):
     __slots__ = ("namespace", "digest")
@@ -991,6 +1012,72 @@ class ListReadsResponse(_message.Message):
     reads: _containers.RepeatedCompositeFieldContainer[Read]
     next_page_token: str
     def __init__(self, reads: _Optional[_Iterable[_Union[Read, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class Encryption(_message.Message):
+    __slots__ = ("key_version", "converting", "chunks_left")
+    KEY_VERSION_FIELD_NUMBER: _ClassVar[int]
+    CONVERTING_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    key_version: int
+    converting: bool
+    chunks_left: int
+    def __init__(self, key_version: _Optional[int] = ..., converting: bool = ..., chunks_left: _Optional[int] = ...) -> None: ...
+
+class GetEncryptionRequest(_message.Message):
+    __slots__ = ("namespace",)
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    def __init__(self, namespace: _Optional[str] = ...) -> None: ...
+
+class GetEncryptionResponse(_message.Message):
+    __slots__ = ("encryption",)
+    ENCRYPTION_FIELD_NUMBER: _ClassVar[int]
+    encryption: Encryption
+    def __init__(self, encryption: _Optional[_Union[Encryption, _Mapping]] = ...) -> None: ...
+
+class EncryptNamespaceRequest(_message.Message):
+    __slots__ = ("namespace", "id", "rotate")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ROTATE_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    id: str
+    rotate: bool
+    def __init__(self, namespace: _Optional[str] = ..., id: _Optional[str] = ..., rotate: bool = ...) -> None: ...
+
+class EncryptNamespaceResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ConvertChunksRequest(_message.Message):
+    __slots__ = ("namespace",)
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    def __init__(self, namespace: _Optional[str] = ...) -> None: ...
+
+class ConvertChunksResponse(_message.Message):
+    __slots__ = ("encryption",)
+    ENCRYPTION_FIELD_NUMBER: _ClassVar[int]
+    encryption: Encryption
+    def __init__(self, encryption: _Optional[_Union[Encryption, _Mapping]] = ...) -> None: ...
+
+class DestroyNamespaceRequest(_message.Message):
+    __slots__ = ("namespace", "id", "page_token")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    id: str
+    page_token: str
+    def __init__(self, namespace: _Optional[str] = ..., id: _Optional[str] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class DestroyNamespaceResponse(_message.Message):
+    __slots__ = ("artifacts", "next_page_token")
+    ARTIFACTS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    artifacts: int
+    next_page_token: str
+    def __init__(self, artifacts: _Optional[int] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class Learning(_message.Message):
     __slots__ = ("enabled", "keep_seconds")

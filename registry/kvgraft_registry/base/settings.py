@@ -17,6 +17,8 @@ class Settings:
     reads_seconds: float = 90 * 86_400
     """How long it is remembered who pulled or grafted an artifact."""
     authenticate: bool = True
+    master_keys: tuple[str, ...] = ()
+    """Files, or keys in AWS KMS. Each wraps every data key."""
     drain_seconds: float = 0
     """How long a stopping replica still takes calls, while load balancers learn that it is not ready."""
     stop_seconds: float = 25

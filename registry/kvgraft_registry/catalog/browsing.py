@@ -73,6 +73,15 @@ def use_by_day(
     ]
 
 
+def is_used(db: Transaction, namespace: str) -> bool:
+    return any(
+        db.execute(
+            sa.select(table.c.namespace).where(table.c.namespace == namespace).order_by(number).limit(1)
+        ).first()
+        for table, number in ((log_entries, log_entries.c.number), (artifacts, artifacts.c.id))
+    )
+
+
 def has_few_tags(db: Transaction, namespace: str) -> bool:
     query = sa.select(tags.c.name).where(tags.c.namespace == namespace).order_by(tags.c.name)
     return not db.execute(query.offset(FEW_TAGS).limit(1)).first()

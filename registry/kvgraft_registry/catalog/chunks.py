@@ -10,6 +10,7 @@ from kvgraft.errors import Conflict
 from kvgraft.formats.manifest import Chunk
 from kvgraft_registry.catalog import totals
 from kvgraft_registry.catalog.database import Transaction, batches
+from kvgraft_registry.catalog.encryption.versions import DOOMED
 from kvgraft_registry.catalog.schema import State, artifact_chunks, objects
 
 # A literal: a planner cannot match a parameter to the partial index.
@@ -43,7 +44,14 @@ def some_live_keys(db: Transaction, count: int) -> Sequence[str]:
     return db.execute(sa.select(objects.c.key).where(IS_LIVE).limit(count)).scalars().all()
 
 
-def doom(db: Transaction, row: Any) -> None:
+def is_in_use(db: Transaction, key: str) -> bool:
+    state = db.execute(sa.select(objects.c.state).where(objects.c.key == key)).scalar()
+    return state in (State.PENDING, State.LIVE)
+
+
+def doom(db: Transaction, row: Any) -> bool:
+    """False if that object is not the chunk's any more."""
     still_live = sa.update(objects).where(objects.c.key == row.key, IS_LIVE)
-    if db.execute(still_live.values(state=State.DOOMED.value)).rowcount:
+    if was_live := bool(db.execute(still_live.values(DOOMED)).rowcount):
         totals.subtract_objects(db, [row])
+    return was_live

@@ -374,3 +374,42 @@ log_subjects = Table(
 
 # Objects that must leave the store with all their versions. A row outlives the object's own.
 erasing = Table("erasing", metadata, _key("namespace", Text), _key("key", Text))
+
+encrypted = Table(
+    "encrypted",
+    metadata,
+    _key("namespace", Text),
+    # Of the data key that seals what is new. It only grows.
+    _required("version", Integer),
+    # The id of the call that made that key.
+    _required("change", Text),
+    # Whether everything is under that key.
+    _required("settled", Boolean),
+)
+
+# A row for each master key that wraps a data key.
+data_keys = Table(
+    "data_keys",
+    metadata,
+    _key("namespace", Text),
+    _key("version", Integer),
+    _key("master", Text),
+    _required("wrapped", LargeBinary),
+)
+
+# One that is revoked has its id in `ended_keys`.
+delegations = Table(
+    "delegations",
+    metadata,
+    _key("namespace", Text),
+    _key("key", Text),
+    _key("id", Text),
+    _required("root", Text),
+    _required("expires_at", Double),
+    _required("envelope", LargeBinary),
+)
+
+# So that a removal which is sent again gets the same answer.
+replies = Table(
+    "replies", metadata, _key("id", Text), _required("time", Double), _required("reply", LargeBinary)
+)

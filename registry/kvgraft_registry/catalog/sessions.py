@@ -11,12 +11,13 @@ from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
 from kvgraft_registry.catalog import chunks
 from kvgraft_registry.catalog.database import Transaction, batches, identity, now, upsert
+from kvgraft_registry.catalog.encryption import versions
 from kvgraft_registry.catalog.schema import State, leases, objects, sessions
 from kvgraft_registry.catalog.usage import quotas
 
 CHUNK_PREFIX = "chunks"
 _SESSION = re.compile(r"[0-9a-f]{32}")
-TICKET = re.compile(r"chunks/[0-9a-f]{12}/[0-9a-f]{2}/[0-9a-f]{32}")
+TICKET = re.compile(r"chunks/[0-9a-f]{12}/[0-9a-f]{2}/[0-9a-f]{32}(\.k[0-9]{1,9})?")
 
 
 def session_id(namespace: str, session: str) -> str:
@@ -45,8 +46,17 @@ def lease(db: Transaction, session: str, keys: Sequence[str]) -> None:
     upsert(db, leases, [{"session": session, "key": key} for key in keys])
 
 
+def add_pending(db: Transaction, namespace: str, sizes: dict[Digest, int], version: int) -> dict[Digest, str]:
+    """An object for each chunk, to be sealed with this version of the namespace's key."""
+    prefix = own_prefix(db)
+    new = {digest: _new_key(prefix) + versions.suffix(version) for digest in sizes}
+    pending = [{"key": k, "digest": d, "size": sizes[d], "stored_size": sizes[d]} for d, k in new.items()]
+    db.execute(sa.insert(objects).values(namespace=namespace, state=State.PENDING.value), pending)
+    return new
+
+
 def issue_tickets(
-    db: Transaction, namespace: str, session: str, sizes: dict[Digest, int]
+    db: Transaction, namespace: str, session: str, sizes: dict[Digest, int], version: int
 ) -> dict[Digest, str]:
     """An object key for each chunk. A session that offers a chunk again gets the same one."""
     ours = sa.exists().where(leases.c.key == objects.c.key, leases.c.session == session)
@@ -56,14 +66,15 @@ def issue_tickets(
     rows = [
         row for batch in batches(list(sizes)) for row in db.execute(query.where(objects.c.digest.in_(batch)))
     ]
-    tickets = {row.digest: row.key for row in rows if row.size == sizes[row.digest]}
-    prefix = own_prefix(db) if sizes else ""
-    new = {digest: _new_key(prefix) for digest in sizes if digest not in tickets}
-    if new:
-        quotas.require_room(db, namespace, sum(sizes[digest] for digest in new))
-        pending = [{"key": k, "digest": d, "size": sizes[d], "stored_size": sizes[d]} for d, k in new.items()]
-        db.execute(sa.insert(objects).values(namespace=namespace, state=State.PENDING.value), pending)
-    return tickets | new
+    tickets = {
+        row.digest: row.key
+        for row in rows
+        if row.size == sizes[row.digest] and versions.of_object(row.key) == version
+    }
+    if new := {digest: size for digest, size in sizes.items() if digest not in tickets}:
+        quotas.require_room(db, namespace, sum(new.values()))
+        tickets |= add_pending(db, namespace, new, version)
+    return tickets
 
 
 def held_by(db: Transaction, session: str, tickets: Sequence[str]) -> list[Any]:

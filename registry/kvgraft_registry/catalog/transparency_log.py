@@ -12,6 +12,7 @@ from kvgraft.base.digest import Digest
 from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError
 from kvgraft.formats import attestation, log_format, merkle
 from kvgraft.formats.log_format import Body, Entry, Leaf
+from kvgraft_registry.catalog import paging
 from kvgraft_registry.catalog.database import Transaction, batches, has_table, identity, now
 from kvgraft_registry.catalog.schema import IS_NOTICE, catalog, log_entries, log_nodes, log_subjects
 
@@ -106,13 +107,13 @@ def tag_name(row: Any) -> str:
 
 
 def about(db: Transaction, namespace: str, artifact: str, *, event: str) -> list[Entry]:
-    """The entries of one kind that are about an artifact, oldest first."""
+    """The entries of one kind that are about the artifacts whose digests start so, oldest first."""
     if not has_table(db, log_subjects):
         return []
     query = sa.select(log_entries).join(log_subjects, log_subjects.c.number == log_entries.c.number)
     query = query.where(
         log_subjects.c.namespace == namespace,
-        log_subjects.c.artifact == artifact,
+        paging.starts_with(log_subjects.c.artifact, artifact),
         log_entries.c.event == event,
     )
     return [

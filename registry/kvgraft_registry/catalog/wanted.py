@@ -8,9 +8,11 @@ import sqlalchemy as sa
 from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, LimitExceeded, NotFound
+from kvgraft.formats import codec, sealing
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import learning, paging, schema
 from kvgraft_registry.catalog.database import Transaction, now
+from kvgraft_registry.catalog.encryption.keyring import Keyring
 from kvgraft_registry.catalog.schema import step_results, wanted
 from kvgraft_registry.catalog.usage import quotas
 
@@ -38,7 +40,13 @@ def expire(db: Transaction, *where: sa.ColumnElement[bool]) -> None:
 
 
 def post(
-    db: Transaction, actor: str, namespace: str, key: Digest, fingerprint: Digest, prefix: pb.Prefix
+    db: Transaction,
+    keyring: Keyring,
+    actor: str,
+    namespace: str,
+    key: Digest,
+    fingerprint: Digest,
+    prefix: pb.Prefix,
 ) -> None:
     """The caller holds the namespace's row in `learning`, so posts take turns."""
     ours, time = wanted.c.namespace == namespace, now(db)
@@ -54,6 +62,8 @@ def post(
             "`kvgraft work`, or see `kvgraft wanted`"
         )
     data = prefix.SerializeToString()
+    if data_key := keyring.current(db, namespace):
+        data = data_key.seal(key, codec.as_bytes(data)).tobytes()
     quotas.require_room(db, namespace, len(data))
     row = sa.insert(wanted).values(
         namespace=namespace,
@@ -73,12 +83,14 @@ def post(
     db.execute(row)
 
 
-def _prefix(db: Transaction, namespace: str, key: str) -> pb.Prefix:
-    data = db.execute(sa.select(wanted.c.prefix).where(_one(namespace, key))).scalar()
-    return pb.Prefix.FromString(data or b"")
+def _prefix(db: Transaction, keyring: Keyring, namespace: str, key: str) -> pb.Prefix:
+    data = codec.as_bytes(db.execute(sa.select(wanted.c.prefix).where(_one(namespace, key))).scalar() or b"")
+    if version := sealing.version_of(data):
+        data = keyring.key(db, namespace, version).open(key, data)
+    return pb.Prefix.FromString(data.tobytes())
 
 
-def lease(db: Transaction, request: pb.LeaseWantedRequest) -> pb.LeaseWantedResponse:
+def lease(db: Transaction, keyring: Keyring, request: pb.LeaseWantedRequest) -> pb.LeaseWantedResponse:
     """What saves most goes first. An attempt counts from its start, since a prefix may kill its worker."""
     time, namespace = now(db), request.namespace
     listed = sa.select(wanted.c.key).where(wanted.c.namespace == namespace, wanted.c.expires_at > time)
@@ -93,10 +105,12 @@ def lease(db: Transaction, request: pb.LeaseWantedRequest) -> pb.LeaseWantedResp
         db.execute(sa.update(wanted).where(_one(namespace, key)).values(taken))
     if key:
         posted_at = db.execute(sa.select(wanted.c.created_at).where(_one(namespace, key))).scalar()
-        return pb.LeaseWantedResponse(key=key, prefix=_prefix(db, namespace, key), posted_at=posted_at)
+        return pb.LeaseWantedResponse(
+            key=key, prefix=_prefix(db, keyring, namespace, key), posted_at=posted_at
+        )
     other = db.execute(best.where(~ours)).scalar()
     return pb.LeaseWantedResponse(
-        other_fingerprint=_prefix(db, namespace, other).fingerprint if other else b""
+        other_fingerprint=_prefix(db, keyring, namespace, other).fingerprint if other else b""
     )
 
 

@@ -9,6 +9,7 @@ from kvgraft.formats import manifest
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import artifacts
+from kvgraft_registry.catalog.encryption import versions
 from kvgraft_registry.catalog.usage import reads
 from kvgraft_registry.handlers.call import Call
 
@@ -42,7 +43,9 @@ def check(call: Call, request: pb.CheckArtifactsRequest) -> pb.CheckArtifactsRes
     limits.require_at_most(limits.BATCH, len(request.digests), "artifacts in one call")
     with call.database.read() as db:
         stored = reads.stored(db, request.namespace, list(map(Digest, request.digests)))
-    return pb.CheckArtifactsResponse(stored=stored)
+        return pb.CheckArtifactsResponse(
+            stored=stored, encrypted=bool(versions.current(db, request.namespace))
+        )
 
 
 def delete(call: Call, request: pb.DeleteArtifactRequest) -> pb.DeleteArtifactResponse:

@@ -1,17 +1,27 @@
 """What a handler works with."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
+from kvgraft.errors import InvalidInput
 from kvgraft_registry.base.access import OWNER, Caller
 from kvgraft_registry.base.events import Events
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog.changes import KeyPages
 from kvgraft_registry.catalog.database import Database, Transaction, lock_catalog
+from kvgraft_registry.catalog.encryption.keyring import Keyring
 from kvgraft_registry.catalog.usage.reads import Recorder
 from kvgraft_registry.stores import Store
+
+
+def check_id(given: str) -> str:
+    """What a client names a call by, so that it can be sent again."""
+    if not re.fullmatch("[0-9a-f]{32}", given):
+        raise InvalidInput("a call's id has 32 hex digits")
+    return given
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +32,7 @@ class Call:
     events: Events
     reads: Recorder
     key_pages: KeyPages
+    keyring: Keyring
     caller: Caller
     local: bool
     """Whether the caller is in this process."""
@@ -32,13 +43,21 @@ class Call:
     ) -> Self:
         """Only a server has `events`. Any other process may end at any moment, so it writes reads at once."""
         reads = Recorder(database, in_background=events is not None)
-        return cls(database, store, settings, events or Events(), reads, KeyPages(database), OWNER, True)
+        pages, keyring = KeyPages(database), Keyring(settings.master_keys)
+        return cls(database, store, settings, events or Events(), reads, pages, keyring, OWNER, True)
 
     def by(self, caller: Caller) -> "Call":
         """The same for somebody on the network."""
-        return Call(
-            self.database, self.store, self.settings, self.events, self.reads, self.key_pages, caller, False
+        shared = (
+            self.database,
+            self.store,
+            self.settings,
+            self.events,
+            self.reads,
+            self.key_pages,
+            self.keyring,
         )
+        return Call(*shared, caller, False)
 
     @contextmanager
     def change(self) -> Iterator[Transaction]:

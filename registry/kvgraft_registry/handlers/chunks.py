@@ -3,20 +3,22 @@
 import logging
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from kvgraft.base import limits, parallel
 from kvgraft.base.digest import Bytes, Digest
 from kvgraft.base.moves import Move
-from kvgraft.errors import Conflict, IntegrityError, NotFound
-from kvgraft.formats import codec
+from kvgraft.errors import Conflict, Denied, IntegrityError, NotFound
+from kvgraft.formats import codec, sealing
 from kvgraft.formats.manifest import Chunk
 from kvgraft.rpc.service import PIECE_BYTES
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog.chunks import doom, live, require_live
+from kvgraft_registry.catalog.chunks import doom, is_in_use, live, require_live
+from kvgraft_registry.catalog.database import Transaction
+from kvgraft_registry.catalog.encryption import versions
 from kvgraft_registry.handlers import ownership
 from kvgraft_registry.handlers.call import Call
-from kvgraft_registry.stores import Store
 
 _log = logging.getLogger(__name__)
 
@@ -24,34 +26,54 @@ _log = logging.getLogger(__name__)
 _in_memory = threading.BoundedSemaphore(parallel.CALL_THREADS)
 
 
-def verified(store: Store, row: Any, content: Sequence[Bytes] | None = None) -> int:
-    """An object's stored size, or an IntegrityError. It is decoded into `content`, if that is wanted."""
-    chunk = Chunk(row.digest, row.size)
+def keys_for_client(call: Call, db: Transaction, request: Any) -> dict[int, bytes]:
+    """A namespace's keys by version, if it is encrypted. An earlier client would keep its chunks on disk."""
+    keys = call.keyring.every(db, request.namespace)
+    if keys and not request.can_encrypt:
+        raise Denied(
+            f"the namespace {request.namespace} is encrypted, which this client cannot do: upgrade kvgraft"
+        )
+    return {key.version: key.secret for key in keys}
+
+
+def checked(call: Call, row: Any, content: Sequence[Bytes] | None = None) -> tuple[int, Bytes]:
+    """An object's size and its bytes with no seal, or an IntegrityError. It is decoded into `content`."""
+    chunk, key = Chunk(row.digest, row.size), None
+    if version := versions.of_object(row.key):
+        with call.database.read() as db:
+            if not is_in_use(db, row.key):  # Its key may be gone as well.
+                raise codec.damaged(chunk, "it has just been replaced")
+            key = call.keyring.key(db, row.namespace, version)
     with _in_memory:
-        stored = store.get(row.key, codec.HEADER_BYTES + chunk.size + 1)
-        if stored is None:
+        data = call.store.get(row.key, codec.HEADER_BYTES + chunk.size + sealing.OVERHEAD + 1)
+        if data is None:
             raise codec.damaged(chunk, "the store does not have it")
-        codec.verify(Move(codec.unpack(codec.as_bytes(stored), chunk), content), chunk)
-        return len(stored)
+        stored = key.open(chunk.digest, codec.as_bytes(data)) if key else codec.as_bytes(data)
+        codec.verify(Move(codec.unpack(stored, chunk), content), chunk)
+        return len(data), stored
 
 
 def quarantine(call: Call, row: Any, error: IntegrityError) -> None:
     """No client is sent to the object again, and the next deposit finds the chunk missing."""
     ownership.update(call.database, call.store)  # Raises if it is the whole store that is wrong.
     with call.database.write() as db:
-        doom(db, row)
-    call.events.damaged("store")
-    _log.warning("quarantined in %s: %s", row.namespace, error)
+        was_live = doom(db, row)
+    if was_live:
+        call.events.damaged("store")
+        _log.warning("quarantined in %s: %s", row.namespace, error)
 
 
-def _is_sound(call: Call, row: Any) -> bool:
-    """If it is not, it is quarantined."""
-    try:
-        verified(call.store, row)
-    except IntegrityError as error:
-        quarantine(call, row, error)
-        return False
-    return True
+def _sound(call: Call, row: Any, content: Sequence[Bytes] | None = None) -> Any:
+    """Its row, or that of the object which has replaced it meanwhile. Damage is quarantined, and raised."""
+    while True:
+        try:
+            checked(call, row, content)
+        except IntegrityError as error:
+            quarantine(call, row, error)
+            if not (row := _one(call, row.namespace, row.digest)):
+                raise
+        else:
+            return row
 
 
 def content(call: Call, namespace: str, chunks: Sequence[Chunk]) -> bytes:
@@ -62,9 +84,8 @@ def content(call: Call, namespace: str, chunks: Sequence[Chunk]) -> bytes:
     for chunk in chunks:
         try:
             pieces.append(codec.as_bytes(bytearray(chunk.size)))
-            verified(call.store, rows[chunk.digest], pieces[-1:])
+            _sound(call, rows[chunk.digest], pieces[-1:])
         except IntegrityError as error:
-            quarantine(call, rows[chunk.digest], error)
             raise Conflict(f"{error}; deposit or publish it again") from None
     return b"".join(piece.data for piece in pieces)
 
@@ -72,16 +93,18 @@ def content(call: Call, namespace: str, chunks: Sequence[Chunk]) -> bytes:
 def locate(call: Call, request: pb.LocateChunksRequest) -> pb.LocateChunksResponse:
     limits.require_at_most(limits.BATCH, len(request.digests), "chunks in one call")
     with call.database.read() as db:
-        rows = live(db, request.namespace, request.digests)
+        keys, rows = keys_for_client(call, db, request), live(db, request.namespace, request.digests)
     if request.check:
         sizes = list(
             parallel.ordered(call.store.size, [row.key for row in rows.values()], parallel.CALL_THREADS)
         )
         for row, size in zip(list(rows.values()), sizes, strict=True):
-            if size != row.stored_size and not _is_sound(call, row):
+            try:
+                rows[row.digest] = row if size == row.stored_size else _sound(call, row)
+            except IntegrityError:
                 del rows[row.digest]
     urls = {str(digest): call.store.read_url(row.key, local=call.local) for digest, row in rows.items()}
-    return pb.LocateChunksResponse(urls=urls)
+    return pb.LocateChunksResponse(urls=urls, keys=keys)
 
 
 def _one(call: Call, namespace: str, digest: str) -> Any:
@@ -91,7 +114,7 @@ def _one(call: Call, namespace: str, digest: str) -> Any:
 
 def read(call: Call, request: pb.ReadChunkRequest) -> Iterator[pb.ReadChunkResponse]:
     row = _one(call, request.namespace, request.digest)
-    stored = row and call.store.get(row.key, codec.MAX_STORED_BYTES + 1)
+    stored = row and call.store.get(row.key, sealing.MAX_STORED_BYTES + 1)
     if stored is None:
         raise NotFound(f"there is no chunk {request.digest:.19} in {request.namespace}")
     return (
@@ -101,4 +124,6 @@ def read(call: Call, request: pb.ReadChunkRequest) -> Iterator[pb.ReadChunkRespo
 
 def report_damage(call: Call, request: pb.ReportDamageRequest) -> pb.ReportDamageResponse:
     row = _one(call, request.namespace, request.digest)
-    return pb.ReportDamageResponse(quarantined=row is None or not _is_sound(call, row))
+    with suppress(IntegrityError):
+        return pb.ReportDamageResponse(quarantined=not (row and _sound(call, row)))
+    return pb.ReportDamageResponse(quarantined=True)

@@ -1,6 +1,7 @@
 """The one way in, over gRPC or from this process: authentication, limits, rights, metrics and errors."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ from kvgraft_registry.handlers import (
 )
 from kvgraft_registry.handlers.call import Call
 from kvgraft_registry.handlers.callers import signers, tokens
+from kvgraft_registry.handlers.encryption import calls as encryption
+from kvgraft_registry.handlers.encryption import conversion
 from kvgraft_registry.handlers.usage import quotas, reads, stats
 from kvgraft_registry.handlers.watching import POLL_SECONDS, Feed, Stream
 from kvgraft_registry.stores import Store
@@ -37,7 +40,7 @@ _log = logging.getLogger(__name__)
 
 _FREEING = ("DeleteArtifact", "DeleteTag", "Collect", "EraseArtifacts")
 # These answer a moment late, so that a replica with few watchers has told them by then.
-_WITHDRAWING = (*_FREEING, "Attest", "LogDispute")
+_WITHDRAWING = (*_FREEING, "Attest", "LogDispute", "DestroyNamespace")
 
 # Slots, queue, patience and the jobs in a turn. The slots of transfers also bound the chunks in memory.
 _LANES: dict[str, tuple[int, ...]] = {
@@ -55,11 +58,11 @@ _LANE_OF = {
     "ReadChunk": "downloads",
     "WriteChunk": "uploads",
     "ConfirmChunks": "confirmations",
-    "Collect": "collections",
-    "EraseArtifacts": "collections",
+    **dict.fromkeys(("Collect", "EraseArtifacts", "ConvertChunks", "DestroyNamespace"), "collections"),
     "ReportUse": "changes",
     **dict.fromkeys(
-        ("ListArtifacts", "ListKeys", "ListReads", "ReportDamage", "GetUsage", "GetStats"), "listings"
+        ("ListArtifacts", "ListKeys", "ListReads", "ReportDamage", "GetUsage", "GetStats", "GetEncryption"),
+        "listings",
     ),
 }
 
@@ -106,6 +109,10 @@ _HANDLERS: dict[str, tuple[Right | None, Callable[..., Any]]] = {
     "ReadNotices": (Right.READ, transparency_log.read_notices),
     "ProveInclusion": (Right.READ, transparency_log.prove),
     "ListReads": (Right.ADMIN, reads.list_page),
+    "GetEncryption": (Right.READ, encryption.get),
+    "EncryptNamespace": (Right.ADMIN, encryption.encrypt),
+    "ConvertChunks": (Right.ADMIN, encryption.convert),
+    "DestroyNamespace": (Right.ADMIN, encryption.destroy),
     "GetLearning": (Right.READ, learning.get),
     "SetLearning": (Right.ADMIN, learning.change),
     "PostWanted": (Right.LEARN, learning.post),
@@ -146,6 +153,7 @@ class Dispatcher:
     ) -> None:
         self.database, self.store, self.settings = database, store, settings
         self._own = Call.by_owner(database, store, settings, events)
+        self._closed = threading.Event()
         self._limiter = RateLimiter(settings.calls_per_second)
         self._tokens = tokens.Authenticator(database)
         self._lanes = {name: Lane(name, *shape) for name, shape in _LANES.items()}
@@ -153,7 +161,13 @@ class Dispatcher:
         self.threads = sum(lane.threads for lane in self._lanes.values())
         """With this many, a call never waits for a thread, and so always gets its turn or a refusal."""
 
+    def convert_in_background(self) -> None:
+        if self._own.keyring:
+            work = partial(conversion.keep_converting, self._own, self._closed)
+            threading.Thread(target=work, name="kvgraft-convert", daemon=True).start()
+
     def close(self) -> None:
+        self._closed.set()
         self._own.reads.flush()
         self.database.close()
 

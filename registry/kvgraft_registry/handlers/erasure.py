@@ -8,10 +8,9 @@ from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.base.access import Caller, Right
 from kvgraft_registry.catalog.database import until_done
 from kvgraft_registry.catalog.removing import erasure, garbage
-from kvgraft_registry.handlers.call import Call
+from kvgraft_registry.handlers.call import Call, check_id
 
 _PAGE_SECONDS = 5
 _TOKEN = re.compile(r"(?:unneeded:([!-~]{0,200})|objects)")
@@ -24,10 +23,8 @@ def _bury(call: Call, request: pb.EraseArtifactsRequest, digest: Digest) -> None
 
 def _add_unneeded(call: Call, namespace: str, after: str) -> str:
     """An earlier copy may have been removed, and not yet collected. Returns the next page's token."""
-    only_here = Caller(call.caller.owner, {namespace: Right.ADMIN})
-    rows, last = garbage.candidates(call.database, only_here, after, dry_run=True)
     with call.database.write() as db:
-        erasure.add(db, namespace, [row.key for row in rows])
+        last = erasure.add_unneeded(db, namespace, after)
     return "objects" if last is None else f"unneeded:{last}"
 
 
@@ -46,8 +43,7 @@ def destroy_some(call: Call, namespace: str) -> tuple[int, int] | None:
 
 def erase(call: Call, request: pb.EraseArtifactsRequest) -> pb.EraseArtifactsResponse:
     limits.require_at_most(limits.ERASED, len(request.digests), "artifacts in one call")
-    if not re.fullmatch("[0-9a-f]{32}", request.id):
-        raise InvalidInput("an erasure's id has 32 hex digits")
+    check_id(request.id)
     if not (token := request.page_token):
         for digest in list(map(Digest, request.digests)):
             until_done(partial(_bury, call, request, digest))
@@ -64,6 +60,8 @@ def erase(call: Call, request: pb.EraseArtifactsRequest) -> pb.EraseArtifactsRes
             reply.chunk_bytes += destroyed[1]
         else:
             call.database.scrub()
+            with call.database.read() as db:
+                reply.chunks_waiting = erasure.waiting(db, request.namespace)
             return reply
     reply.next_page_token = token
     return reply

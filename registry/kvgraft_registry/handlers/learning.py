@@ -49,7 +49,7 @@ def post(call: Call, request: pb.PostWantedRequest) -> pb.PostWantedResponse:
     with call.database.write() as db:
         if not learning.get(db, namespace, lock=True).enabled:
             raise Denied(f"the namespace {namespace} does not learn: see `kvgraft namespace learn`")
-        wanted.post(db, call.caller.label, namespace, key, machine, request.prefix)
+        wanted.post(db, call.keyring, call.caller.label, namespace, key, machine, request.prefix)
     return pb.PostWantedResponse(key=key)
 
 
@@ -73,7 +73,7 @@ def _check_lease(lease: str, seconds: float = 1) -> None:
 def lease(call: Call, request: pb.LeaseWantedRequest) -> pb.LeaseWantedResponse:
     _check_lease(request.lease, request.seconds)
     with call.database.write() as db:
-        return wanted.lease(db, request)
+        return wanted.lease(db, call.keyring, request)
 
 
 def renew(call: Call, request: pb.RenewWantedRequest) -> pb.RenewWantedResponse:

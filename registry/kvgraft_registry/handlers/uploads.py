@@ -7,16 +7,18 @@ from typing import Any
 from kvgraft.base import limits, parallel
 from kvgraft.base.digest import Digest
 from kvgraft.errors import Conflict, IntegrityError, InvalidInput
-from kvgraft.formats import codec, manifest
+from kvgraft.formats import codec, manifest, sealing
 from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import chunks, sessions, totals
 from kvgraft_registry.catalog.callers import signers
+from kvgraft_registry.catalog.encryption import versions
 from kvgraft_registry.catalog.schema import State
 from kvgraft_registry.handlers.call import Call
-from kvgraft_registry.handlers.chunks import verified
+from kvgraft_registry.handlers.chunks import checked, keys_for_client
 
 _LAPSED = "its upload session has lapsed"
+_MOST_ADDED = codec.HEADER_BYTES + sealing.OVERHEAD
 
 
 def offer(call: Call, request: pb.OfferChunksRequest) -> pb.OfferChunksResponse:
@@ -26,23 +28,27 @@ def offer(call: Call, request: pb.OfferChunksRequest) -> pb.OfferChunksResponse:
     limits.require_at_most(limits.CHUNK_BYTES, max(sizes.values(), default=0), "bytes in a chunk")
     stored_sizes = {chunk.digest: chunk.stored_size for chunk in request.chunks}
     for digest, size in sizes.items():
-        limits.require_at_most(codec.HEADER_BYTES + size, stored_sizes[digest], "bytes in an upload")
+        limits.require_at_most(_MOST_ADDED + size, stored_sizes[digest], "bytes in an upload")
     if 0 in sizes.values():
         raise InvalidInput("a chunk cannot be empty")
     with call.database.write() as db:
         if request.signer:
             signers.require(db, namespace, KeyId(request.signer))
+        keys = keys_for_client(call, db, request)
+        version = max(keys, default=0)
         sessions.renew(db, namespace, session, call.settings.lease_seconds)
         held = chunks.live(db, namespace, sizes, lock=True)
         missing = [digest for digest in sizes if digest not in held]
         tickets = (
             {}
             if request.lease_only
-            else sessions.issue_tickets(db, namespace, session, {d: sizes[d] for d in missing})
+            else sessions.issue_tickets(db, namespace, session, {d: sizes[d] for d in missing}, version)
         )
         sessions.lease(db, session, [*(row.key for row in held.values()), *tickets.values()])
     call.events.deduplicated(sum(row.size for row in held.values()))
     reply = pb.OfferChunksResponse(lease_seconds=call.settings.lease_seconds, formats=manifest.FORMATS)
+    if version and tickets:
+        reply.key_version, reply.key = version, keys[version]
     for digest in missing:
         upload = reply.uploads.add(digest=digest, ticket=tickets.get(digest, ""), direct=call.store.direct)
         if upload.ticket and upload.direct and stored_sizes[digest]:
@@ -62,8 +68,11 @@ def write(
     for message in itertools.chain([first], rest):
         pieces.append(message.data)
         size += len(pieces[-1])
-        limits.require_at_most(codec.HEADER_BYTES + rows[0].size, size, "bytes in an upload")
-    call.store.put(first.ticket, b"".join(pieces))
+        limits.require_at_most(_MOST_ADDED + rows[0].size, size, "bytes in an upload")
+    data, version = b"".join(pieces), versions.of_object(first.ticket)
+    if version and not data.startswith(sealing.start(version)):
+        raise InvalidInput(f"the namespace {first.namespace} takes only encrypted chunks")
+    call.store.put(first.ticket, data)
     return pb.WriteChunkResponse()
 
 
@@ -78,7 +87,7 @@ def confirm(call: Call, request: pb.ConfirmChunksRequest) -> pb.ConfirmChunksRes
 
     def check(row: Any) -> int | None:
         try:
-            return verified(call.store, row)
+            return checked(call, row)[0]
         except IntegrityError as error:
             rejected[row.key] = str(error)
             call.events.damaged("upload")
@@ -88,9 +97,10 @@ def confirm(call: Call, request: pb.ConfirmChunksRequest) -> pb.ConfirmChunksRes
     stored_sizes = list(parallel.ordered(check, pending, min(parallel.cores(), parallel.CALL_THREADS)))
     with call.database.write() as db:
         sessions.renew(db, namespace, session, call.settings.lease_seconds)
-        added = 0
+        added, version = 0, versions.current(db, namespace, hold=True)
         for row, stored_size in zip(pending, stored_sizes, strict=True):
-            if stored_size is None:
+            if stored_size is None or versions.of_object(row.key) != version:
+                rejected.setdefault(row.key, "the namespace has just got a new key")
                 sessions.reject(db, row)
             elif (live := sessions.make_live(db, session, row, stored_size)) is None:
                 rejected[row.key] = _LAPSED

@@ -105,6 +105,7 @@ class Server:
         self.metrics = Metrics()
         self._dispatcher = Dispatcher(database, store, settings, self.metrics)
         self.identify = self._dispatcher.identify
+        self.convert_in_background = self._dispatcher.convert_in_background
         self.metrics.watchers.set_function(self._dispatcher.feed.__len__)
         checks = {"database": self._ask_database, "store": lambda: store.get(ownership.MARKER, 1)}
         self._health = Health(checks, self.metrics.dependency)

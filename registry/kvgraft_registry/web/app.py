@@ -60,7 +60,6 @@ _FAILURES = (
 _FORM_BYTES = 16_384
 _AT_ONCE = 2  # Pages share a process and its database connections with lookups.
 _OWN_PATH = re.compile(r"/(namespaces[!-~]*|\?[!-~]*)?")
-_DIGEST = re.compile(r"sha256:[0-9a-f]{8,64}")
 
 
 def _templates() -> jinja2.Environment:
@@ -172,12 +171,14 @@ class Console:
                 return self._form(request, here, str(error) if had_one else "")
             if namespace := request.path_params.get("namespace", ""):
                 caller.require(Right.READ, check_name(namespace, "namespace"))
-            if name == "tags" and _DIGEST.fullmatch(asked := request.query_params.get("q", "").strip()):
-                return RedirectResponse(f"/namespaces/{namespace}/artifacts/{asked}", 303)
             given = {**request.query_params, **request.path_params}
             with self._turn:
                 with self._database.read() as db:
-                    variables = build(pages.Visit(db, self._settings, caller, namespace, given))
+                    visit = pages.Visit(db, self._settings, caller, namespace, given)
+                    pages.require_namespace(visit)
+                    if name == "tags" and (digest := pages.digest_searched(visit)):
+                        return RedirectResponse(f"/namespaces/{namespace}/artifacts/{digest}", 303)
+                    variables = build(visit)
                 return self._render(request, name, variables | {"namespace": namespace})
 
         return show

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvgraft.base.digest import Digest
 from kvgraft.errors import IntegrityError, NotFound
 from kvgraft.formats import fingerprint
 from kvgraft.formats.artifact import Artifact
@@ -40,9 +39,9 @@ def _row(visit: pages.Visit) -> Any:
     digest = visit.text("digest")
     if row := artifacts.find(visit.db, visit.namespace, digest):
         return row
-    if len(digest) == 71 and (tombstones := erasure.tombstones(visit.db, visit.namespace, digest)):
+    if tombstones := erasure.tombstones(visit.db, visit.namespace, digest):
         last = tombstones[-1]
-        raise NotFound(f"{Digest(digest).short} was erased by {last.actor}, at {spell_time(last.time)} UTC")
+        raise NotFound(f"{digest:.19} was erased by {last.actor}, at {spell_time(last.time)} UTC")
     raise NotFound(
         f"there is no artifact {digest:.19} in the namespace {visit.namespace}: it may have been removed"
     )

@@ -10,9 +10,10 @@ from typing import Any
 from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.connection.log_follower import dispute_in
-from kvgraft.errors import InvalidInput, KvgraftError
+from kvgraft.errors import InvalidInput, KvgraftError, NotFound
 from kvgraft.formats import log_format
 from kvgraft.formats.log_format import Entry
+from kvgraft.formats.reference import DEFAULT_NAMESPACE
 from kvgraft_registry.base.access import EVERY, Caller, Right
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog import artifacts, browsing, totals, transparency_log
@@ -65,6 +66,20 @@ def _paged(rows: Sequence[Any], **last: Any) -> dict[str, Any]:
     return {"rows": rows[:PAGE], "following": following}
 
 
+def require_namespace(visit: Visit) -> None:
+    named = {"", DEFAULT_NAMESPACE, *visit.caller.grants}
+    if visit.namespace not in named and not browsing.is_used(visit.db, visit.namespace):
+        raise NotFound(f"there is no namespace {visit.namespace}")
+
+
+def digest_searched(visit: Visit) -> str | None:
+    """Bare digits may also be part of a tag, so they count only if an artifact has them."""
+    if not (found := re.fullmatch("(?:.*[/@])?(sha256:)?([0-9a-f]{8,64})", visit.text("q"))):
+        return None
+    digest = f"sha256:{found[2]}"
+    return digest if found[1] or artifacts.find(visit.db, visit.namespace, digest) else None
+
+
 def namespaces(visit: Visit) -> dict[str, Any]:
     names = artifacts.namespaces(visit.db, visit.text("after"), visit.caller.grants, PAGE + 1)
     use: dict[str, Totals] = defaultdict(Totals)
@@ -87,8 +102,9 @@ def tags(visit: Visit) -> dict[str, Any]:
     if after != [""] and len(after) != 3:
         raise InvalidInput("`after` is not a place that this console gave")
     inside = bool(text) and (bool(visit.text("inside")) or browsing.has_few_tags(visit.db, visit.namespace))
+    plain = text.removeprefix(f"{visit.namespace}/").replace("/", "--").replace("*", " ").strip()
     place = [*after[:2], Digest(after[2])] if after != [""] else None
-    rows = browsing.tag_page(visit.db, visit.namespace, text, place, inside=inside)
+    rows = browsing.tag_page(visit.db, visit.namespace, plain, place, inside=inside)
     return _paged(rows, after=lambda row: f"{row.name}:{row.tag}:{row.fingerprint}") | {
         "q": text,
         "inside": inside,

@@ -13,6 +13,7 @@ from kvgraft.formats import attestation, schedule
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit, Source
 from kvgraft.formats.reference import Reference
+from kvgraft.transfer.upload import Upload
 from kvgraft_registry.stores.folder import FolderStore
 from tests.support.artifacts import (
     Made,
@@ -139,7 +140,7 @@ def test_what_was_only_removed_can_still_be_erased_from_caches(serve):
             registry.erase("sha256:" + "0" * 64)
 
 
-def test_a_home_hears_of_an_erasure_in_any_namespace_that_it_has_read(serve):
+def test_a_home_hears_of_an_erasure_in_any_namespace_that_it_has_read_under_any_address(serve):
     address = serve("--no-auth").address
     with kvgraft.connect(address, namespace="other") as reader:
         secret = put(reader, PROMPT, "secret")
@@ -147,7 +148,7 @@ def test_a_home_hears_of_an_erasure_in_any_namespace_that_it_has_read(serve):
     with kvgraft.connect(address, home="admin") as admin:
         admin.erase("other/secret")
     assert files_holding("home", *traces(secret))
-    with kvgraft.connect(address) as reader:
+    with kvgraft.connect(address.replace("127.0.0.1", "localhost")) as reader:
         reader.log.checkpoint()
     assert not files_holding("home", *traces(secret))
 
@@ -182,10 +183,46 @@ def test_other_namespaces_and_earlier_versions_are_shown_and_kept_unless_asked_f
     assert not files_holding(registry.address, *traces(secret)) and registry.verify(earlier.digest)
 
 
+def test_running_it_again_takes_no_more_and_still_finds_a_copy_elsewhere(registry):
+    earlier, secret = put(registry, range(8), "doc"), put(registry, PROMPT, "doc")
+    start = put(registry, START[:4])
+    registry.tag("doc", "other/copy")
+    assert digests(registry.erase("doc").kept) == {earlier.digest, start.digest, secret.digest}
+    assert digests(registry.erase("doc").artifacts) == {secret.digest} and registry.verify(earlier.digest)
+    assert [h.namespace for h in registry.erase("doc", all_namespaces=True).artifacts] == ["other", "default"]
+    assert not files_holding(registry.address, *traces(secret))
+
+
+def test_what_an_unfinished_upload_holds_goes_once_it_ends_unless_it_is_committed(registry):
+    secret, service = put(registry, PROMPT, "secret"), registry._connection.service
+    twin, innocent = Made(PROMPT, key_of(registry), machine("b")), Made(range(8), key_of(registry))
+    with Upload(service, "default") as killed, Upload(service, "default") as upload:
+        killed.send(twin.artifact.chunks, twin.load)
+        upload.send(innocent.artifact.chunks, innocent.load)
+        assert registry.erase("secret").chunks_waiting == 4 + 3
+        assert not files_holding(registry.address, *traces(secret))
+        upload.commit(innocent.artifact)
+    registry.collect()
+    assert not files_holding(registry.address, *traces(twin)) and registry.verify(innocent.digest)
+
+
+def test_a_mirror_says_what_it_could_not_erase_of_its_own(registry):
+    put(registry, PROMPT, "secret")
+    with kvgraft.connect("./mirror") as mirror:
+        registry.mirror(mirror)
+        put(mirror, [*PROMPT, 1], "library.faq:page")
+        registry.erase("secret")
+        assert "stays in the destination's library.faq:page" in registry.mirror(mirror).problems[0]
+        registry.erase(put(registry, range(8)).digest)
+        with pytest.warns(kvgraft.KvgraftWarning, match="run `kvgraft grep` there"):
+            registry.mirror(mirror)
+
+
 def test_no_file_name_is_logged_or_outlives_its_erasure_and_its_counter_goes_on(registry):
     first, twin = put_file(registry, PROMPT, "jane-doe.txt"), put_file(registry, range(8), "same-file.txt")
     other = put_file(registry, range(20, 28), "stays.txt", "b")
     registry.set_immutable("docs:jane-doe.txt")
+    registry.tag("docs:stays.txt", "other/docs:stays.txt")
     with kvgraft.connect("./mirror") as mirror:
         assert registry.mirror(mirror).tags == 4 and not registry.audit().findings
         assert not [body for (body,) in sql(registry, "SELECT body FROM log_entries") if b".txt" in body]

@@ -46,6 +46,7 @@ LEAST_ROLE = {
         "ReadLog",
         "ProveInclusion",
         "GetLearning",
+        "GetEncryption",
         "ListWanted",
     ],
     "learn": ["PostWanted"],
@@ -68,6 +69,9 @@ LEAST_ROLE = {
     "admin": [
         "Collect",
         "EraseArtifacts",
+        "EncryptNamespace",
+        "ConvertChunks",
+        "DestroyNamespace",
         "CreateToken",
         "SetSigner",
         "LogDispute",

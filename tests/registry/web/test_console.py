@@ -124,7 +124,7 @@ def test_each_page_shows_what_is_there_and_markup_stays_text(page, filled):
         page, "pre"
     ) and "--model '\"'\"'\"'><img" in words(page, "pre")
     assert "Hits: 30" in words(page) and page.locator("[aria-label='Log entries'] tbody tr").count() == 50
-    assert page.goto(f"{filled.url}/namespaces/team/artifacts/{filled.erased}").status == 404
+    assert page.goto(f"{filled.url}/namespaces/team/artifacts/{filled.erased[:19]}").status == 404
     assert f"was erased by {MARKUP}" in words(page)
 
 
@@ -148,7 +148,7 @@ def test_tags_are_searched_and_paged_by_keyboard(page, filled):
     page.get_by_label("Search tags").fill(MARKUP + "%_")
     page.get_by_role("button", name="Search").click()
     assert f"No tag matches {MARKUP}%_." in words(page)
-    page.get_by_label("Search tags").fill(filled.made.digest[:19])
+    page.get_by_label("Search tags").fill(filled.made.digest[7:19])
     page.get_by_role("button", name="Search").click()
     assert filled.made.digest in words(page)
 
@@ -217,6 +217,7 @@ def test_bad_requests_get_a_page_that_says_why(filled):
         f"{team}/artifacts/nonsense": 400,
         "/namespaces/a%20b": 400,
         f"{team}/artifacts/sha256:00000000": 404,
+        "/namespaces/typo": 404,
         "/static/../app.py": 404,
         f"/sign-in?key={filled.admin}": 401,
     }.items():

@@ -13,10 +13,11 @@ from kvgraft.base.digest import Digest
 from kvgraft.connection import contents
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.contents import Contents
-from kvgraft.errors import InvalidInput, KvgraftError
+from kvgraft.errors import InvalidInput, KvgraftError, NotFound
 from kvgraft.formats import schedule
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit
+from kvgraft.formats.reference import DEFAULT_NAMESPACE
 from kvgraft.transfer.source import Progress
 from kvgraft_worker.base.prompt import Tokenizer, require_tokenizer
 from kvgraft_worker.core.chat.prompts import opening_after
@@ -103,7 +104,7 @@ def _texts(found: Contents, tokenizers: _Tokenizers) -> list[str]:
     fitting = tokenizers.find(found.namespace, found.artifact)
     if texts := [t.decode(tokens, markers=True) for t in fitting if max(tokens) < t.size]:
         return texts
-    raise InvalidInput(f"it needs the tokenizer of {found.row.model or 'its model'}: name that with --model")
+    raise InvalidInput(f"the tokenizer of {found.row.model or 'a model'} is missing, so name it with --model")
 
 
 def find_text(
@@ -126,6 +127,10 @@ def find_text(
     connection, occurrences = registry._connection, []
     tokenizers = _Tokenizers(connection, [models] if isinstance(models, str | Worker) else models)
     namespaces = connection.namespaces() if all_namespaces else [connection.namespace]
+    if not all_namespaces and connection.namespace != DEFAULT_NAMESPACE:
+        is_empty = not next(connection.listing(connection.namespace, page_size=1), None)
+        if is_empty and connection.namespace not in connection.used_namespaces():
+            raise NotFound(f"there is no namespace {connection.namespace}: see `kvgraft namespace ls`")
     for found in contents.each(connection, namespaces, progress):
         where = found.namespace, found.row.digest, tuple(found.row.tags)
         try:

@@ -32,7 +32,9 @@ class Workspace:
         self.verifiers, self.sandbox = verifiers, sandbox
         key = Digest.of(f"{connection.folder.name}/{self.store.target('index')}".encode())
         self.routes = connection.home.routes / key.hex[:32]
-        self.router = Router(self.routes, self.store.shelf)
+        self.router = Router(
+            self.routes, self.store.shelf, lambda: connection.is_encrypted(self.store.namespace)
+        )
         self._embedder_name = embedder_name
         self._embedder: Embedder | None = None
 

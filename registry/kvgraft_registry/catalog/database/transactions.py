@@ -176,7 +176,9 @@ class Database:
                     db.exec_driver_sql(statement)
                 begun = True
                 yield db
-        except (sa.exc.IntegrityError, sa.exc.DataError):
+        except (sa.exc.IntegrityError, sa.exc.DataError) as error:
+            if "the namespace is encrypted" in str(error.orig):  # By a trigger of migration 0006.
+                raise _RolledBack("the namespace was encrypted during the call") from error
             raise
         except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
             explained = self._explained(error)

@@ -8,10 +8,12 @@ from kvgraft.base.digest import Digest
 from kvgraft.formats import log_format
 from kvgraft_registry.catalog import artifacts, tags, transparency_log
 from kvgraft_registry.catalog.chunks import REFERS
-from kvgraft_registry.catalog.database import Transaction, upsert
+from kvgraft_registry.catalog.database import Transaction, batches, upsert
 from kvgraft_registry.catalog.database.statements import dialect_insert
 from kvgraft_registry.catalog.removing import garbage
 from kvgraft_registry.catalog.schema import artifact_chunks, erasing, leases, objects, wanted
+
+_WINDOW = 20_000
 
 
 def tombstones(db: Transaction, namespace: str, digest: str) -> list[log_format.Body]:
@@ -32,7 +34,11 @@ def bury(db: Transaction, actor: str, namespace: str, digest: Digest, erasure: s
             dialect_insert(db, erasing).from_select(["namespace", "key"], its).on_conflict_do_nothing()
         )
         tags.erase(db, actor, row.id)
+        leased = db.execute(its.where(sa.exists().where(leases.c.key == objects.c.key))).all()
         artifacts.remove(db, actor, row)
+        for batch in batches(held.key for held in leased):  # An upload that relies on one loses it.
+            unneeded = sa.select(objects.c.key).where(objects.c.key.in_(batch), garbage.UNNEEDED)
+            db.execute(sa.delete(leases).where(leases.c.key.in_(unneeded)))
     transparency_log.append(db, actor, log_format.NOTICE, namespace, artifact=digest, detail=detail)
     # Any of them may be part of the prompt. They are only requests, which servers make again.
     db.execute(sa.delete(wanted).where(wanted.c.namespace == namespace))
@@ -42,13 +48,30 @@ def add(db: Transaction, namespace: str, keys: Collection[str]) -> None:
     upsert(db, erasing, [{"namespace": namespace, "key": key} for key in sorted(keys)])
 
 
+def add_unneeded(db: Transaction, namespace: str, after: str) -> str | None:
+    """A run of the namespace's objects that no artifact needs. Returns the key to go on from, if any."""
+    later = sa.select(objects.c.key).where(objects.c.key > after).order_by(objects.c.key)
+    end = db.execute(later.offset(_WINDOW - 1).limit(1)).scalar()
+    unneeded = later.where(objects.c.namespace == namespace, garbage.UNNEEDED)
+    add(db, namespace, db.execute(unneeded.where(objects.c.key <= end) if end else unneeded).scalars().all())
+    return end
+
+
 def pending(db: Transaction, namespace: str) -> Sequence[str]:
-    query = sa.select(erasing.c.key).where(erasing.c.namespace == namespace).order_by(erasing.c.key)
-    return db.execute(query.limit(garbage.BATCH)).scalars().all()
+    """Some that no upload holds."""
+    query = sa.select(erasing.c.key).where(
+        erasing.c.namespace == namespace, garbage.unleased_now(db, erasing.c.key)
+    )
+    return db.execute(query.order_by(erasing.c.key).limit(garbage.BATCH)).scalars().all()
+
+
+def waiting(db: Transaction, namespace: str) -> int:
+    query = sa.select(sa.func.count()).join_from(erasing, objects, objects.c.key == erasing.c.key)
+    return db.execute(query.where(erasing.c.namespace == namespace, garbage.UNNEEDED)).scalar_one()
 
 
 def doom(db: Transaction, keys: Collection[str]) -> tuple[list[str], int]:
-    """Returns those that no artifact needs, and their bytes. An upload that has leased one loses it."""
+    """Returns those that no artifact needs, and their bytes."""
     chosen = objects.c.key.in_(keys)
     db.execute(sa.select(objects.c.key).where(chosen).order_by(objects.c.digest).with_for_update()).all()
     unneeded = sa.select(objects.c.key).where(chosen, garbage.UNNEEDED)

@@ -9,6 +9,7 @@ from kvgraft_registry.base.access import EVERY, Caller, Right
 from kvgraft_registry.catalog import totals
 from kvgraft_registry.catalog.chunks import REFERS
 from kvgraft_registry.catalog.database import Database, Transaction, now
+from kvgraft_registry.catalog.encryption.versions import DOOMED
 from kvgraft_registry.catalog.schema import (
     State,
     artifact_chunks,
@@ -23,10 +24,9 @@ UNNEEDED = (objects.c.state != State.LIVE.value) | ~sa.exists().where(REFERS)
 _UNLEASED = ~sa.exists().where(leases.c.key == objects.c.key)
 
 
-def _unleased_at(time: float) -> sa.ColumnElement[bool]:
-    held = (
-        (leases.c.key == objects.c.key) & (leases.c.session == sessions.c.id) & (sessions.c.expires_at > time)
-    )
+def unleased_now(db: Transaction, key: sa.Column[str] = objects.c.key) -> sa.ColumnElement[bool]:
+    time = now(db)
+    held = (leases.c.key == key) & (leases.c.session == sessions.c.id) & (sessions.c.expires_at > time)
     return ~sa.exists().where(held)
 
 
@@ -45,7 +45,7 @@ def candidates(
         end = db.execute(later.offset(_WINDOW - 1).limit(1)).scalar()
         query = later.with_only_columns(objects).where(
             UNNEEDED,
-            _unleased_at(now(db)) if dry_run else _UNLEASED,
+            unleased_now(db) if dry_run else _UNLEASED,
             _administered(caller, objects.c.namespace),
         )
         rows = list(db.execute((query.where(objects.c.key <= end) if end else query).limit(BATCH)))
@@ -62,7 +62,7 @@ def doom(database: Database, keys: Collection[str]) -> list[Any]:
 def doom_locked(db: Transaction, keys: Collection[str]) -> list[Any]:
     rows = db.execute(sa.select(objects).where(objects.c.key.in_(keys), UNNEEDED, _UNLEASED)).all()
     doomed = objects.c.key.in_([row.key for row in rows])
-    db.execute(sa.update(objects).where(doomed).values(state=State.DOOMED.value))
+    db.execute(sa.update(objects).where(doomed).values(DOOMED))
     totals.subtract_objects(db, (row for row in rows if row.state == State.LIVE))
     return list(rows)
 
@@ -76,7 +76,7 @@ def would_go_with(db: Transaction, batch: Collection[int], leaving: set[int]) ->
             objects, sharers.where(artifact_chunks.c.artifact < ours.c.artifact).exists().label("shared")
         )
         .join(ours, (ours.c.namespace == objects.c.namespace) & (ours.c.digest == objects.c.digest))
-        .where(ours.c.artifact.in_(batch), objects.c.state == State.LIVE.value, _unleased_at(now(db)))
+        .where(ours.c.artifact.in_(batch), objects.c.state == State.LIVE.value, unleased_now(db))
         .where(~sharers.where(artifact_chunks.c.artifact > ours.c.artifact).exists())
     )
     for row in db.execute(query).all():

@@ -1,6 +1,5 @@
 """Taking clients' counts, and giving statistics."""
 
-import re
 from typing import get_args
 
 from kvgraft.base import limits
@@ -9,7 +8,7 @@ from kvgraft.connection.misses import MissKind
 from kvgraft.errors import InvalidInput
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog.usage import stats
-from kvgraft_registry.handlers.call import Call
+from kvgraft_registry.handlers.call import Call, check_id
 
 _RESULTS = ("hit", *get_args(MissKind))
 _LARGEST_COUNT = 1 << 40  # So that no sum overflows.
@@ -18,8 +17,7 @@ _LATEST_TIME = 1 << 37
 
 def report(call: Call, request: pb.ReportUseRequest) -> pb.ReportUseResponse:
     limits.require_at_most(limits.BATCH, len(request.uses), "counts in a report")
-    if not re.fullmatch("[0-9a-f]{32}", request.id):
-        raise InvalidInput("a report's id has 32 hex digits")
+    check_id(request.id)
     for use in request.uses:
         Digest(use.fingerprint)
         limits.require_at_most(_LARGEST_COUNT, max(getattr(use, name) for name in stats.COUNTS), "a count")

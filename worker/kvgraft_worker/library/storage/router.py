@@ -60,7 +60,11 @@ class Candidate:
 
 
 class Router:
-    def __init__(self, folder: Path, read_shelf: Callable[[Digest], Shelf]) -> None:
+    def __init__(
+        self, folder: Path, read_shelf: Callable[[Digest], Shelf], is_secret: Callable[[], bool]
+    ) -> None:
+        """The text of a library that `is_secret` stays off the disk."""
+        self._is_secret = is_secret
         self._path = folder / "routes.db"
         self._read_shelf = read_shelf
         self._entries: tuple[Index, Digest] | None = None
@@ -76,12 +80,12 @@ class Router:
             return _search(db, kind, question, embedder)
 
         with self._lock:
-            if self._in_memory is None:
+            if self._in_memory is None and not self._is_secret():
                 try:
                     return self._on_disk(search)
                 except StorageError as error:
                     warnings.warn(f"routing in memory: {error}", KvgraftWarning, stacklevel=1)
-                    self._in_memory = sqlite3.connect(":memory:", check_same_thread=False)
+            self._in_memory = self._in_memory or sqlite3.connect(":memory:", check_same_thread=False)
             return search(self._in_memory)
 
     def _on_disk(self, search: Callable[[sqlite3.Connection], list[Candidate]]) -> list[Candidate]:

@@ -153,9 +153,8 @@ class Finder:
             self._trusted = [resolved for resolved in trusted if resolved in self._preloaded]
 
     def _still_stored(self, resolved: ArtifactWithSource) -> bool:
-        return bool(
-            purging.still_stored(self._connection.service, resolved.namespace, [resolved.artifact.digest])
-        )
+        service, digests = self._connection.service, [resolved.artifact.digest]
+        return bool(purging.still_stored(service, resolved.namespace, digests).stored)
 
     def _in_registry(self, prompt: Sequence[int], steps: Sequence[Step]) -> Match | MissReason:
         namespace = self._connection.namespace

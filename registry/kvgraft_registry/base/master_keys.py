@@ -1,0 +1,115 @@
+"""Master keys, which wrap data keys: a file of random bytes, or a key in AWS KMS."""
+
+import hmac
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from kvgraft.base import files, text
+from kvgraft.errors import InvalidInput, KvgraftError, Unreachable
+from kvgraft_registry.base import environment
+
+_KMS = re.compile(r"aws-kms://(.+)|(arn:aws[a-z-]*:kms:.+)")
+_NONCE_BYTES = 12
+
+
+class KeyUnavailable(KvgraftError):
+    """A key cannot be had. That says nothing about the chunks."""
+
+
+class MasterKey(Protocol):
+    id: str
+    """Names it in the catalog and in messages, and gives nothing away."""
+
+    def wrap(self, secret: bytes, purpose: str) -> bytes: ...
+
+    def unwrap(self, wrapped: bytes, purpose: str) -> bytes:
+        """Only for the same purpose."""
+
+
+class _FileKey:
+    def __init__(self, path: str) -> None:
+        if re.fullmatch("[0-9a-fA-F]{64}", path.strip()):  # Not quoted: it is the key.
+            raise InvalidInput("--master-key takes the name of a file that holds the key, and not the key")
+        digits = text.decode(text.read_file(files.expanded(path)), f"the master key {path}").strip()
+        if not re.fullmatch("[0-9a-fA-F]{64}", digits):
+            raise InvalidInput(f"the master key {path} must be 64 hex digits, as from `openssl rand -hex 32`")
+        self._cipher = AESGCM(key := bytes.fromhex(digits))
+        self.id = hmac.digest(key, b"kvgraft.master.v1", "sha256")[:8].hex()
+
+    def wrap(self, secret: bytes, purpose: str) -> bytes:
+        nonce = secrets.token_bytes(_NONCE_BYTES)
+        return nonce + self._cipher.encrypt(nonce, secret, purpose.encode())
+
+    def unwrap(self, wrapped: bytes, purpose: str) -> bytes:
+        try:
+            return self._cipher.decrypt(wrapped[:_NONCE_BYTES], wrapped[_NONCE_BYTES:], purpose.encode())
+        except (InvalidTag, ValueError):
+            raise KeyUnavailable(
+                f"the {purpose} is damaged in the catalog: restore it from a backup"
+            ) from None
+
+
+class _KmsKey:
+    def __init__(self, name: str) -> None:
+        import boto3
+        from botocore.config import Config
+
+        self.id = name
+        region = name.split(":")[3] if name.startswith("arn:") else environment.aws_region()
+        config = Config(
+            retries={"mode": "standard", "total_max_attempts": 3}, connect_timeout=5, read_timeout=10
+        )
+        with self._explained():
+            self._client: Any = boto3.Session(region_name=region).client("kms", config=config)
+            # An alias can be moved, so the catalog has the key's own name.
+            self.id = self._client.encrypt(KeyId=name, Plaintext=b"probe")["KeyId"]
+        self.unwrap(self.wrap(b"probe", "probe"), "probe")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        from botocore import exceptions
+
+        try:
+            yield
+        except exceptions.ClientError as error:
+            code, status = (
+                error.response["Error"].get("Code", ""),
+                error.response["ResponseMetadata"]["HTTPStatusCode"],
+            )
+            kind = Unreachable if status >= 500 or code == "ThrottlingException" else KeyUnavailable
+            raise kind(
+                f"KMS refuses to {error.operation_name.lower()} with the master key {self.id}: {code}"
+            ) from None
+        except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+            raise Unreachable(
+                f"cannot reach KMS for the master key {self.id}: {type(error).__name__}"
+            ) from None
+        except (exceptions.BotoCoreError, ValueError) as error:
+            raise KeyUnavailable(f"cannot use the master key {self.id}: {error}") from None
+
+    def wrap(self, secret: bytes, purpose: str) -> bytes:
+        with self._explained():
+            reply = self._client.encrypt(
+                KeyId=self.id, Plaintext=secret, EncryptionContext={"kvgraft": purpose}
+            )
+        return bytes(reply["CiphertextBlob"])
+
+    def unwrap(self, wrapped: bytes, purpose: str) -> bytes:
+        with self._explained():
+            reply = self._client.decrypt(
+                KeyId=self.id, CiphertextBlob=wrapped, EncryptionContext={"kvgraft": purpose}
+            )
+        return bytes(reply["Plaintext"])
+
+
+def load(given: str) -> MasterKey:
+    in_kms = _KMS.fullmatch(given)
+    if in_kms and in_kms[2] and given.count(":") < 5:
+        raise InvalidInput("a KMS key's ARN is arn:aws:kms:REGION:ACCOUNT:key/ID")
+    return _KmsKey(in_kms[1] or in_kms[2]) if in_kms else _FileKey(given)

@@ -1,0 +1,1 @@
+"""Which namespaces are encrypted, and their keys."""

@@ -1,0 +1,1 @@
+"""Encrypting a namespace, rotating its key, and destroying it."""
