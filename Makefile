@@ -76,7 +76,9 @@ servers:
 
 .servers/installed:
 	micromamba create -q -y -p $(CURDIR)/.servers -c conda-forge postgresql minio-server seaweedfs buf grpcurl \
-	  kubernetes-helm kubernetes-server kubernetes-client etcd prometheus docker-compose rclone
+	  kubernetes-helm kubernetes-server kubernetes-client etcd prometheus docker-compose rclone nodejs=24
+	PATH=$(CURDIR)/.servers/bin:$$PATH npm install --silent --ignore-scripts --prefix .servers/issuer \
+	  oidc-provider@9.16.1
 	touch $@
 
 # vLLM's own wheel has no CPU kernels, so tests use a third party's build. Its torch add-ons fail to import,

@@ -1,7 +1,7 @@
 """The SDK's handle on a registry: everything that needs no model."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
 from typing import Self
 
@@ -11,6 +11,7 @@ from kvgraft.connection.connection import Connection, Target
 from kvgraft.formats.artifact import Artifact
 from kvgraft.operations import audit, erasing, managing, mirroring, moving, provenance, stats
 from kvgraft.operations.access import logins
+from kvgraft.operations.access.delegating import Delegations
 from kvgraft.operations.access.keys import Keys
 from kvgraft.operations.access.signers import Signers
 from kvgraft.operations.access.tokens import Tokens
@@ -72,6 +73,11 @@ class Registry:
     def signers(self) -> Signers:
         """The keys that may sign in the namespace."""
         return Signers(self._connection)
+
+    @property
+    def delegations(self) -> Delegations:
+        """The builders that root keys vouch for in the namespace."""
+        return Delegations(self._connection)
 
     @property
     def namespaces(self) -> Namespaces:
@@ -303,14 +309,17 @@ def login(
     address: str,
     *,
     token: str = "",
+    oidc: Callable[[str, str], None] | None = None,
+    issuer: str | None = None,
     namespace: str | None = None,
     ca_cert: str | os.PathLike[str] | None = None,
     home: str | os.PathLike[str] | None = None,
 ) -> Registry:
     """Check a token, remember it, and open that registry. `connect()` then opens it too.
 
-    It trusts no signer: that is `registry.signers.trust`.
+    With `oidc`, a person signs in with the registry's issuer instead. That function gets the address to open
+    and the code to enter. It trusts no signer: that is `registry.signers.trust`.
     """
     own = Home(home)
-    endpoint = endpoints.choose(own, address, token, namespace, ca_cert)
-    return Registry(logins.log_in(own, endpoint, keep_namespace=bool(namespace)))
+    endpoint = logins.choose(own, address, token, namespace, ca_cert, oidc)
+    return Registry(logins.log_in(own, endpoint, keep_namespace=bool(namespace), show=oidc, issuer=issuer))

@@ -1,5 +1,6 @@
 """What the SDK's operations return, for type annotations."""
 
+from kvgraft.operations.access.delegating import Delegation, Delegations
 from kvgraft.operations.access.keys import OwnKey, TrustedKey
 from kvgraft.operations.access.signers import Signer, SignerList, Signers
 from kvgraft.operations.access.tokens import Token
@@ -19,6 +20,8 @@ __all__ = [
     "CacheUsage",
     "CachedArtifact",
     "Check",
+    "Delegation",
+    "Delegations",
     "Destroyed",
     "Encryption",
     "Erasure",

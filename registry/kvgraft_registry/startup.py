@@ -69,7 +69,7 @@ def _prepare(catalog: Database, store: Store, deployment: Deployment, settings: 
         revoked = token_file.apply(Call.by_owner(catalog, store, settings), path)
         troubles += [f"the token of {owner} in {path} is revoked: give it a new secret" for owner in revoked]
     with catalog.read() as db:
-        if settings.authenticate and not tokens.exist(db):
+        if settings.authenticate and not (settings.oidc or tokens.exist(db)):
             where = " --database URL" if deployment.database else ""
             troubles.append(
                 f"no tokens yet: on this machine, run `kvgraft token create NAME --admin '*'{where}`"
@@ -126,7 +126,9 @@ def _start_console(
     any_host = settings.authenticate or not addresses.is_loopback(address[0])
     context = tls.context() if tls else None
     running.callback(
-        ConsoleServer(catalog, settings, server.identify, bound, tls=context, any_host=any_host).stop
+        ConsoleServer(
+            catalog, settings, server.identify, bound, tls=context, any_host=any_host, issuers=server.issuers
+        ).stop
     )
     return url
 

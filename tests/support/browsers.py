@@ -28,7 +28,8 @@ def visitor(browser, **options):
     page.set_default_timeout(20_000)
     page.on("dialog", trouble.append)
     page.on("pageerror", trouble.append)
-    page.on("console", lambda said: "Failed to load resource" in said.text or trouble.append(said.text))
+    harmless = ("Failed to load resource", "[DOM] Input elements should have autocomplete")
+    page.on("console", lambda said: said.text.startswith(harmless) or trouble.append(said.text))
     yield page
     context.close()
     assert not trouble, trouble

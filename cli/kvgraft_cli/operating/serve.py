@@ -54,6 +54,10 @@ def serve(
     token_file: Annotated[
         Path | None, _option("initial-tokens", "A TOML file of tokens to create.", "Access", metavar="FILE")
     ] = None,
+    oidc: Annotated[
+        Path | None,
+        _option("oidc", "A TOML file of issuers, whose JWTs are tokens.", "Access", metavar="FILE"),
+    ] = None,
     master_keys: Annotated[
         list[str] | None,
         _option(
@@ -89,6 +93,8 @@ def serve(
     """Run a registry that a team can share."""
     from kvgraft_registry import startup
 
+    if oidc and no_auth:
+        raise InvalidInput("--no-auth makes everybody an admin, so --oidc would do nothing")
     settings = Settings(
         lease_seconds=_seconds(lease, "--lease"),
         url_seconds=int(_seconds(url_lifetime, "--url-lifetime")),
@@ -96,6 +102,7 @@ def serve(
         calls_per_second=rate_limit,
         reads_seconds=units.duration(keep_reads, "--keep-reads").total_seconds(),
         authenticate=not no_auth,
+        oidc=oidc,
         master_keys=tuple(name for given in master_keys or () for name in given.split(",")),
         drain_seconds=_seconds(drain, "--drain", 0),
     )

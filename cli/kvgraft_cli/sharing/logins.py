@@ -41,21 +41,34 @@ def _read_token() -> str:
     return token
 
 
+def _show_code(address: str, code: str) -> None:
+    output.note(f"Open {address} and enter or confirm the code {code}")
+
+
 def login(
     url: Url,
     token_stdin: Annotated[bool, Option("--token-stdin", help="Read the token from standard input.")] = False,
+    oidc: Annotated[
+        bool, Option("--oidc", help="Sign in with your company's account, in a browser.")
+    ] = False,
+    issuer: Annotated[
+        str | None, Option(metavar="NAME", help="For --oidc, if the registry has several.")
+    ] = None,
     namespace: options.Namespace = None,
     ca_cert: Annotated[Path | None, Option(help="The PEM certificate to trust for this registry.")] = None,
     yes: signers.Yes = False,
     as_json: options.Json = False,
 ) -> None:
-    """Check a token, use that registry from now on, and offer to trust its signers."""
+    """Check a token or sign in, use that registry from now on, and offer to trust its signers."""
+    if (oidc and token_stdin) or (issuer and not oidc):
+        raise InvalidInput("give either --token-stdin or --oidc; --issuer goes with --oidc")
     try:
+        token, show = _read_token() if token_stdin else "", _show_code if oidc else None
         registry = kvgraft.login(
-            url, token=_read_token() if token_stdin else "", namespace=namespace, ca_cert=ca_cert
+            url, token=token, oidc=show, issuer=issuer, namespace=namespace, ca_cert=ca_cert
         )
     except Unauthenticated:
-        if token_stdin or not sys.stdin.isatty():
+        if token_stdin or oidc or not sys.stdin.isatty():
             raise
         registry = kvgraft.login(url, token=_read_token(), namespace=namespace, ca_cert=ca_cert)
     with registry:

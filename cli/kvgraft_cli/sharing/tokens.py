@@ -18,7 +18,7 @@ app = Typer(help="Tokens for a shared registry.", no_args_is_help=True)
 
 
 def facts_of(token: Token) -> dict[str, Any]:
-    return {name: value for name, value in asdict(token).items() if name != "secret"}
+    return {name: value for name, value in asdict(token).items() if name not in ("secret", "also_revoked")}
 
 
 def rights_of(token: Token) -> str:
@@ -89,10 +89,13 @@ def revoke(
     token_id: Annotated[
         str, Argument(metavar="ID", help="Its id, or its owner's name: see `kvgraft token list`.")
     ],
+    keep_made: Annotated[bool, Option("--keep-made", help="Spare the tokens that it made.")] = False,
     database: options.Database = None,
     as_json: options.Json = False,
 ) -> None:
-    """Revoke a token, on every replica."""
+    """Revoke a token and those that it made, on every replica."""
     with _opened(database) as tokens:
-        token = tokens.revoke(token_id)
-    output.report(as_json, facts_of(token), f"Revoked the token {token.id} of {token.owner}")
+        token = tokens.revoke(token_id, keep_made=keep_made)
+    more = f", and those that it made: {', '.join(token.also_revoked)}" * bool(token.also_revoked)
+    facts = facts_of(token) | {"also_revoked": token.also_revoked}
+    output.report(as_json, facts, f"Revoked the token {token.id} of {token.owner}{more}")

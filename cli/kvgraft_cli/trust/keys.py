@@ -9,7 +9,7 @@ from typer import Argument, Option, Typer
 
 import kvgraft
 from kvgraft_cli.common import key_arguments, options, output
-from kvgraft_cli.trust import signers
+from kvgraft_cli.trust import delegations, signers
 
 app = Typer(help="This machine's signing key, and the keys that it trusts.", no_args_is_help=True)
 
@@ -45,14 +45,19 @@ def trust(
     namespace: Annotated[
         list[str] | None, Option("--namespace", "-n", help="Only in this namespace. Can be repeated.")
     ] = None,
+    root: Annotated[
+        bool, Option("--root", help="Trust the builders that it delegates to, and not itself.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Graft what a colleague's key deposits."""
     keys, is_id = kvgraft.Keys(), re.fullmatch("[0-9a-f]{64}", file)
     given = key_arguments.from_standard_input() if file == "-" else file if is_id else Path(file)
-    key = keys.trust(given, name=name, namespaces=namespace or ())
-    name = keys.name_of(key)
-    output.report(as_json, {"key": key, "name": name}, f"Trusting {output.key_label(key, name)}")
+    key = keys.trust(given, name=name, namespaces=namespace or (), root=root)
+    name = next(each.name for each in keys.list() if (each.key, each.root) == (key, root))
+    output.report(
+        as_json, {"key": key, "name": name}, f"Trusting {output.key_label(key, name)}{' as a root' * root}"
+    )
 
 
 @app.command()
@@ -67,10 +72,12 @@ def list_keys(as_json: options.Json = False) -> None:
     """List the keys that this machine trusts."""
     keys, rows = kvgraft.Keys().list(), [("NAME", "KEY", "STATUS", "NAMESPACES", "")]
     for key in keys:
-        notes = ["this machine"] * key.own + ["replays only"] * (not key.deposit)
+        notes = ["this machine"] * key.own + ["root" if key.root else "replays only"] * (not key.deposit)
         rows.append((key.name, key.key, key.status, " ".join(key.namespaces), ", ".join(notes)))
     output.report(as_json, [asdict(key) for key in keys], output.table(rows))
 
 
 for _command in (signers.sync, signers.register, signers.unregister, signers.retire, signers.revoke):
     app.command()(_command)
+for _other in (delegations.delegate, delegations.undelegate, delegations.delegations):
+    app.command()(_other)

@@ -1,18 +1,16 @@
 """Which registry to use, and with what token: from arguments, the environment or `kvgraft login`."""
 
 import os
-import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvgraft.base import canonical, files, text
 from kvgraft.base.addresses import normalise
-from kvgraft.config import environment
+from kvgraft.config import credentials, environment
 from kvgraft.config.home import Home
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.reference import DEFAULT_NAMESPACE, check_name
-
-_TOKEN = re.compile(r"[!-~]{0,500}")
 
 
 class Login(canonical.Record, frozen=True):
@@ -55,10 +53,24 @@ class Endpoint:
     namespace: str
     token: str = field(repr=False)
     ca_cert: str = field(repr=False)
+    changing_token: Callable[[], str] | None = None
+    """It takes the place of `token`, and is asked for each call."""
 
 
 def default_address(home: Home) -> str:
     return normalise(environment.registry() or logins(home).current or home.path / "registry")
+
+
+def _tokens(
+    home: Home, address: str, given: str | None, login: Login
+) -> tuple[str, Callable[[], str] | None]:
+    if given is None and environment.token_file() and "://" in address:
+        if environment.token():
+            raise InvalidInput("KVGRAFT_TOKEN and KVGRAFT_TOKEN_FILE are both set: unset one")
+        return "", credentials.TokenFile(environment.token_file())
+    token = credentials.checked((environment.token() if given is None else given).strip() or login.token)
+    sign_in = credentials.SignIn(home, address)
+    return token, sign_in if not token and os.path.exists(sign_in.path) else None  # noqa: PTH110
 
 
 def choose(
@@ -73,12 +85,10 @@ def choose(
         raise InvalidInput(f"a registry's address is a URL or a folder, not a {type(address).__name__}")
     address = normalise(address) if address else default_address(home)
     login = logins(home).registries.get(address, Login())
-    token = (environment.token() if token is None else token).strip() or login.token
-    if not _TOKEN.fullmatch(token):
-        raise InvalidInput("the token has characters that no token has: copy it again")
+    token, changing = _tokens(home, address, token, login)
     namespace = namespace or environment.namespace() or login.namespace or DEFAULT_NAMESPACE
     ca_cert = ca_cert or environment.ca_cert()
     authority = text.decode(text.read_file(Path(ca_cert)), str(ca_cert)) if ca_cert else login.ca_cert
     if ca_cert and "-----BEGIN CERTIFICATE-----" not in authority:
         raise InvalidInput(f"{ca_cert} is not a PEM certificate")
-    return Endpoint(address, check_name(namespace, "namespace"), token, authority)
+    return Endpoint(address, check_name(namespace, "namespace"), token, authority, changing)

@@ -23,6 +23,10 @@ def token() -> str:
     return os.environ.get("KVGRAFT_TOKEN", "")
 
 
+def token_file() -> str:
+    return os.environ.get("KVGRAFT_TOKEN_FILE", "")
+
+
 def namespace() -> str:
     return os.environ.get("KVGRAFT_NAMESPACE", "")
 

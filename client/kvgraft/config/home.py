@@ -141,6 +141,25 @@ class Home:
         """Whether it was taken off the list, and has not been put back by name."""
         return self._distrust_mark(key).exists() and not self.policy().name_of(key)
 
+    def distrusted(self) -> set[str]:
+        """All of those, which no delegation brings back."""
+        marked = {path.stem for path in self.path.glob("keys/*.distrusted")}
+        return marked and marked - {entry.key for entry in self.policy().keys.values()}
+
+    def trust_root(self, key: KeyId, name: str | None, namespaces: Sequence[str]) -> None:
+        for namespace in {*namespaces} - {policy.EVERY_NAMESPACE}:
+            check_name(namespace, "namespace")
+        with self._editing("roots") as (current, table):
+            known = next((name for name, root in current.roots.items() if root.key == key), None)
+            name = check_name(name or known or key.short, "key name")
+            if name != known and name in current.roots:
+                raise InvalidInput(f"another root is named {name}: choose a name with --name")
+            scope = list(
+                namespaces or (current.roots[known].namespaces if known else [policy.EVERY_NAMESPACE])
+            )
+            table.pop(known or "", None)
+            table[name] = {"namespaces": scope, "key": str(key)}
+
     def trust_also(self, key: KeyId, name: str, namespace: str) -> None:
         """Trust a key in one more namespace. If it is new, it gets `name`, or one like it that is free."""
         with self.locked():
@@ -173,23 +192,27 @@ class Home:
             for name, entry in current.keys.items():
                 if entry.key == key:
                     del table[name]
+        if roots := [name for name, root in current.roots.items() if root.key == key]:
+            with self._editing("roots") as (_, table):
+                for name in roots:
+                    del table[name]
 
     @contextmanager
-    def _editing(self) -> Iterator[tuple[Policy, dict[str, object]]]:
+    def _editing(self, section: str = "keys") -> Iterator[tuple[Policy, dict[str, object]]]:
         """The table of keys, to change. The user's comments survive."""
         import tomlkit
 
         with self.locked():
             current = self.policy()
             document = tomlkit.parse(text.decode(self._parsed[0], str(self.policy_path)) or policy.TEMPLATE)
-            yield current, document.setdefault("keys", tomlkit.table(is_super_table=True))
+            yield current, document.setdefault(section, tomlkit.table(is_super_table=True))
             edited = tomlkit.dumps(document)
             try:
-                safe = {"keys": {}} | tomllib.loads(edited) == document.unwrap()
+                safe = {section: {}} | tomllib.loads(edited) == document.unwrap()
             except tomllib.TOMLDecodeError:
                 safe = False
             if not safe:
                 raise InvalidInput(
-                    f"{self.policy_path} cannot be edited safely: write each key as a [keys.NAME] table"
+                    f"{self.policy_path} cannot be edited safely: write each key as a [{section}.NAME] table"
                 )
             files.write(self.policy_path, edited.encode())

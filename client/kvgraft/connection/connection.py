@@ -1,6 +1,7 @@
 """A registry, seen through this machine's trust. `Registry` and the worker are both built on it."""
 
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,13 +16,23 @@ from kvgraft.config import environment
 from kvgraft.config.home import Home
 from kvgraft.connection import purging
 from kvgraft.connection.answers import Answers
+from kvgraft.connection.delegations import FRESH_SECONDS, Delegations
 from kvgraft.connection.log_follower import LogFollower, is_pinned
 from kvgraft.connection.misses import MissReason
 from kvgraft.connection.outage import Outage
 from kvgraft.connection.tags import HighestCounters, Tags
 from kvgraft.connection.tally import Tally
 from kvgraft.connection.watch import Watch
-from kvgraft.errors import Conflict, Denied, IntegrityError, InvalidInput, KvgraftError, NotFound, Unreachable
+from kvgraft.errors import (
+    Conflict,
+    Denied,
+    IntegrityError,
+    InvalidInput,
+    KvgraftError,
+    NotFound,
+    TrustError,
+    Unreachable,
+)
 from kvgraft.formats import fingerprint, manifest
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Tag
@@ -48,6 +59,7 @@ Purpose: TypeAlias = Literal["", "pull", "graft"]
 R = TypeVar("R")
 
 _TAG_ATTEMPTS = 20
+_REFUSED_SECONDS = 0.5
 
 
 def _close_all(watches: dict[str, Watch]) -> None:
@@ -69,6 +81,7 @@ class Connection:
         # At the latest when the program ends, so that the last lookups are reported.
         self._close_watches = weakref.finalize(self, _close_all, self._watches)
         self.log = LogFollower(service, home, self.folder)
+        self.delegations = Delegations(service, home, self.folder)
         self.tags = Tags(service, home, self.folder / "tags")
         # Automatic grafts leave a server alone while it has one. Other calls try it, and report its error.
         self.registry_outage: Outage[MissReason] = Outage()
@@ -108,9 +121,17 @@ class Connection:
 
         known = self.log.known()
         damage = known.damage_in(namespace)
-        return Trust(
-            policy, known.notices, namespace, logged, damage, self.home.own_key() if damage else None
-        )
+        own, delegations = self.home.own_key() if damage else None, []
+        if policy.roots:
+            if not offline:
+                self.delegations.refresh(namespace, FRESH_SECONDS)
+            distrusted = self.home.distrusted()
+            delegations = [d for d in self.delegations.known(namespace) if d.claim.key not in distrusted]
+        return Trust(policy, known.notices, namespace, logged, damage, own, delegations, time.time())
+
+    def has_new_delegations(self, namespace: str) -> bool:
+        """Asked after a refusal, so that a new or renewed builder counts at once."""
+        return bool(self.home.policy().roots) and self.delegations.refresh(namespace, _REFUSED_SECONDS)
 
     def receipt(self, resolved: ArtifactWithSource) -> Receipt:
         """Proof that all of an artifact's attestations are in the registry's log."""
@@ -122,11 +143,11 @@ class Connection:
             )
         return receipt
 
-    def logged_before(self, namespace: str, found: Attestation[Claim], time: float | None) -> bool:
-        if time is None:
+    def logged_before(self, namespace: str, found: Attestation[Claim], moment: float | None) -> bool:
+        if moment is None:
             return True
         entry = self.log.receipt(namespace, [found.digest]).open().entries.get(found.digest)
-        return bool(entry and entry.body and entry.body.time < time)
+        return bool(entry and entry.body and entry.body.time < moment)
 
     def listing(self, namespace: str, **filters: Any) -> Iterator[pb.ArtifactSummary]:
         request = pb.ListArtifactsRequest(namespace=namespace, **filters)
@@ -250,7 +271,9 @@ class Connection:
             request = pb.ListSignersRequest(namespace=namespace)
             listed = self.service.call(request, pb.ListSignersResponse, fail_fast=True)
             active = [signer.key for signer in listed.signers if signer.status == "active"]
-            if not may_write or (listed.restricted and self.home.own_key() not in active):
+            if not may_write or (
+                listed.restricted and self.home.own_key() not in [*active, *listed.delegates]
+            ):
                 return f"ask somebody who may deposit in {namespace} to rebuild it on a machine like this one"
         return ""
 
@@ -259,6 +282,11 @@ class Connection:
         if disputes := resolved.artifact.claims(Dispute):
             self.home.record_notices(disputes=[Disputed.of(dispute) for dispute in disputes])
         if not isinstance(resolved.source, archive.Archive):
+            try:
+                return self.trust(resolved.namespace).check(resolved.artifact)
+            except TrustError:
+                if not self.has_new_delegations(resolved.namespace):
+                    raise
             return self.trust(resolved.namespace).check(resolved.artifact)
         self._read_log_for_archive(resolved.namespace)
         # An archive from a registry that we follow is also judged as it would be there.
@@ -276,6 +304,7 @@ class Connection:
     def _read_log_for_archive(self, namespace: str) -> None:
         """An archive needs no right in the registry. Revocations can be read from any namespace."""
         longest = self.home.policy().longest_offline()
+        self.has_new_delegations(namespace)
         try:
             self.log.keep_current(namespace, longest)
         except Denied as denied:
@@ -288,6 +317,8 @@ class Connection:
         """Drop the entries that strangers signed, so that they cannot spoil a tag for everyone."""
         namespace = entries[0].claim.namespace
         trust = self.trust(namespace)
+        if not all(map(trust.accepts, entries)) and self.has_new_delegations(namespace):
+            trust = self.trust(namespace)
         trusted = [entry for entry in entries if trust.accepts(entry)]
         if not trusted:
             trust.check_tag(entries[0])

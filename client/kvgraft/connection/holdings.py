@@ -33,6 +33,8 @@ class Holdings:
         self.retired: set[str] = set()
         self.disputes: set[str] = set()
         """Envelopes, in base64."""
+        self.delegations: set[str] = set()
+        """The same."""
         self.touched: set[str] = set()
         """Every artifact, key and tag that an entry is about. A tag is there with its fingerprint too."""
         self.deleted: set[str] = set()
@@ -60,6 +62,8 @@ class Holdings:
         self.is_encrypted |= (event, body.detail) == (log_format.NOTICE, log_format.ENCRYPT)
         if event == log_format.DISPUTE:
             self.disputes.add(body.envelope)
+        if event == log_format.DELEGATE:
+            self.delegations.add(body.envelope)
         if event == "publish":
             self.artifacts[artifact] = set()
         elif event == "delete":

@@ -68,8 +68,10 @@ class PrefixSearch:
         request = pb.LookupPrefixRequest(
             namespace=self._namespace,
             step_keys=[step.key for step in self._steps],
-            depositors=[self._vouched_by] if self._vouched_by else sorted(trust.depositors),
-            replayers=sorted(trust.replayers),
+            depositors=[self._vouched_by]
+            if self._vouched_by
+            else sorted(trust.depositors)[: limits.TRUSTED_KEYS],
+            replayers=sorted(trust.replayers)[: limits.TRUSTED_KEYS],
             replays=0 if self._vouched_by else trust.replays,
             accept_replayed=bool(self._vouched_by),
             opening=self._opening,
@@ -80,6 +82,10 @@ class PrefixSearch:
         for _ in range(_MOST_PAGES):
             answer = self._connection.answers.get(request, watch, fail_fast=not self._vouched_by)
             if answer.found is None:
+                is_refused = answer.reply.other_signers and not (self._vouched_by or request.page_token)
+                if is_refused and self._connection.has_new_delegations(self._namespace):
+                    yield from self
+                    return
                 self._explain(answer.reply, trust)
                 return
             try:

@@ -15,7 +15,7 @@ from cachetools import LRUCache
 
 from kvgraft.base import background, backoff, limits
 from kvgraft.base.background import Cancellation, Cancelled
-from kvgraft.errors import KvgraftError, Unreachable
+from kvgraft.errors import KvgraftError, Unauthenticated, Unreachable
 from kvgraft.formats.manifest import KEY_START_BYTES
 from kvgraft.rpc.service import Service, pages
 from kvgraft.v1 import registry_pb2 as pb
@@ -151,6 +151,9 @@ class Watch:
                 except KvgraftError as error:
                     # A registry of an earlier release has no watches.
                     passing = isinstance(error, Unreachable | Cancelled)
+                    passing |= (
+                        isinstance(error, Unauthenticated) and not failures
+                    )  # There may be a new token.
                     pause = backoff.pause(failures) if passing else _REFUSED_SECONDS
                 finally:
                     self._good_until, failures = 0, failures + 1

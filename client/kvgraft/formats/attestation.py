@@ -16,6 +16,7 @@ from kvgraft.formats.keys import KeyId, SigningKey
 
 _PAYLOAD_TYPE = "application/vnd.in-toto+json"
 _STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
+_DELEGATION_BYTES = 4096
 
 
 class Claim(msgspec.Struct, frozen=True, kw_only=True):
@@ -106,12 +107,27 @@ class Tag(Claim, frozen=True, omit_defaults=True):
     """If its prompt was taken from an earlier value of this tag: the counter that first set that prompt."""
 
 
+class Delegation(Claim, frozen=True):
+    """This key may sign in this namespace, for those who trust mine as a root. It cannot delegate in turn."""
+
+    kind = "delegation"
+
+    key: KeyId
+    name: Annotated[str, Meta(max_length=limits.NAME_LENGTH)]
+    namespace: str
+    expires: Annotated[int, Meta(ge=0, le=1 << 37)]
+    """In seconds since 1970."""
+    nonce: Annotated[str, Meta(max_length=64)]
+    """So that no later delegation has the id of one that was revoked."""
+
+
 def _predicate_type(claim: type[Claim]) -> str:
     return f"urn:kvgraft:attestation:{claim.kind}:v1"
 
 
 _CLAIMS: dict[str, type[Claim]] = {
-    _predicate_type(claim): claim for claim in (Deposit, Replay, Dispute, Verification, Evaluation, Tag)
+    _predicate_type(claim): claim
+    for claim in (Deposit, Replay, Dispute, Verification, Evaluation, Tag, Delegation)
 }
 
 C = TypeVar("C", bound=Claim, covariant=True)
@@ -193,6 +209,21 @@ def verify(data: bytes) -> Attestation[Claim]:
     kind = _CLAIMS.get(statement.predicate_type)
     claim = canonical.convert(statement.predicate, kind, "an attestation") if kind else Claim(time="")
     return Attestation(data, signature.keyid, subject, claim)
+
+
+def verify_delegation(data: bytes) -> Attestation[Delegation]:
+    limits.require_at_most(_DELEGATION_BYTES, len(data), "bytes in a delegation")
+    found = verify(data)
+    if not isinstance(found.claim, Delegation) or found.claim.key == found.signer:
+        raise InvalidInput("that is not one key's delegation to another")
+    return Attestation(data, found.signer, found.subject, found.claim)
+
+
+def delegation_id(found: Attestation[Delegation]) -> KeyId:
+    """It is revoked as a key is. It comes from what was signed, since an envelope can be spelled anew."""
+    claim = found.claim
+    signed = canonical.encode([found.signer, claim.key, claim.namespace, claim.expires, claim.nonce])
+    return KeyId(Digest.of(b"kvgraft.delegation.v1\0" + signed).hex)
 
 
 def verify_tag(data: bytes) -> Attestation[Tag]:

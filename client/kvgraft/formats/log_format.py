@@ -29,6 +29,7 @@ NOTICES = (RETIRE, REVOKE, DISPUTE, NOTICE)
 """The events that take something away. The chain fixes this list, so the last has kinds, in its `detail`."""
 ERASE = "erase "
 """Starts a tombstone's `detail`. The erasure's id follows."""
+DELEGATE = "delegate"
 ENCRYPT, DESTROY = "encrypt", "destroy"
 
 NO_NOTICES = Digest.of(b"kvgraft.notices.v1\0")
@@ -62,7 +63,7 @@ class Body(msgspec.Struct, frozen=True, omit_defaults=True):
     fingerprint: Digest | None = None
     detail: str = ""
     envelope: str = ""
-    """A dispute's, whole and in base64, since it must outlive its artifact."""
+    """A dispute's or a delegation's, whole and in base64."""
 
 
 def scope(namespace: str) -> Digest:

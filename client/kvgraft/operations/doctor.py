@@ -99,9 +99,11 @@ def _token(connection: Connection, token: pb.Token) -> Check:
         return _failed("token", error, f"Set KVGRAFT_NAMESPACE to one of {', '.join(sorted(token.grants))}.")
     if not token.id:
         return Check("token", "ok", "this registry needs none")
-    right = next(word for word in ("admin", "write", "read") if word in held)
+    right = next(word for word in ("admin", "write", "learn", "read") if word in held)
     detail = f"{token.owner} has the {right} right in {namespace}"
-    if 0 < token.expires_at < time.time() + _SOON_SECONDS:
+    if (
+        0 < token.expires_at < time.time() + _SOON_SECONDS and ":" not in token.id
+    ):  # An issuer renews its own.
         remedy = "Have an admin run `kvgraft token create`, and log in again."
         return Check("token", "warning", f"{detail}, for less than a week more", remedy)
     hosts = address.removeprefix("grpc://").split(",") if address.startswith("grpc://") else []
@@ -208,7 +210,7 @@ def _trust(connection: Connection) -> Check:
             refusals.append(error)
     detail = f"keys that may deposit in {namespace}: {len(trust.depositors)}; replays needed: {trust.replays}"
     remedy = ""
-    if new := [signer.name for signer in listed.new]:
+    if new := [signer.name for signer in listed.new if signer.key not in trust.depositors]:
         detail = f"these signers of {namespace} are not trusted here: {', '.join(new):.200}"
         remedy = "Run `kvgraft key sync`."
     elif refusals:

@@ -31,6 +31,7 @@ from kvgraft.errors import (
     Unauthenticated,
     Unreachable,
 )
+from kvgraft.formats import attestation
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Claim, Deposit, Tag
 from kvgraft.formats.log_format import hidden
@@ -243,6 +244,7 @@ class _Namespace:
             request = pb.DeleteArtifactRequest(namespace=self._name, digest=digest)
             self._send(request, "removed", f"{self._name}/{digest:.19}")
         self._follow_signers(theirs)
+        self._add_delegations(theirs)
 
     def _add_artifacts(self, among: Container[str], damaged: set[str], progress: Progress | None) -> None:
         theirs, known = self._theirs(), {erasure for erasure, _ in self._ours.erasures}
@@ -358,6 +360,18 @@ class _Namespace:
         if len(found) < len(digests):
             raise IntegrityError("the source's tag is not what its log says: run `kvgraft audit`")
         return found[::-1]
+
+    def _add_delegations(self, theirs: Holdings) -> None:
+        """Ended ones too, whose revocations are there by now, so that their keys' disputes count."""
+        for envelope in sorted(self._ours.delegations - theirs.delegations):
+            with self._carrying(f"a delegation in {self._name}"):
+                found = attestation.verify_delegation(base64.b64decode(envelope))
+                is_safe = attestation.delegation_id(found) not in self._ours.revoked - theirs.revoked
+                if is_safe and not {found.signer, found.claim.key} & (
+                    theirs.revoked | theirs.retired | self._ours.revoked
+                ):
+                    request = pb.AddDelegationRequest(namespace=self._name, attestation=found.envelope)
+                    self._send(request, "signers", f"the delegation to {found.claim.name}")
 
     def _follow_signers(self, theirs: Holdings) -> None:
         ours = self._ours.signers

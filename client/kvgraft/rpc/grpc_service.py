@@ -1,6 +1,7 @@
 """The service over gRPC: deadlines, retries, and errors that arrive as they were raised."""
 
 import os
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -74,17 +75,20 @@ class GrpcService:
     local = False
     changed_at = 0.0
 
-    def __init__(self, address: str, token: str, ca_cert: str, patience: float) -> None:
+    def __init__(self, address: str, token: Callable[[], str], ca_cert: str, patience: float) -> None:
         self.address = address
         scheme, _, hosts = address.partition("://")
         self._channels = [_channel(target, scheme == "grpcs", ca_cert) for target in hosts.split(",")]
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._token = token
         self._patience = patience
         self._process = os.getpid()
         self._replica = self._process % len(self._channels)
         self._watches = 0
         self._answering = False
         self._given_up_until = 0.0
+
+    def _metadata(self) -> list[tuple[str, str]]:
+        return [("authorization", f"Bearer {token}")] if (token := self._token()) else []
 
     def close(self) -> None:
         for channel in self._channels:
@@ -93,12 +97,15 @@ class GrpcService:
     def call(self, request: Message, reply: type[R], *, fail_fast: bool = False) -> R:
         name = method_of(request)
         data = request.SerializeToString()
+        if isinstance(request, pb.DeleteArtifactRequest | pb.DeleteTagRequest):
+            # Named, so that a second arrival gets the first's reply.
+            data += type(request)(id=secrets.token_hex(16)).SerializeToString()
         limits.require_at_most(limits.MESSAGE_BYTES, len(data), "bytes in one call")
         deadline = _FAIL_FAST_DEADLINE if fail_fast else _LONG_DEADLINES.get(name, _DEADLINE)
 
         def send(channel: grpc.Channel) -> R:
             method: Any = channel.unary_unary(f"/{SERVICE}/{name}", None, reply.FromString)
-            answer: R = method(data, timeout=deadline, metadata=self._metadata)
+            answer: R = method(data, timeout=deadline, metadata=self._metadata())
             return answer
 
         try:
@@ -112,7 +119,7 @@ class GrpcService:
             method: Any = channel.stream_unary(
                 f"/{SERVICE}/WriteChunk", pb.WriteChunkRequest.SerializeToString, None
             )
-            method(upload_messages(header, stored), timeout=_STREAM_DEADLINE, metadata=self._metadata)
+            method(upload_messages(header, stored), timeout=_STREAM_DEADLINE, metadata=self._metadata())
 
         self._retrying(send, fail_fast=False)
 
@@ -122,7 +129,7 @@ class GrpcService:
         def send(channel: grpc.Channel) -> bytes:
             method: Any = channel.unary_stream(f"/{SERVICE}/ReadChunk", None, pb.ReadChunkResponse.FromString)
             stopper.check()
-            replies = method(request.SerializeToString(), timeout=_STREAM_DEADLINE, metadata=self._metadata)
+            replies = method(request.SerializeToString(), timeout=_STREAM_DEADLINE, metadata=self._metadata())
             with stopper.calling(replies.cancel):
                 return joined(replies)
 
@@ -133,7 +140,7 @@ class GrpcService:
         self._watches += 1  # Each goes to the next replica.
         channel = self._channels[(self._process + self._watches) % len(self._channels)]
         method: Any = channel.unary_stream(f"/{SERVICE}/Watch", None, pb.WatchResponse.FromString)
-        messages = method(request.SerializeToString(), timeout=_STREAM_DEADLINE, metadata=self._metadata)
+        messages = method(request.SerializeToString(), timeout=_STREAM_DEADLINE, metadata=self._metadata())
         try:
             with cancellation.calling(messages.cancel):
                 yield from messages

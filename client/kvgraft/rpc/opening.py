@@ -15,7 +15,8 @@ def open_service(endpoint: Endpoint) -> Service:
     from kvgraft.rpc.grpc_service import GrpcService
 
     patience = environment.retry_for().total_seconds()
-    return GrpcService(endpoint.address, endpoint.token, endpoint.ca_cert, patience)
+    token = endpoint.changing_token or (lambda: endpoint.token)
+    return GrpcService(endpoint.address, token, endpoint.ca_cert, patience)
 
 
 def open_embedded(folder: Path, database: str | None = None) -> Service:

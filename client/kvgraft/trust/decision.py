@@ -1,12 +1,24 @@
 """The decision to graft: a policy and the notices heard, applied to an artifact. It does no I/O."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
 from typing import TypeAlias
 
 from kvgraft.errors import TrustError
 from kvgraft.formats.artifact import Artifact
-from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Replay, Tag, Verification
+from kvgraft.formats.attestation import (
+    Attestation,
+    Claim,
+    Delegation,
+    Deposit,
+    Dispute,
+    Replay,
+    Tag,
+    Verification,
+    delegation_id,
+)
 from kvgraft.formats.keys import KeyId
 from kvgraft.trust.notices import Disputed, Notices
 from kvgraft.trust.policy import Policy
@@ -31,7 +43,7 @@ def disputes_of(artifact: Artifact, disputes: Iterable[Disputed]) -> list[Disput
     return sorted(filter(reaches, found), key=lambda dispute: (dispute.step, dispute.signer))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Trust:
     policy: Policy
     notices: Notices
@@ -40,16 +52,44 @@ class Trust:
     damage: str = ""
     """Why the notices may be incomplete. Then any key but this machine's `own` might be a revoked one."""
     own: KeyId | None = None
+    delegations: Sequence[Attestation[Delegation]] = ()
+    """With valid signatures, and for keys that this machine has not distrusted."""
+    now: float = 0
+
+    @cached_property
+    def _from_roots(self) -> list[Attestation[Delegation]]:
+        """A key that the policy lists here has just what the policy gives it."""
+        roots, listed = self.policy.roots_in(self.namespace), self.policy.witnesses(self.namespace)
+        return [
+            found
+            for found in self.delegations
+            if found.signer in roots
+            and found.claim.namespace == self.namespace
+            and found.claim.key not in listed
+        ]
+
+    def _why_ended(self, found: Attestation[Delegation]) -> str:
+        if delegation_id(found) in self.notices.revoked:
+            return "was revoked"
+        if found.claim.expires <= self.now:
+            return f"expired at {datetime.fromtimestamp(found.claim.expires, UTC):%Y-%m-%d %H:%M} UTC"
+        return "" if self._in_force(found) else f"is from a root that is {self.notices.status(found.signer)}"
+
+    @cached_property
+    def _delegates(self) -> set[KeyId]:
+        return {found.claim.key for found in self._from_roots if not self._why_ended(found)}
+
+    def _counted(self, listed: set[KeyId]) -> set[KeyId]:
+        listed = (listed | self._delegates) - self.notices.revoked
+        return listed & {self.own} if self.damage else listed
 
     @property
     def depositors(self) -> set[KeyId]:
-        listed = self.policy.depositors(self.namespace) - self.notices.revoked
-        return listed & {self.own} if self.damage else listed
+        return self._counted(self.policy.depositors(self.namespace))
 
     @property
     def replayers(self) -> set[KeyId]:
-        listed = self.policy.witnesses(self.namespace) - self.notices.revoked
-        return listed & {self.own} if self.damage else listed
+        return self._counted(self.policy.witnesses(self.namespace))
 
     @property
     def replays(self) -> int:
@@ -68,7 +108,8 @@ class Trust:
 
     def check_undisputed(self, artifact: Artifact) -> None:
         # A revoked key's disputes still count. Otherwise a registry could add trust, by revoking it.
-        witnesses = self.policy.witnesses(self.namespace)
+        # So do those of a key whose delegation has ended.
+        witnesses = self.policy.witnesses(self.namespace) | {found.claim.key for found in self._from_roots}
         for dispute in disputes_of(artifact, self.notices.disputes):
             if dispute.signer in witnesses:
                 shared = (
@@ -125,12 +166,16 @@ class Trust:
         described, status = f"key {self.policy.describe(key)}", self.notices.status(key)
         if status == "revoked":
             return f"{described}, which is revoked: see `kvgraft replay --signed-by {key.short} --adopt`"
-        if not self.policy.name_of(key):
+        if key not in self._delegates and (had := [d for d in self._from_roots if d.claim.key == key]):
+            return f"key {had[0].claim.name} ({key.short}), whose delegation {self._why_ended(had[0])}"
+        if self.policy.roots and not self.policy.name_of(key) and key not in self._delegates:
+            return f"{described}, which no root that is trusted here has delegated to in {self.namespace}"
+        if not self.policy.name_of(key) and key not in self._delegates:
             return (
                 f"{described}, which is not trusted here: run `kvgraft key sync`, "
                 "or `kvgraft key trust FILE` on its owner's `kvgraft key export`"
             )
-        if key not in self.policy.depositors(self.namespace):
+        if key not in self.policy.depositors(self.namespace) | self._delegates:
             return f"{described}, which the policy does not let deposit in the namespace {self.namespace}"
         if self.damage and key != self.own:
             return (

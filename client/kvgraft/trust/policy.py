@@ -38,6 +38,11 @@ class TrustedKey(Record, frozen=True):
     deposit: bool = True
 
 
+class Root(Record, frozen=True):
+    key: KeyId
+    namespaces: tuple[str, ...] = (EVERY_NAMESPACE,)
+
+
 class NamespaceRules(Record, frozen=True):
     replays: _Replays
 
@@ -48,6 +53,8 @@ class Policy(Record, frozen=True):
     max_checkpoint_age: str | None = None
     namespaces: dict[str, NamespaceRules] = {}  # noqa: RUF012
     keys: dict[str, TrustedKey] = {}  # noqa: RUF012
+    roots: dict[str, Root] = {}  # noqa: RUF012
+    """Keys whose delegations count. Their own deposits do not, unless they are in `keys` too."""
 
     @classmethod
     def parse(cls, text: str, source: str) -> Self:
@@ -60,7 +67,8 @@ class Policy(Record, frozen=True):
         limits.require_at_most(limits.TRUSTED_KEYS, len(policy.keys), f"keys in {source}")
         try:
             # A rule for a namespace that cannot exist would silently never apply.
-            scopes = {name for entry in policy.keys.values() for name in entry.namespaces} - {EVERY_NAMESPACE}
+            entries: list[TrustedKey | Root] = [*policy.keys.values(), *policy.roots.values()]
+            scopes = {name for entry in entries for name in entry.namespaces} - {EVERY_NAMESPACE}
             for namespace in (*policy.namespaces, *scopes):
                 check_name(namespace, "namespace")
             policy.longest_offline()
@@ -87,6 +95,9 @@ class Policy(Record, frozen=True):
 
     def _entries(self, namespace: str) -> list[TrustedKey]:
         return [entry for entry in self.keys.values() if {namespace, EVERY_NAMESPACE} & {*entry.namespaces}]
+
+    def roots_in(self, namespace: str) -> set[KeyId]:
+        return {root.key for root in self.roots.values() if {namespace, EVERY_NAMESPACE} & {*root.namespaces}}
 
     def depositors(self, namespace: str) -> set[KeyId]:
         """Whose deposits and tags count."""

@@ -341,12 +341,14 @@ class ListArtifactsResponse(_message.Message):
     def __init__(self, artifacts: _Optional[_Iterable[_Union[ArtifactSummary, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class DeleteArtifactRequest(_message.Message):
-    __slots__ = ("namespace", "digest")
+    __slots__ = ("namespace", "digest", "id")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     digest: str
-    def __init__(self, namespace: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
+    id: str
+    def __init__(self, namespace: _Optional[str] = ..., digest: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class DeleteArtifactResponse(_message.Message):
     __slots__ = ("digest",)
@@ -489,18 +491,20 @@ class SetTagResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class DeleteTagRequest(_message.Message):
-    __slots__ = ("namespace", "name", "tag", "fingerprint", "counter")
+    __slots__ = ("namespace", "name", "tag", "fingerprint", "counter", "id")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     COUNTER_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     name: str
     tag: str
     fingerprint: str
     counter: int
-    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., tag: _Optional[str] = ..., fingerprint: _Optional[str] = ..., counter: _Optional[int] = ...) -> None: ...
+    id: str
+    def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., tag: _Optional[str] = ..., fingerprint: _Optional[str] = ..., counter: _Optional[int] = ..., id: _Optional[str] = ...) -> None: ...
 
 class DeleteTagResponse(_message.Message):
     __slots__ = ("deleted",)
@@ -736,8 +740,30 @@ class WhoAmIResponse(_message.Message):
     token: Token
     def __init__(self, token: _Optional[_Union[Token, _Mapping]] = ...) -> None: ...
 
+class Issuer(_message.Message):
+    __slots__ = ("name", "url", "client_id", "scope")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    URL_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    url: str
+    client_id: str
+    scope: str
+    def __init__(self, name: _Optional[str] = ..., url: _Optional[str] = ..., client_id: _Optional[str] = ..., scope: _Optional[str] = ...) -> None: ...
+
+class ListIssuersRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListIssuersResponse(_message.Message):
+    __slots__ = ("issuers",)
+    ISSUERS_FIELD_NUMBER: _ClassVar[int]
+    issuers: _containers.RepeatedCompositeFieldContainer[Issuer]
+    def __init__(self, issuers: _Optional[_Iterable[_Union[Issuer, _Mapping]]] = ...) -> None: ...
+
 class CreateTokenRequest(_message.Message):
-    __slots__ = ("owner", "grants", "lifetime_seconds")
+    __slots__ = ("owner", "grants", "lifetime_seconds", "secret")
     class GrantsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -748,10 +774,12 @@ class CreateTokenRequest(_message.Message):
     OWNER_FIELD_NUMBER: _ClassVar[int]
     GRANTS_FIELD_NUMBER: _ClassVar[int]
     LIFETIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
     owner: str
     grants: _containers.ScalarMap[str, str]
     lifetime_seconds: float
-    def __init__(self, owner: _Optional[str] = ..., grants: _Optional[_Mapping[str, str]] = ..., lifetime_seconds: _Optional[float] = ...) -> None: ...
+    secret: str
+    def __init__(self, owner: _Optional[str] = ..., grants: _Optional[_Mapping[str, str]] = ..., lifetime_seconds: _Optional[float] = ..., secret: _Optional[str] = ...) -> None: ...
 
 class CreateTokenResponse(_message.Message):
     __slots__ = ("token", "secret")
@@ -778,16 +806,20 @@ class ListTokensResponse(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class RevokeTokenRequest(_message.Message):
-    __slots__ = ("id",)
+    __slots__ = ("id", "keep_made")
     ID_FIELD_NUMBER: _ClassVar[int]
+    KEEP_MADE_FIELD_NUMBER: _ClassVar[int]
     id: str
-    def __init__(self, id: _Optional[str] = ...) -> None: ...
+    keep_made: bool
+    def __init__(self, id: _Optional[str] = ..., keep_made: bool = ...) -> None: ...
 
 class RevokeTokenResponse(_message.Message):
-    __slots__ = ("token",)
+    __slots__ = ("token", "made")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
+    MADE_FIELD_NUMBER: _ClassVar[int]
     token: Token
-    def __init__(self, token: _Optional[_Union[Token, _Mapping]] = ...) -> None: ...
+    made: _containers.RepeatedCompositeFieldContainer[Token]
+    def __init__(self, token: _Optional[_Union[Token, _Mapping]] = ..., made: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...
 
 class ListNamespacesRequest(_message.Message):
     __slots__ = ("page_token",)
@@ -864,12 +896,50 @@ class Signer(_message.Message):
     def __init__(self, key: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ...) -> None: ...
 
 class ListSignersResponse(_message.Message):
-    __slots__ = ("signers", "restricted")
+    __slots__ = ("signers", "restricted", "delegates")
     SIGNERS_FIELD_NUMBER: _ClassVar[int]
     RESTRICTED_FIELD_NUMBER: _ClassVar[int]
+    DELEGATES_FIELD_NUMBER: _ClassVar[int]
     signers: _containers.RepeatedCompositeFieldContainer[Signer]
     restricted: bool
-    def __init__(self, signers: _Optional[_Iterable[_Union[Signer, _Mapping]]] = ..., restricted: bool = ...) -> None: ...
+    delegates: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, signers: _Optional[_Iterable[_Union[Signer, _Mapping]]] = ..., restricted: bool = ..., delegates: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class AddDelegationRequest(_message.Message):
+    __slots__ = ("namespace", "attestation")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    ATTESTATION_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    attestation: bytes
+    def __init__(self, namespace: _Optional[str] = ..., attestation: _Optional[bytes] = ...) -> None: ...
+
+class AddDelegationResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListDelegationsRequest(_message.Message):
+    __slots__ = ("namespace",)
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    def __init__(self, namespace: _Optional[str] = ...) -> None: ...
+
+class ListDelegationsResponse(_message.Message):
+    __slots__ = ("attestations",)
+    ATTESTATIONS_FIELD_NUMBER: _ClassVar[int]
+    attestations: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, attestations: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class RevokeDelegationRequest(_message.Message):
+    __slots__ = ("namespace", "key")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    key: str
+    def __init__(self, namespace: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+
+class RevokeDelegationResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class EndKeyRequest(_message.Message):
     __slots__ = ("key", "revoke", "proof")

@@ -36,13 +36,13 @@ class Caller:
     owner: str
     grants: Mapping[str, Right]
     token: str = ""
-    """The token's id."""
+    """The token's id or, for a JWT, its issuer's name and its subject."""
     expires_at: float = 0
 
     @property
     def label(self) -> str:
         """For the log."""
-        return f"{self.owner} ({self.token})" if self.token else self.owner
+        return f"{self.owner} ({self.token})" if self.token not in ("", self.owner) else self.owner
 
     def can(self, right: Right, namespace: str) -> bool:
         return max(self.grants.get(namespace, 0), self.grants.get(EVERY, 0)) >= right
@@ -71,6 +71,10 @@ class RateLimiter:
         self._rate = rate
         self._lock = threading.Lock()
         self._paid_until: dict[str, float] = {}
+
+    def is_spent(self, caller: str) -> bool:
+        """Whether it has used most of its burst."""
+        return self._paid_until.get(caller, 0) >= time.monotonic() + 0.9
 
     def admit(self, caller: str) -> None:
         with self._lock:

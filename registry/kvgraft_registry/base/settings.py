@@ -17,6 +17,8 @@ class Settings:
     reads_seconds: float = 90 * 86_400
     """How long it is remembered who pulled or grafted an artifact."""
     authenticate: bool = True
+    oidc: Path | None = None
+    """The file of issuers."""
     master_keys: tuple[str, ...] = ()
     """Files, or keys in AWS KMS. Each wraps every data key."""
     drain_seconds: float = 0

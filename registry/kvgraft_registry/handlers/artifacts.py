@@ -9,6 +9,7 @@ from kvgraft.formats import manifest
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import artifacts
+from kvgraft_registry.catalog.database import Transaction
 from kvgraft_registry.catalog.encryption import versions
 from kvgraft_registry.catalog.usage import reads
 from kvgraft_registry.handlers.call import Call
@@ -49,10 +50,12 @@ def check(call: Call, request: pb.CheckArtifactsRequest) -> pb.CheckArtifactsRes
 
 
 def delete(call: Call, request: pb.DeleteArtifactRequest) -> pb.DeleteArtifactResponse:
-    with call.change() as db:
+    def remove(db: Transaction) -> pb.DeleteArtifactResponse:
         row = artifacts.require(db, request.namespace, request.digest)
         artifacts.remove(db, call.caller.label, row)
-    return pb.DeleteArtifactResponse(digest=row.digest)
+        return pb.DeleteArtifactResponse(digest=row.digest)
+
+    return call.change_once(request, pb.DeleteArtifactResponse, remove)
 
 
 def list_namespaces(call: Call, request: pb.ListNamespacesRequest) -> pb.ListNamespacesResponse:

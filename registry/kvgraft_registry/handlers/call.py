@@ -1,18 +1,20 @@
 """What a handler works with."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from kvgraft.errors import InvalidInput
+from kvgraft.rpc.service import R
 from kvgraft_registry.base.access import OWNER, Caller
 from kvgraft_registry.base.events import Events
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog.changes import KeyPages
 from kvgraft_registry.catalog.database import Database, Transaction, lock_catalog
 from kvgraft_registry.catalog.encryption.keyring import Keyring
+from kvgraft_registry.catalog.removing import replies
 from kvgraft_registry.catalog.usage.reads import Recorder
 from kvgraft_registry.stores import Store
 
@@ -65,3 +67,14 @@ class Call:
         with self.database.write() as db:
             lock_catalog(db)
             yield db
+
+    def change_once(self, request: Any, kind: type[R], work: Callable[[Transaction], R]) -> R:
+        """If a request with this `id` has been done already, its reply is given again."""
+        name = request.id and f"{request.namespace}/{kind.__name__}/{check_id(request.id)}"
+        with self.change() as db:
+            if name and (earlier := replies.find(db, name)) is not None:
+                return kind.FromString(earlier)
+            reply = work(db)
+            if name:
+                replies.keep(db, name, reply.SerializeToString())
+            return reply

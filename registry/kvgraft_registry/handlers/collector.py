@@ -21,7 +21,7 @@ from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY, Right
 from kvgraft_registry.catalog import artifacts, learning, schema, totals, wanted
 from kvgraft_registry.catalog.database import Transaction, has_table, identity, now, until_done
-from kvgraft_registry.catalog.removing import garbage, retention
+from kvgraft_registry.catalog.removing import garbage, replies, retention
 from kvgraft_registry.catalog.sessions import CHUNK_PREFIX, TICKET, own_prefix
 from kvgraft_registry.catalog.usage import reads, stats
 from kvgraft_registry.handlers import erasure, ownership
@@ -95,6 +95,7 @@ class _Collection:
     def _expire(self) -> bool:
         with self._database.write() as db:
             garbage.expire_sessions(db)
+            replies.expire(db)
             if has_table(db, schema.wanted):
                 wanted.expire(db)
             more = has_table(db, schema.daily_use) and stats.expire(db)

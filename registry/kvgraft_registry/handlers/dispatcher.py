@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from kvgraft.base import limits
-from kvgraft.errors import InvalidInput, KvgraftError, StorageError, Unauthenticated, Unreachable
+from kvgraft.errors import Denied, InvalidInput, KvgraftError
 from kvgraft.formats.reference import check_name
 from kvgraft_registry.base.access import ANYONE, Caller, RateLimiter, Right
 from kvgraft_registry.base.events import Events
@@ -29,7 +29,8 @@ from kvgraft_registry.handlers import (
     uploads,
 )
 from kvgraft_registry.handlers.call import Call
-from kvgraft_registry.handlers.callers import signers, tokens
+from kvgraft_registry.handlers.callers import delegations, signers, tokens
+from kvgraft_registry.handlers.callers.authenticator import Authenticator
 from kvgraft_registry.handlers.encryption import calls as encryption
 from kvgraft_registry.handlers.encryption import conversion
 from kvgraft_registry.handlers.usage import quotas, reads, stats
@@ -40,7 +41,7 @@ _log = logging.getLogger(__name__)
 
 _FREEING = ("DeleteArtifact", "DeleteTag", "Collect", "EraseArtifacts")
 # These answer a moment late, so that a replica with few watchers has told them by then.
-_WITHDRAWING = (*_FREEING, "Attest", "LogDispute", "DestroyNamespace")
+_WITHDRAWING = (*_FREEING, "Attest", "LogDispute", "DestroyNamespace", "RevokeDelegation")
 
 # Slots, queue, patience and the jobs in a turn. The slots of transfers also bound the chunks in memory.
 _LANES: dict[str, tuple[int, ...]] = {
@@ -95,6 +96,7 @@ _HANDLERS: dict[str, tuple[Right | None, Callable[..., Any]]] = {
     "GetStats": (Right.READ, stats.get),
     "SetQuota": (Right.ADMIN, quotas.set_quota),
     "WhoAmI": (None, tokens.who_am_i),
+    "ListIssuers": (None, Authenticator.list_issuers),
     "CreateToken": (None, tokens.create),
     "ListTokens": (None, tokens.list_page),
     "RevokeToken": (None, tokens.revoke),
@@ -103,6 +105,9 @@ _HANDLERS: dict[str, tuple[Right | None, Callable[..., Any]]] = {
     "LogDispute": (Right.ADMIN, commit.log_dispute),
     "SetSigner": (Right.ADMIN, signers.set_signer),
     "ListSigners": (Right.READ, signers.list_signers),
+    "AddDelegation": (Right.ADMIN, delegations.add),
+    "ListDelegations": (Right.READ, delegations.list_all),
+    "RevokeDelegation": (Right.ADMIN, delegations.revoke),
     "EndKey": (None, signers.end_key),
     "GetCheckpoint": (Right.READ, transparency_log.get_checkpoint),
     "ReadLog": (Right.READ, transparency_log.read),
@@ -155,7 +160,8 @@ class Dispatcher:
         self._own = Call.by_owner(database, store, settings, events)
         self._closed = threading.Event()
         self._limiter = RateLimiter(settings.calls_per_second)
-        self._tokens = tokens.Authenticator(database)
+        self._tokens = Authenticator(database, settings.oidc)
+        self.issuers = self._tokens.issuers
         self._lanes = {name: Lane(name, *shape) for name, shape in _LANES.items()}
         self.feed = Feed(database, self._tokens.forget)
         self.threads = sum(lane.threads for lane in self._lanes.values())
@@ -178,6 +184,9 @@ class Dispatcher:
         """
         started, owner, failure = time.perf_counter(), None, None
         try:
+            if method == "ListIssuers":  # It is how a person gets a token, so it needs none.
+                self._limiter.admit(remote.host() if remote else "")
+                return self._tokens.list_issuers()
             call = self._own.by(self._admitted(remote, _HANDLERS[method][0])) if remote else self._own
             owner, request = call.caller.owner, _checked(call, method, next(requests, None))
             if remote:
@@ -244,7 +253,7 @@ class Dispatcher:
             raise CallerLeft
         try:
             caller = self._identified(remote, remembered=right is Right.READ)
-        except Unauthenticated:
+        except Denied:
             self._limiter.admit(remote.host())
             raise
         self._limiter.admit(caller.token or remote.host())
@@ -257,15 +266,17 @@ class Dispatcher:
         known, is_current = self._tokens.recent(remote.token)
         if known and is_current and remembered:
             return known
+        self._tokens.screen(remote.token, remote.host)
         lane, tenant = self._lanes["tokens"], known.token if known else remote.host()
         lane.enter(tenant)
         try:
             # Another call may have checked it meanwhile.
             known, is_current = self._tokens.recent(remote.token)
-            return known if known and is_current and remembered else self._tokens.check(remote.token)
-        except (Unreachable, StorageError) as error:
-            _log.warning("cannot check a token: %s", error)
-            raise Unreachable("the registry cannot use its catalog, the database") from None
+            return (
+                known
+                if known and is_current and remembered
+                else self._tokens.check(remote.token, remote.host)
+            )
         finally:
             lane.leave(tenant)
 

@@ -4,6 +4,7 @@ from kvgraft.formats import attestation
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import Right
 from kvgraft_registry.catalog import tags
+from kvgraft_registry.catalog.database import Transaction
 from kvgraft_registry.handlers.call import Call
 
 
@@ -25,8 +26,10 @@ def set_tag(call: Call, request: pb.SetTagRequest) -> pb.SetTagResponse:
 
 
 def delete(call: Call, request: pb.DeleteTagRequest) -> pb.DeleteTagResponse:
-    with call.change() as db:
+    def remove(db: Transaction) -> pb.DeleteTagResponse:
         return pb.DeleteTagResponse(deleted=tags.delete(db, call.caller.label, request))
+
+    return call.change_once(request, pb.DeleteTagResponse, remove)
 
 
 def set_immutable(call: Call, request: pb.SetTagImmutableRequest) -> pb.SetTagImmutableResponse:

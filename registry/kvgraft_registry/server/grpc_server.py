@@ -11,6 +11,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import Metric
 
+from kvgraft.base import limits
 from kvgraft.errors import InvalidInput, KvgraftError
 from kvgraft.rpc.grpc_service import ERROR_TRAILER, MESSAGE_OPTIONS, REQUEST_ID, SERVICE
 from kvgraft.v1 import registry_pb2 as pb
@@ -29,6 +30,7 @@ from kvgraft_registry.stores import Store
 _LONGEST_DETAILS = 1500
 _OPTIONS = [
     *MESSAGE_OPTIONS,
+    ("grpc.max_metadata_size", 2 * limits.TOKEN_LENGTH),  # A JWT with many groups is long.
     # A client that has vanished is noticed within a minute. Clients ping too.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 20_000),
@@ -104,7 +106,7 @@ class Server:
         self._settings = settings
         self.metrics = Metrics()
         self._dispatcher = Dispatcher(database, store, settings, self.metrics)
-        self.identify = self._dispatcher.identify
+        self.identify, self.issuers = self._dispatcher.identify, self._dispatcher.issuers
         self.convert_in_background = self._dispatcher.convert_in_background
         self.metrics.watchers.set_function(self._dispatcher.feed.__len__)
         checks = {"database": self._ask_database, "store": lambda: store.get(ownership.MARKER, 1)}

@@ -20,13 +20,14 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from kvgraft import errors
-from kvgraft.base import addresses, units
-from kvgraft.errors import Denied, InvalidInput, KvgraftError, Unauthenticated
+from kvgraft.base import addresses, limits, units
+from kvgraft.errors import Denied, InvalidInput, KvgraftError, Unauthenticated, Unreachable
 from kvgraft.formats.reference import check_name
 from kvgraft_registry.base.access import Right
+from kvgraft_registry.base.oidc.issuers import Issuers
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog.database import Database
-from kvgraft_registry.web import artifact_page, history, pages
+from kvgraft_registry.web import artifact_page, code_flow, history, pages
 from kvgraft_registry.web.sessions import LINK_KEY, Sessions
 
 _log = logging.getLogger(__name__)
@@ -57,9 +58,13 @@ _FAILURES = (
     (errors.RateLimited, 429, "Too many requests"),
     (errors.IntegrityError, 500, "Damaged"),
 )
-_FORM_BYTES = 16_384
+_FORM_BYTES = limits.TOKEN_LENGTH + 2048
 _AT_ONCE = 2  # Pages share a process and its database connections with lookups.
 _OWN_PATH = re.compile(r"/(namespaces[!-~]*|\?[!-~]*)?")
+
+
+def _own_path(given: str) -> str:
+    return given if _OWN_PATH.fullmatch(given) else "/"
 
 
 def _templates() -> jinja2.Environment:
@@ -75,7 +80,9 @@ def _templates() -> jinja2.Environment:
 
 
 class Console:
-    def __init__(self, database: Database, settings: Settings, sessions: Sessions, *, any_host: bool) -> None:
+    def __init__(
+        self, database: Database, settings: Settings, sessions: Sessions, issuers: Issuers, *, any_host: bool
+    ) -> None:
         """Unless it takes `any_host`, a request must name loopback, or any site could reach it by DNS."""
         self._database, self._settings, self._sessions, self._any_host = (
             database,
@@ -83,13 +90,15 @@ class Console:
             sessions,
             any_host,
         )
-        self._templates = _templates()
+        self._issuers, self._templates = issuers, _templates()
         self._turn = threading.BoundedSemaphore(_AT_ONCE)
 
     def app(self) -> Starlette:
         routes = [
             *(Route(path, self._page(*page)) for path, page in _PAGES.items()),
             Route("/sign-in", self._sign_in, methods=["GET", "POST"]),
+            Route("/sign-in/{issuer}", self._to_issuer),
+            Route(code_flow.CALLBACK, self._from_issuer),
             Route("/sign-out", self._sign_out, methods=["POST"]),
             Mount("/static", StaticFiles(directory=_HERE / "static")),
         ]
@@ -154,7 +163,12 @@ class Console:
         return self._render(request, "error", {"title": known[1], "problem": said}, known[0])
 
     def _form(self, request: Request, following: str, problem: str = "") -> Response:
-        response = self._render(request, "sign_in", {"following": following, "problem": problem}, 401)
+        response = self._render(
+            request,
+            "sign_in",
+            {"following": following, "problem": problem, "issuers": self._issuers.for_people},
+            401,
+        )
         response.headers["WWW-Authenticate"] = "Bearer"
         self._sessions.end(response)
         return response
@@ -189,17 +203,32 @@ class Console:
             if len(body := body + piece) > _FORM_BYTES:
                 raise InvalidInput("that is too long to be a token")
         form = dict(parse_qsl(body.decode(errors="replace")))
-        following = form["next"] if _OWN_PATH.fullmatch(form.get("next", "")) else "/"
         # A link may carry only the key that `kvgraft web` prints. A token would stay in logs and histories.
         key = request.query_params.get("key", "")
         token = form.get("token", "").strip() or (key if key.startswith(LINK_KEY) else "")
-        try:
-            await run_in_threadpool(self._sessions.caller, request, token)
-        except Unauthenticated as error:
-            return self._form(request, following, str(error) if token else "")
+        return await run_in_threadpool(self._start_session, request, token, _own_path(form.get("next", "")))
+
+    def _start_session(self, request: Request, token: str, following: str) -> Response:
         response = RedirectResponse(following, 303)
-        self._sessions.start(request, response, token)
+        try:
+            self._sessions.caller(request, token)
+            self._sessions.keep(request, response, token)
+        except Denied as error:
+            return self._form(request, following, str(error) if token else "")
         return response
+
+    def _to_issuer(self, request: Request) -> Response:
+        following = _own_path(request.query_params.get("next", ""))
+        try:
+            return code_flow.begin(request, self._issuers, self._sessions, following)
+        except Unreachable as error:
+            return self._form(request, following, str(error))
+
+    def _from_issuer(self, request: Request) -> Response:
+        try:
+            return self._start_session(request, *code_flow.finish(request, self._issuers, self._sessions))
+        except (Unauthenticated, Unreachable) as error:
+            return self._form(request, "/", str(error))
 
     def _sign_out(self, request: Request) -> Response:
         response = RedirectResponse("/", 303)

@@ -11,14 +11,15 @@ from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.connection.log_follower import dispute_in
 from kvgraft.errors import InvalidInput, KvgraftError, NotFound
-from kvgraft.formats import log_format
+from kvgraft.formats import attestation, log_format
+from kvgraft.formats.attestation import Attestation, Delegation
 from kvgraft.formats.log_format import Entry
 from kvgraft.formats.reference import DEFAULT_NAMESPACE
 from kvgraft_registry.base.access import EVERY, Caller, Right
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog import artifacts, browsing, totals, transparency_log
 from kvgraft_registry.catalog.browsing import PAGE
-from kvgraft_registry.catalog.callers import signers
+from kvgraft_registry.catalog.callers import delegations, signers
 from kvgraft_registry.catalog.database import Transaction, identity, now
 from kvgraft_registry.web.history import History, Totals
 
@@ -57,7 +58,12 @@ class Visit:
         return int(now(self.db) // totals.DAY) - int(days) + 1, int(days)
 
     def key_names(self) -> dict[str, str]:
-        return {row.key: row.name for row in signers.of_namespace(self.db, self.namespace)}
+        delegated = {str(each.claim.key): each.claim.name for each in _delegations(self)}
+        return delegated | {row.key: row.name for row in signers.of_namespace(self.db, self.namespace)}
+
+
+def _delegations(visit: Visit) -> list[Attestation[Delegation]]:
+    return list(map(attestation.verify_delegation, delegations.best(visit.db, visit.namespace)))
 
 
 def _paged(rows: Sequence[Any], **last: Any) -> dict[str, Any]:
@@ -126,7 +132,10 @@ def artifact_list(visit: Visit) -> dict[str, Any]:
 
 
 def signer_list(visit: Visit) -> dict[str, Any]:
-    return {"rows": signers.of_namespace(visit.db, visit.namespace)}
+    found = _delegations(visit)
+    ended = {d.digest for d in found if signers.ended(visit.db, attestation.delegation_id(d))}
+    rows = signers.of_namespace(visit.db, visit.namespace)
+    return {"rows": rows, "delegations": found, "revoked": ended, "now": now(visit.db)}
 
 
 def _entry(row: Any) -> Entry:

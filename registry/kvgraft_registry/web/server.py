@@ -6,6 +6,7 @@ import threading
 
 import uvicorn
 
+from kvgraft_registry.base.oidc.issuers import Issuers
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog.database import Database, identity
 from kvgraft_registry.web.app import Console
@@ -25,12 +26,13 @@ class ConsoleServer:
         *,
         tls: ssl.SSLContext | None = None,
         any_host: bool = True,
+        issuers: Issuers | None = None,
     ) -> None:
         with database.read() as db:
             catalog = identity(db)
         sessions = Sessions(identify, f"kvgraft-{catalog.id[:8]}", catalog.log_key)
         config = uvicorn.Config(
-            Console(database, settings, sessions, any_host=any_host).app(),
+            Console(database, settings, sessions, issuers or Issuers(None), any_host=any_host).app(),
             log_level="error",
             log_config=None,
             lifespan="off",

@@ -2,6 +2,7 @@
 
 import base64
 import hmac
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -19,6 +20,11 @@ Identify: TypeAlias = Callable[[str, str], Caller]
 LINK_KEY = "link-"
 """Starts the key in the link that `kvgraft web` prints."""
 _SECONDS = 12 * 3600
+_COOKIE_BYTES = 4000
+
+
+def is_secure(request: Request) -> bool:
+    return "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,25 +34,34 @@ class Sessions:
     """Named for its catalog, since a browser sends a host's cookies to all of its ports."""
     secret: bytes
 
-    def _seal(self) -> Fernet:
-        return Fernet(base64.urlsafe_b64encode(hmac.digest(self.secret, b"kvgraft.console.v1", "sha256")))
+    def _seal(self, suffix: str) -> Fernet:
+        return Fernet(
+            base64.urlsafe_b64encode(
+                hmac.digest(self.secret, f"kvgraft.console.v1{suffix}".encode(), "sha256")
+            )
+        )
 
     def caller(self, request: Request, token: str | None = None) -> Caller:
         """The token is checked for every page, so a session ends with it."""
         if token is None:
-            token = request.headers.get("authorization", "").removeprefix("Bearer ")
-            try:
-                if not token and self.cookie in request.cookies:
-                    token = self._seal().decrypt(request.cookies[self.cookie].encode(), _SECONDS).decode()
-            except InvalidToken:
-                raise Unauthenticated("the session has ended") from None
+            token = request.headers.get("authorization", "").removeprefix("Bearer ") or self.kept(request)
         return self.identify(token, request.client.host if request.client else "")
 
-    def start(self, request: Request, response: Response, token: str) -> None:
-        secure = "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
-        response.set_cookie(
-            self.cookie, self._seal().encrypt(token.encode()).decode(), secure=secure, httponly=True
-        )
+    def keep(self, request: Request, response: Response, text: str, suffix: str = "") -> None:
+        """The token that starts a session or, in a cookie with another `suffix`, something else."""
+        sealed = self._seal(suffix).encrypt(zlib.compress(text.encode())).decode()
+        if len(sealed) > _COOKIE_BYTES:
+            raise Unauthenticated(
+                "the token is too long for a cookie: have its issuer put fewer claims in it"
+            )
+        response.set_cookie(self.cookie + suffix, sealed, secure=is_secure(request), httponly=True)
+
+    def kept(self, request: Request, suffix: str = "", seconds: int = _SECONDS) -> str:
+        sealed = request.cookies.get(self.cookie + suffix, "")
+        try:
+            return sealed and zlib.decompress(self._seal(suffix).decrypt(sealed.encode(), seconds)).decode()
+        except InvalidToken:
+            raise Unauthenticated("the session has ended") from None
 
     def end(self, response: Response) -> None:
         response.delete_cookie(self.cookie, httponly=True)

@@ -1,6 +1,7 @@
 """This machine's signing key, and the keys that it trusts. None of this needs a registry."""
 
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -44,6 +45,8 @@ class TrustedKey:
     status: str
     """`active`, `retired` or `revoked`."""
     own: bool
+    root: bool = False
+    """Whether it is trusted to delegate, and not to deposit."""
 
 
 def parse(key: PublicKey) -> KeyId:
@@ -94,15 +97,29 @@ class Keys:
                 home.trust(home.signing_key().id, name)
             return self._own(created=created)
 
-    def trust(self, key: PublicKey, /, *, name: str | None = None, namespaces: Iterable[str] = ()) -> str:
-        """Accept a key's deposits and tags, in these namespaces or in all. Returns its id."""
+    def trust(
+        self,
+        key: PublicKey,
+        /,
+        *,
+        name: str | None = None,
+        namespaces: Iterable[str] = (),
+        root: bool = False,
+    ) -> str:
+        """Accept a key's deposits and tags, in these namespaces or in all. Returns its id.
+
+        Of a `root`, accept instead those of the keys that it has delegated to.
+        """
         parsed = parse(key)
-        self._home.trust(parsed, name, one_or_more(namespaces))
+        (self._home.trust_root if root else self._home.trust)(parsed, name, one_or_more(namespaces))
         return parsed
 
     def distrust(self, key: str, /) -> str:
         """Take a key off the list, by its name or the first 8 or more digits of its id. Returns its id."""
-        chosen = choose(key, [(name, entry.key) for name, entry in self._home.policy().keys.items()])
+        policy = self._home.policy()
+        known = [(name, entry.key) for table in (policy.keys, policy.roots) for name, entry in table.items()]
+        # A delegate is on no list, and is named by its whole id.
+        chosen = KeyId(key) if policy.roots and re.fullmatch("[0-9a-f]{64}", key) else choose(key, known)
         self._home.distrust(chosen)
         return chosen
 
@@ -116,4 +133,7 @@ class Keys:
         return [
             TrustedKey(name, e.key, e.namespaces, e.deposit, notices.status(e.key), e.key == own)
             for name, e in self._home.policy().keys.items()
+        ] + [
+            TrustedKey(name, e.key, e.namespaces, False, notices.status(e.key), e.key == own, root=True)
+            for name, e in self._home.policy().roots.items()
         ]

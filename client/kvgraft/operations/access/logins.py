@@ -2,20 +2,55 @@
 
 import os
 import warnings
+from contextlib import closing
+from dataclasses import replace
 
 from kvgraft.base import addresses
 from kvgraft.config import endpoints, environment
+from kvgraft.config.credentials import SignIn
 from kvgraft.config.endpoints import Endpoint, Login
 from kvgraft.config.home import Home
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import InvalidInput, KvgraftWarning, NotFound
+from kvgraft.operations.access import device_flow
 from kvgraft.operations.access.tokens import Tokens
 from kvgraft.rpc.opening import open_service
 
 
-def log_in(home: Home, endpoint: Endpoint, *, keep_namespace: bool) -> Connection:
+def choose(
+    home: Home,
+    address: str,
+    token: str,
+    namespace: str | None,
+    ca_cert: str | os.PathLike[str] | None,
+    show: object,
+) -> Endpoint:
+    if show is not None and (token or not callable(show)):
+        raise InvalidInput("`oidc` is a function that shows an address and a code, and goes without a token")
+    from_a_file = not (token or show) and environment.token_file()
+    return endpoints.choose(home, address, None if from_a_file else token, namespace, ca_cert)
+
+
+def log_in(
+    home: Home,
+    endpoint: Endpoint,
+    *,
+    keep_namespace: bool,
+    show: device_flow.ShowCode | None,
+    issuer: str | None,
+) -> Connection:
+    """With `show`, a person signs in with an issuer."""
     if "://" not in endpoint.address:
         raise InvalidInput("login takes a registry's URL, such as grpcs://host:port")
+    sign_in = SignIn(home, endpoint.address)
+    if show:
+        with closing(open_service(replace(endpoint, token="", changing_token=None))) as anonymous:
+            session = device_flow.sign_in(anonymous, issuer, show)
+        # An earlier login stays until the registry has taken this one.
+        with closing(open_service(replace(endpoint, token=session.id_token, changing_token=None))) as trial:
+            Tokens(trial).current()
+        sign_in.save(session)
+        endpoint = replace(endpoint, token="", changing_token=sign_in)
     service = open_service(endpoint)
     try:
         grants = Tokens(service).current().grants
@@ -24,12 +59,15 @@ def log_in(home: Home, endpoint: Endpoint, *, keep_namespace: bool) -> Connectio
         endpoints.remember(
             home, endpoint.address, Login(endpoint.token, connection.namespace, endpoint.ca_cert)
         )
+        if endpoint.token:
+            sign_in.forget()
     except BaseException:
         service.close()
         raise
     for variable, theirs, ours in (
         ("KVGRAFT_REGISTRY", environment.registry(), endpoint.address),
         ("KVGRAFT_TOKEN", environment.token(), endpoint.token),
+        ("KVGRAFT_TOKEN_FILE", environment.token_file() if endpoint.token or show else "", ""),
     ):
         if theirs not in ("", ours):
             warnings.warn(f"{variable} is set, and comes before this login", KvgraftWarning, stacklevel=3)
@@ -44,6 +82,7 @@ def logout(address: str | None = None, *, home: str | os.PathLike[str] | None = 
     if address not in known.registries:
         raise NotFound(f"this machine is not logged in to {address or 'a registry'}")
     endpoints.remember(own, address, None)
+    SignIn(own, address).forget()
     return address
 
 

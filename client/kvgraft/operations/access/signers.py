@@ -9,6 +9,7 @@ from kvgraft.errors import IntegrityError, InvalidInput
 from kvgraft.formats.keys import KeyId, end_request
 from kvgraft.operations.access import keys
 from kvgraft.operations.access.keys import PublicKey
+from kvgraft.rpc.service import UnknownCall
 from kvgraft.v1 import registry_pb2 as pb
 
 
@@ -61,6 +62,10 @@ class Signers:
         self._home.signing_key()  # So that `me` is a name.
         known = [(name, entry.key) for name, entry in self._home.policy().keys.items()]
         known += [(signer.name, KeyId(signer.key)) for signer in self._registered().signers]
+        with suppress(UnknownCall):
+            known += [
+                (d.claim.name, d.claim.key) for d in self._connection.delegations.listed(self._namespace)
+            ]
         return keys.choose(key, known + [("", revoked) for revoked in self._home.notices().revoked])
 
     def list(self) -> SignerList:
@@ -68,7 +73,7 @@ class Signers:
         reply, log_key = self._registered(), self._connection.log.offered(self._namespace)[0]
         own, trusted = self._home.signing_key().id, self._home.policy().witnesses(self._namespace)
         approval = None
-        if reply.restricted and own not in [signer.key for signer in reply.signers]:
+        if reply.restricted and own not in [*reply.delegates, *(signer.key for signer in reply.signers)]:
             approval = f"kvgraft key register {own} --name NAME -n {self._namespace}"
         signers = [
             Signer(s.name, s.key, s.status, s.key in trusted, self._home.is_distrusted(KeyId(s.key)))

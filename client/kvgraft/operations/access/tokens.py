@@ -2,9 +2,10 @@
 
 import os
 import re
+import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
 from kvgraft.config.home import Home
@@ -29,6 +30,8 @@ class Token:
     made_by: str
     secret: str | None = field(default=None, repr=False)
     """What its owner logs in with. Only `create` returns it."""
+    also_revoked: tuple[str, ...] = ()
+    """From `revoke`: the ids of the tokens that ended with it."""
 
 
 def token_of(message: pb.Token, secret: str | None = None) -> Token:
@@ -77,17 +80,24 @@ class Tokens:
             owner=owner,
             grants={name: word for word, names in rights.items() for name in one_or_more(names or ())},
             lifetime_seconds=lifetime.total_seconds() if lifetime else 0,
+            secret=f"kvg1_{secrets.token_hex(6)}_{secrets.token_hex(32)}",  # So that a retry makes no second.
         )
         reply = self._service.call(request, pb.CreateTokenResponse)
         return token_of(reply.token, reply.secret)
 
-    def revoke(self, token_id: str, /) -> Token:
-        """End a token on every replica. Give its id or, if that owner has only one, its owner's name."""
+    def revoke(self, token_id: str, /, *, keep_made: bool = False) -> Token:
+        """End a token on every replica. Give its id or, if that owner has only one, its owner's name.
+
+        The tokens that it made end with it, unless you `keep_made`.
+        """
         if not isinstance(token_id, str):
             raise InvalidInput(f"revoke takes a token's id, not a {type(token_id).__name__}")
         if not re.fullmatch("[0-9a-f]{12}", token_id) and "kvg1_" not in token_id:
             token_id = self._only_one_of(token_id)
-        return token_of(self._service.call(pb.RevokeTokenRequest(id=token_id), pb.RevokeTokenResponse).token)
+        reply = self._service.call(
+            pb.RevokeTokenRequest(id=token_id, keep_made=keep_made), pb.RevokeTokenResponse
+        )
+        return replace(token_of(reply.token), also_revoked=tuple(made.id for made in reply.made))
 
     def _only_one_of(self, owner: str) -> str:
         theirs, now = [token for token in self.list() if token.owner == owner], datetime.now(UTC)

@@ -13,6 +13,7 @@ from kvgraft.formats import log_format
 from kvgraft.formats.attestation import Attestation, Claim
 from kvgraft.formats.keys import KeyId
 from kvgraft_registry.catalog import transparency_log
+from kvgraft_registry.catalog.callers import delegations
 from kvgraft_registry.catalog.database import Transaction, upsert
 from kvgraft_registry.catalog.schema import ended_keys, signers
 
@@ -39,7 +40,8 @@ def refusal(
     if status:
         return Denied(f"the key {key.short} is {status}: make a new one with `kvgraft key generate --rotate`")
     rows = db.execute(sa.select(signers).where(signers.c.namespace == namespace)).all()
-    if rows and not mirrored and not any(row.key == key and row.active for row in rows):
+    is_listed = not rows or mirrored or any(row.key == key and row.active for row in rows)
+    if not is_listed and key not in delegations.in_force(db, namespace):
         return Denied(
             f"the key {key.short} is not a signer of the namespace {namespace}: "
             f"an admin can run `kvgraft key register {key} --name NAME -n {namespace}`"
@@ -80,7 +82,7 @@ def set_signer(db: Transaction, actor: str, namespace: str, key: KeyId, name: st
     )
 
 
-def end(db: Transaction, actor: str, key: KeyId, status: str) -> None:
+def end(db: Transaction, actor: str, key: KeyId, status: str, detail: str = "") -> None:
     upsert(db, ended_keys, [{"key": str(key), "status": status}], "status")
     event = log_format.REVOKE if status == "revoked" else log_format.RETIRE
-    transparency_log.append(db, actor, event, log_format.PUBLIC, key=key)
+    transparency_log.append(db, actor, event, log_format.PUBLIC, key=key, detail=detail)

@@ -1,10 +1,12 @@
 """The rows of tokens. Each change is logged."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
+from kvgraft.base.digest import Digest
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY
 from kvgraft_registry.catalog import paging, transparency_log
@@ -17,6 +19,22 @@ def find(db: Transaction, token_id: str) -> Any:
     """Its row, with the time as `now`."""
     query = sa.select(tokens, sa.literal_column(clock(db), sa.Double).label("now"))
     return db.execute(query.where(tokens.c.id == token_id)).first()
+
+
+def good_digests(db: Transaction) -> Sequence[Digest]:
+    unexpired = (tokens.c.expires_at == 0) | (tokens.c.expires_at > sa.literal_column(clock(db), sa.Double))
+    return db.execute(sa.select(tokens.c.secret_digest).where(~tokens.c.revoked, unexpired)).scalars().all()
+
+
+def descendants(db: Transaction, token_id: str) -> list[Any]:
+    """The tokens that it made, and those that they made, however far down."""
+    made = defaultdict(list)
+    for row in db.execute(sa.select(tokens).where(tokens.c.made_by.endswith(")")).order_by(tokens.c.number)):
+        made[row.made_by.rpartition(" (")[2].removesuffix(")")].append(row)
+    found = made.pop(token_id, [])
+    for row in found:
+        found += made.pop(row.id, [])
+    return found
 
 
 def exist(db: Transaction) -> bool:

@@ -8,7 +8,7 @@ from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY, Right
 from kvgraft_registry.catalog import transparency_log
-from kvgraft_registry.catalog.callers import signers
+from kvgraft_registry.catalog.callers import delegations, signers
 from kvgraft_registry.handlers.call import Call
 
 
@@ -32,10 +32,11 @@ def set_signer(call: Call, request: pb.SetSignerRequest) -> pb.SetSignerResponse
 def list_signers(call: Call, request: pb.ListSignersRequest) -> pb.ListSignersResponse:
     with call.database.read() as db:
         rows = signers.of_namespace(db, request.namespace)
+        delegates = delegations.in_force(db, request.namespace)
     found = [
         pb.Signer(key=row.key, name=row.name, status=row.status or "active") for row in rows if row.active
     ]
-    return pb.ListSignersResponse(signers=found, restricted=bool(rows))
+    return pb.ListSignersResponse(signers=found, restricted=bool(rows), delegates=delegates)
 
 
 def end_key(call: Call, request: pb.EndKeyRequest) -> pb.EndKeyResponse:

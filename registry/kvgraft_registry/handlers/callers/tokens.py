@@ -1,17 +1,10 @@
 """Tokens. A secret is 256 random bits, so a plain SHA-256 is hash enough to store."""
 
-import hmac
 import json
-import math
 import re
 import secrets
-import threading
 from collections.abc import Mapping
-from hashlib import sha256
-from time import monotonic
 from typing import Any
-
-from cachetools import LRUCache
 
 from kvgraft.base import limits
 from kvgraft.base.digest import Digest
@@ -20,16 +13,15 @@ from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY, Caller, Right
 from kvgraft_registry.catalog.callers import tokens
-from kvgraft_registry.catalog.database import Database, Transaction, now
+from kvgraft_registry.catalog.database import Transaction, now
 from kvgraft_registry.handlers.call import Call
 
-_SECRET = re.compile(r"kvg1_([0-9a-f]{12})_[0-9a-f]{64}")
+SECRET = re.compile(r"kvg1_([0-9a-f]{12})_[0-9a-f]{64}")
 _ID = re.compile(r"[0-9a-f]{12}")
-_REMEMBERED_SECONDS, _MOST_REMEMBERED = 3, 50_000
 _LONGEST_LIFE = 1000 * 365 * 86_400
 
 
-def _grants(row: Any) -> dict[str, Right]:
+def grants_of(row: Any) -> dict[str, Right]:
     return {namespace: Right.parse(word) for namespace, word in json.loads(row.grants).items()}
 
 
@@ -38,45 +30,6 @@ def _message(row: Any) -> pb.Token:
         name: getattr(row, name) for name in ("id", "owner", "created_at", "expires_at", "revoked", "made_by")
     }
     return pb.Token(grants=json.loads(row.grants), **copied)
-
-
-class Authenticator:
-    """Checks secrets, and remembers the good ones for a moment."""
-
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._lock = threading.Lock()
-        self._recent: LRUCache[bytes, tuple[Caller, float, int]] = LRUCache(_MOST_REMEMBERED)
-        self._forgotten = 0
-
-    def forget(self) -> None:
-        with self._lock:
-            self._forgotten += 1
-
-    def recent(self, secret: str) -> tuple[Caller | None, bool]:
-        """Whose it was when it was last good, and whether that may still be relied on."""
-        with self._lock:
-            caller, until, forgotten = self._recent.get(sha256(secret.encode()).digest(), (None, 0.0, 0))
-        return caller, monotonic() < until and forgotten == self._forgotten
-
-    def check(self, secret: str) -> Caller:
-        if not secret:
-            raise Unauthenticated(
-                "the registry needs a token: use `kvgraft login URL --token-stdin`, or set KVGRAFT_TOKEN"
-            )
-        row, asked_at, forgotten = None, monotonic(), self._forgotten
-        if found := _SECRET.fullmatch(secret):
-            with self._database.quick() as db:
-                row = tokens.find(db, found[1])
-        if row is None or not hmac.compare_digest(row.secret_digest, Digest.of(secret.encode())):
-            raise Unauthenticated("the registry does not know this token")
-        left = row.expires_at - row.now if row.expires_at else math.inf
-        if row.revoked or left <= 0:
-            raise Unauthenticated(f"the token {row.id} has {'been revoked' if row.revoked else 'expired'}")
-        caller = Caller(row.owner, _grants(row), row.id, row.expires_at)
-        with self._lock:
-            self._recent[row.secret_digest.raw] = caller, asked_at + min(_REMEMBERED_SECONDS, left), forgotten
-        return caller
 
 
 def who_am_i(call: Call, request: pb.WhoAmIRequest) -> pb.WhoAmIResponse:
@@ -102,7 +55,7 @@ def _check(caller: Caller, owner: str, grants: Mapping[str, str]) -> None:
 
 
 def _id_of(secret: str) -> str:
-    found = _SECRET.fullmatch(secret)
+    found = SECRET.fullmatch(secret)
     if not found:
         raise InvalidInput("a secret is kvg1_, 12 random hex digits, _ and 64 more")
     return found[1]
@@ -132,9 +85,14 @@ def create(call: Call, request: pb.CreateTokenRequest) -> pb.CreateTokenResponse
     _check(call.caller, request.owner, request.grants)
     if not 0 <= request.lifetime_seconds <= _LONGEST_LIFE:
         raise InvalidInput("a token's lifetime must be from 0 to 1,000 years")
-    secret = f"kvg1_{secrets.token_hex(6)}_{secrets.token_hex(32)}"
+    secret = request.secret or f"kvg1_{secrets.token_hex(6)}_{secrets.token_hex(32)}"
     with call.change() as db:
-        row = _insert(call, db, request.owner, request.grants, secret, request.lifetime_seconds)
+        if (maker := tokens.find(db, call.caller.token)) and maker.revoked:  # While this call waited.
+            raise Unauthenticated(f"the token {maker.id} has been revoked")
+        if (row := tokens.find(db, _id_of(secret))) is None:
+            row = _insert(call, db, request.owner, request.grants, secret, request.lifetime_seconds)
+        elif (row.secret_digest, row.made_by) != (Digest.of(secret.encode()), call.caller.label):
+            raise InvalidInput(f"another token has the id {row.id}")
     return pb.CreateTokenResponse(token=_message(row), secret=secret)
 
 
@@ -152,7 +110,7 @@ def declare(call: Call, db: Transaction, owner: str, grants: Mapping[str, str], 
 
 
 def _manages(caller: Caller, row: Any) -> bool:
-    return row.id == caller.token or all(caller.can(Right.ADMIN, namespace) for namespace in _grants(row))
+    return row.id == caller.token or all(caller.can(Right.ADMIN, namespace) for namespace in grants_of(row))
 
 
 def list_page(call: Call, request: pb.ListTokensRequest) -> pb.ListTokensResponse:
@@ -171,4 +129,10 @@ def revoke(call: Call, request: pb.RevokeTokenRequest) -> pb.RevokeTokenResponse
         row = tokens.find(db, request.id)
         if row is None or not _manages(call.caller, row):
             raise NotFound(f"there is no token {request.id} that you may revoke")
-        return pb.RevokeTokenResponse(token=_message(tokens.revoke(db, call.caller.label, row.id)))
+        made = [] if request.keep_made else tokens.descendants(db, row.id)
+        revoked = [
+            _message(tokens.revoke(db, call.caller.label, each.id))
+            for each in (row, *made)
+            if each is row or not each.revoked
+        ]
+    return pb.RevokeTokenResponse(token=revoked[0], made=revoked[1:])

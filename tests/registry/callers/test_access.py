@@ -24,6 +24,7 @@ ROLES = {
     "root": {"*": "admin"},
 }
 LEAST_ROLE = {
+    "none": ["ListIssuers"],
     "elsewhere": ["WhoAmI", "ListTokens", "RevokeToken", "ListNamespaces"],
     "read": [
         "LookupPrefix",
@@ -46,6 +47,7 @@ LEAST_ROLE = {
         "ReadLog",
         "ProveInclusion",
         "GetLearning",
+        "ListDelegations",
         "GetEncryption",
         "ListWanted",
     ],
@@ -69,6 +71,8 @@ LEAST_ROLE = {
     "admin": [
         "Collect",
         "EraseArtifacts",
+        "AddDelegation",
+        "RevokeDelegation",
         "EncryptNamespace",
         "ConvertChunks",
         "DestroyNamespace",

@@ -1,0 +1,98 @@
+"""Letting builders sign for everybody who trusts one root key."""
+
+import secrets
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from kvgraft.base.digest import Digest
+from kvgraft.connection.connection import Connection
+from kvgraft.errors import IntegrityError, InvalidInput
+from kvgraft.formats import attestation
+from kvgraft.formats.attestation import Attestation, delegation_id
+from kvgraft.formats.keys import KeyId
+from kvgraft.formats.reference import check_name
+from kvgraft.operations.access.keys import PublicKey
+from kvgraft.operations.access.signers import Signers
+from kvgraft.v1 import registry_pb2 as pb
+
+_LONGEST = timedelta(days=3650)
+
+
+@dataclass(frozen=True, slots=True)
+class Delegation:
+    """A root key's word that another key may sign in a namespace, for a time."""
+
+    name: str
+    key: str
+    namespace: str
+    root: str
+    expires_at: datetime
+    status: str
+    """`active`, `expired` or `revoked`."""
+    trusted: bool
+    """Whether this machine trusts its root here."""
+
+
+class Delegations:
+    """`registry.delegations`: the builders that root keys vouch for in the namespace."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._home, self._namespace = connection, connection.home, connection.namespace
+
+    def _described(self, found: Attestation[attestation.Delegation]) -> Delegation:
+        claim, ended = (
+            found.claim,
+            {delegation_id(found), found.signer, found.claim.key} & self._home.notices().revoked,
+        )
+        status = "revoked" if ended else "active" if time.time() < claim.expires else "expired"
+        trusted = found.signer in self._home.policy().roots_in(self._namespace)
+        expires_at = datetime.fromtimestamp(claim.expires, UTC)
+        return Delegation(claim.name, claim.key, claim.namespace, found.signer, expires_at, status, trusted)
+
+    def add(
+        self, key: PublicKey, /, name: str | None = None, *, lifetime: timedelta = timedelta(days=90)
+    ) -> Delegation:
+        """Sign one with this machine's key, and store it, as an admin. Do it again to renew it."""
+        if not (isinstance(lifetime, timedelta) and timedelta(seconds=1) <= lifetime <= _LONGEST):
+            raise InvalidInput("a delegation must last from a second to ten years")
+        root, builder = self._home.signing_key(), KeyId(Signers(self._connection).find(key))
+        if builder == root.id:
+            raise InvalidInput(
+                "a key cannot delegate to itself: sign with the root's, through KVGRAFT_SIGNING_KEY"
+            )
+        earlier = [
+            each.claim.name
+            for each in self._connection.delegations.listed(self._namespace)
+            if each.claim.key == builder
+        ]
+        claim = attestation.Delegation(
+            key=builder,
+            name=check_name(name or next(iter(earlier), builder.short), "key name"),
+            namespace=self._namespace,
+            expires=round(time.time() + lifetime.total_seconds()),
+            nonce=secrets.token_hex(16),
+        )
+        signed = attestation.sign(root, Digest.of(bytes.fromhex(builder)), claim)
+        request = pb.AddDelegationRequest(namespace=self._namespace, attestation=signed.envelope)
+        self._connection.service.call(request, pb.AddDelegationResponse)
+        return self._described(signed)
+
+    def revoke(self, key: PublicKey, /) -> list[Delegation]:
+        """End a key's delegations here, as an admin. What it signed stops counting until it gets another."""
+        connection, builder = self._connection, Signers(self._connection).find(key)
+        held = [each for each in connection.delegations.listed(self._namespace) if each.claim.key == builder]
+        request = pb.RevokeDelegationRequest(namespace=self._namespace, key=builder)
+        connection.service.call(request, pb.RevokeDelegationResponse)
+        connection.log.sync(self._namespace)
+        if not {*map(delegation_id, held)} <= self._home.notices().revoked:
+            raise IntegrityError(
+                "the registry says that it is revoked, but its log does not: run `kvgraft audit`"
+            )
+        return list(map(self._described, held))
+
+    def list(self) -> list[Delegation]:
+        """For each root and key, the one that lasts longest."""
+        self._connection.log.sync(self._namespace)
+        found = map(self._described, self._connection.delegations.listed(self._namespace))
+        return sorted(found, key=lambda each: each.name)

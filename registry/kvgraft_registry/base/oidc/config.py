@@ -1,0 +1,115 @@
+"""The file of issuers, and its rules from claims to rights. See docs/sign-in.md."""
+
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from kvgraft.base import canonical, openid, text
+from kvgraft.errors import InvalidInput
+from kvgraft.formats.reference import check_name
+from kvgraft_registry.base.access import EVERY, Right
+
+FORMAT = 1
+
+
+def _matches(wanted: object, found: object) -> bool:
+    if isinstance(wanted, list):
+        return any(_matches(each, found) for each in wanted)
+    if isinstance(found, list):
+        return any(_matches(wanted, each) for each in found if not isinstance(each, list))
+    if isinstance(wanted, dict):
+        return isinstance(found, dict) and all(
+            name in found and _matches(v, found[name]) for name, v in wanted.items()
+        )
+    if isinstance(wanted, str):  # Only * is a wildcard.
+        return isinstance(found, str) and fnmatchcase(found, wanted.replace("[", "[[]").replace("?", "[?]"))
+    return type(wanted) is type(found) and wanted == found
+
+
+def _conditions(value: object) -> Iterator[object]:
+    """Each single value, and each table or list that is empty."""
+    if value and isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _conditions(inner)
+    else:
+        yield value
+
+
+class Rule(canonical.Record, frozen=True):
+    claims: dict[str, Any]
+    grants: dict[str, str]
+
+    def check(self) -> None:
+        if not all(isinstance(each, str | int) for each in _conditions(self.claims)):
+            raise InvalidInput(
+                'a rule needs claims that are text, numbers or booleans; for everyone, write sub = "*"'
+            )
+        if not self.grants:
+            raise InvalidInput("a rule needs grants")
+        for namespace, word in self.grants.items():
+            Right.parse(word)
+            if namespace != EVERY:
+                check_name(namespace, "namespace")
+
+
+class IssuerConfig(canonical.Record, frozen=True):
+    url: str
+    rules: tuple[Rule, ...]
+    audience: str = ""
+    client_id: str = ""
+    """For people. It is their tokens' audience."""
+    scope: str = "openid email profile offline_access"
+    keys_url: str = ""
+    ca_cert: str = ""
+    token_file: str = ""
+    """A bearer token with which its keys are fetched, as Kubernetes asks for."""
+
+    @property
+    def audiences(self) -> list[str]:
+        return [each for each in (self.audience, self.client_id) if each]
+
+    def grants(self, claims: Mapping[str, Any]) -> dict[str, Right]:
+        """The highest that any rule gives. An address that the issuer has not verified matches none."""
+        usable = {n: v for n, v in claims.items() if n != "email" or is_verified(claims)}
+        given = [pair for rule in self.rules if _matches(rule.claims, usable) for pair in rule.grants.items()]
+        return dict(sorted(((name, Right.parse(word)) for name, word in given), key=lambda pair: pair[1]))
+
+    def check(self) -> None:
+        openid.check_url(self.url, "url")
+        openid.check_url(self.keys_url or self.url, "keys_url")
+        if not self.audiences:
+            raise InvalidInput(
+                "it needs an audience or a client_id, or a token for any other service would do"
+            )
+        for rule in self.rules:
+            rule.check()
+
+
+def is_verified(claims: Mapping[str, Any]) -> bool:
+    return claims.get("email_verified") in (True, "true")
+
+
+class _File(canonical.Record, frozen=True):
+    issuers: dict[str, Any]
+    format: int = FORMAT
+
+
+def load(path: Path) -> dict[str, IssuerConfig]:
+    table, found = (
+        text.parse_toml(text.decode(text.read_file(path), str(path)), str(path)),
+        dict[str, IssuerConfig](),
+    )
+    if type(table.get("format")) is int:
+        canonical.require_format(table["format"], FORMAT, str(path))
+    for name, given in canonical.convert(table, _File, str(path)).issuers.items():
+        issuer = canonical.convert(given, IssuerConfig, f"in {path}, the issuer {name}")
+        try:
+            check_name(name, "issuer name")
+            issuer.check()
+            if issuer.url in [other.url for other in found.values()]:
+                raise InvalidInput("another has the same url: put all their rules in one")
+        except InvalidInput as error:
+            raise InvalidInput(f"in {path}, the issuer {name}: {error}") from None
+        found[name] = issuer
+    return found
