@@ -19,6 +19,7 @@ GROUPS = (
     "first_token",
     "deposit",
     "transfer",
+    "encryption",
     "scaling",
     "outages",
     "lookup",

@@ -115,7 +115,7 @@ def _pulls(registry, minio, artifact, home):
     }
 
 
-def _retrieval(worker, document, home, *, keep=True):
+def retrieval(worker, document, home, *, keep=True):
     """From the token ids to verified state in the model's cache, with nothing local."""
     runner, connection = worker._runner, worker._connection
     shutil.rmtree(home / "cache", ignore_errors=True)
@@ -127,7 +127,12 @@ def _retrieval(worker, document, home, *, keep=True):
             next(
                 iter(
                     PrefixSearch(
-                        connection, "default", runner.fingerprint, steps, opening([document]), formats=[1]
+                        connection,
+                        connection.namespace,
+                        runner.fingerprint,
+                        steps,
+                        opening([document]),
+                        formats=[1],
                     )
                 )
             )
@@ -175,6 +180,11 @@ def _ask_peer(peer):
     raise RuntimeError("LMCache stopped")
 
 
+def slow_to_a_gigabit():
+    shaping = ["root", "tbf", "rate", "1gbit", "burst", "1mb", "limit", "64mb"]
+    subprocess.run(["tc", "qdisc", "add", "dev", "lo", *shaping], check=True)
+
+
 def _measure(folder, rounds):
     model, document, _ = workload.load()
     home, rounds = folder / "home", 2 * rounds + 1
@@ -199,13 +209,12 @@ def _measure(folder, rounds):
         stored = next(found for found in registry.artifacts() if found.digest == digest)
         peer = _start_peer(folder, minio, worker, whole)
         try:
-            trials = {"ours": lambda: _retrieval(worker, whole, home), "theirs": lambda: _ask_peer(peer)}
+            trials = {"ours": lambda: retrieval(worker, whole, home), "theirs": lambda: _ask_peer(peer)}
             loopback = warm(trials)
             profile = _profile(
-                "retrieval", partial(_retrieval, worker, whole, home, keep=False), rounds, "interleaving"
+                "retrieval", partial(retrieval, worker, whole, home, keep=False), rounds, "interleaving"
             )
-            shaping = ["root", "tbf", "rate", "1gbit", "burst", "1mb", "limit", "64mb"]
-            subprocess.run(["tc", "qdisc", "add", "dev", "lo", *shaping], check=True)
+            slow_to_a_gigabit()
             gigabit = warm(trials)
         finally:
             peer.kill()
@@ -231,10 +240,10 @@ def _measure(folder, rounds):
     ]
 
 
-def run(folder, rounds):
+def run(folder, rounds, module=__name__):
     workload.load()  # Downloaded now, since there is no way out of the namespace.
     inside = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    command = [*inside, sys.executable, "-m", "benchmarks.transfer", folder, str(rounds)]
+    command = [*inside, sys.executable, "-m", module, folder, str(rounds)]
     subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True)
     return json.loads((folder / "inside.json").read_text())
 

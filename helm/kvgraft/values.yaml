@@ -66,6 +66,27 @@ credentials:
   # Without one they are generated once, and kept. `helm template` cannot keep them, so GitOps needs this.
   existingSecret: ""
 
+# For encrypted namespaces. See docs/encryption.md. The chart never makes a master key: back yours up.
+encryption:
+  # Each is a key of `existingSecret`, or an AWS KMS key's ARN. The first is the current one.
+  masterKeys: []
+  existingSecret: ""
+
+# See docs/sign-in.md.
+oidc:
+  # The text of a file for `kvgraft serve --oidc`.
+  issuers: ""
+  # The chart's jobs and workers then use projected tokens, and only the admin's token is stored.
+  serviceAccounts:
+    enabled: false
+    # The `issuer` in `kubectl get --raw /.well-known/openid-configuration`.
+    issuer: https://kubernetes.default.svc.cluster.local
+    # Fetched with the registry's own service account. Set it to "" to ask a public issuer.
+    keysUrl: https://kubernetes.default.svc/openid/v1/jwks
+    audience: kvgraft
+    # For other pods, by NAMESPACE:ACCOUNT, such as {"serving:chat": {docs: learn}}.
+    grants: {}
+
 tls:
   enabled: true
   # A kubernetes.io/tls Secret. Without one, the chart makes a private authority and keeps it.

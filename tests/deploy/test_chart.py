@@ -107,6 +107,8 @@ def test_the_cluster_does_refuse_a_pod_that_may_be_root(cluster):
         ("replica=2", "replica"),
         ("s3.url=bucket", "s3/url"),
         ("replay.enabled=true", "workers.model"),
+        ("encryption.masterKeys={first}", "encryption.existingSecret"),
+        ("oidc.serviceAccounts.grants.chat.docs=read", "chat"),
         ("gateway.enabled=true", "gateway.host and gateway.parentRefs"),
         ('workers.namespace=a" = "admin', "workers/namespace"),
     ],
@@ -179,6 +181,54 @@ def test_the_default_values_give_a_registry_that_keeps_its_data_and_can_have_a_c
             service.pods[0].signal(signal.SIGKILL)
             service.add(Pod(namespace, pod, tmp_path, claims))
             assert registry.verify("doc")[0].digest == made.digest
+
+
+def test_pods_sign_in_as_service_accounts_through_an_outage_and_a_new_key(cluster, tmp_path):
+    namespace = cluster.namespace("accounts")
+    namespace.secret("master", first=os.urandom(32).hex())
+    namespace.kubectl("create", "serviceaccount", "chat")
+    accounts = {"enabled": True, "issuer": control_plane.ISSUER, "keysUrl": f"{cluster.url}/openid/v1/jwks"}
+    values = {
+        "oidc": {"serviceAccounts": accounts | {"grants": {"accounts:chat": {"docs": "admin"}}}},
+        "encryption": {"existingSecret": "master", "masterKeys": ["first"]},
+    }
+    Path("values.json").write_text(json.dumps(values))
+    install(namespace, "-f", Path("values.json").absolute())
+    Path("ca.crt").write_bytes(secrets(namespace)["ca.crt"])
+    [replica] = servers.wait_until(lambda: namespace.pods("registry"))
+    with Service() as service:
+        service.add(Pod(namespace, replica, tmp_path, {"kvgraft": tmp_path}))
+
+        def connect(token):
+            return kvgraft.connect(
+                f"grpcs://{service.address}", token=token, namespace="docs", ca_cert="ca.crt"
+            )
+
+        with connect(namespace.token("chat", "kvgraft")) as registry:
+            registry.namespaces.encrypt()
+            put(registry, range(8), "doc")
+            assert "kubernetes:system:serviceaccount:accounts:chat" in list(registry.log.entries())[-1].actor
+        for job, words in (("gc", "Removed 0 artifacts"), ("audit", "1 artifact")):
+            namespace.kubectl("create", "job", job, f"--from=cronjob/kvgraft-{job}")
+            [found] = servers.wait_until(lambda job=job: namespace.pods(job))
+            assert "secretKeyRef" not in json.dumps(found)
+            inside = {"kvgraft.accounts.svc:7443": service.address}
+            assert words in Pod(namespace, found, tmp_path, (), inside).run()
+        for token, error in (
+            (namespace.token("chat"), kvgraft.Unauthenticated),
+            (namespace.token("default", "kvgraft"), kvgraft.Denied),
+            (secrets(namespace)["gc-token"].decode(), kvgraft.Unauthenticated),
+        ):
+            with pytest.raises(error), connect(token) as registry:
+                registry.verify("doc")
+        old = namespace.token("kvgraft-audit", "kvgraft")
+        with cluster.down_for_a_new_key(), connect(old) as registry:
+            assert registry.verify("doc")
+        new = namespace.token("kvgraft-audit", "kvgraft")
+        assert new.split(".")[0] != old.split(".")[0]
+        for token in (new, old):
+            with connect(token) as registry:
+                assert registry.verify("doc")
 
 
 def under_load(work):

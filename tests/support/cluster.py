@@ -12,7 +12,8 @@ from tests.support import servers
 from tests.support.servers import ROOT, free_port, program
 
 CHART = ROOT / "helm/kvgraft"
-_CONTROLLERS = "deployment,replicaset,job,serviceaccount,garbagecollector"
+ISSUER = "https://kubernetes.invalid"
+_CONTROLLERS = "deployment,replicaset,job,serviceaccount,garbagecollector,root-ca-cert-publisher"
 
 
 class Program(servers._Process):
@@ -37,6 +38,17 @@ class Cluster:
         assert done.returncode == 0, done.stderr
         assert "would violate PodSecurity" not in done.stderr, done.stderr
         return done.stdout
+
+    def wait_until_ready(self):
+        servers.wait_until(lambda: self.run("kubectl", "get", "--raw", "/readyz"), 180)
+
+    @contextmanager
+    def down_for_a_new_key(self):
+        """It comes back signing service accounts' tokens with another key, and still lists the old ones."""
+        with self.server.killed():
+            yield
+            _new_key(self.server.folder.parent)
+        self.wait_until_ready()
 
     def namespace(self, name):
         labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
@@ -66,6 +78,9 @@ class Namespace:
             "create", "secret", "generic", name, *(f"--from-literal={k}={v}" for k, v in values.items())
         )
 
+    def token(self, account, audience=None):
+        return self.kubectl("create", "token", account, *[f"--audience={audience}"] * bool(audience)).strip()
+
     def pods(self, component):
         found = self.get("pods", "-l", f"app.kubernetes.io/component={component}")
         return [pod for pod in found if pod["status"]["phase"] == "Pending"]
@@ -73,6 +88,13 @@ class Namespace:
     def finish(self, pod, phase="Succeeded"):
         status = json.dumps({"status": {"phase": phase}})
         self.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "-p", status)
+
+
+def _new_key(folder):
+    formats = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    (folder / "signing.key").write_bytes(key := rsa.generate_private_key(65537, 2048).private_bytes(*formats))
+    with (folder / "accounts.keys").open("ab") as known:
+        known.write(key)
 
 
 def _custom_kind(kind):
@@ -93,9 +115,8 @@ def _custom_kind(kind):
 @contextmanager
 def started(folder: Path):
     etcd, peers, port = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
-    key, tls = folder / "accounts.key", servers.certificate(folder)
-    formats = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    key.write_bytes(rsa.generate_private_key(65537, 2048).private_bytes(*formats))
+    tls = servers.certificate(folder)
+    _new_key(folder)
     (folder / "tokens.csv").write_text("test-token,tester,1,system:masters\n")
     server = {"server": f"https://127.0.0.1:{port}", "certificate-authority": str(tls[1])}
     config = {
@@ -123,14 +144,14 @@ def started(folder: Path):
             "token-auth-file": folder / "tokens.csv",
             "authorization-mode": "RBAC",
             "service-cluster-ip-range": "192.0.2.0/24",
-            "service-account-issuer": "https://kubernetes.invalid",
-            "service-account-key-file": key,
-            "service-account-signing-key-file": key,
+            "service-account-issuer": ISSUER,
+            "service-account-key-file": folder / "accounts.keys",
+            "service-account-signing-key-file": folder / "signing.key",
         }
-        run("kube-apiserver", flags)
         cluster = Cluster(folder)
-        servers.wait_until(lambda: cluster.run("kubectl", "get", "--raw", "/readyz"), 180)
-        flags = {"kubeconfig": folder / "config", "controllers": _CONTROLLERS}
+        cluster.server, cluster.url = run("kube-apiserver", flags), server["server"]
+        cluster.wait_until_ready()
+        flags = {"kubeconfig": folder / "config", "controllers": _CONTROLLERS, "root-ca-file": tls[1]}
         run("kube-controller-manager", flags | {"secure-port": 0, "leader-elect": "false"})
         # The Prometheus operator's kinds, without their schemas.
         for kind in ("ServiceMonitor", "PrometheusRule"):

@@ -54,6 +54,9 @@ class Pod:
             return Path(claims[volume["persistentVolumeClaim"]["claimName"]])
         (folder := self._folder / volume["name"]).mkdir()
         for source in volume.get("projected", {}).get("sources", [volume]):
+            if token := source.get("serviceAccountToken"):
+                made = self._namespace.token(self._spec["serviceAccountName"], token.get("audience"))
+                (folder / token["path"]).write_text(made)
             for kind in source.keys() & {"secret", "configMap"}:
                 data = self._data(kind.lower(), source[kind].get("name") or source[kind]["secretName"])
                 for item in source[kind].get("items") or [{"key": key, "path": key} for key in data]:

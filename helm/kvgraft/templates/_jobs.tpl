@@ -1,5 +1,5 @@
 {{/*
-The pod of a job that is a client of the registry. Takes `root`, `name`, `token` and `args`, and as they apply
+The pod of a job that is a client of the registry. Takes `root`, `name`, `account` and `args`, and as they apply
 `key` (which makes it a worker), `before` (a command to run first), `home` (a claim), `corpus` and `lasting`.
 */}}
 {{- define "kvgraft.clientPod" -}}
@@ -11,6 +11,9 @@ metadata:
 spec:
   restartPolicy: {{ .lasting | empty | ternary "Never" "Always" }}
   {{- include "kvgraft.pod" (dict "root" .root "placement" $workers) | nindent 2 }}
+  {{- if .root.Values.oidc.serviceAccounts.enabled }}
+  serviceAccountName: {{ printf "%s-%s" (include "kvgraft.name" .root) .account | quote }}
+  {{- end }}
   {{- if .before }}
   initContainers:
     - name: prepare
@@ -29,6 +32,12 @@ spec:
       {{- include "kvgraft.clientContainer" . | nindent 6 }}
   volumes:
     - {name: scratch, emptyDir: {}}
+    {{- with .root.Values.oidc.serviceAccounts }}
+    {{- if .enabled }}
+    - name: identity
+      projected: {sources: [{serviceAccountToken: {path: token, audience: {{ quote .audience }}}}]}
+    {{- end }}
+    {{- end }}
     {{- with include "kvgraft.caKey" .root }}
     - name: authority
       secret:
@@ -60,9 +69,13 @@ env:
   - {name: HOME, value: /tmp}
   - {name: KVGRAFT_REGISTRY, value: {{ include "kvgraft.address" .root | quote }}}
   - {name: KVGRAFT_CACHE_SIZE, value: "0"}
+  {{- if .root.Values.oidc.serviceAccounts.enabled }}
+  - {name: KVGRAFT_TOKEN_FILE, value: /kvgraft/identity/token}
+  {{- else }}
   - name: KVGRAFT_TOKEN
     valueFrom:
-      secretKeyRef: {name: {{ include "kvgraft.credentials" .root | quote }}, key: {{ .token }}}
+      secretKeyRef: {name: {{ include "kvgraft.credentials" .root | quote }}, key: {{ .account }}-token}
+  {{- end }}
   {{- if include "kvgraft.caKey" .root }}
   - {name: KVGRAFT_CA_CERT, value: /kvgraft/authority/ca.crt}
   {{- end }}
@@ -82,6 +95,9 @@ env:
   {{- end }}
 volumeMounts:
   - {name: scratch, mountPath: /tmp}
+  {{- if .root.Values.oidc.serviceAccounts.enabled }}
+  - {name: identity, mountPath: /kvgraft/identity, readOnly: true}
+  {{- end }}
   {{- if include "kvgraft.caKey" .root }}
   - {name: authority, mountPath: /kvgraft/authority, readOnly: true}
   {{- end }}

@@ -32,6 +32,14 @@
 {{- if and .Values.web.host (has .Values.web.host (list .Values.ingress.host .Values.gateway.host)) }}
 {{- fail "web.host must differ from the registry's own host" }}
 {{- end }}
+{{- range .Values.encryption.masterKeys }}
+{{- if not (or (contains ":" .) $.Values.encryption.existingSecret) }}
+{{- fail "encryption.masterKeys names keys of a Secret: set encryption.existingSecret" }}
+{{- end }}
+{{- end }}
+{{- if and .Values.encryption.existingSecret (not .Values.encryption.masterKeys) }}
+{{- fail "encryption.existingSecret needs encryption.masterKeys, the names of its keys" }}
+{{- end }}
 {{- if and .Values.ingress.enabled (not .Values.ingress.host) }}
 {{- fail "the ingress needs ingress.host" }}
 {{- end }}

@@ -1,16 +1,16 @@
 {{- with .Values.gc }}
 {{- if .enabled }}
 ---
-{{ include "kvgraft.cronJob" (dict "root" $ "name" "gc" "schedule" .schedule "token" "gc-token" "args" (prepend .args "gc")) }}
+{{ include "kvgraft.cronJob" (dict "root" $ "name" "gc" "schedule" .schedule "account" "gc" "args" (prepend .args "gc")) }}
 {{- end }}
 {{- end }}
 {{- with .Values.audit }}
 {{- if .enabled }}
 ---
-{{ include "kvgraft.cronJob" (dict "root" $ "name" "audit" "schedule" .schedule "token" "audit-token" "args" (prepend .args "audit") "home" .existingClaim) }}
+{{ include "kvgraft.cronJob" (dict "root" $ "name" "audit" "schedule" .schedule "account" "audit" "args" (prepend .args "audit") "home" .existingClaim) }}
 {{- end }}
 {{- end }}
-{{- $worker := dict "root" . "token" "worker-token" }}
+{{- $worker := dict "root" . "account" "worker" }}
 {{- with .Values.replay }}
 {{- if .enabled }}
 {{- /* A replay also compares the logits and canary that trusted depositors signed. It grafts nothing. */}}

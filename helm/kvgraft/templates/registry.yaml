@@ -1,5 +1,6 @@
 {{- $name := include "kvgraft.name" . }}
 {{- $stateless := include "kvgraft.stateless" . }}
+{{- $issuers := include "kvgraft.issuers" . }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -22,7 +23,11 @@ spec:
     metadata:
       labels:
         {{- include "kvgraft.podLabels" (dict "root" . "name" "registry") | nindent 8 }}
-      annotations: {{ merge (dict "kvgraft/worker-namespace" .Values.workers.namespace) .Values.podAnnotations | toJson }}
+      {{- $restartFor := dict "kvgraft/worker-namespace" .Values.workers.namespace }}
+      {{- with $issuers }}
+      {{- $_ := set $restartFor "kvgraft/issuers" (sha256sum .) }}
+      {{- end }}
+      annotations: {{ merge $restartFor .Values.podAnnotations | toJson }}
     spec:
       {{- include "kvgraft.pod" (dict "root" .) | nindent 6 }}
       serviceAccountName: {{ .Values.serviceAccount.name | default (.Values.serviceAccount.create | ternary $name "default") | quote }}
@@ -85,6 +90,12 @@ spec:
             {{- else }}
             - {name: KVGRAFT_INSECURE, value: "true"}
             {{- end }}
+            {{- if $issuers }}
+            - {name: KVGRAFT_OIDC, value: /kvgraft/oidc/issuers.toml}
+            {{- end }}
+            {{- with include "kvgraft.masterKeys" . }}
+            - {name: KVGRAFT_MASTER_KEY, value: {{ quote . }}}
+            {{- end }}
             {{- range .Values.extraEnv }}
             - {{ toJson . }}
             {{- end }}
@@ -96,6 +107,12 @@ spec:
             {{- end }}
             {{- if not $stateless }}
             - {name: data, mountPath: /kvgraft/data}
+            {{- end }}
+            {{- if $issuers }}
+            - {name: oidc, mountPath: /kvgraft/oidc, readOnly: true}
+            {{- end }}
+            {{- if .Values.encryption.existingSecret }}
+            - {name: master, mountPath: /kvgraft/master, readOnly: true}
             {{- end }}
             {{- range .Values.extraVolumeMounts }}
             - {{ toJson . }}
@@ -113,7 +130,7 @@ spec:
               - secret:
                   name: {{ include "kvgraft.credentials" . | quote }}
                   items:
-                    {{- range list "admin" "gc" "audit" "worker" }}
+                    {{- range include "kvgraft.storedTokens" . | fromJsonArray }}
                     - {key: {{ . }}-token, path: {{ . }}-token}
                     {{- end }}
         {{- if .Values.tls.enabled }}
@@ -122,6 +139,20 @@ spec:
             secretName: {{ include "kvgraft.tlsSecret" . | quote }}
             items: [{key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}]
             defaultMode: 0440
+        {{- end }}
+        {{- if $issuers }}
+        - name: oidc
+          projected:
+            defaultMode: 0440
+            sources:
+              - configMap: {name: {{ $name }}-oidc}
+              {{- if and .Values.oidc.serviceAccounts.enabled .Values.oidc.serviceAccounts.keysUrl }}
+              - configMap: {name: kube-root-ca.crt}
+              - serviceAccountToken: {path: token}
+              {{- end }}
+        {{- end }}
+        {{- with .Values.encryption.existingSecret }}
+        - {name: master, secret: {secretName: {{ quote . }}, defaultMode: 0440}}
         {{- end }}
         {{- if not $stateless }}
         - name: data

@@ -8,6 +8,8 @@ data:
 
     [tokens]
     admin = { file = "admin-token", grants = { "*" = "admin" } }
+    {{- if not .Values.oidc.serviceAccounts.enabled }}
     gc = { file = "gc-token", grants = { "*" = "admin" } }
     audit = { file = "audit-token", grants = { "*" = "read" } }
     worker = { file = "worker-token", grants = { {{ quote .Values.workers.namespace }} = "write" } }
+    {{- end }}

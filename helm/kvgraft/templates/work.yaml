@@ -1,6 +1,6 @@
 {{- with .Values.work }}
 {{- if .enabled }}
-{{- $job := dict "root" $ "name" "work" "token" "worker-token" "key" "depositor.pem" "lasting" true }}
+{{- $job := dict "root" $ "name" "work" "account" "worker" "key" "depositor.pem" "lasting" true }}
 {{- $_ := set $job "args" (prepend $.Values.workers.args "work") }}
 apiVersion: apps/v1
 kind: Deployment
