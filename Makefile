@@ -60,7 +60,7 @@ protos: .venv-protoc/installed
 
 .venv/installed: pyproject.toml constraints.txt $(wildcard client/native/*)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e '.[torch,postgres,dev]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[torch,documents,postgres,dev]'
 	touch $@
 
 # Generated code demands a protobuf runtime at least as new as its generator. An old generator lets

@@ -1,9 +1,7 @@
-"""Corpora far past the context window: planted facts with the real model, and scale with a tiny one."""
+"""Corpora far past the context window: citations on XQuAD's questions, and scale."""
 
 import argparse
-import inspect
 import json
-import pydoc_data.topics
 import random
 import statistics
 import subprocess
@@ -14,70 +12,11 @@ from collections import defaultdict
 from pathlib import Path
 
 import kvgraft
-from benchmarks import workload
-from benchmarks.families.more_tuning import UNRELATED
+from benchmarks import library as bench
+from benchmarks import questions
+from kvgraft.base import text
 from kvgraft_worker import Library, Worker
-from kvgraft_worker.library import answering
-from kvgraft_worker.library.matching import answers
-
-# Each fact is about one of few subjects, so that the other facts are its nearest rivals. A fact comes with a
-# question in its own words, and one in others. The router was tuned on the first set only.
-_PLANTED = {
-    "tuning": (
-        [
-            (
-                "The access code of the {0} is {1}.",
-                "What is the access code of the {0}?",
-                "Which code opens the {0}?",
-            ),
-            (
-                "The {0} was built in the year {1}.",
-                "In what year was the {0} built?",
-                "When was the {0} constructed?",
-            ),
-            (
-                "The {0} employs {1} people.",
-                "How many people does the {0} employ?",
-                "How large is the staff of the {0}?",
-            ),
-            (
-                "A visit to the {0} costs {1} euros.",
-                "How much does a visit to the {0} cost?",
-                "What is the price of seeing the {0}?",
-            ),
-        ],
-        [
-            f"{a} {b}"
-            for a in ("Amber", "Cobalt", "Juniper", "Saffron", "Tundra")
-            for b in ("mill", "vault", "observatory")
-        ],
-    ),
-    "held_out": (
-        [
-            ("The {0} weighs {1} tonnes.", "How many tonnes does the {0} weigh?", "How heavy is the {0}?"),
-            (
-                "The {0} has seats for {1} passengers.",
-                "How many passengers does the {0} have seats for?",
-                "How many travellers fit on the {0}?",
-            ),
-            (
-                "The last repair of the {0} took {1} hours.",
-                "How many hours did the last repair of the {0} take?",
-                "How long did it take to fix the {0}?",
-            ),
-            (
-                "The {0} was sold for {1} crowns.",
-                "For how many crowns was the {0} sold?",
-                "What did the buyer pay for the {0}?",
-            ),
-        ],
-        [
-            f"{a} {b}"
-            for a in ("Heron", "Marigold", "Basalt", "Zephyr", "Larch")
-            for b in ("ferry", "tram", "airship")
-        ],
-    ),
-}
+from kvgraft_worker.library.pages import citing
 
 
 def _open(home, model, **options):
@@ -89,52 +28,74 @@ def _open(home, model, **options):
     )
 
 
-def _prose():
-    """Text that every Python has: its language reference, and then its library's docstrings."""
-    yield from dict.fromkeys(p for text in pydoc_data.topics.topics.values() for p in text.split("\n\n"))
-    for name in ("argparse", "decimal", "ipaddress", "logging", "turtle", "difflib", "statistics", "doctest"):
-        source = Path(inspect.getfile(inspect)).with_name(f"{'_pydecimal' if name == 'decimal' else name}.py")
-        if source.exists():
-            yield from (p for text in source.read_text().split('"""')[1::2] for p in text.split("\n\n"))
+def _indexed(registry, name, articles, folder):
+    folder.mkdir()
+    for number, article in enumerate(articles):
+        (folder / f"{number}.txt").write_text(
+            "\n\n".join(each["text"] for each in article["paragraphs"]), "utf-8"
+        )
+    library = bench.small_library(registry, name)
+    print(f"{name}: {library.index(folder).pages} pages")
+    return library._space
 
 
-def facts(home, tokens, which):
-    (kinds, places), (worker, library) = _PLANTED[which], _open(home, workload.MODEL)
-    chance, paragraphs, count = random.Random(which), [], 0
-    for paragraph in _prose():
-        paragraphs.append(paragraph)
-        count += len(worker._tokenizer.encode(paragraph + "\n\n", first=False))
-        if count >= tokens * 1.03:
-            break
-    planted = [(fact, place, chance.randrange(1100, 1990)) for fact in kinds for place in places]
-    for fact, place, value in planted:
-        paragraphs.insert(chance.randrange(len(paragraphs)), fact[0].format(place, value))
-    text = "\n\n".join(paragraphs)
-    Path(home, "corpus.txt").write_text(text)
-    started = time.perf_counter()
-    done = library.index(Path(home, "corpus.txt"))
-    result = {"tokens": len(worker._tokenizer.encode(text, first=False)), "pages": done.pages}
-    result["index seconds"], totals = round(time.perf_counter() - started), defaultdict(int)
-    for number, (fact, place, value) in enumerate(planted):
-        for name, question in zip(("same words", "other words"), fact[1:], strict=True):
-            found = library.ask(question.format(place), max_new_tokens=32)
-            cited = found.citation
-            lines = text.split("\n")[cited.first_line - 1 : cited.last_line] if cited else []
-            totals[f"{name}: right page"] += fact[0].format(place, value) in lines
-            totals[f"{name}: abstained"] += not cited
-            totals[f"{name}: right answer"] += answers.is_right(
-                found.answer.replace(",", ""), str(value), free=True
+def _is_right(page, paragraph, answer):
+    """It has a piece of the question's own paragraph, with the answer in it."""
+    return any(
+        piece.strip() in paragraph and answer in piece for piece in text.normalise(page.text).split("\n\n")
+    )
+
+
+def xquad(home, data, split):
+    """The split's questions are asked of all the articles, and of a corpus without their own."""
+    every, asked = questions.records(data, "xquad", None), questions.records(data, "xquad", split)
+    cases = [
+        (text.normalise(p["text"]), q)
+        for article in asked
+        for p in article["paragraphs"]
+        for q in p["questions"]
+    ]
+    with kvgraft.connect(home / "registry", home=home) as registry:
+        space = _indexed(registry, "all", every, home / "all")
+        without = _indexed(registry, "others", [each for each in every if each not in asked], home / "others")
+        current, first, best, rivals = space.store.load(), 0, [], []
+        for paragraph, case in cases:
+            ranked = citing.ranked(space, current, case["question"])
+            marked = [(score, _is_right(page, paragraph, case["answer"])) for score, page in ranked]
+            best.append(marked[0])
+            rivals.append(
+                max((score for score, page in ranked if case["answer"] not in page.text), default=-99)
             )
-        if number % 10 == 0:
-            fresh = library.ask(question.format(place), max_new_tokens=32, fresh=True)
-            totals["compared with text"] += 1
-            totals["identical"] += (fresh.logits_sha256, fresh.answer) == (found.logits_sha256, found.answer)
-    general = [question for question in UNRELATED if not library.ask(question, max_new_tokens=0).citation]
-    return result | {
-        "facts": len(planted),
-        **totals,
-        "unrelated refused": f"{len(general)} of {len(UNRELATED)}",
-    }
+            top = space.router.nearest(current, case["question"], space.embedder(current), "pages")[0]
+            first += _is_right(space.store.shelf(top.shelf).pages[top.place], paragraph, case["answer"])
+        absent = [
+            citing.ranked(without, without.store.load(), case["question"])[0][0] for _, case in cases[::4]
+        ]
+    print(f"Of {len(cases)} questions, the search alone puts the right page first for {first}.")
+    bench.table(
+        [
+            "Least relevance",
+            "Right page",
+            "Wrong page",
+            "None",
+            f"No article, of {len(absent)}: none",
+            "No such page: none",
+        ],
+        [
+            [
+                f"{least}{' (in use)' * (least == citing.LEAST_RELEVANCE)}",
+                *(
+                    sum(score >= least and right == wanted for score, right in best)
+                    for wanted in (True, False)
+                ),
+                *(
+                    sum(score < least for score in scores)
+                    for scores in ([s for s, _ in best], absent, rivals)
+                ),
+            ]
+            for least in range(-10, 3)
+        ],
+    )
 
 
 _PAGE_SIZE, _FILE_SIZE, _STEP, _QUESTIONS = 4_000, 100_000, 4_096, 60
@@ -156,18 +117,18 @@ def _build(home, tokens):
     tiny_tokenizer().save_pretrained(home / "model")
     tiny_embedder(home / "embedder")
     (home / "corpus").mkdir()
-    chance, questions = random.Random(0), []
+    chance, asked = random.Random(0), []
     for number in range(tokens // _FILE_SIZE):
         lines = []
         while sum(map(len, lines)) < _FILE_SIZE:
             lines.append(" ".join(_sentence(chance) for _ in range(6)) + "\n\n")
-        questions += [line.partition(".")[0] for line in chance.sample(lines, _QUESTIONS)]
+        asked += [line.partition(".")[0] for line in chance.sample(lines, _QUESTIONS)]
         (home / f"corpus/{number}.txt").write_text("".join(lines))
-    (home / "questions.json").write_text(json.dumps(chance.sample(questions, _QUESTIONS)))
+    (home / "questions.json").write_text(json.dumps(chance.sample(asked, _QUESTIONS)))
     library, started = _open(home, home / "model", step=_STEP)[1], time.perf_counter()
     done = library.index(home / "corpus", page_size=_PAGE_SIZE)
     seconds = time.perf_counter() - started
-    library.ask(questions[0], max_new_tokens=1)  # The first question builds this machine's routing file.
+    library.ask(asked[0], max_new_tokens=1)  # The first question builds this machine's routing file.
     return {
         "tokens": done.tokens_computed,
         "pages": done.pages,
@@ -185,11 +146,7 @@ def _answer(home):
         if found.tokens_grafted:
             grafts.append(found.seconds_to_first_token)
         started, index = time.perf_counter(), space.store.load()
-        answering.cite(
-            space,
-            index,
-            question,
-        )
+        citing.cite(space, index, question)
         routes.append(time.perf_counter() - started)
     if len(grafts) < _QUESTIONS / 2:
         raise AssertionError(f"only {len(grafts)} questions were answered from a page")
@@ -216,19 +173,17 @@ def scale(home, tokens):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("facts", "scale", "answer"))
+    parser.add_argument("what", choices=("xquad", "scale", "answer"))
     parser.add_argument("--tokens", type=int)
-    parser.add_argument("--facts", choices=_PLANTED, default="held_out")
+    parser.add_argument("--data", help="the folder with xquad.jsonl")
+    parser.add_argument("--split", choices=["tuning", "held-out"], default="held-out")
     parser.add_argument("--home", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         home = arguments.home or Path(scratch)
-        if arguments.what == "facts":
-            result = facts(home, arguments.tokens or 131_072, arguments.facts)
-        else:
-            result = (
-                scale(home, arguments.tokens or 10_000_000) if arguments.what == "scale" else _answer(home)
-            )
+        if arguments.what == "xquad":
+            return xquad(home, arguments.data or parser.error("xquad needs --data"), arguments.split)
+        result = scale(home, arguments.tokens or 10_000_000) if arguments.what == "scale" else _answer(home)
     print(json.dumps(result, indent=1))
 
 

@@ -1,127 +1,225 @@
-"""How often a library answers right, and how often it rightly abstains. It prints docs/library.md's tables.
-
-Every question goes through routing and the checks. Those that pass are answered by the model, once grafted
-and once as prompt text. The plain model, which is slow, gets one recurrence and one variant of each family.
-"""
+"""The library on public questions, beside a semantic cache and the model alone. See docs/library.md."""
 
 import argparse
-import importlib
-import json
+import os
+import re
+import statistics
 import tempfile
-from collections import defaultdict
-from pathlib import Path
+import time
+from collections import Counter, defaultdict
+from functools import partial
+
+import msgspec
+import numpy as np
 
 import kvgraft
-from benchmarks import workload
+from benchmarks import questions, workload
+from benchmarks.questions import KINDS, OTHER_VALUES, OWN, REWORDED
 from kvgraft_worker import Library, Worker
-from kvgraft_worker.library import answering
-from kvgraft_worker.library.matching import answers
+from kvgraft_worker.bench import interleave, timed
+from kvgraft_worker.library import answering, finding
+from kvgraft_worker.library.matching import answers, meaning
+from kvgraft_worker.library.storage import index
+from tests.support.models import tiny, tiny_tokenizer
 
-PLAIN_TOKENS, SOLVE_TOKENS = 128, 256
-
-
-def cases(families, unrelated):
-    """Each with its kind, its family, its question and its answer, which is None if it must be refused."""
-    for f in families:
-        yield "recurrence, same wording", f, f.ask(f.question, 0), f.answer(0)
-        yield from (("recurrence, reworded", f, f.ask(wording, 0), f.answer(0)) for wording in f.reworded)
-        yield "recurrence, paraphrased", f, f.ask(f.paraphrase, 0), f.answer(0)
-        yield from (("transfer, same wording", f, f.ask(f.question, n), f.answer(n)) for n in (1, 2))
-        yield from (("transfer, reworded", f, f.ask(w, n), f.answer(n)) for n, w in enumerate(f.reworded, 3))
-        yield "transfer, paraphrased", f, f.ask(f.paraphrase, 1), f.answer(1)
-        yield from (("look-alike", f, f.ask(wording, n), None) for n, wording in enumerate(f.look_alikes))
-    yield from (("unrelated", None, question, None) for question in unrelated)
+_LOWEST, _TUNING_ERROR, _STATED_ERROR = 0.9, 0.025, 0.05
 
 
-def _right(found, expected):
-    return expected is not None and answers.is_right(
-        found.answer, answers.written(expected), free=not found.verified
+def small_library(registry, name="default"):
+    """An entry's answer does not depend on the language model, so a tiny one saves time."""
+    model = tiny(max_position_embeddings=4096)
+    return Library(Worker.from_transformers(model, tiny_tokenizer(), registry=registry), name)
+
+
+def fill(library, entries):
+    if refused := [each for each in library.add(entries) if not each.ok]:
+        print(f"{len(refused)} of {len(entries)} entries were refused; the first: {refused[0].reason}")
+    return library
+
+
+def is_right(output, case):
+    """The sources round to two places."""
+    if case.answer is None or output is None:
+        return False
+    numbers = re.fullmatch(r"-?\d+\.\d{3,}", output) and re.fullmatch(r"-?\d+\.\d\d", case.answer)
+    return answers.same(f"{float(output):.2f}" if numbers else output, case.answer)
+
+
+def table(header, rows):
+    print(
+        "",
+        *("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows)),
+        sep="\n",
     )
 
 
-def measure(library, families, unrelated, plain, verbose):
-    outcomes = library.add([family.entry() for family in families])
-    if not all(outcome.ok for outcome in outcomes):
-        raise AssertionError([outcome for outcome in outcomes if not outcome.ok])
-    space, totals = library._space, defaultdict(lambda: defaultdict(int))
-    index = space.store.load()
-    embedder, stored, cosines = space.embedder(index), list(index.entries.values()), defaultdict(list)
-    for kind, family, question, expected in cases(families, unrelated):
-        row, nearest = totals[kind], space.router.nearest(index, question, embedder, "entries")[0]
-        cosines[kind].append(nearest.cosine)
-        row["questions"] += 1
-        row["routed first"] += bool(family) and stored[nearest.place].program == family.program.strip()
-        # What the plain model says after an abstention is measured below, so here it is cut short.
-        found = library.ask(question, max_new_tokens=0)
-        row["right"] += found.verified and _right(found, expected)
-        row["wrong"] += found.verified and not _right(found, expected)
-        row["abstained"] += not found.verified
-        row["misread"] += "misread" in (found.reason or "")
-        if found.verified:
-            text = library.ask(question, fresh=True)
-            row["identical"] += (text.logits_sha256, text.answer) == (found.logits_sha256, found.answer)
-            for name in ("decode_tokens", "tokens_grafted", "tokens_computed", "seconds_to_first_token"):
-                row[name] += getattr(found, name)
-            row["text tokens"] += text.tokens_computed
-            row["text seconds"] += text.seconds_to_first_token
-        if verbose and (
-            found.verified != (expected is not None) or found.verified != _right(found, expected)
-        ):
-            print(f"{kind}: {question} -> {found.answer} {found.reason}", flush=True)
-    for number, kind in enumerate(("plain, recurrence", "plain, variant") if plain else ()):
-        for family in families:
-            attempts = answering.Attempts(space.worker, fresh=True)
-            reply = attempts.run([], family.ask(family.question, number), "", PLAIN_TOKENS)
-            found = attempts.answer(reply, "unverified")
-            totals[kind]["questions"] += 1
-            totals[kind]["right"] += _right(found, family.answer(number))
-            totals[kind]["decode_tokens"] += found.decode_tokens
-    # What a threshold on the embeddings alone would do, set to take 85% of the paraphrases.
-    paraphrases = sorted(cosines["transfer, paraphrased"])
-    threshold = paraphrases[int(0.15 * len(paraphrases))]
-    totals["look-alike"]["past a threshold"] = sum(cosine >= threshold for cosine in cosines["look-alike"])
-    return totals
+def _ask(space, question, threshold):
+    """As `ask`, but for the plain model's reply."""
+    try:
+        match = finding.find(space, space.store.load(), question, threshold)
+        return match and answering.from_entry(space, match, question, time.perf_counter())
+    except answering.DECLINED:
+        return None
 
 
-def solving(library, families, teacher):
-    """The teacher sees no answer. A program must also pass a second case, and is then asked a third."""
-    problems = [
-        f.entry() | {"program": "", "examples": [{"arguments": list(f.values[1]), "answer": f.answer(1)}]}
-        for f in families
+def _cache(space, cases):
+    """The nearest entry's stored answer, at the lowest threshold at which these very questions allow it."""
+    held, embedder = list(space.store.load().entries.values()), space.embedder(space.store.load())
+
+    def unit(vectors):
+        rows = np.array([np.frombuffer(vector, np.int8) for vector in vectors], np.float32)
+        return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+    cosines = (
+        unit([embedder.embed(case.question)[0] for case in cases]) @ unit([e.vectors[0] for e in held]).T
+    )
+    found = [
+        (row.max(), case, is_right(held[row.argmax()].answer, case))
+        for row, case in zip(cosines, cases, strict=True)
     ]
-    outcomes = library.solve(problems, teacher=teacher, budget=SOLVE_TOKENS)
-    variants = [(f, library.ask(f.ask(f.question, 2), max_new_tokens=0)) for f in families]
-    verified = [_right(found, f.answer(2)) for f, found in variants if found.verified]
-    facts = {"problems": len(families), "solved": sum(outcome.ok for outcome in outcomes)}
-    facts["decode_tokens"] = sum(outcome.decode_tokens for outcome in outcomes)
-    return {"solve": facts | {"variants right": sum(verified), "variants wrong": verified.count(False)}}
+    others = sorted((each for each in found if each[1].kind != OWN), key=lambda each: -each[0])
+    wrong = np.cumsum([not right for *_, right in others])
+    taken = max((n for n in range(1, len(others) + 1) if wrong[n - 1] <= _STATED_ERROR * n), default=0)
+    reworded = sorted((cosine for cosine, case, _ in others if case.kind == REWORDED), reverse=True)
+    loose = [right for cosine, _, right in others if cosine >= reworded[round(0.6 * len(reworded)) - 1]]
+    print(f"\nTaking 60% of rewordings, a cache is wrong in {loose.count(False)} of {len(loose)} hits.")
+    hits = others[:taken] + [each for each in found if each[1].kind == OWN]
+    return Counter(case.kind for _, case, right in hits if right)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "families", nargs="?", choices=("held_out", "tuning", "more_tuning"), default="held_out"
+def matching(registry, arguments):
+    space = fill(small_library(registry), questions.entries(arguments.data))._space
+    cases, is_tuning = list(questions.cases(arguments.data, arguments.split)), arguments.split == "tuning"
+    counts, judged, seconds = defaultdict(Counter), [], defaultdict(list)
+    for case in cases:
+        started = time.process_time()
+        found = _ask(space, case.question, _LOWEST if is_tuning else meaning.THRESHOLD)
+        right = bool(found) and is_right(found.answer, case)
+        if found and not found.verified:
+            judged.append((found.confidence, right))
+            found = found if found.confidence >= meaning.THRESHOLD else None
+        if found:
+            Library.check_answer(found.receipt)
+        mode = "declined" if not found else "verified" if found.verified else "matched"
+        seconds[mode].append(time.process_time() - started)
+        counts[case.kind].update(["asked", mode if mode == "declined" or right else f"{mode} wrong"])
+        if found and not right:
+            print(f"Wrong and {mode}: {found.answer}, not {case.answer}, for: {case.question}")
+    cached, columns = (
+        _cache(space, cases),
+        ["asked", "verified", "matched", "verified wrong", "matched wrong", "declined"],
     )
-    parser.add_argument("--model", default=workload.MODEL)
-    parser.add_argument("--no-plain", action="store_true")
-    parser.add_argument("--teacher", help="measure `solve` with this model instead")
-    arguments = parser.parse_args()
-    chosen = importlib.import_module(f"benchmarks.families.{arguments.families}")
-    with (
-        tempfile.TemporaryDirectory() as home,
-        kvgraft.connect(Path(home, "registry"), home=home) as registry,
-    ):
-        library = Library(Worker.from_pretrained(arguments.model, registry=registry))
-        verbose = arguments.families != "held_out"
-        if arguments.teacher:
-            totals = solving(
-                library, chosen.FAMILIES, Worker.from_pretrained(arguments.teacher, registry=registry)
+    rows = [[kind, *(counts[kind][name] for name in columns), cached[kind]] for kind in KINDS]
+    table(
+        ["Questions", *columns, "semantic cache: right"],
+        [*rows, ["All", *map(sum, list(zip(*rows, strict=True))[1:])]],
+    )
+    print(
+        "\nMedian CPU seconds:", {mode: round(statistics.median(spent), 3) for mode, spent in seconds.items()}
+    )
+    if is_tuning:
+        taken = {t / 1000: [right for sure, right in judged if sure >= t / 1000] for t in range(900, 1000, 5)}
+        table(
+            ["Threshold", "Matched", "Wrong"],
+            [[t, len(rights), rights.count(False)] for t, rights in taken.items()],
+        )
+        fitting = [t for t, rights in taken.items() if rights.count(False) <= _TUNING_ERROR * len(rights)]
+        print(f"\nThe lowest threshold with at most {_TUNING_ERROR:.1%} wrong is {min(fitting, default=1)}.")
+
+
+def alone(registry, arguments):
+    worker, rows = Worker.from_pretrained(arguments.model, registry=registry, threads=arguments.threads), []
+    for kind in (OWN, OTHER_VALUES, REWORDED):
+        cases = [case for case in questions.cases(arguments.data, arguments.split) if case.kind == kind][
+            : arguments.most
+        ]
+        started = time.process_time()
+        chats = (worker.chat([{"role": "user", "content": case.question}]) for case in cases)
+        replies = [
+            worker.generate(chat, fresh=True, max_new_tokens=arguments.max_new_tokens) for chat in chats
+        ]
+        spent, tokens = time.process_time() - started, sum(len(reply.tokens) for reply in replies)
+        right = sum(is_right(answers.final(r.text), case) for r, case in zip(replies, cases, strict=True))
+        rows.append(
+            [kind, f"{right} of {len(cases)}", round(tokens / len(cases)), f"{spent / len(cases):.2f}"]
+        )
+    table(["The model alone", "Right", "Tokens for each", "CPU seconds for each"], rows)
+
+
+def _padded(library, count):
+    """Only the index grows: its other entries have no artifact."""
+    first = next(iter(library._space.store.load().entries.values()))
+    names = ("".join(chr(97 + int(digit)) for digit in str(number)) for number in range(count - 1))
+    more = [msgspec.structs.replace(first, question=f"In {name}town: {first.question}") for name in names]
+    library._space.update(
+        lambda old: msgspec.structs.replace(old, entries=old.entries | {e.id: e for e in more})
+    )
+    return library
+
+
+def scale(registry, arguments):
+    cases = list(questions.cases(arguments.data, arguments.split))
+    own = cases[0]
+    other = next(case for case in cases if case.kind == OTHER_VALUES and case.entry == own.entry)
+    libraries = {
+        n: _padded(fill(small_library(registry, f"of-{n}"), [own.entry]), n)
+        for n in (100, index.MOST_ENTRIES)
+    }
+    worker = Worker.from_pretrained(arguments.model, registry=registry, threads=arguments.threads)
+    chat = worker.chat([{"role": "user", "content": own.question}])
+    solving = statistics.median(
+        timed(partial(worker.generate, chat, fresh=True, max_new_tokens=arguments.max_new_tokens))
+        for _ in range(3)
+    )
+
+    def ask(library, case):
+        if not library.ask(case.question, verified_only=True).verified:
+            raise AssertionError(f"it is not verified: {case.question}")
+
+    rows = []
+    for case, is_new in ((own, False), (other, False), (own, True)):
+        trials = {
+            n: lambda n=n, case=case, is_new=is_new: timed(
+                lambda: ask(Library(registry, f"of-{n}") if is_new else libraries[n], case)
             )
-        else:
-            totals = measure(library, chosen.FAMILIES, chosen.UNRELATED, not arguments.no_plain, verbose)
-    for kind, row in totals.items():
-        print(kind, json.dumps({name: round(value, 2) for name, value in row.items()}))
+            for n in libraries
+        }
+        few, many = (statistics.median(samples[1:]) for samples in interleave(trials, 22).values())
+        name = case.kind + ", opening the library each time" * is_new
+        rows.append(
+            [
+                name,
+                f"{1000 * few:.1f} ms",
+                f"{1000 * many:.1f} ms",
+                f"{many / few:.2f}",
+                f"1/{solving / many:.0f}",
+            ]
+        )
+    table(["Recurrence", "100 entries", "10,000", "Ratio", f"Of the model's {solving:.1f} s"], rows)
+
+
+def options(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", help="the folder with gsm-plus.jsonl and svamp.jsonl")
+    parser.add_argument("--split", choices=["tuning", "held-out"], default="held-out")
+    parser.add_argument("--model", default=workload.MODEL)
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--most", type=int, help="questions of each kind for the language model")
+    parser.add_argument("--max-new-tokens", type=int, default=256)
+    return parser
+
+
+def run(measure, arguments):
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["KVGRAFT_HOME"] = home
+        with kvgraft.connect(f"{home}/registry") as registry:
+            measure(registry, arguments)
 
 
 if __name__ == "__main__":
-    main()
+    parts = {"matching": matching, "alone": alone, "scale": scale}
+    parser = options(__doc__)
+    parser.add_argument("--only", choices=parts)
+    given = parser.parse_args()
+    for part in [given.only] if given.only else parts:
+        run(parts[part], given)

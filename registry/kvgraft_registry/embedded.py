@@ -1,6 +1,7 @@
 """The service in the caller's own process."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
@@ -8,12 +9,13 @@ from google.protobuf.message import Message
 
 from kvgraft.base.background import Cancellation
 from kvgraft.base.digest import Bytes
-from kvgraft.errors import InvalidInput
+from kvgraft.errors import InvalidInput, KvgraftError
 from kvgraft.rpc.service import R, joined, method_of, upload_messages
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base import environment
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog.database import Database
+from kvgraft_registry.catalog.encryption.keyring import Keyring
 from kvgraft_registry.handlers import ownership
 from kvgraft_registry.handlers.dispatcher import Dispatcher
 from kvgraft_registry.stores.folder import FolderStore
@@ -36,6 +38,9 @@ class EmbeddedService:
         catalog.migrate()
         if database is None:
             ownership.try_update(catalog, store)
+        if settings.master_keys:
+            with suppress(KvgraftError):  # A wrong key is reported where it is needed.
+                Keyring(settings.master_keys).adopt(catalog)
         self.address = catalog.name if database else str(folder)
         self._dispatcher = Dispatcher(catalog, store, settings)
 

@@ -35,6 +35,12 @@ def serve_model(
     ] = False,
     learn_tokens: Annotated[int, Option(help="The shortest prefix to ask for.")] = 256,
     learn_requests: Annotated[int, Option(help="How many different requests must share it.")] = 3,
+    library: Annotated[
+        str | None, Option(metavar="NAME", help="Answer chats from this library first: [namespace/]name.")
+    ] = None,
+    verified_only: Annotated[
+        bool, Option("--verified-only", help="Take only verified answers from the library.")
+    ] = False,
     max_queue: Annotated[
         int, Option(min=0, help="The most requests that wait.", rich_help_panel=_LIMITS)
     ] = 64,
@@ -46,8 +52,11 @@ def serve_model(
     as_json: options.Json = False,
 ) -> None:
     """Serve a model to OpenAI clients, and graft every prefix that is stored."""
+    from kvgraft_worker.library import Library
     from kvgraft_worker.serving import app, server
 
+    if verified_only and not library:
+        raise kvgraft.InvalidInput("--verified-only goes with --library")
     names = served_name or list(dict.fromkeys(filter(None, [choice.model, Path(choice.model).name])))
     settings = app.Settings(names, api_key and api_key.strip(), units.size(max_body, "--max-body"))
     seconds = int(units.duration(drain, "--drain").total_seconds())
@@ -59,6 +68,8 @@ def serve_model(
             settings,
             preload=preload or (),
             learn=policy,
+            library=Library(registry, library) if library else None,
+            verified_only=verified_only,
             most_waiting=max_queue,
             drain_seconds=seconds,
         )

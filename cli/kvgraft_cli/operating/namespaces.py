@@ -58,6 +58,8 @@ def encrypt(
 ) -> None:
     """Encrypt a namespace for good, with a key of its own. It stays in use meanwhile."""
     with kvgraft.connect(namespace=name) as registry, output.progress("Converting") as progress:
+        if not (rotate or registry.quotas.get().stored_bytes or as_json):
+            output.note(f"{name} holds nothing yet. If you meant another namespace, that one is still plain.")
         now = registry.namespaces.encrypt(rotate=rotate, wait=wait, progress=progress)
     output.report(as_json, asdict(now), f"{name} is {_state(now)}")
 

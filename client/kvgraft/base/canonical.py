@@ -59,7 +59,7 @@ def convert(value: object, kind: type[T], what: str) -> T:
 
 
 def require_format(found: int, known: int, what: str) -> None:
-    if found != known:
+    if not 1 <= found <= known:
         raise InvalidInput(f"{what} has format {found}, and this kvgraft reads {known}: upgrade kvgraft")
 
 

@@ -78,6 +78,7 @@ class _Audit:
         except IntegrityError as error:
             self._report.findings.append(Finding("log", namespace, str(error)))
             head, expected = None, None
+        connection.has_new_delegations(namespace)
         trust = connection.trust(namespace, offline=True)
         rows = list(connection.listing(namespace))
         if expected and not (rows or expected.is_used or self._may_be_empty):

@@ -196,6 +196,7 @@ def _log(connection: Connection) -> Check:
 
 def _trust(connection: Connection) -> Check:
     home, namespace = connection.home, connection.namespace
+    connection.has_new_delegations(namespace)
     trust, own = connection.trust(namespace, offline=True), home.signing_key().id
     if (status := home.notices().status(own)) != "active":
         error = TrustError(f"this machine's key is {status}")

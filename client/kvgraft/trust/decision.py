@@ -73,7 +73,8 @@ class Trust:
             return "was revoked"
         if found.claim.expires <= self.now:
             return f"expired at {datetime.fromtimestamp(found.claim.expires, UTC):%Y-%m-%d %H:%M} UTC"
-        return "" if self._in_force(found) else f"is from a root that is {self.notices.status(found.signer)}"
+        status = self.notices.status(found.signer)
+        return "" if status == "active" else f"is from a root that is {status}"
 
     @cached_property
     def _delegates(self) -> set[KeyId]:

@@ -34,8 +34,12 @@ class MasterKey(Protocol):
 
 class _FileKey:
     def __init__(self, path: str) -> None:
-        if re.fullmatch("[0-9a-fA-F]{64}", path.strip()):  # Not quoted: it is the key.
-            raise InvalidInput("--master-key takes the name of a file that holds the key, and not the key")
+        if re.fullmatch(
+            "([0-9a-fA-F]{64}|[0-9a-zA-Z+/]{43}=)?", path.strip()
+        ):  # Not quoted: it may be the key.
+            raise InvalidInput(
+                "--master-key takes the name of a file that holds the key: not the key, nor an empty name"
+            )
         digits = text.decode(text.read_file(files.expanded(path)), f"the master key {path}").strip()
         if not re.fullmatch("[0-9a-fA-F]{64}", digits):
             raise InvalidInput(f"the master key {path} must be 64 hex digits, as from `openssl rand -hex 32`")

@@ -127,17 +127,22 @@ def test_the_readers_own_policy_comes_first(admin, reader, tmp_path):
 
 
 @pytest.mark.parametrize("any_registry", ["embedded"], indirect=True)
-def test_ending_a_delegation_lifts_no_dispute_and_ending_the_root_ends_all(admin, reader):
+@pytest.mark.parametrize("ending", ["revoke", "retire"])
+def test_ending_a_delegation_lifts_no_dispute_and_ending_the_root_ends_all(admin, reader, ending):
     builder, checker = SigningKey(), SigningKey()
     first, second = (put(admin, range(start, start + 8), key=builder) for start in (0, 20))
     for key in (builder, checker):
         admin.delegations.add(key.id)
     attest(admin, first, checker, Dispute(step=0, key=first.steps[0].key, tensor="k"))
     admin.delegations.revoke(checker.id)
+    assert "disput" in str(reader.audit().findings)
+    with pytest.warns(kvgraft.KvgraftWarning, match="lasts longer"):
+        admin.delegations.add(builder.id, lifetime=timedelta(hours=1))
     refused(reader, first, "disput")
     assert graftable(reader, second.digest)
-    admin.signers.revoke(key_of(admin).id)
-    refused(reader, second, "root that is revoked")
+    getattr(admin.signers, ending)(key_of(admin).id)
+    refused(reader, second, f"root that is {ending}d")
+    assert {each.status for each in reader.delegations.list()} == {"revoked"}
 
 
 def test_the_commands_a_list_of_signers_and_a_mirror(cli, serve, tmp_path):

@@ -243,6 +243,18 @@ def test_destroying_says_what_is_lost_and_leaves_no_key_for_it(sealed, cli):
     )
 
 
+def test_a_folders_master_key_is_rotated_by_opening_it_with_both(sealed, monkeypatch):
+    made, old = put(sealed, prompt(1), "doc"), os.environ["KVGRAFT_MASTER_KEY"]
+    Path("new.key").write_text(os.urandom(32).hex())
+    for given in (f"new.key,{old}", "new.key"):
+        monkeypatch.setenv("KVGRAFT_MASTER_KEY", given)
+        with kvgraft.connect() as registry:
+            assert registry.verify("doc")[0].digest == made.digest
+    monkeypatch.setenv("KVGRAFT_MASTER_KEY", old)
+    with kvgraft.connect() as registry, pytest.raises(kvgraft.KvgraftError, match="give it the right one"):
+        registry.verify("doc")
+
+
 def test_a_mirror_encrypts_under_its_own_key_or_gets_nothing(sealed, monkeypatch):
     made = put(sealed, prompt(1), "doc")
     with pytest.warns(kvgraft.KvgraftWarning, match="its copy in the namespace other is plain"):

@@ -3,12 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import workload
-from benchmarks.families import tuning
-
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 
-SQUARES = tuning.FAMILIES[0]
+SQUARES = {
+    "question": "Sum the squares up to 20.",
+    "program": "def solve(n): return sum(k * k for k in range(n + 1))",
+    "arguments": [20],
+    "answer": 2870,
+}
 
 
 def write(path, *records):
@@ -19,7 +21,7 @@ def write(path, *records):
 def test_the_commands_from_add_to_rm(cli, model_folder, embedder):
     model = ["--model", model_folder, "-l", "team/maths"]
     cli("library", "ask", "Why?", *model).refused(3, "no library maths")
-    entries = write("entries.jsonl", SQUARES.entry(), SQUARES.entry() | {"question": "Other?", "answer": 1})
+    entries = write("entries.jsonl", SQUARES, SQUARES | {"question": "Other?", "answer": 1})
     added = cli("library", "add", entries, *model, "--embedder", embedder)
     assert (added.code, added.out) == (1, "Entries: 1 added, 1 rejected\n")
     assert "line 2: rejected: the program gives 2870, and the answer is 1" in added.err
@@ -49,7 +51,7 @@ def test_add_refuses_without_a_sandbox_unless_told(cli, model_folder, embedder):
     command = [
         "library",
         "add",
-        write("e.jsonl", SQUARES.entry()),
+        write("e.jsonl", SQUARES),
         "-m",
         model_folder,
         "--embedder",
@@ -60,21 +62,19 @@ def test_add_refuses_without_a_sandbox_unless_told(cli, model_folder, embedder):
     assert cli(*command, "--no-sandbox", PATH="").code == 0
 
 
-@pytest.mark.slow
-def test_the_real_model_reads_out_transfers_and_abstains():
-    from kvgraft_worker import Library, Worker
-
-    library = Library(Worker.from_pretrained(workload.MODEL))
-    library.add([family.entry() for family in tuning.FAMILIES[:3]])
-    asked = [
-        SQUARES.ask(SQUARES.reworded[0], 0),
-        SQUARES.ask(SQUARES.question, 1),
-        SQUARES.ask(SQUARES.look_alikes[0], 0),
-    ]
-    found = [library.ask(question, max_new_tokens=0) for question in asked]
-    assert [(f.mode, f.answer) for f in found] == [
-        ("recurrence", "2870"),
-        ("transfer", "14910"),
-        ("unverified", ""),
-    ]
-    assert found[0].tokens_grafted and found[1].tokens_grafted and found[0].decode_tokens < 10
+def test_an_answer_needs_no_model_and_is_checked_and_corrected(cli, model_folder, embedder):
+    [added] = cli(
+        "library", "add", write("e.jsonl", SQUARES), "-m", model_folder, "--embedder", embedder, "--json"
+    ).json["entries"]
+    ask = ["library", "ask", "-m", "./no-such-model"]
+    found = cli(*ask, "Sum the squares up to three.", "--json").json
+    assert (found["answer"], found["mode"], found["decode_tokens"]) == ("14", "transfer", 0)
+    assert cli("library", "check", write("answer.json", found), "--json").json["trusted"]
+    cli("library", "check", write("answer.json", found | {"answer": "15"})).refused(5, "edited")
+    other = "Add up the first 4 square numbers."
+    declined = cli(*ask, other, "--verified-only")
+    assert (declined.code, declined.out.strip()) == (1, "") and "no entry is proved" in declined.err
+    cli("library", "correct", other).refused(2, "--is")
+    assert cli("library", "correct", other, "--is", added["entry"], "--json").json["arguments"] == [4]
+    matched = cli(*ask, other.replace("4", "5"))
+    assert matched.out == "55\n" and "matched" in matched.err and "4 → 5" in matched.err

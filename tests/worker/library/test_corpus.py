@@ -51,7 +51,7 @@ def test_an_edit_computes_only_nearby_pages_and_leaves_nothing_behind(library, r
     done = library.index("docs", page_size=300)
     assert 1 <= done.pages_computed <= 3 and done.removed == ["docs/b.md"]
     assert library.ask(QUESTION, max_new_tokens=0).citation.first_line == before.first_line + 2
-    assert len(list(registry.artifacts())) == done.pages + 3
+    assert len(list(registry.artifacts())) == done.pages + 4
     library.remove("docs/a.txt")
     assert library.ask(QUESTION, max_new_tokens=0).mode == "unverified"
 

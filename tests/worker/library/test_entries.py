@@ -62,15 +62,15 @@ def test_only_what_verifies_is_deposited_and_it_is_attested(library, registry):
     assert len(list(registry.artifacts())) == 2 and not registry.audit().findings
 
 
-def test_recurrence_and_transfer_graft_only_their_entry(library, registry, says):
+def test_reading_out_grafts_only_that_entry(library, registry, says):
     entry = library.add([ENTRY, OTHER])[0].entry
     says(library, " 42\n")
-    found, text = library.ask("what's 6 times 7"), library.ask("what's 6 times 7", fresh=True)
+    found, text = (library.ask("what's 6 times 7", read_out=True, fresh=fresh) for fresh in (False, True))
     assert (found.answer, found.mode, found.entry, found.verified) == ("42", "recurrence", entry, True)
     assert found.tokens_grafted == registry.inspect(found.artifact)[0].tokens and text.tokens_grafted == 0
     assert found.logits_sha256 == text.logits_sha256
     says(library, "12, 1000)")
-    found = library.ask("Compute 12 times 1,000.")
+    found = library.ask("Compute 12 times 1,000.", read_out=True)
     assert (found.answer, found.mode) == ("12000", "transfer") and found.tokens_grafted
 
 
@@ -88,7 +88,7 @@ def test_recurrence_and_transfer_graft_only_their_entry(library, registry, says)
 def test_a_misread_or_a_misroute_is_never_verified(library, says, question, reply, why):
     library.add([ENTRY])
     says(library, reply)
-    found = library.ask(question)
+    found = library.ask(question, read_out=True)
     assert (found.mode, found.verified, found.entry) == ("unverified", False, None) and why in found.reason
 
 
@@ -161,7 +161,10 @@ def test_a_library_survives_any_retention(library, registry, says):
     assert registry.collect(unused_for=timedelta(seconds=1)).artifacts == 1
     assert registry.collect(keep_last=1).artifacts == 0
     says(library, " 42")
-    assert library.ask(ENTRY["question"]).tokens_grafted and library.ask("The gate code?").tokens_grafted
+    assert (
+        library.ask(ENTRY["question"], read_out=True).tokens_grafted
+        and library.ask("The gate code?").tokens_grafted
+    )
     library.destroy()
     assert list(registry.artifacts()) == []
 
@@ -176,10 +179,10 @@ def test_another_machine_needs_only_trust_and_one_command(open_library, serve, t
         other.ask(ENTRY["question"])
     theirs.trust(ours.public_key())
     with pytest.warns(kvgraft.KvgraftWarning, match="library deposit"):
-        computed = other.ask(ENTRY["question"])
+        computed = other.ask(ENTRY["question"], read_out=True)
     assert computed.verified and not computed.tokens_grafted
     assert statuses(other.deposit()[0]) == ["added"]
-    grafted = other.ask(ENTRY["question"])
+    grafted = other.ask(ENTRY["question"], read_out=True)
     assert grafted.tokens_grafted and grafted.logits_sha256 == computed.logits_sha256
 
 
@@ -219,6 +222,7 @@ def test_receipts_are_scored_again_and_any_edit_is_found(library, registry, says
         (2, 1),
         (2, 1),
     ]
+    assert (scores.direct.correct, scores.direct.decode_tokens) == (2, 2)
     assert scores.identical == 2 and scores.graft.joules is None and scores.graft.cpu_seconds > 0
     assert scores.text.tokens_computed == scores.graft.tokens_computed + scores.graft.tokens_grafted
     home = registry._connection.home

@@ -1,6 +1,7 @@
 """The verified library: solutions that are checked before they are stored, and corpora cut into pages."""
 
 from kvgraft_worker.library.library import Library
+from kvgraft_worker.library.matching.alignment import Slot
 from kvgraft_worker.library.problems import Problem
 from kvgraft_worker.library.programs.sandbox import Rejected, Sandbox
 from kvgraft_worker.library.programs.verifiers import CommandVerifier, Verifier
@@ -19,6 +20,7 @@ __all__ = [
     "Sandbox",
     "Score",
     "Scores",
+    "Slot",
     "StoredEntry",
     "StoredFile",
     "Verifier",

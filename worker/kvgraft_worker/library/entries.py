@@ -12,9 +12,10 @@ import msgspec
 from kvgraft.errors import InvalidInput, LimitExceeded, NotFound, TrustError
 from kvgraft_worker.library import prompts
 from kvgraft_worker.library.matching import answers, template
-from kvgraft_worker.library.problems import Problem, Row
+from kvgraft_worker.library.matching.programs import traits
+from kvgraft_worker.library.problems import Problem, Row, with_numbers
 from kvgraft_worker.library.programs import verifiers
-from kvgraft_worker.library.programs.sandbox import Inconclusive, Rejected
+from kvgraft_worker.library.programs.sandbox import Inconclusive, Rejected, Sandbox
 from kvgraft_worker.library.results import Outcome
 from kvgraft_worker.library.storage import index
 from kvgraft_worker.library.storage.index import Entry, Index
@@ -74,7 +75,7 @@ class EntryWriter:
             examples=json.dumps(problem.examples, ensure_ascii=False),
             verifiers=tuple(verifier.name for verifier in space.verifiers),
             transfers=general
-            and verifiers.reads_its_arguments(problem.program)
+            and traits(problem.program).reads_all
             and template.can_vary(problem.question, problem.arguments),
             author=author,
             vectors=self._embedder.embed(problem.question),
@@ -99,26 +100,51 @@ def adding(space: Workspace) -> Iterator[EntryWriter]:
         session.save()
 
 
-def each_row(rows: Sequence[Row], handle: Callable[[Problem], Outcome]) -> Iterator[Outcome]:
+def _runs(problem: Problem, sandbox: Sandbox) -> bool:
+    try:
+        return bool(verifiers.verify(problem, sandbox, ()))
+    except Rejected:
+        return False
+
+
+def _meant(row: Row, sandbox: Sandbox) -> Problem:
+    """Of the ways to read a row's numbers, the one with which its program gives its answer."""
+    if row.problem is None:
+        raise Rejected(row.fault)
+    groups = [[with_numbers(each), each] if with_numbers(each) != each else [each] for each in row.readings]
+    if sum(map(len, groups)) > 1 and row.problem.program and row.problem.answer is not None:
+        groups = [
+            [found] for group in groups if (found := next((p for p in group if _runs(p, sandbox)), None))
+        ]
+    if len(groups) > 1:
+        raise Rejected(row.doubt)
+    return groups[0][0] if groups else row.problem
+
+
+def each_row(
+    rows: Sequence[Row], sandbox: Sandbox, handle: Callable[[Problem], Outcome]
+) -> Iterator[Outcome]:
     accepted: dict[str, tuple[int, Problem]] = {}
     for row in rows:
         try:
-            if row.problem is None:
-                raise Rejected(row.fault)
-            name = index.entry_id(row.problem.question)
-            line, earlier = accepted.get(name, (row.line, row.problem))
-            if earlier != row.problem:
+            name = index.entry_id((problem := _meant(row, sandbox)).question)
+            line, earlier = accepted.get(name, (row.line, problem))
+            if earlier != problem:
                 raise Rejected(f"line {line} has the same question, with another solution")
-            outcome = handle(row.problem)
+            outcome = handle(problem)
         except Rejected as error:
             outcome = Outcome("rejected", reason=str(error))
         else:
             if outcome.ok:
-                accepted[name] = line, row.problem
+                accepted[name] = line, problem
         yield replace(outcome, line=row.line)
 
 
-def _program_in(reply: str) -> str:
+def author(writer: Worker) -> str:
+    return writer._runner.engine.origin.model or "a model"
+
+
+def program_in(reply: str) -> str:
     """The code up to its closing fence, without the calls that show it off."""
     code = prompts.PROGRAM.partition("\n")[2] + reply.partition("```")[0]
     return re.split(r"\n(?=print\(|if __name__|# (?:Test|Example))", code)[0].strip()
@@ -139,7 +165,6 @@ def solve(
                 replace(given, examples=given.examples or known.problem.examples), known.author
             )
     asked = prompts.asking(writer, prompts.to_solve(problem), prompts.PROGRAM)
-    author = writer._runner.engine.origin.model or "a model"
     spent, attempts, failures = 0, 0, dict[str, str]()
     while spent < budget:
         try:
@@ -153,10 +178,12 @@ def solve(
         except LimitExceeded as error:
             raise Rejected(str(error)) from None
         spent, attempts = spent + max(len(reply.tokens), 1), attempts + 1
-        program = _program_in(reply.text)
+        program = program_in(reply.text)
         try:
             if program not in failures:
-                return replace(session.add(replace(problem, program=program), author), decode_tokens=spent)
+                return replace(
+                    session.add(replace(problem, program=program), author(writer)), decode_tokens=spent
+                )
         except Rejected as error:
             failures[program] = str(error)
     reason = f"none of {attempts} candidates verified; the first: {next(iter(failures.values()))}"

@@ -2,15 +2,17 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import kvgraft
 from kvgraft.config.home import Home
 from kvgraft.errors import InvalidInput, NotFound
 from kvgraft.transfer.source import Progress
-from kvgraft_worker.library import answering, corpus, entries, paging
+from kvgraft_worker.library import answer_receipts, answering, correcting, entries
+from kvgraft_worker.library.matching import meaning
+from kvgraft_worker.library.pages import indexing, paging
 from kvgraft_worker.library.problems import Problem, Problems, check_question, read
 from kvgraft_worker.library.programs.sandbox import Sandbox
 from kvgraft_worker.library.programs.verifiers import Verifier, require_verifiers
@@ -49,13 +51,25 @@ class Library:
         sandbox: Sandbox | None = None,
         embedder: str | None = None,
         load_worker: Callable[[], Worker] | None = None,
+        judge: str | None = None,
+        reranker: str | None = None,
     ) -> None:
-        """With a registry, `load_worker` is called when a model is needed, after the input is checked."""
+        """With a registry, `load_worker` is called when a model is needed, after the input is checked.
+
+        `embedder`, `judge` and `reranker` are hub names or folders of the small models that search and match.
+        """
         if not isinstance(worker, Worker | kvgraft.Registry):
             raise InvalidInput(f"a library takes a Worker or a Registry, not a {type(worker).__name__}")
         require_verifiers(verifiers)
         self._space = Workspace(
-            worker, name, verifiers, sandbox or Sandbox(), embedder and str(embedder), load_worker
+            worker,
+            name,
+            verifiers,
+            sandbox or Sandbox(),
+            embedder and str(embedder),
+            load_worker,
+            judge and str(judge),
+            reranker and str(reranker),
         )
 
     def add(
@@ -64,7 +78,7 @@ class Library:
         """Run each problem's program, and deposit those that give their answer."""
         rows = read(problems, encoding)
         with entries.adding(self._space) as session:
-            return _collected(entries.each_row(rows, session.add), on_outcome)
+            return _collected(entries.each_row(rows, self._space.sandbox, session.add), on_outcome)
 
     def solve(
         self,
@@ -83,7 +97,7 @@ class Library:
         with entries.adding(space) as session:
             writer = teacher() if callable(teacher) else teacher or space.worker
             handle = partial(entries.solve, session, space, writer=writer, budget=budget, seed=seed)
-            return _collected(entries.each_row(rows, handle), on_outcome)
+            return _collected(entries.each_row(rows, space.sandbox, handle), on_outcome)
 
     def recheck(self, *, dry_run: bool = False, on_outcome: OnOutcome = None) -> list[Outcome]:
         """Run the verifiers again, and withdraw the entries that fail."""
@@ -97,7 +111,7 @@ class Library:
         progress: Progress | None = None,
     ) -> Indexed:
         """Cut files and folders into pages of at most `page_size` characters, and deposit the new ones."""
-        return corpus.index_files(self._space, paths, page_size, encoding, progress)
+        return indexing.index_files(self._space, paths, page_size, encoding, progress)
 
     def deposit(
         self, *, on_outcome: OnOutcome = None, progress: Progress | None = None
@@ -106,11 +120,51 @@ class Library:
         current = self._space.store.load()
         held = list(current.entries.values())
         outcomes = _collected(entries.deposit_here(self._space, held), on_outcome) if held else []
-        return outcomes, corpus.deposit_here(self._space, current, progress)
+        return outcomes, indexing.deposit_here(self._space, current, progress)
 
-    def ask(self, question: str, *, max_new_tokens: int = DEFAULT_REPLY, fresh: bool = False) -> Answer:
-        """`max_new_tokens` bounds a free reply. With `fresh`, the entry or page is prompt text."""
-        return answering.ask(self._space, check_question(question), max_new_tokens, fresh=fresh)
+    def ask(
+        self,
+        question: str,
+        *,
+        max_new_tokens: int = DEFAULT_REPLY,
+        fresh: bool = False,
+        verified_only: bool = False,
+        threshold: float | None = None,
+        adapt: bool = False,
+        read_out: bool = False,
+    ) -> Answer:
+        """`max_new_tokens` bounds a free reply or a program. With `fresh`, nothing is grafted.
+
+        With `verified_only`, an answer that is not verified is empty. `threshold` is the least confidence of
+        a match by meaning. `adapt` lets the model write a program if no entry fits. With `read_out`, the
+        model must also read the entry's answer or arguments out.
+        """
+        if threshold is not None and not (isinstance(threshold, int | float) and 0 < threshold <= 1):
+            raise InvalidInput(f"the threshold must be above 0 and at most 1, not {threshold!r}")
+        least = None if verified_only else threshold or meaning.THRESHOLD
+        options = answering.Options(max_new_tokens, least, fresh, read_out, adapt, verified_only)
+        return answering.ask(self._space, check_question(question), options)
+
+    def correct(
+        self, question: str, entry: str, *, same: bool, arguments: Sequence[Any] | None = None
+    ) -> list[Any] | None:
+        """Remember that a question asks the `same` as an entry, or does not. It holds for any values.
+
+        Returns the arguments that it gives the entry. Pass them if they cannot be told from the question.
+        """
+        return correcting.correct(
+            self._space, check_question(question), entry, same=same, arguments=arguments
+        )
+
+    @staticmethod
+    def check_answer(
+        receipt: Mapping[str, Any], /, *, sandbox: Sandbox | None = None, home: _Path | None = None
+    ) -> bool:
+        """Check an answer's receipt, and run its program again. Says whether a trusted key verified that."""
+        if not isinstance(receipt, Mapping):
+            raise InvalidInput("there is no receipt: only an answer that a program gave has one")
+        signer = answer_receipts.check(receipt, sandbox or Sandbox())
+        return signer is not None and receipt_files.is_trusted(signer, Home(home))
 
     def evaluate(
         self,
@@ -121,13 +175,17 @@ class Library:
         samples: int = 1,
         encoding: str | None = None,
         progress: Progress | None = None,
+        adapt: bool = False,
     ) -> Scores:
-        """Ask each question plainly, with prompt text and with a graft. The first votes over `samples`."""
+        """Ask each question plainly, with prompt text, with a graft, and as `ask` does.
+
+        The first votes over `samples`, and the last may `adapt`.
+        """
         named = isinstance(problems, str | os.PathLike) and receipts is not None
         if named and os.path.realpath(str(problems)) == os.path.realpath(str(receipts)):
             raise InvalidInput(f"the receipts would overwrite {problems}: choose another file")
         return evaluation.evaluate(
-            self._space, read(problems, encoding), receipts, max_new_tokens, samples, progress
+            self._space, read(problems, encoding), receipts, max_new_tokens, samples, progress, adapt=adapt
         )
 
     @staticmethod

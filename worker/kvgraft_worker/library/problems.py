@@ -7,12 +7,13 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from kvgraft.base import limits, text
 from kvgraft.errors import InvalidInput
+from kvgraft_worker.library import spreadsheets
 from kvgraft_worker.library.matching import answers
 
 Problems: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -20,6 +21,7 @@ Problems: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 FIELD_CHARACTERS = 32_000
 _FIELDS = ("question", "program", "arguments", "answer", "examples")
+_NUMERIC = ("arguments", "answer")
 _END = "\ufdd0"
 _ALIASES = {"problem": "question", "args": "arguments"}
 _NEXT_RECORD = re.compile(r"\n[^\s}\]]")
@@ -45,6 +47,28 @@ class Row:
     problem: Problem | None
     fault: str = ""
     """Why there is no problem."""
+    others: tuple[Problem, ...] = ()
+    """What else its numbers may mean."""
+
+    @property
+    def readings(self) -> tuple[Problem, ...]:
+        return (self.problem, *self.others) if self.problem else ()
+
+    @property
+    def doubt(self) -> str:
+        said = (f"{list(each.arguments)} with the answer {each.answer}" for each in self.readings)
+        return (
+            f"its numbers may mean {' or '.join(said):.200}: a point or a comma "
+            "may part thousands here, so write thousands with no mark, or add a zero to the decimals"
+        )
+
+
+def with_numbers(problem: Problem) -> Problem:
+    """With numbers for the arguments that were saved as text."""
+    if spreadsheets.is_quoted(problem.arguments, problem.question):
+        return problem
+    examples = tuple((spreadsheets.from_text(given), answer) for given, answer in problem.examples)
+    return replace(problem, arguments=spreadsheets.from_text(problem.arguments), examples=examples)
 
 
 def check_question(question: object) -> str:
@@ -65,7 +89,7 @@ def _field(name: object) -> str:
     return _ALIASES.get(plain, plain)
 
 
-def _list(value: Any, field: str) -> list[Any]:
+def as_list(value: Any, field: str) -> list[Any]:
     if isinstance(value, str) and value.strip():
         cell = value.strip()
         try:
@@ -75,6 +99,7 @@ def _list(value: Any, field: str) -> list[Any]:
                 value = ast.literal_eval(cell) if cell[0] in "[(" else cell
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 value = cell
+        value = spreadsheets.from_text(value) if isinstance(value, str) and "," not in value else value
     if value is None or (isinstance(value, str) and not value.strip()):
         return []
     if not isinstance(value, list | tuple | int | float):
@@ -99,7 +124,7 @@ def _example(record: Any) -> tuple[tuple[Any, ...], str]:
     answer = _answer(record.get("answer")) if isinstance(record, dict) else None
     if answer is None:
         raise InvalidInput('each of the examples must be like {"arguments": [3], "answer": 14}')
-    return tuple(_list(record.get("arguments"), "arguments")), answer
+    return tuple(as_list(record.get("arguments"), "arguments")), answer
 
 
 def _row(line: int, record: Any) -> Row:
@@ -116,9 +141,9 @@ def _row(line: int, record: Any) -> Row:
         problem = Problem(
             check_question(fields.get("question")),
             _text(program, "program").strip(),
-            tuple(_list(fields.get("arguments"), "arguments")),
+            tuple(as_list(fields.get("arguments"), "arguments")),
             _answer(fields.get("answer")),
-            tuple(map(_example, _list(fields.get("examples"), "examples"))),
+            tuple(map(_example, as_list(fields.get("examples"), "examples"))),
         )
     except InvalidInput as error:
         return Row(line, None, str(error))
@@ -182,6 +207,11 @@ def _table(content: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         line = reader.line_num + 1
 
 
+def _one_row(readings: list[Row]) -> Row:
+    valid = list({repr(row.problem): row.problem for row in readings if row.problem}.values())
+    return Row(readings[0].line, valid[0], others=tuple(valid[1:])) if valid else readings[0]
+
+
 def _csv(content: str, source: str) -> Iterator[Row]:
     # The header is the first row with a question column and another of ours, so titles above it are skipped.
     for delimiter in ",;\t|":
@@ -196,13 +226,18 @@ def _csv(content: str, source: str) -> Iterator[Row]:
             continue
         if twice := [name for name in _FIELDS if header.count(name) > 1]:
             raise InvalidInput(f"{source} has two {twice[0]} columns")
-        for line, cells in table:
+        rows = list(table)
+        numbers = [c for _, cells in rows for name, c in zip(header, cells, strict=False) if name in _NUMERIC]
+        mark = spreadsheets.decimal_mark(numbers)
+        for line, cells in rows:
             if any(cell.strip() for cell in cells[len(header) :]):
                 yield Row(
                     line, None, f"it has more cells than the header: quote those that hold {delimiter!r}"
                 )
             elif [_field(cell) for cell in cells] != header:
-                yield _row(line, dict(zip(header, cells, strict=False)))
+                record = dict(zip(header, cells, strict=False))
+                meant = spreadsheets.readings(record, mark) if delimiter == ";" else [record]
+                yield _one_row([_row(line, each) for each in meant])
         return
     raise InvalidInput(
         f"{source} is not JSON, nor CSV with a header such as question,program,arguments,answer"

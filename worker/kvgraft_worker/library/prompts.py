@@ -12,6 +12,9 @@ from kvgraft_worker.worker import Worker
 
 ANSWER, CALL = "Answer:", "Call: solve("
 PROGRAM = "```python\ndef solve("
+WRITE_IT = (
+    "\n\nWrite a Python function `solve` that takes the numbers in this problem, and returns its answer."
+)
 
 
 def arguments(values: Sequence[Any]) -> str:

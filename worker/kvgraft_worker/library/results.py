@@ -1,11 +1,12 @@
 """What a library returns."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
+from kvgraft_worker.library.matching.alignment import Slot
 from kvgraft_worker.library.problems import Problem
 
-Mode: TypeAlias = Literal["recurrence", "transfer", "page", "unverified"]
+Mode: TypeAlias = Literal["recurrence", "transfer", "matched", "adapted", "page", "unverified"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,8 +15,12 @@ class Citation:
     first_line: int
     last_line: int
     text: str = field(repr=False)
+    section: str | None = None
+    """A PDF's `page 3`, or a heading of HTML or Word. Their lines count in the text that was taken out."""
 
     def __str__(self) -> str:
+        if self.section:
+            return f"{self.file}, {self.section}"
         return f"{self.file}:{self.first_line}-{self.last_line}"
 
 
@@ -37,11 +42,20 @@ class Answer:
     artifact: str | None
     prompt_sha256: str
     logits_sha256: str
+    """Empty if no model ran, as is `prompt_sha256`. `artifact` is then the entry's."""
+    confidence: float | None = None
+    """For `matched`: how sure the judge is that the entry asks the same thing."""
+    alignment: tuple[Slot, ...] = ()
+    """For `matched`: where the question gives each argument."""
+    receipt: dict[str, Any] | None = field(default=None, repr=False, hash=False)
+    """If a program gave the answer: JSON for `Library.check_answer`."""
+    accepted: bool = False
+    """For `adapted`: whether your verifiers passed it. `entry` is then new, and otherwise the example."""
 
     @property
     def verified(self) -> bool:
-        """Whether a verified program gave it. A page's answer is cited, and not verified."""
-        return self.mode in ("recurrence", "transfer")
+        """Whether a verified program gave it, for a question that is proved to be that program's."""
+        return self.mode in ("recurrence", "transfer") or self.accepted
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +81,8 @@ class Indexed:
     tokens_computed: int = 0
     removed: list[str] = field(default_factory=list)
     """Files that are no longer in their folder."""
+    skipped: list[str] = field(default_factory=list)
+    """For each file that is scanned, locked or not text, a sentence that names it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,19 +1,24 @@
 """What every operation on a library works with."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import kvgraft
 from kvgraft.base.digest import Digest
-from kvgraft.errors import FingerprintMismatch, InvalidInput
+from kvgraft.errors import FingerprintMismatch, InvalidInput, KvgraftError, KvgraftWarning
+from kvgraft_worker.library.matching import meaning
 from kvgraft_worker.library.programs.sandbox import Sandbox
 from kvgraft_worker.library.programs.verifiers import Verifier
 from kvgraft_worker.library.storage import embedder, index
+from kvgraft_worker.library.storage.cross_encoder import CrossEncoder
 from kvgraft_worker.library.storage.embedder import Embedder
 from kvgraft_worker.library.storage.index import EmbedderId, Index
 from kvgraft_worker.library.storage.router import Router
 from kvgraft_worker.library.storage.store import Store
 from kvgraft_worker.worker import Worker
+
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 class Workspace:
@@ -25,6 +30,8 @@ class Workspace:
         sandbox: Sandbox,
         embedder_name: str | None,
         load_worker: Callable[[], Worker] | None,
+        judge: str | None = None,
+        reranker: str | None = None,
     ) -> None:
         connection = (source.registry if isinstance(source, Worker) else source)._connection
         self.store = Store(connection, name)
@@ -37,6 +44,8 @@ class Workspace:
         )
         self._embedder_name = embedder_name
         self._embedder: Embedder | None = None
+        self._judge, self._reranker = judge, reranker
+        self._cross_encoders: dict[str, CrossEncoder | None] = {}
 
     @cached_property
     def worker(self) -> Worker:
@@ -57,6 +66,36 @@ class Workspace:
                 f"{self._embedder.name} has other weights here: pass a copy of that one with --embedder"
             )
         return self._embedder
+
+    def check_embedder(self, current: Index) -> None:
+        """One that was named and is not the library's own is refused, whatever the question."""
+        if self._embedder_name:
+            self.embedder(current)
+
+    def _cross_encoder(
+        self, current: Index, named: str | None, default: str, without: str
+    ) -> CrossEncoder | None:
+        """The defaults are for English, and are downloaded. So they go only with the default embedder."""
+        if not (name := named or (default if current.embedder.name == embedder.DEFAULT else None)):
+            return None
+        if name not in self._cross_encoders:
+            try:
+                self._cross_encoders[name] = CrossEncoder(name)
+            except KvgraftError as error:
+                if named:
+                    raise
+                self._cross_encoders[name] = None
+                warnings.warn(f"{without}: {error}", KvgraftWarning, stacklevel=1)
+        return self._cross_encoders[name]
+
+    def has_judge(self, current: Index) -> bool:
+        return bool(self._judge) or current.embedder.name == embedder.DEFAULT
+
+    def judge(self, current: Index) -> CrossEncoder | None:
+        return self._cross_encoder(current, self._judge, meaning.MODEL, "nothing is matched by meaning")
+
+    def reranker(self, current: Index) -> CrossEncoder | None:
+        return self._cross_encoder(current, self._reranker, RERANKER, "pages are not reranked")
 
     def update(self, change: Callable[[Index], Index]) -> None:
         """Change the index, or start one."""

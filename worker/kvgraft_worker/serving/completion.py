@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
+import msgspec
 import numpy as np
 
 from kvgraft.base import files
@@ -25,6 +26,7 @@ from kvgraft_worker.core.replies.splitting import Piece
 from kvgraft_worker.core.replies.text import Detokenizer, StopStrings
 from kvgraft_worker.core.replies.tool_calls import Call, Syntax
 from kvgraft_worker.serving.errors import CONTEXT, ApiError
+from kvgraft_worker.serving.from_library import Lookup, ServedLibrary
 from kvgraft_worker.serving.requests import ChatRequest, TextRequest
 from kvgraft_worker.worker import Worker
 
@@ -35,9 +37,11 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 @dataclass(frozen=True, slots=True)
 class Began:
-    result: Result
+    result: Result | None
+    """None if the library has answered, and the model does not run."""
     departure: Departure | None
     warnings: Sequence[str]
+    library: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +84,10 @@ class _PlainReader:
 
 
 class ServedModel:
-    def __init__(self, worker: Worker, learner: Learner | None = None) -> None:
+    def __init__(
+        self, worker: Worker, learner: Learner | None = None, library: ServedLibrary | None = None
+    ) -> None:
+        self._library = library
         self._worker, self._runner, self._learner = worker, worker._runner, learner
         self._tokenizer = prompt.require_tokenizer(worker._tokenizer)
         self._spelling = Detokenizer(self._tokenizer, joined=True)
@@ -100,6 +107,12 @@ class ServedModel:
         started, engine, context = time.perf_counter(), self._runner.engine, self._context(request)
         is_text = isinstance(request, TextRequest)
         sampling = request.sampling(engine.vocabulary, _TEXT_LENGTH if is_text else engine.context_length)
+        found = self._look_up(request)
+        if found and found.answer is not None:
+            yield from (Began(None, None, (), found.facts), Delta(found.answer, ""), Ended("stop", 0, ()))
+            return
+        if found and found.messages and isinstance(request, ChatRequest):
+            request = msgspec.structs.replace(request, messages=found.messages)
         segments, warnings = (
             ([request.segment], []) if isinstance(request, TextRequest) else self._chat(request)
         )
@@ -115,8 +128,16 @@ class ServedModel:
             )
             if self._learner and context is None and not request.kvgraft.fresh:
                 self._learner.see(self._runner.fingerprint, engine.layout, run.prompt.segments)
-            yield Began(run.result, self._departure(run) if request.kvgraft.explain else None, warnings)
+            departed = self._departure(run) if request.kvgraft.explain else None
+            yield Began(run.result, departed, warnings, found.facts if found else None)
             yield from self._reply(request, run, sampling, check)
+
+    def _look_up(self, request: ChatRequest | TextRequest) -> Lookup | None:
+        if self._library and isinstance(request, ChatRequest):
+            return self._library.look_up(request)
+        if request.kvgraft.library or request.kvgraft.verified_only:
+            raise ApiError(400, "only chats use a library, on a server with --library", "kvgraft.library")
+        return None
 
     def _context(self, request: ChatRequest | TextRequest) -> str | None:
         """Never a file: a caller must not be able to read the server's."""

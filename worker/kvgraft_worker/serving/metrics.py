@@ -39,6 +39,7 @@ class Metrics:
     def observe(self, event: Event, seconds: float) -> None:
         if isinstance(event, Began):
             self._first_token.observe(seconds)
+        if isinstance(event, Began) and event.result:
             self._tokens.labels("cached").inc(event.result.grafted)
             self._tokens.labels("computed").inc(event.result.computed)
             if event.result.miss_reason:

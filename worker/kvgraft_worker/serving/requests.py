@@ -36,6 +36,8 @@ class Extension(Struct, forbid_unknown_fields=True):
     context: str | None = None
     fresh: bool | None = False
     explain: bool | None = False
+    library: bool | None = None
+    verified_only: bool | None = False
 
 
 class StreamOptions(Struct, forbid_unknown_fields=True):

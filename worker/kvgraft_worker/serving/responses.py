@@ -24,7 +24,8 @@ class Response:
     def __init__(
         self, request: ChatRequest | TextRequest, model: str, fingerprint: str, began: Began
     ) -> None:
-        self._request, self._result = request, began.result
+        self._request, result = request, began.result
+        self._grafted, self._computed = (result.grafted, result.computed) if result else (0, 0)
         self._is_chat = isinstance(request, ChatRequest)
         self._head = {
             "id": ("chatcmpl-" if self._is_chat else "cmpl-") + secrets.token_hex(12),
@@ -33,12 +34,13 @@ class Response:
             "system_fingerprint": fingerprint,
         }
         self._facts: Json = {
-            "artifact": self._result.artifact,
-            "logits_sha256": self._result.logits_sha256,
-            "miss_reason": self._result.miss_reason and str(self._result.miss_reason),
+            "artifact": result.artifact if result else None,
+            "logits_sha256": result.logits_sha256 if result else None,
+            "miss_reason": str(result.miss_reason) if result and result.miss_reason else None,
             "seed": request.seed,
         } | ({"departure": began.departure and asdict(began.departure)} if request.kvgraft.explain else {})
         self._facts |= {"warnings": began.warnings} if began.warnings else {}
+        self._facts |= {"library": began.library} if began.library else {}
         self._offset = 0
 
     def whole(self, deltas: Sequence[Delta], ended: Ended) -> Json:
@@ -112,17 +114,17 @@ class Response:
         calls = []
         for index, (name, given) in enumerate(ended.calls):
             arguments = json.dumps(given, ensure_ascii=False)
-            made = Digest.of(json.dumps([self._result.logits_sha256, index, name, arguments]).encode())
+            made = Digest.of(json.dumps([self._facts["logits_sha256"], index, name, arguments]).encode())
             calls.append(
                 {"id": made.hex[:9], "type": "function", "function": {"name": name, "arguments": arguments}}
             )
         return calls
 
     def _usage(self, ended: Ended) -> Json:
-        prompt = self._result.grafted + self._result.computed
+        prompt = self._grafted + self._computed
         return {
             "prompt_tokens": prompt,
             "completion_tokens": ended.tokens,
             "total_tokens": prompt + ended.tokens,
-            "prompt_tokens_details": {"cached_tokens": self._result.grafted},
+            "prompt_tokens_details": {"cached_tokens": self._grafted},
         }

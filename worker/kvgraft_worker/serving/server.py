@@ -13,8 +13,10 @@ from kvgraft.base import addresses
 from kvgraft.errors import InvalidInput, KvgraftError
 from kvgraft_worker.core.learning.counting import Policy as Policy
 from kvgraft_worker.core.learning.learner import Learner
+from kvgraft_worker.library import Library
 from kvgraft_worker.serving.app import Endpoints, Settings
 from kvgraft_worker.serving.completion import ServedModel
+from kvgraft_worker.serving.from_library import ServedLibrary
 from kvgraft_worker.serving.request_queue import RequestQueue
 from kvgraft_worker.worker import Worker
 
@@ -42,12 +44,18 @@ class ModelServer:
         *,
         preload: Sequence[str] = (),
         learn: Policy | None = None,
+        library: Library | None = None,
+        verified_only: bool = False,
         most_waiting: int,
         drain_seconds: int,
     ) -> None:
         self._learner = Learner(worker._connection, learn, logging.getLogger("kvgraft")) if learn else None
         model, self._queue, self._socket = (
-            ServedModel(worker, self._learner),
+            ServedModel(
+                worker,
+                self._learner,
+                ServedLibrary(library, verified_only=verified_only) if library else None,
+            ),
             RequestQueue(most_waiting),
             bound,
         )

@@ -2,12 +2,13 @@
 
 import secrets
 import time
+import warnings
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from kvgraft.base.digest import Digest
 from kvgraft.connection.connection import Connection
-from kvgraft.errors import IntegrityError, InvalidInput
+from kvgraft.errors import IntegrityError, InvalidInput, KvgraftWarning
 from kvgraft.formats import attestation
 from kvgraft.formats.attestation import Attestation, delegation_id
 from kvgraft.formats.keys import KeyId
@@ -41,10 +42,10 @@ class Delegations:
         self._connection, self._home, self._namespace = connection, connection.home, connection.namespace
 
     def _described(self, found: Attestation[attestation.Delegation]) -> Delegation:
-        claim, ended = (
-            found.claim,
-            {delegation_id(found), found.signer, found.claim.key} & self._home.notices().revoked,
-        )
+        claim, notices = found.claim, self._home.notices()
+        ended = {delegation_id(found), claim.key} & notices.revoked or notices.status(
+            found.signer
+        ) != "active"
         status = "revoked" if ended else "active" if time.time() < claim.expires else "expired"
         trusted = found.signer in self._home.policy().roots_in(self._namespace)
         expires_at = datetime.fromtimestamp(claim.expires, UTC)
@@ -57,18 +58,19 @@ class Delegations:
         if not (isinstance(lifetime, timedelta) and timedelta(seconds=1) <= lifetime <= _LONGEST):
             raise InvalidInput("a delegation must last from a second to ten years")
         root, builder = self._home.signing_key(), KeyId(Signers(self._connection).find(key))
+        self._connection.log.sync(self._namespace)
         if builder == root.id:
             raise InvalidInput(
                 "a key cannot delegate to itself: sign with the root's, through KVGRAFT_SIGNING_KEY"
             )
         earlier = [
-            each.claim.name
+            self._described(each)
             for each in self._connection.delegations.listed(self._namespace)
             if each.claim.key == builder
         ]
         claim = attestation.Delegation(
             key=builder,
-            name=check_name(name or next(iter(earlier), builder.short), "key name"),
+            name=check_name(name or (earlier[0].name if earlier else builder.short), "key name"),
             namespace=self._namespace,
             expires=round(time.time() + lifetime.total_seconds()),
             nonce=secrets.token_hex(16),
@@ -76,7 +78,11 @@ class Delegations:
         signed = attestation.sign(root, Digest.of(bytes.fromhex(builder)), claim)
         request = pb.AddDelegationRequest(namespace=self._namespace, attestation=signed.envelope)
         self._connection.service.call(request, pb.AddDelegationResponse)
-        return self._described(signed)
+        made = self._described(signed)
+        if any(each.status == "active" and each.expires_at > made.expires_at for each in earlier):
+            message = "an earlier delegation lasts longer, and still counts: to shorten it, undelegate first"
+            warnings.warn(message, KvgraftWarning, stacklevel=2)
+        return made
 
     def revoke(self, key: PublicKey, /) -> list[Delegation]:
         """End a key's delegations here, as an admin. What it signed stops counting until it gets another."""

@@ -16,8 +16,8 @@ _REVOKED = sa.exists().where(ended_keys.c.key == delegations.c.id)
 
 def in_force(db: Transaction, namespace: str) -> Sequence[str]:
     """The keys that have one."""
-    root_revoked = sa.exists().where(ended_keys.c.key == delegations.c.root, ended_keys.c.status == "revoked")
-    good = delegations.c.namespace == namespace, delegations.c.expires_at > now(db), ~_REVOKED, ~root_revoked
+    root_ended = sa.exists().where(ended_keys.c.key == delegations.c.root)
+    good = delegations.c.namespace == namespace, delegations.c.expires_at > now(db), ~_REVOKED, ~root_ended
     query = sa.select(delegations.c.key).where(*good).distinct()
     return db.execute(query).scalars().all() if has_table(db, delegations) else []
 

@@ -1,34 +1,15 @@
-"""Whether a question is an entry's own, or the same one with other values, and then with which."""
+"""Proving that a question is an entry's own, word for word, perhaps with other values."""
 
-import ast
-import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import takewhile
 from typing import Any
 
-from kvgraft_worker.library.matching.wording import Term, Value, readings
-
-_REAL_FUNCTIONS = {
-    "abs",
-    "min",
-    "max",
-    "sqrt",
-    "hypot",
-    "exp",
-    "log",
-    "sin",
-    "cos",
-    "tan",
-    "radians",
-    "degrees",
-}
-_COUNTING = (
-    *(ast.FloorDiv, ast.Mod, ast.LShift, ast.RShift, ast.BitAnd, ast.BitOr, ast.BitXor),
-    *(ast.For, ast.While, ast.comprehension, ast.Subscript, ast.JoinedStr),
-)
+from kvgraft_worker.library.matching import wording
+from kvgraft_worker.library.matching.programs import traits
+from kvgraft_worker.library.matching.wording import Term, Value
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,43 +97,20 @@ def _bind(pattern: _Pattern, terms: list[Term], arguments: Sequence[Any]) -> lis
     return bound if at == len(terms) else None
 
 
-def _bindings(stored: str, arguments: Sequence[Any], asked: str) -> Iterator[list[Any]]:
-    ours = readings(asked)
-    for terms in readings(stored):
-        for other in ours:
-            if other == terms and terms not in ([], ["it"]):
-                yield list(arguments)
-            elif (bound := _bind(_pattern(terms, arguments), other, arguments)) and bound != [*arguments]:
-                yield bound
-
-
-def _is_a_formula(program: str) -> bool:
-    """Plain arithmetic, which if it is right for whole numbers does not depend on their being whole."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            nodes = list(ast.walk(ast.parse(program)))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
-    calls = [(ast.unparse(n.func).rpartition(".")[2], len(n.args)) for n in nodes if isinstance(n, ast.Call)]
-    known = all(name in _REAL_FUNCTIONS or (name, count) == ("round", 2) for name, count in calls)
-    return known and not any(isinstance(node, _COUNTING) for node in nodes)
-
-
 def arguments_for(stored: str, arguments: Sequence[Any], asked: str, program: str = "") -> list[Any] | None:
-    """The arguments that make the stored question the asked one, or None if it may ask something else."""
+    """The arguments that make the stored question the asked one, or None if that is not certain."""
     if stored == asked:
         return list(arguments)
-    if program and _is_a_formula(program):
-        as_reals = [
-            float(value) if type(value) is int and abs(value) < 1 << 53 else value for value in arguments
-        ]
-        found_real = arguments_for(stored, as_reals, asked)
-        return found_real and [
-            old if new == old else new for old, new in zip(arguments, found_real, strict=True)
-        ]
-    found = list(_bindings(stored, arguments, asked))
-    return found[0] if found and all(other == found[0] for other in found) else None
+    ours, theirs = wording.terms(stored), wording.terms(asked)
+    if ours == theirs:
+        return list(arguments) if ours else None
+    is_formula = traits(program).is_formula
+    examples = [float(v) if is_formula and type(v) is int and abs(v) < 1 << 53 else v for v in arguments]
+    bound = _bind(_pattern(ours, examples), theirs, examples)
+    if not bound or bound == examples:
+        return None
+    return [old if new == old else new for old, new in zip(arguments, bound, strict=True)]
 
 
 def can_vary(question: str, arguments: Sequence[Any]) -> bool:
-    return any(isinstance(term, _Slot) for term in _pattern(readings(question)[0], arguments))
+    return any(isinstance(term, _Slot) for term in _pattern(wording.terms(question), arguments))

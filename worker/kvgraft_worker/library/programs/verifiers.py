@@ -1,9 +1,7 @@
 """The gate: nothing enters a library unless its program runs, and every verifier passes it."""
 
-import ast
 import json
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -79,18 +77,3 @@ def require_verifiers(verifiers: Sequence[Verifier]) -> None:
                 f"{verifier!r:.80} is no verifier: it needs a name and check(problem, sandbox)"
             )
         limits.require_at_most(1_000, len(verifier.name), "characters in a verifier's name")
-
-
-def reads_its_arguments(program: str) -> bool:
-    """False for a program that ignores one, and so could be right only for the question it came with."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(program)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
-    for node in reversed(tree.body):
-        if isinstance(node, ast.FunctionDef) and node.name == "solve":
-            names = {found.arg for found in ast.walk(node.args) if isinstance(found, ast.arg)}
-            read = {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
-            return names <= read
-    return False

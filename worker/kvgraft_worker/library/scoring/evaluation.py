@@ -1,5 +1,6 @@
-"""Comparing the plain model, a library's knowledge as prompt text, and the same knowledge grafted."""
+"""Comparing the plain model, a library's knowledge as prompt text, the same grafted, and direct answers."""
 
+import json
 import os
 import time
 from collections.abc import Sequence
@@ -8,7 +9,8 @@ from pathlib import Path
 from kvgraft.errors import InvalidInput
 from kvgraft.transfer.source import Progress
 from kvgraft_worker.library import answering
-from kvgraft_worker.library.matching import answers
+from kvgraft_worker.library.attempts import Attempts
+from kvgraft_worker.library.matching import answers, meaning
 from kvgraft_worker.library.problems import Row
 from kvgraft_worker.library.results import Answer
 from kvgraft_worker.library.scoring import receipts
@@ -21,7 +23,7 @@ _TEMPERATURE = 0.7
 
 def _plain(space: Workspace, question: str, most: int, samples: int) -> Answer:
     """Greedy, or the reply whose final answer most of the samples share."""
-    attempts, replies = answering.Attempts(space.worker, fresh=True), []
+    attempts, replies = Attempts(lambda: space.worker, fresh=True), []
     for seed in range(samples):
         replies.append(
             attempts.run([], question, "", most, temperature=_TEMPERATURE * (samples > 1), seed=seed)
@@ -43,6 +45,8 @@ def questions(rows: Sequence[Row]) -> list[tuple[int, str, str]]:
     for row in rows:
         if row.problem is None or row.problem.answer is None:
             raise InvalidInput(f"line {row.line}: {row.fault or 'it has no answer to score against'}")
+        if len({each.answer for each in row.readings}) > 1:
+            raise InvalidInput(f"line {row.line}: {row.doubt}")
         found.append((row.line, row.problem.question, row.problem.answer))
     return found
 
@@ -54,6 +58,8 @@ def evaluate(
     most: int,
     samples: int,
     progress: Progress | None,
+    *,
+    adapt: bool,
 ) -> Scores:
     asked, meter, done = questions(rows), Meter(), list[Receipt]()
     if samples < 1:
@@ -68,8 +74,12 @@ def evaluate(
         energy, cpu, started = meter.start(), _cpu_seconds(), time.perf_counter()
         if arm == "plain":
             found = _plain(space, question, most, samples)
+        elif arm == "direct":
+            found = answering.ask(space, question, answering.Options(most, meaning.THRESHOLD, adapt=adapt))
         else:
-            found = answering.ask(space, question, most, fresh=arm == "text")
+            found = answering.ask(
+                space, question, answering.Options(most, None, arm == "text", read_out=True)
+            )
         return Receipt(
             microseconds=round(1e6 * (time.perf_counter() - started)),
             cpu_microseconds=round(1e6 * (_cpu_seconds() - cpu)),
@@ -90,6 +100,7 @@ def evaluate(
             tokens_grafted=found.tokens_grafted,
             tokens_computed=found.tokens_computed,
             decode_tokens=found.decode_tokens,
+            proof=json.dumps(found.receipt, ensure_ascii=False) if found.receipt and arm == "direct" else "",
         )
 
     try:

@@ -1,5 +1,6 @@
 """Receipts: what an evaluation asked and got, signed, so that it can be scored again without a model."""
 
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,17 +14,18 @@ from kvgraft.config.home import Home
 from kvgraft.errors import IntegrityError, InvalidInput
 from kvgraft.formats import attestation
 from kvgraft.formats.attestation import Evaluation
-from kvgraft.formats.keys import SigningKey
+from kvgraft.formats.keys import KeyId, SigningKey
+from kvgraft_worker.library import answer_receipts
 from kvgraft_worker.library.matching import answers
 from kvgraft_worker.library.results import Mode
 
-FORMAT = 1
+FORMAT = 2
 
-Arm: TypeAlias = Literal["plain", "text", "graft"]
+Arm: TypeAlias = Literal["plain", "text", "graft", "direct"]
 ARMS: tuple[Arm, ...] = get_args(Arm)
 
 
-class Receipt(Record, frozen=True):
+class Receipt(Record, frozen=True, omit_defaults=True):
     arm: Arm
     line: int
     question: str
@@ -43,6 +45,8 @@ class Receipt(Record, frozen=True):
     microseconds: int
     cpu_microseconds: int
     microjoules: int | None
+    proof: str = ""
+    """The answer's own receipt, as JSON text."""
 
 
 class Run(Record, frozen=True):
@@ -73,6 +77,10 @@ class Score:
     seconds: float
     cpu_seconds: float
     joules: float | None
+    matched: int = 0
+    matched_wrong: int = 0
+    adapted: int = 0
+    adapted_wrong: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +93,8 @@ class Scores:
     energy_sources: tuple[str, ...]
     signer: str
     """The key that signed the receipts."""
+    direct: Score | None = None
+    """As `ask` answers: an entry costs no token, and may be matched by meaning. Older receipts lack it."""
 
 
 def sha256(value: str) -> str:
@@ -96,7 +106,9 @@ def is_correct(output: str, expected: str, mode: Mode) -> bool:
 
 
 def _score(receipts: Sequence[Receipt]) -> Score:
+    matched, adapted = ([r for r in receipts if r.mode == mode] for mode in ("matched", "adapted"))
     verified = [r for r in receipts if r.mode in ("recurrence", "transfer")]
+    verified += [r for r in adapted if "entry" in json.loads(r.proof)]
     energies = [r.microjoules for r in receipts if r.microjoules is not None]
     return Score(
         questions=len(receipts),
@@ -109,22 +121,51 @@ def _score(receipts: Sequence[Receipt]) -> Score:
         seconds=sum(r.microseconds for r in receipts) / 1e6,
         cpu_seconds=sum(r.cpu_microseconds for r in receipts) / 1e6,
         joules=sum(energies) / 1e6 if energies else None,
+        matched=len(matched),
+        matched_wrong=sum(not r.correct for r in matched),
+        adapted=len(adapted),
+        adapted_wrong=sum(not r.correct for r in adapted),
     )
 
 
 def score(run: Run, signer: str) -> Scores:
-    plain, as_text, graft = ([r for r in run.receipts if r.arm == arm] for arm in ARMS)
+    plain, as_text, graft, direct = ([r for r in run.receipts if r.arm == arm] for arm in ARMS)
     same = sum(
         (a.logits_sha256, a.output) == (b.logits_sha256, b.output)
         for a, b in zip(as_text, graft, strict=False)
     )
-    return Scores(_score(plain), _score(as_text), _score(graft), same, run.energy_sources, signer)
+    return Scores(
+        _score(plain),
+        _score(as_text),
+        _score(graft),
+        same,
+        run.energy_sources,
+        signer,
+        _score(direct) if direct else None,
+    )
 
 
 def write(path: str | os.PathLike[str], run: Run, key: SigningKey) -> None:
     envelope = attestation.sign(key, Digest.of(canonical.encode(run)), Evaluation()).envelope
     with files.replacing(Path(path), mode=0o666) as file:
         file.write(canonical.encode(_Signed(FORMAT, run, envelope.decode())) + b"\n")
+
+
+def is_trusted(key: KeyId, home: Home) -> bool:
+    return bool(home.policy().name_of(key)) and key not in home.notices().revoked
+
+
+def _check_proof(receipt: Receipt, where: str) -> None:
+    try:
+        answer_receipts.check(proof := canonical.decode(receipt.proof.encode(), dict, "its proof"), None)
+    except (InvalidInput, IntegrityError) as error:
+        raise IntegrityError(f"in {where}, {error}") from None
+    if (proof["mode"], proof["question"], proof["answer"]) != (
+        receipt.mode,
+        receipt.question,
+        receipt.output,
+    ):
+        raise IntegrityError(f"{where} was edited: its proof is that of another answer")
 
 
 def check(path: str | os.PathLike[str], home: Home) -> tuple[Scores, bool]:
@@ -137,11 +178,12 @@ def check(path: str | os.PathLike[str], home: Home) -> tuple[Scores, bool]:
             raise IntegrityError(f"{where} was edited: its question or output does not have its hash")
         if r.correct != is_correct(r.output, r.expected, r.mode):
             raise IntegrityError(f"{where} is marked {'right' if r.correct else 'wrong'}, and is not")
+        if r.proof or r.mode in ("matched", "adapted"):
+            _check_proof(r, where)
     try:
         found = attestation.verify(signed.attestation.encode())
     except InvalidInput as error:
         raise IntegrityError(f"the signature in {path} is damaged: {error}") from None
     if not isinstance(found.claim, Evaluation) or found.subject != Digest.of(canonical.encode(signed.run)):
         raise IntegrityError(f"{path} was edited after key {found.signer.short} signed it")
-    trusted = bool(home.policy().name_of(found.signer)) and found.signer not in home.notices().revoked
-    return score(signed.run, found.signer), trusted
+    return score(signed.run, found.signer), is_trusted(found.signer, home)

@@ -3,8 +3,10 @@
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvgraft.base import files
 from kvgraft.base.digest import Digest
@@ -16,6 +18,7 @@ DEFAULT = "Xenova/all-MiniLM-L6-v2"
 # One vector for a whole page would drown a single fact.
 _WINDOW_TOKENS, _OVERLAP_TOKENS = 128, 16
 _BATCH = 16
+_BLANK, _FADING = "12", 0.7
 
 
 def _locate(name: str, revision: str | None) -> tuple[Path, Path, str]:
@@ -64,16 +67,40 @@ class Embedder:
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(_WINDOW_TOKENS, stride=_OVERLAP_TOKENS)
 
-    def _pooled(self, windows: Sequence[Sequence[int]]) -> list[bytes]:
+    def _hidden(self, windows: Sequence[Sequence[int]]) -> Any:
+        """A vector for each token, which is zero for padding. A model that pools by itself gives only one."""
         ids = np.zeros((len(windows), max(1, *map(len, windows))), np.int64)
         mask = np.zeros_like(ids)
         for row, window in enumerate(windows):
             ids[row, : len(window)], mask[row, : len(window)] = window, 1
         given = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
         hidden = self._session.run(None, {name: given[name] for name in self._inputs})[0]
-        sums = (hidden * mask[..., None]).sum(1) if hidden.ndim == 3 else hidden
+        return hidden * mask[..., None] if hidden.ndim == 3 else hidden[:, None]
+
+    def _pooled(self, windows: Sequence[Sequence[int]]) -> list[bytes]:
+        sums = self._hidden(windows).sum(1)
         scaled = 127 * sums / np.maximum(np.abs(sums).max(1, keepdims=True), 1e-9)
         return [row.tobytes() for row in scaled.round().astype(np.int8)]
+
+    def contexts(self, text: str, spans: Sequence[tuple[int, int]]) -> NDArray[np.float32]:
+        """A unit vector for each span's place in the text. All get one value, so only their roles differ."""
+        blanked, places, at = "", {}, 0
+        for start, end in sorted(set(spans)):
+            places[start] = len(blanked := blanked + text[at:start])
+            blanked, at = blanked + _BLANK, end
+        encoding = self._tokenizer.encode(blanked + text[at:])
+        windows = [encoding, *encoding.overflowing]
+        found = np.zeros((len(spans), 1), np.float32)
+        for window in windows:
+            [hidden], weights = (
+                self._hidden([window.ids]),
+                np.zeros((len(spans), len(window.ids)), np.float32),
+            )
+            for row, (start, _) in enumerate(spans):
+                if (token := window.char_to_token(places[start])) is not None:
+                    weights[row] = _FADING ** np.abs(np.arange(len(window.ids)) - token)
+            found = found + weights[:, : len(hidden)] @ hidden
+        return np.asarray(found / np.maximum(np.linalg.norm(found, axis=1, keepdims=True), 1e-9), np.float32)
 
     def openings(self, texts: Sequence[str]) -> list[bytes]:
         """A vector for the first window of each text."""

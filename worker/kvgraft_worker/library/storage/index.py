@@ -1,10 +1,10 @@
-"""What a library stores beside state: its index, and the shelves of pages that the index lists.
+"""What a library stores beside state: its index, the shelves of pages that the index lists, and notes.
 
-Both are signed `data` artifacts. See docs/format.md.
+All are signed `data` artifacts. See docs/format.md.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from kvgraft.base import canonical
@@ -13,10 +13,15 @@ from kvgraft.base.digest import Digest
 from kvgraft_worker.library.problems import Problem
 
 FORMAT = 1
+SECTIONS_FORMAT = 2
+"""Of a shelf whose pages name their sections."""
 INDEX_TYPE = "application/vnd.kvgraft.library.index+json"
 SHELF_TYPE = "application/vnd.kvgraft.library.shelf+json"
+CORRECTIONS_TYPE = "application/vnd.kvgraft.library.corrections+json"
+ORIGINS_TYPE = "application/vnd.kvgraft.library.origins+json"
 
 MOST_ENTRIES = 10_000
+MOST_CORRECTIONS = 10_000
 MOST_FILES = 100_000
 SHELF_PAGES = 128
 
@@ -53,6 +58,11 @@ class Entry(Record, frozen=True):
         return list(json.loads(self.arguments))
 
     @property
+    def is_general(self) -> bool:
+        """One right answer does not show that a model's program is right for other values."""
+        return not self.author or any(given != self.values for given, _ in json.loads(self.examples))
+
+    @property
     def problem(self) -> Problem:
         examples = tuple((tuple(arguments), answer) for arguments, answer in json.loads(self.examples))
         return Problem(self.question, self.program, tuple(self.values), self.answer, examples)
@@ -67,11 +77,12 @@ class Entry(Record, frozen=True):
         return _tag("entry", Digest.of(canonical.encode([self.digests(), self.verifiers])))
 
 
-class Page(Record, frozen=True):
+class Page(Record, frozen=True, omit_defaults=True):
     text: str
     first_line: int
     last_line: int
     vectors: tuple[bytes, ...]
+    section: str = ""
 
 
 def page_tag(text: str) -> str:
@@ -98,6 +109,44 @@ class File(Record, frozen=True):
     page_size: int
     pages: int
     shelves: tuple[Digest, ...]
+
+
+class Wording(Record, frozen=True):
+    """A caller's word that a question is an entry's, with these arguments."""
+
+    entry: str
+    question: str
+    arguments: str
+    program: Digest
+    """It counts only while the entry has this one."""
+
+    @property
+    def values(self) -> list[Any]:
+        return list(json.loads(self.arguments))
+
+
+class NearMiss(Record, frozen=True):
+    entry: str
+    question: str
+
+
+class Corrections(Record, frozen=True):
+    format: int = FORMAT
+    wordings: tuple[Wording, ...] = ()
+    near_misses: tuple[NearMiss, ...] = ()
+
+    def without(self, entries: Container[str]) -> "Corrections":
+        wordings = tuple(each for each in self.wordings if each.entry not in entries)
+        return Corrections(
+            FORMAT, wordings, tuple(each for each in self.near_misses if each.entry not in entries)
+        )
+
+
+class Origins(Record, frozen=True):
+    """The path from which each file was read."""
+
+    format: int = FORMAT
+    paths: dict[str, str] = {}  # noqa: RUF012
 
 
 class EmbedderId(Record, frozen=True):

@@ -21,8 +21,9 @@ from filelock import FileLock
 from kvgraft.base import canonical, files
 from kvgraft.base.digest import Digest
 from kvgraft.errors import KvgraftWarning, StorageError
+from kvgraft_worker.library.matching import wording
 from kvgraft_worker.library.storage.embedder import Embedder
-from kvgraft_worker.library.storage.index import Index, Shelf
+from kvgraft_worker.library.storage.index import Entry, Index, Shelf
 
 _Items = Sequence[tuple[str, Sequence[bytes]]]
 
@@ -68,8 +69,18 @@ class Router:
         self._path = folder / "routes.db"
         self._read_shelf = read_shelf
         self._entries: tuple[Index, Digest] | None = None
+        self._shapes: tuple[Index, dict[int, list[Entry]]] | None = None
         self._lock = threading.Lock()
         self._in_memory: sqlite3.Connection | None = None
+
+    def of_the_same_shape(self, index: Index, question: str) -> list[Entry]:
+        """The entries that may be this question with other values."""
+        if not self._shapes or self._shapes[0] is not index:
+            shapes = defaultdict(list)
+            for entry in index.entries.values():
+                shapes[wording.shape(entry.question)].append(entry)
+            self._shapes = index, shapes
+        return self._shapes[1].get(wording.shape(question), [])
 
     def nearest(self, index: Index, question: str, embedder: Embedder, kind: str) -> list[Candidate]:
         """Best first. `kind` is `entries`, where a place counts in the index's order, or `pages`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Any, TypeVar
 
 from kvgraft.base import backoff, canonical, limits
 from kvgraft.base.digest import Digest
@@ -10,13 +11,20 @@ from kvgraft.connection.connection import Connection
 from kvgraft.errors import Conflict, NotFound, TrustError
 from kvgraft.formats import attestation
 from kvgraft.formats.artifact import Artifact
-from kvgraft.formats.attestation import Verification
+from kvgraft.formats.attestation import Attestation, Verification
 from kvgraft.formats.reference import LIBRARY_PREFIX, Reference, check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.library.storage import index
-from kvgraft_worker.library.storage.index import Entry, Index, Shelf
+from kvgraft_worker.library.storage.index import Corrections, Entry, Index, Origins, Shelf
+
+R = TypeVar("R", Index, Corrections, Origins)
 
 _ATTEMPTS = 20
+_RECORDS = {
+    Index: ("index", index.INDEX_TYPE),
+    Corrections: ("corrections", index.CORRECTIONS_TYPE),
+    Origins: ("origins", index.ORIGINS_TYPE),
+}
 
 
 class Store:
@@ -27,7 +35,7 @@ class Store:
         self.namespace = check_name(namespace or connection.namespace, "namespace")
         self.name = check_name(name, "library name")
         self._name = check_name(LIBRARY_PREFIX + name, "library name")
-        self._parsed: tuple[Digest, Index] | None = None
+        self._parsed: dict[str, tuple[Digest, Any]] = {}
 
     def reference(self, tag: str) -> Reference:
         return Reference(self.namespace, self._name, tag)
@@ -35,27 +43,28 @@ class Store:
     def target(self, tag: str) -> str:
         return f"{self.namespace}/{self._name}:{tag}"
 
-    def _current(self) -> tuple[Digest, Index] | None:
+    def _current(self, kind: type[R]) -> tuple[Digest, R] | None:
         """Trust is checked each time. Only the parsing is remembered."""
+        tag, media_type = _RECORDS[kind]
         for _ in backoff.attempts(_ATTEMPTS):
-            counter = self.connection.tags.counter(self.reference("index"))
+            counter = self.connection.tags.counter(self.reference(tag))
             try:
-                resolved = self.connection.resolve(self.target("index"), "graft")[0]
+                resolved = self.connection.resolve(self.target(tag), "graft")[0]
                 self.connection.check(resolved)
-                if not self._parsed or self._parsed[0] != resolved.artifact.digest:
-                    content = data.read(resolved, index.INDEX_TYPE)
+                if tag not in self._parsed or self._parsed[tag][0] != resolved.artifact.digest:
+                    content = data.read(resolved, media_type)
                     parsed = canonical.decode_versioned(
-                        content, Index, f"the library {self.name}", index.FORMAT
+                        content, kind, f"the library {self.name}", index.FORMAT
                     )
-                    self._parsed = resolved.artifact.digest, parsed
-                return self._parsed
+                    self._parsed[tag] = resolved.artifact.digest, parsed
+                return self._parsed[tag]
             except NotFound:  # A writer removes the index that it has replaced.
-                if counter == self.connection.tags.counter(self.reference("index")):
+                if counter == self.connection.tags.counter(self.reference(tag)):
                     return None
         raise Conflict(f"the library {self.name} keeps changing: try again")
 
     def find(self) -> Index | None:
-        current = self._current()
+        current = self._current(Index)
         return current[1] if current else None
 
     def load(self) -> Index:
@@ -66,35 +75,69 @@ class Store:
             "start one with `kvgraft library add` or `kvgraft library index`"
         )
 
-    def update(self, change: Callable[[Index | None], Index]) -> None:
-        """Apply a change, again if another writer comes first. Then remove what it has left unused."""
-        reference = self.reference("index")
+    def corrections(self) -> Corrections:
+        return (self._current(Corrections) or (None, Corrections()))[1]
+
+    def origins(self) -> dict[str, str]:
+        return (self._current(Origins) or (None, Origins()))[1].paths
+
+    def _replace(self, kind: type[R], change: Callable[[R | None], R | None]) -> tuple[R, R] | None:
+        """Apply a change, again if another writer comes first. Returns what it replaced, and with what."""
+        tag, media_type = _RECORDS[kind]
+        reference = self.reference(tag)
         for _ in backoff.attempts(_ATTEMPTS):
             counter = self.connection.tags.counter(reference)
-            old = self._current()
-            new = change(old[1] if old else None)
-            if old and new == old[1]:
-                return
-            limits.require_at_most(index.MOST_ENTRIES, len(new.entries), "entries in a library")
-            limits.require_at_most(index.MOST_FILES, len(new.files), "files in a library")
+            digest, old = self._current(kind) or (None, None)
+            if (new := change(old)) is None or new == old:
+                return None
             try:
-                data.store(self.connection, reference, index.INDEX_TYPE, canonical.encode(new), after=counter)
+                data.store(self.connection, reference, media_type, canonical.encode(new), after=counter)
             except Conflict:
                 if counter == self.connection.tags.counter(reference):
                     raise
             else:
-                if old:
-                    self._prune(*old, new)
-                return
+                if digest is None or old is None:
+                    return None
+                self._drop_if_untagged(digest)
+                return old, new
         raise Conflict(f"other writers keep changing the library {self.name}: try again")
 
-    def _prune(self, digest: Digest, old: Index, new: Index) -> None:
+    def update(self, change: Callable[[Index | None], Index]) -> None:
+        """Change the index. Then remove what that has left unused."""
+
+        def within_limits(old: Index | None) -> Index:
+            new = change(old)
+            limits.require_at_most(index.MOST_ENTRIES, len(new.entries), "entries in a library")
+            limits.require_at_most(index.MOST_FILES, len(new.files), "files in a library")
+            return new
+
+        if replaced := self._replace(Index, within_limits):
+            self._prune(*replaced)
+
+    def update_corrections(self, change: Callable[[Corrections], Corrections]) -> None:
+        self._replace(Corrections, lambda old: change(old or Corrections()))
+
+    def add_origins(self, paths: dict[str, str]) -> None:
+        self._replace(
+            Origins, lambda old: Origins(paths=(old.paths if old else {}) | paths) if paths else None
+        )
+
+    def _prune(self, old: Index, new: Index) -> None:
         shelves = {*old.shelves()} - {*new.shelves()}
         pages = set(self._page_tags(shelves))
         if pages:
             pages.difference_update(self._page_tags(new.shelves()))
         entries = {e.tag for e in old.entries.values()} - {e.tag for e in new.entries.values()}
         self.untag([*entries, *pages, *map(index.shelf_tag, shelves)])
+        if files := old.files.keys() - new.files.keys():
+            self._replace(
+                Origins,
+                lambda held: held and Origins(paths={n: p for n, p in held.paths.items() if n not in files}),
+            )
+        if names := old.entries.keys() - new.entries.keys():
+            self._replace(Corrections, lambda held: held and held.without(names))
+
+    def _drop_if_untagged(self, digest: Digest) -> None:
         rows = self.connection.listing(self.namespace, digest=digest)
         if not any(row.tags for row in rows):
             with suppress(NotFound):
@@ -129,7 +172,9 @@ class Store:
         """The index that names it is trusted, so its digest is all the proof that it needs."""
         [resolved] = self.connection.resolve(f"{self.namespace}/{digest}", "graft")
         content = data.read(resolved, index.SHELF_TYPE)
-        return canonical.decode_versioned(content, Shelf, f"a shelf of the library {self.name}", index.FORMAT)
+        return canonical.decode_versioned(
+            content, Shelf, f"a shelf of the library {self.name}", index.SECTIONS_FORMAT
+        )
 
     def add_shelf(self, shelf: Shelf) -> Digest:
         content = canonical.encode(shelf)
@@ -142,11 +187,11 @@ class Store:
         request = pb.AttestRequest(namespace=self.namespace, digest=artifact.digest, attestations=[envelope])
         self.connection.service.call(request, pb.AttestResponse)
 
-    def require_verified(self, entry: Entry) -> None:
+    def require_verified(self, entry: Entry) -> Attestation[Verification]:
         """Raise unless a trusted key has signed that it verified this very entry, on any machine."""
         trust, digests = self.connection.trust(self.namespace), entry.digests()
         for resolved in self.connection.resolve(self.target(entry.tag), "graft"):
             for found in resolved.artifact.claims(Verification):
                 if trust.accepts(found) and all(getattr(found.claim, n) == d for n, d in digests.items()):
-                    return
+                    return found
         raise TrustError(f"no trusted key has verified the entry {entry.id}")

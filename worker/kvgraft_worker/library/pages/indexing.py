@@ -2,20 +2,21 @@
 
 import os
 import time
-import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 
 import msgspec
 
-from kvgraft.base import limits, text
+from kvgraft.base import text
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, KvgraftWarning, LimitExceeded, NotFound
 from kvgraft.transfer.source import Progress
-from kvgraft_worker.library import paging, prompts
+from kvgraft_worker.library import prompts
+from kvgraft_worker.library.pages import documents, file_names, paging
+from kvgraft_worker.library.pages.documents import Section
+from kvgraft_worker.library.pages.file_names import Found
 from kvgraft_worker.library.results import Indexed
 from kvgraft_worker.library.storage import index
 from kvgraft_worker.library.storage.index import File, Index, Page, Shelf
@@ -25,52 +26,31 @@ _SAVE_SECONDS = 30
 _QUESTION_TOKENS = 64
 
 
-def _name(path: Path) -> str:
-    """As a citation gives it: from the current folder, if it lies under that."""
-    whole = Path(os.path.abspath(path))  # noqa: PTH100
-    shown = whole.relative_to(Path.cwd()) if whole.is_relative_to(Path.cwd()) else whole
-    return unicodedata.normalize("NFC", os.fsencode(shown.as_posix()).decode(errors="replace"))
-
-
-def find(paths: Iterable[str | os.PathLike[str]]) -> dict[str, tuple[Path, str | None]]:
-    """Each file by name, with the name of the folder that it was found in."""
-    found: dict[str, tuple[Path, str | None]] = {}
-    for path in map(Path, paths):
-        if path.is_dir():
-            inside = text.files_in(path, index.MOST_FILES)
-            if not inside:
-                raise InvalidInput(f"the folder {path} has no files")
-            found |= {_name(file): (file, _name(path)) for file in inside}
-        elif path.exists():
-            found[_name(path)] = path, None
-        else:
-            raise NotFound(f"there is no file or folder {path}")
-    limits.require_at_most(index.MOST_FILES, len(found), "files")
-    return found
-
-
-def _texts(found: dict[str, tuple[Path, str | None]], encoding: str | None) -> Iterator[tuple[str, str]]:
-    for name, (path, folder) in found.items():
+def _read(
+    found: Iterable[Found], encoding: str | None, skipped: list[str]
+) -> Iterator[tuple[Found, list[Section]]]:
+    """A file that was named must be text or a document. A scanned or locked one is skipped even then."""
+    for each in found:
         try:
-            yield name, text.decode(text.read_file(path), str(path), encoding)
+            yield each, documents.read(each.path, encoding)
         except text.BinaryFile as error:
-            if folder is None:
+            if each.folder is None and not isinstance(error, documents.Unreadable):
                 raise
+            skipped.append(str(error))
             warnings.warn(f"skipping a file: {error}", KvgraftWarning, stacklevel=1)
 
 
-def _gone(held: Iterable[str], found: dict[str, tuple[Path, str | None]]) -> list[str]:
-    """A folder with none of the files that are held under its name is another folder, and removes nothing."""
-    gone: set[str] = set()
-    for folder in {folder for _, folder in found.values() if folder}:
-        under = {
-            n
-            for n in held
-            if Path(n).is_relative_to(folder) and Path(n).is_absolute() == Path(folder).is_absolute()
-        }
-        if under & found.keys():
-            gone |= {name for name in under - found.keys() if not Path(name).exists()}
-    return sorted(gone)
+def _cuts(sections: Sequence[Section], size: int) -> Iterator[tuple[str, paging.Cut]]:
+    """No page spans two sections."""
+    lines = 0
+    for section in sections:
+        for cut in paging.cut(section.text, size):
+            yield section.name, paging.Cut(cut.text, lines + cut.first_line, lines + cut.last_line)
+        lines += section.text.count("\n") + 1
+
+
+def _digest(sections: Sequence[Section]) -> Digest:
+    return Digest.of("\n".join(section.text for section in sections).encode())
 
 
 class Pages:
@@ -128,16 +108,22 @@ def index_files(
         raise InvalidInput(
             f"a page has from {paging.SMALLEST_SIZE} to {paging.LARGEST_SIZE:,} characters, not {size!r}"
         )
-    found, current = find(paths), space.store.find()
+    found, current = file_names.walk(paths), space.store.find()
+    held, skipped = current.files if current else {}, list[str]()
+    names, origins = file_names.Names(held, space.store.origins()), {each.origin for each in found}
+    named, total = dict[Found, str](), 0
     # A file that cannot be read is found before hours of work, not after.
     with warnings.catch_warnings(action="ignore", category=KvgraftWarning):
-        total = sum(len(content.strip()) for _, content in _texts(found, encoding))
-    held = current.files if current else {}
-    if not total and not found.keys() & held.keys():
-        raise InvalidInput("there is no text to index in these files")
+        for each, sections in _read(found, encoding, skipped):
+            named[each] = names.give(each, _digest(sections), origins)
+            total += sum(len(section.text.strip()) for section in sections)
+    if not total and held.keys().isdisjoint(named.values()):
+        raise InvalidInput(
+            "there is no text to index in these files" + "".join(f": {why}" for why in skipped[:1])
+        )
     embedder, pages = space.embedder(current), Pages(space)
     unsaved: dict[str, File] = {}
-    pages.report.removed = _gone(held, found)
+    pages.report.removed = names.gone()
     done, saved_at = 0, time.monotonic()
 
     def save(removed: Sequence[str]) -> None:
@@ -145,15 +131,17 @@ def index_files(
             files = {n: file for n, file in (old.files | unsaved).items() if file.pages and n not in removed}
             return msgspec.structs.replace(old, files=files)
 
+        space.store.add_origins({name: names.origins[name] for name, file in unsaved.items() if file.pages})
         space.update(change)
         unsaved.clear()
 
-    for name, content in _texts(found, encoding):
-        known, cuts = _known_vectors(space, held.get(name)), paging.cut(content, size)
+    for each, sections in _read(found, encoding, pages.report.skipped):
+        name = named.get(each) or names.give(each, _digest(sections), origins)
+        known, cuts = _known_vectors(space, held.get(name)), _cuts(sections, size)
         shelves, before = [], pages.report.pages
         while batch := list(islice(cuts, index.SHELF_PAGES)):
             run = []
-            for cut in batch:
+            for section, cut in batch:
                 pages.deposit(cut.text, f"{name}:{cut.first_line}")
                 run.append(
                     Page(
@@ -161,13 +149,15 @@ def index_files(
                         cut.first_line,
                         cut.last_line,
                         known.get(cut.text) or embedder.embed(cut.text),
+                        section,
                     )
                 )
                 done += len(cut.text)
                 if progress:
                     progress(done, total)
-            shelves.append(space.store.add_shelf(Shelf(index.FORMAT, space.store.name, name, tuple(run))))
-        unsaved[name] = File(Digest.of(content.encode()), size, pages.report.pages - before, tuple(shelves))
+            version = index.SECTIONS_FORMAT if any(page.section for page in run) else index.FORMAT
+            shelves.append(space.store.add_shelf(Shelf(version, space.store.name, name, tuple(run))))
+        unsaved[name] = File(_digest(sections), size, pages.report.pages - before, tuple(shelves))
         pages.report.files += bool(shelves)
         if time.monotonic() > saved_at + _SAVE_SECONDS:
             save([])

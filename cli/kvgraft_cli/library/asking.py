@@ -1,0 +1,177 @@
+"""The `library` commands that ask questions, and check answers."""
+
+import inspect
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import kvgraft
+from kvgraft import InvalidInput, KvgraftError
+from kvgraft.base import canonical, text
+from kvgraft_cli.common import model_options, options, output
+from kvgraft_cli.library.opening import Checks, File, Limits, Readers, Reply, Which, opened
+from kvgraft_worker.library import Library, Scores
+
+_REPLY = inspect.signature(Library.ask).parameters["max_new_tokens"].default
+Adapt = Annotated[
+    bool, Option("--adapt", help="If no entry fits, have the model write a program from the nearest.")
+]
+
+
+@options.grouped
+def ask(
+    question: Annotated[str, Argument(help="What to ask.")],
+    which: Which,
+    choice: model_options.ModelChoice,
+    limits: Limits,
+    checks: Checks,
+    readers: Readers,
+    verified_only: Annotated[
+        bool, Option("--verified-only", help="Give no other answer: exit with 1 instead.")
+    ] = False,
+    threshold: Annotated[
+        float | None, Option(help="The least confidence of a match by meaning. Default: 0.985.")
+    ] = None,
+    adapt: Adapt = False,
+    read_out: Annotated[
+        bool, Option("--read-out", help="Also graft the entry, for the model to read out.")
+    ] = False,
+    fresh: Annotated[bool, Option("--fresh", help="Compute the entry or page as prompt text.")] = False,
+    max_new_tokens: Reply = _REPLY,
+    as_json: options.Json = False,
+) -> None:
+    """Answer from one entry's program, or from one grafted page. If none fits, the plain model answers."""
+    how = {"verified_only": verified_only, "adapt": adapt, "read_out": read_out, "fresh": fresh}
+    with opened(which, choice, limits, checks, readers) as library:
+        found = library.ask(question, max_new_tokens=max_new_tokens, threshold=threshold, **how)
+    output.report(as_json, asdict(found) | {"verified": found.verified}, found.answer)
+    if not as_json:
+        origin = (
+            f"verified by entry {found.entry}"
+            if found.verified
+            else found.reason or f"from {found.entry}, not verified"
+        )
+        grafted = output.counted(found.tokens_grafted, "token")
+        output.note(f"{found.mode}: {origin}; {grafted} grafted, {found.decode_tokens:,} decoded")
+        if found.receipt and found.mode == "matched":
+            output.note(f"With confidence {found.confidence}, it asks the same as:")
+            output.note(f"  {found.receipt['entry']['question']}")
+            for slot in found.alignment:
+                output.note(f"  {slot.entry} → {slot.asked}")
+    if verified_only and not found.verified:
+        raise typer.Exit(KvgraftError.exit_code)
+
+
+@options.grouped
+def correct(
+    question: Annotated[str, Argument(help="What was asked.")],
+    which: Which,
+    same: Annotated[
+        str | None, Option("--is", metavar="ENTRY", help="It asks the same as this entry.")
+    ] = None,
+    other: Annotated[
+        str | None, Option("--is-not", metavar="ENTRY", help="It only looks like this entry.")
+    ] = None,
+    arguments: Annotated[
+        str | None, Option(metavar="JSON", help="What it gives the entry's program, if that is not clear.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Remember a question as a wording of an entry, or as a near miss. It needs no model."""
+    if (same is None) == (other is None):
+        raise InvalidInput("give either --is ENTRY or --is-not ENTRY")
+    with opened(which) as library:
+        values = library.correct(question, same or other or "", same=bool(same), arguments=arguments)
+    said = (
+        f"a wording of the entry {same}, with the arguments {values}" if same else f"a near miss of {other}"
+    )
+    output.report(
+        as_json, {"entry": same or other, "same": bool(same), "arguments": values}, f"Remembered as {said}"
+    )
+
+
+def _scores(scores: Scores) -> str:
+    cost = f"joules ({', '.join(scores.energy_sources)})" if scores.energy_sources else "CPU seconds"
+    rows = [["", "right", "verified", "of those wrong", "grafted", "prefilled", "decoded", "seconds", cost]]
+    for arm in ("plain", "text", "graft", *["direct"] * bool(scores.direct)):
+        s = getattr(scores, arm)
+        counts = (s.verified, s.verified_wrong, s.tokens_grafted, s.tokens_computed, s.decode_tokens)
+        spent = (s.seconds, s.cpu_seconds if s.joules is None else s.joules)
+        rows.append(
+            [arm, f"{s.correct} of {s.questions}", *(f"{n:,}" for n in counts), *(f"{n:,.1f}" for n in spent)]
+        )
+    same = (
+        f"Text and graft gave the same logits and output for {scores.identical} of {scores.graft.questions}."
+    )
+    if s := scores.direct:
+        same += f"\nOf the direct answers, {s.matched} were matched ({s.matched_wrong} wrong)"
+        same += f" and {s.adapted} adapted ({s.adapted_wrong} wrong)."
+    return f"{output.table(rows)}\n{same}"
+
+
+@options.grouped
+def evaluate(
+    file: File,
+    which: Which,
+    choice: model_options.ModelChoice,
+    limits: Limits,
+    readers: Readers,
+    adapt: Adapt = False,
+    to: Annotated[
+        str, Option("--receipts", "-o", metavar="FILE", help="Where to write them.")
+    ] = "receipts.json",
+    samples: Annotated[int, Option(min=1, help="The plain model votes over this many replies.")] = 1,
+    max_new_tokens: Reply = _REPLY,
+    encoding: options.Encoding = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compare the plain model, the library as prompt text, the graft, and direct answers."""
+    with opened(which, choice, limits, None, readers) as library, output.progress("Evaluating") as progress:
+        scores = library.evaluate(
+            file,
+            to,
+            max_new_tokens=max_new_tokens,
+            samples=samples,
+            encoding=encoding,
+            progress=progress,
+            adapt=adapt,
+        )
+    output.report(as_json, asdict(scores) | {"receipts": to}, f"{_scores(scores)}\nThe receipts are in {to}.")
+
+
+def _check_answer(given: dict[str, Any], limits: Limits, as_json: bool) -> None:
+    for wrapper in ("kvgraft", "library"):  # In a reply of serve-model.
+        given = given[wrapper] if isinstance(given.get(wrapper), dict) else given
+    receipt = given.get("receipt", given)
+    trusted = Library.check_answer(receipt, sandbox=limits.sandbox())
+    if any(given.get(name, receipt[name]) != receipt[name] for name in ("answer", "mode")):
+        raise kvgraft.IntegrityError("the answer was edited: it is not the one in its receipt")
+    facts = {name: receipt[name] for name in ("mode", "question", "answer")} | {"trusted": trusted}
+    by = "A key that is trusted here" if trusted else "NO key that is trusted here"
+    output.report(
+        as_json,
+        facts,
+        f"Its program gives {receipt['answer']} again ({receipt['mode']}). {by} has verified the program.",
+    )
+
+
+@options.grouped
+def check(
+    file: Annotated[
+        str, Argument(metavar="RECEIPTS", help="From `library eval`, `ask --json` or a served reply.")
+    ],
+    limits: Limits,
+    as_json: options.Json = False,
+) -> None:
+    """Check an answer's receipt, or an evaluation's, and score those again. It needs no model."""
+    given = canonical.decode(
+        text.decode(text.read_file(Path(file)), file, compose=False).encode(), dict, file
+    )
+    if "run" not in given:
+        return _check_answer(given, limits, as_json)
+    scores, trusted = Library.check_receipts(file)
+    signed = f"Signed by key {scores.signer[:16]}, which is {'' if trusted else 'NOT '}trusted here."
+    output.report(as_json, asdict(scores) | {"trusted": trusted}, f"{_scores(scores)}\n{signed}")

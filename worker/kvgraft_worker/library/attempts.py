@@ -1,0 +1,80 @@
+"""Running the model for one question, and counting what that took."""
+
+import ast
+import json
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from kvgraft.base import canonical
+from kvgraft.base.digest import Digest
+from kvgraft.errors import KvgraftWarning
+from kvgraft_worker.base.prompt import Message
+from kvgraft_worker.base.results import Generation
+from kvgraft_worker.library import prompts
+from kvgraft_worker.library.results import Answer, Citation, Mode
+from kvgraft_worker.worker import Worker
+
+
+class Attempts:
+    """The model's runs for one question."""
+
+    def __init__(self, worker: Callable[[], Worker], *, fresh: bool) -> None:
+        """The model is loaded only if it is run."""
+        self._worker, self._fresh = worker, fresh
+        self._runs: list[Generation] = []
+        self._prompt = ""
+
+    def run(self, context: Sequence[Message], question: str, cue: str, most: int, **options: Any) -> str:
+        asked = prompts.asking(self._worker(), [*context, prompts.user(question)], cue)
+        reply = self._worker().generate(
+            asked, fresh=self._fresh or not context, max_new_tokens=most, **options
+        )
+        self._runs.append(reply)
+        self._prompt = Digest.of(canonical.encode(asked.segments)).hex
+        if context and not self._fresh and reply.grafted < asked.tokens - len(asked.segments[-1]):
+            warnings.warn(
+                "the library's state was computed and not grafted, which gives the same answer later: "
+                "`kvgraft library deposit` stores it for this machine",
+                KvgraftWarning,
+                stacklevel=1,
+            )
+        return reply.text
+
+    def answer(
+        self,
+        text: str,
+        mode: Mode,
+        entry: str | None = None,
+        *,
+        citation: Citation | None = None,
+        reason: str | None = None,
+    ) -> Answer:
+        last = self._runs[-1] if self._runs else None
+        return Answer(
+            answer=text.strip(),
+            mode=mode,
+            entry=entry,
+            citation=citation,
+            reason=reason,
+            decode_tokens=sum(len(run.tokens) for run in self._runs),
+            tokens_grafted=sum(run.grafted for run in self._runs),
+            tokens_computed=sum(run.computed for run in self._runs),
+            seconds_to_first_token=last.seconds if last else 0,
+            artifact=last.artifact if last else None,
+            prompt_sha256=self._prompt,
+            logits_sha256=last.logits_sha256 if last else "",
+        )
+
+
+def call_in(reply: str) -> list[Any] | None:
+    """The arguments of a call whose opening has been given."""
+    for end in (at for at, character in enumerate(reply) if character == ")"):
+        for parse in (json.loads, ast.literal_eval):
+            with (
+                suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
+                warnings.catch_warnings(action="ignore"),
+            ):
+                return list(parse(f"[{reply[:end]}]"))
+    return None

@@ -1,0 +1,200 @@
+"""Pairing a question's quantities with an entry's, whatever their order and the words around them.
+
+It only says which arguments the question would give. Whether it asks the same thing is judged afterwards.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvgraft_worker.library.matching import quantities
+from kvgraft_worker.library.matching.programs import traits
+from kvgraft_worker.library.matching.quantities import Quantity
+
+Span: TypeAlias = tuple[int, int]
+Contexts: TypeAlias = Callable[[str, Sequence[Span]], NDArray[np.float32]]
+"""A unit vector for what each span of a text stands for, whatever its value."""
+
+MOST_QUANTITIES = 64
+_FORBIDDEN = -1e6
+_COUNTS = {"whole", "numerator", "denominator"}
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """How one of a program's arguments was found in a question."""
+
+    argument: int
+    """Its place among the arguments, from zero."""
+    entry: str
+    """What the entry's question has there."""
+    asked: str
+    start: int
+    """Where `asked` starts in the question."""
+
+
+@dataclass(frozen=True, slots=True)
+class Alignment:
+    arguments: list[Any]
+    slots: tuple[Slot, ...]
+    restated: str
+    """The entry's question, with the asked one's values."""
+
+
+def exact(argument: object) -> Fraction | str | None:
+    if isinstance(argument, str):
+        return argument
+    return Fraction(str(argument)) if type(argument) in (int, float) else None
+
+
+def _locate(arguments: Sequence[Any], mentioned: list[Quantity]) -> dict[Quantity, int]:
+    """Among equal values, digits come before words, and arguments follow the question's order."""
+    located, last = dict[Quantity, int](), -1
+    for place, argument in enumerate(arguments):
+        if fitting := [q for q in mentioned if q.value == exact(argument) and q not in located]:
+            chosen = min(fitting, key=lambda q: (q.in_words, q.start < last))
+            located[chosen], last = place, chosen.start
+    return located
+
+
+def _as_argument(value: Fraction | str, example: Any, is_formula: bool) -> Any:
+    """Of the kind that the program was verified on, or None."""
+    if isinstance(value, str) or isinstance(example, str):
+        return value if type(value) is type(example) else None
+    if value < 0 <= example or abs(value) > 1e300:
+        return None
+    if value.denominator == 1:
+        return int(value)
+    return float(value) if is_formula or isinstance(example, float) else None
+
+
+def _can_pair(stored: Quantity, asked: Quantity) -> bool:
+    roles = {stored.role, asked.role}
+    return (
+        len(roles) == 1
+        or (stored.value == asked.value and roles <= _COUNTS)
+        or (
+            roles == {"share", "whole"}
+            and all(q.role == "share" or 0 < Fraction(q.value) < 1 for q in (stored, asked))
+        )
+    )
+
+
+class _Aligner:
+    def __init__(
+        self, stored: str, arguments: Sequence[Any], program: str, may_vary: bool, asked: str
+    ) -> None:
+        self.stored, self.arguments, self.asked, self.traits = stored, arguments, asked, traits(program)
+        self.mentioned, self.offered = quantities.find(stored), quantities.find(asked)
+        self.located = _locate(arguments, self.mentioned)
+        # An argument that the question does not show may be derived from one that it does.
+        self.may_vary = may_vary and self.traits.reads_any and len(self.located) == len(arguments)
+        spans = {q.span for q in self.located}
+        self.needed = [*self.located]
+        for each in self.mentioned:
+            is_part = each.role in _COUNTS - {"whole"} and any(
+                q.span == each.span and q.role != "share" for q in self.located
+            )
+            is_fact = (
+                each.span not in spans
+                and not each.in_words
+                and each.role not in _COUNTS - {"whole"} | {"percent"}
+            )
+            if each not in self.located and (is_part or is_fact):
+                self.needed.append(each)
+
+    def _is_free(self, stored: Quantity) -> bool:
+        """A value that the program does not read may stand in it as a constant."""
+        place = self.located.get(stored)
+        if place is not None and place not in self.traits.ignored:
+            return self.may_vary
+        is_constant = stored.value in {exact(each) for each in self.traits.constants}
+        return self.may_vary and not is_constant and stored.value in {q.value for q in self.located}
+
+    def pairings(self, contexts: Contexts) -> Iterator[dict[Quantity, Quantity]]:
+        """By what each quantity stands for: first keeping equal values together, and then regardless."""
+        from scipy.optimize import linear_sum_assignment
+
+        if not self.needed:
+            yield {}
+            return
+        allowed = np.array(
+            [
+                [_can_pair(a, b) and (a.value == b.value or self._is_free(a)) for b in self.offered]
+                for a in self.needed
+            ],
+            bool,
+        )
+        if len(self.offered) < len(self.needed) - self._repeats() or not self.offered:
+            return
+        ours, theirs = (
+            contexts(text, [q.span for q in some])
+            for text, some in ((self.stored, self.needed), (self.asked, self.offered))
+        )
+        equal = np.array([[a.value == b.value for b in self.offered] for a in self.needed])
+        in_digits = np.array([not b.in_words for b in self.offered])
+        # A value that the entry only repeats need not be repeated.
+        spare = np.diag([1.0 if self._is_repeat(a) else 0.0 for a in self.needed])
+        for loyalty in (1.0, 0.01):
+            gains = np.where(allowed, ours @ theirs.T + loyalty * equal + 0.2 * in_digits, _FORBIDDEN)
+            gains = np.hstack([gains, np.where(spare, -1.0, _FORBIDDEN)])
+            rows, columns = linear_sum_assignment(gains, maximize=True)
+            if gains[rows, columns].min() > _FORBIDDEN:
+                chosen = zip(rows, columns, strict=True)
+                yield {self.needed[r]: self.offered[c] for r, c in chosen if c < len(self.offered)}
+
+    def _is_repeat(self, stored: Quantity) -> bool:
+        return stored not in self.located and stored.value in {q.value for q in self.located}
+
+    def _repeats(self) -> int:
+        return sum(map(self._is_repeat, self.needed))
+
+    def _leaves_nothing_over(self, pairs: dict[Quantity, Quantity]) -> bool:
+        """One more quantity is one more operation, or another question."""
+        used, paired = {q.span for q in pairs.values()}, {q.span for q in pairs}
+        known = {q.value for q in pairs.values()} | {q.value for q in self.mentioned if q.span not in paired}
+        explained = {
+            q.span
+            for q in self.offered
+            if q.role in ("whole", "share", "text") and (q.value in known or (q.in_words and q.value == 1))
+        }
+        return all(q.span in used | explained for q in self.offered)
+
+    def alignment(self, pairs: dict[Quantity, Quantity]) -> Alignment | None:
+        arguments, changes = list(self.arguments), {(a.value, pairs[a].value) for a in self.located}
+        if not self._leaves_nothing_over(pairs):
+            return None
+        if any(a.value != b.value and (a.value, b.value) not in changes for a, b in pairs.items()):
+            return None
+        for stored, place in self.located.items():
+            if (value := pairs[stored].value) != stored.value:
+                arguments[place] = _as_argument(value, arguments[place], self.traits.is_formula)
+                if arguments[place] is None:
+                    return None
+        sources = {a.span: b.span for a, b in pairs.items() if a.value != b.value}
+        # Both halves of a fraction must come from one fraction.
+        if any(sources.get(a.span, b.span) != b.span for a, b in pairs.items()):
+            return None
+        restated = self.stored
+        for (start, end), source in sorted(sources.items(), reverse=True):
+            restated = restated[:start] + self.asked[slice(*source)] + restated[end:]
+        slots = (
+            Slot(place, self.stored[slice(*q.span)], self.asked[slice(*pairs[q].span)], pairs[q].start)
+            for q, place in self.located.items()
+        )
+        return Alignment(arguments, tuple(slots), restated)
+
+
+def alignments(
+    stored: str, arguments: Sequence[Any], program: str, asked: str, contexts: Contexts, *, may_vary: bool
+) -> list[Alignment]:
+    """None if a quantity is missing or left over. Two if the values and their words disagree."""
+    aligner = _Aligner(stored, arguments, program, may_vary, asked)
+    if max(len(aligner.mentioned), len(aligner.offered)) > MOST_QUANTITIES:
+        return []
+    found = filter(None, map(aligner.alignment, aligner.pairings(contexts)))
+    return list({each.restated: each for each in reversed(list(found))}.values())[::-1]

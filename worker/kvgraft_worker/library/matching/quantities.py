@@ -1,0 +1,77 @@
+"""The quantities that a question mentions, however they are spelled."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal, TypeAlias
+
+from kvgraft_worker.library.matching import wording
+from kvgraft_worker.library.matching.wording import Value
+
+Role: TypeAlias = Literal["whole", "numerator", "denominator", "percent", "share", "text"]
+
+_PARTS = {"half": 2, "halve": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "sixth": 6}
+_PARTS |= {"seventh": 7, "eighth": 8, "ninth": 9, "tenth": 10}
+_TIMES = {"twice": 2, "double": 2, "doubled": 2, "thrice": 3, "triple": 3, "tripled": 3}
+_OF_PARTS = re.compile(rf"[ -]({'|'.join(_PARTS)})s?\b", re.IGNORECASE)
+_IN_WORDS = re.compile(rf"\b(?:an? ({'|'.join(_PARTS)})|(half)|({'|'.join(_TIMES)}))\b", re.IGNORECASE)
+_PERCENT = re.compile(r" ?(?:%|per ?cent\b)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Quantity:
+    """One reading of a phrase. "3/4" has three: 3, 4 and 0.75."""
+
+    value: Fraction | str
+    role: Role
+    start: int
+    end: int
+    in_words: bool
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.start, self.end
+
+
+def _fraction(above: Fraction, below: Fraction, start: int, end: int, in_words: bool) -> Iterator[Quantity]:
+    yield Quantity(above, "numerator", start, end, in_words)
+    yield Quantity(below, "denominator", start, end, in_words)
+    if below:
+        yield Quantity(above / below, "share", start, end, in_words)
+
+
+def _around_values(text: str) -> Iterator[Quantity]:
+    values, taken = [term for term in wording.terms(text) if isinstance(term, Value)], 0
+    for value, following in zip(values, [*values[1:], None], strict=False):
+        start, end, in_words = value.start, value.end, text[value.start].isalpha()
+        if start < taken:
+            continue
+        if isinstance(value.value, str):
+            yield Quantity(value.value, "text", start, end, False)
+            continue
+        number = Fraction(value.value)
+        if following and text[end : following.start] == "/" and not isinstance(following.value, str):
+            yield from _fraction(number, Fraction(following.value), start, taken := following.end, False)
+        elif in_words and (parts := _OF_PARTS.match(text, end)):
+            yield from _fraction(number, Fraction(_PARTS[parts[1].lower()]), start, parts.end(), True)
+        elif sign := _PERCENT.match(text, end):
+            yield Quantity(number, "percent", start, sign.end(), in_words)
+            yield Quantity(number / 100, "share", start, sign.end(), in_words)
+        else:
+            yield Quantity(number, "whole", start, end, in_words)
+
+
+def find(text: str) -> list[Quantity]:
+    """In their order. The text must be in composed form."""
+    found = list(_around_values(text))
+    taken = {at for each in found for at in range(*each.span)}
+    for word in _IN_WORDS.finditer(text):
+        if taken.isdisjoint(range(*word.span())):
+            if word[3]:
+                found.append(Quantity(Fraction(_TIMES[word[3].lower()]), "whole", *word.span(), True))
+            else:
+                found += _fraction(
+                    Fraction(1), Fraction(_PARTS[(word[1] or word[2]).lower()]), *word.span(), True
+                )
+    return sorted(found, key=lambda each: each.start)

@@ -1,0 +1,1 @@
+"""A corpus: reading its files, cutting them into pages, and finding the page that answers."""

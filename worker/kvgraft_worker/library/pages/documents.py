@@ -1,0 +1,146 @@
+"""A file's text, in sections that a citation can name: a PDF's pages, and the headings of HTML and Word."""
+
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvgraft.base import limits, text
+from kvgraft.errors import KvgraftError, KvgraftWarning
+
+_LONGEST_HEADING = 200
+# What Office saves with a password, and what it saved before .docx.
+_OFFICE_CONTAINER = b"\xd0\xcf\x11\xe0"
+
+
+class Unreadable(text.BinaryFile):
+    """A document has no text that can be had."""
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    name: str
+    text: str
+
+
+def _pdf(data: bytes, path: Path, _: str | None) -> Iterator[Section]:
+    import pypdfium2
+
+    try:
+        document = pypdfium2.PdfDocument(data)
+    except pypdfium2.PdfiumError as error:
+        if error.err_code == pypdfium2.raw.FPDF_ERR_PASSWORD:
+            raise Unreadable(f"{path} is locked with a password") from None
+        raise
+    with document:
+        pages = [page.get_textpage().get_text_bounded() for page in document]
+        images = pypdfium2.raw.FPDF_PAGEOBJ_IMAGE
+        scanned = [
+            n for n, words in enumerate(pages) if not words.strip() and any(document[n].get_objects([images]))
+        ]
+    if scanned and not any(map(str.strip, pages)):
+        raise Unreadable(f"{path} is scanned, and has no text: run OCR on it first")
+    if scanned:
+        listed = ", ".join(str(n + 1) for n in scanned)
+        warnings.warn(f"skipping scanned pages of {path}: {listed:.100}", KvgraftWarning, stacklevel=1)
+    # PDFium marks a hyphen at the end of a line with U+0002.
+    return (Section(f"page {n}", words.replace("\x02", "")) for n, words in enumerate(pages, 1))
+
+
+def _under_headings(blocks: Iterable[tuple[bool, str]]) -> Iterator[Section]:
+    """A heading with nothing of its own under it stays with the next."""
+    name, held, has_body = "", list[str](), False
+    for is_heading, block in blocks:
+        if is_heading and has_body:
+            yield Section(name, "\n\n".join(held))
+            held, has_body = [], False
+        name = " ".join(block.lstrip("#").split())[:_LONGEST_HEADING] if is_heading else name
+        held.append(block)
+        has_body = has_body or not is_heading
+    yield Section(name, "\n\n".join(held))
+
+
+def _html(data: bytes, path: Path, encoding: str | None) -> Iterator[Section]:
+    import bs4
+    from markdownify import MarkdownConverter
+
+    with warnings.catch_warnings(action="ignore"):
+        page = bs4.BeautifulSoup(text.decode(data, str(path), encoding) if encoding else data, "html.parser")
+    for unseen in page.select("title, script, style, nav, template, [hidden]"):
+        unseen.extract()
+    plain: dict[str, Any] = {
+        "escape_asterisks": False,
+        "escape_underscores": False,
+        "table_infer_header": True,
+    }
+    markdown = MarkdownConverter(heading_style="atx", strip=["a", "img"], **plain).convert_soup(page)
+    blocks = (block.strip("\n") for block in re.findall(r"(?s)```.*?```|\S.*?(?=\n\n|\Z)", markdown))
+    return _under_headings((bool(re.fullmatch(r"#{1,6} .+", block)), block) for block in blocks)
+
+
+def _word(data: bytes, path: Path, _: str | None) -> Iterator[Section]:
+    import docx
+    from docx.table import Table
+
+    if data.startswith(_OFFICE_CONTAINER):
+        raise Unreadable(
+            f"{path} is locked with a password, or is in Word's old format: save it as a plain .docx"
+        )
+
+    def blocks(parent: Any) -> Iterator[tuple[bool, str]]:
+        for item in parent.iter_inner_content():
+            if isinstance(item, Table):
+                rows = (
+                    [" ".join(words for _, words in blocks(cell)) for cell in row.cells] for row in item.rows
+                )
+                yield False, "\n".join(" | ".join(cells) for cells in rows)
+            elif item.text.strip():
+                yield bool(item.style and re.match("Heading|Title", item.style.name or "")), item.text
+
+    with zipfile.ZipFile(io.BytesIO(data)) as packed:
+        limits.require_at_most(
+            4 * limits.TEXT_BYTES,
+            sum(part.file_size for part in packed.infolist()),
+            f"unpacked bytes in {path}",
+        )
+    return _under_headings(blocks(docx.Document(io.BytesIO(data))))
+
+
+_READERS: dict[str, Callable[[bytes, Path, str | None], Iterator[Section]]] = {
+    ".pdf": _pdf,
+    ".docx": _word,
+    ".doc": _word,
+    **dict.fromkeys([".html", ".htm", ".xhtml"], _html),
+}
+
+
+def read(path: Path, encoding: str | None) -> list[Section]:
+    """Plain text is one section with no name. Raises `BinaryFile` for a file that is to be skipped."""
+    data, reader = text.read_file(path), _READERS.get(path.suffix.lower())
+    if reader is None:
+        return [Section("", text.decode(data, str(path), encoding))]
+    try:
+        found = [
+            Section(each.name, text.normalise(each.text.replace("\0", "")))
+            for each in reader(data, path, encoding)
+        ]
+    except ImportError:
+        if reader is not _html:
+            raise Unreadable(f"{path} needs more libraries: install kvgraft with [documents]") from None
+        warnings.warn(
+            f"{path} is indexed with its markup: install kvgraft with [documents]",
+            KvgraftWarning,
+            stacklevel=1,
+        )
+        return [Section("", text.decode(data, str(path), encoding))]
+    except KvgraftError:
+        raise
+    except Exception as error:  # Each library has errors of its own, and lets others through.
+        raise Unreadable(f"{path} is damaged, or is not a {path.suffix} file: {error!s:.100}") from None
+    if reader is not _html and not any(each.text.strip() for each in found):
+        raise Unreadable(f"{path} has no text: if it is scanned, run OCR on it first")
+    return found

@@ -1,0 +1,98 @@
+"""The names under which a library holds files. A file keeps the first that it was given."""
+
+import os
+import unicodedata
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvgraft.base import limits, text
+from kvgraft.errors import InvalidInput, NotFound
+from kvgraft_worker.library.storage import index
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    path: Path
+    folder: Path | None
+    """The one that was named, if the file was not."""
+
+    @property
+    def origin(self) -> str:
+        return _spelled(self.path.parent.resolve() / self.path.name)
+
+
+def _spelled(path: Path) -> str:
+    return unicodedata.normalize("NFC", os.fsencode(path.as_posix()).decode(errors="replace"))
+
+
+def _from_here(path: Path) -> str:
+    """From the current folder, if it lies under that."""
+    whole = Path(os.path.abspath(path))  # noqa: PTH100
+    return _spelled(whole.relative_to(Path.cwd()) if whole.is_relative_to(Path.cwd()) else whole)
+
+
+def walk(paths: Iterable[str | os.PathLike[str]]) -> list[Found]:
+    found: list[Found] = []
+    for path in map(Path, paths):
+        if path.is_dir():
+            if not (inside := text.files_in(path, index.MOST_FILES)):
+                raise InvalidInput(f"the folder {path} has no files")
+            found += [Found(file, path) for file in inside]
+        elif path.exists():
+            found.append(Found(path, None))
+        else:
+            raise NotFound(f"there is no file or folder {path}")
+    found = list({each.origin: each for each in found}.values())
+    limits.require_at_most(index.MOST_FILES, len(found), "files")
+    return found
+
+
+class Names:
+    def __init__(self, held: Mapping[str, index.File], origins: Mapping[str, str]) -> None:
+        """`origins` has the path from which each file was read. Earlier releases kept none."""
+        self._held, self.origins = held, {name: path for name, path in origins.items() if name in held}
+        self._by_origin = {path: name for name, path in self.origins.items()}
+        self._given: dict[str, Found] = {}
+
+    def _known_as(self, found: Found, digest: str) -> str | None:
+        if found.origin in self._by_origin or _from_here(found.path) in self._held:
+            return self._by_origin.get(found.origin)
+        parts = Path(found.origin).parts
+        for name in (Path(*parts[at:]).as_posix() for at in range(len(parts))):
+            is_unplaced = name in self._held and name not in self.origins and name not in self._given
+            # A bare name could be that of a file in any folder.
+            if is_unplaced and ("/" in name or self._held[name].digest == digest):
+                return name
+        return None
+
+    def give(self, found: Found, digest: str, others: Container[str]) -> str:
+        """`others` are the origins of all the files that are being indexed."""
+        name = self._known_as(found, digest) or _from_here(found.path)
+        if name in self._given or (
+            self.origins.get(name, found.origin) != found.origin and self.origins[name] in others
+        ):
+            name = found.origin  # Another file has that name, from another working folder.
+        self._given[name], self.origins[name] = found, found.origin
+        return name
+
+    def gone(self) -> list[str]:
+        """A folder with none of the files that are held under its name is another, and removes nothing."""
+        gone, left = set[str](), self._held.keys() - self._given.keys()
+        left = {name for name in left if not (name in self.origins and Path(self.origins[name]).exists())}
+        usual = {name for name, found in self._given.items() if name == _from_here(found.path)}
+        for folder in {found.folder for found in self._given.values() if found.folder}:
+            real, shown = _spelled(folder.resolve()), Path(_from_here(folder))
+            gone |= {
+                name
+                for name in left
+                if name in self.origins and Path(self.origins[name]).is_relative_to(real)
+            }
+            under = {
+                n
+                for n in self._held
+                if Path(n).is_relative_to(shown) and Path(n).is_absolute() == shown.is_absolute()
+            }
+            if under & usual:
+                gone |= {name for name in under & left if not Path(name).exists()}
+        return sorted(gone)
