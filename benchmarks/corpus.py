@@ -93,7 +93,7 @@ def xquad(home, data, split):
                     for scores in ([s for s, _ in best], absent, rivals)
                 ),
             ]
-            for least in range(-10, 3)
+            for least in range(-10, 1)
         ],
     )
 

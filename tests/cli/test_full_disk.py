@@ -59,7 +59,9 @@ def _inside(trouble, address):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shared", [False, True], ids=["embedded", "shared"])
+@pytest.mark.parametrize(
+    "shared", [False, pytest.param(True, marks=pytest.mark.long)], ids=["embedded", "shared"]
+)
 @pytest.mark.parametrize("trouble", ["full", "read-only"])
 def test_grafts_go_on_and_space_can_be_freed(serve, tmp_path, trouble, shared):
     (tmp_path / "disk").mkdir()

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.long
 def test_other_processes_hit_and_other_machines_miss(process, document, with_model):
     import torch
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 import subprocess
 import tarfile
@@ -36,11 +37,13 @@ def test_the_guard_sees_a_lost_flag_and_a_new_required_argument():
 
 
 @pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
-def old(request, tmp_path):
+def old(request, tmp_path, monkeypatch):
     """Unpacked, so that the old home is this test's."""
     for name in ("home", "store"):
         with tarfile.open(request.param / f"{name}.tar.gz") as archive:
             archive.extractall(tmp_path, filter="data")
+    if (request.param / "master.key").exists():
+        monkeypatch.setenv("KVGRAFT_MASTER_KEY", str(request.param / "master.key"))
     return request.param
 
 
@@ -56,6 +59,12 @@ def assert_whole(registry, tags, database):
     with pytest.raises(kvgraft.Denied, match="immutable"):
         registry.remove("handbook:v1")
     assert [outcome.status for outcome in Library(registry).recheck()] == ["passed"]
+    own = Library(registry).ask("Double 8.")
+    assert own.answer == "16" and Library.check_answer(own.receipt)
+    if "KVGRAFT_MASTER_KEY" in os.environ:
+        assert registry.verify("sealed/converted") and registry.namespaces.encryption("sealed").enabled
+        assert [each.name for each in registry.delegations.list()] == ["builder"]
+        assert Library(registry)._space.store.corrections().wordings
     with Database(database, 1).read() as db:
         assert len(db.execute(schema.learned.select()).all()) == registry.namespaces.learning().enabled
     put(registry, range(12), "replayed")

@@ -12,6 +12,7 @@ import sys
 import tarfile
 import tempfile
 from contextlib import closing
+from datetime import timedelta
 from pathlib import Path
 
 import kvgraft
@@ -60,8 +61,18 @@ def _fill(registry, model):
     library = Library(worker, embedder="embedder")
     library.add([ENTRY])
     library.index("notes.txt")
+    library.correct("Twice 9, please.", next(iter(library.entries())), same=True)
+    library.index("notes.html")
     library.evaluate([ENTRY], "receipts.json", max_new_tokens=2)
     Corpus("notes.txt", "corpus").deposit(worker)
+    put(registry, range(40, 48), "mistake")
+    registry.erase("mistake")
+    registry.delegations.add(SigningKey().id, "builder", lifetime=timedelta(days=3650))
+    with kvgraft.connect(namespace="sealed") as sealed:
+        put(sealed, range(50, 58), "converted")
+        sealed.namespaces.encrypt()
+        sealed.namespaces.set_learning(True)
+        want(sealed, [ids(20, 2)], worker.fingerprint)
     registry.stats()
     registry.audit(all_namespaces=True)
     return {tag: row.digest for row in registry.artifacts() for tag in row.tags}
@@ -71,6 +82,9 @@ def write(target):
     model, facts = tiny(**SMALL), {}
     tiny_embedder("embedder")
     Path("notes.txt").write_text("The vault opens at nine.\n")
+    Path("notes.html").write_text("<h1>Doors</h1><p>The gate shuts at ten.")
+    (target / "master.key").write_text(os.urandom(32).hex())
+    os.environ["KVGRAFT_MASTER_KEY"] = str(target / "master.key")
     os.environ.update(servers.CREDENTIALS, KVGRAFT_HOME="home", KVGRAFT_CACHE_SIZE="0")
     with kvgraft.connect() as registry:
         facts["embedded"] = _fill(registry, model)

@@ -255,6 +255,7 @@ def under_load(work):
         return list(clients)
 
 
+@pytest.mark.long
 def test_the_fleets_containers_work_together(cluster, tmp_path, postgres, minio, model_folder, cli):
     namespace, corpus = cluster.namespace("running"), tmp_path / "corpus"
     (corpus / "hr").mkdir(parents=True)

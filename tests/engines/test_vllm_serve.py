@@ -69,6 +69,7 @@ def test_a_deposited_request_is_a_hit_with_a_cold_servers_reply(tmp_path, replic
     assert verdict["matches"] and not verdict["own_deposit"]
 
 
+@pytest.mark.long
 def test_with_batching_requests_share_a_download_and_faults_cost_only_a_recompute(tmp_path, replica, config):
     subjects = ("mill", "vault", "tower", "harbour")
     job = {"do": "deposit chats", "model": None, "options": config, "step": STEP}

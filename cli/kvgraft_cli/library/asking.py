@@ -33,7 +33,7 @@ def ask(
         bool, Option("--verified-only", help="Give no other answer: exit with 1 instead.")
     ] = False,
     threshold: Annotated[
-        float | None, Option(help="The least confidence of a match by meaning. Default: 0.985.")
+        float | None, Option(help="The least confidence of a match by meaning. Default: 0.98.")
     ] = None,
     adapt: Adapt = False,
     read_out: Annotated[

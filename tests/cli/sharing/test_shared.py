@@ -58,6 +58,7 @@ def test_copy_gc_and_immutable_tags(cli, serve, document, with_model):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_worker_and_a_client_on_other_hosts(process, tmp_path):
     """Three network namespaces, joined only to each other, with addresses reserved for documentation."""
     from huggingface_hub import snapshot_download

@@ -150,6 +150,7 @@ def test_an_artifact_of_70_000_chunks(serve, request, catalog, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_short_fault_run_loses_nothing(tmp_path):
     figures = faults.run(tmp_path / "run", faults=150, seed=1)
     assert figures["violations"] == [] and figures["published"] > 20 and figures["checked"] > 0

@@ -137,6 +137,7 @@ def test_a_context_by_itself_is_computed_once(architecture, make_worker):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_chat_on_the_real_model(registry):
     worker = Worker.from_pretrained(MODEL, device="cpu", registry=registry)
     messages, earlier = [said("system", "Probation lasts three months. Leave is 25 days.")], 0

@@ -42,6 +42,7 @@ def in_format_1(monkeypatch):
     return deposit
 
 
+@pytest.mark.long
 def test_a_gemma_shaped_artifact_is_at_most_two_fifths_and_exact_at_every_length(
     make_worker, in_format_1, tmp_path
 ):

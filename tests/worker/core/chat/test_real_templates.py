@@ -120,7 +120,7 @@ def outcome(worker, tokenizer, messages, tools, options):
     )
 
 
-@pytest.mark.parametrize("vocabulary", ["byte_level", "sentencepiece"])
+@pytest.mark.parametrize("vocabulary", [pytest.param("byte_level", marks=pytest.mark.long), "sentencepiece"])
 def test_every_template_gives_its_own_tokens(each, vocabulary):
     found = {
         (name, case): outcome(worker, tokenizer, *CASES[case])

@@ -8,7 +8,7 @@ Entails: TypeAlias = Callable[[str, str], float]
 """The probability that the second text follows from the first."""
 
 MODEL = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli"
-THRESHOLD = 0.985
+THRESHOLD = 0.98
 """For that model. `python -m benchmarks.library --split tuning` derives it: see docs/library.md."""
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z][a-z]\.)(?<!\bMrs\.)\s+")

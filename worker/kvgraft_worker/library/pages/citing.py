@@ -5,7 +5,7 @@ from kvgraft_worker.library.storage.index import Index
 from kvgraft_worker.library.storage.router import Candidate
 from kvgraft_worker.library.workspace import Workspace
 
-LEAST_RELEVANCE = -2.0
+LEAST_RELEVANCE = -7.0
 """For the default reranker. `python -m benchmarks.corpus xquad --split tuning` shows what it trades."""
 
 _RERANKED = 6
