@@ -1,6 +1,7 @@
 """The `library` commands that ask questions, and check answers."""
 
 import inspect
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -143,11 +144,19 @@ def evaluate(
 
 
 def _check_answer(given: dict[str, Any], limits: Limits, as_json: bool) -> None:
+    said = given.get("answer")
+    with suppress(LookupError, TypeError):
+        said = given["choices"][0]["message"]["content"]
     for wrapper in ("kvgraft", "library"):  # In a reply of serve-model.
         given = given[wrapper] if isinstance(given.get(wrapper), dict) else given
     receipt = given.get("receipt", given)
     trusted = Library.check_answer(receipt, sandbox=limits.sandbox())
-    if any(given.get(name, receipt[name]) != receipt[name] for name in ("answer", "mode")):
+    is_verified = receipt["mode"] != "matched" and "entry" in receipt
+    claimed = said, given.get("mode"), given.get("verified")
+    if any(
+        a not in (None, b)
+        for a, b in zip(claimed, (receipt["answer"], receipt["mode"], is_verified), strict=True)
+    ):
         raise kvgraft.IntegrityError("the answer was edited: it is not the one in its receipt")
     facts = {name: receipt[name] for name in ("mode", "question", "answer")} | {"trusted": trusted}
     by = "A key that is trusted here" if trusted else "NO key that is trusted here"

@@ -6,9 +6,12 @@ from pathlib import Path
 import docx
 import fpdf
 import pytest
+from docx.oxml import parse_xml
+from docx.oxml.ns import nsdecls
 from PIL import Image
 
 import kvgraft
+from kvgraft_worker.library.pages import documents
 from kvgraft_worker.library.storage.index import Origins
 
 FACT, QUESTION = "The café of Zanzibar opens with quokka.", "What opens the café of Zanzibar?"
@@ -117,6 +120,21 @@ def test_another_file_with_that_name_and_text_is_another_file(library, monkeypat
     monkeypatch.chdir("..")
     library.index("one", "two")
     assert sorted(file.name for file in library.contents()[1]) == ["a.txt", "two/a.txt"]
+    Path("three").mkdir()
+    Path("three/a.txt").write_text("Other words.")
+    monkeypatch.chdir("three")
+    assert not library.index(".").removed and len(library.contents()[1]) == 3
+
+
+def test_documents_keep_all_their_words():
+    Path("a.html").write_text("<p>10<sup>3</sup>" + "<p>para" * 600)
+    [section] = documents.read(Path("a.html"), None)
+    assert section.text.startswith("10^3") and section.text.count("para") == 600
+    document = docx.Document()
+    control = f"<w:sdt {nsdecls('w')}><w:sdtContent><w:r><w:t>six</w:t></w:r></w:sdtContent></w:sdt>"
+    document.add_paragraph("Probation is ")._p.append(parse_xml(control))
+    document.save("a.docx")
+    assert documents.read(Path("a.docx"), None)[0].text == "Probation is six"
 
 
 DOUBLE, ADD = "def solve(n): return 2 * n", "def solve(a, b): return a + b"
@@ -129,11 +147,17 @@ DOUBLE, ADD = "def solve(n): return 2 * n", "def solve(a, b): return a + b"
         ([(DOUBLE, "[1800]", "3.600")], ((1800,), "3600")),
         ([(DOUBLE, "[1.8]", "3.600")], ((1.8,), "3.6")),
         ([(DOUBLE, "3.600", "7200")], ((3600,), "7200")),
-        ([(DOUBLE, "3.600", "7.200"), (DOUBLE, "0,5", "1")], ((3600,), "7200")),
-        ([(DOUBLE, "3,600", "7,200"), (DOUBLE, "0.5", "1")], ((3600,), "7200")),
+        ([(DOUBLE, "3.600", "7.200"), (DOUBLE, "0,25", "0,5")], ((3600,), "7200")),
+        ([(DOUBLE, "3,600", "7,200"), (DOUBLE, "0.25", "0.5")], ((3600,), "7200")),
         ([(DOUBLE, "1.200,25", "2 400,5")], ((1200.25,), "2400.5")),
         ([(ADD, '"1,5; 2"', "3,5")], ((1.5, 2), "3.5")),
         ([(ADD, "[3,5]", "8")], ((3, 5), "8")),
+        ([(DOUBLE, "'3,75", "'7,5")], ((3.75,), "7.5")),
+        ([(DOUBLE, '"[""3.600""]"', "7200")], ((3600,), "7200")),
+        (
+            [(DOUBLE, "1,200", "2,400"), (ADD, "3,4", "31.12.2024")],
+            "may mean [1200] with the answer 2,400 or [1.2]",
+        ),
         ([(DOUBLE, "'12", "24")], ((12,), "24")),
         ([(ADD, '"[""1"", ""2.5""]"', "3,5")], ((1, 2.5), "3.5")),
         ([(ADD, '"[""1"", ""2""]"', "12")], (("1", "2"), "12")),

@@ -70,6 +70,14 @@ def test_the_same_question_gives_its_own_arguments(stored, arguments, asked, wan
         (*MEDIAN, "What is the median of 12 500 and 13 250?"),
         ("What is 20% of 50?", [20, 50], "20% is 50. What is it?"),
         ("3 pens cost 12. What does each pen cost?", [3, 12], "3 pens cost 12 each. What do pens cost?"),
+        (*MEDIAN, "What is the median of 2 million 500 thousand and 3 million?"),
+        *[
+            ("Double 8", [8], f"Double {n}")
+            for n in ("hundreds", "o", "one thousand two dozen", "9" * 5000, "7" * 35 + " thousand")
+        ],
+        ("What is 2 plus 3, squared?", [2, 3], "What is 2 plus 3 squared?"),
+        ("Compute n! when n is 5.", [5], "Compute n when n is 6."),
+        ("What is 12 : 4?", [12, 4], "What is 12 and 4?"),
         ("Convert 5 MB to bits", [5], "Convert 5 Mb to bits"),
         ("Is 7 prime?", [7], "Find 7 primes."),
         ("Compute 5!", [5], "Compute 5."),

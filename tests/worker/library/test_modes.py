@@ -79,6 +79,8 @@ def test_an_edited_receipt_is_found(library, entry, judge):
         (REWORDED, ["program"], "def solve(a, b): return 38"),
         (REWORDED, ["entry", "question"], "Another?"),
         (REWORDED, ["entry"], None),
+        (PENS["question"], ["mode"], "matched"),
+        (REWORDED, ["correction"], [REWORDED, [51, 12]]),
     ]
     receipts = {question: library.ask(question).receipt for question in {edit[0] for edit in edits}}
     assert all(map(Library.check_answer, receipts.values()))

@@ -46,6 +46,8 @@ class _Receipt(Record, frozen=True, omit_defaults=True):
     alignment: tuple[Slot, ...] = ()
     confidence: float | None = None
     judge: str = ""
+    correction: tuple[str, list[Any]] | None = None
+    """The wording that a caller vouched for, and its arguments."""
     adapted_from: str = ""
 
 
@@ -73,6 +75,7 @@ def of_match(
             match.slots,
             match.confidence,
             match.judge,
+            (match.wording.question, match.wording.values) if match.wording else None,
         )
     )
 
@@ -101,8 +104,8 @@ def _signer(entry: _Verified) -> KeyId:
     return found.signer
 
 
-def _is_aligned(receipt: _Receipt, own: list[Any]) -> bool:
-    """Each slot is a quantity of the question, and each argument that has changed has a slot."""
+def _is_aligned(receipt: _Receipt, stored: str, own: list[Any]) -> bool:
+    """Each slot is a quantity of the question, and each argument that the entry's question shows has one."""
     mentioned = {
         (q.start, receipt.question[q.start : q.end], q.value) for q in quantities.find(receipt.question)
     }
@@ -117,16 +120,26 @@ def _is_aligned(receipt: _Receipt, own: list[Any]) -> bool:
         )
 
     changed = {at for at, pair in enumerate(zip(own, receipt.arguments, strict=False)) if pair[0] != pair[1]}
-    is_shown = changed <= {slot.argument for slot in receipt.alignment} or receipt.judge == "a correction"
-    return len(own) == len(receipt.arguments) and is_shown and all(map(gives, receipt.alignment))
+    shown = {q.value for q in quantities.find(stored)}
+    needed = changed | {at for at, value in enumerate(own) if alignment.exact(value) in shown}
+    # Of several equal arguments, the entry's question may show only one.
+    covered = {slot.argument for slot in receipt.alignment}
+    is_whole = changed <= covered and all(
+        own[at] in [own[n] for n in covered if n < len(own)] for at in needed
+    )
+    return len(own) == len(receipt.arguments) and all(map(gives, receipt.alignment)) and is_whole
 
 
 def _follows(receipt: _Receipt, entry: _Verified) -> bool:
     own = list(json.loads(entry.arguments))
     if receipt.program != entry.program or (receipt.arguments == own and receipt.answer != entry.output):
         return False
+    if receipt.mode == "matched" and receipt.correction:
+        return (
+            template.arguments_for(*receipt.correction, receipt.question, entry.program) == receipt.arguments
+        )
     if receipt.mode == "matched":
-        return _is_aligned(receipt, own)
+        return _is_aligned(receipt, entry.question, own)
     may_vary = receipt.mode == "transfer" and traits(entry.program).reads_all
     proved = template.arguments_for(entry.question, own, receipt.question, entry.program)
     return proved == receipt.arguments and (

@@ -116,8 +116,10 @@ def _meant(row: Row, sandbox: Sandbox) -> Problem:
         groups = [
             [found] for group in groups if (found := next((p for p in group if _runs(p, sandbox)), None))
         ]
-    if len(groups) > 1:
-        raise Rejected(row.doubt)
+    if len({repr(group[0].arguments) for group in groups}) > 1 or (
+        len(groups) > 1 and not row.problem.program
+    ):
+        raise Rejected(Row(row.line, groups[0][0], others=tuple(group[0] for group in groups[1:])).doubt)
     return groups[0][0] if groups else row.problem
 
 

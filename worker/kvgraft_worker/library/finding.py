@@ -8,7 +8,7 @@ from typing import Any
 from kvgraft_worker.library.matching import alignment, answers, meaning, template, wording
 from kvgraft_worker.library.matching.alignment import Slot
 from kvgraft_worker.library.storage import index
-from kvgraft_worker.library.storage.index import Corrections, Entry, Index
+from kvgraft_worker.library.storage.index import Corrections, Entry, Index, Wording
 from kvgraft_worker.library.workspace import Workspace
 
 _CANDIDATES, _NOT_FAR = 3, 0.6
@@ -23,6 +23,8 @@ class Match:
     slots: tuple[Slot, ...] = ()
     judge: str = ""
     """Who says that it asks the same thing."""
+    wording: Wording | None = None
+    """The correction that says so."""
 
 
 def nearest(space: Workspace, current: Index, question: str, least_cosine: float = -1) -> list[Entry]:
@@ -63,7 +65,7 @@ def _corrected(space: Workspace, current: Index, notes: Corrections, question: s
             if values is not None and (values == known.values or entry.transfers):
                 found = _aligned(space, current, entry, known.question, known.values, question)
                 slots = next((each.slots for each in found if each.arguments == values), ())
-                yield Match(entry, values, 1.0, slots, "a correction")
+                yield Match(entry, values, 1.0, slots, "a correction", known)
 
 
 def _is_reversed(entry: Entry, arguments: list[Any]) -> bool:

@@ -21,7 +21,6 @@ Problems: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 FIELD_CHARACTERS = 32_000
 _FIELDS = ("question", "program", "arguments", "answer", "examples")
-_NUMERIC = ("arguments", "answer")
 _END = "\ufdd0"
 _ALIASES = {"problem": "question", "args": "arguments"}
 _NEXT_RECORD = re.compile(r"\n[^\s}\]]")
@@ -227,7 +226,7 @@ def _csv(content: str, source: str) -> Iterator[Row]:
         if twice := [name for name in _FIELDS if header.count(name) > 1]:
             raise InvalidInput(f"{source} has two {twice[0]} columns")
         rows = list(table)
-        numbers = [c for _, cells in rows for name, c in zip(header, cells, strict=False) if name in _NUMERIC]
+        numbers = [c for _, cells in rows for name, c in zip(header, cells, strict=False) if name == "answer"]
         mark = spreadsheets.decimal_mark(numbers)
         for line, cells in rows:
             if any(cell.strip() for cell in cells[len(header) :]):
@@ -236,7 +235,7 @@ def _csv(content: str, source: str) -> Iterator[Row]:
                 )
             elif [_field(cell) for cell in cells] != header:
                 record = dict(zip(header, cells, strict=False))
-                meant = spreadsheets.readings(record, mark) if delimiter == ";" else [record]
+                meant = spreadsheets.readings(record, mark) if delimiter in ";\t" else [record]
                 yield _one_row([_row(line, each) for each in meant])
         return
     raise InvalidInput(

@@ -18,17 +18,18 @@ def _with_a_point(number: str) -> str:
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
-    """What a file's numbers show, if they agree."""
+    """What a file's answers show, if they agree."""
     clear = (cell.strip() for cell in cells if not _EITHER.fullmatch(cell.strip()))
     marks = {
         found[1]
         for cell in clear
-        if (found := re.fullmatch(r"-?\d(?:[\d., \u00a0\u202f]*\d)?([.,])\d{1,2}(?:\d{2,})?", cell))
+        if (found := re.fullmatch(r"-?\d+(?:[., \u00a0\u202f]\d{3})*([.,])\d{1,2}(?:\d{2,})?", cell))
     }
     return marks.pop() if len(marks) == 1 else None
 
 
 def _answers(cell: str, mark: str | None) -> list[str]:
+    cell = re.sub(r"^\s*'(?=[-\d][\d., ]*$)", "", cell)
     if _EITHER.fullmatch(cell.strip()):
         return [_with_a_point(cell)] if mark == "," else [cell] if mark else [cell, _with_a_point(cell)]
     return [_with_a_point(cell)] if _WITH_A_COMMA.fullmatch(cell.strip()) else [cell]
@@ -36,6 +37,9 @@ def _answers(cell: str, mark: str | None) -> list[str]:
 
 def _arguments(cell: str, mark: str | None, question: str) -> list[str]:
     inside = cell.strip().removeprefix("[").removesuffix("]")
+    as_text = re.findall(r'"([^"]*)"', inside) if re.fullmatch(r'(\s*"[-\d., ]+"\s*[,;]?)+', inside) else []
+    if any("," in item or _EITHER.fullmatch(item) for item in as_text):
+        return [cell, *_arguments("; ".join(as_text), mark, question)]
     items = re.split(r";|, ", inside)
     if not all(re.fullmatch(r"[-\u2212\d., \u00a0\u202f']+", item) for item in items):
         return [cell]

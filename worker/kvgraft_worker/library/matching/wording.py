@@ -27,19 +27,21 @@ Term: TypeAlias = str | Value
 
 PERCENT = "%"
 
-_STRING = r""""[^"\n]*"|“[^”\n]*”|(?<![\w)'’])['‘][^'’\n]+['’](?!\w)"""
+_STRING = r""""[^"\n]*"|“[^“”\n]*”|(?<![\w)'’])['‘][^'‘’\n]+['’](?!\w)"""
 _TOKEN = re.compile(
     rf"(?P<string>{_STRING})"
     r"""|(?P<number>(?:(?<![^\s(\[{,=])[-\u2212])?
         (?:[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9])|[1-9][0-9]*|0(?![0-9])|(?<![\w.)])(?=\.[0-9]))
         (?:\.[0-9]+)?)(?P<ordinal>(?:st|nd|rd|th)\b)?
     |(?P<word>[^\W\d]+(?:['’][^\W\d]+)*|\d+)
-    |(?P<pause>(?:[.,;:?]|(?<![\d)])!)(?=\s|$)|(?<=[^\W\d])[.,;?](?=[^\W\d]{2})|(?<=\d),(?=-?\d))
+    |(?P<pause>(?:[.,;:?]|(?<![\d)])(?<!\b[^\W\d])!)(?=\s|$)|(?<=[^\W\d])[.,;?](?=[^\W\d]{2})|(?<=\d),(?=-?\d))
     |(?P<sign>\S)""",
     re.VERBOSE,
 )
 # "12 500" may be one number, and must not pass for two.
 _GOES_ON = re.compile(r"(?<=\d\s)\d{3}(?!\d)")
+_ANOTHER_NUMBER = re.compile(r" \d")
+_MOST_DIGITS = 1000
 _OPENING = re.compile(r"(?:please,? )?(?:what is|what['’]s|find|compute|calculate|determine) ", re.IGNORECASE)
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 _SPELLED = re.compile(r"[a-z]+(?:[ -][a-z]+){0,15}", re.IGNORECASE)
@@ -50,8 +52,8 @@ _NOT_IN_A_SHAPE |= {"st", "nd", "rd", "and", "a", "half", *_SCALES}
 
 @lru_cache(100_000)
 def _number(words: str) -> int | None:
-    with suppress(ValueError):
-        return int(text2num(words, "en"))
+    with suppress(ValueError):  # It would take "o" for zero, and "hundreds" for 100.
+        return None if re.search(r"\bo\b|s\b", words) else int(text2num(words, "en"))
     return None
 
 
@@ -78,6 +80,11 @@ def _word(text: str, *, opens: bool) -> str:
     return PERCENT if plain == "percent" else plain if is_usual else text
 
 
+def _parts_a_value(pause: str, following: str) -> bool:
+    """Without its comma, "2 plus 3, squared" is 11. A comma in a list, and the last stop, say nothing."""
+    return bool(following.strip()) and not (pause == "," and re.match(r"\s*(?:and |[-\u2212]?\d)", following))
+
+
 def terms(question: str) -> list[Term]:
     """Places count in the question's composed form."""
     text, found, at, opens = composed(question, "the question"), list[Term](), 0, True
@@ -89,19 +96,24 @@ def terms(question: str) -> list[Term]:
         if _GOES_ON.match(text, start):
             found.append("goes on")
         digits = token["number"] and Decimal(token["number"].replace(",", "").replace("\u2212", "-"))
-        if token["ordinal"]:
+        if len(token[0]) > _MOST_DIGITS and token["number"]:
+            found.append(token[0])
+        elif token["ordinal"]:
             found += [Value(Decimal(digits), start, token.end("number")), "th"]
         elif number := (Decimal(digits), at) if token["number"] else token["word"] and _spelled(text, start):
             value, at = number
-            while scale := _SCALED.match(text, at):
+            if (scale := _SCALED.match(text, at)) and abs(value) < 1000 and len(str(value)) < 16:
                 value, at = value * _SCALES[scale[1].lower()], scale.end()
             found.append(Value(value, start, at, "," in token[0]))
+            found += ["goes on"] * bool(text[at - 1].isalpha() and _ANOTHER_NUMBER.match(text, at))
         elif token["string"]:
             found.append(Value(token["string"][1:-1], start, at))
         elif token["word"]:
             found.append(_word(token["word"], opens=opens))
         elif token["sign"]:
             found.append(token["sign"])
+        elif found and isinstance(found[-1], Value) and _parts_a_value(token[0], text[at : at + 12]):
+            found.append("pause")
         if found[-2:-1] == ["and"] and len(found) > 2 and all(isinstance(found[n], Value) for n in (-3, -1)):
             del found[-2]
         opens = bool(token["pause"])

@@ -48,7 +48,7 @@ def _pdf(data: bytes, path: Path, _: str | None) -> Iterator[Section]:
         listed = ", ".join(str(n + 1) for n in scanned)
         warnings.warn(f"skipping scanned pages of {path}: {listed:.100}", KvgraftWarning, stacklevel=1)
     # PDFium marks a hyphen at the end of a line with U+0002.
-    return (Section(f"page {n}", words.replace("\x02", "")) for n, words in enumerate(pages, 1))
+    return (Section(f"page {n}", words.replace("\x02", "-")) for n, words in enumerate(pages, 1))
 
 
 def _under_headings(blocks: Iterable[tuple[bool, str]]) -> Iterator[Section]:
@@ -69,22 +69,29 @@ def _html(data: bytes, path: Path, encoding: str | None) -> Iterator[Section]:
     from markdownify import MarkdownConverter
 
     with warnings.catch_warnings(action="ignore"):
-        page = bs4.BeautifulSoup(text.decode(data, str(path), encoding) if encoding else data, "html.parser")
-    for unseen in page.select("title, script, style, nav, template, [hidden]"):
+        declared = bs4.dammit.EncodingDetector.find_declared_encoding(data, is_html=True)
+        page = bs4.BeautifulSoup(text.decode(data, str(path), encoding or declared), "lxml")
+    for unseen in page.select(
+        "title, script, style, nav, template, [hidden=''], [hidden=hidden], a.headerlink"
+    ):
         unseen.extract()
     plain: dict[str, Any] = {
         "escape_asterisks": False,
         "escape_underscores": False,
         "table_infer_header": True,
     }
-    markdown = MarkdownConverter(heading_style="atx", strip=["a", "img"], **plain).convert_soup(page)
+    markdown = MarkdownConverter(
+        heading_style="atx", strip=["a", "img"], sup_symbol="^", sub_symbol="_", **plain
+    ).convert_soup(page)
     blocks = (block.strip("\n") for block in re.findall(r"(?s)```.*?```|\S.*?(?=\n\n|\Z)", markdown))
     return _under_headings((bool(re.fullmatch(r"#{1,6} .+", block)), block) for block in blocks)
 
 
 def _word(data: bytes, path: Path, _: str | None) -> Iterator[Section]:
     import docx
+    from docx.oxml.ns import qn
     from docx.table import Table
+    from lxml import etree
 
     if data.startswith(_OFFICE_CONTAINER):
         raise Unreadable(
@@ -95,7 +102,11 @@ def _word(data: bytes, path: Path, _: str | None) -> Iterator[Section]:
         for item in parent.iter_inner_content():
             if isinstance(item, Table):
                 rows = (
-                    [" ".join(words for _, words in blocks(cell)) for cell in row.cells] for row in item.rows
+                    [
+                        " ".join(words for _, words in blocks(cell))
+                        for cell in {cell._tc: cell for cell in row.cells}.values()
+                    ]
+                    for row in item.rows
                 )
                 yield False, "\n".join(" | ".join(cells) for cells in rows)
             elif item.text.strip():
@@ -107,13 +118,17 @@ def _word(data: bytes, path: Path, _: str | None) -> Iterator[Section]:
             sum(part.file_size for part in packed.infolist()),
             f"unpacked bytes in {path}",
         )
-    return _under_headings(blocks(docx.Document(io.BytesIO(data))))
+    document = docx.Document(io.BytesIO(data))
+    # python-docx passes over the text inside content controls, fields and tracked insertions.
+    etree.strip_tags(
+        document.element, *map(qn, ("w:sdt", "w:sdtContent", "w:fldSimple", "w:smartTag", "w:ins"))
+    )
+    return _under_headings(blocks(document))
 
 
 _READERS: dict[str, Callable[[bytes, Path, str | None], Iterator[Section]]] = {
     ".pdf": _pdf,
     ".docx": _word,
-    ".doc": _word,
     **dict.fromkeys([".html", ".htm", ".xhtml"], _html),
 }
 

@@ -61,18 +61,20 @@ class Names:
         parts = Path(found.origin).parts
         for name in (Path(*parts[at:]).as_posix() for at in range(len(parts))):
             is_unplaced = name in self._held and name not in self.origins and name not in self._given
-            # A bare name could be that of a file in any folder.
-            if is_unplaced and ("/" in name or self._held[name].digest == digest):
+            if is_unplaced and (name == found.origin or self._held[name].digest == digest):
                 return name
         return None
+
+    def _is_taken(self, name: str, found: Found, digest: str, others: Container[str]) -> bool:
+        """By another file, from another working folder. A copy of a file is that file."""
+        if name in self._given or (origin := self.origins.get(name, found.origin)) == found.origin:
+            return name in self._given
+        return origin in others or (Path(origin).exists() and self._held[name].digest != digest)
 
     def give(self, found: Found, digest: str, others: Container[str]) -> str:
         """`others` are the origins of all the files that are being indexed."""
         name = self._known_as(found, digest) or _from_here(found.path)
-        if name in self._given or (
-            self.origins.get(name, found.origin) != found.origin and self.origins[name] in others
-        ):
-            name = found.origin  # Another file has that name, from another working folder.
+        name = found.origin if self._is_taken(name, found, digest, others) else name
         self._given[name], self.origins[name] = found, found.origin
         return name
 
