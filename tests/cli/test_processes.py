@@ -40,9 +40,8 @@ def test_a_model_that_the_hub_lacks_gets_one_line(process, document):
     process("deposit", document, "--model", "no/such-model", HF_HUB_OFFLINE=1).refused(3, "no/such-model")
 
 
-@pytest.mark.parametrize(
-    "model", [exactness.MODELS[0], pytest.param(exactness.MODELS[1], marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("model", exactness.MODELS[:2])
 def test_real_models_graft_exactly_across_processes(model):
     figures = exactness.measure(model, characters=1500, questions=3)
     assert (figures["equal_hashes"], figures["equal_texts"], figures["largest_kl"]) == (3, 3, 0)

@@ -186,7 +186,7 @@ def test_nothing_is_added_where_a_dispute_is_refused(registry, mirror):
     made = put(registry, range(4))
     attest(registry, made, SigningKey(), Dispute(step=0, key=made.steps[0].key, tensor="state"))
     with patch("kvgraft_registry.catalog.publishing.log_dispute", side_effect=kvgraft.StorageError("full")):
-        assert "until its disputes are there" in registry.mirror(mirror).problems[-1]
+        assert "nothing is added to default" in registry.mirror(mirror).problems[-1]
     assert not list(mirror.artifacts())
 
 
