@@ -15,7 +15,6 @@ from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base import environment
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog.database import Database
-from kvgraft_registry.catalog.encryption.keyring import Keyring
 from kvgraft_registry.handlers import ownership
 from kvgraft_registry.handlers.dispatcher import Dispatcher
 from kvgraft_registry.stores.folder import FolderStore
@@ -38,11 +37,10 @@ class EmbeddedService:
         catalog.migrate()
         if database is None:
             ownership.try_update(catalog, store)
-        if settings.master_keys:
-            with suppress(KvgraftError):  # A wrong key is reported where it is needed.
-                Keyring(settings.master_keys).adopt(catalog)
         self.address = catalog.name if database else str(folder)
         self._dispatcher = Dispatcher(catalog, store, settings)
+        with suppress(KvgraftError):  # A wrong key is reported where it is needed.
+            self._dispatcher.adopt_master_keys()
 
     def call(self, request: Message, reply: type[R], *, fail_fast: bool = False) -> R:
         return cast(R, self._dispatcher.dispatch(method_of(request), iter([request])))

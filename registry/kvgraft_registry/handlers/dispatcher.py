@@ -167,6 +167,10 @@ class Dispatcher:
         self.threads = sum(lane.threads for lane in self._lanes.values())
         """With this many, a call never waits for a thread, and so always gets its turn or a refusal."""
 
+    def adopt_master_keys(self) -> None:
+        if self._own.keyring:
+            self._own.keyring.adopt(self.database)
+
     def convert_in_background(self) -> None:
         if self._own.keyring:
             work = partial(conversion.keep_converting, self._own, self._closed)

@@ -65,8 +65,6 @@ class EntryWriter:
         if name not in self.known and len(self.known) >= index.MOST_ENTRIES:
             raise Rejected(f"the library is at its limit of {index.MOST_ENTRIES:,} entries")
         output = verifiers.verify(problem, space.sandbox, space.verifiers)
-        # One right answer does not show that a model's program is right for other values.
-        general = not author or any(arguments != problem.arguments for arguments, _ in problem.examples)
         entry = Entry(
             question=problem.question,
             program=problem.program,
@@ -74,12 +72,14 @@ class EntryWriter:
             answer=output,
             examples=json.dumps(problem.examples, ensure_ascii=False),
             verifiers=tuple(verifier.name for verifier in space.verifiers),
-            transfers=general
-            and traits(problem.program).reads_all
-            and template.can_vary(problem.question, problem.arguments),
+            transfers=False,
             author=author,
             vectors=self._embedder.embed(problem.question),
         )
+        if entry.is_general and traits(problem.program).reads_all:
+            entry = msgspec.structs.replace(
+                entry, transfers=template.can_vary(problem.question, problem.arguments)
+            )
         changed = self.deposit(entry)
         known = self.known.get(name)
         if known is None or msgspec.structs.replace(known, vectors=entry.vectors) != entry:
