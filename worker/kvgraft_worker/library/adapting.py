@@ -21,9 +21,7 @@ def write(attempts: Attempts, example: Entry | None, question: str, most: int) -
         attempts.run(context, asked, prompts.PROGRAM, most, until=lambda text: "```" in text)
     )
     cue = f"```python\n{program}\n```\n{prompts.CALL}"
-    call = attempts.run(
-        context, asked, cue, _CALL_TOKENS, until=lambda text: ")" in text and call_in(text) is not None
-    )
+    call = attempts.run(context, asked, cue, _CALL_TOKENS, until=lambda text: call_in(text) is not None)
     if (arguments := call_in(call)) is None:
         raise Rejected(f"the model wrote no call, but {call.strip()!r:.60}")
     try:

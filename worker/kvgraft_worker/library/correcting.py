@@ -7,7 +7,6 @@ from typing import Any
 from kvgraft.base import limits
 from kvgraft.errors import InvalidInput, NotFound
 from kvgraft_worker.library import finding, problems
-from kvgraft_worker.library.matching import alignment
 from kvgraft_worker.library.storage import index
 from kvgraft_worker.library.storage.index import Corrections, Entry, Index, NearMiss, Wording
 from kvgraft_worker.library.workspace import Workspace
@@ -17,10 +16,7 @@ def _arguments(
     space: Workspace, current: Index, entry: Entry, question: str, given: Sequence[Any] | None
 ) -> list[Any]:
     if given is None:
-        contexts = space.embedder(current).contexts
-        found = alignment.alignments(
-            entry.question, entry.values, entry.program, question, contexts, may_vary=entry.is_general
-        )
+        found = finding.aligned(space, current, entry, entry.question, entry.values, question)
         if len(found) != 1:
             raise InvalidInput(
                 f"it is not clear which values this gives: pass arguments like {entry.arguments:.80}"

@@ -49,7 +49,7 @@ def _proved(entries: list[Entry], question: str) -> Match | None:
     return min(fitting, key=lambda match: match.arguments != match.entry.values, default=None)
 
 
-def _aligned(
+def aligned(
     space: Workspace, current: Index, entry: Entry, stored: str, values: list[Any], question: str
 ) -> list[alignment.Alignment]:
     contexts = space.embedder(current).contexts
@@ -63,7 +63,7 @@ def _corrected(space: Workspace, current: Index, notes: Corrections, question: s
         if entry and known.program == entry.digests()["program"]:
             values = template.arguments_for(known.question, known.values, question, entry.program)
             if values is not None and (values == known.values or entry.transfers):
-                found = _aligned(space, current, entry, known.question, known.values, question)
+                found = aligned(space, current, entry, known.question, known.values, question)
                 slots = next((each.slots for each in found if each.arguments == values), ())
                 yield Match(entry, values, 1.0, slots, "a correction", known)
 
@@ -78,7 +78,7 @@ def _by_meaning(
     space: Workspace, current: Index, entries: list[Entry], question: str, threshold: float
 ) -> Iterator[Match]:
     for entry in entries:
-        for found in _aligned(space, current, entry, entry.question, entry.values, question):
+        for found in aligned(space, current, entry, entry.question, entry.values, question):
             if not _is_reversed(entry, found.arguments) and (judge := space.judge(current)):
                 confidence = meaning.sameness(question, found.restated, judge.entails, threshold)
                 if confidence >= threshold:
