@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from itertools import chain
 from typing import Any, Self, cast
 
@@ -15,21 +16,22 @@ import kvgraft
 from kvgraft.base import files, limits
 from kvgraft.base.digest import Digest
 from kvgraft.connection.connection import Target
-from kvgraft.errors import FingerprintMismatch, InvalidInput, KvgraftWarning
+from kvgraft.errors import InvalidInput, KvgraftWarning
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Source
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.reference import Reference
 from kvgraft.formats.schedule import DEFAULT_STEP, check_step
-from kvgraft.transfer.source import ArtifactWithSource, Progress, latest
+from kvgraft.transfer.source import Progress, latest
 from kvgraft_worker.base import prompt
 from kvgraft_worker.base.engine import GraftingEngine
 from kvgraft_worker.base.prompt import ChatRenderer, Message, Prompt, Segments, Tokenizer
 from kvgraft_worker.base.results import Departure, Generation, Prefill, Replayed
 from kvgraft_worker.core import decoding, departure, deposit, generation, prefill, replay
+from kvgraft_worker.core.chat import contexts
 from kvgraft_worker.core.chat import messages as chat_messages
-from kvgraft_worker.core.chat.prompts import Chat, Question, opening_after
+from kvgraft_worker.core.chat.prompts import Chat, Question
 from kvgraft_worker.core.generation import Stream
 from kvgraft_worker.core.learning import leases
 from kvgraft_worker.core.model_runner import GraftingRunner, ModelRunner, WholeStepRunner
@@ -52,10 +54,6 @@ def _require_functions(**given: object) -> None:
     for name, value in given.items():
         if value is not None and not callable(value):
             raise InvalidInput(f"{name} must be a function, not a {type(value).__name__}")
-
-
-def _are_both_whole_chats(first: Prompt, second: Prompt) -> bool:
-    return first.framing == second.framing == "chat" and first.token_ids[:1] == second.token_ids[:1]
 
 
 def _connected(registry: kvgraft.Registry | None) -> kvgraft.Registry:
@@ -252,7 +250,9 @@ class Worker:
         tag = None if name is None else Reference.parse_tag(name, self.registry.namespace)
         if resolved.tag and tag in (None, same := Reference.parse(str(target), self.registry.namespace)):
             tag = replace(same, rebuilt_from=resolved.edition)
-        return self._deposit(self._prompt_of(resolved), tag, trusted.claim.sources, progress)
+        return self._deposit(
+            contexts.prompt_of(resolved, self._tokenizer), tag, trusted.claim.sources, progress
+        )
 
     def replay(
         self,
@@ -378,37 +378,6 @@ class Worker:
         other._namespace = namespace
         return other
 
-    def _fits(self, tokenizer: Digest | None) -> bool:
-        return not self._tokenizer or opening_after(self._tokenizer, tokenizer) is not None
-
-    def _prompt_of(self, resolved: ArtifactWithSource) -> Prompt:
-        tokens = resolved.artifact.state.tokens
-        if not self._fits(tokens.tokenizer):
-            raise FingerprintMismatch(
-                f"{resolved.label} was made with another tokenizer or chat template, so its tokens are not "
-                "what this model expects: deposit its source files again"
-            )
-        return Prompt(resolved.segments(), tokens.framing, tokens.tokenizer)
-
-    def _after(self, start: Prompt, segments: Segments | Question | Chat) -> Prompt:
-        engine, tokenizer = self._runner.engine, self._tokenizer
-        if isinstance(segments, Question) and start.framing == "chat":
-            asked = [{"role": "user", "content": segments.text}]
-            segments = Chat(prompt.require_tokenizer(tokenizer), engine, asked, None, segments.fields)
-        if isinstance(segments, Prompt) and _are_both_whole_chats(start, segments):
-            raise InvalidInput(
-                "this prompt is a whole chat, so it cannot follow a context: use ask, or leave out context "
-                "and put the context's messages first"
-            )
-        if isinstance(segments, Chat):
-            segments = segments.after(start)
-        elif isinstance(segments, Question):
-            segments = [segments.text]
-        elif tokenizer and isinstance(segments, list | tuple) and segments and isinstance(segments[0], str):
-            segments = [(opening_after(tokenizer, start.tokenizer) or "") + segments[0], *segments[1:]]
-        rest = prompt.tokenise(segments, tokenizer, engine, first=False)
-        return Prompt([*start, *rest], start.framing, start.tokenizer)
-
     def _pieces(
         self,
         segments: Segments | Question,
@@ -452,12 +421,17 @@ class Worker:
             resolved = None
             if target is not None:
                 resolved = connection.resolve_for(
-                    target, runner.fingerprint, any_machine=fresh, tokenizer_fits=self._fits
+                    target,
+                    runner.fingerprint,
+                    any_machine=fresh,
+                    tokenizer_fits=partial(contexts.suits, self._tokenizer),
                 )
         finally:
             runner.follow_purges(connection.home)
         if resolved:
-            tokens = self._after(self._prompt_of(resolved), segments)
+            tokens = contexts.followed_by(
+                contexts.prompt_of(resolved, self._tokenizer), segments, self._tokenizer, runner.engine
+            )
         elif isinstance(segments, Question | Chat):
             raise InvalidInput("a question needs a context: name a reference or an archive")
         else:
