@@ -56,7 +56,7 @@ def table(header, rows):
 def _ask(space, question, threshold):
     """As `ask`, but for the plain model's reply."""
     try:
-        match = finding.find(space, space.store.load(), question, threshold)
+        match = finding.find(space, question, threshold)
         return match and answering.from_entry(space, match, question, time.perf_counter())
     except answering.DECLINED:
         return None
@@ -177,7 +177,7 @@ def scale(registry, arguments):
             raise AssertionError(f"it is not verified: {case.question}")
 
     rows = []
-    for case, is_new in ((own, False), (other, False), (own, True)):
+    for case, is_new in ((own, False), (other, False), (own, True), (other, True)):
         trials = {
             n: lambda n=n, case=case, is_new=is_new: timed(
                 lambda: ask(Library(registry, f"of-{n}") if is_new else libraries[n], case)

@@ -43,7 +43,7 @@ def drop_derived(home: Home) -> None:
     """What is built from artifacts: running processes' memory, and libraries' search files."""
     home.note_purge()
     with files.as_storage_error(f"remove the files in {home.routes}"):
-        for path in home.routes.glob("*/routes.db*"):
+        for path in home.routes.glob("*/*.db*"):
             path.unlink(missing_ok=True)
 
 

@@ -165,10 +165,54 @@ def test_a_value_that_the_program_does_not_take_must_stay(arguments, program, ma
     assert not alignments(*given, "At 25 dollars, get 3 pens.", by_the_next_word, may_vary=may_vary)
 
 
+RUN, PAY = "Ann runs 30 minutes at 2 steps a second.", "Ann earns $30 a day. What does she earn in 2 days?"
+
+
+@pytest.mark.parametrize(
+    ("stored", "body", "asked", "wanted"),
+    [
+        (RUN, "a * 60 * b", RUN.replace("30 minutes", "3 hours"), [[180, 2]]),
+        (RUN, "a * 60 * b", RUN.replace("30 minutes", "half an hour"), [[30, 2]]),
+        (PAY, "a * b", PAY.replace("2 days", "3 weeks"), [[30, 21]]),
+        (PAY, "a * b", PAY.replace("2 days", "3 weeks").replace("a day", "a week"), [[30, 3]]),
+        # A day of work is not 24 hours, and a month has no one number of days.
+        (PAY, "a * b", PAY.replace("2 days", "48 hours"), []),
+        (PAY, "a * b", PAY.replace("2 days", "3 months"), []),
+        # The program may know how long a day is.
+        (PAY, "a * b * 8", PAY.replace("2 days", "3 weeks").replace("a day", "a week"), []),
+        ("Lend 30 for 2 years at a fixed rate.", "a * b", "Lend 30 for 6 months at a fixed rate.", []),
+        (RUN, "a * 60 * b", RUN.replace("30 minutes", "3 hours").replace("a second", "a minute"), []),
+    ],
+)
+def test_another_unit_is_converted_or_renamed_throughout_or_else_declined(stored, body, asked, wanted):
+    def by_place(text, spans):
+        return np.array([np.eye(9)[sorted({*spans}).index(span)] for span in spans], np.float32)
+
+    found = alignments(stored, [30, 2], f"def solve(a, b): return {body}", asked, by_place, may_vary=True)
+    assert [each.arguments for each in found] == wanted
+
+
 @given(
     st.lists(
         st.sampled_from(
-            ["1", "0", "/", " ", "%", "a", "half", "dozen", "third", "one", "and", "-", ".", '"', "İ"]
+            [
+                "1",
+                "0",
+                "/",
+                " ",
+                "%",
+                "a",
+                "half",
+                "dozen",
+                "third",
+                "one",
+                "and",
+                "-",
+                " hour",
+                ".",
+                '"',
+                "İ",
+            ]
         ),
         max_size=14,
     )

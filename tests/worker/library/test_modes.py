@@ -7,6 +7,8 @@ import pytest
 
 import kvgraft
 from kvgraft_worker.library import Library, Rejected
+from kvgraft_worker.library.storage.store import Store
+from tests.support.artifacts import files_holding
 
 PENS = {
     "question": "Ann has 30 pens. She gives away 12 pens. How many pens does she have left?",
@@ -89,6 +91,50 @@ def test_an_edited_receipt_is_found(library, entry, judge):
         (edited[path[0]] if path[1:] else edited)[path[-1]] = value
         with pytest.raises(kvgraft.IntegrityError):
             Library.check_answer(edited)
+
+
+def test_a_converted_unit_is_shown_and_its_receipt_checked(library, judge):
+    asked = "Ann walks for 30 minutes, and takes 2 steps a second. How many steps does she take?"
+    program = "def solve(minutes, pace): return minutes * 60 * pace"
+    library.add([{"question": asked, "program": program, "arguments": [30, 2], "answer": 3600}])
+    found = library.ask(asked.replace("30 minutes", "3 hours"))
+    assert (found.answer, found.mode, found.alignment[0].asked) == ("21600", "matched", "3 hours")
+    assert Library.check_answer(found.receipt)
+    with pytest.raises(kvgraft.IntegrityError):
+        Library.check_answer(found.receipt | {"arguments": [3, 2], "answer": "360"})
+
+
+def test_a_command_reads_no_index_for_a_recurrence_and_never_uses_a_stale_copy(
+    library, entry, registry, home, monkeypatch
+):
+    def ask():
+        return Library(registry).ask(PENS["question"], verified_only=True).answer
+
+    assert ask() == "18"
+    with monkeypatch.context() as patch:
+        patch.setattr(Store, "load_with_version", None)
+        assert ask() == "18"
+    [table] = home.glob("routes/*/*/entries.db")
+    table.write_bytes(b"junk" * 999)
+    assert ask() == "18"
+    stale = table.read_bytes()
+    assert stale.count(b'"18"') == 1
+    table.write_bytes(stale.replace(b'"18"', b'"19"'))
+    assert ask() == ""
+    library.remove(entry)
+    table.write_bytes(stale)
+    assert ask() == "" and b"Ann has" not in table.read_bytes()
+
+
+def test_an_encrypted_library_leaves_no_question_in_the_home(open_library, home, tmp_path, monkeypatch):
+    (tmp_path / "master.key").write_text("5a" * 32)
+    monkeypatch.setenv("KVGRAFT_MASTER_KEY", str(tmp_path / "master.key"))
+    with kvgraft.connect(tmp_path / "sealed") as registry:
+        library = open_library(registry)
+        library.add([PENS])
+        assert library.ask(PENS["question"]).verified and files_holding(home / "routes", b"Ann has")
+        registry.namespaces.encrypt()
+        assert library.ask(PENS["question"]).verified and not files_holding(home, b"Ann has")
 
 
 def test_corrections_hold_for_any_values_and_go_with_their_entry(library, entry, judge, registry):

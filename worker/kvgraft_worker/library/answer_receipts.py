@@ -106,13 +106,22 @@ def _signer(entry: _Verified) -> KeyId:
 
 def _is_aligned(receipt: _Receipt, stored: str, own: list[Any]) -> bool:
     """Each slot is a quantity of the question, and each argument that the entry's question shows has one."""
-    mentioned = {
-        (q.start, receipt.question[q.start : q.end], q.value) for q in quantities.find(receipt.question)
-    }
+    mentioned, originals = quantities.find(receipt.question), quantities.find(stored)
     given = dict(enumerate(map(alignment.exact, receipt.arguments)))
 
     def gives(slot: Slot) -> bool:
-        values = [value for start, text, value in mentioned if (start, text) == (slot.start, slot.asked)]
+        span, was = (slot.start, slot.start + len(slot.asked)), own[slot.argument : slot.argument + 1]
+        if receipt.question[slice(*span)] != slot.asked:
+            return False
+        converted = (
+            q.in_unit_of(original)
+            for q in mentioned
+            if q.span != span == q.span_with_unit
+            for original in originals
+            if [original.value] == [*map(alignment.exact, was)]
+            and stored[slice(*original.span_with_unit)] == slot.entry
+        )
+        values = [q.value for q in (*(q for q in mentioned if q.span == span), *converted) if q]
         return slot.argument in given and any(
             given[slot.argument]
             == (value if isinstance(value, str) or value.denominator == 1 else alignment.exact(float(value)))
@@ -120,7 +129,7 @@ def _is_aligned(receipt: _Receipt, stored: str, own: list[Any]) -> bool:
         )
 
     changed = {at for at, pair in enumerate(zip(own, receipt.arguments, strict=False)) if pair[0] != pair[1]}
-    shown = {q.value for q in quantities.find(stored)}
+    shown = {q.value for q in originals}
     needed = changed | {at for at, value in enumerate(own) if alignment.exact(value) in shown}
     # Of several equal arguments, the entry's question may show only one.
     covered = {slot.argument for slot in receipt.alignment}

@@ -9,7 +9,7 @@ from kvgraft_worker.library.attempts import Attempts
 from kvgraft_worker.library.finding import Match
 from kvgraft_worker.library.pages import citing
 from kvgraft_worker.library.programs.sandbox import Rejected
-from kvgraft_worker.library.results import Answer, Mode
+from kvgraft_worker.library.results import Answer, Citation, Mode
 from kvgraft_worker.library.storage.index import Index
 from kvgraft_worker.library.workspace import Workspace
 
@@ -57,6 +57,14 @@ def from_entry(space: Workspace, match: Match, question: str, started: float) ->
     )
 
 
+def look_up(
+    space: Workspace, question: str, threshold: float | None, *, verified_only: bool
+) -> Match | Citation | None:
+    """An entry comes before a page."""
+    match = finding.find(space, question, threshold)
+    return match if match or verified_only else citing.cite(space, space.store.load(), question)
+
+
 def _why_not(current: Index, options: Options) -> str:
     same = (
         "no entry asks the same thing"
@@ -67,10 +75,13 @@ def _why_not(current: Index, options: Options) -> str:
 
 
 def ask(space: Workspace, question: str, options: Options) -> Answer:
-    started, current = time.perf_counter(), space.store.load()
-    space.check_embedder(current)
-    attempts, reason = Attempts(lambda: space.worker, fresh=options.fresh), _why_not(current, options)
-    if match := finding.find(space, current, question, options.threshold):
+    started, attempts = time.perf_counter(), Attempts(lambda: space.worker, fresh=options.fresh)
+    space.check_embedder()
+    source = look_up(space, question, options.threshold, verified_only=options.verified_only)
+    if isinstance(source, Citation):
+        reply = attempts.run(prompts.page(source.text), question, "", options.most)
+        return attempts.answer(reply, "page", str(source), citation=source)
+    if match := source:
         try:
             found = from_entry(space, match, question, started)
             if not options.read_out:
@@ -82,16 +93,15 @@ def ask(space: Workspace, question: str, options: Options) -> Answer:
             )
         except DECLINED as error:
             reason = f"the entry {match.entry.id} matches, but {error}"
-    elif not options.verified_only and (citation := citing.cite(space, current, question)):
-        reply = attempts.run(prompts.page(citation.text), question, "", options.most)
-        return attempts.answer(reply, "page", str(citation), citation=citation)
-    elif options.adapt and (near := finding.nearest(space, current, question)):
-        try:
-            found = adapting.adapt(space, attempts, near[0], question, options.most)
-            if found.verified or not options.verified_only:
-                return found
-            reason = str(found.reason)
-        except DECLINED as error:
-            reason += f", and adapting the entry {near[0].id} failed: {error}"
+    else:
+        reason = _why_not(current := space.store.load(), options)
+        if options.adapt and (near := finding.nearest(space, current, question)):
+            try:
+                found = adapting.adapt(space, attempts, near[0], question, options.most)
+                if found.verified or not options.verified_only:
+                    return found
+                reason = str(found.reason)
+            except DECLINED as error:
+                reason += f", and adapting the entry {near[0].id} failed: {error}"
     reply = "" if options.verified_only else attempts.run([], question, "", options.most)
     return attempts.answer(reply, "unverified", reason=reason)

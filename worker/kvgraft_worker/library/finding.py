@@ -7,7 +7,6 @@ from typing import Any
 
 from kvgraft_worker.library.matching import alignment, answers, meaning, template, wording
 from kvgraft_worker.library.matching.alignment import Slot
-from kvgraft_worker.library.storage import index
 from kvgraft_worker.library.storage.index import Corrections, Entry, Index, Wording
 from kvgraft_worker.library.workspace import Workspace
 
@@ -85,18 +84,18 @@ def _by_meaning(
                     yield Match(entry, found.arguments, round(confidence, 4), found.slots, judge.name)
 
 
-def find(space: Workspace, current: Index, question: str, threshold: float | None) -> Match | None:
+def find(space: Workspace, question: str, threshold: float | None) -> Match | None:
     """Without a threshold, only what is proved."""
-    own = current.entries.get(index.entry_id(question))
-    if own and template.arguments_for(own.question, own.values, question) == own.values:
-        return Match(own, own.values)
-    if not current.entries:
-        return None
+    version, table = space.store.version(), space.entry_table
+    for own in table.with_question(version, question):
+        if template.arguments_for(own.question, own.values, question) == own.values:
+            return Match(own, own.values)
     notes = space.store.corrections()
     barred = {miss.entry for miss in notes.near_misses if is_worded_as(miss.question, question)}
-    alike = [entry for entry in space.router.of_the_same_shape(current, question) if entry.id not in barred]
+    alike = [entry for entry in table.of_the_same_shape(version, question) if entry.id not in barred]
     if (proved := _proved(alike, question)) or threshold is None:
         return proved
+    current = space.store.load()
     if corrected := next(
         (m for m in _corrected(space, current, notes, question) if m.entry.id not in barred), None
     ):

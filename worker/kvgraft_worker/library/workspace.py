@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import kvgraft
 from kvgraft.base.digest import Digest
@@ -13,12 +13,19 @@ from kvgraft_worker.library.programs.verifiers import Verifier
 from kvgraft_worker.library.storage import embedder, index
 from kvgraft_worker.library.storage.cross_encoder import CrossEncoder
 from kvgraft_worker.library.storage.embedder import Embedder
+from kvgraft_worker.library.storage.entry_table import EntryTable
 from kvgraft_worker.library.storage.index import EmbedderId, Index
 from kvgraft_worker.library.storage.router import Router
+from kvgraft_worker.library.storage.search_file import SearchFile
 from kvgraft_worker.library.storage.store import Store
 from kvgraft_worker.worker import Worker
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+def _chosen(current: Index, named: str | None, default: str) -> str | None:
+    """The default models are for English, and are downloaded. So they go only with the default embedder."""
+    return named or (default if current.embedder.name == embedder.DEFAULT else None)
 
 
 class Workspace:
@@ -39,9 +46,9 @@ class Workspace:
         self.verifiers, self.sandbox = verifiers, sandbox
         key = Digest.of(f"{connection.folder.name}/{self.store.target('index')}".encode())
         self.routes = connection.home.routes / key.hex[:32]
-        self.router = Router(
-            self.routes, self.store.shelf, lambda: connection.is_encrypted(self.store.namespace)
-        )
+        is_secret = partial(connection.is_encrypted, self.store.namespace)
+        self.router = Router(SearchFile(self.routes / "routes.db", is_secret), self.store.shelf)
+        self.entry_table = EntryTable(SearchFile(self.routes / "entries.db", is_secret), self.store)
         self._embedder_name = embedder_name
         self._embedder: Embedder | None = None
         self._judge, self._reranker = judge, reranker
@@ -67,16 +74,15 @@ class Workspace:
             )
         return self._embedder
 
-    def check_embedder(self, current: Index) -> None:
+    def check_embedder(self) -> None:
         """One that was named and is not the library's own is refused, whatever the question."""
         if self._embedder_name:
-            self.embedder(current)
+            self.embedder(self.store.load())
 
     def _cross_encoder(
         self, current: Index, named: str | None, default: str, without: str
     ) -> CrossEncoder | None:
-        """The defaults are for English, and are downloaded. So they go only with the default embedder."""
-        if not (name := named or (default if current.embedder.name == embedder.DEFAULT else None)):
+        if not (name := _chosen(current, named, default)):
             return None
         if name not in self._cross_encoders:
             try:
@@ -89,7 +95,7 @@ class Workspace:
         return self._cross_encoders[name]
 
     def has_judge(self, current: Index) -> bool:
-        return bool(self._judge) or current.embedder.name == embedder.DEFAULT
+        return bool(_chosen(current, self._judge, meaning.MODEL))
 
     def judge(self, current: Index) -> CrossEncoder | None:
         return self._cross_encoder(current, self._judge, meaning.MODEL, "nothing is matched by meaning")

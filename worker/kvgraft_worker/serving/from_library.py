@@ -8,7 +8,6 @@ from kvgraft.errors import InvalidInput, KvgraftError, Unreachable
 from kvgraft_worker.base.prompt import Message
 from kvgraft_worker.library import Library, answering, finding, problems, prompts
 from kvgraft_worker.library.matching import meaning
-from kvgraft_worker.library.pages import citing
 from kvgraft_worker.serving.requests import ChatRequest
 
 _PAUSE_SECONDS = 30
@@ -78,12 +77,13 @@ class ServedLibrary:
             return _unverified(f"the library gave no answer: {error}")
 
     def _look_up(self, question: str, messages: list[Message], verified_only: bool) -> Lookup:
-        space, current = self._space, self._space.store.load()
-        if match := finding.find(space, current, question, None if verified_only else meaning.THRESHOLD):
-            found = answering.from_entry(space, match, question, time.perf_counter())
+        threshold = None if verified_only else meaning.THRESHOLD
+        source = answering.look_up(self._space, question, threshold, verified_only=verified_only)
+        if isinstance(source, finding.Match):
+            found = answering.from_entry(self._space, source, question, time.perf_counter())
             shown = ("mode", "verified", "entry", "confidence", "receipt")
             return Lookup({name: getattr(found, name) for name in shown}, found.answer)
-        if not verified_only and (cited := citing.cite(space, current, question)):
-            facts = {"mode": "page", "verified": False, "entry": str(cited), "citation": asdict(cited)}
-            return Lookup(facts, messages=_with_page(cited.text, messages))
+        if source:
+            facts = {"mode": "page", "verified": False, "entry": str(source), "citation": asdict(source)}
+            return Lookup(facts, messages=_with_page(source.text, messages))
         return _unverified("no entry or page answers it")

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from kvgraft_worker.library.matching import quantities
+from kvgraft_worker.library.matching import quantities, units
 from kvgraft_worker.library.matching.programs import traits
 from kvgraft_worker.library.matching.quantities import Quantity
 
@@ -72,6 +72,19 @@ def _as_argument(value: Fraction | str, example: Any, is_formula: bool) -> Any:
     return float(value) if is_formula or isinstance(example, float) else None
 
 
+def _places_of_units(found: list[Quantity]) -> set[int]:
+    return {q.named_unit.start for q in found if q.named_unit}
+
+
+def _in_the_asked_units(stored: str, program: str, asked: str) -> str:
+    """A problem in millimetres is the same as in centimetres, unless its program knows a unit's size."""
+    mentioned = quantities.find(stored)
+    constants = {exact(each) for each in traits(program).constants if type(each) in (int, float)}
+    if constants - {0, 1, 2} - {q.value for q in mentioned}:
+        return stored
+    return units.renamed(stored, asked, _places_of_units(mentioned))
+
+
 def _can_pair(stored: Quantity, asked: Quantity) -> bool:
     roles = {stored.role, asked.role}
     return (
@@ -82,6 +95,12 @@ def _can_pair(stored: Quantity, asked: Quantity) -> bool:
             and all(q.role == "share" or 0 < Fraction(q.value) < 1 for q in (stored, asked))
         )
     )
+
+
+def _is_crossed(pairs: dict[Quantity, Quantity]) -> bool:
+    """A time is paired with a count, say, and a count with a time."""
+    differing = [(a.dimension, b.dimension) for a, b in pairs.items() if a.dimension != b.dimension]
+    return bool({ours for ours, _ in differing} & {theirs for _, theirs in differing} - {None})
 
 
 class _Aligner:
@@ -122,30 +141,50 @@ class _Aligner:
         if not self.needed:
             yield {}
             return
-        allowed = np.array(
-            [
-                [_can_pair(a, b) and (a.value == b.value or self._is_free(a)) for b in self.offered]
-                for a in self.needed
-            ],
-            bool,
-        )
         if len(self.offered) < len(self.needed) - self._repeats() or not self.offered:
             return
+        fitting = [[self._as_partner(a, b) for b in self.offered] for a in self.needed]
+        allowed = np.array([[b is not None for b in row] for row in fitting])
         ours, theirs = (
             contexts(text, [q.span for q in some])
             for text, some in ((self.stored, self.needed), (self.asked, self.offered))
         )
-        equal = np.array([[a.value == b.value for b in self.offered] for a in self.needed])
+        equal = np.array(
+            [
+                [b is not None and a.value == b.value for b in row]
+                for a, row in zip(self.needed, fitting, strict=True)
+            ]
+        )
+        converted = np.array([[a.has_other_unit(b) for b in self.offered] for a in self.needed])
         in_digits = np.array([not b.in_words for b in self.offered])
         # A value that the entry only repeats need not be repeated.
         spare = np.diag([1.0 if self._is_repeat(a) else 0.0 for a in self.needed])
         for loyalty in (1.0, 0.01):
-            gains = np.where(allowed, ours @ theirs.T + loyalty * equal + 0.2 * in_digits, _FORBIDDEN)
+            gains = ours @ theirs.T + loyalty * equal + 0.2 * in_digits - 0.2 * converted
+            gains = np.where(allowed, gains, _FORBIDDEN)
             gains = np.hstack([gains, np.where(spare, -1.0, _FORBIDDEN)])
             rows, columns = linear_sum_assignment(gains, maximize=True)
             if gains[rows, columns].min() > _FORBIDDEN:
-                chosen = zip(rows, columns, strict=True)
-                yield {self.needed[r]: self.offered[c] for r, c in chosen if c < len(self.offered)}
+                chosen = ((r, c) for r, c in zip(rows, columns, strict=True) if c < len(self.offered))
+                yield {self.needed[r]: partner for r, c in chosen if (partner := fitting[r][c])}
+
+    def _as_partner(self, stored: Quantity, asked: Quantity) -> Quantity | None:
+        """The asked quantity in the stored one's unit, if it may take its place."""
+        found = asked.in_unit_of(stored)
+        fits = found and _can_pair(stored, found) and (stored.value == found.value or self._is_free(stored))
+        return found if fits else None
+
+    def _may_convert(self, pairs: dict[Quantity, Quantity]) -> bool:
+        """Rates and the answer must keep their units, or the converted values would not suit them."""
+        for dimension in {a.dimension for a, b in pairs.items() if a.has_other_unit(b)}:
+            kept, loose = [], []
+            for text, found in ((self.stored, self.mentioned), (self.asked, self.offered)):
+                named = [each for each in units.mentions(text) if each.unit.dimension == dimension]
+                kept.append({each.unit for each in named})
+                loose.append([each.unit for each in named if each.start not in _places_of_units(found)])
+            if loose[0] != loose[1] or kept[0].isdisjoint(kept[1]):
+                return False
+        return True
 
     def _is_repeat(self, stored: Quantity) -> bool:
         return stored not in self.located and stored.value in {q.value for q in self.located}
@@ -166,7 +205,7 @@ class _Aligner:
 
     def alignment(self, pairs: dict[Quantity, Quantity]) -> Alignment | None:
         arguments, changes = list(self.arguments), {(a.value, pairs[a].value) for a in self.located}
-        if not self._leaves_nothing_over(pairs):
+        if _is_crossed(pairs) or not (self._leaves_nothing_over(pairs) and self._may_convert(pairs)):
             return None
         if any(a.value != b.value and (a.value, b.value) not in changes for a, b in pairs.items()):
             return None
@@ -175,15 +214,19 @@ class _Aligner:
                 arguments[place] = _as_argument(value, arguments[place], self.traits.is_formula)
                 if arguments[place] is None:
                     return None
-        sources = {a.span: b.span for a, b in pairs.items() if a.value != b.value}
+        spans = {
+            a: (a.span_with_unit, b.span_with_unit) if a.has_other_unit(b) else (a.span, b.span)
+            for a, b in pairs.items()
+        }
+        sources = dict(spans[a] for a, b in pairs.items() if a.value != b.value or a.has_other_unit(b))
         # Both halves of a fraction must come from one fraction.
-        if any(sources.get(a.span, b.span) != b.span for a, b in pairs.items()):
+        if any(sources.get(ours, theirs) != theirs for ours, theirs in spans.values()):
             return None
         restated = self.stored
         for (start, end), source in sorted(sources.items(), reverse=True):
             restated = restated[:start] + self.asked[slice(*source)] + restated[end:]
         slots = (
-            Slot(place, self.stored[slice(*q.span)], self.asked[slice(*pairs[q].span)], pairs[q].start)
+            Slot(place, self.stored[slice(*spans[q][0])], self.asked[slice(*spans[q][1])], pairs[q].start)
             for q, place in self.located.items()
         )
         return Alignment(arguments, tuple(slots), restated)
@@ -193,7 +236,7 @@ def alignments(
     stored: str, arguments: Sequence[Any], program: str, asked: str, contexts: Contexts, *, may_vary: bool
 ) -> list[Alignment]:
     """None if a quantity is missing or left over. Two if the values and their words disagree."""
-    aligner = _Aligner(stored, arguments, program, may_vary, asked)
+    aligner = _Aligner(_in_the_asked_units(stored, program, asked), arguments, program, may_vary, asked)
     if max(len(aligner.mentioned), len(aligner.offered)) > MOST_QUANTITIES:
         return []
     found = filter(None, map(aligner.alignment, aligner.pairings(contexts)))

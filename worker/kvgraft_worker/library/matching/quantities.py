@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal, TypeAlias
 
-from kvgraft_worker.library.matching import wording
+from kvgraft_worker.library.matching import units, wording
 from kvgraft_worker.library.matching.wording import Value
 
 Role: TypeAlias = Literal["whole", "numerator", "denominator", "percent", "share", "text"]
@@ -16,6 +16,7 @@ _PARTS |= {"seventh": 7, "eighth": 8, "ninth": 9, "tenth": 10}
 _TIMES = {"twice": 2, "double": 2, "doubled": 2, "thrice": 3, "triple": 3, "tripled": 3}
 _OF_PARTS = re.compile(rf"[ -]({'|'.join(_PARTS)})s?\b", re.IGNORECASE)
 _IN_WORDS = re.compile(rf"\b(?:an? ({'|'.join(_PARTS)})|(half)|({'|'.join(_TIMES)}))\b", re.IGNORECASE)
+_BEFORE_A_UNIT, _BEFORE_A_UNIT_OF_A_PART = re.compile("[ -]?"), re.compile("(?: of)?(?: an?)?[ -]?")
 _PERCENT = re.compile(r" ?(?:%|per ?cent\b)", re.IGNORECASE)
 
 
@@ -28,10 +29,36 @@ class Quantity:
     start: int
     end: int
     in_words: bool
+    named_unit: units.Mention | None = None
+    """The unit that follows it."""
 
     @property
     def span(self) -> tuple[int, int]:
         return self.start, self.end
+
+    @property
+    def span_with_unit(self) -> tuple[int, int]:
+        return self.start, self.named_unit.end if self.named_unit else self.end
+
+    @property
+    def dimension(self) -> str | None:
+        return self.named_unit.unit.dimension if self.named_unit else None
+
+    def has_other_unit(self, other: "Quantity") -> bool:
+        """For the same dimension."""
+        if not (self.named_unit and other.named_unit):
+            return False
+        ours, theirs = self.named_unit.unit, other.named_unit.unit
+        return ours != theirs and ours.dimension == theirs.dimension
+
+    def in_unit_of(self, other: "Quantity") -> "Quantity | None":
+        """None if it cannot be converted."""
+        if not (self.named_unit and other.named_unit and self.has_other_unit(other)):
+            return self
+        ours, theirs = self.named_unit.unit, other.named_unit.unit
+        if ours.scale != theirs.scale or not {self.role, other.role} <= {"whole", "share"}:
+            return None
+        return replace(self, value=Fraction(self.value) * ours.size / theirs.size, role=other.role)
 
 
 def _fraction(above: Fraction, below: Fraction, start: int, end: int, in_words: bool) -> Iterator[Quantity]:
@@ -62,6 +89,13 @@ def _around_values(text: str) -> Iterator[Quantity]:
             yield Quantity(number, "whole", start, end, in_words)
 
 
+def _with_unit(text: str, found: Quantity, named: dict[int, units.Mention]) -> Quantity:
+    """The unit of "half an hour" is the hour. "$5 an hour" and "5 daily" have none."""
+    gap = (_BEFORE_A_UNIT if found.role == "whole" else _BEFORE_A_UNIT_OF_A_PART).match(text, found.end)
+    unit = named.get(gap.end()) if gap else None
+    return replace(found, named_unit=unit) if unit and not unit.is_rate and found.role != "text" else found
+
+
 def find(text: str) -> list[Quantity]:
     """In their order. The text must be in composed form."""
     found = list(_around_values(text))
@@ -74,4 +108,5 @@ def find(text: str) -> list[Quantity]:
                 found += _fraction(
                     Fraction(1), Fraction(_PARTS[(word[1] or word[2]).lower()]), *word.span(), True
                 )
-    return sorted(found, key=lambda each: each.start)
+    named = {each.start: each for each in units.mentions(text)}
+    return sorted((_with_unit(text, each, named) for each in found), key=lambda each: each.start)

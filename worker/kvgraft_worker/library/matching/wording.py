@@ -1,6 +1,7 @@
 """A question as a sequence of words and values. Only what cannot change its answer is left out."""
 
 import re
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -123,4 +124,5 @@ def terms(question: str) -> list[Term]:
 def shape(question: str) -> int:
     """Equal for questions that differ only in their values. It is quick, and so is equal for a few others."""
     words = re.findall(r"[^\W\d]+", re.sub(_STRING, " ", question).lower())
-    return hash(tuple(word for word in words if word not in _NOT_IN_A_SHAPE and _number(word) is None))
+    kept = (word for word in words if word not in _NOT_IN_A_SHAPE and _number(word) is None)
+    return zlib.crc32(" ".join(kept).encode())

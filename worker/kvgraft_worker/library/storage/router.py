@@ -7,23 +7,17 @@ the corpus. They only propose: the text that reaches a model is always read from
 import math
 import re
 import sqlite3
-import threading
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
-from kvgraft.base import canonical, files
+from kvgraft.base import canonical
 from kvgraft.base.digest import Digest
-from kvgraft.errors import KvgraftWarning, StorageError
-from kvgraft_worker.library.matching import wording
 from kvgraft_worker.library.storage.embedder import Embedder
-from kvgraft_worker.library.storage.index import Entry, Index, Shelf
+from kvgraft_worker.library.storage.index import Index, Shelf
+from kvgraft_worker.library.storage.search_file import SearchFile
 
 _Items = Sequence[tuple[str, Sequence[bytes]]]
 
@@ -47,7 +41,6 @@ _STOP_WORDS = (
 _LEXICAL_WEIGHT = 0.7
 _SENTENCE_END = re.compile(r"\n\s*\n|(?<=[.!?])\s+|(?<=[。！？])|\n(?=\s*[-*|#])")
 _SENTENCES = 16
-_LOCK_SECONDS = 10
 _SENTENCE_WEIGHT, _SENTENCE_COSINE = 2.0, 3.0
 
 
@@ -61,26 +54,9 @@ class Candidate:
 
 
 class Router:
-    def __init__(
-        self, folder: Path, read_shelf: Callable[[Digest], Shelf], is_secret: Callable[[], bool]
-    ) -> None:
-        """The text of a library that `is_secret` stays off the disk."""
-        self._is_secret = is_secret
-        self._path = folder / "routes.db"
-        self._read_shelf = read_shelf
+    def __init__(self, file: SearchFile, read_shelf: Callable[[Digest], Shelf]) -> None:
+        self._file, self._read_shelf = file, read_shelf
         self._entries: tuple[Index, Digest] | None = None
-        self._shapes: tuple[Index, dict[int, list[Entry]]] | None = None
-        self._lock = threading.Lock()
-        self._in_memory: sqlite3.Connection | None = None
-
-    def of_the_same_shape(self, index: Index, question: str) -> list[Entry]:
-        """The entries that may be this question with other values."""
-        if not self._shapes or self._shapes[0] is not index:
-            shapes = defaultdict(list)
-            for entry in index.entries.values():
-                shapes[wording.shape(entry.question)].append(entry)
-            self._shapes = index, shapes
-        return self._shapes[1].get(wording.shape(question), [])
 
     def nearest(self, index: Index, question: str, embedder: Embedder, kind: str) -> list[Candidate]:
         """Best first. `kind` is `entries`, where a place counts in the index's order, or `pages`."""
@@ -90,28 +66,7 @@ class Router:
             self._sync(db, index, kind)
             return _search(db, kind, question, embedder)
 
-        with self._lock:
-            if self._in_memory is None and not self._is_secret():
-                try:
-                    return self._on_disk(search)
-                except StorageError as error:
-                    warnings.warn(f"routing in memory: {error}", KvgraftWarning, stacklevel=1)
-            self._in_memory = self._in_memory or sqlite3.connect(":memory:", check_same_thread=False)
-            return search(self._in_memory)
-
-    def _on_disk(self, search: Callable[[sqlite3.Connection], list[Candidate]]) -> list[Candidate]:
-        """The file is only a cache, so one that is damaged is built again."""
-        files.make_folder(self._path.parent)
-        with files.holding(FileLock(self._path.with_suffix(".lock"), mode=0o600), _LOCK_SECONDS):
-            for _ in range(2):
-                try:
-                    with closing(sqlite3.connect(self._path)) as db:
-                        return search(db)
-                except (sqlite3.Error, ValueError, LookupError) as error:
-                    failure = StorageError(f"cannot search {self._path}: {error}")
-                    with files.as_storage_error(f"remove {self._path}"):
-                        self._path.unlink(missing_ok=True)
-        raise failure
+        return self._file.use(search)
 
     def _entries_digest(self, index: Index) -> Digest:
         if not self._entries or self._entries[0] is not index:

@@ -13,11 +13,13 @@ from kvgraft.formats import attestation
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Verification
 from kvgraft.formats.reference import LIBRARY_PREFIX, Reference, check_name
+from kvgraft.transfer.source import ArtifactWithSource
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.library.storage import index
 from kvgraft_worker.library.storage.index import Corrections, Entry, Index, Origins, Shelf
 
 R = TypeVar("R", Index, Corrections, Origins)
+T = TypeVar("T")
 
 _ATTEMPTS = 20
 _RECORDS = {
@@ -43,32 +45,48 @@ class Store:
     def target(self, tag: str) -> str:
         return f"{self.namespace}/{self._name}:{tag}"
 
-    def _current(self, kind: type[R]) -> tuple[Digest, R] | None:
-        """Trust is checked each time. Only the parsing is remembered."""
-        tag, media_type = _RECORDS[kind]
+    def _if_trusted(self, tag: str, read: Callable[[ArtifactWithSource], T]) -> T | None:
+        """None if there is no such tag."""
         for _ in backoff.attempts(_ATTEMPTS):
             counter = self.connection.tags.counter(self.reference(tag))
             try:
                 resolved = self.connection.resolve(self.target(tag), "graft")[0]
                 self.connection.check(resolved)
-                if tag not in self._parsed or self._parsed[tag][0] != resolved.artifact.digest:
-                    content = data.read(resolved, media_type)
-                    parsed = canonical.decode_versioned(
-                        content, kind, f"the library {self.name}", index.FORMAT
-                    )
-                    self._parsed[tag] = resolved.artifact.digest, parsed
-                return self._parsed[tag]
+                return read(resolved)
             except NotFound:  # A writer removes the index that it has replaced.
                 if counter == self.connection.tags.counter(self.reference(tag)):
                     return None
         raise Conflict(f"the library {self.name} keeps changing: try again")
+
+    def _current(self, kind: type[R]) -> tuple[Digest, R] | None:
+        """Trust is checked each time. Only the parsing is remembered."""
+        tag, media_type = _RECORDS[kind]
+
+        def parse(resolved: ArtifactWithSource) -> tuple[Digest, R]:
+            if tag not in self._parsed or self._parsed[tag][0] != resolved.artifact.digest:
+                content = data.read(resolved, media_type)
+                parsed = canonical.decode_versioned(content, kind, f"the library {self.name}", index.FORMAT)
+                self._parsed[tag] = resolved.artifact.digest, parsed
+            return self._parsed[tag]
+
+        return self._if_trusted(tag, parse)
 
     def find(self) -> Index | None:
         current = self._current(Index)
         return current[1] if current else None
 
     def load(self) -> Index:
-        if found := self.find():
+        return self.load_with_version()[1]
+
+    def load_with_version(self) -> tuple[Digest, Index]:
+        return self._required(self._current(Index))
+
+    def version(self) -> Digest:
+        """The digest of the index, which is not read."""
+        return self._required(self._if_trusted("index", lambda resolved: resolved.artifact.digest))
+
+    def _required(self, found: T | None) -> T:
+        if found:
             return found
         raise NotFound(
             f"there is no library {self.name} in the namespace {self.namespace}: "

@@ -1,0 +1,85 @@
+"""Units of time, length, mass and volume, as questions name them."""
+
+import re
+from collections import Counter
+from collections.abc import Container
+from dataclasses import dataclass
+from fractions import Fraction
+
+
+@dataclass(frozen=True, slots=True)
+class Unit:
+    dimension: str
+    scale: str
+    """Units convert only within one. A day of work is not 24 hours, and a gallon has two sizes."""
+    size: Fraction
+
+
+@dataclass(frozen=True, slots=True)
+class Mention:
+    unit: Unit
+    start: int
+    end: int
+    is_rate: bool
+    """As in "hourly" and "mph", which say per what, and not how many."""
+
+
+_SIZES = {
+    ("time", "clock"): {"seconds?|secs?": "1", "minutes?|mins?": "60", "hours?|hrs?|hourly|mph|kph": "3600"},
+    ("time", "week"): {"days?|daily": "1", "weeks?|weekly": "7"},
+    ("time", "year"): {"months?|monthly": "1", "years?|yearly|annual(?:ly)?": "12", "decades?": "120"},
+    ("length", "length"): {
+        "millimet(?:er|re)s?|mm": "0.001",
+        "centimet(?:er|re)s?|cm": "0.01",
+        "met(?:er|re)s?|(?<=\\d )m|(?<=\\d)m": "1",
+        "kilomet(?:er|re)s?|km|kph": "1000",
+        "inch(?:es)?": "0.0254",
+        "foot|feet|ft": "0.3048",
+        "yards?": "0.9144",
+        "miles?|mph": "1609.344",
+    },
+    ("mass", "mass"): {
+        "milligrams?|mg": "0.001",
+        "grams?|(?<=\\d )g|(?<=\\d)g": "1",
+        "kilograms?|kilos?|kg": "1000",
+        "ounces?|oz": "28.349523125",
+        "pounds?|lbs?": "453.59237",
+    },
+    ("volume", "metric"): {"millilit(?:er|re)s?|m[lL]": "0.001", "lit(?:er|re)s?": "1"},
+    ("volume", "gallon"): {"pints?": "1", "quarts?": "2", "gallons?": "8"},
+}
+_NAMES = {
+    Unit(*scale, Fraction(size)): re.compile(rf"(?<![^\W\d])(?:{names})\b")
+    for scale, sizes in _SIZES.items()
+    for names, size in sizes.items()
+}
+
+
+def mentions(text: str) -> list[Mention]:
+    """In their order. "mph" is two."""
+    found = (
+        Mention(unit, *word.span(), word[0].endswith(("ly", "ph", "annual")))
+        for unit, names in _NAMES.items()
+        for word in names.finditer(text)
+    )
+    return sorted(found, key=lambda each: each.start)
+
+
+def renamed(stored: str, asked: str, after_numbers: Container[int]) -> str:
+    """The stored text, in which each unit that the asked one has replaced throughout is replaced too.
+
+    `after_numbers` has the places of the stored units that belong to a quantity.
+    """
+    changes: dict[tuple[int, int], str] = {}
+    for dimension, _ in _SIZES:
+        ours, theirs = (
+            [each for each in mentions(text) if each.unit.dimension == dimension] for text in (stored, asked)
+        )
+        old, new = (Counter(each.unit for each in some) for some in (ours, theirs))
+        # If only numbers carry it, a rate may still be in the old unit: "2 years at 5%".
+        is_named = any(each.start not in after_numbers for each in ours)
+        if len(old) == len(new) == 1 and old.keys() != new.keys() and len(ours) == len(theirs) and is_named:
+            changes |= {(a.start, a.end): asked[b.start : b.end] for a, b in zip(ours, theirs, strict=True)}
+    for (start, end), word in sorted(changes.items(), reverse=True):
+        stored = stored[:start] + word + stored[end:]
+    return stored

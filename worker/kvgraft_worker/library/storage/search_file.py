@@ -1,0 +1,50 @@
+"""A SQLite database of tables that are derived from a library's signed index, and so are safe to lose."""
+
+import sqlite3
+import threading
+import warnings
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock
+
+from kvgraft.base import files
+from kvgraft.errors import KvgraftWarning, StorageError
+
+T = TypeVar("T")
+
+_LOCK_SECONDS = 10
+
+
+class SearchFile:
+    def __init__(self, path: Path, is_secret: Callable[[], bool]) -> None:
+        """The text of a library that `is_secret` stays off the disk."""
+        self._path, self._is_secret = path, is_secret
+        self._lock = threading.Lock()
+        self._in_memory: sqlite3.Connection | None = None
+
+    def use(self, search: Callable[[sqlite3.Connection], T]) -> T:
+        """`search` must make and fill its tables, since it may be given an empty database at any time."""
+        with self._lock:
+            if self._in_memory is None and not self._is_secret():
+                try:
+                    return self._on_disk(search)
+                except StorageError as error:
+                    warnings.warn(f"routing in memory: {error}", KvgraftWarning, stacklevel=1)
+            self._in_memory = self._in_memory or sqlite3.connect(":memory:", check_same_thread=False)
+            return search(self._in_memory)
+
+    def _on_disk(self, search: Callable[[sqlite3.Connection], T]) -> T:
+        files.make_folder(self._path.parent)
+        with files.holding(FileLock(self._path.with_suffix(".lock"), mode=0o600), _LOCK_SECONDS):
+            for _ in range(2):
+                try:
+                    with closing(sqlite3.connect(self._path)) as db:
+                        return search(db)
+                except (sqlite3.Error, ValueError, LookupError) as error:
+                    failure = StorageError(f"cannot search {self._path}: {error}")
+                    with files.as_storage_error(f"remove {self._path}"):
+                        self._path.unlink(missing_ok=True)
+        raise failure
