@@ -21,7 +21,10 @@ MEDIAN = "What is the median of 4, 9, 1?", [[4, 9, 1]]
         (*RECTANGLE, "a rectangle has width 3 and height 4, what's its area", [3, 4]),
         (*RECTANGLE, "A rectangle has width 1,200 and height seven. Find its area.", [1200, 7]),
         ("Raise 2 to the power 5.", [5, 2], "Raise 3 to the power 9.", [9, 3]),
-        (*MEDIAN, "What is the median of 8,7, 6 and 5?", [[8, 7, 6, 5]]),
+        (*MEDIAN, "What is the median of 8,7,6 and 5?", [[8, 7, 6, 5]]),
+        ("How far is (3,4)?", [[3, 4]], "How far is (5, 12)?", [[5, 12]]),
+        ("Add 12,18.", [12, 18], "Add 20,30.", [20, 30]),
+        ("Halve 2.5", [2.5], "Halve 3.142", [3.142]),
         ("Tax $68 at 15% a year.", [68, 15], "Tax $50 at 12 percent a year.", [50, 12]),
         (*MEDIAN, "What is the median of twenty one and twenty two?", [[21, 22]]),
         ("Halve 2.5", [2.5], "Halve 7", [7]),
@@ -78,6 +81,11 @@ def test_the_same_question_gives_its_own_arguments(stored, arguments, asked, wan
         ("What is 2 plus 3, squared?", [2, 3], "What is 2 plus 3 squared?"),
         ("Compute n! when n is 5.", [5], "Compute n when n is 6."),
         ("What is 12 : 4?", [12, 4], "What is 12 and 4?"),
+        (*MEDIAN, "What is the median of 1,5 and 2,5?"),
+        ("What is 3,5 times 4?", [3.5, 4], "What is 3 and 5 times 4?"),
+        ("Double 3.600 euros", [3600], "Double 3.6 euros"),
+        ("Halve 2.5", [2.5], "Halve 1.200"),
+        ("Convert 5 Cal to joules", [5], "Convert 5 cal to joules"),
         ("Convert 5 MB to bits", [5], "Convert 5 Mb to bits"),
         ("Is 7 prime?", [7], "Find 7 primes."),
         ("Compute 5!", [5], "Compute 5."),
@@ -142,6 +150,8 @@ COST = "def solve(n, p, d, a, b): return n * p * (1 - d) * (1 - a / b)"
         ("Buy 3 pens, with 10% off and 1/4 refunded.", []),
         ("Buy 3 pens and 7 pads at 20 dollars, with 10% off and 1/4 refunded.", []),
         ("Buy 3 pens at 20 dollars, with 10 off and 1/4 refunded.", []),
+        ("Buy 3 pens at 1.200 dollars, with 10% off and 1/4 refunded.", []),
+        ("Buy 3,20 pens, with 10% off and 1/4 refunded.", []),
         ("Buy -3 pens at 20 dollars, with 10% off and 1/4 refunded.", []),
     ],
 )
@@ -174,17 +184,18 @@ RUN, PAY = "Ann runs 30 minutes at 2 steps a second.", "Ann earns $30 a day. Wha
         (RUN, "a * 60 * b", RUN.replace("30 minutes", "3 hours"), [[180, 2]]),
         (RUN, "a * 60 * b", RUN.replace("30 minutes", "half an hour"), [[30, 2]]),
         (PAY, "a * b", PAY.replace("2 days", "3 weeks"), [[30, 21]]),
-        (PAY, "a * b", PAY.replace("2 days", "3 weeks").replace("a day", "a week"), [[30, 3]]),
+        (PAY, "a * b", PAY.replace("2 days", "half a day"), [[30, 0.5]]),
         # A day of work is not 24 hours, and a month has no one number of days.
         (PAY, "a * b", PAY.replace("2 days", "48 hours"), []),
         (PAY, "a * b", PAY.replace("2 days", "3 months"), []),
-        # The program may know how long a day is.
-        (PAY, "a * b * 8", PAY.replace("2 days", "3 weeks").replace("a day", "a week"), []),
+        ("Divide 30 m^2 by 2 m.", "a / b", "Divide 300000 cm^2 by 2 m.", []),
+        # The answer's unit may rest on the entry's, as a watt does on the second.
+        (PAY, "a * b", PAY.replace("2 days", "3 weeks").replace("a day", "a week"), []),
         ("Lend 30 for 2 years at a fixed rate.", "a * b", "Lend 30 for 6 months at a fixed rate.", []),
         (RUN, "a * 60 * b", RUN.replace("30 minutes", "3 hours").replace("a second", "a minute"), []),
     ],
 )
-def test_another_unit_is_converted_or_renamed_throughout_or_else_declined(stored, body, asked, wanted):
+def test_another_unit_is_converted_or_declined(stored, body, asked, wanted):
     def by_place(text, spans):
         return np.array([np.eye(9)[sorted({*spans}).index(span)] for span in spans], np.float32)
 

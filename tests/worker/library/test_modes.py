@@ -100,8 +100,14 @@ def test_a_converted_unit_is_shown_and_its_receipt_checked(library, judge):
     found = library.ask(asked.replace("30 minutes", "3 hours"))
     assert (found.answer, found.mode, found.alignment[0].asked) == ("21600", "matched", "3 hours")
     assert Library.check_answer(found.receipt)
-    with pytest.raises(kvgraft.IntegrityError):
-        Library.check_answer(found.receipt | {"arguments": [3, 2], "answer": "360"})
+    hours, pace = found.receipt["alignment"]
+    for edit in (
+        {"arguments": [3, 2], "answer": "360", "alignment": [hours | {"entry": "30", "asked": "3"}, pace]},
+        {"arguments": [2, 2], "answer": "240", "alignment": [pace | {"argument": 0, "entry": "30"}, pace]},
+        {"question": found.receipt["question"] + " Add 500."},
+    ):
+        with pytest.raises(kvgraft.IntegrityError):
+            Library.check_answer(found.receipt | edit)
 
 
 def test_a_command_reads_no_index_for_a_recurrence_and_never_uses_a_stale_copy(
@@ -143,6 +149,8 @@ def test_corrections_hold_for_any_values_and_go_with_their_entry(library, entry,
     judge.sure = 0
     with pytest.raises(kvgraft.InvalidInput, match="arguments"):
         library.correct("Of her 9 pens and 3 pads, Ann lost 4. What remains?", entry, same=True)
+    with pytest.raises(kvgraft.InvalidInput, match="which value is which.*would mean 'Ann has"):
+        library.correct("Lost 4 of 9. What remains?", entry, same=True)
     assert library.correct(REWORDED, entry, same=True) == [50, 12]
     found = Library(registry).ask(REWORDED.replace("50", "70"))
     assert (found.answer, found.mode, found.confidence) == ("58", "matched", 1) and Library.check_answer(
@@ -150,6 +158,13 @@ def test_corrections_hold_for_any_values_and_go_with_their_entry(library, entry,
     )
     library.remove(entry)
     assert not library._space.store.corrections().wordings
+
+
+def test_a_near_miss_in_the_entrys_own_words_bars_only_its_values(library, entry):
+    asked = [PENS["question"].replace("30", had) for had in ("40", "50", "60")]
+    for question in asked[:2]:
+        library.correct(question, entry, same=False)
+    assert [library.ask(question, verified_only=True).answer for question in asked] == ["", "", "48"]
 
 
 class Positive:

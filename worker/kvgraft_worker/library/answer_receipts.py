@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -14,7 +14,7 @@ from kvgraft.formats import attestation
 from kvgraft.formats.attestation import Attestation, Verification
 from kvgraft.formats.keys import KeyId
 from kvgraft_worker.library.finding import Match
-from kvgraft_worker.library.matching import alignment, quantities, template
+from kvgraft_worker.library.matching import alignment, template
 from kvgraft_worker.library.matching.alignment import Slot
 from kvgraft_worker.library.matching.programs import traits
 from kvgraft_worker.library.problems import Problem
@@ -44,7 +44,7 @@ class _Receipt(Record, frozen=True, omit_defaults=True):
     answer: str
     entry: _Verified | None = None
     alignment: tuple[Slot, ...] = ()
-    confidence: float | None = None
+    confidence: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
     judge: str = ""
     correction: tuple[str, list[Any]] | None = None
     """The wording that a caller vouched for, and its arguments."""
@@ -104,41 +104,6 @@ def _signer(entry: _Verified) -> KeyId:
     return found.signer
 
 
-def _is_aligned(receipt: _Receipt, stored: str, own: list[Any]) -> bool:
-    """Each slot is a quantity of the question, and each argument that the entry's question shows has one."""
-    mentioned, originals = quantities.find(receipt.question), quantities.find(stored)
-    given = dict(enumerate(map(alignment.exact, receipt.arguments)))
-
-    def gives(slot: Slot) -> bool:
-        span, was = (slot.start, slot.start + len(slot.asked)), own[slot.argument : slot.argument + 1]
-        if receipt.question[slice(*span)] != slot.asked:
-            return False
-        converted = (
-            q.in_unit_of(original)
-            for q in mentioned
-            if q.span != span == q.span_with_unit
-            for original in originals
-            if [original.value] == [*map(alignment.exact, was)]
-            and stored[slice(*original.span_with_unit)] == slot.entry
-        )
-        values = [q.value for q in (*(q for q in mentioned if q.span == span), *converted) if q]
-        return slot.argument in given and any(
-            given[slot.argument]
-            == (value if isinstance(value, str) or value.denominator == 1 else alignment.exact(float(value)))
-            for value in values
-        )
-
-    changed = {at for at, pair in enumerate(zip(own, receipt.arguments, strict=False)) if pair[0] != pair[1]}
-    shown = {q.value for q in originals}
-    needed = changed | {at for at, value in enumerate(own) if alignment.exact(value) in shown}
-    # Of several equal arguments, the entry's question may show only one.
-    covered = {slot.argument for slot in receipt.alignment}
-    is_whole = changed <= covered and all(
-        own[at] in [own[n] for n in covered if n < len(own)] for at in needed
-    )
-    return len(own) == len(receipt.arguments) and all(map(gives, receipt.alignment)) and is_whole
-
-
 def _follows(receipt: _Receipt, entry: _Verified) -> bool:
     own = list(json.loads(entry.arguments))
     if receipt.program != entry.program or (receipt.arguments == own and receipt.answer != entry.output):
@@ -148,7 +113,8 @@ def _follows(receipt: _Receipt, entry: _Verified) -> bool:
             template.arguments_for(*receipt.correction, receipt.question, entry.program) == receipt.arguments
         )
     if receipt.mode == "matched":
-        return _is_aligned(receipt, entry.question, own)
+        claimed = receipt.question, receipt.alignment, receipt.arguments
+        return alignment.is_possible(entry.question, own, entry.program, *claimed)
     may_vary = receipt.mode == "transfer" and traits(entry.program).reads_all
     proved = template.arguments_for(entry.question, own, receipt.question, entry.program)
     return proved == receipt.arguments and (

@@ -21,7 +21,14 @@ def _arguments(
             raise InvalidInput(
                 f"it is not clear which values this gives: pass arguments like {entry.arguments:.80}"
             )
-        return found[0].arguments
+        [guess] = found
+        # Nothing judges a correction, so two new values could take each other's place unnoticed.
+        if sum(old != new for old, new in zip(entry.values, guess.arguments, strict=True)) > 1:
+            raise InvalidInput(
+                f"it is not clear which value is which: pass arguments. {json.dumps(guess.arguments):.80} "
+                f"would mean {guess.restated!r:.300}"
+            )
+        return guess.arguments
     values = problems.as_list(given, "arguments")
     if len(values) != len(entry.values):
         raise InvalidInput(f"the entry {entry.id} takes arguments like {entry.arguments:.80}")
@@ -43,8 +50,9 @@ def correct(
 
     def change(old: Corrections) -> Corrections:
         def is_replaced(known: Wording | NearMiss) -> bool:
-            is_about_it = known.entry == name or (same and isinstance(known, Wording))
-            return is_about_it and finding.is_worded_as(known.question, question)
+            if isinstance(known, NearMiss):
+                return known.entry == name and finding.bars(known.question, entry, question)
+            return (known.entry == name or same) and finding.is_worded_as(known.question, question)
 
         wordings = [known for known in old.wordings if not is_replaced(known)]
         misses = [known for known in old.near_misses if not is_replaced(known)]

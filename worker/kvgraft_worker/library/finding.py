@@ -40,6 +40,13 @@ def is_worded_as(stored: str, asked: str) -> bool:
     return ours == theirs
 
 
+def bars(miss: str, entry: Entry, question: str) -> bool:
+    """A near miss holds for any values, unless only its values set it apart from the entry's question."""
+    if is_worded_as(entry.question, miss):
+        return wording.terms(miss) == wording.terms(question)
+    return is_worded_as(miss, question)
+
+
 def _proved(entries: list[Entry], question: str) -> Match | None:
     bound = [(e, template.arguments_for(e.question, e.values, question, e.program)) for e in entries]
     fitting = [
@@ -91,18 +98,21 @@ def find(space: Workspace, question: str, threshold: float | None) -> Match | No
         if template.arguments_for(own.question, own.values, question) == own.values:
             return Match(own, own.values)
     notes = space.store.corrections()
-    barred = {miss.entry for miss in notes.near_misses if is_worded_as(miss.question, question)}
-    alike = [entry for entry in table.of_the_same_shape(version, question) if entry.id not in barred]
+
+    def is_allowed(entry: Entry) -> bool:
+        return not any(m.entry == entry.id and bars(m.question, entry, question) for m in notes.near_misses)
+
+    alike = [*filter(is_allowed, table.of_the_same_shape(version, question))]
     if (proved := _proved(alike, question)) or threshold is None:
         return proved
     current = space.store.load()
     if corrected := next(
-        (m for m in _corrected(space, current, notes, question) if m.entry.id not in barred), None
+        (m for m in _corrected(space, current, notes, question) if is_allowed(m.entry)), None
     ):
         return corrected
     if not space.has_judge(current):
         return None
-    near = [entry for entry in nearest(space, current, question, _NOT_FAR) if entry.id not in barred]
+    near = [*filter(is_allowed, nearest(space, current, question, _NOT_FAR))]
     found = _by_meaning(space, current, near[:_CANDIDATES], question, threshold)
     return max(found, key=lambda match: match.confidence or 0, default=None)
 

@@ -148,7 +148,7 @@ class Library:
     def correct(
         self, question: str, entry: str, *, same: bool, arguments: Sequence[Any] | None = None
     ) -> list[Any] | None:
-        """Remember that a question asks the `same` as an entry, or does not. It holds for any values.
+        """Remember that a question asks the `same` as an entry, or does not.
 
         Returns the arguments that it gives the entry. Pass them if they cannot be told from the question.
         """

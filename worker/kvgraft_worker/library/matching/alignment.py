@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 from kvgraft_worker.library.matching import quantities, units
 from kvgraft_worker.library.matching.programs import traits
 from kvgraft_worker.library.matching.quantities import Quantity
+from kvgraft_worker.library.matching.units import Unit
 
 Span: TypeAlias = tuple[int, int]
 Contexts: TypeAlias = Callable[[str, Sequence[Span]], NDArray[np.float32]]
 """A unit vector for what each span of a text stands for, whatever its value."""
+_Likeness: TypeAlias = NDArray[np.float32]
 
 MOST_QUANTITIES = 64
 _FORBIDDEN = -1e6
@@ -72,19 +74,6 @@ def _as_argument(value: Fraction | str, example: Any, is_formula: bool) -> Any:
     return float(value) if is_formula or isinstance(example, float) else None
 
 
-def _places_of_units(found: list[Quantity]) -> set[int]:
-    return {q.named_unit.start for q in found if q.named_unit}
-
-
-def _in_the_asked_units(stored: str, program: str, asked: str) -> str:
-    """A problem in millimetres is the same as in centimetres, unless its program knows a unit's size."""
-    mentioned = quantities.find(stored)
-    constants = {exact(each) for each in traits(program).constants if type(each) in (int, float)}
-    if constants - {0, 1, 2} - {q.value for q in mentioned}:
-        return stored
-    return units.renamed(stored, asked, _places_of_units(mentioned))
-
-
 def _can_pair(stored: Quantity, asked: Quantity) -> bool:
     roles = {stored.role, asked.role}
     return (
@@ -95,6 +84,13 @@ def _can_pair(stored: Quantity, asked: Quantity) -> bool:
             and all(q.role == "share" or 0 < Fraction(q.value) < 1 for q in (stored, asked))
         )
     )
+
+
+def _units_of(dimension: str, text: str, found: list[Quantity]) -> tuple[set[Unit], list[Unit]]:
+    """All that the text names, and in their order those that follow no quantity."""
+    named = [each for each in units.mentions(text) if each.unit.dimension == dimension]
+    attached = {q.named_unit for q in found}
+    return {each.unit for each in named}, [each.unit for each in named if each not in attached]
 
 
 def _is_crossed(pairs: dict[Quantity, Quantity]) -> bool:
@@ -134,7 +130,31 @@ class _Aligner:
         is_constant = stored.value in {exact(each) for each in self.traits.constants}
         return self.may_vary and not is_constant and stored.value in {q.value for q in self.located}
 
-    def pairings(self, contexts: Contexts) -> Iterator[dict[Quantity, Quantity]]:
+    def by_context(self, contexts: Contexts) -> _Likeness:
+        ours, theirs = (
+            contexts(text, [q.span for q in some])
+            for text, some in ((self.stored, self.needed), (self.asked, self.offered))
+        )
+        return ours @ theirs.T
+
+    def by_claim(self, slots: Sequence[Slot], arguments: Sequence[Any]) -> _Likeness:
+        """Far higher where a quantity stands at the claimed place, or has the claimed value."""
+        starts = {slot.argument: slot.start for slot in slots}
+        claimed = {q.value: exact(arguments[place]) for q, place in self.located.items()}
+
+        def likeness(stored: Quantity, asked: Quantity) -> int:
+            if stored in self.located:
+                return 100 * (starts.get(self.located[stored]) == asked.start)
+            partner = self._as_partner(stored, asked)
+            return 10 * (partner is not None and partner.value == claimed.get(stored.value))
+
+        return np.array([[likeness(a, b) for b in self.offered] for a in self.needed], np.float32)
+
+    def alignments(self, likeness: Callable[[], _Likeness]) -> Iterator[Alignment]:
+        if max(len(self.mentioned), len(self.offered)) <= MOST_QUANTITIES:
+            yield from filter(None, map(self._alignment, self._pairings(likeness)))
+
+    def _pairings(self, likeness: Callable[[], _Likeness]) -> Iterator[dict[Quantity, Quantity]]:
         """By what each quantity stands for: first keeping equal values together, and then regardless."""
         from scipy.optimize import linear_sum_assignment
 
@@ -145,10 +165,7 @@ class _Aligner:
             return
         fitting = [[self._as_partner(a, b) for b in self.offered] for a in self.needed]
         allowed = np.array([[b is not None for b in row] for row in fitting])
-        ours, theirs = (
-            contexts(text, [q.span for q in some])
-            for text, some in ((self.stored, self.needed), (self.asked, self.offered))
-        )
+        alike = likeness()
         equal = np.array(
             [
                 [b is not None and a.value == b.value for b in row]
@@ -160,7 +177,7 @@ class _Aligner:
         # A value that the entry only repeats need not be repeated.
         spare = np.diag([1.0 if self._is_repeat(a) else 0.0 for a in self.needed])
         for loyalty in (1.0, 0.01):
-            gains = ours @ theirs.T + loyalty * equal + 0.2 * in_digits - 0.2 * converted
+            gains = alike + loyalty * equal + 0.2 * in_digits - 0.2 * converted
             gains = np.where(allowed, gains, _FORBIDDEN)
             gains = np.hstack([gains, np.where(spare, -1.0, _FORBIDDEN)])
             rows, columns = linear_sum_assignment(gains, maximize=True)
@@ -174,15 +191,15 @@ class _Aligner:
         fits = found and _can_pair(stored, found) and (stored.value == found.value or self._is_free(stored))
         return found if fits else None
 
-    def _may_convert(self, pairs: dict[Quantity, Quantity]) -> bool:
-        """Rates and the answer must keep their units, or the converted values would not suit them."""
-        for dimension in {a.dimension for a, b in pairs.items() if a.has_other_unit(b)}:
-            kept, loose = [], []
-            for text, found in ((self.stored, self.mentioned), (self.asked, self.offered)):
-                named = [each for each in units.mentions(text) if each.unit.dimension == dimension]
-                kept.append({each.unit for each in named})
-                loose.append([each.unit for each in named if each.start not in _places_of_units(found)])
-            if loose[0] != loose[1] or kept[0].isdisjoint(kept[1]):
+    def _units_suit(self, pairs: dict[Quantity, Quantity]) -> bool:
+        """Only a quantity's own unit may change. Those of rates and of the answer are the program's."""
+        converted = {a.dimension for a, b in pairs.items() if a.has_other_unit(b)}
+        texts = (self.stored, self.mentioned), (self.asked, self.offered)
+        for dimension in units.DIMENSIONS:
+            (ours, our_loose), (theirs, their_loose) = (_units_of(dimension, *each) for each in texts)
+            if {*our_loose} - {*their_loose} and {*their_loose} - {*our_loose}:
+                return False
+            if dimension in converted and (our_loose != their_loose or ours.isdisjoint(theirs)):
                 return False
         return True
 
@@ -203,9 +220,9 @@ class _Aligner:
         }
         return all(q.span in used | explained for q in self.offered)
 
-    def alignment(self, pairs: dict[Quantity, Quantity]) -> Alignment | None:
+    def _alignment(self, pairs: dict[Quantity, Quantity]) -> Alignment | None:
         arguments, changes = list(self.arguments), {(a.value, pairs[a].value) for a in self.located}
-        if _is_crossed(pairs) or not (self._leaves_nothing_over(pairs) and self._may_convert(pairs)):
+        if _is_crossed(pairs) or not (self._leaves_nothing_over(pairs) and self._units_suit(pairs)):
             return None
         if any(a.value != b.value and (a.value, b.value) not in changes for a, b in pairs.items()):
             return None
@@ -236,8 +253,17 @@ def alignments(
     stored: str, arguments: Sequence[Any], program: str, asked: str, contexts: Contexts, *, may_vary: bool
 ) -> list[Alignment]:
     """None if a quantity is missing or left over. Two if the values and their words disagree."""
-    aligner = _Aligner(_in_the_asked_units(stored, program, asked), arguments, program, may_vary, asked)
-    if max(len(aligner.mentioned), len(aligner.offered)) > MOST_QUANTITIES:
-        return []
-    found = filter(None, map(aligner.alignment, aligner.pairings(contexts)))
-    return list({each.restated: each for each in reversed(list(found))}.values())[::-1]
+    aligner = _Aligner(stored, arguments, program, may_vary, asked)
+    found = list(aligner.alignments(lambda: aligner.by_context(contexts)))
+    return list({each.restated: each for each in reversed(found)}.values())[::-1]
+
+
+def is_possible(
+    stored: str, own: Sequence[Any], program: str, asked: str, slots: Sequence[Slot], arguments: Sequence[Any]
+) -> bool:
+    """Whether `alignments` would give these slots and arguments, if its model paired the quantities so."""
+    aligner = _Aligner(stored, own, program, True, asked)
+    return len(own) == len(arguments) and any(
+        (found.slots, found.arguments) == (tuple(slots), list(arguments))
+        for found in aligner.alignments(lambda: aligner.by_claim(slots, arguments))
+    )

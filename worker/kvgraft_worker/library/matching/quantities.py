@@ -17,6 +17,7 @@ _TIMES = {"twice": 2, "double": 2, "doubled": 2, "thrice": 3, "triple": 3, "trip
 _OF_PARTS = re.compile(rf"[ -]({'|'.join(_PARTS)})s?\b", re.IGNORECASE)
 _IN_WORDS = re.compile(rf"\b(?:an? ({'|'.join(_PARTS)})|(half)|({'|'.join(_TIMES)}))\b", re.IGNORECASE)
 _BEFORE_A_UNIT, _BEFORE_A_UNIT_OF_A_PART = re.compile("[ -]?"), re.compile("(?: of)?(?: an?)?[ -]?")
+_POWER = re.compile(r" ?(?:\^|\*\*|squared|cubed)")
 _PERCENT = re.compile(r" ?(?:%|per ?cent\b)", re.IGNORECASE)
 
 
@@ -53,11 +54,11 @@ class Quantity:
 
     def in_unit_of(self, other: "Quantity") -> "Quantity | None":
         """None if it cannot be converted."""
-        if not (self.named_unit and other.named_unit and self.has_other_unit(other)):
+        if not (self.named_unit and other.named_unit and self.dimension == other.dimension):
             return self
         ours, theirs = self.named_unit.unit, other.named_unit.unit
         if ours.scale != theirs.scale or not {self.role, other.role} <= {"whole", "share"}:
-            return None
+            return self if (ours, self.role) == (theirs, other.role) else None
         return replace(self, value=Fraction(self.value) * ours.size / theirs.size, role=other.role)
 
 
@@ -77,6 +78,9 @@ def _around_values(text: str) -> Iterator[Quantity]:
         if isinstance(value.value, str):
             yield Quantity(value.value, "text", start, end, False)
             continue
+        if doubt := wording.doubtful(text, start):
+            yield Quantity(doubt, "text", start, taken := start + len(doubt), False)
+            continue
         number = Fraction(value.value)
         if following and text[end : following.start] == "/" and not isinstance(following.value, str):
             yield from _fraction(number, Fraction(following.value), start, taken := following.end, False)
@@ -90,10 +94,12 @@ def _around_values(text: str) -> Iterator[Quantity]:
 
 
 def _with_unit(text: str, found: Quantity, named: dict[int, units.Mention]) -> Quantity:
-    """The unit of "half an hour" is the hour. "$5 an hour" and "5 daily" have none."""
+    """The unit of "half an hour" is the hour. "$5 an hour", "5 daily" and "5 m^2" have none."""
     gap = (_BEFORE_A_UNIT if found.role == "whole" else _BEFORE_A_UNIT_OF_A_PART).match(text, found.end)
     unit = named.get(gap.end()) if gap else None
-    return replace(found, named_unit=unit) if unit and not unit.is_rate and found.role != "text" else found
+    if not unit or unit.is_rate or _POWER.match(text, unit.end) or found.role == "text":
+        return found
+    return replace(found, named_unit=unit)
 
 
 def find(text: str) -> list[Quantity]:

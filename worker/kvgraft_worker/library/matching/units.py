@@ -1,8 +1,6 @@
 """Units of time, length, mass and volume, as questions name them."""
 
 import re
-from collections import Counter
-from collections.abc import Container
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -48,6 +46,7 @@ _SIZES = {
     ("volume", "metric"): {"millilit(?:er|re)s?|m[lL]": "0.001", "lit(?:er|re)s?": "1"},
     ("volume", "gallon"): {"pints?": "1", "quarts?": "2", "gallons?": "8"},
 }
+DIMENSIONS = {dimension for dimension, _ in _SIZES}
 _NAMES = {
     Unit(*scale, Fraction(size)): re.compile(rf"(?<![^\W\d])(?:{names})\b")
     for scale, sizes in _SIZES.items()
@@ -63,23 +62,3 @@ def mentions(text: str) -> list[Mention]:
         for word in names.finditer(text)
     )
     return sorted(found, key=lambda each: each.start)
-
-
-def renamed(stored: str, asked: str, after_numbers: Container[int]) -> str:
-    """The stored text, in which each unit that the asked one has replaced throughout is replaced too.
-
-    `after_numbers` has the places of the stored units that belong to a quantity.
-    """
-    changes: dict[tuple[int, int], str] = {}
-    for dimension, _ in _SIZES:
-        ours, theirs = (
-            [each for each in mentions(text) if each.unit.dimension == dimension] for text in (stored, asked)
-        )
-        old, new = (Counter(each.unit for each in some) for some in (ours, theirs))
-        # If only numbers carry it, a rate may still be in the old unit: "2 years at 5%".
-        is_named = any(each.start not in after_numbers for each in ours)
-        if len(old) == len(new) == 1 and old.keys() != new.keys() and len(ours) == len(theirs) and is_named:
-            changes |= {(a.start, a.end): asked[b.start : b.end] for a, b in zip(ours, theirs, strict=True)}
-    for (start, end), word in sorted(changes.items(), reverse=True):
-        stored = stored[:start] + word + stored[end:]
-    return stored

@@ -41,6 +41,11 @@ _TOKEN = re.compile(
 )
 # "12 500" may be one number, and must not pass for two.
 _GOES_ON = re.compile(r"(?<=\d\s)\d{3}(?!\d)")
+_DOUBTFUL = re.compile(
+    r"""(?<![\d.])(?<!\d,)[-\u2212]?
+    (?:[1-9]\d{0,2}\.\d\d0|(?![1-9]\d{0,2},\d{3}(?!\d))\d+,\d+)(?![.,]?\d)""",
+    re.VERBOSE,
+)
 _ANOTHER_NUMBER = re.compile(r" \d")
 _MOST_DIGITS = 1000
 _OPENING = re.compile(r"(?:please,? )?(?:what is|what['’]s|find|compute|calculate|determine) ", re.IGNORECASE)
@@ -74,10 +79,20 @@ def _spelled(text: str, start: int) -> tuple[Decimal, int] | None:
     return None
 
 
-def _word(text: str, *, opens: bool) -> str:
-    """Case tells Mb from MB, and one variable from another."""
+def doubtful(text: str, start: int) -> str | None:
+    """A number here that has another value outside English, as "3,5" and "1.200" do. "(3,5)" is a pair."""
+    if not (found := _DOUBTFUL.match(text, start)):
+        return None
+    around = text[start - 1 : start] + text[found.end() : found.end() + 1]
+    return None if "," in found[0] and around in ("()", "[]", "{}") else found[0]
+
+
+def _word(text: str, *, opens: bool, follows_a_value: bool) -> str:
+    """Case tells Mb from MB, 5 Cal from 5 cal, and one variable from another."""
     plain = text.lower().replace("’", "'")
-    is_usual = (len(text) > 2 and text[1:].islower()) or (opens and (text == "A" or text[1:].islower()))
+    is_usual = (len(text) > 2 + follows_a_value and text[1:].islower()) or (
+        opens and (text == "A" or text[1:].islower())
+    )
     return PERCENT if plain == "percent" else plain if is_usual else text
 
 
@@ -96,6 +111,8 @@ def terms(question: str) -> list[Term]:
             continue
         if _GOES_ON.match(text, start):
             found.append("goes on")
+        if token["number"] and (doubt := doubtful(text, start)):
+            found.append("decimal comma" if "," in doubt else doubt)
         digits = token["number"] and Decimal(token["number"].replace(",", "").replace("\u2212", "-"))
         if len(token[0]) > _MOST_DIGITS and token["number"]:
             found.append(token[0])
@@ -110,7 +127,8 @@ def terms(question: str) -> list[Term]:
         elif token["string"]:
             found.append(Value(token["string"][1:-1], start, at))
         elif token["word"]:
-            found.append(_word(token["word"], opens=opens))
+            follows_a_value = bool(found) and isinstance(found[-1], Value)
+            found.append(_word(token["word"], opens=opens, follows_a_value=follows_a_value))
         elif token["sign"]:
             found.append(token["sign"])
         elif found and isinstance(found[-1], Value) and _parts_a_value(token[0], text[at : at + 12]):
