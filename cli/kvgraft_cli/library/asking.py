@@ -149,7 +149,7 @@ def _check_answer(given: dict[str, Any], limits: Limits, as_json: bool) -> None:
         said = given["choices"][0]["message"]["content"]
     for wrapper in ("kvgraft", "library"):  # In a reply of serve-model.
         given = given[wrapper] if isinstance(given.get(wrapper), dict) else given
-    receipt = given.get("receipt", given)
+    receipt: Any = given if "format" in given else given.get("receipt")
     trusted = Library.check_answer(receipt, sandbox=limits.sandbox())
     is_verified = receipt["mode"] != "matched" and "entry" in receipt
     claimed = said, given.get("mode"), given.get("verified")

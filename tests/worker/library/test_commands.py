@@ -71,6 +71,8 @@ def test_an_answer_needs_no_model_and_is_checked_and_corrected(cli, model_folder
     assert (found["answer"], found["mode"], found["decode_tokens"]) == ("14", "transfer", 0)
     assert cli("library", "check", write("answer.json", found), "--json").json["trusted"]
     cli("library", "check", write("answer.json", found | {"answer": "15"})).refused(5, "edited")
+    served = {"kvgraft": {"library": {"mode": "page", "verified": False}}}
+    cli("library", "check", write("reply.json", served)).refused(2, "there is no receipt")
     other = "Add up the first 4 square numbers."
     declined = cli(*ask, other, "--verified-only")
     assert (declined.code, declined.out.strip()) == (1, "") and "no entry is proved" in declined.err

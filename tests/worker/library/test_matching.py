@@ -118,6 +118,7 @@ def test_a_fraction_is_given_only_to_a_formula(body, wanted):
         ("a hundred and five", 105),
         ("one thousand two hundred", 1200),
         ("1.5 million", 1_500_000),
+        ("1.5\xa0million", 1_500_000),
         ("1,200.50", 1200.5),
     ],
 )
@@ -181,7 +182,7 @@ RUN, PAY = "Ann runs 30 minutes at 2 steps a second.", "Ann earns $30 a day. Wha
 @pytest.mark.parametrize(
     ("stored", "body", "asked", "wanted"),
     [
-        (RUN, "a * 60 * b", RUN.replace("30 minutes", "3 hours"), [[180, 2]]),
+        (RUN, "a * 60 * b", RUN.replace("30 minutes", "3\u202fhours"), [[180, 2]]),
         (RUN, "a * 60 * b", RUN.replace("30 minutes", "half an hour"), [[30, 2]]),
         (PAY, "a * b", PAY.replace("2 days", "3 weeks"), [[30, 21]]),
         (PAY, "a * b", PAY.replace("2 days", "half a day"), [[30, 0.5]]),

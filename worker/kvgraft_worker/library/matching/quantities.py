@@ -69,8 +69,8 @@ def _fraction(above: Fraction, below: Fraction, start: int, end: int, in_words: 
         yield Quantity(above / below, "share", start, end, in_words)
 
 
-def _around_values(text: str) -> Iterator[Quantity]:
-    values, taken = [term for term in wording.terms(text) if isinstance(term, Value)], 0
+def _around_values(text: str, values: list[Value]) -> Iterator[Quantity]:
+    taken = 0
     for value, following in zip(values, [*values[1:], None], strict=False):
         start, end, in_words = value.start, value.end, text[value.start].isalpha()
         if start < taken:
@@ -104,7 +104,9 @@ def _with_unit(text: str, found: Quantity, named: dict[int, units.Mention]) -> Q
 
 def find(text: str) -> list[Quantity]:
     """In their order. The text must be in composed form."""
-    found = list(_around_values(text))
+    values = [term for term in wording.terms(text) if isinstance(term, Value)]
+    text = wording.with_plain_spaces(text)
+    found = list(_around_values(text, values))
     taken = {at for each in found for at in range(*each.span)}
     for word in _IN_WORDS.finditer(text):
         if taken.isdisjoint(range(*word.span())):

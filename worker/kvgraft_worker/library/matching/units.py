@@ -29,7 +29,7 @@ _SIZES = {
     ("length", "length"): {
         "millimet(?:er|re)s?|mm": "0.001",
         "centimet(?:er|re)s?|cm": "0.01",
-        "met(?:er|re)s?|(?<=\\d )m|(?<=\\d)m": "1",
+        "met(?:er|re)s?|(?<=\\d\\s)m|(?<=\\d)m": "1",
         "kilomet(?:er|re)s?|km|kph": "1000",
         "inch(?:es)?": "0.0254",
         "foot|feet|ft": "0.3048",
@@ -38,7 +38,7 @@ _SIZES = {
     },
     ("mass", "mass"): {
         "milligrams?|mg": "0.001",
-        "grams?|(?<=\\d )g|(?<=\\d)g": "1",
+        "grams?|(?<=\\d\\s)g|(?<=\\d)g": "1",
         "kilograms?|kilos?|kg": "1000",
         "ounces?|oz": "28.349523125",
         "pounds?|lbs?": "453.59237",

@@ -101,9 +101,15 @@ def _parts_a_value(pause: str, following: str) -> bool:
     return bool(following.strip()) and not (pause == "," and re.match(r"\s*(?:and |[-\u2212]?\d)", following))
 
 
+def with_plain_spaces(text: str) -> str:
+    """Typeset text has other spaces between a number and its unit. No character moves."""
+    return re.sub(r"[^\S\n]", " ", text)
+
+
 def terms(question: str) -> list[Term]:
     """Places count in the question's composed form."""
-    text, found, at, opens = composed(question, "the question"), list[Term](), 0, True
+    given = composed(question, "the question")
+    text, found, at, opens = with_plain_spaces(given), list[Term](), 0, True
     while token := _TOKEN.search(text, at):
         start, at = token.span()
         if opens and (opening := _OPENING.match(text, start)):
@@ -125,7 +131,7 @@ def terms(question: str) -> list[Term]:
             found.append(Value(value, start, at, "," in token[0]))
             found += ["goes on"] * bool(text[at - 1].isalpha() and _ANOTHER_NUMBER.match(text, at))
         elif token["string"]:
-            found.append(Value(token["string"][1:-1], start, at))
+            found.append(Value(given[start + 1 : at - 1], start, at))
         elif token["word"]:
             follows_a_value = bool(found) and isinstance(found[-1], Value)
             found.append(_word(token["word"], opens=opens, follows_a_value=follows_a_value))
