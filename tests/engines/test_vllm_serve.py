@@ -10,6 +10,7 @@ import pytest
 import kvgraft
 from tests.support import engines
 from tests.support.artifacts import chunk_file, flip_bit, put
+from tests.support.servers import wait_until
 
 STEP = 128
 TOOLS = [
@@ -124,6 +125,33 @@ def test_with_batching_requests_share_a_download_and_faults_cost_only_a_recomput
         finally:
             replica.stop()
         assert set(compare(request("bridge"))) <= {"misses:no registry", "misses:deadline"}
+
+
+@pytest.mark.long
+def test_hits_reach_the_stats_and_an_erasure_reaches_what_was_preloaded(tmp_path, replica, config):
+    job = {"do": "deposit chats", "model": None, "step": STEP, "requests": {"mill": request("mill")}}
+    engines.drive("vllm", job | {"options": config | {"enable-prefix-caching": False}})
+    config["no-enable-prefix-caching"] = True
+    config["kv-transfer-config"] = engines.transfer_config(step=STEP, preload=["mill"])
+    with engines.VllmServer(tmp_path / "vllm", config) as server, kvgraft.connect() as registry:
+        [mill] = registry.inspect("mill")
+        prompt = [*registry._connection.resolve("mill")[0].segments()[0], 5]
+
+        def count_of(name):
+            server.complete(prompt)
+            return server.counts().get(name, 0)
+
+        assert [count_of("hits") for _ in range(2)] == [1, 2]
+        fetched, whole = server.counts().get("fetched_bytes", 0), STEP * len(mill.state.steps)
+        [used] = wait_until(lambda: [each for each in registry.stats() if each.hits == 2])
+        assert used.tokens_grafted == 2 * whole
+        registry.pull("mill", "mill.kvg")
+        registry.erase("mill")
+        wait_until(lambda: count_of("misses:nothing stored"))
+        # Stored again, it is fetched again: the server's memory no longer has it.
+        with pytest.warns(kvgraft.KvgraftWarning, match="is now stored again"):
+            registry.publish("mill.kvg", "mill")
+        assert wait_until(lambda: count_of("fetched_bytes") - fetched) == mill.size - 4 * mill.tokens
 
 
 def test_exact_refuses_an_unpinned_server_and_gives_the_flags(tmp_path, config):

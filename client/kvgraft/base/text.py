@@ -135,3 +135,10 @@ def parse_toml(text: str, source: str) -> dict[str, Any]:
 def trim(text: str) -> str:
     """Without blank lines at either end. The first line keeps its indent."""
     return _LEADING_BLANK_LINES.sub("", text).rstrip()
+
+
+def read_certificate(path: Path) -> str:
+    content = decode(read_file(path), str(path))
+    if "-----BEGIN CERTIFICATE-----" not in content:
+        raise InvalidInput(f"{path} is not a PEM certificate")
+    return content

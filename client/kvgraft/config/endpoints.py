@@ -88,7 +88,5 @@ def choose(
     token, changing = _tokens(home, address, token, login)
     namespace = namespace or environment.namespace() or login.namespace or DEFAULT_NAMESPACE
     ca_cert = ca_cert or environment.ca_cert()
-    authority = text.decode(text.read_file(Path(ca_cert)), str(ca_cert)) if ca_cert else login.ca_cert
-    if ca_cert and "-----BEGIN CERTIFICATE-----" not in authority:
-        raise InvalidInput(f"{ca_cert} is not a PEM certificate")
+    authority = text.read_certificate(Path(ca_cert)) if ca_cert else login.ca_cert
     return Endpoint(address, check_name(namespace, "namespace"), token, authority, changing)

@@ -12,7 +12,7 @@ import jwt
 
 from kvgraft.base import background, openid, text
 from kvgraft.config.credentials import TokenFile
-from kvgraft.errors import InvalidInput, KvgraftError, RateLimited, Unreachable
+from kvgraft.errors import KvgraftError, RateLimited, Unreachable
 from kvgraft_registry.base.oidc.config import IssuerConfig
 
 _log = logging.getLogger(__name__)
@@ -37,10 +37,7 @@ def _signing_keys(listed: object) -> list[jwt.PyJWK]:
 class IssuerKeys:
     def __init__(self, config: IssuerConfig, folder: Path) -> None:
         """Nothing is fetched yet, so a registry starts while its issuer is down."""
-        path = folder / config.ca_cert
-        authority = text.decode(text.read_file(path), str(path)) if config.ca_cert else ""
-        if config.ca_cert and "-----BEGIN CERTIFICATE-----" not in authority:
-            raise InvalidInput(f"{path} is not a PEM certificate")
+        authority = text.read_certificate(folder / config.ca_cert) if config.ca_cert else ""
         self.issuer, self._keys_url = openid.Issuer(config.url, authority), config.keys_url
         self._token = TokenFile(str(folder / config.token_file)) if config.token_file else None
         self._fetching = threading.Lock()
