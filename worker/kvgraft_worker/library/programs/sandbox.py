@@ -75,8 +75,6 @@ class Sandbox:
         if self._proven:
             return
         try:
-            if self._isolated and not shutil.which("bwrap"):
-                raise Rejected("bubblewrap is not installed")
             self._run({"solution.py": "def solve(): return 1"}, seconds=60)
         except Rejected as error:
             raise KvgraftError(
@@ -87,8 +85,11 @@ class Sandbox:
 
     def solve(self, program: str, arguments: Sequence[Any]) -> str:
         """What the program's `solve` returns, as text. Raises `Rejected` if it fails."""
-        self.require()
-        output = self._run({"solution.py": program}, arguments=arguments)
+        try:
+            output = self._run({"solution.py": program}, arguments=arguments)
+        except Rejected:
+            self.require()  # Only now, since it would take as long as the program.
+            raise
         try:
             value = json.loads(output, parse_int=_whole)
             answer = answers.written(value)
@@ -107,7 +108,9 @@ class Sandbox:
         self._run(files, command=command, folder=os.path.realpath(folder) if folder else "")
 
     def _wrapper(self, folder: str) -> list[str]:
-        words = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--die-with-parent", "--new-session"]
+        if not (program := shutil.which("bwrap")):
+            raise Rejected("bubblewrap is not installed")
+        words = [program, "--unshare-all", "--die-with-parent", "--new-session"]
         words += ["--cap-drop", "ALL", "--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"]
         words += ["--size", str(_DISK_BYTES), "--tmpfs", "/tmp", "--dir", "/tmp/work", "--chdir", "/tmp/work"]
         words += [word for path in _visible() for word in ("--ro-bind-try", path, path)]
