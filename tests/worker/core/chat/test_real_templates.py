@@ -13,6 +13,7 @@ from transformers.utils import chat_template_utils
 
 import kvgraft
 from kvgraft_worker import Worker
+from kvgraft_worker.core.chat import contexts
 from kvgraft_worker.core.chat.prompts import Chat, Question
 from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
 from tests.support.models import assert_exact, tiny
@@ -60,6 +61,10 @@ def each(published, registry, monkeypatch):
             yield name, Worker(runner, TransformersTokenizer(tokenizer), registry), tokenizer
 
     return workers
+
+
+def after(worker, context, more):
+    return contexts.followed_by(context, more, worker._tokenizer, worker._runner.engine)
 
 
 def own_ids(tokenizer, messages, tools=None, **options):
@@ -189,7 +194,7 @@ def test_a_context_is_the_same_before_any_question_and_by_name(each, vocabulary)
                 assert asked.segments[:-1] == context.segments, (name, question)
                 assert question.strip() in tokenizer.decode(asked.segments[-1]), (name, question)
                 if len(before) == 1 and question == question.strip():
-                    assert worker._after(context, Question(question, {})).segments == asked.segments, (
+                    assert after(worker, context, Question(question, {})).segments == asked.segments, (
                         name,
                         question,
                     )
@@ -264,7 +269,7 @@ def test_a_named_context_is_used_only_with_the_tools_and_options_that_give_the_t
                 {"chat_template_kwargs": asked[1]},
             )
             try:
-                assert worker._after(context, chat).segments == whole.segments, (name, stored, asked)
+                assert after(worker, context, chat).segments == whole.segments, (name, stored, asked)
             except kvgraft.InvalidInput:
                 assert whole.segments[:-1] != context.segments, (name, stored, asked)
                 refused += 1
