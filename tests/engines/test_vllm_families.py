@@ -5,6 +5,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from tests.support import engines, servers, vllm_models
 from tests.support.artifacts import chunk_file, flip_bit
@@ -45,6 +46,8 @@ CASES = [
 def test_misses_hits_and_damage_give_vllms_own_logits(
     registry, tmp_path, family, groups, environment, options
 ):
+    if options.get("kv-cache-dtype") == "fp8" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("vLLM's FP8 cache needs AVX-512 on a CPU")
     job = {
         "model": vllm_models.save(family, tmp_path / "model"),
         "options": {"kv-cache-memory-bytes": 1 << 26, "max-model-len": 2048, "dtype": "float32"} | options,

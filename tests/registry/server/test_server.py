@@ -144,7 +144,7 @@ def test_an_artifact_of_70_000_chunks(serve, request, catalog, tmp_path):
     assert next(iter(search(registry, range(70_001), machine(step=1)))).steps == 70_000
     assert next(registry.artifacts()).damaged_chunks == 0
     [found] = registry._connection.resolve("big")
-    found.source.each(found.source.stored, found.artifact.chunks[-1200:], None)
+    found.source.check_all(found.artifact.chunks[-1200:])
     registry.remove("big")
     assert registry.collect().chunks == len(made.artifact.chunks)
 
