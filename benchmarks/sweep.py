@@ -85,9 +85,8 @@ _WORDS = {
 def _reason(verdict, why):
     if verdict == "not built":
         return ""
-    return ": it " + " ".join(why.split()[1:]).partition(" here: ")[0].removeprefix(
-        "cannot be grafted exactly: "
-    )
+    said = why.partition("cannot be grafted exactly: ")[2] or "it " + why.partition(" ")[2]
+    return ": " + " ".join(said.split()).partition(": ")[0].removesuffix(" here")
 
 
 def table(results):

@@ -47,6 +47,11 @@ def test_what_stock_cannot_run_in_steps_is_refused(kind, tmp_path):
     assert sweep.verdict(lambda: architectures.tiny_model(kind), tmp_path)[0] == "not run by stock"
 
 
+def test_a_model_with_state_in_its_modules_is_refused(tmp_path):
+    verdict, why = sweep.verdict(lambda: architectures.tiny_model("recurrent_gemma"), tmp_path)
+    assert verdict == "refused" and "state outside its cache" in why
+
+
 @pytest.mark.long
 def test_every_causal_architecture_is_exact_or_refused():
     verdicts = [verdict for verdict, _ in sweep.run().values()]

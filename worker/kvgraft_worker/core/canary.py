@@ -22,6 +22,7 @@ from kvgraft_worker.base.engine import Context, Engine, Exporter, GraftingEngine
 _LABEL = b"kvgraft.canary.v1\0"
 # Kernels change with the row count. These lengths are known to tell thread counts and libraries apart.
 _SHORT_STEPS = (7, 1, 10, 3)
+_ONE_TOKEN = 1 + _SHORT_STEPS.index(1)  # That step's place in the probe.
 # Long enough for the kernels of a whole step. The whole canary would add over 2% to a long deposit.
 _LONG_STEP = 64
 
@@ -61,8 +62,7 @@ class _Trace:
     seconds_a_token: float
 
     def digest(self) -> Digest:
-        state = Digest.of_pieces(piece for parts in self.states for part in parts for piece in part)
-        return Digest.of(_LABEL + state.raw + self.logits.raw)
+        return Digest.of(_LABEL + _state_digest(*self.states).raw + self.logits.raw)
 
 
 def _probe(engine: Engine, step: int) -> list[list[int]]:
@@ -79,27 +79,29 @@ def _tokens(engine: Engine, lengths: Sequence[int]) -> list[list[int]]:
     return [[next(tokens) for _ in range(length)] for length in lengths]
 
 
-def _trace(engine: Engine, exporter: Exporter, probe: list[list[int]]) -> _Trace:
-    def exported() -> list[Sequence[Bytes]]:
-        return [
-            [np.concatenate(get()) for get in exporter.export(part)] for part in range(len(engine.layout))
-        ]
+def _exported(engine: Engine, exporter: Exporter) -> list[Sequence[Bytes]]:
+    return [[np.concatenate(get()) for get in exporter.export(part)] for part in range(len(engine.layout))]
 
+
+def _state_digest(*steps: list[Sequence[Bytes]]) -> Digest:
+    return Digest.of_pieces(piece for parts in steps for part in parts for piece in part)
+
+
+def _trace(engine: Engine, exporter: Exporter, probe: list[list[int]]) -> _Trace:
     states, times = [], [time.perf_counter()]
     exporter.expect(probe, [[True] * len(engine.layout)] * len(probe))
     for tokens in probe[:-1]:
         exporter.advance(tokens)
-        states.append(exported())
+        states.append(_exported(engine, exporter))
         times.append(time.perf_counter())
     logits = exporter.run(probe[-1]).digest()
     times.append(time.perf_counter())
-    return _Trace([*states, exported()], logits, (times[1] - times[0]) / len(probe[0]))
+    return _Trace([*states, _exported(engine, exporter)], logits, (times[1] - times[0]) / len(probe[0]))
 
 
-def _round_trips(context: Context, probe: list[list[int]], trace: _Trace) -> bool:
-    """Whether a graft of the probe's first steps ends in the same logits."""
+def _grafted(context: Context, steps: list[list[int]], trace: _Trace) -> Context:
     position = 0
-    for step, (tokens, parts) in enumerate(zip(probe[:-2], trace.states, strict=False)):
+    for step, (tokens, parts) in enumerate(zip(steps, trace.states, strict=False)):
         for part, content in enumerate(parts):
             chunks = tuple(codec.name([chunk]) for chunk in content)
             [slot] = context.slots([StepPart(step, part, position, len(tokens), chunks)], reuse=False)
@@ -109,6 +111,19 @@ def _round_trips(context: Context, probe: list[list[int]], trace: _Trace) -> boo
                 slot.keep(buffers)
         position += len(tokens)
     context.resume(position)
+    return context
+
+
+def _round_trips(engine: GraftingEngine, probe: list[list[int]], trace: _Trace, *, stock: bool) -> bool:
+    """Whether grafts of the probe's first steps go on as the probe did."""
+    capacity = sum(map(len, probe))
+    # Some state is read only by a step of one token, and has faded from the logits a few tokens later.
+    context = _grafted(engine.open(capacity, stock=stock), probe[:_ONE_TOKEN], trace)
+    context.advance(probe[_ONE_TOKEN])
+    if _state_digest(_exported(engine, context)) != _state_digest(trace.states[_ONE_TOKEN]):
+        return False
+    del context  # The next one may then take its memory.
+    context = _grafted(engine.open(capacity, stock=stock), probe[:-2], trace)
     context.advance(probe[-2])
     return context.run(probe[-1]).digest() == trace.logits
 
@@ -133,14 +148,14 @@ def run(engine: GraftingEngine, step: int) -> Verdict:
     canary, ours = trace.digest(), _trace(engine, engine.open(capacity), probe)
     fast = ours.digest() == canary
     for stock in (False, True) if fast else (True,):
-        if _round_trips(engine.open(capacity, stock=stock), probe, trace):
+        if _round_trips(engine, probe, trace, stock=stock):
             before, after = (
                 Probe(steps, _trace(engine, engine.open(capacity, stock=stock), steps).digest())
                 for steps in (probe[1:2], [probe[0][:_LONG_STEP], probe[2]])
             )
             return Verdict(canary, before, after, min(trace.seconds_a_token, ours.seconds_a_token), stock)
     raise UnsupportedModel(
-        f"{engine.origin.model or 'this model'} cannot be grafted exactly: a probe gives other logits after "
-        "a round trip, so it keeps state outside its cache or is not deterministic (on CUDA, try "
+        f"{engine.origin.model or 'this model'} cannot be grafted exactly: it keeps state outside its cache "
+        "or is not deterministic: a probe gives other bits after a round trip (on CUDA, try "
         "KVGRAFT_DETERMINISTIC=1)"
     )
