@@ -99,9 +99,10 @@ def _trace(engine: Engine, exporter: Exporter, probe: list[list[int]]) -> _Trace
     return _Trace([*states, _exported(engine, exporter)], logits, (times[1] - times[0]) / len(probe[0]))
 
 
-def _grafted(context: Context, steps: list[list[int]], trace: _Trace) -> Context:
+def _round_trips(engine: Engine, context: Context, probe: list[list[int]], trace: _Trace) -> bool:
+    """Whether a graft of the probe's first steps goes on as the probe did."""
     position = 0
-    for step, (tokens, parts) in enumerate(zip(steps, trace.states, strict=False)):
+    for step, (tokens, parts) in enumerate(zip(probe[:_ONE_TOKEN], trace.states, strict=False)):
         for part, content in enumerate(parts):
             chunks = tuple(codec.name([chunk]) for chunk in content)
             [slot] = context.slots([StepPart(step, part, position, len(tokens), chunks)], reuse=False)
@@ -111,20 +112,12 @@ def _grafted(context: Context, steps: list[list[int]], trace: _Trace) -> Context
                 slot.keep(buffers)
         position += len(tokens)
     context.resume(position)
-    return context
-
-
-def _round_trips(engine: GraftingEngine, probe: list[list[int]], trace: _Trace, *, stock: bool) -> bool:
-    """Whether grafts of the probe's first steps go on as the probe did."""
-    capacity = sum(map(len, probe))
     # Some state is read only by a step of one token, and has faded from the logits a few tokens later.
-    context = _grafted(engine.open(capacity, stock=stock), probe[:_ONE_TOKEN], trace)
     context.advance(probe[_ONE_TOKEN])
     if _state_digest(_exported(engine, context)) != _state_digest(trace.states[_ONE_TOKEN]):
         return False
-    del context  # The next one may then take its memory.
-    context = _grafted(engine.open(capacity, stock=stock), probe[:-2], trace)
-    context.advance(probe[-2])
+    for tokens in probe[_ONE_TOKEN + 1 : -1]:
+        context.advance(tokens)
     return context.run(probe[-1]).digest() == trace.logits
 
 
@@ -148,7 +141,7 @@ def run(engine: GraftingEngine, step: int) -> Verdict:
     canary, ours = trace.digest(), _trace(engine, engine.open(capacity), probe)
     fast = ours.digest() == canary
     for stock in (False, True) if fast else (True,):
-        if _round_trips(engine, probe, trace, stock=stock):
+        if _round_trips(engine, engine.open(capacity, stock=stock), probe, trace):
             before, after = (
                 Probe(steps, _trace(engine, engine.open(capacity, stock=stock), steps).digest())
                 for steps in (probe[1:2], [probe[0][:_LONG_STEP], probe[2]])
