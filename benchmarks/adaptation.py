@@ -28,7 +28,7 @@ def measure(registry, arguments):
         nearest = finding.nearest(space, current, case.question)[0]
         other = chance.choice([entry for entry in current.entries.values() if entry != nearest])
         for arm, example in (("The nearest entry", nearest), ("A random entry", other), ("No graft", None)):
-            attempts, started = Attempts(lambda: worker, fresh=False), time.process_time()
+            attempts, started = Attempts(lambda: worker, space.store, fresh=False), time.process_time()
             try:
                 written = adapting.write(attempts, example, case.question, arguments.max_new_tokens)
                 output = space.sandbox.solve(written.program, written.arguments)

@@ -18,11 +18,13 @@ from benchmarks.questions import KINDS, OTHER_VALUES, OWN, REWORDED
 from kvgraft_worker import Library, Worker
 from kvgraft_worker.bench import interleave, timed
 from kvgraft_worker.library import answering, finding
-from kvgraft_worker.library.matching import answers, meaning
+from kvgraft_worker.library.matching import answers, meaning, template
 from kvgraft_worker.library.storage import index
 from tests.support.models import tiny, tiny_tokenizer
 
 _LOWEST, _TUNING_ERROR, _STATED_ERROR = 0.9, 0.025, 0.05
+_STANDINGS = ["verified", "unproved", "matched"]
+_COLUMNS = ["asked", *_STANDINGS, *(f"{standing} wrong" for standing in _STANDINGS), "declined"]
 
 
 def small_library(registry, name="default"):
@@ -87,6 +89,25 @@ def _cache(space, cases):
     return Counter(case.kind for _, case, right in hits if right)
 
 
+def _standing(found):
+    """An answer is `unproved` if the question is an entry's, and there is no evidence for its values."""
+    if not found:
+        return "declined"
+    if found.verified:
+        return "verified"
+    return "matched" if found.mode == "matched" else "unproved"
+
+
+def _count(counts, case, found):
+    standing = _standing(found)
+    if found:
+        Library.check_answer(found.receipt)
+    if found and not is_right(found.answer, case):
+        print(f"Wrong and {standing}: {found.answer}, not {case.answer}, for: {case.question}")
+        standing += " wrong"
+    counts[case.kind].update(["asked", standing])
+
+
 def matching(registry, arguments):
     space = fill(small_library(registry), questions.entries(arguments.data))._space
     cases, is_tuning = list(questions.cases(arguments.data, arguments.split)), arguments.split == "tuning"
@@ -95,23 +116,15 @@ def matching(registry, arguments):
         started = time.process_time()
         found = _ask(space, case.question, _LOWEST if is_tuning else meaning.THRESHOLD)
         right = bool(found) and is_right(found.answer, case)
-        if found and not found.verified:
+        if found and found.mode == "matched":
             judged.append((found.confidence, right))
             found = found if found.confidence >= meaning.THRESHOLD else None
-        if found:
-            Library.check_answer(found.receipt)
-        mode = "declined" if not found else "verified" if found.verified else "matched"
-        seconds[mode].append(time.process_time() - started)
-        counts[case.kind].update(["asked", mode if mode == "declined" or right else f"{mode} wrong"])
-        if found and not right:
-            print(f"Wrong and {mode}: {found.answer}, not {case.answer}, for: {case.question}")
-    cached, columns = (
-        _cache(space, cases),
-        ["asked", "verified", "matched", "verified wrong", "matched wrong", "declined"],
-    )
-    rows = [[kind, *(counts[kind][name] for name in columns), cached[kind]] for kind in KINDS]
+        seconds[_standing(found)].append(time.process_time() - started)
+        _count(counts, case, found)
+    cached = _cache(space, cases)
+    rows = [[kind, *(counts[kind][name] for name in _COLUMNS), cached[kind]] for kind in KINDS]
     table(
-        ["Questions", *columns, "semantic cache: right"],
+        ["Questions", *_COLUMNS, "semantic cache: right"],
         [*rows, ["All", *map(sum, list(zip(*rows, strict=True))[1:])]],
     )
     print(
@@ -125,6 +138,26 @@ def matching(registry, arguments):
         )
         fitting = [t for t, rights in taken.items() if rights.count(False) <= _TUNING_ERROR * len(rights)]
         print(f"\nThe lowest threshold with at most {_TUNING_ERROR:.1%} wrong is {min(fitting, default=1)}.")
+
+
+def with_examples(registry, arguments):
+    """The sources' entries have no examples. Here one variant becomes the example, and the rest are asked."""
+    entries = {}
+    asked = []
+    for case in questions.cases(arguments.data, arguments.split):
+        entry = case.entry
+        given = template.arguments_for(entry["question"], entry["arguments"], case.question, entry["program"])
+        if case.kind == OTHER_VALUES and given and entry["question"] not in entries:
+            entries[entry["question"]] = entry | {"examples": [{"arguments": given, "answer": case.answer}]}
+        else:
+            asked.append(case)
+    space = fill(small_library(registry), list(entries.values()))._space
+    counts = defaultdict(Counter)
+    for case in asked:
+        if case.entry["question"] in entries:
+            _count(counts, case, _ask(space, case.question, None))
+    rows = [[kind, *(count[name] for name in _COLUMNS)] for kind, count in counts.items()]
+    table([f"Questions for {len(entries)} entries with an example", *_COLUMNS], rows)
 
 
 def alone(registry, arguments):
@@ -173,8 +206,8 @@ def scale(registry, arguments):
     )
 
     def ask(library, case):
-        if not library.ask(case.question, verified_only=True).verified:
-            raise AssertionError(f"it is not verified: {case.question}")
+        if not library.ask(case.question).receipt:
+            raise AssertionError(f"no entry answers it: {case.question}")
 
     rows = []
     for case, is_new in ((own, False), (other, False), (own, True), (other, True)):
@@ -217,7 +250,7 @@ def run(measure, arguments):
 
 
 if __name__ == "__main__":
-    parts = {"matching": matching, "alone": alone, "scale": scale}
+    parts = {"matching": matching, "examples": with_examples, "alone": alone, "scale": scale}
     parser = options(__doc__)
     parser.add_argument("--only", choices=parts)
     given = parser.parse_args()

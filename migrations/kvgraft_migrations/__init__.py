@@ -12,7 +12,7 @@ from sqlalchemy import Connection
 
 # Listed here, so that opening a current catalog does not have to import Alembic.
 REVISIONS = ("0001",)
-ADDITIONS = ("0002", "0003", "0004", "0005", "0006", "0007")
+ADDITIONS = ("0002", "0003", "0004", "0005", "0006", "0007", "0008")
 HEAD = ADDITIONS[-1]
 
 REVISION_TABLE, ADDITION_TABLE = "alembic_version", "alembic_addition"

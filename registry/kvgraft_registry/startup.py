@@ -177,6 +177,7 @@ def _start_console(
 
 def web(folder: str, listen: str, announce: Callable[[dict[str, str]], None]) -> None:
     """The console alone, until SIGTERM or SIGINT. Its link has a key, since others may use this machine."""
+    from kvgraft_registry.web.local_user import LocalUser
     from kvgraft_registry.web.server import ConsoleServer
     from kvgraft_registry.web.sessions import LINK_KEY
 
@@ -199,7 +200,8 @@ def web(folder: str, listen: str, announce: Callable[[dict[str, str]], None]) ->
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     logging_setup.to_standard_error(as_json=False, verbose=False)
-    console = ConsoleServer(catalog, settings, identify, bound)
+    user = LocalUser.of_this_process(str(path))
+    console = ConsoleServer(catalog, settings, identify, bound, user=user)
     announce({"database": catalog.name, "web": link})
     stop.wait()
     console.stop()

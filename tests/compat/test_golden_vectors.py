@@ -5,7 +5,6 @@ The vectors were recorded from released code. A change that alters one must be w
 
 import hashlib
 import json
-import re
 from datetime import date
 from pathlib import Path
 
@@ -40,7 +39,6 @@ ENCODINGS = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp125
 
 CHATS = [([ASKED], None), (TURNS, None), ([SYSTEM, ASKED, calling('{"shelf": 2}'), RESULT], TOOLS)]
 PINNED_DATE = date(2025, 1, 1)
-ASKS_FOR_THE_DATE = re.compile(r"""strftime_now\s*\(\s*(['"])([^'"]*)\1\s*\)""")
 
 
 def short_digest(value):
@@ -63,21 +61,16 @@ def text_digests(decode):
     return found
 
 
-def with_the_date_pinned(template):
-    return ASKS_FOR_THE_DATE.sub(lambda call: json.dumps(PINNED_DATE.strftime(call[2])), template)
-
-
 def chat_digests(published, registry):
     """For each template, and each chat that it accepts."""
     runner = Worker.from_transformers(tiny(), registry=registry)._runner
     found = {}
     for name in published.templates:
         tokenizer = published.tokenizer(name)
-        tokenizer.chat_template = with_the_date_pinned(tokenizer.chat_template)
         worker = Worker(runner, TransformersTokenizer(tokenizer), registry)
         for number, chat in enumerate(CHATS):
             try:
-                found[f"{name}, chat {number}"] = short_digest(worker.chat(*chat).segments)
+                found[f"{name}, chat {number}"] = short_digest(worker.chat(*chat, date=PINNED_DATE).segments)
             except (kvgraft.InvalidInput, kvgraft.KvgraftWarning):
                 continue
     return found

@@ -121,6 +121,21 @@ except kvgraft.InvalidInput as error:
     assert "was rewritten" in script(code)
 
 
+def test_a_served_file_gives_its_sampling_defaults_and_the_bytes_of_its_tokens(gguf_file, tmp_path):
+    flags = ["--model", gguf_file(top_k=1)]
+    with servers.ModelServer(tmp_path / "server", *flags, python=engines.python("llama.cpp")) as server:
+        client = openai.OpenAI(base_url=server.url, api_key="none", max_retries=0)
+        messages = [{"role": "user", "content": "Why?"}]
+        request = {"model": server.model, "messages": messages, "max_tokens": 20, "seed": 1, "logprobs": True}
+        unset, greedy, sampled = (
+            client.chat.completions.create(**request, extra_body=fields).choices[0]
+            for fields in ({}, {"temperature": 0}, {"top_k": 0})
+        )
+    assert unset.logprobs == greedy.logprobs != sampled.logprobs
+    data = b"".join(bytes(token.bytes) for token in sampled.logprobs.content)
+    assert data.decode(errors="replace") == sampled.message.content and not data.isascii()
+
+
 def test_chats_go_on_from_memory_and_are_served_to_openai_clients(gguf_file, tmp_path):
     flags, chats = (
         ["--model", gguf_file("F16"), "--step", 32],

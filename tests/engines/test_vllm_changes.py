@@ -43,6 +43,8 @@ def test_nothing_is_grafted_until_the_weights_are_the_fingerprints_again(registr
     assert [logits == stock[0] for logits in stock] == [True, False, False, True, False, False, False, True]
     [used] = registry.stats()
     assert (used.hits, used.tokens_grafted) == (3, 3 * len(document))
+    assert used.prompt_tokens == len(job["updates"]) * (len(document) + 9)
+    assert (used.tokens_from_registry, used.tokens_from_memory) == (len(document), 2 * len(document))
 
 
 def test_a_patched_depositor_signs_under_another_fingerprint(registry, tmp_path):

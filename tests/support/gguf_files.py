@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 
 
-def write_gguf(model, tokenizer, path, kind="F32"):
+def write_gguf(model, tokenizer, path, kind="F32", top_k=None):
     """`kind` is the type of the matrices, such as F16 or Q8_0."""
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
@@ -19,6 +19,9 @@ def write_gguf(model, tokenizer, path, kind="F32"):
     writer.add_value_length(config.head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    if top_k:
+        writer.add_sampling_top_k(top_k)
+        writer.add_sampling_temp(1.5)
     _add_tokenizer(writer, tokenizer, config.vocab_size)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in model.named_parameters():

@@ -50,7 +50,8 @@ RECURRENT = ("lfm2", "qwen3-next")
 TEMPLATE = (
     "{% if tools %}<|tools|>{{ tools | tojson }}<|end|>{% endif %}"
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}"
-    "{% if m.tool_calls %}<call>{{ m.tool_calls[0].function.arguments | tojson }}{% endif %}"
+    "{% if m.tool_calls %}<call>{{ m.tool_calls[0].function.name }}"
+    "{{ m.tool_calls[0].function.arguments | tojson }}{% endif %}"
     "<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import transformers
 
+from tests.support.models import tiny_tokenizer
+
 WHEELS = ("trl==1.20.0", "mistral-common==1.13.1")
 VOCABULARY = "mistral_common/data/mistral_instruct_tokenizer_240323.model.v3"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -87,6 +89,13 @@ class Published:
     @cached_property
     def byte_level(self):
         return self._with_markers(transformers.AutoTokenizer.from_pretrained(MODEL))
+
+    @cached_property
+    def single_bytes(self):
+        """It is quick to wrap, and gives a text in the smallest pieces that a model could."""
+        tokenizer = tiny_tokenizer()
+        tokenizer.bos_token = tokenizer.pad_token
+        return self._with_markers(tokenizer)
 
     @cached_property
     def sentencepiece(self):

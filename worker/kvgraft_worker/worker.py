@@ -1,6 +1,7 @@
 """The worker: a model and a registry."""
 
 import copy
+import inspect
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +23,7 @@ from kvgraft.formats.keys import KeyId
 from kvgraft.formats.reference import Reference
 from kvgraft.formats.schedule import DEFAULT_STEP, check_step
 from kvgraft.operations import moving
-from kvgraft.transfer.source import Progress, latest
+from kvgraft.transfer.source import ArtifactWithSource, Progress, latest
 from kvgraft_worker.base import known_models, prompt
 from kvgraft_worker.base.arguments import connected, require_functions
 from kvgraft_worker.base.caller import Caller
@@ -30,11 +31,12 @@ from kvgraft_worker.base.engine import GraftingEngine
 from kvgraft_worker.base.prompt import ChatRenderer, Message, Prompt, Segments, Tokenizer
 from kvgraft_worker.base.results import Departure, Generation, Prefill, Replayed
 from kvgraft_worker.core import decoding, departure, deposit, generation, prefill, replay
-from kvgraft_worker.core.chat import contexts
+from kvgraft_worker.core.chat import contexts, dates, settings
 from kvgraft_worker.core.chat.prompts import Chat, Question
 from kvgraft_worker.core.chat.rendering import Chats
 from kvgraft_worker.core.generation import Stream
 from kvgraft_worker.core.learning import leases
+from kvgraft_worker.core.learning.renewal import Renewal
 from kvgraft_worker.core.model_runner import GraftingRunner, ModelRunner, WholeStepRunner
 from kvgraft_worker.core.prefill import Run
 from kvgraft_worker.engines import llama, transformers, vllm
@@ -59,6 +61,7 @@ class Worker:
         self._tokenizer = tokenizer
         self._runner = runner
         self._chats = Chats(tokenizer, runner.engine, renderer, self._connection.home)
+        self._renewal = Renewal(self._connection, tokenizer, self._chats.now)
         known_models.note_tokenizer(self._connection, tokenizer, runner.engine.origin.model)
 
     @classmethod
@@ -169,7 +172,8 @@ class Worker:
         After a user's or a tool's message, the prompt ends where the reply starts. After any other, it
         ends where the next question starts: that is the context to deposit. `fields` are the request's
         others, such as `chat_template_kwargs`, or `user` and `cache_salt`, which name the prompt's caller.
-        If the template leaves a message out, that is a warning. `progress` may raise to cancel the call.
+        They can also be the template's own options, and a `date` to give it in place of today's.
+        A chat that the template would not show whole is refused. `progress` may raise to cancel the call.
         """
         require_functions(progress=progress)
         return self._chats.prompt(messages, tools, fields, progress)
@@ -204,9 +208,15 @@ class Worker:
     def deposit_wanted(self) -> Artifact | None:
         """Deposit one of the prefixes that servers want for this fingerprint. None if none is waiting.
 
-        A prefix that fails is a warning, and the next is tried.
+        A prefix that fails is a warning, and the next is tried. If the chat template states the date,
+        the first call of a day also asks for the prefixes in use again, with that day's date.
         """
-        return leases.deposit_next(self._connection, self._runner, self.fingerprint, self.deposit)
+        self._renewal.post_stale(self.fingerprint)
+
+        def deposit_dated(wanted: Prompt, progress: Progress) -> Artifact:
+            return self.deposit(self._renewal.with_its_date(wanted), progress=progress)
+
+        return leases.deposit_next(self._connection, self._runner, self.fingerprint, deposit_dated)
 
     def find_deposit(self, segments: Segments, name: str | None = None) -> Artifact | None:
         """This key's earlier deposit of a prompt, which it tags as `name`. It reads and computes no state."""
@@ -237,6 +247,7 @@ class Worker:
     ) -> Artifact:
         """Deposit a trusted artifact's tokens for this machine, by default under the same tag.
 
+        A date that its chat template states becomes today's, unless it was pinned.
         A prompt from an encrypted namespace goes only to another such, unless `plain` allows it.
         """
         require_functions(progress=progress)
@@ -248,9 +259,11 @@ class Worker:
         if not plain:
             namespace = tag.namespace if tag else self.registry.namespace
             moving.require_protection(self._connection, resolved, self._connection, namespace)
-        return self._deposit(
-            contexts.prompt_of(resolved, self._tokenizer), tag, trusted.claim.sources, progress
-        )
+        return self._deposit(self._renewed(resolved), tag, trusted.claim.sources, progress)
+
+    def _renewed(self, resolved: ArtifactWithSource) -> Prompt:
+        stored = contexts.prompt_of(self._connection.checked(resolved), self._tokenizer)
+        return dates.renewed(stored, self._tokenizer, self._chats.now())
 
     def replay(
         self,
@@ -362,7 +375,7 @@ class Worker:
     def ask(self, question: str, context: Target, **options: Any) -> Generation:
         """`generate` a reply to a question after a deposited context: as a chat turn, unless that is raw.
 
-        `options` are those of `generate`, and `chat_template_kwargs`.
+        `options` are those of `generate`, and the template's own: by name, or in `chat_template_kwargs`.
         """
         if not isinstance(question, str):
             raise InvalidInput(
@@ -371,7 +384,9 @@ class Worker:
             )
         if not question.strip():
             raise InvalidInput("the question is empty")
-        asked = Question(question, {"chat_template_kwargs": options.pop("chat_template_kwargs", None)})
+        of_generate = inspect.signature(Worker.generate).parameters
+        others = {name: options.pop(name) for name in list(options) if name not in of_generate}
+        asked = Question(question, settings.of_a_question(others, self._tokenizer))
         return self.generate(asked, context=context, **options)
 
     def find_departure(self, segments: Segments) -> Departure | None:
@@ -433,13 +448,16 @@ class Worker:
             raise InvalidInput(
                 "with vLLM a worker only deposits and replays: to graft, serve with kvgraft's connector"
             )
-        try:
-            resolved = contexts.resolve(connection, target, runner.fingerprint, self._tokenizer, fresh=fresh)
-        finally:
-            runner.follow_purges(connection.home)
-            self._chats.follow_purges()
-        tokens = contexts.whole_prompt(resolved, segments, self._tokenizer, runner.engine)
-        prompt.check(tokens, runner.engine)
-        spare = min(reply_tokens, 4 * _SPARE_TOKENS)
-        request = prefill.Request(tokens, resolved, caller, fresh, spare, progress, started, watch)
-        return prefill.run(connection, self._namespace, runner, request)
+        with prefill.counting_named_miss(connection, target, runner.fingerprint, fresh=fresh):
+            try:
+                resolved = contexts.resolve(
+                    connection, target, runner.fingerprint, self._tokenizer, fresh=fresh
+                )
+            finally:
+                runner.follow_purges(connection.home)
+                self._chats.follow_purges()
+            tokens = contexts.whole_prompt(resolved, segments, self._tokenizer, runner.engine)
+            prompt.check(tokens, runner.engine)
+            spare = min(reply_tokens, 4 * _SPARE_TOKENS)
+            request = prefill.Request(tokens, resolved, caller, fresh, spare, progress, started, watch)
+            return prefill.run(connection, self._namespace, runner, request)

@@ -29,6 +29,8 @@ def _history(found: Provenance) -> Iterator[tuple[str, str]]:
             elif kind == "dispute":
                 detail = f", at step {claim['step']}, in {claim['tensor']}"
             yield verb, f"{claim['time']} by {output.key_label(signed.key, signed.key_name)}{detail}"
+            if (chat := claim.get("chat")) and "date" in chat:
+                yield "  chat's date", chat["date"] + ", pinned" * chat.get("date_is_pinned", False)
             sources = claim.get("sources", ())
             yield from (("  from", f"{s['name']}  {s['digest']}") for s in sources[:_MOST_SOURCES])
             if len(sources) > _MOST_SOURCES:

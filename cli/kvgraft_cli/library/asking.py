@@ -1,6 +1,7 @@
 """The `library` commands that ask questions, and check answers."""
 
 import inspect
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -14,12 +15,21 @@ from kvgraft import InvalidInput, KvgraftError
 from kvgraft.base import canonical, text
 from kvgraft_cli.common import model_options, options, output
 from kvgraft_cli.library.opening import Checks, File, Limits, Readers, Reply, Which, opened
-from kvgraft_worker.library import Library, Scores
+from kvgraft_worker.library import Answer, CheckedAnswer, Library, Scores
 
 _REPLY = inspect.signature(Library.ask).parameters["max_new_tokens"].default
 Adapt = Annotated[
     bool, Option("--adapt", help="If no entry fits, have the model write a program from the nearest.")
 ]
+
+
+def _origin(found: Answer) -> str:
+    if found.verified:
+        return f"verified by entry {found.entry}"
+    if found.mode in ("unverified", "adapted"):
+        return str(found.reason)
+    origin = f"from {found.entry}, not verified"
+    return f"{origin}: {found.reason}" if found.reason else origin
 
 
 @options.grouped
@@ -50,11 +60,7 @@ def ask(
         found = library.ask(question, max_new_tokens=max_new_tokens, threshold=threshold, **how)
     output.report(as_json, asdict(found) | {"verified": found.verified}, found.answer)
     if not as_json:
-        origin = (
-            f"verified by entry {found.entry}"
-            if found.verified
-            else found.reason or f"from {found.entry}, not verified"
-        )
+        origin = _origin(found)
         grafted = output.counted(found.tokens_grafted, "token")
         output.note(f"{found.mode}: {origin}; {grafted} grafted, {found.decode_tokens:,} decoded")
         if found.receipt and found.mode == "matched":
@@ -143,28 +149,71 @@ def evaluate(
     output.report(as_json, asdict(scores) | {"receipts": to}, f"{_scores(scores)}\nThe receipts are in {to}.")
 
 
-def _check_answer(given: dict[str, Any], limits: Limits, as_json: bool) -> None:
-    said = given.get("answer")
-    with suppress(LookupError, TypeError):
-        said = given["choices"][0]["message"]["content"]
-    for wrapper in ("kvgraft", "library"):  # In a reply of serve-model.
-        given = given[wrapper] if isinstance(given.get(wrapper), dict) else given
-    receipt: Any = given if "format" in given else given.get("receipt")
-    trusted = Library.check_answer(receipt, sandbox=limits.sandbox())
-    is_verified = receipt["mode"] != "matched" and "entry" in receipt
-    claimed = said, given.get("mode"), given.get("verified")
-    if any(
-        a not in (None, b)
-        for a, b in zip(claimed, (receipt["answer"], receipt["mode"], is_verified), strict=True)
-    ):
-        raise kvgraft.IntegrityError("the answer was edited: it is not the one in its receipt")
-    facts = {name: receipt[name] for name in ("mode", "question", "answer")} | {"trusted": trusted}
-    by = "A key that is trusted here" if trusted else "NO key that is trusted here"
-    output.report(
-        as_json,
-        facts,
-        f"Its program gives {receipt['answer']} again ({receipt['mode']}). {by} has verified the program.",
+def _require_agreement(reply: dict[str, Any], checked: CheckedAnswer, receipt: dict[str, Any]) -> None:
+    """What stands around a receipt is not signed, so it must say what the receipt does."""
+    signed = {
+        "answer": checked.answer.strip(),
+        "mode": checked.mode,
+        "entry": checked.entry or receipt.get("adapted_from"),
+        "confidence": receipt.get("confidence"),
+        "alignment": receipt.get("alignment", []),
+        "verified": checked.verified,
+    }
+    if not checked.signer and checked.mode == "transfer":
+        del signed["verified"]  # Every transfer was called verified then.
+    for name, value in signed.items():
+        said = reply.get(name, value)
+        if (said.strip() if isinstance(said, str) else said) != value:
+            raise kvgraft.IntegrityError(f"the answer was edited: its `{name}` is not what its receipt has")
+
+
+def _choices(reply: dict[str, Any]) -> list[dict[str, Any]]:
+    """What each choice of a served reply gives as the answer."""
+    answers = []
+    choices = reply.get("choices")
+    for choice in choices if isinstance(choices, list) else ():
+        with suppress(LookupError, TypeError):
+            answers.append({"answer": choice["message"]["content"]})
+    return answers
+
+
+def _unchecked(facts: Sequence[str]) -> list[str]:
+    return [
+        f"It is from before receipts were signed, so this could not be checked: {fact}." for fact in facts
+    ]
+
+
+def _untrusted(keys: Sequence[str | None]) -> kvgraft.TrustError:
+    named = " or ".join(dict.fromkeys(key[:16] for key in keys if key))
+    return kvgraft.TrustError(
+        f"key {named} is not trusted here, so anyone could have written this: "
+        "if you know its owner, add it with `kvgraft key trust`"
     )
+
+
+def _check_answer(given: dict[str, Any], limits: Limits, as_json: bool) -> None:
+    layers = [given]
+    for wrapper in ("kvgraft", "library"):  # In a reply of serve-model.
+        if isinstance(layers[-1].get(wrapper), dict):
+            layers.append(layers[-1][wrapper])
+    receipt: Any = layers.pop() if "format" in layers[-1] else layers[-1].get("receipt")
+    checked = Library.inspect_receipt(receipt, sandbox=limits.sandbox())
+    for layer in [*layers, *_choices(given)]:
+        _require_agreement(layer, checked, receipt)
+
+    verdict = "verified" if checked.verified and checked.trusted else "not verified"
+    lines = [
+        f"Asked: {checked.question}",
+        f"Its program gives {checked.answer} again ({checked.mode}, {verdict}).",
+    ]
+    if checked.signer:
+        lines.append(f"Signed by key {checked.signer[:16]}.")
+    output.report(as_json, asdict(checked), "\n".join([*lines, *_unchecked(checked.unchecked)]))
+    if checked.trusted:
+        return
+    if not checked.signer and (checked.mode == "matched" or not checked.verifier):
+        raise kvgraft.IntegrityError("the receipt is not signed, and no entry proves its answer: ask again")
+    raise _untrusted([checked.signer, checked.verifier])
 
 
 @options.grouped
@@ -183,4 +232,7 @@ def check(
         return _check_answer(given, limits, as_json)
     scores, trusted = Library.check_receipts(file)
     signed = f"Signed by key {scores.signer[:16]}, which is {'' if trusted else 'NOT '}trusted here."
-    output.report(as_json, asdict(scores) | {"trusted": trusted}, f"{_scores(scores)}\n{signed}")
+    lines = [_scores(scores), signed, *_unchecked(scores.unchecked)]
+    output.report(as_json, asdict(scores) | {"trusted": trusted}, "\n".join(lines))
+    if not trusted:
+        raise _untrusted([scores.signer])

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 import kvgraft
-from kvgraft.base import units
+from kvgraft.base import text, units
 from kvgraft_cli.common import model_options, options, output
 
 _LIMITS = "Limits"
@@ -50,8 +50,15 @@ def serve_model(
         str | None, Option(metavar="NAME", help="Answer chats from this library first: [namespace/]name.")
     ] = None,
     verified_only: Annotated[
-        bool, Option("--verified-only", help="Take only verified answers from the library.")
+        bool, Option("--verified-only", help="Refuse every request that has no verified answer.")
     ] = False,
+    match_by_meaning: Annotated[
+        bool, Option("--match-by-meaning", help="Let entries answer reworded questions, unverified.")
+    ] = False,
+    allow_system_prompt: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="Let entries answer after this system prompt. Can be repeated."),
+    ] = None,
     max_queue: Annotated[
         int, Option(min=0, help="The most requests that wait.", rich_help_panel=_LIMITS)
     ] = 64,
@@ -69,8 +76,13 @@ def serve_model(
     from kvgraft_worker.library import Library
     from kvgraft_worker.serving import app, server
 
-    if verified_only and not library:
-        raise kvgraft.InvalidInput("--verified-only goes with --library")
+    if (verified_only or match_by_meaning or allow_system_prompt) and not library:
+        raise kvgraft.InvalidInput(
+            "--verified-only, --match-by-meaning and --allow-system-prompt go with --library"
+        )
+    if verified_only and match_by_meaning:
+        raise kvgraft.InvalidInput("a match by meaning is never verified: drop one of those two flags")
+    system_prompts = [text.decode(text.read_file(path), str(path)) for path in allow_system_prompt or ()]
     names = served_name or list(dict.fromkeys(filter(None, [choice.model, Path(choice.model).name])))
     body_seconds = units.duration(body_timeout, "--body-timeout").total_seconds()
     if not body_seconds:
@@ -90,6 +102,8 @@ def serve_model(
             learn=policy,
             library=Library(registry, library) if library else None,
             verified_only=verified_only,
+            match_by_meaning=match_by_meaning,
+            system_prompts=system_prompts,
             most_waiting=max_queue,
             drain_seconds=seconds,
         )

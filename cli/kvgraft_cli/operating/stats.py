@@ -24,24 +24,44 @@ def _time(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
 
+def _not_computed(row: Stats) -> int:
+    return row.tokens_from_memory + row.tokens_from_registry
+
+
+def _headline(row: Stats) -> list[tuple[str, str]]:
+    def share(tokens: int) -> str:
+        return f"{units.spell_share(tokens, row.prompt_tokens)} ({tokens:,})"
+
+    if not row.prompt_tokens:
+        return [("Not computed", "no prompt was reported")]
+    return [
+        (
+            "Not computed",
+            f"{share(_not_computed(row))} of {output.counted(row.prompt_tokens, 'prompt token')}",
+        ),
+        ("  from the registry", share(row.tokens_from_registry)),
+        ("  from workers' memory", share(row.tokens_from_memory)),
+    ]
+
+
 def _summary(row: Stats) -> str:
-    missed, unique = sum(row.misses.values()), row.unique_size or 0
-    rate = f", {row.hits / (row.hits + missed):.0%} of requests" if row.hits else ""
+    missed = sum(row.misses.values())
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in row.misses.items())
+    unique = row.unique_size or 0
     shared = f", so sharing saves {1 - unique / row.size:.0%}" if row.size else ""
     tokens = output.counted(row.tokens_grafted, "token")
     lines = [
-        ("Hits", f"{row.hits:,}{rate}"),
+        *_headline(row),
+        ("Hits", f"{row.hits:,}"),
         ("Misses", f"{missed:,}: {reasons}" if missed else "0"),
-        (
-            "Grafted",
-            f"{tokens}, which took {_time(row.seconds_saved)} to deposit",
-        ),
+        ("Grafted", f"{tokens}, which took {_time(row.seconds_saved)} to deposit"),
         ("Artifacts", f"{row.artifacts:,}, of {units.spell_size(row.size)}"),
         ("Distinct", f"{units.spell_size(unique)}{shared}"),
         ("Stored", f"{units.spell_size(row.stored_bytes or 0)}, after compression"),
-        ("Never read", f"{row.unread_artifacts:,}, of {units.spell_size(row.unread_size)}"),
     ]
+    if row.unneeded_bytes:
+        lines.append(("Awaiting gc", units.spell_size(row.unneeded_bytes)))
+    lines.append(("Never read", f"{row.unread_artifacts:,}, of {units.spell_size(row.unread_size)}"))
     return f"{row.namespace}\n{output.table(lines, '  ')}"
 
 
@@ -50,6 +70,8 @@ def _row(row: Stats) -> tuple[str, ...]:
     return (
         row.namespace,
         " ".join([row.key[:19], *row.tags]),
+        units.spell_share(_not_computed(row), row.prompt_tokens),
+        units.spell_share(row.tokens_from_registry, row.prompt_tokens),
         *(f"{count:,}" for count in counts),
         _time(row.seconds_saved),
         f"{row.artifacts:,}",
@@ -68,14 +90,18 @@ def stats(
     all_namespaces: Annotated[bool, Option("--all-namespaces", help="Each that you can read.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show hits, misses, the computing that they saved, and what is stored for it."""
-    by, start = By.ARTIFACT if unread else by, options.moment(since, "--since") if since else None
+    """Show the share of prompt tokens that were not computed, and what is stored for it."""
+    if unread:
+        by = By.ARTIFACT
+    start = options.moment(since, "--since") if since else None
     with kvgraft.connect(namespace=namespace) as registry:
         found = registry.stats(by.value, since=start, all_namespaces=all_namespaces)
     rows = [row for row in found if row.unread_artifacts or not unread]
     header = (
         "NAMESPACE",
         by.upper(),
+        "NOT COMPUTED",
+        "FROM REGISTRY",
         "HITS",
         "MISSES",
         "GRAFTED",

@@ -35,6 +35,17 @@ def spell_size(count: float) -> str:
     return f"{count:.1f} TB"
 
 
+def spell_share(part: int, whole: int) -> str:
+    """As a percentage, which is rounded neither to nothing nor to all."""
+    if not whole:
+        return "–"
+    if 0 < part * 1000 < whole:
+        return "<0.1%"
+    if 0 < (whole - part) * 1000 < whole:
+        return ">99.9%"
+    return f"{part / whole:.1%}"
+
+
 def duration(text: str, what: str) -> timedelta:
     # Case matters: 3M might be minutes or months.
     found = _QUANTITY.fullmatch(text)

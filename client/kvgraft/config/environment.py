@@ -11,6 +11,10 @@ def home() -> str:
     return os.environ.get("KVGRAFT_HOME") or "~/.kvgraft"
 
 
+def names_home() -> bool:
+    return bool(os.environ.get("KVGRAFT_HOME"))
+
+
 def signing_key() -> str:
     return os.environ.get("KVGRAFT_SIGNING_KEY", "")
 

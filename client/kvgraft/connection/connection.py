@@ -166,9 +166,10 @@ class Connection:
             row for page in pages(self.service, request, pb.ListArtifactsResponse) for row in page.artifacts
         )
 
-    def used_namespaces(self) -> list[str]:
-        """Those that have held anything and that the caller can read."""
-        listed = pages(self.service, pb.ListNamespacesRequest(), pb.ListNamespacesResponse)
+    def used_namespaces(self, *, with_stats: bool = False) -> list[str]:
+        """Those that the caller can read and that have held anything or, `with_stats`, have had a miss."""
+        request = pb.ListNamespacesRequest(with_stats=with_stats)
+        listed = pages(self.service, request, pb.ListNamespacesResponse)
         return [name for page in listed for name in page.namespaces]
 
     def namespaces(self) -> list[str]:
@@ -273,7 +274,7 @@ class Connection:
             found = self.resolve(target, check_tags=trusted)
         nearest = min(found, key=lambda resolved: mine.distance(resolved.artifact.fingerprint))
         if trusted:
-            self.check(nearest)
+            nearest = self.checked(nearest)
         if Fingerprint(nearest.artifact.state.fingerprint).digest != mine.digest and not any_machine:
             if not trusted:
                 otherwise = "replay it on a machine that matches"
@@ -298,6 +299,10 @@ class Connection:
             ):
                 return f"ask somebody who may deposit in {namespace} to rebuild it on a machine like this one"
         return ""
+
+    def checked(self, resolved: ArtifactWithSource) -> ArtifactWithSource:
+        """The same, with the deposit on which it is trusted. Raises if there is none."""
+        return replace(resolved, deposit=self.check(resolved))
 
     def check(self, resolved: ArtifactWithSource) -> Attestation[Deposit]:
         """Return the deposit on which an artifact is trusted, or raise."""

@@ -1,7 +1,5 @@
 """Following a registry's log: pinning its key, demanding consistency, and learning what is withdrawn."""
 
-import base64
-import binascii
 import math
 import warnings
 from collections import Counter
@@ -30,14 +28,13 @@ from kvgraft.errors import (
     TrustError,
     Unreachable,
 )
-from kvgraft.formats import attestation, checkpoint, log_format, merkle
+from kvgraft.formats import checkpoint, log_format, merkle
 from kvgraft.formats.artifact import Artifact
-from kvgraft.formats.attestation import Attestation, Dispute
 from kvgraft.formats.checkpoint import Checkpoint
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.log_format import Entry, Inclusion, Proven, Receipt
 from kvgraft.rpc.service import Service, UnknownCall
-from kvgraft.trust.notices import Disputed, Notices, Retirement
+from kvgraft.trust.notices import Notices
 from kvgraft.v1 import registry_pb2 as pb
 
 POLL_SECONDS = 30
@@ -195,7 +192,7 @@ class LogFollower:
             key, head, _, registry_time = self._next_checkpoint(known.position, namespace, fail_fast)
             reading = Reading(Moment.now(), registry_time)
             entries, edge = self._read_notices(namespace, head, start, fail_fast)
-            news = _notices(key, [entry for entry in entries if entry.body])
+            news = Notices.in_log(key, [entry for entry in entries if entry.body])
             last_notice = entries[-1].index if entries else last_notice
             self._purge(key, namespace, entries)  # Before the place is saved, so that a kill cannot skip it.
             cursor = Cursor(head.size, tuple(edge), int(reading.at.wall))
@@ -396,26 +393,3 @@ def _parsed(message: pb.LogEntry, namespace: str, notices_only: bool) -> Entry:
     if wanted and entry.leaf.scope in _scopes(namespace) and not entry.body:
         raise IntegrityError(f"the registry withholds log entry {entry.index}, a {entry.leaf.event}")
     return entry
-
-
-def _notices(log_key: KeyId, entries: Sequence[Entry]) -> Notices:
-    keys = [(entry, entry.body.key) for entry in entries if entry.body and entry.body.key]
-    return Notices(
-        revoked=frozenset(key for entry, key in keys if entry.leaf.event == log_format.REVOKE),
-        retired=frozenset(
-            Retirement(key, log_key, entry.index)
-            for entry, key in keys
-            if entry.leaf.event == log_format.RETIRE
-        ),
-        disputes=frozenset(
-            Disputed.of(dispute_in(entry)) for entry in entries if entry.leaf.event == log_format.DISPUTE
-        ),
-    )
-
-
-def dispute_in(entry: Entry) -> Attestation[Dispute]:
-    with suppress(InvalidInput, binascii.Error):
-        found = attestation.verify(base64.b64decode(entry.body.envelope if entry.body else ""))
-        if isinstance(found.claim, Dispute):
-            return Attestation(found.envelope, found.signer, found.subject, found.claim)
-    raise IntegrityError(f"log entry {entry.index} is a dispute that cannot be read")

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self, TypeAlias
 
-from kvgraft.errors import IntegrityError, KvgraftError, StorageError, TrustError
+from kvgraft.errors import FingerprintMismatch, IntegrityError, KvgraftError, StorageError, TrustError
 from kvgraft.transfer.source import DeadlinePassed
 
 MissKind: TypeAlias = Literal[
@@ -27,6 +27,8 @@ class MissReason(str):
     def of(cls, error: KvgraftError) -> Self:
         if isinstance(error, DeadlinePassed):
             return cls("deadline", str(error))
+        if isinstance(error, FingerprintMismatch):
+            return cls("another fingerprint", str(error))
         if isinstance(error, IntegrityError | StorageError):
             return cls("untrusted" if isinstance(error, TrustError) else "damaged", str(error))
         return cls("no registry", str(error))

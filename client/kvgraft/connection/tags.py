@@ -13,7 +13,7 @@ from kvgraft.errors import Conflict, IntegrityError, InvalidInput, NotFound, Sto
 from kvgraft.formats import attestation
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Tag
-from kvgraft.formats.reference import Reference
+from kvgraft.formats.reference import Reference, is_hashed
 from kvgraft.rpc.service import Service
 from kvgraft.v1 import registry_pb2 as pb
 
@@ -117,22 +117,26 @@ class Tags:
         counters = [current.counter, *seen]
         if after is not None and counters[0] != after:
             raise Conflict(f"the tag {reference} has moved on to counter {counters[0]}")
+        latest = _latest_claim(current)
+        path = reference.path or (latest.path if latest else "")
         claim = Tag(
             namespace=reference.namespace,
             name=reference.name,
             tag=reference.tag,
             fingerprint=artifact.fingerprint.digest,
             counter=max(counters) + 1,
-            file=reference.is_file or _names_a_file(current),
+            file=reference.is_file or bool(latest and latest.file),
+            path=path if is_hashed(reference.tag) else "",
             rebuilt_from=reference.rebuilt_from,
+            date_is_pinned=reference.date_is_pinned,
         )
         return attestation.sign(self._home.signing_key(), artifact.digest, claim)
 
 
-def _names_a_file(current: pb.GetTagResponse) -> bool:
+def _latest_claim(current: pb.GetTagResponse) -> Tag | None:
     with suppress(InvalidInput, IntegrityError):  # Setting a damaged tag again is how it is repaired.
-        return any(attestation.verify_tag(data).claim.file for data in current.attestations[:1])
-    return False
+        return attestation.verify_tag(current.attestations[0]).claim if current.attestations else None
+    return None
 
 
 def _reference_of(entry: Attestation[Tag]) -> Reference:

@@ -1,11 +1,13 @@
-"""Counting a process's hits and misses, and reporting them from another thread."""
+"""Counting a process's hits, misses and prompt tokens, and reporting them from another thread."""
 
 import atexit
 import os
 import secrets
 import threading
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from weakref import WeakSet
 
 from kvgraft.base import limits
@@ -41,12 +43,29 @@ def microseconds_for(artifact: Artifact, tokens: int) -> int:
     return min(quickest, _LONGEST_MICROSECONDS)
 
 
+@dataclass(slots=True)
+class _Counts:
+    """What one namespace has yet to be told, by fingerprint and artifact, and for uses by result."""
+
+    uses: dict[tuple[str, str, str], pb.Use] = field(default_factory=dict)
+    prompts: dict[tuple[str, str], pb.PromptTokens] = field(default_factory=dict)
+
+    def reports(self, namespace: str) -> Iterator[pb.ReportUseRequest]:
+        uses = list(self.uses.values())
+        prompts = list(self.prompts.values())
+        for at in range(0, max(len(uses), len(prompts)), limits.BATCH):
+            batch = slice(at, at + limits.BATCH)
+            yield pb.ReportUseRequest(
+                namespace=namespace, id=secrets.token_hex(16), uses=uses[batch], prompts=prompts[batch]
+            )
+
+
 class Tally:
     def __init__(self, service: Service, outage: Outage[MissReason], *, enabled: bool) -> None:
         self._service, self._outage, self._enabled = service, outage, enabled
         self._process = os.getpid()
         self._lock, self._sending = threading.Lock(), threading.Lock()
-        self._counts: dict[str, dict[tuple[str, str, str], pb.Use]] = {}
+        self._counts: dict[str, _Counts] = {}
         self._unsent: deque[pb.ReportUseRequest] = deque(maxlen=_MOST_UNSENT)
         self._timer: threading.Timer | None = None
 
@@ -58,11 +77,33 @@ class Tally:
     def miss(self, namespace: str, fingerprint: str, reason: MissReason) -> None:
         self._add(namespace, (fingerprint, "", reason.kind), 0, 0)
 
+    def prompt(
+        self,
+        namespace: str,
+        fingerprint: str,
+        artifact: Artifact | None,
+        *,
+        total: int,
+        from_memory: int,
+        from_registry: int,
+    ) -> None:
+        """Count the tokens of a prompt that was run. Those that came from neither place were computed."""
+        digest = artifact.digest if artifact else ""
+        with self._lock:
+            if self._enabled:
+                prompts = self._counts.setdefault(namespace, _Counts()).prompts
+                new = pb.PromptTokens(fingerprint=fingerprint, artifact=digest)
+                tokens = prompts.setdefault((fingerprint, digest), new)
+                tokens.total += total
+                tokens.from_memory += from_memory
+                tokens.from_registry += from_registry
+                self._send_later()
+
     def _add(self, namespace: str, key: tuple[str, str, str], tokens: int, microseconds: int) -> None:
         with self._lock:
             if self._enabled:
                 new = pb.Use(fingerprint=key[0], artifact=key[1], result=key[2])
-                use = self._counts.setdefault(namespace, {}).setdefault(key, new)
+                use = self._counts.setdefault(namespace, _Counts()).uses.setdefault(key, new)
                 use.requests += 1
                 use.tokens += tokens
                 use.microseconds += microseconds
@@ -84,14 +125,8 @@ class Tally:
                 if self._timer:
                     self._timer.cancel()
                 counts, self._counts, self._timer = self._counts, {}, None
-            for namespace, by_key in counts.items():
-                uses = list(by_key.values())
-                self._unsent.extend(
-                    pb.ReportUseRequest(
-                        namespace=namespace, id=secrets.token_hex(16), uses=uses[at : at + limits.BATCH]
-                    )
-                    for at in range(0, len(uses), limits.BATCH)
-                )
+            for namespace, counted in counts.items():
+                self._unsent.extend(counted.reports(namespace))
             with suppress(Unreachable, ValueError):  # gRPC raises ValueError once its channel is closed.
                 while self._unsent and not self._outage.is_on:
                     self._send_first()

@@ -4,7 +4,7 @@ import base64
 import binascii
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated, Any, ClassVar, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -35,6 +35,31 @@ class Source(msgspec.Struct, frozen=True):
     digest: Digest
 
 
+class Sequel(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How to go on from a stored chat, to get the tokens that its template gives for the whole chat."""
+
+    takes: Literal["nothing", "question", "messages", "tool calls"]
+    """The most that can follow it."""
+    drop: Annotated[int, Meta(ge=0)] = 0
+    """So many of its last tokens give way to `lead`."""
+    lead: tuple[int, ...] = ()
+    opening: str = ""
+    """The template's text that is tokenised with the question."""
+    close: str | None = None
+    """The text from the question to the reply, if the chat has changed that."""
+    fit_options: tuple[str, ...] = ()
+    """The template options that a question may have, such as `enable_thinking=false`."""
+
+
+class ChatFacts(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the depositor knew of a chat, and its tokens do not show."""
+
+    date: str = ""
+    """The date that its template states, in ISO 8601."""
+    date_is_pinned: bool = False
+    sequel: Sequel | None = None
+
+
 class Deposit(Claim, frozen=True):
     """I computed this artifact."""
 
@@ -50,6 +75,7 @@ class Deposit(Claim, frozen=True):
     computed_tokens: int = 0
     """Those that were timed, by this deposit or by the earlier one that it extends."""
     computed_microseconds: int = 0
+    chat: ChatFacts | None = None
 
 
 class Replay(Claim, frozen=True):
@@ -83,12 +109,20 @@ class Verification(Claim, frozen=True):
     arguments: Digest
     output: Digest
     verifiers: tuple[str, ...] = ()
+    signed_receipts: bool = False
+    """Answers from this entry have signed receipts, so an unsigned one cannot pass for an old one."""
 
 
 class Evaluation(Claim, frozen=True):
     """I ran the evaluation that these receipts record."""
 
     kind = "evaluation"
+
+
+class Answered(Claim, frozen=True):
+    """I gave the answer that this receipt records."""
+
+    kind = "answer"
 
 
 class Tag(Claim, frozen=True, omit_defaults=True):
@@ -103,8 +137,12 @@ class Tag(Claim, frozen=True, omit_defaults=True):
     counter: Annotated[int, Meta(ge=1, le=1 << 53)]
     file: bool = False
     """It names a file of a corpus, and so is no version of the name's other tags."""
+    path: str = ""
+    """That file's, if the tag has only a hash of it."""
     rebuilt_from: int = 0
     """If its prompt was taken from an earlier value of this tag: the counter that first set that prompt."""
+    date_is_pinned: bool | None = None
+    """Whether a user chose the date that the prompt states. If it is not set, the deposit says."""
 
 
 class Delegation(Claim, frozen=True):
@@ -127,7 +165,7 @@ def _predicate_type(claim: type[Claim]) -> str:
 
 _CLAIMS: dict[str, type[Claim]] = {
     _predicate_type(claim): claim
-    for claim in (Deposit, Replay, Dispute, Verification, Evaluation, Tag, Delegation)
+    for claim in (Deposit, Replay, Dispute, Verification, Evaluation, Answered, Tag, Delegation)
 }
 
 C = TypeVar("C", bound=Claim, covariant=True)

@@ -49,6 +49,11 @@ def tag_of_file(path: str) -> str:
     return f"{readable}---{Digest.of(path.encode()).hex[:16]}"
 
 
+def is_hashed(tag: str) -> bool:
+    """Whether a tag has the form of those that stand for a path that they cannot spell."""
+    return bool(re.fullmatch(".+---[0-9a-f]{16}", tag))
+
+
 @dataclass(frozen=True, slots=True)
 class TagPattern:
     """`[namespace/][name[:tag]]`, with a shell's `*`, `?` and `[…]`. What is left out matches anything."""
@@ -88,8 +93,12 @@ class Reference:
     digest: str = ""
     is_file: bool = field(default=False, compare=False)
     """Whether the tag is to be signed as a file of a corpus."""
+    path: str = field(default="", compare=False)
+    """That file's, where it is known."""
     rebuilt_from: int = field(default=0, compare=False)
     """The same for the `rebuilt_from` of a tag's claim."""
+    date_is_pinned: bool | None = field(default=None, compare=False)
+    """The same for its `date_is_pinned`."""
 
     @classmethod
     def parse(cls, text: str, namespace: str) -> Self:

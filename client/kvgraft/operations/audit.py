@@ -9,7 +9,7 @@ from kvgraft.base import canonical, limits, parallel
 from kvgraft.base.digest import Digest
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.holdings import Holdings
-from kvgraft.errors import IntegrityError, InvalidInput, NotFound, TrustError
+from kvgraft.errors import IntegrityError, InvalidInput, NotFound
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.checkpoint import Checkpoint
@@ -167,10 +167,9 @@ class _Audit:
             )
 
     def _standing(self, artifact: Artifact, expected: Holdings | None, trust: Trust) -> Iterator[Finding]:
-        try:
-            trust.check_undisputed(artifact)
-        except TrustError as error:
-            yield Finding("disputed", artifact.digest, str(error))
+        standing = trust.standing(artifact)
+        if standing.status == "disputed":
+            yield Finding("disputed", artifact.digest, standing.reason)
             return
         revoked = sorted({found.signer for found in artifact.attestations} & trust.notices.revoked)
         if not revoked:
@@ -178,12 +177,12 @@ class _Audit:
         names = ", ".join(map(trust.policy.describe, revoked))
         if expected and not expected.revoked >= {*revoked}:
             yield Finding("lost revocation", artifact.digest, f"the log does not say that {names} is revoked")
-        try:
-            trust.check(artifact)
-        except TrustError:
-            # Without a replay requirement, only a deposit can be what it rests on.
-            if trust.replays or {deposit.signer for deposit in artifact.claims(Deposit)} <= {*revoked}:
-                yield Finding("revoked", artifact.digest, f"it rests on the revoked key {names}")
+        # Without a replay requirement, only a deposit can be what it rests on.
+        rests_on_them = trust.replays or {deposit.signer for deposit in artifact.claims(Deposit)} <= {
+            *revoked
+        }
+        if standing.status == "refused" and rests_on_them:
+            yield Finding("revoked", artifact.digest, f"it rests on the revoked key {names}")
 
     def _check_chunks(self, artifact: Artifact) -> list[str | None]:
         """What is wrong with each of its chunks. One that artifacts share is checked once."""

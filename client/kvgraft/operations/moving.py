@@ -173,10 +173,12 @@ def copy(
 
 
 def _like(tag: Reference, resolved: ArtifactWithSource) -> Reference:
-    """A copy that keeps a file's name is a file's tag too, which the log hides."""
-    return replace(
-        tag, is_file=bool(resolved.tag and resolved.tag.claim.file and resolved.tag.claim.tag == tag.tag)
-    )
+    """A copy that keeps a file's name is a file's tag too, which the log hides. Any copy keeps a pin."""
+    claim = resolved.tag.claim if resolved.tag else None
+    tag = replace(tag, date_is_pinned=claim.date_is_pinned if claim else None)
+    if claim and claim.file and claim.tag == tag.tag:
+        return replace(tag, is_file=True, path=claim.path)
+    return replace(tag, is_file=False, path="")
 
 
 def _store(

@@ -11,7 +11,7 @@ from kvgraft.connection.log_follower import is_pinned
 from kvgraft.errors import IntegrityError, TrustError
 from kvgraft.formats import fingerprint
 from kvgraft.formats.artifact import Artifact
-from kvgraft.formats.attestation import Deposit
+from kvgraft.formats.attestation import Attestation, Deposit
 from kvgraft.formats.log_format import Inclusion
 from kvgraft.transfer import archive
 from kvgraft.transfer.source import ArtifactWithSource, Progress
@@ -57,7 +57,7 @@ class Provenance:
     framing: str | None
     """`raw` or `chat`, and None for plain data."""
     to_match: str
-    """The flags that load its model as the depositor did."""
+    """The flags that load its model as the depositor did. They name a model only on a trusted key's word."""
     log: LogProof | None
     """Only with `verify`, and not for an archive that was made without proofs."""
 
@@ -71,19 +71,28 @@ def _proof(connection: Connection, artifact: Artifact, inclusion: Inclusion) -> 
     )
 
 
-def flags_to_match(artifact: Artifact) -> str:
-    claim = next((deposit.claim for deposit in artifact.claims(Deposit)), Deposit())
+def settings_to_match(artifact: Artifact, claim: Deposit) -> dict[str, str]:
+    """The command-line options that load its model as a depositor did.
+
+    People run these, so the `claim` must be from a key that counts.
+    """
     named = {name: value for name, value in (("model", claim.model), ("revision", claim.revision)) if value}
-    return fingerprint.flags(named | claim.settings | artifact.fingerprint.settings())
+    return named | claim.settings | artifact.fingerprint.settings()
+
+
+def _accepted_deposit(connection: Connection, resolved: ArtifactWithSource) -> Attestation[Deposit] | None:
+    """Of an artifact that is refused, as for lack of replays, a deposit whose key still counts."""
+    trust = connection.trust(resolved.namespace, resolved.inclusion, offline=True)
+    return next(filter(trust.accepts, resolved.artifact.claims(Deposit)), None)
 
 
 def describe(connection: Connection, resolved: ArtifactWithSource, *, verified: bool) -> Provenance:
     artifact, policy, refusal = resolved.artifact, connection.home.policy(), None
     try:
-        if not verified:
-            connection.check(resolved)
+        deposit = resolved.deposit if verified else connection.check(resolved)
     except TrustError as error:
         refusal = str(error)
+        deposit = _accepted_deposit(connection, resolved)
     tokens = artifact.state.tokens if artifact.kind == "state" else None
     return Provenance(
         artifact=artifact,
@@ -97,7 +106,7 @@ def describe(connection: Connection, resolved: ArtifactWithSource, *, verified: 
         chunks=len(artifact.chunks),
         segments=tokens.segments if tokens else (),
         framing=tokens.framing if tokens else None,
-        to_match=flags_to_match(artifact),
+        to_match=fingerprint.flags(settings_to_match(artifact, deposit.claim if deposit else Deposit())),
         log=_proof(connection, artifact, resolved.inclusion) if verified and resolved.inclusion else None,
     )
 
@@ -108,7 +117,7 @@ def verify(
     """Each comes back with its `inclusion`, unless it is in an archive that was made without one."""
     verified = []
     for resolved in connection.resolve(target, only=only):
-        connection.check(resolved)
+        resolved = connection.checked(resolved)
         if not isinstance(resolved.source, archive.Archive):
             resolved = replace(resolved, inclusion=connection.receipt(resolved).open())
         signed = {found.digest for found in resolved.artifact.attestations}

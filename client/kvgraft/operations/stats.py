@@ -36,11 +36,20 @@ class Stats:
     """For a namespace: `size` with each chunk counted once."""
     stored_bytes: int | None
     """For a namespace or an artifact: its chunks after compression."""
+    prompt_tokens: int
+    """The tokens of every prompt that was run. For an artifact, of those that grafted it."""
+    tokens_from_memory: int
+    """Those of them whose state a worker already had in memory."""
+    tokens_from_registry: int
+    """Those of them whose state a worker read from the registry, or from its local cache on disk."""
+    unneeded_bytes: int | None
+    """For a namespace: the stored bytes that no artifact needs, which await `gc`."""
 
 
 def _stats(namespace: str, row: pb.Stats) -> Stats:
     values = {field.name: getattr(row, field.name) for field in fields(Stats)[1:]}
-    values |= {name: None for name in ("unique_size", "stored_bytes") if not row.HasField(name)}
+    optional = "unique_size", "stored_bytes", "unneeded_bytes"
+    values |= {name: None for name in optional if not row.HasField(name)}
     values.update(tags=tuple(row.tags), misses=dict(sorted(row.misses.items())))
     return Stats(namespace, **values)
 
@@ -50,9 +59,10 @@ def stats(connection: Connection, by: str, since: datetime | None, all_namespace
         raise InvalidInput("`by` is a string, and `since` is a datetime")
     connection.tally.send()
     start = since.timestamp() if since and since.year > 1970 else 0
+    namespaces = connection.used_namespaces(with_stats=True) if all_namespaces else []
     return [
         _stats(name, row)
-        for name in (connection.namespaces() if all_namespaces else [connection.namespace])
+        for name in namespaces or [connection.namespace]
         for page in pages(
             connection.service, pb.GetStatsRequest(namespace=name, by=by, since=start), pb.GetStatsResponse
         )

@@ -13,7 +13,7 @@ from kvgraft.base.moves import Span
 from kvgraft.errors import Unreachable
 from kvgraft.formats import codec, schedule
 from kvgraft.formats.artifact import Artifact
-from kvgraft.formats.attestation import Attestation, Tag
+from kvgraft.formats.attestation import Attestation, Deposit, Tag
 from kvgraft.formats.log_format import Inclusion
 from kvgraft.formats.manifest import Chunk
 from kvgraft.transfer import fetching
@@ -116,6 +116,8 @@ class ArtifactWithSource:
     """The log proofs that an archive came with."""
     tag: Attestation[Tag] | None = None
     """The tag by which it was found."""
+    deposit: Attestation[Deposit] | None = None
+    """The deposit on which it is trusted, once that has been checked."""
 
     @property
     def edition(self) -> int:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import TypeAlias
+from typing import Literal, Protocol, TypeAlias, TypeVar
 
+from kvgraft.base.digest import Digest
 from kvgraft.errors import TrustError
-from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import (
     Attestation,
     Claim,
@@ -20,20 +20,68 @@ from kvgraft.formats.attestation import (
     delegation_id,
 )
 from kvgraft.formats.keys import KeyId
+from kvgraft.formats.manifest import StateManifest
 from kvgraft.trust.notices import Disputed, Notices
 from kvgraft.trust.policy import Policy
 
 Logged: TypeAlias = Callable[[Attestation[Claim]], Iterable[tuple[KeyId, int]]]
 """The logs, by key, that are proven to hold an attestation, and at what index. Asked only of retired keys."""
 
+C = TypeVar("C", bound=Claim)
 
-def disputes_of(artifact: Artifact, disputes: Iterable[Disputed]) -> list[Disputed]:
+
+class Signed(Protocol):
+    """What a decision reads of an artifact."""
+
+    @property
+    def digest(self) -> Digest: ...
+
+    @property
+    def kind(self) -> str: ...
+
+    @property
+    def state(self) -> StateManifest: ...
+
+    def claims(self, kind: type[C]) -> list[Attestation[C]]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """Whether an artifact would be grafted, and why not."""
+
+    status: Literal["trusted", "disputed", "refused", "damaged"]
+    reason: str = ""
+    deposit: Attestation[Deposit] | None = None
+    """The deposit on which it is trusted."""
+
+
+@dataclass(frozen=True, slots=True)
+class DelegationEnd:
+    """Why a delegation no longer counts."""
+
+    why: str
+    ended_key: KeyId | None = None
+    """The key, or the delegation's id, whose notice ended it. None if it expired."""
+
+
+def end_of(found: Attestation[Delegation], notices: Notices, now: float) -> DelegationEnd | None:
+    if delegation_id(found) in notices.revoked:
+        return DelegationEnd("was revoked", delegation_id(found))
+    if found.claim.expires <= now:
+        return DelegationEnd(
+            f"expired at {datetime.fromtimestamp(found.claim.expires, UTC):%Y-%m-%d %H:%M} UTC"
+        )
+    status = notices.status(found.signer)
+    return None if status == "active" else DelegationEnd(f"is from a root that is {status}", found.signer)
+
+
+def disputes_of(artifact: Signed, disputes: Iterable[Disputed]) -> list[Disputed]:
     """Those that name this artifact, or bytes that it shares with the one that they name."""
-    steps = artifact.state.steps if artifact.kind == "state" else ()
 
     def reaches(dispute: Disputed) -> bool:
         if dispute.artifact == artifact.digest:
             return True
+        steps = artifact.state.steps if artifact.kind == "state" else ()
         if dispute.step >= len(steps) or steps[dispute.step].key != dispute.key or not dispute.chunks:
             return False
         parts = steps[dispute.step].parts
@@ -55,6 +103,8 @@ class Trust:
     delegations: Sequence[Attestation[Delegation]] = ()
     """With valid signatures, and for keys that this machine has not distrusted."""
     now: float = 0
+    advises: bool = True
+    """Whether a refusal ends with the commands that would mend it on this machine."""
 
     @cached_property
     def _from_roots(self) -> list[Attestation[Delegation]]:
@@ -69,12 +119,11 @@ class Trust:
         ]
 
     def _why_ended(self, found: Attestation[Delegation]) -> str:
-        if delegation_id(found) in self.notices.revoked:
-            return "was revoked"
-        if found.claim.expires <= self.now:
-            return f"expired at {datetime.fromtimestamp(found.claim.expires, UTC):%Y-%m-%d %H:%M} UTC"
-        status = self.notices.status(found.signer)
-        return "" if status == "active" else f"is from a root that is {status}"
+        end = end_of(found, self.notices, self.now)
+        return end.why if end else ""
+
+    def _advice(self, text: str) -> str:
+        return text if self.advises else ""
 
     @cached_property
     def _delegates(self) -> set[KeyId]:
@@ -107,7 +156,7 @@ class Trust:
     def accepts(self, found: Attestation[Deposit | Tag | Verification]) -> bool:
         return found.signer in self.depositors and self._in_force(found)
 
-    def check_undisputed(self, artifact: Artifact) -> None:
+    def check_undisputed(self, artifact: Signed) -> None:
         # A revoked key's disputes still count. Otherwise a registry could add trust, by revoking it.
         # So do those of a key whose delegation has ended.
         witnesses = self.policy.witnesses(self.namespace) | {found.claim.key for found in self._from_roots}
@@ -125,10 +174,10 @@ class Trust:
                     stolen = f"; if a thief signed that, run `kvgraft key distrust {dispute.signer.short}`"
                 raise TrustError(
                     f"{artifact.digest.short} is disputed: key {key} computed {what} at step {dispute.step}"
-                    f"{shared}{stolen}"
+                    f"{shared}{self._advice(stolen)}"
                 )
 
-    def check(self, artifact: Artifact) -> Attestation[Deposit]:
+    def check(self, artifact: Signed) -> Attestation[Deposit]:
         """Return the deposit on which the artifact is trusted, or raise."""
         self.check_undisputed(artifact)
         deposits, name = artifact.claims(Deposit), artifact.digest.short
@@ -146,13 +195,25 @@ class Trust:
         best = max(accepted, key=lambda deposit: len(replayers - {deposit.signer}))
         if (count := len(replayers - {best.signer})) < self.replays:
             own = " (a key's replay of its own deposit does not count)" if best.signer in replayers else ""
+            advice = self._advice(": have a colleague run `kvgraft replay`")
             raise TrustError(
                 f"{name} has {count} of the {self.replays} replays by other keys that the policy needs"
-                f"{own}: have a colleague run `kvgraft replay`"
+                f"{own}{advice}"
             )
         return best
 
-    def check_vouched(self, artifact: Artifact, key: KeyId) -> None:
+    def standing(self, artifact: Signed) -> Standing:
+        """What `check` says, as a value."""
+        try:
+            self.check_undisputed(artifact)
+        except TrustError as error:
+            return Standing("disputed", str(error))
+        try:
+            return Standing("trusted", deposit=self.check(artifact))
+        except TrustError as error:
+            return Standing("refused", str(error))
+
+    def check_vouched(self, artifact: Signed, key: KeyId) -> None:
         """Raise unless `key` computed this artifact itself, and so may sign an extension of it."""
         self.check_undisputed(artifact)
         if key not in {found.signer for found in (*artifact.claims(Deposit), *artifact.claims(Replay))}:
@@ -166,16 +227,17 @@ class Trust:
         """Names a key whose deposit does not count, and says why."""
         described, status = f"key {self.policy.describe(key)}", self.notices.status(key)
         if status == "revoked":
-            return f"{described}, which is revoked: see `kvgraft replay --signed-by {key.short} --adopt`"
+            advice = self._advice(f": see `kvgraft replay --signed-by {key.short} --adopt`")
+            return f"{described}, which is revoked{advice}"
         if key not in self._delegates and (had := [d for d in self._from_roots if d.claim.key == key]):
             return f"key {had[0].claim.name} ({key.short}), whose delegation {self._why_ended(had[0])}"
         if self.policy.roots and not self.policy.name_of(key) and key not in self._delegates:
             return f"{described}, which no root that is trusted here has delegated to in {self.namespace}"
         if not self.policy.name_of(key) and key not in self._delegates:
-            return (
-                f"{described}, which is not trusted here: run `kvgraft key sync`, "
-                "or `kvgraft key trust FILE` on its owner's `kvgraft key export`"
+            advice = self._advice(
+                ": run `kvgraft key sync`, or `kvgraft key trust FILE` on its owner's `kvgraft key export`"
             )
+            return f"{described}, which is not trusted here{advice}"
         if key not in self.policy.depositors(self.namespace) | self._delegates:
             return f"{described}, which the policy does not let deposit in the namespace {self.namespace}"
         if self.damage and key != self.own:

@@ -1,13 +1,30 @@
 """Revocations, retirements and disputes that this machine has heard of. It never forgets one."""
 
+import base64
+import binascii
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
 from typing import Self
 
 import msgspec
 
 from kvgraft.base.canonical import Record
 from kvgraft.base.digest import Digest
+from kvgraft.errors import IntegrityError, InvalidInput
+from kvgraft.formats import attestation, log_format
 from kvgraft.formats.attestation import Attestation, Dispute
 from kvgraft.formats.keys import KeyId
+from kvgraft.formats.log_format import Entry
+
+
+@lru_cache(1024)
+def dispute_in(entry: Entry) -> Attestation[Dispute]:
+    with suppress(InvalidInput, binascii.Error):
+        found = attestation.verify(base64.b64decode(entry.body.envelope if entry.body else ""))
+        if isinstance(found.claim, Dispute):
+            return Attestation(found.envelope, found.signer, found.subject, found.claim)
+    raise IntegrityError(f"log entry {entry.index} is a dispute that cannot be read")
 
 
 class Disputed(Record, frozen=True, order=True):
@@ -36,6 +53,22 @@ class Notices(Record, frozen=True):
     revoked: frozenset[KeyId] = frozenset()
     retired: frozenset[Retirement] = frozenset()
     disputes: frozenset[Disputed] = frozenset()
+
+    @classmethod
+    def in_log(cls, log_key: KeyId, entries: Sequence[Entry]) -> Self:
+        """Those that some of a log's entries give."""
+        keys = [(entry, entry.body.key) for entry in entries if entry.body and entry.body.key]
+        return cls(
+            revoked=frozenset(key for entry, key in keys if entry.leaf.event == log_format.REVOKE),
+            retired=frozenset(
+                Retirement(key, log_key, entry.index)
+                for entry, key in keys
+                if entry.leaf.event == log_format.RETIRE
+            ),
+            disputes=frozenset(
+                Disputed.of(dispute_in(entry)) for entry in entries if entry.leaf.event == log_format.DISPUTE
+            ),
+        )
 
     def merged(self, later: "Notices") -> Self:
         # Only a key's first retirement counts: a later one would give back trust in what came between.

@@ -91,7 +91,7 @@ class Policy(Record, frozen=True):
 
     def describe(self, key: KeyId) -> str:
         name = self.name_of(key)
-        return f"{name} ({key.short})" if name else key.short
+        return f"{name} ({key.short})" if name and name != key.short else key.short
 
     def _entries(self, namespace: str) -> list[TrustedKey]:
         return [entry for entry in self.keys.values() if {namespace, EVERY_NAMESPACE} & {*entry.namespaces}]

@@ -774,15 +774,31 @@ class Use(_message.Message):
     microseconds: int
     def __init__(self, fingerprint: _Optional[str] = ..., artifact: _Optional[str] = ..., result: _Optional[str] = ..., requests: _Optional[int] = ..., tokens: _Optional[int] = ..., microseconds: _Optional[int] = ...) -> None: ...
 
+class PromptTokens(_message.Message):
+    __slots__ = ("fingerprint", "artifact", "total", "from_memory", "from_registry")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    ARTIFACT_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    FROM_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    FROM_REGISTRY_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: str
+    artifact: str
+    total: int
+    from_memory: int
+    from_registry: int
+    def __init__(self, fingerprint: _Optional[str] = ..., artifact: _Optional[str] = ..., total: _Optional[int] = ..., from_memory: _Optional[int] = ..., from_registry: _Optional[int] = ...) -> None: ...
+
 class ReportUseRequest(_message.Message):
-    __slots__ = ("namespace", "id", "uses")
+    __slots__ = ("namespace", "id", "uses", "prompts")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     USES_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     id: str
     uses: _containers.RepeatedCompositeFieldContainer[Use]
-    def __init__(self, namespace: _Optional[str] = ..., id: _Optional[str] = ..., uses: _Optional[_Iterable[_Union[Use, _Mapping]]] = ...) -> None: ...
+    prompts: _containers.RepeatedCompositeFieldContainer[PromptTokens]
+    def __init__(self, namespace: _Optional[str] = ..., id: _Optional[str] = ..., uses: _Optional[_Iterable[_Union[Use, _Mapping]]] = ..., prompts: _Optional[_Iterable[_Union[PromptTokens, _Mapping]]] = ...) -> None: ...
 
 class ReportUseResponse(_message.Message):
     __slots__ = ()
@@ -803,7 +819,7 @@ class GetStatsRequest(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., by: _Optional[str] = ..., since: _Optional[float] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("key", "tags", "hits", "misses", "tokens_grafted", "seconds_saved", "artifacts", "size", "unread_artifacts", "unread_size", "unique_size", "stored_bytes")
+    __slots__ = ("key", "tags", "hits", "misses", "tokens_grafted", "seconds_saved", "artifacts", "size", "unread_artifacts", "unread_size", "unique_size", "stored_bytes", "prompt_tokens", "tokens_from_memory", "tokens_from_registry", "unneeded_bytes")
     class MissesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -823,6 +839,10 @@ class Stats(_message.Message):
     UNREAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     UNIQUE_SIZE_FIELD_NUMBER: _ClassVar[int]
     STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FROM_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FROM_REGISTRY_FIELD_NUMBER: _ClassVar[int]
+    UNNEEDED_BYTES_FIELD_NUMBER: _ClassVar[int]
     key: str
     tags: _containers.RepeatedScalarFieldContainer[str]
     hits: int
@@ -835,7 +855,11 @@ class Stats(_message.Message):
     unread_size: int
     unique_size: int
     stored_bytes: int
-    def __init__(self, key: _Optional[str] = ..., tags: _Optional[_Iterable[str]] = ..., hits: _Optional[int] = ..., misses: _Optional[_Mapping[str, int]] = ..., tokens_grafted: _Optional[int] = ..., seconds_saved: _Optional[float] = ..., artifacts: _Optional[int] = ..., size: _Optional[int] = ..., unread_artifacts: _Optional[int] = ..., unread_size: _Optional[int] = ..., unique_size: _Optional[int] = ..., stored_bytes: _Optional[int] = ...) -> None: ...
+    prompt_tokens: int
+    tokens_from_memory: int
+    tokens_from_registry: int
+    unneeded_bytes: int
+    def __init__(self, key: _Optional[str] = ..., tags: _Optional[_Iterable[str]] = ..., hits: _Optional[int] = ..., misses: _Optional[_Mapping[str, int]] = ..., tokens_grafted: _Optional[int] = ..., seconds_saved: _Optional[float] = ..., artifacts: _Optional[int] = ..., size: _Optional[int] = ..., unread_artifacts: _Optional[int] = ..., unread_size: _Optional[int] = ..., unique_size: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., tokens_from_memory: _Optional[int] = ..., tokens_from_registry: _Optional[int] = ..., unneeded_bytes: _Optional[int] = ...) -> None: ...
 
 class GetStatsResponse(_message.Message):
     __slots__ = ("rows", "next_page_token")
@@ -974,10 +998,12 @@ class RevokeTokenResponse(_message.Message):
     def __init__(self, token: _Optional[_Union[Token, _Mapping]] = ..., made: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...
 
 class ListNamespacesRequest(_message.Message):
-    __slots__ = ("page_token",)
+    __slots__ = ("page_token", "with_stats")
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    WITH_STATS_FIELD_NUMBER: _ClassVar[int]
     page_token: str
-    def __init__(self, page_token: _Optional[str] = ...) -> None: ...
+    with_stats: bool
+    def __init__(self, page_token: _Optional[str] = ..., with_stats: bool = ...) -> None: ...
 
 class ListNamespacesResponse(_message.Message):
     __slots__ = ("namespaces", "next_page_token")

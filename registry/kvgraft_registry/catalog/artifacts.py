@@ -15,11 +15,12 @@ from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY
 from kvgraft_registry.catalog import paging, totals, transparency_log
 from kvgraft_registry.catalog.chunks import IS_LIVE
-from kvgraft_registry.catalog.database import Transaction
+from kvgraft_registry.catalog.database import Transaction, has_table
 from kvgraft_registry.catalog.schema import (
     artifact_chunks,
     artifacts,
     attestations,
+    daily_totals,
     immutable_tags,
     log_entries,
     manifests,
@@ -89,6 +90,12 @@ def _usage(db: Transaction, numbers: list[int]) -> dict[int, dict[str, Any]]:
         row["artifact"]: {name: int(value) for name, value in row.items() if name != "artifact"}
         for row in db.execute(query).mappings()
     }
+
+
+def unshared_bytes(db: Transaction, number: int) -> int:
+    """The stored bytes of the live chunks that only this artifact refers to."""
+    usage = _usage(db, [number])
+    return int(usage[number]["reclaimable_bytes"]) if usage else 0
 
 
 def _tags(db: Transaction, numbers: list[int]) -> list[Any]:
@@ -163,8 +170,9 @@ def remove(db: Transaction, actor: str, row: Any, why: str = "") -> None:
         )
     transparency_log.append(db, actor, "delete", row.namespace, artifact=row.digest, detail=why)
     db.execute(sa.update(tags).where(tags.c.artifact == row.id).values(artifact=None))
+    freed = unshared_bytes(db, row.id)
     db.execute(sa.delete(artifacts).where(artifacts.c.id == row.id))
-    totals.add(db, row.namespace, {totals.ARTIFACTS: -1})
+    totals.add(db, row.namespace, {totals.ARTIFACTS: -1, totals.NEEDED_BYTES: -freed})
 
 
 def names_in(db: Transaction, *tables: sa.Table, after: str = "") -> Iterator[str]:
@@ -179,8 +187,16 @@ def names_in(db: Transaction, *tables: sa.Table, after: str = "") -> Iterator[st
 
 
 def namespaces(
-    db: Transaction, after: str, grants: Collection[str], most: int = limits.BATCH
+    db: Transaction,
+    after: str,
+    grants: Collection[str],
+    most: int = limits.BATCH,
+    *,
+    with_stats: bool = False,
 ) -> Sequence[str]:
     """By the log as well, so that an audit notices a namespace that has been emptied behind its back."""
-    names = names_in(db, artifacts, log_entries, after=after)
+    tables = [artifacts, log_entries]
+    if with_stats and has_table(db, daily_totals):
+        tables.append(daily_totals)
+    names = names_in(db, *tables, after=after)
     return list(islice((n for n in names if n != EVERY and (EVERY in grants or n in grants)), most))

@@ -91,12 +91,12 @@ def revive(db: Transaction, row: Any, stored_size: int) -> None:
     still_doomed = sa.update(objects).where(objects.c.key == row.key, objects.c.state == State.DOOMED.value)
     with suppress(sa.exc.IntegrityError), db.begin_nested():
         if db.execute(still_doomed.values(state=State.LIVE.value, stored_size=stored_size)).rowcount:
-            totals.add(db, row.namespace, {totals.STORED_BYTES: stored_size})
+            totals.add_chunks(db, row.namespace, {row.digest: stored_size})
 
 
 def doom(db: Transaction, row: Any) -> bool:
     """False if that object is not the chunk's any more."""
     still_live = sa.update(objects).where(objects.c.key == row.key, IS_LIVE)
     if was_live := bool(db.execute(still_live.values(DOOMED)).rowcount):
-        totals.subtract_objects(db, [row])
+        totals.add_chunks(db, row.namespace, {row.digest: -row.stored_size})
     return was_live

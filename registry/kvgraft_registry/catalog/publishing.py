@@ -12,6 +12,7 @@ from kvgraft.formats import log_format
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Replay, Tag
 from kvgraft_registry.catalog import lookup, schema, totals, transparency_log
+from kvgraft_registry.catalog.artifacts import unshared_bytes
 from kvgraft_registry.catalog.callers import signers
 from kvgraft_registry.catalog.database import Transaction, insert_many, now, upsert
 from kvgraft_registry.catalog.removing import tombstones
@@ -59,7 +60,7 @@ def insert(db: Transaction, namespace: str, artifact: Artifact, opening: Digest 
     db.execute(sa.insert(schema.manifests).values(artifact=number, data=artifact.data))
     references = sa.insert(schema.artifact_chunks).values(artifact=number, namespace=namespace)
     insert_many(db, references, ({"digest": chunk.digest} for chunk in artifact.chunks))
-    totals.add(db, namespace, {totals.ARTIFACTS: 1})
+    totals.add(db, namespace, {totals.ARTIFACTS: 1, totals.NEEDED_BYTES: unshared_bytes(db, number)})
     return number
 
 

@@ -87,7 +87,7 @@ def swap(db: Transaction, old: Any, key: str, stored_size: int) -> None:
         erasing.c.namespace == old.namespace, erasing.c.key == old.key
     )
     erasure.add(db, old.namespace, [key if db.execute(being_erased).first() else old.key])
-    totals.add(db, old.namespace, {totals.STORED_BYTES: stored_size - old.stored_size})
+    totals.add_chunks(db, old.namespace, {old.digest: stored_size - old.stored_size})
 
 
 def erase_leftovers(db: Transaction, namespace: str, version: int) -> None:

@@ -134,6 +134,7 @@ artifacts = Table(
     _required("fingerprint_fields", LargeBinary),
     UniqueConstraint("namespace", "digest"),
     Index("artifacts_by_opening", "namespace", "opening", "fingerprint"),
+    Index("artifacts_by_prompt", "namespace", "prompt", "fingerprint"),
     Index("artifacts_in_order", "namespace", "id"),
     sqlite_autoincrement=True,
 )
@@ -300,6 +301,11 @@ reads = Table(
     sqlite_autoincrement=True,
 )
 
+# When each artifact was last read. Its rows in `reads` expire, and a deposit sets its `used_at` too.
+read_artifacts = Table(
+    "read_artifacts", metadata, _key("artifact", _Id, _of_artifact()), _required("time", Double)
+)
+
 learning = Table(
     "learning",
     metadata,
@@ -347,12 +353,26 @@ daily_use = Table(
     Index("daily_use_by_day", "day"),
 )
 
+# The tokens of their prompts, and where the state of those came from.
+daily_prompts = Table(
+    "daily_prompts",
+    metadata,
+    _key("namespace", Text),
+    _key("artifact", Sha256),
+    _key("day", Integer),
+    _key("fingerprint", Sha256),
+    _required("total", BigInteger),
+    _required("from_memory", BigInteger),
+    _required("from_registry", BigInteger),
+    Index("daily_prompts_by_day", "day"),
+)
+
 # The reports that have been counted.
 use_reports = Table(
     "use_reports", metadata, _key("id", Text), _required("time", Double), Index("use_reports_by_time", "time")
 )
 
-# Each day's change in what a namespace stores, and the sums of its `daily_use`.
+# Each day's change in what a namespace stores, and the sums of its `daily_use` and `daily_prompts`.
 daily_totals = Table(
     "daily_totals",
     metadata,

@@ -63,7 +63,7 @@ def delete(call: Call, request: pb.DeleteArtifactRequest) -> pb.DeleteArtifactRe
 def list_namespaces(call: Call, request: pb.ListNamespacesRequest) -> pb.ListNamespacesResponse:
     after = request.page_token and check_name(request.page_token, "page token")
     with call.database.read() as db:
-        names = artifacts.namespaces(db, after, call.caller.grants)
+        names = artifacts.namespaces(db, after, call.caller.grants, with_stats=request.with_stats)
     return pb.ListNamespacesResponse(
         namespaces=names, next_page_token=names[-1] if len(names) == limits.BATCH else ""
     )

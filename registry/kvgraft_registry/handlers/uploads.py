@@ -1,6 +1,7 @@
 """Upload sessions. A chunk becomes live only after the registry has read it back and hashed it."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -101,7 +102,8 @@ def confirm(call: Call, request: pb.ConfirmChunksRequest) -> pb.ConfirmChunksRes
         stored_sizes = list(parallel.ordered(check, pending, min(parallel.cores(), parallel.CALL_THREADS)))
     with call.database.write() as db:
         sessions.renew(db, namespace, session, call.settings.lease_seconds)
-        added, version = 0, versions.current(db, namespace, hold=True)
+        version = versions.current(db, namespace, hold=True)
+        added: Counter[Digest] = Counter()
         for row, stored_size in zip(pending, stored_sizes, strict=True):
             if stored_size is None or versions.of_object(row.key) != version:
                 rejected.setdefault(row.key, "the namespace has just got a new key")
@@ -109,8 +111,8 @@ def confirm(call: Call, request: pb.ConfirmChunksRequest) -> pb.ConfirmChunksRes
             elif (live := sessions.make_live(db, session, row, stored_size)) is None:
                 rejected[row.key] = _LAPSED
             else:
-                added += live
-        totals.add(db, namespace, {totals.STORED_BYTES: added})
+                added[row.digest] += live
+        totals.add_chunks(db, namespace, added)
     return pb.ConfirmChunksResponse(rejected=rejected)
 
 

@@ -5,6 +5,8 @@ import logging
 import re
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
@@ -24,12 +26,15 @@ from kvgraft import errors
 from kvgraft.base import addresses, limits, units
 from kvgraft.errors import Denied, InvalidInput, KvgraftError, Unauthenticated, Unreachable
 from kvgraft.formats.reference import check_name
-from kvgraft_registry.base.access import Right
+from kvgraft_registry.base.access import OWNER, Right
 from kvgraft_registry.base.oidc.issuers import Issuers
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog.database import Database
 from kvgraft_registry.web import artifact_page, code_flow, history, pages
+from kvgraft_registry.web.commands import Commands
+from kvgraft_registry.web.local_user import LocalClient, LocalUser
 from kvgraft_registry.web.sessions import LINK_KEY, Sessions
+from kvgraft_registry.web.visit import PERIODS, Visit
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +46,7 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cross-Origin-Opener-Policy": "same-origin",
 }
-_PAGES: dict[str, tuple[str, Callable[[pages.Visit], dict[str, Any]]]] = {
+_PAGES: dict[str, tuple[str, Callable[[Visit], dict[str, Any]]]] = {
     "/": ("overview", pages.overview),
     "/namespaces": ("namespaces", pages.namespaces),
     "/namespaces/{namespace}": ("overview", pages.overview),
@@ -52,6 +57,7 @@ _PAGES: dict[str, tuple[str, Callable[[pages.Visit], dict[str, Any]]]] = {
     "/namespaces/{namespace}/log": ("log", pages.log),
     "/namespaces/{namespace}/disputes": ("disputes", pages.disputes),
 }
+_WITH_STANDINGS = ("tags", "artifacts", "artifact")
 _FAILURES = (
     (errors.Denied, 403, "Not allowed"),
     (errors.NotFound, 404, "Not found"),
@@ -69,21 +75,40 @@ def _own_path(given: str) -> str:
     return given if _OWN_PATH.fullmatch(given) else "/"
 
 
+def _href(request: Request, path: str, **parameters: object) -> str:
+    """The address of another page, with the period that the visitor has chosen."""
+    if request.query_params.get("days", "") in map(str, PERIODS):
+        parameters["days"] = request.query_params["days"]
+    return f"{path}?{urlencode(parameters)}" if parameters else path
+
+
 def _templates() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(_HERE / "templates")
     made = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     made.filters.update(
-        size=units.spell_size, number="{:,}".format, brief=history.spell_count, seconds=history.spell_seconds
+        size=units.spell_size,
+        number="{:,}".format,
+        counted=history.spell_counted,
+        seconds=history.spell_seconds,
     )
-    made.filters["time"], made.globals["periods"] = history.spell_time, pages.PERIODS
+    made.filters["time"], made.globals["periods"] = history.spell_time, PERIODS
     return made
 
 
 class Console:
+    """The web application over one catalog."""
+
     def __init__(
-        self, database: Database, settings: Settings, sessions: Sessions, issuers: Issuers, *, any_host: bool
+        self,
+        database: Database,
+        settings: Settings,
+        sessions: Sessions,
+        issuers: Issuers,
+        *,
+        any_host: bool,
+        user: LocalUser | None,
     ) -> None:
         """Unless it takes `any_host`, a request must name loopback, or any site could reach it by DNS."""
         self._database, self._settings, self._sessions, self._any_host = (
@@ -92,6 +117,7 @@ class Console:
             sessions,
             any_host,
         )
+        self._user = user
         self._issuers, self._templates = issuers, _templates()
         self._turn = threading.BoundedSemaphore(_AT_ONCE)
 
@@ -126,6 +152,16 @@ class Console:
         response.headers["Cache-Control"] = "no-cache" if "etag" in response.headers else "no-store"
         return response
 
+    def _user_of(self, request: Request) -> LocalUser | None:
+        """Somebody else on this machine may have come with a token, and must see nothing of the home."""
+        return self._user if getattr(request.state, "caller", None) is OWNER else None
+
+    def _client(
+        self, request: Request, page: str, namespace: str
+    ) -> AbstractContextManager[LocalClient | None]:
+        user = self._user_of(request)
+        return user.client(namespace) if user and page in _WITH_STANDINGS else nullcontext()
+
     def _render(
         self, request: Request, name: str, variables: Mapping[str, Any], status: int = 200
     ) -> Response:
@@ -134,9 +170,13 @@ class Console:
             return "?" + urlencode({name: value for name, value in given.items() if value})
 
         caller = getattr(request.state, "caller", None)
+        user = self._user_of(request)
         common = {
             "page": name,
             "link": link,
+            "href": partial(_href, request),
+            "commands": Commands(user.variables if user else {}),
+            "is_local": self._user is not None,
             "caller": caller,
             "namespace": "",
             "given": request.query_params,
@@ -174,27 +214,29 @@ class Console:
         response.headers["WWW-Authenticate"] = "Bearer"
         return response
 
-    def _page(
-        self, name: str, build: Callable[[pages.Visit], dict[str, Any]]
-    ) -> Callable[[Request], Response]:
+    def _page(self, name: str, build: Callable[[Visit], dict[str, Any]]) -> Callable[[Request], Response]:
         def show(request: Request) -> Response:
             try:
                 request.state.caller = caller = self._sessions.caller(request)
             except Unauthenticated as error:
-                had_one = self._sessions.cookie in request.cookies or "authorization" in request.headers
+                has_cookie = self._sessions.cookie in request.cookies
+                has_header = "authorization" in request.headers
                 here = request.url.path + (f"?{request.url.query}" if request.url.query else "")
-                form = self._form(request, here, str(error) if had_one else "")
-                self._sessions.drop_cookie(form)
+                form = self._form(request, here, str(error) if has_cookie or has_header else "")
+                if has_cookie and not has_header:
+                    self._sessions.drop_cookie(form)
                 return form
             if namespace := request.path_params.get("namespace", ""):
                 caller.require(Right.READ, check_name(namespace, "namespace"))
             given = {**request.query_params, **request.path_params}
             with self._turn:
-                with self._database.read() as db:
-                    visit = pages.Visit(db, self._settings, caller, namespace, given)
+                with self._client(request, name, namespace) as client, self._database.read() as db:
+                    visit = Visit(db, self._settings, caller, namespace, given, client)
                     pages.require_namespace(visit)
                     if name == "tags" and (digest := pages.digest_searched(visit)):
-                        return RedirectResponse(f"/namespaces/{namespace}/artifacts/{digest}", 303)
+                        return RedirectResponse(
+                            _href(request, f"/namespaces/{namespace}/artifacts/{digest}"), 303
+                        )
                     variables = build(visit)
                 return self._render(request, name, variables | {"namespace": namespace})
 
@@ -215,12 +257,24 @@ class Console:
         token = form.get("token", "").strip() or (key if key.startswith(LINK_KEY) else "")
         return await run_in_threadpool(self._start_session, request, token, _own_path(form.get("next", "")))
 
+    def _is_signed_in(self, request: Request) -> bool:
+        if self._sessions.cookie not in request.cookies:
+            return False
+        try:
+            self._sessions.caller(request)
+        except Unauthenticated:
+            return False
+        return True
+
     def _start_session(self, request: Request, token: str, following: str) -> Response:
         response = RedirectResponse(following, 303)
         try:
             self._sessions.caller(request, token)
             self._sessions.keep(request, response, token)
         except Denied as error:
+            # The Back button leads here, and the form would look as if the session had ended.
+            if not token and self._is_signed_in(request):
+                return response
             return self._form(request, following, str(error) if token else "")
         self._sessions.end(request)  # The browser drops that cookie, and so could never sign out of it.
         return response

@@ -1,41 +1,35 @@
 """The page of one artifact."""
 
-import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvgraft.errors import IntegrityError, NotFound
+from kvgraft.errors import NotFound
 from kvgraft.formats import fingerprint
-from kvgraft.formats.artifact import Artifact
-from kvgraft.formats.fingerprint import Fingerprint, Value
-from kvgraft.operations.provenance import flags_to_match
+from kvgraft.formats.fingerprint import Fingerprint
+from kvgraft.trust.decision import Standing
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import Right
 from kvgraft_registry.catalog import artifacts, browsing
-from kvgraft_registry.catalog.callers import signers
 from kvgraft_registry.catalog.database import now
 from kvgraft_registry.catalog.removing import erasure
-from kvgraft_registry.web import pages
+from kvgraft_registry.web import commands, pages
 from kvgraft_registry.web.history import History, spell_time
+from kvgraft_registry.web.standing import Judge, load_artifact
+from kvgraft_registry.web.visit import Visit
+from kvgraft_registry.web.withdrawals import Withdrawals
 
 
 @dataclass(frozen=True, slots=True)
-class _Field:
-    name: str
-    values: list[Value | None]
-    """The artifact's own comes first."""
-    differs: bool
+class _Sibling:
+    """An artifact of the same tag or prompt, for another machine."""
+
+    digest: str
+    fingerprint: Fingerprint
+    has_same_prompt: bool
+    standing: Standing
 
 
-def _fields(fingerprints: Sequence[Fingerprint]) -> list[_Field]:
-    """Those that differ come first."""
-    columns = {name: [each.get(name) for each in fingerprints] for each in fingerprints for name in each}
-    fields = [_Field(name, values, len({*values}) > 1) for name, values in columns.items()]
-    return sorted(fields, key=lambda field: (not field.differs, field.name))
-
-
-def _row(visit: pages.Visit) -> Any:
+def _row(visit: Visit) -> Any:
     digest = visit.text("digest")
     if row := artifacts.find(visit.db, visit.namespace, digest):
         return row
@@ -47,31 +41,64 @@ def _row(visit: pages.Visit) -> Any:
     )
 
 
-def artifact(visit: pages.Visit) -> dict[str, Any]:
-    db, namespace, row, (first, days) = visit.db, visit.namespace, _row(visit), visit.period
-    found = Artifact.received(artifacts.load(db, row.id))
-    if found.digest != row.digest:
-        raise IntegrityError(f"the manifest of {row.digest.short} is damaged: run `kvgraft audit`")
-    siblings = browsing.siblings(db, row) if found.kind == "state" else []
-    reference, signed = shlex.quote(f"{namespace}/{row.digest}"), [each.digest for each in found.attestations]
-    command = (
-        "fingerprint" if found.fingerprint.get("engine") == "vllm" else f"ask QUESTION --context {reference}"
-    )
+def _siblings(visit: Visit, judge: Judge, row: Any) -> list[_Sibling]:
+    others = browsing.siblings(visit.db, row) if row.kind == "state" else []
+    standings = judge.of_rows(others)
+    return [
+        _Sibling(
+            other.digest,
+            fingerprint.parse(other.fingerprint_fields),
+            other.prompt == row.prompt,
+            standings[other.id],
+        )
+        for other in others
+    ]
+
+
+def _use(visit: Visit, row: Any) -> dict[str, Any]:
+    db = visit.db
+    period = visit.period
     readers = None
-    if visit.caller.can(Right.ADMIN, namespace):
-        readers = browsing.readers_of(db, namespace, row.digest, now(db) - visit.settings.reads_seconds)
-    return pages.entries(visit, browsing.log_of(db, namespace, row.digest, signed)) | {
-        "row": row,
-        "artifact": found,
-        "summary": artifacts.list_page(
-            db, pb.ListArtifactsRequest(namespace=namespace, digest=row.digest)
-        ).artifacts[0],
-        "siblings": siblings,
-        "fields": _fields([found.fingerprint, *(fingerprint.parse(s.fingerprint_fields) for s in siblings)]),
-        "ended": {each.signer: signers.ended(db, each.signer) for each in found.attestations},
-        "history": History.of(browsing.use_by_day(db, namespace, row.digest, first), first, days),
-        "days": days,
+    if visit.caller.can(Right.ADMIN, visit.namespace):
+        readers = browsing.readers_of(db, visit.namespace, row.digest, now(db) - visit.settings.reads_seconds)
+    return {
+        "period": period,
+        "history": History.of(browsing.use_by_day(db, visit.namespace, row.digest, period.first_day), period),
+        "last_read": browsing.last_reads(db, [row.id]).get(row.id),
         "readers": readers,
-        "pull": f"kvgraft pull {reference}",
-        "match": f"kvgraft {command} {flags_to_match(found)}",
+        "most_readers": browsing.PAGE,
     }
+
+
+def artifact(visit: Visit) -> dict[str, Any]:
+    db, namespace = visit.db, visit.namespace
+    row = _row(visit)
+    found = load_artifact(db, row)
+    [summary] = artifacts.list_page(
+        db, pb.ListArtifactsRequest(namespace=namespace, digest=row.digest)
+    ).artifacts
+    withdrawals = Withdrawals(visit)
+    judge = Judge(visit, withdrawals)
+    signed = [each.digest for each in found.attestations]
+    logged = browsing.log_of(db, namespace, row.digest, signed, visit.before)
+    reference = f"{namespace}/{row.digest}"
+    standing = judge.of_artifact(row.id, found)
+    match = None
+    if standing.deposit and found.kind == "state":
+        match = commands.to_match(found, standing.deposit.claim, reference)
+    return (
+        pages.entries(visit, withdrawals, logged)
+        | _use(visit, row)
+        | {
+            "row": row,
+            "artifact": found,
+            "summary": summary,
+            "standing": standing,
+            "has_own_policy": visit.client is not None,
+            "disputes": judge.disputes_of(found),
+            "tags": pages.shown_tags(visit, judge, browsing.tags_of(db, namespace, [row.digest])),
+            "siblings": _siblings(visit, judge, row),
+            "reference": reference,
+            "match": match,
+        }
+    )

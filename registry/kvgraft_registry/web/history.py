@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
-from itertools import accumulate
 from typing import Self, get_args
 
 from markupsafe import Markup
 
 from kvgraft.base import units
 from kvgraft.connection.misses import MissKind
-from kvgraft_registry.catalog.totals import ARTIFACTS, DAY, STORED_BYTES
+from kvgraft_registry.catalog.totals import ARTIFACTS, DAY, NEEDED_BYTES, PROMPT_TOKENS, STORED_BYTES
 from kvgraft_registry.web import plots
+from kvgraft_registry.web.visit import Period
 
 _MISSES = get_args(MissKind)
 
@@ -22,6 +22,10 @@ def spell_count(count: float) -> str:
         if count >= 0.9995 * size:
             return f"{count / size:.3g}{suffix}"
     return f"{count:,.0f}"
+
+
+def spell_counted(count: float, noun: str) -> str:
+    return f"{spell_count(count)} {noun}" + ("" if count == 1 else "s")
 
 
 def spell_seconds(seconds: float) -> str:
@@ -43,6 +47,8 @@ def _spell_hours(hours: float) -> str:
 
 @dataclass(slots=True)
 class Totals:
+    """The sums of some days' totals, under the names that pages use."""
+
     amounts: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -58,8 +64,23 @@ class Totals:
         return sum(self.misses.values())
 
     @property
-    def rate(self) -> str:
-        return f"{self.hits / (self.hits + self.missed):.0%}" if self.hits or self.missed else "–"
+    def prompt_tokens(self) -> int:
+        return self.amounts[PROMPT_TOKENS["total"]]
+
+    @property
+    def from_registry(self) -> int:
+        return self.amounts[PROMPT_TOKENS["from_registry"]]
+
+    @property
+    def from_memory(self) -> int:
+        return self.amounts[PROMPT_TOKENS["from_memory"]]
+
+    @property
+    def not_computed(self) -> int:
+        return self.from_registry + self.from_memory
+
+    def share(self, tokens: int) -> str:
+        return units.spell_share(tokens, self.prompt_tokens)
 
     @property
     def seconds(self) -> float:
@@ -67,7 +88,13 @@ class Totals:
 
     @property
     def stored(self) -> int:
-        return max(self.amounts[STORED_BYTES], 0)
+        """The bytes that artifacts need."""
+        return max(self.amounts[NEEDED_BYTES], 0)
+
+    @property
+    def unneeded(self) -> int:
+        """The bytes that await a collection."""
+        return max(self.amounts[STORED_BYTES] - self.stored, 0)
 
     @property
     def artifacts(self) -> int:
@@ -76,25 +103,50 @@ class Totals:
 
 @dataclass(frozen=True, slots=True)
 class History:
+    """The totals of each day of a period."""
+
     first_day: date
     days: list[Totals]
-    stored: list[int]
+    so_far: list[Totals]
     """At the end of each day."""
-    whole: Totals
 
     @classmethod
-    def of(cls, rows: Iterable[tuple[int, str, float]], first: int, count: int) -> Self:
-        days, whole = [Totals() for _ in range(count)], Totals()
+    def of(cls, rows: Iterable[tuple[int, str, float]], period: Period) -> Self:
+        """Rows from before the period must be changes in what is stored."""
+        before = Totals()
+        days = [Totals() for _ in range(period.days + 1)]
         for day, name, amount in rows:
-            for totals in (days[min(max(day - first, 0), count - 1)], whole):
-                totals.amounts[name] += round(amount)
-        stored = [max(size, 0) for size in accumulate(day.amounts[STORED_BYTES] for day in days)]
-        return cls(datetime.fromtimestamp(first * DAY, UTC).date(), days, stored, whole)
+            place = min(day - period.first_day, period.days)
+            totals = days[place] if place >= 0 else before
+            totals.amounts[name] += round(amount)
+        so_far = []
+        for totals in days:
+            before = Totals(before.amounts.copy())
+            before.amounts.update(totals.amounts)
+            so_far.append(before)
+        return cls(datetime.fromtimestamp(period.first_day * DAY, UTC).date(), days, so_far)
+
+    @property
+    def whole(self) -> Totals:
+        return self.so_far[-1]
 
     def rows(self) -> list[tuple[date, Totals, int]]:
-        """The days on which anything happened, latest first."""
-        dated = ((self.first_day + timedelta(n), day, self.stored[n]) for n, day in enumerate(self.days))
-        return [row for row in dated if any(row[1].amounts.values())][::-1]
+        """The days on which anything happened, latest first, each with the bytes stored at its end."""
+        return [
+            (self.first_day + timedelta(number), day, self.so_far[number].stored)
+            for number, day in reversed(list(enumerate(self.days)))
+            if any(day.amounts.values())
+        ]
+
+    def tokens_plot(self) -> Markup:
+        return plots.by_day(
+            "Prompt tokens on each day: from the registry, from memory and computed",
+            self.first_day,
+            spell_count,
+            tuple(day.from_registry for day in self.days),
+            tuple(day.from_memory for day in self.days),
+            tuple(day.prompt_tokens - day.not_computed for day in self.days),
+        )
 
     def requests_plot(self) -> Markup:
         hits, missed = zip(*((day.hits, day.missed) for day in self.days), strict=True)
@@ -108,4 +160,6 @@ class History:
 
     def storage_plot(self) -> Markup:
         said = "Bytes stored at the end of each day"
-        return plots.by_day(said, self.first_day, units.spell_size, tuple(self.stored), level=True)
+        stored = tuple(totals.stored for totals in self.so_far)
+        unneeded = tuple(totals.unneeded for totals in self.so_far)
+        return plots.by_day(said, self.first_day, units.spell_size, stored, unneeded, level=True)

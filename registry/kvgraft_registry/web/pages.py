@@ -2,68 +2,53 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from kvgraft.base import limits
 from kvgraft.base.digest import Digest
-from kvgraft.connection.log_follower import dispute_in
 from kvgraft.errors import InvalidInput, KvgraftError, NotFound
-from kvgraft.formats import attestation, log_format
-from kvgraft.formats.attestation import Attestation, Delegation
+from kvgraft.formats import log_format
+from kvgraft.formats.keys import KeyId
 from kvgraft.formats.log_format import Entry
 from kvgraft.formats.reference import DEFAULT_NAMESPACE
-from kvgraft_registry.base.access import EVERY, Caller, Right
-from kvgraft_registry.base.settings import Settings
-from kvgraft_registry.catalog import artifacts, browsing, totals, transparency_log
+from kvgraft.trust.notices import dispute_in
+from kvgraft_registry.base.access import EVERY, Right
+from kvgraft_registry.catalog import artifacts, browsing, transparency_log
 from kvgraft_registry.catalog.browsing import PAGE
-from kvgraft_registry.catalog.callers import delegations, signers
-from kvgraft_registry.catalog.database import Transaction, identity, now
+from kvgraft_registry.catalog.database import identity
+from kvgraft_registry.web import file_names
 from kvgraft_registry.web.history import History, Totals
+from kvgraft_registry.web.standing import Judge
+from kvgraft_registry.web.visit import Visit
+from kvgraft_registry.web.withdrawals import Withdrawals
 
-PERIODS = (7, 30, 90, 365)
-_LATEST = 1 << 62
+_TAGS_IN_A_CELL = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Visit:
-    db: Transaction
-    settings: Settings
-    caller: Caller
-    namespace: str
-    """The caller may read it. Empty on a page that is not a namespace's."""
-    given: Mapping[str, str]
-    """The parameters of the path and the query."""
-
-    def text(self, name: str) -> str:
-        text = self.given.get(name, "").strip()
-        limits.require_at_most(3 * limits.NAME_LENGTH, len(text), f"characters in `{name}`")
-        if not text.isprintable():
-            raise InvalidInput(f"`{name}` has a character that no name has")
-        return text
-
-    @property
-    def before(self) -> int:
-        if not re.fullmatch("[0-9]{0,18}", given := self.text("before")):
-            raise InvalidInput("`before` is not a place that this console gave")
-        return int(given or _LATEST)
-
-    @property
-    def period(self) -> tuple[int, int]:
-        """Its first day, and how many it has."""
-        if (days := self.text("days") or "30") not in map(str, PERIODS):
-            raise InvalidInput("`days` is 7, 30, 90 or 365")
-        return int(now(self.db) // totals.DAY) - int(days) + 1, int(days)
-
-    def key_names(self) -> dict[str, str]:
-        delegated = {str(each.claim.key): each.claim.name for each in _delegations(self)}
-        return delegated | {row.key: row.name for row in signers.of_namespace(self.db, self.namespace)}
+class ShownTag:
+    reference: str
+    """As commands take it: `name:tag`."""
+    label: str
+    """The same, but with a file's path in place of its hash."""
+    signer: KeyId
+    immutable: bool
+    refusal: str
+    """Why a client would not follow it."""
 
 
-def _delegations(visit: Visit) -> list[Attestation[Delegation]]:
-    return list(map(attestation.verify_delegation, delegations.best(visit.db, visit.namespace)))
+def _labels(visit: Visit, rows: Sequence[Any]) -> list[str]:
+    paths = file_names.paths(visit.db, rows)
+    return [f"{row.name}:{paths.get(row.tag, row.tag)}" for row in rows]
+
+
+def shown_tags(visit: Visit, judge: Judge, rows: Sequence[Any]) -> list[ShownTag]:
+    return [
+        ShownTag(f"{row.name}:{row.tag}", label, KeyId(row.signer), row.immutable, judge.tag_refusal(row))
+        for row, label in zip(rows, _labels(visit, rows), strict=True)
+    ]
 
 
 def _paged(rows: Sequence[Any], **last: Any) -> dict[str, Any]:
@@ -87,81 +72,115 @@ def digest_searched(visit: Visit) -> str | None:
 
 
 def namespaces(visit: Visit) -> dict[str, Any]:
-    names = artifacts.namespaces(visit.db, visit.text("after"), visit.caller.grants, PAGE + 1)
+    names = artifacts.namespaces(
+        visit.db, visit.text("after"), visit.caller.grants, PAGE + 1, with_stats=True
+    )
+    period = visit.period
     use: dict[str, Totals] = defaultdict(Totals)
-    for namespace, name, amount in browsing.totals_by_namespace(visit.db, names, visit.period[0]):
+    for namespace, name, amount in browsing.totals_by_namespace(visit.db, names, period.first_day):
         use[namespace].amounts[name] = round(amount)
-    return _paged(names, after=str) | {"use": use, "quotas": browsing.quota_of(visit.db, names)}
+    is_whole = len(names) <= PAGE and not visit.text("after")
+    return _paged(names, after=str) | {
+        "period": period,
+        "use": use,
+        "quotas": browsing.quota_of(visit.db, names),
+        "is_empty": is_whole and not any(use[name].artifacts for name in names),
+    }
 
 
 def overview(visit: Visit) -> dict[str, Any]:
-    (first, days), grants = visit.period, visit.caller.grants
-    scope = [visit.namespace] if visit.namespace else None if EVERY in grants else list(grants)
-    shown = {"history": History.of(browsing.totals_by_day(visit.db, scope, first), first, days), "days": days}
+    period = visit.period
+    scope: list[str] | None = list(visit.caller.grants)
+    if visit.namespace:
+        scope = [visit.namespace]
+    elif EVERY in visit.caller.grants:
+        scope = None
+    history = History.of(browsing.totals_by_day(visit.db, scope, period.first_day), period)
+    shown = {"history": history, "period": period}
     if visit.namespace:
         return shown | {"quota": browsing.quota_of(visit.db, [visit.namespace]).get(visit.namespace)}
     return shown | namespaces(visit)
 
 
-def tags(visit: Visit) -> dict[str, Any]:
-    text, after = visit.text("q"), visit.text("after").split(":", 2)
+def _tag_rows(visit: Visit, text: str, *, inside: bool) -> Sequence[Any]:
+    after = visit.text("after").split(":", 2)
     if after != [""] and len(after) != 3:
         raise InvalidInput("`after` is not a place that this console gave")
-    inside = bool(text) and (bool(visit.text("inside")) or browsing.has_few_tags(visit.db, visit.namespace))
-    plain = text.removeprefix(f"{visit.namespace}/").replace("/", "--").replace("*", " ").strip()
     place = [*after[:2], Digest(after[2])] if after != [""] else None
-    rows = browsing.tag_page(visit.db, visit.namespace, plain, place, inside=inside)
-    return _paged(rows, after=lambda row: f"{row.name}:{row.tag}:{row.fingerprint}") | {
-        "q": text,
-        "inside": inside,
-    }
+    words = text.removeprefix(f"{visit.namespace}/").replace("*", " ").strip()
+    files = file_names.search(visit.db, visit.namespace, words, place) if inside else ()
+    return browsing.tag_page(
+        visit.db, visit.namespace, words.replace("/", "--"), place, inside=inside, also=files
+    )
 
 
-def _tags_by_digest(visit: Visit, digests: Sequence[str]) -> dict[str, list[str]]:
-    found = defaultdict(list)
-    for row in browsing.tags_of(visit.db, visit.namespace, digests):
-        found[row.digest].append(f"{row.name}:{row.tag}")
-    return found
+def _of_listed(visit: Visit, judge: Judge, rows: Sequence[Any]) -> dict[str, Any]:
+    """The variables of the cells that describe the artifacts of a list."""
+    last_reads = browsing.last_reads(visit.db, [row.id for row in rows])
+    return {"standings": judge.of_rows(rows), "last_reads": last_reads}
+
+
+def tags(visit: Visit) -> dict[str, Any]:
+    text = visit.text("q")
+    could_start_a_tag = re.fullmatch(r"[\w.:/*-]*", text, re.ASCII)
+    inside = bool(text) and (
+        bool(visit.text("inside"))
+        or not could_start_a_tag
+        or browsing.has_few_tags(visit.db, visit.namespace)
+    )
+    rows = _tag_rows(visit, text, inside=inside)
+    withdrawals = Withdrawals(visit)
+    judge = Judge(visit, withdrawals)
+    return (
+        _paged(rows, after=lambda row: f"{row.name}:{row.tag}:{row.fingerprint}")
+        | _of_listed(visit, judge, rows[:PAGE])
+        | {"tags": shown_tags(visit, judge, rows[:PAGE]), "q": text, "inside": inside, "keys": withdrawals}
+    )
 
 
 def artifact_list(visit: Visit) -> dict[str, Any]:
     rows = browsing.artifact_page(visit.db, visit.namespace, visit.before)
-    return _paged(rows, before=lambda row: row.id) | {
-        "tags": _tags_by_digest(visit, [r.digest for r in rows])
-    }
+    withdrawals = Withdrawals(visit)
+    judge = Judge(visit, withdrawals)
+    held = defaultdict(list)
+    for tag in browsing.tags_of(visit.db, visit.namespace, [row.digest for row in rows[:PAGE]]):
+        held[tag.artifact].append(tag)
+    shown = {row.id: shown_tags(visit, judge, held[row.id][:_TAGS_IN_A_CELL]) for row in rows[:PAGE]}
+    return (
+        _paged(rows, before=lambda row: row.id)
+        | _of_listed(visit, judge, rows[:PAGE])
+        | {"tags": shown, "tag_counts": {number: len(held[number]) for number in shown}, "keys": withdrawals}
+    )
 
 
 def signer_list(visit: Visit) -> dict[str, Any]:
-    found = _delegations(visit)
-    ended = {d.digest for d in found if signers.ended(visit.db, attestation.delegation_id(d))}
-    rows = signers.of_namespace(visit.db, visit.namespace)
-    return {"rows": rows, "delegations": found, "revoked": ended, "now": now(visit.db)}
+    return {"keys": Withdrawals(visit)}
 
 
-def _entry(row: Any) -> Entry:
-    return Entry.parse(row.number, row.leaf, row.body)
-
-
-def entries(visit: Visit, rows: Sequence[Any]) -> dict[str, Any]:
+def entries(visit: Visit, withdrawals: Withdrawals, rows: Sequence[Any]) -> dict[str, Any]:
     """The variables of the table of log entries."""
-    found = list(map(_entry, rows))
+    found = [Entry.parse(row.number, row.leaf, row.body) for row in rows]
     hiding = [
         e.body.artifact for e in found if e.body and e.body.artifact and log_format.is_hidden(e.body.tag)
     ]
+    held = browsing.tags_of(visit.db, visit.namespace, hiding)
     spelled = {
-        log_format.hidden(tag): tag for held in _tags_by_digest(visit, hiding).values() for tag in held
+        log_format.hidden(f"{tag.name}:{tag.tag}"): label
+        for tag, label in zip(held, _labels(visit, held), strict=True)
     }
-    return _paged(found, before=lambda entry: entry.index) | {"spelled": spelled, "names": visit.key_names()}
+    return _paged(found, before=lambda entry: entry.index) | {"spelled": spelled, "keys": withdrawals}
 
 
 def log(visit: Visit) -> dict[str, Any]:
     scopes = [visit.namespace, log_format.PUBLIC, *[EVERY] * visit.caller.can(Right.ADMIN, EVERY)]
     whole = {"size": identity(visit.db).log_size, "origin": transparency_log.origin(visit.db)}
-    return entries(visit, browsing.log_page(visit.db, scopes, visit.before)) | whole
+    return entries(visit, Withdrawals(visit), browsing.log_page(visit.db, scopes, visit.before)) | whole
 
 
 def disputes(visit: Visit) -> dict[str, Any]:
-    shown, claims = entries(visit, browsing.dispute_page(visit.db, visit.namespace, visit.before)), {}
+    rows = browsing.dispute_page(visit.db, visit.namespace, visit.before)
+    shown = entries(visit, Withdrawals(visit), rows)
+    claims = {}
     for entry in shown["rows"]:
         with suppress(KvgraftError):  # A damaged one is listed without its details.
             claims[entry.index] = dispute_in(entry).claim

@@ -14,8 +14,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 # matplotlib draws in these, and each then becomes a class.
-_CLASSES = {"#000001": "first", "#000002": "second", "#000003": "rule", "#000004": "label"}
-_FIRST, _SECOND, _RULE, _LABEL = _CLASSES
+_CLASSES = {
+    "#000001": "first",
+    "#000002": "second",
+    "#000003": "rule",
+    "#000004": "label",
+    "#000005": "third",
+}
+_FIRST, _SECOND, _RULE, _LABEL, _THIRD = _CLASSES
 _SETTINGS: Any = {
     "svg.fonttype": "none",
     "font.size": 9,
@@ -32,7 +38,7 @@ def _draw(
     figure, days = Figure((4.2, 2.1)), range(len(series[0]))
     axes = figure.add_axes((0.14, 0.14, 0.80, 0.80))
     edges, below = [day - 0.5 for day in (*days, len(days))], [0.0] * len(days)
-    for values, colour in zip(series, (_FIRST, _SECOND), strict=False):
+    for values, colour in zip(series, (_FIRST, _SECOND, _THIRD), strict=False):
         tops = [low + value for low, value in zip(below, values, strict=True)]
         if level or len(days) > 100:
             axes.stairs(tops, edges, baseline=below, fill=True, color=colour, linewidth=0, clip_on=False)
@@ -78,6 +84,6 @@ def by_day(
     *series: tuple[float, ...],
     level: bool = False,
 ) -> Markup:
-    """Up to two series, stacked. A `level` lasts from day to day, and is drawn as an area."""
+    """Up to three series, stacked. A `level` lasts from day to day, and is drawn as an area."""
     with _drawing, matplotlib.rc_context(_SETTINGS):
         return _inline(_draw(first_day, series, spell, level), description)

@@ -10,6 +10,7 @@ from kvgraft_registry.base.oidc.issuers import Issuers
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog.database import Database, identity
 from kvgraft_registry.web.app import Console
+from kvgraft_registry.web.local_user import LocalUser
 from kvgraft_registry.web.sessions import Identify, Sessions
 
 _MOST_CONNECTIONS = 256
@@ -27,12 +28,15 @@ class ConsoleServer:
         tls: ssl.SSLContext | None = None,
         any_host: bool = True,
         issuers: Issuers | None = None,
+        user: LocalUser | None = None,
     ) -> None:
         with database.read() as db:
             catalog = identity(db)
         sessions = Sessions(identify, f"kvgraft-{catalog.id[:8]}", catalog.log_key, database)
         config = uvicorn.Config(
-            Console(database, settings, sessions, issuers or Issuers(None), any_host=any_host).app(),
+            Console(
+                database, settings, sessions, issuers or Issuers(None), any_host=any_host, user=user
+            ).app(),
             log_level="error",
             log_config=None,
             lifespan="off",

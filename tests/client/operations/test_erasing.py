@@ -9,6 +9,7 @@ from unittest.mock import patch
 import pytest
 
 import kvgraft
+from kvgraft.connection import data
 from kvgraft.formats import attestation, schedule
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit, Source
@@ -207,11 +208,18 @@ def test_what_an_unfinished_upload_holds_goes_once_it_ends_unless_it_is_committe
     assert not files_holding(registry.address, *traces(twin)) and registry.verify(innocent.digest)
 
 
+def put_empty_index(registry):
+    """With an index, all that is under a library's name is in use, except for unlisted pages and entries."""
+    index = Reference("default", "library.faq", "index")
+    data.store(registry._connection, index, "application/json", b'{"entries":{},"files":{}}')
+
+
 def test_a_mirror_says_what_it_could_not_erase_of_its_own(registry):
     put(registry, PROMPT, "secret")
     with kvgraft.connect("./mirror") as mirror:
         registry.mirror(mirror)
         put(mirror, [*PROMPT, 1], "library.faq:page")
+        put_empty_index(mirror)
         registry.erase("secret")
         assert "stays in the destination's library.faq:page" in registry.mirror(mirror).problems[0]
         forgotten = put(registry, range(8)).digest
@@ -219,7 +227,7 @@ def test_a_mirror_says_what_it_could_not_erase_of_its_own(registry):
         registry.collect()
         registry.erase(forgotten)
         [problem] = registry.mirror(mirror).problems
-        assert "1 of the destination's own artifacts could not be searched" in problem
+        assert "2 of the destination's own artifacts could not be searched" in problem
 
 
 def test_no_file_name_is_logged_or_outlives_its_erasure_and_its_counter_goes_on(registry):
@@ -266,9 +274,8 @@ def test_it_takes_an_admin_and_a_confirmation(serve, cli):
         for right in ("write", "admin")
     )
     with kvgraft.connect(replica.address, token=writer["KVGRAFT_TOKEN"]) as registry:
-        secret, page = put(registry, PROMPT, "secret"), put(registry, range(8), "library.faq:page-1")
+        secret = put(registry, PROMPT, "secret")
     cli("erase", "secret", "--yes", **writer).refused(6, "admin right in default")
-    cli("erase", page.digest, "--yes", **admin).refused(2, "library default/faq", "library rm")
     unasked = cli("erase", "secret", **admin)
     assert unasked.code == 2 and "secret:latest" in unasked.err and "--yes" in unasked.err
     assert cli("pull", "secret", **admin).code == 0

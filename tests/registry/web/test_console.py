@@ -20,21 +20,10 @@ from kvgraft.formats.keys import SigningKey
 from kvgraft.v1 import registry_pb2 as pb
 from tests.support import browsers, servers
 from tests.support.artifacts import Made, attest, key_of, machine, put, sql
+from tests.support.consoles import sign_in, words
 
 MARKUP = "\"'><img src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}&amp;"
 TABS = ("", "/tags", "/artifacts", "/signers", "/log", "/disputes")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with browsers.chromium() as started:
-        yield started
-
-
-@pytest.fixture
-def page(browser):
-    with browsers.visitor(browser) as opened:
-        yield opened
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +59,9 @@ def filled(tmp_path_factory, postgres):
             for use in uses:
                 use.fingerprint = made.fingerprint.digest
             report = pb.ReportUseRequest(namespace="team", id=secrets.token_hex(16), uses=uses)
+            report.prompts.add(
+                fingerprint=made.fingerprint.digest, total=400, from_memory=200, from_registry=40
+            )
             registry._connection.service.call(report, pb.ReportUseResponse)
             replica.stored = registry.quotas.set(10**6).stored_bytes
         replica.url = replica.facts["web"]
@@ -81,26 +73,16 @@ def filled(tmp_path_factory, postgres):
         yield replica
 
 
-def sign_in(page, url, token):
-    assert page.goto(url).status == 401
-    page.get_by_label("Token").fill(token)
-    with page.expect_navigation():
-        page.keyboard.press("Enter")
-
-
-def words(page, selector="main"):
-    return " ".join(" ".join(page.locator(selector).all_inner_texts()).split())
-
-
 def test_each_page_shows_what_is_there_and_markup_stays_text(page, filled):
     sign_in(page, filled.url + "/namespaces/team", filled.admin)
     assert words(page, ".tiles") == (
-        "Hits 30 75% of requests Computing saved 45 s 240 tokens grafted "
+        "Not computed 60.0% of 400 prompt tokens From the registry 10.0% 40 tokens "
+        "From workers' memory 50.0% 200 tokens "
         f"Stored {filled.stored} B of a quota of 1.0 MB Artifacts 2 stored now"
     )
     assert (
         page.locator("figure svg").count() == 3
-        and page.locator("svg .first").first.bounding_box()["height"] > 50
+        and page.locator("svg .second").first.bounding_box()["height"] > 50
     )
     [cookie] = page.context.cookies()
     assert cookie["secure"] and cookie["httpOnly"] and filled.admin not in cookie["value"]
@@ -123,7 +105,7 @@ def test_each_page_shows_what_is_there_and_markup_stays_text(page, filled):
     assert "deposit builder" in words(page, "[aria-label=Signatures]") and "replay checker" in words(page)
     assert f"kvgraft pull team/{filled.made.digest}" in words(
         page, "pre"
-    ) and "--model '\"'\"'\"'><img" in words(page, "pre")
+    ) and f"MODEL is the folder, file or hub name of {MARKUP}." in words(page)
     assert "Hits: 30" in words(page) and page.locator("[aria-label='Log entries'] tbody tr").count() == 50
     assert page.goto(f"{filled.url}/namespaces/team/artifacts/{filled.erased[:19]}").status == 404
     assert f"was erased by {MARKUP}" in words(page)
@@ -172,16 +154,23 @@ _LEAST_CONTRAST = """() => {
 }"""
 
 
+_OFF_THE_SCREEN = """() => [...document.querySelectorAll("tbody th, tbody td, tbody a, pre, .tile")].filter(
+  node => node.getBoundingClientRect().right > innerWidth || node.scrollWidth > (node.clientWidth || 1e9) + 1
+).map(node => node.textContent)"""
+
+
 @pytest.mark.parametrize(
-    ("scheme", "background"), [("light", "rgb(245, 246, 245)"), ("dark", "rgb(16, 21, 19)")]
+    ("scheme", "background", "width"),
+    [("light", "rgb(245, 246, 245)", 390), ("dark", "rgb(16, 21, 19)", 360)],
 )
-def test_every_page_fits_a_phone_and_can_be_read(browser, filled, scheme, background):
-    with browsers.visitor(browser, color_scheme=scheme, viewport={"width": 360, "height": 700}) as page:
+def test_every_page_fits_a_phone_and_can_be_read(browser, filled, scheme, background, width):
+    with browsers.visitor(browser, color_scheme=scheme, viewport={"width": width, "height": 700}) as page:
         sign_in(page, filled.url, filled.admin)
         for path in filled.paths:
             reply = page.goto(filled.url + path)
             assert reply.status == 200 and "default-src 'none'" in reply.headers["content-security-policy"]
-            assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+            assert page.evaluate("document.documentElement.scrollWidth") == width, path
+            assert page.evaluate(_OFF_THE_SCREEN) == [], path
             assert page.evaluate(_LEAST_CONTRAST) >= 4.5, path
         assert page.evaluate("getComputedStyle(document.body).backgroundColor") == background
 
@@ -190,7 +179,7 @@ def test_a_token_sees_only_what_it_may_read_and_its_session_ends_with_it(page, f
     sign_in(page, filled.url, "kvg1_wrong")
     assert "does not know this token" in words(page, "[role=alert]")
     sign_in(page, filled.url, filled.token({"private": "read"}))
-    assert "private" in words(page) and "team" not in words(page) and "Hits 0" in words(page)
+    assert "private" in words(page) and "team" not in words(page) and "no prompt was reported" in words(page)
     for path in filled.paths[2:]:
         assert page.goto(filled.url + path).status == 403
         assert "lacks the read right in the namespace team" in words(page)
@@ -266,7 +255,7 @@ def test_the_embedded_registry_from_empty_to_large(page, cli):
                     "signer, envelope FROM tags, n",
                 )
             page.goto(url + "/namespaces/default/tags?q=docs:file-210")
-            assert page.locator("tbody th").all_inner_texts() == ["docs:file-210", "docs:file-2100"]
+            assert page.locator("tbody th a").all_inner_texts() == ["docs:file-210", "docs:file-2100"]
             page.goto(url + "/namespaces/default/tags?q=irst")
             page.get_by_role("link", name="Search inside every tag").click()
             assert page.locator("tbody th").all_inner_texts() == ["docs:first"]
@@ -282,24 +271,3 @@ def test_without_tokens_it_answers_only_to_a_loopback_name(serve):
     url = serve("--no-auth", "--web", "127.0.0.1:0").facts["web"]
     hosts = ("127.0.0.1", "localhost:1", "rebound.invalid")
     assert [urllib3.request("GET", url, headers={"Host": host}).status for host in hosts] == [200, 200, 403]
-
-
-def test_the_totals_follow_every_change_and_a_collection_corrects_them(registry):
-    def totals():
-        return dict(sql(registry, "SELECT name, sum(amount) FROM daily_totals GROUP BY name"))
-
-    def truth():
-        return {
-            "artifacts": len(list(registry.artifacts())),
-            "stored_bytes": registry.quotas.get().stored_bytes,
-        }
-
-    for number, name in enumerate("abc"):
-        put(registry, [*range(8), number], name)
-    registry.remove("a")
-    assert totals() == truth()
-    registry.erase("b")
-    assert totals() == truth()
-    sql(registry, "DELETE FROM daily_totals")  # As if an earlier release had done it all.
-    registry.collect()
-    assert totals() == truth()

@@ -75,7 +75,6 @@ def test_the_third_turn_equals_a_fresh_run_of_the_same_segments(model, worker):
     assert len(prompt.segments) == 6
 
 
-@pytest.mark.filterwarnings("ignore:.*tool call 1")
 def test_openai_spellings_are_understood(worker):
     def chat(role, content, arguments):
         call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": arguments}}]}
@@ -88,13 +87,6 @@ def test_openai_spellings_are_understood(worker):
         worker.chat([user([{"type": "image_url", "image_url": {"url": "x"}}])])
 
 
-def test_todays_date_is_fixed_with_a_warning(model, make_worker):
-    tokenizer = tiny_tokenizer("{{ strftime_now('%d %b %Y') }}" + TEMPLATE)
-    with pytest.warns(kvgraft.KvgraftWarning, match="date"):
-        prompt = make_worker(model, tokenizer).chat([SYSTEM])
-    assert tokenizer.decode(prompt.segments[0]).startswith("01 Jan 2025")
-
-
 def test_a_template_without_a_system_role_still_shows_the_document(model, make_worker):
     strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
     tokenizer = tiny_tokenizer(strict + TEMPLATE)
@@ -104,8 +96,8 @@ def test_a_template_without_a_system_role_still_shows_the_document(model, make_w
     assert_exact(worker.ask("Why?", "doc"), model, prompt.segments, grafted=artifact.tokens)
 
 
-def test_tools_that_the_template_drops_are_warned_of(model, worker, make_worker):
-    with pytest.warns(kvgraft.KvgraftWarning, match="tools"):
+def test_tools_that_the_template_drops_are_refused(model, worker, make_worker):
+    with pytest.raises(kvgraft.InvalidInput, match="leaves the tools out"):
         make_worker(model, tiny_tokenizer(TEMPLATE.replace("if tools", "if false"))).chat([SYSTEM], TOOLS)
     with warnings.catch_warnings(action="error"):
         worker.chat([SYSTEM], TOOLS)

@@ -4,40 +4,38 @@ import errno
 import os
 import subprocess
 import time
-import zipfile
 import zlib
 from pathlib import Path
 
-import docx
 import psutil
 import pytest
 
 import kvgraft
 from kvgraft.base import limits
+from kvgraft_worker.base.limited_process import Budget, LimitedProcess, Stopped
 from kvgraft_worker.library.pages import documents
-from kvgraft_worker.library.pages.limited_process import Budget, LimitedProcess, Stopped
+from tests.support.documents import write_word
 
 FACT = "The vault of Zanzibar opens with quokka."
 
 
-def word_with(path, body):
-    docx.Document().save("empty.docx")
-    with zipfile.ZipFile("empty.docx") as empty, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as packed:
-        for name in empty.namelist():
-            packed.writestr(name, empty.read(name).replace(b"<w:body>", b"<w:body>" + body))
-
-
 def merged_cell(path):
-    row = b"<w:tr><w:tc><w:tcPr><w:vMerge%s/></w:tcPr><w:p><w:r><w:t>x</w:t></w:r></w:p></w:tc></w:tr>"
-    word_with(path, b"<w:tbl>" + row % b' w:val="restart"' + row % b"" * 499 + b"</w:tbl>")
+    words = "<w:p><w:r><w:t>x</w:t></w:r></w:p>"
+    row = f"<w:tr><w:tc><w:tcPr><w:vMerge%s/></w:tcPr>{words}</w:tc><w:tc>{words}</w:tc></w:tr>"
+    write_word(path, "<w:tbl>" + row % ' w:val="restart"' + row % "" * 499 + "</w:tbl>")
 
 
 def long_list(path):
     path.write_text("<ol>" + "<li>item</li>" * 20_000 + "</ol>")
 
 
+def many_styles(path):
+    rules = "".join(f"[id*='{number}'] * {{color: red}}" for number in range(20_000))
+    path.write_text(f"<style>{rules}</style>" + "<div>" * 50 + "<p>item" * 20_000)
+
+
 def empty_paragraphs(path):
-    word_with(path, b"<w:p/>" * 10_000_000)
+    write_word(path, "<w:p/>" * 10_000_000)
 
 
 def strokes(path):
@@ -67,10 +65,19 @@ def index_skipping(library, folder):
 
 
 @pytest.mark.parametrize(
+    ("name", "make", "last_line", "lines"),
+    [("merged.docx", merged_cell, "| x | x |", 500), ("list.html", long_list, "20000. item", 20_000)],
+)
+def test_a_long_merged_cell_and_a_long_list_are_read_within_the_limits(name, make, last_line, lines):
+    make(Path(name))
+    [section] = documents.read(Path(name), None).sections
+    assert section.text.endswith(last_line) and len(section.text.splitlines()) == lines
+
+
+@pytest.mark.parametrize(
     ("name", "make", "seconds", "cause"),
     [
-        ("merged.docx", merged_cell, 2, "takes more than 2 s of processor time"),
-        ("list.html", long_list, 2, "takes more than 2 s of processor time"),
+        ("styled.html", many_styles, 1, "takes more than 1 s of processor time"),
         ("blank.docx", empty_paragraphs, 10, "needs more than 256 MiB of memory"),
         ("strokes.pdf", strokes, 10, "needs more than 256 MiB of memory"),
     ],
@@ -86,9 +93,9 @@ def test_a_costly_document_is_named_and_skipped(library, folder, monkeypatch, na
 
 
 def test_a_small_document_that_unpacks_to_too_much_text_is_named_and_skipped(folder):
-    paragraph = b"<w:p><w:r><w:t>%s</w:t></w:r></w:p>" % (b"word" * limits.MIB)
-    word_with(folder / "long.docx", paragraph * 17)
-    with pytest.raises(documents.Unreadable, match=r"long\.docx is over the limit of 64 MiB of text"):
+    paragraph = f"<w:p><w:r><w:t>{'word' * limits.MIB}</w:t></w:r></w:p>"
+    write_word(folder / "long.docx", paragraph * 17)
+    with pytest.raises(kvgraft.InvalidInput, match=r"long\.docx is over the limit of 64 MiB of text"):
         documents.read(folder / "long.docx", None)
 
 
@@ -138,7 +145,7 @@ def test_one_helper_reads_many_files_and_does_not_outlive_the_call(library, fold
 
 
 def test_a_crash_or_a_hang_costs_only_that_call(monkeypatch):
-    monkeypatch.setattr("kvgraft_worker.library.pages.limited_process._CLOCK_TIME_FACTOR", 1)
+    monkeypatch.setattr("kvgraft_worker.base.limited_process._CLOCK_TIME_FACTOR", 1)
     budget = Budget(processor_seconds=1, memory_bytes=256 * limits.MIB)
     with LimitedProcess() as process:
         with pytest.raises(Stopped, match="crashes with status -6"):

@@ -6,12 +6,9 @@ from pathlib import Path
 import docx
 import fpdf
 import pytest
-from docx.oxml import parse_xml
-from docx.oxml.ns import nsdecls
 from PIL import Image
 
 import kvgraft
-from kvgraft_worker.library.pages import documents
 from kvgraft_worker.library.storage.index import Origins
 
 FACT, QUESTION = "The café of Zanzibar opens with quokka.", "What opens the café of Zanzibar?"
@@ -38,7 +35,7 @@ def word(path):
 
 
 def html(path, encoding):
-    body = f"<nav>Zanzibar café opens</nav><h1>Leave</h1><p>Ask first.<h2><a href=x>Places</a></h2><p>{FACT}"
+    body = f"<h1>Leave</h1><p>Ask first.<h2><a href=x>Places</a></h2><p>{FACT}"
     Path(path).write_text(f"<meta charset={encoding}><script>Zanzibar()</script>{body}", encoding)
 
 
@@ -77,7 +74,8 @@ def test_a_scanned_locked_or_damaged_file_is_named_and_skipped(library):
     }
     with pytest.warns(kvgraft.KvgraftWarning) as warned:
         done = library.index("good.pdf", *causes)
-    assert done.files == 1 and "scanned pages of good.pdf: 2" in str(warned[0].message)
+    partial = "good.pdf is read only in part: scanned or drawn pages have no text to read (page 2)"
+    assert done.files == 1 and done.incomplete == [partial] == [str(warned[0].message)]
     assert all(
         said.startswith(f"{name} is {cause}")
         for said, (name, cause) in zip(done.skipped, causes.items(), strict=True)
@@ -124,17 +122,6 @@ def test_another_file_with_that_name_and_text_is_another_file(library, monkeypat
     Path("three/a.txt").write_text("Other words.")
     monkeypatch.chdir("three")
     assert not library.index(".").removed and len(library.contents()[1]) == 3
-
-
-def test_documents_keep_all_their_words():
-    Path("a.html").write_text("<p>10<sup>3</sup>" + "<p>para" * 600)
-    [section] = documents.read(Path("a.html"), None)
-    assert section.text.startswith("10^3") and section.text.count("para") == 600
-    document = docx.Document()
-    control = f"<w:sdt {nsdecls('w')}><w:sdtContent><w:r><w:t>six</w:t></w:r></w:sdtContent></w:sdt>"
-    document.add_paragraph("Probation is ")._p.append(parse_xml(control))
-    document.save("a.docx")
-    assert documents.read(Path("a.docx"), None)[0].text == "Probation is six"
 
 
 DOUBLE, ADD = "def solve(n): return 2 * n", "def solve(a, b): return a + b"

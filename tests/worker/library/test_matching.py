@@ -28,6 +28,9 @@ MEDIAN = "What is the median of 4, 9, 1?", [[4, 9, 1]]
         ("Tax $68 at 15% a year.", [68, 15], "Tax $50 at 12 percent a year.", [50, 12]),
         (*MEDIAN, "What is the median of twenty one and twenty two?", [[21, 22]]),
         ("Halve 2.5", [2.5], "Halve 7", [7]),
+        (*MEDIAN, "What is the median of 8, 7, and 5?", [[8, 7, 5]]),
+        ("Ann has 5 pens. How many has she?", [5], "Ann  has 6 pens.\n\nhow many has she", [6]),
+        ("If 5 pens go, how many are gone?", [5], "if 6 pens go. How many are gone?", [6]),
         ("Double -3", [-3], "Double −8", [-8]),
         ('Reverse "ab, c"', ["ab, c"], "Reverse 'Is it? (5)'", ["Is it? (5)"]),
         ("Wie viele Teiler hat 36?", [36], "Wie viele Teiler hat 48?", [48]),
@@ -98,6 +101,46 @@ def test_the_same_question_gives_its_own_arguments(stored, arguments, asked, wan
 )
 def test_anything_that_could_change_the_answer_is_refused(stored, arguments, asked):
     assert arguments_for(stored, arguments, asked) is None
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("Mary Ann and Tom share 12 sweets.", "Mary, Ann and Tom share 12 sweets."),
+        ("Mary Ann and Tom share 12 sweets.", "Mary\nAnn and Tom share 12 sweets."),
+        ("Share 12 among Mary, Ann; Tom.", "Share 12 among Mary; Ann, Tom."),
+        ("Buy 12 each of ice cream and cake.", "Buy 12 each of ice, cream and cake."),
+        ("12 boys who are late leave.", "12 boys, who are late, leave."),
+        ("Add 12. If it rains add more.", "Add 12 if it rains. Add more."),
+        ("Add 12, and square.", "Add 12 and square."),
+        ("Take 12: 4 times.", "Take 12; 4 times."),
+        ("Sum the first row of 12 2\n3 4", "Sum the first row of 12 2 3\n4"),
+        ("Sum 12, 1/2", "Sum 12 1/2"),
+        ("Count 12, 1/2", "Count 12 and 1/2"),
+        ("Sum 12, -3", "Sum 12 -3"),
+        ("Convert 12 mol to mmol.", "Convert 12 mol to Mmol."),
+        ("Convert 12 mmol to mol.", "Convert 12 Mmol to mol."),
+        ("mmol in 12 mol?", "Mmol in 12 mol?"),
+        ("Take 12 kg. mg in that?", "Take 12 kg. Mg in that?"),
+        ("Give 12 J in cal.", "Give 12 J in Cal."),
+        ("Price 12 tins of polish wax.", "Price 12 tins of Polish wax."),
+        ("A = 12. a = 3. Find a.", "a = 12. A = 3. Find a."),
+        ("Give 12 J in calories.", "Give 12 J in Calories."),
+        ("Give 12 rem in mrem.", "Give 12 rem in Mrem."),
+        ("Weigh 12 5 kg bags.", "Weigh 12 and 5 kg bags."),
+        ("Weigh 12 mol of CO2.", "Weigh 12 mol of CO 2."),
+        ("Run:\n for a in b:\n  n += 12\n  n += n", "Run:\n for a in b:\n  n += 12\n n += n"),
+    ],
+)
+def test_punctuation_and_case_that_can_change_the_meaning_count(first, second):
+    assert arguments_for(first, [12], second) is None
+    assert arguments_for(second, [12], first) is None
+    assert arguments_for(first, [12], first.replace("12", "14")) == [14]
+
+
+def test_a_number_with_more_digits_than_a_float_keeps_is_not_taken_for_another():
+    assert arguments_for("Halve 2.5", [2.5], "Halve 2.50000000000000000001") is None
+    assert arguments_for("Halve 2.5", [2.5], "Halve 123456789012345678.5") is None
 
 
 @pytest.mark.parametrize(

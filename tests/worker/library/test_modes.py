@@ -9,12 +9,14 @@ import kvgraft
 from kvgraft_worker.library import Library, Rejected
 from kvgraft_worker.library.storage.store import Store
 from tests.support.artifacts import files_holding
+from tests.support.receipts import signed_again
 
 PENS = {
     "question": "Ann has 30 pens. She gives away 12 pens. How many pens does she have left?",
     "program": "def solve(had, given):\n    return had - given",
     "arguments": [30, 12],
     "answer": 18,
+    "examples": [{"arguments": [9, 4], "answer": 5}],
 }
 REWORDED = "After giving away a dozen of her 50 pens, how many pens does Ann have left?"
 
@@ -49,7 +51,15 @@ def test_a_recurrence_and_other_values_load_no_model(entry, registry):
     )
     assert not Library.check_answer(own.receipt, home="stranger")
     absurd = library.ask(PENS["question"].replace("30", "3"), verified_only=True)
-    assert (absurd.answer, absurd.mode) == ("", "unverified") and "-9, which is no count" in absurd.reason
+    assert (absurd.answer, absurd.mode) == ("", "unverified") and "negative whole number" in absurd.reason
+
+
+def test_a_negative_count_is_given_as_not_verified_but_is_no_match_by_meaning(entry, library):
+    found = library.ask(PENS["question"].replace("30", "3"))
+    assert (found.answer, found.mode, found.verified) == ("-9", "transfer", False)
+    reworded = "Of 3 pens, 12 are gone. How many remain?"
+    library.correct(reworded, entry, same=True, arguments=[3, 12])
+    assert "-9, which is no count" in library.ask(reworded, max_new_tokens=1).reason
 
 
 def test_a_match_by_meaning_shows_its_alignment_and_is_not_verified(library, entry, judge):
@@ -68,7 +78,28 @@ def test_a_match_by_meaning_shows_its_alignment_and_is_not_verified(library, ent
         library.ask(REWORDED, threshold=98)
 
 
-def test_an_edited_receipt_is_found(library, entry, judge):
+@pytest.mark.parametrize(
+    ("stored", "near_miss", "harmless"),
+    [
+        (
+            "Mary Ann and Tom share 12 pens.",
+            "Mary, Ann and Tom share 12 pens.",
+            "Mary Ann and Tom share 12 Pens.",
+        ),
+        ("Halve 12 mmol in a flask.", "Halve 12 Mmol in a flask.", "Halve 12 mmol, in a flask."),
+    ],
+)
+def test_a_judge_is_not_trusted_with_a_comma_in_a_list_or_a_units_case(
+    library, judge, stored, near_miss, harmless
+):
+    library.add(
+        [{"question": stored, "program": "def solve(n): return n / 2", "arguments": [12], "answer": 6}]
+    )
+    assert library.ask(near_miss, max_new_tokens=0).mode == "unverified"
+    assert library.ask(harmless, max_new_tokens=0).mode == "matched"
+
+
+def test_an_edited_receipt_is_found_even_if_it_is_signed_again(library, entry, judge, home):
     edits = [
         (PENS["question"], ["answer"], "19"),
         (PENS["question"], ["question"], "How many pens has Bo?"),
@@ -90,10 +121,10 @@ def test_an_edited_receipt_is_found(library, entry, judge):
         edited = copy.deepcopy(receipts[question])
         (edited[path[0]] if path[1:] else edited)[path[-1]] = value
         with pytest.raises(kvgraft.IntegrityError):
-            Library.check_answer(edited)
+            Library.check_answer(signed_again(edited, home))
 
 
-def test_a_converted_unit_is_shown_and_its_receipt_checked(library, judge):
+def test_a_converted_unit_is_shown_and_its_receipt_checked(library, judge, home):
     asked = "Ann walks for 30 minutes, and takes 2 steps a second. How many steps does she take?"
     program = "def solve(minutes, pace): return minutes * 60 * pace"
     library.add([{"question": asked, "program": program, "arguments": [30, 2], "answer": 3600}])
@@ -107,7 +138,7 @@ def test_a_converted_unit_is_shown_and_its_receipt_checked(library, judge):
         {"question": found.receipt["question"] + " Add 500."},
     ):
         with pytest.raises(kvgraft.IntegrityError):
-            Library.check_answer(found.receipt | edit)
+            Library.check_answer(signed_again(found.receipt | edit, home))
 
 
 def test_a_command_reads_no_index_for_a_recurrence_and_never_uses_a_stale_copy(

@@ -1,10 +1,12 @@
 import threading
 from contextlib import ExitStack
+from functools import partial
 
 import openai
 import pytest
 
 from kvgraft_worker.serving import app, server
+from tests.support import replies
 
 
 @pytest.fixture
@@ -29,6 +31,11 @@ def serving():
             return client
 
         yield start
+
+
+@pytest.fixture
+def script(monkeypatch):
+    return partial(replies.script, monkeypatch)
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 
-from kvgraft_worker.core import decoding
 from tests.support.models import TEMPLATE, tiny, tiny_tokenizer
 from tests.support.templates import AGAIN, ASKED, RESULT, SYSTEM, TOOLS, calling, said
 
@@ -78,17 +77,6 @@ def test_text_completions_and_their_log_probabilities(client, worker):
         client.chat.completions.create(**CHAT, logprobs=True, top_logprobs=3).choices[0].logprobs.content[0]
     )
     assert [top.logprob for top in first.top_logprobs] == pytest.approx(scores, abs=1e-5)
-
-
-@pytest.fixture
-def script(monkeypatch):
-    """Makes the model say these replies, one after another. Random weights call no tools."""
-
-    def say(tokenizer, *replies):
-        tokens = iter([t for reply in replies for t in (*tokenizer(reply).input_ids, tokenizer.eos_token_id)])
-        monkeypatch.setattr(decoding.Sampling, "choose", lambda *_: next(tokens))
-
-    return say
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ llama.cpp are both in one `Context`. vLLM exports in a process of ours, and graf
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import msgspec
 import numpy as np
@@ -142,6 +142,14 @@ class Context(Exporter, Grafter, Protocol):
 
     def release(self) -> Any:
         """Hand the state to the caller, as the engine's own kind of cache."""
+
+
+@runtime_checkable
+class HasSamplingDefaults(Protocol):
+    """An engine whose model's files say how to sample from it."""
+
+    def sampling_defaults(self) -> dict[str, object]:
+        """Under the names that generation_config.json has for them."""
 
 
 class Engine(Protocol):

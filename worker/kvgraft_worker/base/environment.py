@@ -24,6 +24,11 @@ def graft_deadline() -> float | None:
     return units.duration(given, "KVGRAFT_GRAFT_DEADLINE").total_seconds() if given else None
 
 
+def chat_date() -> str:
+    """The date that chat templates are given in place of today's."""
+    return os.environ.get("KVGRAFT_CHAT_DATE", "").strip()
+
+
 def _is_on(name: str) -> bool:
     return os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
 

@@ -3,13 +3,17 @@
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from functools import partial
+from datetime import datetime
+from functools import cache, partial
 from itertools import accumulate
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, Self, TypeAlias
+
+import msgspec
 
 from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, LimitExceeded
+from kvgraft.formats.attestation import ChatFacts, Sequel
 from kvgraft_worker.base.caller import NOBODY, Caller
 from kvgraft_worker.base.engine import Engine
 
@@ -44,6 +48,9 @@ class Tokenizer(Protocol):
     def decode(self, tokens: Sequence[int], *, markers: bool = False) -> str:
         """With `markers`, the hidden tokens too."""
 
+    def bytes_of(self, token: int) -> bytes:
+        """The bytes of a token that may be only part of a character."""
+
     def controls_in(self, text: str) -> list[str]: ...
 
     def escape(self, text: str, only: Collection[str] | None = None) -> str:
@@ -56,8 +63,9 @@ class Tokenizer(Protocol):
         *,
         reply: bool,
         options: Mapping[str, Any],
+        time: datetime,
     ) -> str:
-        """Apply the chat template, with the start of a `reply` if asked."""
+        """Apply the chat template, with the start of a `reply` if asked. Its clock shows `time`."""
 
     def encode_rendered(self, text: str, *, joined: bool = False) -> list[int]:
         """A `joined` text goes on from another."""
@@ -75,6 +83,20 @@ class ChatRenderer(Protocol):
         """Up to the reply if the chat awaits one, and otherwise up to the next question."""
 
 
+class DeferredSequel:
+    """Works out a chat's sequel on the first call. Only a deposit needs it, and it is slow."""
+
+    def __init__(self, work_out: Callable[[], Sequel]) -> None:
+        self._work_out = cache(work_out)
+
+    def __call__(self) -> Sequel:
+        return self._work_out()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled prompt has the result, and not the tokenizer."""
+        return DeferredSequel, (partial(msgspec.structs.replace, self()),)
+
+
 @dataclass(frozen=True, slots=True)
 class Prompt:
     """A tokenised prompt. Iterating over it gives its segments."""
@@ -84,6 +106,19 @@ class Prompt:
     tokenizer: Digest | None = None
     _why_unshared: str | None = field(default=None, repr=False, compare=False)
     _caller: Caller = field(default=NOBODY, repr=False, compare=False)
+    _known: ChatFacts = field(default_factory=ChatFacts, repr=False, compare=False)
+    _sequel: DeferredSequel | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def date(self) -> str | None:
+        """The date that the chat template states in it, such as `2026-03-31`. Most state none."""
+        return self._known.date or None
+
+    def _facts(self) -> ChatFacts:
+        return msgspec.structs.replace(self._known, sequel=self._sequel()) if self._sequel else self._known
+
+    def _with_facts(self, facts: ChatFacts) -> Self:
+        return replace(self, _known=facts, _sequel=None)
 
     def __iter__(self) -> Iterator[Sequence[int]]:
         return iter(self.segments)

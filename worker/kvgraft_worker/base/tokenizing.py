@@ -1,38 +1,28 @@
 """What every engine's tokenizer shares: a document's text never becomes a control token."""
 
-import json
 import re
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from datetime import datetime
 from itertools import pairwise
 from typing import Any
 
 from kvgraft.base import canonical
 from kvgraft.base.digest import Digest
-from kvgraft.errors import InvalidInput, KvgraftWarning
+from kvgraft.errors import InvalidInput
 
 # A noncharacter, put inside a control token's text so that nothing matches it.
 _BREAK = "\ufdd1"
-_TODAY = re.compile(r"strftime_now\s*\(")
-_TODAY_IN_A_FORMAT = re.compile(r"""strftime_now\s*\(\s*(['"])([^'"]*)\1\s*\)""")
-_FIXED_DATE = datetime(2025, 1, 1)
-_NOT_OPTIONS = ("self", "messages", "conversations", "tools", "add_generation_prompt", "chat_template")
+_NOT_OPTIONS = (
+    "self",
+    "messages",
+    "conversations",
+    "tools",
+    "add_generation_prompt",
+    "chat_template",
+    "strftime_now",
+)
 # One of these stays apart from any text that follows it.
 _ANCHORS = ("\n", "0", "\x01")
-
-
-def without_today(template: str) -> str:
-    """A template that shows today's date would make every artifact a miss tomorrow."""
-    if not _TODAY.search(template):
-        return template
-    message = f"the chat template inserts today's date, so it is given {_FIXED_DATE:%Y-%m-%d} instead"
-    warnings.warn(message, KvgraftWarning, stacklevel=1)
-    template = _TODAY_IN_A_FORMAT.sub(lambda call: json.dumps(_FIXED_DATE.strftime(call[2])), template)
-    if _TODAY.search(template):  # Its format is not a literal.
-        return f"{{% macro strftime_now(format) %}}{_FIXED_DATE:%Y-%m-%d}{{% endmacro %}}{template}"
-    return template
 
 
 def check_options(options: Collection[str], more: Collection[str] = ()) -> None:

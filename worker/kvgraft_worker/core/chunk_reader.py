@@ -93,6 +93,8 @@ class ChunkReading:
         """`seconds` is how long to wait for chunks in all. `reuse` is as in `Grafter.slots`."""
         self.delivered = 0
         """How many of the plan's parts the engine has, from the first."""
+        self.fetched_parts: set[int] = set()
+        """The places in the plan of those that were not in memory."""
         self.error: KvgraftError | None = None
         self._reader, self._source, self._namespace = reader, source, namespace
         self._plan, self._ring = plan, grafter.ring
@@ -153,6 +155,8 @@ class ChunkReading:
     def _deliver(self) -> None:
         if slot := self._slots[self.delivered]:
             slot.keep([arrival.content for arrival in self._ahead[0] if arrival.content is not None])
+        if any(arrival.fetch for arrival in self._ahead[0]):
+            self.fetched_parts.add(self.delivered)
         self._reader.borrowed -= self._buffered(self.delivered)
         self._slots[self.delivered] = None
         self._ahead.popleft()

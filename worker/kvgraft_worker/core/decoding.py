@@ -22,6 +22,9 @@ class Sampling:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     bias: Mapping[int, float] = field(default_factory=dict)
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    """As in transformers, it counts the prompt's tokens too."""
 
     def __post_init__(self) -> None:
         for name in ("max_new_tokens", "top_k", "seed"):
@@ -33,9 +36,21 @@ class Sampling:
         if not (isinstance(self.top_p, int | float) and 0 < self.top_p <= 1):
             raise InvalidInput(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
 
-    def choose(self, logits: Logits, random: np.random.Generator, said: Mapping[int, int]) -> int:
-        """`said` counts the reply's tokens so far."""
+    def choose(
+        self,
+        logits: Logits,
+        random: np.random.Generator,
+        said: Mapping[int, int],
+        prompted: Collection[int] = (),
+    ) -> int:
+        """`said` counts the reply's tokens so far, and `prompted` has the prompt's."""
         scores = require_numbers(logits.floats())
+        if self.repetition_penalty != 1:
+            scores = scores.copy()
+            seen = [*prompted, *said]
+            before = scores[seen]
+            penalty = self.repetition_penalty
+            scores[seen] = np.where(before < 0, before * penalty, before / penalty)
         if self.bias or self.frequency_penalty or self.presence_penalty:
             scores = scores.copy()
             scores[list(self.bias)] += list(self.bias.values())
@@ -47,6 +62,7 @@ class Sampling:
             weights = np.exp((scores[order].astype(np.float64) - scores[order[0]]) / self.temperature)
         sums = np.cumsum(weights)
         sums = sums[: np.searchsorted(sums, self.top_p * sums[-1]) + 1]
+        sums = sums[: np.count_nonzero(weights >= self.min_p)]
         return int(order[np.searchsorted(sums, random.random() * sums[-1])])
 
 
@@ -56,12 +72,17 @@ def room(engine: Engine, prompt: Prompt, sampling: Sampling) -> int:
 
 
 def tokens(
-    context: Context, logits: Logits, sampling: Sampling, stop: Collection[int], most: int
+    context: Context,
+    logits: Logits,
+    sampling: Sampling,
+    stop: Collection[int],
+    most: int,
+    prompted: Collection[int] = (),
 ) -> Iterator[tuple[int, Logits]]:
-    """Each token, and the logits that it was chosen from."""
+    """Each token, and the logits that it was chosen from. A repetition penalty needs `prompted`."""
     random, said = np.random.default_rng(sampling.seed), Counter[int]()
     for count in range(1, most + 1):
-        token = sampling.choose(logits, random, said)
+        token = sampling.choose(logits, random, said, prompted)
         if token in stop:
             return
         yield token, logits

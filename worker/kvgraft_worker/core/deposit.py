@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain, compress, takewhile
 
 from kvgraft.base import canonical, limits
@@ -13,7 +14,7 @@ from kvgraft.connection.tally import microseconds_for
 from kvgraft.errors import KvgraftWarning
 from kvgraft.formats import attestation, codec, manifest, schedule
 from kvgraft.formats.artifact import Artifact
-from kvgraft.formats.attestation import Deposit, Source
+from kvgraft.formats.attestation import Deposit, Source, Tag
 from kvgraft.formats.manifest import Part, StateManifest, StoredStep, Tokens
 from kvgraft.formats.reference import Reference
 from kvgraft.formats.schedule import Step
@@ -70,9 +71,19 @@ def _of_the_same_prompt(matches: Iterable[Match], tokens: Tokens, steps: Sequenc
     return (match for match in whole if match.resolved.artifact.state.tokens == tokens)
 
 
+def _with_pin(name: Reference | None, prompt: Prompt) -> Reference | None:
+    """A tag is signed with whether its prompt's date is pinned."""
+    return replace(name, date_is_pinned=prompt._known.date_is_pinned) if name and prompt.date else name
+
+
+def _says_all(claim: Tag, name: Reference) -> bool:
+    return (claim.file or not name.is_file) and name.date_is_pinned in (None, claim.date_is_pinned)
+
+
 def earlier(
     connection: Connection, runner: ModelRunner, prompt: Prompt, name: Reference | None
 ) -> Artifact | None:
+    name = _with_pin(name, prompt)
     namespace, steps = name.namespace if name else connection.namespace, runner.plan(prompt)
     key, matches = (
         connection.home.signing_key().id,
@@ -86,7 +97,7 @@ def earlier(
         if row and not row.damaged_chunks:
             entries = connection.tags.entries(name) if name and f"{name.name}:{name.tag}" in row.tags else []
             ours = [entry for entry in entries if (entry.signer, entry.subject) == (key, artifact.digest)]
-            if name and not any(entry.claim.file or not name.is_file for entry in ours):
+            if name and not any(_says_all(entry.claim, name) for entry in ours):
                 connection.set_tag(name, artifact)
             return artifact
     return None
@@ -151,6 +162,7 @@ def deposit(
 ) -> Artifact:
     engine, steps, key = runner.engine, runner.plan(prompt), connection.home.signing_key()
     layout, tokens, fingerprint = engine.layout, _tokens(prompt), runner.fingerprint
+    chat = prompt._facts()
     with Upload(connection.service, name.namespace if name else connection.namespace, key.id) as upload:
         _require_not_erased(connection, upload.namespace, prompt, sources, tokenizer)
         matches = _own_matches(connection, upload.namespace, runner, prompt, steps)
@@ -201,9 +213,10 @@ def deposit(
             canary=runner.attested_canary,
             computed_tokens=steps[-1].end - (0 if before else reused),
             computed_microseconds=before + round(computation.seconds * 1e6),
+            chat=chat,
         )
         artifact = Artifact(data, [attestation.sign(key, Digest.of(data), claim).envelope])
-        divergent = connection.commit(upload, artifact, name).divergent_steps
+        divergent = connection.commit(upload, artifact, _with_pin(name, prompt)).divergent_steps
     if divergent:
         message = f"another artifact has other bytes for {len(divergent)} of these steps: run `kvgraft audit`"
         warnings.warn(message, KvgraftWarning, stacklevel=3)

@@ -39,6 +39,8 @@ class Hit:
     source: ChunkSource | None = None
     state: State | None = None
     """What the steps were taken from."""
+    from_registry: int = 0
+    """How many of their tokens were not in memory."""
 
     @property
     def artifact(self) -> str | None:
@@ -64,9 +66,9 @@ def graft_named(
     grafted = restore(runner, context, match, len(steps), progress, state=state)
     if grafted.error:
         raise grafted.error
-    return (
-        Hit(grafted.steps, resolved.artifact, None, resolved.source, state) if grafted.steps else _TOO_SHORT
-    )
+    if not grafted.steps:
+        return _TOO_SHORT
+    return Hit(grafted.steps, resolved.artifact, None, resolved.source, state, grafted.from_registry)
 
 
 def _with_kept_steps(
@@ -136,7 +138,7 @@ def graft_prefix(
             if reason and isinstance(grafted.error, Unreachable):
                 _begin_outage(connection, runner, found, reason, lookup, deadline)
             stored = found.resolved.artifact if grafted.steps else None
-            hit = Hit(grafted.steps, stored, reason, found.resolved.source, state)
+            hit = Hit(grafted.steps, stored, reason, found.resolved.source, state, grafted.from_registry)
     if hit.miss_reason and hit.miss_reason.kind in _FAILURES:
         warnings.warn(f"computing instead of grafting: {hit.miss_reason}", KvgraftWarning, stacklevel=5)
     return hit
@@ -207,6 +209,8 @@ class Grafted:
     steps: int = 0
     error: KvgraftError | None = None
     """What kept it from being longer."""
+    from_registry: int = 0
+    """How many of the steps' tokens were not in memory."""
 
 
 def usable(match: Match) -> Match:
@@ -265,7 +269,7 @@ def restore(
         first_error, can_fetch = first_error or error, isinstance(error, IntegrityError)
         count = restore_points.nearest(state, plan[delivered].step)
     context.resume(loading.tokens_in(count))
-    return Grafted(count, first_error)
+    return Grafted(count, first_error, loading.tokens_from_registry(count))
 
 
 class _Loading:
@@ -286,10 +290,16 @@ class _Loading:
             ChunkReading, runner.reader, resolved.source, resolved.namespace, grafter=context, reuse=reuse
         )
         self._loaded: set[tuple[int, int]] = set()
+        self._fetched_steps: set[int] = set()
         self._secured = 0
 
     def tokens_in(self, count: int) -> int:
         return sum(step.tokens for step in self._state.steps[:count])
+
+    def tokens_from_registry(self, count: int) -> int:
+        needed = {part.step for part in restore_points.needed(self._state, count)}
+        owed = restore_points.owed_to_registry(range(count), needed, self._fetched_steps)
+        return sum(self._state.steps[number].tokens for number in owed)
 
     def missing(self, count: int) -> list[StepPart]:
         needed = restore_points.needed(self._state, count)
@@ -314,6 +324,7 @@ class _Loading:
                     self._loaded.add((part.step, part.part))
                     if progress:
                         progress(part.end, plan[-1].end)
+        self._fetched_steps.update(plan[place].step for place in reading.fetched_parts)
         return reading.delivered, reading.error
 
     def _secure(self, deadline: Deadline, rest: Sequence[StepPart]) -> None:

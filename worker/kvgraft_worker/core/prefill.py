@@ -2,12 +2,17 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from kvgraft.connection.connection import Connection
+from kvgraft.base import files
+from kvgraft.connection.connection import Connection, Target
 from kvgraft.connection.misses import MissReason
+from kvgraft.errors import FingerprintMismatch, IntegrityError, NotFound, StorageError, Unreachable
+from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.manifest import Chunk
+from kvgraft.formats.reference import Reference
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer.archive import Archive
 from kvgraft.transfer.source import ArtifactWithSource, Progress
@@ -67,8 +72,8 @@ def run(connection: Connection, namespace: str, runner: GraftingRunner, request:
         finally:
             keeper.note_use()
     grafted, reason = rest[0].start if rest else prompt.token_count, hit.miss_reason
-    if reason and reason.kind == "nothing stored" and prompt._why_unshared:
-        reason = MissReason(reason.kind, prompt._why_unshared)
+    if reason and reason.kind == "nothing stored" and not named:
+        reason = _with_the_templates_cause(reason, prompt, has_steps_to_graft=len(steps) > 1)
     result = Result(
         logits=logits.native,
         logits_sha256=logits.digest().hex,
@@ -84,9 +89,52 @@ def run(connection: Connection, namespace: str, runner: GraftingRunner, request:
             connection.tally.hit(*where, hit.stored, grafted)
         elif reason:
             connection.tally.miss(*where, reason)
+        connection.tally.prompt(
+            *where,
+            hit.stored,
+            total=prompt.token_count,
+            from_memory=grafted - hit.from_registry,
+            from_registry=hit.from_registry,
+        )
     if hit.source:
         hit.source.start_deferred_writes()
     return Run(prompt, context, logits, result)
+
+
+def _with_the_templates_cause(reason: MissReason, prompt: Prompt, *, has_steps_to_graft: bool) -> MissReason:
+    if prompt._why_unshared:
+        return MissReason(reason.kind, prompt._why_unshared)
+    if prompt.date and has_steps_to_graft:
+        return MissReason(
+            reason.kind,
+            f"the chat template states the date, and nothing was deposited with {prompt.date}: renew a tag "
+            "with `kvgraft rebuild`, ask it by name, or pin the date with KVGRAFT_CHAT_DATE",
+        )
+    return reason
+
+
+@contextmanager
+def counting_named_miss(
+    connection: Connection, target: Target | None, mine: Fingerprint, *, fresh: bool
+) -> Iterator[None]:
+    """Count a failure of the block as a miss, if the call asked the registry for a graft."""
+    if target is None or fresh or files.is_archive(target):
+        yield
+        return
+    try:
+        yield
+    except NotFound as error:
+        # A namespace that was mistyped must not appear in the statistics.
+        if _namespace_of(connection, target) == connection.namespace:
+            connection.tally.miss(connection.namespace, mine.digest, MissReason("nothing stored", str(error)))
+        raise
+    except (FingerprintMismatch, IntegrityError, StorageError, Unreachable) as error:
+        connection.tally.miss(_namespace_of(connection, target), mine.digest, MissReason.of(error))
+        raise
+
+
+def _namespace_of(connection: Connection, target: Target) -> str:
+    return Reference.parse(str(target), connection.namespace).namespace
 
 
 class _Keeper:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -104,7 +105,7 @@ def _adopt_tags(
                     resolved.namespace, entry, before
                 ):
                     connection.tags.advance(entry, known)
-                    connection.set_tag(name, artifact)
+                    connection.set_tag(replace(name, date_is_pinned=entry.claim.date_is_pinned), artifact)
                     adopted.append(str(name))
     return tuple(adopted)
 

@@ -4,7 +4,7 @@ Full attention needs every step's rows. A recurrent layer needs one snapshot, an
 last rows, so those are stored only for the schedule's restore points.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import TypeAlias
@@ -78,3 +78,13 @@ def needed(state: State, count: int) -> list[StepPart]:
         for index, steps in enumerate(ranges)
         if number in steps
     ]
+
+
+def owed_to_registry(steps: range, needed: Set[int], fetched: Set[int]) -> list[int]:
+    """Those of a graft's steps that the worker's memory could not supply.
+
+    A step of which no part is `needed` lies behind a window or a snapshot, and so comes from where that does.
+    """
+    if fetched.isdisjoint(steps):
+        return []
+    return [step for step in steps if step in fetched or step not in needed]

@@ -103,7 +103,7 @@ class Corpus:
         return outcomes
 
     def _deposit(self, worker: Worker, name: Reference | None, file: str, path: Path) -> CorpusOutcome:
-        tag = name and replace(name, tag=tag_of_file(file), is_file=True)
+        tag = name and replace(name, tag=tag_of_file(file), is_file=True, path=file)
         try:
             read = documents.read_one(str(path), file, self._encoding)
             if not read.text:

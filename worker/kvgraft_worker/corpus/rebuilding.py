@@ -14,7 +14,8 @@ from kvgraft.errors import (
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.reference import LIBRARY_PREFIX, TagPattern
-from kvgraft.transfer.source import Progress, latest
+from kvgraft.transfer.source import ArtifactWithSource, Progress, latest
+from kvgraft_worker.core.chat import dates
 from kvgraft_worker.corpus import shares
 from kvgraft_worker.corpus.shares import CorpusOutcome, OnOutcome, Share
 from kvgraft_worker.worker import Worker
@@ -55,12 +56,12 @@ def rebuild_tags(
 
 
 def _up_to_date(worker: Worker, target: str) -> Artifact | None:
-    """The tag's trusted artifact for this machine, if it has the latest prompt."""
+    """The tag's trusted artifact for this machine, if it has the latest prompt with today's date."""
     found, mine = worker._connection.resolve(target), worker.fingerprint.digest
-    prompt = latest(found).artifact.prompt_digest
+    source = latest(found)
     for resolved in found:
         artifact = resolved.artifact
-        if artifact.fingerprint.digest == mine and artifact.prompt_digest == prompt:
+        if artifact.fingerprint.digest == mine and _has_prompt_of(worker, resolved, source):
             # One that only awaits its replays would gain nothing from a second deposit.
             trust = worker._connection.trust(resolved.namespace)
             with suppress(TrustError):
@@ -68,3 +69,10 @@ def _up_to_date(worker: Worker, target: str) -> Artifact | None:
                 if any(map(trust.accepts, artifact.claims(Deposit))):
                     return artifact
     return None
+
+
+def _has_prompt_of(worker: Worker, held: ArtifactWithSource, source: ArtifactWithSource) -> bool:
+    if dates.is_asked_for(worker._tokenizer):
+        with suppress(TrustError):
+            return list(map(list, held.segments())) == list(map(list, worker._renewed(source)))
+    return held.artifact.prompt_digest == source.artifact.prompt_digest

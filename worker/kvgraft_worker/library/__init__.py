@@ -5,11 +5,20 @@ from kvgraft_worker.library.matching.alignment import Slot
 from kvgraft_worker.library.problems import Problem
 from kvgraft_worker.library.programs.sandbox import Rejected, Sandbox
 from kvgraft_worker.library.programs.verifiers import CommandVerifier, Verifier
-from kvgraft_worker.library.results import Answer, Citation, Indexed, Outcome, StoredEntry, StoredFile
+from kvgraft_worker.library.results import (
+    Answer,
+    CheckedAnswer,
+    Citation,
+    Indexed,
+    Outcome,
+    StoredEntry,
+    StoredFile,
+)
 from kvgraft_worker.library.scoring.receipts import Score, Scores
 
 __all__ = [
     "Answer",
+    "CheckedAnswer",
     "Citation",
     "CommandVerifier",
     "Indexed",

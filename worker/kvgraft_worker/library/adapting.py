@@ -6,6 +6,7 @@ from kvgraft.errors import Denied, InvalidInput
 from kvgraft_worker.library import answer_receipts, entries, prompts
 from kvgraft_worker.library.attempts import Attempts, call_in
 from kvgraft_worker.library.problems import Problem, as_list
+from kvgraft_worker.library.programs import tracing
 from kvgraft_worker.library.programs.sandbox import Rejected
 from kvgraft_worker.library.results import Answer
 from kvgraft_worker.library.storage.index import Entry
@@ -16,12 +17,12 @@ _CALL_TOKENS = 64
 
 def write(attempts: Attempts, example: Entry | None, question: str, most: int) -> Problem:
     """The program, and then its call. With no example the model is told what to write, for comparison."""
-    context, asked = (prompts.worked(example), question) if example else ([], question + prompts.WRITE_IT)
+    asked = question if example else question + prompts.WRITE_IT
     program = entries.program_in(
-        attempts.run(context, asked, prompts.PROGRAM, most, until=lambda text: "```" in text)
+        attempts.run(example, asked, prompts.PROGRAM, most, until=lambda text: "```" in text)
     )
     cue = f"```python\n{program}\n```\n{prompts.CALL}"
-    call = attempts.run(context, asked, cue, _CALL_TOKENS, until=lambda text: call_in(text) is not None)
+    call = attempts.run(example, asked, cue, _CALL_TOKENS, until=lambda text: call_in(text) is not None)
     if (arguments := call_in(call)) is None:
         raise Rejected(f"the model wrote no call, but {call.strip()!r:.60}")
     try:
@@ -35,7 +36,7 @@ def adapt(space: Workspace, attempts: Attempts, example: Entry, question: str, m
     space.sandbox.require()
     space.store.require_verified(example)
     problem = write(attempts, example, question, most)
-    output = space.sandbox.solve(problem.program, problem.arguments)
+    output = tracing.solve(space.sandbox, problem.program, problem.arguments)
     reason = "the model wrote its program, and no verifier was given"
     if space.verifiers:
         try:
@@ -44,10 +45,10 @@ def adapt(space: Workspace, attempts: Attempts, example: Entry, question: str, m
                     str(session.add(replace(problem, answer=output), entries.author(space.worker)).entry)
                 ]
             receipt = answer_receipts.of_program(
-                problem, output, example.id, entry, space.store.require_verified(entry)
+                space.home, problem, output, example.id, entry, space.store.require_verified(entry)
             )
             return replace(attempts.answer(output, "adapted", entry.id), receipt=receipt, accepted=True)
         except (Rejected, Denied) as error:
             reason = f"the model wrote its program, which did not become an entry: {error}"
-    receipt = answer_receipts.of_program(problem, output, example.id)
+    receipt = answer_receipts.of_program(space.home, problem, output, example.id)
     return replace(attempts.answer(output, "adapted", example.id, reason=reason), receipt=receipt)

@@ -1,6 +1,7 @@
-"""The receipt of one answer: all that is needed to derive it again, with no model and no registry."""
+"""The signed receipt of one answer: all that is needed to derive it again, with no model and no registry."""
 
 import json
+import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -9,23 +10,33 @@ import msgspec
 from kvgraft.base import canonical
 from kvgraft.base.canonical import Record
 from kvgraft.base.digest import Digest
-from kvgraft.errors import IntegrityError, InvalidInput
+from kvgraft.config.home import Home
+from kvgraft.errors import IntegrityError, InvalidInput, KvgraftWarning, StorageError
 from kvgraft.formats import attestation
-from kvgraft.formats.attestation import Attestation, Verification
+from kvgraft.formats.attestation import Answered, Attestation, Verification
 from kvgraft.formats.keys import KeyId
 from kvgraft_worker.library.finding import Match
-from kvgraft_worker.library.matching import alignment, template
+from kvgraft_worker.library.matching import alignment, answers, template
 from kvgraft_worker.library.matching.alignment import Slot
 from kvgraft_worker.library.matching.programs import traits
 from kvgraft_worker.library.problems import Problem
+from kvgraft_worker.library.programs import evidence, tracing
 from kvgraft_worker.library.programs.sandbox import Inconclusive, Rejected, Sandbox
-from kvgraft_worker.library.results import Mode
+from kvgraft_worker.library.results import CheckedAnswer, Mode
+from kvgraft_worker.library.storage import index
 from kvgraft_worker.library.storage.index import Entry
 
-FORMAT = 1
+FORMAT = 2
+UNSIGNED_FORMAT = 1
+
+_UNCHECKED_WITHOUT_A_SIGNATURE: dict[Mode, tuple[str, ...]] = {
+    "transfer": ("that there was evidence for these values",),
+    "matched": ("that the question asks the same as the entry's",),
+    "adapted": ("that the program was written for this question",),
+}
 
 
-class _Verified(Record, frozen=True):
+class _Verified(Record, frozen=True, omit_defaults=True):
     """An entry, with the attestation that it passed."""
 
     question: str
@@ -33,6 +44,13 @@ class _Verified(Record, frozen=True):
     arguments: str
     output: str
     attestation: str
+    examples: tuple[tuple[tuple[Any, ...], str], ...] = ()
+    """The evidence for a transfer. Only the receipt's own signature covers them."""
+
+    @property
+    def problem(self) -> Problem:
+        arguments = tuple(json.loads(self.arguments))
+        return Problem(self.question, self.program, arguments, self.output, self.examples)
 
 
 class _Receipt(Record, frozen=True, omit_defaults=True):
@@ -49,64 +67,149 @@ class _Receipt(Record, frozen=True, omit_defaults=True):
     correction: tuple[str, list[Any]] | None = None
     """The wording that a caller vouched for, and its arguments."""
     adapted_from: str = ""
+    verified: bool | None = None
+    attestation: str = ""
+    """The answering machine's signature of all the rest."""
+
+    def digest(self) -> Digest:
+        """What is signed. JavaScript writes 1.0 as 1, so a whole float counts as that integer."""
+
+        def number(text: str) -> int | float:
+            return int(float(text)) if float(text).is_integer() else float(text)
+
+        unsigned = msgspec.to_builtins(msgspec.structs.replace(self, attestation=""))
+        plain = json.loads(json.dumps(unsigned), parse_float=number)
+        return Digest.of(json.dumps(plain, sort_keys=True, separators=(",", ":")).encode())
 
 
 def _verified(entry: Entry, signed: Attestation[Verification]) -> _Verified:
     return _Verified(entry.question, entry.program, entry.arguments, entry.answer, signed.envelope.decode())
 
 
-def _plain(receipt: _Receipt) -> dict[str, Any]:
-    return dict(json.loads(json.dumps(msgspec.to_builtins(receipt))))
+def _signed(receipt: _Receipt, home: Home) -> dict[str, Any] | None:
+    """The receipt as JSON values. A read-only home that has no key still answers, without one."""
+    try:
+        key = home.signing_key()
+    except StorageError as error:
+        message = f"the answer has no receipt, since there is no key to sign it ({error}): "
+        warnings.warn(message + "set KVGRAFT_SIGNING_KEY", KvgraftWarning, stacklevel=1)
+        return None
+    envelope = attestation.sign(key, receipt.digest(), Answered()).envelope
+    signed = msgspec.structs.replace(receipt, attestation=envelope.decode())
+    return dict(json.loads(json.dumps(msgspec.to_builtins(signed))))
 
 
 def of_match(
-    mode: Mode, question: str, answer: str, match: Match, signed: Attestation[Verification]
-) -> dict[str, Any]:
-    entry = _verified(match.entry, signed)
-    return _plain(
-        _Receipt(
-            FORMAT,
-            mode,
-            question,
-            entry.program,
-            match.arguments,
-            answer,
-            entry,
-            match.slots,
-            match.confidence,
-            match.judge,
-            (match.wording.question, match.wording.values) if match.wording else None,
-        )
+    home: Home,
+    mode: Mode,
+    question: str,
+    answer: str,
+    match: Match,
+    verification: Attestation[Verification],
+    *,
+    verified: bool,
+) -> dict[str, Any] | None:
+    """The receipt of an answer that an entry's program gave."""
+    entry = _verified(match.entry, verification)
+    if mode == "transfer" and verified:
+        entry = msgspec.structs.replace(entry, examples=match.entry.problem.examples)
+    receipt = _Receipt(
+        format=FORMAT,
+        mode=mode,
+        question=question,
+        program=entry.program,
+        arguments=match.arguments,
+        answer=answer,
+        entry=entry,
+        alignment=match.slots,
+        confidence=match.confidence,
+        judge=match.judge,
+        correction=(match.wording.question, match.wording.values) if match.wording else None,
+        verified=verified,
     )
+    return _signed(receipt, home)
 
 
 def of_program(
+    home: Home,
     problem: Problem,
     answer: str,
     example: str,
     entry: Entry | None = None,
-    signed: Attestation[Verification] | None = None,
-) -> dict[str, Any]:
-    became = _verified(entry, signed) if entry and signed else None
-    given = problem.question, problem.program, list(problem.arguments), answer
-    return _plain(_Receipt(FORMAT, "adapted", *given, became, adapted_from=example))
+    verification: Attestation[Verification] | None = None,
+) -> dict[str, Any] | None:
+    """The receipt of an answer from a program that the model wrote, with the entry that it became, if any."""
+    became = _verified(entry, verification) if entry and verification else None
+    receipt = _Receipt(
+        format=FORMAT,
+        mode="adapted",
+        question=problem.question,
+        program=problem.program,
+        arguments=list(problem.arguments),
+        answer=answer,
+        entry=became,
+        adapted_from=example,
+        verified=became is not None,
+    )
+    return _signed(receipt, home)
 
 
-def _signer(entry: _Verified) -> KeyId:
+def is_trusted(key: KeyId, home: Home) -> bool:
+    return bool(home.policy().name_of(key)) and key not in home.notices().revoked
+
+
+def _signature(envelope: str, whose: str) -> Attestation[attestation.Claim]:
     try:
-        found = attestation.verify(entry.attestation.encode())
-    except InvalidInput as error:
-        raise IntegrityError(f"the entry's signature is damaged: {error}") from None
-    for name in ("question", "program", "arguments", "output"):
-        signed = isinstance(found.claim, Verification) and getattr(found.claim, name)
-        if signed != Digest.of(getattr(entry, name).encode()):
-            raise IntegrityError(f"the entry's {name} is not what key {found.signer.short} verified")
+        return attestation.verify(envelope.encode())
+    except (InvalidInput, UnicodeEncodeError) as error:
+        raise IntegrityError(f"{whose} signature is damaged: {error}") from None
+
+
+def _signer(receipt: _Receipt) -> KeyId | None:
+    """The key that signed the receipt. None for one from before receipts were signed."""
+    if receipt.format == UNSIGNED_FORMAT:
+        if receipt.attestation or receipt.verified is not None or (receipt.entry and receipt.entry.examples):
+            raise IntegrityError("the receipt was edited: it has fields that its format does not")
+        return None
+    if not receipt.attestation:
+        raise IntegrityError("the receipt is not signed, so it was edited or invented")
+    found = _signature(receipt.attestation, "the receipt's")
+    if not isinstance(found.claim, Answered) or found.subject != receipt.digest():
+        raise IntegrityError(f"the receipt was edited after key {found.signer.short} signed it")
     return found.signer
 
 
-def _follows(receipt: _Receipt, entry: _Verified) -> bool:
-    own = list(json.loads(entry.arguments))
-    if receipt.program != entry.program or (receipt.arguments == own and receipt.answer != entry.output):
+def _verifier(receipt: _Receipt) -> KeyId | None:
+    """The key that verified the receipt's entry, if it has one."""
+    if receipt.entry is None:
+        return None
+    found = _signature(receipt.entry.attestation, "the entry's")
+    claim = found.claim
+    if not isinstance(claim, Verification):
+        raise IntegrityError("the receipt was edited: its entry's attestation is no verification")
+    for name in ("question", "program", "arguments", "output"):
+        if getattr(claim, name) != Digest.of(getattr(receipt.entry, name).encode(errors="surrogatepass")):
+            raise IntegrityError(f"the entry's {name} is not what key {found.signer.short} verified")
+    # A forger takes the signature off a receipt, and calls it an old one.
+    if claim.signed_receipts and receipt.format == UNSIGNED_FORMAT:
+        raise IntegrityError(
+            "the receipt is not signed, and its entry's answers are: it was edited or invented"
+        )
+    return found.signer
+
+
+def _follows(receipt: _Receipt) -> bool:
+    """Whether the question gives these arguments in the way that the mode says, and the mode its verdict."""
+    entry = receipt.entry
+    if entry is None:
+        return receipt.mode == "adapted" and not receipt.verified
+    own = list(entry.problem.arguments)
+    if receipt.program != entry.program:
+        return False
+    claims_the_entrys_answer = receipt.arguments == own and receipt.verified is not False
+    if claims_the_entrys_answer and not answers.gives(receipt.answer, entry.output):
+        return False
+    if receipt.mode == "matched" and receipt.verified:
         return False
     if receipt.mode == "matched" and receipt.correction:
         return (
@@ -115,28 +218,82 @@ def _follows(receipt: _Receipt, entry: _Verified) -> bool:
     if receipt.mode == "matched":
         claimed = receipt.question, receipt.alignment, receipt.arguments
         return alignment.is_possible(entry.question, own, entry.program, *claimed)
-    may_vary = receipt.mode == "transfer" and traits(entry.program).reads_all
-    proved = template.arguments_for(entry.question, own, receipt.question, entry.program)
-    return proved == receipt.arguments and (
-        may_vary if proved != own else receipt.mode in ("recurrence", "adapted")
-    )
+    if template.arguments_for(entry.question, own, receipt.question, entry.program) != receipt.arguments:
+        return False
+    if receipt.arguments == own:
+        return receipt.mode in ("recurrence", "adapted")
+    return receipt.mode == "transfer" and traits(entry.program).reads_all
 
 
-def check(given: Mapping[str, Any], sandbox: Sandbox | None) -> KeyId | None:
-    """The key that verified its entry, if it has one. Without a sandbox, its program is not run again."""
+def _run_again(receipt: _Receipt, sandbox: Sandbox) -> None:
+    """Raises `Rejected` unless the program gives the answer, and a verified transfer has its evidence."""
+    if receipt.entry and receipt.mode == "transfer" and receipt.verified:
+        weighed = evidence.weigh(sandbox, receipt.entry.problem, receipt.arguments)
+        if weighed.is_inconclusive:
+            raise Inconclusive(f"the receipt could not be checked, since {weighed.doubt}")
+        if weighed.doubt:
+            raise Rejected(f"it says verified, but {weighed.doubt}")
+        output = weighed.answer
+    else:
+        output = tracing.solve(sandbox, receipt.program, receipt.arguments)
+        # An entry's stored answer, and an old receipt's, may be what Python's floats give.
+        if output != receipt.answer and sandbox.solve(receipt.program, receipt.arguments) == receipt.answer:
+            return
+    if output != receipt.answer:
+        raise Rejected(f"gives {output:.80}, and not {receipt.answer:.80}")
+
+
+def _parsed(given: Mapping[str, Any]) -> _Receipt:
     if type(given.get("format")) is int:
         canonical.require_format(given["format"], FORMAT, "the receipt")
-    receipt = canonical.convert(dict(given), _Receipt, "the receipt")
-    signer = _signer(receipt.entry) if receipt.entry else None
-    if not (_follows(receipt, receipt.entry) if receipt.entry else receipt.mode == "adapted"):
-        raise IntegrityError(
-            f"the receipt was edited: its {receipt.mode} answer does not follow from its entry"
+    return canonical.convert(dict(given), _Receipt, "the receipt")
+
+
+def check_signatures(given: Mapping[str, Any]) -> None:
+    """Raise if the receipt or its entry differs from what was signed. No program runs."""
+    receipt = _parsed(given)
+    _signer(receipt)
+    _verifier(receipt)
+
+
+def check(given: Mapping[str, Any], sandbox: Sandbox, home: Home) -> CheckedAnswer:
+    """Check the signatures, derive the arguments from the question again, and run the program again."""
+    receipt = _parsed(given)
+    signer = _signer(receipt)
+    verifier = _verifier(receipt)
+    if not _follows(receipt):
+        cause = (
+            "was edited" if signer else "was edited, or is from a version that read questions less strictly"
         )
+        raise IntegrityError(f"the receipt {cause}: its {receipt.mode} answer does not follow from its entry")
     try:
-        if sandbox and (output := sandbox.solve(receipt.program, receipt.arguments)) != receipt.answer:
-            raise Rejected(f"gives {output:.80}, and not {receipt.answer:.80}")
+        _run_again(receipt, sandbox)
     except Inconclusive:
         raise
     except Rejected as error:
         raise IntegrityError(f"the receipt does not hold when its program is run again: {error}") from None
-    return signer
+
+    keys_are_trusted = all(is_trusted(key, home) for key in (signer, verifier) if key)
+    if signer:
+        verified = bool(receipt.verified)
+        trusted = keys_are_trusted
+        unchecked: tuple[str, ...] = ()
+    else:
+        # Anyone can write an unsigned receipt, so it counts only as far as its signed entry proves it.
+        is_proved = verifier is not None and receipt.mode != "matched"
+        verified = is_proved and receipt.mode != "transfer"
+        trusted = is_proved and keys_are_trusted
+        unchecked = ("who gave this answer",)
+        if not verified:
+            unchecked += _UNCHECKED_WITHOUT_A_SIGNATURE[receipt.mode]
+    return CheckedAnswer(
+        question=receipt.question,
+        answer=receipt.answer,
+        mode=receipt.mode,
+        entry=index.entry_id(receipt.entry.question) if receipt.entry else None,
+        verified=verified,
+        trusted=trusted,
+        signer=signer,
+        verifier=verifier,
+        unchecked=unchecked,
+    )

@@ -4,12 +4,13 @@ import time
 from dataclasses import dataclass, replace
 
 from kvgraft.errors import LimitExceeded, NotFound, TrustError
-from kvgraft_worker.library import adapting, answer_receipts, finding, prompts, reading_out
+from kvgraft_worker.library import adapting, answer_receipts, finding, reading_out
 from kvgraft_worker.library.attempts import Attempts
 from kvgraft_worker.library.finding import Match
 from kvgraft_worker.library.pages import citing
+from kvgraft_worker.library.programs import evidence, tracing
 from kvgraft_worker.library.programs.sandbox import Rejected
-from kvgraft_worker.library.results import Answer, Citation, Mode
+from kvgraft_worker.library.results import Answer, Mode
 from kvgraft_worker.library.storage.index import Index
 from kvgraft_worker.library.workspace import Workspace
 
@@ -29,40 +30,43 @@ class Options:
 
 
 def from_entry(space: Workspace, match: Match, question: str, started: float) -> Answer:
-    """With no token. For the entry's own values, the program's result is the one that was signed."""
-    entry, is_own = match.entry, match.arguments == match.entry.values
+    """Answer with an entry's program, and no token."""
+    entry = match.entry
     verification = space.store.require_verified(entry)
-    output = entry.answer if is_own else space.sandbox.solve(entry.program, match.arguments)
-    if finding.is_absurd(question, entry, output):
+    is_own = match.arguments == entry.values
+    is_proved = match.confidence is None
+    if is_proved or is_own:
+        weighed = evidence.weigh(space.sandbox, entry.problem, match.arguments)
+        output = weighed.answer
+        doubt = weighed.doubt
+    else:
+        output = tracing.solve(space.sandbox, entry.program, match.arguments)
+        doubt = None
+    if not is_proved and finding.is_absurd(question, entry, output):
         raise Rejected(f"for these values its program gives {output:.40}, which is no count")
-    mode: Mode = "matched" if match.confidence is not None else "recurrence" if is_own else "transfer"
-    receipt = answer_receipts.of_match(mode, question, output, match, verification)
-    seconds = time.perf_counter() - started
-    return Answer(
-        output,
-        mode,
-        entry.id,
-        None,
-        None,
-        0,
-        0,
-        0,
-        seconds,
-        verification.subject,
-        "",
-        "",
-        match.confidence,
-        match.slots,
-        receipt,
+    mode: Mode = "matched"
+    if is_proved:
+        mode = "recurrence" if is_own else "transfer"
+    receipt = answer_receipts.of_match(
+        space.home, mode, question, output, match, verification, verified=is_proved and not doubt
     )
-
-
-def look_up(
-    space: Workspace, question: str, threshold: float | None, *, verified_only: bool
-) -> Match | Citation | None:
-    """An entry comes before a page."""
-    match = finding.find(space, question, threshold)
-    return match if match or verified_only else citing.cite(space, space.store.load(), question)
+    return Answer(
+        answer=output,
+        mode=mode,
+        entry=entry.id,
+        citation=None,
+        reason=doubt if is_proved else None,
+        decode_tokens=0,
+        tokens_grafted=0,
+        tokens_computed=0,
+        seconds_to_first_token=time.perf_counter() - started,
+        artifact=verification.subject,
+        prompt_sha256="",
+        logits_sha256="",
+        confidence=match.confidence,
+        alignment=match.slots,
+        receipt=receipt,
+    )
 
 
 def _why_not(current: Index, options: Options) -> str:
@@ -75,19 +79,21 @@ def _why_not(current: Index, options: Options) -> str:
 
 
 def ask(space: Workspace, question: str, options: Options) -> Answer:
-    started, attempts = time.perf_counter(), Attempts(lambda: space.worker, fresh=options.fresh)
+    started, attempts = time.perf_counter(), Attempts(lambda: space.worker, space.store, fresh=options.fresh)
     space.check_embedder()
-    source = look_up(space, question, options.threshold, verified_only=options.verified_only)
-    if isinstance(source, Citation):
-        reply = attempts.run(prompts.page(source.text), question, "", options.most)
-        return attempts.answer(reply, "page", str(source), citation=source)
-    if match := source:
+    match = finding.find(space, question, options.threshold)
+    if not (match or options.verified_only) and (page := citing.cite(space, space.store.load(), question)):
+        reply = attempts.run(page, question, "", options.most)
+        return attempts.answer(reply, "page", str(page), citation=page)
+    if match:
         try:
             found = from_entry(space, match, question, started)
+            if options.verified_only and not found.verified:
+                raise Rejected(str(found.reason))
             if not options.read_out:
                 return found
             reading_out.read_out(attempts, match.entry, match.arguments, question)
-            spent = attempts.answer(found.answer, found.mode, found.entry)
+            spent = attempts.answer(found.answer, found.mode, found.entry, reason=found.reason)
             return replace(
                 spent, confidence=found.confidence, alignment=found.alignment, receipt=found.receipt
             )
@@ -103,5 +109,5 @@ def ask(space: Workspace, question: str, options: Options) -> Answer:
                 reason = str(found.reason)
             except DECLINED as error:
                 reason += f", and adapting the entry {near[0].id} failed: {error}"
-    reply = "" if options.verified_only else attempts.run([], question, "", options.most)
+    reply = "" if options.verified_only else attempts.run(None, question, "", options.most)
     return attempts.answer(reply, "unverified", reason=reason)

@@ -3,7 +3,7 @@
 import ast
 import json
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -14,20 +14,41 @@ from kvgraft_worker.base.prompt import Message
 from kvgraft_worker.base.results import Generation
 from kvgraft_worker.library import prompts
 from kvgraft_worker.library.results import Answer, Citation, Mode
+from kvgraft_worker.library.storage import index, state_dates
+from kvgraft_worker.library.storage.index import Entry
+from kvgraft_worker.library.storage.store import Store
 from kvgraft_worker.worker import Worker
+
+
+def _messages_and_tag(context: Entry | Citation) -> tuple[list[Message], str]:
+    if isinstance(context, Entry):
+        return prompts.worked(context), context.tag
+    return prompts.page(context.text), index.page_tag(context.text)
 
 
 class Attempts:
     """The model's runs for one question."""
 
-    def __init__(self, worker: Callable[[], Worker], *, fresh: bool) -> None:
+    def __init__(self, worker: Callable[[], Worker], store: Store, *, fresh: bool) -> None:
         """The model is loaded only if it is run."""
-        self._worker, self._fresh = worker, fresh
+        self._worker = worker
+        self._store = store
+        self._fresh = fresh
+        self._date: str | None = None
         self._runs: list[Generation] = []
         self._prompt = ""
 
-    def run(self, context: Sequence[Message], question: str, cue: str, most: int, **options: Any) -> str:
-        asked = prompts.asking(self._worker(), [*context, prompts.user(question)], cue)
+    def run(
+        self, context: Entry | Citation | None, question: str, cue: str, most: int, **options: Any
+    ) -> str:
+        """Ask after an entry or a page, which keeps the date that it was deposited with."""
+        messages: list[Message] = []
+        date = None
+        if context is not None:
+            messages, tag = _messages_and_tag(context)
+            date = state_dates.date_of(self._worker(), self._store, tag)
+        asked = prompts.asking(self._worker(), [*messages, prompts.user(question)], cue, date)
+        self._date = asked.date
         reply = self._worker().generate(
             asked, fresh=self._fresh or not context, max_new_tokens=most, **options
         )
@@ -65,6 +86,7 @@ class Attempts:
             artifact=last.artifact if last else None,
             prompt_sha256=self._prompt,
             logits_sha256=last.logits_sha256 if last else "",
+            date=self._date,
         )
 
 

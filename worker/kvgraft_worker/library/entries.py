@@ -17,7 +17,7 @@ from kvgraft_worker.library.problems import Problem, Row, with_numbers
 from kvgraft_worker.library.programs import verifiers
 from kvgraft_worker.library.programs.sandbox import Inconclusive, Rejected, Sandbox
 from kvgraft_worker.library.results import Outcome
-from kvgraft_worker.library.storage import index
+from kvgraft_worker.library.storage import index, state_dates
 from kvgraft_worker.library.storage.index import Entry, Index
 from kvgraft_worker.library.workspace import Workspace
 from kvgraft_worker.worker import Worker
@@ -44,10 +44,13 @@ class EntryWriter:
             self._space.update(lambda old: msgspec.structs.replace(old, entries=old.entries | self._unsaved))
         self._unsaved, self._saved_at = {}, time.monotonic()
 
-    def deposit(self, entry: Entry) -> bool:
-        """Store a verified entry's state for this machine. False if it was there."""
+    def deposit(self, entry: Entry, *, renew: bool = False) -> bool:
+        """Store a verified entry's state for this machine. False if it was there.
+
+        With `renew`, state that has an earlier day's date is stored again.
+        """
         store, worker = self._space.store, self._space.worker
-        if entry.tag in self._stored:
+        if entry.tag in self._stored and not (renew and state_dates.is_stale(worker, store, entry.tag)):
             with suppress(TrustError, NotFound):
                 store.require_verified(entry)
                 return False
@@ -237,7 +240,9 @@ def deposit_here(space: Workspace, entries: Sequence[Entry]) -> Iterator[Outcome
             try:
                 outcome = check_again(space, entry)
                 if outcome.ok:
-                    outcome = Outcome("added" if session.deposit(entry) else "unchanged", entry.id)
+                    outcome = Outcome(
+                        "added" if session.deposit(entry, renew=True) else "unchanged", entry.id
+                    )
             except Rejected as error:
                 outcome = Outcome("rejected", entry.id, reason=str(error))
             yield outcome

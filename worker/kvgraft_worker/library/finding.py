@@ -47,12 +47,17 @@ def bars(miss: str, entry: Entry, question: str) -> bool:
     return is_worded_as(miss, question)
 
 
+def _evidence_for(match: Match) -> tuple[bool, int]:
+    """An entry with these very values comes first, and then the one with the most examples."""
+    return match.arguments == match.entry.values, len(match.entry.problem.examples)
+
+
 def _proved(entries: list[Entry], question: str) -> Match | None:
     bound = [(e, template.arguments_for(e.question, e.values, question, e.program)) for e in entries]
     fitting = [
         Match(e, values) for e, values in bound if values is not None and (values == e.values or e.transfers)
     ]
-    return min(fitting, key=lambda match: match.arguments != match.entry.values, default=None)
+    return max(fitting, key=_evidence_for, default=None)
 
 
 def aligned(
@@ -85,7 +90,12 @@ def _by_meaning(
 ) -> Iterator[Match]:
     for entry in entries:
         for found in aligned(space, current, entry, entry.question, entry.values, question):
-            if not _is_reversed(entry, found.arguments) and (judge := space.judge(current)):
+            # The judge reads past case and commas.
+            if _is_reversed(entry, found.arguments) or wording.differ_in_small_print(
+                question, found.restated
+            ):
+                continue
+            if judge := space.judge(current):
                 confidence = meaning.sameness(question, found.restated, judge.entails, threshold)
                 if confidence >= threshold:
                     yield Match(entry, found.arguments, round(confidence, 4), found.slots, judge.name)
@@ -118,6 +128,6 @@ def find(space: Workspace, question: str, threshold: float | None) -> Match | No
 
 
 def is_absurd(question: str, entry: Entry, output: str) -> bool:
-    """Other values can take a story past what its program was written for."""
+    """Whether the answer is a negative count, which speaks against a match by meaning."""
     is_negative = re.match(r"-\d", output) and not entry.answer.startswith("-")
     return bool(is_negative and re.search(r"\bhow many\b", question, re.IGNORECASE))

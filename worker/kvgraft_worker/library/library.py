@@ -16,7 +16,7 @@ from kvgraft_worker.library.pages import indexing, paging
 from kvgraft_worker.library.problems import Problem, Problems, check_question, read
 from kvgraft_worker.library.programs.sandbox import Sandbox
 from kvgraft_worker.library.programs.verifiers import Verifier, require_verifiers
-from kvgraft_worker.library.results import Answer, Indexed, Outcome, StoredEntry, StoredFile
+from kvgraft_worker.library.results import Answer, CheckedAnswer, Indexed, Outcome, StoredEntry, StoredFile
 from kvgraft_worker.library.scoring import evaluation
 from kvgraft_worker.library.scoring import receipts as receipt_files
 from kvgraft_worker.library.scoring.receipts import Scores
@@ -160,11 +160,21 @@ class Library:
     def check_answer(
         receipt: Mapping[str, Any], /, *, sandbox: Sandbox | None = None, home: _Path | None = None
     ) -> bool:
-        """Check an answer's receipt, and run its program again. Says whether a trusted key verified that."""
+        """Check an answer's receipt. Says whether trusted keys gave the answer and verified its program."""
+        checked = Library.inspect_receipt(receipt, sandbox=sandbox, home=home)
+        return checked.trusted and checked.verifier is not None
+
+    @staticmethod
+    def inspect_receipt(
+        receipt: Mapping[str, Any], /, *, sandbox: Sandbox | None = None, home: _Path | None = None
+    ) -> CheckedAnswer:
+        """Check an answer's receipt, run its program again, and say what that shows.
+
+        Raises `IntegrityError` if the receipt was edited.
+        """
         if not isinstance(receipt, Mapping):
             raise InvalidInput("there is no receipt: only an answer that a program gave has one")
-        signer = answer_receipts.check(receipt, sandbox or Sandbox())
-        return signer is not None and receipt_files.is_trusted(signer, Home(home))
+        return answer_receipts.check(receipt, sandbox or Sandbox(), Home(home))
 
     def evaluate(
         self,

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from kvgraft_worker.base import prompt
@@ -48,8 +49,8 @@ def to_solve(problem: Problem) -> list[Message]:
     ]
 
 
-def asking(worker: Worker, messages: Sequence[Message], cue: str = "") -> Prompt:
+def asking(worker: Worker, messages: Sequence[Message], cue: str = "", date: str | None = None) -> Prompt:
     """A chat whose reply is begun with `cue`."""
-    chat = worker.chat(messages)
+    chat = worker.chat(messages, date=date)
     begun = prompt.require_tokenizer(worker._tokenizer).encode(cue, first=False) if cue else []
-    return Prompt([*chat.segments[:-1], [*chat.segments[-1], *begun]], chat.framing, chat.tokenizer)
+    return replace(chat, segments=[*chat.segments[:-1], [*chat.segments[-1], *begun]])

@@ -24,7 +24,7 @@ def _read(
 ) -> None:
     """Have the model write what it should, with each cue in turn. A token has at least one byte."""
     for cue in cues:
-        reply = attempts.run(prompts.worked(entry), question, cue, length + _SPARE_TOKENS, until=done)
+        reply = attempts.run(entry, question, cue, length + _SPARE_TOKENS, until=done)
         if right(reply):
             return
     raise Rejected(f"the model misread it as {reply.strip()!r:.60}")

@@ -32,7 +32,7 @@ class Answer:
     """The entry's id, or a page's file and lines."""
     citation: Citation | None
     reason: str | None
-    """Why it is unverified."""
+    """Why it is not verified. A match by meaning and a page never are, and have none."""
     decode_tokens: int
     tokens_grafted: int
     tokens_computed: int
@@ -51,11 +51,33 @@ class Answer:
     """If a program gave the answer: JSON for `Library.check_answer`."""
     accepted: bool = False
     """For `adapted`: whether your verifiers passed it. `entry` is then new, and otherwise the example."""
+    date: str | None = None
+    """The date that the model was told, if it ran and its chat template states one."""
 
     @property
     def verified(self) -> bool:
-        """Whether a verified program gave it, for a question that is proved to be that program's."""
-        return self.mode in ("recurrence", "transfer") or self.accepted
+        """Whether the question is proved to be a checked program's, with evidence for these values."""
+        return (self.mode in ("recurrence", "transfer") and self.reason is None) or self.accepted
+
+
+@dataclass(frozen=True, slots=True)
+class CheckedAnswer:
+    """What an answer's receipt shows."""
+
+    question: str
+    answer: str
+    mode: Mode
+    entry: str | None
+    """The id of the entry whose program gave it."""
+    verified: bool
+    trusted: bool
+    """Whether keys that this home trusts vouch for it. Anyone can make a receipt that is not trusted."""
+    signer: str | None
+    """The key that signed the receipt. None for one from before receipts were signed."""
+    verifier: str | None
+    """The key that verified the entry."""
+    unchecked: tuple[str, ...]
+    """What an unsigned receipt cannot show."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +107,8 @@ class Indexed:
     """For each file that could not be read, a sentence that names it."""
     erased: list[str] = field(default_factory=list)
     """The same for each file that was refused, because it has text that was erased."""
+    incomplete: list[str] = field(default_factory=list)
+    """The same for each file that was indexed in part. It says what is left out or may be wrong."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,6 +42,7 @@ class Workspace:
     ) -> None:
         connection = (source.registry if isinstance(source, Worker) else source)._connection
         self.store = Store(connection, name)
+        self.home = connection.home
         self._load_worker = (lambda: source) if isinstance(source, Worker) else load_worker
         self.verifiers, self.sandbox = verifiers, sandbox
         key = Digest.of(f"{connection.folder.name}/{self.store.target('index')}".encode())

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 import msgspec
-import numpy as np
 
 from kvgraft.base import files
 from kvgraft.errors import InvalidInput
@@ -15,7 +14,8 @@ from kvgraft.formats.reference import Reference
 from kvgraft.transfer.source import Progress
 from kvgraft_worker.base import prompt
 from kvgraft_worker.base.caller import Caller
-from kvgraft_worker.base.engine import Logits
+from kvgraft_worker.base.engine import HasSamplingDefaults
+from kvgraft_worker.base.limited_process import LimitedProcess
 from kvgraft_worker.base.prompt import Message, Prompt, Segments
 from kvgraft_worker.base.results import Result
 from kvgraft_worker.core import decoding
@@ -25,13 +25,15 @@ from kvgraft_worker.core.learning.learner import Learner
 from kvgraft_worker.core.prefill import Run
 from kvgraft_worker.core.replies import reader
 from kvgraft_worker.core.replies.splitting import Piece
+from kvgraft_worker.core.replies.syntaxes import Call
 from kvgraft_worker.core.replies.text import Detokenizer, StopStrings
-from kvgraft_worker.core.replies.tool_calls import Call, Syntax
+from kvgraft_worker.core.replies.tool_calls import ToolCalls
 from kvgraft_worker.serving.allowed_contexts import AllowedContexts
 from kvgraft_worker.serving.errors import CONTEXT, ApiError, ClientLeft
 from kvgraft_worker.serving.from_library import Lookup, ServedLibrary
 from kvgraft_worker.serving.health import Health
-from kvgraft_worker.serving.requests import ChatRequest, TextRequest
+from kvgraft_worker.serving.logprobs import Scorer, Scores
+from kvgraft_worker.serving.requests import ChatRequest, SamplingDefaults, TextRequest
 from kvgraft_worker.worker import Worker
 
 _TEXT_LENGTH = 16
@@ -64,14 +66,6 @@ class Began:
 
 
 @dataclass(frozen=True, slots=True)
-class Scores:
-    """Log-probabilities before any sampling: the chosen token's, and the likeliest tokens'."""
-
-    chosen: tuple[str, float]
-    top: list[tuple[str, float]]
-
-
-@dataclass(frozen=True, slots=True)
 class Delta:
     content: str
     reasoning: str
@@ -83,6 +77,8 @@ class Ended:
     reason: str
     tokens: int
     calls: Sequence[Call]
+    call_error: str | None = None
+    """Why the text of a call was left in the content."""
 
 
 Event: TypeAlias = Began | Delta | Ended
@@ -90,6 +86,7 @@ Event: TypeAlias = Began | Delta | Ended
 
 class _PlainReader:
     calls: Sequence[Call] = ()
+    call_error: str | None = None
     held_spaces = ""
 
     def __init__(self, text: Detokenizer) -> None:
@@ -98,7 +95,7 @@ class _PlainReader:
     def add(self, token: int) -> list[Piece]:
         return [("content", self._text.add(token))]
 
-    def finish(self) -> list[Piece]:
+    def finish(self, *, is_cut_short: bool) -> list[Piece]:
         return [("content", self._text.finish())]
 
 
@@ -118,12 +115,19 @@ class ServedModel:
         self._learner = learner
         self._library = library
         self._tokenizer = prompt.require_tokenizer(worker._tokenizer)
-        self._spelling = Detokenizer(self._tokenizer, joined=True)
+        self._helper = LimitedProcess()
+        self._tool_calls = ToolCalls(self._tokenizer, self._helper)
+        engine = self._runner.engine
+        own_defaults = engine.sampling_defaults() if isinstance(engine, HasSamplingDefaults) else {}
+        self._defaults = SamplingDefaults.of(own_defaults)
         self.health = Health(self._probe)
 
     @property
     def context_length(self) -> int:
         return self._runner.engine.context_length
+
+    def close(self) -> None:
+        self._helper.close()
 
     def preload(self, reference: str) -> None:
         """Bring a context into memory, and let requests name it."""
@@ -166,7 +170,8 @@ class ServedModel:
         context = self._context(request)
         fresh = bool(request.kvgraft.fresh)
         is_text = isinstance(request, TextRequest)
-        sampling = request.sampling(engine.vocabulary, _TEXT_LENGTH if is_text else engine.context_length)
+        usual_length = _TEXT_LENGTH if is_text else engine.context_length
+        sampling = request.sampling(engine.vocabulary, usual_length, self._defaults)
         found = self._look_up(request)
         if found and found.answer is not None:
             yield from (Began(None, None, (), found.facts), Delta(found.answer, ""), Ended("stop", 0, ()))
@@ -186,8 +191,8 @@ class ServedModel:
             segments = [request.segment]
             warnings = []
         else:
-            chat = self._chat(request, caller, progress)
-            segments = chat.prompt(reply=True) if context is None else chat
+            chat = self._chat(request, caller, progress, found.date if found else None)
+            segments = chat.prompt("reply") if context is None else chat
             warnings = self._require_all_shown(chat)
         with self._runner.working():
             run = self._worker._run(
@@ -207,10 +212,10 @@ class ServedModel:
             self._learner.see(self._runner.fingerprint, layout, sent.segments, caller, lambda: instructions)
 
     def _look_up(self, request: ChatRequest | TextRequest) -> Lookup | None:
-        if self._library and isinstance(request, ChatRequest):
+        if self._library:
             return self._library.look_up(request)
         if request.kvgraft.library or request.kvgraft.verified_only:
-            raise ApiError(400, "only chats use a library, on a server with --library", "kvgraft.library")
+            raise ApiError(400, "this server has no library: start it with --library", "kvgraft.library")
         return None
 
     def _context(self, request: ChatRequest | TextRequest) -> str | None:
@@ -231,13 +236,14 @@ class ServedModel:
             raise ApiError(400, f"{CONTEXT} must be a reference: it names an archive", CONTEXT)
         return given
 
-    def _chat(self, request: ChatRequest, caller: Caller, progress: Progress) -> Chat:
+    def _chat(self, request: ChatRequest, caller: Caller, progress: Progress, date: str | None) -> Chat:
         template = Template(self._tokenizer)
         if request.reasoning_effort is not None and not template.reads("reasoning_effort"):
             raise ApiError(400, "this model's chat template has no reasoning_effort", "reasoning_effort")
         fields = {
             "chat_template_kwargs": request.chat_template_kwargs,
             "reasoning_effort": request.reasoning_effort,
+            "date": date,
         }
         messages = [self._with_reasoning_named(message) for message in request.messages]
         tools = request.tools if request.tool_choice == "auto" else None
@@ -248,13 +254,9 @@ class ServedModel:
         omissions = chat.left_out(reply=True)
         if omissions and omissions[0].whole:
             raise omissions[0]
-        if chat.template.tools and not (self._syntax or self._tokenizer.response_parser("", None)):
-            raise ApiError(400, "tools cannot be used: kvgraft cannot read this model's tool calls", "tools")
+        if chat.template.tools:
+            self._require_calls_can_be_judged(chat.template.tools)
         return list(map(str, omissions))
-
-    @cached_property
-    def _syntax(self) -> Syntax | None:
-        return reader.call_syntax(self._tokenizer)
 
     @cached_property
     def _reasoning_field(self) -> str:
@@ -282,6 +284,14 @@ class ServedModel:
             prompt=self._tokenizer.decode(tokens[at : at + _TOKENS_SHOWN], markers=True),
         )
 
+    def _require_calls_can_be_judged(self, tools: Sequence[Message]) -> None:
+        if not (self._tool_calls.syntax or self._tokenizer.response_parser("", None)):
+            raise ApiError(400, "tools cannot be used: kvgraft cannot read this model's tool calls", "tools")
+        try:
+            self._tool_calls.check(tools)
+        except InvalidInput as error:
+            raise ApiError(400, str(error), "tools") from None
+
     def _reply(
         self,
         request: ChatRequest | TextRequest,
@@ -289,46 +299,52 @@ class ServedModel:
         sampling: decoding.Sampling,
         check: Callable[[], None],
     ) -> Iterator[Event]:
-        engine, stops, count = self._runner.engine, StopStrings(request.stops), 0
+        engine = self._runner.engine
         reading: reader.ReplyReader | _PlainReader
         if isinstance(request, TextRequest):
-            reading, top = _PlainReader(Detokenizer(self._tokenizer, joined=True)), request.logprobs
+            reading = _PlainReader(Detokenizer(self._tokenizer, joined=True))
+            top = request.logprobs
         else:
             tools = request.tools if request.tool_choice == "auto" else None
-            reading = reader.ReplyReader(self._tokenizer, run.prompt, tools, self._syntax if tools else None)
+            reading = reader.ReplyReader(self._tokenizer, run.prompt, tools, self._tool_calls)
             top = request.top_logprobs if request.logprobs else None
+        is_text = isinstance(request, TextRequest)
+        scorer = None if top is None else Scorer(self._tokenizer, top, joined=is_text)
+        stops = StopStrings(request.stops)
+        has_calls = False
 
         def delta(pieces: Sequence[Piece], scores: list[Scores]) -> Delta:
-            content, reasoning = (
-                "".join(t for f, t in pieces if f == name) for name in ("content", "reasoning")
-            )
-            return Delta(stops.add(content), reasoning, scores)
+            nonlocal has_calls
+            content = ""
+            reasoning = ""
+            for kind, text in pieces:
+                if kind == "content":
+                    content += stops.add(text)
+                elif kind == "reasoning":
+                    reasoning += text
+                else:
+                    has_calls = not stops.stopped
+            return Delta(content, reasoning, scores)
 
         most = decoding.room(engine, run.prompt, sampling)
-        for token, logits in decoding.tokens(run.context, run.logits, sampling, engine.stop_tokens, most):
+        prompted = set(run.prompt.token_ids)
+        count = 0
+        is_stopped = False
+        chosen = decoding.tokens(run.context, run.logits, sampling, engine.stop_tokens, most, prompted)
+        for token, logits in chosen:
             count += 1
-            yield delta(reading.add(token), [] if top is None else [self._scores(token, logits, top)])
+            yield delta(reading.add(token), [scorer.add(token, logits)] if scorer else [])
             # The reader holds trailing spaces back, and a stop string may end in them.
-            if stops.stopped or stops.would_stop(reading.held_spaces):
+            is_stopped = stops.stopped or stops.would_stop(reading.held_spaces)
+            if is_stopped:
                 break
             check()
-        last = delta(reading.finish(), [])
+        last = delta(reading.finish(is_cut_short=is_stopped or count == most), [])
         yield Delta(last.content + stops.held, last.reasoning)
-        calls = reading.calls[: None if getattr(request, "parallel_tool_calls", True) else 1]
-        reason = "tool_calls" if calls else "stop" if stops.stopped or count < most else "length"
-        yield Ended(reason, count, calls)
-
-    def _scores(self, token: int, logits: Logits, top: int) -> Scores:
-        values: Any = logits.floats().astype(np.float64)
-        values -= values.max()
-        values = np.maximum(values - np.log(np.exp(values).sum()), -9999)  # JSON has no infinity.
-        best = np.flatnonzero(values >= np.partition(values, -top)[-top]) if top else ()
-
-        def named(number: int) -> tuple[str, float]:
-            return self._tokenizer.hidden.get(number) or self._spelling.text_of([number]), float(
-                values[number]
-            )
-
-        return Scores(
-            named(token), [named(n) for n in sorted(map(int, best), key=lambda n: -values[n])[:top]]
-        )
+        calls = reading.calls if has_calls else []
+        if isinstance(request, ChatRequest) and not request.parallel_tool_calls:
+            calls = calls[:1]
+        reason = "tool_calls" if calls else "stop"
+        if count == most and (calls or not stops.stopped):
+            reason = "length"
+        yield Ended(reason, count, calls, reading.call_error)

@@ -1,16 +1,23 @@
 """Trying a library before the model."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from kvgraft.base import text
 from kvgraft.errors import InvalidInput, KvgraftError, Unreachable
 from kvgraft_worker.base.prompt import Message
 from kvgraft_worker.library import Library, answering, finding, problems, prompts
 from kvgraft_worker.library.matching import meaning
-from kvgraft_worker.serving.requests import ChatRequest
+from kvgraft_worker.library.pages import citing
+from kvgraft_worker.library.storage import index, state_dates
+from kvgraft_worker.serving.errors import ApiError
+from kvgraft_worker.serving.requests import ChatRequest, TextRequest
+from kvgraft_worker.worker import Worker
 
 _PAUSE_SECONDS = 30
+_INSTRUCTIONS = ("system", "developer")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,70 +27,144 @@ class Lookup:
     answer: str | None = None
     messages: list[Message] = field(default_factory=list)
     """To run in place of the request's, with a page before them."""
+    date: str | None = None
+    """The date that the page was deposited with."""
 
 
 def _unverified(reason: str) -> Lookup:
     return Lookup({"mode": "unverified", "verified": False, "reason": reason})
 
 
-def _question(message: Message) -> str:
-    content = message.get("content") if message.get("role") == "user" else None
+def _text(message: Message) -> str | None:
+    """All that a message says. None if it has anything but text."""
+    content = message.get("content")
     if isinstance(content, list) and all(
         isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
     ):
-        content = "\n".join(part["text"] for part in content)
-    return problems.check_question(content)
+        return "\n".join(part["text"] for part in content)
+    return content if isinstance(content, str) else None
+
+
+def _comparable(prompt: str) -> str:
+    return text.normalise(prompt).strip()
+
+
+def _question(request: ChatRequest) -> str | None:
+    """What a chat asks. None for one that needs the model's own reply."""
+    options = request.kvgraft
+    if options.library is False or options.context is not None or request.tools or request.logprobs:
+        return None
+    last = request.messages[-1]
+    if last.get("role") != "user":
+        return None
+    try:
+        return problems.check_question(_text(last))
+    except InvalidInput:
+        return None
 
 
 def _with_page(page: str, messages: list[Message]) -> list[Message]:
     """Many templates take only one system message."""
     [first], theirs = prompts.page(page), messages[0].get("content")
-    if messages[0].get("role") in ("system", "developer") and isinstance(theirs, str):
+    if messages[0].get("role") in _INSTRUCTIONS and isinstance(theirs, str):
         return [{**first, "content": f"{first['content']}\n\n{theirs}"}, *messages[1:]]
     return [first, *messages]
 
 
 class ServedLibrary:
-    def __init__(self, library: Library, *, verified_only: bool) -> None:
+    """A library with the operator's rules for it, and the time until which its registry is left alone."""
+
+    def __init__(
+        self,
+        library: Library,
+        worker: Worker,
+        *,
+        verified_only: bool,
+        match_by_meaning: bool,
+        system_prompts: Sequence[str],
+    ) -> None:
         """What is missing is found now, and the first request does not wait for a download."""
-        self._space, self._verified_only, self._paused_until = library._space, verified_only, 0.0
+        self._space = library._space
+        self._worker = worker
+        self._verified_only = verified_only
+        self._match_by_meaning = match_by_meaning
+        self._system_prompts = {"", *map(_comparable, system_prompts)}
+        self._paused_until = 0.0
         current = self._space.store.load()
         self._space.embedder(current)
         if current.entries:
             self._space.sandbox.require()
-        if current.entries and not verified_only:
+        if current.entries and match_by_meaning:
             self._space.judge(current)
         if current.files and not verified_only:
             self._space.reranker(current)
 
-    def look_up(self, request: ChatRequest) -> Lookup | None:
-        """None for a request that needs the model's own reply."""
-        options = request.kvgraft
-        if options.library is False or options.context is not None or request.tools or request.logprobs:
+    def look_up(self, request: ChatRequest | TextRequest) -> Lookup | None:
+        """None for a request that needs the model's own reply. Raises if only a verified answer will do."""
+        if isinstance(request, TextRequest) and (request.kvgraft.library or request.kvgraft.verified_only):
+            raise ApiError(400, "only chats use a library", "kvgraft.library")
+        verified_only = self._verified_only or bool(request.kvgraft.verified_only)
+        if isinstance(request, TextRequest) or (question := _question(request)) is None:
+            if verified_only:
+                raise _refusal(
+                    "the library answers only a chat that ends with a question, "
+                    "and has no tools, logprobs, context or `library: false`"
+                )
             return None
         try:
-            question = _question(request.messages[-1])
-        except InvalidInput:
-            return None
-        if time.monotonic() < self._paused_until:
-            return _unverified("the library's registry does not answer")
-        try:
-            return self._look_up(
-                question, list(request.messages), self._verified_only or bool(options.verified_only)
-            )
+            found = self._look_up(question, request, verified_only)
         except KvgraftError as error:
-            if isinstance(error, Unreachable):
-                self._paused_until = time.monotonic() + _PAUSE_SECONDS
-            return _unverified(f"the library gave no answer: {error}")
+            reason = f"the library gave no answer: {error}"
+            if verified_only and isinstance(error, Unreachable):
+                raise ApiError(503, reason, None, "registry_unreachable") from None
+            found = _unverified(reason)
+        if verified_only and not found.facts["verified"]:
+            raise _refusal(found.facts["reason"])
+        return found
 
-    def _look_up(self, question: str, messages: list[Message], verified_only: bool) -> Lookup:
-        threshold = None if verified_only else meaning.THRESHOLD
-        source = answering.look_up(self._space, question, threshold, verified_only=verified_only)
-        if isinstance(source, finding.Match):
-            found = answering.from_entry(self._space, source, question, time.perf_counter())
-            shown = ("mode", "verified", "entry", "confidence", "receipt")
-            return Lookup({name: getattr(found, name) for name in shown}, found.answer)
-        if source:
-            facts = {"mode": "page", "verified": False, "entry": str(source), "citation": asdict(source)}
-            return Lookup(facts, messages=_with_page(source.text, messages))
-        return _unverified("no entry or page answers it")
+    def _look_up(self, question: str, request: ChatRequest, verified_only: bool) -> Lookup:
+        if time.monotonic() < self._paused_until:
+            raise Unreachable("its registry does not answer")
+        try:
+            return self._entry_or_page(question, request, verified_only)
+        except Unreachable:
+            self._paused_until = time.monotonic() + _PAUSE_SECONDS
+            raise
+
+    def _entry_or_page(self, question: str, request: ChatRequest, verified_only: bool) -> Lookup:
+        if self._stands_alone(request):
+            threshold = meaning.THRESHOLD if self._match_by_meaning and not verified_only else None
+            if match := finding.find(self._space, question, threshold):
+                found = answering.from_entry(self._space, match, question, time.perf_counter())
+                shown = ("mode", "verified", "reason", "entry", "confidence", "receipt")
+                return Lookup({name: getattr(found, name) for name in shown}, found.answer)
+            reason = "no entry answers it"
+        else:
+            reason = (
+                "an entry answers only a question that stands alone, "
+                "or follows a system prompt that --allow-system-prompt lists"
+            )
+        if verified_only:
+            return _unverified(reason)
+        if page := citing.cite(self._space, self._space.store.load(), question):
+            facts = {"mode": "page", "verified": False, "entry": str(page), "citation": asdict(page)}
+            date = state_dates.date_of(self._worker, self._space.store, index.page_tag(page.text))
+            return Lookup(facts, messages=_with_page(page.text, list(request.messages)), date=date)
+        return _unverified(f"{reason}, and no page answers it")
+
+    def _stands_alone(self, request: ChatRequest) -> bool:
+        """Whether the chat says nothing but its question. "Our tax rate is 5%" would change the answer."""
+        # A template's options can hold documents and instructions too.
+        if any(not isinstance(value, bool | None) for value in request.chat_template_kwargs.values()):
+            return False
+        return all(self._is_listed(message) for message in request.messages[:-1])
+
+    def _is_listed(self, message: Message) -> bool:
+        said = _text(message)
+        if message.get("role") not in _INSTRUCTIONS or said is None:
+            return False
+        return _comparable(said) in self._system_prompts
+
+
+def _refusal(reason: str) -> ApiError:
+    return ApiError(422, f"there is no verified answer: {reason}", None, "no_verified_answer")

@@ -2,18 +2,25 @@
 
 import re
 import secrets
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from kvgraft.errors import InvalidInput
 from kvgraft_worker.base import caller
 from kvgraft_worker.base.caller import Caller
 from kvgraft_worker.core.decoding import Sampling
 from kvgraft_worker.serving.errors import ApiError
 
+T = TypeVar("T")
+
 MOST_MESSAGES = 2048
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_TopK = Annotated[int, Meta(ge=-1)]
+_RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
 _Count = Annotated[int, Meta(ge=0)]
 _Top = Annotated[int, Meta(ge=0, le=20)]
 _Stop = Annotated[str, Meta(max_length=256)]
@@ -29,8 +36,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "store": (False,),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
-    "repetition_penalty": (1,),
-    "min_p": (0,),
 }
 
 
@@ -47,15 +52,44 @@ class StreamOptions(Struct, forbid_unknown_fields=True):
     include_obfuscation: Literal[False] | None = None
 
 
+class SamplingDefaults(Struct, frozen=True):
+    """What a request gets for the fields that it leaves unset: the model's own values, or else OpenAI's."""
+
+    max_new_tokens: _Count | None = None
+    do_sample: bool = True
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    top_p: _Share = 1.0
+    top_k: _TopK = 0
+    min_p: _Share = 0.0
+    repetition_penalty: _RepetitionPenalty = 1.0
+    frequency_penalty: _Penalty = 0.0
+    presence_penalty: _Penalty = 0.0
+
+    @classmethod
+    def of(cls, generation_config: Mapping[str, object]) -> "SamplingDefaults":
+        try:
+            return msgspec.convert(generation_config, cls, strict=False)
+        except msgspec.ValidationError as error:
+            raise InvalidInput(
+                f"the model's generation_config.json, or its GGUF file, has a bad sampling setting: {error}"
+            ) from None
+
+
+def _or_else(given: T | None, default: T) -> T:
+    return default if given is None else given
+
+
 class Request(Struct, forbid_unknown_fields=True, kw_only=True):
     model: str | None = None
     max_tokens: _Count | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
-    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1)] = 0
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: _Share | None = None
+    top_k: _TopK | None = None
+    min_p: _Share | None = None
     seed: int = msgspec.field(default_factory=lambda: secrets.randbits(32))
-    frequency_penalty: _Penalty = 0.0
-    presence_penalty: _Penalty = 0.0
+    repetition_penalty: _RepetitionPenalty | None = None
+    frequency_penalty: _Penalty | None = None
+    presence_penalty: _Penalty | None = None
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = {}
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] = []
     stream: bool = False
@@ -66,21 +100,25 @@ class Request(Struct, forbid_unknown_fields=True, kw_only=True):
     def stops(self) -> list[str]:
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
 
-    def sampling(self, vocabulary: int, usual_length: int) -> Sampling:
+    def sampling(self, vocabulary: int, usual_length: int, defaults: SamplingDefaults) -> Sampling:
         for token in self.logit_bias:
             if not re.fullmatch("[0-9]{1,9}", token) or int(token) >= vocabulary:
                 raise ApiError(
                     400, f"logit_bias has {token!r:.40}, which is no token id of this model", "logit_bias"
                 )
+        temperature = _or_else(self.temperature, defaults.temperature if defaults.do_sample else 0.0)
+        top_p = _or_else(self.top_p, defaults.top_p)
         return Sampling(
-            usual_length if self.max_tokens is None else self.max_tokens,
-            self.temperature if self.top_p else 0,
-            max(self.top_k, 0),
-            self.top_p or 1,
-            self.seed % (1 << 64),
-            self.frequency_penalty,
-            self.presence_penalty,
-            {int(token): bias for token, bias in self.logit_bias.items()},
+            max_new_tokens=_or_else(self.max_tokens, _or_else(defaults.max_new_tokens, usual_length)),
+            temperature=temperature if top_p else 0,
+            top_k=max(_or_else(self.top_k, defaults.top_k), 0),
+            top_p=top_p or 1,
+            seed=self.seed % (1 << 64),
+            frequency_penalty=_or_else(self.frequency_penalty, defaults.frequency_penalty),
+            presence_penalty=_or_else(self.presence_penalty, defaults.presence_penalty),
+            bias={int(token): bias for token, bias in self.logit_bias.items()},
+            min_p=_or_else(self.min_p, defaults.min_p),
+            repetition_penalty=_or_else(self.repetition_penalty, defaults.repetition_penalty),
         )
 
 

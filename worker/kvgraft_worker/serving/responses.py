@@ -5,19 +5,27 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from itertools import accumulate
 from typing import Any, TypeAlias
 
 from kvgraft.base.digest import Digest
-from kvgraft_worker.serving.completion import Began, Delta, Ended, Event, Scores
+from kvgraft_worker.core.replies import values
+from kvgraft_worker.serving.completion import Began, Delta, Ended, Event
+from kvgraft_worker.serving.logprobs import ScoredToken, Scores
 from kvgraft_worker.serving.requests import ChatRequest, TextRequest
 
 Json: TypeAlias = dict[str, Any]
 
 
-def _scored(text: str, logprob: float) -> Json:
-    """A token that is part of a character has no bytes of its own here."""
-    return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+def _scored(token: ScoredToken) -> Json:
+    return {"token": token.name, "logprob": token.logprob, "bytes": list(token.data)}
+
+
+def _by_name(likeliest_first: Sequence[ScoredToken]) -> dict[str, float]:
+    """Of two tokens with the same text, the likelier is kept."""
+    found: dict[str, float] = {}
+    for token in likeliest_first:
+        found.setdefault(token.name, token.logprob)
+    return found
 
 
 class Response:
@@ -41,7 +49,6 @@ class Response:
         } | ({"departure": began.departure and asdict(began.departure)} if request.kvgraft.explain else {})
         self._facts |= {"warnings": began.warnings} if began.warnings else {}
         self._facts |= {"library": began.library} if began.library else {}
-        self._offset = 0
 
     def whole(self, deltas: Sequence[Delta], ended: Ended) -> Json:
         content, reasoning = "".join(d.content for d in deltas), "".join(d.reasoning for d in deltas)
@@ -64,7 +71,7 @@ class Response:
             "object": kind,
             "choices": [choice],
             "usage": self._usage(ended),
-            "kvgraft": self._facts,
+            "kvgraft": self._final_facts(ended),
         }
 
     def chunks(self, event: Event) -> Iterator[Json]:
@@ -76,9 +83,15 @@ class Response:
         elif isinstance(event, Ended):
             for index, call in enumerate(self._calls(event)):
                 yield self._chunk({"tool_calls": [{"index": index, **call}]}, [])
-            yield self._chunk({}, [], event.reason) | {"kvgraft": self._facts}
+            yield self._chunk({}, [], event.reason) | {"kvgraft": self._final_facts(event)}
             if self._request.stream_options.include_usage:
                 yield self._chunk({}, []) | {"choices": [], "usage": self._usage(event)}
+
+    def _final_facts(self, ended: Ended) -> Json:
+        if not ended.call_error:
+            return self._facts
+        warning = f"the text of a tool call is left in the content: {ended.call_error}"
+        return self._facts | {"warnings": [*self._facts.get("warnings", ()), warning]}
 
     def _chunk(self, delta: Json, scores: Sequence[Scores], reason: str | None = None) -> Json:
         choice = self._choice(
@@ -97,23 +110,20 @@ class Response:
 
     def _logprobs(self, scores: Sequence[Scores]) -> Json:
         if self._is_chat:
-            listed = [
-                {**_scored(*s.chosen), "top_logprobs": [_scored(*top) for top in s.top]} for s in scores
-            ]
+            listed = [{**_scored(s.chosen), "top_logprobs": list(map(_scored, s.top))} for s in scores]
             return {"content": listed, "refusal": None}
-        *offsets, self._offset = accumulate((len(s.chosen[0]) for s in scores), initial=self._offset)
         return {
-            "tokens": [s.chosen[0] for s in scores],
-            "token_logprobs": [s.chosen[1] for s in scores],
-            "top_logprobs": [dict(s.top) for s in scores],
-            "text_offset": offsets,
+            "tokens": [s.chosen.name for s in scores],
+            "token_logprobs": [s.chosen.logprob for s in scores],
+            "top_logprobs": [_by_name(s.top) for s in scores],
+            "text_offset": [s.offset for s in scores],
         }
 
     def _calls(self, ended: Ended) -> list[Json]:
         """An id goes into later prompts, so it follows from the reply. Mistral wants nine characters."""
         calls = []
         for index, (name, given) in enumerate(ended.calls):
-            arguments = json.dumps(given, ensure_ascii=False)
+            arguments = values.to_json(given)
             made = Digest.of(json.dumps([self._facts["logits_sha256"], index, name, arguments]).encode())
             calls.append(
                 {"id": made.hex[:9], "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -64,12 +64,22 @@ class ModelServer:
         learn: Policy | None = None,
         library: Library | None = None,
         verified_only: bool = False,
+        match_by_meaning: bool = False,
+        system_prompts: Sequence[str] = (),
         most_waiting: int,
         drain_seconds: int,
     ) -> None:
         self._learner = Learner(worker._connection, learn, logging.getLogger("kvgraft")) if learn else None
         contexts = AllowedContexts(worker.registry.namespace, allow_contexts, has_key=bool(settings.api_key))
-        served_library = ServedLibrary(library, verified_only=verified_only) if library else None
+        served_library = None
+        if library:
+            served_library = ServedLibrary(
+                library,
+                worker,
+                verified_only=verified_only,
+                match_by_meaning=match_by_meaning,
+                system_prompts=system_prompts,
+            )
         self._model = ServedModel(worker, contexts, self._learner, served_library)
         self._queue = RequestQueue(most_waiting)
         self._socket = bound
@@ -107,6 +117,7 @@ class ModelServer:
 
         threading.Thread(target=serve_http, name="kvgraft-http", daemon=True).start()
         self._queue.work(self._model.health.check_if_failing)
+        self._model.close()
         if self._learner:
             self._learner.close()
 

@@ -11,8 +11,9 @@ from kvgraft.base import files, limits
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import IncompleteErasure, InvalidInput, KvgraftWarning, NotFound
 from kvgraft.formats import marks
-from kvgraft.formats.reference import LIBRARY_PREFIX, Reference, one_or_more
+from kvgraft.formats.reference import Reference, one_or_more
 from kvgraft.operations.erasing import naming, tombstones
+from kvgraft.operations.erasing.libraries import Libraries
 from kvgraft.operations.erasing.prompts import Reader
 from kvgraft.operations.erasing.search import Found, Holder, Named, Search, holder_of, marks_of
 from kvgraft.rpc.service import pages
@@ -53,16 +54,6 @@ def _named(reader: Reader, digest: str, namespaces: Sequence[str]) -> Named:
     return Named.of(reader, digest, prompt, kept)
 
 
-def _refuse_libraries(going: Iterable[Holder]) -> None:
-    for holder in going:
-        if tag := next((tag for tag in holder.tags if tag.startswith(LIBRARY_PREFIX)), None):
-            library = f"{holder.namespace}/{tag.partition(':')[0].removeprefix(LIBRARY_PREFIX)}"
-            raise InvalidInput(
-                f"the library {library} has this text in its index too: remove the entry or file with "
-                f"`kvgraft library rm`, and then erase {holder.namespace}/{holder.digest} as well"
-            )
-
-
 def _resolve(
     connection: Connection, references: Sequence[Reference]
 ) -> tuple[list[tuple[str, str]], dict[tuple[str, str], str]]:
@@ -100,7 +91,7 @@ def _plan(
     digests = list(dict.fromkeys(digest for _, digest in places))
     named = [_named(reader, digest, [*namespaces, *others]) for digest in digests]
     found = Search(reader, named, texts, versions).run(namespaces, progress)
-    _refuse_libraries(found.going)
+    Libraries(reader).refuse_if_used(found.going)
 
     going = {holder._place: holder for holder in found.going}
     # Last, so that an erasure which is cut short can find the rest again.

@@ -6,8 +6,8 @@ from kvgraft.connection.connection import Connection
 from kvgraft.errors import Erased
 from kvgraft.formats import log_format
 from kvgraft.formats.log_format import Entry
-from kvgraft.formats.reference import LIBRARY_PREFIX
 from kvgraft.operations.erasing import erasure, tombstones
+from kvgraft.operations.erasing.libraries import Libraries
 from kvgraft.operations.erasing.prompts import Reader
 from kvgraft.operations.erasing.search import Found, Named, Search, marks_of
 from kvgraft.v1 import registry_pb2 as pb
@@ -58,8 +58,9 @@ def bury(
     found = Search(reader, named, versions=versions).run([namespace], skip=at_source) if named else Found()
     own = []
     problems = []
+    libraries = Libraries(reader)
     for holder in found.going:
-        if library_tags := [tag for tag in holder.tags if tag.startswith(LIBRARY_PREFIX)]:
+        if library_tags := libraries.tags_in_use(holder):
             problems.append(f"an erased prompt stays in the destination's {library_tags[0]}")
         elif holder.digest not in dead:
             own.append(holder)

@@ -199,10 +199,9 @@ class Search:
         return next((reason for kind, reason in _REASONS.items() if kind in kinds), None)
 
     def _why_its_part_goes(self, other: StoredPrompt, texts: Sequence[str]) -> str | None:
-        if other.kind == "data" and any(tag.startswith(LIBRARY_PREFIX) for tag in other.tags):
-            pages = (text for text in texts if len(text) >= _PAGE_CHARACTERS)
-            if any(page in each.text for page in pages for each in self._named):
-                return "it has a page of that text"
+        pages = (text for text in self._library_texts(other, texts) if len(text) >= _PAGE_CHARACTERS)
+        if any(page in each.text for page in pages for each in self._named):
+            return "it has a page of that text"
         tag = self._versions.get((other.namespace, other.digest))
         if tag and any(self._shares_a_passage(other, each) for each in self._named):
             return f"it was once {tag}, and has part of that text"
@@ -212,6 +211,15 @@ class Search:
         if not other.tags and marks.matching(self._starts, tokens=other.tokens, is_wanted=True):
             return "it has no tag, and is that prompt without its last, partial step"
         return None
+
+    def _library_texts(self, other: StoredPrompt, texts: Sequence[str]) -> Sequence[str]:
+        """The texts of a library's record or page. An interrupted `index` leaves pages that no record has."""
+        tags = [tag for tag in other.tags if tag.startswith(LIBRARY_PREFIX)]
+        if tags and other.kind == "data":
+            return texts
+        if any(":page-" in tag for tag in tags):
+            return [" ".join(passages) for passages in self._reader.passages(other)]
+        return []
 
     def _shares_a_passage(self, other: StoredPrompt, named: Named) -> bool:
         passages = [passage for found in self._reader.passages(other) for passage in found]

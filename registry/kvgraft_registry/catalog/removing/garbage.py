@@ -64,7 +64,7 @@ def doom_locked(db: Transaction, keys: Collection[str]) -> list[Any]:
     rows = db.execute(sa.select(objects).where(objects.c.key.in_(keys), UNNEEDED, _UNLEASED)).all()
     doomed = objects.c.key.in_([row.key for row in rows])
     db.execute(sa.update(objects).where(doomed).values(DOOMED))
-    totals.subtract_objects(db, (row for row in rows if row.state == State.LIVE))
+    totals.subtract_unneeded(db, (row for row in rows if row.state == State.LIVE))
     return list(rows)
 
 

@@ -14,8 +14,16 @@ from kvgraft.base.digest import Digest
 from kvgraft.errors import KvgraftError
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import paging
-from kvgraft_registry.catalog.database import Database, Transaction, batches, insert_many, now
-from kvgraft_registry.catalog.schema import artifacts, reads
+from kvgraft_registry.catalog.database import (
+    Database,
+    Transaction,
+    batches,
+    has_table,
+    insert_many,
+    now,
+    upsert,
+)
+from kvgraft_registry.catalog.schema import artifacts, daily_use, read_artifacts, reads
 from kvgraft_registry.catalog.usage import last_use
 
 _log = logging.getLogger(__name__)
@@ -50,11 +58,27 @@ def _write(db: Transaction, reader: _Reader, digests: Sequence[Digest], store_ti
     free = sa.select(artifacts.c.id).where(*read).with_for_update(skip_locked=True, key_share=True)
     used = db.execute(free).scalars().all()
     last_use.record(db, used, time, store_time)
+    if has_table(db, read_artifacts):
+        upsert(db, read_artifacts, ({"artifact": number, "time": time} for number in used))
+        earlier = read_artifacts.c.artifact.in_(used), read_artifacts.c.time < time
+        db.execute(sa.update(read_artifacts).where(*earlier).values(time=time))
     if len(used) < len(digests):  # What has been removed since was still read.
         gone = {*digests} - {*stored(db, namespace, digests)}
         insert_many(
             db, sa.insert(reads).values(namespace=namespace, **columns), ({"artifact": d} for d in gone)
         )
+
+
+def is_unread(db: Transaction) -> sa.ColumnElement[bool]:
+    """The condition that nobody is known to have pulled or grafted an artifact."""
+    # An earlier release marks nothing, and a removal takes the mark away.
+    signs = [
+        sa.exists().where(table.c.namespace == artifacts.c.namespace, table.c.artifact == artifacts.c.digest)
+        for table in (daily_use, reads)
+    ]
+    if has_table(db, read_artifacts):
+        signs.insert(0, sa.exists().where(read_artifacts.c.artifact == artifacts.c.id))
+    return sa.and_(*(~sign for sign in signs))
 
 
 def stored(db: Transaction, namespace: str, digests: Sequence[Digest]) -> Sequence[Digest]:

@@ -23,6 +23,14 @@ def report(call: Call, request: pb.ReportUseRequest) -> pb.ReportUseResponse:
         limits.require_at_most(_LARGEST_COUNT, max(getattr(use, name) for name in stats.COUNTS), "a count")
         if use.result not in _RESULTS:
             raise InvalidInput(f"{use.result!r:.40} is neither a hit nor a reason for a miss")
+    limits.require_at_most(limits.BATCH, len(request.prompts), "counts in a report")
+    for tokens in request.prompts:
+        Digest(tokens.fingerprint)
+        if tokens.artifact:
+            Digest(tokens.artifact)
+        limits.require_at_most(_LARGEST_COUNT, tokens.total, "a count")
+        if tokens.from_memory + tokens.from_registry > tokens.total:
+            raise InvalidInput("a report has more tokens that were not computed than prompt tokens")
     grafted = [Digest(use.artifact) for use in request.uses if use.artifact]
     with call.database.write() as db:
         stats.add(db, request)

@@ -137,7 +137,7 @@ def assert_cut_as_in_full(worker_for, tokenizer, messages, monkeypatch):
     [
         TEMPLATE,
         TEMPLATE.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}"),
-        TEMPLATE.replace("{{ m.content }}", "{{ m.content if loop.revindex < 30 }}"),
+        TEMPLATE.replace("{{ m.content }}", "{{ m.content[-20:] if loop.revindex > 30 else m.content }}"),
         TEMPLATE.replace("{{ m.content }}", "{{ m.content }}{{ '!' if loop.index == 55 }}"),
         "{{ messages | length > 60 }}" + TEMPLATE,
         "{{ raise_exception('no') if messages[-1].role == 'tool' }}" + TEMPLATE,
@@ -145,7 +145,7 @@ def assert_cut_as_in_full(worker_for, tokenizer, messages, monkeypatch):
     ids=[
         "plain",
         "numbers turns",
-        "drops old turns",
+        "shortens old turns",
         "marks one turn",
         "changes its head",
         "rejects a start",

@@ -62,9 +62,7 @@ def test_a_tools_record_is_shown_as_json_and_a_reasoning_part_is_not_content(wor
     assert chat({"degrees": 3, "text": "hi"}, parts) == chat('{"degrees": 3, "text": "hi"}', "Cold.")
 
 
-def test_what_would_have_no_effect_or_frame_a_chat_twice_is_said(worker):
-    with pytest.warns(kvgraft.KvgraftWarning, match="enable_thinking"):
-        worker.chat([ASKED], enable_thinking=False)
+def test_a_chat_is_not_framed_twice(worker):
     worker.deposit(worker.chat([SYSTEM]), "doc")
     with pytest.raises(kvgraft.InvalidInput, match="whole chat"):
         worker.prefill(worker.chat([ASKED]), context="doc")

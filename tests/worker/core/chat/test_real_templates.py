@@ -54,6 +54,7 @@ def each(published, registry, monkeypatch):
     """Yields each template's name, a worker and its tokenizer. The workers share one tiny model."""
     runner = Worker.from_transformers(tiny(max_position_embeddings=8192), registry=registry)._runner
     monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: datetime(2025, 1, 1)))
+    monkeypatch.setenv("KVGRAFT_CHAT_DATE", "2025-01-01")
 
     def workers(vocabulary="byte_level"):
         for name in published.templates:
@@ -231,7 +232,8 @@ def test_no_message_is_dropped_silently(each):
                     warnings.simplefilter("always")
                     text = tokenizer.decode(worker.chat(messages).token_ids)
             except kvgraft.InvalidInput as error:
-                assert "template rejects" in str(error), name
+                assert "template rejects" in str(error) or "out of the prompt" in str(error), name
+                outcomes[False] += "out of the prompt" in str(error)
                 continue
             whole = all(word in text for word in ("Aa1", "Bb2", "Cc3", "Dd4") if word in str(messages))
             assert whole != any("out of the prompt" in str(w.message) for w in caught), (name, text)

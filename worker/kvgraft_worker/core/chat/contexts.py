@@ -2,14 +2,18 @@
 
 from functools import partial
 
+import msgspec
+
 from kvgraft.base.digest import Digest
 from kvgraft.connection.connection import Connection, Target
 from kvgraft.errors import FingerprintMismatch, InvalidInput
+from kvgraft.formats.attestation import ChatFacts
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.transfer.source import ArtifactWithSource
 from kvgraft_worker.base import prompt
 from kvgraft_worker.base.engine import Engine
 from kvgraft_worker.base.prompt import Prompt, Segments, Tokenizer
+from kvgraft_worker.core.chat import dates
 from kvgraft_worker.core.chat.prompts import Chat, Question, opening_after
 
 
@@ -51,13 +55,20 @@ def whole_prompt(
 
 
 def prompt_of(resolved: ArtifactWithSource, tokenizer: Tokenizer | None) -> Prompt:
+    """A checked artifact's prompt, with what its trusted depositor says of the chat."""
+    assert resolved.deposit
     tokens = resolved.artifact.state.tokens
     if not suits(tokenizer, tokens.tokenizer):
         raise FingerprintMismatch(
             f"{resolved.label} was made with another tokenizer or chat template, so its tokens are not "
             "what this model expects: deposit its source files again"
         )
-    return Prompt(resolved.segments(), tokens.framing, tokens.tokenizer)
+    stored = Prompt(resolved.segments(), tokens.framing, tokens.tokenizer)
+    facts = dates.facts_of(resolved.deposit.claim, stored, tokenizer)
+    # A registry keeps a key's first deposit of an artifact, and several tags may share that.
+    if resolved.tag and resolved.tag.claim.date_is_pinned is not None:
+        facts = msgspec.structs.replace(facts, date_is_pinned=resolved.tag.claim.date_is_pinned)
+    return stored._with_facts(facts)
 
 
 def followed_by(
@@ -72,8 +83,11 @@ def followed_by(
             "and put the context's messages first"
         )
     if isinstance(segments, Chat):
-        segments = segments.after(start)
-    elif isinstance(segments, Question):
+        whole = Prompt([segment for segment in segments.after(start) if segment], "chat", start.tokenizer)
+        return whole._with_facts(ChatFacts(start._known.date))
+    if isinstance(segments, Question):
+        if segments.fields:
+            raise InvalidInput("this context is raw text, so no chat template runs: leave out its options")
         segments = [segments.text]
     elif tokenizer and isinstance(segments, list | tuple) and segments and isinstance(segments[0], str):
         segments = [(opening_after(tokenizer, start.tokenizer) or "") + segments[0], *segments[1:]]

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvgraft.errors import InvalidInput
@@ -24,12 +25,14 @@ class Turn:
 
     role: str
     content: str | Sequence[str] | None
-    """A text, or the texts of its parts."""
+    """A text, a list of the texts of its parts, or a tuple of the lines of one text."""
     calls: Sequence[Mapping[str, Any]] = ()
     fields: Mapping[str, Any] = field(default_factory=dict)
     """All the others, such as `name` and `reasoning_content`."""
     marked: Sequence[int] = ()
     """The parts that have `cache_control`."""
+    number: int = 0
+    """Its place among the messages that were given, from 1."""
 
     @property
     def texts(self) -> Sequence[str]:
@@ -81,7 +84,8 @@ def _call(given: Any, where: str) -> dict[str, Any]:
     return _given(call)
 
 
-def _turn(message: Any, where: str) -> Turn:
+def _turn(message: Any, number: int) -> Turn:
+    where = f"message {number}"
     if not isinstance(message, Mapping):
         raise InvalidInput(f"{where} is a {type(message).__name__}, and needs a role and content")
     fields = _given(message)
@@ -118,13 +122,13 @@ def _turn(message: Any, where: str) -> Turn:
         ]
     if is_marked and content:
         marked.append(0 if isinstance(content, str) else len(content) - 1)
-    return Turn(role, content, [_call(call, where) for call in calls], fields, marked)
+    return Turn(role, content, [_call(call, where) for call in calls], fields, marked, number)
 
 
 def turns(messages: Sequence[Any]) -> list[Turn]:
     if not isinstance(messages, list | tuple):
         raise InvalidInput('messages must be a list such as [{"role": "system", "content": "..."}]')
-    return [_turn(_plain(message), f"message {number}") for number, message in enumerate(messages, 1)]
+    return [_turn(_plain(message), number) for number, message in enumerate(messages, 1)]
 
 
 def tools(given: Any) -> list[dict[str, Any]] | None:
@@ -135,16 +139,33 @@ def tools(given: Any) -> list[dict[str, Any]] | None:
     return [{k: v for k, v in tool.items() if k != "cache_control"} for tool in given] if given else None
 
 
+def joined(several: Sequence[Turn]) -> Turn:
+    """One message with the first one's role, and all the texts with blank lines between them."""
+    lines: list[str] = []
+    marked: list[int] = []
+    for turn in several:
+        if lines:
+            lines.append("")
+        marked += [len(lines) + part for part in turn.marked]
+        lines += turn.texts
+    return replace(several[0], content=tuple(lines), marked=marked)
+
+
 def with_arguments(call: Mapping[str, Any], *, as_text: bool) -> Mapping[str, Any]:
     """OpenAI sends a call's arguments as a JSON string, and most templates take the object."""
-    function = call.get("function", {})
+    if "function" in call:
+        return {**call, "function": _with_arguments(call["function"], as_text=as_text)}
+    return _with_arguments(call, as_text=as_text)
+
+
+def _with_arguments(function: Mapping[str, Any], *, as_text: bool) -> Mapping[str, Any]:
     arguments = function.get("arguments")
-    if "arguments" not in function or isinstance(arguments, str) == as_text:
-        return call
-    try:
-        other = (
-            json.dumps(arguments, ensure_ascii=False) if as_text else json.loads(arguments.strip() or "{}")
-        )
-    except (TypeError, ValueError, RecursionError):
-        return call
-    return {**call, "function": {**function, "arguments": other}}
+    # Clients spell a call with no arguments in all of these ways.
+    if arguments is None or (isinstance(arguments, str) and arguments.strip() in ("", "null")):
+        arguments = {}
+    with suppress(TypeError, ValueError, RecursionError):
+        if isinstance(arguments, str):
+            arguments = arguments if as_text else json.loads(arguments)
+        elif as_text:
+            arguments = json.dumps(arguments, ensure_ascii=False)
+    return {**function, "arguments": arguments}

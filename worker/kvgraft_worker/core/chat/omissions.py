@@ -43,7 +43,7 @@ def left_out(template: Template, turns: Sequence[Turn], *, reply: bool) -> Itera
     def render(template: Template, turns: Sequence[Turn]) -> str:
         return template.render(turns) if reply else template.before_question(turns)
 
-    bare, asked = Template(template.tokenizer, None, template.options), [Turn("user", "?")] * reply
+    bare, asked = template.with_settings(None, template.options), [Turn("user", "?")] * reply
     if template.tools and render(template, asked) == render(bare, asked):
         yield _by_the_template("tools", "the tools")
     things: list[tuple[str, bool]] = []
@@ -53,8 +53,8 @@ def left_out(template: Template, turns: Sequence[Turn], *, reply: bool) -> Itera
         return f"{_EDGE}{len(things) - 1}{_EDGE}"
 
     numbered = []
-    for at, turn in enumerate(turns, 1):
-        message, content = f"message {at} ({turn.role})", turn.content
+    for turn in turns:
+        message, content = f"message {turn.number} ({turn.role})", turn.content
         if any(text.strip() for text in turn.texts):
             name = number(f"the text of {message}", whole=False) if turn.calls else number(message)
             content = [name] if isinstance(content, list) else name
@@ -79,7 +79,7 @@ def require_settings_in(context: str, template: Template) -> None:
     other_options = [{}, *({**options, k: not v if isinstance(v, bool) else "?"} for k, v in options.items())]
 
     def head(tools: Any, options: Mapping[str, Any]) -> str:
-        other = Template(template.tokenizer, tools, options)
+        other = template.with_settings(tools, options)
         return _UNCOMPARED.sub("", other.before_question([Turn("system", _EDGE)]))
 
     if context.startswith(_UNCOMPARED.sub("", template.before_question([]))):

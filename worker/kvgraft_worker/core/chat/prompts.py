@@ -4,25 +4,39 @@ It is cut where each question starts, where each reply starts, and after each pa
 So the tokens before a question never depend on the question.
 """
 
+import copy
 import hashlib
 import marshal
 import secrets
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from datetime import datetime
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
+from kvgraft.formats.attestation import ChatFacts, Sequel
 from kvgraft.transfer.source import Progress
 from kvgraft_worker.base.caller import NOBODY
 from kvgraft_worker.base.engine import Engine
-from kvgraft_worker.base.prompt import Prompt, Tokenizer, check_text, require_room
-from kvgraft_worker.core.chat import cutting, messages, omissions, starts
+from kvgraft_worker.base.prompt import DeferredSequel, Prompt, Tokenizer, check_text, require_room
+from kvgraft_worker.core.chat import (
+    clock,
+    cutting,
+    dates,
+    fitting,
+    messages,
+    omissions,
+    sequels,
+    settings,
+    starts,
+)
 from kvgraft_worker.core.chat.memory import CallersMemory, ChatMemory
 from kvgraft_worker.core.chat.messages import ASKING, Turn
+from kvgraft_worker.core.chat.settings import Ending
 from kvgraft_worker.core.chat.template import INSTRUCTING, QUESTION, Template
 
 _REASONING = ("reasoning_content", "reasoning", "thinking")
@@ -31,8 +45,6 @@ _QUESTION_STARTS = ("What", "a", "7", "\u5b57")
 _SPACED_STARTS = ("\nA", "\n\nA", " A")
 _OTHER_STARTS = ("A", "s", "e", "ing", "7", ".", "(", '"')
 _MOST_BACK = 8
-_MOST_OPTIONS = 64
-"""Every rendering copies them, and after a stored context the template is run once for each."""
 _BYTES_OF_A_TOKEN = 40
 _BYTES_OF_AN_EDIT = 128
 _REWRITTEN = (
@@ -68,17 +80,6 @@ def _as_bytes(value: Any) -> bytes:
         return marshal.dumps(value, 2)  # Later versions also depend on which objects are shared.
     except ValueError:
         return secrets.token_bytes(32)
-
-
-def _options(fields: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
-    given = fields.get("chat_template_kwargs")
-    if given is not None and not (isinstance(given, Mapping) and all(isinstance(k, str) for k in given)):
-        raise InvalidInput("chat_template_kwargs must map the names of options to their values")
-    if len(given or ()) > _MOST_OPTIONS:
-        raise InvalidInput(f"chat_template_kwargs can have at most {_MOST_OPTIONS} options")
-    effort = fields.get("reasoning_effort")
-    wanted = effort is not None and Template(tokenizer).reads("reasoning_effort")
-    return ({"reasoning_effort": effort} if wanted else {}) | dict(given or {})
 
 
 def _question_openings(tokenizer: Tokenizer) -> set[str]:
@@ -147,12 +148,15 @@ class Chat:
         self._memory = memory or ChatMemory().of(NOBODY)
         self._progress = progress
         self._turns_done = 0
+        self._now = clock.now(tokenizer.template, fields.get("date"))
         try:
-            settings = [messages.tools(tools), _options(fields, tokenizer)]
-            self.template = Template(tokenizer, *_escaped(settings, tokenizer, engine))
-            self.turns = [self._guarded(turn) for turn in messages.turns(given)]
+            shown = [messages.tools(tools), settings.template_options(fields, tokenizer)]
+            self.template = Template(tokenizer, *_escaped(shown, tokenizer, engine), time=self._now.time)
+            guarded = [self._guarded(turn) for turn in messages.turns(given)]
+            self.turns = self.template.with_instructions_joined(guarded)
         except RecursionError:
             raise InvalidInput("the messages or tools are nested too deeply") from None
+        self._has_moved_instructions = bool(guarded) and guarded[0].role != self.turns[0].role
 
     @property
     def awaits_reply(self) -> bool:
@@ -175,72 +179,115 @@ class Chat:
             },
         )
 
-    def prompt(self, *, reply: bool) -> Prompt:
-        """Up to the start of the `reply`, or else of the next question."""
-        key = ("prompt", self._digests[-1], reply)
+    def prompt(self, ending: Ending) -> Prompt:
+        key = ("prompt", self._digests[-1], ending)
         made: Prompt | None = self._memory.get(key)
         if made is None:
-            made = self._render(reply)
+            made = self._render(ending)
             self._memory.put(key, made, _BYTES_OF_A_TOKEN * made.token_count)
         self._reached(len(self.turns))
-        return replace(made, segments=[list(segment) for segment in made], _caller=self._memory.caller)
+        facts = ChatFacts(made._known.date, date_is_pinned=bool(made.date) and self._now.is_pinned)
+        return replace(
+            made,
+            segments=[list(segment) for segment in made],
+            _caller=self._memory.caller,
+            _known=facts,
+            _sequel=DeferredSequel(partial(self._at(self._now.time, progress=None)._sequel, made, ending)),
+        )
+
+    def _sequel(self, stored: Prompt, ending: Ending) -> Sequel:
+        if ending == "open" or (ending == "reply" and not (self.turns and self.turns[-1].role == "tool")):
+            return sequels.NOTHING
+        try:
+            context = stored if ending == "question" else self._render("question")
+            opening = opening_after(self._tokenizer, context.tokenizer) or ""
+            return sequels.describe(self.template, self.turns, stored, context, opening)
+        except InvalidInput:  # The template takes no question there.
+            return sequels.NOTHING
+
+    def _at(self, time: datetime, *, progress: Progress | None) -> "Chat":
+        """The same chat, with another time for its template."""
+        other = copy.copy(self)
+        other._progress = progress
+        if time != self.template.time:
+            other.template = self.template.at(time)
+            vars(other).pop("_digests", None)
+        return other
 
     def instruction_tokens(self, prompt: Prompt) -> int:
         """How many of the first tokens of this chat's `prompt` follow from its system prompt and tools."""
         opening = list(takewhile(lambda turn: turn.role in INSTRUCTING, self.turns))
         # An option that is no plain setting, such as `documents`, can hold a user's text.
-        settings = {
+        plain = {
             name: value
             for name, value in self.template.options.items()
             if isinstance(value, str | int | float)
         }
         try:
-            text = Template(self._tokenizer, self.template.tools, settings).before_question(opening)
+            text = self.template.with_settings(self.template.tools, plain).before_question(opening)
         except InvalidInput:
             return 0
         pairs = zip(self._encoder.encode_rendered(text), prompt.token_ids, strict=False)
         return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
-    def _render(self, reply: bool) -> Prompt:
-        text = self._text(self.turns, reply)
+    def _render(self, ending: Ending) -> Prompt:
+        text = _text(self.template, self.turns, ending)
         require_room([text], self._tokenizer.encode_rendered, self._engine)
-        questions, others, rewritten = self._cuts(text, reply)
-        end = len(text) if reply else self._context_end(text, len(text))
+        questions, others, rewritten = self._cuts(text, ending)
+        end = self._context_end(text, len(text)) if ending == "question" else len(text)
         cuts = ([at for at in places if at < end] for places in (questions, others))
         segments = cutting.segments(self._encoder, text[:end], *cuts)
         return Prompt(
-            segments, "chat", _digest(self._tokenizer, text[end:]), _REWRITTEN if rewritten else None
+            segments,
+            "chat",
+            _digest(self._tokenizer, text[end:]),
+            _REWRITTEN if rewritten else None,
+            _known=ChatFacts(str(self._now) if self._states_the_date(text, ending) else ""),
         )
 
-    def after(self, context: Prompt) -> list[list[int]]:
-        """The segments that go on from a stored chat context, up to the start of the reply."""
-        tokenizer = self._tokenizer
-        tail = tokenizer.decode(
-            [t for s in context for t in s[-cutting.NEARBY :]][-cutting.NEARBY :], markers=True
+    def _states_the_date(self, text: str, ending: Ending) -> bool:
+        """A template may ask for the date and not show it, as when a system prompt replaces its own."""
+        if not dates.is_asked_for(self._tokenizer):
+            return False
+        return text != _text(self.template.at(dates.other_than(self.template.time)), self.turns, ending)
+
+    def after(self, stored: Prompt) -> list[Sequence[int]]:
+        """The segments of a stored chat and then of this one, up to the start of the reply."""
+        time = clock.parse(stored.date, "the context's date") if stored.date else self.template.time
+        sequel = stored._facts().sequel or sequels.guess(
+            self.template.at(time), stored, opening_after(self._tokenizer, stored.tokenizer) or ""
         )
-        if _awaits_reply(tokenizer, context):
+        context = Prompt(sequels.context_of(stored, sequel))
+        if self._has_moved_instructions:
             raise InvalidInput(
-                "this context ends where the model's reply starts, so no question can follow it: "
-                "deposit a chat that ends with a system or an assistant message"
+                "the model's chat template takes system and developer messages only at the start, which the "
+                "stored context has settled: leave them out, or send the whole chat"
             )
         if not self.turns or self.turns[0].role != "user":
             raise InvalidInput(
                 "a stored context ends where a question starts, so a user's message comes first"
             )
-        text = self.template.render(self.turns)
+        return [*context, *self._at(time, progress=self._progress)._segments_after(context, sequel)]
+
+    def _segments_after(self, context: Prompt, sequel: Sequel) -> list[list[int]]:
+        tokenizer = self._tokenizer
+        tail = tokenizer.decode(
+            [t for s in context for t in s[-cutting.NEARBY :]][-cutting.NEARBY :], markers=True
+        )
+        if self.template.tools or self.template.options:
+            omissions.require_settings_in(
+                tokenizer.decode(context.token_ids, markers=True) + sequel.opening, self.template
+            )
+        fitting.require(self.template, sequel.fit_options)
+        text = sequels.render_after(self.template, self.turns, sequel)
         require_room([text], tokenizer.encode_rendered, self._engine)
         head = self.template.before_question([], in_parts=isinstance(self.turns[0].content, list))
         if not text.startswith(head):
             raise InvalidInput(f"these messages cannot follow a stored context: {_REWRITTEN}")
-        opening = opening_after(tokenizer, context.tokenizer) or ""
-        if self.template.tools or self.template.options:
-            omissions.require_settings_in(
-                tokenizer.decode(context.token_ids, markers=True) + opening, self.template
-            )
-        lead = tail + opening
+        lead = tail + sequel.opening
         questions, others = (
             [at - len(head) + len(lead) for at in places if at > len(head)]
-            for places in self._cuts(text, True)[:2]
+            for places in self._cuts(text, "reply")[:2]
         )
         return cutting.segments(self._encoder, lead + text[len(head) :], questions, others, start=len(tail))
 
@@ -259,14 +306,17 @@ class Chat:
         """For each count of turns from none on, a hash of all that decides how so many are rendered."""
         template = self.template
         try:
-            # This shows a template that has been replaced, or that states the time.
-            sample = Template(self._tokenizer).render([Turn("user", QUESTION)])
+            # This shows a template that has been replaced.
+            sample = template.with_settings(None, {}).render([Turn("user", QUESTION)])
         except InvalidInput:
             sample = ""
-        hashed = hashlib.sha256(_as_bytes([sample, template.tools, template.options]))
+        time = template.time.isoformat() if dates.is_asked_for(self._tokenizer) else ""
+        hashed = hashlib.sha256(_as_bytes([sample, time, template.tools, template.options]))
         digests = [hashed.digest()]
         for turn in self.turns:
-            hashed.update(_as_bytes([turn.role, turn.content, turn.calls, turn.fields, turn.marked]))
+            hashed.update(
+                _as_bytes([turn.role, turn.content, turn.calls, turn.fields, turn.marked, turn.number])
+            )
             digests.append(hashed.digest())
         return digests
 
@@ -279,9 +329,6 @@ class Chat:
         if self._progress:
             self._progress(self._turns_done, len(self.turns))
 
-    def _text(self, turns: Sequence[Turn], reply: bool) -> str:
-        return self.template.render(turns) if reply else self.template.before_question(turns)
-
     @cached_property
     def _openings(self) -> set[str]:
         return _question_openings(self._tokenizer)
@@ -290,10 +337,10 @@ class Chat:
         backs = (n for n in range(_MOST_BACK + 1) if not n or text[question - n : question] in self._openings)
         return cutting.stable_end(self._encoder, text, question, _QUESTION_STARTS, backs)
 
-    def _cuts(self, text: str, reply: bool) -> tuple[list[int], list[int], bool]:
+    def _cuts(self, text: str, ending: Ending) -> tuple[list[int], list[int], bool]:
         """Where questions start, the other cuts, and whether the template has rewritten a turn."""
         questions = []
-        others = list(self._marks(text, reply))
+        others = list(self._marks(text, ending))
         rewritten = False
         indexes = starts.turns_with_a_start(self.turns)
         for index, (at, holds) in zip(indexes, starts.places(self._edits(indexes), text), strict=True):
@@ -316,10 +363,10 @@ class Chat:
             self._memory.put(keys[-1], edits, size)
         return edits
 
-    def _marks(self, text: str, reply: bool) -> Iterator[int]:
+    def _marks(self, text: str, ending: Ending) -> Iterator[int]:
         if not any(turn.marked for turn in self.turns):
             return
-        pieces = self._text([_marked(turn) for turn in self.turns], reply).split(_MARK)
+        pieces = _text(self.template, [_marked(turn) for turn in self.turns], ending).split(_MARK)
         # A template that takes parts may join them with nothing, so any character can follow one.
         joined = any(turn.marked and self.template.takes_parts(turn) for turn in self.turns)
         followers = (*_SPACED_STARTS, *_OTHER_STARTS) if joined else _SPACED_STARTS
@@ -331,6 +378,14 @@ class Chat:
             yield cutting.stable_end(self._encoder, text, at, followers, range(cutting.NEARBY // 2))
 
 
+def _text(template: Template, turns: Sequence[Turn], ending: Ending) -> str:
+    if ending == "question":
+        return template.before_question(turns)
+    if ending == "open":
+        return template.inside_last(turns)
+    return template.render(turns, reply=ending == "reply")
+
+
 def _marked(turn: Turn) -> Turn:
     """Before a part's trailing spaces, which a template may trim."""
     marked = set(turn.marked)
@@ -339,11 +394,7 @@ def _marked(turn: Turn) -> Turn:
         for number, text in enumerate(turn.texts)
     ]
     return (
-        replace(turn, content=texts if isinstance(turn.content, list) else "".join(texts)) if texts else turn
+        replace(turn, content=texts if isinstance(turn.content, list) else "\n".join(texts))
+        if texts
+        else turn
     )
-
-
-def _awaits_reply(tokenizer: Tokenizer, context: Prompt) -> bool:
-    asked, answered = (Template(tokenizer).render([Turn("user", QUESTION)], reply=r) for r in (False, True))
-    opener = tokenizer.encode_rendered(answered[len(asked) :], joined=True)
-    return bool(opener) and list(context.segments[-1][-len(opener) :]) == opener

@@ -5,24 +5,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvgraft.config.home import Home
-from kvgraft.errors import KvgraftWarning
+from kvgraft.errors import InvalidInput, KvgraftWarning
+from kvgraft.formats.attestation import ChatFacts
 from kvgraft.transfer.source import Progress
 from kvgraft_worker.base import prompt
 from kvgraft_worker.base.caller import Caller
 from kvgraft_worker.base.engine import Engine
 from kvgraft_worker.base.prompt import ChatRenderer, Message, Prompt, Tokenizer
+from kvgraft_worker.core.chat import clock, dates, settings
 from kvgraft_worker.core.chat import messages as chat_messages
+from kvgraft_worker.core.chat.clock import Moment
 from kvgraft_worker.core.chat.memory import ChatMemory
 from kvgraft_worker.core.chat.prompts import Chat
-
-# These would change a rendering elsewhere. A request's other fields are about the reply.
-_NOT_READ = (
-    "enable_thinking",
-    "continue_final_message",
-    "add_generation_prompt",
-    "chat_template",
-    "documents",
-)
 
 
 class Chats:
@@ -64,15 +58,40 @@ class Chats:
     ) -> Prompt:
         """What `Worker.chat` returns. Warnings point at the code that called it."""
         if self._renderer:
-            texts = [text for turn in chat_messages.turns(messages) for text in turn.texts]
-            prompt.check_plain_texts(texts, self._tokenizer, self._engine)
-            digest = self._tokenizer.digest if self._tokenizer else None
-            return Prompt([self._renderer.tokens(messages, tools, fields)], "chat", digest)
-        for name in (name for name in _NOT_READ if name in fields):
-            message = f"chat does not read {name}: a template's own options go in chat_template_kwargs"
-            warnings.warn(message, KvgraftWarning, stacklevel=3)
-        chat = self.open(messages, tools, fields, Caller.of_request(fields), progress)
-        rendered = chat.prompt(reply=chat.awaits_reply)
-        for omission in chat.left_out(reply=chat.awaits_reply):
+            return self._by_renderer(self._renderer, messages, tools, fields)
+        fields = settings.with_options_gathered(fields, prompt.require_tokenizer(self._tokenizer))
+        offered = None if fields.get("tool_choice") == "none" else tools
+        chat = self.open(messages, offered, fields, Caller.of_request(fields), progress)
+        ending = settings.ending(fields, awaits_reply=chat.awaits_reply)
+        rendered = chat.prompt(ending)
+        for omission in chat.left_out(reply=ending != "question"):
+            if omission.whole:
+                raise omission
             warnings.warn(str(omission), KvgraftWarning, stacklevel=3)
         return rendered
+
+    def now(self) -> Moment:
+        """What the template is given as the present."""
+        source = self._tokenizer.template if self._tokenizer else ""
+        return clock.local_now(source) if self._renderer else clock.now(source)
+
+    def _by_renderer(
+        self,
+        renderer: ChatRenderer,
+        messages: Sequence[Message],
+        tools: Sequence[Message] | None,
+        fields: Mapping[str, Any],
+    ) -> Prompt:
+        tokenizer = self._tokenizer
+        texts = [text for turn in chat_messages.turns(messages) for text in turn.texts]
+        prompt.check_plain_texts(texts, tokenizer, self._engine)
+        if tokenizer is None:
+            return Prompt([renderer.tokens(messages, tools, fields)], "chat")
+        if dates.is_asked_for(tokenizer) and clock.now(tokenizer.template, fields.get("date")).is_pinned:
+            raise InvalidInput(
+                "vLLM gives a template its own clock, so the date cannot be pinned: "
+                "set the template's own option, such as date_string, in chat_template_kwargs"
+            )
+        fields = settings.with_options_gathered(fields, tokenizer, for_vllm=True)
+        made = Prompt([renderer.tokens(messages, tools, fields)], "chat", tokenizer.digest)
+        return made._with_facts(ChatFacts(dates.stated(made, tokenizer, [self.now().time])))

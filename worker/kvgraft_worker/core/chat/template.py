@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, Literal
 
 from kvgraft.errors import InvalidInput
 from kvgraft_worker.base.prompt import Message, Tokenizer
-from kvgraft_worker.core.chat import messages
+from kvgraft_worker.core.chat import clock, messages, variables
 from kvgraft_worker.core.chat.messages import Turn
 
 Form = Literal["text", "parts", "one part"]
@@ -18,6 +20,7 @@ INSTRUCTING = ("system", "developer")
 # These stand for texts. Unicode reserves their noncharacter for a program's own use.
 QUESTION, _FIRST, _SECOND = "\ufdd0question\ufdd0", "\ufdd0first\ufdd0", "\ufdd0second\ufdd0"
 _CALL_ID = "call00001"
+_MOST_PROBED = 8
 _PRINTED_PART = re.compile(r"""['"]text['"]: ?['"]\ufdd0""")
 
 
@@ -31,20 +34,81 @@ def sample_call(name: str, arguments: object) -> dict[str, Any]:
     return {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+SAMPLE_TOOLS = [
+    {"type": "function", "function": {"name": "f", "description": "f", "parameters": {"properties": {}}}}
+]
+SAMPLE_CALL = Turn("assistant", None, [sample_call("f", {})])
+SAMPLE_RESULT = Turn("tool", _FIRST, fields={"name": "f", "tool_call_id": _CALL_ID})
+
+
 class Template:
+    """A chat template, with the tools, the options and the time that it is given."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
         tools: Sequence[Message] | None = None,
         options: Mapping[str, Any] | None = None,
+        *,
+        time: datetime | None = None,
     ) -> None:
         self.tokenizer, self.tools, self.options = tokenizer, tools, options or {}
+        self.time = time or clock.now(tokenizer.template).time
         self._shown: dict[tuple[str, Form], bool] = {}
+
+    def with_settings(self, tools: Sequence[Message] | None, options: Mapping[str, Any]) -> "Template":
+        return Template(self.tokenizer, tools, options, time=self.time)
+
+    def at(self, time: datetime) -> "Template":
+        return Template(self.tokenizer, self.tools, self.options, time=time)
 
     def render(self, turns: Sequence[Turn], *, reply: bool = True) -> str:
         """With `reply`, up to where the reply starts."""
         given = [self._message(turn) for turn in self._with_system_shown(turns)]
-        return self.tokenizer.render(given, self.tools, reply=reply, options=self.options)
+        return self._apply(given, reply=reply)
+
+    def inside_last(self, turns: Sequence[Turn]) -> str:
+        """Up to the end of the last message's text, so that the model goes on with it."""
+        if not turns or turns[-1].calls or not turns[-1].texts:
+            raise InvalidInput("continue_final_message needs a last message that ends with text")
+        *earlier, last = turns[-1].texts
+        texts = [*earlier, f"{last}{_FIRST} "]
+        marked = replace(
+            turns[-1], content=texts if isinstance(turns[-1].content, list) else "\n".join(texts)
+        )
+        before, mark, after = self.render([*turns[:-1], marked], reply=False).rpartition(_FIRST)
+        if not mark or last.strip() not in before:
+            raise InvalidInput(
+                "the model's chat template changes the last message, so it cannot be continued"
+            )
+        is_trimmed = not after.startswith(" ")
+        return before.rstrip() if is_trimmed else before
+
+    def with_instructions_joined(self, turns: Sequence[Turn]) -> list[Turn]:
+        """If the template cannot show the system and developer messages where they are, make them one."""
+        instructions = [turn for turn in turns if turn.role in INSTRUCTING]
+        opening = list(takewhile(lambda turn: turn.role in INSTRUCTING, turns))
+        if not instructions or (opening and not instructions[1:]):
+            return list(turns)
+        later = {turn.role for turn in instructions[len(opening) :]}
+        roles = [turn.role for turn in opening[:_MOST_PROBED]]
+        shows_later = all(self._shows_all([*roles[:1], "user", "assistant", role, "user"]) for role in later)
+        if not shows_later:
+            return [messages.joined(instructions), *(turn for turn in turns if turn.role not in INSTRUCTING)]
+        if opening[1:] and not self._shows_all([*roles, "user"]):
+            return [messages.joined(opening), *turns[len(opening) :]]
+        return list(turns)
+
+    def _shows_all(self, roles: Sequence[str]) -> bool:
+        chat = [Turn(role, f"\ufdd0{number}\ufdd0") for number, role in enumerate(roles)]
+        try:
+            text = self.render(chat)
+        except InvalidInput:
+            return False
+        return all(turn.texts[0] in text for turn in chat)
+
+    def _apply(self, given: Sequence[Message], *, reply: bool) -> str:
+        return self.tokenizer.render(given, self.tools, reply=reply, options=self.options, time=self.time)
 
     def before_question(self, turns: Sequence[Turn], *, in_parts: bool = False) -> str:
         """Up to where the text of one more user's message would start."""
@@ -58,8 +122,8 @@ class Template:
         return self._form(self._role(turn), in_parts=isinstance(turn.content, list)) == "parts"
 
     def reads(self, name: str) -> bool:
-        """Whether the template has this word, such as an option's name."""
-        return bool(re.search(rf"\b{re.escape(name)}\b", self.tokenizer.template))
+        """Whether the template has an option of this name."""
+        return name in variables.of(self.tokenizer.template).options
 
     @cached_property
     def turn_markers(self) -> set[str]:
@@ -98,7 +162,7 @@ class Template:
 
     def _try(self, given: Sequence[Message]) -> str:
         try:
-            return self.tokenizer.render(given, self.tools, reply=True, options=self.options)
+            return self._apply(given, reply=True)
         except InvalidInput:
             return ""
 

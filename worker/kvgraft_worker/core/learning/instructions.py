@@ -10,13 +10,10 @@ from kvgraft.errors import InvalidInput
 from kvgraft_worker.base.prompt import Tokenizer
 from kvgraft_worker.core.chat.messages import Turn
 from kvgraft_worker.core.chat.starts import shared_length
-from kvgraft_worker.core.chat.template import QUESTION, Template
+from kvgraft_worker.core.chat.template import QUESTION, SAMPLE_TOOLS, Template
 
 _RULES = "\ufdd0rules\ufdd0"
 _REPLY = "\ufdd0reply\ufdd0"
-_TOOLS = [
-    {"type": "function", "function": {"name": "f", "description": "f", "parameters": {"properties": {}}}}
-]
 _TOKENS_AT_A_TIME = 512
 _SPACES = re.compile(r"[\s\u2581]+")
 
@@ -69,7 +66,7 @@ class Instructions:
             self._reply_closer = closer
 
         with suppress(InvalidInput):
-            chats.append(Template(tokenizer, _TOOLS).before_question([]))
+            chats.append(Template(tokenizer, SAMPLE_TOOLS).before_question([]))
         self._first_tokens = {token for chat in chats for token in tokenizer.encode_rendered(chat)[:1]}
         self._question_opener = question_opener
 

@@ -47,6 +47,17 @@ def _cut(segments: Sequence[Sequence[int]], count: int) -> list[Sequence[int]]:
     return kept
 
 
+def post(connection: Connection, fingerprint: Fingerprint, segments: Sequence[Sequence[int]]) -> None:
+    """Put a prefix in the namespace's queue."""
+    prefix = pb.Prefix(
+        fingerprint=canonical.encode(dict(fingerprint)),
+        tokens=b"".join(map(schedule.pack_tokens, segments)),
+        segments=map(len, segments),
+    )
+    request = pb.PostWantedRequest(namespace=connection.namespace, prefix=prefix)
+    connection.service.call(request, pb.PostWantedResponse, fail_fast=True)
+
+
 class Learner:
     def __init__(self, connection: Connection, policy: Policy, log: logging.Logger) -> None:
         self._connection, self._log = connection, log
@@ -106,17 +117,7 @@ class Learner:
         if not service.call(asked, pb.GetLearningResponse, fail_fast=True).learning.enabled:
             return self._pause(f"learning is off until an admin runs `kvgraft namespace learn {namespace}`")
         if not self._is_stored(seen, steps):
-            segments = _cut(seen.segments, steps[-1].end)
-            prefix = pb.Prefix(
-                fingerprint=canonical.encode(dict(seen.fingerprint)),
-                tokens=b"".join(map(schedule.pack_tokens, segments)),
-                segments=map(len, segments),
-            )
-            service.call(
-                pb.PostWantedRequest(namespace=namespace, prefix=prefix),
-                pb.PostWantedResponse,
-                fail_fast=True,
-            )
+            post(self._connection, seen.fingerprint, _cut(seen.segments, steps[-1].end))
             self._log.info("kvgraft wants %s: %s tokens", steps[-1].key.short, f"{steps[-1].end:,}")
         self._counter.keep_quiet(steps[-1], seen.caller, now + _AGAIN_SECONDS)
 

@@ -21,6 +21,13 @@ class Detokenizer:
     def text_of(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode([*self._anchor, *tokens])[self._skip :]
 
+    def bytes_of(self, token: int) -> bytes:
+        """What a token would add to the text if it came next, in UTF-8."""
+        if token in self._tokenizer.hidden:
+            return b""
+        text = self.text_of([token]) if self._joined or self._pending else self._tokenizer.decode([token])
+        return self._tokenizer.bytes_of(token) if "\ufffd" in text else text.encode()
+
     def add(self, token: int) -> str:
         if token in self._tokenizer.hidden:
             return ""

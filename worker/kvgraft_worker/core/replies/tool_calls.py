@@ -1,129 +1,85 @@
-"""The ways in which models write tool calls, for tokenizers that bring no parser of their own."""
+"""Deciding which of a model's tool calls are returned."""
 
-import ast
 import json
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import TypeVar
 
-from kvgraft_worker.base.prompt import Message
+from kvgraft.base import limits
+from kvgraft.errors import InvalidInput
+from kvgraft_worker.base.limited_process import Budget, LimitedProcess, Stopped
+from kvgraft_worker.base.prompt import Message, Tokenizer
+from kvgraft_worker.core.replies import probing, schemas, values
+from kvgraft_worker.core.replies.syntaxes import STRAY_ID, Call, Syntax, WrittenCall
+from kvgraft_worker.core.replies.values import BadCall
 
-Call: TypeAlias = tuple[str, dict[str, Any]]
-"""A tool's name, and the arguments."""
-Schemas: TypeAlias = Mapping[str, Any]
-"""Each tool's parameters, by its name."""
+T = TypeVar("T")
 
-_NAME = r"([\w.:-]+)"
-_JSON = json.JSONDecoder(strict=False)
-_WORDS = {"true": True, "false": False, "null": None}
-_MALFORMED = (ValueError, KeyError, TypeError, SyntaxError, RecursionError, AttributeError)
+_SCHEMA_BUDGET = Budget(processor_seconds=2, memory_bytes=512 * limits.MIB)
 
 
-def _json_objects(text: str, schemas: Schemas) -> Iterator[Call]:
-    end = 0
-    while (start := text.find("{", end)) >= 0:
-        call, end = _JSON.raw_decode(text, start)
-        arguments = call.get("arguments", call.get("parameters", {}))
-        yield call["name"], json.loads(arguments) if isinstance(arguments, str) else arguments
+def _schemas_by_name(tools: Sequence[Message]) -> dict[str, str]:
+    """Each tool's parameters, as JSON."""
+    found = {}
+    for tool in tools:
+        function = tool["function"]
+        name = function["name"]
+        if name in found:
+            raise InvalidInput(f"two tools are named {name:.80}: give each a name of its own")
+        schema = function.get("parameters")
+        found[name] = json.dumps({} if schema is None else schema)
+    return found
 
 
-def _name_then_json(head: str, text: str, schemas: Schemas) -> Iterator[Call]:
-    end, pattern = 0, re.compile(head + r"[^{]*")
-    while found := pattern.search(text, end):
-        arguments, end = _JSON.raw_decode(text, found.end())
-        yield found[1], arguments
+def _require_no_argument_from_a_text(accepted: schemas.Accepted) -> None:
+    """Without escapes, a text that spells out the start of an argument reads as two arguments."""
+    for (before, value), (key, _) in pairwise(accepted.arguments.items()):
+        if isinstance(value, str) and accepted.declared and key not in accepted.declared:
+            raise BadCall(f"the argument {key:.60} is not in the schema, and may be part of {before:.60}")
 
 
-def _gemma(text: str, schemas: Schemas) -> Iterator[Call]:
-    """Like JSON, with bare keys and a token of its own for quotes."""
-    pieces = [
-        json.dumps(piece) if number % 2 else re.sub(r"([{,])\s*([^\s{}\[\],:]+)\s*:", r'\1"\2":', piece)
-        for number, piece in enumerate(text.split('<|"|>'))
-    ]
-    return _name_then_json(rf"<\|tool_call>call:{_NAME}", "".join(pieces), schemas)
+class ToolCalls:
+    """One model's way to write calls, and the helper process in which schemas judge them."""
 
+    def __init__(self, tokenizer: Tokenizer, process: LimitedProcess) -> None:
+        self._tokenizer = tokenizer
+        self._process = process
 
-def _literal(node: ast.expr) -> Any:
-    if isinstance(node, ast.Name):
-        return _WORDS[node.id]
-    if isinstance(node, ast.List | ast.Tuple):
-        return list(map(_literal, node.elts))
-    if isinstance(node, ast.Dict):
-        return {_literal(k): _literal(v) for k, v in zip(node.keys, node.values, strict=True) if k}
-    return ast.literal_eval(node)
+    @cached_property
+    def syntax(self) -> Syntax | None:
+        return probing.call_syntax(self._tokenizer)
 
-
-def _python(pattern: str, text: str, schemas: Schemas) -> Iterator[Call]:
-    for block in re.findall(pattern, text, re.DOTALL):
-        for statement in ast.parse(block.strip()).body:
-            value = getattr(statement, "value", None)
-            for call in getattr(value, "elts", [value]):
-                if not isinstance(call, ast.Call) or call.args:
-                    raise ValueError("not a call with named arguments")
-                yield ast.unparse(call.func), {str(word.arg): _literal(word.value) for word in call.keywords}
-
-
-def _typed(text: str, schema: Any) -> Any:
-    """Between tags, a value has no quotes. Only the tool's schema can say that 7 is a string."""
-    choices = [schema, *schema.get("anyOf", ())] if isinstance(schema, Mapping) else []
-    if not any("string" in str(choice.get("type")) for choice in choices if isinstance(choice, Mapping)):
-        with suppress(*_MALFORMED):
-            return json.loads(text)
-        with suppress(*_MALFORMED):
-            return _literal(ast.parse(text, mode="eval").body)
-    return text
-
-
-def _tagged(call: str, argument: str, text: str, schemas: Schemas) -> Iterator[Call]:
-    for name, body in re.findall(call, text, re.DOTALL):
-        known = (schemas.get(name) or {}).get("properties") or {}
-        yield name, {k: _typed(v, known.get(k)) for k, v in re.findall(argument, body, re.DOTALL)}
-
-
-@dataclass(frozen=True, slots=True)
-class Syntax:
-    opener: str
-    """Where the calls start. One that starts with a brace counts only at the start of a reply."""
-    read: Callable[[str, Schemas], Iterator[Call]]
-
-    def calls(self, text: str, tools: Sequence[Message]) -> list[Call]:
-        """Empty if the text is not well formed."""
+    def check(self, tools: Sequence[Message]) -> None:
+        """Raise `InvalidInput` for tools whose calls could not be judged."""
         try:
-            functions = [tool.get("function", tool) for tool in tools]
-            calls = list(self.read(text, {f.get("name"): f.get("parameters") for f in functions}))
-            json.dumps(calls, allow_nan=False)
-        except _MALFORMED:
-            return []
-        return calls if all(isinstance(n, str) and isinstance(a, dict) for n, a in calls) else []
+            self._in_helper(schemas.check, _schemas_by_name(tools))
+        except RecursionError:
+            raise InvalidInput("a tool's parameters are nested too deeply") from None
 
+    def accept(self, calls: Sequence[WrittenCall], tools: Sequence[Message]) -> list[Call]:
+        """The calls, with the values that their schemas accept. Raises `BadCall` unless all are good."""
+        try:
+            known = _schemas_by_name(tools)
+            for call in calls:
+                if call.name not in known:
+                    raise BadCall(f"there is no tool named {call.name!r:.80}")
+                if call.has_stray_id and "id" not in call.readings and '"id":' in known[call.name]:
+                    raise BadCall(STRAY_ID)
+                values.to_json(call.readings)
+            needed = {call.name: known[call.name] for call in calls}
+            accepted = self._in_helper(schemas.accept, needed, [(call.name, call.readings) for call in calls])
+        except InvalidInput as error:
+            raise BadCall(str(error)) from None
+        except RecursionError:
+            raise BadCall("a call's arguments are nested too deeply") from None
+        if self.syntax and not self.syntax.escapes:
+            for each in accepted:
+                _require_no_argument_from_a_text(each)
+        return [(call.name, each.arguments) for call, each in zip(calls, accepted, strict=True)]
 
-_INVOKE = partial(
-    _tagged,
-    rf'invoke name="{_NAME}">(.*?)</[^<>]*invoke>',
-    r'parameter name="(.*?)"[^>]*>(.*?)</[^<>]*parameter>',
-)
-SYNTAXES = (
-    Syntax("<tool_call>", _json_objects),
-    Syntax("<tool_call>", partial(
-        _tagged, rf"<function={_NAME}>(.*?)</function>", r"<parameter=(.*?)>\n?(.*?)\n?</parameter>"
-    )),
-    Syntax("<tool_call>", partial(
-        _tagged, rf"<tool_call>\s*{_NAME}(.*?)</tool_call>",
-        r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"
-    )),
-    Syntax("<|tool_call>", _gemma),
-    Syntax("[TOOL_CALLS]", _json_objects),
-    Syntax("[TOOL_CALLS]", partial(_name_then_json, rf"\[TOOL_CALLS\]\s*{_NAME}")),
-    Syntax("<｜tool▁calls▁begin｜>", partial(
-        _name_then_json, rf"<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?{_NAME}"
-    )),
-    Syntax("<｜DSML｜", _INVOKE),
-    Syntax("<atem:function_calls>", _INVOKE),
-    Syntax("to=functions.", partial(_name_then_json, rf"to=functions\.{_NAME}")),
-    Syntax("<|tool_call_start|>", partial(_python, r"<\|tool_call_start\|>(.*?)<\|tool_call_end\|>")),
-    Syntax("<function_calls>", partial(_python, r"<function_calls>(.*?)</function_calls>")),
-    Syntax('{"name"', _json_objects),
-)  # fmt: skip
+    def _in_helper(self, function: Callable[..., T], *arguments: object) -> T:
+        try:
+            return self._process.call(_SCHEMA_BUDGET, function, *arguments)
+        except Stopped as error:
+            raise InvalidInput(f"checking the tools' schemas {error}: make them simpler") from None

@@ -23,6 +23,14 @@ from kvgraft_worker.engines.llama.windowed import WindowedContext
 
 _SPLIT = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
 _RECURRENT = re.compile(r"\.(ssm|shortconv|wkv)\.")
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+"""A GGUF file's names for the settings of generation_config.json."""
 # llama.cpp attends over a padded number of cells, and over fewer if the cache ends sooner.
 _PADDING = 256
 
@@ -85,6 +93,10 @@ class LlamaEngine:
         ends = (t for t in range(self.vocabulary) if llama_cpp.llama_vocab_is_eog(self.model.vocabulary, t))
         self.stop_tokens: Collection[int] = frozenset(ends)
         self.context_length, self.context_limit = self._context_length()
+
+    def sampling_defaults(self) -> dict[str, object]:
+        given = {name: self.model.metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
+        return {name: text for name, text in given.items() if text is not None}
 
     def _context_length(self) -> tuple[int, str]:
         scaling = f"{self._architecture}.rope.scaling"

@@ -4,6 +4,7 @@ import ctypes
 import json
 import re
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -64,16 +65,19 @@ class LlamaTokenizer(tokenizing.GuardedTokenizer):
 
     def decode(self, tokens: Sequence[int], *, markers: bool = False) -> str:
         # llama_detokenize would tidy the spaces, and so change text that has already been streamed.
-        pieces, buffer = [], ctypes.create_string_buffer(64)
-        for token in tokens:
-            while (
-                size := llama_cpp.llama_token_to_piece(
-                    self._model.vocabulary, token, buffer, len(buffer), 0, markers
-                )
-            ) < 0:
-                buffer = ctypes.create_string_buffer(-size)
-            pieces.append(buffer.raw[:size])
-        return b"".join(pieces).decode(errors="replace")
+        return b"".join(self._piece(token, markers=markers) for token in tokens).decode(errors="replace")
+
+    def bytes_of(self, token: int) -> bytes:
+        return self._piece(token, markers=False)
+
+    def _piece(self, token: int, *, markers: bool) -> bytes:
+        room = 64
+        while True:
+            buffer = ctypes.create_string_buffer(room)
+            size = llama_cpp.llama_token_to_piece(self._model.vocabulary, token, buffer, room, 0, markers)
+            if size >= 0:
+                return buffer.raw[:size]
+            room = -size
 
     @cached_property
     def _template(self) -> jinja2.Template:
@@ -84,7 +88,7 @@ class LlamaTokenizer(tokenizing.GuardedTokenizer):
         source = _GENERATION.sub(
             lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], self._source
         )
-        return environment.from_string(tokenizing.without_today(source))
+        return environment.from_string(source)
 
     def render(
         self,
@@ -93,11 +97,17 @@ class LlamaTokenizer(tokenizing.GuardedTokenizer):
         *,
         reply: bool,
         options: Mapping[str, Any],
+        time: datetime,
     ) -> str:
         if not self._source:
             raise tokenizing.no_template()
         tokenizing.check_options(options)
-        given = {"messages": messages, "tools": tools, "add_generation_prompt": reply}
+        given = {
+            "messages": messages,
+            "tools": tools,
+            "add_generation_prompt": reply,
+            "strftime_now": time.strftime,
+        }
         try:
             return self._template.render({"documents": None, **self._names, **options, **given})
         except Exception as error:  # A template is a program, and can fail in any way.

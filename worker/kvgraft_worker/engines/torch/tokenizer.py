@@ -1,9 +1,14 @@
 """A transformers tokenizer."""
 
 import inspect
+import json
+import re
 import threading
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from kvgraft.errors import InvalidInput
 from kvgraft_worker.base import tokenizing
@@ -11,6 +16,28 @@ from kvgraft_worker.base.prompt import Message
 
 # A tokenizer keeps `split_special_tokens` as state for the length of a call.
 _lock = threading.Lock()
+# SentencePiece has a token for each byte. A byte-level vocabulary spells each byte with a character.
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
+_FORMAT_CODES = [
+    f"%{flag}{letter}" for letter in "aAbBcCdDeFgGhHIjklmMpPrRsStTuUVwWxXyYzZ" for flag in ("", "-")
+]
+_FORMAT_TIME = """{% macro strftime_now(format) %}
+{%- set shown = namespace(text=format.replace("%%", "\\x00")) %}
+{%- for code, value in CODES.items() %}{% set shown.text = shown.text.replace(code, value) %}{% endfor %}
+{{- shown.text.replace("\\x00", "%") }}{% endmacro %}
+"""
+
+
+def _with_clock(template: str, time: datetime) -> str:
+    """The template, with its `strftime_now` stopped at `time`.
+
+    transformers would read the local clock, and lets no function be passed in. So it gets a macro.
+    """
+    if "strftime_now" not in template:
+        return template
+    codes = {code: time.strftime(code) for code in _FORMAT_CODES}
+    return _FORMAT_TIME.replace("CODES", json.dumps(codes)) + template
 
 
 class TransformersTokenizer(tokenizing.GuardedTokenizer):
@@ -36,6 +63,15 @@ class TransformersTokenizer(tokenizing.GuardedTokenizer):
         with _lock:
             return str(self._tokenizer.decode(list(tokens), **options))
 
+    def bytes_of(self, token: int) -> bytes:
+        with _lock:
+            piece: str = self._tokenizer.convert_ids_to_tokens(token)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        if all(character in _BYTES for character in piece):
+            return bytes(_BYTES[character] for character in piece)
+        return piece.replace("▁", " ").encode()
+
     def render(
         self,
         messages: Sequence[Message],
@@ -43,11 +79,12 @@ class TransformersTokenizer(tokenizing.GuardedTokenizer):
         *,
         reply: bool,
         options: Mapping[str, Any],
+        time: datetime,
     ) -> str:
         if not self._tokenizer.chat_template:
             raise tokenizing.no_template()
         tokenizing.check_options(options, self._arguments)
-        source = tokenizing.without_today(self._tokenizer.get_chat_template(tools=tools))
+        source = _with_clock(self._tokenizer.get_chat_template(tools=tools), time)
         try:
             return str(
                 self._tokenizer.apply_chat_template(

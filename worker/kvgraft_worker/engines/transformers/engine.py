@@ -102,6 +102,11 @@ class TransformersEngine:
         self._comparison: Comparison
         self._settings: object = None
 
+    def sampling_defaults(self) -> dict[str, object]:
+        return {
+            name: value for name, value in vars(self._base.generation_config).items() if value is not None
+        }
+
     @contextmanager
     def working(self) -> Iterator[None]:
         with self._turn, ExitStack() as stack:

@@ -67,6 +67,8 @@ def _like(term: Term, examples: Sequence[Any]) -> Any:
         return None
     if value == value.to_integral_value():
         return int(value)
+    if Decimal(repr(float(value))) != value:  # It has more digits than a float keeps.
+        return None
     return float(value) if any(type(example) is float for example in examples) else None
 
 
@@ -102,6 +104,8 @@ def arguments_for(stored: str, arguments: Sequence[Any], asked: str, program: st
     if stored == asked:
         return list(arguments)
     ours, theirs = wording.terms(stored), wording.terms(asked)
+    if wording.groupings(ours) != wording.groupings(theirs):
+        return None
     if ours == theirs:
         return list(arguments) if ours else None
     is_formula = traits(program).is_formula

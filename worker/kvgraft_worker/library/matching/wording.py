@@ -3,9 +3,10 @@
 import re
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import lru_cache
+from itertools import groupby
 from typing import TypeAlias
 
 from text_to_num import text2num
@@ -22,11 +23,15 @@ class Value:
     end: int = field(default=0, compare=False)
     grouped: bool = field(default=False, compare=False)
     """Written with commas, which in a list could also part its items."""
+    separator: str = field(default="", compare=False)
+    """The comma or "and" that parts it from a value before it."""
 
 
 Term: TypeAlias = str | Value
 
 PERCENT = "%"
+_STOP = "pause ."
+_COMMA = "pause ,"
 
 _STRING = r""""[^"\n]*"|“[^“”\n]*”|(?<![\w)'’])['‘][^'‘’\n]+['’](?!\w)"""
 _TOKEN = re.compile(
@@ -39,16 +44,46 @@ _TOKEN = re.compile(
     |(?P<sign>\S)""",
     re.VERBOSE,
 )
-# "12 500" may be one number, and must not pass for two.
-_GOES_ON = re.compile(r"(?<=\d\s)\d{3}(?!\d)")
+# "12 500", "2 1/2", "2 and 1/2" and "5 -3" may be one number, and must not pass for two.
+_GOES_ON = re.compile(r"(?<=\d\s)(?:\d{3}(?!\d)|\d+/\d|[-\u2212]\d)|(?<=\d\sand\s)\d+/\d")
 _DOUBTFUL = re.compile(
     r"""(?<![\d.])(?<!\d,)[-\u2212]?
     (?:[1-9]\d{0,2}\.\d\d0|(?![1-9]\d{0,2},\d{3}(?!\d))\d+,\d+)(?![.,]?\d)""",
     re.VERBOSE,
 )
 _ANOTHER_NUMBER = re.compile(r" \d")
+_INDENT = re.compile(r"\n( +)$")
 _MOST_DIGITS = 1000
 _OPENING = re.compile(r"(?:please,? )?(?:what is|what['’]s|find|compute|calculate|determine) ", re.IGNORECASE)
+_QUESTION = re.compile(rf"{_OPENING.pattern}|how (?:many|much) ", re.IGNORECASE)
+_LOOK_AHEAD = 32
+_SYMBOL = re.compile(
+    r"(?!pm$)[mpzyrq](?:[abgjlmnstvw]|mole?s?|rem|torr|bits?|bps|bytes?|bar|cal|eq|ev|hz|ohms?|pa|rad|sec|sv|wh)"
+    r"|[kgt]b(?:ps)?|cal(?:ories?)?",
+    re.IGNORECASE,
+)
+"""Units in which case makes a difference, as between mega and milli, or bits and bytes."""
+_SHORT_WORDS = {
+    "an",
+    "as",
+    "at",
+    "by",
+    "do",
+    "he",
+    "if",
+    "in",
+    "is",
+    "it",
+    "my",
+    "of",
+    "on",
+    "so",
+    "to",
+    "we",
+}
+_AFTER_AN_ARTICLE = re.compile(r" +(?!(?:is|was|has|equals|and|or|plus|minus|times)\b)\$?\w")
+_LISTED = re.compile(r"\b([^\W\d]+), (?=(?!(?:and|or)\b)([^\W\d]+)(?: \w+)?(?:,| and | or ))")
+"""Two words with a comma between them, where a list goes on."""
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 _SPELLED = re.compile(r"[a-z]+(?:[ -][a-z]+){0,15}", re.IGNORECASE)
 _SCALED = re.compile(rf" ({'|'.join(_SCALES)})\b", re.IGNORECASE)
@@ -87,18 +122,52 @@ def doubtful(text: str, start: int) -> str | None:
     return None if "," in found[0] and around in ("()", "[]", "{}") else found[0]
 
 
-def _word(text: str, *, opens: bool, follows_a_value: bool) -> str:
-    """Case tells Mb from MB, 5 Cal from 5 cal, and one variable from another."""
-    plain = text.lower().replace("’", "'")
-    is_usual = (len(text) > 2 + follows_a_value and text[1:].islower()) or (
-        opens and (text == "A" or text[1:].islower())
-    )
-    return PERCENT if plain == "percent" else plain if is_usual else text
+def _is_only_a_sentences_capital(word: str, following: str) -> bool:
+    """Whether a sentence's first word means the same in lower case. "Mmol" does not, nor "A" in "A = 5"."""
+    if word == "A":
+        return bool(_AFTER_AN_ARTICLE.match(following))
+    if not word[1:].islower() or _SYMBOL.fullmatch(word):
+        return False
+    return len(word) > 2 or word.lower() in _SHORT_WORDS
 
 
-def _parts_a_value(pause: str, following: str) -> bool:
-    """Without its comma, "2 plus 3, squared" is 11. A comma in a list, and the last stop, say nothing."""
-    return bool(following.strip()) and not (pause == "," and re.match(r"\s*(?:and |[-\u2212]?\d)", following))
+def _word(word: str, following: str, *, opens_a_sentence: bool) -> str:
+    """Case counts, since it tells Mmol from mmol, Polish from polish, and one variable from another."""
+    word = word.replace("’", "'")
+    if word.lower() == "percent":
+        return PERCENT
+    if opens_a_sentence and _is_only_a_sentences_capital(word, following):
+        return word.lower()
+    return word
+
+
+def _pause(mark: str, following: str) -> str:
+    """Punctuation counts: "Mary, Ann and Tom" are three, and "2 plus 3, squared" is 25."""
+    if mark in ".!?" or (mark == "," and _QUESTION.match(following.lstrip())):
+        return _STOP
+    return _COMMA if mark == "," else f"pause {mark}"
+
+
+def _join_the_list(found: list[Term], value: Value) -> None:
+    """Drop the comma or "and" between the last two values, so that a list may have any length."""
+    for between in ([_COMMA], ["and"], [_COMMA, "and"]):
+        first = len(found) - len(between) - 2
+        if first >= 0 and found[first + 1 : -1] == between and isinstance(found[first], Value):
+            found[first + 1 :] = [replace(value, separator=between[-1])]
+            return
+
+
+def groupings(found: list[Term]) -> list[tuple[str, ...]]:
+    """How each run of values is parted. All plain lists are alike, but "2 5 kg bags" is not "2 and 5"."""
+    runs = [list(run) for is_value, run in groupby(found, lambda term: isinstance(term, Value)) if is_value]
+    parted = [tuple(value.separator for value in run[1:] if isinstance(value, Value)) for run in runs]
+    return [() if _is_a_plain_list(separators) else separators for separators in parted]
+
+
+def _is_a_plain_list(separators: tuple[str, ...]) -> bool:
+    if len(set(separators)) == 1:
+        return separators != ("",)
+    return set(separators[:-1]) <= {_COMMA} and separators[-1:] != ("",)
 
 
 def with_plain_spaces(text: str) -> str:
@@ -109,11 +178,23 @@ def with_plain_spaces(text: str) -> str:
 def terms(question: str) -> list[Term]:
     """Places count in the question's composed form."""
     given = composed(question, "the question")
-    text, found, at, opens = with_plain_spaces(given), list[Term](), 0, True
+    text = with_plain_spaces(given)
+    found: list[Term] = []
+    at = 0
+    follows_a_pause = True
+    has_blocks = ":\n " in text
     while token := _TOKEN.search(text, at):
+        # A line's end parts names and rows as a full stop does.
+        if "\n" in text[at : token.start()] and not (follows_a_pause or token["pause"]):
+            found.append(_STOP)
+            follows_a_pause = True
+        if has_blocks and (indent := _INDENT.search(text, at, token.start())):
+            found.append(f"indent {len(indent[1])}")
         start, at = token.span()
-        if opens and (opening := _OPENING.match(text, start)):
-            at, opens = opening.end(), False
+        following = text[at : at + _LOOK_AHEAD]
+        if follows_a_pause and (opening := _OPENING.match(text, start)):
+            at = opening.end()
+            follows_a_pause = False
             continue
         if _GOES_ON.match(text, start):
             found.append("goes on")
@@ -133,16 +214,37 @@ def terms(question: str) -> list[Term]:
         elif token["string"]:
             found.append(Value(given[start + 1 : at - 1], start, at))
         elif token["word"]:
-            follows_a_value = bool(found) and isinstance(found[-1], Value)
-            found.append(_word(token["word"], opens=opens, follows_a_value=follows_a_value))
+            opens_a_sentence = follows_a_pause and found[-1:] in ([], [_STOP])
+            found.append(_word(token["word"], following, opens_a_sentence=opens_a_sentence))
+            if following[:1].isdigit():  # "CO2" is not "CO 2", nor "2e3" "2 e3".
+                found.append("between digits" if text[start - 1 : start].isdigit() else "before a digit")
         elif token["sign"]:
             found.append(token["sign"])
-        elif found and isinstance(found[-1], Value) and _parts_a_value(token[0], text[at : at + 12]):
-            found.append("pause")
-        if found[-2:-1] == ["and"] and len(found) > 2 and all(isinstance(found[n], Value) for n in (-3, -1)):
-            del found[-2]
-        opens = bool(token["pause"])
-    return found
+        else:
+            found.append(_pause(token["pause"], following))
+        if isinstance(found[-1], Value):
+            _join_the_list(found, found[-1])
+        follows_a_pause = bool(token["pause"])
+    return found[:-1] if found[-1:] == [_STOP] else found
+
+
+def _symbols(text: str) -> set[str]:
+    """A litre is l or L."""
+    return {re.sub("L$", "l", word) for word in re.findall(r"[^\W\d]+", text) if _SYMBOL.fullmatch(word)}
+
+
+def differ_in_small_print(first: str, second: str) -> bool:
+    """Whether one has a unit's symbol in another case, or joins two items that the other lists."""
+    for ours, theirs in ((first, second), (second, first)):
+        other_symbols = _symbols(theirs)
+        folded = {symbol.lower() for symbol in other_symbols}
+        if any(symbol.lower() in folded for symbol in _symbols(ours) - other_symbols):
+            return True
+        for left, right in _LISTED.findall(ours):
+            are_alike = left[0].isupper() == right[0].isupper()
+            if are_alike and re.search(rf"\b{left} {right}\b", theirs) and f"{left} {right}" not in ours:
+                return True
+    return False
 
 
 def shape(question: str) -> int:

@@ -13,13 +13,13 @@ from kvgraft.base.digest import Digest
 from kvgraft.errors import Erased, InvalidInput, KvgraftWarning, LimitExceeded, NotFound
 from kvgraft.operations.erasing import tombstones
 from kvgraft.transfer.source import Progress
+from kvgraft_worker.base.limited_process import LimitedProcess
 from kvgraft_worker.library import prompts
 from kvgraft_worker.library.pages import documents, file_names, paging
-from kvgraft_worker.library.pages.documents import Section
 from kvgraft_worker.library.pages.file_names import Found
-from kvgraft_worker.library.pages.limited_process import LimitedProcess
+from kvgraft_worker.library.pages.formats.reading import Reading, Section, Unreadable
 from kvgraft_worker.library.results import Indexed
-from kvgraft_worker.library.storage import index
+from kvgraft_worker.library.storage import index, state_dates
 from kvgraft_worker.library.storage.index import File, Index, Page, Shelf
 from kvgraft_worker.library.workspace import Workspace
 
@@ -36,7 +36,7 @@ class _Files:
         self._process = process
         self._failures: dict[Found, str] = {}
 
-    def read(self, skip: Callable[[str], None]) -> Iterator[tuple[Found, list[Section]]]:
+    def read(self, skip: Callable[[str], None]) -> Iterator[tuple[Found, Reading]]:
         """Yield each file that can be read, and tell `skip` of each other.
 
         A file that was itself named is an error instead, unless it is a document that has no text to give.
@@ -46,14 +46,14 @@ class _Files:
                 skip(self._failures[each])
                 continue
             try:
-                sections = documents.read(each.path, self._encoding, self._process)
+                reading = documents.read(each.path, self._encoding, self._process)
             except (InvalidInput, NotFound) as error:
-                if each.folder is None and not isinstance(error, documents.Unreadable):
+                if each.folder is None and not isinstance(error, Unreadable):
                     raise
                 self._failures[each] = str(error)
                 skip(str(error))
             else:
-                yield each, sections
+                yield each, reading
 
 
 def _cuts(sections: Sequence[Section], size: int) -> Iterator[tuple[str, paging.Cut]]:
@@ -77,10 +77,11 @@ class Pages:
         self._stored = space.store.tags(space.worker.fingerprint.digest)
         self.report = Indexed()
 
-    def deposit(self, page: str, where: str) -> None:
+    def deposit(self, page: str, where: str, *, renew: bool = False) -> None:
+        """With `renew`, state that has an earlier day's date is stored again."""
         worker, tag = self._space.worker, index.page_tag(page)
         self.report.pages += 1
-        if tag in self._stored:
+        if tag in self._stored and not (renew and state_dates.is_stale(worker, self._space.store, tag)):
             return
         prompt, engine = worker.chat(prompts.page(page)), worker._runner.engine
         if prompt.tokens + _QUESTION_TOKENS > engine.context_length:
@@ -98,7 +99,7 @@ def deposit_here(space: Workspace, current: Index, progress: Progress | None) ->
     pages, total = Pages(space), sum(file.pages for file in current.files.values())
     for shelf in map(space.store.shelf, current.shelves()):
         for page in shelf.pages:
-            pages.deposit(page.text, f"{shelf.file}:{page.first_line}")
+            pages.deposit(page.text, f"{shelf.file}:{page.first_line}", renew=True)
             if progress:
                 progress(pages.report.pages, total)
     pages.report.files = len(current.files)
@@ -113,10 +114,18 @@ def _known_vectors(space: Workspace, file: File | None) -> dict[str, tuple[bytes
     return known
 
 
-def _require_not_erased(space: Workspace, sections: Sequence[Section]) -> None:
-    """Check a file whole, since no single page need hold all of an erased text."""
-    whole = "\n".join(section.text for section in sections)
+def _require_not_erased(space: Workspace, parts: Sequence[str]) -> None:
+    """Check a text whole, since no single page need hold all of an erased text."""
+    whole = "\n".join(parts)
     tombstones.check_prompt(space.store.connection, space.store.namespace, text=whole)
+
+
+def _erased_meanwhile(space: Workspace, unsaved: dict[str, File]) -> list[str]:
+    """Name the files that have lost a shelf. Until the index lists one, `erase` takes it for a leftover."""
+    stored = space.store.tags()
+    return [
+        name for name, file in unsaved.items() if not stored.issuperset(map(index.shelf_tag, file.shelves))
+    ]
 
 
 def index_files(
@@ -154,9 +163,9 @@ def _index(
     named, total = dict[Found, str](), 0
     # A file that cannot be read is found before hours of work, not after.
     with warnings.catch_warnings(action="ignore", category=KvgraftWarning):
-        for each, sections in given.read(skipped.append):
-            named[each] = names.give(each, _digest(sections), origins)
-            total += sum(len(section.text.strip()) for section in sections)
+        for each, reading in given.read(skipped.append):
+            named[each] = names.give(each, _digest(reading.sections), origins)
+            total += sum(len(section.text.strip()) for section in reading.sections)
     if not total and held.keys().isdisjoint(named.values()):
         raise InvalidInput(
             "there is no text to index in these files" + "".join(f": {why}" for why in skipped[:1])
@@ -171,6 +180,10 @@ def _index(
             files = {n: file for n, file in (old.files | unsaved).items() if file.pages and n not in removed}
             return msgspec.structs.replace(old, files=files)
 
+        for name in _erased_meanwhile(space, unsaved):
+            del unsaved[name]
+            pages.report.files -= 1
+            pages.report.erased.append(f"{name}: part of it was erased while it was being indexed")
         space.store.add_origins({name: names.origins[name] for name, file in unsaved.items() if file.pages})
         space.update(change)
         unsaved.clear()
@@ -190,19 +203,26 @@ def _index(
                 done += len(cut.text)
                 if progress:
                     progress(done, total)
+            # Computing these pages took a while, and the shelf would bring back one that was erased since.
+            _require_not_erased(space, [page.text for page in run])
             version = index.SECTIONS_FORMAT if any(page.section for page in run) else index.FORMAT
             shelves.append(space.store.add_shelf(Shelf(version, space.store.name, name, tuple(run))))
         return File(_digest(sections), size, pages.report.pages - before, tuple(shelves))
 
-    for each, sections in given.read(skip):
+    for each, reading in given.read(skip):
+        sections = reading.sections
         name = named.get(each) or names.give(each, _digest(sections), origins)
         try:
-            _require_not_erased(space, sections)
+            _require_not_erased(space, [section.text for section in sections])
             unsaved[name] = store_file(name, sections)
         except Erased as error:
             pages.report.erased.append(f"{each.path}: {error}")
             continue
         pages.report.files += bool(unsaved[name].shelves)
+        if reading.gaps:
+            sentence = f"{each.path} is read only in part: {'; '.join(reading.gaps)}"
+            pages.report.incomplete.append(sentence)
+            warnings.warn(sentence, KvgraftWarning, stacklevel=1)
         if time.monotonic() > saved_at + _SAVE_SECONDS:
             save([])
             saved_at = time.monotonic()

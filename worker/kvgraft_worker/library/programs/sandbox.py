@@ -34,6 +34,7 @@ _SYSTEM = (
     "/etc/ld.so.cache",
 )
 _GIVEN = "/given"
+UNREADABLE = "the program ended without a result that can be read"
 
 
 class Rejected(KvgraftError):
@@ -54,6 +55,18 @@ def _visible() -> Iterator[str]:
 def _whole(digits: str) -> int | str:
     """Python converts at most 4,300 digits."""
     return int(digits) if len(digits) <= 4_000 else digits
+
+
+def answer_of(value: Any) -> str:
+    """What a program returned, as text. Raises `Rejected` if that is no answer."""
+    try:
+        answer = answers.written(value)
+        answer.encode()
+    except (ValueError, RecursionError):
+        raise Rejected(UNREADABLE) from None
+    if value is None or not answer.strip():
+        raise Rejected("solve returned nothing")
+    return answer
 
 
 def _last_line(path: Path) -> str:
@@ -92,13 +105,9 @@ class Sandbox:
             raise
         try:
             value = json.loads(output, parse_int=_whole)
-            answer = answers.written(value)
-            answer.encode()
         except (ValueError, RecursionError):
-            raise Rejected("the program ended without a result that can be read") from None
-        if value is None or not answer.strip():
-            raise Rejected("solve returned nothing")
-        return answer
+            raise Rejected(UNREADABLE) from None
+        return answer_of(value)
 
     def run(
         self, command: str, files: Mapping[str, str], folder: str | os.PathLike[str] | None = None

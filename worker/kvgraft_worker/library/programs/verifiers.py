@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Protocol
@@ -11,6 +12,7 @@ from kvgraft.base import limits
 from kvgraft.errors import InvalidInput, NotFound
 from kvgraft_worker.library.matching import answers
 from kvgraft_worker.library.problems import FIELD_CHARACTERS, Problem
+from kvgraft_worker.library.programs import tracing
 from kvgraft_worker.library.programs.sandbox import Inconclusive, Rejected, Sandbox
 
 
@@ -41,28 +43,44 @@ class CommandVerifier:
         sandbox.run(self._command, files, self._folder)
 
 
+def _checked_output(problem: Problem, sandbox: Sandbox) -> str:
+    """Run every case, and return the first one's output. Exact arithmetic is tried before Python's floats."""
+    cases = [(problem.arguments, problem.answer), *problem.examples]
+    exact: Sequence[str | None] = [None] * len(cases)
+    with suppress(Rejected):
+        traces = tracing.trace(sandbox, problem.program, [arguments for arguments, _ in cases])
+        exact = [trace.answer for trace in traces]
+    outputs: list[str] = []
+    for (arguments, expected), output in zip(cases, exact, strict=True):
+        if output is None or (expected is not None and not answers.gives(output, expected)):
+            plain = sandbox.solve(problem.program, arguments)
+            if expected is not None and not answers.gives(plain, expected):
+                where = f" for {list(arguments)!r:.60}" if outputs else ""
+                given = output or plain
+                raise Rejected(f"the program gives {given:.80}{where}, and the answer is {expected:.80}")
+            outputs.append(plain)
+        else:
+            outputs.append(output)
+    return outputs[0]
+
+
 def verify(problem: Problem, sandbox: Sandbox, verifiers: Sequence[Verifier]) -> str:
     """The program's output, or `Rejected`."""
     if not problem.program:
         raise Rejected("it has no program: `kvgraft library solve` can have a model write one")
     require_checkable(problem, verifiers)
-    outputs = []
-    for arguments, expected in ((problem.arguments, problem.answer), *problem.examples):
-        outputs.append(sandbox.solve(problem.program, arguments))
-        if expected is not None and not answers.same(outputs[-1], expected):
-            where = f" for {list(arguments)!r:.60}" if len(outputs) > 1 else ""
-            raise Rejected(f"the program gives {outputs[-1]:.80}{where}, and the answer is {expected:.80}")
-    if len(outputs[0]) > FIELD_CHARACTERS:
+    output = _checked_output(problem, sandbox)
+    if len(output) > FIELD_CHARACTERS:
         raise Rejected(f"the program's output is over the limit of {FIELD_CHARACTERS:,} characters")
     for verifier in verifiers:
         try:
-            verdict = verifier.check(replace(problem, answer=outputs[0]), sandbox)  # type: ignore[func-returns-value]
+            verdict = verifier.check(replace(problem, answer=output), sandbox)  # type: ignore[func-returns-value]
         except (Rejected, AssertionError) as error:
             kind = Inconclusive if isinstance(error, Inconclusive) else Rejected
             raise kind(f"{verifier.name}: {str(error) or 'an assertion failed'}") from None
         if verdict is False:
             raise Rejected(f"{verifier.name}: it returned False")
-    return outputs[0]
+    return output
 
 
 def require_checkable(problem: Problem, verifiers: Sequence[Verifier]) -> None:

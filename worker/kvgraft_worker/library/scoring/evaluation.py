@@ -23,10 +23,10 @@ _TEMPERATURE = 0.7
 
 def _plain(space: Workspace, question: str, most: int, samples: int) -> Answer:
     """Greedy, or the reply whose final answer most of the samples share."""
-    attempts, replies = Attempts(lambda: space.worker, fresh=True), []
+    attempts, replies = Attempts(lambda: space.worker, space.store, fresh=True), []
     for seed in range(samples):
         replies.append(
-            attempts.run([], question, "", most, temperature=_TEMPERATURE * (samples > 1), seed=seed)
+            attempts.run(None, question, "", most, temperature=_TEMPERATURE * (samples > 1), seed=seed)
         )
     finals = [answers.final(reply) for reply in replies]
     votes = [sum(answers.same(final, other) for other in finals) for final in finals]
@@ -101,6 +101,8 @@ def evaluate(
             tokens_computed=found.tokens_computed,
             decode_tokens=found.decode_tokens,
             proof=json.dumps(found.receipt, ensure_ascii=False) if found.receipt and arm == "direct" else "",
+            verified=found.verified,
+            date=found.date,
         )
 
     try:

@@ -14,12 +14,12 @@ from kvgraft.config.home import Home
 from kvgraft.errors import IntegrityError, InvalidInput
 from kvgraft.formats import attestation
 from kvgraft.formats.attestation import Evaluation
-from kvgraft.formats.keys import KeyId, SigningKey
+from kvgraft.formats.keys import SigningKey
 from kvgraft_worker.library import answer_receipts
 from kvgraft_worker.library.matching import answers
 from kvgraft_worker.library.results import Mode
 
-FORMAT = 2
+FORMAT = 3
 
 Arm: TypeAlias = Literal["plain", "text", "graft", "direct"]
 ARMS: tuple[Arm, ...] = get_args(Arm)
@@ -47,6 +47,17 @@ class Receipt(Record, frozen=True, omit_defaults=True):
     microjoules: int | None
     proof: str = ""
     """The answer's own receipt, as JSON text."""
+    verified: bool | None = None
+    """None before format 3."""
+    date: str | None = None
+    """The date that the chat template told the model, if it states one."""
+
+    @property
+    def is_verified(self) -> bool:
+        """Before format 3, nothing showed that there was evidence for a transfer's values."""
+        if self.verified is not None:
+            return self.verified
+        return self.mode == "recurrence" or (self.mode == "adapted" and "entry" in json.loads(self.proof))
 
 
 class Run(Record, frozen=True):
@@ -95,6 +106,8 @@ class Scores:
     """The key that signed the receipts."""
     direct: Score | None = None
     """As `ask` answers: an entry costs no token, and may be matched by meaning. Older receipts lack it."""
+    unchecked: tuple[str, ...] = ()
+    """What older receipts cannot show."""
 
 
 def sha256(value: str) -> str:
@@ -107,8 +120,7 @@ def is_correct(output: str, expected: str, mode: Mode) -> bool:
 
 def _score(receipts: Sequence[Receipt]) -> Score:
     matched, adapted = ([r for r in receipts if r.mode == mode] for mode in ("matched", "adapted"))
-    verified = [r for r in receipts if r.mode in ("recurrence", "transfer")]
-    verified += [r for r in adapted if "entry" in json.loads(r.proof)]
+    verified = [r for r in receipts if r.is_verified]
     energies = [r.microjoules for r in receipts if r.microjoules is not None]
     return Score(
         questions=len(receipts),
@@ -128,6 +140,16 @@ def _score(receipts: Sequence[Receipt]) -> Score:
     )
 
 
+def _unchecked(run: Run) -> tuple[str, ...]:
+    older = [r for r in run.receipts if r.verified is None]
+    unchecked = []
+    if any(r.proof for r in older):
+        unchecked.append("each answer's own signature")
+    if any(r.mode == "transfer" for r in older):
+        unchecked.append("the evidence for transfers, which are not counted as verified")
+    return tuple(unchecked)
+
+
 def score(run: Run, signer: str) -> Scores:
     plain, as_text, graft, direct = ([r for r in run.receipts if r.arm == arm] for arm in ARMS)
     same = sum(
@@ -142,6 +164,7 @@ def score(run: Run, signer: str) -> Scores:
         run.energy_sources,
         signer,
         _score(direct) if direct else None,
+        _unchecked(run),
     )
 
 
@@ -151,13 +174,10 @@ def write(path: str | os.PathLike[str], run: Run, key: SigningKey) -> None:
         file.write(canonical.encode(_Signed(FORMAT, run, envelope.decode())) + b"\n")
 
 
-def is_trusted(key: KeyId, home: Home) -> bool:
-    return bool(home.policy().name_of(key)) and key not in home.notices().revoked
-
-
 def _check_proof(receipt: Receipt, where: str) -> None:
     try:
-        answer_receipts.check(proof := canonical.decode(receipt.proof.encode(), dict, "its proof"), None)
+        proof = canonical.decode(receipt.proof.encode(), dict, "its proof")
+        answer_receipts.check_signatures(proof)
     except (InvalidInput, IntegrityError) as error:
         raise IntegrityError(f"in {where}, {error}") from None
     if (proof["mode"], proof["question"], proof["answer"]) != (
@@ -186,4 +206,4 @@ def check(path: str | os.PathLike[str], home: Home) -> tuple[Scores, bool]:
         raise IntegrityError(f"the signature in {path} is damaged: {error}") from None
     if not isinstance(found.claim, Evaluation) or found.subject != Digest.of(canonical.encode(signed.run)):
         raise IntegrityError(f"{path} was edited after key {found.signer.short} signed it")
-    return score(signed.run, found.signer), is_trusted(found.signer, home)
+    return score(signed.run, found.signer), answer_receipts.is_trusted(found.signer, home)

@@ -200,7 +200,7 @@ class Store:
         return data.store(self.connection, self.reference(index.shelf_tag(digest)), index.SHELF_TYPE, content)
 
     def attest(self, entry: Entry, artifact: Artifact) -> None:
-        claim = Verification(**entry.digests(), verifiers=entry.verifiers)
+        claim = Verification(**entry.digests(), verifiers=entry.verifiers, signed_receipts=True)
         envelope = attestation.sign(self.connection.home.signing_key(), artifact.digest, claim).envelope
         request = pb.AttestRequest(namespace=self.namespace, digest=artifact.digest, attestations=[envelope])
         self.connection.service.call(request, pb.AttestResponse)

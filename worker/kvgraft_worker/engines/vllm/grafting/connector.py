@@ -1,5 +1,6 @@
 """The KV connector that `--kv-transfer-config` names. It never stores state."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from kvgraft.errors import InvalidInput
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.transfer.source import ArtifactWithSource
 from kvgraft_worker.base.caller import Caller
+from kvgraft_worker.core import restore_points
 from kvgraft_worker.core.learning.counting import Policy
 from kvgraft_worker.core.learning.instructions import Instructions
 from kvgraft_worker.core.learning.learner import Learner
@@ -61,12 +63,20 @@ class _Request:
     held: int = 0
     """The tokens that vLLM's own prefix cache has."""
     decided: bool = False
+    is_counted: bool = False
+    """Whether its prompt's tokens are in the statistics, or will be when its load ends."""
 
 
 @dataclass(slots=True)
 class _Loading:
+    """A load that the ranks have been asked for, and what they have said of it."""
+
     tokens: int
     resolved: ArtifactWithSource
+    held: int
+    steps: frozenset[int]
+    prompt_tokens: int
+    """Zero if they have been counted before."""
     outcomes: list[Outcome] = field(default_factory=list)
 
 
@@ -199,7 +209,8 @@ class KvgraftConnector(PagedConnector):
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         known = self._requests.get(request.request_id)
         if known is None or known.preemptions != request.num_preemptions:
-            known = self._requests[request.request_id] = _Request(request.num_preemptions)
+            known = _Request(request.num_preemptions, is_counted=request.num_preemptions > 0)
+            self._requests[request.request_id] = known
             if reason := _bypass(request):
                 self._counts[f"bypasses:{reason}"] += 1
                 known.decided = True
@@ -208,12 +219,10 @@ class KvgraftConnector(PagedConnector):
                 tokens = request.prompt_token_ids
                 instructions = partial(self._instructions.count, tokens)
                 self._learner.see(self._fingerprint, self._layout, [tokens], _caller(request), instructions)
+        known.held = num_computed_tokens
         if known.decided or self._finder.most(request.prompt_token_ids) <= num_computed_tokens:
             return 0, False
-        known.lookup, known.held = (
-            known.lookup or self._finder.start(request.prompt_token_ids),
-            num_computed_tokens,
-        )
+        known.lookup = known.lookup or self._finder.start(request.prompt_token_ids)
         verdict = self._finder.poll(known.lookup)
         if verdict is None:
             return None, False
@@ -226,14 +235,33 @@ class KvgraftConnector(PagedConnector):
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         known = self._requests.get(request.request_id)
-        if not (num_external_tokens and known and known.lookup and isinstance(known.lookup.verdict, Match)):
+        if known is None:
+            return
+        prompt_tokens = 0 if known.is_counted else request.num_prompt_tokens
+        known.is_counted = True
+        if not (num_external_tokens and known.lookup and isinstance(known.lookup.verdict, Match)):
+            if prompt_tokens:
+                self._registry._connection.tally.prompt(
+                    self._registry.namespace,
+                    self._fingerprint.digest,
+                    None,
+                    total=prompt_tokens,
+                    from_memory=known.held,
+                    from_registry=0,
+                )
             return
         match = known.lookup.verdict
         stored = match.resolved.artifact.state.steps[: match.steps]
         steps = tuple(loader.plan(stored, self.groups, blocks.get_block_ids(), known.held))
         seconds = self.options.deadline - known.lookup.seconds
         self._loads.append(LoadRequest(request.request_id, match.resolved.namespace, steps, seconds))
-        self._loading[request.request_id] = _Loading(num_external_tokens, match.resolved)
+        self._loading[request.request_id] = _Loading(
+            num_external_tokens,
+            match.resolved,
+            known.held,
+            frozenset(step.number for step in steps),
+            prompt_tokens,
+        )
         known.lookup, known.decided = None, True
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
@@ -259,10 +287,30 @@ class KvgraftConnector(PagedConnector):
             if tokens:
                 resolved, tally = loading.resolved, self._registry._connection.tally
                 tally.hit(resolved.namespace, self._fingerprint.digest, resolved.artifact, tokens)
+            if loading.prompt_tokens:
+                self._count_prompt(loading, tokens)
             if worst.reason:
                 self._miss(worst.reason, in_part=bool(tokens))
             else:
                 self._counts["hits"] += 1
+
+    def _count_prompt(self, loading: _Loading, grafted: int) -> None:
+        size = self.options.step
+        loaded = range(loading.held, loading.held + grafted)
+        steps = range(loaded.start // size, math.ceil(loaded.stop / size))
+        fetched = {number for outcome in loading.outcomes for number in outcome.fetched_steps}
+        from_registry = sum(
+            min((number + 1) * size, loaded.stop) - max(number * size, loaded.start)
+            for number in restore_points.owed_to_registry(steps, loading.steps, fetched)
+        )
+        self._registry._connection.tally.prompt(
+            loading.resolved.namespace,
+            self._fingerprint.digest,
+            loading.resolved.artifact if grafted else None,
+            total=loading.prompt_tokens,
+            from_memory=loading.held + grafted - from_registry,
+            from_registry=from_registry,
+        )
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         self._requests.pop(request.request_id, None)

@@ -41,6 +41,8 @@ class StepLoad:
     skip: int
     """The leading blocks that vLLM has already, or that are behind the window."""
     group: int = 0
+    number: int = 0
+    """Which of the prompt's steps it is."""
 
 
 def plan(
@@ -55,7 +57,7 @@ def plan(
             blocks = group.blocks_of(table, number * size, (number + 1) * size)
             theirs = (held - number * size) // group.block_size if group.mode == "append" else 0
             if (skip := max(theirs, blocks.count(NO_BLOCK))) < len(blocks):
-                yield StepLoad(steps[number].parts[index :: len(groups)], blocks, skip, index)
+                yield StepLoad(steps[number].parts[index :: len(groups)], blocks, skip, index, number)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +77,8 @@ class Outcome:
     blocks: tuple[int, ...]
     unwritten: tuple[int, ...]
     reason: MissReason | None
+    fetched_steps: frozenset[int] = frozenset()
+    """The numbers of the steps that were not in this rank's memory."""
 
     def given_up(self, reason: MissReason) -> "Outcome":
         """The same load, of which nothing may be used, however much was written."""
@@ -172,9 +176,9 @@ class Loader:
                 reading.close()
                 if reason and isinstance(reading.error, Unreachable):
                     self._leave_alone(load, load.steps[reading.delivered].chunks[self._rank], reason)
-                self._ended.append(
-                    (self._outcome(load, reading.delivered, reason), self._writer.finish_later())
-                )
+                fetched = frozenset(load.steps[place].number for place in reading.fetched_parts)
+                outcome = replace(self._outcome(load, reading.delivered, reason), fetched_steps=fetched)
+                self._ended.append((outcome, self._writer.finish_later()))
         while self._ended and self._ended[0][1]():
             yield self._ended.popleft()[0]
 

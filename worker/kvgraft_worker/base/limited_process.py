@@ -1,7 +1,7 @@
 """Calling functions in a helper process, each under a limit of processor time and memory.
 
-It is for parsers, which a small file can keep busy for hours or crash outright. It limits what they cost, and
-not what they may do. Other people's programs run in `programs/sandbox.py`.
+It is for parsers and validators, which a small input can keep busy for hours or crash outright. It limits
+what they cost, and not what they may do. Other people's programs run in `library/programs/sandbox.py`.
 """
 
 import multiprocessing

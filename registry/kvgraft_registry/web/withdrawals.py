@@ -1,0 +1,104 @@
+"""What the log has taken away: ended keys, ended delegations and disputes, each with its entry."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from kvgraft.base import limits
+from kvgraft.errors import IntegrityError
+from kvgraft.formats import attestation, log_format
+from kvgraft.formats.attestation import Attestation, Delegation, delegation_id
+from kvgraft.formats.keys import KeyId, SigningKey
+from kvgraft.formats.log_format import Entry
+from kvgraft.trust.decision import end_of
+from kvgraft.trust.notices import Disputed, Notices, dispute_in
+from kvgraft_registry.base.access import Right
+from kvgraft_registry.catalog import browsing
+from kvgraft_registry.catalog.callers import delegations, signers
+from kvgraft_registry.catalog.database import identity, now
+from kvgraft_registry.web.visit import Visit
+
+_parse = lru_cache(16 * limits.TRUSTED_KEYS)(Entry.parse)
+_verify_delegation = lru_cache(4 * limits.TRUSTED_KEYS)(attestation.verify_delegation)
+
+
+@dataclass(frozen=True, slots=True)
+class Mark:
+    """What a page says beside a key that no longer counts as it did."""
+
+    text: str
+    entry: int | None
+    """The index of the log entry that says so."""
+
+
+class Withdrawals:
+    """Those that concern a namespace, with its signers and delegations, all read at once."""
+
+    def __init__(self, visit: Visit) -> None:
+        db = visit.db
+        self._namespace = visit.namespace
+        self.now = now(db)
+        self.log_key = SigningKey.from_seed(identity(db).log_key).id
+        self.signers = signers.of_namespace(db, visit.namespace)
+        self.delegations = list(map(_verify_delegation, delegations.best(db, visit.namespace)))
+        self.damage = ""
+        """Why a client cannot read this namespace's notices, and so refuses everything."""
+        self.disputes: dict[Disputed, Entry] = {}
+        """From every namespace that the visitor can read, since a dispute follows its bytes."""
+        self._entries: list[Entry] = []
+        for row in browsing.withdrawals(db):
+            if row.namespace == log_format.PUBLIC or visit.caller.can(Right.READ, row.namespace):
+                self._read(row.number, row.namespace, row.leaf, row.body)
+        self.notices = Notices.in_log(self.log_key, self._entries)
+        # A revocation can follow a retirement, and then takes its place. Nothing follows a revocation.
+        ends = [entry for entry in self._entries if entry.leaf.event != log_format.DISPUTE]
+        self._ended_at = {entry.body.key: entry.index for entry in ends if entry.body}
+        expired = [each.digest for each in self.delegations if each.claim.expires <= self.now]
+        self._delegated_at = browsing.entries_of(db, visit.namespace, expired)
+        self._names: dict[str, str] = {}
+        for each in self.delegations:
+            self._names[each.claim.key] = each.claim.name
+            self._names[delegation_id(each)] = f"the delegation to {each.claim.name}"
+        self._names |= {row.key: row.name for row in self.signers}
+
+    def _read(self, index: int, namespace: str, leaf: bytes, body: bytes) -> None:
+        try:
+            entry = _parse(index, leaf, body)
+            if entry.leaf.event == log_format.DISPUTE:
+                self.disputes.setdefault(Disputed.of(dispute_in(entry)), entry)
+        except IntegrityError as error:
+            if namespace in (log_format.PUBLIC, self._namespace):
+                self.damage = self.damage or str(error)
+        else:
+            self._entries.append(entry)
+
+    def heard_here(self) -> Notices:
+        """What a client learns by reading this namespace alone."""
+        scopes = log_format.PUBLIC, self._namespace
+        return Notices.in_log(
+            self.log_key, [e for e in self._entries if e.body and e.body.namespace in scopes]
+        )
+
+    def name(self, key: str) -> str:
+        return self._names.get(key, "")
+
+    def of_key(self, key: KeyId) -> Mark | None:
+        status = self.notices.status(key)
+        return None if status == "active" else Mark(status, self._ended_at[key])
+
+    def of_delegation(self, found: Attestation[Delegation]) -> Mark | None:
+        end = end_of(found, self.notices, self.now)
+        if end is None:
+            return None
+        entry = self._ended_at[end.ended_key] if end.ended_key else self._delegated_at.get(found.digest)
+        return Mark(f"its delegation {end.why}", entry)
+
+    def marks(self, key: KeyId) -> list[Mark]:
+        """All that a page says wherever it shows a signature by this key."""
+        found = [self.of_key(key)]
+        registered = [row.active for row in self.signers if row.key == key]
+        ended = [self.of_delegation(each) for each in self.delegations if each.claim.key == key]
+        if all(ended) and not any(registered):
+            found += ended
+            if registered:
+                found.append(Mark("unregistered", None))
+        return [mark for mark in found if mark]

@@ -1,0 +1,53 @@
+"""The moment that a chat template is given when it asks for today's date."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time
+
+from kvgraft.errors import InvalidInput
+from kvgraft_worker.base import environment
+
+ASKS_FOR_THE_DATE = "strftime_now"
+"""The function that a template calls."""
+_TIME_OF_DAY = re.compile(r"(?<!\{)%-?[HIMSRTXcp]")
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    """A time with no zone. It is midnight, unless the template also states the time of day."""
+
+    time: datetime
+    is_pinned: bool = False
+    """A user chose it, so the passing of days does not make it stale."""
+
+    def __str__(self) -> str:
+        return self.time.isoformat().removesuffix("T00:00:00")
+
+
+def parse(given: object, name: str) -> datetime:
+    """A date or a time, or its ISO 8601 text. `name` is where it came from."""
+    text = given.isoformat() if isinstance(given, date) else given
+    try:
+        return datetime.fromisoformat(text if isinstance(text, str) else "").replace(tzinfo=None)
+    except ValueError:
+        raise InvalidInput(f"{name} must be a date such as 2026-03-31, not {given!r:.40}") from None
+
+
+def now(template: str, pinned: object = None) -> Moment:
+    """The `pinned` date, or else the environment's, or else the present in UTC."""
+    if pinned is not None:
+        return Moment(parse(pinned, "date"), is_pinned=True)
+    if from_environment := environment.chat_date():
+        return Moment(parse(from_environment, "KVGRAFT_CHAT_DATE"), is_pinned=True)
+    return _as_stated(datetime.now(UTC), template)
+
+
+def local_now(template: str) -> Moment:
+    """The present in this machine's zone, which is what vLLM's own renderer gives a template."""
+    return _as_stated(datetime.now(), template)
+
+
+def _as_stated(present: datetime, template: str) -> Moment:
+    if ASKS_FOR_THE_DATE in template and _TIME_OF_DAY.search(template):
+        return Moment(present.replace(microsecond=0, tzinfo=None))
+    return Moment(datetime.combine(present.date(), time()))

@@ -1,0 +1,107 @@
+"""Asking for learned prefixes again on a new day, if their chat template states the date."""
+
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from kvgraft.connection.connection import Connection
+from kvgraft.errors import (
+    FingerprintMismatch,
+    IntegrityError,
+    InvalidInput,
+    KvgraftWarning,
+    NotFound,
+    QuotaExceeded,
+)
+from kvgraft.formats.attestation import ChatFacts
+from kvgraft.formats.fingerprint import Fingerprint
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_worker.base.prompt import Prompt, Tokenizer
+from kvgraft_worker.core.chat import contexts, dates
+from kvgraft_worker.core.chat.clock import Moment
+from kvgraft_worker.core.learning import learner
+
+_Tokens: TypeAlias = tuple[tuple[int, ...], ...]
+
+_DAY = 86_400
+_IN_USE_SECONDS = 7 * _DAY
+_NEW_SECONDS = 2 * _DAY
+
+
+@dataclass(frozen=True, slots=True)
+class _Copy:
+    """One day's artifact of a prefix."""
+
+    row: pb.ArtifactSummary
+    is_stale: bool
+
+
+def _is_wanted_again(copies: Sequence[_Copy]) -> bool:
+    """A renewal is no use in itself. Otherwise a prefix that nobody sends would be renewed for ever."""
+    if not all(copy.is_stale for copy in copies):
+        return False
+    rows = [copy.row for copy in copies]
+    was_grafted = any(row.used_at > max(row.created_at + 1, time.time() - _IN_USE_SECONDS) for row in rows)
+    is_newly_learned = len(rows) == 1 and rows[0].created_at > time.time() - _NEW_SECONDS
+    return was_grafted or is_newly_learned
+
+
+class Renewal:
+    """A worker's daily look at the untagged artifacts. `_done_for` is the date of its last look."""
+
+    def __init__(
+        self, connection: Connection, tokenizer: Tokenizer | None, now: Callable[[], Moment]
+    ) -> None:
+        self._connection = connection
+        self._tokenizer = tokenizer
+        self._now = now
+        self._done_for = ""
+
+    def with_its_date(self, wanted: Prompt) -> Prompt:
+        """A wanted prefix is only tokens, so its date is looked for."""
+        if self._tokenizer is None or not dates.is_asked_for(self._tokenizer):
+            return wanted
+        now = self._now()
+        facts = ChatFacts(dates.stated(wanted, self._tokenizer, dates.days_around(now.time)))
+        if dates.is_stale(facts, now):
+            self._done_for = ""
+        return wanted._with_facts(facts)
+
+    def post_stale(self, mine: Fingerprint) -> None:
+        """Put today's form of each prefix that is in use in the queue, from which any worker takes it."""
+        if not dates.is_asked_for(self._tokenizer):
+            return
+        now = self._now()
+        today = now.time.date().isoformat()
+        if self._done_for == today:
+            return
+        asked = pb.GetLearningRequest(namespace=self._connection.namespace)
+        if not self._connection.service.call(asked, pb.GetLearningResponse).learning.enabled:
+            return
+        copies: dict[_Tokens, list[_Copy]] = defaultdict(list)
+        for tokens, copy in self._dated(mine, now):
+            copies[tokens].append(copy)
+        for tokens in (tokens for tokens in copies if _is_wanted_again(copies[tokens])):
+            try:
+                learner.post(self._connection, mine, tokens)
+            except (InvalidInput, QuotaExceeded) as error:
+                warnings.warn(f"a prefix cannot be renewed: {error}", KvgraftWarning, stacklevel=3)
+        self._done_for = today
+
+    def _dated(self, mine: Fingerprint, now: Moment) -> Iterator[tuple[_Tokens, _Copy]]:
+        """Each trusted, untagged artifact that states a date, with the tokens that it would have `now`."""
+        connection = self._connection
+        for row in connection.listing(connection.namespace, fingerprint=mine.digest):
+            if row.tags or row.used_at < time.time() - _IN_USE_SECONDS:
+                continue
+            # One that is untrusted, gone or of another template is left to go unused.
+            with suppress(IntegrityError, NotFound, InvalidInput, FingerprintMismatch):
+                [resolved] = connection.resolve(row.digest)
+                stored = contexts.prompt_of(connection.checked(resolved), self._tokenizer)
+                if stored.date:
+                    renewed = dates.renewed(stored, self._tokenizer, now)
+                    yield tuple(map(tuple, renewed)), _Copy(row, is_stale=renewed is not stored)

@@ -1,0 +1,91 @@
+"""Running a program through `tracer.py` in the sandbox, and reading what that reports."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from importlib import resources
+from typing import Any
+
+import msgspec
+
+from kvgraft_worker.library.matching import answers
+from kvgraft_worker.library.programs.sandbox import UNREADABLE, Rejected, Sandbox, answer_of
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    """One run of a program in exact arithmetic."""
+
+    answer: str
+    outcomes: tuple[tuple[int, str], ...]
+    """Each step's number with what it gave, such as "`n / seats` is a positive fraction". The answer is 0."""
+    is_rounded: bool
+    """Whether a number may have had more digits than the float that held it."""
+    has_rounded_half: bool
+    """Whether it rounded an exact half, which plain floats may take to the other side."""
+
+
+class _Reported(msgspec.Struct):
+    result: Any
+    exact: str | None
+    outcomes: tuple[tuple[int, str], ...]
+    is_rounded: bool
+    has_rounded_half: bool
+
+    def trace(self) -> Trace:
+        answer = answers.written(Fraction(self.exact)) if self.exact else answer_of(self.result)
+        return Trace(answer, self.outcomes, self.is_rounded, self.has_rounded_half)
+
+
+def trace_each(sandbox: Sandbox, runs: Sequence[tuple[str, Sequence[Any]]]) -> list[Trace | Rejected]:
+    """For each program with its arguments, a trace or why it failed. They share one run of the sandbox."""
+    tracer = resources.files(__package__).joinpath("tracer.py").read_text("utf-8")
+    output = sandbox.solve(tracer, [runs])
+    try:
+        reports = msgspec.convert(json.loads(output), list[_Reported | str])
+    except (ValueError, msgspec.ValidationError):
+        raise Rejected(UNREADABLE) from None
+    if len(reports) != len(runs):
+        raise Rejected(UNREADABLE)
+    return [_trace_of(report) for report in reports]
+
+
+def _trace_of(report: _Reported | str) -> Trace | Rejected:
+    if isinstance(report, str):
+        return Rejected(report)
+    try:
+        return report.trace()
+    except (ValueError, ZeroDivisionError):
+        return Rejected(UNREADABLE)
+    except Rejected as error:
+        return error
+
+
+def trace(sandbox: Sandbox, program: str, cases: Sequence[Sequence[Any]]) -> list[Trace]:
+    """A trace for each list of arguments. Raises `Rejected` if any fails."""
+    traces = []
+    for found in trace_each(sandbox, [(program, arguments) for arguments in cases]):
+        if isinstance(found, Rejected):
+            raise found
+        traces.append(found)
+    return traces
+
+
+def answer(sandbox: Sandbox, program: str, arguments: Sequence[Any], traced: Trace) -> str:
+    """The exact answer. If it rounded a half, then plain Python's, which the program's author saw."""
+    if traced.has_rounded_half:
+        plain = sandbox.solve(program, arguments)
+        is_precise = not answers.has_many_digits(f"{list(arguments)} {plain}")
+        if is_precise and not answers.gives(traced.answer, plain):
+            return plain
+    return traced.answer
+
+
+def solve(sandbox: Sandbox, program: str, arguments: Sequence[Any]) -> str:
+    """The program's exact answer or, if it cannot be traced, what plain Python gives."""
+    try:
+        [traced] = trace(sandbox, program, [arguments])
+    except Rejected:
+        return sandbox.solve(program, arguments)
+    return answer(sandbox, program, arguments, traced)
