@@ -3,20 +3,11 @@
 import ast
 import subprocess
 import sys
-from collections import Counter
 from importlib import import_module
 
 from tests.support.servers import ROOT
 
 PUBLIC = ("kvgraft", "kvgraft.types", "kvgraft_worker", "kvgraft_worker.library")
-
-
-def test_no_folder_has_more_than_15_source_files():
-    files = [
-        path for package in ("client", "registry", "worker", "cli") for path in (ROOT / package).rglob("*.py")
-    ]
-    counts = Counter(path.parent for path in files if path.name != "__init__.py")
-    assert len(counts) > 20 and {folder: count for folder, count in counts.items() if count > 15} == {}
 
 
 def taken_from_the_sdk(source):

@@ -26,7 +26,7 @@ from kvgraft_registry.base.access import OWNER, Caller
 from kvgraft_registry.base.settings import Deployment, Settings
 from kvgraft_registry.catalog.callers import tokens
 from kvgraft_registry.catalog.database import Database, sqlite_file, until_done
-from kvgraft_registry.catalog.encryption.keyring import Keyring, MasterKeyUse
+from kvgraft_registry.catalog.keyring import Keyring, MasterKeyUse
 from kvgraft_registry.handlers.call import Call
 from kvgraft_registry.handlers.callers import token_file
 from kvgraft_registry.handlers.dispatcher import Dispatcher

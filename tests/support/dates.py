@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from kvgraft_worker.core.chat import clock
+from kvgraft_worker.chat import clock
 from tests.support.models import TEMPLATE
 
 DATED = "<|start|>Today is {{ date_string | default(strftime_now('%B %-d, %Y')) }}.<|end|>" + TEMPLATE

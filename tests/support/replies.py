@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 
 from kvgraft_worker import Prompt
+from kvgraft_worker.chat.messages import Turn
+from kvgraft_worker.chat.replies.reader import ReplyReader
+from kvgraft_worker.chat.replies.tool_calls import ToolCalls
+from kvgraft_worker.chat.template import Template, sample_call
 from kvgraft_worker.core import decoding
-from kvgraft_worker.core.chat.messages import Turn
-from kvgraft_worker.core.chat.template import Template, sample_call
-from kvgraft_worker.core.replies.reader import ReplyReader
-from kvgraft_worker.core.replies.tool_calls import ToolCalls
 
 # A model stops at one of these, so a reader never gets it.
 _TURN_END = re.compile(

@@ -3,8 +3,8 @@
 import pytest
 
 from kvgraft.errors import InvalidInput
-from kvgraft_worker.core.chat.messages import Turn
-from kvgraft_worker.core.chat.template import Template
+from kvgraft_worker.chat.messages import Turn
+from kvgraft_worker.chat.template import Template
 from kvgraft_worker.corpus.framing import Framing
 from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
 

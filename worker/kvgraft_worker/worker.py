@@ -30,10 +30,10 @@ from kvgraft_worker.base.caller import Caller
 from kvgraft_worker.base.engine import GraftingEngine
 from kvgraft_worker.base.prompt import ChatRenderer, Message, Prompt, Segments, Tokenizer
 from kvgraft_worker.base.results import Departure, Generation, Prefill, Replayed
+from kvgraft_worker.chat import contexts, dates, settings
+from kvgraft_worker.chat.prompts import Chat, Question
+from kvgraft_worker.chat.rendering import Chats
 from kvgraft_worker.core import decoding, departure, deposit, generation, prefill, replay
-from kvgraft_worker.core.chat import contexts, dates, settings
-from kvgraft_worker.core.chat.prompts import Chat, Question
-from kvgraft_worker.core.chat.rendering import Chats
 from kvgraft_worker.core.generation import Stream
 from kvgraft_worker.core.learning import leases
 from kvgraft_worker.core.learning.renewal import Renewal

@@ -1,21 +1,44 @@
-"""Waiting between attempts."""
+"""Trying again after a failure. Every retry in kvgraft starts from `retrying`."""
 
 import random
-import time
-from collections.abc import Iterator
+from typing import Any
 
-_FIRST, _LONGEST = 0.05, 2.0
+import tenacity
+
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 2.0
 
 # Not the global generator, whose sequence the program may have seeded and may depend on.
 _jitter = random.SystemRandom()
 
 
-def pause(attempt: int) -> float:
-    """Doubles with each attempt, and is spread so that clients do not return together."""
-    return min(_LONGEST, _FIRST * 2.0 ** min(attempt, 16)) * _jitter.uniform(0.5, 1)
+def pause(failures: int) -> float:
+    """Return the seconds to wait after so many earlier failures.
+
+    The pause doubles each time, and is spread so that clients do not come back together.
+    """
+    longest = min(_LONGEST_PAUSE_SECONDS, _FIRST_PAUSE_SECONDS * 2.0 ** min(failures, 16))
+    return longest * _jitter.uniform(0.5, 1)
 
 
-def attempts(most: int) -> Iterator[int]:
+def retrying(*errors: type[BaseException], attempts: int | None = None, **settings: Any) -> tenacity.Retrying:
+    """Make a retrier that pauses after each of these errors, and in the end raises the last one.
+
+    `settings` are tenacity's own, and replace the defaults.
+    """
+    defaults: dict[str, Any] = {
+        "retry": tenacity.retry_if_exception_type(errors),
+        "stop": tenacity.stop_never if attempts is None else tenacity.stop_after_attempt(attempts),
+        "wait": lambda state: pause(state.attempt_number - 1),
+        "reraise": True,
+    }
+    return tenacity.Retrying(**defaults | settings)
+
+
+def attempts(most: int):  # type: ignore[no-untyped-def]
+    """To be removed: use `retrying`."""
+    import time
+
     for attempt in range(most):
         if attempt:
             time.sleep(pause(attempt - 1))

@@ -12,7 +12,7 @@ from kvgraft.errors import Conflict
 from kvgraft.formats.manifest import Chunk
 from kvgraft_registry.catalog import totals
 from kvgraft_registry.catalog.database import Transaction, batches, has_table, upsert
-from kvgraft_registry.catalog.encryption.versions import DOOMED
+from kvgraft_registry.catalog.key_versions import DOOMED
 from kvgraft_registry.catalog.schema import State, artifact_chunks, catalog, erasing, objects, store_locations
 
 # A literal: a planner cannot match a parameter to the partial index.

@@ -9,10 +9,9 @@ import sqlalchemy as sa
 from kvgraft.base.digest import Digest
 from kvgraft.formats import sealing
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import totals
+from kvgraft_registry.catalog import key_versions, keyring, totals
 from kvgraft_registry.catalog.chunks import IS_LIVE
 from kvgraft_registry.catalog.database import Transaction, now, upsert
-from kvgraft_registry.catalog.encryption import keyring, versions
 from kvgraft_registry.catalog.removing import erasure, garbage
 from kvgraft_registry.catalog.schema import (
     State,
@@ -27,7 +26,7 @@ from kvgraft_registry.catalog.schema import (
 
 
 def _stale(namespace: str, version: int) -> sa.ColumnElement[bool]:
-    return (objects.c.namespace == namespace) & ~objects.c.key.endswith(versions.suffix(version))
+    return (objects.c.namespace == namespace) & ~objects.c.key.endswith(key_versions.suffix(version))
 
 
 def _drop_stale_prefixes(db: Transaction, namespace: str, version: int) -> None:
@@ -44,7 +43,7 @@ def begin(db: Transaction, namespace: str, version: int, change: str) -> None:
 
 
 def status(db: Transaction, namespace: str) -> pb.Encryption:
-    row = versions.setting(db, namespace)
+    row = key_versions.setting(db, namespace)
     if not row or row.settled:
         return pb.Encryption(key_version=row.version if row else 0)
     left = db.execute(sa.select(sa.func.count()).where(_stale(namespace, row.version))).scalar_one()
@@ -103,7 +102,7 @@ def is_converted(db: Transaction, namespace: str, version: int) -> bool:
 
 def settle(db: Transaction, namespace: str, version: int) -> bool:
     """Drop the earlier keys, if nothing needs them."""
-    if versions.setting(db, namespace, lock=True).version != version or not is_converted(
+    if key_versions.setting(db, namespace, lock=True).version != version or not is_converted(
         db, namespace, version
     ):
         return False
@@ -129,5 +128,5 @@ def doom_all(db: Transaction, namespace: str) -> int:
     """Returns the bytes that were live."""
     ours = objects.c.namespace == namespace
     size = db.execute(sa.select(sa.func.sum(objects.c.stored_size)).where(ours, IS_LIVE)).scalar()
-    db.execute(sa.update(objects).where(ours).values(versions.DOOMED))
+    db.execute(sa.update(objects).where(ours).values(key_versions.DOOMED))
     return int(size or 0)

@@ -9,9 +9,8 @@ import sqlalchemy as sa
 
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
-from kvgraft_registry.catalog import chunks
+from kvgraft_registry.catalog import chunks, key_versions
 from kvgraft_registry.catalog.database import Transaction, batches, identity, now, upsert
-from kvgraft_registry.catalog.encryption import versions
 from kvgraft_registry.catalog.schema import State, leases, objects, sessions
 from kvgraft_registry.catalog.usage import quotas
 
@@ -49,7 +48,7 @@ def lease(db: Transaction, session: str, keys: Sequence[str]) -> None:
 def add_pending(db: Transaction, namespace: str, sizes: dict[Digest, int], version: int) -> dict[Digest, str]:
     """An object for each chunk, to be sealed with this version of the namespace's key."""
     prefix = own_prefix(db)
-    new = {digest: _new_key(prefix) + versions.suffix(version) for digest in sizes}
+    new = {digest: _new_key(prefix) + key_versions.suffix(version) for digest in sizes}
     pending = [{"key": k, "digest": d, "size": sizes[d], "stored_size": sizes[d]} for d, k in new.items()]
     db.execute(sa.insert(objects).values(namespace=namespace, state=State.PENDING.value), pending)
     return new
@@ -69,7 +68,7 @@ def issue_tickets(
     tickets = {
         row.digest: row.key
         for row in rows
-        if row.size == sizes[row.digest] and versions.of_object(row.key) == version
+        if row.size == sizes[row.digest] and key_versions.of_object(row.key) == version
     }
     if new := {digest: size for digest, size in sizes.items() if digest not in tickets}:
         quotas.require_room(db, namespace, sum(new.values()))

@@ -12,7 +12,7 @@ from kvgraft.formats import codec, sealing
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import learning, paging, schema
 from kvgraft_registry.catalog.database import Transaction, now
-from kvgraft_registry.catalog.encryption.keyring import Keyring
+from kvgraft_registry.catalog.keyring import Keyring
 from kvgraft_registry.catalog.schema import step_results, wanted
 from kvgraft_registry.catalog.usage import quotas
 

@@ -8,9 +8,8 @@ from kvgraft.errors import InvalidInput
 from kvgraft.formats import manifest
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import artifacts
+from kvgraft_registry.catalog import artifacts, key_versions
 from kvgraft_registry.catalog.database import Transaction
-from kvgraft_registry.catalog.encryption import versions
 from kvgraft_registry.catalog.removing import removed
 from kvgraft_registry.catalog.usage import reads
 from kvgraft_registry.handlers.call import Call
@@ -46,7 +45,7 @@ def check(call: Call, request: pb.CheckArtifactsRequest) -> pb.CheckArtifactsRes
     with call.database.read() as db:
         stored = reads.stored(db, request.namespace, list(map(Digest, request.digests)))
         return pb.CheckArtifactsResponse(
-            stored=stored, encrypted=bool(versions.current(db, request.namespace))
+            stored=stored, encrypted=bool(key_versions.current(db, request.namespace))
         )
 
 

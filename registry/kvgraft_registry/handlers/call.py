@@ -13,7 +13,7 @@ from kvgraft_registry.base.events import Events
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog.changes import KeyPages
 from kvgraft_registry.catalog.database import Database, Transaction, lock_catalog
-from kvgraft_registry.catalog.encryption.keyring import Keyring
+from kvgraft_registry.catalog.keyring import Keyring
 from kvgraft_registry.catalog.removing import replies
 from kvgraft_registry.catalog.usage.reads import Recorder
 from kvgraft_registry.handlers.ownership import OwnedStore

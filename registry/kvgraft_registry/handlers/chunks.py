@@ -15,9 +15,9 @@ from kvgraft.formats.manifest import Chunk
 from kvgraft.rpc.service import PIECE_BYTES
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.master_keys import KeyUnavailable
+from kvgraft_registry.catalog import key_versions
 from kvgraft_registry.catalog.chunks import doom, is_in_use, live, require_live, revive
 from kvgraft_registry.catalog.database import Transaction
-from kvgraft_registry.catalog.encryption import versions
 from kvgraft_registry.catalog.schema import State
 from kvgraft_registry.handlers.call import Call
 
@@ -40,7 +40,7 @@ def keys_for_client(call: Call, db: Transaction, request: Any) -> dict[int, byte
 def checked(call: Call, row: Any, content: Sequence[Bytes] | None = None) -> tuple[int, Bytes]:
     """An object's size and its bytes with no seal, or an IntegrityError. It is decoded into `content`."""
     chunk, key = Chunk(row.digest, row.size), None
-    if version := versions.of_object(row.key):
+    if version := key_versions.of_object(row.key):
         with call.database.read() as db:
             if row.state != State.DOOMED and not is_in_use(db, row.key):  # Its key may be gone as well.
                 raise codec.damaged(chunk, "it has just been replaced")
@@ -70,7 +70,7 @@ def rescue(call: Call, row: Any) -> bool:
     It may have been judged by an out-of-date copy of the store, or by a disk that has recovered since.
     """
     with call.database.read() as db:
-        if versions.of_object(row.key) != versions.current(db, row.namespace):
+        if key_versions.of_object(row.key) != key_versions.current(db, row.namespace):
             return False
     try:
         stored_size, _ = checked(call, row)
@@ -79,7 +79,7 @@ def rescue(call: Call, row: Any) -> bool:
     except KeyUnavailable:  # It is left for a process that can read it.
         return True
     with call.database.write() as db:
-        if versions.of_object(row.key) == versions.current(db, row.namespace, hold=True):
+        if key_versions.of_object(row.key) == key_versions.current(db, row.namespace, hold=True):
             revive(db, row, stored_size)
     return True
 

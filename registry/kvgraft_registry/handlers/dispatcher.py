@@ -21,6 +21,8 @@ from kvgraft_registry.handlers import (
     chunks,
     collector,
     commit,
+    conversion,
+    encryption,
     learning,
     lookups,
     tags,
@@ -31,8 +33,6 @@ from kvgraft_registry.handlers import (
 from kvgraft_registry.handlers.call import Call
 from kvgraft_registry.handlers.callers import delegations, signers, tokens
 from kvgraft_registry.handlers.callers.authenticator import Authenticator
-from kvgraft_registry.handlers.encryption import calls as encryption
-from kvgraft_registry.handlers.encryption import conversion
 from kvgraft_registry.handlers.usage import quotas, reads, stats
 from kvgraft_registry.handlers.watching import POLL_SECONDS, Feed, Stream
 from kvgraft_registry.stores import Store

@@ -11,9 +11,8 @@ from kvgraft.errors import Conflict, IntegrityError, InvalidInput
 from kvgraft.formats import codec, manifest, sealing
 from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import chunks, sessions, totals
+from kvgraft_registry.catalog import chunks, key_versions, sessions, totals
 from kvgraft_registry.catalog.callers import signers
-from kvgraft_registry.catalog.encryption import versions
 from kvgraft_registry.catalog.schema import State
 from kvgraft_registry.handlers.call import Call
 from kvgraft_registry.handlers.chunks import checked, keys_for_client
@@ -72,7 +71,7 @@ def write(
         pieces.append(message.data)
         size += len(pieces[-1])
         limits.require_at_most(_MOST_ADDED + rows[0].size, size, "bytes in an upload")
-    data, version = b"".join(pieces), versions.of_object(first.ticket)
+    data, version = b"".join(pieces), key_versions.of_object(first.ticket)
     if version and not data.startswith(sealing.start(version)):
         raise InvalidInput(f"the namespace {first.namespace} takes only encrypted chunks")
     with call.store.proven() as store:
@@ -102,10 +101,10 @@ def confirm(call: Call, request: pb.ConfirmChunksRequest) -> pb.ConfirmChunksRes
         stored_sizes = list(parallel.ordered(check, pending, min(parallel.cores(), parallel.CALL_THREADS)))
     with call.database.write() as db:
         sessions.renew(db, namespace, session, call.settings.lease_seconds)
-        version = versions.current(db, namespace, hold=True)
+        version = key_versions.current(db, namespace, hold=True)
         added: Counter[Digest] = Counter()
         for row, stored_size in zip(pending, stored_sizes, strict=True):
-            if stored_size is None or versions.of_object(row.key) != version:
+            if stored_size is None or key_versions.of_object(row.key) != version:
                 rejected.setdefault(row.key, "the namespace has just got a new key")
                 sessions.reject(db, row)
             elif (live := sessions.make_live(db, session, row, stored_size)) is None:

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from kvgraft_worker.core.replies.text import Detokenizer
+from kvgraft_worker.chat.replies.text import Detokenizer
 from kvgraft_worker.serving import request_queue
 from tests.support import servers
 from tests.support.models import tiny, tiny_tokenizer

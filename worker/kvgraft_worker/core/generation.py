@@ -7,12 +7,12 @@ from kvgraft.errors import FingerprintMismatch
 from kvgraft_worker.base.engine import Engine
 from kvgraft_worker.base.prompt import Tokenizer
 from kvgraft_worker.base.results import Generation
+from kvgraft_worker.chat.replies.reader import ReplyReader, hides_reasoning_markers
+from kvgraft_worker.chat.replies.splitting import Piece
+from kvgraft_worker.chat.replies.text import Detokenizer
 from kvgraft_worker.core import decoding
 from kvgraft_worker.core.model_runner import ModelRunner
 from kvgraft_worker.core.prefill import Run
-from kvgraft_worker.core.replies.reader import ReplyReader, hides_reasoning_markers
-from kvgraft_worker.core.replies.splitting import Piece
-from kvgraft_worker.core.replies.text import Detokenizer
 
 Pieces: TypeAlias = Generator[str, None, Generation]
 

@@ -11,7 +11,7 @@ from kvgraft.formats import schedule
 from kvgraft.operations.erasing.prompts import StoredPrompt
 from kvgraft_worker.base import known_models
 from kvgraft_worker.base.prompt import Tokenizer, require_tokenizer
-from kvgraft_worker.core.chat.prompts import opening_after
+from kvgraft_worker.chat.prompts import opening_after
 from kvgraft_worker.corpus.framing import Framing
 from kvgraft_worker.engines import llama, transformers
 from kvgraft_worker.worker import Worker

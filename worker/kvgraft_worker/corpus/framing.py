@@ -8,8 +8,8 @@ from contextlib import suppress
 from kvgraft.errors import InvalidInput
 from kvgraft.formats import marks
 from kvgraft_worker.base.prompt import Tokenizer
-from kvgraft_worker.core.chat.messages import Turn
-from kvgraft_worker.core.chat.template import Template
+from kvgraft_worker.chat.messages import Turn
+from kvgraft_worker.chat.template import Template
 
 _CONTENT = "\ufdd0content\ufdd0"
 _SAMPLES = (

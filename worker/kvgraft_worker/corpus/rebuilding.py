@@ -15,7 +15,7 @@ from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.reference import LIBRARY_PREFIX, TagPattern
 from kvgraft.transfer.source import ArtifactWithSource, Progress, latest
-from kvgraft_worker.core.chat import dates
+from kvgraft_worker.chat import dates
 from kvgraft_worker.corpus import shares
 from kvgraft_worker.corpus.shares import CorpusOutcome, OnOutcome, Share
 from kvgraft_worker.worker import Worker

@@ -18,16 +18,16 @@ from kvgraft_worker.base.engine import HasSamplingDefaults
 from kvgraft_worker.base.limited_process import LimitedProcess
 from kvgraft_worker.base.prompt import Message, Prompt, Segments
 from kvgraft_worker.base.results import Result
+from kvgraft_worker.chat.prompts import Chat
+from kvgraft_worker.chat.replies import reader
+from kvgraft_worker.chat.replies.splitting import Piece
+from kvgraft_worker.chat.replies.syntaxes import Call
+from kvgraft_worker.chat.replies.text import Detokenizer, StopStrings
+from kvgraft_worker.chat.replies.tool_calls import ToolCalls
+from kvgraft_worker.chat.template import Template
 from kvgraft_worker.core import decoding
-from kvgraft_worker.core.chat.prompts import Chat
-from kvgraft_worker.core.chat.template import Template
 from kvgraft_worker.core.learning.learner import Learner
 from kvgraft_worker.core.prefill import Run
-from kvgraft_worker.core.replies import reader
-from kvgraft_worker.core.replies.splitting import Piece
-from kvgraft_worker.core.replies.syntaxes import Call
-from kvgraft_worker.core.replies.text import Detokenizer, StopStrings
-from kvgraft_worker.core.replies.tool_calls import ToolCalls
 from kvgraft_worker.serving.allowed_contexts import AllowedContexts
 from kvgraft_worker.serving.errors import CONTEXT, ApiError, ClientLeft
 from kvgraft_worker.serving.from_library import Lookup, ServedLibrary

@@ -13,7 +13,7 @@ from kvgraft.errors import (
     NotFound,
     Unreachable,
 )
-from kvgraft_worker.core.chat.omissions import LeftOut
+from kvgraft_worker.chat.omissions import LeftOut
 
 CONTEXT = "kvgraft.context"
 # Only a named context can fail in these ways. A lookup computes instead.

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvgraft_worker.base.engine import Logits
 from kvgraft_worker.base.prompt import Tokenizer
-from kvgraft_worker.core.replies.text import Detokenizer
+from kvgraft_worker.chat.replies.text import Detokenizer
 
 _LEAST = -9999
 """JSON has no infinity."""

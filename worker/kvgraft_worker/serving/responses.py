@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any, TypeAlias
 
 from kvgraft.base.digest import Digest
-from kvgraft_worker.core.replies import values
+from kvgraft_worker.chat.replies import values
 from kvgraft_worker.serving.completion import Began, Delta, Ended, Event
 from kvgraft_worker.serving.logprobs import ScoredToken, Scores
 from kvgraft_worker.serving.requests import ChatRequest, TextRequest

@@ -10,7 +10,7 @@ from kvgraft_registry.base.settings import LONGEST_LEASE_SECONDS
 from kvgraft_registry.catalog import totals
 from kvgraft_registry.catalog.chunks import REFERS
 from kvgraft_registry.catalog.database import Database, Transaction, now
-from kvgraft_registry.catalog.encryption.versions import DOOMED
+from kvgraft_registry.catalog.key_versions import DOOMED
 from kvgraft_registry.catalog.schema import (
     State,
     artifact_chunks,

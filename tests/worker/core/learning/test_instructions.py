@@ -5,8 +5,8 @@ from contextlib import suppress
 import pytest
 
 import kvgraft
-from kvgraft_worker.core.chat.messages import turns
-from kvgraft_worker.core.chat.template import Template
+from kvgraft_worker.chat.messages import turns
+from kvgraft_worker.chat.template import Template
 from kvgraft_worker.core.learning.instructions import Instructions
 from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
 from tests.support.models import tiny_tokenizer

@@ -8,9 +8,9 @@ from functools import reduce
 
 from kvgraft.errors import InvalidInput
 from kvgraft_worker.base.prompt import Tokenizer
-from kvgraft_worker.core.chat.messages import Turn
-from kvgraft_worker.core.chat.starts import shared_length
-from kvgraft_worker.core.chat.template import QUESTION, SAMPLE_TOOLS, Template
+from kvgraft_worker.chat.messages import Turn
+from kvgraft_worker.chat.starts import shared_length
+from kvgraft_worker.chat.template import QUESTION, SAMPLE_TOOLS, Template
 
 _RULES = "\ufdd0rules\ufdd0"
 _REPLY = "\ufdd0reply\ufdd0"

@@ -21,8 +21,8 @@ from kvgraft.formats.attestation import ChatFacts
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.base.prompt import Prompt, Tokenizer
-from kvgraft_worker.core.chat import contexts, dates
-from kvgraft_worker.core.chat.clock import Moment
+from kvgraft_worker.chat import contexts, dates
+from kvgraft_worker.chat.clock import Moment
 from kvgraft_worker.core.learning import learner
 
 _Tokens: TypeAlias = tuple[tuple[int, ...], ...]

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from kvgraft.errors import FingerprintMismatch, NotFound, TrustError
 from kvgraft.formats.attestation import ChatFacts
-from kvgraft_worker.core.chat import contexts, dates
+from kvgraft_worker.chat import contexts, dates
 from kvgraft_worker.library.storage.store import Store
 from kvgraft_worker.worker import Worker
 

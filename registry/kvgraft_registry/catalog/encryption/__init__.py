@@ -1,1 +1,0 @@
-"""Which namespaces are encrypted, and their keys."""

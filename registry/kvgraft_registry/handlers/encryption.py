@@ -1,0 +1,111 @@
+"""The calls that make, replace and drop a namespace's key."""
+
+import time
+
+from kvgraft.errors import InvalidInput
+from kvgraft.formats import log_format
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry.catalog import (
+    artifacts,
+    key_versions,
+    keyring,
+    resealing,
+    tags,
+    totals,
+    transparency_log,
+)
+from kvgraft_registry.catalog.database import Transaction, lock_catalog, until_done
+from kvgraft_registry.handlers import conversion
+from kvgraft_registry.handlers.call import Call, check_id
+
+_PAGE_SECONDS, _REMOVALS = 2, 25
+
+
+class _NotEmpty(Exception):
+    """Rolls a transaction back."""
+
+
+def get(call: Call, request: pb.GetEncryptionRequest) -> pb.GetEncryptionResponse:
+    with call.database.read() as db:
+        return pb.GetEncryptionResponse(encryption=resealing.status(db, request.namespace))
+
+
+def _new_key(call: Call, db: Transaction, namespace: str, change: str) -> int:
+    # With another master key, this replica would make a key that the others cannot open.
+    call.keyring.require_shared(db)
+    version = key_versions.current(db, namespace) + 1
+    call.keyring.add(db, namespace, version)
+    resealing.begin(db, namespace, version, change)
+    return version
+
+
+def encrypt(call: Call, request: pb.EncryptNamespaceRequest) -> pb.EncryptNamespaceResponse:
+    namespace, change = request.namespace, check_id(request.id)
+    with call.database.write() as db:
+        key_versions.setting(db, namespace, lock=True)
+        lock_catalog(db)
+        before = key_versions.setting(db, namespace)
+        if request.rotate and not before:
+            raise InvalidInput(f"the namespace {namespace} has no key to rotate: encrypt it first")
+        if not before or (request.rotate and before.change != change):
+            version = _new_key(call, db, namespace, change)
+            event, detail = (
+                ("rotate", f"to version {version}") if before else (log_format.NOTICE, log_format.ENCRYPT)
+            )
+            transparency_log.append(db, call.caller.label, event, namespace, detail=detail)
+        else:  # The store is searched again, since a restore may have brought plain versions back.
+            resealing.mark_unsettled(db, namespace)
+    return pb.EncryptNamespaceResponse()
+
+
+def convert(call: Call, request: pb.ConvertChunksRequest) -> pb.ConvertChunksResponse:
+    end = time.monotonic() + _PAGE_SECONDS
+    while time.monotonic() < end and conversion.step(call, request.namespace):
+        pass
+    with call.database.read() as db:
+        return pb.ConvertChunksResponse(encryption=resealing.status(db, request.namespace))
+
+
+def _remove_some(call: Call, namespace: str) -> int:
+    with call.change() as db:
+        rows = resealing.some_artifacts(db, namespace, _REMOVALS)
+        for row in rows:
+            tags.erase(db, call.caller.label, row.id)
+            artifacts.remove(db, call.caller.label, row)
+    return len(rows)
+
+
+def _drop_key(call: Call, namespace: str, change: str) -> bool:
+    """The namespace gets a new one, so that it never takes a plain write."""
+    try:
+        with call.database.write() as db:
+            key_versions.setting(db, namespace, lock=True)
+            size = resealing.doom_all(db, namespace)
+            lock_catalog(db)
+            if resealing.some_artifacts(db, namespace, 1):
+                raise _NotEmpty
+            keyring.drop_older(db, namespace, _new_key(call, db, namespace, change))
+            transparency_log.append(
+                db, call.caller.label, log_format.NOTICE, namespace, detail=log_format.DESTROY
+            )
+            totals.add(db, namespace, {totals.STORED_BYTES: -size})
+    except _NotEmpty:
+        return False
+    return True
+
+
+def destroy(call: Call, request: pb.DestroyNamespaceRequest) -> pb.DestroyNamespaceResponse:
+    """The artifacts go first, so that none is ever visible without its key."""
+    namespace, change, reply = request.namespace, check_id(request.id), pb.DestroyNamespaceResponse()
+    with call.database.read() as db:
+        if not (before := key_versions.setting(db, namespace)):
+            raise InvalidInput(f"the namespace {namespace} is not encrypted, so it has no key to destroy")
+        call.keyring.current(db, namespace)  # Raises before anything is removed.
+    end, is_done = time.monotonic() + _PAGE_SECONDS, before.change == change
+    while not is_done and time.monotonic() < end:
+        reply.artifacts += (removed := until_done(lambda: _remove_some(call, namespace)))
+        is_done = not removed and until_done(lambda: _drop_key(call, namespace, change))
+    if is_done:
+        call.database.scrub()
+    reply.next_page_token = "" if is_done else "more"
+    return reply

@@ -1,1 +1,0 @@
-"""Encrypting a namespace, rotating its key, and destroying it."""

@@ -1,0 +1,161 @@
+"""Finding the date that a template has written into a prompt's tokens, and changing it.
+
+A stored prompt has no messages any more. Its text cannot be tokenised again either, since a message's text
+may look like a control token. So sample chats are rendered for both dates, and the tokens in which they
+differ are looked for in the prompt, together with a few of the template's own on each side.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from itertools import product, takewhile
+
+import msgspec
+
+from kvgraft.errors import InvalidInput
+from kvgraft.formats.attestation import ChatFacts, Deposit
+from kvgraft_worker.base.prompt import Prompt, Tokenizer
+from kvgraft_worker.chat import clock
+from kvgraft_worker.chat.clock import Moment
+from kvgraft_worker.chat.messages import Turn
+from kvgraft_worker.chat.template import QUESTION, SAMPLE_TOOLS, Template
+
+_DATE_OF_FIRST_RELEASE = datetime(2025, 1, 1)
+"""What version 0.1 gave every template, without recording it."""
+_TOKENS_BEFORE = 6
+_TOKENS_AFTER = 1
+
+
+@dataclass(frozen=True, slots=True)
+class _Change:
+    """The tokens that state one date, and those that state another in their place."""
+
+    old: list[int]
+    new: list[int]
+    usual_place: int | None
+    """Where they stand in a prompt, if only the template's own text comes before them."""
+
+
+def is_asked_for(tokenizer: Tokenizer | None) -> bool:
+    """Whether the template can state a date at all."""
+    return tokenizer is not None and clock.ASKS_FOR_THE_DATE in tokenizer.template
+
+
+def other_than(time: datetime) -> datetime:
+    """A time whose year, month, day, weekday, hour, minute and second all differ."""
+    shift = timedelta(days=401, hours=1, minutes=1, seconds=1)
+    return time + shift if time < datetime.max - shift else time - shift
+
+
+def _shared(first: Iterable[int], second: Iterable[int]) -> int:
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
+
+
+def _frames(tokenizer: Tokenizer, time: datetime) -> list[tuple[bool, list[int]]]:
+    """The template's own tokens around the messages of some chats, and whether each run opens its chat."""
+    frames = []
+    for opening, tools in product(([Turn("system", QUESTION)], []), (None, SAMPLE_TOOLS)):
+        with suppress(InvalidInput):
+            text = Template(tokenizer, tools, time=time).render([*opening, Turn("user", QUESTION)])
+            for number, frame in enumerate(text.split(QUESTION)):
+                # Line breaks at a text's end can be other tokens than they are before a message.
+                tokens = tokenizer.encode_rendered(frame + "A", joined=bool(number))
+                frames.append((not number, tokens[:-1]))
+    return frames
+
+
+def _changes(tokenizer: Tokenizer, old: datetime, new: datetime) -> Iterator[_Change]:
+    frames = (_frames(tokenizer, time) for time in (old, new, other_than(old)))
+    for (opens, before), (_, after), (_, unlike) in zip(*frames, strict=False):
+        if before == unlike:
+            continue
+        # The whole date is taken, and not only the digits that change.
+        first = min(_shared(before, after), _shared(before, unlike))
+        behind = min(_shared(before[::-1], after[::-1]), _shared(before[::-1], unlike[::-1]))
+        start = max(first - _TOKENS_BEFORE, 0)
+        behind = max(behind - _TOKENS_AFTER, 0)
+        yield _Change(
+            before[start : len(before) - behind], after[start : len(after) - behind], start if opens else None
+        )
+
+
+def _place(change: _Change, tokens: Sequence[int]) -> int | None:
+    """None unless it is certain. A message may quote the same words."""
+    size = len(change.old)
+    starts = (at for at, token in enumerate(tokens) if token == change.old[0])
+    places = [at for at in starts if tokens[at : at + size] == change.old]
+    if change.usual_place in places:
+        return change.usual_place
+    return places[0] if len(places) == 1 else None
+
+
+def stated(prompt: Prompt, tokenizer: Tokenizer, candidates: Iterable[datetime]) -> str:
+    """The one of `candidates` that the template has written into a prompt. Empty if there is none."""
+    tokens = prompt.token_ids
+    for time in candidates if is_asked_for(tokenizer) else ():
+        if any(_place(change, tokens) is not None for change in _changes(tokenizer, time, time)):
+            return str(Moment(time))
+    return ""
+
+
+def days_around(time: datetime) -> list[datetime]:
+    """The dates that a server in any zone may have stated, at `time` or on the day before."""
+    midnight = datetime(time.year, time.month, time.day)
+    found = []
+    for days in (0, -1, 1, -2):
+        with suppress(OverflowError):
+            found.append(midnight + timedelta(days=days))
+    return found
+
+
+def facts_of(claim: Deposit, prompt: Prompt, tokenizer: Tokenizer | None) -> ChatFacts:
+    """What a deposit says of its chat. If it says nothing, the date is looked for in the tokens."""
+    if claim.chat is not None or tokenizer is None or not is_asked_for(tokenizer):
+        return claim.chat or ChatFacts()
+    candidates = [_DATE_OF_FIRST_RELEASE]
+    with suppress(InvalidInput):
+        candidates += days_around(clock.parse(claim.time, "the deposit's time"))
+    return ChatFacts(date=stated(prompt, tokenizer, candidates))
+
+
+def is_stale(facts: ChatFacts, now: Moment) -> bool:
+    """Whether a chat states another date than one that is rendered `now` would.
+
+    A pinned date gives way only to another that is pinned.
+    """
+    if facts.date_is_pinned and not now.is_pinned:
+        return False
+    return bool(facts.date) and facts.date != str(now)
+
+
+def renewed(prompt: Prompt, tokenizer: Tokenizer | None, now: Moment) -> Prompt:
+    """The prompt as its messages would be rendered `now`."""
+    facts = prompt._facts()
+    if tokenizer is None or not is_stale(facts, now):
+        return prompt
+    tokens = prompt.token_ids
+    for change in _changes(tokenizer, clock.parse(facts.date, "a deposit's date"), now.time):
+        place = _place(change, tokens)
+        if place is not None and (segments := _replaced(prompt, place, change)):
+            dated = msgspec.structs.replace(facts, date=str(now), date_is_pinned=now.is_pinned)
+            return replace(prompt, segments=segments)._with_facts(dated)
+    raise InvalidInput(
+        f"this prompt states the date {facts.date}, and kvgraft cannot tell where: "
+        "deposit its source files again"
+    )
+
+
+def _replaced(prompt: Prompt, place: int, change: _Change) -> list[list[int]] | None:
+    """The segments after a change. None if the tokens that change are not all in one of them."""
+    ahead = _shared(change.old, change.new)
+    behind = _shared(change.old[ahead:][::-1], change.new[ahead:][::-1])
+    start = place + ahead
+    count = len(change.old) - ahead - behind
+    segments = [list(segment) for segment in prompt]
+    for segment in segments:
+        if 0 <= start <= len(segment) - count:
+            segment[start : start + count] = change.new[ahead : len(change.new) - behind]
+            return segments
+        start -= len(segment)
+    return None

@@ -1,0 +1,114 @@
+"""Judging arguments by a tool's JSON Schema.
+
+A small schema can take hours or overflow the stack, so these functions run only in a `LimitedProcess`.
+"""
+
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, cast
+
+import jsonschema_rs
+
+from kvgraft.errors import InvalidInput
+from kvgraft_worker.chat.replies import dialects
+
+_MOST_COMBINATIONS = 4096
+_NAMING_KEYWORDS = ("/properties", "/patternProperties", "/additionalProperties")
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """A call's arguments, as its schema accepts them."""
+
+    arguments: dict[str, Any]
+    declared: set[str]
+    """The arguments that the schema describes. It only tolerates any others."""
+
+
+def _pointer(place: Sequence[str | int]) -> str:
+    return "".join(f"/{part}" for part in place)
+
+
+def _cause(error: jsonschema_rs.ValidationError) -> jsonschema_rs.ValidationError:
+    """If a value is of the right type for only one branch of an `anyOf`, why that branch rejects it."""
+    if not isinstance(error.kind, jsonschema_rs.ValidationErrorKind.AnyOf):
+        return error
+
+    def is_of_another_type(each: jsonschema_rs.ValidationError) -> bool:
+        is_about_type = isinstance(each.kind, jsonschema_rs.ValidationErrorKind.Type)
+        return is_about_type and each.instance_path == error.instance_path
+
+    branches = [branch for branch in error.kind.context if not any(map(is_of_another_type, branch))]
+    return _cause(branches[0][0]) if len(branches) == 1 else error
+
+
+def _validator(name: str, schema: str) -> jsonschema_rs.Validator:
+    try:
+        parsed = json.loads(schema, parse_float=Decimal)
+        if not isinstance(parsed, dict):
+            raise ValueError("they are not an object")
+        # Offline, a `$ref` or a `$schema` never reaches the network or a file.
+        return jsonschema_rs.validator_for(dialects.standard(parsed), offline=True, validate_formats=False)
+    except (ValueError, RecursionError, jsonschema_rs.ReferencingError) as error:
+        cause = str(error).partition("\n")[0]
+        if isinstance(error, jsonschema_rs.ValidationError) and error.instance_path:
+            cause = f"at {_pointer(error.instance_path):.120}, {cause}"
+        raise InvalidInput(
+            f"the parameters of the tool {name:.80} must be a JSON Schema with no $ref to another document: "
+            f"{cause:.320}"
+        ) from None
+
+
+def check(schemas: Mapping[str, str]) -> None:
+    """Refuse a tool whose calls could not be judged. `schemas` has each one's, as JSON."""
+    for name, schema in schemas.items():
+        _validator(name, schema)
+
+
+def _declared(validator: jsonschema_rs.Validator, arguments: dict[str, Any]) -> set[str]:
+    declared: set[str] = set()
+    for note in validator.evaluate(arguments).annotations():
+        if note["instanceLocation"] == "" and note["schemaLocation"].endswith(_NAMING_KEYWORDS):
+            declared.update(cast(list[str], note["annotations"]))
+    return declared
+
+
+def _accept(name: str, validator: jsonschema_rs.Validator, readings: Mapping[str, Sequence[Any]]) -> Accepted:
+    likeliest = {key: values[0] for key, values in readings.items()}
+    errors = list(validator.iter_errors(likeliest))
+    blamed = {error.instance_path[0] for error in errors if error.instance_path}
+    ordered = [values[::-1] if key in blamed else values for key, values in readings.items()]
+    # The first is nearly always right. The others are for a schema whose arguments depend on each other.
+    combinations = itertools.islice(itertools.product(*ordered), _MOST_COMBINATIONS)
+    for combination in combinations:
+        arguments = dict(zip(readings, combination, strict=True))
+        if validator.is_valid(arguments):
+            return Accepted(arguments, _declared(validator, arguments))
+    first_tried = {key: values[0] for key, values in zip(readings, ordered, strict=True)}
+    lasting = list(validator.iter_errors(first_tried))
+    # An argument that fails in both of its readings is explained by the likelier.
+    error = next(
+        (each for each in errors if each.instance_path[:1] == lasting[0].instance_path[:1]), lasting[0]
+    )
+    error = _cause(error)
+    place = _pointer(error.instance_path)
+    raise InvalidInput(f"the schema of {name:.80} rejects the arguments{place:.80}: {error.message:.200}")
+
+
+def accept(
+    schemas: Mapping[str, str], calls: Sequence[tuple[str, Mapping[str, Sequence[Any]]]]
+) -> list[Accepted]:
+    """For each call, the likeliest reading that its schema accepts. Raises `InvalidInput` if one has none.
+
+    A call is a tool's name, and the values that each argument can stand for, with the likeliest first.
+    """
+    validators = {name: _validator(name, schema) for name, schema in schemas.items()}
+    try:
+        return [_accept(name, validators[name], readings) for name, readings in calls]
+    except InvalidInput:
+        raise
+    except ValueError as error:
+        raise InvalidInput(f"a call's arguments cannot be judged: {error!s:.200}") from None

@@ -1,0 +1,361 @@
+"""The ways in which models write tool calls.
+
+Each reader accounts for every character of a call, and raises `BadCall` where it would have to guess.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from kvgraft_worker.chat.replies import values
+from kvgraft_worker.chat.replies.values import BadCall, Scanner
+
+Call: TypeAlias = tuple[str, dict[str, Any]]
+"""A tool's name, and the arguments."""
+
+STRAY_ID = "a call has an id beside its name, which may be meant as an argument"
+
+_NAME = r"([\w.:-]+)"
+_NAMES_OF_ARGUMENTS = ("arguments", "parameters")
+_LABELS_OF_A_CALL = ("name", "id", "type")
+# JSON that closes a brace too early is valid up to there.
+_NO_MORE_JSON = r'(?![,:"\]}])'
+_INVOKE_TAG = "(?:｜DSML｜ ?|atem:)"
+_NEXT_MESSAGE_TO_A_TOOL = rf"<\|eom\|><\|start\|>assistant to=(?!(?:self|user)\b){_NAME}<\|message\|>"
+_GPT_OSS_HEADER = rf"to=functions\.{_NAME}(?:[\w ]|<\|channel\|>|<\|constrain\|>){{0,80}}<\|message\|>"
+
+
+@dataclass(frozen=True, slots=True)
+class WrittenCall:
+    """A call that its schema has not yet judged."""
+
+    name: str
+    readings: dict[str, list[Any]]
+    """The values that each argument can stand for, with the likeliest first."""
+    has_stray_id: bool = False
+    """Whether an `id` stands beside its arguments, where the model's template writes none."""
+
+    @property
+    def likeliest(self) -> dict[str, Any]:
+        return {key: read[0] for key, read in self.readings.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Syntax:
+    """One family's way to write calls, and the habits of one model's template."""
+
+    opener: str
+    """The first characters of a call. A brace counts only at the start of a reply."""
+    start: str
+    """A pattern that tells a call from a mention of the opener."""
+    read: Callable[[Scanner, "Syntax"], Iterator[WrittenCall]]
+    """Reads from an opener to the end of the calls that it opens."""
+    closer: str = ""
+    """Text that belongs to the end of a call, and so shows a broken one if it is left over."""
+    marker: str = ""
+    """Part of what ends a text without escapes. Models usually have a token for it."""
+    before_raw_text: str = ""
+    """The character that the template puts before a text, if it does not escape that text."""
+    writes_python_words: bool = False
+    """Whether the template writes null as `None`."""
+
+    @property
+    def escapes(self) -> bool:
+        """Whether the template escapes a text, so that it cannot pass for the marks around it."""
+        return not self.before_raw_text
+
+
+def with_values(name: object, arguments: object) -> WrittenCall:
+    """A call whose notation gives each value its type. The arguments may be an object, or its JSON."""
+    if isinstance(arguments, str):
+        arguments = values.whole_value(arguments.strip() or "{}", values.json_value)
+    if not (isinstance(name, str) and isinstance(arguments, dict)):
+        raise BadCall("a call needs a name, and an object for its arguments")
+    return WrittenCall(name, {key: [value] for key, value in arguments.items()})
+
+
+def _require_only_labels(call: dict[str, Any], *, has_arguments: bool) -> None:
+    """A model may put an argument named `type` or `id` beside the name, where it would be lost."""
+    if call.get("type", "function") != "function":
+        raise BadCall("a call has a type beside its name, which may be meant as an argument")
+    if "id" in call and not (has_arguments and isinstance(call["id"], str)):
+        raise BadCall(STRAY_ID)
+
+
+def _json_calls(scanner: Scanner, *, with_ids: bool = False) -> Iterator[WrittenCall]:
+    """An object with a name and arguments, or a list of those. Some templates write them `with_ids`."""
+    found = values.json_value(scanner)
+    for call in found if isinstance(found, list) and found else [found]:
+        if not isinstance(call, dict):
+            raise BadCall("a call is not an object")
+        others = [key for key in call if key not in _LABELS_OF_A_CALL]
+        if len(others) > 1 or any(key not in _NAMES_OF_ARGUMENTS for key in others):
+            raise BadCall(f"a call has {others!r:.80} beside its name, in place of one object of arguments")
+        _require_only_labels(call, has_arguments=bool(others))
+        written = with_values(call.get("name"), call[others[0]] if others else {})
+        yield replace(written, has_stray_id="id" in call and not with_ids)
+
+
+def _hermes(scanner: Scanner, syntax: Syntax) -> Iterator[WrittenCall]:
+    scanner.expect("<tool_call>")
+    yield from _json_calls(scanner)
+    while scanner.begin_call(r"(?=\{)"):
+        yield from _json_calls(scanner)
+    scanner.close(syntax.closer)
+
+
+def _llama(scanner: Scanner, syntax: Syntax) -> Iterator[WrittenCall]:
+    yield from _json_calls(scanner)
+    while scanner.begin_call(r"[;,]?\s*(?=\{)"):
+        yield from _json_calls(scanner)
+    scanner.expect(_NO_MORE_JSON)
+
+
+def _mistral_list(scanner: Scanner, syntax: Syntax) -> Iterator[WrittenCall]:
+    scanner.expect(r"\[TOOL_CALLS\]")
+    yield from _json_calls(scanner, with_ids=True)
+    scanner.expect(_NO_MORE_JSON)
+
+
+def _name_then_json(scanner: Scanner, syntax: Syntax) -> Iterator[WrittenCall]:
+    name = scanner.expect(syntax.start)[1]
+    yield with_values(name, values.json_value(scanner))
+    scanner.expect(_NO_MORE_JSON)
+
+
+def _deepseek(scanner: Scanner, syntax: Syntax) -> Iterator[WrittenCall]:
+    scanner.expect(syntax.opener)
+    while scanner.begin_call("<｜tool▁call▁begin｜>"):
+        if head := scanner.take(rf"function<｜tool▁sep｜>{_NAME}\s*```(?:json)?"):
+            yield with_values(head[1], values.json_value(scanner))
+            scanner.expect("```")
+        else:
+            head = scanner.expect(rf"{_NAME}\s*<｜tool▁sep｜>")
+            yield with_values(head[1], values.json_value(scanner))
+        scanner.close(syntax.closer)
+    scanner.close("<｜tool▁calls▁end｜>")
+
+
+def _gemma(scanner: Scanner, syntax: Syntax) -> Iterator[WrittenCall]:
+    name = scanner.expect(syntax.start)[1]
+    yield with_values(name, values.gemma_arguments(scanner))
+    scanner.close(syntax.closer)
+
+
+def _python_argument(scanner: Scanner, syntax: Syntax) -> tuple[str, Any]:
+    key = scanner.expect(r"([\w.$-]+)\s*=")[1]
+    quote = re.escape(syntax.before_raw_text)
+    if quote and scanner.take(rf"(?={quote}[^{quote}\\]*\\)"):
+        raise BadCall(f"the argument {key:.60} has a backslash, which this model may or may not mean as text")
+    return key, values.python_value(scanner)
+
+
+def _python_call(scanner: Scanner, syntax: Syntax) -> WrittenCall:
+    head = scanner.begin_call(rf"{_NAME}\(")
+    if not head:
+        raise scanner.unexpected()
+    return with_values(head[1], values.unique(_python_argument(scanner, syntax) for _ in scanner.items(")")))
+
+
+def _python(scanner: Scanner, syntax: Syntax) -> Iterator[WrittenCall]:
+    """A list of calls with named arguments, or one such call on each line."""
+    scanner.expect(re.escape(syntax.opener))
+    if scanner.take(r"\["):
+        yield from (_python_call(scanner, syntax) for _ in scanner.items("]"))
+    else:
+        while scanner.take(rf"(?={_NAME}\()"):
+            yield _python_call(scanner, syntax)
+    scanner.close(syntax.closer)
+
+
+def _between_tags(scanner: Scanner, key: str, end: str, other_tags: str) -> str:
+    """Read a value that has no escapes, up to the pattern `end` and past it."""
+    found = re.compile(end).search(scanner.text, scanner.position)
+    if not found:
+        raise BadCall(f"the argument {key:.60} is not whole: it lacks its closing tag")
+    text = scanner.text[scanner.position : found.start()]
+    # The model may have dropped this value's closing tag, and gone on to the next.
+    if re.search(other_tags, text):
+        raise BadCall(f"the argument {key:.60} has the tag of another in it, so its end is not certain")
+    scanner.position = found.end()
+    return text
+
+
+def _readings(text: str, syntax: Syntax) -> list[Any]:
+    return values.readings(text, writes_python_words=syntax.writes_python_words)
+
+
+def _qwen_arguments(scanner: Scanner, syntax: Syntax) -> Iterator[tuple[str, list[Any]]]:
+    while tag := scanner.take(r"<parameter=([^<>\n]+)>(\n?)"):
+        key, has_own_lines = tag.groups()
+        # If the tags have lines of their own, one in the middle of a line is text.
+        end = r"\n</parameter>(?=\n|</function>)" if has_own_lines else "</parameter>"
+        text = _between_tags(scanner, key, end, r"<(?:parameter|function)[=\s]")
+        if text.endswith("\n") and not has_own_lines:
+            raise BadCall(f"the argument {key:.60} may or may not end with a line break")
+        yield values.bare_key(key), _readings(text, syntax)
+
+
+def _qwen_tags(scanner: Scanner, syntax: Syntax) -> Iterator[WrittenCall]:
+    scanner.expect("<tool_call>")
+    while head := scanner.begin_call(rf"<function={_NAME}>"):
+        yield WrittenCall(head[1], values.unique(_qwen_arguments(scanner, syntax)))
+        scanner.expect("</function>")
+    scanner.close("</tool_call>")
+
+
+def _glm_arguments(scanner: Scanner, syntax: Syntax) -> Iterator[tuple[str, list[Any]]]:
+    while tag := scanner.take(r"<arg_key>([^<>\n]+)</arg_key>\s*<arg_value>"):
+        text = _between_tags(scanner, tag[1], "</arg_value>", "</?arg_key>|<arg_value>")
+        yield values.bare_key(tag[1]), _readings(text, syntax)
+
+
+def _glm(scanner: Scanner, syntax: Syntax) -> Iterator[WrittenCall]:
+    name = scanner.expect(syntax.start)[1]
+    yield WrittenCall(name, values.unique(_glm_arguments(scanner, syntax)))
+    scanner.expect("</tool_call>")
+
+
+def _invoke_arguments(scanner: Scanner, syntax: Syntax) -> Iterator[tuple[str, list[Any]]]:
+    while tag := scanner.take(rf'<{_INVOKE_TAG}parameter name="([^"\n]+)"(?: string="(true|false)")?>'):
+        key = values.bare_key(tag[1])
+        is_string = tag[2]
+        text = _between_tags(
+            scanner, key, f"</{_INVOKE_TAG}parameter>", f"<{_INVOKE_TAG}(?:parameter|invoke)"
+        )
+        if is_string == "true":
+            yield key, [text]
+        elif is_string == "false":
+            yield key, [values.whole_value(text, values.json_value)]
+        else:
+            yield key, _readings(text, syntax)
+
+
+def _invoke(scanner: Scanner, syntax: Syntax) -> Iterator[WrittenCall]:
+    block = scanner.expect(syntax.start)[1]
+    while head := scanner.begin_call(rf'<{_INVOKE_TAG}invoke name="{_NAME}">'):
+        yield WrittenCall(head[1], values.unique(_invoke_arguments(scanner, syntax)))
+        scanner.expect(f"</{_INVOKE_TAG}invoke>")
+    scanner.close(f"</{block}>")
+    scanner.take(_NEXT_MESSAGE_TO_A_TOOL)
+
+
+_INVOKE_START = rf"<({_INVOKE_TAG}\w*calls)>(?=\s*<{_INVOKE_TAG}invoke)"
+SYNTAXES = (
+    Syntax("<tool_call>", r"<tool_call>\s*[\[{]", _hermes, closer="</tool_call>"),
+    Syntax(
+        "<tool_call>", r"<tool_call>\s*<function=", _qwen_tags, closer="</function>", marker="</tool_call>"
+    ),
+    Syntax(
+        "<tool_call>",
+        rf"<tool_call>\s*{_NAME}(?=\s*(?:</?arg_key>|</tool_call>))",
+        _glm,
+        closer="</tool_call>",
+        marker="</arg_value>",
+    ),
+    Syntax(
+        "<|tool_call>",
+        rf"<\|tool_call>call:{_NAME}(?=\s*\{{)",
+        _gemma,
+        closer="<tool_call|>",
+        marker=values.GEMMA_QUOTE,
+    ),
+    Syntax("[TOOL_CALLS]", r"\[TOOL_CALLS\]\s*[\[{]", _mistral_list),
+    Syntax(
+        "[TOOL_CALLS]", rf"\[TOOL_CALLS\]\s*{_NAME}(?:\[CALL_ID\]\w+)?(?:\[ARGS\]|(?=\{{))", _name_then_json
+    ),
+    Syntax(
+        "<｜tool▁calls▁begin｜>",
+        r"<｜tool▁calls▁begin｜>\s*<｜tool▁call▁begin｜>",
+        _deepseek,
+        closer="<｜tool▁call▁end｜>",
+    ),
+    Syntax("<｜DSML｜", _INVOKE_START, _invoke, closer="invoke>", marker="｜DSML｜"),
+    Syntax("<atem:function_calls>", _INVOKE_START, _invoke, closer="invoke>"),
+    Syntax("to=functions.", _GPT_OSS_HEADER, _name_then_json),
+    Syntax(
+        "<|tool_call_start|>", rf"<\|tool_call_start\|>\s*\[?{_NAME}\(", _python, closer="<|tool_call_end|>"
+    ),
+    Syntax("<function_calls>", rf"<function_calls>\s*\[?{_NAME}\(", _python, closer="</function_calls>"),
+    Syntax("{", r'\{\s*(?:"type":\s*"function",\s*)?"name"', _llama),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """The calls of a reply, and what it says between and after them."""
+
+    calls: list[WrittenCall]
+    prose: str
+    unfinished: str = ""
+    """The text of one more call, in which the reply was cut short."""
+
+
+def _require_certain_ends(syntax: Syntax, prose: str, unfinished: str, *, is_cut_short: bool) -> None:
+    """A text that holds the marks which end a call leaves the real ones over, unless a limit came first."""
+    if syntax.closer and syntax.closer in prose:
+        raise BadCall(f"the reply has {syntax.closer} outside a call, so a call's end is not certain")
+    # Without a closer, only JSON ends a call, and a quote that lacks its backslash ends that too early.
+    if not syntax.closer and (left_over := re.search(r'["}]', prose)):
+        raise BadCall(f"the reply has {left_over[0]} after a call, so that call's end is not certain")
+    if is_cut_short and not syntax.escapes:
+        has_prose = not syntax.opener.startswith(prose.strip())
+        if has_prose or syntax.closer in unfinished:
+            raise BadCall("the reply was cut short, so a call's end is not certain")
+
+
+def require_no_broken_call(syntax: Syntax, text: str) -> None:
+    """Raise `BadCall` if a text in which no call starts has the marks of one.
+
+    An opener in the middle of a line is only a mention, unless its syntax has no closer to tell by.
+    """
+    marks = [re.escape(mark) for mark in (syntax.closer, syntax.marker) if mark]
+    opener = re.escape(syntax.opener)
+    if syntax.closer:
+        marks.append(rf"^[ \t]*{opener}|{opener}[ \t]*$")
+    elif syntax.opener != "{":
+        marks.append(opener)
+    if marks and (found := re.search("|".join(marks), text, re.MULTILINE)):
+        raise BadCall(f"the reply has {found[0].strip()} outside any well-formed call")
+
+
+def _read_block(syntax: Syntax, scanner: Scanner, calls: dict[int, list[WrittenCall]]) -> None:
+    """Read what one opener opens. `calls` gains each call, under the position at which it starts."""
+    if not scanner.begin_call(f"(?={syntax.start})"):
+        scanner.call_start = scanner.position
+        raise scanner.unexpected()
+    try:
+        for call in syntax.read(scanner, syntax):
+            calls.setdefault(scanner.call_start, []).append(call)
+    except RecursionError:
+        raise BadCall("a call's arguments are nested too deeply") from None
+
+
+def read(syntax: Syntax, text: str, *, is_cut_short: bool) -> Reading:
+    """Read from the first call's opener to the end of a reply.
+
+    If any call is broken, none is certain. The exception is a last one in which the reply was cut short.
+    """
+    scanner = Scanner(text, is_cut_short=is_cut_short)
+    calls: dict[int, list[WrittenCall]] = {}
+    prose = ""
+    unfinished = ""
+    while scanner.position < len(text):
+        block_start = scanner.position
+        try:
+            _read_block(syntax, scanner, calls)
+        except BadCall:
+            calls.pop(scanner.call_start, None)
+            if not (is_cut_short and calls):
+                raise
+            unfinished = text[scanner.call_start if max(calls) >= block_start else block_start :]
+            break
+        following = text.find(syntax.opener, scanner.position)
+        end = len(text) if following < 0 else following
+        prose += text[scanner.position : end]
+        scanner.position = end
+    if not calls:
+        raise BadCall("a call is not well formed")
+    _require_certain_ends(syntax, prose, unfinished, is_cut_short=is_cut_short)
+    return Reading([call for found in calls.values() for call in found], prose, unfinished)
