@@ -19,7 +19,7 @@ from kvgraft.config.home import Home
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.log_follower import IF_PIN_LOST
 from kvgraft.errors import Denied, KvgraftError, KvgraftWarning, StorageError, TrustError, Unreachable
-from kvgraft.formats import codec
+from kvgraft.formats import codec, sealing
 from kvgraft.formats.manifest import Chunk
 from kvgraft.operations.access.signers import Signers
 from kvgraft.rpc.opening import open_for
@@ -132,14 +132,14 @@ def _write_one(connection: Connection) -> tuple[str, bool]:
     content = [codec.as_bytes(secrets.token_bytes(16))]
     chunk, stored = codec.name(content), codec.as_bytes(codec.encode(content, 1))
 
-    def offer(size: int) -> pb.OfferChunksResponse:
-        offered = pb.Chunk(digest=chunk.digest, size=chunk.size, stored_size=size)
+    def offer(size: int, key_version: int = 0) -> pb.OfferChunksResponse:
+        offered = pb.Chunk(digest=chunk.digest, size=chunk.size, stored_size=size, key_version=key_version)
         return service.call(
             pb.OfferChunksRequest(chunks=[offered], can_encrypt=True, **where), pb.OfferChunksResponse
         )
 
     stored = as_asked(offer(0), connection.namespace, chunk, stored)
-    [upload] = offer(len(stored)).uploads
+    [upload] = offer(len(stored), sealing.version_of(stored)).uploads
     reached = bucket.is_usable(upload.url) and bucket.put(upload.url, upload.headers, stored)
     if not reached:
         service.write_chunk(pb.WriteChunkRequest(ticket=upload.ticket, **where), stored)

@@ -14,7 +14,7 @@ from kvgraft.errors import Conflict, IntegrityError, KvgraftError, KvgraftWarnin
 from kvgraft.formats import codec, manifest
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.manifest import Chunk
-from kvgraft.formats.sealing import DataKey
+from kvgraft.formats.sealing import DataKey, version_of
 from kvgraft.rpc.service import Service
 from kvgraft.transfer import bucket
 from kvgraft.transfer.source import Progress
@@ -81,13 +81,16 @@ class Upload:
         self._renewer.join()
 
     def _offer(
-        self, chunks: Sequence[Chunk], *, lease_only: bool = False, stored_size: int = 0
+        self, chunks: Sequence[Chunk], *, lease_only: bool = False, stored_size: int = 0, key_version: int = 0
     ) -> pb.OfferChunksResponse:
         request = pb.OfferChunksRequest(
             namespace=self.namespace,
             session=self._session,
             chunks=[
-                pb.Chunk(digest=chunk.digest, size=chunk.size, stored_size=stored_size) for chunk in chunks
+                pb.Chunk(
+                    digest=chunk.digest, size=chunk.size, stored_size=stored_size, key_version=key_version
+                )
+                for chunk in chunks
             ],
             lease_only=lease_only,
             can_encrypt=True,
@@ -166,7 +169,7 @@ class Upload:
         refusals = bucket.Refusals()
         for _ in backoff.attempts(bucket.ATTEMPTS if upload.direct else 0):
             # Asked for now, since a URL soon expires and is signed for one length.
-            signed = self._offer([chunk], stored_size=len(stored)).uploads
+            signed = self._offer([chunk], stored_size=len(stored), key_version=version_of(stored)).uploads
             if not signed or signed[0].ticket != upload.ticket:
                 return
             if not bucket.is_usable(signed[0].url):

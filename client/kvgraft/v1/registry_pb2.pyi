@@ -6,14 +6,16 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Chunk(_message.Message):
-    __slots__ = ("digest", "size", "stored_size")
+    __slots__ = ("digest", "size", "stored_size", "key_version")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     STORED_SIZE_FIELD_NUMBER: _ClassVar[int]
+    KEY_VERSION_FIELD_NUMBER: _ClassVar[int]
     digest: str
     size: int
     stored_size: int
-    def __init__(self, digest: _Optional[str] = ..., size: _Optional[int] = ..., stored_size: _Optional[int] = ...) -> None: ...
+    key_version: int
+    def __init__(self, digest: _Optional[str] = ..., size: _Optional[int] = ..., stored_size: _Optional[int] = ..., key_version: _Optional[int] = ...) -> None: ...
 
 class Artifact(_message.Message):
     __slots__ = ("manifest", "attestations")

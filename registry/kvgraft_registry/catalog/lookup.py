@@ -48,7 +48,7 @@ def index_key(step: Digest, format: int) -> Digest:
 
 
 def _formats(request: pb.LookupPrefixRequest) -> Sequence[int]:
-    return [known for known in manifest.FORMATS if known in (request.formats or [manifest.FORMAT])]
+    return [known for known in manifest.FORMATS if known in (request.formats or manifest.FORMATS)]
 
 
 def _index_keys(request: pb.LookupPrefixRequest, depth: int) -> list[Digest]:

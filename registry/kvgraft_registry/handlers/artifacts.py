@@ -1,11 +1,8 @@
 """Finding, listing and removing artifacts."""
 
-from contextlib import suppress
-
-from kvgraft.base import canonical, limits
+from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
-from kvgraft.formats import manifest
 from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import artifacts, key_versions
@@ -21,13 +18,6 @@ def get(call: Call, request: pb.GetArtifactRequest) -> pb.GetArtifactResponse:
     with call.database.read() as db:
         row = artifacts.require(db, request.namespace, request.digest)
         artifact = artifacts.load(db, row.id)
-    found = None
-    with suppress(InvalidInput):  # A damaged manifest is for the client to report.
-        found = canonical.format_of(artifact.manifest, "the manifest")
-    if found in manifest.FORMATS and found not in (request.formats or [manifest.FORMAT]):
-        raise InvalidInput(
-            f"{row.digest.short} has format {found}, which this client cannot read: upgrade kvgraft"
-        )
     if request.purpose:
         call.reads.add(row.namespace, row.digest, call.caller.label, request.purpose)
     if request.purpose == "graft":

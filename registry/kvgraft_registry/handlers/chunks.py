@@ -9,7 +9,7 @@ from typing import Any
 from kvgraft.base import limits, parallel
 from kvgraft.base.digest import Bytes, Digest
 from kvgraft.base.moves import Move
-from kvgraft.errors import Conflict, Denied, IntegrityError, NotFound
+from kvgraft.errors import Conflict, IntegrityError, NotFound
 from kvgraft.formats import codec, sealing
 from kvgraft.formats.manifest import Chunk
 from kvgraft.rpc.service import PIECE_BYTES
@@ -27,14 +27,9 @@ _log = logging.getLogger(__name__)
 _in_memory = threading.BoundedSemaphore(parallel.CALL_THREADS)
 
 
-def keys_for_client(call: Call, db: Transaction, request: Any) -> dict[int, bytes]:
-    """A namespace's keys by version, if it is encrypted. An earlier client would keep its chunks on disk."""
-    keys = call.keyring.every(db, request.namespace)
-    if keys and not request.can_encrypt:
-        raise Denied(
-            f"the namespace {request.namespace} is encrypted, which this client cannot do: upgrade kvgraft"
-        )
-    return {key.version: key.secret for key in keys}
+def data_keys(call: Call, db: Transaction, namespace: str) -> dict[int, bytes]:
+    """Return a namespace's data keys by version. It has none unless it is encrypted."""
+    return {key.version: key.secret for key in call.keyring.every(db, namespace)}
 
 
 def checked(call: Call, row: Any, content: Sequence[Bytes] | None = None) -> tuple[int, Bytes]:
@@ -114,7 +109,8 @@ def content(call: Call, namespace: str, chunks: Sequence[Chunk]) -> bytes:
 def locate(call: Call, request: pb.LocateChunksRequest) -> pb.LocateChunksResponse:
     limits.require_at_most(limits.BATCH, len(request.digests), "chunks in one call")
     with call.database.read() as db:
-        keys, rows = keys_for_client(call, db, request), live(db, request.namespace, request.digests)
+        keys = data_keys(call, db, request.namespace)
+        rows = live(db, request.namespace, request.digests)
     if request.check:
         sizes = list(
             parallel.ordered(call.store.size, [row.key for row in rows.values()], parallel.CALL_THREADS)

@@ -15,7 +15,7 @@ from kvgraft_registry.catalog import chunks, key_versions, sessions, totals
 from kvgraft_registry.catalog.callers import signers
 from kvgraft_registry.catalog.schema import State
 from kvgraft_registry.handlers.call import Call
-from kvgraft_registry.handlers.chunks import checked, keys_for_client
+from kvgraft_registry.handlers.chunks import checked, data_keys
 
 _LAPSED = "its upload session has lapsed"
 _MOST_ADDED = codec.HEADER_BYTES + sealing.OVERHEAD
@@ -36,7 +36,7 @@ def offer(call: Call, request: pb.OfferChunksRequest) -> pb.OfferChunksResponse:
     with call.database.write() as db:
         if request.signer:
             signers.require(db, namespace, KeyId(request.signer))
-        keys = keys_for_client(call, db, request)
+        keys = data_keys(call, db, namespace)
         version = max(keys, default=0)
         sessions.renew(db, namespace, session, call.settings.lease_seconds)
         held = chunks.live(db, namespace, sizes, lock=True)
@@ -51,9 +51,11 @@ def offer(call: Call, request: pb.OfferChunksRequest) -> pb.OfferChunksResponse:
     reply = pb.OfferChunksResponse(lease_seconds=call.settings.lease_seconds, formats=manifest.FORMATS)
     if version and tickets:
         reply.key_version, reply.key = version, keys[version]
+    key_versions_used = {chunk.digest: chunk.key_version for chunk in request.chunks}
     for digest in missing:
         upload = reply.uploads.add(digest=digest, ticket=tickets.get(digest, ""), direct=call.store.direct)
-        if upload.ticket and upload.direct and stored_sizes[digest]:
+        # A client that does not encrypt gets no URL. It is left with WriteChunk, which refuses plain bytes.
+        if upload.ticket and upload.direct and stored_sizes[digest] and key_versions_used[digest] == version:
             upload.url, headers = call.store.write_url(upload.ticket, stored_sizes[digest])
             upload.headers.update(headers)
     return reply

@@ -20,6 +20,7 @@ import kvgraft
 from kvgraft.base.digest import Digest
 from kvgraft.formats import codec, schedule
 from kvgraft.formats.sealing import DataKey
+from kvgraft.rpc.grpc_service import GrpcService
 from kvgraft.transfer.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.handlers import chunks
@@ -143,6 +144,27 @@ def test_an_object_that_was_tampered_with_is_refused_and_repaired(sealed, harm):
         sealed.verify("doc")
     made.publish(sealed, "doc")
     assert not sealed.audit(read_data=1).findings
+
+
+def test_a_client_that_does_not_encrypt_stores_nothing_and_one_that_does_writes_to_the_bucket(serve, minio):
+    bucket = f"sealed-{secrets.token_hex(4)}"
+    minio.client.create_bucket(Bucket=bucket)
+    replica = serve("--no-auth", "--master-key", master_key(), *on_s3(minio, f"s3://{bucket}"))
+
+    def stored_chunks():
+        return minio.client.list_objects_v2(Bucket=bucket, Prefix="chunks/")["KeyCount"]
+
+    with kvgraft.connect(replica.address) as registry:
+        registry.namespaces.encrypt()
+        with (
+            patch.object(DataKey, "seal", lambda self, name, stored: stored),
+            pytest.raises(kvgraft.InvalidInput, match="takes only encrypted chunks"),
+        ):
+            put(registry, prompt(1))
+        assert stored_chunks() == 0
+        with patch.object(GrpcService, "write_chunk", side_effect=AssertionError("it got no URL")):
+            made = put(registry, prompt(2))
+        assert stored_chunks() == len(set(made.artifact.chunks))
 
 
 def test_a_seal_is_bound_to_its_namespace_name_and_version_even_under_one_key():

@@ -1,7 +1,6 @@
 """A sliding window's rows are stored only before restore points, and a graft is exact at every length."""
 
 import copy
-from contextlib import nullcontext
 
 import msgspec
 import pytest
@@ -115,15 +114,12 @@ def test_format_1_grafts_at_every_step_and_extends_replays_and_is_repaired(
     assert_exact(worker.prefill(prompt), model, prompt, grafted=96)
 
 
-@pytest.mark.parametrize(("formats", "found"), [([], False), ([1], False), ([1, 2], True), ([2, 9], True)])
-def test_a_client_gets_only_the_formats_that_it_reads(formats, found, make_worker, registry):
-    artifact, service = make_worker(tiny("gemma3")).deposit([ids(200)]), registry._connection.service
-    keys, asking = [step.key for step in artifact.state.steps], {"namespace": "default", "formats": formats}
-    request = pb.LookupPrefixRequest(step_keys=keys, depositors=[key_of(registry).id], **asking)
-    reply = service.call(request, pb.LookupPrefixResponse)
-    assert (reply.matched_steps, list(reply.other_signers)) == (len(keys) * found, [])
-    with nullcontext() if found else pytest.raises(kvgraft.InvalidInput, match="format 2.*upgrade kvgraft"):
-        service.call(pb.GetArtifactRequest(digest=artifact.digest, **asking), pb.GetArtifactResponse)
+def test_a_sparse_artifact_is_found_by_its_prefix(make_worker, registry):
+    artifact = make_worker(tiny("gemma3")).deposit([ids(200)])
+    keys = [step.key for step in artifact.state.steps]
+    request = pb.LookupPrefixRequest(namespace="default", step_keys=keys, depositors=[key_of(registry).id])
+    reply = registry._connection.service.call(request, pb.LookupPrefixResponse)
+    assert (reply.matched_steps, list(reply.other_signers)) == (len(keys), [])
 
 
 def test_a_manifest_has_one_right_format(make_worker):
