@@ -2,7 +2,6 @@
 
 import os
 import random
-import re
 import shutil
 import subprocess
 import sys
@@ -11,14 +10,9 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from alembic.script import ScriptDirectory
 
 import kvgraft
-import kvgraft_migrations
-from kvgraft_registry.catalog import schema
 from tests.support.artifacts import chunk_file, flip_bit, matches, put, sql
-from tests.support.catalogs import schema_differences
-from tests.support.servers import ROOT
 
 WRITER = """
 import sys, kvgraft
@@ -58,56 +52,10 @@ def test_a_kill_at_any_moment_loses_nothing_and_shows_nothing_half_made():
     assert acknowledged <= visible and all(registry.verify(name) for name in [*visible, "doc:0", "doc:1"])
 
 
-def test_a_newer_schema_is_refused(registry):
-    sql(registry, "UPDATE alembic_version SET version_num = '9999'")
-    with pytest.raises(kvgraft.InvalidInput, match="upgrade kvgraft"):
-        kvgraft.connect()
-
-
 def test_a_catalog_that_is_no_database_gets_a_clear_error(tmp_path):
     (tmp_path / "catalog.db").write_bytes(b"not a database" * 100)
     with pytest.raises(kvgraft.StorageError, match="not a database"):
         kvgraft.connect(tmp_path)
-
-
-def test_migrations_and_tables_agree(registry):
-    with registry._connection.service._dispatcher.database.read() as db:
-        assert schema_differences(db) == []
-    here = Path(kvgraft_migrations.__file__).parent
-    for folder, listed in (
-        ("versions", kvgraft_migrations.REVISIONS),
-        ("additions", kvgraft_migrations.ADDITIONS),
-    ):
-        scripts = ScriptDirectory(here, version_locations=[here / folder]).walk_revisions()
-        assert [script.revision for script in scripts][::-1] == list(listed)
-
-
-def test_a_later_releases_additions_do_no_harm(registry):
-    made = put(registry, range(8), "doc")
-    sql(registry, "UPDATE alembic_addition SET version_num = '9999'")
-    assert kvgraft.connect().verify("doc")[0].digest == made.digest
-
-
-FIRST_SCHEMA = ROOT / "migrations/kvgraft_migrations/versions/r0001_first_schema.py"
-
-
-def test_a_catalog_that_has_no_room_for_the_additions_still_works(registry, monkeypatch):
-    def full(db):
-        raise kvgraft.StorageError("the disk is full")
-
-    added = {*schema.metadata.tables} - {*re.findall(r'create_table\(\s*"(\w+)"', FIRST_SCHEMA.read_text())}
-    for (trigger,) in sql(registry, "SELECT name FROM sqlite_master WHERE type = 'trigger'"):
-        sql(registry, f"DROP TRIGGER {trigger}")
-    for table in ("alembic_addition", *added):
-        sql(registry, f"DROP TABLE {table}")
-    sql(registry, "DROP INDEX log_notices")
-    with monkeypatch.context() as patch:
-        patch.setattr(kvgraft_migrations, "upgrade", full)
-        old = kvgraft.connect()
-    old.quotas.set(10**6)
-    old.remove(put(old, range(8)).digest)
-    assert old.collect().chunks == 3
-    assert kvgraft.connect().namespaces.set_learning(True).enabled
 
 
 def test_unused_for_goes_by_pulls_and_grafts_and_not_by_looks(registry):

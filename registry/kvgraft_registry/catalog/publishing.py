@@ -11,7 +11,7 @@ from kvgraft.errors import InvalidInput, LimitExceeded
 from kvgraft.formats import log_format
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Replay, Tag
-from kvgraft_registry.catalog import lookup, schema, totals, transparency_log
+from kvgraft_registry.catalog import schema, totals, transparency_log
 from kvgraft_registry.catalog.artifacts import unshared_bytes
 from kvgraft_registry.catalog.callers import signers
 from kvgraft_registry.catalog.database import Transaction, insert_many, now, upsert
@@ -147,9 +147,6 @@ def add_attestation(
             "artifact": number,
             "deposited": deposited,
         }
-        rows = [
-            vouched | {"key": lookup.index_key(step.key, artifact.state.format)}
-            for step in artifact.state.steps
-        ]
+        rows = [vouched | {"key": step.key} for step in artifact.state.steps]
         upsert(db, schema.steps, rows, *["deposited"] * deposited)
     return True

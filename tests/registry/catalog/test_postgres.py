@@ -1,7 +1,5 @@
 """PostgreSQL as people run it: behind a pooler, with a standby, and with replicas that stop."""
 
-import itertools
-import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,70 +9,8 @@ import psycopg
 import pytest
 
 import kvgraft
-from kvgraft.base.digest import Digest
-from kvgraft.formats.keys import SigningKey
-from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import lookup, schema
-from kvgraft_registry.catalog.database import Database, insert_many
 from tests.support import servers
 from tests.support.artifacts import matches, put, writers
-
-
-def test_the_one_statement_finds_what_the_search_in_several_does(postgres):
-    database, chance = Database(postgres.new_database(), 2), random.Random(0)
-    database.migrate()
-    signers, paths = sorted(SigningKey().id for _ in range(4)), list(itertools.product("ab", repeat=5))
-
-    def keys(path):
-        return [Digest.of("".join(path[: n + 1]).encode()) for n in range(len(path))]
-
-    with database.write() as db:
-        for number in range(1, 25):
-            path, format = chance.choice(paths)[: chance.randint(1, 5)], chance.choice([1, 2])
-            digests = {name: Digest.of(b"%d" % chance.randrange(3)) for name in ("fingerprint", "opening")}
-            row = dict.fromkeys(("tokens", "size", "created_at", "used_at"), 0) | digests | {"id": number}
-            row |= {"namespace": "n", "digest": Digest.of(b"%d" % number), "kind": "state", "model": ""}
-            db.execute(schema.artifacts.insert(), row | {"fingerprint_fields": digests["fingerprint"].raw})
-            db.execute(schema.manifests.insert(), {"artifact": number, "data": b"%d" % number})
-            for signer in map(str, chance.sample(signers, chance.randint(1, 3))):
-                kind = chance.choices(["deposit", "replay", "dispute"], [5, 4, 1])[0]
-                signed = {"artifact": number, "signer": signer}
-                db.execute(schema.attestations.insert(), signed | {"kind": kind, "envelope": signer.encode()})
-                vouched = schema.steps.insert().values(namespace="n", deposited=kind == "deposit", **signed)
-                insert_many(db, vouched, ({"key": lookup.index_key(key, format)} for key in keys(path)))
-    requests = [
-        pb.LookupPrefixRequest(
-            namespace="n",
-            step_keys=keys(chance.choice(paths)[: chance.randint(0, 5)]),
-            depositors=chance.sample(signers, chance.randint(0, 4)),
-            replayers=chance.sample(signers, chance.randint(0, 4)),
-            replays=chance.choice([0, 0, 1]),
-            accept_replayed=chance.random() < 0.3,
-            opening=chance.choice(["", *(Digest.of(b"%d" % n) for n in range(4))]),
-            formats=chance.choice([[], [1, 2], [2], [7]]),
-            held=[Digest.of(b"%d" % n) for n in chance.sample(range(25), chance.choice([0, 8]))],
-        )
-        for _ in range(300)
-    ]
-    depths, questions = set(), list(map(lookup.Question, requests))
-    with database.read() as db:
-        answers = lookup.best(db, questions)
-        for request, found in zip(requests, answers, strict=True):
-            expected = lookup._loaded(db, request, *lookup._Search(db, request).longest())
-            depths.add(expected.depth if expected else 0)
-            if expected:
-                assert found == expected
-            else:
-                reasons = lookup._explain_miss(db, request)
-                assert found.other_fingerprints == reasons.other_fingerprints
-                assert bool(found.other_signers) == bool(reasons.other_signers)
-                trusted = [{*reply.other_signers[:1]} <= {*request.depositors} for reply in (found, reasons)]
-                assert trusted[0] == trusted[1]
-    assert depths >= {0, 1, 2, 3, 4}
-    with database.write() as db:
-        db.execute(schema.manifests.update().values(data=bytes(1_500_000)))
-        first_few = lookup.best(db, questions)
-    assert sum(bool(getattr(found, "manifest", None)) for found in first_few) == 3
 
 
 def test_it_works_through_pgbouncer_and_leaves_nothing_in_a_session(serve, tmp_path):

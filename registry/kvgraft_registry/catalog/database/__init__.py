@@ -1,5 +1,7 @@
 """Transactions on the catalog, alike on SQLite and PostgreSQL."""
 
+from kvgraft_registry.catalog.database.failures import until_done
+from kvgraft_registry.catalog.database.locations import sqlite_file
 from kvgraft_registry.catalog.database.statements import (
     Transaction,
     batches,
@@ -11,7 +13,7 @@ from kvgraft_registry.catalog.database.statements import (
     now,
     upsert,
 )
-from kvgraft_registry.catalog.database.transactions import Database, sqlite_file, until_done
+from kvgraft_registry.catalog.database.transactions import Database
 
 __all__ = [
     "Database",

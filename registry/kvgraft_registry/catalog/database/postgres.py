@@ -5,20 +5,23 @@ PgBouncer may give each transaction another session.
 """
 
 import warnings
-from collections.abc import Sequence
+from functools import cache
+from importlib import resources
 from importlib.util import find_spec
 from typing import Any
 
 import sqlalchemy as sa
 
+from kvgraft.base.digest import Digest
 from kvgraft.errors import KvgraftError, KvgraftWarning
 from kvgraft_registry.catalog import schema
 
-LOCK_TIMEOUT, DEADLOCK, READ_ONLY = "55P03", "40P01", "25006"
 STALLED_SECONDS = 8
+"""A writer whose client is silent for so long loses its locks."""
 # Well under that, or each waiter of a stopped replica would get the lock in turn, and stall with it.
 _LOCK_SECONDS = 3
 _STATEMENT_SECONDS = 120
+_IDLE_SECONDS = 60
 _RECYCLE_SECONDS = 300
 _MIGRATION_LOCK = int.from_bytes(b"kvgraft")
 
@@ -34,16 +37,19 @@ _CONNECTION = {
 
 
 def _limits(**seconds: int) -> str:
+    """Return a statement that sets these timeouts until the transaction ends."""
     return "SELECT " + ", ".join(f"set_config('{name}', '{n}s', true)" for name, n in seconds.items())
 
 
-READ_LIMITS = _limits(statement_timeout=_STATEMENT_SECONDS, idle_in_transaction_session_timeout=60)
+READ_LIMITS = _limits(statement_timeout=_STATEMENT_SECONDS, idle_in_transaction_session_timeout=_IDLE_SECONDS)
 WRITE_LIMITS = _limits(
     statement_timeout=_STATEMENT_SECONDS,
     idle_in_transaction_session_timeout=STALLED_SECONDS,
     lock_timeout=_LOCK_SECONDS,
 )
-MIGRATION_LIMITS = _limits(statement_timeout=0, idle_in_transaction_session_timeout=60, lock_timeout=0)
+MIGRATION_LIMITS = _limits(
+    statement_timeout=0, idle_in_transaction_session_timeout=_IDLE_SECONDS, lock_timeout=0
+)
 
 _END_STALLED = sa.text(f"""
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
@@ -67,40 +73,65 @@ def open_engine(url: sa.URL, **options: Any) -> sa.Engine:
     )
 
 
-def rows(db: sa.Connection, statement: str, values: Sequence[object]) -> Any:
-    """Straight through the driver, in binary: SQLAlchemy would take as long again."""
+@cache
+def _lookup_function() -> tuple[str, str]:
+    """Return the name and the definition of the function in lookup.sql."""
+    source = resources.files("kvgraft_registry.catalog").joinpath("lookup.sql").read_text()
+    name = f"kvgraft_lookup_{Digest.of(source.encode()).hex[:12]}"
+    return name, source.replace("{name}", name)
+
+
+def has_lookup(db: sa.Connection) -> bool:
+    name, _ = _lookup_function()
+    return db.execute(sa.select(sa.func.to_regproc(name))).scalar() is not None
+
+
+def install_lookup(db: sa.Connection) -> None:
+    if not has_lookup(db):
+        _, definition = _lookup_function()
+        db.exec_driver_sql(definition)
+
+
+def call_lookup(db: sa.Connection, namespace: str, questions: str) -> list[tuple[Any, ...]]:
+    """Call the function in lookup.sql through the driver, in binary. SQLAlchemy would take as long again."""
     import psycopg
 
+    name, _ = _lookup_function()
     driver: Any = db.connection.driver_connection
     try:
-        return driver.execute(statement, values, binary=True).fetchall()
+        return list(
+            driver.execute(f"SELECT * FROM {name}(%s, %s)", (namespace, questions), binary=True).fetchall()
+        )
     except psycopg.Error as error:
-        if lost := driver.broken:
+        is_lost = driver.broken
+        if is_lost:
             db.invalidate()
         raise sa.exc.DBAPIError.instance(
-            None, None, error, psycopg.Error, connection_invalidated=lost
+            None, None, error, psycopg.Error, connection_invalidated=is_lost
         ) from error
 
 
-def end_stalled_writers(db: sa.Connection) -> int:
-    """Ends the sessions that hold the catalog's locks and whose client has gone silent.
+def end_stalled_writers(db: sa.Connection) -> bool:
+    """End the sessions that hold the catalog's locks and whose client has gone silent, if there are any.
 
-    The timeout for idle transactions misses a client that stopped in the middle of a batch of statements,
-    and a replica of an earlier release, which sets none.
+    The timeout for idle transactions misses a client that stopped in the middle of a batch of statements.
     """
-    return sum(db.execute(_END_STALLED, {"tables": list(schema.metadata.tables)}).scalars())
+    return any(db.execute(_END_STALLED, {"tables": list(schema.metadata.tables)}).scalars().all())
 
 
 def is_standby(db: sa.Connection) -> bool:
     return bool(db.exec_driver_sql("SELECT pg_is_in_recovery()").scalar())
 
 
-def lock_for_migration(db: sa.Connection) -> None:
-    """Waits for other migrations, and then for replicas' changes, which could deadlock with this one."""
+def wait_for_other_migrations(db: sa.Connection) -> None:
+    """Take the lock that lets one migration run at a time."""
     if not db.execute(sa.select(sa.func.pg_try_advisory_xact_lock(_MIGRATION_LOCK))).scalar():
         warnings.warn("waiting for another migration of the catalog to end", KvgraftWarning, stacklevel=1)
         db.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
     # Calls queue behind a migration that waits for a table, so it soon gives way and tries again.
     db.exec_driver_sql(_limits(lock_timeout=_LOCK_SECONDS))
-    if sa.inspect(db).has_table(schema.catalog.name):
-        db.execute(sa.select(schema.catalog.c.id).with_for_update())
+
+
+def wait_for_changes(db: sa.Connection) -> None:
+    """Take the catalog's lock before a migration, which could otherwise deadlock with a replica's change."""
+    db.execute(sa.select(schema.catalog.c.id).with_for_update())

@@ -8,8 +8,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from kvgraft.errors import KvgraftError, KvgraftWarning, StorageError
+from kvgraft_registry.catalog.database import failures
 
 _SILENT_SECONDS = 5
+"""How long a writer waits for the lock before it says so."""
 _OLDEST = (3, 24)  # For ON CONFLICT.
 _MOUNTS = Path("/proc/self/mounts")
 _NETWORK_FILE_SYSTEMS = (
@@ -23,7 +25,7 @@ def _prepare(connection: Any, record: object) -> None:
     connection.execute("PRAGMA foreign_keys = ON")
 
 
-class _Opener:
+class Opener:
     """Opens connections to one catalog, and to no other that is later mounted in its place."""
 
     def __init__(self, file: Path, wait: float) -> None:
@@ -47,13 +49,13 @@ class _Opener:
         return connection
 
 
-def open_engine(url: sa.URL, wait: float, **options: Any) -> sa.Engine:
+def open_engine(url: sa.URL, opener: Opener, **options: Any) -> sa.Engine:
     if sqlite3.sqlite_version_info < _OLDEST:
         raise KvgraftError(
             f"this Python has SQLite {sqlite3.sqlite_version}, and the catalog needs "
             f"{_OLDEST[0]}.{_OLDEST[1]} or later: use a newer Python, or PostgreSQL"
         )
-    engine = sa.create_engine(url, creator=_Opener(Path(url.database or ""), wait).connect, **options)
+    engine = sa.create_engine(url, creator=opener.connect, **options)
     sa.event.listen(engine, "connect", _prepare)
     return engine
 
@@ -64,7 +66,7 @@ def run_when_free(db: sa.Connection, statement: str, name: str, wait: float) -> 
     try:
         db.exec_driver_sql(statement)
     except sa.exc.OperationalError as error:
-        if not getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+        if not failures.code_of(error).startswith("SQLITE_BUSY"):
             raise
     else:
         return
@@ -76,7 +78,7 @@ def run_when_free(db: sa.Connection, statement: str, name: str, wait: float) -> 
 
 
 def network_file_system(file: Path) -> str | None:
-    """The kind of file system that a file is on, if it is one that machines share. Only Linux is asked."""
+    """Return the kind of file system that a file is on, if machines share it. Only Linux is asked."""
     if not _MOUNTS.exists():
         return None
     import psutil
@@ -89,11 +91,12 @@ def network_file_system(file: Path) -> str | None:
 
 
 def frozen(file: Path) -> sa.Engine | None:
-    """On a disk that is full or read-only, SQLite cannot make the files that its readers share.
+    """Open a catalog as a file that cannot change. Returns None if it is not whole by itself.
 
-    Without a log or a journal, the file is whole by itself and can be read as it is.
+    On a disk that is full or read-only, SQLite cannot make the files that its readers share.
     """
-    if any(log.exists() and log.stat().st_size for log in (Path(f"{file}-wal"), Path(f"{file}-journal"))):
+    logs = [Path(f"{file}-wal"), Path(f"{file}-journal")]
+    if any(log.exists() and log.stat().st_size for log in logs):
         return None
     url = f"{file.absolute().as_uri()}?mode=ro&immutable=1"
     return sa.create_engine(

@@ -63,6 +63,6 @@ def upgrade() -> None:
     )
     op.execute(_READ_SO_FAR)
     op.create_index("artifacts_by_prompt", "artifacts", ["namespace", "prompt", "fingerprint"])
-    # A catalog on a full disk is served without this revision, and has begun that total by itself.
+    # A catalog that was served on a full disk, without this revision, may have begun that total already.
     op.execute("DELETE FROM daily_totals WHERE name = 'needed_bytes'")
     op.execute(_NEEDED_SO_FAR.format(today=int(time.time() // 86_400)))
