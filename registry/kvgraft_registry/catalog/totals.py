@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from kvgraft.base.digest import Digest
 from kvgraft_registry.catalog.database import Transaction, batches, has_table, now
 from kvgraft_registry.catalog.database.statements import dialect_insert
-from kvgraft_registry.catalog.schema import State, artifact_chunks, artifacts, daily_totals, objects
+from kvgraft_registry.catalog.schema import artifact_chunks, daily_totals, objects
 
 DAY = 86_400
 
@@ -67,19 +67,3 @@ def subtract_unneeded(db: Transaction, rows: Iterable[Any]) -> None:
         sizes[row.namespace] += row.stored_size
     for namespace, size in sorted(sizes.items()):
         add(db, namespace, {STORED_BYTES: -size})
-
-
-def shortfall(db: Transaction, namespace: str) -> dict[str, int]:
-    """What the totals lack, since an earlier release changes a catalog without them."""
-    live = objects.c.namespace == namespace, objects.c.state == State.LIVE.value
-    true = {
-        ARTIFACTS: sa.select(sa.func.count()).where(artifacts.c.namespace == namespace),
-        STORED_BYTES: sa.select(sa.func.sum(objects.c.stored_size)).where(*live),
-        NEEDED_BYTES: sa.select(sa.func.sum(objects.c.stored_size)).where(*live, _IS_NEEDED),
-    }
-    counted = sa.select(sa.func.sum(daily_totals.c.amount)).where(daily_totals.c.namespace == namespace)
-    return {
-        name: int(db.execute(query).scalar() or 0)
-        - int(db.execute(counted.where(daily_totals.c.name == name)).scalar() or 0)
-        for name, query in true.items()
-    }

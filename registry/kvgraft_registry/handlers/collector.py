@@ -23,8 +23,8 @@ from kvgraft.formats.reference import check_name
 from kvgraft.rpc import log_details
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY, Right
-from kvgraft_registry.catalog import artifacts, learning, schema, totals, wanted
-from kvgraft_registry.catalog.database import Transaction, has_table, identity, now, until_done
+from kvgraft_registry.catalog import artifacts, learning, schema, wanted
+from kvgraft_registry.catalog.database import Transaction, identity, now, until_done
 from kvgraft_registry.catalog.removing import garbage, replies, retention
 from kvgraft_registry.catalog.sessions import CHUNK_PREFIX, TICKET, own_prefix
 from kvgraft_registry.catalog.usage import last_use, reads, stats
@@ -32,7 +32,7 @@ from kvgraft_registry.handlers import chunks, erasure
 from kvgraft_registry.handlers.call import Call
 
 _REMOVALS = 25
-_TOKEN = re.compile(r"artifacts:[0-9]{1,18}|(chunks|orphans|totals|erasures):[!-~]{0,200}")
+_TOKEN = re.compile(r"artifacts:[0-9]{1,18}|(chunks|orphans|erasures):[!-~]{0,200}")
 
 
 def _store_time(call: Call, *, is_dry_run: bool) -> float:
@@ -81,7 +81,7 @@ class _Collection:
         """Yields page tokens."""
         start, _, after = (self._request.page_token or "artifacts:0").partition(":")
         phases = {"artifacts": self._artifacts, "chunks": self._chunks, "orphans": self._orphans}
-        phases |= {"totals": self._totals, "erasures": self._erasures}
+        phases |= {"erasures": self._erasures}
         for name in itertools.dropwhile(start.__ne__, phases):
             yield from (f"{name}:{place}" for place in phases[name](after if name == start else ""))
 
@@ -143,9 +143,8 @@ class _Collection:
             garbage.shorten_sessions(db, self._call.settings.lease_seconds)
             garbage.expire_sessions(db, agreed)
             replies.expire(db)
-            if has_table(db, schema.wanted):
-                wanted.expire(db)
-            more = has_table(db, schema.daily_use) and stats.expire(db, agreed)
+            wanted.expire(db)
+            more = stats.expire(db, agreed)
             return reads.expire(db, agreed - self._call.settings.reads_seconds) or more
 
     def _chunks(self, after: str | None) -> Iterator[str]:
@@ -198,24 +197,17 @@ class _Collection:
         self.reply.orphan_bytes += sum(found.size for found in orphans)
         return listed[-1].key if listed else None
 
-    def _administered(self, after: str, added: Any, *tables: Any) -> list[str]:
-        """The namespaces in some tables. None in a dry run, or if the catalog lacks the table `added`."""
+    def _being_erased(self) -> list[str]:
+        """List the caller's namespaces that have objects to destroy. A dry run destroys none."""
+        if self._request.dry_run:
+            return []
         with self._database.read() as db:
-            is_due = has_table(db, added) and not self._request.dry_run
-            names = artifacts.names_in(db, added, *tables, after=after) if is_due else ()
+            names = artifacts.names_in(db, schema.erasing)
             return [name for name in names if self._call.caller.can(Right.ADMIN, name)]
-
-    def _totals(self, after: str) -> Iterator[str]:
-        for namespace in self._administered(after, schema.daily_totals, schema.objects):
-            with self._database.read() as db:
-                lacking = totals.shortfall(db, namespace)
-            with self._database.write() as db:
-                totals.add(db, namespace, lacking)
-            yield namespace
 
     def _erasures(self, after: str) -> Iterator[str]:
         """Those that were cut short."""
-        for namespace in self._administered("", schema.erasing):
+        for namespace in self._being_erased():
             while until_done(partial(erasure.destroy_some, self._call, namespace)):
                 yield ""
 

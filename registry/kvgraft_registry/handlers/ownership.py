@@ -165,8 +165,6 @@ class OwnedStore:
     def _label(self, store: Store, chunk: str | None) -> str | None:
         with self._database.write() as db:
             record = chunks.store_record(db, lock=True)
-            if not record.can_change:
-                return None
             if record.proof and store.has_label(record.proof):  # Another process came first.
                 return record.proof
             proof = secrets.token_hex(16)

@@ -17,8 +17,8 @@ from kvgraft.rpc.grpc_service import ERROR_TRAILER, MESSAGE_OPTIONS, REQUEST_ID,
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base import logging_setup
 from kvgraft_registry.base.settings import Settings
-from kvgraft_registry.catalog import schema, wanted
-from kvgraft_registry.catalog.database import Database, has_table
+from kvgraft_registry.catalog import wanted
+from kvgraft_registry.catalog.database import Database
 from kvgraft_registry.handlers.dispatcher import CallerLeft, Dispatcher, RemoteCaller
 from kvgraft_registry.handlers.ownership import OwnedStore
 from kvgraft_registry.handlers.watching import Stream
@@ -129,7 +129,7 @@ class Server:
     def _ask_database(self) -> None:
         self._database.check()
         with self._database.read() as db:
-            self.metrics.queued(wanted.lengths(db) if has_table(db, schema.wanted) else {})
+            self.metrics.queued(wanted.lengths(db))
 
     def start(self, host: str, port: int, tls: Tls | None) -> int:
         port = _listen(self._server, host, port, tls)
