@@ -10,7 +10,6 @@ import kvgraft
 from benchmarks import catalogs
 from benchmarks.report import ratio, row
 from kvgraft.connection import log_follower
-from kvgraft.transfer.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.bench import interleave
 from tests.support import servers
@@ -38,7 +37,7 @@ def _log(serve, folder, rounds):
         put(registry, range(100))
         catalogs.grow_log(replica.database, size, REVOCATIONS if size > 1000 else 1)
 
-        def first_graft(address=replica.address, token=token, policy=registry._connection.home.policy_path):
+        def first_graft(address=replica.address, token=token, policy=registry.connection.home.policy_path):
             """All but the model's part, which would only hide the difference."""
             (home := folder / f"home-{next(homes)}").mkdir()
             shutil.copy(policy, home)
@@ -74,12 +73,12 @@ def _artifacts(serve, rounds):
         catalogs.fill(registry, replica.database, count, steps=1, whole=True)
         middle = pb.ListArtifactsRequest(namespace="default", page_token=str(count // 2))
 
-        def page(service=registry._connection.service, request=middle):
+        def page(service=registry.connection.catalog.service, request=middle):
             return _timed(lambda: service.call(request, pb.ListArtifactsResponse).artifacts[199])
 
         def commit(registry=registry):
             made = Made(range(first := next(prompts), first + 100), key_of(registry))
-            with Upload(registry._connection.service, "default") as upload:
+            with registry.connection.publisher.upload("default") as upload:
                 upload.send(made.artifact.chunks, made.load)
                 return _timed(lambda: upload.commit(made.artifact))
 

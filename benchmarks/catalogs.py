@@ -80,7 +80,7 @@ def lookups(registry, count, number, shared=0, seed=0):
 
 def timed_lookup(registry, request, held):
     started = time.perf_counter()
-    reply = registry._connection.service.call(request, pb.LookupPrefixResponse)
+    reply = registry.connection.catalog.service.call(request, pb.LookupPrefixResponse)
     seconds = time.perf_counter() - started
     if reply.matched_steps != held:
         raise AssertionError(f"matched {reply.matched_steps} steps of {held}")

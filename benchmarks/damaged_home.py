@@ -43,7 +43,7 @@ class Reader:
             worker = Worker(self._runner, None, theirs)
             with poisoning(step=-1 if name == "sound" else 1, layer=0):
                 self.chunks |= {*worker.deposit([DOCUMENTS[name]], name).chunks}
-            registry.keys.trust(theirs.public_key(), name=name)
+            registry.keys.trust(theirs.keys.own().pem, name=name)
             registry.pull(name, self._folder / f"{name}.kvg")
 
     def _graft(self, name, *, from_archive):

@@ -49,7 +49,7 @@ def artifact(registry, client, number):
 
 
 def _identical(registry, made):
-    [found] = registry._connection.resolve(made.digest)
+    [found] = registry.connection.resolver.resolve(made.digest)
     return all(found.source.content([chunk]) == pieces[0].tobytes() for chunk, pieces in made.content.items())
 
 

@@ -64,8 +64,8 @@ def _checks(worker):
 
     def once():
         with worker._runner.working():
-            background.start(worker._connection.log.known).result()
-            worker._connection.log.known()
+            background.start(worker.registry.connection.verifier.log.known).result()
+            worker.registry.connection.verifier.log.known()
 
     return statistics.median(timed(once) for _ in range(9))
 

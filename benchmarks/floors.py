@@ -56,7 +56,7 @@ def bare_read(registry, artifact):
     room = {chunk: np.ones(chunk.size, np.uint8) for chunk in chunks}
 
     def read(chunk):
-        with registry._connection.cache.path(chunk).open("rb", buffering=0) as file:
+        with registry.connection.resolver.cache.path(chunk).open("rb", buffering=0) as file:
             file.seek(codec.HEADER_BYTES)
             file.readinto(room[chunk])
         return room[chunk]
@@ -66,7 +66,7 @@ def bare_read(registry, artifact):
 
 def bare_get(registry, minio, artifact):
     """The uncompressed chunks from the same MinIO, through hashlib and then dropped."""
-    source, urls, threads = registry._connection.source("default"), {}, 2 * parallel.cores()
+    source, urls, threads = registry.connection.resolver.source("default"), {}, 2 * parallel.cores()
     for chunk in artifact.chunks:
         where = {"Bucket": "bucket", "Key": f"raw/{chunk.digest.hex}"}
         minio.client.put_object(**where, Body=source.content([chunk]))

@@ -19,7 +19,6 @@ from benchmarks import catalogs, crowd
 from benchmarks.report import ratio, row
 from kvgraft.formats import codec
 from kvgraft.formats.manifest import Part, StateManifest, StoredStep, Tensor
-from kvgraft.transfer.upload import Upload
 from tests.support import servers
 from tests.support.artifacts import Made, key_of, signed
 
@@ -47,7 +46,7 @@ def _publish(address, token, seed):
     artifact = signed(
         StateManifest(1, dict(small.fingerprint), small.manifest.tokens, layout, steps), key_of(registry)
     )
-    with Upload(registry._connection.service, "noisy") as upload:
+    with registry.connection.publisher.upload("noisy") as upload:
         upload.send(artifact.chunks, lambda chunk: codec.as_bytes(codec.encode(contents[chunk], 1)))
         upload.commit(artifact)
 
@@ -86,7 +85,7 @@ def run(folder, rounds):
         pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"), _give_way))
         where, asks = (replica.address, replica.token({"*": "admin"})), catalogs.lookups(quiet, MANY, 10**9)
         flood = [(request.SerializeToString(), held) for request, held in catalogs.lookups(noisy, 1000, 5000)]
-        metadata, answered = noisy._connection.service._metadata, []
+        metadata, answered = noisy.connection.catalog.service._metadata, []
 
         def p99(work):
             seconds = []

@@ -48,7 +48,7 @@ def _throughput(stack, folder, postgres, replica, registry, rounds):
     bare = get_context("spawn").Process(target=crowd.serve_bare, args=(replica.database, port), daemon=True)
     bare.start()
     pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-    metadata, seeds, costs = registry._connection.service._metadata, itertools.count(1), []
+    metadata, seeds, costs = registry.connection.catalog.service._metadata, itertools.count(1), []
 
     def rate(address, checked=True):
         asks = catalogs.lookups(registry, MANY, 20_000, seed=next(seeds))
@@ -129,7 +129,7 @@ def _sent(replica, registry):
         calls, without = (_calls_for(replica, prompts, steps, watching=each) for each in (True, False))
         name = f"Registry calls for {REQUESTS:,} requests that all {name}"
         rows.append(row(name, [calls], "calls", at_most=50, behind=f"{without:,.0f} with no watch"))
-    service, sizes = registry._connection.service, []
+    service, sizes = registry.connection.catalog.service, []
     send = service.call
 
     def measured(request, kind, **options):

@@ -117,26 +117,16 @@ def _pulls(registry, minio, artifact, home):
 
 def retrieval(worker, document, home, *, keep=True):
     """From the token ids to verified state in the model's cache, with nothing local."""
-    runner, connection = worker._runner, worker._connection
+    runner, connection = worker._runner, worker.registry.connection
     shutil.rmtree(home / "cache", ignore_errors=True)
     runner.reader.memory, found = Tier(0), []
 
     def retrieve():
         steps = runner.plan(Prompt([document]))
-        found.append(
-            next(
-                iter(
-                    PrefixSearch(
-                        connection,
-                        connection.namespace,
-                        runner.fingerprint,
-                        steps,
-                        opening([document]),
-                        formats=[1],
-                    )
-                )
-            )
+        search = PrefixSearch(
+            connection.resolver, connection.namespace, runner.fingerprint, steps, opening([document])
         )
+        found.append(next(iter(search)))
         if graft.restore(runner, runner.open(len(document)), found[0], len(steps)).steps != len(steps):
             raise AssertionError("the state was not all retrieved")
 

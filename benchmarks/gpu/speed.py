@@ -22,7 +22,7 @@ def _bus(worker, first, artifact, document):
     """Trials from the memory tier into the cache: ours, and one copy of as many pinned bytes."""
     runner, device = worker._runner, open_device(engine_of(worker).model.device)
     steps = runner.plan(Prompt([document]))
-    match = Match.of(worker._connection.resolve(artifact.digest)[0], steps)
+    match = Match.of(worker.registry.connection.resolver.resolve(artifact.digest)[0], steps)
     source, target = device.host_memory(artifact.size), device.memory(artifact.size)
 
     def restore():

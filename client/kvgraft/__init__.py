@@ -5,6 +5,8 @@ To deposit and graft, see `kvgraft_worker.Worker`.
 """
 
 from kvgraft import types
+from kvgraft.catalog.artifacts import ArtifactSummary
+from kvgraft.catalog.retention import Collected
 from kvgraft.connection.misses import MissReason
 from kvgraft.errors import (
     Conflict,
@@ -35,7 +37,6 @@ from kvgraft.operations.access.tokens import Tokens
 from kvgraft.operations.audit import AuditReport, Finding
 from kvgraft.operations.caches import Cache
 from kvgraft.operations.doctor import doctor
-from kvgraft.operations.managing import ArtifactSummary, Collected
 from kvgraft.registry import Registry, connect, login
 
 __all__ = [

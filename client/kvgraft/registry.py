@@ -5,9 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
 from typing import Self
 
+from kvgraft.catalog.artifacts import ArtifactSummary
+from kvgraft.catalog.retention import Collected
+from kvgraft.catalog.usage import Stats
 from kvgraft.config import endpoints
 from kvgraft.config.home import Home
-from kvgraft.connection.connection import Connection, Target
+from kvgraft.connection.connection import Connection
+from kvgraft.connection.resolver import Target
 from kvgraft.formats.artifact import Artifact
 from kvgraft.operations import audit, managing, mirroring, moving, provenance, stats
 from kvgraft.operations.access import logins
@@ -21,11 +25,9 @@ from kvgraft.operations.erasing import erasure
 from kvgraft.operations.erasing.erasure import Erasure
 from kvgraft.operations.erasing.tombstones import Tombstones
 from kvgraft.operations.history import Log
-from kvgraft.operations.managing import ArtifactSummary, Collected
 from kvgraft.operations.mirroring import Mirrored
 from kvgraft.operations.namespaces import Namespaces, Quotas
 from kvgraft.operations.provenance import Provenance
-from kvgraft.operations.stats import Stats
 from kvgraft.operations.wanted import WantedPrefixes
 from kvgraft.rpc.opening import open_for
 from kvgraft.transfer.source import Progress
@@ -35,7 +37,8 @@ class Registry:
     """Made by `kvgraft.connect`. Safe to share between threads."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+        self.connection = connection
+        """Its catalog, verifier and resolver, on which kvgraft's own packages build. No part of the SDK."""
 
     def __enter__(self) -> Self:
         return self
@@ -49,78 +52,70 @@ class Registry:
     @property
     def address(self) -> str:
         """Its folder or URL."""
-        return self._connection.service.address
+        return self.connection.catalog.address
 
     @property
     def namespace(self) -> str:
         """Where a reference with no namespace points, and where prefixes are looked up."""
-        return self._connection.namespace
+        return self.connection.namespace
 
     @property
     def tokens(self) -> Tokens:
         """Who may call this registry."""
-        return Tokens(self._connection.service)
+        return Tokens(self.connection.catalog)
 
     @property
     def keys(self) -> Keys:
         """This machine's key, and the keys that it trusts."""
-        return Keys(self._connection.home.path)
+        return Keys(self.connection.home.path)
 
     @property
     def cache(self) -> Cache:
         """The chunks on this machine's disk."""
-        return Cache(self._connection.home.path)
+        return Cache(self.connection.home.path)
 
     @property
     def signers(self) -> Signers:
         """The keys that may sign in the namespace."""
-        return Signers(self._connection)
+        return Signers(self.connection)
 
     @property
     def delegations(self) -> Delegations:
         """The builders that root keys vouch for in the namespace."""
-        return Delegations(self._connection)
+        return Delegations(self.connection)
 
     @property
     def namespaces(self) -> Namespaces:
         """The namespaces that the caller can read."""
-        return Namespaces(self._connection)
+        return Namespaces(self.connection)
 
     @property
     def quotas(self) -> Quotas:
         """What a namespace stores, and may store."""
-        return Quotas(self._connection)
+        return Quotas(self.connection.catalog, self.namespace)
 
     @property
     def wanted(self) -> WantedPrefixes:
         """The prefixes that servers have asked to have computed."""
-        return WantedPrefixes(self._connection)
+        return WantedPrefixes(self.connection.catalog, self.namespace)
 
     @property
     def tombstones(self) -> Tombstones:
         """What was erased, and is refused if it is deposited again."""
-        return Tombstones(self._connection)
+        return Tombstones(self.connection)
 
     @property
     def log(self) -> Log:
         """The registry's history."""
-        return Log(self._connection)
+        return Log(self.connection)
 
     def close(self) -> None:
         """Report the last counts, finish writing the local cache, and disconnect. `with` does this too."""
-        self._connection.close()
-
-    def public_key(self) -> str:
-        """This machine's public key as PEM, for a colleague to `trust`."""
-        return self.keys.own().pem
-
-    def trust(self, public_key: str, *, name: str | None = None, namespaces: tuple[str, ...] = ()) -> None:
-        """Accept the deposits and tags of a PEM public key, in these namespaces or in all."""
-        self.keys.trust(public_key, name=name, namespaces=namespaces)
+        self.connection.close()
 
     def require_write(self, name: str | None = None) -> None:
         """Raise unless this token and key may deposit, here or under the tag `name`. It stores nothing."""
-        managing.require_write(self._connection, name)
+        managing.require_write(self.connection, name)
 
     def artifacts(
         self,
@@ -140,13 +135,15 @@ class Registry:
         of a name. Keys are given by id. Without `library_parts`, a library shows only its index.
         """
         narrow = managing.Filter(fingerprint, model, used_since, unused_since, library_parts)
-        keys = {"signed_by": signed_by, "not_replayed_by": not_replayed_by}
-        return managing.artifacts(self._connection, name, narrow, **keys)
+        return managing.artifacts(
+            self.connection, name, narrow, signed_by=signed_by, not_replayed_by=not_replayed_by
+        )
 
     def inspect(self, target: Target, /, *, fingerprint: str = "") -> list[Artifact]:
         """What a reference or archive holds, trusted or not. No chunk is read."""
         return [
-            found.artifact for found in self._connection.resolve(target, only=fingerprint, check_tags=False)
+            found.artifact
+            for found in self.connection.resolver.resolve(target, only=fingerprint, check_tags=False)
         ]
 
     def verify(
@@ -155,7 +152,7 @@ class Registry:
         """Check signatures, trust, log inclusion, step keys and every chunk of a reference or archive."""
         return [
             resolved.artifact
-            for resolved in provenance.verify(self._connection, target, fingerprint, progress)
+            for resolved in provenance.verify(self.connection, target, fingerprint, progress)
         ]
 
     def provenance(
@@ -169,10 +166,10 @@ class Registry:
     ) -> list[Provenance]:
         """Who signed what a target names, and whether it is trusted here. With `verify`, check it first."""
         if verify:
-            found = provenance.verify(self._connection, target, fingerprint, progress)
+            found = provenance.verify(self.connection, target, fingerprint, progress)
         else:
-            found = self._connection.resolve(target, only=fingerprint, check_tags=False)
-        return [provenance.describe(self._connection, each, verified=verify) for each in found]
+            found = self.connection.resolver.resolve(target, only=fingerprint, check_tags=False)
+        return [provenance.describe(self.connection, each, verified=verify) for each in found]
 
     def audit(
         self,
@@ -186,7 +183,7 @@ class Registry:
 
         With `must_exist`, a namespace that was never used raises `NotFound`, as `kvgraft audit -n` does.
         """
-        return audit.audit(self._connection, all_namespaces, must_exist, read_data, progress)
+        return audit.audit(self.connection, all_namespaces, must_exist, read_data, progress)
 
     def pull(
         self,
@@ -202,7 +199,7 @@ class Registry:
 
         An archive is not encrypted, so one of an encrypted namespace needs `plain`.
         """
-        return moving.pull(self._connection, reference, output, fingerprint, progress, plain=plain)
+        return moving.pull(self.connection, reference, output, fingerprint, progress, plain=plain)
 
     def publish(
         self,
@@ -217,7 +214,7 @@ class Registry:
 
         What comes from an encrypted namespace goes only to another such, unless `plain` allows it.
         """
-        return moving.publish(self._connection, path, name, progress, plain=plain)
+        return moving.publish(self.connection, path, name, progress, plain=plain)
 
     def copy(
         self,
@@ -236,7 +233,7 @@ class Registry:
         What comes from an encrypted namespace goes only to another such, unless `plain` allows it.
         """
         return moving.copy(
-            self._connection, reference, destination._connection, name, fingerprint, progress, plain=plain
+            self.connection, reference, destination.connection, name, fingerprint, progress, plain=plain
         )
 
     def mirror(
@@ -254,7 +251,7 @@ class Registry:
         is what was never here. Call it again to follow: it then reads only what is new in the two logs.
         Damage at the destination is repaired by the first call on that connection.
         """
-        return mirroring.mirror(self._connection, destination._connection, namespaces, prune, progress)
+        return mirroring.mirror(self.connection, destination.connection, namespaces, prune, progress)
 
     def tag(
         self,
@@ -270,11 +267,11 @@ class Registry:
 
         What comes from an encrypted namespace goes only to another such, unless `plain` allows it.
         """
-        return moving.tag(self._connection, reference, name, fingerprint, immutable, plain=plain)
+        return moving.tag(self.connection, reference, name, fingerprint, immutable, plain=plain)
 
     def set_immutable(self, name: str, /, immutable: bool = True) -> None:
         """An immutable tag cannot be moved or removed, but can gain fingerprints for the same prompt."""
-        managing.set_immutable(self._connection, name, immutable)
+        managing.set_immutable(self.connection, name, immutable)
 
     def stats(
         self, by: str = "namespace", *, since: datetime | None = None, all_namespaces: bool = False
@@ -283,7 +280,7 @@ class Registry:
 
         Use is counted from the day of `since` on. Other processes report theirs once a minute.
         """
-        return stats.stats(self._connection, by, since, all_namespaces)
+        return stats.stats(self.connection, by, since, all_namespaces)
 
     def collect(
         self,
@@ -298,12 +295,12 @@ class Registry:
     ) -> Collected:
         """Apply retention to this namespace, and free unneeded chunks. Safe while others read and write."""
         return managing.collect(
-            self._connection, dry_run, keep_last, unused_for, all_namespaces, sweep, grace, adopt_store
+            self.connection, dry_run, keep_last, unused_for, all_namespaces, sweep, grace, adopt_store
         )
 
     def remove(self, reference: str, /, *, fingerprint: str = "") -> list[str]:
         """Remove a tag and what only it held, or an artifact and its tags. Returns the digests removed."""
-        return managing.remove(self._connection, reference, fingerprint)
+        return managing.remove(self.connection, reference, fingerprint)
 
     def erase(
         self,
@@ -325,7 +322,7 @@ class Registry:
         What unfinished uploads hold is counted in `chunks_waiting` or, with `wait`, destroyed once they end.
         """
         return erasure.erase(
-            self._connection,
+            self.connection,
             what,
             text=text,
             models=models,

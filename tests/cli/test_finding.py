@@ -63,7 +63,7 @@ def test_a_token_is_revoked_by_its_owners_name_unless_that_has_several(cli, regi
 def test_a_rebuild_is_suggested_only_where_it_would_work(serve):
     def hint(registry, **options):
         with pytest.raises(kvgraft.FingerprintMismatch) as raised:
-            registry._connection.resolve_for("doc", machine("b"), **options)
+            registry.connection.resolver.resolve_for("doc", machine("b"), **options)
         return str(raised.value).splitlines()[-1]
 
     replica = serve()

@@ -34,7 +34,7 @@ def _inside(trouble, address):
     with kvgraft.connect(address or None) as registry:
         Worker.from_transformers(model, registry=registry, step=STEP).deposit(prompt[:1], "doc")
         put(registry, range(40), "large", row=250_000)
-        registry.trust((leaked := kvgraft.Keys("elsewhere").own()).pem)
+        registry.keys.trust((leaked := kvgraft.Keys("elsewhere").own()).pem)
     if address:  # News that this home has no room to write down.
         with kvgraft.connect(address, home="elsewhere") as theirs:
             Worker.from_transformers(model, registry=theirs, step=STEP).deposit(prompt)

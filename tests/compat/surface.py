@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[2]
 
 # Shared between kvgraft's own packages, and so left out of the promise and of docs/reference.
 _INTERNAL = {
-    "Artifact": {"chunks", "claims", "message", "received", "state"},
+    "Artifact": {"chunks", "claims", "received", "state"},
     "Fingerprint": {"distance", "nearest", "settings"},
     "MissReason": {"of"},
     "Sandbox": {"require"},

@@ -49,7 +49,7 @@ def _fill(registry, model):
     registry.keys.distrust(registry.keys.trust(SigningKey().id))
     checker, retired = SigningKey(), SigningKey()
     for key in (checker, retired):
-        registry.trust(key.id.pem())
+        registry.keys.trust(key.id.pem())
     attest(registry, put(registry, range(8), "replayed"), checker, Replay())
     put(registry, range(20, 28), "by-a-retired-key", key=retired)
     _run("key", "retire", retired.id)

@@ -4,7 +4,6 @@ import msgspec
 import pytest
 
 from kvgraft.formats import codec
-from kvgraft.transfer.upload import Upload
 from tests.support import engines
 from tests.support.artifacts import chunk_file, flip_bit, key_of, signed
 from tests.support.models import ids
@@ -25,10 +24,10 @@ CASES = {
 
 def zero_the_state(registry, name):
     """Replace an artifact with one that is signed as well, but has zeros for its last layer's values."""
-    connection = registry._connection
-    [resolved] = connection.resolve(name)
+    connection = registry.connection
+    [resolved] = connection.resolver.resolve(name)
     state, steps = resolved.artifact.state, []
-    with Upload(connection.service, registry.namespace) as upload:
+    with connection.publisher.upload(registry.namespace) as upload:
         upload.lease(state.tokens.chunks)
         for step in state.steps:
             parts = []

@@ -102,7 +102,7 @@ def test_the_cache_fills_itself_with_what_is_shared_and_nothing_else(tmp_path, s
         assert worker.returncode == 0 and not registry.wanted.list()
         # The bucket holds only chunks, and each belongs to one of these artifacts.
         assert {row.digest for row in registry.artifacts()} == {*deposited} and not registry.collect().chunks
-        stored = [registry._connection.resolve(digest)[0].segments()[0] for digest in {*deposited}]
+        stored = [registry.connection.resolver.resolve(digest)[0].segments()[0] for digest in {*deposited}]
         assert sorted(stored) == sorted(system[: len(system) // STEP * STEP] for system in SYSTEM_PROMPTS)
         catalog = b"".join(seen)
         assert any(schedule.pack_tokens(system[:8]) in catalog for system in SYSTEM_PROMPTS)

@@ -135,7 +135,7 @@ def test_hits_reach_the_stats_and_an_erasure_reaches_what_was_preloaded(tmp_path
     config["kv-transfer-config"] = engines.transfer_config(step=STEP, preload=["mill"])
     with engines.VllmServer(tmp_path / "vllm", config) as server, kvgraft.connect() as registry:
         [mill] = registry.inspect("mill")
-        prompt = [*registry._connection.resolve("mill")[0].segments()[0], 5]
+        prompt = [*registry.connection.resolver.resolve("mill")[0].segments()[0], 5]
 
         def count_of(name):
             server.complete(prompt)

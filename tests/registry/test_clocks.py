@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from kvgraft.transfer.upload import Upload
 from tests.support import servers
-from tests.support.artifacts import Made, key_of, put, sql
+from tests.support.artifacts import Made, key_of, put, removed_by, sql
 
 MONTH = timedelta(days=30)
 
@@ -57,7 +56,7 @@ def test_what_a_slow_clock_reads_or_deposits_is_not_taken_as_unused(registry, sh
         "put(registry, range(30, 38)); put(registry, range(40, 48), 'new')",
     )
     assert before.items() < {row.digest: row.used_at for row in registry.artifacts()}.items()
-    assert registry.collect(unused_for=MONTH).references == (f"default/{unused.digest}",)
+    assert removed_by(registry.collect(unused_for=MONTH)) == [unused.digest]
 
 
 def test_a_slow_clock_is_found_out_in_a_registry_that_has_long_been_quiet(registry, shifted):
@@ -66,7 +65,7 @@ def test_a_slow_clock_is_found_out_in_a_registry_that_has_long_been_quiet(regist
     for made in (unused, read_late):
         age(registry, made, 90)
     shifted(-60, "registry.pull('read-late'); put(registry, range(20, 28), 'new')")
-    assert registry.collect(unused_for=MONTH).references == (f"default/{unused.digest}",)
+    assert removed_by(registry.collect(unused_for=MONTH)) == [unused.digest]
 
 
 def test_a_collection_with_a_fast_clock_takes_nothing_for_its_age(registry, shifted):
@@ -76,7 +75,7 @@ def test_a_collection_with_a_fast_clock_takes_nothing_for_its_age(registry, shif
     orphan = next(Path(registry.address).glob("chunks/*/*")) / ("0" * 32)
     orphan.write_bytes(b"x")
     late = Made(range(20, 28), key_of(registry))
-    with Upload(registry._connection.service, "default") as upload:
+    with registry.connection.publisher.upload("default") as upload:
         upload.send(late.artifact.chunks, late.load)
         shifted(400, "registry.collect(unused_for=timedelta(days=30), sweep=True)")
         upload.commit(late.artifact)
@@ -90,7 +89,7 @@ def test_a_fast_clock_does_not_move_the_times_of_other_commands(registry, shifte
         400,
         "registry.pull('first'); put(registry, range(10, 18))\n"
         "made = Made(range(30, 38), key_of(registry))\n"
-        "Upload(registry._connection.service, 'default').__enter__().send(made.artifact.chunks, made.load)\n"
+        "registry.connection.publisher.upload('default').__enter__().send(made.artifact.chunks, made.load)\n"
         "os._exit(0)",
     )
     later = put(registry, range(20, 28), "later")
@@ -99,7 +98,7 @@ def test_a_fast_clock_does_not_move_the_times_of_other_commands(registry, shifte
     registry.pull("first")
     assert sql(registry, "SELECT count(*) FROM reads") == [(2,)]
     age(registry, later, 40)
-    assert registry.collect(unused_for=MONTH).references == (f"default/{later.digest}",)
+    assert removed_by(registry.collect(unused_for=MONTH)) == [later.digest]
     # The killed upload holds its chunks for one more lease, and not for over a year.
     [(end,)] = sql(registry, "SELECT expires_at FROM sessions")
     assert end <= datetime.now(UTC).timestamp() + 600

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import kvgraft
-from tests.support.artifacts import chunk_file, flip_bit, matches, put, sql
+from tests.support.artifacts import chunk_file, flip_bit, matches, put, removed_by, sql
 
 WRITER = """
 import sys, kvgraft
@@ -65,7 +65,7 @@ def test_unused_for_goes_by_pulls_and_grafts_and_not_by_looks(registry):
     registry.verify(looked.digest)
     registry.pull(pulled.digest)
     assert matches(registry, grafted.tokens)
-    assert registry.collect(unused_for=timedelta(days=30)).references == (f"default/{looked.digest}",)
+    assert removed_by(registry.collect(unused_for=timedelta(days=30))) == [looked.digest]
 
 
 def test_the_sweep_has_a_grace_period_and_spares_a_store_that_is_not_its_own(registry, tmp_path):

@@ -7,7 +7,6 @@ import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from kvgraft.transfer.upload import Upload
 from tests.support.artifacts import Made, key_of, machine, put, sql
 
 
@@ -28,7 +27,7 @@ def test_encrypting_names_the_upload_that_it_waits_for(registry, monkeypatch):
     monkeypatch.setenv("KVGRAFT_MASTER_KEY", "master.key")
     put(registry, range(8))
     made = Made(range(10, 18), key_of(registry))
-    with Upload(registry._connection.service, "default") as silent:
+    with registry.connection.publisher.upload("default") as silent:
         silent._offer(made.artifact.chunks)
         with waiting("namespace", "encrypt", "default") as line:
             assert "waiting for 1 upload to default" in line
@@ -40,7 +39,7 @@ def test_encrypting_names_the_upload_that_it_waits_for(registry, monkeypatch):
 def test_erasing_waits_for_a_killed_upload_and_destroys_its_chunks(registry):
     put(registry, range(8), "secret")
     twin = Made(range(8), key_of(registry), machine("b"))
-    with Upload(registry._connection.service, "default") as killed:
+    with registry.connection.publisher.upload("default") as killed:
         killed.send(twin.artifact.chunks, twin.load)
         with waiting("erase", "secret", "--yes") as line:
             assert "waiting for unfinished uploads to default" in line

@@ -20,7 +20,6 @@ from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.manifest import Part, StateManifest, StoredStep, Tensor, Tokens
 from kvgraft.formats.reference import Reference
-from kvgraft.transfer.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
 
 
@@ -58,11 +57,11 @@ class Made:
         return codec.as_bytes(codec.encode(self.content[chunk], 1))
 
     def publish(self, registry, name=None):
-        connection = registry._connection
+        connection = registry.connection
         tag = name and Reference.parse(name, registry.namespace)
-        with Upload(connection.service, tag.namespace if tag else registry.namespace) as upload:
+        with connection.publisher.upload(tag.namespace if tag else registry.namespace) as upload:
             upload.send(self.artifact.chunks, self.load)
-            self.reply = connection.commit(upload, self.artifact, tag)
+            self.reply = connection.publisher.commit(upload, self.artifact, tag)
         return self
 
 
@@ -78,7 +77,7 @@ def signed(manifest, key):
 
 
 def key_of(registry):
-    return registry._connection.home.signing_key()
+    return registry.connection.home.signing_key()
 
 
 def put(registry, tokens, name=None, *, key=None, **options):
@@ -111,7 +110,9 @@ def writers(registry, count, first=1000):
 def search(registry, tokens, fingerprint=None):
     mine, tokens = fingerprint or machine(), list(tokens)
     steps = schedule.plan(mine.digest, [tokens], mine["step"])
-    return PrefixSearch(registry._connection, registry.namespace, mine, steps, schedule.opening([tokens]))
+    return PrefixSearch(
+        registry.connection.resolver, registry.namespace, mine, steps, schedule.opening([tokens])
+    )
 
 
 def matches(registry, tokens, fingerprint=None, most=None):
@@ -130,13 +131,18 @@ def prefix(segments, fingerprint=None):
 def want(registry, segments, fingerprint=None):
     """Post a prefix as a server would, and return its key."""
     request = pb.PostWantedRequest(namespace=registry.namespace, prefix=prefix(segments, fingerprint))
-    return registry._connection.service.call(request, pb.PostWantedResponse).key
+    return registry.connection.catalog.service.call(request, pb.PostWantedResponse).key
 
 
 def chunk_file(registry, chunk):
     """Where an embedded registry keeps a chunk."""
-    request = pb.LocateChunksRequest(namespace=registry.namespace, digests=[chunk.digest], can_encrypt=True)
-    return Path(registry._connection.service.call(request, pb.LocateChunksResponse).urls[chunk.digest])
+    return Path(
+        registry.connection.catalog.chunks.locate(registry.namespace, [chunk.digest]).urls[chunk.digest]
+    )
+
+
+def removed_by(collected):
+    return [removal.digest for removal in collected.removals]
 
 
 def files_holding(folder, *needles):
@@ -147,7 +153,7 @@ def files_holding(folder, *needles):
 
 def wait_for_cache(registry):
     """Until what a graft has fetched is in the local cache."""
-    registry._connection.cache.writer.submit(int).result()
+    registry.connection.resolver.cache.writer.submit(int).result()
 
 
 def flip_bit(path, at=-3):
@@ -165,7 +171,7 @@ def sql(registry, statement, *values):
 def attest(registry, made, key, claim):
     envelope = attestation.sign(key, made.digest, claim).envelope
     request = pb.AttestRequest(namespace=registry.namespace, digest=made.digest, attestations=[envelope])
-    registry._connection.service.call(request, pb.AttestResponse)
+    registry.connection.catalog.service.call(request, pb.AttestResponse)
 
 
 def set_policy(home, first_line):

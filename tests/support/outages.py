@@ -51,11 +51,11 @@ class Deployment(ExitStack):
             def strike():
                 stack.enter_context(self.broken(part, fault))
 
-            connection = worker._connection
-            honest = connection.source
+            connection = worker.registry.connection
+            honest = connection.resolver.source
 
             def source(*arguments):
-                del connection.source
+                del connection.resolver.source
                 strike()
                 return honest(*arguments)
 
@@ -64,5 +64,5 @@ class Deployment(ExitStack):
             elif part == "bucket":
                 self.links["bucket"].after(size // 2, strike)
             else:
-                connection.source = source
+                connection.resolver.source = source
             yield

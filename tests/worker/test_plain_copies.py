@@ -112,7 +112,7 @@ def test_deposit_from_takes_the_flag(registry, cli, model_folder):
 def test_a_copy_does_not_shed_a_dispute(registry):
     made = put(registry, ids(12), "doc")
     witness = SigningKey()
-    registry.trust(witness.id.pem())
+    registry.keys.trust(witness.id.pem())
     attest(registry, made, witness, Dispute(step=0, key=made.steps[0].key, tensor="x"))
     with kvgraft.connect("./other") as other:
         other.signers.register(key_of(registry).id, "builder")

@@ -16,7 +16,7 @@ def test_a_refused_worker_empties_its_memory_once_and_its_disk(serve, make_worke
         stored = make_worker(model, registry=admin).deposit([secret], "secret")
         token = admin.tokens.create("reader", read="default")
         with kvgraft.connect(replica.address, token=token.secret) as registry:
-            registry.trust(key_of(admin).id.pem())
+            registry.keys.trust(key_of(admin).id.pem())
             worker = make_worker(model, registry=registry)
             assert [worker.prefill([secret, [1]]).grafted for _ in range(3)] == [48] * 3
             wait_for_cache(registry)

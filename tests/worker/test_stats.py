@@ -8,7 +8,7 @@ import pytest
 
 import kvgraft
 from kvgraft.base import units
-from kvgraft.connection import tally
+from kvgraft.connection import usage
 from kvgraft.connection.misses import MissReason
 from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.keys import SigningKey
@@ -63,7 +63,7 @@ def test_the_counts_are_the_workloads_across_replicas_and_restarts(serve, postgr
 
 
 def test_a_report_whose_answer_is_lost_is_sent_again_by_itself_and_counted_once(registry, monkeypatch):
-    service, sent = registry._connection.service, []
+    service, sent = registry.connection.catalog.service, []
 
     def call(request, *more, send=service.call, **options):
         reply = send(request, *more, **options)
@@ -74,8 +74,8 @@ def test_a_report_whose_answer_is_lost_is_sent_again_by_itself_and_counted_once(
         return reply
 
     monkeypatch.setattr(service, "call", call)
-    monkeypatch.setattr(tally, "_REPORT_SECONDS", 0.01)
-    registry._connection.tally.miss("default", machine().digest, MISS)
+    monkeypatch.setattr(usage, "_REPORT_SECONDS", 0.01)
+    registry.connection.usage.miss("default", machine().digest, MISS)
     wait_until(lambda: len(sent) == 2)
     assert registry.stats()[0].misses == {"nothing stored": 1} and sent[0] == sent[1]
 
@@ -83,9 +83,7 @@ def test_a_report_whose_answer_is_lost_is_sent_again_by_itself_and_counted_once(
 def test_a_program_that_never_closes_its_registry_reports_as_it_ends_unless_that_is_off(
     registry, monkeypatch
 ):
-    code = (
-        f"import kvgraft; kvgraft.connect()._connection.tally.hit('default', '{machine().digest}', None, 5)"
-    )
+    code = f"import kvgraft; kvgraft.connect().connection.usage.hit('default', '{machine().digest}', None, 5)"
     for setting in ("on", "off"):
         monkeypatch.setenv("KVGRAFT_STATS", setting)
         subprocess.run([sys.executable, "-c", code], check=True)
@@ -96,8 +94,8 @@ def test_use_is_counted_from_a_day_on_keeps_an_artifact_and_expires(registry):
     made = put(registry, range(4))
     sql(registry, "UPDATE artifacts SET used_at = 0")
     for days in (396, 5):
-        registry._connection.tally.hit("default", machine().digest, made.artifact, 4)
-        registry._connection.tally.send()
+        registry.connection.usage.hit("default", machine().digest, made.artifact, 4)
+        registry.connection.usage.send()
         sql(registry, f"UPDATE daily_use SET day = day - {days}")
     assert [registry.stats(since=datetime.now(UTC) - timedelta(days))[0].hits for days in (4, 5, 500)] == [
         0,
@@ -187,7 +185,7 @@ def test_a_report_of_more_saved_tokens_than_there_were_is_refused(registry):
     report = pb.ReportUseRequest(namespace="default", id="0" * 32)
     report.prompts.add(fingerprint=machine().digest, total=10, from_memory=6, from_registry=5)
     with pytest.raises(kvgraft.InvalidInput, match="more tokens that were not computed than prompt tokens"):
-        registry._connection.service.call(report, pb.ReportUseResponse)
+        registry.connection.catalog.service.call(report, pb.ReportUseResponse)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from typing import Any, Self, cast
 import kvgraft
 from kvgraft.base import files, limits
 from kvgraft.base.digest import Digest
-from kvgraft.connection.connection import Target
+from kvgraft.connection.resolver import Target
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Source
@@ -56,7 +56,7 @@ class Worker:
         renderer: ChatRenderer | None = None,
     ) -> None:
         self.registry = registry
-        self._connection = registry._connection
+        self._connection = registry.connection
         self._namespace = registry.namespace
         self._tokenizer = tokenizer
         self._runner = runner
@@ -112,8 +112,8 @@ class Worker:
         request = transformers.Request(
             str(model), revision, adapter, dtype, device, threads, attention, reserve, align_weights
         )
-        engine, tokenizer = transformers.load(request, registry._connection.home.weights)
-        known_models.note_path(registry._connection.home, str(model))
+        engine, tokenizer = transformers.load(request, registry.connection.home.weights)
+        known_models.note_path(registry.connection.home, str(model))
         return cls._grafting(engine, tokenizer, registry, step)
 
     @classmethod
@@ -130,8 +130,8 @@ class Worker:
         """Load a GGUF file. Given a `llama_cpp.Llama`, its file is loaded, by default with its settings."""
         registry = connected(registry)
         request = llama.Request.of(model, device, threads, flash_attention, check_step(step))
-        engine, tokenizer = llama.load(request, registry._connection.home.weights)
-        known_models.note_path(registry._connection.home, request.path)
+        engine, tokenizer = llama.load(request, registry.connection.home.weights)
+        known_models.note_path(registry.connection.home, request.path)
         return cls._grafting(engine, tokenizer, registry, step)
 
     @staticmethod
@@ -146,7 +146,7 @@ class Worker:
         registry = connected(registry)
         engine, tokenizer, renderer, step = vllm.start(config, model, step)
         if model:
-            known_models.note_path(registry._connection.home, model)
+            known_models.note_path(registry.connection.home, model)
         return Worker(WholeStepRunner(engine, step), tokenizer, registry, renderer)
 
     @property
@@ -251,8 +251,8 @@ class Worker:
         A prompt from an encrypted namespace goes only to another such, unless `plain` allows it.
         """
         require_functions(progress=progress)
-        resolved = latest(self._connection.resolve(target))
-        trusted = self._connection.check(resolved)
+        resolved = latest(self._connection.resolver.resolve(target))
+        trusted = self._connection.verifier.check(resolved)
         tag = None if name is None else Reference.parse_tag(name, self.registry.namespace)
         if resolved.tag and tag in (None, same := Reference.parse(str(target), self.registry.namespace)):
             tag = replace(same, rebuilt_from=resolved.edition)
@@ -262,7 +262,7 @@ class Worker:
         return self._deposit(self._renewed(resolved), tag, trusted.claim.sources, progress)
 
     def _renewed(self, resolved: ArtifactWithSource) -> Prompt:
-        stored = contexts.prompt_of(self._connection.checked(resolved), self._tokenizer)
+        stored = contexts.prompt_of(self._connection.verifier.checked(resolved), self._tokenizer)
         return dates.renewed(stored, self._tokenizer, self._chats.now())
 
     def replay(
@@ -284,7 +284,9 @@ class Worker:
         old, cutoff = KeyId(adopt) if adopt else None, before.timestamp() if before else None
         with self._runner.working(signing=True):
             self._runner.probe_before_signing()
-            resolved = self._connection.resolve_for(reference, self._runner.fingerprint, trusted=False)
+            resolved = self._connection.resolver.resolve_for(
+                reference, self._runner.fingerprint, trusted=False
+            )
             return replay.replay(self._connection, self._runner, resolved, old, cutoff, progress)
 
     def prefill(

@@ -68,7 +68,7 @@ def gc(
     verb = "Would remove" if dry_run else "Removed"
     counts = [output.counted(done.artifacts, "artifact"), output.counted(done.chunks, "chunk")]
     counts += [output.counted(done.orphans, "orphan")] * sweep
-    lines = [f"{verb} {reference}" for reference in done.references]
+    lines = []
     if done.removals:
         said = {"keep-last": f"not among the last {keep_last}", "unused-for": f"unused for {unused_for}"}
         header = ("ARTIFACT", "TAGS", "CREATED", "LAST USED", "SIZE", "RULE")

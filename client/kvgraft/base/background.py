@@ -60,7 +60,7 @@ class Periodic:
         self._name = name
         self._do_round = do_round
         self._loop = PerProcess(_Loop)
-        self._is_closed = False
+        self.is_closed = False
 
     @property
     def is_running(self) -> bool:
@@ -71,20 +71,20 @@ class Periodic:
         loop = self._loop.get()
         with loop.lock:
             loop.is_wanted_again = True
-            if loop.running is None and not self._is_closed:
+            if loop.running is None and not self.is_closed:
                 loop.running = start(partial(self._run, loop, first_pause), self._name)
 
     def wake(self) -> None:
         """Cut the current or the next pause short."""
         self._loop.get().woken.set()
 
-    def close(self, *, wait: float = 0) -> None:
-        """Begin no more rounds, and wait up to `wait` seconds for one that is under way."""
-        self._is_closed = True
+    def close(self, *, wait: float | None = 0) -> None:
+        """Begin no more rounds, and wait up to `wait` seconds for one under way. None has no limit."""
+        self.is_closed = True
         self.wake()
         loop = self._loop.get()
         running = loop.running
-        if wait and running and loop.thread_id != threading.get_ident():
+        if wait != 0 and running and loop.thread_id != threading.get_ident():
             futures.wait([running], wait)
 
     def _run(self, loop: _Loop, first_pause: float) -> None:
@@ -96,13 +96,13 @@ class Periodic:
             loop.is_wanted_again = False
             next_pause = self._round()
             with loop.lock:
-                if self._is_closed or (next_pause is None and not loop.is_wanted_again):
+                if self.is_closed or (next_pause is None and not loop.is_wanted_again):
                     loop.running = None
                     return
             pause = first_pause if next_pause is None else next_pause
 
     def _round(self) -> float | None:
-        if self._is_closed:
+        if self.is_closed:
             return None
         try:
             return self._do_round()

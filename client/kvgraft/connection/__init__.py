@@ -1,1 +1,1 @@
-"""Finding artifacts in a registry, and checking its answers against this machine's trust."""
+"""The parts of an open registry: what is trusted, where an artifact is, and how one is published."""

@@ -11,12 +11,12 @@ from cachetools import LRUCache
 
 from kvgraft.base import limits
 from kvgraft.base.digest import Digest
-from kvgraft.connection.watch import StoredKeys, View, Watch
+from kvgraft.catalog import Catalog
+from kvgraft.catalog.lookups import PrefixQuery, PrefixReply
+from kvgraft.connection.usage import UsageReporter
+from kvgraft.connection.watch import StoredKeys, View
 from kvgraft.errors import IntegrityError
-from kvgraft.formats import manifest
 from kvgraft.formats.artifact import Artifact
-from kvgraft.rpc.service import Service, miss_kind
-from kvgraft.v1 import registry_pb2 as pb
 
 _HELD_BYTES = 32 * limits.MIB
 _MOST_OFFERED = 4
@@ -24,7 +24,9 @@ _MOST_OFFERED = 4
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    reply: pb.LookupPrefixResponse
+    """A lookup's reply, and the artifact that it stands for."""
+
+    reply: PrefixReply
     found: Artifact | IntegrityError | None
     """Well formed and signed, or why not. It may not be trusted."""
 
@@ -33,128 +35,161 @@ def _size(artifact: Artifact) -> int:
     return len(artifact.data) + sum(len(found.envelope) for found in artifact.attestations)
 
 
-def _depth(request: pb.LookupPrefixRequest, stored: StoredKeys | None) -> int:
-    """A number of steps that no match can exceed. So the steps after them do not affect the answer."""
+class HeldArtifacts:
+    """The artifacts that lookups have lately found, which the registry then need not send again."""
 
-    def is_missing(key: str) -> bool:
-        raw = bytes.fromhex(key.partition(":")[2])
-        return stored is not None and not any(manifest.index_key(raw, f) in stored for f in request.formats)
-
-    return bisect_left(request.step_keys, True, key=is_missing)
-
-
-def _question(request: pb.LookupPrefixRequest, depth: int, opening: str) -> bytes:
-    """A step's key stands for all before it. The opening matters only to a miss."""
-    last = request.step_keys[depth - 1] if depth else ""
-    trust = list(request.depositors), list(request.replayers), request.replays
-    return sha256(repr((last, opening, trust, list(request.formats), request.page_token)).encode()).digest()
-
-
-class Answers:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._held: LRUCache[str, Artifact] = LRUCache(_HELD_BYTES, _size)
+        self._by_digest: LRUCache[str, Artifact] = LRUCache(_HELD_BYTES, _size)
         self._by_step: WeakValueDictionary[str, Artifact] = WeakValueDictionary()
 
-    def forget(self) -> None:
-        """Drop the artifacts that are held. No remembered hit can be used without its artifact."""
+    def get(self, digest: str) -> Artifact | None:
         with self._lock:
-            self._held.clear()
-            self._by_step.clear()
+            return self._by_digest.get(digest)
 
-    def get(self, request: pb.LookupPrefixRequest, watch: Watch | None, *, fail_fast: bool) -> Answer:
-        view = watch.view() if watch else None
-        if not (watch and view):
-            return self._ask(request, fail_fast)
-        depth = _depth(request, view.keys)
-        if answer := self._remembered(request, view, depth):
-            self._count(watch, request, answer)
-            return answer
-        # If the namespace changes meanwhile, this view is dropped, and the answer with it.
-        answer = self._ask(request, fail_fast)
-        if not isinstance(answer.found, IntegrityError) and answer.reply.matched_steps <= depth:
-            kept = _by_digest(answer.reply, answer.found) if answer.found else answer.reply
-            with view.lock:
-                view.answers[_question(request, depth, "" if answer.found else request.opening)] = kept
-        return answer
-
-    def _remembered(self, request: pb.LookupPrefixRequest, view: View, depth: int) -> Answer | None:
-        if not depth and view.keys is not None and Digest(request.opening).raw not in view.keys:
-            return Answer(pb.LookupPrefixResponse(), None)
-        with view.lock:
-            replies = (view.answers.get(_question(request, depth, each)) for each in ("", request.opening))
-            reply = next((reply for reply in replies if reply is not None), None)
-        if reply is None or not reply.held_manifest:
-            return None if reply is None else Answer(reply, None)
+    def likeliest_for(self, step_keys: Sequence[str]) -> dict[str, Artifact]:
+        """Return the few that share the most steps with a prompt, by digest."""
+        found: dict[str, Artifact] = {}
         with self._lock:
-            held = self._held.get(reply.held_manifest)
-        same = held and {found.digest for found in held.attestations} == {*reply.held_attestations}
-        return Answer(reply, held) if same else None
+            if not step_keys or step_keys[0] not in self._by_step:
+                return found
+            for key in reversed(step_keys):
+                artifact = self._by_step.get(key)
+                if artifact and len(found) < _MOST_OFFERED:
+                    found[artifact.digest] = artifact
+        return found
 
-    def _count(self, watch: Watch, request: pb.LookupPrefixRequest, answer: Answer) -> None:
-        if isinstance(found := answer.found, Artifact) and found.kind == "state":
-            steps = found.state.steps[: answer.reply.matched_steps]
-            size = sum(chunk.size for step in steps for part in step.parts for chunk in part)
-            if not request.page_token:
-                watch.count("hit", sum(step.tokens for step in steps), size)
-            watch.used(found.digest)
-        elif not request.page_token:
-            watch.count(miss_kind(answer.reply))
-
-    def _ask(self, request: pb.LookupPrefixRequest, fail_fast: bool) -> Answer:
-        offered = self._likely(request.step_keys)
-        envelopes = {found.digest: found.envelope for each in offered.values() for found in each.attestations}
-        request.held[:] = [*offered, *envelopes][: limits.BATCH]
-        reply = self._service.call(request, pb.LookupPrefixResponse, fail_fast=fail_fast)
-        if not reply.HasField("artifact"):
-            return Answer(reply, None)
-        try:
-            artifact = _whole(reply, offered, envelopes)
-        except IntegrityError as error:
-            return Answer(reply, error)
-        self._keep(artifact, 0 if request.page_token else reply.matched_steps)
-        return Answer(reply, artifact)
-
-    def _likely(self, keys: Sequence[str]) -> dict[str, Artifact]:
-        """Of the artifacts that are held, those that share the most with a prompt."""
-        offered: dict[str, Artifact] = {}
-        with self._lock:
-            for key in reversed(keys if keys and keys[0] in self._by_step else ()):
-                if (artifact := self._by_step.get(key)) and len(offered) < _MOST_OFFERED:
-                    offered[artifact.digest] = artifact
-        return offered
-
-    def _keep(self, artifact: Artifact, depth: int) -> None:
+    def add(self, artifact: Artifact, matched_steps: int) -> None:
+        """Hold an artifact that the registry gave as its best for so many steps."""
         if artifact.kind != "state" or _size(artifact) > _HELD_BYTES:
             return
         keys = [step.key for step in artifact.state.steps]
         with self._lock:
-            if self._held.get(artifact.digest) is not artifact:
-                self._held[artifact.digest] = artifact
+            if self._by_digest.get(artifact.digest) is not artifact:
+                self._by_digest[artifact.digest] = artifact
                 self._by_step.update(dict.fromkeys(keys, artifact))
             # Where several share a step, the registry gives the same one again.
-            self._by_step.update(dict.fromkeys(keys[:depth][-1:], artifact))
+            for last_matched in keys[:matched_steps][-1:]:
+                self._by_step[last_matched] = artifact
+
+    def clear(self) -> None:
+        """Drop them all. No remembered hit can be used without its artifact."""
+        with self._lock:
+            self._by_digest.clear()
+            self._by_step.clear()
 
 
-def _whole(
-    reply: pb.LookupPrefixResponse, offered: dict[str, Artifact], held: dict[Digest, bytes]
-) -> Artifact:
-    """What the registry sent, with what it left out."""
+class Answers:
+    """Answers lookups. While a namespace is watched, a question that was asked before is not sent again."""
+
+    def __init__(self, catalog: Catalog, held: HeldArtifacts, usage: UsageReporter) -> None:
+        self._catalog = catalog
+        self._held = held
+        self._usage = usage
+
+    def get(self, query: PrefixQuery, view: View | None, *, fail_fast: bool) -> Answer:
+        """Answer from the view of a watch if that is possible, and otherwise ask the registry."""
+        if view is None:
+            return self._ask(query, fail_fast)
+        depth = _greatest_depth(query, view.keys)
+        if answer := self._remembered(query, view, depth):
+            self._count(query, answer)
+            return answer
+        # If the namespace changes meanwhile, this view is dropped, and the answer with it.
+        answer = self._ask(query, fail_fast)
+        if answer.reply.matched_steps <= depth:
+            _remember(query, view, depth, answer)
+        return answer
+
+    def _remembered(self, query: PrefixQuery, view: View, depth: int) -> Answer | None:
+        if not depth and view.keys is not None and Digest(query.opening).raw not in view.keys:
+            return Answer(PrefixReply(), None)
+        with view.lock:
+            reply = view.answers.get(_question(query, depth, opening=""))
+            if reply is None:
+                reply = view.answers.get(_question(query, depth, query.opening))
+        if reply is None:
+            return None
+        if not reply.is_hit:
+            return Answer(reply, None)
+        held = self._held.get(reply.held_manifest)
+        if held and {found.digest for found in held.attestations} == {*reply.held_attestations}:
+            return Answer(reply, held)
+        return None
+
+    def _count(self, query: PrefixQuery, answer: Answer) -> None:
+        """Count what the registry would have counted, had the lookup been sent."""
+        found = answer.found
+        is_first_page = not query.page_token
+        if isinstance(found, Artifact) and found.kind == "state":
+            if is_first_page:
+                steps = found.state.steps[: answer.reply.matched_steps]
+                tokens = sum(step.tokens for step in steps)
+                size = sum(chunk.size for step in steps for part in step.parts for chunk in part)
+                self._usage.unsent_lookup(query.namespace, "hit", tokens, size)
+            self._usage.record_use(query.namespace, found.digest)
+        elif is_first_page:
+            self._usage.unsent_lookup(query.namespace, answer.reply.miss_kind)
+
+    def _ask(self, query: PrefixQuery, fail_fast: bool) -> Answer:
+        offered = self._held.likeliest_for(query.step_keys)
+        envelopes = {found.digest: found.envelope for each in offered.values() for found in each.attestations}
+        held = [*offered, *envelopes][: limits.BATCH]
+        reply = self._catalog.lookups.find(query, held, fail_fast=fail_fast)
+        if not reply.is_hit:
+            return Answer(reply, None)
+        try:
+            artifact = _completed(reply, offered, envelopes)
+        except IntegrityError as error:
+            return Answer(reply, error)
+        self._held.add(artifact, 0 if query.page_token else reply.matched_steps)
+        return Answer(reply, artifact)
+
+
+def _greatest_depth(query: PrefixQuery, stored: StoredKeys | None) -> int:
+    """Return a number of steps that no match can exceed. The steps after them do not affect the answer."""
+    if stored is None:
+        return len(query.step_keys)
+
+    def is_missing(key: str) -> bool:
+        return bytes.fromhex(key.removeprefix("sha256:")) not in stored
+
+    return bisect_left(query.step_keys, True, key=is_missing)
+
+
+def _question(query: PrefixQuery, depth: int, opening: str) -> bytes:
+    """Hash all that decides a lookup's answer. A step's key stands for all the steps before it."""
+    last_key = query.step_keys[depth - 1] if depth else ""
+    decisive = (last_key, opening, query.depositors, query.replayers, query.replays, query.page_token)
+    return sha256(repr(decisive).encode()).digest()
+
+
+def _remember(query: PrefixQuery, view: View, depth: int, answer: Answer) -> None:
+    if isinstance(answer.found, IntegrityError):
+        return
+    if answer.found is None:
+        # The opening decides how a miss is explained.
+        question = _question(query, depth, query.opening)
+        reply = answer.reply
+    else:
+        question = _question(query, depth, opening="")
+        reply = PrefixReply(
+            matched_steps=answer.reply.matched_steps,
+            next_page_token=answer.reply.next_page_token,
+            is_hit=True,
+            held_manifest=answer.found.digest,
+            held_attestations=[found.digest for found in answer.found.attestations],
+        )
+    with view.lock:
+        view.answers[question] = reply
+
+
+def _completed(reply: PrefixReply, offered: dict[str, Artifact], held: dict[Digest, bytes]) -> Artifact:
+    """Put together what the registry sent and what it left out."""
     known = offered.get(reply.held_manifest)
     if (reply.held_manifest and not known) or not held.keys() >= {*reply.held_attestations}:
         raise IntegrityError("the registry left out part of an artifact that this client does not hold")
-    envelopes = [*(held[Digest(digest)] for digest in reply.held_attestations), *reply.artifact.attestations]
+    envelopes = [*(held[Digest(digest)] for digest in reply.held_attestations), *reply.attestations]
     if known and {found.envelope for found in known.attestations} == {*envelopes}:
         return known
-    data = known.data if known else reply.artifact.manifest
-    return Artifact.received(pb.Artifact(manifest=data, attestations=envelopes))
-
-
-def _by_digest(reply: pb.LookupPrefixResponse, artifact: Artifact) -> pb.LookupPrefixResponse:
-    return pb.LookupPrefixResponse(
-        matched_steps=reply.matched_steps,
-        next_page_token=reply.next_page_token,
-        held_manifest=artifact.digest,
-        held_attestations=[found.digest for found in artifact.attestations],
-    )
+    return Artifact.received(known.data if known else reply.manifest, envelopes)

@@ -14,13 +14,12 @@ from pathlib import Path
 
 from kvgraft.base import files, limits
 from kvgraft.base.digest import Digest
+from kvgraft.catalog import Catalog
 from kvgraft.config.clock import Moment, age_of
 from kvgraft.config.home import Home
 from kvgraft.errors import KvgraftError, StorageError
 from kvgraft.formats import attestation
 from kvgraft.formats.attestation import Attestation, Delegation, delegation_id
-from kvgraft.rpc.service import Service
-from kvgraft.v1 import registry_pb2 as pb
 
 FRESH_SECONDS = 30
 
@@ -34,18 +33,21 @@ def _valid(envelopes: Iterable[bytes], namespace: str) -> Iterator[Attestation[D
                 yield found
 
 
-class Delegations:
-    def __init__(self, service: Service, home: Home, folder: Path) -> None:
-        self._service, self._home, self._folder = service, home, folder
+class KnownDelegations:
+    """The best delegation that this home has seen from each root to each key, by namespace."""
+
+    def __init__(self, catalog: Catalog, home: Home, folder: Path) -> None:
+        self._catalog = catalog
+        self._home = home
+        self._folder = folder
         self._lock = threading.Lock()
         self._known: dict[str, Sequence[Attestation[Delegation]]] = {}
         self._asked_at: dict[str, Moment] = {}
 
     def listed(self, namespace: str, *, fail_fast: bool = False) -> list[Attestation[Delegation]]:
         """As the registry has them now."""
-        request = pb.ListDelegationsRequest(namespace=namespace)
-        reply = self._service.call(request, pb.ListDelegationsResponse, fail_fast=fail_fast)
-        return list(_valid(reply.attestations[: limits.TRUSTED_KEYS], namespace))
+        envelopes = self._catalog.signers.delegations(namespace, fail_fast=fail_fast)
+        return list(_valid(envelopes[: limits.TRUSTED_KEYS], namespace))
 
     def _path(self, namespace: str) -> Path:
         return self._folder / f"{Digest.of(namespace.encode()).hex[:16]}.delegations"
@@ -64,7 +66,7 @@ class Delegations:
 
     def refresh(self, namespace: str, older_than: float) -> bool:
         """Returns whether there is news. A delegate is never forgotten, since its disputes still count."""
-        if age_of(self._asked_at.get(namespace)) < older_than and not self._service.local:
+        if age_of(self._asked_at.get(namespace)) < older_than and not self._catalog.is_embedded:
             return False
         self._asked_at[namespace], listed = Moment.now(), []
         with suppress(KvgraftError):  # Those that are known still have their own expiry.

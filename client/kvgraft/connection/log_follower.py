@@ -10,8 +10,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from kvgraft.base import canonical, files, limits
+from kvgraft.base import canonical, files
 from kvgraft.base.digest import Digest
+from kvgraft.catalog import Catalog
+from kvgraft.catalog.log import RawEntry
 from kvgraft.config import clock
 from kvgraft.config.clock import Moment, age_of
 from kvgraft.config.home import Home
@@ -32,10 +34,8 @@ from kvgraft.formats import checkpoint, log_format, merkle
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.checkpoint import Checkpoint
 from kvgraft.formats.keys import KeyId
-from kvgraft.formats.log_format import Entry, Inclusion, Proven, Receipt
-from kvgraft.rpc.service import Service, UnknownCall
+from kvgraft.formats.log_format import Entry, Inclusion, Receipt
 from kvgraft.trust.notices import Notices
-from kvgraft.v1 import registry_pb2 as pb
 
 POLL_SECONDS = 30
 _WATCHED_POLL_SECONDS = 600
@@ -73,8 +73,8 @@ def is_pinned(home: Home, inclusion: Inclusion) -> bool:
 class LogFollower:
     """One registry's log, as this process follows it: when each namespace was read, and what is due."""
 
-    def __init__(self, service: Service, home: Home, folder: Path) -> None:
-        self._service = service
+    def __init__(self, catalog: Catalog, home: Home, folder: Path) -> None:
+        self._catalog = catalog
         self._home, self._memory = home, home.logs
         self._folder = folder
         self._readings = Readings(folder)
@@ -129,7 +129,7 @@ class LogFollower:
         longest = longest_offline.total_seconds() if longest_offline is not None else None
         overdue = longest is not None and age >= longest and self._age(namespace, known) >= longest
         news = unread and (watched or notices > self._notices_tried[namespace])
-        if not (self._service.local or due or overdue or news or self.doubt(namespace, known)):
+        if not (self._catalog.is_embedded or due or overdue or news or self.doubt(namespace, known)):
             return
         try:
             self.sync(namespace, fail_fast=True)
@@ -153,11 +153,11 @@ class LogFollower:
         known = self.known()
         age = self._age(namespace, known)
         if age < math.inf:
-            said = f"the last checkpoint of {self._service.address} is {timedelta(seconds=int(age))} old"
+            said = f"the last checkpoint of {self._catalog.address} is {timedelta(seconds=int(age))} old"
         elif known.cursor(namespace).read_at:
-            said = f"the last checkpoint of {self._service.address} is dated in the future, of unknown age"
+            said = f"the last checkpoint of {self._catalog.address} is dated in the future, of unknown age"
         else:
-            said = f"the log of {self._service.address} has never been read"
+            said = f"the log of {self._catalog.address} has never been read"
         if longest_offline is not None and age >= longest_offline.total_seconds():
             # The next call must not pass for one between two polls.
             self._tried_at.pop(namespace, None)
@@ -168,14 +168,13 @@ class LogFollower:
 
     def offered(self, namespace: str, known: int = 0, *, fail_fast: bool = False) -> Offered:
         """What the registry says of its log. Nothing is pinned."""
-        request = pb.GetCheckpointRequest(namespace=namespace, known_size=known)
-        reply = self._service.call(request, pb.GetCheckpointResponse, fail_fast=fail_fast)
+        reply = self._catalog.log.checkpoint(namespace, known, fail_fast=fail_fast)
         try:
             key = KeyId(reply.log_key)
         except InvalidInput:
-            raise IntegrityError(f"the registry {self._service.address} gave a malformed log key") from None
-        registry_time = reply.now if math.isfinite(reply.now) else 0
-        return Offered(key, checkpoint.verify(reply.checkpoint, key), list(reply.consistency), registry_time)
+            raise IntegrityError(f"the registry {self._catalog.address} gave a malformed log key") from None
+        registry_time = reply.registry_time if math.isfinite(reply.registry_time) else 0
+        return Offered(key, checkpoint.verify(reply.note, key), list(reply.consistency), registry_time)
 
     def sync(self, namespace: str, *, fail_fast: bool = False) -> tuple[KeyId, Checkpoint]:
         """Advance to the registry's checkpoint. The first one that is seen pins the log's key."""
@@ -186,7 +185,7 @@ class LogFollower:
         # is, so the two can never each accept another continuation.
         while True:
             known = self.known()
-            if known.pin_lost and not self._service.local:
+            if known.pin_lost and not self._catalog.is_embedded:
                 raise IntegrityError(f"{known.damage}, and with it the log's pinned key: {IF_PIN_LOST}")
             start = max(known.cursor(namespace), cursor, key=lambda found: found.size)
             key, head, _, registry_time = self._next_checkpoint(known.position, namespace, fail_fast)
@@ -200,7 +199,7 @@ class LogFollower:
                 break
             position = Position(1, key, head.note, {namespace: cursor})
             if self._memory.advance(self._folder.name, known, position, news):
-                if not self._service.local:
+                if not self._catalog.is_embedded:
                     self._readings.save(namespace, reading)
                 break
         self._memory.settle(self._folder.name, namespace, head.size, last_notice)
@@ -217,14 +216,14 @@ class LogFollower:
         if not known.position or known.damage or head.size != before.size or not before.read_at:
             return False
         # The time is kept for when the registry cannot be reached, and an embedded one always can.
-        return self._service.local or clock.since(before.read_at) < POLL_SECONDS
+        return self._catalog.is_embedded or clock.since(before.read_at) < POLL_SECONDS
 
     def _purge(self, key: KeyId, namespace: str, entries: Sequence[Entry]) -> None:
         """A leaf says where something was erased, encrypted or destroyed, even without its body."""
         if scopes := {entry.leaf.scope for entry in entries if entry.leaf.event == log_format.NOTICE}:
             folders, read = purging.aliases(self._home, self._folder, key)
             if concerned := [name for name in {namespace, *read} if log_format.scope(name) in scopes]:
-                purging.purge(self._service, self._home, folders, concerned)
+                purging.purge(self._catalog, self._home, folders, concerned)
 
     def _read_notices(
         self, namespace: str, head: Checkpoint, cursor: Cursor, fail_fast: bool
@@ -233,9 +232,9 @@ class LogFollower:
         start, edge, entries, listed = cursor.size, list(cursor.edge), list[Entry](), None
         chain = self._chain[1] if self._chain[0] == start else None
         if head.size - start > (_LONGEST_WALK if start else _LONGEST_FIRST_WALK):
-            with suppress(UnknownCall):
-                if listed := self._listed_notices(namespace, head, fail_fast):
-                    start, edge, entries, chain = listed
+            listed = self._listed_notices(namespace, head, fail_fast)
+        if listed:
+            start, edge, entries, chain = listed
         walk = self.walk(
             namespace,
             head,
@@ -253,23 +252,22 @@ class LogFollower:
         self, namespace: str, head: Checkpoint, fail_fast: bool
     ) -> tuple[int, list[bytes], list[Entry], Digest] | None:
         """A late leaf's index and edge, the notices before it, and their chain. Not yet proven."""
-        request = pb.ReadNoticesRequest(namespace=namespace, size=head.size)
-        entries, chain = [], log_format.NO_NOTICES
-        while (reply := self._service.call(request, pb.ReadNoticesResponse, fail_fast=fail_fast)).entries:
+        entries, chain, start = [], log_format.NO_NOTICES, 0
+        while (reply := self._catalog.log.notices(namespace, start, head.size, fail_fast=fail_fast)).entries:
             for message in reply.entries:
-                if not request.start <= message.index < min(reply.index, head.size):
-                    raise IntegrityError(f"the registry {self._service.address} lists notices out of order")
+                if not start <= message.index < min(reply.leaf_index, head.size):
+                    raise IntegrityError(f"the registry {self._catalog.address} lists notices out of order")
                 entries.append(_parsed(message, namespace, notices_only=True))
-                chain, request.start = (
-                    log_format.chained(chain, message.index, message.leaf),
-                    message.index + 1,
-                )
-        if not reply.index:
+                chain = log_format.chained(chain, message.index, message.leaf)
+                start = message.index + 1
+        if not reply.leaf_index:
             return None
-        sound = reply.index < head.size and merkle.fits(merkle.subtrees((0, reply.index)), reply.edge)
+        sound = reply.leaf_index < head.size and merkle.fits(
+            merkle.subtrees((0, reply.leaf_index)), reply.edge
+        )
         if not sound:
-            raise IntegrityError(f"the registry {self._service.address} gave a malformed place in its log")
-        return reply.index, list(reply.edge), entries, chain
+            raise IntegrityError(f"the registry {self._catalog.address} gave a malformed place in its log")
+        return reply.leaf_index, list(reply.edge), entries, chain
 
     def _next_checkpoint(self, state: Position | None, namespace: str, fail_fast: bool) -> Offered:
         known = state.head() if state else None
@@ -283,7 +281,7 @@ class LogFollower:
         elif known and known.size and not merkle.extends(known.root, known.size, head.root, head.size, proof):
             problem = f"has shown two histories: it does not continue the {known.size} entries seen before"
         if problem:
-            raise IntegrityError(f"the log of {self._service.address} {problem}; {_IF_RESTORED}")
+            raise IntegrityError(f"the log of {self._catalog.address} {problem}; {_IF_RESTORED}")
         return offered
 
     def walk(
@@ -306,13 +304,12 @@ class LogFollower:
         chain, false_at = chain if start else log_format.NO_NOTICES, None
         size = start
         while size < head.size:
-            request = pb.ReadLogRequest(
-                namespace=namespace, start=size, end=head.size, notices_only=notices_only
+            page = self._catalog.log.entries(
+                namespace, size, head.size, notices_only=notices_only, fail_fast=fail_fast
             )
-            page = self._service.call(request, pb.ReadLogResponse, fail_fast=fail_fast).entries
-            for message in page or [pb.LogEntry(index=head.size)]:
+            for message in page or [RawEntry(head.size, b"", b"")]:
                 if message.index != size or size >= head.size:
-                    raise IntegrityError(f"log entry {size} was removed from {self._service.address}")
+                    raise IntegrityError(f"log entry {size} was removed from {self._catalog.address}")
                 entry = _parsed(message, namespace, notices_only)
                 claimed = entry.leaf.notices
                 if chain and claimed != chain and (claimed or (vouched and size == start)):
@@ -329,7 +326,7 @@ class LogFollower:
             )
         if false_at is not None:
             raise IntegrityError(
-                f"the log of {self._service.address} hides a revocation, retirement or dispute: those before "
+                f"the log of {self._catalog.address} hides a revocation, retirement or dispute: those before "
                 f"entry {false_at} are not the ones that it vouches for"
             )
         self._chain = size, chain
@@ -337,14 +334,7 @@ class LogFollower:
     def receipt(self, namespace: str, attestations: Sequence[Digest]) -> Receipt:
         """Proofs for those of these attestations that the log has, against a checkpoint that was checked."""
         key, head = self.sync(namespace)
-        proven = []
-        for at in range(0, len(attestations), limits.BATCH):
-            request = pb.ProveInclusionRequest(
-                namespace=namespace, size=head.size, attestations=attestations[at : at + limits.BATCH]
-            )
-            for found in self._service.call(request, pb.ProveInclusionResponse).proofs:
-                leaf, body = (data.decode(errors="replace") for data in (found.entry.leaf, found.entry.body))
-                proven.append(Proven(found.entry.index, leaf, body, tuple(found.hashes)))
+        proven = self._catalog.log.proofs(namespace, head.size, attestations)
         return Receipt(log_format.FORMAT, key, head.note, tuple(proven))
 
     def remembered_receipt(self, namespace: str, digest: Digest) -> Receipt:
@@ -387,7 +377,7 @@ def _scopes(namespace: str) -> tuple[Digest, Digest]:
     return log_format.scope(namespace), log_format.scope(log_format.PUBLIC)
 
 
-def _parsed(message: pb.LogEntry, namespace: str, notices_only: bool) -> Entry:
+def _parsed(message: RawEntry, namespace: str, notices_only: bool) -> Entry:
     entry = Entry.parse(message.index, message.leaf, message.body)
     wanted = entry.leaf.event in log_format.NOTICES or not notices_only
     if wanted and entry.leaf.scope in _scopes(namespace) and not entry.body:

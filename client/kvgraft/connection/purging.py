@@ -11,14 +11,15 @@ from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
-from kvgraft.base import files, limits
+from kvgraft.base import files
 from kvgraft.base.digest import Digest
+from kvgraft.catalog import Catalog
+from kvgraft.catalog.artifacts import Presence
+from kvgraft.catalog.refusals import EVERY_NAMESPACE
 from kvgraft.config.home import Home
-from kvgraft.errors import Denied, KvgraftWarning, StorageError
+from kvgraft.errors import Denied, KvgraftError, KvgraftWarning, StorageError
 from kvgraft.formats.keys import KeyId
-from kvgraft.rpc.service import Service
 from kvgraft.transfer.cache import LocalCache
-from kvgraft.v1 import registry_pb2 as pb
 
 # The starts of reminders' names.
 _TO_DROP = "drop."
@@ -62,14 +63,40 @@ def aliases(home: Home, registry_folder: Path, log_key: KeyId | None = None) -> 
     return folders, {namespace for position in same.values() for namespace in position.cursors}
 
 
-def still_stored(service: Service, namespace: str, digests: list[Digest]) -> pb.CheckArtifactsResponse:
-    """None is, if the caller may no longer read the namespace."""
-    found = pb.CheckArtifactsResponse()
-    with suppress(Denied):
-        for at in range(0, max(len(digests), 1), limits.BATCH):
-            request = pb.CheckArtifactsRequest(namespace=namespace, digests=digests[at : at + limits.BATCH])
-            found.MergeFrom(service.call(request, pb.CheckArtifactsResponse, fail_fast=True))
-    return found
+def still_stored(catalog: Catalog, namespace: str, digests: Sequence[Digest]) -> Presence:
+    """Ask which of these artifacts are stored. None is, if the caller may no longer read the namespace."""
+    try:
+        return catalog.artifacts.presence(namespace, digests)
+    except Denied:
+        return Presence()
+
+
+def refused_scopes(catalog: Catalog, home: Home, registry_folder: Path, refused: str) -> set[str]:
+    """Return the scopes that a home must drop, after a registry has refused to let it read a namespace."""
+    folders, read = aliases(home, registry_folder)
+
+    def scopes_of(namespaces: Iterable[str]) -> set[str]:
+        return {scope(folder, namespace) for folder, namespace in product(folders, namespaces)}
+
+    names = {folder.name for folder in folders}
+    cached = {each for each in LocalCache(home, 0).scopes() if each.partition("-")[0] in names}
+    held = cached | scopes_of(read)
+    if not held or refused == EVERY_NAMESPACE:
+        return held
+    granted = _granted_namespaces(catalog)
+    if granted is None or EVERY_NAMESPACE in granted:
+        return held & scopes_of([refused])
+    return held - scopes_of(granted - {refused})
+
+
+def _granted_namespaces(catalog: Catalog) -> set[str] | None:
+    """Return those in which the caller still has a right, or None if the registry does not say."""
+    try:
+        return set(catalog.tokens.current(fail_fast=True).grants)
+    except Denied:
+        return set()
+    except KvgraftError:
+        return None
 
 
 def drop_derived(home: Home) -> None:
@@ -80,7 +107,7 @@ def drop_derived(home: Home) -> None:
             path.unlink(missing_ok=True)
 
 
-def purge(service: Service, home: Home, folders: Sequence[Path], namespaces: Collection[str]) -> None:
+def purge(catalog: Catalog, home: Home, folders: Sequence[Path], namespaces: Collection[str]) -> None:
     """Remove what the registry does not have, or has encrypted. `folders` are the registry's `aliases`."""
     cache = LocalCache(home, 0)
     unwanted: dict[str, Collection[Digest]] = {}
@@ -88,9 +115,9 @@ def purge(service: Service, home: Home, folders: Sequence[Path], namespaces: Col
         for namespace, folder in product(namespaces, folders):
             where = scope(folder, namespace)
             held = cache.digests(where)
-            found = still_stored(service, namespace, held)
-            unwanted[where] = held if found.encrypted else {*held} - {*found.stored}
-            if found.encrypted:
+            found = still_stored(catalog, namespace, held)
+            unwanted[where] = held if found.is_encrypted else [d for d in held if d not in found.stored]
+            if found.is_encrypted:
                 _mark_encrypted(home, encryption_mark(folder, namespace))
     finally:
         _remove_or_remind(home, unwanted)

@@ -7,6 +7,8 @@ from typing import TypeAlias
 
 from kvgraft.base import canonical, files
 from kvgraft.base.digest import Digest
+from kvgraft.catalog import Catalog
+from kvgraft.catalog.tags import TagValues
 from kvgraft.config.home import Home
 from kvgraft.config.reminders import of_tags
 from kvgraft.errors import Conflict, IntegrityError, InvalidInput, NotFound, StorageError
@@ -14,8 +16,6 @@ from kvgraft.formats import attestation
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Tag
 from kvgraft.formats.reference import Reference, is_hashed
-from kvgraft.rpc.service import Service
-from kvgraft.v1 import registry_pb2 as pb
 
 HighestCounters: TypeAlias = dict[str, tuple[int, Digest]]
 """A tag's counter and artifact, by fingerprint."""
@@ -29,14 +29,12 @@ class _Seen(canonical.Record, frozen=True):
 
 
 class Tags:
-    def __init__(self, service: Service, home: Home, folder: Path) -> None:
-        self._service = service
+    """Reads and signs one registry's tags. `folder` has the highest counter that was seen of each."""
+
+    def __init__(self, catalog: Catalog, home: Home, folder: Path) -> None:
+        self._catalog = catalog
         self._home = home
         self._folder = folder
-
-    def _get(self, reference: Reference) -> pb.GetTagResponse:
-        request = pb.GetTagRequest(namespace=reference.namespace, name=reference.name, tag=reference.tag)
-        return self._service.call(request, pb.GetTagResponse)
 
     def _path(self, reference: Reference) -> Path:
         return self._folder / f"{Digest.of(str(reference).encode()).hex}.json"
@@ -68,11 +66,11 @@ class Tags:
     def entries(self, reference: Reference) -> list[Attestation[Tag]]:
         """What the registry says that a tag holds, newest first. The signers may not be trusted."""
         try:
-            entries = [attestation.verify_tag(data) for data in self._get(reference).attestations]
+            entries = [attestation.verify_tag(data) for data in self._catalog.tags.get(reference).envelopes]
         except InvalidInput as error:
             raise IntegrityError(f"the registry sent a damaged tag for {reference}: {error}") from None
         if not entries:
-            raise NotFound(f"there is no tag {reference} in {self._service.address}: see `kvgraft ls`")
+            raise NotFound(f"there is no tag {reference} in {self._catalog.address}: see `kvgraft ls`")
         for entry in entries:
             signed = _reference_of(entry)
             if signed != reference:
@@ -107,13 +105,13 @@ class Tags:
                 self._home.reminders.remove(name)
 
     def counter(self, reference: Reference) -> int:
-        return self._get(reference).counter
+        return self._catalog.tags.get(reference).counter
 
     def sign(self, reference: Reference, artifact: Artifact, after: int | None = None) -> Attestation[Tag]:
         """The next value of a tag. With `after`, the registry refuses it if the tag has moved past that."""
         # Read first: what another process of this home has set since then is a conflict, not a head start.
         seen = [counter for counter, _ in self.seen(reference).values()]
-        current = self._get(reference)
+        current = self._catalog.tags.get(reference)
         counters = [current.counter, *seen]
         if after is not None and counters[0] != after:
             raise Conflict(f"the tag {reference} has moved on to counter {counters[0]}")
@@ -133,9 +131,9 @@ class Tags:
         return attestation.sign(self._home.signing_key(), artifact.digest, claim)
 
 
-def _latest_claim(current: pb.GetTagResponse) -> Tag | None:
+def _latest_claim(current: TagValues) -> Tag | None:
     with suppress(InvalidInput, IntegrityError):  # Setting a damaged tag again is how it is repaired.
-        return attestation.verify_tag(current.attestations[0]).claim if current.attestations else None
+        return attestation.verify_tag(current.envelopes[0]).claim if current.envelopes else None
     return None
 
 

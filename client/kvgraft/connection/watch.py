@@ -7,27 +7,25 @@ checked against the trust policy every time.
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from cachetools import LRUCache
 
-from kvgraft.base import background, backoff, limits
-from kvgraft.base.background import Cancellation, Cancelled
+from kvgraft.base import backoff, limits
+from kvgraft.base.background import Cancellation, Cancelled, Periodic
+from kvgraft.catalog import Catalog
+from kvgraft.catalog.lookups import PrefixReply, WatchEvent
 from kvgraft.config.clock import Moment, age_of
 from kvgraft.errors import KvgraftError, Unauthenticated, Unreachable
 from kvgraft.formats.manifest import KEY_START_BYTES
-from kvgraft.rpc.service import Service, pages
-from kvgraft.v1 import registry_pb2 as pb
 
 LEASE_SECONDS = 4
 """The registry speaks every 2 s. After this long without a word, nothing that is remembered is used."""
 
-_LOOKUPS_BEFORE = 3
+_LOOKUPS_BEFORE_WATCHING = 3
 """A command that makes one or two would only be slowed by a watch."""
 _IDLE_SECONDS = 600
-_REPORT_SECONDS = 60
 _REFUSED_SECONDS = 60
 # After a longer silence the registry may have been restored, with other artifacts under the same numbers.
 _RESUME_SECONDS = 20
@@ -52,148 +50,153 @@ class StoredKeys:
         return bool(at < len(self._starts) and self._starts[at] == start)
 
     def plus(self, listed: bytes) -> Self:
+        """Return these with the starts that a registry has listed. With none, it is the same object."""
         import numpy as np
 
         new = np.sort(np.frombuffer(listed, ">u4", len(listed) // KEY_START_BYTES).astype(np.uint32))
-        return type(self)(np.insert(self._starts, self._starts.searchsorted(new), new)) if len(new) else self
+        if not len(new):
+            return self
+        return type(self)(np.insert(self._starts, self._starts.searchsorted(new), new))
 
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """A namespace between two changes."""
+    """A namespace between two changes: its keys, and the answers that lookups have had."""
 
     keys: StoredKeys | None
     """None if it has too many."""
-    answers: LRUCache[bytes, pb.LookupPrefixResponse] = field(default_factory=lambda: LRUCache(_MOST_ANSWERS))
+    answers: LRUCache[bytes, PrefixReply] = field(default_factory=lambda: LRUCache(_MOST_ANSWERS))
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
+@dataclass(slots=True)
+class _Position:
+    """How far a watch has followed a namespace, and so where its next stream starts."""
+
+    log_size: int = 0
+    artifacts: int | None = None
+    """How many artifacts' keys are known. None if keys are not followed."""
+
+
 class Watch:
+    """Follows one namespace on a thread, for as long as lookups keep coming.
+
+    `on_news` gets the log's size, whether it has new notices, and when the registry said so. When the stream
+    ends it gets no time, since nothing is known from then on.
+    """
+
     def __init__(
-        self,
-        service: Service,
-        namespace: str,
-        told: Callable[[int, bool, Moment | None], None],
-        *,
-        counting: bool,
+        self, catalog: Catalog, namespace: str, on_news: Callable[[int, bool, Moment | None], None]
     ) -> None:
-        """`told` gets the log's size, whether it has new notices, and when the lease on that began."""
-        self._service, self._namespace, self._told, self._counting = service, namespace, told, counting
-        self._lock = threading.Lock()
-        self._closed = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._catalog = catalog
+        self._namespace = namespace
+        self._on_news = on_news
+        self._listener = Periodic("watch", self._listen_once)
         self._stream = Cancellation()
-        self._lookups, self._used_at = 0, 0.0
         self._view = View(None)
-        self._heard_at: Moment | None = None
+        self._position: _Position | None = None
+        self._failures = 0
+        """Streams that have ended since the last event."""
+        self._lookups = 0
+        self._used_at = 0.0
         self._opened_at: Moment | None = None
+        self._heard_at: Moment | None = None
         self._leased_at: Moment | None = None
-        self._report, self._hit = pb.ReportLookupsRequest(namespace=namespace), set[str]()
+        """As `_heard_at`, but only while a stream is open."""
 
     def view(self) -> View | None:
-        """For one lookup. None if the registry must be asked."""
-        self._used_at = now = time.monotonic()
+        """Return what may answer one lookup, or None if the registry must be asked."""
+        now = time.monotonic()
+        self._used_at = now
         if age_of(self._leased_at) < LEASE_SECONDS:
             # A process sees its own changes at once, without waiting to be told.
-            return self._view if now >= self._service.changed_at + LEASE_SECONDS else None
-        with self._lock:
-            self._lookups += 1
-            if self._thread and self._thread.is_alive():
-                if min(age_of(self._heard_at), age_of(self._opened_at)) > 2 * LEASE_SECONDS:
-                    self._stream.cancel()  # Its replica hangs, and another may not.
-            elif self._lookups >= _LOOKUPS_BEFORE and not self._closed.is_set():
-                self._thread = threading.Thread(target=self._run, name="kvgraft-watch", daemon=True)
-                self._thread.start()
+            has_just_changed = now < self._catalog.lookups.changed_at + LEASE_SECONDS
+            return None if has_just_changed else self._view
+        self._lookups += 1
+        if self._listener.is_running:
+            if min(age_of(self._heard_at), age_of(self._opened_at)) > 2 * LEASE_SECONDS:
+                self._stream.cancel()  # Its replica hangs, and another may not.
+        elif self._lookups >= _LOOKUPS_BEFORE_WATCHING:
+            self._listener.start()
         return None
 
-    def count(self, result: str, tokens: int = 0, size: int = 0) -> None:
-        """A lookup that was not sent. The registry's metrics still need it."""
-        if not self._counting:
-            return
-        with self._lock:
-            self._report.results[result] += 1
-            self._report.tokens += tokens
-            self._report.bytes += size
-
-    def used(self, artifact: str) -> None:
-        """So does its retention."""
-        with self._lock:
-            self._hit.add(artifact)
-
     def close(self) -> None:
-        self._closed.set()
+        self._listener.close()
         self._stream.cancel()
-        if self._thread and self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(1)
+        self._listener.close(wait=1)
 
-    def _send_report(self) -> None:
-        with self._lock:
-            report, self._report = self._report, pb.ReportLookupsRequest(namespace=self._namespace)
-            report.artifacts.extend(self._hit.pop() for _ in range(min(len(self._hit), limits.BATCH)))
-        if report.results or report.artifacts:
-            with suppress(KvgraftError):
-                self._service.call(report, pb.ReportLookupsResponse, fail_fast=True)
+    def _is_idle(self) -> bool:
+        return time.monotonic() >= self._used_at + _IDLE_SECONDS
 
-    def _is_wanted(self) -> bool:
-        return not self._closed.is_set() and time.monotonic() < self._used_at + _IDLE_SECONDS
-
-    def _run(self) -> None:
-        request, failures, report_at = None, 0, time.monotonic() + _REPORT_SECONDS
-        # gRPC raises ValueError once its channel is closed.
-        with suppress(ValueError):
-            while self._is_wanted():
-                try:
-                    if request is None or age_of(self._heard_at) > _RESUME_SECONDS:
-                        request = self._list_keys()
-                    self._stream, self._opened_at = Cancellation(), Moment.now()
-                    for message in self._service.watch(request, self._stream):
-                        if message.too_many or not self._is_wanted():
-                            request = None
-                            break
-                        self._hear(request, message)
-                        failures = 0
-                        if time.monotonic() > report_at:
-                            report_at = time.monotonic() + _REPORT_SECONDS
-                            background.start(self._send_report)  # This thread must go on listening.
-                    pause = _REFUSED_SECONDS if request is None else backoff.pause(failures)
-                except KvgraftError as error:
-                    # A registry of an earlier release has no watches.
-                    passing = isinstance(error, Unreachable | Cancelled)
-                    passing |= (
-                        isinstance(error, Unauthenticated) and not failures
-                    )  # There may be a new token.
-                    pause = backoff.pause(failures) if passing else _REFUSED_SECONDS
-                finally:
-                    self._leased_at = None
-                    failures += 1
-                    self._told(0, False, None)
-                self._closed.wait(pause)
+    def _listen_once(self) -> float | None:
+        """Follow one stream to its end. Returns the seconds until the next, or None to stop."""
+        if self._is_idle():
             self._view = View(None)
-            self._send_report()
+            self._position = None
+            return None
+        try:
+            self._follow_stream()
+        except ValueError:  # gRPC raises it once its channel is closed.
+            return None
+        except (Unreachable, Cancelled):
+            may_try_soon = True
+        except Unauthenticated:
+            may_try_soon = not self._failures  # There may be a new token.
+        except KvgraftError:
+            may_try_soon = False
+        else:
+            may_try_soon = self._position is not None
+        finally:
+            self._leased_at = None
+            self._on_news(0, False, None)
+        pause = backoff.pause(self._failures) if may_try_soon else _REFUSED_SECONDS
+        self._failures += 1
+        return pause
 
-    def _list_keys(self) -> pb.WatchRequest:
-        """Returns the request that goes on from them."""
-        request, listed, numbers = pb.WatchRequest(namespace=self._namespace), bytearray(), []
+    def _follow_stream(self) -> None:
+        if self._position is None or age_of(self._heard_at) > _RESUME_SECONDS:
+            self._position = self._list_keys()
+        position = self._position
+        self._stream = Cancellation()
+        self._opened_at = Moment.now()
+        if self._listener.is_closed:
+            return
+        lookups = self._catalog.lookups
+        for event in lookups.watch(self._namespace, position.log_size, position.artifacts, self._stream):
+            if event.needs_listing or self._is_idle():
+                self._position = None
+                return
+            self._hear(event, position)
+
+    def _list_keys(self) -> _Position:
+        """Start a view with all the namespace's keys, unless it has too many."""
         self._view = View(None)
-        for page in pages(self._service, pb.ListKeysRequest(namespace=self._namespace), pb.ListKeysResponse):
-            listed += page.keys
-            numbers.append(page.artifacts)
-            if page.too_many or len(listed) > _MOST_KEYS * KEY_START_BYTES or len(numbers) > limits.BATCH:
-                return request
-        self._view, request.artifacts = View(StoredKeys().plus(bytes(listed))), min(numbers)
+        starts = bytearray()
+        artifact_counts = []
+        for page in self._catalog.lookups.keys(self._namespace):
+            starts += page.key_starts
+            artifact_counts.append(page.artifacts)
+            is_too_long = len(starts) > _MOST_KEYS * KEY_START_BYTES or len(artifact_counts) > limits.BATCH
+            if page.has_too_many or is_too_long:
+                return _Position()
+        self._view = View(StoredKeys().plus(bytes(starts)))
         self._heard_at = Moment.now()
-        return request
+        # An artifact that came between two pages may be missing, so the stream starts before it.
+        return _Position(artifacts=min(artifact_counts))
 
-    def _hear(self, request: pb.WatchRequest, message: pb.WatchResponse) -> None:
+    def _hear(self, event: WatchEvent, position: _Position) -> None:
         keys = self._view.keys
         if keys is not None:
-            keys, request.artifacts = keys.plus(message.keys), message.artifacts
+            keys = keys.plus(event.key_starts)
+            position.artifacts = event.artifacts
             if len(keys) > _MOST_KEYS:
                 keys = None
-                request.ClearField("artifacts")
-        if message.changed or keys is not self._view.keys:
+                position.artifacts = None
+        if event.has_changed or keys is not self._view.keys:
             self._view = View(keys)
-        request.log_size = message.log_size
+        position.log_size = event.log_size
+        self._failures = 0
         self._heard_at = Moment.now()
-        self._told(message.log_size, message.notices, self._heard_at)
+        # The log's follower hears of a notice before any lookup can rely on the new lease.
+        self._on_news(event.log_size, event.has_notices, self._heard_at)
         self._leased_at = self._heard_at

@@ -11,7 +11,6 @@ from kvgraft.formats import attestation, manifest
 from kvgraft.formats.attestation import Attestation, Claim
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.manifest import Chunk, StateManifest
-from kvgraft.v1 import registry_pb2 as pb
 
 C = TypeVar("C", bound=Claim)
 
@@ -37,18 +36,15 @@ class Artifact:
         self.manifest = manifest.parse(data)
 
     @classmethod
-    def received(cls, message: pb.Artifact) -> Self:
-        """From a registry, which accepts only sound artifacts: a malformed one was damaged there."""
+    def received(cls, data: bytes, envelopes: Iterable[bytes]) -> Self:
+        """Open what a registry sent. It accepts only sound artifacts, so a malformed one is damaged."""
         try:
-            return cls(message.manifest, message.attestations)
+            return cls(data, envelopes)
         except InvalidInput as error:
             raise IntegrityError(f"the registry sent a damaged artifact: {error}") from None
 
     def __repr__(self) -> str:
         return f"Artifact({self.digest.short}, {self.tokens} tokens)"
-
-    def message(self) -> pb.Artifact:
-        return pb.Artifact(manifest=self.data, attestations=[a.envelope for a in self.attestations])
 
     @property
     def state(self) -> StateManifest:

@@ -8,14 +8,15 @@ import unicodedata
 from array import array
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, compress, count, islice
 from operator import sub
+from typing import Protocol, TypeVar
 
 from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.schedule import TOKEN_BYTES
-from kvgraft.v1 import registry_pb2 as pb
 
 FILES = "files"
 """Matches a prompt whose deposit names all these files."""
@@ -29,6 +30,47 @@ START = "start"
 """Matches a wanted prefix of just these token ids, which are the prompt's whole steps."""
 
 _SQUARES = [byte * byte for byte in range(256)]
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """A file, or a run of token ids or of characters, known by its hash."""
+
+    digest: str
+    length: int = 0
+    checksum: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Mark:
+    """Runs that a prompt must all have, to be taken for an erased artifact's."""
+
+    artifact: str
+    kind: str
+    runs: Sequence[Run]
+
+
+class AnyRun(Protocol):
+    """A `Run`, or the message that carries one."""
+
+    @property
+    def digest(self) -> str: ...
+    @property
+    def length(self) -> int: ...
+    @property
+    def checksum(self) -> int: ...
+
+
+class AnyMark(Protocol):
+    """A `Mark`, or the message that carries one."""
+
+    @property
+    def kind(self) -> str: ...
+    @property
+    def runs(self) -> Sequence[AnyRun]: ...
+
+
+M = TypeVar("M", bound=AnyMark)
 
 
 def plain(text: str) -> str:
@@ -49,27 +91,27 @@ def _squares(packed: bytes) -> Iterable[int]:
     return map(_SQUARES.__getitem__, packed[::TOKEN_BYTES])
 
 
-def _run(packed: bytes) -> pb.Run:
+def _run(packed: bytes) -> Run:
     length = len(packed) // TOKEN_BYTES
     end = packed[-_window(length) * TOKEN_BYTES :]
-    return pb.Run(length=length, digest=Digest.of(packed), checksum=sum(_squares(end)))
+    return Run(length=length, digest=Digest.of(packed), checksum=sum(_squares(end)))
 
 
-def of_tokens(artifact: str, kind: str, tokens: bytes) -> pb.Mark:
-    return pb.Mark(artifact=artifact, kind=kind, runs=[_run(tokens)])
+def of_tokens(artifact: str, kind: str, tokens: bytes) -> Mark:
+    return Mark(artifact=artifact, kind=kind, runs=[_run(tokens)])
 
 
-def of_text(artifact: str, passages: Iterable[str]) -> pb.Mark:
+def of_text(artifact: str, passages: Iterable[str]) -> Mark:
     """The passages are `plain`, and none is empty."""
     longest = sorted(set(passages), key=lambda passage: (-len(passage), passage))[: limits.BATCH]
-    return pb.Mark(artifact=artifact, kind=TEXT, runs=[_run(_code_points(passage)) for passage in longest])
+    return Mark(artifact=artifact, kind=TEXT, runs=[_run(_code_points(passage)) for passage in longest])
 
 
-def of_files(artifact: str, digests: Iterable[str]) -> pb.Mark:
-    return pb.Mark(artifact=artifact, kind=FILES, runs=[pb.Run(digest=digest) for digest in sorted(digests)])
+def of_files(artifact: str, digests: Iterable[str]) -> Mark:
+    return Mark(artifact=artifact, kind=FILES, runs=[Run(digest=digest) for digest in sorted(digests)])
 
 
-def check(mark: pb.Mark) -> None:
+def check(mark: AnyMark) -> None:
     if mark.kind not in (FILES, TOKENS, TEXT, PROMPT, START) or not mark.runs:
         raise InvalidInput("a mark needs a known kind, and at least one run")
     limits.require_at_most(limits.SOURCE_FILES, len(mark.runs), "runs in a mark")
@@ -77,9 +119,9 @@ def check(mark: pb.Mark) -> None:
         Digest(run.digest)
 
 
-def _runs_in(packed: bytes, runs: Iterable[pb.Run]) -> set[str]:
+def _runs_in(packed: bytes, runs: Iterable[AnyRun]) -> set[str]:
     """The digests of those runs that occur in a sequence."""
-    by_window: dict[int, dict[int, list[pb.Run]]] = defaultdict(dict)
+    by_window: dict[int, dict[int, list[AnyRun]]] = defaultdict(dict)
     for run in runs:
         if 0 < run.length <= len(packed) // TOKEN_BYTES:
             by_window[_window(run.length)].setdefault(run.checksum, []).append(run)
@@ -99,18 +141,18 @@ def _runs_in(packed: bytes, runs: Iterable[pb.Run]) -> set[str]:
 
 
 def matching(
-    marks: Sequence[pb.Mark],
+    marks: Sequence[M],
     *,
     tokens: bytes = b"",
     text: str = "",
     files: Collection[str] = (),
     is_wanted: bool = False,
-) -> list[pb.Mark]:
+) -> list[M]:
     """The marks that a prompt has. Its `text` is `plain`."""
     if not marks:
         return []
 
-    def runs_of(kind: str) -> list[pb.Run]:
+    def runs_of(kind: str) -> list[AnyRun]:
         return [run for mark in marks if mark.kind == kind for run in mark.runs]
 
     whole = {Digest.of(tokens)}

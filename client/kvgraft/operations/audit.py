@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from kvgraft.base import canonical, limits, parallel
+from kvgraft.base import canonical, parallel
 from kvgraft.base.digest import Digest
+from kvgraft.catalog.artifacts import ArtifactSummary
 from kvgraft.connection.connection import Connection
-from kvgraft.connection.holdings import Holdings
 from kvgraft.errors import IntegrityError, InvalidInput, NotFound
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit
@@ -16,9 +16,9 @@ from kvgraft.formats.checkpoint import Checkpoint
 from kvgraft.formats.log_format import hidden, is_hidden
 from kvgraft.formats.manifest import Chunk
 from kvgraft.formats.reference import DEFAULT_NAMESPACE, Reference
+from kvgraft.operations.holdings import Holdings
 from kvgraft.transfer.source import Progress
 from kvgraft.trust.decision import Trust
-from kvgraft.v1 import registry_pb2 as pb
 
 _EDITED = "Someone has changed the database directly. Find out who, and restore it from a backup."
 _REMEDIES = {
@@ -72,15 +72,15 @@ class _Audit:
         edge: list[bytes] = []
         head: Checkpoint | None
         try:
-            head = connection.log.sync(namespace)[1]
-            expected = Holdings(connection.log.walk(namespace, head, 0, edge), namespace)
+            head = connection.verifier.log.sync(namespace)[1]
+            expected = Holdings(connection.verifier.log.walk(namespace, head, 0, edge), namespace)
             self._report.log_entries = head.size
         except IntegrityError as error:
             self._report.findings.append(Finding("log", namespace, str(error)))
             head, expected = None, None
-        connection.has_new_delegations(namespace)
-        trust = connection.trust(namespace, offline=True)
-        rows = list(connection.listing(namespace))
+        connection.verifier.refresh_delegations(namespace)
+        trust = connection.verifier.trust(namespace, offline=True)
+        rows = list(connection.catalog.artifacts.listing(namespace))
         if expected and not (rows or expected.is_used or self._may_be_empty):
             raise NotFound(f"there is no namespace {namespace}: nothing was ever stored or logged in it")
         findings: list[Finding] = []
@@ -94,7 +94,9 @@ class _Audit:
         if head and expected:
             findings += self._against_log(rows, expected, spelled)
             # What changed while we looked may rightly differ from the log as it was.
-            later = connection.log.walk(namespace, connection.log.sync(namespace)[1], head.size, edge)
+            later = connection.verifier.log.walk(
+                namespace, connection.verifier.log.sync(namespace)[1], head.size, edge
+            )
             moved = Holdings(later, namespace)
             findings = [
                 finding
@@ -108,7 +110,7 @@ class _Audit:
         self._report.chunks += len(self._chunks)
 
     def _against_log(
-        self, rows: list[pb.ArtifactSummary], expected: Holdings, spelled: dict[str, str]
+        self, rows: list[ArtifactSummary], expected: Holdings, spelled: dict[str, str]
     ) -> Iterator[Finding]:
         listed = {row.digest for row in rows}
         for digest in sorted(listed ^ expected.artifacts.keys()):
@@ -124,16 +126,13 @@ class _Audit:
                 spelled.get(tag, tag),
                 "the catalog and the log disagree on whether it is immutable",
             )
-        request = pb.ListSignersRequest(namespace=self._namespace)
-        signers = self._connection.service.call(request, pb.ListSignersResponse).signers
+        signers = self._connection.catalog.signers.roster(self._namespace).signers
         for key in sorted(expected.signers.keys() ^ {signer.key for signer in signers}):
             yield Finding("catalog", key, "the catalog and the log disagree on whether this key is a signer")
 
-    def _artifact(
-        self, row: pb.ArtifactSummary, expected: Holdings | None, trust: Trust
-    ) -> Iterator[Finding]:
+    def _artifact(self, row: ArtifactSummary, expected: Holdings | None, trust: Trust) -> Iterator[Finding]:
         try:
-            artifact = self._connection.get(self._namespace, row.digest)
+            artifact = self._connection.catalog.artifacts.get(self._namespace, row.digest)
         except NotFound:
             return
         except IntegrityError as error:
@@ -187,16 +186,10 @@ class _Audit:
     def _check_chunks(self, artifact: Artifact) -> list[str | None]:
         """What is wrong with each of its chunks. One that artifacts share is checked once."""
         new = [chunk for chunk in artifact.chunks if chunk.digest not in self._chunks]
-        for at in range(0, len(new), limits.BATCH):
-            digests = [chunk.digest for chunk in new[at : at + limits.BATCH]]
-            request = pb.LocateChunksRequest(
-                namespace=self._namespace, digests=digests, check=True, can_encrypt=True
-            )
-            present = self._connection.service.call(request, pb.LocateChunksResponse).urls
-            self._chunks |= {
-                d: None if d in present else f"chunk {d.short} is not in the store" for d in digests
-            }
-        chance, source = random.SystemRandom(), self._connection.source(self._namespace)
+        present = self._connection.catalog.chunks.in_store(self._namespace, [chunk.digest for chunk in new])
+        for digest in (chunk.digest for chunk in new):
+            self._chunks[digest] = None if digest in present else f"chunk {digest.short} is not in the store"
+        chance, source = random.SystemRandom(), self._connection.resolver.source(self._namespace)
         sample = [chunk for chunk in new if not self._chunks[chunk.digest] and chance.random() < self._share]
 
         def read(chunk: Chunk) -> None:
@@ -212,10 +205,10 @@ class _Audit:
     def _tag(self, tag: str, expected: Holdings | None, trust: Trust) -> Iterator[Finding]:
         try:
             reference = Reference.parse_tag(tag, self._namespace)
-            known = self._connection.tags.seen(reference)
-            entries = [] if is_hidden(tag) else self._connection.tags.entries(reference)
+            known = self._connection.verifier.tags.seen(reference)
+            entries = [] if is_hidden(tag) else self._connection.verifier.tags.entries(reference)
             for entry in filter(trust.accepts, entries):
-                self._connection.tags.advance(entry, known)
+                self._connection.verifier.tags.advance(entry, known)
         except NotFound:
             entries = []
         except (IntegrityError, InvalidInput) as error:
@@ -237,10 +230,13 @@ def audit(
     """`share` is the fraction of chunks to download and hash."""
     if not 0 <= share <= 1:
         raise InvalidInput("the share of data to read must be from 0 to 100%")
-    report, namespaces = AuditReport(), connection.namespaces() if all_namespaces else [connection.namespace]
+    report, namespaces = (
+        AuditReport(),
+        connection.readable_namespaces() if all_namespaces else [connection.namespace],
+    )
     for namespace in namespaces:  # A dispute in one reaches into the others.
         with suppress(IntegrityError):
-            connection.log.sync(namespace)
+            connection.verifier.log.sync(namespace)
     for namespace in namespaces:
         _Audit(connection, namespace, share, report, must_exist and not all_namespaces).run(progress)
     return report

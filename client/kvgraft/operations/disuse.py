@@ -3,12 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from kvgraft.base import limits
 from kvgraft.connection.connection import Connection
 from kvgraft.formats import log_format
 from kvgraft.formats.log_format import Entry
 from kvgraft.rpc import log_details
-from kvgraft.v1 import registry_pb2 as pb
 
 
 class Expired:
@@ -56,12 +54,5 @@ class Expired:
         by_seconds = defaultdict(list)
         for digest in digests:
             by_seconds[self.artifacts[digest]].append(digest)
-        count = 0
-        for seconds, group in by_seconds.items():
-            for at in range(0, len(group), limits.BATCH):
-                request = pb.ExpireArtifactsRequest(
-                    namespace=namespace, digests=group[at : at + limits.BATCH], unused_seconds=seconds
-                )
-                while removed := destination.service.call(request, pb.ExpireArtifactsResponse).removed:
-                    count += len(removed)
-        return count
+        retention = destination.catalog.retention
+        return sum(retention.expire(namespace, group, seconds) for seconds, group in by_seconds.items())

@@ -10,23 +10,34 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from itertools import islice
+from typing import Literal, TypeAlias
 from urllib.parse import urlsplit
 
 from kvgraft.base import addresses, files, limits, moves, units
+from kvgraft.catalog.artifacts import ArtifactSummary
+from kvgraft.catalog.tokens import Token, rights_in
+from kvgraft.catalog.uploads import UploadSession
 from kvgraft.config import endpoints
 from kvgraft.config.home import Home
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.log_follower import IF_PIN_LOST
-from kvgraft.errors import Denied, KvgraftError, KvgraftWarning, StorageError, TrustError, Unreachable
-from kvgraft.formats import codec, sealing
+from kvgraft.errors import (
+    Denied,
+    IntegrityError,
+    KvgraftError,
+    KvgraftWarning,
+    StorageError,
+    TrustError,
+    Unreachable,
+)
+from kvgraft.formats import codec
 from kvgraft.formats.manifest import Chunk
 from kvgraft.operations.access.signers import Signers
 from kvgraft.rpc.opening import open_for
 from kvgraft.transfer import bucket
 from kvgraft.transfer.cache import size_limit
 from kvgraft.transfer.upload import as_asked
-from kvgraft.v1 import registry_pb2 as pb
 
 _Path: TypeAlias = str | os.PathLike[str]
 
@@ -91,9 +102,9 @@ def _kernel() -> Check:
     return Check("kernel", "warning", str(moves.mover), remedy)
 
 
-def _token(connection: Connection, token: pb.Token) -> Check:
-    address, namespace = connection.service.address, connection.namespace
-    held = {right for name, right in token.grants.items() if name in (namespace, "*")}
+def _token(connection: Connection, token: Token) -> Check:
+    address, namespace = connection.catalog.address, connection.namespace
+    held = rights_in(token, namespace)
     if not held:
         error = Denied(f"the token of {token.owner} has no right in the namespace {namespace}")
         return _failed("token", error, f"Set KVGRAFT_NAMESPACE to one of {', '.join(sorted(token.grants))}.")
@@ -101,9 +112,9 @@ def _token(connection: Connection, token: pb.Token) -> Check:
         return Check("token", "ok", "this registry needs none")
     right = next(word for word in ("admin", "write", "learn", "read") if word in held)
     detail = f"{token.owner} has the {right} right in {namespace}"
-    if (
-        0 < token.expires_at < time.time() + _SOON_SECONDS and ":" not in token.id
-    ):  # An issuer renews its own.
+    is_from_an_issuer = ":" in token.id  # That renews its own.
+    ends_soon = token.expires_at is not None and token.expires_at.timestamp() < time.time() + _SOON_SECONDS
+    if ends_soon and not is_from_an_issuer:
         remedy = "Have an admin run `kvgraft token create`, and log in again."
         return Check("token", "warning", f"{detail}, for less than a week more", remedy)
     hosts = address.removeprefix("grpc://").split(",") if address.startswith("grpc://") else []
@@ -112,44 +123,38 @@ def _token(connection: Connection, token: pb.Token) -> Check:
     return Check("token", "ok", detail)
 
 
-def _sample(connection: Connection) -> list[pb.ArtifactSummary]:
-    request = pb.ListArtifactsRequest(namespace=connection.namespace, page_size=_SAMPLE)
-    return list(connection.service.call(request, pb.ListArtifactsResponse).artifacts)
+def _sample(connection: Connection) -> list[ArtifactSummary]:
+    rows = connection.catalog.artifacts.listing(connection.namespace, page_size=_SAMPLE)
+    return list(islice(rows, _SAMPLE))
 
 
 def _read_one(connection: Connection, chunk: Chunk) -> tuple[str, bool]:
     """The URL that the registry gives for a chunk, and whether it works from here."""
-    connection.source(connection.namespace).check(chunk)
-    request = pb.LocateChunksRequest(namespace=connection.namespace, digests=[chunk.digest], can_encrypt=True)
-    url = connection.service.call(request, pb.LocateChunksResponse).urls.get(chunk.digest, "")
+    connection.resolver.source(connection.namespace).check(chunk)
+    url = connection.catalog.chunks.locate(connection.namespace, [chunk.digest]).urls.get(chunk.digest, "")
     return url, bucket.is_usable(url) and bucket.get(url, codec.HEADER_BYTES) is not None
 
 
 def _write_one(connection: Connection) -> tuple[str, bool]:
     """The same for a few random bytes. They are never confirmed, so the next collection removes them."""
-    service = connection.service
-    where: dict[str, Any] = {"namespace": connection.namespace, "session": secrets.token_hex(16)}
+    uploads = connection.catalog.uploads
+    session = UploadSession(connection.namespace)
     content = [codec.as_bytes(secrets.token_bytes(16))]
-    chunk, stored = codec.name(content), codec.as_bytes(codec.encode(content, 1))
-
-    def offer(size: int, key_version: int = 0) -> pb.OfferChunksResponse:
-        offered = pb.Chunk(digest=chunk.digest, size=chunk.size, stored_size=size, key_version=key_version)
-        return service.call(
-            pb.OfferChunksRequest(chunks=[offered], can_encrypt=True, **where), pb.OfferChunksResponse
-        )
-
-    stored = as_asked(offer(0), connection.namespace, chunk, stored)
-    [upload] = offer(len(stored), sealing.version_of(stored)).uploads
+    chunk = codec.name(content)
+    stored = as_asked(uploads.offer(session, [chunk]), chunk, codec.as_bytes(codec.encode(content, 1)))
+    upload = uploads.offer_stored(session, chunk, stored)
+    if upload is None:
+        raise IntegrityError("the registry claims to have a chunk that was just made up")
     reached = bucket.is_usable(upload.url) and bucket.put(upload.url, upload.headers, stored)
     if not reached:
-        service.write_chunk(pb.WriteChunkRequest(ticket=upload.ticket, **where), stored)
-    service.call(pb.EndSessionRequest(**where), pb.EndSessionResponse)
+        uploads.write(session, upload.ticket, stored)
+    uploads.end(session)
     return upload.url, reached
 
 
 def _bucket(connection: Connection) -> Check:
-    path, usage = _path_to_bucket(connection), pb.GetUsageRequest(namespace=connection.namespace)
-    if not connection.service.call(usage, pb.GetUsageResponse).keeps_deleted:
+    path = _path_to_bucket(connection)
+    if not connection.catalog.usage.store_keeps_deleted(connection.namespace):
         return path
     remedy = f"{path.remedy} Add a lifecycle rule that expires old versions, and restart the registry."
     detail = f"{path.detail}; it keeps old versions, so `gc` frees nothing and removed prompts stay in it"
@@ -159,13 +164,15 @@ def _bucket(connection: Connection) -> Check:
 def _path_to_bucket(connection: Connection) -> Check:
     sound = next((row for row in _sample(connection) if not row.damaged_chunks), None)
     if sound:
-        url, reached = _read_one(connection, connection.get(connection.namespace, sound.digest).chunks[0])
+        url, reached = _read_one(
+            connection, connection.catalog.artifacts.get(connection.namespace, sound.digest).chunks[0]
+        )
     else:
         try:
             url, reached = _write_one(connection)
         except Denied as denied:
             return Check("bucket", "skipped", f"there is nothing to read yet, and {denied}")
-    if connection.service.local or not url:
+    if connection.catalog.is_embedded or not url:
         return Check("bucket", "ok", "the registry's store works, and it carries the bytes itself")
     host = urlsplit(url).netloc
     if reached:
@@ -178,10 +185,10 @@ def _path_to_bucket(connection: Connection) -> Check:
 
 
 def _log(connection: Connection) -> Check:
-    known = connection.log.known()
+    known = connection.verifier.log.known()
     try:
         with warnings.catch_warnings(action="ignore", category=KvgraftWarning):
-            key, head = connection.log.sync(connection.namespace)
+            key, head = connection.verifier.log.sync(connection.namespace)
     except KvgraftError as error:
         if known.pin_lost:
             return _failed("log", error, f"{IF_PIN_LOST[0].upper()}{IF_PIN_LOST[1:]}.")
@@ -196,8 +203,8 @@ def _log(connection: Connection) -> Check:
 
 def _trust(connection: Connection) -> Check:
     home, namespace = connection.home, connection.namespace
-    connection.has_new_delegations(namespace)
-    trust, own = connection.trust(namespace, offline=True), home.signing_key().id
+    connection.verifier.refresh_delegations(namespace)
+    trust, own = connection.verifier.trust(namespace, offline=True), home.signing_key().id
     if (status := home.notices().status(own)) != "active":
         error = TrustError(f"this machine's key is {status}")
         return _failed(
@@ -206,7 +213,7 @@ def _trust(connection: Connection) -> Check:
     listed, sample, refusals = Signers(connection).list(), _sample(connection), []
     for row in sample:
         try:
-            trust.check(connection.get(namespace, row.digest))
+            trust.check(connection.catalog.artifacts.get(namespace, row.digest))
         except TrustError as error:
             refusals.append(error)
     detail = f"keys that may deposit in {namespace}: {len(trust.depositors)}; replays needed: {trust.replays}"
@@ -223,15 +230,15 @@ def _trust(connection: Connection) -> Check:
 
 
 def _with_registry(connection: Connection) -> Iterator[Check]:
-    answers = Check("registry", "ok", f"{connection.service.address} answers")
+    answers = Check("registry", "ok", f"{connection.catalog.address} answers")
     try:
-        token = connection.service.call(pb.WhoAmIRequest(), pb.WhoAmIResponse, fail_fast=True).token
+        token = connection.catalog.tokens.current(fail_fast=True)
     except Denied as error:
         yield answers
         yield _failed("token", error, "Get one from an admin, and run `kvgraft login URL --token-stdin`.")
         return
     except Unreachable:
-        if damage := connection.log.known().damage:
+        if damage := connection.verifier.log.known().damage:
             remedy = "Reach the registry once. Until then, only this machine's own deposits are grafted."
             yield _failed("log", TrustError(f"{damage}, so revocations may be lost"), remedy)
         raise

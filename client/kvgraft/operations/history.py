@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
+from kvgraft.catalog.log import Read
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.checkpoint import verifier_key
@@ -11,8 +12,6 @@ from kvgraft.formats.log_format import Body, Entry, hidden, is_hidden
 from kvgraft.formats.reference import Reference
 from kvgraft.operations.access.keys import PublicKey
 from kvgraft.operations.access.signers import Signers
-from kvgraft.rpc.service import pages
-from kvgraft.v1 import registry_pb2 as pb
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,18 +30,6 @@ class LogEntry:
     """A file's tag that has gone is `name:_file---` and a hash."""
     fingerprint: str | None
     detail: str | None
-
-
-@dataclass(frozen=True, slots=True)
-class Read:
-    """A pull or a graft, on the registry's word."""
-
-    event: str
-    """`pull` or `graft`."""
-    namespace: str
-    time: datetime
-    actor: str
-    artifact: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,8 +71,10 @@ class Log:
             reference = Reference.parse(artifact, namespace)
             namespace, digests = reference.namespace, (reference.digest,)
             if not reference.digest:
-                digests = tuple(r.artifact.digest for r in connection.resolve(artifact, check_tags=False))
-        return connection.namespaces() if all_namespaces else [namespace], digests
+                digests = tuple(
+                    r.artifact.digest for r in connection.resolver.resolve(artifact, check_tags=False)
+                )
+        return connection.readable_namespaces() if all_namespaces else [namespace], digests
 
     def entries(
         self,
@@ -98,7 +87,7 @@ class Log:
     ) -> list[LogEntry]:
         """Changes, oldest first. The whole tree is checked, so none is forged or left out."""
         start, end = _seconds(since, until)
-        signer, log = Signers(self._connection).find(key) if key else None, self._connection.log
+        signer, log = Signers(self._connection).find(key) if key else None, self._connection.verifier.log
         namespaces, digests = self._scope(artifact, all_namespaces)
         # By index, since a key's end is seen from every namespace.
         found = {
@@ -109,7 +98,9 @@ class Log:
             if (body.artifact or "").startswith(digests) and signer in (None, body.key)
         }
         with_files = {entry.namespace for entry in found.values() if is_hidden(entry.tag or "")}
-        rows = (row for namespace in with_files for row in self._connection.listing(namespace))
+        rows = (
+            row for namespace in with_files for row in self._connection.catalog.artifacts.listing(namespace)
+        )
         spelled: dict[str | None, str] = {hidden(tag): tag for row in rows for tag in row.tags}
         return [replace(entry, tag=spelled.get(entry.tag, entry.tag)) for _, entry in sorted(found.items())]
 
@@ -122,31 +113,18 @@ class Log:
         all_namespaces: bool = False,
     ) -> list[Read]:
         """Who pulled or grafted what. Only admins may ask."""
-        (start, end), (namespaces, digests) = _seconds(since, until), self._scope(artifact, all_namespaces)
-        requests = (
-            pb.ListReadsRequest(namespace=n, artifact=d, since=start, until=end)
-            for n in namespaces
-            for d in digests
-        )
+        start, end = _seconds(since, until)
+        namespaces, digests = self._scope(artifact, all_namespaces)
+        log = self._connection.catalog.log
         return [
-            Read(
-                read.purpose,
-                request.namespace,
-                datetime.fromtimestamp(read.time, UTC),
-                read.actor,
-                read.artifact,
-            )
-            for request in requests
-            for page in pages(self._connection.service, request, pb.ListReadsResponse)
-            for read in page.reads
-            if read.time < end
+            read for name in namespaces for digest in digests for read in log.reads(name, digest, start, end)
         ]
 
     def checkpoint(self) -> LogCheckpoint:
         """The log's latest checkpoint, checked against the last one that this machine saw."""
-        key, head = self._connection.log.sync(self._connection.namespace)
+        key, head = self._connection.verifier.log.sync(self._connection.namespace)
         return LogCheckpoint(head.note, head.size, verifier_key(head.origin, key))
 
     def reset(self) -> None:
         """Forget the log's key, its checkpoint and the tags' counters. Do this only after a restore."""
-        self._connection.log.reset()
+        self._connection.verifier.log.reset()

@@ -11,14 +11,11 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 from weakref import WeakKeyDictionary
 
-from google.protobuf.message import Message
-
 from kvgraft.base.digest import Bytes, Digest
+from kvgraft.catalog.tokens import rights_in
 from kvgraft.connection.connection import Connection
-from kvgraft.connection.holdings import Holdings
 from kvgraft.errors import (
     Conflict,
     Denied,
@@ -37,13 +34,11 @@ from kvgraft.formats.manifest import Chunk
 from kvgraft.formats.reference import Reference, check_name, one_or_more
 from kvgraft.operations import encryption
 from kvgraft.operations.disuse import Expired
-from kvgraft.operations.erasing import mirrored, naming, tombstones
+from kvgraft.operations.erasing import mirrored, naming
 from kvgraft.operations.erasing.prompts import Reader
+from kvgraft.operations.holdings import Holdings
 from kvgraft.operations.version_order import Placement, Versions
-from kvgraft.rpc.service import method_of
 from kvgraft.transfer.source import Progress
-from kvgraft.transfer.upload import Upload
-from kvgraft.v1 import registry_pb2 as pb
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,9 +92,11 @@ _one_at_a_time = threading.Lock()
 
 def _read(connection: Connection, namespace: str) -> _Reading:
     """Up to now. One that fails half way is forgotten, since its entries are not proven."""
-    kept, head = _readings.setdefault(connection, {}), connection.log.sync(namespace)[1]
+    kept, head = _readings.setdefault(connection, {}), connection.verifier.log.sync(namespace)[1]
     reading = kept.pop(namespace, None) or _Reading(Holdings((), namespace))
-    reading.holdings.add(reading.noting(connection.log.walk(namespace, head, reading.size, reading.edge)))
+    reading.holdings.add(
+        reading.noting(connection.verifier.log.walk(namespace, head, reading.size, reading.edge))
+    )
     reading.size, kept[namespace] = head.size, reading
     return reading
 
@@ -109,10 +106,11 @@ class _Namespace:
 
     def __init__(self, source: Connection, destination: Connection, name: str, prune: bool) -> None:
         self._source, self._destination, self._name, self._prune = source, destination, name, prune
+        self._there = destination.catalog
         self._start = _read(source, name)
         self._ours = self._start.holdings
         if not self._ours.is_used:
-            raise NotFound(f"there is no namespace {name} in {source.service.address}")
+            raise NotFound(f"there is no namespace {name} in {source.catalog.address}")
         self.counts: Counter[str] = Counter()
         self._problems: list[tuple[str, str]] = []
         self._may_add = True
@@ -122,7 +120,7 @@ class _Namespace:
         return _read(self._destination, self._name).holdings
 
     def _standing(self, theirs: _Reading) -> tuple[object, ...]:
-        return self._source.service.address, self._prune, self._ours.entries, theirs.holdings.entries
+        return self._source.catalog.address, self._prune, self._ours.entries, theirs.holdings.entries
 
     def is_due(self) -> bool:
         theirs = _read(self._destination, self._name)
@@ -134,7 +132,7 @@ class _Namespace:
             theirs = _read(self._destination, self._name)
             theirs.in_step = self._standing(theirs)
             return []
-        log, start = self._source.log, self._start
+        log, start = self._source.verifier.log, self._start
         later = log.walk(self._name, log.sync(self._name)[1], start.size, [*start.edge])
         moved = Holdings(later, self._name).touched - {""}
         return [problem for subject, problem in self._problems if subject not in moved]
@@ -149,9 +147,11 @@ class _Namespace:
         except KvgraftError as error:
             self._problems.append((subject, f"{what}: {error}"))
 
-    def _send(self, request: Message, counted: str, what: str) -> None:
+    @contextmanager
+    def _counting(self, counted: str, what: str) -> Iterator[None]:
+        """Carry one change, and count it if it was made."""
         with self._carrying(what):
-            self._destination.service.call(request, getattr(pb, f"{method_of(request)}Response"))
+            yield
             self.counts[counted] += 1
 
     def _decides(self, subject: str) -> bool:
@@ -161,15 +161,16 @@ class _Namespace:
     def withdraw(self) -> None:
         theirs = self._theirs()
         for key in sorted(self._ours.revoked - theirs.revoked):
-            self._send(pb.EndKeyRequest(key=key, revoke=True), "notices", f"the revocation of {key:.12}")
+            with self._counting("notices", f"the revocation of {key:.12}"):
+                self._there.signers.end_key(key, revoke=True)
         before = len(self._problems)
         for envelope in sorted(self._ours.disputes - theirs.disputes):
-            request = pb.LogDisputeRequest(namespace=self._name, attestation=base64.b64decode(envelope))
-            self._send(request, "notices", f"a dispute in {self._name}")
+            with self._counting("notices", f"a dispute in {self._name}"):
+                self._there.log.add_dispute(self._name, base64.b64decode(envelope))
         if self._ours.is_encrypted and not theirs.is_encrypted:
             with self._carrying(f"{self._name} is encrypted, so its mirror must be"):
                 encryption.encrypt(
-                    self._destination, self._name, False, self._destination.service.local, None
+                    self._destination, self._name, False, self._destination.catalog.is_embedded, None
                 )
         self._may_add = len(self._problems) == before
         due = defaultdict(list)
@@ -205,7 +206,7 @@ class _Namespace:
         standing = _read(self._destination, self._name).standing.erasures
         for digest in sorted(lifted & standing.keys() - self._erased_there()):
             with self._carrying(f"the lifting of {self._name}/{digest:.19}"):
-                self.counts["notices"] += len(tombstones.lift(self._destination, self._name, digest))
+                self.counts["notices"] += len(self._there.tombstones.lift(self._name, digest))
 
     def destroy_erased(self) -> None:
         """After the removals, since what the source had only removed may be an earlier copy."""
@@ -233,7 +234,8 @@ class _Namespace:
             if key in unfinished:
                 self._problems.append(("", f"{what} waits until all that the key signed has been carried"))
             else:
-                self._send(pb.EndKeyRequest(key=key), "notices", what)
+                with self._counting("notices", what):
+                    self._there.signers.end_key(key, revoke=False)
 
     def carry(self, progress: Progress | None) -> None:
         if not self._may_add:
@@ -242,7 +244,11 @@ class _Namespace:
         self._lift()
         reading, damaged = _read(self._destination, self._name), set()
         if not reading.is_examined:  # Only a listing shows damage, and that is slow.
-            damaged = {row.digest for row in self._destination.listing(self._name) if row.damaged_chunks}
+            damaged = {
+                row.digest
+                for row in self._destination.catalog.artifacts.listing(self._name)
+                if row.damaged_chunks
+            }
             reading.is_examined = True
         self._add_artifacts(self._ours.artifacts.keys(), damaged, progress)
         theirs = self._theirs()
@@ -285,11 +291,8 @@ class _Namespace:
         reading = _read(self._destination, self._name)
         placement = Placement(self._start.versions, reading.versions, ())
         for name, digest in self._start.versions.lacking_in(reading.versions, reading.holdings.artifacts):
-            request = pb.AddVersionRequest(
-                namespace=self._name, digest=digest, name=name, older_than=placement.next_newer(name, digest)
-            )
             with self._carrying(f"{self._name}/{digest:.19}", digest):
-                self._destination.service.call(request, pb.AddVersionResponse)
+                self._there.tags.add_version(self._name, name, digest, placement.next_newer(name, digest))
                 placement.add(name, digest)
 
     def _remove_artifacts(self, theirs: Holdings) -> None:
@@ -304,8 +307,8 @@ class _Namespace:
         going = sorted(filter(self._decides, theirs.artifacts.keys() - self._ours.artifacts.keys() - tagged))
         for digest in going:
             if digest not in expired.artifacts:
-                request = pb.DeleteArtifactRequest(namespace=self._name, digest=digest)
-                self._send(request, "removed", f"{self._name}/{digest:.19}")
+                with self._counting("removed", f"{self._name}/{digest:.19}"):
+                    self._there.artifacts.delete(self._name, digest)
         with self._carrying(f"the removal of what is unused in {self._name}"):
             unused = (digest for digest in going if digest in expired.artifacts)
             self.counts["removed"] += expired.remove_from(self._destination, self._name, unused)
@@ -343,7 +346,7 @@ class _Namespace:
         )
 
     def _add_artifact(self, digest: str, theirs: Holdings, *, damaged: bool) -> None:
-        whole, logged = self._source.get(self._name, digest), self._ours.artifacts[digest]
+        whole, logged = self._source.catalog.artifacts.get(self._name, digest), self._ours.artifacts[digest]
         if not logged <= {found.digest for found in whole.attestations}:
             raise IntegrityError("the source withholds an attestation that its log has: run `kvgraft audit`")
         good = [a for a in whole.attestations if a.digest in logged and self._counts(a, theirs)]
@@ -352,17 +355,20 @@ class _Namespace:
             return
         if digest in theirs.artifacts and not damaged:
             # A registry keeps only a key's first attestation of each kind.
-            there = {(a.signer, a.claim.kind) for a in self._destination.get(self._name, digest).attestations}
+            there = {
+                (a.signer, a.claim.kind)
+                for a in self._destination.catalog.artifacts.get(self._name, digest).attestations
+            }
             if there >= {(found.signer, found.claim.kind) for found in good}:
                 return
-        source, moved = self._source.source(self._name), []
+        source, moved = self._source.resolver.source(self._name), []
 
         def load(chunk: Chunk) -> Bytes:
             stored = source.stored(chunk)
             moved.append(len(stored))
             return stored
 
-        with Upload(self._destination.service, self._name) as upload:
+        with self._destination.publisher.upload(self._name) as upload:
             missing = upload.lease(artifact.chunks)
             source.expect(chunks := [chunk for chunk in artifact.chunks if chunk.digest in missing])
             upload.send(chunks, load)
@@ -373,9 +379,8 @@ class _Namespace:
         """The log hides a file's name, so that comes from the artifact that has the tag."""
         for connection, held in ((self._source, self._ours), (self._destination, theirs)):
             digests = (held.signed[value][1] for value in held.tags.get(tag, {}).values())
-            listed = (
-                t for d in digests for row in connection.listing(self._name, digest=d) for t in row.tags
-            )
+            rows = (connection.catalog.artifacts.summary(self._name, digest) for digest in digests)
+            listed = (each for row in rows if row for each in row.tags)
             if plain := held.spellings.get(tag) or next((t for t in listed if hidden(t) == tag), None):
                 return plain
         raise IntegrityError(f"no artifact has {tag}, which the log sets: run `kvgraft audit`")
@@ -400,12 +405,11 @@ class _Namespace:
             for fingerprint in (differing & {*held}) - {entry.claim.fingerprint for entry in new}
             if self._decides(f"{name} {fingerprint}" if wanted else name)
         ]
-        where: dict[str, Any] = {"namespace": tag.namespace, "name": tag.name, "tag": tag.tag}
-        call, frozen = self._destination.service.call, name in theirs.immutable
+        frozen = name in theirs.immutable
         is_only_expired = not wanted and bool(self._start.expired.tags.get(name))
         freeze = name in self._ours.immutable if self._decides(name) and not is_only_expired else frozen
         if frozen and (new or stale or not freeze):
-            call(pb.SetTagImmutableRequest(immutable=False, **where), pb.SetTagImmutableResponse)
+            self._there.tags.set_immutable(tag, False)
             self.counts["tags"] += not freeze
         try:
             for entry in new:
@@ -415,22 +419,18 @@ class _Namespace:
             for fingerprint in stale:
                 # If the source only let its artifact expire, that still goes by its use here.
                 keep = theirs.signed[held[fingerprint]][1] in self._start.expired.artifacts
-                request = pb.DeleteTagRequest(fingerprint=fingerprint, keep_artifacts=keep, **where)
-                call(request, pb.DeleteTagResponse)
+                self._there.tags.delete(tag, fingerprint=fingerprint, keep_artifacts=keep)
                 self.counts["removed"] += 1
         finally:
             if freeze and (new or stale or not frozen) and (new or len(held) > len(stale)):
-                call(pb.SetTagImmutableRequest(immutable=True, **where), pb.SetTagImmutableResponse)
+                self._there.tags.set_immutable(tag, True)
                 self.counts["tags"] += not frozen
 
     def _set_tag(self, entry: Attestation[Tag], held: str, older_than: str) -> None:
         name = f"{entry.claim.name}:{entry.claim.tag}"
-        request = pb.SetTagRequest(
-            namespace=self._name, attestation=entry.envelope, mirrored=True, older_than=older_than
-        )
         with self._carrying(f"{self._name}/{name}", hidden(name)):
             try:
-                self._destination.service.call(request, pb.SetTagResponse)
+                self._there.tags.set(self._name, entry.envelope, mirrored=True, older_than=older_than)
                 self.counts["tags"] += 1
             except Conflict:
                 if held != entry.subject:  # Or else the destination made the same artifact, and tagged it.
@@ -439,7 +439,9 @@ class _Namespace:
     def _signed(self, tag: Reference, digests: set[Digest | None]) -> list[Attestation[Tag]]:
         """These values of a tag, oldest first."""
         found = (
-            [entry for entry in self._source.tags.entries(tag) if entry.digest in digests] if digests else []
+            [entry for entry in self._source.verifier.tags.entries(tag) if entry.digest in digests]
+            if digests
+            else []
         )
         if len(found) < len(digests):
             raise IntegrityError("the source's tag is not what its log says: run `kvgraft audit`")
@@ -454,25 +456,23 @@ class _Namespace:
                 if is_safe and not {found.signer, found.claim.key} & (
                     theirs.revoked | theirs.retired | self._ours.revoked
                 ):
-                    request = pb.AddDelegationRequest(namespace=self._name, attestation=found.envelope)
-                    self._send(request, "signers", f"the delegation to {found.claim.name}")
+                    with self._counting("signers", f"the delegation to {found.claim.name}"):
+                        self._there.signers.add_delegation(self._name, found.envelope)
 
     def _follow_signers(self, theirs: Holdings) -> None:
         ours = self._ours.signers
         for key in filter(self._decides, sorted(theirs.signers.keys() - ours.keys())):
-            request = pb.SetSignerRequest(namespace=self._name, key=key, remove=True)
-            self._send(request, "signers", f"the signer {theirs.signers[key]} of {self._name}")
+            with self._counting("signers", f"the signer {theirs.signers[key]} of {self._name}"):
+                self._there.signers.unregister(self._name, key)
         for key, name in sorted(ours.items() - theirs.signers.items()):
             if key not in theirs.revoked | theirs.retired | self._ours.revoked:
-                request = pb.SetSignerRequest(namespace=self._name, key=key, name=name)
-                self._send(request, "signers", f"the signer {name} of {self._name}")
+                with self._counting("signers", f"the signer {name} of {self._name}"):
+                    self._there.signers.register(self._name, key, name)
         # A source whose signers have all gone takes no key, and so its mirror must take none.
         if self._start.last_signer and not _read(self._destination, self._name).last_signer:
             key, name = self._start.last_signer
-            request = pb.SetSignerRequest(
-                namespace=self._name, key=key, name=name, remove=True, mirrored=True
-            )
-            self._send(request, "signers", f"the former signer {name} of {self._name}")
+            with self._counting("signers", f"the former signer {name} of {self._name}"):
+                self._there.signers.unregister(self._name, key, mirrored_name=name)
 
 
 def mirror(
@@ -485,11 +485,11 @@ def mirror(
     names = [check_name(name, "namespace") for name in dict.fromkeys(one_or_more(namespaces))] or [
         source.namespace
     ]
-    if source.service.address == destination.service.address:
+    if source.catalog.address == destination.catalog.address:
         raise InvalidInput("the source and the destination are the same registry")
-    grants = destination.service.call(pb.WhoAmIRequest(), pb.WhoAmIResponse).token.grants
-    if lacking := [name for name in names if "admin" not in (grants.get(name), grants.get("*"))]:
-        raise Denied(f"a mirror needs the admin right in {lacking[0]} at {destination.service.address}")
+    token = destination.catalog.tokens.current()
+    if lacking := [name for name in names if "admin" not in rights_in(token, name)]:
+        raise Denied(f"a mirror needs the admin right in {lacking[0]} at {destination.catalog.address}")
     with _one_at_a_time:
         every = [_Namespace(source, destination, name, prune) for name in names]
         runs = [run for run in every if run.is_due()]

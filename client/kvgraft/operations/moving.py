@@ -21,38 +21,34 @@ from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit, Dispute
 from kvgraft.formats.log_format import Receipt
 from kvgraft.formats.reference import Reference
-from kvgraft.operations import encryption, managing
+from kvgraft.operations import managing
 from kvgraft.operations.erasing import tombstones
 from kvgraft.operations.erasing.prompts import Reader
 from kvgraft.transfer import archive
 from kvgraft.transfer.source import ArtifactWithSource, Progress
-from kvgraft.transfer.upload import Upload
-from kvgraft.v1 import registry_pb2 as pb
 
 
 def _is_from_encrypted(connection: Connection, resolved: ArtifactWithSource) -> bool:
     if isinstance(resolved.source, archive.Archive):
         return resolved.source.is_from_encrypted
-    request = pb.GetEncryptionRequest(namespace=resolved.namespace)
     is_cached = all(map(resolved.source.is_near, resolved.artifact.chunks))
     try:
-        reply = connection.service.call(request, pb.GetEncryptionResponse, fail_fast=is_cached)
+        return connection.catalog.encryption.status(resolved.namespace, fail_fast=is_cached).enabled
     except Unreachable:
         if not is_cached:
             raise
         # The cache takes only what is plain, unless the log has said otherwise since.
-        return connection.is_encrypted(resolved.namespace)
-    return bool(reply.encryption.key_version)
+        return connection.verifier.is_encrypted(resolved.namespace)
 
 
 def require_protection(
     source: Connection, resolved: ArtifactWithSource, destination: Connection, namespace: str
 ) -> None:
     """Refuse to store in a plain namespace what comes from an encrypted one."""
-    if _is_from_encrypted(source, resolved) and not encryption.status(destination.service, namespace).enabled:
+    if _is_from_encrypted(source, resolved) and not destination.catalog.encryption.status(namespace).enabled:
         raise InvalidInput(
             f"{resolved.label} comes from an encrypted namespace, and {namespace} in "
-            f"{destination.service.address} is plain: run `kvgraft namespace encrypt {namespace}` there, "
+            f"{destination.catalog.address} is plain: run `kvgraft namespace encrypt {namespace}` there, "
             "or pass --plain"
         )
 
@@ -66,23 +62,23 @@ def pull(
     *,
     plain: bool = False,
 ) -> list[Artifact]:
-    found = connection.resolve(reference, "pull", only=fingerprint)
+    found = connection.resolver.resolve(reference, "pull", only=fingerprint)
     if output is not None and len(found) > 1:
         held = ", ".join(resolved.artifact.fingerprint.digest.short for resolved in found)
         raise InvalidInput(
             f"{reference} holds {len(found)} artifacts: choose with --fingerprint, from {held}"
         )
-    if output is None and connection.cache:
-        connection.cache.require_room(sum(resolved.artifact.size for resolved in found))
+    if output is None and connection.resolver.cache:
+        connection.resolver.cache.require_room(sum(resolved.artifact.size for resolved in found))
     for resolved in found:
         _warn_if_untrusted(connection, resolved)
         if output is not None:
             _export(connection, resolved, Path(output), plain, progress)
             continue
-        if connection.is_encrypted(resolved.namespace):
+        if connection.verifier.is_encrypted(resolved.namespace):
             message = f"the namespace {resolved.namespace} is encrypted, so nothing is cached"
             warnings.warn(message, KvgraftWarning, stacklevel=3)
-        elif connection.cache and not isinstance(resolved.source, archive.Archive):
+        elif connection.resolver.cache and not isinstance(resolved.source, archive.Archive):
             _keep_receipt(connection, resolved)
         resolved.verify_chunks(progress)
     return [resolved.artifact for resolved in found]
@@ -90,16 +86,16 @@ def pull(
 
 def _keep_receipt(connection: Connection, resolved: ArtifactWithSource) -> None:
     """Keep an artifact's log proofs, so that an archive of it has them while the registry is down."""
-    if connection.log.kept_receipt(resolved.artifact) is None:
+    if connection.verifier.log.kept_receipt(resolved.artifact) is None:
         with suppress(Unreachable, StorageError):
-            connection.log.keep_receipt(resolved.artifact, connection.receipt(resolved))
+            connection.verifier.log.keep_receipt(resolved.artifact, connection.verifier.receipt(resolved))
 
 
 def _receipt(connection: Connection, resolved: ArtifactWithSource) -> Receipt | None:
     try:
-        return connection.receipt(resolved)
+        return connection.verifier.receipt(resolved)
     except Unreachable as error:
-        kept = connection.log.kept_receipt(resolved.artifact)
+        kept = connection.verifier.log.kept_receipt(resolved.artifact)
         if kept is None:
             message = f"the archive will have no log proofs, which only the registry has: {error}"
             warnings.warn(message, KvgraftWarning, stacklevel=5)
@@ -130,7 +126,7 @@ def publish(
     plain: bool = False,
 ) -> Artifact:
     tag = Reference.parse_tag(name, connection.namespace) if name is not None else None
-    [resolved] = connection.resolve(Path(path))
+    [resolved] = connection.resolver.resolve(Path(path))
     if not resolved.artifact.claims(Deposit):
         raise TrustError(f"{path} has no deposit attestation")
     target = tag or Reference(connection.namespace)
@@ -155,7 +151,7 @@ def copy(
     target = Reference.parse(reference, connection.namespace)
     if name is not None:
         target = Reference.parse_tag(name, destination.namespace)
-    found = connection.resolve(reference, "pull", only=fingerprint, check_tags=name is not None)
+    found = connection.resolver.resolve(reference, "pull", only=fingerprint, check_tags=name is not None)
     if not plain:
         require_protection(connection, found[0], destination, target.namespace)
     for resolved in reversed(found):
@@ -164,11 +160,10 @@ def copy(
             continue
         _store(destination, resolved, Reference(target.namespace), progress)
         try:
-            request = pb.SetTagRequest(namespace=target.namespace, attestation=resolved.tag.envelope)
-            destination.service.call(request, pb.SetTagResponse)
+            destination.catalog.tags.set(target.namespace, resolved.tag.envelope)
         except Conflict:  # The tag has its own history there, so only a new signature can move it.
-            connection.trust(resolved.namespace).check_tag(resolved.tag)
-            destination.set_tag(_like(target, resolved), resolved.artifact)
+            connection.verifier.trust(resolved.namespace).check_tag(resolved.tag)
+            destination.publisher.set_tag(_like(target, resolved), resolved.artifact)
     return [resolved.artifact for resolved in found]
 
 
@@ -186,16 +181,16 @@ def _store(
 ) -> None:
     """Store an artifact in the target's namespace, and under its tag if it has one."""
     namespace, tag = target.namespace, target if target.tag else None
-    with Upload(connection.service, namespace) as upload:
+    with connection.publisher.upload(namespace) as upload:
         tombstones.check_artifact(Reader(connection), namespace, resolved.artifact, resolved.source)
         _require_disputes_carried(connection, resolved, namespace)
-        if any(connection.listing(namespace, digest=resolved.artifact.digest)):
+        if connection.catalog.artifacts.summary(namespace, resolved.artifact.digest):
             upload.recheck(resolved.artifact.chunks)  # Publishing it again is how it is repaired.
         else:
             upload.check_presence(resolved.artifact.chunks)
         resolved.source.expect(resolved.artifact.chunks)
         upload.send(resolved.artifact.chunks, resolved.source.stored, progress)
-        connection.commit(upload, resolved.artifact, tag)
+        connection.publisher.commit(upload, resolved.artifact, tag)
     _warn_if_untrusted(
         connection, ArtifactWithSource(resolved.artifact, resolved.source, namespace, resolved.label)
     )
@@ -206,8 +201,7 @@ def _require_disputes_carried(connection: Connection, resolved: ArtifactWithSour
     witnesses = connection.home.policy().witnesses(resolved.namespace)
     for signer in sorted({dispute.signer for dispute in resolved.artifact.claims(Dispute)} & witnesses):
         try:
-            with Upload(connection.service, namespace, signer):
-                pass  # Opening one asks whether that key may sign.
+            connection.publisher.require_may_deposit(namespace, signer)
         except Denied as error:
             raise Denied(
                 f"{resolved.label} is disputed, and its copy would lose the dispute: {error}"
@@ -216,7 +210,7 @@ def _require_disputes_carried(connection: Connection, resolved: ArtifactWithSour
 
 def _warn_if_untrusted(connection: Connection, resolved: ArtifactWithSource) -> None:
     try:
-        connection.check(resolved)
+        connection.verifier.check(resolved)
     except TrustError as error:
         warnings.warn(f"this machine will not graft it: {error}", KvgraftWarning, stacklevel=4)
 
@@ -232,10 +226,10 @@ def tag(
 ) -> list[Artifact]:
     source = Reference.parse(reference, connection.namespace)
     tag = Reference.parse_tag(name, source.namespace)
-    found = connection.resolve(reference, only=fingerprint)
+    found = connection.resolver.resolve(reference, only=fingerprint)
     for resolved in found:
         if tag.namespace == resolved.namespace and not files.is_archive(reference):
-            connection.set_tag(_like(tag, resolved), resolved.artifact)
+            connection.publisher.set_tag(_like(tag, resolved), resolved.artifact)
         else:
             if not plain:
                 require_protection(connection, resolved, connection, tag.namespace)

@@ -1,33 +1,16 @@
 """Namespaces, their quotas, and whether they learn or are encrypted."""
 
-from dataclasses import dataclass
 from datetime import timedelta
 
+from kvgraft.catalog import Catalog
+from kvgraft.catalog.encryption import Encryption
+from kvgraft.catalog.learning import Learning
+from kvgraft.catalog.usage import Usage
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import InvalidInput
 from kvgraft.operations import encryption
-from kvgraft.operations.encryption import Destroyed, Encryption
+from kvgraft.operations.encryption import Destroyed
 from kvgraft.transfer.source import Progress
-from kvgraft.v1 import registry_pb2 as pb
-
-
-@dataclass(frozen=True, slots=True)
-class Usage:
-    """What a namespace stores, after compression."""
-
-    namespace: str
-    stored_bytes: int
-    quota_bytes: int | None
-
-
-@dataclass(frozen=True, slots=True)
-class Learning:
-    """Whether servers may ask a namespace for the prefixes that their requests share."""
-
-    namespace: str
-    enabled: bool
-    keep: timedelta
-    """A collection removes a learned artifact that has no tag and was unused for this long."""
 
 
 class Namespaces:
@@ -38,9 +21,7 @@ class Namespaces:
 
     def learning(self, namespace: str | None = None) -> Learning:
         """Whether a namespace learns: by default, the registry's own."""
-        request = pb.GetLearningRequest(namespace=namespace or self._connection.namespace)
-        found = self._connection.service.call(request, pb.GetLearningResponse).learning
-        return Learning(request.namespace, found.enabled, timedelta(seconds=found.keep_seconds))
+        return self._connection.catalog.learning.get(namespace or self._connection.namespace)
 
     def set_learning(
         self, enabled: bool, namespace: str | None = None, *, keep: timedelta | None = None
@@ -50,14 +31,12 @@ class Namespaces:
             raise InvalidInput(f"learning is True or False, not {enabled!r:.60}")
         if keep is not None and not (isinstance(keep, timedelta) and keep > timedelta(0)):
             raise InvalidInput("the time to keep what is learned must be above zero")
-        given = pb.Learning(enabled=enabled, keep_seconds=keep.total_seconds() if keep else 0)
-        request = pb.SetLearningRequest(namespace=namespace or self._connection.namespace, learning=given)
-        self._connection.service.call(request, pb.SetLearningResponse)
+        self._connection.catalog.learning.set(namespace or self._connection.namespace, enabled, keep)
         return self.learning(namespace)
 
     def encryption(self, namespace: str | None = None) -> Encryption:
         """Whether a namespace is encrypted, and how far its conversion has got."""
-        return encryption.status(self._connection.service, namespace or self._connection.namespace)
+        return self._connection.catalog.encryption.status(namespace or self._connection.namespace)
 
     def encrypt(
         self,
@@ -83,29 +62,23 @@ class Namespaces:
 
     def list(self) -> list[str]:
         """Those that have been written to and that the caller can read, or else the current one."""
-        return self._connection.namespaces()
+        return self._connection.readable_namespaces()
 
 
 class Quotas:
     """`registry.quotas`: limits on stored bytes. `namespace` defaults to the registry's own."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._service, self._namespace = connection.service, connection.namespace
+    def __init__(self, catalog: Catalog, namespace: str) -> None:
+        self._usage = catalog.usage
+        self._namespace = namespace
 
     def get(self, namespace: str | None = None) -> Usage:
         """What a namespace stores, and its quota."""
-        request = pb.GetUsageRequest(namespace=namespace or self._namespace)
-        reply = self._service.call(request, pb.GetUsageResponse)
-        return Usage(
-            request.namespace,
-            reply.stored_bytes,
-            reply.quota_bytes if reply.HasField("quota_bytes") else None,
-        )
+        return self._usage.get(namespace or self._namespace)
 
     def set(self, quota_bytes: int | None, namespace: str | None = None) -> Usage:
         """Set a quota, or with None remove it. The caller must be an admin of every namespace."""
         if quota_bytes is not None and not (type(quota_bytes) is int and 0 <= quota_bytes < 1 << 62):
             raise InvalidInput(f"a quota is a whole number of bytes, or None, not {quota_bytes!r:.60}")
-        request = pb.SetQuotaRequest(namespace=namespace or self._namespace, quota_bytes=quota_bytes)
-        self._service.call(request, pb.SetQuotaResponse)
+        self._usage.set_quota(namespace or self._namespace, quota_bytes)
         return self.get(namespace)

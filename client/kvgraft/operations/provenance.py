@@ -6,8 +6,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from kvgraft.base import canonical
-from kvgraft.connection.connection import Connection, Target
+from kvgraft.connection.connection import Connection
 from kvgraft.connection.log_follower import is_pinned
+from kvgraft.connection.resolver import Target
 from kvgraft.errors import IntegrityError, TrustError
 from kvgraft.formats import fingerprint
 from kvgraft.formats.artifact import Artifact
@@ -82,14 +83,14 @@ def settings_to_match(artifact: Artifact, claim: Deposit) -> dict[str, str]:
 
 def _accepted_deposit(connection: Connection, resolved: ArtifactWithSource) -> Attestation[Deposit] | None:
     """Of an artifact that is refused, as for lack of replays, a deposit whose key still counts."""
-    trust = connection.trust(resolved.namespace, resolved.inclusion, offline=True)
+    trust = connection.verifier.trust(resolved.namespace, resolved.inclusion, offline=True)
     return next(filter(trust.accepts, resolved.artifact.claims(Deposit)), None)
 
 
 def describe(connection: Connection, resolved: ArtifactWithSource, *, verified: bool) -> Provenance:
     artifact, policy, refusal = resolved.artifact, connection.home.policy(), None
     try:
-        deposit = resolved.deposit if verified else connection.check(resolved)
+        deposit = resolved.deposit if verified else connection.verifier.check(resolved)
     except TrustError as error:
         refusal = str(error)
         deposit = _accepted_deposit(connection, resolved)
@@ -116,10 +117,10 @@ def verify(
 ) -> list[ArtifactWithSource]:
     """Each comes back with its `inclusion`, unless it is in an archive that was made without one."""
     verified = []
-    for resolved in connection.resolve(target, only=only):
-        resolved = connection.checked(resolved)
+    for resolved in connection.resolver.resolve(target, only=only):
+        resolved = connection.verifier.checked(resolved)
         if not isinstance(resolved.source, archive.Archive):
-            resolved = replace(resolved, inclusion=connection.receipt(resolved).open())
+            resolved = replace(resolved, inclusion=connection.verifier.receipt(resolved).open())
         signed = {found.digest for found in resolved.artifact.attestations}
         if resolved.inclusion and not signed <= resolved.inclusion.entries.keys():
             raise IntegrityError(f"an attestation in {resolved.label} is not in the log that it came with")

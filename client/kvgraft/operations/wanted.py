@@ -1,62 +1,28 @@
 """The prefixes that servers have asked to have computed."""
 
-from dataclasses import dataclass
-from datetime import UTC, datetime
-
-from kvgraft.connection.connection import Connection
+from kvgraft.catalog import Catalog
+from kvgraft.catalog.learning import WantedPrefix
 from kvgraft.errors import InvalidInput
-from kvgraft.v1 import registry_pb2 as pb
-
-
-@dataclass(frozen=True, slots=True)
-class WantedPrefix:
-    """One entry of the queue. Its tokens are not shown."""
-
-    key: str
-    """Its last step's key, which names it."""
-    fingerprint: str
-    tokens: int
-    state: str
-    """`waiting`, `leased` or `set aside`."""
-    posts: int
-    posted_by: str
-    created_at: datetime
-    expires_at: datetime
-    attempts: int
-    failure: str | None
-    """Why the last attempt failed."""
-
-
-def _entry(row: pb.Wanted) -> WantedPrefix:
-    copied = ("key", "fingerprint", "tokens", "state", "posts", "posted_by", "attempts")
-    return WantedPrefix(
-        **{name: getattr(row, name) for name in copied},
-        created_at=datetime.fromtimestamp(row.created_at, UTC),
-        expires_at=datetime.fromtimestamp(row.expires_at, UTC),
-        failure=row.failure or None,
-    )
 
 
 class WantedPrefixes:
     """`registry.wanted`: the namespace's queue of prefixes for `kvgraft work` to deposit."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._service, self._namespace = connection.service, connection.namespace
+    def __init__(self, catalog: Catalog, namespace: str) -> None:
+        self._learning = catalog.learning
+        self._namespace = namespace
 
     def drop(self, key: str, /) -> str:
         """Drop one, by its key or the first 8 hex digits or more. Returns its whole key."""
         if not isinstance(key, str):
             raise InvalidInput(f"drop takes a wanted prefix's key, not a {type(key).__name__}")
-        start = key and f"sha256:{key.removeprefix('sha256:')}"
-        request = pb.DropWantedRequest(namespace=self._namespace, key=start)
-        return self._service.call(request, pb.DropWantedResponse).keys[0]
+        start = f"sha256:{key.removeprefix('sha256:')}" if key else ""
+        return self._learning.drop(self._namespace, start)
 
     def clear(self) -> list[str]:
         """Drop all, and return their keys. A server may post any of them again."""
-        request = pb.DropWantedRequest(namespace=self._namespace, all=True)
-        return [*self._service.call(request, pb.DropWantedResponse).keys]
+        return self._learning.drop_all(self._namespace)
 
     def list(self) -> list[WantedPrefix]:
         """Oldest first."""
-        reply = self._service.call(pb.ListWantedRequest(namespace=self._namespace), pb.ListWantedResponse)
-        return [_entry(row) for row in reply.wanted]
+        return self._learning.wanted(self._namespace)

@@ -11,18 +11,17 @@ from pathlib import Path
 from typing import Self
 
 from filelock import FileLock
-from google.protobuf.message import DecodeError
 
 from kvgraft.base import files, moves
 from kvgraft.base.digest import Bytes, Digest
 from kvgraft.base.moves import Content, Move, Span
+from kvgraft.catalog import artifacts
 from kvgraft.config import clock, environment
 from kvgraft.config.home import Home
 from kvgraft.errors import IntegrityError, KvgraftError, LimitExceeded, StorageError
 from kvgraft.formats import codec
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.manifest import Chunk
-from kvgraft.v1 import registry_pb2 as pb
 
 _LEAST_DEFAULT_SIZE = 20 * 10**9
 _EVICT_TO = 0.9
@@ -196,7 +195,7 @@ class LocalCache:
         return None
 
     def keep_artifact(self, scope: str, artifact: Artifact) -> None:
-        path, data = self.folder / scope / artifact.digest.hex, artifact.message().SerializeToString()
+        path, data = self.folder / scope / artifact.digest.hex, artifacts.to_bytes(artifact)
         with suppress(StorageError):  # If the disk is full, its chunks will say so.
             if files.read(path) == data:
                 _touch(path)
@@ -218,8 +217,8 @@ class LocalCache:
 
 
 def _read_artifact(path: Path) -> Artifact | None:
-    with suppress(KvgraftError, DecodeError):
-        return Artifact.received(pb.Artifact.FromString(files.read(path) or b""))
+    with suppress(KvgraftError):
+        return artifacts.from_bytes(files.read(path) or b"")
     return None
 
 

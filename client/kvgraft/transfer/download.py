@@ -11,14 +11,13 @@ from kvgraft.base import backoff, files, limits, parallel
 from kvgraft.base.background import Cancellation
 from kvgraft.base.digest import Bytes
 from kvgraft.base.moves import Move, Span
+from kvgraft.catalog import Catalog
 from kvgraft.errors import IntegrityError, KvgraftError, NotFound, StorageError
 from kvgraft.formats import codec, sealing
 from kvgraft.formats.manifest import Chunk
 from kvgraft.formats.sealing import DataKey
-from kvgraft.rpc.service import Service
 from kvgraft.transfer import bucket
 from kvgraft.transfer.source import ChunkSource
-from kvgraft.v1 import registry_pb2 as pb
 
 _ATTEMPTS = 3
 
@@ -32,9 +31,9 @@ class _NoCopy(IntegrityError):
 
 
 class Download(ChunkSource):
-    def __init__(self, service: Service, namespace: str) -> None:
-        self.threads = parallel.transfers(service.local)
-        self._service = service
+    def __init__(self, catalog: Catalog, namespace: str) -> None:
+        self.threads = parallel.transfers(catalog.is_embedded)
+        self._catalog = catalog
         self._namespace = namespace
         self._lock = threading.Lock()
         self._locating = threading.Lock()
@@ -58,12 +57,9 @@ class Download(ChunkSource):
                     digests = [chunk.digest, *itertools.islice(self._expected, limits.BATCH - 1)]
                     for digest in digests:
                         self._expected.pop(digest, None)
-                request = pb.LocateChunksRequest(namespace=self._namespace, digests=digests, can_encrypt=True)
-                reply = self._service.call(request, pb.LocateChunksResponse)
-                self._keys = self._keys | {
-                    n: DataKey(self._namespace, n, key) for n, key in reply.keys.items()
-                }
-                self._urls.update(reply.urls)
+                located = self._catalog.chunks.locate(self._namespace, digests)
+                self._keys = {**self._keys, **located.keys}
+                self._urls.update(located.urls)
             url = self._urls.pop(chunk.digest, None) if using else self._urls.get(chunk.digest)
         if url is None:
             raise _NoCopy(chunk)
@@ -77,8 +73,8 @@ class Download(ChunkSource):
         return bool(self._keys)
 
     def holder(self, chunks: Sequence[Chunk]) -> str:
-        registry = f"the registry {self._service.address}"
-        if self._service.local:
+        registry = f"the registry {self._catalog.address}"
+        if self._catalog.is_embedded:
             return super().holder(chunks)
         if self._locating.locked():
             return f"{registry}, or its database,"
@@ -89,7 +85,7 @@ class Download(ChunkSource):
         cancellation.cancel()
 
     def is_near(self, chunk: Chunk) -> bool:
-        return self._service.local
+        return self._catalog.is_embedded
 
     def attempts(
         self, chunk: Chunk, target: Span | None, *, long_lived: bool = False
@@ -114,9 +110,8 @@ class Download(ChunkSource):
         return sealing.opened(self._keys, chunk.digest, stored)
 
     def _quarantined(self, chunk: Chunk) -> bool:
-        request = pb.ReportDamageRequest(namespace=self._namespace, digest=chunk.digest)
         try:
-            return self._service.call(request, pb.ReportDamageResponse).quarantined
+            return self._catalog.chunks.report_damage(self._namespace, chunk.digest)
         except StorageError:  # The store is away, and the chunk may be sound.
             raise
         except KvgraftError:
@@ -124,7 +119,7 @@ class Download(ChunkSource):
 
     def _read(self, chunk: Chunk) -> Bytes:
         cancellation = self._cancellation
-        if self._service.local:
+        if self._catalog.is_embedded:
             return self._read_file(Path(self._locate(chunk, cancellation)), chunk)
         refusals, limit = bucket.Refusals(), codec.HEADER_BYTES + chunk.size + sealing.OVERHEAD + 1
         for _ in backoff.attempts(bucket.ATTEMPTS):
@@ -135,8 +130,7 @@ class Download(ChunkSource):
             if (stored := bucket.get(url, limit, cancellation, refusals)) is not None:
                 return stored
         try:
-            request = pb.ReadChunkRequest(namespace=self._namespace, digest=chunk.digest)
-            return codec.as_bytes(self._service.read_chunk(request, cancellation))
+            return codec.as_bytes(self._catalog.chunks.read(self._namespace, chunk.digest, cancellation))
         except NotFound:
             raise codec.damaged(chunk, "the store does not have it") from None
 

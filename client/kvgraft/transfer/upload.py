@@ -1,7 +1,5 @@
 """Moving chunks into a registry, and committing them as an artifact."""
 
-import secrets
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,19 +7,20 @@ from functools import partial
 from typing import Self
 
 from kvgraft.base import backoff, limits, parallel
+from kvgraft.base.background import Periodic
 from kvgraft.base.digest import Bytes
+from kvgraft.catalog import Catalog
+from kvgraft.catalog.uploads import Committed, MissingChunk, Offer, UploadSession
 from kvgraft.errors import Conflict, IntegrityError, KvgraftError, KvgraftWarning
-from kvgraft.formats import codec, manifest
+from kvgraft.formats import codec
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.manifest import Chunk
-from kvgraft.formats.sealing import DataKey, version_of
-from kvgraft.rpc.service import Service
 from kvgraft.transfer import bucket
 from kvgraft.transfer.source import Progress
-from kvgraft.v1 import registry_pb2 as pb
 
 _BATCH_BYTES = 128 * limits.MIB
 _ATTEMPTS = 3
+_SHORTEST_RENEWAL_SECONDS = 0.05
 
 
 def _batches(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
@@ -38,86 +37,58 @@ def _batches(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
         yield batch
 
 
-def as_asked(offered: pb.OfferChunksResponse, namespace: str, chunk: Chunk, stored: Bytes) -> Bytes:
-    """Sealed, if the namespace is encrypted."""
-    key = DataKey(namespace, offered.key_version, offered.key)
-    return key.seal(chunk.digest, stored) if key.version else stored
+def as_asked(offer: Offer, chunk: Chunk, stored: Bytes) -> Bytes:
+    """Return a chunk as the registry wants it: encrypted, if its namespace is."""
+    return offer.key.seal(chunk.digest, stored) if offer.key else stored
 
 
 class Upload:
     """A session with the registry. While it is open, a collection spares the chunks that it offered."""
 
-    def __init__(self, service: Service, namespace: str, signer: str = "") -> None:
-        self._service = service
+    def __init__(self, catalog: Catalog, namespace: str, signer: str = "") -> None:
+        self._catalog = catalog
         self._signer = signer
         self.namespace = namespace
-        self._session = secrets.token_hex(16)
-        self._ended = threading.Event()
+        self._session = UploadSession(namespace)
+        self._renewer = Periodic("upload", self._renew)
+        self._renewal_seconds = 0.0
         self._committed = False
 
     def __enter__(self) -> Self:
         # The first call also finds a missing right, signer or registry before any work is done.
-        reply = self._offer([])
-        self.formats: Sequence[int] = tuple(reply.formats) or (manifest.FORMAT,)
-        """The manifest formats that the registry takes."""
-        self._renewer = threading.Thread(target=self._renew, args=(reply.lease_seconds / 3,), daemon=True)
-        self._renewer.start()
+        opened = self._catalog.uploads.offer(self._session, signer=self._signer)
+        self._renewal_seconds = max(opened.lease_seconds / 3, _SHORTEST_RENEWAL_SECONDS)
+        self._renewer.start(self._renewal_seconds)
         return self
 
     def __exit__(self, *failure: object) -> None:
-        self._stop_renewing()
+        self._renewer.close(wait=None)
         if not self._committed:
             with suppress(KvgraftError):  # The session expires by itself.
-                request = pb.EndSessionRequest(namespace=self.namespace, session=self._session)
-                self._service.call(request, pb.EndSessionResponse, fail_fast=True)
+                self._catalog.uploads.end(self._session, fail_fast=True)
 
-    def _renew(self, interval: float) -> None:
-        while not self._ended.wait(max(interval, 0.05)):
-            with suppress(KvgraftError):  # The commit checks every chunk again.
-                self._offer([])
-
-    def _stop_renewing(self) -> None:
-        self._ended.set()
-        self._renewer.join()
-
-    def _offer(
-        self, chunks: Sequence[Chunk], *, lease_only: bool = False, stored_size: int = 0, key_version: int = 0
-    ) -> pb.OfferChunksResponse:
-        request = pb.OfferChunksRequest(
-            namespace=self.namespace,
-            session=self._session,
-            chunks=[
-                pb.Chunk(
-                    digest=chunk.digest, size=chunk.size, stored_size=stored_size, key_version=key_version
-                )
-                for chunk in chunks
-            ],
-            lease_only=lease_only,
-            can_encrypt=True,
-            signer="" if chunks else self._signer,
-        )
-        return self._service.call(request, pb.OfferChunksResponse)
+    def _renew(self) -> float:
+        with suppress(KvgraftError):  # The commit checks every chunk again.
+            self._catalog.uploads.offer(self._session, signer=self._signer)
+        return self._renewal_seconds
 
     def lease(self, chunks: Sequence[Chunk]) -> set[str]:
         """Keep the chunks that the registry has, and return the digests of those that it lacks."""
-        return {u.digest for batch in _batches(chunks) for u in self._offer(batch, lease_only=True).uploads}
+        offers = (
+            self._catalog.uploads.offer(self._session, batch, lease_only=True) for batch in _batches(chunks)
+        )
+        return {missing.digest for offer in offers for missing in offer.missing}
 
     def check_presence(self, chunks: Sequence[Chunk]) -> None:
         """Have the registry ask its store, so that it counts the chunks that are gone as missing."""
         for batch in _batches(chunks):
-            request = pb.LocateChunksRequest(
-                namespace=self.namespace, digests=[c.digest for c in batch], check=True, can_encrypt=True
-            )
-            self._service.call(request, pb.LocateChunksResponse)
+            self._catalog.chunks.in_store(self.namespace, [chunk.digest for chunk in batch])
 
     def recheck(self, chunks: Sequence[Chunk]) -> None:
         """Have the registry hash its copies, so that it counts the damaged ones as missing."""
-
-        def report(chunk: Chunk) -> None:
-            request = pb.ReportDamageRequest(namespace=self.namespace, digest=chunk.digest)
-            self._service.call(request, pb.ReportDamageResponse)
-
-        list(parallel.ordered(report, chunks, min(parallel.cores(), parallel.CALL_THREADS)))
+        report = partial(self._catalog.chunks.report_damage, self.namespace)
+        digests = [chunk.digest for chunk in chunks]
+        list(parallel.ordered(report, digests, min(parallel.cores(), parallel.CALL_THREADS)))
 
     def send(
         self, chunks: Sequence[Chunk], load: Callable[[Chunk], Bytes], progress: Progress | None = None
@@ -144,55 +115,44 @@ class Upload:
     def _send_batch(self, batch: Sequence[Chunk], load: Callable[[Chunk], Bytes]) -> None:
         wanted: dict[str, Chunk] = {chunk.digest: chunk for chunk in batch}
 
-        def put(reply: pb.OfferChunksResponse, upload: pb.Upload) -> None:
-            chunk = wanted[upload.digest]
-            self._put(upload, chunk, as_asked(reply, self.namespace, chunk, load(chunk)))
+        def put(offer: Offer, missing: MissingChunk) -> None:
+            chunk = wanted[missing.digest]
+            self._put(missing, chunk, as_asked(offer, chunk, load(chunk)))
 
         for _ in range(_ATTEMPTS):
-            reply = self._offer(batch)
-            if not (uploads := reply.uploads):
+            offer = self._catalog.uploads.offer(self._session, batch)
+            if not offer.missing:
                 return
-            list(parallel.ordered(partial(put, reply), uploads, parallel.transfers(self._service.local)))
-            request = pb.ConfirmChunksRequest(
-                namespace=self.namespace, session=self._session, tickets=[u.ticket for u in uploads]
-            )
-            rejected = self._service.call(request, pb.ConfirmChunksResponse).rejected
+            threads = parallel.transfers(self._catalog.is_embedded)
+            list(parallel.ordered(partial(put, offer), offer.missing, threads))
+            rejected = self._catalog.uploads.confirm(self._session, [each.ticket for each in offer.missing])
             if not rejected:
                 return
-            batch = [wanted[upload.digest] for upload in uploads if upload.ticket in rejected]
+            batch = [wanted[each.digest] for each in offer.missing if each.ticket in rejected]
         reason = next(iter(rejected.values()))
         kind = IntegrityError if "damaged" in reason else Conflict
         raise kind(f"the registry keeps rejecting an upload: {reason}")
 
-    def _put(self, upload: pb.Upload, chunk: Chunk, stored: Bytes) -> None:
+    def _put(self, upload: MissingChunk, chunk: Chunk, stored: Bytes) -> None:
         """Straight to the bucket if possible. Whether it arrived is for the confirmation to say."""
         refusals = bucket.Refusals()
-        for _ in backoff.attempts(bucket.ATTEMPTS if upload.direct else 0):
+        for _ in backoff.attempts(bucket.ATTEMPTS if upload.is_direct else 0):
             # Asked for now, since a URL soon expires and is signed for one length.
-            signed = self._offer([chunk], stored_size=len(stored), key_version=version_of(stored)).uploads
-            if not signed or signed[0].ticket != upload.ticket:
+            signed = self._catalog.uploads.offer_stored(self._session, chunk, stored)
+            if signed is None or signed.ticket != upload.ticket:
                 return
-            if not bucket.is_usable(signed[0].url):
+            if not bucket.is_usable(signed.url):
                 break
-            if bucket.put(signed[0].url, signed[0].headers, stored, refusals):
+            if bucket.put(signed.url, signed.headers, stored, refusals):
                 return
-        header = pb.WriteChunkRequest(namespace=self.namespace, session=self._session, ticket=upload.ticket)
         with suppress(Conflict):
-            self._service.write_chunk(header, stored)
+            self._catalog.uploads.write(self._session, upload.ticket, stored)
 
-    def commit(
-        self, artifact: Artifact, tag: bytes = b"", *, mirrored: bool = False
-    ) -> pb.CommitArtifactResponse:
+    def commit(self, artifact: Artifact, signed_tag: bytes = b"", *, mirrored: bool = False) -> Committed:
+        """Make an artifact visible, which ends the session."""
         # A renewal that arrived after the commit would open the session again.
-        self._stop_renewing()
-        request = pb.CommitArtifactRequest(
-            namespace=self.namespace,
-            session=self._session,
-            artifact=artifact.message(),
-            tag=tag,
-            mirrored=mirrored,
-        )
-        reply = self._service.call(request, pb.CommitArtifactResponse)
+        self._renewer.close(wait=None)
+        reply = self._catalog.uploads.commit(self._session, artifact, signed_tag, mirrored=mirrored)
         self._committed = True
         for reason in reply.dropped:
             warnings.warn(f"an attestation was left out: {reason}", KvgraftWarning, stacklevel=1)

@@ -22,11 +22,11 @@ class LocalClient:
     """What `verify` would go by in one namespace, if that person ran it now."""
 
     def __init__(self, connection: Connection) -> None:
-        self._tags = connection.tags
+        self._tags = connection.verifier.tags
         self.refusal = ""
         """Why it would refuse every artifact, as for a log that was rolled back."""
         try:
-            self.trust = connection.trust(connection.namespace)
+            self.trust = connection.verifier.trust(connection.namespace)
         except (IntegrityError, InvalidInput, TrustError) as error:
             self.refusal = str(error)
             self.trust = Trust(Policy(), Notices(), connection.namespace, lambda _: ())

@@ -37,7 +37,8 @@ _LOST_CHUNKS = Standing(
 
 def load_artifact(db: Transaction, row: Any) -> Artifact:
     """Raises if a client would find its manifest or its signatures damaged."""
-    found = Artifact.received(artifacts.load(db, row.id))
+    stored = artifacts.load(db, row.id)
+    found = Artifact.received(stored.manifest, stored.attestations)
     if found.digest != row.digest:
         raise IntegrityError(f"the manifest of {row.digest.short} is damaged")
     return found

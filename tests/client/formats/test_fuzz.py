@@ -124,12 +124,12 @@ def test_parsers_raise_only_kvgraft_errors(registry, home, memory_cap, target, s
 
     def read_seal(data):
         (home / "seal.json").write_bytes(data)
-        if damage := registry._connection.log.known().damage:
+        if damage := registry.connection.verifier.log.known().damage:
             raise kvgraft.TrustError(damage)
 
-    connection = registry._connection
-    log_key, head = connection.log.sync("default")
-    receipt = canonical.encode(connection.receipt(connection.resolve("doc")[0]))
+    connection = registry.connection
+    log_key, head = connection.verifier.log.sync("default")
+    receipt = canonical.encode(connection.verifier.receipt(connection.resolver.resolve("doc")[0]))
     sample, parse = {
         "checkpoint": (head.note.encode(), lambda d: checkpoint.verify(d.decode(errors="replace"), log_key)),
         "policy": (POLICY % log_key.encode(), read_policy),

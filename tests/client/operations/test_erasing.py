@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 
 import kvgraft
-from kvgraft.connection import data
+from kvgraft.catalog import Catalog
 from kvgraft.formats import attestation, schedule
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit, Source
@@ -53,7 +53,7 @@ def put_file(registry, tokens, tag, content="a"):
     made.artifact = Artifact(made.artifact.data, [signed.envelope])
     made.publish(registry)
     name = replace(Reference.parse(f"docs:{tag}", registry.namespace), is_file=True)
-    registry._connection.set_tag(name, made.artifact)
+    registry.connection.publisher.set_tag(name, made.artifact)
     return made
 
 
@@ -75,7 +75,7 @@ def test_it_reaches_a_versioned_bucket_the_catalog_a_mirror_and_their_clients(
         return [trace in stored for trace in needles], needles[0].hex() in dump
 
     def client(name, replica):
-        kvgraft.Keys(tmp_path / name).trust(registry.public_key())
+        kvgraft.Keys(tmp_path / name).trust(registry.keys.own().pem)
         return kvgraft.connect(replica.address, home=tmp_path / name)
 
     with kvgraft.connect(main.address) as registry, kvgraft.connect(branch.address) as mirror:
@@ -159,7 +159,8 @@ def test_a_download_that_ends_after_the_purge_is_not_kept(serve):
     with kvgraft.connect(serve("--no-auth").address) as registry:
         secret, other = put(registry, PROMPT, "secret"), put(registry, range(8), "other")
         sources = {
-            made: registry._connection.resolve(made.digest, "graft")[0].source for made in (secret, other)
+            made: registry.connection.resolver.resolve(made.digest, "graft")[0].source
+            for made in (secret, other)
         }
         registry.erase("secret")
         for made, source in sources.items():
@@ -196,9 +197,9 @@ def test_running_it_again_takes_no_more_and_still_finds_a_copy_elsewhere(registr
 
 
 def test_what_an_unfinished_upload_holds_goes_once_it_ends_unless_it_is_committed(registry):
-    secret, service = put(registry, PROMPT, "secret"), registry._connection.service
+    secret, service = put(registry, PROMPT, "secret"), registry.connection.catalog.service
     twin, innocent = Made(PROMPT, key_of(registry), machine("b")), Made(range(8), key_of(registry))
-    with Upload(service, "default") as killed, Upload(service, "default") as upload:
+    with Upload(Catalog(service), "default") as killed, Upload(Catalog(service), "default") as upload:
         killed.send(twin.artifact.chunks, twin.load)
         upload.send(innocent.artifact.chunks, innocent.load)
         assert registry.erase("secret").chunks_waiting == 4 + 3
@@ -211,7 +212,7 @@ def test_what_an_unfinished_upload_holds_goes_once_it_ends_unless_it_is_committe
 def put_empty_index(registry):
     """With an index, all that is under a library's name is in use, except for unlisted pages and entries."""
     index = Reference("default", "library.faq", "index")
-    data.store(registry._connection, index, "application/json", b'{"entries":{},"files":{}}')
+    registry.connection.publisher.store_data(index, "application/json", b'{"entries":{},"files":{}}')
 
 
 def test_a_mirror_says_what_it_could_not_erase_of_its_own(registry):
@@ -244,7 +245,7 @@ def test_no_file_name_is_logged_or_outlives_its_erasure_and_its_counter_goes_on(
         for each in (registry, mirror):
             assert not files_holding(each.address, b"jane-doe") and not each.audit().findings
         with kvgraft.connect(registry.address, home="newcomer") as newcomer:
-            registry.trust(newcomer.public_key())
+            registry.keys.trust(newcomer.keys.own().pem)
             again = put_file(newcomer, range(30, 38), "jane-doe.txt", "c")
         assert registry.verify("docs:jane-doe.txt")[0].digest == again.digest
         registry.remove("docs:stays.txt")

@@ -171,4 +171,4 @@ def test_a_server_spares_alike_and_takes_more_than_one_batch(source, serve, post
         assert run_mirror(destination=far.address).removed == 29 and tags(far) == ["doc:7"]
         with pytest.raises(kvgraft.InvalidInput, match="above zero"):
             request = pb.ExpireArtifactsRequest(namespace="default", digests=stored(far))
-            far._connection.service.call(request, pb.ExpireArtifactsResponse)
+            far.connection.catalog.service.call(request, pb.ExpireArtifactsResponse)

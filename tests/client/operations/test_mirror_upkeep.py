@@ -118,7 +118,7 @@ def test_both_ends_retain_alike_after_any_history(tmp_path_factory, steps, tag_c
 
 def test_a_files_tag_comes_back_after_an_erasure_hid_its_name(source, mirror):
     made = Made(version(1), key_of(source)).publish(source)
-    source._connection.set_tag(Reference("default", "docs", "a.txt", is_file=True), made.artifact)
+    source.connection.publisher.set_tag(Reference("default", "docs", "a.txt", is_file=True), made.artifact)
     put(source, PROMPT, "secret")
     run_mirror()
     mirror.remove("docs:a.txt")

@@ -10,6 +10,7 @@ from unittest.mock import patch
 import pytest
 
 import kvgraft
+from kvgraft.catalog.artifacts import to_message
 from kvgraft.formats.attestation import Dispute, Replay
 from kvgraft.formats.keys import SigningKey
 from kvgraft.types import Mirrored
@@ -126,7 +127,7 @@ def test_cut_short_at_any_call_it_has_added_no_trust_and_the_next_run_finishes(r
             kvgraft.connect(f"./mirror-{allowed}") as mirror,
             reader_of(mirror, keys, f"r{allowed}") as reader,
         ):
-            service, left = mirror._connection.service, [allowed]
+            service, left = mirror.connection.catalog.service, [allowed]
 
             def call(request, *more, send=service.call, left=left, **options):
                 left[0] -= isinstance(request, changes)
@@ -140,7 +141,7 @@ def test_cut_short_at_any_call_it_has_added_no_trust_and_the_next_run_finishes(r
             assert not matches(reader, range(4)) and not matches(reader, range(20, 28))
             assert not registry.mirror(mirror).problems
             assert matches(reader, range(10, 14)) and not matches(reader, range(20, 28))
-            assert reader._connection.home.notices().status(retired.id) == "retired"
+            assert reader.connection.home.notices().status(retired.id) == "retired"
         if left[0] >= 0:
             break
     assert allowed == 7
@@ -220,14 +221,16 @@ def test_only_an_admin_can_pass_the_signers_by(registry, serve):
     with pytest.raises(kvgraft.Denied, match="needs the admin right in default"):
         registry.mirror(writer)
     put(writer, range(4), "doc")
-    [entry] = writer._connection.tags.entries(kvgraft.formats.reference.Reference("default", "doc", "latest"))
+    [entry] = writer.connection.verifier.tags.entries(
+        kvgraft.formats.reference.Reference("default", "doc", "latest")
+    )
     for request, reply in (
-        (pb.CommitArtifactRequest(artifact=made.artifact.message()), pb.CommitArtifactResponse),
+        (pb.CommitArtifactRequest(artifact=to_message(made.artifact)), pb.CommitArtifactResponse),
         (pb.SetTagRequest(attestation=entry.envelope), pb.SetTagResponse),
     ):
         request.namespace, request.mirrored = "default", True
         with pytest.raises(kvgraft.Denied, match="lacks the admin right"):
-            writer._connection.service.call(request, reply)
+            writer.connection.catalog.service.call(request, reply)
 
 
 def test_the_command_refuses_what_cannot_be_meant(cli, registry):

@@ -180,4 +180,4 @@ def test_a_mirror_refuses_what_the_source_erased_until_the_source_lifts_it(regis
             put(mirror, PROMPT, fingerprint=machine("b"))
         registry.tombstones.lift("secret")
         assert registry.mirror(mirror) == kvgraft.types.Mirrored(notices=1)
-        assert put(mirror, PROMPT, fingerprint=machine("b")).reply.created
+        assert put(mirror, PROMPT, fingerprint=machine("b")).reply.is_new

@@ -152,7 +152,7 @@ def test_a_killed_publisher_resumes_and_nothing_stays_pending(start, minio):
 def test_leases_are_renewed_while_an_upload_is_open(start):
     registry = start("--lease", "2s")
     made = Made(range(8), key_of(registry))
-    with upload.Upload(registry._connection.service, "default") as session:
+    with registry.connection.publisher.upload("default") as session:
         session.send(made.artifact.chunks, made.load)
         time.sleep(3)
         assert registry.collect().chunks == 0 and session.commit(made.artifact).created
@@ -175,7 +175,7 @@ def test_the_cache_evicts_what_was_used_longest_ago(start, monkeypatch, home):
     for n in (0, 1, 2, 0, 3):
         registry.pull(made[n].digest)
         time.sleep(0.02)
-    cached = [registry._connection.cache.path(m.artifact.chunks[1]).exists() for m in made]
+    cached = [registry.connection.resolver.cache.path(m.artifact.chunks[1]).exists() for m in made]
     assert cached == [True, False, True, True]
     with pytest.raises(kvgraft.LimitExceeded, match="KVGRAFT_CACHE_SIZE"):
         registry.pull(put(registry, range(8), row=200_000).digest)
@@ -197,7 +197,7 @@ def test_a_damaged_cache_is_fetched_again_and_verify_passes_it_by(start):
     registry = start()
     made = put(registry, range(4), "doc")
     registry.pull("doc")
-    flip_bit(registry._connection.cache.path(made.artifact.chunks[1]))
+    flip_bit(registry.connection.resolver.cache.path(made.artifact.chunks[1]))
     registry.pull("doc")
     assert count(registry.public, "GET") == 3
     registry.verify("doc")

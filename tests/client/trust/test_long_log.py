@@ -12,14 +12,14 @@ from tests.support.artifacts import attest, key_of, put, sql
 
 
 def grow(registry, count):
-    with registry._connection.service._dispatcher.database.write() as db:
+    with registry.connection.catalog.service._dispatcher.database.write() as db:
         for _ in range(count):
             transparency_log.append(db, "test", "quota", "other", detail="none")
 
 
 def end(registry, revoke=True):
     key = SigningKey().id
-    registry._connection.service.call(pb.EndKeyRequest(key=key, revoke=revoke), pb.EndKeyResponse)
+    registry.connection.catalog.service.call(pb.EndKeyRequest(key=key, revoke=revoke), pb.EndKeyResponse)
     return key
 
 
@@ -37,7 +37,7 @@ def long_log(registry):
 def newcomer(long_log, tmp_path, monkeypatch):
     """`edit` may change each reply. `leaves` counts those that arrive."""
     reader = kvgraft.connect(long_log.address, home=tmp_path / "new")
-    service, reader.leaves, reader.edit = reader._connection.service, 0, lambda reply: None
+    service, reader.leaves, reader.edit = reader.connection.catalog.service, 0, lambda reply: None
     send = service.call
 
     def call(request, kind, **options):
@@ -55,11 +55,11 @@ def test_it_learns_what_a_full_reading_does_from_a_few_leaves(long_log, newcomer
     monkeypatch.setattr(transparency_log, "_NOTICES_PAGE", 2)
     assert not [finding for finding in long_log.audit().findings if finding.kind == "log"]
     assert newcomer.log.checkpoint().size == 126 and newcomer.leaves == 4
-    notices = newcomer._connection.home.notices()
+    notices = newcomer.connection.home.notices()
     assert (len(notices.revoked), len(notices.retired), len(notices.disputes)) == (2, 1, 1)
     # Its place in the log is as good as one that was walked to.
     later = end(long_log)
-    assert newcomer.log.checkpoint().size == 127 and later in newcomer._connection.home.notices().revoked
+    assert newcomer.log.checkpoint().size == 127 and later in newcomer.connection.home.notices().revoked
 
 
 def drop_one(reply):
@@ -89,7 +89,7 @@ def test_a_registry_that_edits_the_list_is_caught(newcomer, edit):
     newcomer.edit = edit
     with pytest.raises(kvgraft.IntegrityError):
         newcomer.log.checkpoint()
-    assert not newcomer._connection.log.known().position
+    assert not newcomer.connection.verifier.log.known().position
 
 
 def test_a_revocation_that_is_relabelled_in_the_database_is_missed_by_nobody(long_log, newcomer):
@@ -117,6 +117,6 @@ def test_leaves_of_an_earlier_release_are_read_one_by_one(long_log, newcomer, mo
         key = end(long_log)
         grow(long_log, 9)
     newcomer.log.checkpoint()
-    assert newcomer.leaves == 14 and key in newcomer._connection.home.notices().revoked
+    assert newcomer.leaves == 14 and key in newcomer.connection.home.notices().revoked
     grow(long_log, 1)
     assert not [finding for finding in newcomer.audit().findings if finding.kind == "log"]

@@ -30,7 +30,7 @@ def history(tmp_path_factory):
     ):
         keys = {name: SigningKey() for name in ("revoked", "retired", "disputed", "sound", "witness")}
         for key in keys.values():
-            registry.trust(key.id.pem())
+            registry.keys.trust(key.id.pem())
         made = {name: put(registry, [n] * 8, key=keys.get(name)) for n, name in enumerate([*keys, "own"])}
         for name in made:
             registry.pull(made[name].digest, folder / f"{name}.kvg")
@@ -58,11 +58,11 @@ def reader(history, home, monkeypatch):
         """The archives that a new process would graft."""
         with kvgraft.connect(address) as registry:
             if offline:
-                registry._connection.service.call = _unreachable
+                registry.connection.catalog.service.call = _unreachable
             found = set()
             for name in ("revoked", "retired", "disputed", "sound", "own"):
                 try:
-                    registry._connection.resolve_for(history.folder / f"{name}.kvg", machine())
+                    registry.connection.resolver.resolve_for(history.folder / f"{name}.kvg", machine())
                     found.add(name)
                 except (kvgraft.TrustError, kvgraft.Unreachable):  # A retired key needs the log.
                     pass
@@ -199,7 +199,7 @@ def test_processes_that_overtake_each_other_lose_no_notice(serve, home):
 
     with ThreadPoolExecutor(8) as pool:
         revoked = set(pool.map(revoke, range(40)))
-    known = kvgraft.connect(address)._connection.log.known()
+    known = kvgraft.connect(address).connection.verifier.log.known()
     assert known.notices.revoked == revoked and not known.damage
 
 
@@ -217,12 +217,12 @@ def test_a_damaged_tag_counter_or_login_is_named(registry, home, how):
 
 def test_a_policy_that_is_cut_short_never_trusts_a_key_more_widely(registry, home):
     key = SigningKey().id
-    registry.trust(key.pem(), namespaces=["docs"])
+    registry.keys.trust(key.pem(), namespaces=["docs"])
     whole = (home / "trust.toml").read_text()
     for length in range(len(whole)):
         (home / "trust.toml").write_text(whole[:length])
         try:
-            assert key not in registry._connection.home.policy().depositors("prod")
+            assert key not in registry.connection.home.policy().depositors("prod")
         except kvgraft.InvalidInput as error:
             assert "trust.toml" in str(error)
 

@@ -14,7 +14,7 @@ def made(team):
     """An artifact that the reader has cached."""
     made = put(team.admin, range(8), "doc")
     with team.connect() as registry:
-        registry.trust(key_of(team.admin).id.pem())
+        registry.keys.trust(key_of(team.admin).id.pem())
         registry.pull("doc")
     return made
 
@@ -81,7 +81,7 @@ def test_an_outage_or_a_refusal_of_another_right_drops_nothing(team, made):
 def test_an_archive_that_is_written_offline_has_the_proofs_of_the_pull(team, made):
     assert exports_offline(team, made)
     with team.connect() as registry:
-        [resolved] = registry._connection.resolve("export.kvg")
+        [resolved] = registry.connection.resolver.resolve("export.kvg")
     assert resolved.inclusion.entries.keys() == {made.artifact.attestations[0].digest}
 
 
@@ -101,7 +101,7 @@ def test_other_addresses_of_that_registry_go_and_other_registries_stay(team, mad
 
 def test_an_idle_process_that_watches_drops_the_cache_unasked(team, made):
     with team.connect() as registry:
-        wait_until(lambda: registry._connection.watch(team.namespace).view())
+        wait_until(lambda: registry.connection.resolver.watch(team.namespace).view())
         team.admin.tokens.revoke(team.token.id)
         wait_until(lambda: kvgraft.Cache().usage().size == 0)
     assert not exports_offline(team, made)

@@ -26,12 +26,12 @@ def registry(replica, monkeypatch):
 
 def colleague(registry, **options):
     key = SigningKey()
-    registry.trust(key.id.pem(), **options)
+    registry.keys.trust(key.id.pem(), **options)
     return key
 
 
 def graftable(registry, target):
-    return registry._connection.resolve_for(target, machine())
+    return registry.connection.resolver.resolve_for(target, machine())
 
 
 def refused(registry, target, words):
@@ -164,7 +164,7 @@ def test_an_archive_meets_revocations_with_no_right_in_the_current_namespace(cli
     replica = serve()
     remote = {"KVGRAFT_REGISTRY": replica.address, "KVGRAFT_TOKEN": replica.token({"*": "admin"})}
     elsewhere, leaked = kvgraft.connect(tmp_path / "elsewhere"), SigningKey()
-    elsewhere.trust(leaked.id.pem())
+    elsewhere.keys.trust(leaked.id.pem())
     elsewhere.pull(put(elsewhere, range(8), key=leaked).digest, "doc.kvg")
     put(kvgraft.connect(replica.address, token=remote["KVGRAFT_TOKEN"], home="admin"), [1], "a/doc")
     assert cli("key", "revoke", leaked.id, **remote, KVGRAFT_HOME="admin").code == 0
@@ -182,7 +182,7 @@ def test_an_artifact_that_is_full_of_attestations_can_still_be_disputed(monkeypa
 
 
 def test_a_tag_that_this_home_moves_during_a_read_is_no_rollback(registry, monkeypatch):
-    first, tags = put(registry, range(8), "doc"), registry._connection.tags
+    first, tags = put(registry, range(8), "doc"), registry.connection.verifier.tags
     read = tags.entries
 
     def overtaken(reference):

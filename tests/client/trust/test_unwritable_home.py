@@ -35,8 +35,8 @@ def reader(team, disk):
     connect = partial(team.connect, home=disk.path / "home")
     colleague = SigningKey()
     with connect() as registry:
-        registry.trust(colleague.id.pem())
-        registry.trust(key_of(team.admin).id.pem())
+        registry.keys.trust(colleague.id.pem())
+        registry.keys.trust(key_of(team.admin).id.pem())
         made = {"theirs": put(team.admin, range(8), key=colleague)}
         made["own"] = put(team.admin, range(20, 28), key=key_of(registry))
         for name, each in made.items():
@@ -49,7 +49,7 @@ def reader(team, disk):
             for name, each in made.items():
                 for label, target in ((name, each.digest), (f"{name}.kvg", f"{name}.kvg")):
                     try:
-                        registry._connection.resolve_for(target, each.fingerprint)
+                        registry.connection.resolver.resolve_for(target, each.fingerprint)
                     except (kvgraft.TrustError, kvgraft.Unreachable, kvgraft.NotFound):
                         continue
                     found.add(label)
@@ -146,7 +146,7 @@ def test_an_erased_prompt_is_not_used_and_goes_as_soon_as_it_can(team, reader, t
 
 def test_a_tags_counter_that_could_not_be_saved_still_shows_a_rollback(team, reader, trouble, monkeypatch):
     put(team.admin, range(2, 10), "doc")
-    older = team.admin._connection.tags.entries(Reference.parse("doc", team.namespace))
+    older = team.admin.connection.verifier.tags.entries(Reference.parse("doc", team.namespace))
     put(team.admin, range(3, 11), "doc")
     with trouble(), reader.connect() as registry:
         assert registry.verify("doc")

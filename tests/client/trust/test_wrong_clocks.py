@@ -28,7 +28,7 @@ def made(team, home):
     """An artifact in doc.kvg, for a reader that may be a week behind the log."""
     made = put(team.admin, range(8), "doc")
     with team.connect() as registry:
-        registry.trust(key_of(team.admin).id.pem())
+        registry.keys.trust(key_of(team.admin).id.pem())
         registry.pull("doc", "doc.kvg")
     set_policy(home, 'replays = 0\nmax_checkpoint_age = "7d"')
     return made
@@ -68,7 +68,7 @@ def test_a_clock_that_is_set_back_does_not_make_a_reading_younger(team, made, sh
 def test_a_process_that_wakes_from_sleep_reads_the_log_first(team):
     made = put(team.admin, range(8), key=(leaked := SigningKey()))
     with team.connect() as registry:
-        registry.trust(leaked.id.pem())
+        registry.keys.trust(leaked.id.pem())
         assert matches(registry, made.tokens) == [(made.digest, 2)]
         team.admin.signers.revoke(leaked.id)
         with clock_off_by(DAY):  # The monotonic clock stood still.
@@ -77,7 +77,7 @@ def test_a_process_that_wakes_from_sleep_reads_the_log_first(team):
 
 def test_a_process_that_wakes_from_sleep_uses_no_remembered_answer(team):
     with team.connect() as registry:
-        watch = registry._connection.watch(team.namespace)
+        watch = registry.connection.resolver.watch(team.namespace)
         wait_until(watch.view)
         with team.cable.trickling(rate=1), clock_off_by(DAY):
             assert watch.view() is None

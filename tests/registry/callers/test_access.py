@@ -123,7 +123,10 @@ def test_each_call_against_each_role(grpc_sqlite, role):
     least = {name: needed for needed, names in LEAST_ROLE.items() for name in names}
     assert set(least) == set(pb.DESCRIPTOR.services_by_name["RegistryService"].methods_by_name)
     token = ROLES[role] and grpc_sqlite.token(ROLES[role])
-    service, rank = kvgraft.connect(grpc_sqlite.address, token=token)._connection.service, list(ROLES).index
+    service, rank = (
+        kvgraft.connect(grpc_sqlite.address, token=token).connection.catalog.service,
+        list(ROLES).index,
+    )
     assert {name: attempt(service, name) for name in least} == {
         n: rank(role) >= rank(r) for n, r in least.items()
     }
@@ -223,7 +226,7 @@ def test_no_secret_or_presigned_url_reaches_a_log(serve, postgres, minio, caplog
     with pytest.raises(kvgraft.Denied):
         kvgraft.connect(replica.address, token=token + "0").collect()
     with pytest.raises(kvgraft.InvalidInput):
-        registry._connection.service.call(pb.RevokeTokenRequest(id=token), pb.RevokeTokenResponse)
+        registry.connection.catalog.service.call(pb.RevokeTokenRequest(id=token), pb.RevokeTokenResponse)
     logs = Path(replica.log).read_text() + caplog.text
     assert "CommitArtifact" in logs and "/chunks/" in logs
     assert not [

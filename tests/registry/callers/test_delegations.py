@@ -8,7 +8,7 @@ import pytest
 
 import kvgraft
 from kvgraft.base.digest import Digest
-from kvgraft.connection import connection, log_follower
+from kvgraft.connection import log_follower, verifier
 from kvgraft.formats import attestation
 from kvgraft.formats.attestation import Delegation, Dispute, Replay
 from kvgraft.formats.keys import SigningKey
@@ -19,7 +19,7 @@ from tests.support.artifacts import attest, key_of, machine, matches, put, searc
 @pytest.fixture
 def admin(any_registry, monkeypatch):
     monkeypatch.setattr(log_follower, "POLL_SECONDS", 0)
-    monkeypatch.setattr(connection, "_REFUSED_SECONDS", 0)
+    monkeypatch.setattr(verifier, "_FRESH_AFTER_REFUSAL_SECONDS", 0)
     return any_registry
 
 
@@ -37,7 +37,7 @@ def reader(admin, tmp_path):
 
 
 def graftable(registry, target):
-    return registry._connection.resolve_for(target, machine())
+    return registry.connection.resolver.resolve_for(target, machine())
 
 
 def refused(registry, made, words):
@@ -76,7 +76,7 @@ def test_a_new_builder_counts_at_once_and_until_its_delegation_ends(admin, reade
 def test_a_registry_that_hands_out_anything_adds_no_trust(admin, reader, monkeypatch):
     root, builder, friend, here = key_of(admin), SigningKey(), SigningKey(), admin.namespace
     made, good = put(admin, range(8), key=builder), signed(root, builder, here)
-    service = reader._connection.service
+    service = reader.connection.catalog.service
     call = service.call
 
     def carry(*envelopes):
@@ -102,13 +102,13 @@ def test_a_registry_that_hands_out_anything_adds_no_trust(admin, reader, monkeyp
     assert graftable(reader, made.digest)
 
     request = pb.AddDelegationRequest(namespace=here, attestation=good)
-    admin._connection.service.call(request, pb.AddDelegationResponse)
+    admin.connection.catalog.service.call(request, pb.AddDelegationResponse)
     admin.delegations.revoke(builder.id)
     refused(reader, made, "was revoked")
     for envelope in (signed(builder, builder, here), signed(root, builder, "elsewhere"), good[:-9]):
         request.attestation = envelope
         with pytest.raises((kvgraft.InvalidInput, kvgraft.IntegrityError)):
-            admin._connection.service.call(request, pb.AddDelegationResponse)
+            admin.connection.catalog.service.call(request, pb.AddDelegationResponse)
 
 
 @pytest.mark.parametrize("any_registry", ["embedded"], indirect=True)

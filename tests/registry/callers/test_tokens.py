@@ -69,7 +69,7 @@ def test_a_call_whose_reply_was_lost_is_done_once(any_registry, monkeypatch):
         owner="other", grants={registry.namespace: "read"}, secret=token.secret[:-64] + "0" * 64
     )
     with pytest.raises(kvgraft.InvalidInput, match="another token has the id"):
-        registry._connection.service.call(taken, pb.CreateTokenResponse)
+        registry.connection.catalog.service.call(taken, pb.CreateTokenResponse)
 
 
 def bad():

@@ -9,11 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvgraft
+from kvgraft.catalog import Catalog
+from kvgraft.catalog.artifacts import to_message
 from kvgraft.formats import codec
 from kvgraft.formats.keys import SigningKey
 from kvgraft.transfer.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
-from tests.support.artifacts import Made, key_of, machine, matches, put, search, signed
+from tests.support.artifacts import Made, key_of, machine, matches, put, removed_by, search, signed
 
 ANY = "sha256:" + "0" * 64
 
@@ -42,7 +44,7 @@ def test_a_shared_prefix_is_stored_once(registry):
         == second.stored_bytes - second.reclaimable_bytes
         == 2 * 4016
     )
-    assert not long.publish(registry).reply.created
+    assert not long.publish(registry).reply.is_new
 
 
 def test_lookup_gives_the_longest_prefix_first_in_one_call(registry, monkeypatch):
@@ -52,7 +54,7 @@ def test_lookup_gives_the_longest_prefix_first_in_one_call(registry, monkeypatch
     ]
     for length, steps in ((4, 1), (8, 2), (39, 9), (40, 10), (44, 10)):
         assert matches(registry, range(length))[0][1] == steps
-    service, calls = registry._connection.service, []
+    service, calls = registry.connection.catalog.service, []
     honest = service.call
     monkeypatch.setattr(
         service, "call", lambda request, *a, **k: (calls.append(type(request)), honest(request, *a, **k))[1]
@@ -83,9 +85,9 @@ def test_a_tag_holds_one_artifact_for_each_fingerprint(registry):
     _, there = put(registry, range(8), "doc"), put(registry, range(8), "doc", fingerprint=machine("b"))
     here = put(registry, range(9), "doc")
     assert [found.digest for found in registry.inspect("doc")] == [here.digest, there.digest]
-    assert registry._connection.resolve_for("doc", machine("b")).artifact.digest == there.digest
+    assert registry.connection.resolver.resolve_for("doc", machine("b")).artifact.digest == there.digest
     with pytest.raises(kvgraft.FingerprintMismatch, match="machine"):
-        registry._connection.resolve_for("doc", machine("c"))
+        registry.connection.resolver.resolve_for("doc", machine("c"))
     with pytest.raises(kvgraft.InvalidInput, match="--fingerprint"):
         registry.pull("doc", "doc.kvg")
     assert len(registry.tag("doc", "copy")) == len(registry.inspect("copy")) == 2
@@ -119,7 +121,7 @@ def test_listing_pages(registry):
     made = [put(registry, [n]).digest for n in range(5)]
     request, seen = pb.ListArtifactsRequest(namespace=registry.namespace, page_size=2), []
     for _ in range(3):
-        page = registry._connection.service.call(request, pb.ListArtifactsResponse)
+        page = registry.connection.catalog.service.call(request, pb.ListArtifactsResponse)
         seen += [row.digest for row in page.artifacts]
         request.page_token = page.next_page_token
     assert (seen, request.page_token) == (made, "")
@@ -127,7 +129,7 @@ def test_listing_pages(registry):
 
 def test_an_incomplete_artifact_is_never_visible(registry):
     made = Made(range(12), key_of(registry))
-    with Upload(registry._connection.service, registry.namespace) as upload:
+    with registry.connection.publisher.upload(registry.namespace) as upload:
         upload.send(made.artifact.chunks[:-1], made.load)
         with pytest.raises(kvgraft.Conflict, match="lacks 1"):
             upload.commit(made.artifact)
@@ -136,7 +138,7 @@ def test_an_incomplete_artifact_is_never_visible(registry):
 
 def test_a_body_that_does_not_match_its_digest_never_becomes_live(registry):
     chunk = Made(range(4), key_of(registry)).artifact.chunks[1]
-    with Upload(registry._connection.service, registry.namespace) as upload:
+    with registry.connection.publisher.upload(registry.namespace) as upload:
         with pytest.raises(kvgraft.IntegrityError, match="SHA-256"):
             upload.send([chunk], lambda c: codec.as_bytes(codec.raw_header(c.size) + bytes(c.size)))
         assert upload.lease([chunk]) == {chunk.digest}
@@ -146,7 +148,7 @@ def test_step_keys_that_are_not_those_of_the_tokens_are_refused(registry):
     honest, other = put(registry, range(8)), put(registry, range(1, 9))
     forged = signed(msgspec.structs.replace(honest.manifest, tokens=other.manifest.tokens), key_of(registry))
     with (
-        Upload(registry._connection.service, registry.namespace) as upload,
+        registry.connection.publisher.upload(registry.namespace) as upload,
         pytest.raises(kvgraft.IntegrityError),
     ):
         upload.commit(forged)
@@ -154,10 +156,10 @@ def test_step_keys_that_are_not_those_of_the_tokens_are_refused(registry):
 
 def test_two_results_for_one_step_are_a_divergence(registry):
     assert (
-        put(registry, range(8)).reply.divergent_steps == put(registry, range(12)).reply.divergent_steps == []
+        put(registry, range(8)).reply.divergent_steps == put(registry, range(12)).reply.divergent_steps == ()
     )
     other = put(registry, range(8), salt="other")
-    assert other.reply.divergent_steps == [step.key for step in other.steps]
+    assert other.reply.divergent_steps == tuple(step.key for step in other.steps)
 
 
 def test_namespaces_can_neither_read_nor_detect_each_other(registry):
@@ -167,14 +169,14 @@ def test_namespaces_can_neither_read_nor_detect_each_other(registry):
     with pytest.raises(kvgraft.NotFound):
         registry.inspect(made.digest)
     with pytest.raises(kvgraft.IntegrityError, match="no sound copy"):
-        registry._connection.source(registry.namespace).stored(made.artifact.chunks[1])
-    with Upload(registry._connection.service, registry.namespace) as upload:
+        registry.connection.resolver.source(registry.namespace).stored(made.artifact.chunks[1])
+    with registry.connection.publisher.upload(registry.namespace) as upload:
         assert len(upload.lease(made.artifact.chunks)) == len(made.artifact.chunks)
 
 
 def test_a_false_report_of_damage_changes_nothing(registry):
     made = put(registry, range(8), "doc")
-    with Upload(registry._connection.service, registry.namespace) as upload:
+    with registry.connection.publisher.upload(registry.namespace) as upload:
         upload.recheck(made.artifact.chunks)
     assert next(registry.artifacts()).damaged_chunks == 0
 
@@ -192,7 +194,7 @@ def test_collection_frees_only_what_nothing_needs(registry):
 def test_a_collection_between_upload_and_commit_spares_the_upload(registry):
     registry.remove(put(registry, range(8)).digest)  # Its chunks are live, and unneeded until offered.
     made = Made(range(12), key_of(registry))
-    with Upload(registry._connection.service, registry.namespace) as upload:
+    with registry.connection.publisher.upload(registry.namespace) as upload:
         upload.send(made.artifact.chunks, made.load)
         assert registry.collect().chunks == 1
         upload.commit(made.artifact)
@@ -200,11 +202,14 @@ def test_a_collection_between_upload_and_commit_spares_the_upload(registry):
 
 
 def test_an_upload_that_lost_its_leases_fails_and_can_be_retried(registry):
-    made, service = Made(range(12), key_of(registry)), registry._connection.service
-    with Upload(service, registry.namespace) as upload:
+    made, service = Made(range(12), key_of(registry)), registry.connection.catalog.service
+    with Upload(Catalog(service), registry.namespace) as upload:
         upload.send(made.artifact.chunks, made.load)
     assert registry.collect().chunks == len(made.artifact.chunks)
-    with Upload(service, registry.namespace) as upload, pytest.raises(kvgraft.Conflict, match="again"):
+    with (
+        Upload(Catalog(service), registry.namespace) as upload,
+        pytest.raises(kvgraft.Conflict, match="again"),
+    ):
         upload.commit(made.artifact)
     assert registry.verify(made.publish(registry).digest)
 
@@ -217,7 +222,7 @@ def test_keep_last_counts_versions_of_each_name_and_fingerprint(registry):
     kept += [put(registry, [6], "other"), put(registry, [7], "doc:v1", fingerprint=machine("b"))]
     assert registry.collect(keep_last=2, unused_for=timedelta(days=1)).artifacts == 0
     planned = registry.collect(keep_last=2, dry_run=True)
-    assert planned.references == tuple(f"{registry.namespace}/{made.digest}" for made in old)
+    assert removed_by(planned) == [made.digest for made in old]
     assert planned.chunks == 5 and registry.collect(keep_last=2) == planned
     assert [row.digest for row in registry.artifacts()] == [made.digest for made in kept]
 
@@ -233,9 +238,9 @@ def test_an_immutable_tag_only_gains_fingerprints_for_its_prompt(registry):
     ):
         with pytest.raises(kvgraft.Denied, match="immutable"):
             change()
-    signed_first = registry._connection.resolve("doc")[0].tag
+    signed_first = registry.connection.resolver.resolve("doc")[0].tag
     made.publish(registry, "doc")
-    assert registry._connection.resolve("doc")[0].tag == signed_first
+    assert registry.connection.resolver.resolve("doc")[0].tag == signed_first
     put(registry, range(8), "doc", fingerprint=machine("b"))
     assert [row.immutable_tags for row in registry.artifacts("doc")] == [("doc:latest",)] * 2
     registry.set_immutable("doc", False)
@@ -244,15 +249,17 @@ def test_an_immutable_tag_only_gains_fingerprints_for_its_prompt(registry):
 
 def test_copy_keeps_attestations_and_every_fingerprint(registry, tmp_path):
     colleague = SigningKey()
-    registry.trust(colleague.id.pem())
+    registry.keys.trust(colleague.id.pem())
     made = [put(registry, range(8), "doc", key=colleague, fingerprint=machine(name)) for name in "ab"]
     with kvgraft.connect(tmp_path / "elsewhere", namespace=registry.namespace) as elsewhere:
         registry.copy("doc", elsewhere)
-        tags = [[found.tag for found in each._connection.resolve("doc")] for each in (registry, elsewhere)]
+        tags = [
+            [found.tag for found in each.connection.resolver.resolve("doc")] for each in (registry, elsewhere)
+        ]
         assert tags[0] == tags[1]
         elsewhere.copy("doc", registry, f"{registry.namespace}-other/back")
         for copies in (elsewhere.verify("doc"), registry.verify(f"{registry.namespace}-other/back")):
-            assert [c.message() for c in copies] == [m.artifact.message() for m in reversed(made)]
+            assert [to_message(c) for c in copies] == [to_message(m.artifact) for m in reversed(made)]
 
 
 @pytest.mark.parametrize(
@@ -272,7 +279,7 @@ def test_what_is_past_a_limit_is_refused(registry, request_, words):
     request = request_()
     request.namespace = registry.namespace
     with pytest.raises(kvgraft.LimitExceeded, match=f"{words}.*over the limit"):
-        registry._connection.service.call(request, pb.EndSessionResponse)
+        registry.connection.catalog.service.call(request, pb.EndSessionResponse)
 
 
 @given(data=st.data())
@@ -300,7 +307,7 @@ def test_odd_requests_get_a_reply_or_a_typed_error(registry, data):
         elif field.type in values:
             setattr(request, field.name, data.draw(values[field.type]))
     try:
-        registry._connection.service.call(request, getattr(pb, method.output_type.name))
+        registry.connection.catalog.service.call(request, getattr(pb, method.output_type.name))
     except kvgraft.KvgraftError as error:
         assert type(error) is not kvgraft.KvgraftError and not isinstance(error, kvgraft.Unreachable), request
 
@@ -312,7 +319,7 @@ def test_every_change_is_logged_and_the_log_outlives_its_artifact(registry):
     assert registry.audit(read_data=1).findings == []
     registry.set_immutable("doc", False)
     registry.remove("doc")
-    log = registry._connection.log
+    log = registry.connection.verifier.log
     entries = log.walk(registry.namespace, log.sync(registry.namespace)[1], 0, [])
     events = [
         entry.leaf.event for entry in entries if entry.body and entry.body.namespace == registry.namespace
@@ -323,9 +330,9 @@ def test_every_change_is_logged_and_the_log_outlives_its_artifact(registry):
 
 def test_another_namespaces_entries_show_only_their_leaves(registry):
     made = put(registry, range(8), f"{registry.namespace}-other/doc")
-    size = registry._connection.log.sync(registry.namespace)[1].size
+    size = registry.connection.verifier.log.sync(registry.namespace)[1].size
     request = pb.ReadLogRequest(namespace=registry.namespace, start=size - 3, end=size)
-    entries = registry._connection.service.call(request, pb.ReadLogResponse).entries
+    entries = registry.connection.catalog.service.call(request, pb.ReadLogResponse).entries
     assert len(entries) == 3 and not any(e.body or made.digest.encode() in e.leaf for e in entries)
 
 
@@ -345,7 +352,7 @@ def test_an_audit_beside_writers_finds_nothing(registry):
 def test_a_removal_that_arrives_twice_spares_a_newer_value(registry):
     put(registry, range(8), "doc")
     request = pb.DeleteTagRequest(namespace=registry.namespace, name="doc", tag="latest", counter=1)
-    registry._connection.service.call(request, pb.DeleteTagResponse)
+    registry.connection.catalog.service.call(request, pb.DeleteTagResponse)
     newer = put(registry, range(9), "doc")
-    registry._connection.service.call(request, pb.DeleteTagResponse)
+    registry.connection.catalog.service.call(request, pb.DeleteTagResponse)
     assert registry.verify("doc")[0].digest == newer.digest

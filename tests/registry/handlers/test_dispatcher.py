@@ -27,5 +27,5 @@ def test_a_fault_in_a_handler_is_counted_and_only_a_local_caller_sees_its_cause(
         lambda: "host", registry.tokens.create("x", read="a").secret, "abc", lambda: True, lambda then: False
     )
     with pytest.raises(kvgraft.KvgraftError, match="its log has the cause, at abc$"):
-        registry._connection.service._dispatcher.dispatch("WhoAmI", iter([pb.WhoAmIRequest()]), remote)
+        registry.connection.catalog.service._dispatcher.dispatch("WhoAmI", iter([pb.WhoAmIRequest()]), remote)
     assert counted.count(("WhoAmI", "INTERNAL")) == 2 and "a secret" in caplog.text

@@ -18,6 +18,7 @@ import pytest
 
 import kvgraft
 from kvgraft.base.digest import Digest
+from kvgraft.catalog import Catalog
 from kvgraft.formats import codec, schedule
 from kvgraft.formats.sealing import DataKey
 from kvgraft.rpc.grpc_service import GrpcService
@@ -109,7 +110,10 @@ def test_no_plain_copy_is_left_in_a_versioned_bucket_a_dump_or_a_home_and_a_back
         lease = pb.LeaseWantedRequest(
             namespace="default", fingerprint=after.fingerprint.digest, lease="0" * 32, seconds=9
         )
-        assert registry._connection.service.call(lease, pb.LeaseWantedResponse).prefix.tokens == needles[-1]
+        assert (
+            registry.connection.catalog.service.call(lease, pb.LeaseWantedResponse).prefix.tokens
+            == needles[-1]
+        )
         assert [check.name for check in kvgraft.doctor(replica.address) if check.status == "failed"] == []
 
     for name, data in stored().items():
@@ -192,7 +196,7 @@ def test_without_its_master_key_nothing_starts_is_written_or_is_quarantined(seal
             for attempt in (
                 lambda: put(blind, prompt(2)),
                 lambda: blind.audit(read_data=1),
-                lambda report=report: blind._connection.service.call(report, pb.ReportDamageResponse),
+                lambda report=report: blind.connection.catalog.service.call(report, pb.ReportDamageResponse),
                 lambda: blind.namespaces.encrypt("other"),
                 lambda: blind.namespaces.destroy("default"),
             ):
@@ -209,7 +213,7 @@ def test_without_its_master_key_nothing_starts_is_written_or_is_quarantined(seal
 
 def test_uploads_and_checks_that_a_new_key_overtakes_lose_nothing(sealed):
     old, late = put(sealed, prompt(1), "old"), Made(prompt(2), key_of(sealed))
-    service = sealed._connection.service
+    service = sealed.connection.catalog.service
 
     def rotate_first(chunk, once=[True]):  # noqa: B006
         if once and once.pop():
@@ -219,7 +223,7 @@ def test_uploads_and_checks_that_a_new_key_overtakes_lose_nothing(sealed):
             )
         return late.load(chunk)
 
-    with Upload(service, "default") as upload:
+    with Upload(Catalog(service), "default") as upload:
         upload.lease(old.artifact.chunks)
         upload.send(late.artifact.chunks, rotate_first)
         assert service.call(
@@ -323,7 +327,7 @@ def test_kills_during_a_conversion_and_both_rotations_lose_nothing(serve, postgr
 
         def read():
             while not over.is_set():
-                registry._connection.source("default").check_all(random.choice(first).artifact.chunks)
+                registry.connection.resolver.source("default").check_all(random.choice(first).artifact.chunks)
 
         reading = pool.submit(read)
         try:

@@ -11,12 +11,12 @@ import kvgraft
 from kvgraft.base import limits
 from kvgraft.v1 import registry_pb2 as pb
 from tests.support import servers
-from tests.support.artifacts import machine, prefix, put, sql, want
+from tests.support.artifacts import machine, prefix, put, removed_by, sql, want
 
 
 class Lease:
     def __init__(self, registry, seconds=60, fingerprint=None, name=None):
-        self._call = registry._connection.service.call
+        self._call = registry.connection.catalog.service.call
         self.names = {"namespace": registry.namespace, "lease": name or secrets.token_hex(16)}
         request = pb.LeaseWantedRequest(
             **self.names, fingerprint=(fingerprint or machine()).digest, seconds=seconds
@@ -127,7 +127,7 @@ def test_a_bad_prefix_is_refused(registry, change, words):
     good = prefix([range(8)])
     fields = {"fingerprint": good.fingerprint, "tokens": good.tokens, "segments": [8]} | change
     with pytest.raises(kvgraft.InvalidInput, match=words):
-        registry._connection.service.call(
+        registry.connection.catalog.service.call(
             pb.PostWantedRequest(namespace="default", prefix=fields), pb.PostWantedResponse
         )
     assert not registry.wanted.list()
@@ -168,7 +168,7 @@ def test_only_what_was_learned_has_no_tag_and_lies_unused_is_collected(registry)
     registry.pull(made["used"].digest)
     registry.namespaces.set_learning(False)
     planned, done = registry.collect(dry_run=True), registry.collect()
-    assert planned == done and [*done.references] == [f"default/{made['unused'].digest}"] and done.chunks == 3
+    assert planned == done and removed_by(done) == [made["unused"].digest] and done.chunks == 3
     assert len(list(registry.artifacts())) == 3 and not registry.audit().findings
 
 

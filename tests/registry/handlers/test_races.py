@@ -8,7 +8,6 @@ import kvgraft
 from kvgraft.config.home import Home
 from kvgraft.connection.connection import Connection
 from kvgraft.operations import managing
-from kvgraft.transfer.upload import Upload
 from kvgraft_registry.base.events import Events
 from kvgraft_registry.catalog import sessions
 from kvgraft_registry.catalog.removing import garbage
@@ -51,27 +50,27 @@ def test_a_commit_after_the_collector_has_chosen_its_chunks(registry, unneeded, 
 
 
 def test_an_offer_after_the_collector_has_chosen_its_chunks(registry, unneeded, monkeypatch):
-    with Upload(registry._connection.service, "default") as upload:
+    with registry.connection.publisher.upload("default") as upload:
         ran = before(monkeypatch, garbage, "doom", lambda: upload.lease(unneeded.artifact.chunks))
         assert registry.collect().chunks == 0 and ran == [set()] and upload.commit(unneeded.artifact).created
 
 
 def test_a_collection_inside_a_commit(registry, unneeded, monkeypatch):
-    with Upload(registry._connection.service, "default") as upload:
+    with registry.connection.publisher.upload("default") as upload:
         ran = before(monkeypatch, commit, "lock_catalog", registry.collect)
         upload.commit(unneeded.artifact)
     assert ran[0].chunks == 0 and registry.verify(unneeded.digest)
 
 
 def test_a_collection_inside_an_offer(registry, unneeded, monkeypatch):
-    with Upload(registry._connection.service, "default") as upload:
+    with registry.connection.publisher.upload("default") as upload:
         ran = before(monkeypatch, sessions, "issue_tickets", registry.collect)
         upload.send(unneeded.artifact.chunks, unneeded.load)
         assert ran[0].chunks == 0 and upload.commit(unneeded.artifact).created
 
 
 def test_a_publish_between_the_doom_and_the_delete_gets_new_objects(registry, unneeded, monkeypatch):
-    store = registry._connection.service._dispatcher.store
+    store = registry.connection.catalog.service._dispatcher.store
     ran = before(monkeypatch, store, "delete", lambda: unneeded.publish(registry))
     assert registry.collect().chunks == 3 and ran and registry.verify(unneeded.digest)
 

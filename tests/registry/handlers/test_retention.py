@@ -31,7 +31,9 @@ def test_files_that_were_all_renamed_are_still_files_and_other_tags_are_still_ve
     for number in range(3):
         put_file(registry, 10 + number, "handbook.txt", f"handbook:v{number}")
         artifact = registry.inspect(put_file(registry, number, f"old/{number}.txt", None))[0]
-        registry._connection.set_tag(Reference("default", "docs", f"{number}.txt", is_file=True), artifact)
+        registry.connection.publisher.set_tag(
+            Reference("default", "docs", f"{number}.txt", is_file=True), artifact
+        )
         registry.tag(artifact.digest, f"docs:{number}.txt")
     removals = registry.collect(keep_last=1).removals
     assert [row.tags for row in removals] == [("handbook:v0",), ("handbook:v1",)]

@@ -29,7 +29,7 @@ def two(registry):
 def newcomer(registry, tmp_path):
     """Trusts the same key, and has seen nothing of the registry."""
     other = kvgraft.connect(registry.address, home=tmp_path / "newcomer")
-    other.trust(registry.public_key())
+    other.keys.trust(registry.keys.own().pem)
     return other
 
 
@@ -247,7 +247,7 @@ def test_a_registry_that_serves_artifacts_but_not_its_log(registry, two, monkeyp
 
     monkeypatch.setitem(dispatcher._HANDLERS, "GetCheckpoint", (None, deny))
     with pytest.raises(kvgraft.Denied):
-        registry._connection.resolve_for(two[0].digest, two[0].fingerprint)
+        registry.connection.resolver.resolve_for(two[0].digest, two[0].fingerprint)
 
 
 def test_activity_during_an_audit_hides_no_damage(registry, two):

@@ -7,7 +7,7 @@ import pytest
 
 import kvgraft
 from tests.support import servers
-from tests.support.artifacts import put
+from tests.support.artifacts import put, removed_by
 from tests.support.catalog_clock import CatalogClock
 
 MONTH = timedelta(days=30)
@@ -32,7 +32,7 @@ def test_a_deposit_is_kept_when_a_slow_clock_becomes_less_slow(served):
     put(registry, range(10, 18))
     assert min(row.created_at for row in registry.artifacts()) < datetime.now(UTC) - MONTH
     clock.be_wrong_by(-60)
-    assert registry.collect(unused_for=MONTH).references == ()
+    assert removed_by(registry.collect(unused_for=MONTH)) == []
 
 
 def test_uses_are_kept_in_a_catalog_that_has_never_seen_the_right_time(served):
@@ -45,7 +45,7 @@ def test_uses_are_kept_in_a_catalog_that_has_never_seen_the_right_time(served):
     put(registry, range(20, 28))
     registry.collect()  # It writes the read.
     clock.be_wrong_by(0)
-    assert registry.collect(unused_for=MONTH).references == (f"default/{unused.digest}",)
+    assert removed_by(registry.collect(unused_for=MONTH)) == [unused.digest]
 
 
 def test_no_two_errors_of_the_clock_make_a_new_deposit_look_unused(served):
@@ -54,5 +54,5 @@ def test_no_two_errors_of_the_clock_make_a_new_deposit_look_unused(served):
         clock.be_wrong_by(before)
         made = put(registry, [number] * 8)
         clock.be_wrong_by(after)
-        assert registry.collect(unused_for=MONTH).references == (), (before, after)
+        assert removed_by(registry.collect(unused_for=MONTH)) == [], (before, after)
         registry.remove(made.digest)

@@ -88,7 +88,7 @@ def test_lookups_at_once_get_their_own_answers_and_a_bad_one_fails_alone(serve, 
     def look_up(n):
         if n == 7:
             with pytest.raises(kvgraft.InvalidInput, match="not a digest"):
-                registry._connection.service.call(bad, pb.LookupPrefixResponse)
+                registry.connection.catalog.service.call(bad, pb.LookupPrefixResponse)
             return []
         return matches(registry, range(100 * n, 100 * n + 40), most=1)
 
@@ -107,10 +107,10 @@ def test_one_tenants_hanging_downloads_are_shed_and_leave_room_for_anothers(serv
         noisy, quiet = (kvgraft.connect(replica.address, namespace=name) for name in ("noisy", "quiet"))
         chunk, made = put(noisy, range(4)).artifact.chunks[0], put(quiet, range(8))
         request = pb.ReadChunkRequest(namespace="noisy", digest=chunk.digest)
-        noisy._connection.service.read_chunk(request)
+        noisy.connection.catalog.service.read_chunk(request)
         stuck = [path for _, path in proxy.requests if "/chunks/" in path][-1]
         proxy.fault = lambda r: None if r.path != stuck or release.wait(60) else 503
-        reads = [pool.submit(noisy._connection.service.read_chunk, request) for _ in range(40)]
+        reads = [pool.submit(noisy.connection.catalog.service.read_chunk, request) for _ in range(40)]
         wait_until(lambda: sum(read.done() for read in reads) == 22)
         assert quiet.verify(made.digest)
         release.set()

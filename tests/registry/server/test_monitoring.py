@@ -49,7 +49,7 @@ def everything_happens(replica):
             (range(12), machine("b")),
         ):
             matches(registry, tokens, mine)
-        registry._connection.resolve("doc", "graft")
+        registry.connection.resolver.resolve("doc", "graft")
         put(registry, range(4), salt="other bytes")
         attest(registry, made, key_of(registry), Dispute(step=0, key=made.steps[0].key, tensor="state"))
         flip_bit(chunk_file(behind, made.manifest.steps[2].parts[0][0]))

@@ -143,7 +143,7 @@ def test_an_artifact_of_70_000_chunks(serve, request, catalog, tmp_path):
     made.publish(registry, "big")
     assert next(iter(search(registry, range(70_001), machine(step=1)))).steps == 70_000
     assert next(registry.artifacts()).damaged_chunks == 0
-    [found] = registry._connection.resolve("big")
+    [found] = registry.connection.resolver.resolve("big")
     found.source.check_all(found.artifact.chunks[-1200:])
     registry.remove("big")
     assert registry.collect().chunks == len(made.artifact.chunks)

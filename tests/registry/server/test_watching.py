@@ -44,13 +44,15 @@ def team(replicas, request):
 
 
 def is_watching(reader):
-    return reader._connection.watch(reader.namespace).view() is not None
+    return reader.connection.resolver.watch(reader.namespace).view() is not None
 
 
 def settle(reader, admin):
     """Until the reader has heard of everything."""
     size = admin.log.checkpoint().size
-    wait_until(lambda: is_watching(reader) and reader._connection.log._told[reader.namespace][0] >= size)
+    wait_until(
+        lambda: is_watching(reader) and reader.connection.verifier.log._told[reader.namespace][0] >= size
+    )
 
 
 def outcome(registry, tokens, fingerprint):
@@ -101,12 +103,12 @@ def test_its_answers_and_reasons_are_those_of_a_client_that_always_asks(replicas
 def test_what_is_withdrawn_stops_hitting(team, change, tmp_path):
     reader, admin = team
     key = SigningKey() if change == "revoke" else key_of(admin)
-    reader._connection.home.trust(key.id)
+    reader.connection.home.trust(key.id)
     made = put(admin, range(8), "doc", key=key)
     settle(reader, admin)
     assert matches(reader, range(8)) == matches(reader, range(8)) == [(made.digest, 2)]
     if change == "revoke":  # Not through this home, which would know at once.
-        admin._connection.service.call(pb.EndKeyRequest(key=key.id, revoke=True), pb.EndKeyResponse)
+        admin.connection.catalog.service.call(pb.EndKeyRequest(key=key.id, revoke=True), pb.EndKeyResponse)
     elif change == "dispute":
         attest(admin, made, key, Dispute(step=0, key=made.steps[0].key, tensor="state"))
     else:
@@ -117,13 +119,13 @@ def test_what_is_withdrawn_stops_hitting(team, change, tmp_path):
 
 def test_nothing_is_grafted_while_a_notice_that_was_announced_cannot_be_read(team, monkeypatch):
     (reader, admin), key = team, SigningKey()
-    reader._connection.home.trust(key.id)
+    reader.connection.home.trust(key.id)
     made = put(admin, range(8), key=key)
     settle(reader, admin)
     assert matches(reader, range(8)) == [(made.digest, 2)]
-    admin._connection.service.call(pb.EndKeyRequest(key=key.id, revoke=True), pb.EndKeyResponse)
+    admin.connection.catalog.service.call(pb.EndKeyRequest(key=key.id, revoke=True), pb.EndKeyResponse)
     settle(reader, admin)
-    with patch.object(reader._connection.log, "sync", side_effect=kvgraft.RateLimited("busy")):
+    with patch.object(reader.connection.verifier.log, "sync", side_effect=kvgraft.RateLimited("busy")):
         for _ in range(2):
             with pytest.raises(kvgraft.RateLimited):
                 matches(reader, range(8))
@@ -138,7 +140,7 @@ def test_changes_are_announced_while_slow_reads_hold_every_other_connection(team
     with ThreadPoolExecutor(6) as pool, psycopg.connect(replicas[0].database) as db:
         db.execute("LOCK signers")
         for _ in range(6):
-            pool.submit(reader.signers._registered)
+            pool.submit(reader.connection.catalog.signers.roster, reader.namespace)
         wait_until(lambda: db.execute("SELECT count(*) FROM pg_locks WHERE NOT granted").fetchone() == (6,))
         admin.remove(made.digest)
         settle(reader, admin)
@@ -192,9 +194,9 @@ def test_a_watch_goes_on_after_a_restart_with_what_it_missed(serve, calls):
 
 
 def test_a_manifest_is_sent_once_and_a_new_attestation_by_itself(any_registry, monkeypatch):
-    made, sizes, service = put(any_registry, range(400)), [], any_registry._connection.service
+    made, sizes, service = put(any_registry, range(400)), [], any_registry.connection.catalog.service
     witness, send = SigningKey(), service.call
-    any_registry._connection.home.trust(witness.id)
+    any_registry.connection.home.trust(witness.id)
 
     def measured(request, kind, **options):
         reply = send(request, kind, **options)
@@ -211,11 +213,11 @@ def test_a_manifest_is_sent_once_and_a_new_attestation_by_itself(any_registry, m
 
 
 def test_keys_come_in_pages_and_too_many_are_not_listed(registry, monkeypatch):
-    made, service = put(registry, range(400)), registry._connection.service
+    made = put(registry, range(400))
     monkeypatch.setattr(changes, "_PAGE_ROWS", 30)
-    listener = watch.Watch(service, "default", print, counting=True)
+    listener = watch.Watch(registry.connection.catalog, "default", print)
     assert listener._list_keys().artifacts == 1 and len(listener._view.keys) == 101
     assert all(step.key.raw in listener._view.keys for step in made.steps)
     monkeypatch.setattr(kvgraft.base.limits, "LISTED_KEYS", 40)
-    fresh = watch.Watch(kvgraft.connect()._connection.service, "default", print, counting=True)
-    assert not fresh._list_keys().HasField("artifacts") and fresh._view.keys is None
+    fresh = watch.Watch(kvgraft.connect().connection.catalog, "default", print)
+    assert fresh._list_keys().artifacts is None and fresh._view.keys is None

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import kvgraft
-from kvgraft.transfer.upload import Upload
 from kvgraft_registry.stores.folder import FolderStore
 from tests.support.artifacts import Made, chunk_file, files_holding, key_of, put
 from tests.support.servers import on_s3, scrape, wait_until
@@ -161,7 +160,7 @@ def test_a_presigned_upload_to_another_bucket_never_becomes_live(serve, minio, m
     with kvgraft.connect(serve("--no-auth", *on_s3(minio, bucket.url)).address) as registry:
         made = Made(range(8), key_of(registry))
         chunk = made.artifact.chunks[0]
-        with Upload(registry._connection.service, "default") as upload, monkeypatch.context() as patch:
+        with registry.connection.publisher.upload("default") as upload, monkeypatch.context() as patch:
             patch.setattr("kvgraft.transfer.bucket.put", put_after_the_swap)
             refused(lambda: upload.send([chunk], made.load))
             assert len(bucket.contents()) == 1

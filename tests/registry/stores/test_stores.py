@@ -9,7 +9,6 @@ import urllib3
 import kvgraft
 from kvgraft.base import parallel
 from kvgraft.formats import codec
-from kvgraft.transfer.upload import Upload
 from kvgraft_registry.stores.folder import FolderStore
 from kvgraft_registry.stores.s3 import S3Options, S3Store
 from tests.support.artifacts import put
@@ -80,7 +79,7 @@ def test_a_wrong_body_that_the_bucket_accepts_never_becomes_live(bucket, serve):
     registry = kvgraft.connect(serve("--no-auth", *on_s3(bucket, store)).address)
     made = put(registry, range(8), "doc")
     chunk = codec.name([codec.as_bytes(b"honest")])
-    with Upload(registry._connection.service, "default") as upload:
+    with registry.connection.publisher.upload("default") as upload:
         with pytest.raises(kvgraft.IntegrityError, match="SHA-256"):
             upload.send([chunk], lambda _: codec.as_bytes(codec.raw_header(6) + b"forged"))
         assert len(bucket.keys(store)) > len(made.artifact.chunks) and upload.lease([chunk]) == {chunk.digest}

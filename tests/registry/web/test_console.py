@@ -62,7 +62,7 @@ def filled(tmp_path_factory, postgres):
             report.prompts.add(
                 fingerprint=made.fingerprint.digest, total=400, from_memory=200, from_registry=40
             )
-            registry._connection.service.call(report, pb.ReportUseResponse)
+            registry.connection.catalog.service.call(report, pb.ReportUseResponse)
             replica.stored = registry.quotas.set(10**6).stored_bytes
         replica.url = replica.facts["web"]
         replica.paths = [

@@ -18,7 +18,7 @@ from tests.support.consoles import tiles, words
 
 
 def test_seven_days_are_those_of_stats_and_the_headline_is_the_share_of_tokens(registry, console, page, cli):
-    tally, made = registry._connection.tally, put(registry, range(8))
+    tally, made = registry.connection.usage, put(registry, range(8))
     for age in range(9, -1, -1):  # A report on each of ten days, no two alike.
         tally.hit("default", machine().digest, made.artifact, 4)
         tally.prompt(
@@ -179,7 +179,7 @@ def test_one_of_a_thing_is_not_a_plural(registry, console, page):
     made = put(registry, range(8))
     sources = tuple(Source(f"{number}.txt", made.digest) for number in range(21))
     attest(registry, made, SigningKey(), Deposit(sources=sources))
-    tally = registry._connection.tally
+    tally = registry.connection.usage
     tally.prompt("default", made.fingerprint.digest, None, total=1, from_memory=1, from_registry=0)
     tally.send()
     page.goto(f"{console}/artifacts/{made.digest}")

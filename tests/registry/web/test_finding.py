@@ -62,7 +62,7 @@ def test_files_are_paged_and_a_tag_without_a_path_takes_its_name_from_the_deposi
     made = worker.deposit([[5, 6]], sources={f"規則{n}.md": "sha256:" + "0" * 64 for n in range(60)})
     for number in range(60):
         name = replace(Reference("default", "docs", tag_of_file(f"規則{number}.md")), is_file=True)
-        registry._connection.set_tag(name, made)
+        registry.connection.publisher.set_tag(name, made)
     registry.tag(made.digest, "docs:other")
     page.goto(f"{console}/tags")
     first = search(page, "規則")
@@ -94,7 +94,7 @@ def test_the_first_run_hint_stays_until_something_is_stored(registry, console, p
 
     registry.signers.register("me", "admin")
     registry.quotas.set(10**6)
-    registry._connection.tally.prompt(
+    registry.connection.usage.prompt(
         "default", machine().digest, None, total=9, from_memory=0, from_registry=0
     )
     registry.stats()

@@ -35,7 +35,7 @@ def delegate(registry, root, builder, name="builder", seconds=600):
     )
     signed = attestation.sign(root, Digest.of(bytes.fromhex(builder.id)), claim)
     request = pb.AddDelegationRequest(namespace=registry.namespace, attestation=signed.envelope)
-    registry._connection.service.call(request, pb.AddDelegationResponse)
+    registry.connection.catalog.service.call(request, pb.AddDelegationResponse)
 
 
 def tag(registry, made, key, name):
@@ -43,7 +43,7 @@ def tag(registry, made, key, name):
     request = pb.SetTagRequest(
         namespace=registry.namespace, attestation=attestation.sign(key, made.digest, claim).envelope
     )
-    registry._connection.service.call(request, pb.SetTagResponse)
+    registry.connection.catalog.service.call(request, pb.SetTagResponse)
 
 
 def refusal(registry, target):
@@ -57,7 +57,7 @@ def refusal(registry, target):
 
 def test_shared_steps_and_a_second_publishing_do_not_clear_a_dispute(registry, console, page):
     checker = SigningKey()
-    registry.trust(checker.id.pem())
+    registry.keys.trust(checker.id.pem())
     named, sharing, apart = (put(registry, tokens) for tokens in (range(8), [0, 1, 2, 3, 9], range(20, 28)))
     dispute(registry, named, checker)
     registry.remove(named.digest)

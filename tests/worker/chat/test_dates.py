@@ -145,7 +145,7 @@ def test_the_commands_renew_a_tag(cli, tmp_path, monkeypatch):
 
 
 def learn(worker):
-    learner = Learner(worker._connection, Policy(tokens=STEP), logging.getLogger("test"))
+    learner = Learner(worker.registry.connection, Policy(tokens=STEP), logging.getLogger("test"))
     for number in range(5):
         prompt = worker.chat([SYSTEM, said("user", f"{number}?")])
         learner.see(

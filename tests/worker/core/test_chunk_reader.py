@@ -55,7 +55,7 @@ def made(registry):
 
 
 def read(registry, made, grafter, **options):
-    source, plan = registry._connection.source("default"), restore_points.needed(made.manifest, STEPS)
+    source, plan = registry.connection.resolver.source("default"), restore_points.needed(made.manifest, STEPS)
     with closing(ChunkReading(ChunkReader(Tier(0)), source, "default", plan, grafter, **options)) as reading:
         while reading.advance(wait=True):
             pass

@@ -69,9 +69,7 @@ def test_a_deposit_in_the_middle_of_a_chat_loses_nothing_and_signs_nothing_from_
 def test_steps_that_rest_on_an_artifact_end_with_it(model, worker, registry, ending, recwarn):
     digest, chat = worker.deposit([DOCUMENT]).digest, grown([DOCUMENT], 1)
     worker.prefill(chat)
-    registry.remove(digest) if ending == "removed" else registry._connection.home.distrust(
-        key_of(registry).id
-    )
+    registry.remove(digest) if ending == "removed" else registry.connection.home.distrust(key_of(registry).id)
     assert_exact(worker.prefill(grown(chat, 2)), model, grown(chat, 2), grafted=0)
 
 

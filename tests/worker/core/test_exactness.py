@@ -157,7 +157,7 @@ def test_extending_gives_the_digest_of_a_fresh_deposit(architecture, first, reus
 def test_a_deposit_extends_only_its_own_keys_artifacts(model, worker, make_worker, registry, tmp_path):
     colleague = kvgraft.connect(registry.address, home=tmp_path / "colleague")
     make_worker(model, registry=colleague).deposit([DOCUMENT])
-    registry.trust(colleague.public_key())
+    registry.keys.trust(colleague.keys.own().pem)
     assert worker.prefill([DOCUMENT, QUESTION]).grafted == 100
     lengths = count_tokens(model)
     worker.deposit([DOCUMENT, QUESTION])

@@ -99,17 +99,16 @@ def test_a_strangers_state_is_not_grafted_until_its_key_is_trusted(
     for name in ("doc:v1", digest):
         with pytest.raises(kvgraft.TrustError):
             worker.prefill([QUESTION], context=name)
-    registry.trust(stranger.public_key())
+    registry.keys.trust(stranger.keys.own().pem)
     assert_exact(worker.prefill([QUESTION], context="doc:v1"), model, PROMPT, grafted=160)
 
 
 def test_a_signed_artifact_with_another_layout_is_refused(worker, registry):
-    from kvgraft.transfer.upload import Upload
 
     state = worker.deposit([DOCUMENT]).state
     swapped = msgspec.structs.replace(state.parts[0], tensors=state.parts[0].tensors[::-1])
     forged = signed(msgspec.structs.replace(state, parts=(swapped,)), key_of(registry))
-    with Upload(registry._connection.service, "default") as upload:
+    with registry.connection.publisher.upload("default") as upload:
         upload.commit(forged)
     with pytest.raises(kvgraft.IntegrityError, match="layout"):
         worker.prefill([QUESTION], context=forged.digest)

@@ -100,7 +100,7 @@ def test_what_this_machine_holds_grafts_while_the_bucket_is_down(deployment, con
     with deployment.broken("bucket", "stopped"):
         assert worker.prefill(other).miss_reason.kind == "deadline"
         hits_again(worker)
-        assert worker._connection.bucket_outage.reason()
+        assert worker.registry.connection.resolver.bucket_breaker.reason()
 
 
 def test_a_link_that_is_too_slow_fills_the_local_cache_in_the_background(deployment, connect, monkeypatch):
@@ -149,12 +149,12 @@ def test_no_lock_is_held_while_the_registry_hangs(deployment, connect, home):
         for reader in readers:
             reader.start()
         time.sleep(0.3)
-        for path in (home / ".lock", worker._connection.folder / "log.lock"):
+        for path in (home / ".lock", worker.registry.connection.verifier.folder / "log.lock"):
             with FileLock(path, timeout=0):
                 assert all(reader.is_alive() for reader in readers)
     for reader in readers:
         reader.join()
-    assert worker._connection.log.known().position
+    assert worker.registry.connection.verifier.log.known().position
 
 
 def test_a_stopped_process_that_holds_the_homes_locks_does_not_stop_grafts(connect, home, monkeypatch):
@@ -165,6 +165,6 @@ def test_a_stopped_process_that_holds_the_homes_locks_does_not_stop_grafts(conne
         other.signers.revoke(revoked := other.keys.own().key)
     with FileLock(home / ".lock"), FileLock(home / "cache/v1/lock"):
         hits_again(worker)
-        assert revoked in worker._connection.home.notices().revoked
+        assert revoked in worker.registry.connection.home.notices().revoked
         wait_for_cache(worker.registry)
         assert not any(home.glob("cache/v1/??/*"))

@@ -24,8 +24,8 @@ def join(registry, make_worker, tmp_path):
     def join(model):
         new = kvgraft.connect(registry.address, home=tmp_path / f"member{len(team)}")
         for other in team:
-            other.trust(new.public_key())
-            new.trust(other.public_key())
+            other.keys.trust(new.keys.own().pem)
+            new.keys.trust(other.keys.own().pem)
         team.append(new)
         return make_worker(model, registry=new)
 
@@ -110,7 +110,7 @@ def test_a_running_worker_hears_of_a_revocation_within_a_minute(
 ):
     address = serve("--no-auth").address
     theirs, ours = (kvgraft.connect(address, home=tmp_path / name) for name in ("theirs", "ours"))
-    ours.trust(theirs.public_key())
+    ours.keys.trust(theirs.keys.own().pem)
     make_worker(model, registry=theirs).deposit([DOCUMENT])
     worker = make_worker(model, registry=ours)
     assert worker.prefill(PROMPT).grafted == 100

@@ -60,7 +60,7 @@ def test_memory_is_bounded_and_remembers_no_trust(model, make_worker, registry, 
         assert {*fetched} == {step.parts[0][0] for step in steps[8:]}, "the first steps that fit stay"
         forget(worker)
         assert 154_000 < worker._runner.reader.memory.size + 500 <= 200_500
-    registry._connection.home.distrust(key_of(registry).id)
+    registry.connection.home.distrust(key_of(registry).id)
     with pytest.warns(kvgraft.KvgraftWarning, match="not trusted"):
         assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
 
@@ -74,11 +74,11 @@ def test_the_local_cache_is_written_after_the_first_token(model, make_worker, se
         honest, deferred = CachedSource.start_deferred_writes, []
         patch.setattr(CachedSource, "start_deferred_writes", lambda source: deferred.append(source))
         result = worker.prefill(PROMPT)
-        assert not registry._connection.cache.path(artifact.chunks[1]).exists()
+        assert not registry.connection.resolver.cache.path(artifact.chunks[1]).exists()
         vandalise(result)  # The caller wins the race with the writer.
         honest(deferred[0])
         wait_for_cache(worker.registry)
-        assert not registry._connection.cache.path(artifact.chunks[1]).exists()
+        assert not registry.connection.resolver.cache.path(artifact.chunks[1]).exists()
     for expected in (7, 0):
         wait_for_cache(worker.registry)
         fetched.clear()

@@ -10,7 +10,8 @@ from kvgraft.base import canonical
 from kvgraft.formats import manifest
 from kvgraft.transfer.download import Download
 from kvgraft.v1 import registry_pb2 as pb
-from tests.support.artifacts import chunk_file, flip_bit, key_of
+from kvgraft_worker.core import restore_points
+from tests.support.artifacts import key_of
 from tests.support.models import STEP, as_bytes, assert_exact, count_tokens, forget, ids, reference, tiny
 
 QUESTION = ids(7, seed=1)
@@ -23,19 +24,15 @@ def window_steps(artifact):
 
 @pytest.fixture
 def in_format_1(monkeypatch):
-    """Deposits as to a registry of an earlier release, which names no formats."""
+    """Deposits every row of each window, as manifest format 1 has them."""
+    sparse = restore_points.to_store
+
+    def dense(layout, steps):
+        return sparse([msgspec.structs.replace(part, window=None) for part in layout], steps)
 
     def deposit(worker, *arguments):
-        honest = worker._connection.service.call
-
-        def call(request, kind, **options):
-            reply = honest(request, kind, **options)
-            if kind is pb.OfferChunksResponse:
-                reply.ClearField("formats")
-            return reply
-
         with monkeypatch.context() as patch:
-            patch.setattr(worker._connection.service, "call", call)
+            patch.setattr(restore_points, "to_store", dense)
             return worker.deposit(*arguments)
 
     return deposit
@@ -89,17 +86,16 @@ def test_an_artifact_that_leaves_no_rows_out_has_format_1(architecture, length, 
     assert make_worker(tiny(architecture)).deposit([ids(length)]).state.format == 1
 
 
-def test_format_1_grafts_at_every_step_and_extends_replays_and_is_repaired(
-    make_worker, in_format_1, registry, tmp_path
-):
+def test_format_1_grafts_at_every_step_and_extends_and_replays(make_worker, in_format_1, registry, tmp_path):
     model, document = tiny("gemma3"), ids(200)
     worker = make_worker(model)
     old = in_format_1(worker, [document], "doc")
     registry.set_immutable("doc")
     assert old.state.format == 1 and worker.replay("doc").matches
     assert_exact(worker.prefill([document[:80], QUESTION]), model, [document[:80], QUESTION], grafted=80)
-    flip_bit(chunk_file(registry, old.state.steps[2].parts[0][0]))
-    assert worker.deposit([document], "doc").digest == registry.verify("doc")[0].digest == old.digest
+    anew = worker.deposit([document])
+    assert (anew.state.format, registry.verify("doc")[0].digest) == (2, old.digest)
+    registry.remove(anew.digest)
 
     lengths = count_tokens(model)
     extended = worker.deposit([document, QUESTION])
@@ -118,7 +114,7 @@ def test_a_sparse_artifact_is_found_by_its_prefix(make_worker, registry):
     artifact = make_worker(tiny("gemma3")).deposit([ids(200)])
     keys = [step.key for step in artifact.state.steps]
     request = pb.LookupPrefixRequest(namespace="default", step_keys=keys, depositors=[key_of(registry).id])
-    reply = registry._connection.service.call(request, pb.LookupPrefixResponse)
+    reply = registry.connection.catalog.service.call(request, pb.LookupPrefixResponse)
     assert (reply.matched_steps, list(reply.other_signers)) == (len(keys), [])
 
 

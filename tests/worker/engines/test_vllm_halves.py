@@ -45,7 +45,7 @@ class Rank:
         self.pages = Pages({"a": self.layers[0], "b": self.layers[1]}, CacheGroup("append", None, 2), 200)
         self.pages.in_host_memory = in_host_memory
         self.writer = DeviceWriter({self.pages.device: SimulatedDevice()}, budget=0)
-        self.loader = Loader(registry._connection, 0, 1, [self.pages], self.writer)
+        self.loader = Loader(registry.connection, 0, 1, [self.pages], self.writer)
 
     def start(self, name, made, first_block, seconds=60, skip=0):
         blocks = [(first_block + 2 * n + 1, first_block + 2 * n) for n in range(len(made.steps))]
@@ -115,7 +115,7 @@ def test_a_load_that_cannot_start_costs_only_a_recompute(shared, monkeypatch):
 
 def test_time_in_vllms_queue_is_not_charged_to_the_deadline(shared, monkeypatch):
     made = put(shared, range(160))
-    finder = Finder(shared._connection, made.fingerprint, made.manifest.parts, deadline=60)
+    finder = Finder(shared.connection, made.fingerprint, made.manifest.parts, deadline=60)
     lookup = finder.start(range(161))
     lookup.future.result()
     before = time.monotonic() - lookup.started
@@ -134,7 +134,7 @@ def test_time_in_vllms_queue_is_not_charged_to_the_deadline(shared, monkeypatch)
 
 def test_what_was_preloaded_outlasts_a_hung_registry_and_not_its_keys_trust(shared, replica):
     made = put(shared, range(16), "doc")
-    finder = Finder(shared._connection, made.fingerprint, made.manifest.parts, deadline=1)
+    finder = Finder(shared.connection, made.fingerprint, made.manifest.parts, deadline=1)
     finder.preload(["doc"])
     replica.process.send_signal(signal.SIGSTOP)
     longer = finder.start(range(30))
@@ -142,7 +142,7 @@ def test_what_was_preloaded_outlasts_a_hung_registry_and_not_its_keys_trust(shar
     assert finder.poll(finder.start(range(17))).steps == 4
     assert finder.poll(finder.start(range(50, 70))).kind == "deadline"
     replica.process.send_signal(signal.SIGCONT)
-    shared._connection.home.distrust(key_of(shared).id)
+    shared.connection.home.distrust(key_of(shared).id)
     servers.wait_until(lambda: not finder._trusted)
     assert not isinstance(finder.start(range(17)).verdict, Match)
     finder.close()

@@ -177,7 +177,7 @@ def test_another_machine_needs_only_trust_and_one_command(open_library, serve, t
     says(other, " 42")
     with pytest.raises(kvgraft.TrustError, match="not trusted"):
         other.ask(ENTRY["question"])
-    theirs.trust(ours.public_key())
+    theirs.keys.trust(ours.keys.own().pem)
     with pytest.warns(kvgraft.KvgraftWarning, match="library deposit"):
         computed = other.ask(ENTRY["question"], read_out=True)
     assert computed.verified and not computed.tokens_grafted
@@ -225,7 +225,7 @@ def test_receipts_are_scored_again_and_any_edit_is_found(library, registry, says
     assert (scores.direct.correct, scores.direct.decode_tokens) == (2, 2)
     assert scores.identical == 2 and scores.graft.joules is None and scores.graft.cpu_seconds > 0
     assert scores.text.tokens_computed == scores.graft.tokens_computed + scores.graft.tokens_grafted
-    home = registry._connection.home
+    home = registry.connection.home
     assert receipts.check("receipts.json", home) == (scores, True)
     for field, value in [
         ("output", "42"),

@@ -174,7 +174,7 @@ def test_a_system_prompt_that_users_share_is_learned_and_their_words_are_not(
     for number in range(3):
         ask(client, number)
     [entry] = servers.wait_until(registry.wanted.list)
-    [resolved] = registry._connection.resolve(builder.deposit_wanted().digest)
+    [resolved] = registry.connection.resolver.resolve(builder.deposit_wanted().digest)
     text = tiny_tokenizer().decode([token for segment in resolved.segments() for token in segment])
     assert "Be on time. " * 9 in text and "secrets" not in text
     assert ask(serving(second), 7) == entry.tokens

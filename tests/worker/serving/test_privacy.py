@@ -95,7 +95,7 @@ def learned(serving, worker, registry):
 
         def has_the_last():
             while artifact := worker.deposit_wanted():
-                [resolved] = registry._connection.resolve(artifact.digest)
+                [resolved] = registry.connection.resolver.resolve(artifact.digest)
                 texts.append(tiny_tokenizer().decode([t for segment in resolved.segments() for t in segment]))
             return any("The end." in text for text in texts)
 

@@ -5,7 +5,8 @@ from functools import partial
 import msgspec
 
 from kvgraft.base.digest import Digest
-from kvgraft.connection.connection import Connection, Target
+from kvgraft.connection.connection import Connection
+from kvgraft.connection.resolver import Target
 from kvgraft.errors import FingerprintMismatch, InvalidInput
 from kvgraft.formats.attestation import ChatFacts
 from kvgraft.formats.fingerprint import Fingerprint
@@ -37,7 +38,9 @@ def resolve(
     """The context that a call names, if any. A `fresh` run needs only tokens, so any machine's will do."""
     if target is None:
         return None
-    return connection.resolve_for(target, mine, any_machine=fresh, tokenizer_fits=partial(suits, tokenizer))
+    return connection.resolver.resolve_for(
+        target, mine, any_machine=fresh, tokenizer_fits=partial(suits, tokenizer)
+    )
 
 
 def whole_prompt(

@@ -15,7 +15,8 @@ def find(
 ) -> Departure | None:
     opening = schedule.opening(prompt.segments)
     match = next(
-        iter(PrefixSearch(connection, namespace, runner.fingerprint, runner.plan(prompt), opening)), None
+        iter(PrefixSearch(connection.resolver, namespace, runner.fingerprint, runner.plan(prompt), opening)),
+        None,
     )
     if match is None:
         return None

@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import chain, compress, takewhile
+from itertools import compress, takewhile
 
 from kvgraft.base import canonical, limits
 from kvgraft.base.digest import Bytes, Digest
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.lookup import Match, PrefixSearch
-from kvgraft.connection.tally import microseconds_for
+from kvgraft.connection.usage import microseconds_for
 from kvgraft.errors import KvgraftWarning
 from kvgraft.formats import attestation, codec, manifest, schedule
 from kvgraft.formats.artifact import Artifact
@@ -18,7 +18,6 @@ from kvgraft.formats.attestation import Deposit, Source, Tag
 from kvgraft.formats.manifest import Part, StateManifest, StoredStep, Tokens
 from kvgraft.formats.reference import Reference
 from kvgraft.formats.schedule import Step
-from kvgraft.operations.erasing import tombstones
 from kvgraft.transfer.source import Progress
 from kvgraft.transfer.upload import Upload
 from kvgraft_worker.base.engine import Context, Exporter
@@ -49,11 +48,8 @@ def _own_matches(
 ) -> Iterator[Match]:
     """A key signs only what it computed, so only its own artifacts are reused."""
     key, opening = connection.home.signing_key().id, schedule.opening(prompt.segments)
-    formats = restore_points.formats(runner.engine.layout)
     return iter(
-        PrefixSearch(
-            connection, namespace, runner.fingerprint, steps, opening, vouched_by=key, formats=formats
-        )
+        PrefixSearch(connection.resolver, namespace, runner.fingerprint, steps, opening, vouched_by=key)
     )
 
 
@@ -93,12 +89,16 @@ def earlier(
         artifact = match.resolved.artifact
         if key not in [found.signer for found in artifact.claims(Deposit)]:
             continue
-        row = next(connection.listing(namespace, digest=artifact.digest), None)
+        row = connection.catalog.artifacts.summary(namespace, artifact.digest)
         if row and not row.damaged_chunks:
-            entries = connection.tags.entries(name) if name and f"{name.name}:{name.tag}" in row.tags else []
+            entries = (
+                connection.verifier.tags.entries(name)
+                if name and f"{name.name}:{name.tag}" in row.tags
+                else []
+            )
             ours = [entry for entry in entries if (entry.signer, entry.subject) == (key, artifact.digest)]
             if name and not any(_says_all(entry.claim, name) for entry in ours):
-                connection.set_tag(name, artifact)
+                connection.publisher.set_tag(name, artifact)
             return artifact
     return None
 
@@ -142,8 +142,7 @@ def _require_not_erased(
 ) -> None:
     tokens = prompt.token_ids
     can_decode = tokenizer is not None and max(tokens) < tokenizer.size
-    tombstones.check_prompt(
-        connection,
+    connection.catalog.tombstones.check_prompt(
         namespace,
         tokens=schedule.pack_tokens(tokens),
         text=tokenizer.decode(tokens, markers=True) if tokenizer and can_decode else "",
@@ -163,19 +162,10 @@ def deposit(
     engine, steps, key = runner.engine, runner.plan(prompt), connection.home.signing_key()
     layout, tokens, fingerprint = engine.layout, _tokens(prompt), runner.fingerprint
     chat = prompt._facts()
-    with Upload(connection.service, name.namespace if name else connection.namespace, key.id) as upload:
+    with connection.publisher.upload(name.namespace if name else connection.namespace, key.id) as upload:
         _require_not_erased(connection, upload.namespace, prompt, sources, tokenizer)
-        matches = _own_matches(connection, upload.namespace, runner, prompt, steps)
-        match = next(matches, None)
-        sparse = manifest.SPARSE_FORMAT in {*upload.formats} & {*restore_points.formats(layout)}
-        if (
-            sparse
-            and match
-            and (same := next(_of_the_same_prompt(chain([match], matches), tokens, steps), None))
-        ):
-            # An earlier release stored every window row. Its artifact keeps its digest, and can be repaired.
-            match, sparse = same, same.resolved.artifact.state.format == manifest.SPARSE_FORMAT
-        stored_parts = restore_points.to_store(layout, steps, sparse=sparse)
+        match = next(_own_matches(connection, upload.namespace, runner, prompt, steps), None)
+        stored_parts = restore_points.to_store(layout, steps)
         _check_size(layout, steps, stored_parts)
         if match and match.steps == len(steps):
             # Depositing a prompt again is how its artifact is repaired, whether or not anyone met the damage.
@@ -216,7 +206,7 @@ def deposit(
             chat=chat,
         )
         artifact = Artifact(data, [attestation.sign(key, Digest.of(data), claim).envelope])
-        divergent = connection.commit(upload, artifact, _with_pin(name, prompt)).divergent_steps
+        divergent = connection.publisher.commit(upload, artifact, _with_pin(name, prompt)).divergent_steps
     if divergent:
         message = f"another artifact has other bytes for {len(divergent)} of these steps: run `kvgraft audit`"
         warnings.warn(message, KvgraftWarning, stacklevel=3)

@@ -115,14 +115,14 @@ def graft_prefix(
     """Nobody asked for any artifact, so a failure costs only a warning, a short wait and computing."""
     if len(steps) == 1:
         return _TOO_SHORT
-    opening, formats = schedule.opening(prompt.segments), restore_points.formats(runner.engine.layout)
+    opening = schedule.opening(prompt.segments)
     mine, deadline = runner.fingerprint, Deadline(runner.pace, steps[-1].start, off=runner.always_waits)
 
     def lookup() -> Match | MissReason:
-        search = PrefixSearch(connection, namespace, mine, steps[:-1], opening, formats=formats)
+        search = PrefixSearch(connection.resolver, namespace, mine, steps[:-1], opening)
         return best(search, len(steps) - 1) or search.reason
 
-    found = connection.registry_outage.reason() or _look_up(connection, lookup, deadline)
+    found = connection.resolver.registry_breaker.reason() or _look_up(connection, lookup, deadline)
     runner.follow_purges(connection.home)
     own = runner.kept.after(StepsAtHand(runner.engine.layout, ()), steps[:-1], Origin(caller))
     if isinstance(found, MissReason):
@@ -152,7 +152,7 @@ def _look_up(
     try:
         if futures.wait([running], deadline.left if deadline.left < math.inf else None).done:
             return running.result()
-        late = f"the registry {connection.service.address}, or its database, did not answer in time"
+        late = f"the registry {connection.catalog.address}, or its database, did not answer in time"
         reason = MissReason("no registry", late)
     except Unreachable as error:
         reason = MissReason.of(error)
@@ -160,7 +160,7 @@ def _look_up(
         raise  # A broken trust file is the user's to mend, and would otherwise make every call a miss.
     except KvgraftError as error:
         return MissReason.of(error)
-    connection.registry_outage.begin(
+    connection.resolver.registry_breaker.trip(
         reason, partial(recovery.lookup_is_quick, lookup, deadline.allowance, after=[running])
     )
     return reason
@@ -176,7 +176,7 @@ def _within_reach(
 ) -> tuple[int, MissReason | None]:
     """How many steps can be had now, and the outage that keeps it from being more."""
     whole = count = restore_points.nearest(state, len(state.steps))
-    outage = connection.bucket_outage.reason()
+    outage = connection.resolver.bucket_breaker.reason()
     while outage and (missing := _far(runner, match, state, count)):  # What this machine holds still grafts.
         count = restore_points.nearest(state, missing[0].step)
     return count, outage if count < whole else None
@@ -194,12 +194,12 @@ def _begin_outage(
     if missing := _far(runner, match, state, usable(match).steps):
         chunks = [chunk for part in missing for chunk in part.chunks]
         worth = runner.pace.seconds(missing[-1].end) - runner.pace.seconds(missing[0].start)
-        source = partial(connection.source, match.resolved.namespace, "graft")
-        connection.bucket_outage.begin(
+        source = partial(connection.resolver.source, match.resolved.namespace, "graft")
+        connection.resolver.bucket_breaker.trip(
             reason, lambda: recovery.transfer_keeps_up(source(), chunks, deadline.allowance, worth)
         )
         # The registry locates chunks, and may carry them. If it is not at fault, this ends at once.
-        connection.registry_outage.begin(
+        connection.resolver.registry_breaker.trip(
             reason, partial(recovery.lookup_is_quick, lookup, deadline.allowance)
         )
 

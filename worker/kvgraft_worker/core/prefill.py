@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from kvgraft.base import files
-from kvgraft.connection.connection import Connection, Target
+from kvgraft.connection.connection import Connection
 from kvgraft.connection.misses import MissReason
+from kvgraft.connection.resolver import Target
 from kvgraft.errors import FingerprintMismatch, IntegrityError, NotFound, StorageError, Unreachable
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.manifest import Chunk
@@ -86,10 +87,10 @@ def run(connection: Connection, namespace: str, runner: GraftingRunner, request:
     if not (request.fresh or (named and isinstance(named.source, Archive))):
         where = named.namespace if named else namespace, runner.fingerprint.digest
         if grafted:
-            connection.tally.hit(*where, hit.stored, grafted)
+            connection.usage.hit(*where, hit.stored, grafted)
         elif reason:
-            connection.tally.miss(*where, reason)
-        connection.tally.prompt(
+            connection.usage.miss(*where, reason)
+        connection.usage.prompt(
             *where,
             hit.stored,
             total=prompt.token_count,
@@ -126,10 +127,10 @@ def counting_named_miss(
     except NotFound as error:
         # A namespace that was mistyped must not appear in the statistics.
         if _namespace_of(connection, target) == connection.namespace:
-            connection.tally.miss(connection.namespace, mine.digest, MissReason("nothing stored", str(error)))
+            connection.usage.miss(connection.namespace, mine.digest, MissReason("nothing stored", str(error)))
         raise
     except (FingerprintMismatch, IntegrityError, StorageError, Unreachable) as error:
-        connection.tally.miss(_namespace_of(connection, target), mine.digest, MissReason.of(error))
+        connection.usage.miss(_namespace_of(connection, target), mine.digest, MissReason.of(error))
         raise
 
 
@@ -147,7 +148,7 @@ class _Keeper:
         self._origin = Origin(caller, hit.artifact)
         self._fingerprint = runner.fingerprint
         self.is_on = self._has_room = hit is not graft.FRESH and runner.kept.memory.limit > 0
-        self._wanted = iter(restore_points.to_store(runner.engine.layout, steps, sparse=True)[hit.steps :])
+        self._wanted = iter(restore_points.to_store(runner.engine.layout, steps)[hit.steps :])
         self._waiting: deque[tuple[Step, int, list[PendingChunk]]] = deque()
         self.note_use()
 

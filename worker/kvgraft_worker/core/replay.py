@@ -18,7 +18,6 @@ from kvgraft.formats.manifest import Chunk, Part
 from kvgraft.formats.reference import Reference
 from kvgraft.transfer.source import ArtifactWithSource, Progress
 from kvgraft.trust.notices import Disputed
-from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.base import prompt
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.base.results import Replayed
@@ -73,7 +72,7 @@ def _compare(
 
 def _claims(connection: Connection, resolved: ArtifactWithSource) -> list[Deposit]:
     """A stranger could add a deposit with a wrong hash, to have a good artifact disputed."""
-    trusted = connection.trust(resolved.namespace).depositors
+    trusted = connection.verifier.trust(resolved.namespace).depositors
     return [deposit.claim for deposit in resolved.artifact.claims(Deposit) if deposit.signer in trusted]
 
 
@@ -97,15 +96,18 @@ def _adopt_tags(
     connection: Connection, resolved: ArtifactWithSource, old: KeyId, before: float | None
 ) -> tuple[str, ...]:
     artifact, adopted = resolved.artifact, []
-    for row in connection.listing(resolved.namespace, digest=artifact.digest):
+    if row := connection.catalog.artifacts.summary(resolved.namespace, artifact.digest):
         for name in (Reference.parse_tag(tag, resolved.namespace) for tag in row.tags):
-            known = connection.tags.seen(name)
-            for entry in connection.tags.entries(name):
-                if (entry.signer, entry.subject) == (old, artifact.digest) and connection.logged_before(
-                    resolved.namespace, entry, before
-                ):
-                    connection.tags.advance(entry, known)
-                    connection.set_tag(replace(name, date_is_pinned=entry.claim.date_is_pinned), artifact)
+            known = connection.verifier.tags.seen(name)
+            for entry in connection.verifier.tags.entries(name):
+                if (entry.signer, entry.subject) == (
+                    old,
+                    artifact.digest,
+                ) and connection.verifier.logged_before(resolved.namespace, entry, before):
+                    connection.verifier.tags.advance(entry, known)
+                    connection.publisher.set_tag(
+                        replace(name, date_is_pinned=entry.claim.date_is_pinned), artifact
+                    )
                     adopted.append(str(name))
     return tuple(adopted)
 
@@ -121,13 +123,13 @@ def replay(
     """With `adopt`, what that key signed `before` a time is signed anew, if the artifact is right."""
     artifact, namespace, key = resolved.artifact, resolved.namespace, connection.home.signing_key()
     # Whether this key may sign here is found out before the work.
-    connection.service.call(
-        pb.AttestRequest(namespace=namespace, digest=artifact.digest, signer=key.id), pb.AttestResponse
-    )
+    connection.catalog.artifacts.require_may_attest(namespace, artifact.digest, key.id)
     verdict = _verdict(connection, runner, resolved, progress)
     claim: Claim = verdict
     theirs = [deposit for deposit in artifact.claims(Deposit) if deposit.signer == adopt]
-    if isinstance(verdict, Replay) and any(connection.logged_before(namespace, d, before) for d in theirs):
+    if isinstance(verdict, Replay) and any(
+        connection.verifier.logged_before(namespace, d, before) for d in theirs
+    ):
         # Only what was computed here is claimed: the source files were the old key's word.
         origin = runner.engine.origin
         claim = Deposit(
@@ -142,10 +144,7 @@ def replay(
         connection.home.record_notices(
             disputes=[Disputed.of(Attestation(envelopes[0], key.id, artifact.digest, verdict))]
         )
-    connection.service.call(
-        pb.AttestRequest(namespace=namespace, digest=artifact.digest, attestations=envelopes),
-        pb.AttestResponse,
-    )
+    connection.catalog.artifacts.attest(namespace, artifact.digest, envelopes)
     if isinstance(verdict, Dispute):
         return Replayed(artifact.digest, matches=False, step=verdict.step, tensor=verdict.tensor)
     tags = _adopt_tags(connection, resolved, adopt, before) if adopt else ()

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import TypeAlias
 
-from kvgraft.formats import manifest
 from kvgraft.formats.manifest import Part, StateManifest, StoredStep
 from kvgraft.formats.schedule import Step
 from kvgraft_worker.base.engine import StepPart
@@ -26,18 +25,13 @@ class StepsAtHand:
 State: TypeAlias = StateManifest | StepsAtHand
 
 
-def formats(layout: Sequence[Part]) -> Sequence[int]:
-    """Those that an artifact with this layout can have. A lookup pays for each that it names."""
-    return manifest.FORMATS if any(part.window for part in layout) else (manifest.FORMAT,)
-
-
-def to_store(layout: Sequence[Part], steps: Sequence[Step], *, sparse: bool) -> list[list[bool]]:
-    """For each step, whether each part is stored. Unless `sparse`, all of a window's rows are."""
+def to_store(layout: Sequence[Part], steps: Sequence[Step]) -> list[list[bool]]:
+    """Tell, for each step, whether each part is stored."""
 
     def is_stored(part: Part, step: Step, next_point: int) -> bool:
         if part.mode == "snapshot":
             return step.is_restore_point
-        return not (sparse and part.window) or next_point - step.end < part.window - 1
+        return not part.window or next_point - step.end < part.window - 1
 
     found, next_point = [], steps[-1].end
     for step in reversed(steps):

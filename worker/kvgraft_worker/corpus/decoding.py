@@ -96,6 +96,6 @@ class Decoder:
                 if (
                     (claim.model, claim.revision) in self._loaded
                     or files.expanded(claim.model).exists()
-                    or (claim.revision and self._connection.trust(prompt.namespace).accepts(found))
+                    or (claim.revision and self._connection.verifier.trust(prompt.namespace).accepts(found))
                 ):
                     yield claim.model, claim.revision

@@ -13,7 +13,6 @@ from kvgraft.errors import Erased, ImmutableTag, InvalidInput, NotFound
 from kvgraft.formats.attestation import Deposit, Source
 from kvgraft.formats.reference import Reference, tag_of_file
 from kvgraft.transfer.source import Progress
-from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.corpus import shares
 from kvgraft_worker.corpus.shares import CorpusOutcome, OnOutcome, Share
 from kvgraft_worker.worker import Worker
@@ -98,7 +97,10 @@ class Corpus:
         if name and self._prune:
             # Last, so that a renamed file of this share keeps its artifact.
             no_text = {outcome.file for outcome in outcomes if outcome.status == "skipped"}
-            gone, connection = list(self._gone(worker._connection, name, no_text)), worker._connection
+            gone, connection = (
+                list(self._gone(worker.registry.connection, name, no_text)),
+                worker.registry.connection,
+            )
             outcomes += shares.each(gone, lambda item: _remove(connection, *item), on_outcome)
         return outcomes
 
@@ -123,7 +125,7 @@ class Corpus:
         self, connection: Connection, name: Reference, no_text: set[str | None]
     ) -> Iterator[tuple[str, Reference, int]]:
         """Each file of this share that has a tag and no text, with that tag and its counter."""
-        rows = connection.listing(name.namespace, name=name.name)
+        rows = connection.catalog.artifacts.listing(name.namespace, name=name.name)
         named = (tag.partition(":") for row in rows for tag in row.tags)
         tags = {tag for other, _, tag in named if other == name.name}
         # The folder is read after the tags, so a file that another run has just added is in it.
@@ -132,11 +134,11 @@ class Corpus:
             if tag_of_file(spelled) == tag and not self._share.holds(spelled):
                 continue
             with suppress(NotFound):
-                entries = connection.tags.entries(reference)
+                entries = connection.verifier.tags.entries(reference)
                 deposits = [
                     d.claim
                     for e in entries
-                    for d in connection.get(name.namespace, e.subject).claims(Deposit)
+                    for d in connection.catalog.artifacts.get(name.namespace, e.subject).claims(Deposit)
                 ]
                 files = [s.name for d in deposits for s in d.sources if tag_of_file(s.name) == tag]
                 file = next(iter(files), spelled)
@@ -150,10 +152,9 @@ class Corpus:
 
 
 def _remove(connection: Connection, file: str, tag: Reference, counter: int) -> CorpusOutcome:
-    request = pb.DeleteTagRequest(namespace=tag.namespace, name=tag.name, tag=tag.tag, counter=counter)
     try:
         with suppress(NotFound):
-            connection.service.call(request, pb.DeleteTagResponse)
+            connection.catalog.tags.delete(tag, counter=counter)
     except ImmutableTag as error:
         return CorpusOutcome("failed", file, _full(tag), reason=str(error))
     return CorpusOutcome("pruned", file, _full(tag))

@@ -57,13 +57,13 @@ def rebuild_tags(
 
 def _up_to_date(worker: Worker, target: str) -> Artifact | None:
     """The tag's trusted artifact for this machine, if it has the latest prompt with today's date."""
-    found, mine = worker._connection.resolve(target), worker.fingerprint.digest
+    found, mine = worker.registry.connection.resolver.resolve(target), worker.fingerprint.digest
     source = latest(found)
     for resolved in found:
         artifact = resolved.artifact
         if artifact.fingerprint.digest == mine and _has_prompt_of(worker, resolved, source):
             # One that only awaits its replays would gain nothing from a second deposit.
-            trust = worker._connection.trust(resolved.namespace)
+            trust = worker.registry.connection.verifier.trust(resolved.namespace)
             with suppress(TrustError):
                 trust.check_undisputed(artifact)
                 if any(map(trust.accepts, artifact.claims(Deposit))):

@@ -46,12 +46,12 @@ def find_text(
         raise InvalidInput("give a text to search for")
     fold = str.casefold if ignore_case else str
     wanted = fold(marks.plain(text))
-    connection = registry._connection
+    connection = registry.connection
     reader = Reader(connection, models)
-    namespaces = connection.namespaces() if all_namespaces else [connection.namespace]
+    namespaces = connection.readable_namespaces() if all_namespaces else [connection.namespace]
     if not all_namespaces and connection.namespace != DEFAULT_NAMESPACE:
-        is_empty = not next(connection.listing(connection.namespace, page_size=1), None)
-        if is_empty and connection.namespace not in connection.used_namespaces():
+        is_empty = not next(connection.catalog.artifacts.listing(connection.namespace, page_size=1), None)
+        if is_empty and connection.namespace not in connection.catalog.artifacts.namespaces():
             raise NotFound(f"there is no namespace {connection.namespace}: see `kvgraft namespace ls`")
     occurrences = []
     for prompt in reader.each(namespaces, progress):

@@ -40,14 +40,14 @@ class Workspace:
         judge: str | None = None,
         reranker: str | None = None,
     ) -> None:
-        connection = (source.registry if isinstance(source, Worker) else source)._connection
+        connection = (source.registry if isinstance(source, Worker) else source).connection
         self.store = Store(connection, name)
         self.home = connection.home
         self._load_worker = (lambda: source) if isinstance(source, Worker) else load_worker
         self.verifiers, self.sandbox = verifiers, sandbox
-        key = Digest.of(f"{connection.folder.name}/{self.store.target('index')}".encode())
+        key = Digest.of(f"{connection.verifier.folder.name}/{self.store.target('index')}".encode())
         self.routes = connection.home.routes / key.hex[:32]
-        is_secret = partial(connection.is_encrypted, self.store.namespace)
+        is_secret = partial(connection.verifier.is_encrypted, self.store.namespace)
         self.router = Router(SearchFile(self.routes / "routes.db", is_secret), self.store.shelf)
         self.entry_table = EntryTable(SearchFile(self.routes / "entries.db", is_secret), self.store)
         self._embedder_name = embedder_name

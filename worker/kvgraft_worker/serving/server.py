@@ -69,7 +69,9 @@ class ModelServer:
         most_waiting: int,
         drain_seconds: int,
     ) -> None:
-        self._learner = Learner(worker._connection, learn, logging.getLogger("kvgraft")) if learn else None
+        self._learner = (
+            Learner(worker.registry.connection, learn, logging.getLogger("kvgraft")) if learn else None
+        )
         contexts = AllowedContexts(worker.registry.namespace, allow_contexts, has_key=bool(settings.api_key))
         served_library = None
         if library:

@@ -15,7 +15,6 @@ from kvgraft.formats.keys import KeyId
 from kvgraft.formats.reference import check_name
 from kvgraft.operations.access.keys import PublicKey
 from kvgraft.operations.access.signers import Signers
-from kvgraft.v1 import registry_pb2 as pb
 
 _LONGEST = timedelta(days=3650)
 _MOST_AHEAD = timedelta(minutes=15)
@@ -47,7 +46,7 @@ class Delegations:
         ended = {delegation_id(found), claim.key} & notices.revoked or notices.status(
             found.signer
         ) != "active"
-        status = "active" if self._connection.now(self._namespace) < claim.expires else "expired"
+        status = "active" if self._connection.verifier.now(self._namespace) < claim.expires else "expired"
         if ended:
             status = "revoked"
         trusted = found.signer in self._home.policy().roots_in(self._namespace)
@@ -56,7 +55,7 @@ class Delegations:
 
     def _require_clock_not_ahead(self) -> None:
         """A delegation that is signed by such a clock would last longer than was asked."""
-        log = self._connection.log
+        log = self._connection.verifier.log
         theirs = log.registry_now(self._namespace, log.known())
         if theirs and (ahead := timedelta(seconds=round(time.time() - theirs))) > _MOST_AHEAD:
             raise InvalidInput(
@@ -70,7 +69,7 @@ class Delegations:
         if not (isinstance(lifetime, timedelta) and timedelta(seconds=1) <= lifetime <= _LONGEST):
             raise InvalidInput("a delegation must last from a second to ten years")
         root, builder = self._home.signing_key(), KeyId(Signers(self._connection).find(key))
-        self._connection.log.sync(self._namespace)
+        self._connection.verifier.log.sync(self._namespace)
         if builder == root.id:
             raise InvalidInput(
                 "a key cannot delegate to itself: sign with the root's, through KVGRAFT_SIGNING_KEY"
@@ -78,7 +77,7 @@ class Delegations:
         self._require_clock_not_ahead()
         earlier = [
             self._described(each)
-            for each in self._connection.delegations.listed(self._namespace)
+            for each in self._connection.verifier.delegations.listed(self._namespace)
             if each.claim.key == builder
         ]
         claim = attestation.Delegation(
@@ -91,8 +90,7 @@ class Delegations:
         signed = attestation.sign(root, Digest.of(bytes.fromhex(builder)), claim)
         made = self._described(signed)
         self._end_longer(made, [each for each in earlier if each.status == "active"])
-        request = pb.AddDelegationRequest(namespace=self._namespace, attestation=signed.envelope)
-        self._connection.service.call(request, pb.AddDelegationResponse)
+        self._connection.catalog.signers.add_delegation(self._namespace, signed.envelope)
         return made
 
     def _end_longer(self, made: Delegation, active: Sequence[Delegation]) -> None:
@@ -109,10 +107,13 @@ class Delegations:
     def revoke(self, key: PublicKey, /) -> list[Delegation]:
         """End a key's delegations here, as an admin. What it signed stops counting until it gets another."""
         connection, builder = self._connection, Signers(self._connection).find(key)
-        held = [each for each in connection.delegations.listed(self._namespace) if each.claim.key == builder]
-        request = pb.RevokeDelegationRequest(namespace=self._namespace, key=builder)
-        connection.service.call(request, pb.RevokeDelegationResponse)
-        connection.log.sync(self._namespace)
+        held = [
+            each
+            for each in connection.verifier.delegations.listed(self._namespace)
+            if each.claim.key == builder
+        ]
+        connection.catalog.signers.revoke_delegations(self._namespace, builder)
+        connection.verifier.log.sync(self._namespace)
         if not {*map(delegation_id, held)} <= self._home.notices().revoked:
             raise IntegrityError(
                 "the registry says that it is revoked, but its log does not: run `kvgraft audit`"
@@ -121,6 +122,6 @@ class Delegations:
 
     def list(self) -> list[Delegation]:
         """For each root and key, the one that lasts longest."""
-        self._connection.log.sync(self._namespace)
-        found = map(self._described, self._connection.delegations.listed(self._namespace))
+        self._connection.verifier.log.sync(self._namespace)
+        found = map(self._described, self._connection.verifier.delegations.listed(self._namespace))
         return sorted(found, key=lambda each: each.name)

@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import TypeAlias
 
 from kvgraft.base import openid
+from kvgraft.catalog import Catalog
+from kvgraft.catalog.tokens import OfferedIssuer
 from kvgraft.config.credentials import Session
 from kvgraft.errors import InvalidInput, Unauthenticated, Unreachable
 from kvgraft.rpc.service import Service
-from kvgraft.v1 import registry_pb2 as pb
 
 ShowCode: TypeAlias = Callable[[str, str], None]
 """Gets the address that the person must open, and the code to enter there."""
@@ -18,8 +19,8 @@ _GRANT = "urn:ietf:params:oauth:grant-type:device_code"
 _USUAL_PAUSE, _LONGEST_WAIT = 5, 1800
 
 
-def _choose(service: Service, name: str | None) -> pb.Issuer:
-    offered = service.call(pb.ListIssuersRequest(), pb.ListIssuersResponse).issuers
+def _choose(service: Service, name: str | None) -> OfferedIssuer:
+    offered = Catalog(service).tokens.issuers()
     if not offered:
         raise InvalidInput(f"{service.address} has no sign-in for people: use a token, with --token-stdin")
     chosen = [issuer for issuer in offered if name in (None, issuer.name)]

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from kvgraft.base import addresses
+from kvgraft.catalog import Catalog
 from kvgraft.config import endpoints, environment
 from kvgraft.config.credentials import SignIn
 from kvgraft.config.endpoints import Endpoint, Login
@@ -13,7 +14,6 @@ from kvgraft.config.home import Home
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import InvalidInput, KvgraftWarning, NotFound
 from kvgraft.operations.access import device_flow
-from kvgraft.operations.access.tokens import Tokens
 from kvgraft.rpc.opening import open_service
 
 
@@ -48,12 +48,12 @@ def log_in(
             session = device_flow.sign_in(anonymous, issuer, show)
         # An earlier login stays until the registry has taken this one.
         with closing(open_service(replace(endpoint, token=session.id_token, changing_token=None))) as trial:
-            Tokens(trial).current()
+            Catalog(trial).tokens.current()
         sign_in.save(session)
         endpoint = replace(endpoint, token="", changing_token=sign_in)
     service = open_service(endpoint)
     try:
-        grants = Tokens(service).current().grants
+        grants = Catalog(service).tokens.current().grants
         usable = keep_namespace or {"*", endpoint.namespace} & {*grants}
         connection = Connection(service, home, endpoint.namespace if usable else min(grants))
         endpoints.remember(

@@ -9,8 +9,6 @@ from kvgraft.errors import IntegrityError, InvalidInput
 from kvgraft.formats.keys import KeyId, end_request
 from kvgraft.operations.access import keys
 from kvgraft.operations.access.keys import PublicKey
-from kvgraft.rpc.service import UnknownCall
-from kvgraft.v1 import registry_pb2 as pb
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +47,6 @@ class Signers:
         self._connection = connection
         self._home, self._namespace = connection.home, connection.namespace
 
-    def _registered(self) -> pb.ListSignersResponse:
-        request = pb.ListSignersRequest(namespace=self._namespace)
-        return self._connection.service.call(request, pb.ListSignersResponse)
-
     def find(self, key: PublicKey, /) -> str:
         """A key's id, from its name here or in the namespace, its first 8 digits, its PEM text or `Path`."""
         if not isinstance(key, str) or "-----BEGIN" in key:
@@ -61,19 +55,23 @@ class Signers:
             return KeyId(key)
         self._home.signing_key()  # So that `me` is a name.
         known = [(name, entry.key) for name, entry in self._home.policy().keys.items()]
-        known += [(signer.name, KeyId(signer.key)) for signer in self._registered().signers]
-        with suppress(UnknownCall):
-            known += [
-                (d.claim.name, d.claim.key) for d in self._connection.delegations.listed(self._namespace)
-            ]
+        known += [
+            (signer.name, KeyId(signer.key))
+            for signer in self._connection.catalog.signers.roster(self._namespace).signers
+        ]
+        delegations = self._connection.verifier.delegations.listed(self._namespace)
+        known += [(each.claim.name, each.claim.key) for each in delegations]
         return keys.choose(key, known + [("", revoked) for revoked in self._home.notices().revoked])
 
     def list(self) -> SignerList:
         """The namespace's signers, and the log's key."""
-        reply, log_key = self._registered(), self._connection.log.offered(self._namespace)[0]
+        reply, log_key = (
+            self._connection.catalog.signers.roster(self._namespace),
+            self._connection.verifier.log.offered(self._namespace)[0],
+        )
         own, trusted = self._home.signing_key().id, self._home.policy().witnesses(self._namespace)
         approval = None
-        if reply.restricted and own not in [*reply.delegates, *(signer.key for signer in reply.signers)]:
+        if reply.is_restricted and own not in [*reply.delegates, *(signer.key for signer in reply.signers)]:
             approval = f"kvgraft key register {own} --name NAME -n {self._namespace}"
         signers = [
             Signer(s.name, s.key, s.status, s.key in trusted, self._home.is_distrusted(KeyId(s.key)))
@@ -85,8 +83,8 @@ class Signers:
         """Trust the new signers of a list that you have checked, and pin its log key."""
         if not isinstance(shown, SignerList):
             raise InvalidInput("trust takes the whole result of `signers.list()`")
-        if self._connection.log.sync(self._namespace)[0] != shown.log_key:
-            self._connection.log.reset()
+        if self._connection.verifier.log.sync(self._namespace)[0] != shown.log_key:
+            self._connection.verifier.log.reset()
             raise IntegrityError("the registry changed its log key after showing it")
         for signer in shown.new:
             if not self._home.is_distrusted(KeyId(signer.key)):  # The list may be older than that.
@@ -94,15 +92,15 @@ class Signers:
 
     def register(self, key: PublicKey, /, name: str) -> str:
         """Let a key sign here, and return its id. From the first signer on, other keys are refused."""
-        return self._set(pb.SetSignerRequest(namespace=self._namespace, key=self.find(key), name=name))
+        key_id = self.find(key)
+        self._connection.catalog.signers.register(self._namespace, key_id, name)
+        return key_id
 
     def unregister(self, key: PublicKey, /) -> str:
         """Stop a key from signing here, and return its id. What it has signed stays trusted."""
-        return self._set(pb.SetSignerRequest(namespace=self._namespace, key=self.find(key), remove=True))
-
-    def _set(self, request: pb.SetSignerRequest) -> str:
-        self._connection.service.call(request, pb.SetSignerResponse)
-        return request.key
+        key_id = self.find(key)
+        self._connection.catalog.signers.unregister(self._namespace, key_id)
+        return key_id
 
     def retire(self, key: PublicKey, /) -> str:
         """End an unused key in every namespace, and return its status. What it has signed stays good."""
@@ -113,12 +111,13 @@ class Signers:
         return self._end(KeyId(self.find(key)), revoke=True)
 
     def _end(self, key: KeyId, *, revoke: bool) -> str:
-        connection, request = self._connection, pb.EndKeyRequest(key=key, revoke=revoke)
+        connection = self._connection
+        proof = b""
         if held := self._home.private_key(key):
-            origin = connection.log.offered(self._namespace)[1].origin
-            request.proof = held.sign(end_request(origin, revoke=revoke))
-        status = connection.service.call(request, pb.EndKeyResponse).status
-        connection.log.sync(self._namespace)
+            origin = connection.verifier.log.offered(self._namespace)[1].origin
+            proof = held.sign(end_request(origin, revoke=revoke))
+        status = connection.catalog.signers.end_key(key, revoke=revoke, proof=proof)
+        connection.verifier.log.sync(self._namespace)
         if self._home.notices().status(key) not in (status, "revoked"):
             self._home.record_notices(revoked=[key] * revoke)
             raise IntegrityError(

@@ -1,26 +1,25 @@
 """An erasure: a search, the burial of what it found, and a second search that must find nothing."""
 
 import secrets
-import time
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from kvgraft.base import files, limits
+import tenacity
+
+from kvgraft.base import backoff, files
+from kvgraft.catalog.tombstones import DestroyedChunks
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import IncompleteErasure, InvalidInput, KvgraftWarning, NotFound
 from kvgraft.formats import marks
+from kvgraft.formats.marks import Mark
 from kvgraft.formats.reference import Reference, one_or_more
 from kvgraft.operations.erasing import naming, tombstones
 from kvgraft.operations.erasing.libraries import Libraries
 from kvgraft.operations.erasing.prompts import Reader
 from kvgraft.operations.erasing.search import Found, Holder, Named, Search, holder_of, marks_of
-from kvgraft.rpc.service import pages
 from kvgraft.transfer.source import Progress
-from kvgraft.v1 import registry_pb2 as pb
-
-Page = pb.EraseArtifactsResponse
 
 _MOST_REASONS = 3
 _FIRST_PAUSE_SECONDS = 1
@@ -49,8 +48,8 @@ def _named(reader: Reader, digest: str, namespaces: Sequence[str]) -> Named:
     """Its prompt from any namespace that still has it, or else the marks of an earlier erasure."""
     copies = [copy for name in namespaces if (copy := reader.stored_or_removed(name, digest))]
     prompt = min(copies, key=lambda copy: bool(copy.problem), default=None)
-    buried = (tombstones.find(reader.connection, name, digest) for name in namespaces)
-    kept = next((list(found.marks) for found in buried if found and found.marks), [])
+    buried = (reader.connection.catalog.tombstones.marks(name, digest) for name in namespaces)
+    kept = next((found.marks for found in buried if found.marks), ())
     return Named.of(reader, digest, prompt, kept)
 
 
@@ -64,7 +63,7 @@ def _resolve(
     for reference in references:
         last, earlier = naming.resolve(reference, history[reference.namespace])
         if not last:
-            raise NotFound(f"there is no {reference} in {connection.service.address}, and there never was")
+            raise NotFound(f"there is no {reference} in {connection.catalog.address}, and there never was")
         places += [(reference.namespace, digest) for digest in last]
         versions |= {(reference.namespace, digest): str(reference) for digest in earlier}
     return list(dict.fromkeys(places)), versions
@@ -82,7 +81,7 @@ def _plan(
     if not given or any(map(files.is_archive, given)):
         raise InvalidInput("erase takes tags or digests, and no archive")
     parsed = [Reference.parse(text, connection.namespace) for text in given]
-    readable = connection.namespaces()
+    readable = connection.readable_namespaces()
     namespaces = sorted({*(each.namespace for each in parsed), *(readable if all_namespaces else ())})
     others = sorted(set(readable) - set(namespaces))
     tombstones.require_admin(connection, namespaces, "erasing")
@@ -93,7 +92,7 @@ def _plan(
     found = Search(reader, named, texts, versions).run(namespaces, progress)
     Libraries(reader).refuse_if_used(found.going)
 
-    going = {holder._place: holder for holder in found.going}
+    going = {(holder.namespace, holder.digest): holder for holder in found.going}
     # Last, so that an erasure which is cut short can find the rest again.
     for place in places:
         tags = going.pop(place).tags if place in going else ()
@@ -103,24 +102,9 @@ def _plan(
     return Erasure(tuple(going.values()), tuple(kept), namespaces=tuple(namespaces), texts=texts)
 
 
-def bury(connection: Connection, namespace: str, erasure: str, dead: Mapping[str, Sequence[pb.Mark]]) -> None:
-    """Remove artifacts in the given order, and leave a tombstone with its marks for each."""
-    digests = list(dead)
-    for at in range(0, len(digests), limits.ERASED):
-        request = pb.EraseArtifactsRequest(namespace=namespace, id=erasure)
-        for digest in digests[at : at + limits.ERASED]:
-            request.digests.append(digest)
-            request.marks.extend(dead[digest])
-        connection.service.call(request, pb.EraseArtifactsResponse)
-
-
-def destroy(connection: Connection, namespace: str, erasure: str) -> list[Page]:
-    """Have the store lose all that the namespace no longer needs."""
-    request = pb.EraseArtifactsRequest(namespace=namespace, id=erasure)
-    return list(pages(connection.service, request, Page))
-
-
-def _outlast_uploads(connection: Connection, namespace: str, erasure: str, held: int) -> list[Page]:
+def _outlast_uploads(
+    connection: Connection, namespace: str, erasure: str, held: int
+) -> list[DestroyedChunks]:
     """Wait for the uploads that hold chunks, since nothing tells whether those are of the erased prompt."""
     warnings.warn(
         f"waiting for unfinished uploads to {namespace}, which hold {held:,} chunks. One whose client was "
@@ -129,19 +113,20 @@ def _outlast_uploads(connection: Connection, namespace: str, erasure: str, held:
         KvgraftWarning,
         stacklevel=1,
     )
-    done: list[Page] = []
-    pause = _FIRST_PAUSE_SECONDS
-    while not done or done[-1].chunks_waiting:
-        time.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-        request = pb.EraseArtifactsRequest(namespace=namespace, id=erasure, only_waiting=True)
-        done += pages(connection.service, request, Page)
+    done: list[DestroyedChunks] = []
+
+    def is_anything_left() -> bool:
+        done.append(connection.catalog.tombstones.destroy_chunks(namespace, erasure, only_waiting=True))
+        return done[-1].waiting > 0
+
+    pauses = tenacity.wait_exponential(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+    backoff.retrying(retry=tenacity.retry_if_result(bool), wait=pauses)(is_anything_left)
     return done
 
 
-def with_marks(reader: Reader, holders: Iterable[Holder]) -> dict[str, Sequence[pb.Mark]]:
+def with_marks(reader: Reader, holders: Iterable[Holder]) -> dict[str, Sequence[Mark]]:
     """The marks of each holder's tombstone, by its digest."""
-    dead: dict[str, Sequence[pb.Mark]] = {}
+    dead: dict[str, Sequence[Mark]] = {}
     for holder in holders:
         prompt = reader.stored_or_removed(holder.namespace, holder.digest)
         dead[holder.digest] = marks_of(reader, prompt, partial=holder.holds == "part") if prompt else ()
@@ -164,7 +149,7 @@ def _carry_out(reader: Reader, planned: Erasure, wait: bool, progress: Progress 
     connection = reader.connection
     erasure = secrets.token_hex(16)
     namespaces = sorted({*planned.namespaces, *(holder.namespace for holder in planned.artifacts)})
-    readable = list(dict.fromkeys([*namespaces, *connection.namespaces()]))
+    readable = list(dict.fromkeys([*namespaces, *connection.readable_namespaces()]))
     digests = dict.fromkeys(holder.digest for holder in planned.artifacts if holder.holds == "named")
     named = [_named(reader, digest, readable) for digest in digests]
 
@@ -172,21 +157,21 @@ def _carry_out(reader: Reader, planned: Erasure, wait: bool, progress: Progress 
         here = [h for h in planned.artifacts if h.namespace == namespace and h.digest not in digests]
         # Each namespace gets the named tombstones, or one that only wanted the prompt would learn it again.
         dead = with_marks(reader, here) | {each.digest: each.marks for each in named}
-        bury(connection, namespace, erasure, dead)
+        connection.catalog.tombstones.bury(namespace, erasure, dead)
     for namespace in namespaces:
-        connection.log.sync(namespace)  # This home purges itself like any other.
-    done = {namespace: destroy(connection, namespace, erasure) for namespace in namespaces}
-    for namespace, its in done.items():
-        if wait and its[-1].chunks_waiting:
-            its.extend(_outlast_uploads(connection, namespace, erasure, its[-1].chunks_waiting))
+        connection.verifier.log.sync(namespace)  # This home purges itself like any other.
+    done = {name: [connection.catalog.tombstones.destroy_chunks(name, erasure)] for name in namespaces}
+    for namespace, rounds in done.items():
+        if wait and rounds[-1].waiting:
+            rounds.extend(_outlast_uploads(connection, namespace, erasure, rounds[-1].waiting))
 
     if why := why_incomplete(Search(reader, named, planned.texts).run(namespaces, progress)):
         raise IncompleteErasure(f"what was found is erased, but {why}. Then run `kvgraft erase` again")
     return replace(
         planned,
-        chunks=sum(page.chunks for its in done.values() for page in its),
-        chunk_bytes=sum(page.chunk_bytes for its in done.values() for page in its),
-        chunks_waiting=sum(its[-1].chunks_waiting for its in done.values()),
+        chunks=sum(each.count for rounds in done.values() for each in rounds),
+        chunk_bytes=sum(each.size for rounds in done.values() for each in rounds),
+        chunks_waiting=sum(rounds[-1].waiting for rounds in done.values()),
     )
 
 

@@ -73,7 +73,7 @@ class _Library:
     @cached_property
     def _digests_by_tag(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        for row in self._reader.connection.listing(self._namespace, name=self._name):
+        for row in self._reader.connection.catalog.artifacts.listing(self._namespace, name=self._name):
             for name, _, tag in (whole.partition(":") for whole in row.tags):
                 if name == self._name:
                     found.setdefault(tag, []).append(row.digest)
@@ -111,7 +111,9 @@ class _Library:
         verified = set()
         for digest in self._digests_by_tag.get(tag, ()):
             with suppress(NotFound):
-                signed = self._reader.connection.get(self._namespace, digest).claims(Verification)
+                signed = self._reader.connection.catalog.artifacts.get(self._namespace, digest).claims(
+                    Verification
+                )
                 verified |= {(each.claim.question, each.claim.program) for each in signed}
         entries = self._index.entries if self._index else {}
         return [

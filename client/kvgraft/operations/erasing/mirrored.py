@@ -6,11 +6,11 @@ from kvgraft.connection.connection import Connection
 from kvgraft.errors import Erased
 from kvgraft.formats import log_format
 from kvgraft.formats.log_format import Entry
+from kvgraft.formats.marks import Mark
 from kvgraft.operations.erasing import erasure, tombstones
 from kvgraft.operations.erasing.libraries import Libraries
 from kvgraft.operations.erasing.prompts import Reader
 from kvgraft.operations.erasing.search import Found, Named, Search, marks_of
-from kvgraft.v1 import registry_pb2 as pb
 
 
 class Standing:
@@ -45,11 +45,11 @@ def bury(
     """
     reader = Reader(destination)
     named = []
-    dead: dict[str, Sequence[pb.Mark]] = {}
+    dead: dict[str, Sequence[Mark]] = {}
     for digest in digests:
-        tombstone = tombstones.find(source, namespace, digest) or pb.Tombstone()
+        tombstone = source.catalog.tombstones.marks(namespace, digest)
         prompt = reader.stored_or_removed(namespace, digest)
-        if tombstone.partial:
+        if tombstone.is_partial:
             dead[digest] = marks_of(reader, prompt, partial=True) if prompt else list(tombstone.marks)
         else:
             named.append(Named.of(reader, digest, prompt, list(tombstone.marks)))
@@ -69,7 +69,7 @@ def bury(
             f"{len(unknown):,} of the destination's own artifacts could not be searched for the erased "
             f"{namespace}/{named[-1].digest:.19}: run `kvgraft erase` on it there, with --model or --text"
         )
-    erasure.bury(destination, namespace, erasure_id, erasure.with_marks(reader, own) | dead)
+    destination.catalog.tombstones.bury(namespace, erasure_id, erasure.with_marks(reader, own) | dead)
     return len(own) + len(dead), problems
 
 
@@ -77,7 +77,10 @@ def is_refused(source: Connection, destination: Reader, namespace: str, digest: 
     """Whether a tombstone at the mirror refuses one of the source's artifacts, such as a rebuild."""
     try:
         tombstones.check_artifact(
-            destination, namespace, source.get(namespace, digest), source.source(namespace)
+            destination,
+            namespace,
+            source.catalog.artifacts.get(namespace, digest),
+            source.resolver.source(namespace),
         )
     except Erased:
         return True
@@ -86,6 +89,5 @@ def is_refused(source: Connection, destination: Reader, namespace: str, digest: 
 
 def finish(destination: Connection, namespace: str) -> None:
     """Destroy the chunks of each erasure that has yet to lose them, whichever run began it."""
-    request = pb.ListTombstonesRequest(namespace=namespace, page_size=1)
-    for erasure_id in destination.service.call(request, pb.ListTombstonesResponse).unfinished:
-        erasure.destroy(destination, namespace, erasure_id)
+    for erasure_id in destination.catalog.tombstones.unfinished_erasures(namespace):
+        destination.catalog.tombstones.destroy_chunks(namespace, erasure_id)

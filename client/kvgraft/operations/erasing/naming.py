@@ -11,7 +11,7 @@ from kvgraft.formats.reference import Reference
 
 def history(connection: Connection, namespace: str) -> list[Entry]:
     """The namespace's entries that are about an artifact."""
-    entries = connection.log.walk(namespace, connection.log.sync(namespace)[1], 0, [])
+    entries = connection.verifier.log.walk(namespace, connection.verifier.log.sync(namespace)[1], 0, [])
     return [entry for entry in entries if entry.body and entry.body.artifact]
 
 

@@ -3,22 +3,20 @@
 import json
 from collections.abc import Container, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import metadata
 from typing import Protocol, cast
 
 from kvgraft.base import parallel
 from kvgraft.base.digest import Digest
-from kvgraft.connection import contents
+from kvgraft.catalog.artifacts import ArtifactSummary
 from kvgraft.connection.connection import Connection
-from kvgraft.connection.contents import Contents
 from kvgraft.errors import Denied, IntegrityError, InvalidInput, KvgraftError, NotFound
 from kvgraft.formats import attestation, marks
 from kvgraft.formats.attestation import Attestation, Deposit
-from kvgraft.formats.manifest import Chunk
+from kvgraft.formats.manifest import DataManifest
 from kvgraft.transfer.source import Progress
-from kvgraft.v1 import registry_pb2 as pb
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,20 +131,41 @@ class Reader:
         """Those of all the artifacts in some namespaces, but for the digests to `skip`."""
         connection = self.connection
         rows = [
-            (name, row) for name in namespaces for row in connection.listing(name) if row.digest not in skip
+            (name, row)
+            for name in namespaces
+            for row in connection.catalog.artifacts.listing(name)
+            if row.digest not in skip
         ]
-        threads = 1 if connection.service.local else parallel.CALL_THREADS
-        with closing(parallel.ordered(lambda item: contents.read(connection, *item), rows, threads)) as read:
+        threads = 1 if connection.catalog.is_embedded else parallel.CALL_THREADS
+        with closing(parallel.ordered(lambda item: self._read(*item), rows, threads)) as read:
             for done, found in enumerate(read, 1):
                 if progress:
                     progress(done, len(rows))
                 if found:
-                    yield _prompt_of(found)
+                    yield found
 
     def stored(self, namespace: str, digest: str) -> StoredPrompt | None:
-        row = next(self.connection.listing(namespace, digest=digest), None)
-        found = contents.read(self.connection, namespace, row) if row else None
-        return _prompt_of(found) if found else None
+        """Read an artifact's prompt, if the artifact is stored."""
+        row = self.connection.catalog.artifacts.summary(namespace, digest)
+        return self._read(namespace, row) if row else None
+
+    def _read(self, namespace: str, row: ArtifactSummary) -> StoredPrompt | None:
+        """Read a listed artifact's prompt. Returns None if it has just been removed."""
+        prompt = StoredPrompt(namespace, row.digest, row.tags, row.kind)
+        try:
+            artifact = self.connection.catalog.artifacts.get(namespace, row.digest)
+            prompt = replace(prompt, attestations=artifact.claims(Deposit))
+            held = artifact.manifest
+            if isinstance(held, DataManifest):
+                chunks = held.content
+            else:
+                chunks = held.tokens.chunks
+                prompt = replace(prompt, tokenizer=held.tokens.tokenizer, step=int(held.fingerprint["step"]))
+            return replace(prompt, data=self.connection.resolver.source(namespace).content(chunks))
+        except NotFound:
+            return None
+        except IntegrityError as error:
+            return replace(prompt, problem=str(error))
 
     def stored_or_removed(self, namespace: str, digest: str) -> StoredPrompt | None:
         """An admin can read a removed artifact's prompt until it is collected."""
@@ -155,9 +174,7 @@ class Reader:
         return None
 
     def _removed(self, namespace: str, digest: str) -> StoredPrompt:
-        request = pb.GetRemovedRequest(namespace=namespace, digest=digest)
-        reply = self.connection.service.call(request, pb.GetRemovedResponse)
-        chunks = [Chunk(Digest(chunk.digest), chunk.size) for chunk in reply.chunks]
+        reply = self.connection.catalog.tombstones.removed(namespace, digest)
         signed = [attestation.verify(envelope) for envelope in reply.deposits]
         return StoredPrompt(
             namespace,
@@ -167,23 +184,7 @@ class Reader:
             attestations=[
                 cast(Attestation[Deposit], each) for each in signed if isinstance(each.claim, Deposit)
             ],
-            tokenizer=Digest(reply.tokenizer) if reply.tokenizer else None,
+            tokenizer=reply.tokenizer,
             step=reply.step,
-            data=self.connection.source(namespace).content(chunks),
+            data=self.connection.resolver.source(namespace).content(reply.chunks),
         )
-
-
-def _prompt_of(found: Contents) -> StoredPrompt:
-    artifact = found.artifact
-    state = artifact.state if artifact and artifact.kind == "state" else None
-    return StoredPrompt(
-        found.namespace,
-        found.row.digest,
-        tuple(found.row.tags),
-        found.row.kind,
-        attestations=artifact.claims(Deposit) if artifact else (),
-        tokenizer=state.tokens.tokenizer if state else None,
-        step=int(state.fingerprint["step"]) if state else 0,
-        data=bytes(found.data),
-        problem=found.problem,
-    )

@@ -6,11 +6,11 @@ from typing import Literal, Self, TypeAlias
 
 from kvgraft.formats import marks
 from kvgraft.formats.log_format import hidden
+from kvgraft.formats.marks import Mark
 from kvgraft.formats.reference import LIBRARY_PREFIX, tag_of_file
 from kvgraft.formats.schedule import TOKEN_BYTES
 from kvgraft.operations.erasing.prompts import Reader, StoredPrompt
 from kvgraft.transfer.source import Progress
-from kvgraft.v1 import registry_pb2 as pb
 
 Holds: TypeAlias = Literal["named", "all", "part", "unknown"]
 
@@ -41,16 +41,12 @@ class Holder:
     holds: Holds = "all"
     """`named`, `all` of the text, a `part` of it, or `unknown` if it could not be searched."""
 
-    @property
-    def _place(self) -> tuple[str, str]:
-        return self.namespace, self.digest
-
 
 def holder_of(prompt: StoredPrompt, reason: str, holds: Holds) -> Holder:
     return Holder(prompt.namespace, prompt.digest, prompt.tags, reason, holds)
 
 
-def marks_of(reader: Reader, prompt: StoredPrompt, *, partial: bool = False) -> list[pb.Mark]:
+def marks_of(reader: Reader, prompt: StoredPrompt, *, partial: bool = False) -> list[Mark]:
     """The marks for a prompt's tombstone. A `partial` one lets in a longer prompt that contains this one."""
     digest = prompt.digest
     found = [
@@ -74,12 +70,12 @@ class Named:
 
     digest: str
     prompt: StoredPrompt | None
-    marks: Sequence[pb.Mark]
+    marks: Sequence[Mark]
     text: str = ""
     """Its passages, joined."""
 
     @classmethod
-    def of(cls, reader: Reader, digest: str, prompt: StoredPrompt | None, kept: Sequence[pb.Mark]) -> Self:
+    def of(cls, reader: Reader, digest: str, prompt: StoredPrompt | None, kept: Sequence[Mark]) -> Self:
         """`kept` are the marks that its tombstone has already."""
         if prompt is None:
             return cls(digest, None, kept)

@@ -1,12 +1,10 @@
 """Tombstones, which keep an erased prompt out of a namespace until an admin lifts them."""
 
-import secrets
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass
-from datetime import UTC, datetime
 
 from kvgraft.base import limits
+from kvgraft.catalog.tokens import rights_in
+from kvgraft.catalog.tombstones import Tombstone
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import Denied, NotFound
 from kvgraft.formats.artifact import Artifact
@@ -14,42 +12,18 @@ from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.reference import Reference
 from kvgraft.operations.erasing import naming
 from kvgraft.operations.erasing.prompts import Reader, StoredPrompt
-from kvgraft.rpc.service import UnknownCall, pages
 from kvgraft.transfer.source import ChunkSource
-from kvgraft.v1 import registry_pb2 as pb
-
-
-@dataclass(frozen=True, slots=True)
-class Tombstone:
-    """An erased artifact, whose prompt and files may not be stored again."""
-
-    namespace: str
-    digest: str
-    erased_by: str
-    erased_at: datetime
 
 
 def require_admin(connection: Connection, namespaces: Iterable[str], action: str) -> None:
-    token = connection.service.call(pb.WhoAmIRequest(), pb.WhoAmIResponse).token
+    token = connection.catalog.tokens.current()
     for name in namespaces:
-        if "admin" not in (token.grants.get(name), token.grants.get("*")):
+        if "admin" not in rights_in(token, name):
             raise Denied(f"{action} needs the admin right in {name}, which the token of {token.owner} lacks")
 
 
-def check_prompt(
-    connection: Connection, namespace: str, *, tokens: bytes = b"", text: str = "", files: Iterable[str] = ()
-) -> bool:
-    """Raise `Erased` if a tombstone refuses a prompt. Returns whether its text is needed to be sure."""
-    request = pb.CheckPromptRequest(
-        namespace=namespace, tokens=tokens, text=text[: limits.TOKENS], files=files
-    )
-    with suppress(UnknownCall):  # A replica of the release before, during a rolling upgrade.
-        return connection.service.call(request, pb.CheckPromptResponse).wants_text
-    return False
-
-
 def check_artifact(reader: Reader, namespace: str, artifact: Artifact, source: ChunkSource) -> None:
-    """The same for an artifact that is about to be sent to the reader's registry.
+    """Raise `Erased` if a tombstone in the reader's registry refuses an artifact that is about to be sent.
 
     Loading a tokenizer is slow, so its prompt is decoded only if the registry asks for the text.
     """
@@ -66,20 +40,9 @@ def check_artifact(reader: Reader, namespace: str, artifact: Artifact, source: C
         data=bytes(source.content(held.chunks)),
     )
     files = sorted(prompt.files)[: limits.SOURCE_FILES]
-    if check_prompt(reader.connection, namespace, tokens=prompt.tokens, files=files):
-        check_prompt(reader.connection, namespace, text="\0".join(reader.texts(prompt)))
-
-
-def find(connection: Connection, namespace: str, digest: str) -> pb.Tombstone | None:
-    """An artifact's tombstone, with its marks if the caller is an admin."""
-    request = pb.ListTombstonesRequest(namespace=namespace, digest=digest)
-    return next(iter(connection.service.call(request, pb.ListTombstonesResponse).tombstones), None)
-
-
-def lift(connection: Connection, namespace: str, digest: str) -> list[str]:
-    """Lift an artifact's tombstone, if it has one. Returns the digests that may be stored again."""
-    request = pb.LiftTombstoneRequest(namespace=namespace, digest=digest, id=secrets.token_hex(16))
-    return list(connection.service.call(request, pb.LiftTombstoneResponse).lifted)
+    tombstones = reader.connection.catalog.tombstones
+    if tombstones.check_prompt(namespace, tokens=prompt.tokens, files=files):
+        tombstones.check_prompt(namespace, text="\0".join(reader.texts(prompt)))
 
 
 class Tombstones:
@@ -95,7 +58,7 @@ class Tombstones:
         """
         connection = self._connection
         parsed = Reference.parse(reference, connection.namespace)
-        namespaces = sorted({parsed.namespace, *(connection.namespaces() if all_namespaces else ())})
+        namespaces = sorted({parsed.namespace, *(connection.readable_namespaces() if all_namespaces else ())})
         require_admin(connection, namespaces, "lifting a tombstone")
         entries = naming.history(connection, parsed.namespace)
         erased = {entry.body.artifact for entry in entries if entry.body and entry.erasure}
@@ -104,7 +67,7 @@ class Tombstones:
             f"{namespace}/{each}"
             for namespace in namespaces
             for digest in (*last, *(value for value in earlier if value in erased))
-            for each in lift(connection, namespace, digest)
+            for each in connection.catalog.tombstones.lift(namespace, digest)
         ]
         if not lifted:
             raise NotFound(f"{parsed} has no tombstone: see `kvgraft tombstone ls`")
@@ -114,11 +77,7 @@ class Tombstones:
         """Those that have not been lifted, oldest first."""
         connection = self._connection
         found: dict[tuple[str, str], Tombstone] = {}
-        for namespace in connection.namespaces() if all_namespaces else [connection.namespace]:
-            request = pb.ListTombstonesRequest(namespace=namespace)
-            for page in pages(connection.service, request, pb.ListTombstonesResponse):
-                for row in page.tombstones:
-                    erased_at = datetime.fromtimestamp(row.time, UTC)
-                    tombstone = Tombstone(namespace, row.digest, row.actor, erased_at)
-                    found.setdefault((namespace, row.digest), tombstone)
+        for namespace in connection.readable_namespaces() if all_namespaces else [connection.namespace]:
+            for tombstone in connection.catalog.tombstones.listing(namespace):
+                found.setdefault((namespace, tombstone.digest), tombstone)
         return [*found.values()]

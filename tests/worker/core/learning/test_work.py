@@ -17,7 +17,7 @@ from tests.support.models import STEP, assert_exact, ids, tiny
 
 
 def show(worker, *prompts):
-    learner = Learner(worker._connection, Policy(tokens=STEP), logging.getLogger("test"))
+    learner = Learner(worker.registry.connection, Policy(tokens=STEP), logging.getLogger("test"))
     for number, prompt in enumerate(prompts):
         learner.see(worker.fingerprint, worker._runner.engine.layout, prompt, Caller.named(f"user {number}"))
     learner._waiting.join()
@@ -45,7 +45,7 @@ def test_what_requests_share_is_learned_once_and_grafts_exactly(learning, make_w
 
 
 def test_with_learning_off_no_token_is_sent_and_nothing_is_written(registry, worker, monkeypatch, caplog):
-    service, sent = registry._connection.service, []
+    service, sent = registry.connection.catalog.service, []
     honest, before = service.call, sql(registry, "SELECT changes, log_size FROM catalog")
     monkeypatch.setattr(
         service, "call", lambda request, *a, **k: (sent.append(request), honest(request, *a, **k))[1]

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from kvgraft.base import canonical
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.lookup import PrefixSearch
 from kvgraft.errors import KvgraftError
@@ -16,9 +15,8 @@ from kvgraft.formats import schedule
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.manifest import Part
 from kvgraft.formats.schedule import Step
-from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.base.caller import NOBODY, Caller
-from kvgraft_worker.core import graft, restore_points
+from kvgraft_worker.core import graft
 from kvgraft_worker.core.learning.counting import Policy, PrefixCounter
 
 _MOST_WAITING = 256
@@ -45,17 +43,6 @@ def _cut(segments: Sequence[Sequence[int]], count: int) -> list[Sequence[int]]:
             kept.append(segment[:count])
         count -= len(segment)
     return kept
-
-
-def post(connection: Connection, fingerprint: Fingerprint, segments: Sequence[Sequence[int]]) -> None:
-    """Put a prefix in the namespace's queue."""
-    prefix = pb.Prefix(
-        fingerprint=canonical.encode(dict(fingerprint)),
-        tokens=b"".join(map(schedule.pack_tokens, segments)),
-        segments=map(len, segments),
-    )
-    request = pb.PostWantedRequest(namespace=connection.namespace, prefix=prefix)
-    connection.service.call(request, pb.PostWantedResponse, fail_fast=True)
 
 
 class Learner:
@@ -109,23 +96,20 @@ class Learner:
         size, now = int(seen.fingerprint["step"]), time.monotonic()
         steps = schedule.plan(seen.fingerprint.digest, seen.segments, size)
         steps = steps[: self._counter.count(steps, size, now, seen.caller, seen.instructions)]
-        if not steps or now < self._paused_until or self._connection.registry_outage.reason():
+        if not steps or now < self._paused_until or self._connection.resolver.registry_breaker.reason():
             return
-        service, namespace = self._connection.service, self._connection.namespace
+        learning = self._connection.catalog.learning
+        namespace = self._connection.namespace
         # First, so that no token leaves this machine for a namespace that does not learn.
-        asked = pb.GetLearningRequest(namespace=namespace)
-        if not service.call(asked, pb.GetLearningResponse, fail_fast=True).learning.enabled:
+        if not learning.get(namespace, fail_fast=True).enabled:
             return self._pause(f"learning is off until an admin runs `kvgraft namespace learn {namespace}`")
         if not self._is_stored(seen, steps):
-            post(self._connection, seen.fingerprint, _cut(seen.segments, steps[-1].end))
+            learning.post(namespace, seen.fingerprint, _cut(seen.segments, steps[-1].end))
             self._log.info("kvgraft wants %s: %s tokens", steps[-1].key.short, f"{steps[-1].end:,}")
         self._counter.keep_quiet(steps[-1], seen.caller, now + _AGAIN_SECONDS)
 
     def _is_stored(self, seen: _Seen, steps: Sequence[Step]) -> bool:
         connection, opening = self._connection, schedule.opening(seen.segments)
-        formats = restore_points.formats(seen.layout)
-        search = PrefixSearch(
-            connection, connection.namespace, seen.fingerprint, steps, opening, formats=formats
-        )
+        search = PrefixSearch(connection.resolver, connection.namespace, seen.fingerprint, steps, opening)
         match = graft.best(search, len(steps))
         return match is not None and graft.usable(match).steps == len(steps)

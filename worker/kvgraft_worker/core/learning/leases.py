@@ -1,11 +1,11 @@
 """A worker's side of learning: one wanted prefix, held under a lease while it is deposited."""
 
-import secrets
-import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
+from kvgraft.base.background import Periodic
+from kvgraft.catalog.learning import LearningCalls, LeasedPrefix, NothingWanted
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import (
     Denied,
@@ -21,7 +21,6 @@ from kvgraft.errors import (
 from kvgraft.formats import fingerprint, schedule
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.fingerprint import Fingerprint
-from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.core.model_runner import ModelRunner
 
@@ -33,68 +32,40 @@ class _Lost(Exception):
 
 
 class _Lease:
-    def __init__(self, connection: Connection, mine: Fingerprint) -> None:
-        self._service = connection.service
-        self._namespace, self._id = connection.namespace, secrets.token_hex(16)
-        request = pb.LeaseWantedRequest(
-            namespace=self._namespace, lease=self._id, fingerprint=mine.digest, seconds=LEASE_SECONDS
-        )
-        self.work = self._service.call(request, pb.LeaseWantedResponse)
-        self._held = True
+    """A prefix that this worker holds, and whether the registry still says so."""
 
-    def _renew(self) -> None:
-        request = pb.RenewWantedRequest(
-            namespace=self._namespace, key=self.work.key, lease=self._id, seconds=LEASE_SECONDS
-        )
-        self._held = self._service.call(request, pb.RenewWantedResponse, fail_fast=True).held
+    def __init__(self, learning: LearningCalls, prefix: LeasedPrefix) -> None:
+        self._learning = learning
+        self._prefix = prefix
+        self._is_held = True
 
     def require_held(self, done: int, total: int) -> None:
-        """After each step. Someone may have dropped the prefix because it must not be stored."""
+        """Check the lease after a step. Someone may have dropped the prefix because it must not be stored."""
         if done == total:
-            self._renew()
-        if not self._held:
+            self._is_held = self._learning.renew(self._prefix, LEASE_SECONDS)
+        if not self._is_held:
             raise _Lost
+
+    def _renew_in_background(self) -> float:
+        with suppress(KvgraftError):  # The check after the last step decides.
+            self._is_held = self._learning.renew(self._prefix, LEASE_SECONDS)
+        return LEASE_SECONDS / 4
 
     @contextmanager
     def renewed(self) -> Iterator[None]:
-        ended = threading.Event()
-
-        def renew() -> None:
-            while not ended.wait(LEASE_SECONDS / 4):
-                with suppress(KvgraftError):  # The check after the last step decides.
-                    self._renew()
-
-        threading.Thread(target=renew, name="kvgraft-lease", daemon=True).start()
-        try:
+        renewer = Periodic("lease", self._renew_in_background)
+        renewer.start(LEASE_SECONDS / 4)
+        with closing(renewer):
             yield
-        finally:
-            ended.set()
-
-    def drop(self) -> None:
-        """Take the prefix out of the queue, with its tokens."""
-        request = pb.DropWantedRequest(namespace=self._namespace, key=self.work.key)
-        with suppress(NotFound):
-            self._service.call(request, pb.DropWantedResponse)
-
-    def finish(self, *, artifact: str = "", failure: str = "") -> None:
-        request = pb.FinishWantedRequest(
-            namespace=self._namespace,
-            key=self.work.key,
-            lease=self._id,
-            artifact=artifact,
-            failure=failure,
-            posted_at=self.work.posted_at,
-        )
-        self._service.call(request, pb.FinishWantedResponse, fail_fast=not artifact)
 
 
-def _prompt(runner: ModelRunner, work: pb.LeaseWantedResponse) -> Prompt:
-    """A wanted prefix is input like any other, and the registry is not taken at its word."""
-    prefix = work.prefix
-    if not all(prefix.segments) or not 0 < len(prefix.tokens) == sum(prefix.segments) * schedule.TOKEN_BYTES:
+def _prompt(runner: ModelRunner, prefix: LeasedPrefix) -> Prompt:
+    """Unpack a wanted prefix. It is input like any other, and the registry is not taken at its word."""
+    lengths = prefix.segment_lengths
+    if not all(lengths) or not 0 < len(prefix.packed_tokens) == sum(lengths) * schedule.TOKEN_BYTES:
         raise InvalidInput("its segments do not add up to its tokens")
-    tokens = Prompt(schedule.unpack_segments(prefix.tokens, prefix.segments))
-    if runner.plan(tokens)[-1].key != work.key:
+    tokens = Prompt(schedule.unpack_segments(prefix.packed_tokens, lengths))
+    if runner.plan(tokens)[-1].key != prefix.key:
         raise InvalidInput("this engine does not cut its tokens into the steps that were asked for")
     return tokens
 
@@ -109,28 +80,34 @@ def deposit_next(
     connection: Connection, runner: ModelRunner, mine: Fingerprint, deposit: Callable[..., Artifact]
 ) -> Artifact | None:
     """Goes on past prefixes that fail. None once nothing is left to try."""
-    while (lease := _Lease(connection, mine)).work.key:
+    learning = connection.catalog.learning
+    while True:
+        prefix = learning.lease(connection.namespace, mine.digest, LEASE_SECONDS)
+        if isinstance(prefix, NothingWanted):
+            break
+        lease = _Lease(learning, prefix)
         try:
             with lease.renewed():
-                artifact = deposit(_prompt(runner, lease.work), progress=lease.require_held)
+                artifact = deposit(_prompt(runner, prefix), progress=lease.require_held)
         except _Lost:
             continue
         except Erased:
-            lease.drop()
+            with suppress(NotFound):
+                learning.drop(prefix.namespace, prefix.key)
         except BaseException as error:
             known = isinstance(error, KvgraftError)
             failure = (str(error) if known else repr(error)) if _is_the_prefixs_fault(error) else ""
             with suppress(KvgraftError):  # The lease then runs out by itself.
-                lease.finish(failure=failure)
+                learning.finish(prefix, failure=failure)
             if not (known and failure):
                 raise
             warnings.warn(
-                f"the wanted prefix {lease.work.key:.19} failed: {failure}", KvgraftWarning, stacklevel=3
+                f"the wanted prefix {prefix.key:.19} failed: {failure}", KvgraftWarning, stacklevel=3
             )
         else:
-            lease.finish(artifact=artifact.digest)
+            learning.finish(prefix, artifact=artifact.digest)
             return artifact
-    if other := lease.work.other_fingerprint:
+    if other := prefix.other_fingerprint:
         difference = fingerprint.summarise_mismatch(fingerprint.parse(other), mine)
         warnings.warn(
             f"prefixes are wanted for another fingerprint: {difference}", KvgraftWarning, stacklevel=3

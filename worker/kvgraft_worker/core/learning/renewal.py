@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from kvgraft.catalog.artifacts import ArtifactSummary
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import (
     FingerprintMismatch,
@@ -19,11 +20,9 @@ from kvgraft.errors import (
 )
 from kvgraft.formats.attestation import ChatFacts
 from kvgraft.formats.fingerprint import Fingerprint
-from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.base.prompt import Prompt, Tokenizer
 from kvgraft_worker.chat import contexts, dates
 from kvgraft_worker.chat.clock import Moment
-from kvgraft_worker.core.learning import learner
 
 _Tokens: TypeAlias = tuple[tuple[int, ...], ...]
 
@@ -36,7 +35,7 @@ _NEW_SECONDS = 2 * _DAY
 class _Copy:
     """One day's artifact of a prefix."""
 
-    row: pb.ArtifactSummary
+    row: ArtifactSummary
     is_stale: bool
 
 
@@ -45,8 +44,11 @@ def _is_wanted_again(copies: Sequence[_Copy]) -> bool:
     if not all(copy.is_stale for copy in copies):
         return False
     rows = [copy.row for copy in copies]
-    was_grafted = any(row.used_at > max(row.created_at + 1, time.time() - _IN_USE_SECONDS) for row in rows)
-    is_newly_learned = len(rows) == 1 and rows[0].created_at > time.time() - _NEW_SECONDS
+    was_grafted = any(
+        row.used_at.timestamp() > max(row.created_at.timestamp() + 1, time.time() - _IN_USE_SECONDS)
+        for row in rows
+    )
+    is_newly_learned = len(rows) == 1 and rows[0].created_at.timestamp() > time.time() - _NEW_SECONDS
     return was_grafted or is_newly_learned
 
 
@@ -79,15 +81,15 @@ class Renewal:
         today = now.time.date().isoformat()
         if self._done_for == today:
             return
-        asked = pb.GetLearningRequest(namespace=self._connection.namespace)
-        if not self._connection.service.call(asked, pb.GetLearningResponse).learning.enabled:
+        learning = self._connection.catalog.learning
+        if not learning.get(self._connection.namespace).enabled:
             return
         copies: dict[_Tokens, list[_Copy]] = defaultdict(list)
         for tokens, copy in self._dated(mine, now):
             copies[tokens].append(copy)
         for tokens in (tokens for tokens in copies if _is_wanted_again(copies[tokens])):
             try:
-                learner.post(self._connection, mine, tokens)
+                learning.post(self._connection.namespace, mine, tokens)
             except (InvalidInput, QuotaExceeded) as error:
                 warnings.warn(f"a prefix cannot be renewed: {error}", KvgraftWarning, stacklevel=3)
         self._done_for = today
@@ -95,13 +97,13 @@ class Renewal:
     def _dated(self, mine: Fingerprint, now: Moment) -> Iterator[tuple[_Tokens, _Copy]]:
         """Each trusted, untagged artifact that states a date, with the tokens that it would have `now`."""
         connection = self._connection
-        for row in connection.listing(connection.namespace, fingerprint=mine.digest):
-            if row.tags or row.used_at < time.time() - _IN_USE_SECONDS:
+        for row in connection.catalog.artifacts.listing(connection.namespace, fingerprint=mine.digest):
+            if row.tags or row.used_at.timestamp() < time.time() - _IN_USE_SECONDS:
                 continue
             # One that is untrusted, gone or of another template is left to go unused.
             with suppress(IntegrityError, NotFound, InvalidInput, FingerprintMismatch):
-                [resolved] = connection.resolve(row.digest)
-                stored = contexts.prompt_of(connection.checked(resolved), self._tokenizer)
+                [resolved] = connection.resolver.resolve(row.digest)
+                stored = contexts.prompt_of(connection.verifier.checked(resolved), self._tokenizer)
                 if stored.date:
                     renewed = dates.renewed(stored, self._tokenizer, now)
                     yield tuple(map(tuple, renewed)), _Copy(row, is_stale=renewed is not stored)

@@ -11,7 +11,6 @@ import msgspec
 
 from kvgraft.base.digest import Digest
 from kvgraft.errors import Erased, InvalidInput, KvgraftWarning, LimitExceeded, NotFound
-from kvgraft.operations.erasing import tombstones
 from kvgraft.transfer.source import Progress
 from kvgraft_worker.base.limited_process import LimitedProcess
 from kvgraft_worker.library import prompts
@@ -117,7 +116,7 @@ def _known_vectors(space: Workspace, file: File | None) -> dict[str, tuple[bytes
 def _require_not_erased(space: Workspace, parts: Sequence[str]) -> None:
     """Check a text whole, since no single page need hold all of an erased text."""
     whole = "\n".join(parts)
-    tombstones.check_prompt(space.store.connection, space.store.namespace, text=whole)
+    space.store.connection.catalog.tombstones.check_prompt(space.store.namespace, text=whole)
 
 
 def _erased_meanwhile(space: Workspace, unsaved: dict[str, File]) -> list[str]:

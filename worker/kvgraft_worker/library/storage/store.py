@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from kvgraft.base import backoff, canonical, limits
 from kvgraft.base.digest import Digest
-from kvgraft.connection import data
+from kvgraft.connection import plain_data
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import Conflict, NotFound, TrustError
 from kvgraft.formats import attestation
@@ -14,7 +14,6 @@ from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Verification
 from kvgraft.formats.reference import LIBRARY_PREFIX, Reference, check_name
 from kvgraft.transfer.source import ArtifactWithSource
-from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.library.storage import index
 from kvgraft_worker.library.storage.index import Corrections, Entry, Index, Origins, Shelf
 
@@ -48,13 +47,13 @@ class Store:
     def _if_trusted(self, tag: str, read: Callable[[ArtifactWithSource], T]) -> T | None:
         """None if there is no such tag."""
         for _ in backoff.attempts(_ATTEMPTS):
-            counter = self.connection.tags.counter(self.reference(tag))
+            counter = self.connection.verifier.tags.counter(self.reference(tag))
             try:
-                resolved = self.connection.resolve(self.target(tag), "graft")[0]
-                self.connection.check(resolved)
+                resolved = self.connection.resolver.resolve(self.target(tag), "graft")[0]
+                self.connection.verifier.check(resolved)
                 return read(resolved)
             except NotFound:  # A writer removes the index that it has replaced.
-                if counter == self.connection.tags.counter(self.reference(tag)):
+                if counter == self.connection.verifier.tags.counter(self.reference(tag)):
                     return None
         raise Conflict(f"the library {self.name} keeps changing: try again")
 
@@ -64,7 +63,7 @@ class Store:
 
         def parse(resolved: ArtifactWithSource) -> tuple[Digest, R]:
             if tag not in self._parsed or self._parsed[tag][0] != resolved.artifact.digest:
-                content = data.read(resolved, media_type)
+                content = plain_data.read(resolved, media_type)
                 parsed = canonical.decode_versioned(content, kind, f"the library {self.name}", index.FORMAT)
                 self._parsed[tag] = resolved.artifact.digest, parsed
             return self._parsed[tag]
@@ -104,14 +103,16 @@ class Store:
         tag, media_type = _RECORDS[kind]
         reference = self.reference(tag)
         for _ in backoff.attempts(_ATTEMPTS):
-            counter = self.connection.tags.counter(reference)
+            counter = self.connection.verifier.tags.counter(reference)
             digest, old = self._current(kind) or (None, None)
             if (new := change(old)) is None or new == old:
                 return None
             try:
-                data.store(self.connection, reference, media_type, canonical.encode(new), after=counter)
+                self.connection.publisher.store_data(
+                    reference, media_type, canonical.encode(new), after=counter
+                )
             except Conflict:
-                if counter == self.connection.tags.counter(reference):
+                if counter == self.connection.verifier.tags.counter(reference):
                     raise
             else:
                 if digest is None or old is None:
@@ -156,11 +157,11 @@ class Store:
             self._replace(Corrections, lambda held: held and held.without(names))
 
     def _drop_if_untagged(self, digest: Digest) -> None:
-        rows = self.connection.listing(self.namespace, digest=digest)
-        if not any(row.tags for row in rows):
+        artifacts = self.connection.catalog.artifacts
+        row = artifacts.summary(self.namespace, digest)
+        if row and not row.tags:
             with suppress(NotFound):
-                request = pb.DeleteArtifactRequest(namespace=self.namespace, digest=digest)
-                self.connection.service.call(request, pb.DeleteArtifactResponse)
+                artifacts.delete(self.namespace, digest)
 
     def _page_tags(self, shelves: Iterable[Digest]) -> Iterable[str]:
         for digest in shelves:
@@ -170,17 +171,18 @@ class Store:
     def untag(self, tags: Iterable[str]) -> None:
         for tag in tags:
             with suppress(NotFound):
-                request = pb.DeleteTagRequest(namespace=self.namespace, name=self._name, tag=tag)
-                self.connection.service.call(request, pb.DeleteTagResponse)
+                self.connection.catalog.tags.delete(self.reference(tag))
 
     def tags(self, fingerprint: str = "") -> set[str]:
         """Those of its artifacts that are whole, on the registry's word."""
-        rows = self.connection.listing(self.namespace, name=self._name, fingerprint=fingerprint)
+        rows = self.connection.catalog.artifacts.listing(
+            self.namespace, name=self._name, fingerprint=fingerprint
+        )
         named = (tag.partition(":") for row in rows if not row.damaged_chunks for tag in row.tags)
         return {tag for name, _, tag in named if name == self._name}
 
     def remove(self) -> None:
-        rows = list(self.connection.listing(self.namespace, name=self._name))
+        rows = list(self.connection.catalog.artifacts.listing(self.namespace, name=self._name))
         if not rows:
             self.load()
         named = (tag.partition(":") for row in rows for tag in row.tags)
@@ -188,27 +190,28 @@ class Store:
 
     def shelf(self, digest: Digest) -> Shelf:
         """The index that names it is trusted, so its digest is all the proof that it needs."""
-        [resolved] = self.connection.resolve(f"{self.namespace}/{digest}", "graft")
-        content = data.read(resolved, index.SHELF_TYPE)
+        [resolved] = self.connection.resolver.resolve(f"{self.namespace}/{digest}", "graft")
+        content = plain_data.read(resolved, index.SHELF_TYPE)
         return canonical.decode_versioned(
             content, Shelf, f"a shelf of the library {self.name}", index.SECTIONS_FORMAT
         )
 
     def add_shelf(self, shelf: Shelf) -> Digest:
         content = canonical.encode(shelf)
-        digest = Digest.of(data.manifest_of(index.SHELF_TYPE, content))
-        return data.store(self.connection, self.reference(index.shelf_tag(digest)), index.SHELF_TYPE, content)
+        digest = Digest.of(plain_data.manifest_of(index.SHELF_TYPE, content))
+        return self.connection.publisher.store_data(
+            self.reference(index.shelf_tag(digest)), index.SHELF_TYPE, content
+        )
 
     def attest(self, entry: Entry, artifact: Artifact) -> None:
         claim = Verification(**entry.digests(), verifiers=entry.verifiers, signed_receipts=True)
         envelope = attestation.sign(self.connection.home.signing_key(), artifact.digest, claim).envelope
-        request = pb.AttestRequest(namespace=self.namespace, digest=artifact.digest, attestations=[envelope])
-        self.connection.service.call(request, pb.AttestResponse)
+        self.connection.catalog.artifacts.attest(self.namespace, artifact.digest, [envelope])
 
     def require_verified(self, entry: Entry) -> Attestation[Verification]:
         """Raise unless a trusted key has signed that it verified this very entry, on any machine."""
-        trust, digests = self.connection.trust(self.namespace), entry.digests()
-        for resolved in self.connection.resolve(self.target(entry.tag), "graft"):
+        trust, digests = self.connection.verifier.trust(self.namespace), entry.digests()
+        for resolved in self.connection.resolver.resolve(self.target(entry.tag), "graft"):
             for found in resolved.artifact.claims(Verification):
                 if trust.accepts(found) and all(getattr(found.claim, n) == d for n, d in digests.items()):
                     return found

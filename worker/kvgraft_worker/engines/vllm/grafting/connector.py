@@ -137,7 +137,7 @@ class KvgraftConnector(PagedConnector):
     def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
         super().register_kv_caches(kv_caches)
         ranks = self._vllm_config.parallel_config.world_size_across_dp
-        self._loader = Loader(self._registry._connection, self.rank, ranks, self.pages, self.writer)
+        self._loader = Loader(self._registry.connection, self.rank, ranks, self.pages, self.writer)
         self._closing.append(self._loader)
 
     def get_handshake_metadata(self) -> identity.Rank:
@@ -187,7 +187,7 @@ class KvgraftConnector(PagedConnector):
     def set_xfer_handshake_metadata(self, metadata: Mapping[int, identity.Rank]) -> None:
         ranks = [metadata[number] for number in sorted(metadata)]
         mine = Fingerprint(identity.combined(ranks) | {"step": self.options.step})
-        layout, connection = [part for rank in ranks for part in rank.parts], self._registry._connection
+        layout, connection = [part for rank in ranks for part in rank.parts], self._registry.connection
         self._finder = Finder(connection, mine, layout, self.options.deadline)
         self._closing.append(self._finder)
         if self.options.learn:
@@ -241,7 +241,7 @@ class KvgraftConnector(PagedConnector):
         known.is_counted = True
         if not (num_external_tokens and known.lookup and isinstance(known.lookup.verdict, Match)):
             if prompt_tokens:
-                self._registry._connection.tally.prompt(
+                self._registry.connection.usage.prompt(
                     self._registry.namespace,
                     self._fingerprint.digest,
                     None,
@@ -285,7 +285,7 @@ class KvgraftConnector(PagedConnector):
             self._counts["grafted_tokens"] += tokens
             self._counts["grafted_bytes"] += sum(outcome.size for outcome in loading.outcomes)
             if tokens:
-                resolved, tally = loading.resolved, self._registry._connection.tally
+                resolved, tally = loading.resolved, self._registry.connection.usage
                 tally.hit(resolved.namespace, self._fingerprint.digest, resolved.artifact, tokens)
             if loading.prompt_tokens:
                 self._count_prompt(loading, tokens)
@@ -303,7 +303,7 @@ class KvgraftConnector(PagedConnector):
             min((number + 1) * size, loaded.stop) - max(number * size, loaded.start)
             for number in restore_points.owed_to_registry(steps, loading.steps, fetched)
         )
-        self._registry._connection.tally.prompt(
+        self._registry.connection.usage.prompt(
             loading.resolved.namespace,
             self._fingerprint.digest,
             loading.resolved.artifact if grafted else None,
@@ -318,7 +318,7 @@ class KvgraftConnector(PagedConnector):
 
     def _miss(self, reason: MissReason, *, in_part: bool = False) -> None:
         if not in_part:
-            self._registry._connection.tally.miss(self._registry.namespace, self._fingerprint.digest, reason)
+            self._registry.connection.usage.miss(self._registry.namespace, self._fingerprint.digest, reason)
         self._counts[f"misses:{reason.kind}"] += 1
         if reason.kind not in _ORDINARY:
             self._warn(reason)

@@ -21,7 +21,7 @@ from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.manifest import Part
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer.source import ArtifactWithSource
-from kvgraft_worker.core import graft, recovery, restore_points
+from kvgraft_worker.core import graft, recovery
 
 log = logging.getLogger("vllm.kvgraft")
 
@@ -86,7 +86,7 @@ class Finder:
         held = max((match for match in matches if match.steps), key=lambda m: m.steps, default=None)
         if held and held.steps == len(steps):
             return Lookup(None, now, verdict=held)
-        if outage := self._connection.registry_outage.reason():
+        if outage := self._connection.resolver.registry_breaker.reason():
             return Lookup(None, now, verdict=held or outage, miss=outage)
         future = self._running.get(steps[-1].key)
         if future is None or future.done():
@@ -111,7 +111,9 @@ class Finder:
         return lookup.verdict
 
     def _leave_alone(self, reason: MissReason, lookup: Callable[[], object], seconds: float) -> None:
-        self._connection.registry_outage.begin(reason, partial(recovery.lookup_is_quick, lookup, seconds))
+        self._connection.resolver.registry_breaker.trip(
+            reason, partial(recovery.lookup_is_quick, lookup, seconds)
+        )
 
     def _late(self) -> MissReason:
         return MissReason("deadline", f"the registry has not been answering within {self._deadline:g} s")
@@ -132,7 +134,7 @@ class Finder:
 
     def _still_trusted(self, resolved: ArtifactWithSource) -> bool:
         try:
-            self._connection.check(resolved)
+            self._connection.verifier.check(resolved)
         except Exception as error:
             if resolved in self._trusted:
                 log.warning("kvgraft no longer grafts %s: %s", resolved.label, error)
@@ -153,13 +155,14 @@ class Finder:
             self._trusted = [resolved for resolved in trusted if resolved in self._preloaded]
 
     def _still_stored(self, resolved: ArtifactWithSource) -> bool:
-        service, digests = self._connection.service, [resolved.artifact.digest]
-        return bool(purging.still_stored(service, resolved.namespace, digests).stored)
+        catalog = self._connection.catalog
+        return bool(purging.still_stored(catalog, resolved.namespace, [resolved.artifact.digest]).stored)
 
     def _in_registry(self, prompt: Sequence[int], steps: Sequence[Step]) -> Match | MissReason:
         namespace = self._connection.namespace
-        opening, formats = schedule.opening([prompt]), restore_points.formats(self._layout)
-        search = PrefixSearch(self._connection, namespace, self._mine, steps, opening, formats=formats)
+        search = PrefixSearch(
+            self._connection.resolver, namespace, self._mine, steps, schedule.opening([prompt])
+        )
         try:
             match = graft.best(search, len(steps))
             if match:
@@ -180,9 +183,9 @@ class Finder:
             try:
                 if files.is_archive(reference):
                     raise InvalidInput("it is an archive: run `kvgraft publish` first")
-                resolved = self._connection.resolve_for(reference, self._mine)
+                resolved = self._connection.resolver.resolve_for(reference, self._mine)
                 self._require_layout(resolved)
-                source = self._connection.source(resolved.namespace, "pull")
+                source = self._connection.resolver.source(resolved.namespace, "pull")
                 source.check_all(resolved.artifact.chunks)
             except KvgraftError as error:
                 log.warning("kvgraft did not preload %s: %s", reference, error)
@@ -199,7 +202,7 @@ class Finder:
         tags: dict[str, set[str]] = defaultdict(set)
         examples = {}
         try:
-            for row in connection.listing(namespace):
+            for row in connection.catalog.artifacts.listing(namespace):
                 if row.kind == "state" and row.tags:
                     tags[row.fingerprint].update(row.tags)
                     examples[row.fingerprint] = row.digest
@@ -211,7 +214,7 @@ class Finder:
             say = log.warning if others else log.info
             say("kvgraft: %d of %d tags in the namespace %s match this server", len(ours), total, namespace)
             for names, key in others[:_MOST_EXPLAINED]:
-                theirs = connection.get(namespace, examples[key]).fingerprint
+                theirs = connection.catalog.artifacts.get(namespace, examples[key]).fingerprint
                 difference = fingerprint.summarise_mismatch(theirs, self._mine)
                 log.warning("kvgraft: for %d tags, such as %s, %s", len(names), min(names), difference)
         except KvgraftError as error:

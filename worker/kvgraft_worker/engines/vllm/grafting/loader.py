@@ -125,7 +125,7 @@ class Loader:
         """A rank may have a home of its own, which hears of an erasure only by reading the log."""
         self._reader.memory.clear()
         self._writer.drop_kept_state()
-        background.start(partial(self._connection.log.sync, self._connection.namespace))
+        background.start(partial(self._connection.verifier.log.sync, self._connection.namespace))
 
     def start(self, load: LoadRequest) -> None:
         plan = [StepPart(n, step.group, 0, 0, step.chunks[self._rank]) for n, step in enumerate(load.steps)]
@@ -134,8 +134,10 @@ class Loader:
             lacking = IntegrityError("the artifact lacks rows that vLLM keeps for this model")
             return self.refuse(load, MissReason.of(lacking))
         try:
-            source = self._connection.source(load.namespace, "graft")
-            if outage := self._connection.bucket_outage.reason():  # What this machine holds still loads.
+            source = self._connection.resolver.source(load.namespace, "graft")
+            if (
+                outage := self._connection.resolver.bucket_breaker.reason()
+            ):  # What this machine holds still loads.
                 plan = list(takewhile(lambda part: self._reader.has_near(source, part), plan))
             reading = ChunkReading(self._reader, source, load.namespace, plan, grafter, seconds=load.seconds)
         except Exception as error:  # Whatever it is, it must cost only a recompute.
@@ -184,8 +186,11 @@ class Loader:
 
     def _leave_alone(self, load: LoadRequest, late: Sequence[Chunk], reason: MissReason) -> None:
         """Until the late step comes in time. If the load was merely too large, that is at once."""
-        source, seconds = partial(self._connection.source, load.namespace, "graft"), max(load.seconds, 1)
-        self._connection.bucket_outage.begin(
+        source, seconds = (
+            partial(self._connection.resolver.source, load.namespace, "graft"),
+            max(load.seconds, 1),
+        )
+        self._connection.resolver.bucket_breaker.trip(
             reason, lambda: recovery.transfer_keeps_up(source(), late, seconds, 0)
         )
 

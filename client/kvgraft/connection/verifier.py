@@ -1,0 +1,208 @@
+"""May this be grafted now? Gathering all that the answer depends on, for `trust/` to decide.
+
+That is the policy, the log's notices, the delegations, and the highest counter seen of each tag.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from kvgraft.catalog import Catalog
+from kvgraft.config.home import Home
+from kvgraft.connection import purging
+from kvgraft.connection.delegations import FRESH_SECONDS, KnownDelegations
+from kvgraft.connection.log_follower import LogFollower, is_pinned
+from kvgraft.connection.tags import HighestCounters, Tags
+from kvgraft.errors import Denied, IntegrityError, KvgraftError, TrustError, Unreachable
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.attestation import Attestation, Claim, Delegation, Deposit, Dispute, Tag
+from kvgraft.formats.keys import KeyId
+from kvgraft.formats.log_format import Inclusion, Receipt
+from kvgraft.transfer.archive import Archive
+from kvgraft.transfer.source import ArtifactWithSource
+from kvgraft.trust.decision import Trust
+from kvgraft.trust.notices import Disputed
+
+_FRESH_AFTER_REFUSAL_SECONDS = 0.5
+
+
+class Verifier:
+    """Judges one registry's artifacts and tags, by one home's trust.
+
+    `folder` is where the home keeps what it knows of that registry. `namespace` is the client's own.
+    """
+
+    def __init__(self, catalog: Catalog, home: Home, folder: Path, namespace: str) -> None:
+        self._catalog = catalog
+        self.home = home
+        self.folder = folder
+        self.namespace = namespace
+        self.log = LogFollower(catalog, home, folder)
+        self.delegations = KnownDelegations(catalog, home, folder)
+        self.tags = Tags(catalog, home, folder / "tags")
+
+    def trust(self, namespace: str, inclusion: Inclusion | None = None, *, offline: bool = False) -> Trust:
+        """Gather what decides trust in a namespace now. Unless `offline`, the log is read first if due.
+
+        `inclusion` has the log proofs that an archive came with.
+        """
+        policy = self.home.policy()
+        if not offline:
+            self.log.keep_current(namespace, policy.longest_offline())
+
+        def places_in_logs(found: Attestation[Claim]) -> Iterator[tuple[KeyId, int]]:
+            if inclusion and found.digest in inclusion.entries:
+                yield inclusion.log_key, inclusion.entries[found.digest].index
+            proven = self.log.remembered_receipt(namespace, found.digest).open()
+            if found.digest in proven.entries:
+                yield proven.log_key, proven.entries[found.digest].index
+
+        known = self.log.known()
+        doubt = self.log.doubt(namespace, known)
+        # While a revocation may be missing, only this machine's own key counts.
+        own_key = self.home.own_key() if doubt else None
+        delegations = self._delegations_in(namespace, offline) if policy.roots else []
+        now = self.now(namespace) if delegations else time.time()
+        return Trust(policy, known.notices, namespace, places_in_logs, doubt, own_key, delegations, now)
+
+    def _delegations_in(self, namespace: str, offline: bool) -> list[Attestation[Delegation]]:
+        if not offline:
+            self.delegations.refresh(namespace, FRESH_SECONDS)
+        distrusted = self.home.distrusted()
+        return [each for each in self.delegations.known(namespace) if each.claim.key not in distrusted]
+
+    def now(self, namespace: str) -> float:
+        """Return the time by which delegations expire: the later of this machine's and the registry's."""
+        return max(time.time(), self.log.registry_now(namespace, self.log.known()))
+
+    def refresh_delegations(self, namespace: str) -> bool:
+        """Ask for delegations again, and return whether there is news.
+
+        Call it after a refusal, so that a new or renewed builder counts at once.
+        """
+        if not self.home.policy().roots:
+            return False
+        return self.delegations.refresh(namespace, _FRESH_AFTER_REFUSAL_SECONDS)
+
+    def check(self, resolved: ArtifactWithSource) -> Attestation[Deposit]:
+        """Return the deposit on which an artifact is trusted, or raise."""
+        if disputes := resolved.artifact.claims(Dispute):
+            self.home.record_notices(disputes=[Disputed.of(dispute) for dispute in disputes])
+        if isinstance(resolved.source, Archive):
+            return self._check_archive(resolved)
+        try:
+            return self.trust(resolved.namespace).check(resolved.artifact)
+        except TrustError:
+            if not self.refresh_delegations(resolved.namespace):
+                raise
+        return self.trust(resolved.namespace).check(resolved.artifact)
+
+    def checked(self, resolved: ArtifactWithSource) -> ArtifactWithSource:
+        """Return the same artifact with the deposit on which it is trusted, or raise."""
+        return replace(resolved, deposit=self.check(resolved))
+
+    def _check_archive(self, resolved: ArtifactWithSource) -> Attestation[Deposit]:
+        """Judge an archive here and, if it is from a log that this home follows, also where it came from."""
+        self._read_log_for_archive(resolved.namespace)
+        proofs = resolved.inclusion
+        if proofs and not is_pinned(self.home, proofs):
+            proofs = None
+        doubt = self._doubt_of_other_logs(proofs)
+
+        def check_in(namespace: str) -> Attestation[Deposit]:
+            trust = self.trust(namespace, resolved.inclusion, offline=True)
+            if doubt:
+                trust = replace(trust, damage=doubt, own=self.home.own_key())
+            return trust.check(resolved.artifact)
+
+        entries = proofs.entries.values() if proofs else ()
+        origins = {entry.body.namespace for entry in entries if entry.body}
+        for namespace in sorted(origins - {resolved.namespace}):
+            self._read_log_for_archive(namespace)
+            check_in(namespace)
+        return check_in(resolved.namespace)
+
+    def _doubt_of_other_logs(self, proofs: Inclusion | None) -> str:
+        """Say why another registry's notices may be missing. An archive can come from any of them."""
+        position = self.log.known().position
+        if proofs and position and proofs.log_key == position.log_key:
+            return ""
+        for each in self.home.logs.unrecorded():
+            if each.registry != self.folder.name and not self.home.logs.recall(each):
+                return "this home once could not record a notice from another registry"
+        if proofs and (failure := self.home.write_failure()):
+            return f"it is from another registry, whose notices this home cannot record ({failure})"
+        return ""
+
+    def _read_log_for_archive(self, namespace: str) -> None:
+        """Read the log if that is allowed. An archive needs no right in the registry."""
+        longest_offline = self.home.policy().longest_offline()
+        self.refresh_delegations(namespace)
+        try:
+            self.log.keep_current(namespace, longest_offline)
+        except Denied as denied:
+            try:
+                # Revocations can be read from any namespace.
+                readable = self._catalog.artifacts.namespaces() or [self.namespace]
+                self.log.keep_current(readable[0], longest_offline)
+            except (Denied, Unreachable):
+                self.log.continue_offline(namespace, longest_offline, denied)
+
+    def trusted_tags(self, values: list[Attestation[Tag]], seen: HighestCounters) -> list[Attestation[Tag]]:
+        """Return a tag's values that trusted keys signed. Raises if there is none, or one was rolled back.
+
+        A stranger's value is only left out, so that it cannot spoil the tag for everyone.
+        """
+        namespace = values[0].claim.namespace
+        trust = self.trust(namespace)
+        if not all(map(trust.accepts, values)) and self.refresh_delegations(namespace):
+            trust = self.trust(namespace)
+        trusted = [value for value in values if trust.accepts(value)]
+        if not trusted:
+            trust.check_tag(values[0])
+        for value in trusted:
+            self.tags.advance(value, seen)
+        return trusted
+
+    def why_not_offline(self, namespace: str, cached: Artifact) -> str:
+        """Say why a cached artifact may have been withdrawn without this home's having recorded it."""
+        if purging.awaits_removal(self.home, self.cache_scope(namespace)):
+            return "it may have been erased"
+        if self.home.own_key() in {found.signer for found in cached.claims(Deposit)}:
+            return ""
+        why = self.log.unrecorded(namespace, self.log.known())
+        return f"its key may be revoked, since {why}" if why else ""
+
+    def receipt(self, resolved: ArtifactWithSource) -> Receipt:
+        """Prove that all of an artifact's attestations are in the registry's log."""
+        digests = [found.digest for found in resolved.artifact.attestations]
+        receipt = self.log.receipt(resolved.namespace, digests)
+        if not receipt.open().entries.keys() >= {*digests}:
+            raise IntegrityError(
+                f"an attestation of {resolved.artifact.digest.short} is not in the registry's log"
+            )
+        return receipt
+
+    def logged_before(self, namespace: str, found: Attestation[Claim], moment: float | None) -> bool:
+        """Tell whether the log recorded an attestation before a time. With no time, any will do."""
+        if moment is None:
+            return True
+        entry = self.log.receipt(namespace, [found.digest]).open().entries.get(found.digest)
+        return bool(entry and entry.body and entry.body.time < moment)
+
+    def hear_of_erasures(self, namespace: str) -> None:
+        """Read the log if this home has read it before, since only then can it hold anything from there."""
+        with suppress(KvgraftError):
+            position = self.log.known().position
+            if position and namespace in position.cursors:
+                self.log.sync(namespace, fail_fast=True)
+
+    def is_encrypted(self, namespace: str) -> bool:
+        """Tell whether a namespace is encrypted, as far as the log has been read."""
+        return purging.is_encrypted(self.home, self.folder, namespace)
+
+    def cache_scope(self, namespace: str) -> str:
+        """Return the name under which the local cache files a namespace's manifests."""
+        return purging.scope(self.folder, namespace)
