@@ -155,7 +155,7 @@ def test_leases_are_renewed_while_an_upload_is_open(start):
     with registry.connection.publisher.upload("default") as session:
         session.send(made.artifact.chunks, made.load)
         time.sleep(3)
-        assert registry.collect().chunks == 0 and session.commit(made.artifact).created
+        assert registry.collect().chunks == 0 and session.commit(made.artifact).is_new
 
 
 def test_a_transfer_holds_only_a_few_chunks(serve):
