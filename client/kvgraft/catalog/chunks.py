@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvgraft.base.background import Cancellation
 from kvgraft.catalog.group import CallGroup, batches
-from kvgraft.formats.sealing import DataKey
+from kvgraft.formats.encryption import DataKey
 from kvgraft.v1 import registry_pb2 as pb
 
 

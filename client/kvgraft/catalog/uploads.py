@@ -7,8 +7,8 @@ from kvgraft.base.digest import Bytes
 from kvgraft.catalog.artifacts import to_message
 from kvgraft.catalog.group import CallGroup, new_id
 from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.encryption import DataKey, version_of
 from kvgraft.formats.manifest import Chunk
-from kvgraft.formats.sealing import DataKey, version_of
 from kvgraft.v1 import registry_pb2 as pb
 
 

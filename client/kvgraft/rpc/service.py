@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 from kvgraft.base.background import Cancellation
 from kvgraft.base.digest import Bytes
 from kvgraft.errors import KvgraftError
-from kvgraft.formats.sealing import MAX_STORED_BYTES
+from kvgraft.formats.encryption import MAX_STORED_BYTES
 from kvgraft.v1 import registry_pb2 as pb
 
 R = TypeVar("R", bound=Message)

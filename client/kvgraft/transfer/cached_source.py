@@ -46,8 +46,8 @@ class CachedSource(ChunkSource):
             self.threads = self._remote.threads
 
     @property
-    def is_sealed(self) -> bool:
-        return self._remote.is_sealed
+    def is_encrypted(self) -> bool:
+        return self._remote.is_encrypted
 
     def is_near(self, chunk: Chunk) -> bool:
         return os.path.exists(self._cache.path(chunk))  # noqa: PTH110 (Path's raises if it cannot look)
@@ -69,7 +69,12 @@ class CachedSource(ChunkSource):
         if (yield from self._cache.attempt(chunk, target)):
             return
         self._remote.locate(chunk)  # That says whether its namespace is encrypted.
-        if self.is_sealed or not self._keeping or chunk in self._past_room or chunk.size > self._cache.room:
+        if (
+            self.is_encrypted
+            or not self._keeping
+            or chunk in self._past_room
+            or chunk.size > self._cache.room
+        ):
             yield from self._remote.attempts(chunk, target)
         elif isinstance(target, Sequence):
             width = yield from self._remote.attempts(chunk, target)

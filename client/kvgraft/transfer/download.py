@@ -13,9 +13,9 @@ from kvgraft.base.digest import Bytes
 from kvgraft.base.moves import Move, Span
 from kvgraft.catalog import Catalog
 from kvgraft.errors import IntegrityError, KvgraftError, NotFound, StorageError
-from kvgraft.formats import codec, sealing
+from kvgraft.formats import codec, encryption
+from kvgraft.formats.encryption import DataKey
 from kvgraft.formats.manifest import Chunk
-from kvgraft.formats.sealing import DataKey
 from kvgraft.transfer import bucket
 from kvgraft.transfer.source import ChunkSource
 
@@ -69,7 +69,7 @@ class Download(ChunkSource):
         self._locate(chunk, self._cancellation, using=False)
 
     @property
-    def is_sealed(self) -> bool:
+    def is_encrypted(self) -> bool:
         return bool(self._keys)
 
     def holder(self, chunks: Sequence[Chunk]) -> str:
@@ -107,7 +107,7 @@ class Download(ChunkSource):
         raise IntegrityError(f"{failure}; deposit it again to repair it")
 
     def _opened(self, chunk: Chunk, stored: Bytes) -> Bytes:
-        return sealing.opened(self._keys, chunk.digest, stored)
+        return encryption.decrypt_if_needed(self._keys, chunk.digest, stored)
 
     def _quarantined(self, chunk: Chunk) -> bool:
         try:
@@ -121,7 +121,7 @@ class Download(ChunkSource):
         cancellation = self._cancellation
         if self._catalog.is_embedded:
             return self._read_file(Path(self._locate(chunk, cancellation)), chunk)
-        refusals, limit = bucket.Refusals(), codec.HEADER_BYTES + chunk.size + sealing.OVERHEAD + 1
+        refusals, limit = bucket.Refusals(), codec.HEADER_BYTES + chunk.size + encryption.OVERHEAD + 1
         for _ in backoff.attempts(bucket.ATTEMPTS):
             url = self._locate(chunk, cancellation)
             if not bucket.is_usable(url):
@@ -139,5 +139,5 @@ class Download(ChunkSource):
 
         # One that is too long is cut, and fails its check.
         with files.as_storage_error(f"read {path}"), suppress(FileNotFoundError):
-            return np.fromfile(path, np.uint8, min(path.stat().st_size, sealing.MAX_STORED_BYTES + 1))
+            return np.fromfile(path, np.uint8, min(path.stat().st_size, encryption.MAX_STORED_BYTES + 1))
         raise codec.damaged(chunk, "its file is gone")

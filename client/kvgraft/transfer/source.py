@@ -33,7 +33,7 @@ class ChunkSource(ABC):
     """How many reads are worth running at once."""
 
     @property
-    def is_sealed(self) -> bool:
+    def is_encrypted(self) -> bool:
         """Whether what it has read is from an encrypted namespace."""
         return False
 

@@ -39,7 +39,7 @@ def _batches(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
 
 def as_asked(offer: Offer, chunk: Chunk, stored: Bytes) -> Bytes:
     """Return a chunk as the registry wants it: encrypted, if its namespace is."""
-    return offer.key.seal(chunk.digest, stored) if offer.key else stored
+    return offer.key.encrypt(chunk.digest, stored) if offer.key else stored
 
 
 class Upload:

@@ -10,8 +10,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from kvgraft.errors import InvalidInput
-from kvgraft.formats import sealing
-from kvgraft.formats.sealing import DataKey
+from kvgraft.formats import encryption
+from kvgraft.formats.encryption import DataKey
 from kvgraft_registry.base import master_keys
 from kvgraft_registry.base.master_keys import KeyUnavailable, MasterKey
 from kvgraft_registry.catalog import key_versions, schema
@@ -125,7 +125,7 @@ class Keyring:
         if not self._masters:
             raise KeyUnavailable(f"the registry has no master key to encrypt with: {_NO_MASTER}")
         self._require_newest(db)
-        key = DataKey(namespace, version, secrets.token_bytes(sealing.KEY_BYTES))
+        key = DataKey(namespace, version, secrets.token_bytes(encryption.KEY_BYTES))
         db.execute(sa.insert(data_keys), _rows(key, self._wrapping(db)))
 
     def _wrapping(self, db: Transaction) -> list[MasterKey]:

@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from kvgraft.base.digest import Digest
-from kvgraft.formats import sealing
+from kvgraft.formats import encryption
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import key_versions, keyring, totals
 from kvgraft_registry.catalog.chunks import IS_LIVE
@@ -31,7 +31,7 @@ def _stale(namespace: str, version: int) -> sa.ColumnElement[bool]:
 
 def _drop_stale_prefixes(db: Transaction, namespace: str, version: int) -> None:
     """They are only requests, which servers make again."""
-    start = sealing.start(version)
+    start = encryption.prefix_for(version)
     theirs = sa.func.substr(wanted.c.prefix, 1, len(start), type_=sa.LargeBinary)
     db.execute(sa.delete(wanted).where(wanted.c.namespace == namespace, theirs != start))
 

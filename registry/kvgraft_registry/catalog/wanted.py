@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, LimitExceeded, NotFound
-from kvgraft.formats import codec, sealing
+from kvgraft.formats import codec, encryption
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import learning, paging, schema
 from kvgraft_registry.catalog.database import Transaction, now
@@ -63,7 +63,7 @@ def post(
         )
     data = prefix.SerializeToString()
     if data_key := keyring.current(db, namespace):
-        data = data_key.seal(key, codec.as_bytes(data)).tobytes()
+        data = data_key.encrypt(key, codec.as_bytes(data)).tobytes()
     quotas.require_room(db, namespace, len(data))
     row = sa.insert(wanted).values(
         namespace=namespace,
@@ -85,8 +85,8 @@ def post(
 
 def _prefix(db: Transaction, keyring: Keyring, namespace: str, key: str) -> pb.Prefix:
     data = codec.as_bytes(db.execute(sa.select(wanted.c.prefix).where(_one(namespace, key))).scalar() or b"")
-    if version := sealing.version_of(data):
-        data = keyring.key(db, namespace, version).open(key, data)
+    if version := encryption.version_of(data):
+        data = keyring.key(db, namespace, version).decrypt(key, data)
     return pb.Prefix.FromString(data.tobytes())
 
 

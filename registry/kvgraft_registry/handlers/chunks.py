@@ -10,7 +10,7 @@ from kvgraft.base import limits, parallel
 from kvgraft.base.digest import Bytes, Digest
 from kvgraft.base.moves import Move
 from kvgraft.errors import Conflict, IntegrityError, NotFound
-from kvgraft.formats import codec, sealing
+from kvgraft.formats import codec, encryption
 from kvgraft.formats.manifest import Chunk
 from kvgraft.rpc.service import PIECE_BYTES
 from kvgraft.v1 import registry_pb2 as pb
@@ -41,10 +41,10 @@ def checked(call: Call, row: Any, content: Sequence[Bytes] | None = None) -> tup
                 raise codec.damaged(chunk, "it has just been replaced")
             key = call.keyring.key(db, row.namespace, version)
     with _in_memory:
-        data = call.store.get(row.key, codec.HEADER_BYTES + chunk.size + sealing.OVERHEAD + 1)
+        data = call.store.get(row.key, codec.HEADER_BYTES + chunk.size + encryption.OVERHEAD + 1)
         if data is None:
             raise codec.damaged(chunk, "the store does not have it")
-        stored = key.open(chunk.digest, codec.as_bytes(data)) if key else codec.as_bytes(data)
+        stored = key.decrypt(chunk.digest, codec.as_bytes(data)) if key else codec.as_bytes(data)
         codec.verify(Move(codec.unpack(stored, chunk), content), chunk)
         return len(data), stored
 
@@ -131,7 +131,7 @@ def _one(call: Call, namespace: str, digest: str) -> Any:
 
 def read(call: Call, request: pb.ReadChunkRequest) -> Iterator[pb.ReadChunkResponse]:
     row = _one(call, request.namespace, request.digest)
-    stored = row and call.store.get(row.key, sealing.MAX_STORED_BYTES + 1)
+    stored = row and call.store.get(row.key, encryption.MAX_STORED_BYTES + 1)
     if stored is None:
         raise NotFound(f"there is no chunk {request.digest:.19} in {request.namespace}")
     return (

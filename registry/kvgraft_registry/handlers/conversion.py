@@ -13,7 +13,7 @@ from typing import Any
 
 from kvgraft.base import parallel
 from kvgraft.errors import IntegrityError, KvgraftError, StorageError
-from kvgraft.formats.sealing import DataKey
+from kvgraft.formats.encryption import DataKey
 from kvgraft_registry.catalog import key_versions, resealing, sessions
 from kvgraft_registry.catalog.database import until_done
 from kvgraft_registry.catalog.removing import garbage
@@ -34,7 +34,7 @@ _searched_to: dict[tuple[str, str, int], str] = {}
 
 def _reseal(call: Call, key: DataKey, row: Any) -> None:
     try:
-        sealed = key.seal(row.digest, chunks.checked(call, row)[1])
+        sealed = key.encrypt(row.digest, chunks.checked(call, row)[1])
     except IntegrityError as error:
         chunks.quarantine(call, row, error)
         return

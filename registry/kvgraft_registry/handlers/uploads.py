@@ -8,7 +8,7 @@ from typing import Any
 from kvgraft.base import limits, parallel
 from kvgraft.base.digest import Digest
 from kvgraft.errors import Conflict, IntegrityError, InvalidInput
-from kvgraft.formats import codec, manifest, sealing
+from kvgraft.formats import codec, encryption, manifest
 from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import chunks, key_versions, sessions, totals
@@ -18,7 +18,7 @@ from kvgraft_registry.handlers.call import Call
 from kvgraft_registry.handlers.chunks import checked, data_keys
 
 _LAPSED = "its upload session has lapsed"
-_MOST_ADDED = codec.HEADER_BYTES + sealing.OVERHEAD
+_MOST_ADDED = codec.HEADER_BYTES + encryption.OVERHEAD
 
 
 def offer(call: Call, request: pb.OfferChunksRequest) -> pb.OfferChunksResponse:
@@ -74,7 +74,7 @@ def write(
         size += len(pieces[-1])
         limits.require_at_most(_MOST_ADDED + rows[0].size, size, "bytes in an upload")
     data, version = b"".join(pieces), key_versions.of_object(first.ticket)
-    if version and not data.startswith(sealing.start(version)):
+    if version and not data.startswith(encryption.prefix_for(version)):
         raise InvalidInput(f"the namespace {first.namespace} takes only encrypted chunks")
     with call.store.proven() as store:
         store.put(first.ticket, data)

@@ -20,7 +20,7 @@ import kvgraft
 from kvgraft.base.digest import Digest
 from kvgraft.catalog import Catalog
 from kvgraft.formats import codec, schedule
-from kvgraft.formats.sealing import DataKey
+from kvgraft.formats.encryption import DataKey
 from kvgraft.rpc.grpc_service import GrpcService
 from kvgraft.transfer.upload import Upload
 from kvgraft.v1 import registry_pb2 as pb
@@ -161,7 +161,7 @@ def test_a_client_that_does_not_encrypt_stores_nothing_and_one_that_does_writes_
     with kvgraft.connect(replica.address) as registry:
         registry.namespaces.encrypt()
         with (
-            patch.object(DataKey, "seal", lambda self, name, stored: stored),
+            patch.object(DataKey, "encrypt", lambda self, name, stored: stored),
             pytest.raises(kvgraft.InvalidInput, match="takes only encrypted chunks"),
         ):
             put(registry, prompt(1))
@@ -171,18 +171,18 @@ def test_a_client_that_does_not_encrypt_stores_nothing_and_one_that_does_writes_
         assert stored_chunks() == len(set(made.artifact.chunks))
 
 
-def test_a_seal_is_bound_to_its_namespace_name_and_version_even_under_one_key():
+def test_an_encrypted_chunk_is_bound_to_its_namespace_name_and_version_even_under_one_key():
     secret, name, data = bytes(32), Digest.of(b"a"), codec.as_bytes(b"state")
-    sealed = DataKey("a", 1, secret).seal(name, data)
-    assert DataKey("a", 1, secret).open(name, sealed).tobytes() == b"state"
-    assert DataKey("a", 1, secret).seal(name, data).tobytes() != sealed.tobytes()
+    sealed = DataKey("a", 1, secret).encrypt(name, data)
+    assert DataKey("a", 1, secret).decrypt(name, sealed).tobytes() == b"state"
+    assert DataKey("a", 1, secret).encrypt(name, data).tobytes() != sealed.tobytes()
     for key, other in (
         (DataKey("b", 1, secret), name),
         (DataKey("a", 1, secret), Digest.of(b"b")),
         (DataKey("a", 2, secret), name),
     ):
         with pytest.raises(kvgraft.IntegrityError):
-            key.open(other, sealed)
+            key.decrypt(other, sealed)
 
 
 def test_without_its_master_key_nothing_starts_is_written_or_is_quarantined(sealed, cli, monkeypatch):
