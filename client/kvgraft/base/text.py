@@ -13,10 +13,21 @@ from typing import Any, BinaryIO
 from kvgraft.base import limits
 from kvgraft.errors import InvalidInput, KvgraftWarning, LimitExceeded, NotFound
 
-# Only these are recognised by themselves. Between older encodings, a guess could silently be wrong.
-_MARKED = ("utf-8-sig", "utf-16", "utf-32")
-_UNICODE = (*_MARKED, "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
-_SIGNATURES = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip or Office file", b"\x1f\x8b": "a gzip file"}
+# Only Unicode is recognised by itself. Between older encodings, a guess could silently be wrong.
+_WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
+_UNICODE = (*_WITH_BYTE_ORDER_MARK, "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+
+# What to tell somebody who takes one of these for text, by the start of its media type.
+_NOT_TEXT = {
+    "application/pdf": "a PDF, not text: export it as plain text first",
+    "application/vnd.openxmlformats": "an Office file, not text: export it as plain text first",
+    "application/vnd.oasis": "an Office file, not text: export it as plain text first",
+    "application/zip": "a zip or Office file, not text: export it as plain text first",
+    "application/gzip": "a gzip file, not text: export it as plain text first",
+    "application/x-tar": "an archive, not text: `kvgraft publish` stores a .kvg file",
+}
+_SAMPLE_CHARACTERS = 65_536
+_MOST_CONTROL_SHARE = 0.05
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x19\x1c-\x1f]")
 # The look-behinds try each run once, and not again from each of its characters.
 _LINE_END = re.compile(r"(?<!\r)\r++\n|\r")
@@ -29,6 +40,7 @@ class BinaryFile(InvalidInput):
 
 
 def read_stream(stream: BinaryIO, source: str) -> bytes:
+    """Read a stream's bytes, up to the limit for text."""
     data = stream.read(limits.TEXT_BYTES + 1)
     if len(data) > limits.TEXT_BYTES:
         raise LimitExceeded(f"{source} is over the limit of {limits.TEXT_BYTES // limits.MIB} MiB of text")
@@ -36,6 +48,7 @@ def read_stream(stream: BinaryIO, source: str) -> bytes:
 
 
 def read_file(path: Path) -> bytes:
+    """Read a file's bytes, up to the limit for text."""
     try:
         with path.open("rb") as file:
             return read_stream(file, str(path))
@@ -76,61 +89,80 @@ def files_in(folder: Path, most: int, skip: Callable[[str], None] | None = None)
     return sorted(found, key=lambda path: [unicodedata.normalize("NFC", part) for part in path.parts])
 
 
-def _is_binary(text: str) -> bool:
-    sample = text[:65536]
-    return "\0" in text or len(_CONTROL.findall(sample)) > len(sample) / 20
+def _require_not_binary(text: str, source: str) -> None:
+    """Refuse what has a zero, or more control characters than any text."""
+    sample = text[:_SAMPLE_CHARACTERS]
+    if "\0" in text or len(_CONTROL.findall(sample)) > len(sample) * _MOST_CONTROL_SHARE:
+        raise BinaryFile(f"{source} is a binary file, not text (if it is text, pass --encoding)") from None
 
 
 def decode(data: bytes, source: str, encoding: str | None = None, *, compose: bool = True) -> str:
-    """Decode, with LF for line ends and accents composed. A byte-order mark overrides `encoding`."""
+    """Turn a file's bytes into text. With `compose`, its line ends become LF and its accents are composed.
+
+    `encoding` is UTF-8 by default, and a byte-order mark overrides it. No other encoding is tried.
+    """
     import chardet
 
-    for signature, what in _SIGNATURES.items():
-        if data.startswith(signature):
-            raise BinaryFile(f"{source} is {what}, not text: export it as plain text first")
-    if data[257:263] == b"ustar\0":
-        raise BinaryFile(f"{source} is an archive, not text: `kvgraft publish` stores a .kvg file")
-    # The library finds no encoding for plain UTF-8, since that is not on the list.
-    shown = chardet.detect(
-        data, include_encodings=_UNICODE, no_match_encoding=None, empty_input_encoding=None
-    )["encoding"]
-    chosen = shown if shown and shown.lower() in _MARKED else encoding or shown or "utf-8"
+    found = chardet.detect(
+        data,
+        include_encodings=_WITH_BYTE_ORDER_MARK if encoding else _UNICODE,
+        no_match_encoding=None,
+        empty_input_encoding=None,
+    )
+    for media_type, what in _NOT_TEXT.items():
+        if str(found["mime_type"]).startswith(media_type):
+            raise BinaryFile(f"{source} is {what}")
+
+    codec = found["encoding"] or encoding or "utf-8"
     try:
-        text = data.decode(chosen)
+        text = data.decode(codec)
     except LookupError:
-        raise InvalidInput(f"--encoding {chosen!r} is not a text encoding: try cp1252 or utf-16") from None
+        raise InvalidInput(f"--encoding {codec!r} is not a text encoding: try cp1252 or utf-16") from None
     except UnicodeError as error:
-        if not encoding and not shown and _is_binary(data.decode("latin-1")):
-            raise BinaryFile(
-                f"{source} is a binary file, not text (if it is text, pass --encoding)"
-            ) from None
-        at = getattr(error, "start", 0)
+        if not encoding and not found["encoding"]:
+            # A folder's binary files are skipped, but text in another encoding is an error.
+            _require_not_binary(data.decode("ascii", "replace"), source)
         raise InvalidInput(
-            f"{source} is not valid {chosen.upper()} at byte {at:,}: "
+            f"{source} is not valid {codec.upper()} at byte {getattr(error, 'start', 0):,}: "
             "name its encoding with --encoding, such as --encoding cp1252"
         ) from None
-    if _is_binary(text):
-        raise BinaryFile(f"{source} is a binary file, not text (if it is text, pass --encoding)")
+    _require_not_binary(text, source)
+
     # DOS editors end a file with Ctrl-Z.
     text = text.lstrip("\ufeff").removesuffix("\x1a")
     return normalise(text, source) if compose else text
 
 
-def composed(text: str, source: str) -> str:
-    # Composing sorts each run of marks, in quadratic time.
-    for run in () if text.isascii() else _NOT_LETTERS.finditer(text):
-        for is_mark, characters in groupby(
-            run[0], lambda c: unicodedata.category(c) == "Mn" or unicodedata.combining(c) > 0
-        ):
+def read(path: Path, encoding: str | None = None, *, compose: bool = True) -> str:
+    """Read a file, and `decode` it."""
+    return decode(read_file(path), str(path), encoding, compose=compose)
+
+
+def _is_combining_mark(character: str) -> bool:
+    return unicodedata.category(character) == "Mn" or unicodedata.combining(character) > 0
+
+
+def _limit_combining_marks(text: str, source: str) -> None:
+    """Refuse a long run of marks, which composing would sort in quadratic time."""
+    for run in _NOT_LETTERS.finditer(text):
+        for is_mark, characters in groupby(run[0], _is_combining_mark):
             if is_mark and any(islice(characters, limits.COMBINING_MARKS, None)):
                 raise LimitExceeded(
                     f"{source} is over the limit of {limits.COMBINING_MARKS} combining marks in a row, "
                     f"after character {run.start():,}"
                 )
+
+
+def composed(text: str, source: str) -> str:
+    """Return the text with its accents composed (NFC)."""
+    if text.isascii():
+        return text
+    _limit_combining_marks(text, source)
     return unicodedata.normalize("NFC", text)
 
 
 def normalise(text: str, source: str = "the text") -> str:
+    """Return the text with LF for its line ends, and its accents composed."""
     return composed(_LINE_END.sub("\n", text), source)
 
 
@@ -145,12 +177,12 @@ def parse_toml(text: str, source: str) -> dict[str, Any]:
 
 
 def trim(text: str) -> str:
-    """Without blank lines at either end. The first line keeps its indent."""
+    """Drop the blank lines at either end. The first line keeps its indent."""
     return _LEADING_BLANK_LINES.sub("", text).rstrip()
 
 
 def read_certificate(path: Path) -> str:
-    content = decode(read_file(path), str(path))
+    content = read(path)
     if "-----BEGIN CERTIFICATE-----" not in content:
         raise InvalidInput(f"{path} is not a PEM certificate")
     return content
