@@ -31,9 +31,12 @@ def test_ls_imports_nothing_heavy_that_it_does_not_use(registry):
     assert "sqlalchemy" in loaded
     assert not loaded & {
         "alembic",
+        "authlib",
+        "babel",
         "boto3",
         "chardet",
         "grpc",
+        "httpx2",
         "kvgraft_worker",
         "numpy",
         "rich.progress",

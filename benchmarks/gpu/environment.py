@@ -18,10 +18,12 @@ PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(5, 35)] + ["manyli
 
 
 def requirements():
-    """To run and to build. numpy comes with transformers, and the check uses no bucket or console."""
+    """To run and to build. numpy comes with transformers, and the check uses no bucket, console or issuer."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     needed = [
-        line for line in project["project"]["dependencies"] if not re.match("boto3|matplotlib|numpy", line)
+        line
+        for line in project["project"]["dependencies"]
+        if not re.match("authlib|boto3|httpx2|matplotlib|numpy", line)
     ]
     return [*needed, "hypothesis", "pytest"], project["build-system"]["requires"]
 

@@ -14,6 +14,8 @@ from kvgraft.formats.reference import DEFAULT_NAMESPACE, check_name
 
 
 class Login(canonical.Record, frozen=True):
+    """What `kvgraft login` saved for one registry. A person's sign-in has no token here."""
+
     token: str = ""
     namespace: str = ""
     ca_cert: str = ""
@@ -21,6 +23,8 @@ class Login(canonical.Record, frozen=True):
 
 
 class Logins(canonical.Record, frozen=True):
+    """The home's `logins.json`: each registry's login by its address, and which of them is in use."""
+
     format: int = 1
     current: str = ""
     registries: dict[str, Login] = {}  # noqa: RUF012
@@ -41,20 +45,23 @@ def remember(home: Home, address: str, login: Login | None) -> None:
         known = logins(home)
         registries = {other: kept for other, kept in known.registries.items() if other != address}
         if login:
-            updated = Logins(1, address, registries | {address: login})
+            updated = Logins(current=address, registries=registries | {address: login})
         else:
-            updated = Logins(1, "" if known.current == address else known.current, registries)
+            current = "" if known.current == address else known.current
+            updated = Logins(current=current, registries=registries)
         files.write(home.path / "logins.json", canonical.encode(updated))
 
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
+    """All that it takes to open a registry."""
+
     address: str
     namespace: str
     token: str = field(repr=False)
     ca_cert: str = field(repr=False)
     changing_token: Callable[[], str] | None = None
-    """It takes the place of `token`, and is asked for each call."""
+    """Gives the token for each call, in place of `token`."""
 
 
 def default_address(home: Home) -> str:
@@ -64,13 +71,19 @@ def default_address(home: Home) -> str:
 def _tokens(
     home: Home, address: str, given: str | None, login: Login
 ) -> tuple[str, Callable[[], str] | None]:
+    """Return a fixed token, or else a function that gives the token for each call."""
     if given is None and environment.token_file() and "://" in address:
         if environment.token():
             raise InvalidInput("KVGRAFT_TOKEN and KVGRAFT_TOKEN_FILE are both set: unset one")
         return "", credentials.TokenFile(environment.token_file())
-    token = credentials.checked((environment.token() if given is None else given).strip() or login.token)
+    if given is None:
+        given = environment.token()
+    token = credentials.checked(given.strip() or login.token)
     sign_in = credentials.SignIn(home, address)
-    return token, sign_in if not token and os.path.exists(sign_in.path) else None  # noqa: PTH110
+    # Unlike Path's, this answers False for a home that cannot be read.
+    if not token and os.path.exists(sign_in.path):  # noqa: PTH110
+        return "", sign_in
+    return token, None
 
 
 def choose(
@@ -80,7 +93,10 @@ def choose(
     namespace: str | None,
     ca_cert: str | os.PathLike[str] | None,
 ) -> Endpoint:
-    """A `token` of "" passes over the environment's, which may be meant for another registry."""
+    """Fill in each setting that is not given: from the environment, or else from the registry's login.
+
+    A `token` of "" passes over the environment's, which may be meant for another registry.
+    """
     if not isinstance(address, str | os.PathLike | None):
         raise InvalidInput(f"a registry's address is a URL or a folder, not a {type(address).__name__}")
     address = normalise(address) if address else default_address(home)

@@ -1,73 +1,117 @@
-"""Signing in with an issuer: the authorisation code flow, with PKCE. The browser keeps its state, sealed."""
+"""Signing in to the console with an issuer: the authorisation code flow, with PKCE.
 
-import base64
-import hashlib
+`begin` sends the browser to the issuer, and `finish` takes it back. In between, the attempt's secrets are in
+an encrypted cookie, so that any replica can finish what another began.
+"""
+
 import hmac
 import json
 import secrets
-from urllib.parse import urlencode
+from typing import NamedTuple
 
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from kvgraft.base import openid
 from kvgraft.errors import NotFound, Unauthenticated
 from kvgraft_registry.base.oidc.issuers import Issuer, Issuers
 from kvgraft_registry.web.sessions import Sessions, is_secure
 
 CALLBACK = "/signed-in"
-_COOKIE, _SECONDS = "-flow", 600
+_COOKIE_SUFFIX = "-flow"
+_ATTEMPT_SECONDS = 600
+_SECRET_BYTES = 32
 
 
-def _issuer(issuers: Issuers, name: str) -> Issuer:
+class _Attempt(NamedTuple):
+    """A sign-in that a browser has begun. Its cookie has these fields as a JSON list."""
+
+    issuer: str
+    state: str
+    """Ties the issuer's answer to this browser."""
+    nonce: str
+    """Ties the ID token to this attempt."""
+    code_verifier: str
+    """Makes the code useless to anybody who intercepts it."""
+    next_page: str
+
+
+def _issuer_named(issuers: Issuers, name: str) -> Issuer:
     if name not in issuers.for_people:
         raise NotFound(f"there is no sign-in with {name!r:.80}")
     return issuers.for_people[name]
 
 
-def _client(request: Request, issuer: Issuer) -> dict[str, str]:
-    """The host is the visitor's word, but the issuer sends a code only to an address that it has on file."""
-    back = f"{'https' if is_secure(request) else 'http'}://{request.url.netloc}{CALLBACK}"
-    return {"client_id": issuer.config.client_id, "redirect_uri": back}
+def _redirect_uri(request: Request) -> str:
+    """Return the address to which the issuer sends the browser back."""
+    scheme = "https" if is_secure(request) else "http"
+    # The host is the visitor's word, but the issuer sends a code only to an address that it has on file.
+    return f"{scheme}://{request.url.netloc}{CALLBACK}"
 
 
-def begin(request: Request, issuers: Issuers, sessions: Sessions, following: str) -> Response:
-    issuer = _issuer(issuers, request.path_params["issuer"])
-    state, nonce, verifier = (secrets.token_urlsafe(32) for _ in range(3))
-    query = _client(request, issuer) | {
-        "response_type": "code",
-        "scope": " ".join(word for word in issuer.config.scope.split() if word != "offline_access"),
-        "state": state,
-        "nonce": nonce,
-        "code_challenge": base64.urlsafe_b64encode(hashlib.sha256(verifier.encode()).digest())
-        .decode()
-        .rstrip("="),
-        "code_challenge_method": "S256",
-    }
-    url = openid.check_url(issuer.keys.discover().get("authorization_endpoint"), "the issuer's sign-in page")
-    response = RedirectResponse(f"{url}{'&' if '?' in url else '?'}{urlencode(query)}", 303)
-    sessions.keep(request, response, json.dumps([issuer.name, state, nonce, verifier, following]), _COOKIE)
+def begin(request: Request, issuers: Issuers, sessions: Sessions, next_page: str) -> Response:
+    """Send the browser to the sign-in page of the issuer that the request names."""
+    issuer = _issuer_named(issuers, request.path_params["issuer"])
+    attempt = _Attempt(
+        issuer.name,
+        state=secrets.token_urlsafe(_SECRET_BYTES),
+        nonce=secrets.token_urlsafe(_SECRET_BYTES),
+        code_verifier=secrets.token_urlsafe(_SECRET_BYTES),
+        next_page=next_page,
+    )
+    # The console never renews a token, so it asks for no refresh token.
+    scopes = [scope for scope in issuer.config.scope.split() if scope != "offline_access"]
+    url = issuer.keys.server.sign_in_url(
+        issuer.keys.discover().get("authorization_endpoint"),
+        redirect_uri=_redirect_uri(request),
+        scope=" ".join(scopes),
+        state=attempt.state,
+        nonce=attempt.nonce,
+        code_verifier=attempt.code_verifier,
+    )
+    response = RedirectResponse(url, 303)
+    sessions.keep(request, response, json.dumps(attempt), _COOKIE_SUFFIX)
     return response
 
 
 def finish(request: Request, issuers: Issuers, sessions: Sessions) -> tuple[str, str]:
-    """The person's ID token, and the page that they wanted."""
-    if not (kept := sessions.kept(request, _COOKIE, _SECONDS)):
+    """Check the issuer's answer, and return the person's ID token and the page that they wanted."""
+    kept = sessions.kept(request, _COOKIE_SUFFIX, _ATTEMPT_SECONDS)
+    if not kept:
         raise Unauthenticated("this browser has not started a sign-in")
-    name, state, nonce, verifier, following = json.loads(kept)
-    issuer, given = _issuer(issuers, name), request.query_params
-    is_ours = hmac.compare_digest(given.get("state", "").encode(), state.encode())
-    if not is_ours or given.get("iss", issuer.config.url) != issuer.config.url:
+    attempt = _Attempt(*json.loads(kept))
+    issuer = _issuer_named(issuers, attempt.issuer)
+    answer = request.query_params
+
+    # Login forgery: somebody sends this browser the answer to a sign-in of their own.
+    if not hmac.compare_digest(answer.get("state", "").encode(), attempt.state.encode()):
         raise Unauthenticated("this is the answer to another sign-in than the last one")
-    if "code" not in given:
-        raise Unauthenticated(f"the issuer refused: {openid.refusal(given)}")
-    form = {"grant_type": "authorization_code", "code": given["code"], "code_verifier": verifier}
-    answer = issuer.keys.issuer.call(
-        issuer.keys.discover().get("token_endpoint"), form | _client(request, issuer)
-    )
-    if not isinstance(token := answer.get("id_token"), str):
-        raise Unauthenticated(f"the issuer refused: {openid.refusal(answer)}")
-    signer, claims = issuers.verified(token)
-    if signer is not issuer or claims.get("nonce") != nonce:
+    # Mix-up: one issuer's code would be sent to another (RFC 9207).
+    if answer.get("iss", issuer.config.url) != issuer.config.url:
+        raise Unauthenticated("this is the answer to another sign-in than the last one")
+
+    id_token = _redeem_code(request, issuer, attempt)
+    signer, claims = issuers.verified(id_token)
+    # Replay: the token is sound, but was issued for another attempt.
+    if signer is not issuer or claims.get("nonce") != attempt.nonce:
         raise Unauthenticated("the issuer's token is for another sign-in")
-    return token, following
+    return id_token, attempt.next_page
+
+
+def _redeem_code(request: Request, issuer: Issuer, attempt: _Attempt) -> str:
+    """Trade the code in the issuer's answer for an ID token."""
+    from kvgraft.base import openid
+
+    answer = request.query_params
+    if "code" not in answer:
+        reason = openid.Refused(answer.get("error"), answer.get("error_description"))
+        raise Unauthenticated(f"the issuer refused: {reason}")
+    try:
+        tokens = issuer.keys.server.redeem_code(
+            issuer.keys.discover().get("token_endpoint"),
+            answer["code"],
+            redirect_uri=_redirect_uri(request),
+            code_verifier=attempt.code_verifier,
+        )
+    except openid.Refused as refusal:
+        raise Unauthenticated(f"the issuer refused: {refusal}") from None
+    return tokens.id_token

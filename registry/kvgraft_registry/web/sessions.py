@@ -1,4 +1,4 @@
-"""Who is visiting. A session is its token in a sealed cookie, so any replica can serve it.
+"""Who is visiting. A session is its token in an encrypted cookie, so any replica can serve it.
 
 Only a sign-out is stored, in the catalog, since a copy of the cookie would otherwise go on working.
 """
@@ -25,61 +25,66 @@ Identify: TypeAlias = Callable[[str, str], Caller]
 
 LINK_KEY = "link-"
 """Starts the key in the link that `kvgraft web` prints."""
-_SECONDS = 12 * 3600
-_COOKIE_BYTES = 4000
+_SESSION_SECONDS = 12 * 3600
+_LONGEST_COOKIE = 4000
 
 
 def is_secure(request: Request) -> bool:
+    """Whether the browser used HTTPS, to the console itself or to a proxy before it."""
     return "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
 
 
 @dataclass(frozen=True, slots=True)
 class Sessions:
+    """Writes and reads the console's cookies, with keys from `secret`, which all replicas share."""
+
     identify: Identify
     cookie: str
-    """Named for its catalog, since a browser sends a host's cookies to all of its ports."""
+    """The cookie's name. Each catalog has its own, since all ports of a host share its cookies."""
     secret: bytes
     database: Database
 
-    def _seal(self, suffix: str) -> Fernet:
-        return Fernet(
-            base64.urlsafe_b64encode(
-                hmac.digest(self.secret, f"kvgraft.console.v1{suffix}".encode(), "sha256")
-            )
-        )
+    def _cipher(self, suffix: str) -> Fernet:
+        """Return the cipher of one kind of cookie. Each has its own key, so none passes for another."""
+        key = hmac.digest(self.secret, f"kvgraft.console.v1{suffix}".encode(), "sha256")
+        return Fernet(base64.urlsafe_b64encode(key))
 
     def caller(self, request: Request, token: str | None = None) -> Caller:
-        """The token is checked for every page, so a session ends with it."""
+        """Identify the visitor. The token is checked for every page, so a session ends with it."""
         if token is None:
             token = request.headers.get("authorization", "").removeprefix("Bearer ") or self._token(request)
         return self.identify(token, request.client.host if request.client else "")
 
-    def _session(self, request: Request) -> Digest:
-        """Names a sound cookie by its bytes, since base64 has several spellings for them."""
+    def _session_id(self, request: Request) -> Digest:
+        """Identify a valid cookie by its bytes, since base64 has several spellings for them."""
         padded = request.cookies[self.cookie].rstrip("=") + "=="
         return Digest.of(base64.urlsafe_b64decode(padded.encode()))
 
     def _token(self, request: Request) -> str:
+        """Return the token of the request's session, or "" if it has none."""
         token = self.kept(request)
         if token:
             with self.database.read() as db:
-                if sign_outs.has(db, self._session(request)):
+                if sign_outs.has(db, self._session_id(request)):
                     raise Unauthenticated("the session has ended")
         return token
 
     def keep(self, request: Request, response: Response, text: str, suffix: str = "") -> None:
-        """The token that starts a session or, in a cookie with another `suffix`, something else."""
-        sealed = self._seal(suffix).encrypt(zlib.compress(text.encode())).decode()
-        if len(sealed) > _COOKIE_BYTES:
+        """Put text in an encrypted cookie. With no `suffix`, the text is the token that starts a session."""
+        encrypted = self._cipher(suffix).encrypt(zlib.compress(text.encode())).decode()
+        if len(encrypted) > _LONGEST_COOKIE:
             raise Unauthenticated(
                 "the token is too long for a cookie: have its issuer put fewer claims in it"
             )
-        response.set_cookie(self.cookie + suffix, sealed, secure=is_secure(request), httponly=True)
+        response.set_cookie(self.cookie + suffix, encrypted, secure=is_secure(request), httponly=True)
 
-    def kept(self, request: Request, suffix: str = "", seconds: int = _SECONDS) -> str:
-        sealed = request.cookies.get(self.cookie + suffix, "")
+    def kept(self, request: Request, suffix: str = "", seconds: int = _SESSION_SECONDS) -> str:
+        """Return the text that `keep` stored at most `seconds` ago, or "" if there is no such cookie."""
+        encrypted = request.cookies.get(self.cookie + suffix)
+        if not encrypted:
+            return ""
         try:
-            return sealed and zlib.decompress(self._seal(suffix).decrypt(sealed.encode(), seconds)).decode()
+            return zlib.decompress(self._cipher(suffix).decrypt(encrypted.encode(), seconds)).decode()
         except InvalidToken:
             raise Unauthenticated("the session has ended") from None
 
@@ -92,7 +97,7 @@ class Sessions:
 
         def record() -> None:
             with self.database.write() as db:
-                sign_outs.add(db, self._session(request), _SECONDS)
+                sign_outs.add(db, self._session_id(request), _SESSION_SECONDS)
 
         if token:
             until_done(record)

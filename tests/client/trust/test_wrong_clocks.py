@@ -118,13 +118,14 @@ def test_a_clock_that_is_ahead_signs_no_delegation(team):
 
 def test_a_sign_in_that_was_renewed_by_a_clock_ahead_is_renewed_again(monkeypatch):
     def issued(name):
-        return {"id_token": jwt.encode({"sub": name, "iat": 0, "exp": 600}, "k" * 32), "refresh_token": name}
+        return openid.Tokens(jwt.encode({"sub": name, "iat": 0, "exp": 600}, "k" * 32), name)
 
     sign_in = SignIn(Home(), "grpc://127.0.0.1:1")
     with clock_off_by(YEAR):
-        sign_in.save(Session("http://127.0.0.1:1", "client", "http://127.0.0.1:1/token").after(issued("old")))
-    monkeypatch.setattr(openid.Issuer, "call", lambda *_: issued("new"))
-    assert sign_in() == issued("new")["id_token"]
+        session = Session("http://127.0.0.1:1", "client", "http://127.0.0.1:1/token")
+        sign_in.save(session.with_tokens(issued("old").id_token, "old"))
+    monkeypatch.setattr(openid.Issuer, "refresh", lambda *_: issued("new"))
+    assert sign_in() == issued("new").id_token
     assert json.loads(sign_in.path.read_text())["expires_at"] <= time.time() + 600
 
 

@@ -2,21 +2,32 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from kvgraft.base import openid
+import tenacity
+
+from kvgraft.base import backoff
+from kvgraft.base.addresses import check_https_url
 from kvgraft.catalog import Catalog
 from kvgraft.catalog.tokens import OfferedIssuer
 from kvgraft.config.credentials import Session
 from kvgraft.errors import InvalidInput, Unauthenticated, Unreachable
 from kvgraft.rpc.service import Service
 
+if TYPE_CHECKING:
+    from kvgraft.base import openid
+
 ShowCode: TypeAlias = Callable[[str, str], None]
 """Gets the address that the person must open, and the code to enter there."""
 
-_GRANT = "urn:ietf:params:oauth:grant-type:device_code"
-_USUAL_PAUSE, _LONGEST_WAIT = 5, 1800
+_DEFAULT_INTERVAL_SECONDS = 5
+_SLOW_DOWN_SECONDS = 5
+_DEFAULT_LIFETIME_SECONDS = 600
+_LONGEST_WAIT_SECONDS = 1800
+
+
+class _Pending(Exception):
+    """Nobody has signed in with the code yet."""
 
 
 def _choose(service: Service, name: str | None) -> OfferedIssuer:
@@ -29,34 +40,63 @@ def _choose(service: Service, name: str | None) -> OfferedIssuer:
     return chosen[0]
 
 
-def _seconds(given: object, otherwise: float) -> float:
-    return min(given, _LONGEST_WAIT) if isinstance(given, int | float) and given > 0 else otherwise
+def _seconds(given: object, default: float) -> float:
+    """Return a time that the issuer named, within reason."""
+    if isinstance(given, int | float) and given > 0:
+        return min(given, _LONGEST_WAIT_SECONDS)
+    return default
 
 
 def sign_in(service: Service, name: str | None, show: ShowCode) -> Session:
+    """Show a person a code, and wait until they have signed in with it at the registry's issuer."""
+    from kvgraft.base import openid
+
     offered = _choose(service, name)
-    issuer, client = openid.Issuer(offered.url), {"client_id": offered.client_id}
-    about = issuer.discover()
-    if "device_authorization_endpoint" not in about:
+    issuer = openid.Issuer(offered.url, offered.client_id)
+    metadata = issuer.discover()
+    if "device_authorization_endpoint" not in metadata:
         raise InvalidInput(f"the issuer {issuer.url} has no device flow: its admin must turn that on")
-    begun = issuer.call(about["device_authorization_endpoint"], client | {"scope": offered.scope})
-    if "device_code" not in begun:
-        raise Unauthenticated(f"the issuer {issuer.url} refuses to start a sign-in: {openid.refusal(begun)}")
-    where = begun.get("verification_uri_complete") or begun.get("verification_uri")
-    show(openid.check_url(where, "the address to sign in at"), str(begun.get("user_code")))
-    session = Session(
-        issuer.url, offered.client_id, openid.check_url(about.get("token_endpoint"), "its token endpoint")
+    token_url = check_https_url(metadata.get("token_endpoint"), "its token endpoint")
+
+    try:
+        started = issuer.start_device_flow(metadata["device_authorization_endpoint"], offered.scope)
+    except openid.Refused as refusal:
+        raise Unauthenticated(f"the issuer {issuer.url} refuses to start a sign-in: {refusal}") from None
+    page = started.get("verification_uri_complete") or started.get("verification_uri")
+    show(check_https_url(page, "the address to sign in at"), str(started.get("user_code")))
+
+    tokens = _wait_for_tokens(
+        issuer,
+        token_url,
+        str(started["device_code"]),
+        interval=_seconds(started.get("interval"), _DEFAULT_INTERVAL_SECONDS),
+        lifetime=_seconds(started.get("expires_in"), _DEFAULT_LIFETIME_SECONDS),
     )
-    form = client | {"grant_type": _GRANT, "device_code": str(begun["device_code"])}
-    pause, end = (
-        _seconds(begun.get("interval"), _USUAL_PAUSE),
-        time.monotonic() + _seconds(begun.get("expires_in"), 600),
+    return Session(issuer.url, issuer.client_id, token_url).with_tokens(tokens.id_token, tokens.refresh_token)
+
+
+def _wait_for_tokens(
+    issuer: "openid.Issuer", token_url: str, device_code: str, *, interval: float, lifetime: float
+) -> "openid.Tokens":
+    """Ask the issuer every `interval` seconds, until somebody has signed in or the code has run out."""
+    from kvgraft.base import openid
+
+    def ask() -> openid.Tokens:
+        nonlocal interval
+        try:
+            return issuer.redeem_device_code(token_url, device_code)
+        except openid.Refused as refusal:
+            if refusal.code == "slow_down":
+                interval += _SLOW_DOWN_SECONDS
+            elif refusal.code != "authorization_pending":
+                raise Unauthenticated(f"the issuer {issuer.url} gave no token: {refusal}") from None
+            raise _Pending from None
+
+    polling = backoff.retrying(
+        _Pending, Unreachable, wait=lambda _: interval, stop=tenacity.stop_after_delay(lifetime - interval)
     )
-    while time.monotonic() < end:
-        time.sleep(pause)
-        with suppress(Unreachable):
-            answer = issuer.call(session.token_url, form)
-            if answer.get("error") not in ("authorization_pending", "slow_down"):
-                return session.after(answer)
-            pause += _USUAL_PAUSE * (answer["error"] == "slow_down")
-    raise Unauthenticated("the code ran out before anybody signed in with it")
+    time.sleep(interval)  # An issuer may count a first request that comes at once as too fast.
+    try:
+        return polling(ask)
+    except (_Pending, Unreachable):
+        raise Unauthenticated("the code ran out before anybody signed in with it") from None

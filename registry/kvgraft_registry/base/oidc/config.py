@@ -5,7 +5,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from kvgraft.base import canonical, openid, text
+from kvgraft.base import canonical, text
+from kvgraft.base.addresses import check_https_url
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.reference import check_name
 from kvgraft_registry.base.access import EVERY, Right
@@ -14,13 +15,14 @@ FORMAT = 1
 
 
 def _matches(wanted: object, found: object) -> bool:
+    """Whether a claim meets a condition. Of a list any item will do, and a table needs each of its fields."""
     if isinstance(wanted, list):
         return any(_matches(each, found) for each in wanted)
     if isinstance(found, list):
         return any(_matches(wanted, each) for each in found if not isinstance(each, list))
     if isinstance(wanted, dict):
         return isinstance(found, dict) and all(
-            name in found and _matches(v, found[name]) for name, v in wanted.items()
+            name in found and _matches(inner, found[name]) for name, inner in wanted.items()
         )
     if isinstance(wanted, str):  # Only * is a wildcard.
         return isinstance(found, str) and fnmatchcase(found, wanted.replace("[", "[[]").replace("?", "[?]"))
@@ -28,7 +30,7 @@ def _matches(wanted: object, found: object) -> bool:
 
 
 def _conditions(value: object) -> Iterator[object]:
-    """Each single value, and each table or list that is empty."""
+    """Yield each single value in a rule's claims, and each table or list that is empty."""
     if value and isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
             yield from _conditions(inner)
@@ -37,6 +39,8 @@ def _conditions(value: object) -> Iterator[object]:
 
 
 class Rule(canonical.Record, frozen=True):
+    """The rights, by namespace, of any token that has all of these claims."""
+
     claims: dict[str, Any]
     grants: dict[str, str]
 
@@ -54,11 +58,13 @@ class Rule(canonical.Record, frozen=True):
 
 
 class IssuerConfig(canonical.Record, frozen=True):
+    """One issuer's table in the file."""
+
     url: str
     rules: tuple[Rule, ...]
     audience: str = ""
     client_id: str = ""
-    """For people. It is their tokens' audience."""
+    """The public client with which people sign in. It is their tokens' audience."""
     scope: str = "openid email profile offline_access"
     keys_url: str = ""
     ca_cert: str = ""
@@ -70,14 +76,21 @@ class IssuerConfig(canonical.Record, frozen=True):
         return [each for each in (self.audience, self.client_id) if each]
 
     def grants(self, claims: Mapping[str, Any]) -> dict[str, Right]:
-        """The highest that any rule gives. An address that the issuer has not verified matches none."""
-        usable = {n: v for n, v in claims.items() if n != "email" or is_verified(claims)}
-        given = [pair for rule in self.rules if _matches(rule.claims, usable) for pair in rule.grants.items()]
-        return dict(sorted(((name, Right.parse(word)) for name, word in given), key=lambda pair: pair[1]))
+        """Return the highest right that any rule gives these claims in each namespace."""
+        usable = dict(claims)
+        if not has_verified_email(claims):
+            usable.pop("email", None)  # Anybody could have typed it.
+        highest: dict[str, Right] = {}
+        for rule in self.rules:
+            if _matches(rule.claims, usable):
+                for namespace, word in rule.grants.items():
+                    right = Right.parse(word)
+                    highest[namespace] = max(right, highest.get(namespace, right))
+        return highest
 
     def check(self) -> None:
-        openid.check_url(self.url, "url")
-        openid.check_url(self.keys_url or self.url, "keys_url")
+        check_https_url(self.url, "url")
+        check_https_url(self.keys_url or self.url, "keys_url")
         if not self.audiences:
             raise InvalidInput(
                 "it needs an audience or a client_id, or a token for any other service would do"
@@ -86,22 +99,23 @@ class IssuerConfig(canonical.Record, frozen=True):
             rule.check()
 
 
-def is_verified(claims: Mapping[str, Any]) -> bool:
+def has_verified_email(claims: Mapping[str, Any]) -> bool:
     return claims.get("email_verified") in (True, "true")
 
 
 class _File(canonical.Record, frozen=True):
+    """The whole file. Each issuer is converted by itself, so that an error can name it."""
+
     issuers: dict[str, Any]
     format: int = FORMAT
 
 
 def load(path: Path) -> dict[str, IssuerConfig]:
-    table, found = (
-        text.parse_toml(text.decode(text.read_file(path), str(path)), str(path)),
-        dict[str, IssuerConfig](),
-    )
+    """Read and check the file, and return its issuers by name."""
+    table = text.parse_toml(text.read(path), str(path))
     if type(table.get("format")) is int:
         canonical.require_format(table["format"], FORMAT, str(path))
+    found: dict[str, IssuerConfig] = {}
     for name, given in canonical.convert(table, _File, str(path)).issuers.items():
         issuer = canonical.convert(given, IssuerConfig, f"in {path}, the issuer {name}")
         try:

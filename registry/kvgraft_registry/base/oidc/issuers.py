@@ -12,39 +12,40 @@ from kvgraft.errors import Denied, Unauthenticated
 from kvgraft_registry.base.access import Caller
 from kvgraft_registry.base.oidc import config
 from kvgraft_registry.base.oidc.config import IssuerConfig
-from kvgraft_registry.base.oidc.keys import IssuerKeys
+from kvgraft_registry.base.oidc.keys import ALGORITHMS, IssuerKeys
 
-_ALGORITHMS = {
-    "RSA": ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512"],
-    "EC": ["ES256", "ES384", "ES512"],
-    "OKP": ["EdDSA"],
-}
 _SKEW_SECONDS = 60
-"""For a token from a clock that is ahead. One that has expired gets none."""
-_LONGEST_NAME, _LATEST_TIME = 255, 1 << 37
+"""The allowance for a token from a clock that is ahead. One that has expired gets none."""
+_LONGEST_NAME = 255
+_LATEST_EXPIRY = 1 << 37
+"""In the year 6325. Much later times do not fit in a date."""
 
 
-def _printable(text: str) -> str:
-    """Without brackets, in which the log has a token's id."""
-    return "".join(c if c.isprintable() and c not in "()" else "\ufffd" for c in text[:_LONGEST_NAME])
+def _printable(name: str) -> str:
+    """Make a name safe for the log. Brackets go too, since the log has a token's id in them."""
+    return "".join(c if c.isprintable() and c not in "()" else "\ufffd" for c in name[:_LONGEST_NAME])
 
 
 @dataclass(frozen=True, slots=True)
 class Issuer:
+    """An issuer whose tokens the registry takes, with its rules and its keys."""
+
     name: str
     config: IssuerConfig
     keys: IssuerKeys
 
     def claims(self, token: str) -> dict[str, Any]:
+        """Verify a token's signature, issuer, audience and times, and return its claims."""
         header = jwt.get_unverified_header(token)
-        if not any(header.get("alg") in names for names in _ALGORITHMS.values()):
+        # Algorithm confusion: a token signed with "none", or with a public key as the shared secret.
+        if not any(header.get("alg") in names for names in ALGORITHMS.values()):
             raise Unauthenticated("the token is not signed with a public-key algorithm")
         for key in self.keys.find(header.get("kid")):
             try:
                 claims = jwt.decode(
                     token,
                     key.key,
-                    _ALGORITHMS[str(key.key_type)],
+                    ALGORITHMS[str(key.key_type)],
                     audience=self.config.audiences,
                     issuer=self.config.url,
                     leeway=_SKEW_SECONDS,
@@ -53,37 +54,49 @@ class Issuer:
             except (jwt.InvalidSignatureError, jwt.InvalidAlgorithmError, jwt.InvalidKeyError):
                 continue
             except jwt.InvalidAudienceError:
-                raise Unauthenticated(
-                    f"the token's audience is not {' or '.join(self.config.audiences)}"
-                ) from None
-            if not time.time() < float(claims["exp"]) < _LATEST_TIME:
+                audiences = " or ".join(self.config.audiences)
+                raise Unauthenticated(f"the token's audience is not {audiences}") from None
+            # PyJWT's leeway also covers the expiry.
+            if not time.time() < float(claims["exp"]) < _LATEST_EXPIRY:
                 raise jwt.ExpiredSignatureError
             return claims
         raise Unauthenticated(f"the token is not signed by a key of {self.config.url}")
 
     def caller(self, claims: dict[str, Any]) -> Caller:
-        subject, email = f"{self.name}:{_printable(claims['sub'])}", claims.get("email")
-        owner = _printable(email) if isinstance(email, str) and config.is_verified(claims) else subject
-        if not (grants := self.config.grants(claims)):
+        """Return who verified claims stand for, with the rights that the rules give them."""
+        subject = f"{self.name}:{_printable(claims['sub'])}"
+        email = claims.get("email")
+        owner = _printable(email) if isinstance(email, str) and config.has_verified_email(claims) else subject
+        grants = self.config.grants(claims)
+        if not grants:
             raise Denied(f"{owner} has signed in, but no rule of the issuer {self.name} gives them a right")
         return Caller(owner, grants, subject, float(claims["exp"]))
 
 
 class Issuers:
+    """The issuers in a registry's file, by name. `for_people` has those at which a person can sign in."""
+
     def __init__(self, path: Path | None) -> None:
-        given = config.load(path) if path else {}
-        self.named = {
-            name: Issuer(name, it, IssuerKeys(it, Path(path or "").parent)) for name, it in given.items()
-        }
+        self.named: dict[str, Issuer] = {}
+        if path:
+            for name, settings in config.load(path).items():
+                self.named[name] = Issuer(name, settings, IssuerKeys(settings, Path(path).parent))
         self.for_people = {name: issuer for name, issuer in self.named.items() if issuer.config.client_id}
 
+    def _named_by(self, token: str) -> Issuer:
+        """Return the issuer that a token says it is from."""
+        url = jwt.decode(token, options={"verify_signature": False}).get("iss")
+        for issuer in self.named.values():
+            if issuer.config.url == url:
+                return issuer
+        raise Unauthenticated(f"the registry takes no tokens from the issuer {url!r:.200}")
+
     def verified(self, token: str) -> tuple[Issuer, dict[str, Any]]:
+        """Verify a token, and return its issuer and its claims."""
+        if len(token) > limits.TOKEN_LENGTH:
+            raise Unauthenticated("the token is not valid: it is too long")
         try:
-            if len(token) > limits.TOKEN_LENGTH:
-                raise jwt.DecodeError("it is too long")
-            url = jwt.decode(token, options={"verify_signature": False}).get("iss")
-            if not (issuer := next((each for each in self.named.values() if each.config.url == url), None)):
-                raise Unauthenticated(f"the registry takes no tokens from the issuer {url!r:.200}")
+            issuer = self._named_by(token)
             return issuer, issuer.claims(token)
         except jwt.ExpiredSignatureError:
             raise Unauthenticated("the token has expired") from None
@@ -91,5 +104,6 @@ class Issuers:
             raise Unauthenticated(f"the token is not valid: {error!s:.100}") from None
 
     def check(self, token: str) -> Caller:
+        """Verify a token, and return its caller."""
         issuer, claims = self.verified(token)
         return issuer.caller(claims)
