@@ -44,6 +44,7 @@ def load(content, encoding="utf-8"):
         table(),
         table("\t"),
         "sep=;\n" + table(";"),
+        f"```csv\n{table()}```\n",
         "Our problems;;;\n\n" + table(";", (" Question", "PROGRAM", "Arguments ", "Answer")) + ";;;\n\n",
         table().replace('"[2, 3]"', '"(2, 3)"'),
     ],
@@ -91,3 +92,20 @@ def test_a_bad_entry_is_named_by_its_line_and_the_rest_go_on():
 def test_a_file_that_cannot_be_read_says_why(content, words):
     with pytest.raises(kvgraft.InvalidInput, match=words):
         load(content)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "answer", "meanings"),
+    [
+        ("1 234,5", "−1.234,50", [((1234.5,), "-1234.50")]),
+        ('"1,234.5; 2"', "007", [((1234.5, 2), "007")]),
+        ("1" + ".000" * 12, "1e5", [((10**36,), "1e5")]),
+        ("1", "1 234.567", [((1,), "1 234.567")]),
+        ("1", "31.12.2024", [((1,), "31.12.2024")]),
+        ("1", "−3.600", [((1,), "−3.600"), ((1,), "-3600")]),
+        ("100,200,300", "1", [((100, 200, 300), "1"), ((100200300,), "1")]),
+    ],
+)
+def test_a_spreadsheets_number_has_each_meaning_that_a_locale_gives_it(arguments, answer, meanings):
+    [row] = load(f"question;arguments;answer\nWhy?;{arguments};{answer}\n")
+    assert [(problem.arguments, problem.answer) for problem in row.readings] == meanings
