@@ -4,9 +4,10 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module, metadata
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from kvgraft import InvalidInput, KvgraftError, KvgraftWarning
 from kvgraft_cli.common import environment, output
@@ -68,6 +69,17 @@ _COMMANDS = {
 }
 
 
+class _Command(TyperCommand):
+    """A command that checks its flags' variables as every other on/off variable is checked."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for option in self.params:
+            # Typer's own error would name neither the wrong word nor the right ones.
+            if isinstance(option, TyperOption) and option.is_flag and isinstance(option.envvar, str):
+                environment.is_on(option.envvar)
+        return super().parse_args(ctx, args)
+
+
 def _print_version(asked: bool) -> None:
     if asked:
         output.say(f"kvgraft {metadata.version('kvgraft')}")
@@ -83,7 +95,7 @@ def _root(
 
 
 def build_app(only: str | None = None) -> typer.Typer:
-    """With every command or, so that it starts quickly, with `only` one."""
+    """Make the application with every command or, so that it starts quickly, with `only` one."""
     app = typer.Typer(
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -91,17 +103,18 @@ def build_app(only: str | None = None) -> typer.Typer:
     )
     app.callback()(_root)
     every = [(job, name, module) for job, commands in _COMMANDS.items() for name, module in commands.items()]
-    for job, name, module in [found for found in every if found[1] == only] or every:
+    chosen = [(job, name, module) for job, name, module in every if name == only]
+    for job, name, module in chosen or every:
         loaded = import_module(f"kvgraft_cli.{module}")
         if hasattr(loaded, "app"):
             app.add_typer(loaded.app, name=name, rich_help_panel=job)
         else:
-            app.command(name, rich_help_panel=job)(getattr(loaded, name.replace("-", "_")))
+            app.command(name, cls=_Command, rich_help_panel=job)(getattr(loaded, name.replace("-", "_")))
     return app
 
 
 def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
-    output.note(f"warning: {message}")
+    output.warn(message)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -109,12 +122,15 @@ def run(arguments: Sequence[str]) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("default", KvgraftWarning)
         warnings.showwarning = _show_warning
+        shows_tracebacks = False
         try:
-            build_app(next(iter(arguments), None))(list(arguments), prog_name="kvgraft")
+            shows_tracebacks = environment.debug()
+            app = build_app(only=arguments[0] if arguments else None)
+            app(list(arguments), prog_name="kvgraft")
         except SystemExit as done:
             return int(done.code or 0)
         except KvgraftError as error:
-            if environment.debug():
+            if shows_tracebacks:
                 raise
             output.note(f"error: {error}")
             return error.exit_code

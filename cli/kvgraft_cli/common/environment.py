@@ -4,9 +4,15 @@ import os
 import sys
 from typing import Literal
 
+from kvgraft.base import units
+
+
+def is_on(name: str) -> bool:
+    return units.switch_in(os.environ, name, default=False)
+
 
 def debug() -> bool:
-    return bool(os.environ.get("KVGRAFT_DEBUG"))
+    return is_on("KVGRAFT_DEBUG")
 
 
 def copy_token(side: Literal["from", "to"]) -> str | None:
@@ -14,18 +20,18 @@ def copy_token(side: Literal["from", "to"]) -> str | None:
 
 
 def with_only_this_home(home: str) -> dict[str, str]:
-    """For a child process that must not touch the user's registry."""
+    """Return the environment for a child process that must not touch the user's registry."""
     others = {name: value for name, value in os.environ.items() if not name.startswith("KVGRAFT_")}
     return others | {"KVGRAFT_HOME": home}
 
 
 def quieten_grpc() -> None:
-    """Its own lines would repeat ours."""
+    """Turn off gRPC's own log, which would repeat our errors."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 
 def quieten_model_libraries() -> None:
-    """Their bars and advice would bury our one line."""
+    """Turn off the model libraries' bars and advice, which would bury our one line."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():

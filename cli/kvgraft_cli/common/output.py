@@ -12,19 +12,26 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 
 def printable(text: object) -> str:
+    """Replace the characters that could drive a terminal."""
     return _UNPRINTABLE.sub("\ufffd", str(text))
 
 
 def say(text: object = "", end: str = "\n") -> None:
+    """Print a result."""
     print(printable(text), end=end, flush=True)
 
 
 def note(text: object) -> None:
+    """Print something that is no part of the result."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
+def warn(problem: object) -> None:
+    note(f"warning: {problem}")
+
+
 def consents(question: str) -> bool:
-    """Asked on the terminal itself, since standard input may have carried a token."""
+    """Ask a yes-or-no question on the terminal itself, since standard input may have carried a token."""
     if not sys.stderr.isatty():
         return False
     try:
@@ -43,6 +50,7 @@ def emit_json(value: object) -> None:
 
 
 def report(as_json: bool, value: object, text: str) -> None:
+    """Print a result: `value` as JSON, or else `text`."""
     if as_json:
         emit_json(value)
     else:
@@ -50,14 +58,20 @@ def report(as_json: bool, value: object, text: str) -> None:
 
 
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
-    """Aligned columns that are never wrapped or cut, so that digests can be copied and piped."""
+    """Lay out aligned columns that are never wrapped or cut, so that digests can be copied and piped."""
     cells = [[re.sub(r"[\n\t]", " ", str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+    """Write a count with its noun, as in "1 tag" and "1,200 tags"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """List at most so many names, with an ellipsis for any others."""
+    return ", ".join([*names[:most], "…"] if len(names) > most else names)
 
 
 def when(time: datetime) -> str:

@@ -4,7 +4,6 @@ import os
 from datetime import timedelta
 
 from kvgraft.base import units
-from kvgraft.errors import InvalidInput
 
 
 def home() -> str:
@@ -12,6 +11,7 @@ def home() -> str:
 
 
 def names_home() -> bool:
+    """Whether the home was chosen, and is not the default."""
     return bool(os.environ.get("KVGRAFT_HOME"))
 
 
@@ -51,19 +51,12 @@ def retry_for() -> timedelta:
     return units.duration(os.environ.get("KVGRAFT_RETRY_FOR") or "30s", "KVGRAFT_RETRY_FOR")
 
 
-def _is_on(name: str) -> bool:
-    given = os.environ.get(name) or "on"
-    if given not in ("on", "off"):
-        raise InvalidInput(f"{name} is on or off, not {given!r:.40}")
-    return given == "on"
-
-
 def watches() -> bool:
-    return _is_on("KVGRAFT_WATCH")
+    return units.switch_in(os.environ, "KVGRAFT_WATCH", default=True)
 
 
 def reports_stats() -> bool:
-    return _is_on("KVGRAFT_STATS")
+    return units.switch_in(os.environ, "KVGRAFT_STATS", default=True)
 
 
 def cache_size() -> int | None:

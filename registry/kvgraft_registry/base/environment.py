@@ -4,10 +4,10 @@ import os
 
 
 def master_keys() -> tuple[str, ...]:
-    """For the embedded registry, which has no flags."""
+    """Return the master keys of the embedded registry, which has no flags."""
     return tuple(filter(None, os.environ.get("KVGRAFT_MASTER_KEY", "").split(",")))
 
 
 def aws_region() -> str | None:
-    """EKS and the other AWS tools use this name, and boto3 reads only AWS_DEFAULT_REGION."""
+    """Return the region as EKS and the other AWS tools name it. boto3 reads only AWS_DEFAULT_REGION."""
     return os.environ.get("AWS_REGION") or None

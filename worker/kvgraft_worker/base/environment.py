@@ -17,7 +17,7 @@ def device_cache_size() -> int | None:
 
 
 def graft_deadline() -> float | None:
-    """The least time that an automatic graft may lose, in seconds."""
+    """Return the least time that an automatic graft may lose, in seconds, or None for the default."""
     given = os.environ.get("KVGRAFT_GRAFT_DEADLINE", "").strip()
     if given.lower() == "off":
         return math.inf
@@ -25,25 +25,21 @@ def graft_deadline() -> float | None:
 
 
 def chat_date() -> str:
-    """The date that chat templates are given in place of today's."""
+    """Return the date that chat templates are given in place of today's."""
     return os.environ.get("KVGRAFT_CHAT_DATE", "").strip()
 
 
-def _is_on(name: str) -> bool:
-    return os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
-
-
 def requires_gpu() -> bool:
-    return _is_on("KVGRAFT_REQUIRE_GPU")
+    return units.switch_in(os.environ, "KVGRAFT_REQUIRE_GPU", default=False)
 
 
 def deterministic() -> bool:
-    """It changes the attention kernel, so by default a model runs as stock transformers runs it."""
-    return _is_on("KVGRAFT_DETERMINISTIC")
+    """Whether to use torch's deterministic algorithms, which change the stock attention kernel."""
+    return units.switch_in(os.environ, "KVGRAFT_DETERMINISTIC", default=False)
 
 
 def fingerprint_fields(names: Iterable[str]) -> dict[str, str]:
-    """For an engine's own variables that change its bits."""
+    """Return a fingerprint field for each of these variables that is set. They change an engine's bits."""
     return {f"env.{name}": os.environ[name] for name in names if os.environ.get(name)}
 
 
@@ -52,12 +48,13 @@ def names_matching(pattern: re.Pattern[str]) -> list[str]:
 
 
 def batch_invariant() -> bool:
-    """vLLM's mode in which a token's result does not depend on what is computed beside it."""
+    """Whether vLLM is in the mode where a token's result does not depend on what is computed beside it."""
+    # The variable is vLLM's, so it takes vLLM's spelling.
     return os.environ.get("VLLM_BATCH_INVARIANT", "").strip() == "1"
 
 
 def ask_for_repeatable_cublas() -> None:
-    """cuBLAS reads this once, so it works only before the first matrix product of the process."""
+    """Make cuBLAS repeatable. It reads this once, so call this before the process's first matrix product."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
