@@ -15,21 +15,22 @@ app = Typer(help="This machine's cache of what it has pulled and grafted.", no_a
 def ls(as_json: options.Json = False) -> None:
     """List the cached artifacts, last used first."""
     cache = kvgraft.Cache()
-    found, usage = cache.list(), cache.usage()
+    found = cache.list()
+    usage = cache.usage()
     rows = [
         (
             each.digest[:19],
             each.model or "-",
-            ", ".join(each.sources[:2]) + ", …" * (len(each.sources) > 2) or "-",
+            output.first_few(each.sources, 2) or "-",
             f"{each.tokens:,}",
             f"{units.spell_size(each.cached_size)} of {units.spell_size(each.size)}",
             output.when(each.used_at),
         )
         for each in found
     ]
-    lines = [output.table([("DIGEST", "MODEL", "FILES", "TOKENS", "CACHED", "LAST USED"), *rows])] * bool(
-        rows
-    )
+    lines = []
+    if rows:
+        lines.append(output.table([("DIGEST", "MODEL", "FILES", "TOKENS", "CACHED", "LAST USED"), *rows]))
     lines.append(f"{usage.folder} holds {units.spell_size(usage.size)} of {units.spell_size(usage.limit)}")
     output.report(as_json, asdict(usage) | {"artifacts": [asdict(each) for each in found]}, "\n".join(lines))
 

@@ -13,7 +13,7 @@ from kvgraft.base import units
 from kvgraft.types import Erasure, Holder
 from kvgraft_cli.common import environment, options, output
 
-_MOST_KEPT = 20
+_MOST_LISTED = 20
 
 _Models = Annotated[
     list[str] | None,
@@ -50,7 +50,9 @@ def grep(
             progress=progress,
         )
     rows = [
-        (f"{o.namespace}/{o.digest:.19}", ", ".join(o.tags) or "-", o.excerpt) for o in found if o.excerpt
+        (f"{each.namespace}/{each.digest:.19}", ", ".join(each.tags) or "-", each.excerpt)
+        for each in found
+        if each.excerpt
     ]
     if as_json or rows:
         shown = output.table([("ARTIFACT", "TAGS", "TEXT"), *rows])
@@ -59,9 +61,8 @@ def grep(
         reasons = "; ".join(str(problem) for problem, _ in problems.most_common(3))
         raise KvgraftError(f"{output.counted(problems.total(), 'artifact')} could not be searched: {reasons}")
     if not (rows or as_json):
-        output.note(
-            f"No artifact in {'any namespace' if all_namespaces else registry.namespace} has that text."
-        )
+        where = "any namespace" if all_namespaces else registry.namespace
+        output.note(f"No artifact in {where} has that text.")
 
 
 def _table(holders: Sequence[Holder]) -> str:
@@ -69,7 +70,8 @@ def _table(holders: Sequence[Holder]) -> str:
     return output.table([("ARTIFACT", "TAGS", "WHY"), *rows], "  ")
 
 
-def _shown(planned: Erasure) -> str:
+def _describe_plan(planned: Erasure) -> str:
+    """List what an erasure would take, and the similar artifacts that it would keep."""
     lines = ["To erase:", _table(planned.artifacts)]
     unknown = [holder for holder in planned.kept if holder.holds == "unknown"]
     alike = [holder for holder in planned.kept if holder.holds != "unknown"]
@@ -78,9 +80,9 @@ def _shown(planned: Erasure) -> str:
         ("These cannot be searched, so the erasure will end with an error:", unknown),
     ):
         if holders:
-            lines += [heading, _table(holders[:_MOST_KEPT])]
-        if len(holders) > _MOST_KEPT:
-            lines.append(f"  and {len(holders) - _MOST_KEPT:,} more: see --dry-run --json")
+            lines += [heading, _table(holders[:_MOST_LISTED])]
+        if len(holders) > _MOST_LISTED:
+            lines.append(f"  and {len(holders) - _MOST_LISTED:,} more: see --dry-run --json")
     return "\n".join(lines)
 
 
@@ -126,8 +128,8 @@ def erase(
                 progress=progress,
             )
         if dry_run:
-            return output.report(as_json, asdict(planned) | {"dry_run": True}, _shown(planned))
-        output.note(_shown(planned))
+            return output.report(as_json, asdict(planned) | {"dry_run": True}, _describe_plan(planned))
+        output.note(_describe_plan(planned))
         count = output.counted(len(planned.artifacts), "artifact")
         if not (yes or output.consents(f"Erase {count} for good?")):
             raise InvalidInput("nothing was erased: confirm on a terminal, or pass --yes")

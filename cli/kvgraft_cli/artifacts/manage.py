@@ -13,6 +13,7 @@ from kvgraft_cli.common import key_arguments, options, output
 
 
 def brief(artifact: kvgraft.Artifact) -> dict[str, Any]:
+    """Return the facts that every command's JSON gives of an artifact."""
     return {
         "digest": artifact.digest,
         "fingerprint": artifact.fingerprint.digest,
@@ -22,11 +23,12 @@ def brief(artifact: kvgraft.Artifact) -> dict[str, Any]:
 
 
 def several(facts: list[dict[str, Any]]) -> dict[str, Any]:
-    """JSON for a reference: the newest artifact's facts, and under `artifacts` those of each."""
+    """Return the JSON for a reference: the newest artifact's facts, and under `artifacts` those of each."""
     return facts[0] | {"artifacts": facts}
 
 
 def report(as_json: bool, verb: str, artifacts: list[kvgraft.Artifact], where: str = "") -> None:
+    """Print what was done to each artifact of a reference."""
     lines = [f"{verb} {artifact.digest} ({units.spell_size(artifact.size)}){where}" for artifact in artifacts]
     output.report(as_json, several([brief(artifact) for artifact in artifacts]), "\n".join(lines))
 
@@ -93,11 +95,14 @@ def ls(
             library_parts=everything or as_json or (name or "").rpartition("/")[2].startswith("library."),
         )
         found = list(rows)
-    filtered = " pass the filters" * any((model, fingerprint, signed_by, used_since, unused_since))
     if as_json:
         output.emit_json([asdict(row) for row in found])
     elif not found:
-        output.note(f"No artifacts in {name or f'the namespace {registry.namespace}'}{filtered}.")
+        where = name or f"the namespace {registry.namespace}"
+        is_filtered = any((model, fingerprint, signed_by, used_since, unused_since))
+        output.note(
+            f"No artifacts in {where} pass the filters." if is_filtered else f"No artifacts in {where}."
+        )
     else:
         header = ("TAGS", "DIGEST", "FINGERPRINT", "MODEL", "TOKENS", "STORED", "RECLAIMABLE", "CREATED", "")
         output.say(output.table([header, *map(_row, found)]))
@@ -105,7 +110,7 @@ def ls(
 
 def _row(row: kvgraft.ArtifactSummary) -> tuple[str, ...]:
     return (
-        ", ".join(tag + " (immutable)" * (tag in row.immutable_tags) for tag in row.tags) or "-",
+        ", ".join(f"{tag} (immutable)" if tag in row.immutable_tags else tag for tag in row.tags) or "-",
         row.digest[:19],
         row.fingerprint[7:19],
         row.model or row.kind,
@@ -141,7 +146,7 @@ def tag(
             registry.set_immutable(reference, bool(immutable))
         else:
             tagged = registry.tag(reference, name, fingerprint=fingerprint, immutable=immutable, plain=plain)
-    state = "" if immutable is None else f", {'immutable' if immutable else 'mutable'}"
+    state = {None: "", True: ", immutable", False: ", mutable"}[immutable]
     report(as_json, "Tagged", tagged, f" as {name or reference}{state}")
 
 
@@ -159,9 +164,8 @@ def rm(
             gone = registry.remove(reference, fingerprint=fingerprint)
             deleted += gone
             if not as_json:
-                output.say(
-                    f"Removed {reference}" + ("" if gone else "; another tag still holds its artifact")
-                )
+                remark = "" if gone else "; another tag still holds its artifact"
+                output.say(f"Removed {reference}{remark}")
     if as_json:
         output.emit_json({"removed": references, "deleted": deleted})
     elif deleted:

@@ -1,6 +1,6 @@
 """The commands `inspect` and `verify`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -11,49 +11,71 @@ from kvgraft_cli.artifacts.manage import brief, several
 from kvgraft_cli.common import options, output
 
 _MOST_SOURCES = 20
-
-
 _VERBS = {"deposit": "deposited", "replay": "replayed", "verification": "verified", "dispute": "disputed"}
 
 
-def _signed(found: Provenance) -> list[dict[str, Any]]:
+def _attestations(found: Provenance) -> list[dict[str, Any]]:
     return [{"kind": s.kind, "key": s.key, "key_name": s.key_name, **s.claim} for s in found.signatures]
 
 
+def _detail(kind: str, claim: Mapping[str, Any]) -> str:
+    if kind == "verification":
+        return f", program {claim['program']:.19}"
+    if kind == "dispute":
+        return f", at step {claim['step']}, in {claim['tensor']}"
+    return ""
+
+
+def _origins(claim: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield a row for the date that a chat was given, and for each file that the prompt came from."""
+    chat = claim.get("chat") or {}
+    if "date" in chat:
+        yield "  chat's date", f"{chat['date']}, pinned" if chat.get("date_is_pinned") else chat["date"]
+    sources = claim.get("sources", ())
+    for source in sources[:_MOST_SOURCES]:
+        yield "  from", f"{source['name']}  {source['digest']}"
+    if len(sources) > _MOST_SOURCES:
+        yield "", f"and {len(sources) - _MOST_SOURCES:,} more files: see --json"
+
+
 def _history(found: Provenance) -> Iterator[tuple[str, str]]:
+    """Yield the rows that say who signed what, with deposits first."""
     for kind, verb in _VERBS.items():
-        for signed in (s for s in found.signatures if s.kind == kind):
-            claim, detail = signed.claim, ""
-            if kind == "verification":
-                detail = f", program {claim['program']:.19}"
-            elif kind == "dispute":
-                detail = f", at step {claim['step']}, in {claim['tensor']}"
-            yield verb, f"{claim['time']} by {output.key_label(signed.key, signed.key_name)}{detail}"
-            if (chat := claim.get("chat")) and "date" in chat:
-                yield "  chat's date", chat["date"] + ", pinned" * chat.get("date_is_pinned", False)
-            sources = claim.get("sources", ())
-            yield from (("  from", f"{s['name']}  {s['digest']}") for s in sources[:_MOST_SOURCES])
-            if len(sources) > _MOST_SOURCES:
-                yield "", f"and {len(sources) - _MOST_SOURCES:,} more files: see --json"
+        for signed in found.signatures:
+            if signed.kind == kind:
+                signer = output.key_label(signed.key, signed.key_name)
+                yield verb, f"{signed.claim['time']} by {signer}{_detail(kind, signed.claim)}"
+                yield from _origins(signed.claim)
 
 
 def _inspected(found: Provenance) -> tuple[dict[str, Any], str]:
-    artifact, refusal = found.artifact, found.refusal
-    facts = brief(artifact) | {"kind": artifact.kind, "chunks": found.chunks, "trusted": refusal is None}
-    facts |= {"refusal": refusal, "attestations": _signed(found)}
+    """Return what `inspect` prints of one artifact, as JSON and as text."""
+    artifact = found.artifact
+    facts = brief(artifact) | {
+        "kind": artifact.kind,
+        "chunks": found.chunks,
+        "trusted": found.refusal is None,
+        "refusal": found.refusal,
+        "attestations": _attestations(found),
+    }
     rows: list[tuple[str, object]] = [("digest", artifact.digest)]
     size = f"{units.spell_size(artifact.size)} in {output.counted(found.chunks, 'chunk')}"
     if artifact.kind == "state":
         facts |= {"fields": dict(artifact.fingerprint), "framing": found.framing, "to_match": found.to_match}
         segments = output.counted(len(found.segments), "segment")
-        rows += [("prompt", f"{output.counted(artifact.tokens, 'token')} in {segments}, {found.framing}")]
-        rows += [("state", size), ("to match", found.to_match), ("fingerprint", artifact.fingerprint.digest)]
         rows += [
-            (f"  {n}", value) for n, value in artifact.fingerprint.items() if not n.startswith("config.")
+            ("prompt", f"{output.counted(artifact.tokens, 'token')} in {segments}, {found.framing}"),
+            ("state", size),
+            ("to match", found.to_match),
+            ("fingerprint", artifact.fingerprint.digest),
         ]
+        for name, value in artifact.fingerprint.items():
+            if not name.startswith("config."):
+                rows.append((f"  {name}", value))
     else:
         rows.append(("data", size))
-    rows += [*_history(found), ("trusted", f"no: {refusal}" if refusal else "yes")]
+    rows.extend(_history(found))
+    rows.append(("trusted", f"no: {found.refusal}" if found.refusal else "yes"))
     return facts, output.table(rows)
 
 
@@ -67,8 +89,10 @@ def inspect(
 
 
 def _verified(found: Provenance) -> tuple[dict[str, Any], str]:
-    artifact, log = found.artifact, found.log
-    facts = brief(artifact) | {"verified": True, "attestations": _signed(found), "log": None}
+    """Return what `verify` prints of one artifact, as JSON and as text."""
+    artifact = found.artifact
+    log = found.log
+    facts = brief(artifact) | {"verified": True, "attestations": _attestations(found), "log": None}
     logged = "not shown: the archive has no log proofs"
     if log:
         facts["log"] = {name: value for name, value in asdict(log).items() if name != "time"}
@@ -76,9 +100,8 @@ def _verified(found: Provenance) -> tuple[dict[str, Any], str]:
         places = f"entries {', '.join(map(str, log.entries))} of {log.size}"
         logged = f"{output.when(log.time)}, {places} in {log.origin}, {key}"
     size = f"{output.counted(found.chunks, 'chunk')}, {units.spell_size(artifact.size)}"
-    return facts, f"Verified {artifact.digest}: {size}\n" + output.table(
-        [*_history(found), ("logged", logged)], "  "
-    )
+    history = output.table([*_history(found), ("logged", logged)], "  ")
+    return facts, f"Verified {artifact.digest}: {size}\n{history}"
 
 
 def verify(

@@ -15,12 +15,11 @@ from kvgraft_cli.common import output
 def _read_folder(folder: Path, encoding: str | None) -> Iterator[Document]:
     count = 0
     for path in text.files_in(folder, limits.SOURCE_FILES):
+        name = (folder.resolve().name / path.relative_to(folder)).as_posix()
         try:
-            document = read_one(
-                str(path), (folder.resolve().name / path.relative_to(folder)).as_posix(), encoding
-            )
+            document = read_one(str(path), name, encoding)
         except text.BinaryFile as error:
-            output.note(f"warning: skipping a file: {error}")
+            output.warn(f"skipping a file: {error}")
             continue
         if document.text:
             count += 1
@@ -29,18 +28,25 @@ def _read_folder(folder: Path, encoding: str | None) -> Iterator[Document]:
         raise InvalidInput(f"the folder {folder} has no text files")
 
 
+def _read_path(path: str, encoding: str | None) -> Iterator[Document]:
+    if not path:
+        raise InvalidInput("a file's name is empty")
+    # Unlike Path's, this answers False for a name that is too long.
+    if path != STANDARD_INPUT and os.path.isdir(path):  # noqa: PTH112
+        yield from _read_folder(Path(path), encoding)
+        return
+    document = read_one(path, Path(path).name, encoding)
+    if not document.text:
+        raise InvalidInput(f"{document.name if path == STANDARD_INPUT else path} is empty")
+    yield document
+
+
 def read(paths: Sequence[str], encoding: str | None) -> list[Document]:
+    """Read files, folders and standard input, in order. None of them may be empty."""
     documents: list[Document] = []
     length = 0
     for path in paths:
-        if not path:
-            raise InvalidInput("a file's name is empty")
-        is_folder = path != STANDARD_INPUT and os.path.isdir(path)  # noqa: PTH112
-        for document in (
-            _read_folder(Path(path), encoding) if is_folder else [read_one(path, Path(path).name, encoding)]
-        ):
-            if not document.text:
-                raise InvalidInput(f"{document.name if path == STANDARD_INPUT else path} is empty")
+        for document in _read_path(path, encoding):
             documents.append(document)
             length += len(document.text)
             limits.require_at_most(limits.TEXT_BYTES, length, "characters in all the files")
@@ -49,17 +55,19 @@ def read(paths: Sequence[str], encoding: str | None) -> list[Document]:
 
 
 def parse_request(document: Document) -> dict[str, Any]:
-    """An OpenAI chat request, without the question that ends it."""
+    """Parse an OpenAI chat request, and drop the question that ends it."""
     try:
         request = json.loads(document.text)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{document.name} is not valid JSON: {error}") from None
-    request = {"messages": request} if isinstance(request, list) else request
+    if isinstance(request, list):
+        request = {"messages": request}
     if not isinstance(request, dict) or not isinstance(request.get("messages"), list):
         raise InvalidInput(f'{document.name} is not an OpenAI chat request: it has no list of "messages"')
     if "system" in request:
         raise InvalidInput(f'{document.name} has a top-level "system": make it the first of the "messages"')
-    messages, tools = list(request["messages"]), request.get("tools")
+    messages = list(request["messages"])
+    tools = request.get("tools")
     if not tools and isinstance(request.get("functions"), list):
         tools = [{"type": "function", "function": function} for function in request["functions"]]
     while messages and isinstance(messages[-1], dict) and messages[-1].get("role") == "user":
@@ -68,5 +76,6 @@ def parse_request(document: Document) -> dict[str, Any]:
         raise InvalidInput(
             f"{document.name} has nothing to deposit: no system prompt, tools or earlier turns"
         )
+    # The fields become keyword arguments of a method, which cannot take a "self".
     rest = {name: value for name, value in request.items() if name not in ("functions", "self")}
     return rest | {"messages": messages, "tools": tools}

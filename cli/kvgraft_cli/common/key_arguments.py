@@ -20,7 +20,7 @@ def from_standard_input() -> str:
 
 
 def find(registry: kvgraft.Registry, given: str) -> str:
-    """A key's id. A name that this machine knows comes before a file of that name."""
+    """Return the id of the key that an argument stands for. A known name comes before a file of that name."""
     if given == "-":
         return registry.signers.find(from_standard_input())
     is_file = os.path.isfile(given) and given not in [key.name for key in registry.keys.list()]  # noqa: PTH113

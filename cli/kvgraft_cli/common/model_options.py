@@ -62,6 +62,8 @@ Step = Annotated[
 
 @dataclass(frozen=True, slots=True)
 class ModelChoice:
+    """The options that choose a model, and how to run it."""
+
     model: Model
     revision: Revision = None
     adapter: Adapter = None
@@ -80,7 +82,7 @@ class ModelChoice:
     ] = False
 
     def settings(self) -> dict[str, Any]:
-        """As `Worker.from_pretrained` takes them."""
+        """Return the options as keyword arguments for `Worker.from_pretrained`."""
         names = ("revision", "adapter", "dtype", "device", "threads", "attention")
         return {name: getattr(self, name) for name in names} | self._step()
 
@@ -88,6 +90,7 @@ class ModelChoice:
         return {"step": self.step} if self.step else {}
 
     def load(self, registry: kvgraft.Registry, reserve: int = 0) -> "Worker":
+        """Load the model. `reserve` is the size of the state that will be grafted, if that is known."""
         from kvgraft_worker import Worker, is_gguf
 
         announce(self.model)
@@ -102,6 +105,7 @@ class ModelChoice:
         )
 
     def _refuse(self, names: Sequence[str], why: str) -> None:
+        """Raise if any of these options was given."""
         if given := [name for name in names if getattr(self, name) not in (None, False)]:
             raise InvalidInput(f"--{given[0].replace('_', '-')} {why}")
 
@@ -122,6 +126,8 @@ class ModelChoice:
 
 
 class Engine(StrEnum):
+    """The values of --engine."""
+
     TRANSFORMERS = "transformers"
     LLAMA_CPP = "llama.cpp"
     VLLM = "vllm"
@@ -129,7 +135,7 @@ class Engine(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class EngineChoice(ModelChoice):
-    """For the commands that graft nothing, and so can also run vLLM."""
+    """A model and its engine, for the commands that graft nothing and so can also run vLLM."""
 
     model: Model = ""
     engine: Annotated[
@@ -161,6 +167,7 @@ class EngineChoice(ModelChoice):
 
 
 def announce(model: str) -> None:
+    """Say that a model is being loaded, and keep its libraries from saying more."""
     environment.quieten_model_libraries()
     if sys.stderr.isatty():
         output.note(f"Loading {model}")

@@ -19,7 +19,7 @@ _MOST_COMPLETED = 1000
 
 
 def tags(incomplete: str) -> list[str]:
-    """For shell completion, which must never print an error."""
+    """List tags for shell completion, which must never print an error."""
     namespace, slash, _ = incomplete.rpartition("/")
     with suppress(KvgraftError), kvgraft.connect(namespace=namespace or None) as registry:
         rows = islice(registry.artifacts(), _MOST_COMPLETED)
@@ -55,25 +55,41 @@ Encoding = Annotated[str | None, Option(help="The files' encoding, if not UTF-8 
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer the fields of a command's dataclass parameters, so that shared options are written once."""
-    own = inspect.signature(command).parameters
-    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
-    members = {name: inspect.signature(group).parameters for name, group in groups.items()}  # type: ignore[arg-type]
+    """Show typer each field of a command's dataclass parameters as an option of its own.
+
+    So options that several commands share are written once.
+    """
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: parameter.annotation
+        for name, parameter in parameters.items()
+        if is_dataclass(parameter.annotation)
+    }
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        made = {name: group(**{f: given.pop(f) for f in members[name]}) for name, group in groups.items()}  # type: ignore[operator]
-        command(**given, **made)
+        built = {}
+        for name, group in groups.items():
+            built[name] = group(**{member: given.pop(member) for member in members[name]})
+        command(**given, **built)
 
-    flat = [p for name, p in own.items() if name not in groups]
-    flat += [p for group in members.values() for p in group.values()]
-    run.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
-    run.__annotations__ = {p.name: p.annotation for p in flat}
+    flat = [parameter for name, parameter in parameters.items() if name not in groups]
+    for group_members in members.values():
+        flat.extend(group_members.values())
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat]
+    run.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     return run
 
 
+def split_commas(given: list[str] | None) -> list[str]:
+    """Return each value of a repeated option. Its variable lists them with commas."""
+    return [value for values in given or () for value in values.split(",")]
+
+
 def moment(given: str, flag: str) -> datetime:
-    """An ISO 8601 date or time, in UTC unless it says otherwise, or an age such as 7d."""
+    """Parse an ISO 8601 date or time, in UTC unless it says otherwise, or an age such as 7d."""
     with suppress(InvalidInput):
         return datetime.now(UTC) - units.duration(given, flag)
     try:

@@ -14,8 +14,8 @@ from typer import Argument, Option
 import kvgraft
 from kvgraft import InvalidInput, KvgraftError
 from kvgraft_cli.common import model_options, options, output
-from kvgraft_cli.library import asking
-from kvgraft_cli.library.opening import Checks, File, Limits, Name, Which, opened
+from kvgraft_cli.library import asking, receipts
+from kvgraft_cli.library.opening import Checks, File, LibraryChoice, Limits, Name, opened
 from kvgraft_worker.library import Indexed, Library, Outcome
 
 app = typer.Typer(no_args_is_help=True, help="Verified solutions, and corpora far past the context window.")
@@ -24,42 +24,49 @@ _BUDGET = inspect.signature(Library.solve).parameters["budget"].default
 _PAGE_SIZE = inspect.signature(Library.index).parameters["page_size"].default
 
 
-def _teller(as_json: bool) -> Callable[[Outcome], None]:
-    def tell(outcome: Outcome) -> None:
-        if not as_json and (not outcome.ok or sys.stderr.isatty()):
-            where = f"line {outcome.line}" if outcome.line else f"entry {outcome.entry}"
-            output.note(f"{where}: {outcome.status}" + (f": {outcome.reason}" if outcome.reason else ""))
+def _outcome_printer(as_json: bool) -> Callable[[Outcome], None]:
+    """Make the callback that prints each failure as it happens and, on a terminal, each success."""
 
-    return tell
+    def print_outcome(outcome: Outcome) -> None:
+        if as_json or (outcome.ok and not sys.stderr.isatty()):
+            return
+        where = f"line {outcome.line}" if outcome.line else f"entry {outcome.entry}"
+        reason = f": {outcome.reason}" if outcome.reason else ""
+        output.note(f"{where}: {outcome.status}{reason}")
+
+    return print_outcome
 
 
 def _finish(
     outcomes: Sequence[Outcome], as_json: bool, pages: Indexed | None = None, remark: str = ""
 ) -> None:
-    counts, spent = Counter(outcome.status for outcome in outcomes), sum(o.decode_tokens for o in outcomes)
-    said = ", ".join(f"{count:,} {status}" for status, count in counts.items()) or "none"
-    text = f"Entries: {said}" + (f", with {output.counted(spent, 'decode token')}" if spent else "") + remark
+    """Print a summary, and fail the command if any entry failed."""
+    counts = Counter(outcome.status for outcome in outcomes)
     facts = {"counts": counts, "entries": [asdict(outcome) for outcome in outcomes]}
-    output.report(
-        as_json, facts | (asdict(pages) if pages else {}), text + (f"\n{_pages(pages)}" if pages else "")
-    )
+    said = ", ".join(f"{count:,} {status}" for status, count in counts.items()) or "none"
+    if decoded := sum(outcome.decode_tokens for outcome in outcomes):
+        said += f", with {output.counted(decoded, 'decode token')}"
+    text = f"Entries: {said}{remark}"
+    if pages:
+        facts |= asdict(pages)
+        text += f"\n{_describe_pages(pages)}"
+    output.report(as_json, facts, text)
     if not all(outcome.ok for outcome in outcomes):
         raise typer.Exit(KvgraftError.exit_code)
 
 
-def _pages(done: Indexed) -> str:
-    held = f"{output.counted(done.pages, 'page')} in {output.counted(done.files, 'file')}"
+def _describe_pages(done: Indexed) -> str:
     lines = [f"Removed {name}, which is gone" for name in done.removed]
-    return "\n".join(
-        [*lines, f"{held}: {done.pages_computed:,} computed, of {done.tokens_computed:,} tokens"]
-    )
+    held = f"{output.counted(done.pages, 'page')} in {output.counted(done.files, 'file')}"
+    lines.append(f"{held}: {done.pages_computed:,} computed, of {done.tokens_computed:,} tokens")
+    return "\n".join(lines)
 
 
 @app.command()
 @options.grouped
 def add(
     file: File,
-    which: Which,
+    which: LibraryChoice,
     choice: model_options.ModelChoice,
     limits: Limits,
     checks: Checks,
@@ -68,14 +75,14 @@ def add(
 ) -> None:
     """Run each entry's program, and deposit those that give their answer."""
     with opened(which, choice, limits, checks) as library:
-        _finish(library.add(file, encoding=encoding, on_outcome=_teller(as_json)), as_json)
+        _finish(library.add(file, encoding=encoding, on_outcome=_outcome_printer(as_json)), as_json)
 
 
 @app.command()
 @options.grouped
 def solve(
     file: File,
-    which: Which,
+    which: LibraryChoice,
     choice: model_options.ModelChoice,
     limits: Limits,
     checks: Checks,
@@ -89,13 +96,16 @@ def solve(
 ) -> None:
     """Have a model write the missing programs, and deposit those that verify."""
     with opened(which, choice, limits, checks) as library, kvgraft.connect() as registry:
-        writer = (
-            partial(replace(choice, model=teacher, revision=None, adapter=None).load, registry)
-            if teacher
-            else None
-        )
+        load_teacher = None
+        if teacher:
+            load_teacher = partial(replace(choice, model=teacher, revision=None, adapter=None).load, registry)
         outcomes = library.solve(
-            file, teacher=writer, budget=budget, seed=seed, encoding=encoding, on_outcome=_teller(as_json)
+            file,
+            teacher=load_teacher,
+            budget=budget,
+            seed=seed,
+            encoding=encoding,
+            on_outcome=_outcome_printer(as_json),
         )
     _finish(outcomes, as_json)
 
@@ -110,16 +120,16 @@ def recheck(
     as_json: options.Json = False,
 ) -> None:
     """Run the verifiers again, and withdraw the entries that fail. It needs no model."""
-    with opened(Which(name), None, limits, checks) as library:
-        outcomes = library.recheck(dry_run=dry_run, on_outcome=_teller(as_json))
-    _finish(outcomes, as_json, remark=" (a dry run: nothing was changed)" * dry_run)
+    with opened(LibraryChoice(name), None, limits, checks) as library:
+        outcomes = library.recheck(dry_run=dry_run, on_outcome=_outcome_printer(as_json))
+    _finish(outcomes, as_json, remark=" (a dry run: nothing was changed)" if dry_run else "")
 
 
 @app.command()
 @options.grouped
 def index(
     paths: Annotated[list[str], Argument(metavar="PATH…", help="Text, PDF, HTML or Word files, or folders.")],
-    which: Which,
+    which: LibraryChoice,
     choice: model_options.ModelChoice,
     page_size: Annotated[int, Option(help="The most characters in a page.")] = _PAGE_SIZE,
     encoding: options.Encoding = None,
@@ -130,7 +140,7 @@ def index(
         done = library.index(*paths, page_size=page_size, encoding=encoding, progress=progress)
     for refusal in done.erased:
         output.note(f"error: {refusal}")
-    output.report(as_json, asdict(done), _pages(done))
+    output.report(as_json, asdict(done), _describe_pages(done))
     if done.erased:
         raise typer.Exit(KvgraftError.exit_code)
 
@@ -138,7 +148,7 @@ def index(
 @app.command()
 @options.grouped
 def deposit(
-    which: Which,
+    which: LibraryChoice,
     choice: model_options.ModelChoice,
     limits: Limits,
     checks: Checks,
@@ -146,42 +156,49 @@ def deposit(
 ) -> None:
     """Deposit every entry and page for this machine's fingerprint."""
     with opened(which, choice, limits, checks) as library, output.progress("Depositing") as progress:
-        outcomes, pages = library.deposit(on_outcome=_teller(as_json), progress=progress)
+        outcomes, pages = library.deposit(on_outcome=_outcome_printer(as_json), progress=progress)
     _finish(outcomes, as_json, pages)
 
 
-for _command in (asking.ask, asking.correct):
-    app.command()(_command)
+app.command()(asking.ask)
+app.command()(asking.correct)
 app.command("eval")(asking.evaluate)
-app.command()(asking.check)
+app.command()(receipts.check)
 
 
 @app.command()
 def ls(name: Name = "default", as_json: options.Json = False) -> None:
     """List a library's entries and files."""
-    with opened(Which(name)) as library:
+    with opened(LibraryChoice(name)) as library:
         held, indexed = library.contents()
     entries = [
         {
-            "id": e.id,
-            **asdict(e.problem),
-            "transfers": e.transfers,
-            "verifiers": e.verifiers,
-            "author": e.author,
+            "id": entry.id,
+            **asdict(entry.problem),
+            "transfers": entry.transfers,
+            "verifiers": entry.verifiers,
+            "author": entry.author,
         }
-        for e in held
+        for entry in held
     ]
     files = [asdict(file) for file in indexed]
-    rows = [
-        (e.id, "yes" if e.transfers else "no", str(e.problem.answer)[:24], e.problem.question[:80])
-        for e in held
-    ]
-    tables: list[list[Sequence[object]]] = [
-        [("ENTRY", "TRANSFERS", "ANSWER", "QUESTION"), *rows],
-        [("FILE", "PAGES"), *((f["name"], f["pages"]) for f in files)],
-    ]
-    text = "\n\n".join(output.table(table) for table in tables if len(table) > 1)
-    output.report(as_json, {"entries": entries, "files": files}, text or "The library is empty.")
+    tables = []
+    if held:
+        rows = [
+            (
+                entry.id,
+                "yes" if entry.transfers else "no",
+                str(entry.problem.answer)[:24],
+                entry.problem.question[:80],
+            )
+            for entry in held
+        ]
+        tables.append(output.table([("ENTRY", "TRANSFERS", "ANSWER", "QUESTION"), *rows]))
+    if files:
+        tables.append(output.table([("FILE", "PAGES"), *((file["name"], file["pages"]) for file in files)]))
+    output.report(
+        as_json, {"entries": entries, "files": files}, "\n\n".join(tables) or "The library is empty."
+    )
 
 
 @app.command()
@@ -196,8 +213,10 @@ def rm(
     """Remove entries or files, or the whole library."""
     if bool(names) == everything:
         raise InvalidInput("name entries or files, or give --all")
-    with opened(Which(name)) as library:
-        library.remove(*names) if names else library.destroy()
-    output.report(
-        as_json, {"removed": names or [name]}, f"Removed {', '.join(names or [f'the library {name}'])}"
-    )
+    with opened(LibraryChoice(name)) as library:
+        if names:
+            library.remove(*names)
+        else:
+            library.destroy()
+    removed = ", ".join(names) if names else f"the library {name}"
+    output.report(as_json, {"removed": names or [name]}, f"Removed {removed}")

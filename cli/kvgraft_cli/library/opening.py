@@ -24,7 +24,9 @@ Reply = Annotated[int, Option(min=1, help="The longest reply of the plain model,
 
 
 @dataclass(frozen=True, slots=True)
-class Which:
+class LibraryChoice:
+    """The options that choose a library."""
+
     library: Name = "default"
     embedder: Annotated[
         str | None,
@@ -34,6 +36,8 @@ class Which:
 
 @dataclass(frozen=True, slots=True)
 class Readers:
+    """The options that choose the small models which match questions and rank pages."""
+
     judge: Annotated[
         str | None, Option(metavar="MODEL", help="The entailment model that matches by meaning.")
     ] = None
@@ -44,6 +48,8 @@ class Readers:
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """The options that limit an entry's program."""
+
     time_limit: Annotated[float, Option(help="Seconds for each run.", rich_help_panel=_PROGRAMS)] = 10
     memory_limit: Annotated[str, Option(help="Memory for each run.", rich_help_panel=_PROGRAMS)] = "1GiB"
     no_sandbox: Annotated[
@@ -57,6 +63,8 @@ class Limits:
 
 @dataclass(frozen=True, slots=True)
 class Checks:
+    """The options that add verifiers, which an entry's program must pass."""
+
     verifier: Annotated[
         list[str] | None,
         Option(metavar="MODULE:NAME", help="A verifier of your own.", rich_help_panel=_PROGRAMS),
@@ -71,11 +79,14 @@ class Checks:
     def verifiers(self) -> list[Verifier]:
         if self.test_folder and self.test_command is None:
             raise InvalidInput("--test-folder goes with --test-command")
-        command = [] if self.test_command is None else [CommandVerifier(self.test_command, self.test_folder)]
-        return [*map(_imported, self.verifier or ()), *command]
+        verifiers = [_import_verifier(path) for path in self.verifier or ()]
+        if self.test_command is not None:
+            verifiers.append(CommandVerifier(self.test_command, self.test_folder))
+        return verifiers
 
 
-def _imported(path: str) -> Any:
+def _import_verifier(path: str) -> Any:
+    """Import MODULE:NAME, also from the current folder. A class is instantiated."""
     module, _, name = path.partition(":")
     sys.path.append(os.curdir)
     try:
@@ -89,12 +100,13 @@ def _imported(path: str) -> Any:
 
 @contextmanager
 def opened(
-    which: Which,
+    which: LibraryChoice,
     choice: model_options.ModelChoice | None = None,
     limits: Limits | None = None,
     checks: Checks | None = None,
     readers: Readers | None = None,
 ) -> Iterator[Library]:
+    """Open a library in the current registry. Its model is loaded only when it is needed."""
     with kvgraft.connect() as registry:
         yield Library(
             registry,

@@ -2,8 +2,10 @@
 
 import os
 import secrets
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -14,13 +16,13 @@ from kvgraft.base import documents, files, text
 from kvgraft_cli.common import inputs, model_options, options, output
 
 if TYPE_CHECKING:
-    from kvgraft_worker import Generation, Prompt
+    from kvgraft_worker import Generation, Prompt, Worker
 
 _SAMPLING = "Sampling"
 
 
 def _state_size(context: str, registry: kvgraft.Registry) -> int | None:
-    """The size of the artifact that `--context` names, or None if it names text to read."""
+    """Return the size of the artifact that `--context` names, or None if it names text to read."""
     if files.is_archive(context):
         return registry.inspect(context)[0].size
     # Unlike Path's, this answers False for a name that is too long.
@@ -62,6 +64,57 @@ def _comparison(reply: "Generation", fresh: "Generation") -> str:
     else:
         verdict = "The logits are byte-identical, but nothing was grafted."
     return f"\n{output.table(rows)}\n{verdict}"
+
+
+def _prompt(
+    worker: "Worker", read: list[documents.Document], question: str, raw: bool
+) -> "Prompt | list[str]":
+    """Make the prompt that `deposit` makes of these documents, with the question after it."""
+    if raw:
+        return [*documents.as_segments(read), question]
+    return worker.chat([*documents.as_messages(read), {"role": "user", "content": question}])
+
+
+def _stream(generate: Callable[..., "Generation"], as_json: bool, **settings: Any) -> "Generation":
+    """Generate a reply. A bar shows until its first piece, and without `as_json` each piece is printed."""
+    with closing(output.Bar("Reading the context")) as bar:
+
+        def show(piece: str) -> None:
+            bar.close()
+            output.say(piece, end="")
+
+        reply = generate(on_text=None if as_json else show, progress=bar, **settings)
+    if not as_json:
+        output.say()
+    return reply
+
+
+def _explain(reply: "Generation", worker: "Worker", prompt: "Prompt | list[str] | None") -> dict[str, Any]:
+    """Say what was grafted, and why no more was. Returns what that adds to the JSON."""
+    output.note(f"Grafted from {reply.artifact}" if reply.artifact else "Nothing was grafted")
+    if reply.miss_reason:
+        output.note(f"Why: {reply.miss_reason}")
+    elif prompt is not None and (departure := worker.find_departure(prompt)):
+        output.note(f"The prompt leaves the stored one {departure}")
+        return {"departure": asdict(departure)}
+    return {}
+
+
+def _check(
+    generate: Callable[..., "Generation"], reply: "Generation", facts: dict[str, Any], as_json: bool
+) -> None:
+    """Compute the prompt fresh, print the comparison, and fail if the logits differ."""
+    with output.progress("Computing it fresh") as progress:
+        fresh = generate(fresh=True, max_new_tokens=0, progress=progress)
+    is_equal = fresh.logits_sha256 == reply.logits_sha256
+    check = {
+        "equal": is_equal,
+        "logits_sha256": fresh.logits_sha256,
+        "seconds_to_first_token": round(fresh.seconds, 4),
+    }
+    output.report(as_json, facts | {"check": check}, _comparison(reply, fresh))
+    if not is_equal:
+        raise IntegrityError(f"the graft of {reply.artifact} does not give the logits of a fresh computation")
 
 
 @options.grouped
@@ -108,56 +161,28 @@ def ask(
         read = inputs.read([context], encoding) if size is None else None
         worker = choice.load(registry, reserve=size or 0)
 
-        prompt: Prompt | list[str] | None = None
-        if read is not None:
-            turn = {"role": "user", "content": question}
-            prompt = (
-                [*documents.as_segments(read), question]
-                if raw
-                else worker.chat([*documents.as_messages(read), turn])
-            )
+        prompt = None if read is None else _prompt(worker, read, question, raw)
+        generate: Callable[..., Generation]
+        if prompt is None:
+            generate = partial(worker.ask, question, context)
+        else:
+            generate = partial(worker.generate, prompt)
+        if seed is None:
+            seed = secrets.randbits(32)
 
-        def run(**how: Any) -> "Generation":
-            return worker.ask(question, context, **how) if prompt is None else worker.generate(prompt, **how)
-
-        seed = secrets.randbits(32) if seed is None else seed
-        with closing(output.Bar("Reading the context")) as bar:
-
-            def show(piece: str) -> None:
-                bar.close()
-                output.say(piece, end="")
-
-            sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-            on_text = None if as_json else show
-            reply = run(fresh=fresh, max_new_tokens=max_new_tokens, on_text=on_text, progress=bar, **sampling)
-        if not as_json:
-            output.say()
-        facts = _facts(reply) | ({"seed": seed} if temperature else {})
+        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        reply = _stream(generate, as_json, fresh=fresh, max_new_tokens=max_new_tokens, **sampling)
+        facts = _facts(reply)
+        if temperature:
+            facts["seed"] = seed
         if explain:
-            output.note(f"Grafted from {reply.artifact}" if reply.artifact else "Nothing was grafted")
-            if reply.miss_reason:
-                output.note(f"Why: {reply.miss_reason}")
-            elif prompt is not None and (departure := worker.find_departure(prompt)):
-                output.note(f"The prompt leaves the stored one {departure}")
-                facts["departure"] = asdict(departure)
-        if not check:
-            if as_json:
-                output.emit_json(facts)
-            else:
-                hint = "" if reply.grafted or explain or fresh else " (--explain says why)"
-                counts = (
-                    f"{output.counted(reply.grafted, 'token')} grafted{hint}, {reply.computed:,} computed"
-                )
-                output.note(f"{counts}; first token in {reply.seconds:.3f} s")
-            return
-        with output.progress("Computing it fresh") as progress:
-            again = run(fresh=True, max_new_tokens=0, progress=progress)
+            facts |= _explain(reply, worker, prompt)
 
-    facts["check"] = {
-        "equal": again.logits_sha256 == reply.logits_sha256,
-        "logits_sha256": again.logits_sha256,
-        "seconds_to_first_token": round(again.seconds, 4),
-    }
-    output.report(as_json, facts, _comparison(reply, again))
-    if again.logits_sha256 != reply.logits_sha256:
-        raise IntegrityError(f"the graft of {reply.artifact} does not give the logits of a fresh computation")
+        if check:
+            _check(generate, reply, facts, as_json)
+        elif as_json:
+            output.emit_json(facts)
+        else:
+            hint = "" if reply.grafted or explain or fresh else " (--explain says why)"
+            counts = f"{output.counted(reply.grafted, 'token')} grafted{hint}, {reply.computed:,} computed"
+            output.note(f"{counts}; first token in {reply.seconds:.3f} s")

@@ -49,11 +49,12 @@ def bench(
         raise InvalidInput(
             "--random-weights loads no tokenizer: give a length with --tokens, not a --document"
         )
-    text = (
-        demo.handbook()
-        if document is None
-        else "".join(documents.as_segments(inputs.read([document], encoding)))
-    )
+    if random_weights:
+        text = None
+    elif document is None:
+        text = demo.handbook()
+    else:
+        text = "".join(documents.as_segments(inputs.read([document], encoding)))
     with (
         tempfile.TemporaryDirectory(prefix="kvgraft-bench-") as home,
         kvgraft.connect(Path(home, "registry"), home=home) as registry,
@@ -64,9 +65,7 @@ def bench(
         else:
             worker = choice.load(registry)
         with output.progress("Measuring") as progress:
-            facts = measure.first_token(
-                worker, None if random_weights else text, tokens, rounds, progress, whole=bool(document)
-            )
+            facts = measure.first_token(worker, text, tokens, rounds, progress, whole=bool(document))
 
     rows = [("", "first token", "lowest to highest", "fresh / this")]
     for name, row in facts["rows"].items():

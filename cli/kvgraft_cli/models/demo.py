@@ -33,14 +33,17 @@ def demo(model: model_options.Model = MODEL, as_json: options.Json = False) -> N
         for command in commands:
             output.note(f"\n$ kvgraft {shlex.join(command)}")
             words = [str(document) if word == document.name else word for word in command]
+            if as_json:
+                words.append("--json")
             done = subprocess.run(
-                [sys.executable, "-m", "kvgraft_cli", *words, *["--json"] * as_json],
+                [sys.executable, "-m", "kvgraft_cli", *words],
                 env=environment.with_only_this_home(str(Path(folder, "home"))),
                 stdout=subprocess.PIPE if as_json else None,
                 check=False,
             )
             if done.returncode:
                 raise typer.Exit(done.returncode)
-            results[command[0]] = json.loads(done.stdout) if as_json else None
+            if as_json:
+                results[command[0]] = json.loads(done.stdout)
     if as_json:
         output.emit_json(results)

@@ -16,11 +16,12 @@ from kvgraft_cli.models import shards
 
 
 def _warn_of_other_prompts(registry: kvgraft.Registry, tag: str, artifact: kvgraft.Artifact) -> None:
+    """Warn if the tag gives machines with other fingerprints another prompt than this artifact's."""
     for other in registry.inspect(tag):
         if other.prompt_digest not in (None, artifact.prompt_digest):
             machine = other.fingerprint.digest.hex[:12]
-            output.note(
-                f"warning: {tag} still holds another prompt for the fingerprint {machine}: "
+            output.warn(
+                f"{tag} still holds another prompt for the fingerprint {machine}: "
                 f"deposit it there too, or run `kvgraft rm {tag} --fingerprint {machine}`"
             )
 
@@ -70,7 +71,7 @@ def deposit(
     given = [bool(files), request is not None, bool(origins)]
     if not any(given) and not sys.stdin.isatty():
         files = [documents.STANDARD_INPUT]
-    elif sum(given) != 1:
+    elif given.count(True) != 1:
         raise InvalidInput("give one of: files, --request FILE, or --from REF")
     if raw and not files:
         raise InvalidInput("--raw goes with files, not with --request or --from")
@@ -87,7 +88,8 @@ def deposit(
         read = inputs.read([request] if request is not None else files or [], encoding)
         chat = inputs.parse_request(read[0]) if request else {"messages": documents.as_messages(read)}
 
-        worker, done = choice.load(registry), []
+        worker = choice.load(registry)
+        done = []
         for origin in origins or [""]:
             started = time.perf_counter()
             with output.progress("Depositing") as progress:
@@ -99,16 +101,21 @@ def deposit(
             seconds = time.perf_counter() - started
             if tag is not None:
                 _warn_of_other_prompts(registry, tag, artifact)
-            done.append(_reported(artifact, tag or origin, seconds, as_json))
+            if not as_json:
+                output.say(_describe(artifact, tag or origin, seconds))
+            done.append(_facts(artifact, seconds))
     if as_json:
-        output.emit_json(done[0] | ({"artifacts": done} if len(done) > 1 else {}))
+        output.emit_json(done[0] | {"artifacts": done} if len(done) > 1 else done[0])
 
 
-def _reported(artifact: kvgraft.Artifact, name: str, seconds: float, as_json: bool) -> dict[str, Any]:
-    tokens, size = output.counted(artifact.tokens, "token"), units.spell_size(artifact.size)
-    if not as_json:
-        summary = f"{tokens}, {size} of state, in {seconds:.1f} s"
-        output.say(f"Deposited {f'{name}: ' if name else ''}{summary}\n{artifact.digest}")
+def _describe(artifact: kvgraft.Artifact, name: str, seconds: float) -> str:
+    label = f"{name}: " if name else ""
+    tokens = output.counted(artifact.tokens, "token")
+    size = units.spell_size(artifact.size)
+    return f"Deposited {label}{tokens}, {size} of state, in {seconds:.1f} s\n{artifact.digest}"
+
+
+def _facts(artifact: kvgraft.Artifact, seconds: float) -> dict[str, Any]:
     return {
         "digest": artifact.digest,
         "tokens": artifact.tokens,

@@ -82,7 +82,7 @@ def serve_model(
         )
     if verified_only and match_by_meaning:
         raise kvgraft.InvalidInput("a match by meaning is never verified: drop one of those two flags")
-    system_prompts = [text.decode(text.read_file(path), str(path)) for path in allow_system_prompt or ()]
+    system_prompts = [text.read(path) for path in allow_system_prompt or ()]
     names = served_name or list(dict.fromkeys(filter(None, [choice.model, Path(choice.model).name])))
     body_seconds = units.duration(body_timeout, "--body-timeout").total_seconds()
     if not body_seconds:
@@ -90,7 +90,7 @@ def serve_model(
     settings = app.Settings(
         names, api_key and api_key.strip(), units.size(max_body, "--max-body"), body_seconds
     )
-    seconds = int(units.duration(drain, "--drain").total_seconds())
+    drain_seconds = int(units.duration(drain, "--drain").total_seconds())
     policy = server.Policy(learn_tokens, learn_requests) if learn else None
     with server.bind(listen, settings.api_key) as bound, kvgraft.connect(namespace=namespace) as registry:
         served = server.ModelServer(
@@ -105,7 +105,7 @@ def serve_model(
             match_by_meaning=match_by_meaning,
             system_prompts=system_prompts,
             most_waiting=max_queue,
-            drain_seconds=seconds,
+            drain_seconds=drain_seconds,
         )
         with served.stopping_on_signals():
             facts = {"model": names[0], "url": served.url}

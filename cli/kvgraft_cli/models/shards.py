@@ -18,21 +18,22 @@ if TYPE_CHECKING:
 
 
 def parse(given: str) -> tuple[int, int]:
+    """Parse --shard into the share's number and the number of shares."""
     found = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([0-9]{1,6})\s*", given)
     if not found or int(found[1]) >= int(found[2]):
         raise InvalidInput(f"--shard is I/N with I from 0 to N-1, such as 0/4, not {given!r:.40}")
     return int(found[1]), int(found[2])
 
 
-def _tell(outcome: "CorpusOutcome") -> None:
+def _print_outcome(outcome: "CorpusOutcome") -> None:
     detail = outcome.reason or outcome.digest or outcome.tag
     output.note(f"{outcome.file or outcome.tag}: {outcome.status}: {detail}")
 
 
 def run(work: Callable[..., list["CorpusOutcome"]], noun: str, as_json: bool) -> None:
-    """What cannot be deposited does not hold up the rest, and fails the command at the end."""
+    """Do a share of the work, and print its outcomes. A failure fails the command only at the end."""
     with output.progress("Depositing") as progress:
-        outcomes = work(on_outcome=_tell, progress=progress)
+        outcomes = work(on_outcome=_print_outcome, progress=progress)
     rows = [
         {name: value for name, value in asdict(each).items() if value or (name == "tag" and each.digest)}
         for each in outcomes
@@ -61,5 +62,6 @@ def rebuild(
     with kvgraft.connect(namespace=namespace) as registry:
         if not any(row.tags for row in registry.artifacts(pattern)):
             raise NotFound(f"no tag matches {pattern}: see `kvgraft ls`")
+        # A pattern is no valid tag, so any name in its namespace stands for it.
         registry.require_write(f"{pattern.partition('/')[0]}/any" if "/" in pattern else None)
         run(partial(rebuild_tags, choice.load(registry), pattern, shard=share), "tag", as_json)

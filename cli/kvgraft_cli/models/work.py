@@ -1,7 +1,6 @@
 """The command `work`."""
 
 import json
-import signal
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,19 +8,17 @@ from typer import Option
 
 import kvgraft
 from kvgraft.base import units
-from kvgraft_cli.common import model_options, options, output
+from kvgraft_cli.common import following, model_options, options, output
 
 if TYPE_CHECKING:
     from kvgraft_worker import Worker
 
-_IDLE_SECONDS, _OUTAGE_SECONDS = 1, 5
-
-
-def _stop(*_: object) -> None:
-    raise SystemExit(0)
+_IDLE_SECONDS = 1
+_OUTAGE_SECONDS = 5
 
 
 def _deposit_one(worker: "Worker", as_json: bool) -> bool:
+    """Deposit the next wanted prefix. Returns False if there was none."""
     started = time.perf_counter()
     if (artifact := worker.deposit_wanted()) is None:
         return False
@@ -44,21 +41,17 @@ def work(
         registry.require_write()
         if not registry.namespaces.learning().enabled:
             name = registry.namespace
-            output.note(f"warning: learning is off until an admin runs `kvgraft namespace learn {name}`")
+            output.warn(f"learning is off until an admin runs `kvgraft namespace learn {name}`")
         worker = choice.load(registry)
         output.note(f"Working in {registry.namespace} for the fingerprint {worker.fingerprint.digest:.19}")
-        before = signal.signal(signal.SIGTERM, _stop)  # The prefix in hand goes back to the queue.
-        try:
-            while True:
-                try:
-                    if not _deposit_one(worker, as_json):
-                        if once:
-                            return
-                        time.sleep(_IDLE_SECONDS)
-                except kvgraft.Unreachable as error:
-                    if once:
-                        raise
-                    output.note(f"warning: {error}")
-                    time.sleep(_OUTAGE_SECONDS)
-        finally:
-            signal.signal(signal.SIGTERM, before)
+
+        def empty_the_queue() -> float:
+            while _deposit_one(worker, as_json):
+                pass
+            return _IDLE_SECONDS
+
+        with following.exiting_on_sigterm():  # The prefix in hand goes back to the queue.
+            if once:
+                empty_the_queue()
+            else:
+                following.forever(empty_the_queue, outage_pause=_OUTAGE_SECONDS)

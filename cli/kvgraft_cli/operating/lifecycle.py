@@ -17,14 +17,14 @@ def _age(time: datetime) -> str:
     return f"{output.counted(max((datetime.now(UTC) - time).days, 0), 'day')} ago"
 
 
-def _row(removal: Removal, said: Mapping[str, str]) -> tuple[str, ...]:
+def _row(removal: Removal, rule_texts: Mapping[str, str]) -> tuple[str, ...]:
     return (
         f"{removal.namespace}/{removal.digest}",
         ", ".join(removal.tags or (f"(once {name})" for name in removal.names)) or "-",
         _age(removal.created_at),
         _age(removal.used_at),
         units.spell_size(removal.size),
-        " and ".join(said.get(rule, "learned, and unused") for rule in removal.rules),
+        " and ".join(rule_texts.get(rule, "learned, and unused") for rule in removal.rules),
     )
 
 
@@ -67,12 +67,16 @@ def gc(
         )
     verb = "Would remove" if dry_run else "Removed"
     counts = [output.counted(done.artifacts, "artifact"), output.counted(done.chunks, "chunk")]
-    counts += [output.counted(done.orphans, "orphan")] * sweep
+    if sweep:
+        counts.append(output.counted(done.orphans, "orphan"))
     lines = []
     if done.removals:
-        said = {"keep-last": f"not among the last {keep_last}", "unused-for": f"unused for {unused_for}"}
+        rule_texts = {
+            "keep-last": f"not among the last {keep_last}",
+            "unused-for": f"unused for {unused_for}",
+        }
         header = ("ARTIFACT", "TAGS", "CREATED", "LAST USED", "SIZE", "RULE")
-        lines = [output.table([header, *(_row(removal, said) for removal in done.removals)])]
+        lines.append(output.table([header, *(_row(removal, rule_texts) for removal in done.removals)]))
     freed = units.spell_size(done.chunk_bytes + done.orphan_bytes)
     lines.append(f"{verb} {', '.join(counts)}: {freed} of {registry.address}")
     output.report(as_json, asdict(done) | {"dry_run": dry_run}, "\n".join(lines))
@@ -88,10 +92,8 @@ def quota(
         if size is not None:
             registry.quotas.set(None if size == "none" else units.size(size, "the quota"))
         usage = registry.quotas.get()
-    name, limit, facts = usage.namespace, usage.quota_bytes, asdict(usage)
-    against = "with no quota" if limit is None else f"of {units.spell_size(limit)}"
+    stored = units.spell_size(usage.stored_bytes)
+    against = "with no quota" if usage.quota_bytes is None else f"of {units.spell_size(usage.quota_bytes)}"
     output.report(
-        as_json,
-        facts,
-        f"{name} stores {units.spell_size(usage.stored_bytes)} {against} in {registry.address}",
+        as_json, asdict(usage), f"{usage.namespace} stores {stored} {against} in {registry.address}"
     )

@@ -20,16 +20,12 @@ Given = Annotated[
 ]
 
 
-def _each(given: list[str] | None) -> list[str]:
-    return [name for names in given or () for name in names.split(",")]
-
-
 @app.command()
 def ls(database: options.Database = None, given: Given = None, as_json: options.Json = False) -> None:
     """List the master keys that open a catalog."""
     from kvgraft_registry import startup
 
-    uses = startup.list_master_keys(database, _each(given))
+    uses = startup.list_master_keys(database, options.split_commas(given))
     rows = [(use.id, use.data_keys, "yes" if use.given else "no") for use in uses]
     table = output.table([("MASTER KEY", "DATA KEYS", "GIVEN"), *rows])
     output.report(as_json, [asdict(use) for use in uses], table)
@@ -45,5 +41,5 @@ def retire(
     """Stop a master key from opening a catalog. It needs the key that stays, and checks that first."""
     from kvgraft_registry import startup
 
-    retired = startup.retire_master_key(database, _each(given), key)
+    retired = startup.retire_master_key(database, options.split_commas(given), key)
     output.report(as_json, {"retired": retired}, f"Retired the master key {retired}")

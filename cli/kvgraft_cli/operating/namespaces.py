@@ -24,19 +24,20 @@ def ls(as_json: options.Json = False) -> None:
         found = [registry.quotas.get(name) for name in registry.namespaces.list()]
     rows = [("NAMESPACE", "STORED", "QUOTA", "FULL")]
     for usage in found:
-        stored, quota = usage.stored_bytes, usage.quota_bytes
-        limit = (
-            ("-", "-")
-            if quota is None
-            else (units.spell_size(quota), f"{stored / quota if quota else 1:.0%}")
-        )
-        rows.append((usage.namespace, units.spell_size(stored), *limit))
+        stored = units.spell_size(usage.stored_bytes)
+        if usage.quota_bytes is None:
+            rows.append((usage.namespace, stored, "-", "-"))
+        else:
+            share = usage.stored_bytes / usage.quota_bytes if usage.quota_bytes else 1
+            rows.append((usage.namespace, stored, units.spell_size(usage.quota_bytes), f"{share:.0%}"))
     output.report(as_json, [asdict(usage) for usage in found], output.table(rows))
 
 
 def _state(now: Encryption) -> str:
-    left = f", with {output.counted(now.chunks_left, 'chunk')} to convert" * now.converting
-    return f"encrypted under key {now.key_version}{left}" if now.enabled else "not encrypted"
+    if not now.enabled:
+        return "not encrypted"
+    left = f", with {output.counted(now.chunks_left, 'chunk')} to convert" if now.converting else ""
+    return f"encrypted under key {now.key_version}{left}"
 
 
 @app.command()
@@ -75,7 +76,7 @@ def destroy(
     with kvgraft.connect(namespace=name) as registry:
         lost = registry.namespaces.destroy(name, dry_run=True)
         what = f"{output.counted(lost.artifacts, 'artifact')} ({units.spell_size(lost.stored_bytes)})"
-        some = ": " * bool(lost.tags) + ", ".join(lost.tags[:10]) + ", …" * (len(lost.tags) > 10)
+        some = f": {output.first_few(lost.tags, 10)}" if lost.tags else ""
         said = f"{name} would lose {what} and {output.counted(len(lost.tags), 'tag')}{some}"
         if not dry_run:
             output.note(said)

@@ -11,15 +11,18 @@ from kvgraft.base import units
 from kvgraft_cli.common import options, output
 from kvgraft_registry.base.settings import Deployment, S3Options, Settings
 
+_WEEK_SECONDS = 7 * 86_400
+
 
 def _option(name: str, about: str, panel: str | None = None, **more: Any) -> Any:
+    """Make an option that a variable can stand for: KVGRAFT_TLS_KEY for --tls-key."""
     variable = "KVGRAFT_" + name.upper().replace("-", "_")
     return Option(f"--{name}", envvar=variable, help=about, rich_help_panel=panel, **more)
 
 
 def _seconds(given: str, flag: str, least: int = 1) -> float:
     seconds = units.duration(given, flag).total_seconds()
-    if not least <= seconds <= 7 * 86_400:
+    if not least <= seconds <= _WEEK_SECONDS:
         raise InvalidInput(f"{flag} must be from {least}s to 7d")
     return seconds
 
@@ -103,8 +106,8 @@ def serve(
         reads_seconds=units.duration(keep_reads, "--keep-reads").total_seconds(),
         authenticate=not no_auth,
         oidc=oidc,
-        master_keys=tuple(name for given in master_keys or () for name in given.split(",")),
-        drain_seconds=_seconds(drain, "--drain", 0),
+        master_keys=tuple(options.split_commas(master_keys)),
+        drain_seconds=_seconds(drain, "--drain", least=0),
     )
     deployment = Deployment(
         listen=listen,
@@ -125,7 +128,9 @@ def serve(
     )
 
     def announce(facts: dict[str, str]) -> None:
-        said = "Serving {database} and {store} at {address}" + ", and the console at {web}" * bool(web)
+        said = "Serving {database} and {store} at {address}"
+        if web:
+            said += ", and the console at {web}"
         output.say(json.dumps(facts) if as_json else said.format(**facts))
 
     startup.serve(deployment, settings, announce)

@@ -14,6 +14,8 @@ from kvgraft_cli.common import options, output
 
 
 class By(StrEnum):
+    """The values of --by."""
+
     NAMESPACE = "namespace"
     ARTIFACT = "artifact"
     FINGERPRINT = "fingerprint"
@@ -66,13 +68,14 @@ def _summary(row: Stats) -> str:
 
 
 def _row(row: Stats) -> tuple[str, ...]:
-    counts = row.hits, sum(row.misses.values()), row.tokens_grafted
     return (
         row.namespace,
         " ".join([row.key[:19], *row.tags]),
         units.spell_share(_not_computed(row), row.prompt_tokens),
         units.spell_share(row.tokens_from_registry, row.prompt_tokens),
-        *(f"{count:,}" for count in counts),
+        f"{row.hits:,}",
+        f"{sum(row.misses.values()):,}",
+        f"{row.tokens_grafted:,}",
         _time(row.seconds_saved),
         f"{row.artifacts:,}",
         units.spell_size(row.size),

@@ -22,23 +22,23 @@ def wanted(
         if drop or drop_all:
             keys = registry.wanted.clear() if drop_all else [registry.wanted.drop(key) for key in drop or ()]
             return output.report(as_json, {"dropped": keys}, f"Dropped {len(keys):,} from the queue")
-        found, learning = registry.wanted.list(), registry.namespaces.learning()
-    rows = [
-        ("KEY", "TOKENS", "FINGERPRINT", "STATE", "POSTS", "SINCE", "FAILURE"),
-        *(
+        found = registry.wanted.list()
+        learning = registry.namespaces.learning()
+    if found:
+        rows = [
             (
-                w.key[:19],
-                f"{w.tokens:,}",
-                w.fingerprint[:19],
-                w.state,
-                w.posts,
-                output.when(w.created_at),
-                w.failure or "",
+                prefix.key[:19],
+                f"{prefix.tokens:,}",
+                prefix.fingerprint[:19],
+                prefix.state,
+                prefix.posts,
+                output.when(prefix.created_at),
+                prefix.failure or "",
             )
-            for w in found
-        ),
-    ]
-    empty = (
-        f"Nothing is wanted in {learning.namespace}, where learning is {'on' if learning.enabled else 'off'}."
-    )
-    output.report(as_json, [asdict(entry) for entry in found], output.table(rows) if found else empty)
+            for prefix in found
+        ]
+        text = output.table([("KEY", "TOKENS", "FINGERPRINT", "STATE", "POSTS", "SINCE", "FAILURE"), *rows])
+    else:
+        state = "on" if learning.enabled else "off"
+        text = f"Nothing is wanted in {learning.namespace}, where learning is {state}."
+    output.report(as_json, [asdict(prefix) for prefix in found], text)

@@ -10,9 +10,11 @@ def doctor(namespace: options.Namespace = None, as_json: options.Json = False) -
     """Check the disk, key, registry, token, bucket, log, trust and kernel, and say how to mend each."""
     checks = kvgraft.doctor(namespace=namespace)
     code = next((check.exit_code for check in checks if check.exit_code), 0)
-    rows = []
+    rows: list[tuple[str, str, str]] = []
     for check in checks:
-        rows += [(check.status, check.name, check.detail)] + [("", "", check.remedy)] * bool(check.remedy)
+        rows.append((check.status, check.name, check.detail))
+        if check.remedy:
+            rows.append(("", "", check.remedy))
     facts = [
         {"name": c.name, "status": c.status, "detail": c.detail, "remedy": c.remedy or None} for c in checks
     ]

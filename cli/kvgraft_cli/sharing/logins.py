@@ -18,7 +18,9 @@ Url = Annotated[str, Argument(metavar="URL", help="grpcs://host:port, or grpc://
 
 
 def _identity(registry: kvgraft.Registry) -> tuple[dict[str, Any], str]:
-    token, key = registry.tokens.current(), registry.keys.own().key
+    """Return who this machine is to a registry, as JSON and as text."""
+    token = registry.tokens.current()
+    key = registry.keys.own().key
     facts = {
         "registry": registry.address,
         "namespace": registry.namespace,
@@ -62,8 +64,9 @@ def login(
     """Check a token or sign in, use that registry from now on, and offer to trust its signers."""
     if (oidc and token_stdin) or (issuer and not oidc):
         raise InvalidInput("give either --token-stdin or --oidc; --issuer goes with --oidc")
+    token = _read_token() if token_stdin else ""
+    show = _show_code if oidc else None
     try:
-        token, show = _read_token() if token_stdin else "", _show_code if oidc else None
         registry = kvgraft.login(
             url, token=token, oidc=show, issuer=issuer, namespace=namespace, ca_cert=ca_cert
         )
@@ -73,7 +76,7 @@ def login(
         registry = kvgraft.login(url, token=_read_token(), namespace=namespace, ca_cert=ca_cert)
     with registry:
         facts, shown = _identity(registry)
-        if {"*", registry.namespace} & {*facts["grants"]}:
+        if "*" in facts["grants"] or registry.namespace in facts["grants"]:
             facts |= signers.offer_keys(registry, yes)
     output.report(as_json, facts, shown)
 

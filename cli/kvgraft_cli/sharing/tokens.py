@@ -18,6 +18,7 @@ app = Typer(help="Tokens for a shared registry.", no_args_is_help=True)
 
 
 def facts_of(token: Token) -> dict[str, Any]:
+    """Return a token's JSON, without its secret."""
     return {name: value for name, value in asdict(token).items() if name not in ("secret", "also_revoked")}
 
 
@@ -27,15 +28,22 @@ def rights_of(token: Token) -> str:
 
 
 def expiry_of(token: Token) -> str:
-    if token.revoked or (token.expires_at and token.expires_at < datetime.now(UTC)):
-        return "revoked" if token.revoked else "expired"
+    if token.revoked:
+        return "revoked"
+    if token.expires_at and token.expires_at < datetime.now(UTC):
+        return "expired"
     return output.when(token.expires_at) if token.expires_at else "never"
 
 
 @contextmanager
 def _opened(database: str | None) -> Iterator[kvgraft.Tokens]:
-    with kvgraft.connect() if database is None else kvgraft.Tokens.in_database(database) as opened:
-        yield opened.tokens if isinstance(opened, kvgraft.Registry) else opened
+    """Open the tokens of the current registry, or else those in a catalog's database."""
+    if database is None:
+        with kvgraft.connect() as registry:
+            yield registry.tokens
+    else:
+        with kvgraft.Tokens.in_database(database) as tokens:
+            yield tokens
 
 
 def _right(word: str) -> Any:
@@ -96,6 +104,6 @@ def revoke(
     """Revoke a token and those that it made, on every replica."""
     with _opened(database) as tokens:
         token = tokens.revoke(token_id, keep_made=keep_made)
-    more = f", and those that it made: {', '.join(token.also_revoked)}" * bool(token.also_revoked)
+    more = f", and those that it made: {', '.join(token.also_revoked)}" if token.also_revoked else ""
     facts = facts_of(token) | {"also_revoked": token.also_revoked}
     output.report(as_json, facts, f"Revoked the token {token.id} of {token.owner}{more}")

@@ -17,7 +17,8 @@ Namespaces = Annotated[
 ]
 
 
-def _each(namespaces: list[str] | None) -> Iterator[kvgraft.Registry]:
+def _connect_to_each(namespaces: list[str] | None) -> Iterator[kvgraft.Registry]:
+    """Yield a connection to each of these namespaces, or else to the default one."""
     for namespace in dict.fromkeys(namespaces or [""]):
         with kvgraft.connect(namespace=namespace or None) as registry:
             yield registry
@@ -26,14 +27,14 @@ def _each(namespaces: list[str] | None) -> Iterator[kvgraft.Registry]:
 def _show(found: Sequence[Delegation], as_json: bool) -> None:
     rows = [
         (
-            d.name,
-            d.key[:12],
-            d.namespace,
-            d.status,
-            output.when(d.expires_at),
-            d.root[:12] + " (trusted here)" * d.trusted,
+            delegation.name,
+            delegation.key[:12],
+            delegation.namespace,
+            delegation.status,
+            output.when(delegation.expires_at),
+            f"{delegation.root[:12]} (trusted here)" if delegation.trusted else delegation.root[:12],
         )
-        for d in found
+        for delegation in found
     ]
     header = ("NAME", "KEY", "NAMESPACE", "STATUS", "EXPIRES", "ROOT")
     output.report(as_json, [asdict(each) for each in found], output.table([header, *rows]))
@@ -49,8 +50,9 @@ def delegate(
     as_json: options.Json = False,
 ) -> None:
     """Vouch for a builder's key with this machine's. Readers who trust that as a root graft its work."""
-    lifetime, made = units.duration(expires, "--expires"), list[Delegation]()
-    for registry in _each(namespaces):
+    lifetime = units.duration(expires, "--expires")
+    made: list[Delegation] = []
+    for registry in _connect_to_each(namespaces):
         builder = made[0].key if made else key_arguments.find(registry, key)
         made.append(registry.delegations.add(builder, name, lifetime=lifetime))
     _show(made, as_json)
@@ -58,9 +60,14 @@ def delegate(
 
 def undelegate(key: key_arguments.Key, namespaces: Namespaces = None, as_json: options.Json = False) -> None:
     """Revoke a key's delegations. What it has signed stops counting."""
-    _show([d for r in _each(namespaces) for d in r.delegations.revoke(key_arguments.find(r, key))], as_json)
+    revoked: list[Delegation] = []
+    for registry in _connect_to_each(namespaces):
+        revoked.extend(registry.delegations.revoke(key_arguments.find(registry, key)))
+    _show(revoked, as_json)
 
 
 def delegations(namespaces: Namespaces = None, as_json: options.Json = False) -> None:
     """List the builders that root keys vouch for."""
-    _show([each for registry in _each(namespaces) for each in registry.delegations.list()], as_json)
+    _show(
+        [each for registry in _connect_to_each(namespaces) for each in registry.delegations.list()], as_json
+    )

@@ -19,6 +19,27 @@ def _print_checkpoint(registry: kvgraft.Registry, as_json: bool) -> None:
     output.report(as_json, facts, head.note.removesuffix("\n"))
 
 
+def _table(events: list[dict[str, Any]], keys: kvgraft.Keys, *, are_reads: bool) -> str:
+    """Lay out the log's entries, or reads, which have no index, key or detail."""
+    columns = ["TIME", "EVENT", "NAMESPACE", "BY", "ARTIFACT"]
+    if not are_reads:
+        columns = ["INDEX", *columns, "KEY", "DETAIL"]
+    rows = [columns]
+    for event in events:
+        cells = {
+            "INDEX": event.get("index"),
+            "TIME": output.when(event["time"]),
+            "EVENT": event["event"],
+            "NAMESPACE": event["namespace"],
+            "BY": event["actor"],
+            "ARTIFACT": event.get("artifact", "")[:19],
+            "KEY": output.key_label(event["key"], keys.name_of(event["key"])) if "key" in event else "",
+            "DETAIL": event.get("tag") or event.get("detail", ""),
+        }
+        rows.append([str(cells[column]) for column in columns])
+    return output.table(rows)
+
+
 def log(
     artifact: Annotated[
         str | None, Option(metavar="REF", help="Only this artifact, even if deleted.")
@@ -43,22 +64,13 @@ def log(
         "until": options.moment(until, "--until") if until else None,
         "all_namespaces": all_namespaces,
     }
-    rows: list[tuple[object, ...]] = [
-        ("INDEX", "TIME", "EVENT", "NAMESPACE", "BY", "ARTIFACT", "KEY", "DETAIL")
-    ]
     with kvgraft.connect(namespace=namespace) as registry:
         if head:
             return _print_checkpoint(registry, as_json)
-        signer, keys = key_arguments.find(registry, key) if key else None, registry.keys
+        signer = key_arguments.find(registry, key) if key else None
         found = registry.log.reads(**wanted) if reads else registry.log.entries(key=signer, **wanted)
     facts = [{name: value for name, value in asdict(each).items() if value is not None} for each in found]
-    for row in facts:
-        named = output.key_label(row["key"], keys.name_of(row["key"])) if "key" in row else ""
-        what = row.get("artifact", "")[:19], named, row.get("tag") or row.get("detail", "")
-        rows.append(
-            (row.get("index"), output.when(row["time"]), row["event"], row["namespace"], row["actor"], *what)
-        )
-    output.report(as_json, facts, output.table(row[1:6] if reads else row for row in rows))
+    output.report(as_json, facts, _table(facts, registry.keys, are_reads=reads))
 
 
 def audit(
@@ -76,7 +88,7 @@ def audit(
     as_json: options.Json = False,
 ) -> None:
     """Check the log, and the catalog, tags, signatures and chunks against it."""
-    share = float(read_data)
+    share = 1.0 if read_data else 0.0
     if read_data_subset is not None:
         if read_data or not re.fullmatch(r"[0-9]{1,3}(\.[0-9]+)? ?%", read_data_subset):
             raise InvalidInput(
@@ -90,7 +102,7 @@ def audit(
             must_exist=True, all_namespaces=namespace is None, read_data=share, progress=progress
         )
     if namespace and not report.artifacts:
-        output.note(f"warning: the namespace {namespace} has no artifacts")
+        output.warn(f"the namespace {namespace} has no artifacts")
     facts = asdict(report) | {"findings": [asdict(f) | {"remedy": f.remedy} for f in report.findings]}
     lines = [f"{f.kind}: {f.subject}: {f.problem}\n  {f.remedy}" for f in report.findings]
     lines.append(

@@ -14,6 +14,7 @@ from kvgraft_cli.trust import delegations, signers
 app = Typer(help="This machine's signing key, and the keys that it trusts.", no_args_is_help=True)
 
 Name = Annotated[str | None, Option(help="What to call the key.")]
+_KEY_ID = re.compile("[0-9a-f]{64}")
 
 
 @app.command()
@@ -51,13 +52,18 @@ def trust(
     as_json: options.Json = False,
 ) -> None:
     """Graft what a colleague's key deposits."""
-    keys, is_id = kvgraft.Keys(), re.fullmatch("[0-9a-f]{64}", file)
-    given = key_arguments.from_standard_input() if file == "-" else file if is_id else Path(file)
+    given: str | Path
+    if file == "-":
+        given = key_arguments.from_standard_input()
+    elif _KEY_ID.fullmatch(file):
+        given = file
+    else:
+        given = Path(file)
+    keys = kvgraft.Keys()
     key = keys.trust(given, name=name, namespaces=namespace or (), root=root)
     name = next(each.name for each in keys.list() if (each.key, each.root) == (key, root))
-    output.report(
-        as_json, {"key": key, "name": name}, f"Trusting {output.key_label(key, name)}{' as a root' * root}"
-    )
+    role = " as a root" if root else ""
+    output.report(as_json, {"key": key, "name": name}, f"Trusting {output.key_label(key, name)}{role}")
 
 
 @app.command()
@@ -70,14 +76,23 @@ def distrust(key: key_arguments.Key, as_json: options.Json = False) -> None:
 @app.command("list")
 def list_keys(as_json: options.Json = False) -> None:
     """List the keys that this machine trusts."""
-    keys, rows = kvgraft.Keys().list(), [("NAME", "KEY", "STATUS", "NAMESPACES", "")]
+    keys = kvgraft.Keys().list()
+    rows = [("NAME", "KEY", "STATUS", "NAMESPACES", "")]
     for key in keys:
-        notes = ["this machine"] * key.own + ["root" if key.root else "replays only"] * (not key.deposit)
+        notes = []
+        if key.own:
+            notes.append("this machine")
+        if not key.deposit:
+            notes.append("root" if key.root else "replays only")
         rows.append((key.name, key.key, key.status, " ".join(key.namespaces), ", ".join(notes)))
     output.report(as_json, [asdict(key) for key in keys], output.table(rows))
 
 
-for _command in (signers.sync, signers.register, signers.unregister, signers.retire, signers.revoke):
-    app.command()(_command)
-for _other in (delegations.delegate, delegations.undelegate, delegations.delegations):
-    app.command()(_other)
+app.command()(signers.sync)
+app.command()(signers.register)
+app.command()(signers.unregister)
+app.command()(signers.retire)
+app.command()(signers.revoke)
+app.command()(delegations.delegate)
+app.command()(delegations.undelegate)
+app.command()(delegations.delegations)

@@ -13,18 +13,17 @@ Yes = Annotated[bool, Option("--yes", "-y", help="Pin the keys without asking.")
 def offer_keys(registry: kvgraft.Registry, yes: bool) -> dict[str, Any]:
     """Show the namespace's signers and the log's key, and pin them on consent."""
     listed = registry.signers.list()
-    rows = [
-        (
-            s.name,
-            s.key,
-            s.status,
-            "new" if s in listed.new else "distrusted" if s.distrusted else "trusted" * s.trusted,
-        )
-        for s in listed.signers
-    ]
-    output.note(
-        f"Keys of {registry.namespace}:\n" + output.table([*rows, ("the log", listed.log_key, "", "")], "  ")
-    )
+    rows = []
+    for signer in listed.signers:
+        if signer in listed.new:
+            standing = "new"
+        elif signer.distrusted:
+            standing = "distrusted"
+        else:
+            standing = "trusted" if signer.trusted else ""
+        rows.append((signer.name, signer.key, signer.status, standing))
+    table = output.table([*rows, ("the log", listed.log_key, "", "")], "  ")
+    output.note(f"Keys of {registry.namespace}:\n{table}")
     pinned = yes or output.consents("Compare these with an admin's `kvgraft key sync`. Trust them?")
     if pinned:
         registry.signers.trust(listed)
@@ -102,7 +101,8 @@ def revoke(
         (f"{name}/{row.digest}", ", ".join(row.tags), output.when(row.created_at)) for name, row in signed
     ]
     affected = [{"namespace": name, "digest": row.digest, "tags": list(row.tags)} for name, row in signed]
-    verb, count = "Would revoke" if dry_run else "Revoked", output.counted(len(rows), "artifact")
+    verb = "Would revoke" if dry_run else "Revoked"
+    count = output.counted(len(rows), "artifact")
     said = f"{verb} {found[:12]}, which signed or tagged {count}"
     if rows:
         said += f":\n{output.table(rows, '  ')}\nRemove any that a thief made, and then run "

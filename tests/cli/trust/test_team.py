@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import kvgraft
-from kvgraft_cli.models import replay
+from kvgraft_cli.common import following
 from kvgraft_worker import Worker
 from tests.support.artifacts import put, sql
 from tests.support.models import poisoning
@@ -116,7 +116,7 @@ def test_pending_resumes_and_a_difference_exits_5(team, deposit, with_model, mon
         )
         arrivals.append(worker.deposit([[5, 6, 7]]).digest)
 
-    monkeypatch.setattr(replay, "time", type("Clock", (), {"sleep": wait}))
+    monkeypatch.setattr(following, "time", type("Clock", (), {"sleep": wait}))
     assert (
         json.loads(checker("replay", "--pending", "--follow", "--json", *with_model).out)["digest"]
         == arrivals[0]
