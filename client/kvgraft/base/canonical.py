@@ -14,6 +14,8 @@ class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class _Versioned(msgspec.Struct):
+    """The one field that every version of a file has."""
+
     format: int
 
 
@@ -40,11 +42,12 @@ def encode(value: object) -> bytes:
 
 
 def plain(value: object) -> Any:
-    """The value as dicts, lists, strings and numbers."""
+    """Return the value as dicts, lists, strings and numbers."""
     return msgspec.to_builtins(value, enc_hook=_to_text)
 
 
 def decode(data: bytes, kind: type[T], what: str) -> T:
+    """Parse JSON into a checked type. An error calls it `what`."""
     try:
         return msgspec.json.decode(data, type=kind, dec_hook=_from_text)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -52,6 +55,7 @@ def decode(data: bytes, kind: type[T], what: str) -> T:
 
 
 def convert(value: object, kind: type[T], what: str) -> T:
+    """Turn dicts and lists that are parsed already into a checked type."""
     try:
         return msgspec.convert(value, type=kind, dec_hook=_from_text)
     except msgspec.ValidationError as error:
@@ -59,6 +63,7 @@ def convert(value: object, kind: type[T], what: str) -> T:
 
 
 def require_format(found: int, known: int, what: str) -> None:
+    """Refuse a format that is later than `known`, the latest that this code reads."""
     if not 1 <= found <= known:
         raise InvalidInput(f"{what} has format {found}, and this kvgraft reads {known}: upgrade kvgraft")
 
@@ -68,6 +73,6 @@ def format_of(data: bytes, what: str) -> int:
 
 
 def decode_versioned(data: bytes, kind: type[T], what: str, known: int = 1) -> T:
-    """Check `format` first, so that a newer file is called newer and not malformed."""
+    """Decode a file that has a `format`. That is checked first, so a newer one is not called malformed."""
     require_format(format_of(data, what), known, what)
     return decode(data, kind, what)

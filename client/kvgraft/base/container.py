@@ -9,14 +9,14 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def _numbers(path: Path) -> list[int]:
-    """Empty if there is no such limit."""
+    """Return the numbers in a limit's file, or none if there is no such limit."""
     with suppress(OSError, ValueError):
         return [int(word) for word in path.read_text().split()]
     return []
 
 
 def _groups() -> Iterator[Path]:
-    """This process's group in version 2, and those above it. Each may have a limit."""
+    """Yield this process's group in cgroups version 2, and those above it. Each may have a limit."""
     with suppress(OSError):
         for line in _MEMBERSHIP.read_text().splitlines():
             if line.startswith("0::/"):
@@ -25,13 +25,14 @@ def _groups() -> Iterator[Path]:
 
 
 def cpu_quotas() -> list[float]:
-    """In cores."""
+    """Return each quota on this process's processor time, in cores."""
+    # Each is a quota and its period. Version 1 has them in two files, and -1 for no quota.
     found = [_numbers(group / "cpu.max") for group in _groups()]
     found.append(_numbers(_ROOT / "cpu/cpu.cfs_quota_us") + _numbers(_ROOT / "cpu/cpu.cfs_period_us"))
     return [pair[0] / pair[1] for pair in found if len(pair) == 2 and pair[0] > 0]
 
 
 def memory_limits() -> list[int]:
-    """In bytes."""
+    """Return each limit on this process's memory, in bytes."""
     paths = [*(group / "memory.max" for group in _groups()), _ROOT / "memory/memory.limit_in_bytes"]
     return [limit for path in paths for limit in _numbers(path)]

@@ -55,4 +55,5 @@ class Digest(str):
 
     @property
     def short(self) -> str:
+        """The prefix and the first 12 digits, as people are shown it."""
         return self[:19]

@@ -15,17 +15,22 @@ STANDARD_INPUT = "-"
 
 @dataclass(frozen=True, slots=True)
 class Document:
+    """A text file that has been read and normalised."""
+
     name: str
     digest: Digest
-    """Of the file as it is on disk."""
+    """The digest of the file as it is on disk."""
     text: str
-    """Without blank lines at its ends."""
+    """Its text, without blank lines at either end."""
     ends_line: bool
+    """Whether the file's last line has a line end."""
 
 
 def read_one(path: str, name: str, encoding: str | None) -> Document:
+    """Read a file, or standard input. `name` is what its attestation will call it."""
     if path == STANDARD_INPUT:
-        name = path = "standard input"
+        path = "standard input"
+        name = path
         data = text.read_stream(sys.stdin.buffer, path)
     else:
         data = text.read_file(Path(path))
@@ -35,17 +40,19 @@ def read_one(path: str, name: str, encoding: str | None) -> Document:
 
 
 def sources(documents: Sequence[Document]) -> dict[str, str]:
-    """Names and digests, for the attestation. Files of one name from two folders are both kept."""
+    """Return each file's digest by its name, for the attestation. Two files of one name are both kept."""
     found: dict[str, str] = {}
     for number, document in enumerate(documents, 1):
-        found[f"{document.name} ({number})" if document.name in found else document.name] = document.digest
+        name = f"{document.name} ({number})" if document.name in found else document.name
+        found[name] = document.digest
     return found
 
 
 def as_messages(documents: Sequence[Document]) -> list[dict[str, Any]]:
+    """Make one system message of the documents."""
     return [{"role": "system", "content": "\n\n".join(document.text for document in documents)}]
 
 
 def as_segments(documents: Sequence[Document]) -> list[str]:
-    """Raw text goes on where the file stops, so whether it ends its last line matters."""
-    return [document.text + "\n" * document.ends_line for document in documents]
+    """Make a raw segment of each document. A prompt goes on where it stops, so its last line end counts."""
+    return [f"{document.text}\n" if document.ends_line else document.text for document in documents]

@@ -17,6 +17,8 @@ from filelock import BaseFileLock, Timeout
 from kvgraft.errors import InvalidInput, StorageError
 
 _DISK_TROUBLE = {errno.ENOSPC: "full", errno.EDQUOT: "full", errno.EROFS: "read-only"}
+_TAR_MAGIC = b"ustar"
+_TAR_MAGIC_OFFSET = 257
 
 
 @contextmanager
@@ -31,7 +33,7 @@ def as_storage_error(action: str) -> Iterator[None]:
 
 @contextmanager
 def holding(lock: BaseFileLock, seconds: float) -> Iterator[None]:
-    """A process that is stopped keeps its locks, so nobody waits for one without a limit."""
+    """Hold a lock for a block. The wait has a limit, since a process that is stopped keeps its locks."""
     with as_storage_error(f"lock {lock.lock_file}"):
         try:
             lock.acquire(timeout=seconds, poll_interval=0.01)
@@ -43,8 +45,8 @@ def holding(lock: BaseFileLock, seconds: float) -> Iterator[None]:
         lock.release()
 
 
-def _claims(file: BinaryIO, path: Path) -> bool:
-    """Whether nobody else has this file, and it still has that name. The claim ends with the process."""
+def _claim(file: BinaryIO, path: Path) -> bool:
+    """Lock a file until it is closed. Returns False if somebody else has it, or it has lost that name."""
     with suppress(BlockingIOError, FileNotFoundError):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return os.path.samestat(os.fstat(file.fileno()), path.lstat())
@@ -56,20 +58,24 @@ def _open(name: str, flags: int, mode: int = 0o600) -> int:
 
 
 def remove_if_abandoned(temporary: Path) -> None:
+    """Remove a temporary file, unless a live writer has claimed it."""
     with suppress(OSError), open(temporary, "r+b", opener=_open) as left:
-        if _claims(left, temporary):
+        if _claim(left, temporary):
             temporary.unlink()
 
 
-def _temporary(path: Path, mode: int) -> tuple[Path, BufferedRandom]:
-    """Its name follows from the target's, so that the next writer finds and removes what a kill has left."""
+def _create_temporary(path: Path, mode: int) -> tuple[Path, BufferedRandom]:
+    """Create and claim a temporary file beside `path`.
+
+    Its name follows from the target's, so that the next writer finds and removes what a kill has left.
+    """
     stem = hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
     for number in itertools.count():
         temporary = path.parent / f".{stem}.{number}.tmp"
         remove_if_abandoned(temporary)
         with suppress(FileExistsError), ExitStack() as stack:
             file = stack.enter_context(open(temporary, "x+b", opener=partial(_open, mode=mode)))
-            if _claims(file, temporary):
+            if _claim(file, temporary):
                 stack.pop_all()
                 break
     return temporary, file
@@ -81,7 +87,7 @@ def replacing(path: Path, *, mode: int = 0o600, durable: bool = True) -> Iterato
     with as_storage_error(f"write {path}"):
         if path.exists() and not path.is_file():
             raise InvalidInput(f"cannot write {path}: it is a folder or a device, not a file")
-        temporary, file = _temporary(path, mode)
+        temporary, file = _create_temporary(path, mode)
         with file:
             try:
                 yield file
@@ -103,7 +109,7 @@ def write(path: Path, data: bytes, *, durable: bool = True) -> None:
 
 
 def read(path: Path) -> bytes | None:
-    """A file's content, or None if there is no such file."""
+    """Return a file's content, or None if there is no such file."""
     with as_storage_error(f"read {path}"):
         try:
             return path.read_bytes()
@@ -124,6 +130,7 @@ def make_folder(path: Path) -> None:
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
+    """Return the path with any leading ~ replaced by that home folder."""
     try:
         return Path(path).expanduser()
     except RuntimeError:
@@ -140,6 +147,7 @@ def is_archive(target: object) -> bool:
         if not Path(target).is_file():
             return False
         with Path(target).open("rb") as file:
-            return file.read(262)[257:262] == b"ustar"
+            file.seek(_TAR_MAGIC_OFFSET)
+            return file.read(len(_TAR_MAGIC)) == _TAR_MAGIC
     except (OSError, ValueError):
         return False

@@ -42,23 +42,32 @@ class Content:
 
 @dataclass(slots=True)
 class Move:
+    """A chunk's content, and where to write it."""
+
     content: Content
     target: Span | None = None
     """None if the content is only to be hashed."""
 
     def for_kernel(self) -> tuple[object, ...]:
+        """Return the move as the kernel takes it: size, source, top plane, width and target."""
         content = self.content
-        source, target = (tuple(s) if isinstance(s, Sequence) else s for s in (content.span, self.target))
-        top, width = (b"", 1) if content.top is None else (content.top, content.width)
-        return content.size, source, top, width, target
+        source = tuple(content.span) if isinstance(content.span, Sequence) else content.span
+        target = tuple(self.target) if isinstance(self.target, Sequence) else self.target
+        if content.top is None:
+            return content.size, source, b"", 1, target
+        return content.size, source, content.top, content.width, target
 
 
 def _blocks(content: Content) -> Iterator[Bytes]:
-    """Copies, so that what is hashed is what is written. A file that cannot be read ends early."""
+    """Yield the content in blocks. A file that cannot be read ends early.
+
+    The blocks are copies, so that what is hashed is what is written.
+    """
     import numpy as np
 
     if isinstance(content.span, IOBase):
-        file, start = content.span.fileno(), content.span.tell()
+        file = content.span.fileno()
+        start = content.span.tell()
         for at in range(0, content.size, _BLOCK):
             try:
                 yield np.frombuffer(os.pread(file, min(_BLOCK, content.size - at), start + at), np.uint8)
@@ -70,11 +79,16 @@ def _blocks(content: Content) -> Iterator[Bytes]:
             planes = [*low[at : at + _BLOCK].T, content.top[at : at + _BLOCK]]
             yield np.stack(planes, axis=1).reshape(-1)
     else:
-        yield from (p[at : at + _BLOCK].copy() for p in content.span for at in range(0, len(p), _BLOCK))
+        for piece in content.span:
+            for at in range(0, len(piece), _BLOCK):
+                yield piece[at : at + _BLOCK].copy()
 
 
 def _move_in_python(move: Move, update: Callable[[memoryview], object] | None) -> bool:
-    done, target = 0, move.target
+    """Do what `Mover.copy` does, without the kernel."""
+    done = 0
+    target = move.target
+    # The pieces that are still to be filled, with the next one last.
     room = list(target)[::-1] if isinstance(target, Sequence) else []
     if room and sum(map(len, room)) != move.content.size:
         raise ValueError("the pieces do not have the size of the move")
@@ -89,8 +103,10 @@ def _move_in_python(move: Move, update: Callable[[memoryview], object] | None) -
                 piece = room.pop()
                 count = min(count, len(piece))
                 piece[:count] = block[:count]
-                room += [piece[count:]] if count < len(piece) else []
-            block, done = block[count:], done + count
+                if count < len(piece):
+                    room.append(piece[count:])
+            block = block[count:]
+            done += count
     return done == move.content.size
 
 
@@ -100,8 +116,9 @@ def _why_no_kernel() -> str:
 
 
 class Mover:
+    """One way to move and hash chunks: the kernel or numpy, with one of the kernel's hashers or hashlib."""
+
     def __init__(self, kernel: Any = None, hasher: str | None = None) -> None:
-        """`hasher` names one of the kernel's. Without one, hashlib hashes."""
         self.compiled = kernel is not None
         self.lanes: int = kernel.hashers()[hasher] if hasher else 1
         """How many chunks it hashes in about the time of one."""
@@ -115,7 +132,10 @@ class Mover:
         return f"the compiled kernel decodes chunks, and hashes them {hashing}"
 
     def copy(self, move: Move, update: Callable[[memoryview], object] | None = None) -> bool:
-        """False if the content could not be read. A failure to write raises OSError."""
+        """Make a move, and pass its bytes to `update`.
+
+        Returns False if the content could not be read. A failure to write raises OSError.
+        """
         if self._kernel is None:
             return _move_in_python(move, update)
         return self._kernel.move_one(move.for_kernel(), update) is not None
@@ -124,7 +144,8 @@ class Mover:
         """Make a move from memory now, and leave in it only the hashing of its target."""
         assert move.target is not None
         self.copy(move)
-        move.content, move.target = Content(move.content.size, move.target, move.content.width), None
+        move.content = Content(move.content.size, move.target, move.content.width)
+        move.target = None
 
     def hash(self, moves: Sequence[Move]) -> list[bytes | None]:
         """Make the moves, and return the SHA-256 of each, or None where the content could not be read."""
@@ -139,6 +160,7 @@ class Mover:
         return digests
 
     def agrees_with_hashlib(self) -> bool:
+        """Test the hasher on this processor, with a sample of another length in each lane."""
         samples: list[Any] = [
             hashlib.shake_128(bytes(lane)).digest(100 + 60 * lane) for lane in range(self.lanes)
         ]
@@ -147,7 +169,7 @@ class Mover:
 
 
 def available() -> list[Mover]:
-    """Every way that works on this machine, the fastest first."""
+    """Return every mover that works on this machine, the fastest first."""
     try:
         kernel = import_module("kvgraft._kernel")
     except ImportError:

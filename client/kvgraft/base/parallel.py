@@ -22,22 +22,27 @@ CALL_THREADS = 8
 
 @cache
 def cores() -> int:
-    """Those that this process may keep busy: a container can see more than its quota allows."""
+    """Count the cores that this process may keep busy. A container can see more than its quota allows."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = [math.ceil(quota) for quota in container.cpu_quotas()]
     return min(usable, *quotas, MOST_THREADS // 2)
 
 
 def transfers(local: bool) -> int:
-    """Over a network, threads also wait. Each holds a chunk meanwhile, so more would cost memory."""
+    """Return how many threads should move chunks.
+
+    Over a network they also wait, so it is half as many again. Each holds a chunk, so more would cost memory.
+    """
     return cores() if local else cores() + (cores() + 1) // 2
 
 
 def ordered(
     work: Callable[[T], R], items: Iterable[T], threads: int, ahead: int = 0
 ) -> Generator[R, None, None]:
-    """`map`, with at most `threads + ahead` results in hand. Nothing still runs once it is closed."""
+    """Map on threads, with at most `threads + ahead` results in hand. Once it is closed, nothing runs."""
     pending: deque[Future[R]] = deque()
+    # Not `background.Pool`. Python closes an abandoned generator at its exit, or on whichever thread collects
+    # garbage, and a wait for daemon threads would never end there.
     pool = ThreadPoolExecutor(threads, "kvgraft")
     try:
         for item in items:
