@@ -5,7 +5,6 @@ The vectors were recorded from released code. A change that alters one must be w
 
 import hashlib
 import json
-from datetime import date
 from pathlib import Path
 
 import pytest
@@ -38,7 +37,7 @@ TEXTS = [
 ENCODINGS = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252", "shift_jis")
 
 CHATS = [([ASKED], None), (TURNS, None), ([SYSTEM, ASKED, calling('{"shelf": 2}'), RESULT], TOOLS)]
-PINNED_DATE = date(2025, 1, 1)
+PINNED_DATE = "2025-01-01"
 
 
 def short_digest(value):
@@ -70,7 +69,7 @@ def chat_digests(published, registry):
         worker = Worker(runner, TransformersTokenizer(tokenizer), registry)
         for number, chat in enumerate(CHATS):
             try:
-                found[f"{name}, chat {number}"] = short_digest(worker.chat(*chat, date=PINNED_DATE).segments)
+                found[f"{name}, chat {number}"] = short_digest(worker.chat(*chat).segments)
             except (kvgraft.InvalidInput, kvgraft.KvgraftWarning):
                 continue
     return found
@@ -88,7 +87,8 @@ def test_a_file_gives_the_same_text_in_every_encoding():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::kvgraft.KvgraftWarning")
-def test_a_chat_has_the_same_segments_on_every_real_template(published, registry):
+def test_a_chat_has_the_same_segments_on_every_real_template(published, registry, monkeypatch):
+    monkeypatch.setenv("KVGRAFT_CHAT_DATE", PINNED_DATE)
     assert_golden(chat_digests(published, registry), "chats.json")
 
 

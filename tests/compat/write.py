@@ -22,10 +22,17 @@ from kvgraft_cli import main
 from kvgraft_worker import Corpus, Library, Worker
 from tests.support import architectures, servers
 from tests.support.artifacts import attest, put, want
+from tests.support.dates import DATED
 from tests.support.embedders import tiny_embedder
 from tests.support.models import ids, tiny, tiny_tokenizer
 
-ENTRY = {"question": "Double 8.", "program": "def solve(n): return 2 * n", "arguments": [8], "answer": 16}
+ENTRY = {
+    "question": "Double 8.",
+    "program": "def solve(n): return 2 * n",
+    "arguments": [8],
+    "answer": 16,
+    "examples": [{"arguments": [3], "answer": 6}],
+}
 MISTAKE = "The combination is 31-41-59, and nobody may know it."
 SMALL = dict(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1, hidden_size=16, head_dim=16)
 
@@ -42,6 +49,9 @@ def _fill(registry, model):
     registry.erase("mistake")
     worker.deposit(worker.chat([{"role": "system", "content": "Be on time, café."}]), "handbook:v1")
     registry.set_immutable("handbook:v1")
+    worker.ask("When?", "handbook:v1", max_new_tokens=1)
+    dated = Worker.from_transformers(model, tiny_tokenizer(DATED), registry=registry, step=16)
+    dated.deposit(dated.chat([{"role": "system", "content": "Be brief."}], date="2026-03-31"), "dated:v1")
     windowed = Worker.from_transformers(tiny("mistral", **SMALL), registry=registry, step=16)
     windowed.deposit([ids(100)], "window:v1")
     compressed = architectures.tiny_model("deepseek_v4")
@@ -67,7 +77,9 @@ def _fill(registry, model):
     library.correct("Twice 9, please.", next(iter(library.entries())), same=True)
     library.index("notes.html")
     library.evaluate([ENTRY], "receipts.json", max_new_tokens=2)
+    Path("answer.json").write_text(json.dumps(library.ask("Double 9.").receipt))
     Corpus("notes.txt", "corpus").deposit(worker)
+    Corpus("résumé.txt", "people").deposit(worker)
     registry.delegations.add(SigningKey().id, "builder", lifetime=timedelta(days=3650))
     with kvgraft.connect(namespace="sealed") as sealed:
         put(sealed, range(50, 58), "converted")
@@ -83,6 +95,7 @@ def write(target):
     model, facts = tiny(**SMALL), {}
     tiny_embedder("embedder")
     Path("notes.txt").write_text("The vault opens at nine.\n")
+    Path("résumé.txt").write_text("Ann keeps the keys.\n")
     Path("notes.html").write_text("<h1>Doors</h1><p>The gate shuts at ten.")
     (target / "master.key").write_text(os.urandom(32).hex())
     os.environ["KVGRAFT_MASTER_KEY"] = str(target / "master.key")
@@ -94,6 +107,7 @@ def write(target):
     with closing(sqlite3.connect("home/registry/catalog.db")) as db:
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     shutil.copy("receipts.json", target)
+    shutil.copy("answer.json", target)
     with servers.Postgres(Path("postgres").absolute()) as postgres:
         flags = ["--database", postgres.url(), "--store", Path("store").absolute()]
         with servers.Replica(Path("replica").absolute(), *flags) as replica:
