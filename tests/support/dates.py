@@ -1,6 +1,7 @@
 """A chat template that states the date, and the clock that it reads."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
+from itertools import count
 
 from kvgraft_worker.chat import clock
 from tests.support.models import TEMPLATE
@@ -15,3 +16,15 @@ def stop_clock(monkeypatch, moment):
             return datetime.fromisoformat(moment).replace(tzinfo=zone)
 
     monkeypatch.setattr(clock, "datetime", Stopped)
+
+
+def run_clock(monkeypatch, start):
+    """From `start` on, each reading is 61 seconds after the last."""
+    readings = count()
+
+    class Running(datetime):
+        @classmethod
+        def now(cls, zone=None):
+            return datetime.fromisoformat(start).replace(tzinfo=zone) + timedelta(seconds=61 * next(readings))
+
+    monkeypatch.setattr(clock, "datetime", Running)

@@ -4,6 +4,7 @@ import logging
 import pickle
 import time
 from datetime import UTC, date, datetime
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -13,13 +14,14 @@ from kvgraft.formats.attestation import Deposit
 from kvgraft_worker import Worker, rebuild_tags
 from kvgraft_worker.base.caller import Caller
 from kvgraft_worker.base.prompt import Prompt
-from kvgraft_worker.chat import clock, dates
+from kvgraft_worker.chat import dates
+from kvgraft_worker.core.learning import learner as learning
 from kvgraft_worker.core.learning import renewal
 from kvgraft_worker.core.learning.counting import Policy
 from kvgraft_worker.core.learning.learner import Learner
 from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
 from tests.support.artifacts import sql
-from tests.support.dates import DATED, stop_clock
+from tests.support.dates import DATED, run_clock, stop_clock
 from tests.support.models import STEP, TEMPLATE, assert_exact, forget, tiny, tiny_tokenizer
 from tests.support.templates import ASKED, SYSTEM, TOOLS, TURNS, said
 
@@ -136,7 +138,7 @@ def test_the_commands_renew_a_tag(cli, tmp_path, monkeypatch):
     Path("rules.txt").write_text("Refunds take five days. " * 5)
     ask = ["ask", "Why?", "-c", "rules.txt", "--json", "--max-new-tokens", 1, *flags]
     with monkeypatch.context() as patch:
-        patch.setattr(clock, "_as_stated", lambda *_: clock.Moment(datetime(2026, 1, 5)))
+        stop_clock(patch, "2026-01-05")
         stored = cli("deposit", "rules.txt", "-t", "rules:v1", "--json", *flags).json
     assert "2026-01-05" in cli("inspect", "rules:v1").out
     assert "kvgraft rebuild" in cli(*ask).json["miss_reason"]
@@ -156,7 +158,7 @@ def learn(worker):
 
 
 def deposited(worker):
-    return [recorded(artifact).date for artifact in iter(worker.deposit_wanted, None)]
+    return [recorded(artifact).date for artifact in islice(iter(worker.deposit_wanted, None), 5)]
 
 
 def test_work_renews_a_learned_prefix_for_as_long_as_it_is_used(model, worker, registry, set_day):
@@ -255,3 +257,65 @@ def test_rebuild_moves_a_pinned_date_to_another_that_is_pinned(worker, monkeypat
     assert recorded(worker.registry.inspect("doc")[0]).date == "2031-10-10"
     monkeypatch.delenv("KVGRAFT_CHAT_DATE")
     assert [outcome.status for outcome in rebuild_tags(worker, "doc:*")] == ["unchanged"]
+
+
+MESSAGES_TIME = "{% for m in messages if m.ts %}{{ m.ts.strftime('%H:%M') }}{% endfor %}"
+
+
+def want(worker, prompt):
+    worker.registry.namespaces.set_learning(True)
+    learning.post(worker.registry.connection, worker.fingerprint, (tuple(prompt.segments[0]),))
+
+
+def test_a_time_format_that_changes_no_text_is_not_recorded(model, make_worker, monkeypatch):
+    worker = make_worker(model, tiny_tokenizer(MESSAGES_TIME + DATED))
+    run_clock(monkeypatch, "2031-03-09T10:00:00")
+    prompt = worker.chat([SYSTEM])
+    assert prompt.date == "2031-03-09"
+    want(worker, prompt)
+    assert deposited(worker) == ["2031-03-09"]
+
+
+@pytest.mark.slow
+def test_work_deposits_a_prefix_once_on_muse_spark(published, make_worker, monkeypatch):
+    model = tiny(vocab_size=1024, max_position_embeddings=8192)
+    worker = make_worker(model, published.tokenizer("muse_spark", "single_bytes"))
+    run_clock(monkeypatch, "2031-03-09T10:00:00")
+    want(worker, worker.chat([ASKED]))
+    assert deposited(worker) == ["2031-03-09"]
+
+
+def test_a_time_that_only_some_chats_state_is_given_to_those(model, make_worker, set_day):
+    worker = make_worker(model, tiny_tokenizer("{{ strftime_now(form | default('%F')) }}." + TEMPLATE))
+    set_day("2031-03-04T15:16:17")
+    assert worker.chat([SYSTEM]).date == "2031-03-04"
+    assert shown(worker.chat([SYSTEM], form="%H:%M")).startswith("15:16.")
+
+
+@pytest.mark.parametrize("form", ["%F %H:%M:%S", "%F %p"])
+def test_work_ends_on_a_template_that_states_the_time(model, make_worker, set_day, monkeypatch, form):
+    worker = make_worker(model, tiny_tokenizer(f"At {{{{ strftime_now('{form}') }}}}." + TEMPLATE))
+    set_day("2031-03-09")
+    want(worker, worker.chat([SYSTEM]))
+    run_clock(monkeypatch, "2031-03-09T15:00:00")
+    assert deposited(worker) == ["2031-03-09"]
+    run_clock(monkeypatch, "2031-03-10T15:00:00")
+    assert deposited(worker) == []
+
+
+def test_work_ends_if_a_time_is_pinned_that_the_template_does_not_state(worker, monkeypatch):
+    monkeypatch.setenv("KVGRAFT_CHAT_DATE", "2031-03-09T10:00:00")
+    want(worker, worker.chat([SYSTEM]))
+    assert deposited(worker) == ["2031-03-09"]
+
+
+def test_a_copy_is_stale_only_if_its_tokens_would_change(model, make_worker, set_day):
+    worker = make_worker(model, tiny_tokenizer("It is {{ strftime_now('%B %Y') }}." + TEMPLATE))
+    set_day("2031-03-30")
+    prompt = worker.chat([SYSTEM])
+    want(worker, prompt)
+    assert deposited(worker) == ["2031-03-30"]
+    for day, renewals in (("2031-03-31", []), ("2031-04-01", ["2031-04-01"])):
+        set_day(day)
+        assert dates.is_stale(prompt, worker._tokenizer, worker._chats.now()) == bool(renewals)
+        assert deposited(worker) == renewals

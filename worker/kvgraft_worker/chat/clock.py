@@ -1,6 +1,5 @@
 """The moment that a chat template is given when it asks for today's date."""
 
-import re
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 
@@ -9,12 +8,11 @@ from kvgraft_worker.base import environment
 
 ASKS_FOR_THE_DATE = "strftime_now"
 """The function that a template calls."""
-_TIME_OF_DAY = re.compile(r"(?<!\{)%-?[HIMSRTXcp]")
 
 
 @dataclass(frozen=True, slots=True)
 class Moment:
-    """A time with no zone. It is midnight, unless the template also states the time of day."""
+    """A time with no zone. A prompt records midnight, unless it also states the time of day."""
 
     time: datetime
     is_pinned: bool = False
@@ -22,6 +20,16 @@ class Moment:
 
     def __str__(self) -> str:
         return self.time.isoformat().removesuffix("T00:00:00")
+
+    @property
+    def midnight(self) -> datetime:
+        """The start of its day."""
+        return datetime.combine(self.time.date(), time())
+
+    @property
+    def end_of_hour(self) -> datetime:
+        """A time in its hour whose minute and second are not those of midnight."""
+        return self.time.replace(minute=59, second=59)
 
 
 def parse(given: object, name: str) -> datetime:
@@ -33,21 +41,15 @@ def parse(given: object, name: str) -> datetime:
         raise InvalidInput(f"{name} must be a date such as 2026-03-31, not {given!r:.40}") from None
 
 
-def now(template: str, pinned: object = None) -> Moment:
+def now(pinned: object = None) -> Moment:
     """The `pinned` date, or else the environment's, or else the present in UTC."""
     if pinned is not None:
         return Moment(parse(pinned, "date"), is_pinned=True)
     if from_environment := environment.chat_date():
         return Moment(parse(from_environment, "KVGRAFT_CHAT_DATE"), is_pinned=True)
-    return _as_stated(datetime.now(UTC), template)
+    return Moment(datetime.now(UTC).replace(microsecond=0, tzinfo=None))
 
 
-def local_now(template: str) -> Moment:
+def local_now() -> Moment:
     """The present in this machine's zone, which is what vLLM's own renderer gives a template."""
-    return _as_stated(datetime.now(), template)
-
-
-def _as_stated(present: datetime, template: str) -> Moment:
-    if ASKS_FOR_THE_DATE in template and _TIME_OF_DAY.search(template):
-        return Moment(present.replace(microsecond=0, tzinfo=None))
-    return Moment(datetime.combine(present.date(), time()))
+    return Moment(datetime.now().replace(microsecond=0))

@@ -52,16 +52,33 @@ def _shared(first: Iterable[int], second: Iterable[int]) -> int:
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
+def _samples(tokenizer: Tokenizer, time: datetime) -> list[str]:
+    """The texts of some short chats, in which each message is `QUESTION`."""
+    texts = []
+    for opening, tools in product(([Turn("system", QUESTION)], []), (None, SAMPLE_TOOLS)):
+        with suppress(InvalidInput):
+            texts.append(Template(tokenizer, tools, time=time).render([*opening, Turn("user", QUESTION)]))
+    return texts
+
+
+def as_stated(present: Moment, tokenizer: Tokenizer | None) -> Moment:
+    """The present, with its time of day only if that is pinned or changes what the template writes."""
+    if present.is_pinned:
+        return present
+    if tokenizer is None or not is_asked_for(tokenizer):
+        return Moment(present.midnight)
+    states_the_time = _samples(tokenizer, present.midnight) != _samples(tokenizer, present.end_of_hour)
+    return present if states_the_time else Moment(present.midnight)
+
+
 def _frames(tokenizer: Tokenizer, time: datetime) -> list[tuple[bool, list[int]]]:
     """The template's own tokens around the messages of some chats, and whether each run opens its chat."""
     frames = []
-    for opening, tools in product(([Turn("system", QUESTION)], []), (None, SAMPLE_TOOLS)):
-        with suppress(InvalidInput):
-            text = Template(tokenizer, tools, time=time).render([*opening, Turn("user", QUESTION)])
-            for number, frame in enumerate(text.split(QUESTION)):
-                # Line breaks at a text's end can be other tokens than they are before a message.
-                tokens = tokenizer.encode_rendered(frame + "A", joined=bool(number))
-                frames.append((not number, tokens[:-1]))
+    for text in _samples(tokenizer, time):
+        for number, frame in enumerate(text.split(QUESTION)):
+            # Line breaks at a text's end can be other tokens than they are before a message.
+            tokens = tokenizer.encode_rendered(frame + "A", joined=bool(number))
+            frames.append((not number, tokens[:-1]))
     return frames
 
 
@@ -119,8 +136,23 @@ def facts_of(claim: Deposit, prompt: Prompt, tokenizer: Tokenizer | None) -> Cha
     return ChatFacts(date=stated(prompt, tokenizer, candidates))
 
 
-def is_stale(facts: ChatFacts, now: Moment) -> bool:
-    """Whether a chat states another date than one that is rendered `now` would.
+def is_stale(prompt: Prompt, tokenizer: Tokenizer | None, now: Moment) -> bool:
+    """Whether a prompt would have other tokens if its messages were rendered `now`."""
+    try:
+        return renewed(prompt, tokenizer, now).token_ids != prompt.token_ids
+    except InvalidInput:  # It has another date, in a place that is not known.
+        return True
+
+
+def states_the_time(prompt: Prompt, tokenizer: Tokenizer | None, now: Moment) -> bool:
+    """Whether a prompt's tokens would change in the course of a day."""
+    at_midnight = renewed(prompt, tokenizer, Moment(now.midnight))
+    afternoon = now.midnight.replace(hour=13, minute=59, second=59)
+    return is_stale(at_midnight, tokenizer, Moment(afternoon))
+
+
+def _has_another_date(facts: ChatFacts, now: Moment) -> bool:
+    """Whether a chat was rendered at another moment than `now`.
 
     A pinned date gives way only to another that is pinned.
     """
@@ -132,7 +164,7 @@ def is_stale(facts: ChatFacts, now: Moment) -> bool:
 def renewed(prompt: Prompt, tokenizer: Tokenizer | None, now: Moment) -> Prompt:
     """The prompt as its messages would be rendered `now`."""
     facts = prompt._facts()
-    if tokenizer is None or not is_stale(facts, now):
+    if tokenizer is None or not _has_another_date(facts, now):
         return prompt
     tokens = prompt.token_ids
     for change in _changes(tokenizer, clock.parse(facts.date, "a deposit's date"), now.time):

@@ -148,7 +148,8 @@ class Chat:
         self._memory = memory or ChatMemory().of(NOBODY)
         self._progress = progress
         self._turns_done = 0
-        self._now = clock.now(tokenizer.template, fields.get("date"))
+        present = clock.now(fields.get("date"))
+        self._now = present if present.is_pinned else clock.Moment(present.midnight)
         try:
             shown = [messages.tools(tools), settings.template_options(fields, tokenizer)]
             self.template = Template(tokenizer, *_escaped(shown, tokenizer, engine), time=self._now.time)
@@ -157,6 +158,26 @@ class Chat:
         except RecursionError:
             raise InvalidInput("the messages or tools are nested too deeply") from None
         self._has_moved_instructions = bool(guarded) and guarded[0].role != self.turns[0].role
+        if present != self._now and self._states_the_time(present):
+            self._now = present
+            self.template = self.template.at(present.time)
+            vars(self).pop("_digests", None)
+
+    def _states_the_time(self, present: clock.Moment) -> bool:
+        """Whether the time of day changes this chat's text. The answer is remembered for the hour."""
+        if not dates.is_asked_for(self._tokenizer):
+            return False
+        key = ("states the time", self._digests[-1], present.time.hour)
+        states: bool | None = self._memory.get(key)
+        if states is None:
+            ending: Ending = "reply" if self.awaits_reply else "question"
+            try:
+                later = _text(self.template.at(present.end_of_hour), self.turns, ending)
+                states = later != _text(self.template, self.turns, ending)
+            except InvalidInput:  # These messages need a stored context before them, or another ending.
+                states = dates.as_stated(present, self._tokenizer) == present
+            self._memory.put(key, states, 0)
+        return states
 
     @property
     def awaits_reply(self) -> bool:

@@ -72,8 +72,7 @@ class Chats:
 
     def now(self) -> Moment:
         """What the template is given as the present."""
-        source = self._tokenizer.template if self._tokenizer else ""
-        return clock.local_now(source) if self._renderer else clock.now(source)
+        return dates.as_stated(clock.local_now() if self._renderer else clock.now(), self._tokenizer)
 
     def _by_renderer(
         self,
@@ -87,7 +86,7 @@ class Chats:
         prompt.check_plain_texts(texts, tokenizer, self._engine)
         if tokenizer is None:
             return Prompt([renderer.tokens(messages, tools, fields)], "chat")
-        if dates.is_asked_for(tokenizer) and clock.now(tokenizer.template, fields.get("date")).is_pinned:
+        if dates.is_asked_for(tokenizer) and clock.now(fields.get("date")).is_pinned:
             raise InvalidInput(
                 "vLLM gives a template its own clock, so the date cannot be pinned: "
                 "set the template's own option, such as date_string, in chat_template_kwargs"

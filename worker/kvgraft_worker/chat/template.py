@@ -53,7 +53,7 @@ class Template:
         time: datetime | None = None,
     ) -> None:
         self.tokenizer, self.tools, self.options = tokenizer, tools, options or {}
-        self.time = time or clock.now(tokenizer.template).time
+        self.time = time or clock.now().midnight
         self._shown: dict[tuple[str, Form], bool] = {}
 
     def with_settings(self, tools: Sequence[Message] | None, options: Mapping[str, Any]) -> "Template":

@@ -53,7 +53,11 @@ def _is_wanted_again(copies: Sequence[_Copy]) -> bool:
 
 
 class Renewal:
-    """A worker's daily look at the untagged artifacts. `_done_for` is the date of its last look."""
+    """A worker's daily look at the untagged artifacts.
+
+    `_done_for` is the date of its last look. `_posted` has the day on which it last asked for each prefix,
+    by the hash of its tokens. It asks for each only once a day, so deposits and looks cannot feed each other.
+    """
 
     def __init__(
         self, connection: Connection, tokenizer: Tokenizer | None, now: Callable[[], Moment]
@@ -62,6 +66,7 @@ class Renewal:
         self._tokenizer = tokenizer
         self._now = now
         self._done_for = ""
+        self._posted: dict[int, str] = {}
 
     def with_its_date(self, wanted: Prompt) -> Prompt:
         """A wanted prefix is only tokens, so its date is looked for."""
@@ -69,9 +74,10 @@ class Renewal:
             return wanted
         now = self._now()
         facts = ChatFacts(dates.stated(wanted, self._tokenizer, dates.days_around(now.time)))
-        if dates.is_stale(facts, now):
+        dated = wanted._with_facts(facts)
+        if dates.is_stale(dated, self._tokenizer, now):
             self._done_for = ""
-        return wanted._with_facts(facts)
+        return dated
 
     def post_stale(self, mine: Fingerprint) -> None:
         """Put today's form of each prefix that is in use in the queue, from which any worker takes it."""
@@ -87,11 +93,15 @@ class Renewal:
         copies: dict[_Tokens, list[_Copy]] = defaultdict(list)
         for tokens, copy in self._dated(mine, now):
             copies[tokens].append(copy)
-        for tokens in (tokens for tokens in copies if _is_wanted_again(copies[tokens])):
+        self._posted = {prefix: day for prefix, day in self._posted.items() if day == today}
+        for tokens in copies:
+            if hash(tokens) in self._posted or not _is_wanted_again(copies[tokens]):
+                continue
             try:
                 learning.post(self._connection.namespace, mine, tokens)
             except (InvalidInput, QuotaExceeded) as error:
                 warnings.warn(f"a prefix cannot be renewed: {error}", KvgraftWarning, stacklevel=3)
+            self._posted[hash(tokens)] = today
         self._done_for = today
 
     def _dated(self, mine: Fingerprint, now: Moment) -> Iterator[tuple[_Tokens, _Copy]]:
@@ -104,6 +114,10 @@ class Renewal:
             with suppress(IntegrityError, NotFound, InvalidInput, FingerprintMismatch):
                 [resolved] = connection.resolver.resolve(row.digest)
                 stored = contexts.prompt_of(connection.verifier.checked(resolved), self._tokenizer)
-                if stored.date:
-                    renewed = dates.renewed(stored, self._tokenizer, now)
-                    yield tuple(map(tuple, renewed)), _Copy(row, is_stale=renewed is not stored)
+                if not stored.date:
+                    continue
+                # Its renewal would be stale before a request could use it.
+                if not now.is_pinned and dates.states_the_time(stored, self._tokenizer, now):
+                    continue
+                renewed = dates.renewed(stored, self._tokenizer, now)
+                yield tuple(map(tuple, renewed)), _Copy(row, is_stale=renewed.token_ids != stored.token_ids)

@@ -3,13 +3,14 @@
 from contextlib import suppress
 
 from kvgraft.errors import FingerprintMismatch, NotFound, TrustError
-from kvgraft.formats.attestation import ChatFacts
+from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.chat import contexts, dates
 from kvgraft_worker.library.storage.store import Store
 from kvgraft_worker.worker import Worker
 
 
-def _facts(worker: Worker, store: Store, tag: str) -> ChatFacts:
+def _stored(worker: Worker, store: Store, tag: str) -> Prompt | None:
+    """The tag's prompt, if the template can state a date."""
     tokenizer = worker._tokenizer
     if dates.is_asked_for(tokenizer):
         with suppress(NotFound, TrustError, FingerprintMismatch):
@@ -17,15 +18,17 @@ def _facts(worker: Worker, store: Store, tag: str) -> ChatFacts:
                 store.connection, store.target(tag), worker.fingerprint, tokenizer, fresh=False
             )
             assert stored
-            return contexts.prompt_of(stored, tokenizer)._facts()
-    return ChatFacts()
+            return contexts.prompt_of(stored, tokenizer)
+    return None
 
 
 def date_of(worker: Worker, store: Store, tag: str) -> str | None:
     """The date with which a question grafts this tag. None if any will do, or none would."""
-    return _facts(worker, store, tag).date or None
+    stored = _stored(worker, store, tag)
+    return stored.date if stored else None
 
 
 def is_stale(worker: Worker, store: Store, tag: str) -> bool:
-    """Whether this tag would be deposited with another date today."""
-    return dates.is_stale(_facts(worker, store, tag), worker._chats.now())
+    """Whether this tag would be deposited with other tokens now."""
+    stored = _stored(worker, store, tag)
+    return stored is not None and dates.is_stale(stored, worker._tokenizer, worker._chats.now())
