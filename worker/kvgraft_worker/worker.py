@@ -461,5 +461,7 @@ class Worker:
             tokens = contexts.whole_prompt(resolved, segments, self._tokenizer, runner.engine)
             prompt.check(tokens, runner.engine)
             spare = min(reply_tokens, 4 * _SPARE_TOKENS)
-            request = prefill.Request(tokens, resolved, caller, fresh, spare, progress, started, watch)
+            request = prefill.Request(
+                tokens, resolved, caller, fresh, spare, progress, started, watch, self._tokenizer
+            )
             return prefill.run(connection, self._namespace, runner, request)

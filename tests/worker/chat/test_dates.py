@@ -319,3 +319,21 @@ def test_a_copy_is_stale_only_if_its_tokens_would_change(model, make_worker, set
         set_day(day)
         assert dates.is_stale(prompt, worker._tokenizer, worker._chats.now()) == bool(renewals)
         assert deposited(worker) == renewals
+
+
+def test_a_miss_does_not_advise_pinning_a_date_that_is_pinned(worker):
+    live = worker.prefill(worker.chat([SYSTEM, ASKED])).miss_reason
+    assert "if you have one" in live and "KVGRAFT_CHAT_DATE" in live
+    pinned = worker.prefill(worker.chat([SYSTEM, ASKED], date="2020-02-02", user="bo")).miss_reason
+    assert "pinned to 2020-02-02" in pinned and "KVGRAFT_CHAT_DATE" not in pinned
+
+
+def test_a_date_after_the_first_step_is_blamed_only_where_the_prompt_departs(model, make_worker, set_day):
+    worker = make_worker(model, tiny_tokenizer("x" * 2 * STEP + DATED))
+    set_day("2031-03-09")
+    assert "date" not in worker.prefill(worker.chat([SYSTEM, ASKED])).miss_reason
+    worker.deposit(worker.chat([SYSTEM]))
+    assert worker.find_departure(worker.chat([said("system", "Other rules."), ASKED])).cause is None
+    set_day("2031-03-10")
+    departure = worker.find_departure(worker.chat([SYSTEM, ASKED]))
+    assert "2031-03-10 here and 2031-03-09 there" in departure.cause and departure.cause in str(departure)

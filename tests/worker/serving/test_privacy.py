@@ -34,6 +34,7 @@ def test_explain_says_the_same_for_a_right_guess_as_for_a_wrong_one(client, work
         reply = ask(client, messages, **fields)
         departure = reply.kvgraft["departure"]
         assert departure.pop("prompt").startswith(f"N is {guess}<|end|>")
+        assert departure.pop("hint") is None
         assert departure == {"artifact": stored.digest, "position": 8 * STEP, "shared": "Well. The PI"}
         chunks = client.chat.completions.create(
             model="tiny", messages=messages, max_tokens=0, stream=True, extra_body=fields

@@ -5,9 +5,10 @@ import json
 import openai
 import pytest
 
-from tests.support.models import tiny, tiny_tokenizer
+from tests.support.dates import DATED, stop_clock
+from tests.support.models import STEP, tiny, tiny_tokenizer
 from tests.support.replies import tool
-from tests.support.templates import ASKED
+from tests.support.templates import ASKED, SYSTEM, said
 
 TOOLS = [tool(properties={"version": {"$ref": "#/$defs/text"}}, **{"$defs": {"text": {"type": "string"}}})]
 CALL = "<tool_call>\n<function=f>\n<parameter=version>\n3.10\n</parameter>\n</function>\n</tool_call>"
@@ -123,3 +124,19 @@ def test_the_bytes_of_the_tokens_join_to_the_text(request, serving, make_worker,
     [choice] = client.completions.create(model="tiny", prompt="It", max_tokens=50, logprobs=20).choices
     for name, offset in zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True):
         assert name.startswith("bytes:") or choice.text.startswith(name, offset), (name, offset)
+
+
+def test_explain_names_the_date_if_a_graft_ends_there(model, make_worker, serving, monkeypatch):
+    worker = make_worker(model, tiny_tokenizer("x" * 2 * STEP + DATED))
+    stop_clock(monkeypatch, "2031-03-09")
+    worker.deposit(worker.chat([SYSTEM]))
+    client = serving(worker)
+
+    def hint(system):
+        request = {"model": "tiny", "messages": [system, ASKED], "max_tokens": 1}
+        reply = client.chat.completions.create(**request, extra_body={"kvgraft": {"explain": True}})
+        return reply.kvgraft["departure"]["hint"]
+
+    assert hint(said("system", SYSTEM["content"][:-5] + " and more" * 5)) is None
+    stop_clock(monkeypatch, "2031-03-10")
+    assert "states the date, 2031-03-10" in hint(SYSTEM)

@@ -90,12 +90,15 @@ class Departure:
     """How the prompt goes on."""
     stored: str
     """How the stored one goes on."""
+    cause: str | None = None
+    """Why they differ there, if that is the date which the chat template states."""
 
     def __str__(self) -> str:
-        return (
+        place = (
             f"at token {self.position:,}, after {self.shared!r}, the prompt has {self.prompt!r} "
             f"and the stored one has {self.stored!r}"
         )
+        return f"{place}: {self.cause}" if self.cause else place
 
 
 @dataclass(frozen=True, slots=True)

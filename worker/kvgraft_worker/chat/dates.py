@@ -15,6 +15,7 @@ import msgspec
 
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.attestation import ChatFacts, Deposit
+from kvgraft.formats.schedule import Step
 from kvgraft_worker.base.prompt import Prompt, Tokenizer
 from kvgraft_worker.chat import clock
 from kvgraft_worker.chat.clock import Moment
@@ -35,6 +36,8 @@ class _Change:
     new: list[int]
     usual_place: int | None
     """Where they stand in a prompt, if only the template's own text comes before them."""
+    date: range
+    """The positions in `old` of the date itself, without the template's words around it."""
 
 
 def is_asked_for(tokenizer: Tokenizer | None) -> bool:
@@ -91,9 +94,13 @@ def _changes(tokenizer: Tokenizer, old: datetime, new: datetime) -> Iterator[_Ch
         first = min(_shared(before, after), _shared(before, unlike))
         behind = min(_shared(before[::-1], after[::-1]), _shared(before[::-1], unlike[::-1]))
         start = max(first - _TOKENS_BEFORE, 0)
+        date = range(first - start, len(before) - behind - start)
         behind = max(behind - _TOKENS_AFTER, 0)
         yield _Change(
-            before[start : len(before) - behind], after[start : len(after) - behind], start if opens else None
+            old=before[start : len(before) - behind],
+            new=after[start : len(after) - behind],
+            usual_place=start if opens else None,
+            date=date,
         )
 
 
@@ -114,6 +121,32 @@ def stated(prompt: Prompt, tokenizer: Tokenizer, candidates: Iterable[datetime])
         if any(_place(change, tokens) is not None for change in _changes(tokenizer, time, time)):
             return str(Moment(time))
     return ""
+
+
+def may_be_stated_in(step: Step, prompt: Prompt, tokenizer: Tokenizer | None) -> bool:
+    """Whether one step of a prompt has any of its date. True too if the date's place is not known."""
+    if tokenizer is None or not prompt.date:
+        return False
+    time = clock.parse(prompt.date, "a prompt's date")
+    tokens = prompt.token_ids
+    for change in _changes(tokenizer, time, days_around(time)[1]):
+        if (place := _place(change, tokens)) is not None:
+            return step.start < place + change.date.stop and place + change.date.start < step.end
+    return True
+
+
+def advice(prompt: Prompt) -> str:
+    """What a prompt's date means for a lookup. Whether a deposit with another date exists is not known."""
+    if prompt._known.date_is_pinned:
+        return (
+            f"the chat template states the date, which is pinned to {prompt.date}, so a deposit with another "
+            "date cannot match: if you have one, deposit it again with this date, or ask it by name"
+        )
+    return (
+        f"the chat template states the date, {prompt.date}, so a deposit with another date cannot match: "
+        "if you have one, renew it with `kvgraft rebuild`, ask it by name, or pin the date with "
+        "KVGRAFT_CHAT_DATE"
+    )
 
 
 def days_around(time: datetime) -> list[datetime]:

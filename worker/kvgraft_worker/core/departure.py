@@ -1,10 +1,15 @@
 """Where a prompt leaves the stored one that it shares the most steps with."""
 
+from contextlib import suppress
+
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.lookup import PrefixSearch
+from kvgraft.errors import FingerprintMismatch, IntegrityError, InvalidInput
 from kvgraft.formats import schedule
+from kvgraft.transfer.source import ArtifactWithSource
 from kvgraft_worker.base.prompt import Prompt, Tokenizer
 from kvgraft_worker.base.results import Departure
+from kvgraft_worker.chat import clock, contexts, dates
 from kvgraft_worker.core.model_runner import ModelRunner
 
 _TOKENS_SHOWN = 12
@@ -34,4 +39,20 @@ def find(
         shared=shown(ours[max(at - _TOKENS_SHOWN, 0) : at]),
         prompt=shown(ours[at : at + _TOKENS_SHOWN]),
         stored=shown(theirs[at : at + _TOKENS_SHOWN]),
+        cause=_date_as_cause(connection, tokenizer, prompt, match.resolved, at),
     )
+
+
+def _date_as_cause(
+    connection: Connection, tokenizer: Tokenizer | None, prompt: Prompt, match: ArtifactWithSource, at: int
+) -> str | None:
+    """The date is the cause if the stored prompt, given this one's date, would match past token `at`."""
+    if not prompt.date:
+        return None
+    with suppress(FingerprintMismatch, IntegrityError, InvalidInput):
+        stored = contexts.prompt_of(connection.verifier.checked(match), tokenizer)
+        moment = clock.Moment(clock.parse(prompt.date, "a prompt's date"), is_pinned=True)
+        renewed = dates.renewed(stored, tokenizer, moment)
+        if renewed.token_ids[: at + 1] == prompt.token_ids[: at + 1]:
+            return f"the chat template states the date, which is {prompt.date} here and {stored.date} there"
+    return None

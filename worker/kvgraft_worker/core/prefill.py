@@ -19,8 +19,9 @@ from kvgraft.transfer.archive import Archive
 from kvgraft.transfer.source import ArtifactWithSource, Progress
 from kvgraft_worker.base.caller import Caller
 from kvgraft_worker.base.engine import Context, Logits, PendingChunk
-from kvgraft_worker.base.prompt import Prompt
+from kvgraft_worker.base.prompt import Prompt, Tokenizer
 from kvgraft_worker.base.results import Result
+from kvgraft_worker.chat import dates
 from kvgraft_worker.core import graft, restore_points
 from kvgraft_worker.core.kept_steps import Origin
 from kvgraft_worker.core.model_runner import GraftingRunner
@@ -48,6 +49,7 @@ class Request:
     started: float
     watch: bool
     """Whether `progress` is the caller's code, which could change the model and then change it back."""
+    tokenizer: Tokenizer | None
 
 
 def run(connection: Connection, namespace: str, runner: GraftingRunner, request: Request) -> Run:
@@ -74,7 +76,7 @@ def run(connection: Connection, namespace: str, runner: GraftingRunner, request:
             keeper.note_use()
     grafted, reason = rest[0].start if rest else prompt.token_count, hit.miss_reason
     if reason and reason.kind == "nothing stored" and not named:
-        reason = _with_the_templates_cause(reason, prompt, has_steps_to_graft=len(steps) > 1)
+        reason = _with_the_templates_cause(reason, prompt, steps, request.tokenizer)
     result = Result(
         logits=logits.native,
         logits_sha256=logits.digest().hex,
@@ -102,15 +104,14 @@ def run(connection: Connection, namespace: str, runner: GraftingRunner, request:
     return Run(prompt, context, logits, result)
 
 
-def _with_the_templates_cause(reason: MissReason, prompt: Prompt, *, has_steps_to_graft: bool) -> MissReason:
+def _with_the_templates_cause(
+    reason: MissReason, prompt: Prompt, steps: Sequence[Step], tokenizer: Tokenizer | None
+) -> MissReason:
     if prompt._why_unshared:
         return MissReason(reason.kind, prompt._why_unshared)
-    if prompt.date and has_steps_to_graft:
-        return MissReason(
-            reason.kind,
-            f"the chat template states the date, and nothing was deposited with {prompt.date}: renew a tag "
-            "with `kvgraft rebuild`, ask it by name, or pin the date with KVGRAFT_CHAT_DATE",
-        )
+    # A date in a later step would have let the first one match. The last step is never grafted.
+    if len(steps) > 1 and dates.may_be_stated_in(steps[0], prompt, tokenizer):
+        return MissReason(reason.kind, f"no deposit starts with this prompt, and {dates.advice(prompt)}")
     return reason
 
 

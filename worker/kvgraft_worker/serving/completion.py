@@ -18,6 +18,7 @@ from kvgraft_worker.base.engine import HasSamplingDefaults
 from kvgraft_worker.base.limited_process import LimitedProcess
 from kvgraft_worker.base.prompt import Message, Prompt, Segments
 from kvgraft_worker.base.results import Result
+from kvgraft_worker.chat import dates
 from kvgraft_worker.chat.prompts import Chat
 from kvgraft_worker.chat.replies import reader
 from kvgraft_worker.chat.replies.splitting import Piece
@@ -54,6 +55,8 @@ class GraftEnd:
     position: int
     shared: str
     prompt: str
+    hint: str | None
+    """What to try, if the first step that was not grafted states the date."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -277,11 +280,15 @@ class ServedModel:
             return None
         tokens = run.prompt.token_ids
         at = run.result.grafted
+        graftable = self._runner.plan(run.prompt)[:-1]
+        missed = next((step for step in graftable if step.start == at), None)
+        ends_at_the_date = missed is not None and dates.may_be_stated_in(missed, run.prompt, self._tokenizer)
         return GraftEnd(
             artifact=run.result.artifact,
             position=at,
             shared=self._tokenizer.decode(tokens[max(at - _TOKENS_SHOWN, 0) : at], markers=True),
             prompt=self._tokenizer.decode(tokens[at : at + _TOKENS_SHOWN], markers=True),
+            hint=dates.advice(run.prompt) if ends_at_the_date else None,
         )
 
     def _require_calls_can_be_judged(self, tools: Sequence[Message]) -> None:
