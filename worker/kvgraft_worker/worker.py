@@ -26,7 +26,7 @@ from kvgraft.operations import moving
 from kvgraft.transfer.source import ArtifactWithSource, Progress, latest
 from kvgraft_worker.base import known_models, prompt
 from kvgraft_worker.base.arguments import connected, require_functions
-from kvgraft_worker.base.caller import Caller
+from kvgraft_worker.base.caller import NOBODY, Caller
 from kvgraft_worker.base.engine import GraftingEngine
 from kvgraft_worker.base.prompt import ChatRenderer, Message, Prompt, Segments, Tokenizer
 from kvgraft_worker.base.results import Departure, Generation, Prefill, Replayed
@@ -433,6 +433,12 @@ class Worker:
 
         return pieces
 
+    def _warm_up(self, reference: str) -> str | None:
+        """Graft a context without counting that in the statistics. Returns its artifact's digest."""
+        with self._runner.working():
+            run = self._run([], reference, NOBODY, False, 0, None, time.perf_counter(), is_warm_up=True)
+            return run.result.artifact
+
     def _run(
         self,
         segments: Segments | Question | Chat,
@@ -444,13 +450,15 @@ class Worker:
         started: float,
         *,
         watch: bool = True,
+        is_warm_up: bool = False,
     ) -> Run:
         runner, connection = self._runner, self._connection
         if not isinstance(runner, GraftingRunner):
             raise InvalidInput(
                 "with vLLM a worker only deposits and replays: to graft, serve with kvgraft's connector"
             )
-        with prefill.counting_named_miss(connection, target, runner.fingerprint, fresh=fresh):
+        is_counted = not (fresh or is_warm_up)
+        with prefill.counting_named_miss(connection, target, runner.fingerprint, is_counted=is_counted):
             try:
                 resolved = contexts.resolve(
                     connection, target, runner.fingerprint, self._tokenizer, fresh=fresh
@@ -462,6 +470,6 @@ class Worker:
             prompt.check(tokens, runner.engine)
             spare = min(reply_tokens, 4 * _SPARE_TOKENS)
             request = prefill.Request(
-                tokens, resolved, caller, fresh, spare, progress, started, watch, self._tokenizer
+                tokens, resolved, caller, fresh, spare, progress, started, watch, self._tokenizer, is_counted
             )
             return prefill.run(connection, self._namespace, runner, request)

@@ -140,3 +140,13 @@ def test_explain_names_the_date_if_a_graft_ends_there(model, make_worker, servin
     assert hint(said("system", SYSTEM["content"][:-5] + " and more" * 5)) is None
     stop_clock(monkeypatch, "2031-03-10")
     assert "states the date, 2031-03-10" in hint(SYSTEM)
+
+
+def test_preloading_is_in_no_figure_of_the_stats(serving, worker, registry):
+    stored = worker.deposit(worker.chat([SYSTEM]), "doc")
+    client = serving(worker, preload=["doc"])
+    named = {"kvgraft": {"context": "doc"}}
+    reply = client.chat.completions.create(model="tiny", messages=[ASKED], max_tokens=1, extra_body=named)
+    [stats] = registry.stats()
+    assert (stats.hits, stats.tokens_grafted) == (1, stored.tokens)
+    assert stats.prompt_tokens == reply.usage.prompt_tokens

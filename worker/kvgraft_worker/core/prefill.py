@@ -50,6 +50,8 @@ class Request:
     watch: bool
     """Whether `progress` is the caller's code, which could change the model and then change it back."""
     tokenizer: Tokenizer | None
+    is_counted: bool
+    """Whether it goes into the statistics."""
 
 
 def run(connection: Connection, namespace: str, runner: GraftingRunner, request: Request) -> Run:
@@ -86,7 +88,7 @@ def run(connection: Connection, namespace: str, runner: GraftingRunner, request:
         miss_reason=reason,
         seconds=time.perf_counter() - request.started,
     )
-    if not (request.fresh or (named and isinstance(named.source, Archive))):
+    if request.is_counted and not (named and isinstance(named.source, Archive)):
         where = named.namespace if named else namespace, runner.fingerprint.digest
         if grafted:
             connection.usage.hit(*where, hit.stored, grafted)
@@ -117,10 +119,10 @@ def _with_the_templates_cause(
 
 @contextmanager
 def counting_named_miss(
-    connection: Connection, target: Target | None, mine: Fingerprint, *, fresh: bool
+    connection: Connection, target: Target | None, mine: Fingerprint, *, is_counted: bool
 ) -> Iterator[None]:
     """Count a failure of the block as a miss, if the call asked the registry for a graft."""
-    if target is None or fresh or files.is_archive(target):
+    if target is None or not is_counted or files.is_archive(target):
         yield
         return
     try:

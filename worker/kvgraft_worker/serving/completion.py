@@ -137,7 +137,7 @@ class ServedModel:
         if files.is_archive(reference):
             raise InvalidInput(f"--preload takes a reference: run `kvgraft publish {reference}` first")
         for _ in range(3):  # Memory takes state in on its second use, and the first call skips the last step.
-            digest = self._worker.prefill([], context=reference).artifact
+            digest = self._worker._warm_up(reference)
         self._contexts.add_preloaded(reference, digest)
 
     def _probe(self) -> None:
