@@ -130,3 +130,11 @@ def test_a_call_without_the_function_wrapping_is_shown_an_empty_object_too(model
     worker = make_worker(model, tiny_tokenizer(flat + TEMPLATE.replace(".function.", ".")))
     call = said("assistant", "", tool_calls=[{"name": "count_books", "arguments": ""}])
     assert shown(worker.chat([ASKED, call, RESULT])).startswith("[{}]")
+
+
+def test_two_reasoning_efforts_are_refused_unless_they_agree(model, make_worker):
+    worker = make_worker(model, tiny_tokenizer(TEMPLATE + "{{ reasoning_effort }}"))
+    options = {"reasoning_effort": "high"}
+    assert shown(worker.chat([ASKED], reasoning_effort="high", chat_template_kwargs=options)).endswith("high")
+    with pytest.raises(kvgraft.InvalidInput, match="reasoning_effort is also in chat_template_kwargs"):
+        worker.chat([ASKED], reasoning_effort="low", chat_template_kwargs=options)

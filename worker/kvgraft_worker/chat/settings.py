@@ -86,7 +86,11 @@ def _given_options(fields: Mapping[str, Any]) -> dict[str, Any]:
     given = fields.get("chat_template_kwargs")
     if given is not None and not (isinstance(given, Mapping) and all(isinstance(k, str) for k in given)):
         raise InvalidInput("chat_template_kwargs must map the names of options to their values")
-    return dict(given or {})
+    options = dict(given or {})
+    effort = fields.get("reasoning_effort")
+    if effort is not None and options.get("reasoning_effort", effort) != effort:
+        raise InvalidInput("reasoning_effort is also in chat_template_kwargs, with another value")
+    return options
 
 
 def template_options(fields: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
