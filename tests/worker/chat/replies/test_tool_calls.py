@@ -362,3 +362,37 @@ def test_schemas_of_drafts_4_and_7_are_judged_whether_or_not_they_say_so(family,
         assert "rejects the arguments/value" in judged(qwen, bad, schema, **root).error, schema
     spelled_out = qwen.write([("f", {"text": "one", "mode": "two"})])
     assert_no_call(qwen, spelled_out, [tool(properties={"text": STRING}, **root)])
+
+
+def qwen_call(arguments):
+    return f"<tool_call>\n<function=f>\n{arguments}\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ("<parameter=text>\n</parameter>", {"text": ""}),
+        ("<parameter=text>\nx</parameter>", {"text": "x"}),
+        ("<parameter=text>\n</parameter>\n<parameter=path>\nx\n</parameter>", {"text": "", "path": "x"}),
+        ("<parameter=text>\nx</parameter>\n<parameter=path>\ny</parameter>", {"text": "x", "path": "y"}),
+        ("<parameter=text>\nx\n</parameter>\n<parameter=path>\n</parameter>", {"text": "x", "path": ""}),
+        ("<parameter=text>\n</parameter>\n</parameter>", {"text": "</parameter>"}),
+        (
+            "<parameter=text>\nx</parameter>\n</function>\n</parameter>",
+            {"text": "x</parameter>\n</function>"},
+        ),
+    ],
+)
+def test_a_closing_tag_needs_no_line_break_of_its_own_if_there_is_one_reading(family, written, arguments):
+    assert family("qwen3_coder").read(qwen_call(written), WRITE) == Reply("", "", [("f", arguments)])
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "<parameter=text>\nx</parameter>\n<parameter=path>\ny\n</parameter>",
+        "<parameter=text>\nx\n  </parameter>",
+    ],
+)
+def test_a_closing_tag_in_a_line_is_no_call_if_there_are_two_readings(family, written):
+    assert_no_call(family("qwen3_coder"), qwen_call(written))

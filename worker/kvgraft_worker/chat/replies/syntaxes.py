@@ -23,6 +23,10 @@ _LABELS_OF_A_CALL = ("name", "id", "type")
 _NO_MORE_JSON = r'(?![,:"\]}])'
 _INVOKE_TAG = "(?:｜DSML｜ ?|atem:)"
 _NEXT_MESSAGE_TO_A_TOOL = rf"<\|eom\|><\|start\|>assistant to=(?!(?:self|user)\b){_NAME}<\|message\|>"
+_QWEN_OPENING_TAG = r"<(?:parameter|function)[=\s]"
+_QWEN_END = r"\n</parameter>(?=\n|</function>)"
+_QWEN_END_IN_A_LINE = r"</parameter>(?=\s*(?:</function>|<parameter=))"
+_QWEN_END_OF_NOTHING = r"</parameter>(?=\n(?:</function>|<parameter=))"
 _GPT_OSS_HEADER = rf"to=functions\.{_NAME}(?:[\w ]|<\|channel\|>|<\|constrain\|>){{0,80}}<\|message\|>"
 
 
@@ -186,12 +190,26 @@ def _readings(text: str, syntax: Syntax) -> list[Any]:
     return values.readings(text, writes_python_words=syntax.writes_python_words)
 
 
+def _qwen_value_end(scanner: Scanner) -> str:
+    """The pattern that ends a value whose opening tag ends its line.
+
+    A closing tag in the middle of a line is text, unless the value has no end in the template's own form.
+    """
+    usual = re.compile(_QWEN_END).search(scanner.text, scanner.position)
+    if not usual:
+        return _QWEN_END_IN_A_LINE
+    has_another_tag = re.compile(_QWEN_OPENING_TAG).search(scanner.text, scanner.position, usual.start())
+    is_empty = re.compile(_QWEN_END_OF_NOTHING).match(scanner.text, scanner.position)
+    return _QWEN_END_OF_NOTHING if is_empty and has_another_tag else _QWEN_END
+
+
 def _qwen_arguments(scanner: Scanner, syntax: Syntax) -> Iterator[tuple[str, list[Any]]]:
     while tag := scanner.take(r"<parameter=([^<>\n]+)>(\n?)"):
         key, has_own_lines = tag.groups()
-        # If the tags have lines of their own, one in the middle of a line is text.
-        end = r"\n</parameter>(?=\n|</function>)" if has_own_lines else "</parameter>"
-        text = _between_tags(scanner, key, end, r"<(?:parameter|function)[=\s]")
+        end = _qwen_value_end(scanner) if has_own_lines else "</parameter>"
+        text = _between_tags(scanner, key, end, _QWEN_OPENING_TAG)
+        if end == _QWEN_END_IN_A_LINE and text and not text.rpartition("\n")[2].strip():
+            raise BadCall(f"the argument {key:.60} may or may not end with white space")
         if text.endswith("\n") and not has_own_lines:
             raise BadCall(f"the argument {key:.60} may or may not end with a line break")
         yield values.bare_key(key), _readings(text, syntax)
