@@ -396,3 +396,51 @@ def test_a_closing_tag_needs_no_line_break_of_its_own_if_there_is_one_reading(fa
 )
 def test_a_closing_tag_in_a_line_is_no_call_if_there_are_two_readings(family, written):
     assert_no_call(family("qwen3_coder"), qwen_call(written))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```ls -l``` lists it.\nCALL",
+        "Here is the code:```python\nx=1\n```\nCALL",
+        "```py\nx=1```\nCALL",
+        "```py\nx=1\n```CALL",
+        "````md\n```\n````\nCALL",
+        "```\n~~~\n```\nCALL",
+        "- ```sh\n  ls\n  ```\nCALL",
+        "> ```\n> ls\n> ```\nCALL",
+        "Wrap it in ``` marks.\nCALL",
+        "I run `ls`: CALL and then `pwd`.",
+        "The ` key is stuck.\nCALL\nSee `ls`.",
+        "Hello~~~\nCALL",
+        "<think>\n```python\nx\n</think>\n\nCALL",
+    ],
+)
+def test_a_call_outside_code_is_returned(family, text):
+    qwen = family("qwen3")
+    calls = [("f", {"text": "```\n`"})]
+    assert qwen.read(text.replace("CALL", qwen.write(calls)), WRITE).calls == calls
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "````md\n```\nCALL\n```\n````",
+        "~~~\n```\nCALL\n```\n~~~",
+        "1. Example:\n- ```xml\nCALL\n  ```",
+        "1. ~~~\nCALL\n~~~",
+        "> ```\n> CALL\n> ```",
+        "Like this:```xml\nCALL\n```",
+        "Like this: ~~~xml\nCALL\n~~~",
+        "```CALL```",
+        "Write `CALL` to call it.",
+        "Write `` a ` CALL `` to call it.",
+        "Write `\nCALL\n` to call it.",
+        "Write `CALL",
+        "CALL\nAnother would be:\n```\nCALL\n```",
+    ],
+)
+def test_a_call_in_code_is_an_example(family, text):
+    qwen = family("qwen3")
+    reply = qwen.read(text.replace("CALL", qwen.write([("f", {})])), WRITE)
+    assert reply.calls == [] and "only an example" in reply.error

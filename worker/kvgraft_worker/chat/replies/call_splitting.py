@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from kvgraft_worker.chat.replies import syntaxes
+from kvgraft_worker.chat.replies import code_spans, syntaxes
 from kvgraft_worker.chat.replies.splitting import Piece, Splitter
 from kvgraft_worker.chat.replies.syntaxes import Syntax, WrittenCall
 from kvgraft_worker.chat.replies.text import first_of
@@ -12,7 +12,6 @@ from kvgraft_worker.chat.replies.values import BadCall
 _LONGEST_START = 256
 """An opener that has not turned into the start of a call after this many characters is only a mention."""
 _LLAMAS_TAG = "<|python_tag|>"
-_FENCE = re.compile(r"^[ \t]*(?:```|~~~)", re.MULTILINE)
 
 
 class CallSplitter:
@@ -139,10 +138,10 @@ class CallSplitter:
         passed = "".join(self._passed)
         try:
             syntaxes.require_no_broken_call(self._syntax, passed)
-            if len(_FENCE.findall(passed)) % 2:
-                raise BadCall("a call is inside a code fence, so it may be only an example")
             self._require_markers_are_tokens()
             reading = syntaxes.read(self._syntax, self._held, is_cut_short=is_cut_short)
+            if code_spans.has_a_call_in_code([passed, *(reading.remarks or [""])]):
+                raise BadCall("a call is inside a code fence or inline code, so it may be only an example")
             self._accept(reading.calls)
         except BadCall as error:
             self.error = str(error)

@@ -305,9 +305,14 @@ class Reading:
     """The calls of a reply, and what it says between and after them."""
 
     calls: list[WrittenCall]
-    prose: str
+    remarks: list[str]
+    """The text after each run of calls that one opener opens."""
     unfinished: str = ""
     """The text of one more call, in which the reply was cut short."""
+
+    @property
+    def prose(self) -> str:
+        return "".join(self.remarks)
 
 
 def _require_certain_ends(syntax: Syntax, prose: str, unfinished: str, *, is_cut_short: bool) -> None:
@@ -357,7 +362,7 @@ def read(syntax: Syntax, text: str, *, is_cut_short: bool) -> Reading:
     """
     scanner = Scanner(text, is_cut_short=is_cut_short)
     calls: dict[int, list[WrittenCall]] = {}
-    prose = ""
+    remarks = []
     unfinished = ""
     while scanner.position < len(text):
         block_start = scanner.position
@@ -371,9 +376,9 @@ def read(syntax: Syntax, text: str, *, is_cut_short: bool) -> Reading:
             break
         following = text.find(syntax.opener, scanner.position)
         end = len(text) if following < 0 else following
-        prose += text[scanner.position : end]
+        remarks.append(text[scanner.position : end])
         scanner.position = end
     if not calls:
         raise BadCall("a call is not well formed")
-    _require_certain_ends(syntax, prose, unfinished, is_cut_short=is_cut_short)
-    return Reading([call for found in calls.values() for call in found], prose, unfinished)
+    _require_certain_ends(syntax, "".join(remarks), unfinished, is_cut_short=is_cut_short)
+    return Reading([call for found in calls.values() for call in found], remarks, unfinished)
