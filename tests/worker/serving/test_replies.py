@@ -150,3 +150,34 @@ def test_preloading_is_in_no_figure_of_the_stats(serving, worker, registry):
     [stats] = registry.stats()
     assert (stats.hits, stats.tokens_grafted) == (1, stored.tokens)
     assert stats.prompt_tokens == reply.usage.prompt_tokens
+
+
+@pytest.mark.slow
+def test_a_stop_string_after_a_whole_call_ends_the_reply(ask):
+    one = {"content": "", "reasoning": "", "calls": [ARGUMENTS], "reason": "tool_calls", "warnings": ""}
+    text = f"{CALL}\nObservation: 12\n{CALL}"
+    assert ask(text, stop=["Observation:"]) == one
+    assert ask(text, stop=["Observation:"], cut_after="Observation:") == one
+    assert ask(text.replace("12", "12\n<tool_call>\nbroken"), stop=["Observation:"]) == one
+    assert ask(f"{CALL}\nWait.\nObservation: 12", stop=["Observation:"]) == one | {"content": "\nWait."}
+    assert ask(f"{CALL}\n{text}", stop=["Observation:"]) == one | {"calls": [ARGUMENTS] * 2}
+
+
+@pytest.mark.slow
+def test_a_stop_string_in_a_call_or_in_the_reasoning_ends_nothing(ask):
+    for stop in ("3.10", "<", "tool", "</tool_call>"):
+        assert ask(f"{CALL}\n{CALL}", stop=[stop])["calls"] == [ARGUMENTS] * 2, stop
+    assert ask(f"<think>{CALL}\nSTOP</think>Twelve.", stop=["STOP"])["content"] == "Twelve."
+
+
+@pytest.mark.slow
+def test_the_model_writes_nothing_after_a_stop_string_that_follows_a_call(
+    published, serving, make_worker, script
+):
+    tokenizer = published.tokenizer("qwen3", "single_bytes")
+    client = serving(make_worker(tiny(vocab_size=1024, max_position_embeddings=4096), tokenizer))
+    written = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>\nObservation:'
+    script(tokenizer, f"{written} 12")
+    reply = client.chat.completions.create(model="tiny", messages=[ASKED], tools=TOOLS, stop="Observation:")
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (None, "tool_calls")
+    assert reply.usage.completion_tokens == len(tokenizer(written, add_special_tokens=False).input_ids)

@@ -91,6 +91,7 @@ class _PlainReader:
     calls: Sequence[Call] = ()
     call_error: str | None = None
     held_spaces = ""
+    is_stopped = False
 
     def __init__(self, text: Detokenizer) -> None:
         self._text = text
@@ -313,7 +314,7 @@ class ServedModel:
             top = request.logprobs
         else:
             tools = request.tools if request.tool_choice == "auto" else None
-            reading = reader.ReplyReader(self._tokenizer, run.prompt, tools, self._tool_calls)
+            reading = reader.ReplyReader(self._tokenizer, run.prompt, tools, self._tool_calls, request.stops)
             top = request.top_logprobs if request.logprobs else None
         is_text = isinstance(request, TextRequest)
         scorer = None if top is None else Scorer(self._tokenizer, top, joined=is_text)
@@ -342,7 +343,7 @@ class ServedModel:
             count += 1
             yield delta(reading.add(token), [scorer.add(token, logits)] if scorer else [])
             # The reader holds trailing spaces back, and a stop string may end in them.
-            is_stopped = stops.stopped or stops.would_stop(reading.held_spaces)
+            is_stopped = reading.is_stopped or stops.stopped or stops.would_stop(reading.held_spaces)
             if is_stopped:
                 break
             check()
@@ -352,6 +353,6 @@ class ServedModel:
         if isinstance(request, ChatRequest) and not request.parallel_tool_calls:
             calls = calls[:1]
         reason = "tool_calls" if calls else "stop"
-        if count == most and (calls or not stops.stopped):
+        if count == most and not reading.is_stopped and (calls or not stops.stopped):
             reason = "length"
         yield Ended(reason, count, calls, reading.call_error)

@@ -1,7 +1,7 @@
 """Taking the tool calls out of a reply, before the rest is split into content and reasoning."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from kvgraft_worker.chat.replies import code_spans, syntaxes
 from kvgraft_worker.chat.replies.splitting import Piece, Splitter
@@ -21,11 +21,20 @@ class CallSplitter:
     """
 
     def __init__(
-        self, syntax: Syntax, rest: Splitter, accept: Callable[[Sequence[WrittenCall]], None]
+        self,
+        syntax: Syntax,
+        rest: Splitter,
+        accept: Callable[[Sequence[WrittenCall]], None],
+        stops: Collection[str],
     ) -> None:
         """`accept` is given the calls at the end, and raises `BadCall` if it refuses them."""
         self.error: str | None = None
         """Why the text of a call was left in the content."""
+        self.is_stopped = False
+        """Whether one of `stops` has come after a whole call, and so ended the reply."""
+        self._stops = stops
+        self._searched_for_stops = 0
+        """How much of the held text is known to have no stop string outside its calls."""
         self._syntax = syntax
         self._start = re.compile(syntax.start)
         self._rest = rest
@@ -41,6 +50,8 @@ class CallSplitter:
 
     def add(self, text: str) -> Iterator[Piece]:
         """`text` is that of one token."""
+        if self.is_stopped:
+            return
         if text and text == self._syntax.marker:
             self._marker_tokens += 1
         self._held += text
@@ -51,8 +62,44 @@ class CallSplitter:
                 return
             length = self._length_of_a_draft() if self._may_start_a_call() else len(opener)
             if not length:
+                self._cut_at_a_stop(may_go_on=True)
                 return
             yield from self._pass_on(length)
+
+    def _cut_at_a_stop(self, *, may_go_on: bool) -> None:
+        """End the held text at a stop string that follows whole calls. One in a call is part of that call."""
+        if self._rest.reasoning_ends:
+            return
+        for start, end in self._new_stops():
+            openers = self._openers_across(start, end)
+            if self._syntax.opener in openers or not self._ends_after_whole_calls(self._held[:start]):
+                continue
+            if openers and may_go_on:
+                return  # The next tokens show whether a call starts here.
+            self._held = self._held[:start]
+            self.is_stopped = True
+            break
+        self._searched_for_stops = len(self._held)
+
+    def _new_stops(self) -> list[tuple[int, int]]:
+        """Where each stop string that has not been judged starts and ends in the held text."""
+        found = []
+        for stop in self._stops:
+            first = max(self._searched_for_stops - len(stop) + 1, 0)
+            starts = (at for at in range(first, len(self._held)) if self._held.startswith(stop, at))
+            found += [(at, at + len(stop)) for at in starts]
+        return sorted(found)
+
+    def _openers_across(self, start: int, end: int) -> list[str]:
+        """The openers that overlap a part of the held text. The last may be only the start of one."""
+        opener = self._syntax.opener
+        texts = (self._held[at : at + len(opener)] for at in range(max(start - len(opener) + 1, 0), end))
+        return [text for text in texts if opener.startswith(text)]
+
+    def _ends_after_whole_calls(self, text: str) -> bool:
+        first = self._start.search(text)
+        # One more character keeps the end of the text from standing in for a call's closer.
+        return first is not None and self._prose_around_calls(text[first.start() :] + "\0") is not None
 
     def _may_start_a_call(self) -> bool:
         if self._syntax.opener == "{" and self._has_content:
@@ -88,6 +135,7 @@ class CallSplitter:
         text = self._held[:length]
         self._held = self._held[length:]
         self._searched = 0
+        self._searched_for_stops = 0
         self._marker_tokens = max(self._marker_tokens - text.count(self._syntax.marker), 0)
         self._passed.append(self._outside_the_reasoning(text))
         for field, piece in self._rest.add(text):
@@ -104,6 +152,9 @@ class CallSplitter:
         return text[end.end() :] if end else ""
 
     def finish(self, *, is_cut_short: bool) -> Iterator[Piece]:
+        self._cut_at_a_stop(may_go_on=False)
+        if self.is_stopped:
+            is_cut_short = False  # No call was cut.
         while start := self._start.search(self._held):
             yield from self._pass_on(start.start())
             length = self._length_of_no_call(is_cut_short=is_cut_short)

@@ -1,6 +1,6 @@
 """Reading a reply as its tokens come."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from kvgraft_worker.base.prompt import Message, Prompt, Tokenizer
 from kvgraft_worker.chat.replies import probing, splitting, syntaxes, values
@@ -48,7 +48,9 @@ class ReplyReader:
         prompt: Prompt,
         tools: Sequence[Message] | None = None,
         tool_calls: ToolCalls | None = None,
+        stops: Collection[str] = (),
     ) -> None:
+        """`stops` are looked for only after a call, in the text that is held back until the reply ends."""
         self.calls: list[Call] = []
         self.call_error: str | None = None
         """Why the text of a call was left in the content."""
@@ -63,7 +65,7 @@ class ReplyReader:
         parser = tokenizer.response_parser(end, tools)
         self._splitter: Splitter = TokenizersSplitter(parser, markers) if parser else markers
         syntax = self._tool_calls.syntax if self._tool_calls else None
-        self._call_splitter = CallSplitter(syntax, self._splitter, self._accept) if syntax else None
+        self._call_splitter = CallSplitter(syntax, self._splitter, self._accept, stops) if syntax else None
         self._markers: set[str] = set()
         self._begun: set[Field] = set()
         self._spaces: dict[Field, str] = {"content": "", "reasoning": ""}
@@ -73,6 +75,11 @@ class ReplyReader:
     def held_spaces(self) -> str:
         """Those that end the content so far. They are dropped if a tool call follows."""
         return self._spaces["content"]
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether a stop string after a whole call has ended the reply."""
+        return self._call_splitter is not None and self._call_splitter.is_stopped
 
     def add(self, token: int) -> list[Piece]:
         marker = self._tokenizer.hidden.get(token)
