@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import kvgraft
-from kvgraft.transfer import bucket, upload
+from kvgraft.transfer import bucket
 from tests.support import servers
 from tests.support.artifacts import Made, flip_bit, key_of, put
 from tests.support.proxy import Proxy
