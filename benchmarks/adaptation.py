@@ -22,7 +22,7 @@ def measure(registry, arguments):
         fitting = [case for case in every if case.kind == kind and case.answer != case.entry["answer"]]
         cases += chance.sample(fitting, min(arguments.most or len(fitting), len(fitting)))
     entries = list({case.entry["question"]: case.entry for case in cases}.values())
-    space, counts = bench.fill(Library(worker), entries)._space, defaultdict(Counter)
+    space, counts = bench.fill(Library(worker), entries).workspace, defaultdict(Counter)
     for case in cases:
         current = space.store.load()
         nearest = finding.nearest(space, current, case.question)[0]

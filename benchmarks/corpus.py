@@ -36,7 +36,7 @@ def _indexed(registry, name, articles, folder):
         )
     library = bench.small_library(registry, name)
     print(f"{name}: {library.index(folder).pages} pages")
-    return library._space
+    return library.workspace
 
 
 def _is_right(page, paragraph, answer):
@@ -140,7 +140,7 @@ def _build(home, tokens):
 def _answer(home):
     """In a process of its own, so that its peak memory is that of asking."""
     library, grafts, routes = _open(home, home / "model", step=_STEP)[1], [], []
-    space = library._space
+    space = library.workspace
     for question in json.loads((home / "questions.json").read_text()):
         found = library.ask(question, max_new_tokens=1)
         if found.tokens_grafted:

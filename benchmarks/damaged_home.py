@@ -27,7 +27,7 @@ class Reader:
         self._expected = {name: as_bytes(reference(model, [d, QUESTION])[0]) for name, d in DOCUMENTS.items()}
         with kvgraft.connect(address, namespace=NAMESPACE, home=self._home) as registry:
             worker = Worker.from_transformers(model, registry=registry, step=STEP)
-            self._runner, worker._runner.reader.memory = worker._runner, Tier(0)
+            self._runner, worker.core.runner.reader.memory = worker.core.runner, Tier(0)
             for name in DOCUMENTS:
                 self._deposit(registry, name)
             assert not worker.replay("disputed").matches

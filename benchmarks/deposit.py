@@ -12,7 +12,7 @@ def run(folder, rounds):
     model, document, question = workload.load()
     registry = kvgraft.connect(folder / "registry")
     worker = workload.worker(model, registry)
-    runner, mine = worker._runner, worker.fingerprint
+    runner, mine = worker.core.runner, worker.fingerprint
 
     def deposit():
         started = time.perf_counter()

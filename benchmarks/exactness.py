@@ -46,7 +46,7 @@ def _graft(name, home, system, questions):
     prompts = [worker.chat([system, {"role": "user", "content": question}]) for question in questions]
     replies = [worker.generate(prompt, max_new_tokens=NEW_TOKENS) for prompt in prompts]
     return [
-        (p.segments, r.grafted, r.logits.numpy(), r.tokens) for p, r in zip(prompts, replies, strict=True)
+        (p.segments, r.grafted, r.logits.numpy(), r.token_ids) for p, r in zip(prompts, replies, strict=True)
     ]
 
 

@@ -24,7 +24,7 @@ DECODED = 32
 
 def _decoding(worker, model, document, question):
     """Seconds for the same tokens, after the prompt: ours, and stock's from an equal cache."""
-    worker._runner.engine.stop_tokens = ()
+    worker.core.runner.engine.stop_tokens = ()
     result = worker.prefill([document, question])
     stock, first = copy.deepcopy(result.cache), int(result.logits.argmax())
     stock = type(stock).__base__([(layer.keys, layer.values) for layer in stock.layers], config=model.config)
@@ -34,7 +34,7 @@ def _decoding(worker, model, document, question):
     def grafted():
         started = time.perf_counter()
         reply = worker.generate([document, question], max_new_tokens=DECODED + 1)
-        ours[:] = reply.tokens
+        ours[:] = reply.token_ids
         return time.perf_counter() - started - reply.seconds
 
     def plain():
@@ -63,7 +63,7 @@ def _checks(worker):
     """Seconds that a graft spends on making sure that the model and the notices are unchanged."""
 
     def once():
-        with worker._runner.working():
+        with worker.core.runner.working():
             background.start(worker.registry.connection.verifier.log.known).result()
             worker.registry.connection.verifier.log.known()
 

@@ -20,7 +20,7 @@ def _median(work):
 
 def question_alone(worker, document, question):
     """Its forward pass on state that is in place, by kvgraft's route, which is faster than stock's."""
-    runner = worker._runner
+    runner = worker.core.runner
     with runner.working():
         context = runner.open(len(document) + 256)
     state = worker.prefill([document, question]).cache

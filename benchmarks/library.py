@@ -109,7 +109,7 @@ def _count(counts, case, found):
 
 
 def matching(registry, arguments):
-    space = fill(small_library(registry), questions.entries(arguments.data))._space
+    space = fill(small_library(registry), questions.entries(arguments.data)).workspace
     cases, is_tuning = list(questions.cases(arguments.data, arguments.split)), arguments.split == "tuning"
     counts, judged, seconds = defaultdict(Counter), [], defaultdict(list)
     for case in cases:
@@ -151,7 +151,7 @@ def with_examples(registry, arguments):
             entries[entry["question"]] = entry | {"examples": [{"arguments": given, "answer": case.answer}]}
         else:
             asked.append(case)
-    space = fill(small_library(registry), list(entries.values()))._space
+    space = fill(small_library(registry), list(entries.values())).workspace
     counts = defaultdict(Counter)
     for case in asked:
         if case.entry["question"] in entries:
@@ -171,7 +171,7 @@ def alone(registry, arguments):
         replies = [
             worker.generate(chat, fresh=True, max_new_tokens=arguments.max_new_tokens) for chat in chats
         ]
-        spent, tokens = time.process_time() - started, sum(len(reply.tokens) for reply in replies)
+        spent, tokens = time.process_time() - started, sum(reply.token_count for reply in replies)
         right = sum(is_right(answers.final(r.text), case) for r, case in zip(replies, cases, strict=True))
         rows.append(
             [kind, f"{right} of {len(cases)}", round(tokens / len(cases)), f"{spent / len(cases):.2f}"]
@@ -181,10 +181,10 @@ def alone(registry, arguments):
 
 def _padded(library, count):
     """Only the index grows: its other entries have no artifact."""
-    first = next(iter(library._space.store.load().entries.values()))
+    first = next(iter(library.workspace.store.load().entries.values()))
     names = ("".join(chr(97 + int(digit)) for digit in str(number)) for number in range(count - 1))
     more = [msgspec.structs.replace(first, question=f"In {name}town: {first.question}") for name in names]
-    library._space.update(
+    library.workspace.update(
         lambda old: msgspec.structs.replace(old, entries=old.entries | {e.id: e for e in more})
     )
     return library

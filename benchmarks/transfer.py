@@ -117,7 +117,7 @@ def _pulls(registry, minio, artifact, home):
 
 def retrieval(worker, document, home, *, keep=True):
     """From the token ids to verified state in the model's cache, with nothing local."""
-    runner, connection = worker._runner, worker.registry.connection
+    runner, connection = worker.core.runner, worker.registry.connection
     shutil.rmtree(home / "cache", ignore_errors=True)
     runner.reader.memory, found = Tier(0), []
 

@@ -37,7 +37,9 @@ def worker(model, registry, tokenizer=None, step=256):
     from kvgraft_worker.engines.transformers.engine import TransformersEngine
 
     engine = TransformersEngine(model, tokenizer, loaded_from=())
-    return Worker._grafting(engine, tokenizer and TransformersTokenizer(tokenizer), registry, step)
+    return Worker.from_engine(
+        engine, tokenizer and TransformersTokenizer(tokenizer), registry=registry, step=step
+    )
 
 
 @contextmanager

@@ -40,7 +40,7 @@ def graft(name, tiny):
     worker = Worker.from_transformers(model, step=count // shapes.STEPS)
 
     def first_token(prompt):
-        worker._runner.kept.forget()
+        worker.core.runner.kept.forget()
         return worker.generate(prompt, max_new_tokens=1)
 
     expected = {"hit": [count], "partial hit": range(1, count), "miss": [0]}
@@ -51,6 +51,6 @@ def graft(name, tiny):
         ]
     yield {
         "hashes": hashes,
-        "fast_paths": not worker._runner._verdict.stock,
+        "fast_paths": not worker.core.runner._verdict.stock,
         "fingerprint": dict(worker.fingerprint),
     }

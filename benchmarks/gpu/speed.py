@@ -20,7 +20,7 @@ ROUNDS = 3
 
 def _bus(worker, first, artifact, document):
     """Trials from the memory tier into the cache: ours, and one copy of as many pinned bytes."""
-    runner, device = worker._runner, open_device(engine_of(worker).model.device)
+    runner, device = worker.core.runner, open_device(engine_of(worker).model.device)
     steps = runner.plan(Prompt([document]))
     match = Match.of(worker.registry.connection.resolver.resolve(artifact.digest)[0], steps)
     source, target = device.host_memory(artifact.size), device.memory(artifact.size)
@@ -77,7 +77,7 @@ def run(name, tiny):
         yield facts
 
     with kvgraft.connect("embedded") as registry:
-        worker = Worker._grafting(engine_of(worker), None, registry, step)
+        worker = Worker.from_engine(engine_of(worker), registry=registry, step=step)
 
         def deposit():
             seconds = timed(lambda: worker.deposit([document]))

@@ -28,10 +28,18 @@ _INTERNAL = {
     "Artifact": {"chunks", "claims", "received", "state"},
     "Fingerprint": {"distance", "nearest", "settings"},
     "MissReason": {"of"},
+    "Prompt": {"all_facts", "caller", "deferred_sequel", "facts", "why_unshared", "with_facts"},
+    "Depositor": {"looking_in"},
+    "Worker": {"looking_in"},
     "Sandbox": {"require"},
 }
 MADE_BY_USERS = {"Cache", "CommandVerifier", "Corpus", "Keys", "Library", "Problem", "Sandbox"}
-_SET_AS_MADE = {"Artifact": ["digest"], "Fingerprint": ["digest"], "Worker": ["registry"]}
+_SET_AS_MADE = {
+    "Artifact": ["digest"],
+    "Fingerprint": ["digest"],
+    "Depositor": ["registry"],
+    "Worker": ["registry"],
+}
 
 
 def _parameters(name, function):

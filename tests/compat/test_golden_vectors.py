@@ -62,7 +62,7 @@ def text_digests(decode):
 
 def chat_digests(published, registry):
     """For each template, and each chat that it accepts."""
-    runner = Worker.from_transformers(tiny(), registry=registry)._runner
+    runner = Worker.from_transformers(tiny(), registry=registry).core.runner
     found = {}
     for name in published.templates:
         tokenizer = published.tokenizer(name)

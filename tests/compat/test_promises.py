@@ -66,7 +66,7 @@ def assert_whole(registry, tags, database):
     if "KVGRAFT_MASTER_KEY" in os.environ:
         assert registry.verify("sealed/converted") and registry.namespaces.encryption("sealed").enabled
         assert [each.name for each in registry.delegations.list()] == ["builder"]
-        assert Library(registry)._space.store.corrections().wordings
+        assert Library(registry).workspace.store.corrections().wordings
     with Database(database, 1).read() as db:
         assert len(db.execute(schema.learned.select()).all()) == registry.namespaces.learning().enabled
     put(registry, range(12), "replayed")

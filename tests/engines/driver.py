@@ -30,7 +30,7 @@ def worker(job):
         from numpy_engine.engine import NumpyEngine
         from numpy_engine.model import Model
 
-        return Worker._grafting(NumpyEngine(Model()), None, None, job["step"])
+        return Worker.from_engine(NumpyEngine(Model()), step=job["step"])
     if job["engine"] == "vllm":
         if job.get("patched"):
             _patch_late_positions()
@@ -67,7 +67,8 @@ def graft(job):
         name: grafter.generate(prompt, max_new_tokens=REPLY) for name, prompt in job["prompts"].items()
     }
     return {
-        n: {"logits": digest(r.logits), "reply": r.tokens, "grafted": r.grafted} for n, r in replies.items()
+        n: {"logits": digest(r.logits), "reply": r.token_ids, "grafted": r.grafted}
+        for n, r in replies.items()
     }
 
 

@@ -102,7 +102,7 @@ assert short.state.steps[:3] == long.state.steps[:3]
 result = worker.prefill([list(range(4, 200)), [5]])
 assert llama_cpp.llama_memory_seq_pos_max(llama_cpp.llama_get_memory(result.cache.ctx), 0) == 196
 
-small, large = (worker._runner.open(capacity) for capacity in (32, 1024))
+small, large = (worker.core.runner.open(capacity) for capacity in (32, 1024))
 for token in range(4, 304):
     assert small.run([token]).digest() == large.run([token]).digest()
 

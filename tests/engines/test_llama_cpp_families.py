@@ -133,7 +133,7 @@ def test_every_kind_of_hit_equals_llama_cpps_own_run(registry, family_file, fami
 def test_a_reply_outgrows_its_cache_and_a_longer_deposit_shares_steps(family_file, family):
     code = """
 worker, tokens = new_worker(), job["tokens"]
-context = worker._runner.open(step)
+context = worker.core.runner.open(step)
 for at in range(0, 250, step):
     logits = context.run(tokens[:250][at : at + step]).native
 found["grown"] = greedy(lambda token: context.run(token).native, logits, 40) == fresh([tokens[:250]], 40)
@@ -152,7 +152,7 @@ found["grafted"] = compare(new_worker(), [tokens, [5]])
 def test_state_of_another_position_or_size_is_refused_and_leaves_no_trace(family_file, family):
     code = """
 from kvgraft_worker.base.engine import StepPart
-runner, steps = new_worker()._runner, [job["tokens"][at : at + step] for at in (0, step, 2 * step)]
+runner, steps = new_worker().core.runner, [job["tokens"][at : at + step] for at in (0, step, 2 * step)]
 source, parts, stored = runner.open(3 * step), range(len(runner.engine.layout)), []
 for tokens in steps:
     source.advance(tokens)

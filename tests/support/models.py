@@ -107,7 +107,7 @@ def assert_exact(result, model, segments, *, grafted, step=STEP):
 
 def forget(worker):
     """As a new process has: the steps that it computed itself."""
-    worker._runner.kept.forget()
+    worker.core.runner.kept.forget()
 
 
 def count_tokens(model, *, probes=False):

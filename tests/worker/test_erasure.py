@@ -47,7 +47,7 @@ def test_grep_finds_a_text_however_it_was_cut_and_says_what_it_could_not_search(
 def test_ids_outside_a_tokenizer_are_not_searched_with_it(worker, make_worker, model, registry):
     worker.deposit([tiny_tokenizer()("by ids alone")["input_ids"]])
     assert [found.excerpt for found in find_text(registry, "ids", models=worker)] == ["by ids alone"]
-    worker._tokenizer.size = 5
+    worker.core.tokenizer.size = 5
     assert "--model" in find_text(registry, "ids", models=worker)[0].problem
 
 
@@ -70,10 +70,10 @@ def test_a_worker_empties_its_memory_and_keeps_the_rest_of_its_disk(
         if hears != "itself":
             with kvgraft.connect(address) as neighbour:
                 neighbour.log.checkpoint()
-        assert worker._runner.reader.memory.size
+        assert worker.core.runner.reader.memory.size
         with pytest.raises(kvgraft.NotFound) if hears == "itself" else pytest.raises(kvgraft.InvalidInput):
             worker.prefill([[1]], context="secret") if hears == "itself" else worker.prefill([])
-        assert not worker._runner.reader.memory.size
+        assert not worker.core.runner.reader.memory.size
         after = worker.prefill([secret, [2]])
         assert (after.grafted, after.logits_sha256) == (16, fresh.logits_sha256)
         [cached] = registry.cache.list()

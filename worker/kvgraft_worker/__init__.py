@@ -7,6 +7,7 @@ from kvgraft_worker.corpus.folder import Corpus
 from kvgraft_worker.corpus.rebuilding import rebuild_tags
 from kvgraft_worker.corpus.searching import Occurrence, find_text
 from kvgraft_worker.corpus.shares import CorpusOutcome
+from kvgraft_worker.depositor import Depositor
 from kvgraft_worker.engines.llama import is_gguf
 from kvgraft_worker.library import Library
 from kvgraft_worker.worker import Worker
@@ -15,6 +16,7 @@ __all__ = [
     "Corpus",
     "CorpusOutcome",
     "Departure",
+    "Depositor",
     "Generation",
     "Library",
     "Occurrence",

@@ -65,7 +65,7 @@ def interleave(
 
 
 def engine_of(worker: Worker) -> "TransformersEngine":
-    return cast("TransformersEngine", worker._runner.engine)
+    return cast("TransformersEngine", worker.core.runner.engine)
 
 
 def with_random_weights(
@@ -73,11 +73,11 @@ def with_random_weights(
 ) -> Worker:
     """`settings` are as for `Worker.from_pretrained`."""
     request = transformers.Request(model, reserve=0, **settings)
-    return Worker._grafting(transformers.load_shape(request), None, registry, step)
+    return Worker.from_engine(transformers.load_shape(request), registry=registry, step=step)
 
 
 def random_tokens(worker: Worker, count: int, seed: int = 0) -> list[int]:
-    return random.Random(seed).choices(range(worker._runner.engine.vocabulary), k=count)
+    return random.Random(seed).choices(range(worker.core.runner.engine.vocabulary), k=count)
 
 
 class FirstToken:
@@ -116,7 +116,7 @@ class FirstToken:
         To `release` is to hand the caller the cache, after which its buffer cannot be trusted again.
         """
         asked = self._question[: question or None]
-        runner = cast(GraftingRunner, worker._runner)
+        runner = cast(GraftingRunner, worker.core.runner)
         if not grafted or len(asked) > int(runner.fingerprint["step"]):
             runner.kept.forget()  # Or it would skip steps that are to be timed.
         started = time.perf_counter()
@@ -133,7 +133,7 @@ class FirstToken:
 
     def keep_in(self, worker: Worker, tier: Where) -> None:
         """Give a worker unlimited room in one tier, and none in those above the disk."""
-        runner, writer = worker._runner, engine_of(worker).writer
+        runner, writer = worker.core.runner, engine_of(worker).writer
         assert isinstance(runner, GraftingRunner)
         runner.always_waits = True
         runner.reader.memory = self._tiers[id(worker), tier] if tier == "memory" else Tier(0)
@@ -173,7 +173,7 @@ def _prompt(
     if text is None:
         ids, question = random_tokens(worker, 1 << 16), random_tokens(worker, 14, seed=1)
     else:
-        tokenizer = prompt.require_tokenizer(worker._tokenizer)
+        tokenizer = prompt.require_tokenizer(worker.core.tokenizer)
         ids, question = tokenizer.encode(text, first=True), tokenizer.encode(_QUESTION, first=False)
     engine = engine_of(worker)
     room = engine.context_length - len(question)

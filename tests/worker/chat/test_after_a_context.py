@@ -90,13 +90,13 @@ def outcomes(worker, messages, tools, options, kinds):
         stored = worker.chat(messages, tools, chat_template_kwargs=options)
     except kvgraft.InvalidInput:
         return
-    engine = worker._runner.engine
+    engine = worker.core.runner.engine
     for kind in kinds:
         more = MORE[kind]
         for asked in [options, {}] if options else [{}]:
-            chat = Chat(worker._tokenizer, engine, more, None, {"chat_template_kwargs": asked})
+            chat = Chat(worker.core.tokenizer, engine, more, None, {"chat_template_kwargs": asked})
             try:
-                given = contexts.followed_by(stored, chat, worker._tokenizer, engine).token_ids
+                given = contexts.followed_by(stored, chat, worker.core.tokenizer, engine).token_ids
                 if any(omission.whole for omission in chat.left_out(reply=True)):
                     raise kvgraft.InvalidInput("as the server does")
             except kvgraft.InvalidInput:
@@ -109,7 +109,7 @@ def outcomes(worker, messages, tools, options, kinds):
 
 @pytest.fixture
 def workers(published, registry):
-    runner = Worker.from_transformers(tiny(max_position_embeddings=8192), registry=registry)._runner
+    runner = Worker.from_transformers(tiny(max_position_embeddings=8192), registry=registry).core.runner
     return lambda vocabulary, names=None: (
         (name, Worker(runner, TransformersTokenizer(published.tokenizer(name, vocabulary)), registry))
         for name in names or published.templates
@@ -148,14 +148,16 @@ def test_a_context_with_no_signed_sequel_is_followed_rightly_or_refused(workers)
     """As version 0.1 stored them."""
     counts, wrong = Counter(), []
     for name, worker in workers("sentencepiece"):
-        engine = worker._runner.engine
+        engine = worker.core.runner.engine
         for number, (messages, tools, options) in enumerate(CHATS):
             for end in range(1, min(len(messages), 5) + 1):
                 try:
                     made = worker.chat(messages[:end], tools, chat_template_kwargs=options)
                     stored = Prompt(made.segments, "chat", made.tokenizer)
-                    chat = Chat(worker._tokenizer, engine, [AGAIN], None, {"chat_template_kwargs": options})
-                    given = contexts.followed_by(stored, chat, worker._tokenizer, engine)
+                    chat = Chat(
+                        worker.core.tokenizer, engine, [AGAIN], None, {"chat_template_kwargs": options}
+                    )
+                    given = contexts.followed_by(stored, chat, worker.core.tokenizer, engine)
                 except kvgraft.InvalidInput:
                     counts[messages[end - 1]["role"], "refused"] += 1
                     continue
@@ -196,7 +198,7 @@ def switched(worker, messages, made_with, asked_with, *, is_signed):
     for options in asked_with:
         question = Question(AGAIN["content"], {"chat_template_kwargs": options})
         try:
-            given = contexts.followed_by(stored, question, worker._tokenizer, worker._runner.engine)
+            given = contexts.followed_by(stored, question, worker.core.tokenizer, worker.core.runner.engine)
         except kvgraft.InvalidInput:
             yield options, "refused"
             continue
@@ -221,7 +223,7 @@ def test_a_question_with_other_options_than_its_context_has_the_templates_tokens
     chats = [[SYSTEM], ANSWERED, [ASKED, thinking(said("assistant", "Twelve."))]]
     for name, worker in workers("sentencepiece", names):
         # Each set of options once, of those that the template has.
-        read = [{k: v for k, v in each.items() if k in worker._tokenizer.template} for each in options]
+        read = [{k: v for k, v in each.items() if k in worker.core.tokenizer.template} for each in options]
         own = list({repr(each): each for each in read}.values())
         for messages, made_with in product(chats, own[:3]):
             for asked, outcome in switched(worker, messages, made_with, own[1:], is_signed=is_signed):
@@ -275,10 +277,10 @@ def test_ask_refuses_an_argument_that_would_have_no_effect(model, make_worker):
 def test_a_later_system_message_that_belongs_at_the_start_is_named_as_the_cause(model, make_worker):
     rejecting = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('No.') }}{% endfor %}"
     worker = make_worker(model, tiny_tokenizer(rejecting + TEMPLATE))
-    engine = worker._runner.engine
-    chat = Chat(worker._tokenizer, engine, [ASKED, said("assistant", "So."), SYSTEM, AGAIN], None, {})
+    engine = worker.core.runner.engine
+    chat = Chat(worker.core.tokenizer, engine, [ASKED, said("assistant", "So."), SYSTEM, AGAIN], None, {})
     with pytest.raises(kvgraft.InvalidInput, match="system and developer messages only at the start"):
-        contexts.followed_by(worker.chat([SYSTEM]), chat, worker._tokenizer, engine)
+        contexts.followed_by(worker.chat([SYSTEM]), chat, worker.core.tokenizer, engine)
 
 
 def test_the_steps_that_the_refusal_gives_make_an_old_context_usable(worker, monkeypatch):

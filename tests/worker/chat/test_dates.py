@@ -15,7 +15,6 @@ from kvgraft_worker import Worker, rebuild_tags
 from kvgraft_worker.base.caller import Caller
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.chat import dates
-from kvgraft_worker.core.learning import learner as learning
 from kvgraft_worker.core.learning import renewal
 from kvgraft_worker.core.learning.counting import Policy
 from kvgraft_worker.core.learning.learner import Learner
@@ -151,7 +150,7 @@ def learn(worker):
     for number in range(5):
         prompt = worker.chat([SYSTEM, said("user", f"{number}?")])
         learner.see(
-            worker.fingerprint, worker._runner.engine.layout, prompt.segments, Caller.named(f"{number}")
+            worker.fingerprint, worker.core.runner.engine.layout, prompt.segments, Caller.named(f"{number}")
         )
     learner._waiting.join()
     learner.close()
@@ -191,14 +190,14 @@ def test_a_prefix_that_was_wanted_yesterday_is_deposited_for_today_too(worker, r
 
 def test_a_pickled_prompt_keeps_what_a_deposit_records(worker):
     prompt = worker.chat([SYSTEM])
-    assert pickle.loads(pickle.dumps(prompt))._facts() == prompt._facts()
-    assert prompt._facts().sequel.takes == "tool calls"
+    assert pickle.loads(pickle.dumps(prompt)).all_facts() == prompt.all_facts()
+    assert prompt.all_facts().sequel.takes == "tool calls"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("vocabulary", ["byte_level", "sentencepiece"])
 def test_a_renewed_prompt_has_the_tokens_of_each_real_template(published, registry, set_day, vocabulary):
-    runner = Worker.from_transformers(tiny(max_position_embeddings=8192), registry=registry)._runner
+    runner = Worker.from_transformers(tiny(max_position_embeddings=8192), registry=registry).core.runner
     chats = [([SYSTEM], None), ([SYSTEM], TOOLS), ([ASKED], None), (TURNS[1:], TOOLS), (TURNS[:3], None)]
     renewals = 0
     for name in (name for name, source in published.templates.items() if "strftime_now" in source):
@@ -206,11 +205,11 @@ def test_a_renewed_prompt_has_the_tokens_of_each_real_template(published, regist
         for chat in chats:
             set_day("2031-12-31")
             old = worker.chat(*chat)
-            found = dates.stated(old, worker._tokenizer, dates.days_around(datetime(2032, 1, 1)))
+            found = dates.stated(old, worker.core.tokenizer, dates.days_around(datetime(2032, 1, 1)))
             assert found == (old.date or ""), (name, chat)
             for day in ("2032-01-01", "2032-03-01", "2031-12-30"):
                 set_day(day)
-                renewed = dates.renewed(old, worker._tokenizer, worker._chats.now())
+                renewed = dates.renewed(old, worker.core.tokenizer, worker.core.chats.now())
                 assert (renewed, renewed.date) == (worker.chat(*chat), old.date and day), (name, chat, day)
                 renewals += renewed != old
     assert renewals > 80
@@ -264,7 +263,7 @@ MESSAGES_TIME = "{% for m in messages if m.ts %}{{ m.ts.strftime('%H:%M') }}{% e
 
 def want(worker, prompt):
     worker.registry.namespaces.set_learning(True)
-    learning.post(worker.registry.connection, worker.fingerprint, (tuple(prompt.segments[0]),))
+    worker.core.connection.catalog.learning.post("default", worker.fingerprint, (tuple(prompt.segments[0]),))
 
 
 def test_a_time_format_that_changes_no_text_is_not_recorded(model, make_worker, monkeypatch):
@@ -317,7 +316,7 @@ def test_a_copy_is_stale_only_if_its_tokens_would_change(model, make_worker, set
     assert deposited(worker) == ["2031-03-30"]
     for day, renewals in (("2031-03-31", []), ("2031-04-01", ["2031-04-01"])):
         set_day(day)
-        assert dates.is_stale(prompt, worker._tokenizer, worker._chats.now()) == bool(renewals)
+        assert dates.is_stale(prompt, worker.core.tokenizer, worker.core.chats.now()) == bool(renewals)
         assert deposited(worker) == renewals
 
 

@@ -38,7 +38,7 @@ def varied_chat(length, seed):
 @pytest.fixture
 def worker_for(registry):
     """Makes workers that have seen no chat. They share one model."""
-    runner = Worker.from_transformers(tiny(max_position_embeddings=100_000), registry=registry)._runner
+    runner = Worker.from_transformers(tiny(max_position_embeddings=100_000), registry=registry).core.runner
     return lambda tokenizer: Worker(runner, TransformersTokenizer(tokenizer), registry)
 
 

@@ -107,7 +107,7 @@ def test_a_reply_keeps_its_own_markers_and_cannot_start_a_turn(worker):
 def test_a_marked_part_is_grafted_whatever_follows_it(model, make_worker):
     builder, reader = (make_worker(model, tiny_tokenizer(), step=256) for _ in range(2))
     stable = builder.deposit(builder.chat([said("system", [marked(RULES)])])).state.tokens.segments[0]
-    assert stable == len(builder._tokenizer.encode_rendered(f"<|start|>system\n{RULES.rstrip()}"))
+    assert stable == len(builder.core.tokenizer.encode_rendered(f"<|start|>system\n{RULES.rstrip()}"))
     for name in ("Ada", "Bo"):
         line = {"type": "text", "text": f"The user is {name}."}
         prompt = reader.chat([said("system", [marked(RULES), line]), ASKED])

@@ -52,7 +52,7 @@ CASES = {
 @pytest.fixture
 def each(published, registry, monkeypatch):
     """Yields each template's name, a worker and its tokenizer. The workers share one tiny model."""
-    runner = Worker.from_transformers(tiny(max_position_embeddings=8192), registry=registry)._runner
+    runner = Worker.from_transformers(tiny(max_position_embeddings=8192), registry=registry).core.runner
     monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: datetime(2025, 1, 1)))
     monkeypatch.setenv("KVGRAFT_CHAT_DATE", "2025-01-01")
 
@@ -65,7 +65,7 @@ def each(published, registry, monkeypatch):
 
 
 def after(worker, context, more):
-    return contexts.followed_by(context, more, worker._tokenizer, worker._runner.engine)
+    return contexts.followed_by(context, more, worker.core.tokenizer, worker.core.runner.engine)
 
 
 def own_ids(tokenizer, messages, tools=None, **options):
@@ -264,8 +264,8 @@ def test_a_named_context_is_used_only_with_the_tools_and_options_that_give_the_t
             context = worker.chat([SYSTEM], stored[0], chat_template_kwargs=stored[1])
             whole = worker.chat([SYSTEM, ASKED], asked[0], chat_template_kwargs=asked[1])
             chat = Chat(
-                worker._tokenizer,
-                worker._runner.engine,
+                worker.core.tokenizer,
+                worker.core.runner.engine,
                 [ASKED],
                 asked[0],
                 {"chat_template_kwargs": asked[1]},
@@ -298,7 +298,7 @@ def test_sentencepiece_adds_no_space_at_a_join_and_a_reply_keeps_its_own(real):
     replies = [worker.generate(["It was"], temperature=1, seed=seed, max_new_tokens=4) for seed in range(8)]
     assert any(reply.text.startswith(" ") for reply in replies)
     for reply in replies:
-        whole = tokenizer.decode(tokenizer("It was").input_ids + reply.tokens, skip_special_tokens=True)
+        whole = tokenizer.decode(tokenizer("It was").input_ids + reply.token_ids, skip_special_tokens=True)
         assert "It was" + reply.text == whole
     stored = worker.deposit(worker.chat([SYSTEM]), "doc").tokens
     assert_exact(

@@ -100,7 +100,7 @@ def test_any_run_of_chats_is_exact_within_a_small_budget(architecture, make_work
         result = worker.prefill(chats[-1])
         assert_exact(result, model, chats[-1], grafted=result.grafted)
         reused += result.grafted > len(chats[-1][0])
-        memory = worker._runner.reader.memory
+        memory = worker.core.runner.reader.memory
         assert (
             sum(len(p.value) for p in memory._places.values() if p.value is not None)
             <= memory.size
@@ -117,7 +117,7 @@ def test_a_scan_of_new_prompts_leaves_stored_state_in_memory(worker, monkeypatch
         worker.prefill([DOCUMENT, [5]])
     for seed in range(1, 12):
         worker.prefill([ids(60, seed), [5]])
-    assert all(worker._runner.reader.memory.get(chunk) is not None for chunk in chunks)
+    assert all(worker.core.runner.reader.memory.get(chunk) is not None for chunk in chunks)
     assert worker.prefill([ids(60, 11), [6]]).grafted == 60 and worker.prefill([ids(60, 1), [6]]).grafted == 0
 
 
@@ -126,12 +126,12 @@ def test_a_context_by_itself_is_computed_once(architecture, make_worker):
     model = tiny(architecture)
     worker = make_worker(model)
     worker.deposit([DOCUMENT], "doc")
-    reply = worker.generate([], context="doc", fresh=True, max_new_tokens=5).tokens
+    reply = worker.generate([], context="doc", fresh=True, max_new_tokens=5).token_ids
     for grafted in (96, 100, 100):
         result = worker.prefill([], context="doc")
         assert_exact(result, model, [DOCUMENT], grafted=grafted)
         result.logits.zero_()
-    assert worker.generate([], context="doc", max_new_tokens=5).tokens == reply
+    assert worker.generate([], context="doc", max_new_tokens=5).token_ids == reply
 
 
 @pytest.mark.slow
@@ -144,4 +144,6 @@ def test_a_chat_on_the_real_model(registry):
         reply = worker.generate(prompt, max_new_tokens=12)
         assert reply.grafted == earlier
         messages, earlier = [*messages, said("assistant", reply.text)], prompt.token_count
-    assert as_bytes(reply.logits) == as_bytes(reference(worker._runner.engine.model, prompt.segments, 256)[0])
+    assert as_bytes(reply.logits) == as_bytes(
+        reference(worker.core.runner.engine.model, prompt.segments, 256)[0]
+    )

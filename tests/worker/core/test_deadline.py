@@ -56,7 +56,7 @@ def test_a_call_never_costs_more_than_one_and_a_half_misses(
     model = tiny(architecture)
     worker = make_worker(model)
     worker.deposit([DOCUMENT])
-    worker._runner.pace, clock.hangs_at = Pace(seconds_a_step / STEP), hangs_at
+    worker.core.runner.pace, clock.hangs_at = Pace(seconds_a_step / STEP), hangs_at
     result = worker.prefill(PROMPT)
     assert_exact(result, model, PROMPT, grafted=result.grafted)
     assert clock.now + (STEPS - result.grafted // STEP) * seconds_a_step <= 1.5 * STEPS * seconds_a_step

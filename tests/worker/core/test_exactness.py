@@ -34,7 +34,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 def test_miss_partial_hit_and_full_hit_match_stock(architecture, dtype, make_worker):
     model = tiny(architecture, dtype)
     worker, prompt = make_worker(model), [DOCUMENT, QUESTION]
-    assert not worker._runner._verdict.stock, "the canary turned the fast paths off"
+    assert not worker.core.runner._verdict.stock, "the canary turned the fast paths off"
     replies = []
     for stored, grafted in ((None, 0), (DOCUMENT[:40], 32), (DOCUMENT, 100)):
         if stored:
@@ -44,7 +44,7 @@ def test_miss_partial_hit_and_full_hit_match_stock(architecture, dtype, make_wor
         assert result.logits.isfinite().all()
         assert_exact(result, model, prompt, grafted=grafted)
         assert (result.miss_reason is None) == bool(grafted)
-        replies.append(worker.generate(prompt, max_new_tokens=6).tokens)
+        replies.append(worker.generate(prompt, max_new_tokens=6).token_ids)
     assert replies[0] == replies[1] == replies[2]
 
 
@@ -79,7 +79,7 @@ def test_fast_paths_match_stock_at_every_step_length(dtype, make_worker):
                 torch.tensor([ids(length)]), **{CACHE: copy.deepcopy(cache)}, logits_to_keep=1
             ).logits
         assert (result.grafted, as_bytes(result.logits)) == (600, as_bytes(expected)), length
-    assert sum(map(bool, worker._runner.engine._attention.routes.values())) > 200, (
+    assert sum(map(bool, worker.core.runner.engine._attention.routes.values())) > 200, (
         "the fast route was not taken"
     )
 
@@ -98,7 +98,7 @@ def test_each_route_past_the_copied_heads_matches_stock(route, model, make_worke
     worker = make_worker(model)
     worker.deposit([DOCUMENT])
     assert_exact(worker.prefill([DOCUMENT, QUESTION]), model, [DOCUMENT, QUESTION], grafted=100)
-    assert {*worker._runner.engine._attention.routes.values()} == {route}
+    assert {*worker.core.runner.engine._attention.routes.values()} == {route}
 
 
 def test_eager_attention_matches_stock(make_worker):

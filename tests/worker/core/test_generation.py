@@ -19,13 +19,15 @@ def test_the_pieces_join_to_the_text_and_each_token_is_decoded_a_few_times(worke
     options, decoded, honest = (
         {"temperature": 1, "seed": seed, "max_new_tokens": 150},
         [],
-        worker._tokenizer.decode,
+        worker.core.tokenizer.decode,
     )
     reply = worker.generate(PROMPT, **options)
-    monkeypatch.setattr(worker._tokenizer, "decode", lambda t, **k: (decoded.extend(t), honest(t, **k))[1])
+    monkeypatch.setattr(
+        worker.core.tokenizer, "decode", lambda t, **k: (decoded.extend(t), honest(t, **k))[1]
+    )
     stream = worker.stream(PROMPT, **options)
-    assert "".join(stream) == reply.text == tiny_tokenizer().decode(reply.tokens, skip_special_tokens=True)
-    assert stream.result.token_ids == reply.tokens and len(decoded) < 8 * reply.token_count + 10
+    assert "".join(stream) == reply.text == tiny_tokenizer().decode(reply.token_ids, skip_special_tokens=True)
+    assert stream.result.token_ids == reply.token_ids and len(decoded) < 8 * reply.token_count + 10
     assert list(stream) == [] and stream.result.text == reply.text
 
 
@@ -41,7 +43,7 @@ def test_a_stream_holds_no_lock_and_runs_only_when_it_is_asked(model, make_worke
         assert begun + other.submit("".join, first).result(60) == alone[0]
     with worker.stream(PROMPT, max_new_tokens=30) as stream:
         next(stream)
-        state = weakref.ref(stream._pieces.gi_frame.f_locals["run"].context)
+        state = weakref.ref(stream._pieces.gi_yieldfrom.gi_frame.f_locals["run"].context)
         passes.clear()
     gc.collect()
     assert list(stream) == [] and passes == [] and stream.result is None and state() is None
@@ -62,7 +64,7 @@ def test_transformers_goes_on_from_a_prefill(architecture, make_worker):
     model = tiny(architecture)
     passes, worker = count_tokens(model), make_worker(model)
     worker.deposit(PROMPT[:1])
-    expected, result = worker.generate(PROMPT, max_new_tokens=6).tokens, worker.prefill(PROMPT)
+    expected, result = worker.generate(PROMPT, max_new_tokens=6).token_ids, worker.prefill(PROMPT)
     passes.clear()
     with warnings.catch_warnings(action="error", category=kvgraft.KvgraftWarning):
         output = model.generate(**result.generate_arguments(), max_new_tokens=5, do_sample=False)

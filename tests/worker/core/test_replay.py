@@ -123,13 +123,16 @@ def test_a_running_worker_hears_of_a_revocation_within_a_minute(
 
 def test_a_machine_whose_attested_canary_differs_does_not_dispute(model, worker, join, registry):
     other = join(model)
-    other._runner.attested_canary, worker._runner.attested_canary = Digest.of(b"one"), Digest.of(b"two")
+    other.core.runner.attested_canary, worker.core.runner.attested_canary = (
+        Digest.of(b"one"),
+        Digest.of(b"two"),
+    )
     with poisoning(step=3, layer=1):
         other.deposit([DOCUMENT], "doc")
     with pytest.raises(kvgraft.FingerprintMismatch, match="canary"):
         worker.replay("doc")
     assert registry.verify("doc")
-    worker._runner.attested_canary = other._runner.attested_canary
+    worker.core.runner.attested_canary = other.core.runner.attested_canary
     assert not worker.replay("doc").matches
 
 

@@ -37,7 +37,7 @@ def test_a_documents_text_never_becomes_control_tokens(worker, text):
 
     assert controls(chat(text)) == controls(chat("harmless"))
     assert tokenizer.decode([t for segment in chat(text) for t in segment]).count(text) >= 2
-    raw = worker._tokenizer.encode(text, first=True)
+    raw = worker.core.tokenizer.encode(text, first=True)
     assert controls([raw]) == [] and tokenizer.decode(raw) == text
 
 
@@ -130,7 +130,7 @@ def test_greedy_decoding_is_stock_transformers(model, worker):
             logits = model(torch.tensor([[token]]), cache=cache).logits[0, -1]
     pieces = []
     reply = worker.generate(prompt, max_new_tokens=30, on_text=pieces.append)
-    assert (reply.grafted, reply.tokens) == (50, expected)
+    assert (reply.grafted, reply.token_ids) == (50, expected)
     assert len(pieces) > 1 and "".join(pieces) == reply.text
 
 
@@ -138,7 +138,7 @@ def test_sampling_follows_its_seed_on_a_hit_and_a_miss(worker):
     prompt = [ids(50), ids(5, 1)]
 
     def sample(**options):
-        return worker.generate(prompt, max_new_tokens=12, **{"temperature": 1.0} | options).tokens
+        return worker.generate(prompt, max_new_tokens=12, **{"temperature": 1.0} | options).token_ids
 
     missed = sample(seed=7, top_p=0.9)
     worker.deposit(prompt[:1])
@@ -151,4 +151,4 @@ def test_sampling_follows_its_seed_on_a_hit_and_a_miss(worker):
 
 def test_a_reply_stops_at_the_end_of_the_context(make_worker):
     reply = make_worker(tiny("gpt2", max_position_embeddings=64)).generate([ids(60)], max_new_tokens=50)
-    assert (len(reply.tokens), reply.finish_reason) == (5, "length")
+    assert (reply.token_count, reply.finish_reason) == (5, "length")

@@ -59,7 +59,7 @@ def test_memory_is_bounded_and_remembers_no_trust(model, make_worker, registry, 
             )
         assert {*fetched} == {step.parts[0][0] for step in steps[8:]}, "the first steps that fit stay"
         forget(worker)
-        assert 154_000 < worker._runner.reader.memory.size + 500 <= 200_500
+        assert 154_000 < worker.core.runner.reader.memory.size + 500 <= 200_500
     registry.connection.home.distrust(key_of(registry).id)
     with pytest.warns(kvgraft.KvgraftWarning, match="not trusted"):
         assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=0)
@@ -165,7 +165,7 @@ def test_a_cache_that_a_wrapped_forward_has_seen_is_not_used_again(model, make_w
 @pytest.mark.parametrize(("attention", "held"), [("sdpa", True), ("eager", False)])
 def test_memory_is_not_reserved_for_a_cache_that_cannot_use_it(model_folder, attention, held):
     worker = Worker.from_pretrained(model_folder, device="cpu", attention=attention, reserve=50 << 20)
-    assert bool(worker._runner.engine.buffers._reserved) == held
+    assert bool(worker.core.runner.engine.buffers._reserved) == held
 
 
 def test_a_hook_that_alters_the_cache_is_refused(model, worker):

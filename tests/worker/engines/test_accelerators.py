@@ -61,7 +61,7 @@ def test_a_miss_a_partial_hit_and_every_tier_match_stock(architecture, load, mak
     digest = worker.deposit([DOCUMENT]).digest
     for _ in range(3):  # The last is from the device.
         assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=100)
-    worker._runner.engine.writer.tier.clear()
+    worker.core.runner.engine.writer.tier.clear()
     assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=100)
     assert worker.replay(digest).matches
 

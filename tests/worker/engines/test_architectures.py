@@ -91,10 +91,10 @@ def test_aligned_weights_match_whatever_their_files_header(cli, make_worker, tmp
         tiny_tokenizer().save_pretrained(folder)
         metadata = {"format": "pt", "note": "x" * padding}
         safetensors.torch.save_file(tiny().state_dict(), folder / "model.safetensors", metadata)
-        mapped = Worker.from_pretrained(folder, step=STEP)._runner.engine.model
+        mapped = Worker.from_pretrained(folder, step=STEP).core.runner.engine.model
         offsets.add(mapped.lm_head.weight.data_ptr() % 64)
         aligned = Worker.from_pretrained(folder, step=STEP, align_weights=True)
-        assert not any(tensor.data_ptr() % 64 for tensor in aligned._runner.engine.model.parameters())
+        assert not any(tensor.data_ptr() % 64 for tensor in aligned.core.runner.engine.model.parameters())
         aligned.deposit([DOCUMENT], "doc")
         assert aligned.fingerprint == make_worker(tiny()).fingerprint
         assert_exact(

@@ -157,7 +157,7 @@ def test_hot_state_stays_on_the_device_within_its_budget(
 
 def test_the_budget_is_a_quarter_of_what_is_free(model, make_worker, monkeypatch):
     simulate(monkeypatch, free=4_000_000)
-    assert make_worker(model)._runner.engine.writer.tier.limit == 1_000_000
+    assert make_worker(model).core.runner.engine.writer.tier.limit == 1_000_000
 
 
 def test_host_memory_is_pinned_so_that_a_hit_there_is_one_copy(device, model, make_worker, monkeypatch):
@@ -178,7 +178,7 @@ def test_kept_state_gives_way_and_then_memory_runs_out_with_one_error(device, mo
     worker.deposit([DOCUMENT])
     for _ in range(2):
         worker.prefill(PROMPT)
-    tier = worker._runner.engine.writer.tier
+    tier = worker.core.runner.engine.writer.tier
     assert tier.size == 40 * STEP_BYTES
     device.failures = 1
     assert_exact(worker.prefill(PROMPT), model, PROMPT, grafted=len(DOCUMENT))
@@ -197,7 +197,7 @@ def test_a_prompt_that_never_fits_leaves_room_for_kept_state(device, model, make
         device.failures = failures
         with suppress(kvgraft.LimitExceeded):
             worker.prefill(PROMPT)
-    assert worker._runner.engine.writer.tier.size == 40 * STEP_BYTES
+    assert worker.core.runner.engine.writer.tier.size == 40 * STEP_BYTES
 
 
 def test_when_no_more_can_be_pinned_other_memory_is_used():

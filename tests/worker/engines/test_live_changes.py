@@ -220,7 +220,7 @@ def test_a_constant_that_the_canary_is_too_short_to_feel_changes_the_fingerprint
 
 def test_rows_that_change_places_are_seen_before_signing(model, worker):
     clean, rows = worker.fingerprint, model.model.embed_tokens.weight.data
-    probed = {token for step in canary._probe(worker._runner.engine, STEP) for token in step}
+    probed = {token for step in canary._probe(worker.core.runner.engine, STEP) for token in step}
     for pair in itertools.islice(itertools.pairwise(sorted({*DOCUMENT} - probed)), 5):
         rows[list(pair)] = rows[list(pair[::-1])]
         changed = worker.deposit([DOCUMENT]).fingerprint

@@ -117,7 +117,7 @@ def test_time_in_vllms_queue_is_not_charged_to_the_deadline(shared, monkeypatch)
     made = put(shared, range(160))
     finder = Finder(shared.connection, made.fingerprint, made.manifest.parts, deadline=60)
     lookup = finder.start(range(161))
-    lookup.future.result()
+    lookup.running.result()
     before = time.monotonic() - lookup.started
     time.sleep(0.2)
     assert finder.poll(lookup).steps == 40 and lookup.seconds <= before

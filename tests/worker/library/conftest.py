@@ -39,7 +39,7 @@ def says(monkeypatch):
     """Random weights write noise. This runs the real graft, and then puts the given words in its place."""
 
     def script(library, *replies):
-        worker, left = library._space.worker, list(replies)
+        worker, left = library.workspace.worker, list(replies)
 
         def generate(*arguments, **options):
             reply = Worker.generate(worker, *arguments, **options | {"max_new_tokens": 2})

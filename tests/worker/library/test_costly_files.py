@@ -159,7 +159,7 @@ def test_a_crash_or_a_hang_costs_only_that_call(monkeypatch):
 
 def test_a_file_with_erased_text_is_refused_and_the_rest_are_indexed(library, registry, folder):
     secret = "The patient Jane Doe was born on a Tuesday, and her number is 4821."
-    worker = library._space.worker
+    worker = library.workspace.worker
     worker.deposit([secret], "secret")
     registry.erase("secret")
     (folder / "a.txt").write_text(f"Notes.\n\n{secret}\n")

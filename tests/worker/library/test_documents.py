@@ -95,7 +95,7 @@ def test_a_file_from_two_working_folders_is_one_file(library, tmp_path, monkeypa
     library.index(docs)
     names = [file.name for file in library.contents()[1]]
     if not has_origins:  # As earlier releases leave it.
-        library._space.store._replace(Origins, lambda _: Origins())
+        library.workspace.store._replace(Origins, lambda _: Origins())
     for folder in (docs, tmp_path, tmp_path / "far"):
         monkeypatch.chdir(folder)
         done = library.index(docs)

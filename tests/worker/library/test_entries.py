@@ -108,10 +108,10 @@ def test_a_program_that_ignores_an_argument_or_fails_on_a_variant_does_not_trans
 def test_solve_deposits_only_candidates_that_verify_within_the_budget(library, open_library, says):
     teacher, problem = open_library(), {name: ENTRY[name] for name in ("question", "arguments", "answer")}
     says(teacher, "a, b):\n    return a + b\n```")
-    [failed] = library.solve([problem], teacher=teacher._space.worker, budget=6)
+    [failed] = library.solve([problem], teacher=teacher.workspace.worker, budget=6)
     assert (failed.status, failed.decode_tokens) == ("unsolved", 6) and "gives 13" in failed.reason
     says(teacher, "a, b):\n    return a + b\n```", "a, b):\n    return a * b\nprint(solve(1))\n```")
-    [solved] = library.solve([problem], teacher=teacher._space.worker)
+    [solved] = library.solve([problem], teacher=teacher.workspace.worker)
     assert (solved.status, solved.decode_tokens) == ("added", 4)
     assert library.entries()[solved.entry].program == PROGRAM
     assert library.solve([problem])[0].decode_tokens == 0
@@ -156,7 +156,7 @@ def test_a_library_survives_any_retention(library, registry, says):
     Path("notes.txt").write_text("The gate code is 4417.")
     library.add([ENTRY, OTHER])
     library.index("notes.txt")
-    library._space.worker.deposit(["not of the library"], "plain")
+    library.workspace.worker.deposit(["not of the library"], "plain")
     sql(registry, "UPDATE artifacts SET used_at = 0")
     assert registry.collect(unused_for=timedelta(seconds=1)).artifacts == 1
     assert registry.collect(keep_last=1).artifacts == 0

@@ -54,7 +54,7 @@ def test_what_an_interrupted_index_left_is_erased(library, registry, monkeypatch
     interrupt(monkeypatch, before, library.index, "staff.txt", page_size=100)
 
     page = holder(registry, "page")
-    registry.erase(page if named == "a page" else library._space.worker.deposit([TEXT]).digest)
+    registry.erase(page if named == "a page" else library.workspace.worker.deposit([TEXT]).digest)
     assert_erased(registry)
     if earlier:
         found = library.ask("What opens the vault of Zanzibar?", max_new_tokens=0)

@@ -31,8 +31,8 @@ def judge(library, monkeypatch):
     """It is as sure as it is told to be. The real one is in the last test."""
     told = SimpleNamespace(name="told", sure=1.0, asked=[])
     told.entails = lambda *pair: told.asked.append(pair) or told.sure
-    monkeypatch.setattr(library._space, "has_judge", lambda _: True)
-    monkeypatch.setattr(library._space, "judge", lambda _: told)
+    monkeypatch.setattr(library.workspace, "has_judge", lambda _: True)
+    monkeypatch.setattr(library.workspace, "judge", lambda _: told)
     monkeypatch.setattr("kvgraft_worker.library.finding._NOT_FAR", 0)
     return told
 
@@ -188,7 +188,7 @@ def test_corrections_hold_for_any_values_and_go_with_their_entry(library, entry,
         found.receipt
     )
     library.remove(entry)
-    assert not library._space.store.corrections().wordings
+    assert not library.workspace.store.corrections().wordings
 
 
 def test_a_near_miss_in_the_entrys_own_words_bars_only_its_values(library, entry):

@@ -162,7 +162,7 @@ def test_langchain_runs_a_tool_and_streams_the_answer(qwen, script):
 def test_a_named_context_needs_no_text_and_can_be_preloaded(serving, worker, registry):
     stored = worker.deposit(worker.chat([SYSTEM]), "handbook:v1")
     client = serving(worker, preload=["handbook:v1"], allow_contexts=["*"])
-    assert all(worker._runner.reader.memory.get(chunk) is not None for chunk in stored.chunks[1:])
+    assert all(worker.core.runner.reader.memory.get(chunk) is not None for chunk in stored.chunks[1:])
     named = {"extra_body": {"kvgraft": {"context": "handbook:v1"}}}
     for messages in ([ASKED], [ASKED, said("assistant", "Twelve."), AGAIN]):
         reply = client.chat.completions.create(**CHAT | named | {"messages": messages})

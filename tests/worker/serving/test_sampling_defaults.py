@@ -77,7 +77,7 @@ def test_a_bad_setting_is_named_when_the_server_starts(served_with):
 def test_the_repetition_penalty_gives_the_reply_of_transformers(client, model, worker):
     def stock(**options):
         made = model.generate(torch.tensor([PROMPT]), do_sample=False, max_new_tokens=16, **options)
-        return worker._tokenizer.decode(made[0, len(PROMPT) :].tolist())
+        return worker.core.tokenizer.decode(made[0, len(PROMPT) :].tolist())
 
     penalty = {"repetition_penalty": 3.0}
     reply = client.completions.create(model="tiny", prompt=PROMPT, temperature=0, extra_body=penalty)

@@ -104,21 +104,27 @@ class Prompt:
     segments: Sequence[Sequence[int]]
     framing: Literal["raw", "chat"] = "raw"
     tokenizer: Digest | None = None
-    _why_unshared: str | None = field(default=None, repr=False, compare=False)
-    _caller: Caller = field(default=NOBODY, repr=False, compare=False)
-    _known: ChatFacts = field(default_factory=ChatFacts, repr=False, compare=False)
-    _sequel: DeferredSequel | None = field(default=None, repr=False, compare=False)
+    why_unshared: str | None = field(default=None, repr=False, compare=False)
+    """Why its template keeps a chat from starting as a stored context does."""
+    caller: Caller = field(default=NOBODY, repr=False, compare=False)
+    """Whom a chat's own fields named."""
+    facts: ChatFacts = field(default_factory=ChatFacts, repr=False, compare=False)
+    """What is known of a chat, and its tokens do not show."""
+    deferred_sequel: DeferredSequel | None = field(default=None, repr=False, compare=False)
 
     @property
     def date(self) -> str | None:
         """The date that the chat template states in it, such as `2026-03-31`. Most state none."""
-        return self._known.date or None
+        return self.facts.date or None
 
-    def _facts(self) -> ChatFacts:
-        return msgspec.structs.replace(self._known, sequel=self._sequel()) if self._sequel else self._known
+    def all_facts(self) -> ChatFacts:
+        """Return its facts with its sequel, which is slow to work out."""
+        if self.deferred_sequel is None:
+            return self.facts
+        return msgspec.structs.replace(self.facts, sequel=self.deferred_sequel())
 
-    def _with_facts(self, facts: ChatFacts) -> Self:
-        return replace(self, _known=facts, _sequel=None)
+    def with_facts(self, facts: ChatFacts) -> Self:
+        return replace(self, facts=facts, deferred_sequel=None)
 
     def __iter__(self) -> Iterator[Sequence[int]]:
         return iter(self.segments)
@@ -133,11 +139,6 @@ class Prompt:
         """Its tokens, in one list."""
         return [token for segment in self.segments for token in segment]
 
-    @property
-    def tokens(self) -> int:
-        """The same as `token_count`."""
-        return self.token_count
-
 
 Segments: TypeAlias = Prompt | Sequence[str | Iterable[int]]
 
@@ -146,7 +147,7 @@ def caller_of(segments: object, name: str | None) -> Caller:
     """The caller with this name, or else the one that a chat's own fields named."""
     if name is not None:
         return Caller.named(name)
-    return segments._caller if isinstance(segments, Prompt) else NOBODY
+    return segments.caller if isinstance(segments, Prompt) else NOBODY
 
 
 def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
@@ -233,12 +234,12 @@ def _ids(segment: Any) -> list[int]:
 def check(prompt: Prompt, engine: Engine) -> None:
     if not prompt.segments:
         raise InvalidInput("the prompt is empty")
-    if prompt.tokens > engine.context_length:
+    if prompt.token_count > engine.context_length:
         raise LimitExceeded(
-            f"the prompt has {prompt.tokens:,} tokens, past {engine.context_limit} "
+            f"the prompt has {prompt.token_count:,} tokens, past {engine.context_limit} "
             f"of {engine.context_length:,}"
         )
-    limits.require_at_most(limits.TOKENS, prompt.tokens, "tokens in the prompt")
+    limits.require_at_most(limits.TOKENS, prompt.token_count, "tokens in the prompt")
     for segment in prompt:
         for token in (min(segment), max(segment)):
             if not 0 <= token < engine.vocabulary:

@@ -9,6 +9,8 @@ from kvgraft.errors import InvalidInput
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    """What every run of a prompt gives."""
+
     logits: Any = field(repr=False)
     """Of the prompt's last position, with shape (vocabulary,)."""
     logits_sha256: str
@@ -24,8 +26,10 @@ class Result:
     seconds: float
     """From the call to the logits: the time to first token."""
 
-    def _fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in Result.__slots__}
+
+def fields_of(result: Result) -> dict[str, Any]:
+    """Return what a subclass of `Result` is made from."""
+    return {name: getattr(result, name) for name in Result.__slots__}
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +60,8 @@ class Generation(Result):
 
     text: str
     """Empty if the worker has no tokenizer."""
-    tokens: list[int]
-    """The same as `token_ids`."""
+    token_ids: list[int]
+    """The reply's tokens, without the one that ended it."""
     finish_reason: str
     """`stop`, or `length` if `max_new_tokens` or the model's context ran out."""
     content: str = field(default="", repr=False)
@@ -66,14 +70,9 @@ class Generation(Result):
     """What a model that reasons wrote before it answered."""
 
     @property
-    def token_ids(self) -> list[int]:
-        """The reply's tokens, without the one that ended it."""
-        return self.tokens
-
-    @property
     def token_count(self) -> int:
         """How many tokens the reply has."""
-        return len(self.tokens)
+        return len(self.token_ids)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,7 @@ from functools import partial
 import msgspec
 
 from kvgraft.base.digest import Digest
-from kvgraft.connection.connection import Connection
-from kvgraft.connection.resolver import Target
+from kvgraft.connection.resolver import Resolver, Target
 from kvgraft.errors import FingerprintMismatch, InvalidInput
 from kvgraft.formats.attestation import ChatFacts
 from kvgraft.formats.fingerprint import Fingerprint
@@ -28,7 +27,7 @@ def suits(tokenizer: Tokenizer | None, made_with: Digest | None) -> bool:
 
 
 def resolve(
-    connection: Connection,
+    resolver: Resolver,
     target: Target | None,
     mine: Fingerprint,
     tokenizer: Tokenizer | None,
@@ -38,9 +37,7 @@ def resolve(
     """The context that a call names, if any. A `fresh` run needs only tokens, so any machine's will do."""
     if target is None:
         return None
-    return connection.resolver.resolve_for(
-        target, mine, any_machine=fresh, tokenizer_fits=partial(suits, tokenizer)
-    )
+    return resolver.resolve_for(target, mine, any_machine=fresh, tokenizer_fits=partial(suits, tokenizer))
 
 
 def whole_prompt(
@@ -71,7 +68,7 @@ def prompt_of(resolved: ArtifactWithSource, tokenizer: Tokenizer | None) -> Prom
     # A registry keeps a key's first deposit of an artifact, and several tags may share that.
     if resolved.tag and resolved.tag.claim.date_is_pinned is not None:
         facts = msgspec.structs.replace(facts, date_is_pinned=resolved.tag.claim.date_is_pinned)
-    return stored._with_facts(facts)
+    return stored.with_facts(facts)
 
 
 def followed_by(
@@ -87,7 +84,7 @@ def followed_by(
         )
     if isinstance(segments, Chat):
         whole = Prompt([segment for segment in segments.after(start) if segment], "chat", start.tokenizer)
-        return whole._with_facts(ChatFacts(start._known.date))
+        return whole.with_facts(ChatFacts(start.facts.date))
     if isinstance(segments, Question):
         if segments.fields:
             raise InvalidInput("this context is raw text, so no chat template runs: leave out its options")

@@ -137,7 +137,7 @@ def may_be_stated_in(step: Step, prompt: Prompt, tokenizer: Tokenizer | None) ->
 
 def advice(prompt: Prompt) -> str:
     """What a prompt's date means for a lookup. Whether a deposit with another date exists is not known."""
-    if prompt._known.date_is_pinned:
+    if prompt.facts.date_is_pinned:
         return (
             f"the chat template states the date, which is pinned to {prompt.date}, so a deposit with another "
             "date cannot match: if you have one, deposit it again with this date, or ask it by name"
@@ -196,7 +196,7 @@ def _has_another_date(facts: ChatFacts, now: Moment) -> bool:
 
 def renewed(prompt: Prompt, tokenizer: Tokenizer | None, now: Moment) -> Prompt:
     """The prompt as its messages would be rendered `now`."""
-    facts = prompt._facts()
+    facts = prompt.all_facts()
     if tokenizer is None or not _has_another_date(facts, now):
         return prompt
     tokens = prompt.token_ids
@@ -204,7 +204,7 @@ def renewed(prompt: Prompt, tokenizer: Tokenizer | None, now: Moment) -> Prompt:
         place = _place(change, tokens)
         if place is not None and (segments := _replaced(prompt, place, change)):
             dated = msgspec.structs.replace(facts, date=str(now), date_is_pinned=now.is_pinned)
-            return replace(prompt, segments=segments)._with_facts(dated)
+            return replace(prompt, segments=segments).with_facts(dated)
     raise InvalidInput(
         f"this prompt states the date {facts.date}, and kvgraft cannot tell where: "
         "deposit its source files again"

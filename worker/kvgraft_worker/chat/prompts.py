@@ -146,7 +146,7 @@ class Chat:
         self._tokenizer = tokenizer
         self._engine = engine
         self._memory = memory or ChatMemory().of(NOBODY)
-        self._progress = progress
+        self.progress = progress
         self._turns_done = 0
         present = clock.now(fields.get("date"))
         self._now = present if present.is_pinned else clock.Moment(present.midnight)
@@ -207,16 +207,18 @@ class Chat:
             made = self._render(ending)
             self._memory.put(key, made, _BYTES_OF_A_TOKEN * made.token_count)
         self._reached(len(self.turns))
-        facts = ChatFacts(made._known.date, date_is_pinned=bool(made.date) and self._now.is_pinned)
+        facts = ChatFacts(made.facts.date, date_is_pinned=bool(made.date) and self._now.is_pinned)
         return replace(
             made,
             segments=[list(segment) for segment in made],
-            _caller=self._memory.caller,
-            _known=facts,
-            _sequel=DeferredSequel(partial(self._at(self._now.time, progress=None)._sequel, made, ending)),
+            caller=self._memory.caller,
+            facts=facts,
+            deferred_sequel=DeferredSequel(
+                partial(self._at(self._now.time, progress=None).describe_sequel, made, ending)
+            ),
         )
 
-    def _sequel(self, stored: Prompt, ending: Ending) -> Sequel:
+    def describe_sequel(self, stored: Prompt, ending: Ending) -> Sequel:
         if ending == "open" or (ending == "reply" and not (self.turns and self.turns[-1].role == "tool")):
             return sequels.NOTHING
         try:
@@ -229,7 +231,7 @@ class Chat:
     def _at(self, time: datetime, *, progress: Progress | None) -> "Chat":
         """The same chat, with another time for its template."""
         other = copy.copy(self)
-        other._progress = progress
+        other.progress = progress
         if time != self.template.time:
             other.template = self.template.at(time)
             vars(other).pop("_digests", None)
@@ -263,7 +265,7 @@ class Chat:
             "chat",
             _digest(self._tokenizer, text[end:]),
             _REWRITTEN if rewritten else None,
-            _known=ChatFacts(str(self._now) if self._states_the_date(text, ending) else ""),
+            facts=ChatFacts(str(self._now) if self._states_the_date(text, ending) else ""),
         )
 
     def _states_the_date(self, text: str, ending: Ending) -> bool:
@@ -275,7 +277,7 @@ class Chat:
     def after(self, stored: Prompt) -> list[Sequence[int]]:
         """The segments of a stored chat and then of this one, up to the start of the reply."""
         time = clock.parse(stored.date, "the context's date") if stored.date else self.template.time
-        sequel = stored._facts().sequel or sequels.guess(
+        sequel = stored.all_facts().sequel or sequels.guess(
             self.template.at(time), stored, opening_after(self._tokenizer, stored.tokenizer) or ""
         )
         context = Prompt(sequels.context_of(stored, sequel))
@@ -288,9 +290,9 @@ class Chat:
             raise InvalidInput(
                 "a stored context ends where a question starts, so a user's message comes first"
             )
-        return [*context, *self._at(time, progress=self._progress)._segments_after(context, sequel)]
+        return [*context, *self._at(time, progress=self.progress).segments_after(context, sequel)]
 
-    def _segments_after(self, context: Prompt, sequel: Sequel) -> list[list[int]]:
+    def segments_after(self, context: Prompt, sequel: Sequel) -> list[list[int]]:
         tokenizer = self._tokenizer
         tail = tokenizer.decode(
             [t for s in context for t in s[-cutting.NEARBY :]][-cutting.NEARBY :], markers=True
@@ -347,8 +349,8 @@ class Chat:
 
     def _reached(self, turn: int) -> None:
         self._turns_done = max(self._turns_done, turn)
-        if self._progress:
-            self._progress(self._turns_done, len(self.turns))
+        if self.progress:
+            self.progress(self._turns_done, len(self.turns))
 
     @cached_property
     def _openings(self) -> set[str]:

@@ -93,4 +93,4 @@ class Chats:
             )
         fields = settings.with_options_gathered(fields, tokenizer, for_vllm=True)
         made = Prompt([renderer.tokens(messages, tools, fields)], "chat", tokenizer.digest)
-        return made._with_facts(ChatFacts(dates.stated(made, tokenizer, [self.now().time])))
+        return made.with_facts(ChatFacts(dates.stated(made, tokenizer, [self.now().time])))

@@ -2,27 +2,28 @@
 
 from contextlib import suppress
 
-from kvgraft.connection.connection import Connection
 from kvgraft.connection.lookup import PrefixSearch
+from kvgraft.connection.verifier import Verifier
 from kvgraft.errors import FingerprintMismatch, IntegrityError, InvalidInput
 from kvgraft.formats import schedule
 from kvgraft.transfer.source import ArtifactWithSource
 from kvgraft_worker.base.prompt import Prompt, Tokenizer
 from kvgraft_worker.base.results import Departure
 from kvgraft_worker.chat import clock, contexts, dates
-from kvgraft_worker.core.model_runner import ModelRunner
+from kvgraft_worker.core.worker_core import WorkerCore
 
 _TOKENS_SHOWN = 12
 
 
-def find(
-    connection: Connection, namespace: str, runner: ModelRunner, tokenizer: Tokenizer | None, prompt: Prompt
-) -> Departure | None:
-    opening = schedule.opening(prompt.segments)
-    match = next(
-        iter(PrefixSearch(connection.resolver, namespace, runner.fingerprint, runner.plan(prompt), opening)),
-        None,
+def find(core: WorkerCore, prompt: Prompt) -> Departure | None:
+    """Compare a prompt with its best match. Returns None if there is none, or if one contains the other."""
+    resolver = core.connection.resolver
+    tokenizer = core.tokenizer
+    steps = core.runner.plan(prompt)
+    search = PrefixSearch(
+        resolver, core.namespace, core.runner.fingerprint, steps, schedule.opening(prompt.segments)
     )
+    match = next(iter(search), None)
     if match is None:
         return None
     ours, theirs = prompt.token_ids, Prompt(match.resolved.segments()).token_ids
@@ -39,18 +40,18 @@ def find(
         shared=shown(ours[max(at - _TOKENS_SHOWN, 0) : at]),
         prompt=shown(ours[at : at + _TOKENS_SHOWN]),
         stored=shown(theirs[at : at + _TOKENS_SHOWN]),
-        cause=_date_as_cause(connection, tokenizer, prompt, match.resolved, at),
+        cause=_date_as_cause(resolver.verifier, tokenizer, prompt, match.resolved, at),
     )
 
 
 def _date_as_cause(
-    connection: Connection, tokenizer: Tokenizer | None, prompt: Prompt, match: ArtifactWithSource, at: int
+    verifier: Verifier, tokenizer: Tokenizer | None, prompt: Prompt, match: ArtifactWithSource, at: int
 ) -> str | None:
     """The date is the cause if the stored prompt, given this one's date, would match past token `at`."""
     if not prompt.date:
         return None
     with suppress(FingerprintMismatch, IntegrityError, InvalidInput):
-        stored = contexts.prompt_of(connection.verifier.checked(match), tokenizer)
+        stored = contexts.prompt_of(verifier.checked(match), tokenizer)
         moment = clock.Moment(clock.parse(prompt.date, "a prompt's date"), is_pinned=True)
         renewed = dates.renewed(stored, tokenizer, moment)
         if renewed.token_ids[: at + 1] == prompt.token_ids[: at + 1]:

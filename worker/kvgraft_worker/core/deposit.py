@@ -69,7 +69,7 @@ def _of_the_same_prompt(matches: Iterable[Match], tokens: Tokens, steps: Sequenc
 
 def _with_pin(name: Reference | None, prompt: Prompt) -> Reference | None:
     """A tag is signed with whether its prompt's date is pinned."""
-    return replace(name, date_is_pinned=prompt._known.date_is_pinned) if name and prompt.date else name
+    return replace(name, date_is_pinned=prompt.facts.date_is_pinned) if name and prompt.date else name
 
 
 def _says_all(claim: Tag, name: Reference) -> bool:
@@ -161,7 +161,7 @@ def deposit(
 ) -> Artifact:
     engine, steps, key = runner.engine, runner.plan(prompt), connection.home.signing_key()
     layout, tokens, fingerprint = engine.layout, _tokens(prompt), runner.fingerprint
-    chat = prompt._facts()
+    chat = prompt.all_facts()
     with connection.publisher.upload(name.namespace if name else connection.namespace, key.id) as upload:
         _require_not_erased(connection, upload.namespace, prompt, sources, tokenizer)
         match = next(_own_matches(connection, upload.namespace, runner, prompt, steps), None)
@@ -173,10 +173,10 @@ def deposit(
         exporter: Exporter
         if match and isinstance(runner, GraftingRunner):
             runner.follow_purges(connection.home)
-            exporter = context = runner.open(prompt.tokens)
+            exporter = context = runner.open(prompt.token_count)
             stored = _graft_own(runner, context, match, stored_parts, upload)
         else:
-            exporter, stored = runner.open(prompt.tokens), []
+            exporter, stored = runner.open(prompt.token_count), []
         computation = Computation(
             exporter,
             layout,

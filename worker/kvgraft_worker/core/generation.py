@@ -6,7 +6,7 @@ from typing import Self, TypeAlias
 from kvgraft.errors import FingerprintMismatch
 from kvgraft_worker.base.engine import Engine
 from kvgraft_worker.base.prompt import Tokenizer
-from kvgraft_worker.base.results import Generation
+from kvgraft_worker.base.results import Generation, fields_of
 from kvgraft_worker.chat.replies.reader import ReplyReader, hides_reasoning_markers
 from kvgraft_worker.chat.replies.splitting import Piece
 from kvgraft_worker.chat.replies.text import Detokenizer
@@ -68,9 +68,9 @@ def reply(
     if piece := texts.finish():
         yield piece
     return Generation(
-        **run.result._fields(),
+        **fields_of(run.result),
         text=texts.text,
-        tokens=tokens,
+        token_ids=tokens,
         finish_reason="stop" if stopped or len(tokens) < most else "length",
         content=texts.content,
         reasoning=texts.apart["reasoning"],

@@ -3,17 +3,15 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from concurrent import futures
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
-from kvgraft.base import background
 from kvgraft.base.moves import Span
-from kvgraft.connection.connection import Connection
 from kvgraft.connection.lookup import Match, PrefixSearch
 from kvgraft.connection.misses import MissReason
-from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError, KvgraftWarning, Unreachable
+from kvgraft.connection.resolver import Resolver
+from kvgraft.errors import IntegrityError, KvgraftError, KvgraftWarning, Unreachable
 from kvgraft.formats import schedule
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.manifest import Chunk
@@ -29,6 +27,7 @@ from kvgraft_worker.core.deadline import Deadline
 from kvgraft_worker.core.kept_steps import Origin
 from kvgraft_worker.core.model_runner import GraftingRunner
 from kvgraft_worker.core.restore_points import State, StepsAtHand
+from kvgraft_worker.core.timed_lookup import Found, TimedLookup
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +102,7 @@ def _graft_own(runner: GraftingRunner, context: Context, own: StepsAtHand, reaso
 
 
 def graft_prefix(
-    connection: Connection,
+    resolver: Resolver,
     namespace: str,
     runner: GraftingRunner,
     context: Context,
@@ -119,24 +118,24 @@ def graft_prefix(
     mine, deadline = runner.fingerprint, Deadline(runner.pace, steps[-1].start, off=runner.always_waits)
 
     def lookup() -> Match | MissReason:
-        search = PrefixSearch(connection.resolver, namespace, mine, steps[:-1], opening)
+        search = PrefixSearch(resolver, namespace, mine, steps[:-1], opening)
         return best(search, len(steps) - 1) or search.reason
 
-    found = connection.resolver.registry_breaker.reason() or _look_up(connection, lookup, deadline)
-    runner.follow_purges(connection.home)
+    found = _look_up(resolver, lookup, deadline)
+    runner.follow_purges(resolver.verifier.home)
     own = runner.kept.after(StepsAtHand(runner.engine.layout, ()), steps[:-1], Origin(caller))
     if isinstance(found, MissReason):
         hit = _graft_own(runner, context, own, found)
     else:
         state = _with_kept_steps(runner, found, steps[:-1], caller)
-        count, outage = _within_reach(connection, runner, found, state)
+        count, outage = _within_reach(resolver, runner, found, state)
         if restore_points.nearest(own, len(own.steps)) > count:
             hit = _graft_own(runner, context, own, outage)
         else:
             grafted = restore(runner, context, found, count, progress, deadline=deadline, state=state)
             reason = MissReason.of(grafted.error) if grafted.error else outage
             if reason and isinstance(grafted.error, Unreachable):
-                _begin_outage(connection, runner, found, reason, lookup, deadline)
+                _begin_outage(resolver, runner, found, reason, lookup, deadline)
             stored = found.resolved.artifact if grafted.steps else None
             hit = Hit(grafted.steps, stored, reason, found.resolved.source, state, grafted.from_registry)
     if hit.miss_reason and hit.miss_reason.kind in _FAILURES:
@@ -144,25 +143,15 @@ def graft_prefix(
     return hit
 
 
-def _look_up(
-    connection: Connection, lookup: Callable[[], Match | MissReason], deadline: Deadline
-) -> Match | MissReason:
-    """On another thread, so that the deadline covers every lock, file and call on the way."""
-    running = background.start(lookup)
-    try:
-        if futures.wait([running], deadline.left if deadline.left < math.inf else None).done:
-            return running.result()
-        late = f"the registry {connection.catalog.address}, or its database, did not answer in time"
-        reason = MissReason("no registry", late)
-    except Unreachable as error:
-        reason = MissReason.of(error)
-    except InvalidInput:
-        raise  # A broken trust file is the user's to mend, and would otherwise make every call a miss.
-    except KvgraftError as error:
-        return MissReason.of(error)
-    connection.resolver.registry_breaker.trip(
-        reason, partial(recovery.lookup_is_quick, lookup, deadline.allowance, after=[running])
-    )
+def _look_up(resolver: Resolver, lookup: Callable[[], Found], deadline: Deadline) -> Found:
+    if outage := resolver.registry_breaker.reason():
+        return outage
+    running = TimedLookup(lookup, resolver.registry_breaker, deadline.allowance)
+    if running.has_ended(within=deadline.left):
+        return running.result()
+    late = f"the registry {resolver.catalog.address}, or its database, did not answer in time"
+    reason = MissReason("no registry", late)
+    running.give_up(reason, deadline.allowance)
     return reason
 
 
@@ -172,18 +161,18 @@ def _far(runner: GraftingRunner, match: Match, state: State, count: int) -> list
 
 
 def _within_reach(
-    connection: Connection, runner: GraftingRunner, match: Match, state: State
+    resolver: Resolver, runner: GraftingRunner, match: Match, state: State
 ) -> tuple[int, MissReason | None]:
     """How many steps can be had now, and the outage that keeps it from being more."""
     whole = count = restore_points.nearest(state, len(state.steps))
-    outage = connection.resolver.bucket_breaker.reason()
+    outage = resolver.bucket_breaker.reason()
     while outage and (missing := _far(runner, match, state, count)):  # What this machine holds still grafts.
         count = restore_points.nearest(state, missing[0].step)
     return count, outage if count < whole else None
 
 
 def _begin_outage(
-    connection: Connection,
+    resolver: Resolver,
     runner: GraftingRunner,
     match: Match,
     reason: MissReason,
@@ -194,14 +183,12 @@ def _begin_outage(
     if missing := _far(runner, match, state, usable(match).steps):
         chunks = [chunk for part in missing for chunk in part.chunks]
         worth = runner.pace.seconds(missing[-1].end) - runner.pace.seconds(missing[0].start)
-        source = partial(connection.resolver.source, match.resolved.namespace, "graft")
-        connection.resolver.bucket_breaker.trip(
+        source = partial(resolver.source, match.resolved.namespace, "graft")
+        resolver.bucket_breaker.trip(
             reason, lambda: recovery.transfer_keeps_up(source(), chunks, deadline.allowance, worth)
         )
         # The registry locates chunks, and may carry them. If it is not at fault, this ends at once.
-        connection.resolver.registry_breaker.trip(
-            reason, partial(recovery.lookup_is_quick, lookup, deadline.allowance)
-        )
+        resolver.registry_breaker.trip(reason, partial(recovery.lookup_is_quick, lookup, deadline.allowance))
 
 
 @dataclass(frozen=True, slots=True)

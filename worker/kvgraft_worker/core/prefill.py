@@ -2,81 +2,104 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from kvgraft.base import files
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.misses import MissReason
-from kvgraft.connection.resolver import Target
-from kvgraft.errors import FingerprintMismatch, IntegrityError, NotFound, StorageError, Unreachable
-from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.manifest import Chunk
-from kvgraft.formats.reference import Reference
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer.archive import Archive
 from kvgraft.transfer.source import ArtifactWithSource, Progress
-from kvgraft_worker.base.caller import Caller
+from kvgraft_worker.base.caller import NOBODY, Caller
 from kvgraft_worker.base.engine import Context, Logits, PendingChunk
 from kvgraft_worker.base.prompt import Prompt, Tokenizer
 from kvgraft_worker.base.results import Result
 from kvgraft_worker.chat import dates
-from kvgraft_worker.core import graft, restore_points
+from kvgraft_worker.core import counting, graft, restore_points
 from kvgraft_worker.core.kept_steps import Origin
 from kvgraft_worker.core.model_runner import GraftingRunner
+
+USUAL_REPLY_TOKENS = 256
+_MOST_SPARE_TOKENS = 1024
+"""The room for a reply, beside the prompt. A longer reply costs one copy of the state."""
+
+
+@dataclass(frozen=True, slots=True)
+class RunOptions:
+    """How a prompt is to be run."""
+
+    caller: Caller = NOBODY
+    """Whose kept steps it uses, and adds to."""
+    fresh: bool = False
+    """Whether to graft nothing."""
+    reply_tokens: int = USUAL_REPLY_TOKENS
+    """The most that will be decoded after it."""
+    progress: Progress | None = None
+    progress_may_change_model: bool = True
+    """Whether `progress` is a program's own code, which could change the model and then change it back."""
+    is_warm_up: bool = False
+    started: float = field(default_factory=time.perf_counter)
+    """When the call began, from which the time to its first token is counted."""
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether it goes into the statistics."""
+        return not (self.fresh or self.is_warm_up)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A tokenised prompt, and where its state may come from."""
+
+    prompt: Prompt
+    named: ArtifactWithSource | None
+    """The artifact that the caller asked for, which the prompt starts with."""
+    namespace: str
+    """Where its prefix is looked up, if it names no artifact."""
+    tokenizer: Tokenizer | None
+    options: RunOptions
 
 
 @dataclass(frozen=True, slots=True)
 class Run:
+    """A prompt that has been run. A reply goes on from its context and its logits."""
+
     prompt: Prompt
     context: Context
     logits: Logits
     result: Result
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
-    prompt: Prompt
-    named: ArtifactWithSource | None
-    """The artifact that the caller asked for, which the prompt starts with."""
-    caller: Caller
-    """Whose kept steps it uses, and adds to."""
-    fresh: bool
-    spare: int
-    """Room for so many tokens of a reply."""
-    progress: Progress | None
-    started: float
-    watch: bool
-    """Whether `progress` is the caller's code, which could change the model and then change it back."""
-    tokenizer: Tokenizer | None
-    is_counted: bool
-    """Whether it goes into the statistics."""
+def run(connection: Connection, runner: GraftingRunner, request: Request) -> Run:
+    """Graft as much of a prompt as there is, and compute the rest."""
+    prompt = request.prompt
+    named = request.named
+    options = request.options
+    steps = runner.plan(prompt)
+    context = runner.open(prompt.token_count + min(options.reply_tokens, _MOST_SPARE_TOKENS))
 
+    # State holds no logits, so the last step runs. Only the logits of an artifact by itself are remembered.
+    logits_origin = None
+    if named and named.artifact.tokens == prompt.token_count:
+        logits_origin = Origin(options.caller, named.artifact.digest)
+    logits = runner.kept.logits(logits_origin, steps[-1]) if logits_origin else None
 
-def run(connection: Connection, namespace: str, runner: GraftingRunner, request: Request) -> Run:
-    prompt, named, progress = request.prompt, request.named, request.progress
-    caller = request.caller
-    steps, context = runner.plan(prompt), runner.open(prompt.token_count + request.spare)
-    # State holds no logits, so the last step runs. Only those of an artifact by itself are remembered.
-    alone = named.artifact.digest if named and named.artifact.tokens == prompt.token_count else None
-    logits = runner.kept.logits(Origin(caller, alone), steps[-1]) if alone else None
-    if request.fresh:
-        hit = graft.FRESH
-    elif named:
-        hit = graft.graft_named(runner, context, steps if logits else steps[:-1], named, caller, progress)
-    else:
-        hit = graft.graft_prefix(connection, namespace, runner, context, steps, prompt, caller, progress)
-    if (rest := steps[hit.steps :]) or not logits:
-        computing, keeper = time.perf_counter(), _Keeper(runner, context, steps, hit, caller)
+    hit = _graft(connection, runner, context, steps, request, has_logits=logits is not None)
+    rest = steps[hit.steps :]
+    if rest or logits is None:
+        started = time.perf_counter()
+        keeper = _Keeper(runner, context, steps, hit, options.caller)
         try:
-            logits = _compute(context, rest, keeper, progress, watch=request.watch)
-            runner.pace.observe(rest, time.perf_counter() - computing)
-            if alone and keeper.is_on:
-                runner.kept.keep_logits(Origin(caller, alone), steps[-1], logits)
+            logits = _compute(context, rest, keeper, options)
+            runner.pace.observe(rest, time.perf_counter() - started)
+            if logits_origin and keeper.is_on:
+                runner.kept.keep_logits(logits_origin, steps[-1], logits)
         finally:
             keeper.note_use()
-    grafted, reason = rest[0].start if rest else prompt.token_count, hit.miss_reason
+
+    grafted = rest[0].start if rest else prompt.token_count
+    reason = hit.miss_reason
     if reason and reason.kind == "nothing stored" and not named:
         reason = _with_the_templates_cause(reason, prompt, steps, request.tokenizer)
     result = Result(
@@ -86,59 +109,52 @@ def run(connection: Connection, namespace: str, runner: GraftingRunner, request:
         computed=prompt.token_count - grafted,
         artifact=hit.artifact,
         miss_reason=reason,
-        seconds=time.perf_counter() - request.started,
+        seconds=time.perf_counter() - options.started,
     )
-    if request.is_counted and not (named and isinstance(named.source, Archive)):
-        where = named.namespace if named else namespace, runner.fingerprint.digest
-        if grafted:
-            connection.usage.hit(*where, hit.stored, grafted)
-        elif reason:
-            connection.usage.miss(*where, reason)
-        connection.usage.prompt(
-            *where,
-            hit.stored,
-            total=prompt.token_count,
-            from_memory=grafted - hit.from_registry,
-            from_registry=hit.from_registry,
-        )
+    if options.is_counted and not (named and isinstance(named.source, Archive)):
+        namespace = named.namespace if named else request.namespace
+        counting.result(connection.usage, namespace, runner.fingerprint, result, hit)
     if hit.source:
         hit.source.start_deferred_writes()
     return Run(prompt, context, logits, result)
 
 
+def _graft(
+    connection: Connection,
+    runner: GraftingRunner,
+    context: Context,
+    steps: Sequence[Step],
+    request: Request,
+    *,
+    has_logits: bool,
+) -> graft.Hit:
+    options = request.options
+    if options.fresh:
+        return graft.FRESH
+    if request.named:
+        graftable = steps if has_logits else steps[:-1]
+        return graft.graft_named(runner, context, graftable, request.named, options.caller, options.progress)
+    return graft.graft_prefix(
+        connection.resolver,
+        request.namespace,
+        runner,
+        context,
+        steps,
+        request.prompt,
+        options.caller,
+        options.progress,
+    )
+
+
 def _with_the_templates_cause(
     reason: MissReason, prompt: Prompt, steps: Sequence[Step], tokenizer: Tokenizer | None
 ) -> MissReason:
-    if prompt._why_unshared:
-        return MissReason(reason.kind, prompt._why_unshared)
+    if prompt.why_unshared:
+        return MissReason(reason.kind, prompt.why_unshared)
     # A date in a later step would have let the first one match. The last step is never grafted.
     if len(steps) > 1 and dates.may_be_stated_in(steps[0], prompt, tokenizer):
         return MissReason(reason.kind, f"no deposit starts with this prompt, and {dates.advice(prompt)}")
     return reason
-
-
-@contextmanager
-def counting_named_miss(
-    connection: Connection, target: Target | None, mine: Fingerprint, *, is_counted: bool
-) -> Iterator[None]:
-    """Count a failure of the block as a miss, if the call asked the registry for a graft."""
-    if target is None or not is_counted or files.is_archive(target):
-        yield
-        return
-    try:
-        yield
-    except NotFound as error:
-        # A namespace that was mistyped must not appear in the statistics.
-        if _namespace_of(connection, target) == connection.namespace:
-            connection.usage.miss(connection.namespace, mine.digest, MissReason("nothing stored", str(error)))
-        raise
-    except (FingerprintMismatch, IntegrityError, StorageError, Unreachable) as error:
-        connection.usage.miss(_namespace_of(connection, target), mine.digest, MissReason.of(error))
-        raise
-
-
-def _namespace_of(connection: Connection, target: Target) -> str:
-    return Reference.parse(str(target), connection.namespace).namespace
 
 
 class _Keeper:
@@ -186,10 +202,9 @@ class _Keeper:
             self._has_room = self._runner.kept.keep(self._origin, step, part, contents, self._context.ring)
 
 
-def _compute(
-    context: Context, steps: Sequence[Step], keeper: _Keeper, progress: Progress | None, *, watch: bool
-) -> Logits:
-    look = keeper.look if progress and watch else lambda: None
+def _compute(context: Context, steps: Sequence[Step], keeper: _Keeper, options: RunOptions) -> Logits:
+    progress = options.progress
+    look = keeper.look if progress and options.progress_may_change_model else lambda: None
     for step in steps[:-1]:
         context.advance(step.tokens)
         look()

@@ -52,7 +52,7 @@ def _compare(
             if state.steps[place.step].parts[place.part][place.chunk :][:1] != (chunk,):
                 differing[place] = content
 
-    computation = Computation(runner.open(tokens.tokens), state.parts, note_differing)
+    computation = Computation(runner.open(tokens.token_count), state.parts, note_differing)
     wanted = [[bool(chunks) for chunks in step.parts] for step in state.steps]
     with closing(computation.run(steps, wanted, progress)) as computed:
         for number, (theirs, ours) in enumerate(zip(state.steps, computed, strict=True)):
@@ -65,7 +65,7 @@ def _compare(
                     tensor = _first_tensor(resolved, place, differing.get(place, []))
                     digests = tuple(chunk.digest for chunk in chunks)
                     return Dispute(step=number, key=theirs.key, part=index, chunks=digests, tensor=tensor)
-    if steps[-1].end == tokens.tokens and logits and computation.logits not in logits:
+    if steps[-1].end == tokens.token_count and logits and computation.logits not in logits:
         return Dispute(step=len(steps) - 1, key=steps[-1].key, tensor="the logits")
     return Replay(logits=computation.logits)
 

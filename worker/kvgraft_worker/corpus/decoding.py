@@ -13,8 +13,8 @@ from kvgraft_worker.base import known_models
 from kvgraft_worker.base.prompt import Tokenizer, require_tokenizer
 from kvgraft_worker.chat.prompts import opening_after
 from kvgraft_worker.corpus.framing import Framing
+from kvgraft_worker.depositor import Depositor
 from kvgraft_worker.engines import llama, transformers
-from kvgraft_worker.worker import Worker
 
 
 def _load(model: str, revision: str | None = None) -> Tokenizer:
@@ -24,8 +24,8 @@ def _load(model: str, revision: str | None = None) -> Tokenizer:
 
 
 def _tokenizer_of(model: object) -> Tokenizer:
-    if isinstance(model, Worker):
-        return require_tokenizer(model._tokenizer)
+    if isinstance(model, Depositor):
+        return require_tokenizer(model.core.tokenizer)
     if not isinstance(model, str):
         raise InvalidInput(f"a model is a name, a path or a Worker, not a {type(model).__name__}")
     return _load(model)

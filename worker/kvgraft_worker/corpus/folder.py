@@ -15,7 +15,7 @@ from kvgraft.formats.reference import Reference, tag_of_file
 from kvgraft.transfer.source import Progress
 from kvgraft_worker.corpus import shares
 from kvgraft_worker.corpus.shares import CorpusOutcome, OnOutcome, Share
-from kvgraft_worker.worker import Worker
+from kvgraft_worker.depositor import Depositor
 
 _MOST_FILES = 1_000_000
 
@@ -88,7 +88,7 @@ class Corpus:
             return not isinstance(error, text.BinaryFile)
 
     def deposit(
-        self, worker: Worker, *, on_outcome: OnOutcome | None = None, progress: Progress | None = None
+        self, worker: Depositor, *, on_outcome: OnOutcome | None = None, progress: Progress | None = None
     ) -> list[CorpusOutcome]:
         """Deposit the files that are new or edited. One that fails is reported, and the rest go on."""
         name = Reference.parse_tag(self._name, worker.registry.namespace) if self._name else None
@@ -97,14 +97,12 @@ class Corpus:
         if name and self._prune:
             # Last, so that a renamed file of this share keeps its artifact.
             no_text = {outcome.file for outcome in outcomes if outcome.status == "skipped"}
-            gone, connection = (
-                list(self._gone(worker.registry.connection, name, no_text)),
-                worker.registry.connection,
-            )
+            connection = worker.core.connection
+            gone = list(self._gone(connection, name, no_text))
             outcomes += shares.each(gone, lambda item: _remove(connection, *item), on_outcome)
         return outcomes
 
-    def _deposit(self, worker: Worker, name: Reference | None, file: str, path: Path) -> CorpusOutcome:
+    def _deposit(self, worker: Depositor, name: Reference | None, file: str, path: Path) -> CorpusOutcome:
         tag = name and replace(name, tag=tag_of_file(file), is_file=True, path=file)
         try:
             read = documents.read_one(str(path), file, self._encoding)
@@ -113,8 +111,8 @@ class Corpus:
             prompt = (
                 documents.as_segments([read]) if self._raw else worker.chat(documents.as_messages([read]))
             )
-            earlier = worker._find_deposit(prompt, tag)
-            artifact = earlier or worker._deposit(prompt, tag, [Source(read.name, read.digest)], None)
+            earlier = worker.core.find_deposit(prompt, tag)
+            artifact = earlier or worker.core.deposit(prompt, tag, [Source(read.name, read.digest)])
         except text.BinaryFile as error:
             return CorpusOutcome("skipped", file, reason=str(error))
         except (InvalidInput, NotFound, ImmutableTag, Erased) as error:

@@ -16,13 +16,14 @@ from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.reference import LIBRARY_PREFIX, TagPattern
 from kvgraft.transfer.source import ArtifactWithSource, Progress, latest
 from kvgraft_worker.chat import dates
+from kvgraft_worker.core.worker_core import WorkerCore
 from kvgraft_worker.corpus import shares
 from kvgraft_worker.corpus.shares import CorpusOutcome, OnOutcome, Share
-from kvgraft_worker.worker import Worker
+from kvgraft_worker.depositor import Depositor
 
 
 def rebuild_tags(
-    worker: Worker,
+    worker: Depositor,
     pattern: str,
     /,
     *,
@@ -46,7 +47,7 @@ def rebuild_tags(
     def rebuild(tag: str) -> CorpusOutcome:
         target = f"{wanted.namespace}/{tag}"
         try:
-            if (held := _up_to_date(worker, target)) and held.digest not in damaged:
+            if (held := _up_to_date(worker.core, target)) and held.digest not in damaged:
                 return shares.stored(held, target, computed=False)
             return shares.stored(worker.rebuild(target), target, computed=True)
         except (InvalidInput, NotFound, ImmutableTag, Erased, FingerprintMismatch, IntegrityError) as error:
@@ -55,15 +56,16 @@ def rebuild_tags(
     return shares.each(sorted(filter(share.holds, tags)), rebuild, on_outcome, progress)
 
 
-def _up_to_date(worker: Worker, target: str) -> Artifact | None:
+def _up_to_date(core: WorkerCore, target: str) -> Artifact | None:
     """The tag's trusted artifact for this machine, if it has the latest prompt with today's date."""
-    found, mine = worker.registry.connection.resolver.resolve(target), worker.fingerprint.digest
+    found = core.connection.resolver.resolve(target)
+    mine = core.fingerprint.digest
     source = latest(found)
     for resolved in found:
         artifact = resolved.artifact
-        if artifact.fingerprint.digest == mine and _has_prompt_of(worker, resolved, source):
+        if artifact.fingerprint.digest == mine and _has_prompt_of(core, resolved, source):
             # One that only awaits its replays would gain nothing from a second deposit.
-            trust = worker.registry.connection.verifier.trust(resolved.namespace)
+            trust = core.connection.verifier.trust(resolved.namespace)
             with suppress(TrustError):
                 trust.check_undisputed(artifact)
                 if any(map(trust.accepts, artifact.claims(Deposit))):
@@ -71,8 +73,8 @@ def _up_to_date(worker: Worker, target: str) -> Artifact | None:
     return None
 
 
-def _has_prompt_of(worker: Worker, held: ArtifactWithSource, source: ArtifactWithSource) -> bool:
-    if dates.is_asked_for(worker._tokenizer):
+def _has_prompt_of(core: WorkerCore, held: ArtifactWithSource, source: ArtifactWithSource) -> bool:
+    if dates.is_asked_for(core.tokenizer):
         with suppress(TrustError):
-            return list(map(list, held.segments())) == list(map(list, worker._renewed(source)))
+            return list(map(list, held.segments())) == list(map(list, core.renewed_prompt(source)))
     return held.artifact.prompt_digest == source.artifact.prompt_digest

@@ -9,7 +9,7 @@ from kvgraft.formats import marks
 from kvgraft.formats.reference import DEFAULT_NAMESPACE
 from kvgraft.operations.erasing.prompts import Reader
 from kvgraft.transfer.source import Progress
-from kvgraft_worker.worker import Worker
+from kvgraft_worker.depositor import Depositor
 
 _AROUND = 30
 
@@ -32,7 +32,7 @@ def find_text(
     text: str,
     /,
     *,
-    models: str | Worker | Sequence[str | Worker] = (),
+    models: str | Depositor | Sequence[str | Depositor] = (),
     ignore_case: bool = False,
     all_namespaces: bool = False,
     progress: Progress | None = None,

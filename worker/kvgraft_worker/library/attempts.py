@@ -46,7 +46,7 @@ class Attempts:
         date = None
         if context is not None:
             messages, tag = _messages_and_tag(context)
-            date = state_dates.date_of(self._worker(), self._store, tag)
+            date = state_dates.date_of(self._worker().core, self._store, tag)
         asked = prompts.asking(self._worker(), [*messages, prompts.user(question)], cue, date)
         self._date = asked.date
         reply = self._worker().generate(
@@ -54,7 +54,7 @@ class Attempts:
         )
         self._runs.append(reply)
         self._prompt = Digest.of(canonical.encode(asked.segments)).hex
-        if context and not self._fresh and reply.grafted < asked.tokens - len(asked.segments[-1]):
+        if context and not self._fresh and reply.grafted < asked.token_count - len(asked.segments[-1]):
             warnings.warn(
                 "the library's state was computed and not grafted, which gives the same answer later: "
                 "`kvgraft library deposit` stores it for this machine",
@@ -79,7 +79,7 @@ class Attempts:
             entry=entry,
             citation=citation,
             reason=reason,
-            decode_tokens=sum(len(run.tokens) for run in self._runs),
+            decode_tokens=sum(run.token_count for run in self._runs),
             tokens_grafted=sum(run.grafted for run in self._runs),
             tokens_computed=sum(run.computed for run in self._runs),
             seconds_to_first_token=last.seconds if last else 0,

@@ -50,7 +50,7 @@ class EntryWriter:
         With `renew`, state that has an earlier day's date is stored again.
         """
         store, worker = self._space.store, self._space.worker
-        if entry.tag in self._stored and not (renew and state_dates.is_stale(worker, store, entry.tag)):
+        if entry.tag in self._stored and not (renew and state_dates.is_stale(worker.core, store, entry.tag)):
             with suppress(TrustError, NotFound):
                 store.require_verified(entry)
                 return False
@@ -146,7 +146,7 @@ def each_row(
 
 
 def author(writer: Worker) -> str:
-    return writer._runner.engine.origin.model or "a model"
+    return writer.core.runner.engine.origin.model or "a model"
 
 
 def program_in(reply: str) -> str:
@@ -182,7 +182,7 @@ def solve(
             )
         except LimitExceeded as error:
             raise Rejected(str(error)) from None
-        spent, attempts = spent + max(len(reply.tokens), 1), attempts + 1
+        spent, attempts = spent + max(reply.token_count, 1), attempts + 1
         program = program_in(reply.text)
         try:
             if program not in failures:

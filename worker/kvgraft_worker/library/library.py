@@ -61,7 +61,7 @@ class Library:
         if not isinstance(worker, Worker | kvgraft.Registry):
             raise InvalidInput(f"a library takes a Worker or a Registry, not a {type(worker).__name__}")
         require_verifiers(verifiers)
-        self._space = Workspace(
+        self.workspace = Workspace(
             worker,
             name,
             verifiers,
@@ -77,8 +77,8 @@ class Library:
     ) -> list[Outcome]:
         """Run each problem's program, and deposit those that give their answer."""
         rows = read(problems, encoding)
-        with entries.adding(self._space) as session:
-            return _collected(entries.each_row(rows, self._space.sandbox, session.add), on_outcome)
+        with entries.adding(self.workspace) as session:
+            return _collected(entries.each_row(rows, self.workspace.sandbox, session.add), on_outcome)
 
     def solve(
         self,
@@ -93,7 +93,7 @@ class Library:
         """`add`, after the model or a `teacher` writes the missing programs, in `budget` tokens for each."""
         if type(budget) is not int or budget < 1:
             raise InvalidInput(f"the budget must be a number of tokens above zero, not {budget!r}")
-        rows, space = read(problems, encoding), self._space
+        rows, space = read(problems, encoding), self.workspace
         with entries.adding(space) as session:
             writer = teacher() if callable(teacher) else teacher or space.worker
             handle = partial(entries.solve, session, space, writer=writer, budget=budget, seed=seed)
@@ -101,7 +101,7 @@ class Library:
 
     def recheck(self, *, dry_run: bool = False, on_outcome: OnOutcome = None) -> list[Outcome]:
         """Run the verifiers again, and withdraw the entries that fail."""
-        return _collected(entries.recheck(self._space, dry_run), on_outcome)
+        return _collected(entries.recheck(self.workspace, dry_run), on_outcome)
 
     def index(
         self,
@@ -111,16 +111,16 @@ class Library:
         progress: Progress | None = None,
     ) -> Indexed:
         """Cut files and folders into pages of at most `page_size` characters, and deposit the new ones."""
-        return indexing.index_files(self._space, paths, page_size, encoding, progress)
+        return indexing.index_files(self.workspace, paths, page_size, encoding, progress)
 
     def deposit(
         self, *, on_outcome: OnOutcome = None, progress: Progress | None = None
     ) -> tuple[list[Outcome], Indexed]:
         """Deposit every entry and page for this machine's fingerprint."""
-        current = self._space.store.load()
+        current = self.workspace.store.load()
         held = list(current.entries.values())
-        outcomes = _collected(entries.deposit_here(self._space, held), on_outcome) if held else []
-        return outcomes, indexing.deposit_here(self._space, current, progress)
+        outcomes = _collected(entries.deposit_here(self.workspace, held), on_outcome) if held else []
+        return outcomes, indexing.deposit_here(self.workspace, current, progress)
 
     def ask(
         self,
@@ -143,7 +143,7 @@ class Library:
             raise InvalidInput(f"the threshold must be above 0 and at most 1, not {threshold!r}")
         least = None if verified_only else threshold or meaning.THRESHOLD
         options = answering.Options(max_new_tokens, least, fresh, read_out, adapt, verified_only)
-        return answering.ask(self._space, check_question(question), options)
+        return answering.ask(self.workspace, check_question(question), options)
 
     def correct(
         self, question: str, entry: str, *, same: bool, arguments: Sequence[Any] | None = None
@@ -153,7 +153,7 @@ class Library:
         Returns the arguments that it gives the entry. Pass them if they cannot be told from the question.
         """
         return correcting.correct(
-            self._space, check_question(question), entry, same=same, arguments=arguments
+            self.workspace, check_question(question), entry, same=same, arguments=arguments
         )
 
     @staticmethod
@@ -195,7 +195,7 @@ class Library:
         if named and os.path.realpath(str(problems)) == os.path.realpath(str(receipts)):
             raise InvalidInput(f"the receipts would overwrite {problems}: choose another file")
         return evaluation.evaluate(
-            self._space, read(problems, encoding), receipts, max_new_tokens, samples, progress, adapt=adapt
+            self.workspace, read(problems, encoding), receipts, max_new_tokens, samples, progress, adapt=adapt
         )
 
     @staticmethod
@@ -205,7 +205,7 @@ class Library:
 
     def contents(self) -> tuple[list[StoredEntry], list[StoredFile]]:
         """Its entries, with how they were verified, and its files."""
-        held = self._space.store.load()
+        held = self.workspace.store.load()
         return (
             [
                 StoredEntry(e.id, e.problem, e.transfers, e.verifiers, e.author or None)
@@ -216,16 +216,18 @@ class Library:
 
     def entries(self) -> dict[str, Problem]:
         """Its problems, by the id of their entry."""
-        return {name: entry.problem for name, entry in self._space.store.load().entries.items()}
+        return {name: entry.problem for name, entry in self.workspace.store.load().entries.items()}
 
     def remove(self, *names: str) -> None:
         """Remove entries by id, and files by name."""
-        current = self._space.store.load()
+        current = self.workspace.store.load()
         if unknown := [name for name in names if name not in current.entries and name not in current.files]:
-            raise NotFound(f"the library {self._space.store.name} has no entry or file {unknown[0]!r:.100}")
-        entries.withdraw(self._space, [current.entries[n] for n in names if n in current.entries], names)
+            raise NotFound(
+                f"the library {self.workspace.store.name} has no entry or file {unknown[0]!r:.100}"
+            )
+        entries.withdraw(self.workspace, [current.entries[n] for n in names if n in current.entries], names)
 
     def destroy(self) -> None:
         """Remove the whole library, for every fingerprint."""
-        self._space.store.remove()
-        shutil.rmtree(self._space.routes, ignore_errors=True)
+        self.workspace.store.remove()
+        shutil.rmtree(self.workspace.routes, ignore_errors=True)

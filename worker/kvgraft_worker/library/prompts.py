@@ -52,5 +52,5 @@ def to_solve(problem: Problem) -> list[Message]:
 def asking(worker: Worker, messages: Sequence[Message], cue: str = "", date: str | None = None) -> Prompt:
     """A chat whose reply is begun with `cue`."""
     chat = worker.chat(messages, date=date)
-    begun = prompt.require_tokenizer(worker._tokenizer).encode(cue, first=False) if cue else []
+    begun = prompt.require_tokenizer(worker.core.tokenizer).encode(cue, first=False) if cue else []
     return replace(chat, segments=[*chat.segments[:-1], [*chat.segments[-1], *begun]])

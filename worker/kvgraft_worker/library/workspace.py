@@ -59,7 +59,7 @@ class Workspace:
     def worker(self) -> Worker:
         if self._load_worker is None:
             raise InvalidInput("this needs a model: open the library with a Worker, not a Registry")
-        return self._load_worker()._looking_in(self.store.namespace)
+        return self._load_worker().looking_in(self.store.namespace)
 
     def embedder(self, current: Index | None) -> Embedder:
         """A library keeps the one that it started with, since vectors of two cannot be compared."""

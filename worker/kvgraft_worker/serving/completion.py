@@ -26,16 +26,16 @@ from kvgraft_worker.chat.replies.syntaxes import Call
 from kvgraft_worker.chat.replies.text import Detokenizer, StopStrings
 from kvgraft_worker.chat.replies.tool_calls import ToolCalls
 from kvgraft_worker.chat.template import Template
-from kvgraft_worker.core import decoding
+from kvgraft_worker.core import decoding, generation
 from kvgraft_worker.core.learning.learner import Learner
-from kvgraft_worker.core.prefill import Run
+from kvgraft_worker.core.prefill import Run, RunOptions
+from kvgraft_worker.core.worker_core import WorkerCore
 from kvgraft_worker.serving.allowed_contexts import AllowedContexts
 from kvgraft_worker.serving.errors import CONTEXT, ApiError, ClientLeft
 from kvgraft_worker.serving.from_library import Lookup, ServedLibrary
 from kvgraft_worker.serving.health import Health
 from kvgraft_worker.serving.logprobs import Scorer, Scores
 from kvgraft_worker.serving.requests import ChatRequest, SamplingDefaults, TextRequest
-from kvgraft_worker.worker import Worker
 
 _TEXT_LENGTH = 16
 """OpenAI's default for /v1/completions."""
@@ -108,17 +108,17 @@ class ServedModel:
 
     def __init__(
         self,
-        worker: Worker,
+        core: WorkerCore,
         contexts: AllowedContexts,
         learner: Learner | None = None,
         library: ServedLibrary | None = None,
     ) -> None:
-        self._worker = worker
-        self._runner = worker._runner
+        self._core = core
+        self._runner = core.runner
         self._contexts = contexts
         self._learner = learner
         self._library = library
-        self._tokenizer = prompt.require_tokenizer(worker._tokenizer)
+        self._tokenizer = prompt.require_tokenizer(core.tokenizer)
         self._helper = LimitedProcess()
         self._tool_calls = ToolCalls(self._tokenizer, self._helper)
         engine = self._runner.engine
@@ -138,12 +138,17 @@ class ServedModel:
         if files.is_archive(reference):
             raise InvalidInput(f"--preload takes a reference: run `kvgraft publish {reference}` first")
         for _ in range(3):  # Memory takes state in on its second use, and the first call skips the last step.
-            digest = self._worker._warm_up(reference)
-        self._contexts.add_preloaded(reference, digest)
+            with self._runner.working():
+                run = self._core.run([], reference, RunOptions(reply_tokens=0, is_warm_up=True))
+        self._contexts.add_preloaded(reference, run.result.artifact)
 
     def _probe(self) -> None:
         """Run a prompt and a short reply, with nothing from the registry."""
-        self._worker.generate([[0, 0]], fresh=True, max_new_tokens=2)
+        engine = self._runner.engine
+        sampling = decoding.Sampling(max_new_tokens=2, temperature=0, top_k=0, top_p=1, seed=None)
+        with self._runner.working():
+            run = self._core.run([[0, 0]], None, RunOptions(fresh=True, reply_tokens=2))
+            list(generation.reply(run, engine, self._tokenizer, sampling, until=None))
 
     def complete(
         self, request: ChatRequest | TextRequest, caller: Caller, check: Callable[[], None]
@@ -199,9 +204,15 @@ class ServedModel:
             segments = chat.prompt("reply") if context is None else chat
             warnings = self._require_all_shown(chat)
         with self._runner.working():
-            run = self._worker._run(
-                segments, context, caller, fresh, sampling.max_new_tokens, progress, started, watch=False
+            options = RunOptions(
+                caller,
+                fresh,
+                sampling.max_new_tokens,
+                progress,
+                progress_may_change_model=False,
+                started=started,
             )
+            run = self._core.run(segments, context, options)
             if not (has_stored_text or fresh):
                 self._learn(run.prompt, chat, caller)
             explains = request.kvgraft.explain and not has_stored_text
@@ -227,7 +238,7 @@ class ServedModel:
         if (given := request.kvgraft.context) is None:
             return None
         try:
-            reference = Reference.parse(given, self._worker.registry.namespace)
+            reference = Reference.parse(given, self._core.namespace)
         except InvalidInput as error:
             raise ApiError(400, f"{CONTEXT} must be a reference: {error}", CONTEXT) from None
         # Before anything is looked up, so that the answer does not show what exists.
@@ -251,7 +262,7 @@ class ServedModel:
         }
         messages = [self._with_reasoning_named(message) for message in request.messages]
         tools = request.tools if request.tool_choice == "auto" else None
-        return self._worker._chats.open(messages, tools, fields, caller, progress)
+        return self._core.chats.open(messages, tools, fields, caller, progress)
 
     def _require_all_shown(self, chat: Chat) -> list[str]:
         """Refuse a chat that the model would not see whole. Returns warnings of lesser omissions."""

@@ -8,13 +8,13 @@ from typing import Any
 from kvgraft.base import text
 from kvgraft.errors import InvalidInput, KvgraftError, Unreachable
 from kvgraft_worker.base.prompt import Message
+from kvgraft_worker.core.worker_core import WorkerCore
 from kvgraft_worker.library import Library, answering, finding, problems, prompts
 from kvgraft_worker.library.matching import meaning
 from kvgraft_worker.library.pages import citing
 from kvgraft_worker.library.storage import index, state_dates
 from kvgraft_worker.serving.errors import ApiError
 from kvgraft_worker.serving.requests import ChatRequest, TextRequest
-from kvgraft_worker.worker import Worker
 
 _PAUSE_SECONDS = 30
 _INSTRUCTIONS = ("system", "developer")
@@ -77,15 +77,15 @@ class ServedLibrary:
     def __init__(
         self,
         library: Library,
-        worker: Worker,
+        core: WorkerCore,
         *,
         verified_only: bool,
         match_by_meaning: bool,
         system_prompts: Sequence[str],
     ) -> None:
         """What is missing is found now, and the first request does not wait for a download."""
-        self._space = library._space
-        self._worker = worker
+        self._space = library.workspace
+        self._core = core
         self._verified_only = verified_only
         self._match_by_meaning = match_by_meaning
         self._system_prompts = {"", *map(_comparable, system_prompts)}
@@ -148,7 +148,7 @@ class ServedLibrary:
             return _unverified(reason)
         if page := citing.cite(self._space, self._space.store.load(), question):
             facts = {"mode": "page", "verified": False, "entry": str(page), "citation": asdict(page)}
-            date = state_dates.date_of(self._worker, self._space.store, index.page_tag(page.text))
+            date = state_dates.date_of(self._core, self._space.store, index.page_tag(page.text))
             return Lookup(facts, messages=_with_page(page.text, list(request.messages)), date=date)
         return _unverified(f"{reason}, and no page answers it")
 

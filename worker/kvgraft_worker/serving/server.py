@@ -70,19 +70,19 @@ class ModelServer:
         drain_seconds: int,
     ) -> None:
         self._learner = (
-            Learner(worker.registry.connection, learn, logging.getLogger("kvgraft")) if learn else None
+            Learner(worker.core.connection, learn, logging.getLogger("kvgraft")) if learn else None
         )
         contexts = AllowedContexts(worker.registry.namespace, allow_contexts, has_key=bool(settings.api_key))
         served_library = None
         if library:
             served_library = ServedLibrary(
                 library,
-                worker,
+                worker.core,
                 verified_only=verified_only,
                 match_by_meaning=match_by_meaning,
                 system_prompts=system_prompts,
             )
-        self._model = ServedModel(worker, contexts, self._learner, served_library)
+        self._model = ServedModel(worker.core, contexts, self._learner, served_library)
         self._queue = RequestQueue(most_waiting)
         self._socket = bound
         for reference in preload:

@@ -64,10 +64,10 @@ def test_channel_names_stay_out_of_the_text(published, make_worker, monkeypatch,
     assert "".join(worker.stream(prompt)) == "Twelve."
     real = '<|channel|>commentary to=functions.count_books <|constrain|>json<|message|>{"shelf": 2}'
     expected = Reply("", "", [("count_books", {"shelf": 2})])
-    assert Family(worker._tokenizer, helper).read(real, TOOLS) == expected
+    assert Family(worker.core.tokenizer, helper).read(real, TOOLS) == expected
     expected.reasoning = "So."
     unclosed = f"<|channel|>analysis<|message|>So.<|start|>assistant{real}"
-    assert Family(worker._tokenizer, helper).read(unclosed, TOOLS) == expected
+    assert Family(worker.core.tokenizer, helper).read(unclosed, TOOLS) == expected
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,9 @@ from tests.support.models import STEP, assert_exact, ids, tiny
 def show(worker, *prompts):
     learner = Learner(worker.registry.connection, Policy(tokens=STEP), logging.getLogger("test"))
     for number, prompt in enumerate(prompts):
-        learner.see(worker.fingerprint, worker._runner.engine.layout, prompt, Caller.named(f"user {number}"))
+        learner.see(
+            worker.fingerprint, worker.core.runner.engine.layout, prompt, Caller.named(f"user {number}")
+        )
     learner._waiting.join()
     learner.close()
 

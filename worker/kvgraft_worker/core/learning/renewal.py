@@ -74,7 +74,7 @@ class Renewal:
             return wanted
         now = self._now()
         facts = ChatFacts(dates.stated(wanted, self._tokenizer, dates.days_around(now.time)))
-        dated = wanted._with_facts(facts)
+        dated = wanted.with_facts(facts)
         if dates.is_stale(dated, self._tokenizer, now):
             self._done_for = ""
         return dated

@@ -80,18 +80,19 @@ class Pages:
         """With `renew`, state that has an earlier day's date is stored again."""
         worker, tag = self._space.worker, index.page_tag(page)
         self.report.pages += 1
-        if tag in self._stored and not (renew and state_dates.is_stale(worker, self._space.store, tag)):
+        if tag in self._stored and not (renew and state_dates.is_stale(worker.core, self._space.store, tag)):
             return
-        prompt, engine = worker.chat(prompts.page(page)), worker._runner.engine
-        if prompt.tokens + _QUESTION_TOKENS > engine.context_length:
+        prompt, engine = worker.chat(prompts.page(page)), worker.core.runner.engine
+        if prompt.token_count + _QUESTION_TOKENS > engine.context_length:
             raise LimitExceeded(
-                f"the page at {where} has {prompt.tokens:,} tokens, which leaves no room for a question in "
-                f"{engine.context_limit} of {engine.context_length:,}: index with a smaller --page-size"
+                f"the page at {where} has {prompt.token_count:,} tokens, which leaves no room for a "
+                f"question in {engine.context_limit} of {engine.context_length:,}: index with a smaller "
+                "--page-size"
             )
         worker.deposit(prompt, self._space.store.target(tag))
         self._stored.add(tag)
         self.report.pages_computed += 1
-        self.report.tokens_computed += prompt.tokens
+        self.report.tokens_computed += prompt.token_count
 
 
 def deposit_here(space: Workspace, current: Index, progress: Progress | None) -> Indexed:

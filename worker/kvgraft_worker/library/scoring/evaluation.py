@@ -111,7 +111,7 @@ def evaluate(
             if progress:
                 progress(number, len(asked))
     finally:  # An interrupted run keeps the receipts of the questions that it finished.
-        model = worker._runner.engine.origin.model
+        model = worker.core.runner.engine.origin.model
         run = Run(space.store.name, model, worker.fingerprint.digest, tuple(meter.sources), tuple(done))
         if output is not None and done:
             receipts.write(output, run, key)

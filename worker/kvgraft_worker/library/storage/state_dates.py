@@ -5,30 +5,30 @@ from contextlib import suppress
 from kvgraft.errors import FingerprintMismatch, NotFound, TrustError
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.chat import contexts, dates
+from kvgraft_worker.core.worker_core import WorkerCore
 from kvgraft_worker.library.storage.store import Store
-from kvgraft_worker.worker import Worker
 
 
-def _stored(worker: Worker, store: Store, tag: str) -> Prompt | None:
+def _stored(core: WorkerCore, store: Store, tag: str) -> Prompt | None:
     """The tag's prompt, if the template can state a date."""
-    tokenizer = worker._tokenizer
+    tokenizer = core.tokenizer
     if dates.is_asked_for(tokenizer):
         with suppress(NotFound, TrustError, FingerprintMismatch):
             stored = contexts.resolve(
-                store.connection, store.target(tag), worker.fingerprint, tokenizer, fresh=False
+                core.connection.resolver, store.target(tag), core.fingerprint, tokenizer, fresh=False
             )
             assert stored
             return contexts.prompt_of(stored, tokenizer)
     return None
 
 
-def date_of(worker: Worker, store: Store, tag: str) -> str | None:
+def date_of(core: WorkerCore, store: Store, tag: str) -> str | None:
     """The date with which a question grafts this tag. None if any will do, or none would."""
-    stored = _stored(worker, store, tag)
+    stored = _stored(core, store, tag)
     return stored.date if stored else None
 
 
-def is_stale(worker: Worker, store: Store, tag: str) -> bool:
+def is_stale(core: WorkerCore, store: Store, tag: str) -> bool:
     """Whether this tag would be deposited with other tokens now."""
-    stored = _stored(worker, store, tag)
-    return stored is not None and dates.is_stale(stored, worker._tokenizer, worker._chats.now())
+    stored = _stored(core, store, tag)
+    return stored is not None and dates.is_stale(stored, core.tokenizer, core.chats.now())

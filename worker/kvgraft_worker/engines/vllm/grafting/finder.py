@@ -1,27 +1,28 @@
 """The scheduler's half of the connector: finding trusted prefixes without ever making it wait."""
 
 import logging
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from weakref import WeakValueDictionary
 
 from kvgraft.base import files
+from kvgraft.base.background import Periodic, Pool
 from kvgraft.connection import purging
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.lookup import Match, PrefixSearch
 from kvgraft.connection.misses import MissReason
-from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError, Unreachable
+from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError
 from kvgraft.formats import fingerprint, schedule
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.manifest import Part
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer.source import ArtifactWithSource
-from kvgraft_worker.core import graft, recovery
+from kvgraft_worker.core import graft
+from kvgraft_worker.core.timed_lookup import Found, TimedLookup
 
 log = logging.getLogger("vllm.kvgraft")
 
@@ -32,8 +33,10 @@ _MOST_EXPLAINED = 8
 
 @dataclass(slots=True)
 class Lookup:
-    future: "Future[tuple[Match | MissReason, float]] | None"
-    """The registry's answer, and when it came."""
+    """The search for one request's prefix, among what was preloaded and in the registry."""
+
+    running: TimedLookup | None
+    """None if the registry was not asked."""
     started: float
     held: Match | None = None
     """The best of what was preloaded."""
@@ -42,11 +45,22 @@ class Lookup:
     verdict: Match | MissReason | None = None
     miss: MissReason | None = None
     """Why the registry had nothing, even if `held` stood in."""
-    again: Callable[[], object] = object
-    """Asks the registry once more."""
+
+
+def _result_of(running: TimedLookup) -> Found:
+    """Return a lookup's result. Whatever went wrong in it must cost only a recompute."""
+    try:
+        return running.result()
+    except KvgraftError as error:
+        return MissReason.of(error)
+    except Exception as error:
+        log.exception("kvgraft failed in a lookup")
+        return MissReason("no registry", repr(error))
 
 
 class Finder:
+    """Finds prefixes for one server. `_trusted` has the preloaded artifacts that may still be grafted."""
+
     def __init__(
         self, connection: Connection, mine: Fingerprint, layout: Sequence[Part], deadline: float
     ) -> None:
@@ -55,18 +69,18 @@ class Finder:
         self._layout = tuple(layout)
         self._deadline = deadline
         self._step = int(mine["step"])
-        self._pool = ThreadPoolExecutor(_THREADS, "kvgraft-lookup")
-        self._running: WeakValueDictionary[str, Future[tuple[Match | MissReason, float]]]
-        self._running = WeakValueDictionary()
+        self._pool = Pool(_THREADS, "lookup")
+        self._running: WeakValueDictionary[str, TimedLookup] = WeakValueDictionary()
+        """By each prompt's last step, so that equal prompts share a lookup."""
         self._preloaded: list[ArtifactWithSource] = []
         self._trusted: list[ArtifactWithSource] = []
-        self._closed = threading.Event()
+        self._trust_checker = Periodic("trust", self._check_trust)
         self._purges = self._purges_checked = connection.home.purges()
         self._look_at = 0.0
 
     def close(self) -> None:
-        self._closed.set()
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._trust_checker.close()
+        self._pool.close(drop_unstarted=True)
 
     def was_purged(self) -> bool:
         """Whether the home was, since this last said so. It is asked at every step, and seldom looks."""
@@ -86,51 +100,41 @@ class Finder:
         held = max((match for match in matches if match.steps), key=lambda m: m.steps, default=None)
         if held and held.steps == len(steps):
             return Lookup(None, now, verdict=held)
-        if outage := self._connection.resolver.registry_breaker.reason():
+        breaker = self._connection.resolver.registry_breaker
+        if outage := breaker.reason():
             return Lookup(None, now, verdict=held or outage, miss=outage)
-        future = self._running.get(steps[-1].key)
-        if future is None or future.done():
-            future = self._running[steps[-1].key] = self._pool.submit(self._find, prompt, steps, now)
-        return Lookup(future, now, held, again=partial(self._in_registry, prompt, steps))
+        running = self._running.get(steps[-1].key)
+        if running is None or running.has_ended():
+            find = partial(self._in_registry, prompt, steps)
+            running = TimedLookup(find, breaker, self._deadline, self._submit)
+            self._running[steps[-1].key] = running
+        return Lookup(running, now, held)
 
-    def poll(self, lookup: Lookup) -> Match | MissReason | None:
-        """None while it is still worth waiting."""
-        if lookup.verdict is None and lookup.future:
-            # What was preloaded keeps half the deadline to be loaded in.
-            now, held, patience = time.monotonic(), lookup.held, self._deadline / (2 if lookup.held else 1)
-            if lookup.future.done():
-                found, ended = lookup.future.result()
-            elif now > lookup.started + patience:
-                found, ended = self._late(), now
-                self._leave_alone(found, lookup.again, patience)
-            else:
-                return None
-            lookup.miss = found if isinstance(found, MissReason) else None
-            better = held and (isinstance(found, MissReason) or held.steps >= found.steps)
-            lookup.verdict, lookup.seconds = held if better else found, min(ended - lookup.started, patience)
+    def _submit(self, work: Callable[[], Found]) -> Future[Found]:
+        """Queue a lookup. Once the finder is closed, none ever ends."""
+        return self._pool.submit(work) or Future()
+
+    def poll(self, lookup: Lookup) -> Found | None:
+        """Return a lookup's verdict, or None while it is still worth waiting."""
+        if lookup.verdict is not None or lookup.running is None:
+            return lookup.verdict
+        held = lookup.held
+        # What was preloaded keeps half the deadline to be loaded in.
+        patience = self._deadline / 2 if held else self._deadline
+        if lookup.running.has_ended():
+            found = _result_of(lookup.running)
+        elif time.monotonic() > lookup.started + patience:
+            found = MissReason("deadline", f"the registry has not been answering within {self._deadline:g} s")
+            lookup.running.give_up(found, patience)
+        else:
+            return None
+        if isinstance(found, MissReason):
+            lookup.miss = found
+            lookup.verdict = held or found
+        else:
+            lookup.verdict = held if held and held.steps >= found.steps else found
+        lookup.seconds = min(lookup.running.ended_at - lookup.started, patience)
         return lookup.verdict
-
-    def _leave_alone(self, reason: MissReason, lookup: Callable[[], object], seconds: float) -> None:
-        self._connection.resolver.registry_breaker.trip(
-            reason, partial(recovery.lookup_is_quick, lookup, seconds)
-        )
-
-    def _late(self) -> MissReason:
-        return MissReason("deadline", f"the registry has not been answering within {self._deadline:g} s")
-
-    def _find(
-        self, prompt: Sequence[int], steps: Sequence[Step], started: float
-    ) -> tuple[Match | MissReason, float]:
-        try:
-            late = time.monotonic() > started + self._deadline
-            found = self._late() if late else self._in_registry(prompt, steps)
-        except Unreachable as error:
-            found = MissReason.of(error)
-            self._leave_alone(found, partial(self._in_registry, prompt, steps), self._deadline)
-        except Exception as error:  # Whatever it is, it must cost only a recompute.
-            log.exception("kvgraft failed in a lookup")
-            found = MissReason("no registry", repr(error))
-        return found, time.monotonic()
 
     def _still_trusted(self, resolved: ArtifactWithSource) -> bool:
         try:
@@ -141,18 +145,19 @@ class Finder:
             return False
         return True
 
-    def _watch_trust(self) -> None:
-        """A key may be revoked at any time. Reading the log can block, so no request waits for it."""
-        while not self._closed.wait(_TRUST_SECONDS):
-            trusted = list(filter(self._still_trusted, self._preloaded))
-            if (purges := self._connection.home.purges()) != self._purges_checked:
-                self._trusted = []
-                try:
-                    self._preloaded = list(filter(self._still_stored, self._preloaded))
-                except KvgraftError:
-                    continue
-                self._purges_checked = purges
-            self._trusted = [resolved for resolved in trusted if resolved in self._preloaded]
+    def _check_trust(self) -> float:
+        """Check again what was preloaded. Reading the log can block, so no request waits for this."""
+        trusted = list(filter(self._still_trusted, self._preloaded))
+        purges = self._connection.home.purges()
+        if purges != self._purges_checked:
+            self._trusted = []
+            try:
+                self._preloaded = list(filter(self._still_stored, self._preloaded))
+            except KvgraftError:
+                return _TRUST_SECONDS
+            self._purges_checked = purges
+        self._trusted = [resolved for resolved in trusted if resolved in self._preloaded]
+        return _TRUST_SECONDS
 
     def _still_stored(self, resolved: ArtifactWithSource) -> bool:
         catalog = self._connection.catalog
@@ -163,15 +168,11 @@ class Finder:
         search = PrefixSearch(
             self._connection.resolver, namespace, self._mine, steps, schedule.opening([prompt])
         )
-        try:
-            match = graft.best(search, len(steps))
-            if match:
-                self._require_layout(match.resolved)
-        except Unreachable:
-            raise
-        except KvgraftError as error:
-            return MissReason.of(error)
-        return graft.usable(match) if match else search.reason
+        match = graft.best(search, len(steps))
+        if match is None:
+            return search.reason
+        self._require_layout(match.resolved)
+        return graft.usable(match)
 
     def _require_layout(self, resolved: ArtifactWithSource) -> None:
         if resolved.artifact.state.parts != self._layout:
@@ -194,7 +195,7 @@ class Finder:
                 log.info("kvgraft preloaded %s: %s tokens", reference, f"{resolved.artifact.tokens:,}")
         self._trusted = list(self._preloaded)
         if self._preloaded:
-            threading.Thread(target=self._watch_trust, name="kvgraft-trust", daemon=True).start()
+            self._trust_checker.start(_TRUST_SECONDS)
 
     def report(self) -> None:
         """So that an upgrade does not silently empty the cache."""
