@@ -444,3 +444,29 @@ def test_a_call_in_code_is_an_example(family, text):
     qwen = family("qwen3")
     reply = qwen.read(text.replace("CALL", qwen.write([("f", {})])), WRITE)
     assert reply.calls == [] and "only an example" in reply.error
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (r"^[\w-.]+$", "a-b.c", "a,b"),
+        (r"^[+-\d]+$", "+-1", "."),
+        (r"^(?!-)[a-c\s-_]+$", "b -_", "-b"),
+        (r"^[^[\]]+$", "a", "a["),
+        (r"^[^\0]*$", "a", "\0"),
+        (r"^[^]{2}$", "a\n", "a"),
+        (r"^{\w+}$", "{a}", "a"),
+    ],
+)
+def test_a_pattern_means_what_it_does_in_javascript(family, pattern, good, bad):
+    qwen = family("qwen3")
+    assert judged(qwen, good, {"pattern": pattern}).calls == [("f", {"value": good})]
+    assert "rejects" in judged(qwen, bad, {"pattern": pattern}).error
+    keyed = {"patternProperties": {pattern: {}}, "additionalProperties": False}
+    assert judged(qwen, {good: 1}, keyed).calls and not judged(qwen, {bad: 1}, keyed).calls
+
+
+def test_a_broken_pattern_is_refused_by_its_place_and_not_as_a_reference(family):
+    with pytest.raises(kvgraft.InvalidInput, match="/properties/a/pattern") as refused:
+        family("qwen3").tool_calls.check([tool(properties={"a": {"pattern": "[z-a]("}})])
+    assert "$ref" not in str(refused.value)

@@ -3,10 +3,11 @@
 from typing import Any
 from urllib.parse import unquote
 
+from kvgraft_worker.chat.replies import patterns
+
 _HOLD_DATA = {"const", "enum", "default", "examples", "example"}
 _HOLD_NAMED_SCHEMAS = {
     "properties",
-    "patternProperties",
     "dependencies",
     "dependentSchemas",
     "$defs",
@@ -52,6 +53,10 @@ class _Rewriter:
     def _value(self, keyword: str, value: Any) -> Any:
         if keyword == "$ref" and isinstance(value, str):
             return self._reference(value)
+        if keyword == "pattern" and isinstance(value, str):
+            return patterns.standard(value)
+        if keyword == "patternProperties" and isinstance(value, dict):
+            return {patterns.standard(pattern): self.rewritten(part) for pattern, part in value.items()}
         if keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
             return {name: self.rewritten(part) for name, part in value.items()}
         # A `$ref` can also point under an unknown keyword, such as OpenAPI's `components`.

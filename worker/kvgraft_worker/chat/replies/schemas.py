@@ -45,6 +45,12 @@ def _cause(error: jsonschema_rs.ValidationError) -> jsonschema_rs.ValidationErro
     return _cause(branches[0][0]) if len(branches) == 1 else error
 
 
+def _is_about_a_reference(error: Exception) -> bool:
+    if isinstance(error, jsonschema_rs.ValidationError):
+        return isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Referencing)
+    return isinstance(error, jsonschema_rs.ReferencingError)
+
+
 def _validator(name: str, schema: str) -> jsonschema_rs.Validator:
     try:
         parsed = json.loads(schema, parse_float=Decimal)
@@ -56,9 +62,9 @@ def _validator(name: str, schema: str) -> jsonschema_rs.Validator:
         cause = str(error).partition("\n")[0]
         if isinstance(error, jsonschema_rs.ValidationError) and error.instance_path:
             cause = f"at {_pointer(error.instance_path):.120}, {cause}"
+        rule = " with no $ref to another document" if _is_about_a_reference(error) else ""
         raise InvalidInput(
-            f"the parameters of the tool {name:.80} must be a JSON Schema with no $ref to another document: "
-            f"{cause:.320}"
+            f"the parameters of the tool {name:.80} must be a JSON Schema{rule}: {cause:.320}"
         ) from None
 
 
