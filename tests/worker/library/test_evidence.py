@@ -22,7 +22,13 @@ LARGE = 123_456_789_012_345_679
 
 
 def program(body):
-    return f"import math, statistics\nfrom decimal import Decimal\ndef solve(a, b):\n    return {body}"
+    imports = ["import datetime, decimal, functools, heapq, itertools, math, operator, re, statistics"]
+    imports += [
+        "from collections import Counter",
+        "from decimal import Decimal",
+        "from fractions import Fraction",
+    ]
+    return "\n".join([*imports, f"def solve(a, b):\n    return {body}"])
 
 
 def weigh(body, cases, asked):
@@ -80,8 +86,8 @@ DRAINED = {(50, 20): 30, (9, 4): 5}
         ("a - b", DRAINED, [50, 80], "-30", "the answer is a negative whole number"),
         # The answer looks right, and a step on the way does not.
         ("a // b", EVEN, [130, 40], "3", "`a // b` leaves a remainder"),
-        ("int(a / b)", EVEN, [130, 40], "3", "`a / b` is a positive fraction"),
-        ("round(a / b)", EVEN, [130, 40], "3", "`a / b` is a positive fraction"),
+        ("int(a / b)", EVEN, [130, 40], "3", "`int(a / b)` leaves a remainder"),
+        ("round(a / b)", EVEN, [130, 40], "3", "`round(a / b)` rounds digits away"),
         ("divmod(a, b)[0]", EVEN, [130, 40], "3", "`divmod(a, b)` has a positive whole number second"),
         ("a / b * 400", {(120, 40): 1200, (100, 50): 800}, [130, 40], "1300", "fraction"),
         ("a // b + 1", {(130, 40): 4, (70, 50): 2}, [120, 40], "4", "leaves no remainder"),
@@ -105,7 +111,7 @@ DRAINED = {(50, 20): 30, (9, 4): 5}
         ("a**5 + b", {(5, 2): 3127, (1, 3): 4}, [9, 2], "59051", "constant 5 may stand for"),
         # The entry's 20 percent is written as 0.8, and the example hides that.
         ("0.8 * b + 0 * a", {(20, 10): 8, (30, 0): 0}, [50, 10], "8", "constant 0.8 may stand for"),
-        ("a + b" + " + 5 - 5" * 20, {(5, 2): 7, (6, 3): 9}, [9, 2], "11", "too many"),
+        ("a + b" + " + 5 - 5" * 40, {(5, 2): 7, (6, 3): 9}, [9, 2], "11", "too many"),
         # A tie shows neither way, and each link of a condition counts.
         ("min(a, b)", {(4, 4): 4, (6, 6): 6}, [9, 2], "2", "takes its argument 2"),
         ("max([a, b])", {(4, 3): 4, (6, 5): 6}, [2, 9], "9", "takes its argument 2"),
@@ -113,7 +119,7 @@ DRAINED = {(50, 20): 30, (9, 4): 5}
         ("a if a > 50 or b > 50 else 0", {(60, 2): 60, (70, 3): 70}, [9, 90], "9", "`a > 50` is false"),
         ("{1: 10, 2: 20}.get(a, 5) * b", {(1, 2): 20, (2, 3): 60}, [7, 2], "10", "takes its default"),
         ("round(a / b)", {(14, 4): 4, (3, 2): 2}, [10, 4], "2", "rounds a half down"),
-        ("f'{a / b:.1f}'", {(1, 2): "0.5", (3, 5): "0.6"}, [1, 3], "0.3", "its format rounds"),
+        ("f'{a / b:.1f}'", {(1, 2): "0.5", (3, 5): "0.6"}, [1, 3], "0.3", "rounds digits away"),
         ("3 + 0 * a * b", {(120, 40): 3, (150, 50): 3}, [160, 40], "3", "another value than 120"),
         ("a + b", {(1, 2): 3, (4, 5): 10}, [7, 8], "15", "now gives 9"),
         ("int(math.sqrt(a)) + b", {(9, 1): 4, (16, 2): 6}, [10**18 - 1, 1], "1000000001", "more digits"),
@@ -140,7 +146,7 @@ def test_what_the_known_cases_do_not_show_is_not_verified(body, cases, asked, an
         ("2 * a + b", {(2, 1): 5, (7, 3): 17}, [9, 1], "19"),
         ("sum(k * k for k in range(a + 1)) + b", {(20, 1): 2871, (2, 1): 6}, [3, 1], "15"),
         ("3 + 0 * a * b", {(120, 40): 3, (150, 50): 3}, [150, 50], "3"),
-        ("a[::-1] + b", {("ab", "!"): "ba!", ("cd", "!"): "dc!"}, ["xyz", "!"], "zyx!"),
+        ("a[::-1] + b", {("ab", "!"): "ba!", ("cdef", "!"): "fedc!"}, ["xyz", "!"], "zyx!"),
         ("a / b", EVEN, [2 * LARGE, 2], str(LARGE)),
         ("float(a) / b", EVEN, [2 * LARGE, 2], str(LARGE)),
         ("a / b if type(a / b) is float else None", EVEN, [160, 40], "4"),
@@ -176,6 +182,215 @@ def test_what_they_show_is_verified(body, cases, asked, answer):
 def test_arithmetic_is_exact(body, arguments, answer):
     [traced] = tracing.trace(Sandbox(), program(body), [arguments])
     assert (traced.answer, traced.is_rounded) == (answer, False)
+
+
+FIVES = {((2, 4, 6, 8, 10), 0): 6, ((1, 2, 3, 4, 5), 0): 3}
+COAT = {(200, 20): 160, (50, 0): 50}
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right", "cases", "asked", "answer", "example"),
+    [
+        ("sum(a) / 5", "sum(a) / len(a)", FIVES, [[10, 20, 30], 0], "20", {((1, 3), 0): 2}),
+        ("sorted(a)[2]", "sorted(a)[len(a) // 2]", FIVES, [[*range(1, 10)], 0], "5", {((7, 8, 9), 0): 8}),
+        (
+            "a[2]",
+            "a[len(a) // 2]",
+            {("apple", 0): "p", ("lemon", 0): "m"},
+            ["pineapple", 0],
+            "a",
+            {("fig", 0): "i"},
+        ),
+        (
+            "a.split()[2]",
+            "a.split()[-1]",
+            {("a b c", 0): "c", ("dd e f", 0): "f"},
+            ["g h i j", 0],
+            "j",
+            {("k l m n o", 0): "o"},
+        ),
+        (
+            "sum(a[0]) / 2",
+            "sum(a[0]) / len(a[0])",
+            {(((1, 3),), 0): 2, (((4, 6),), 0): 5},
+            [[[2, 4, 6]], 0],
+            "4",
+            {(((7,),), 0): 7},
+        ),
+        (
+            "sum(map(int, str(a))) / 2",
+            "sum(map(int, str(a))) / len(str(a))",
+            {(13, 0): 2, (46, 0): 5},
+            [246, 0],
+            "4",
+            {},
+        ),
+        # The example has another length, and still hides the constant.
+        (
+            "sum(a) / 5",
+            "sum(a) / len(a)",
+            FIVES | {((1, -1), 0): 0},
+            [[10, 20, 30], 0],
+            "20",
+            {((1, 3), 0): 2},
+        ),
+        *(
+            (f"{paid} if b > 0 else a", "a * (100 - b) / 100 if b > 0 else a", COAT, [200, 30], "140", {})
+            for paid in ("a * 80 / 100", "a - a / 5", "a * 4 / 5", "a * Fraction('0.8')")
+        ),
+        # The argument is used too, so only a rival finds the constant.
+        (
+            "b + a * 120 / 100 if b else a",
+            "b + a * (100 + b) / 100 if b else a",
+            {(200, 20): 260, (50, 0): 50},
+            [200, 30],
+            "290",
+            {},
+        ),
+        (
+            "(-5 if a < 0 else a) + b",
+            "(a if a < 0 else a) + b",
+            {(-5, 20): 15, (3, 4): 7},
+            [-9, 20],
+            "11",
+            {},
+        ),
+        ("a + (120 if b else 0) + b", "a + b * 60 + b", {(1, 2): 123, (5, 0): 5}, [1, 3], "184", {}),
+    ],
+)
+def test_a_constant_that_stands_for_a_length_or_an_argument_is_not_verified(
+    wrong, right, cases, asked, answer, example
+):
+    found = weigh(wrong, cases, asked)
+    assert found.answer != answer and "needs an example" in found.doubt
+    assert weigh(right, cases | example, asked) == evidence.Weighed(answer, None)
+
+
+def test_a_list_of_the_entrys_length_needs_no_example_of_another():
+    assert weigh("sum(a) / 5", FIVES, [[5, 5, 5, 5, 10], 0]) == evidence.Weighed("6", None)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "int(Decimal(a) // Decimal(b))",
+        "Fraction(a) // b",
+        "operator.floordiv(a, b)",
+        "functools.reduce(operator.floordiv, [a, b])",
+        "list(itertools.accumulate([a, b], func=operator.floordiv))[1]",
+        "functools.partial(operator.floordiv, a)(b)",
+        "int(divmod(Decimal(a), b)[0])",
+        "sum(1 for start in range(0, a, b) if start + b <= a)",
+        "datetime.timedelta(a) // datetime.timedelta(b)",
+    ],
+)
+def test_a_division_in_any_spelling_needs_a_case_with_a_remainder(body):
+    assert "leaves a remainder" in weigh(body, EVEN, [130, 40]).doubt
+    assert weigh(body, EVEN, [160, 40]) == evidence.Weighed("4", None)
+    assert weigh(body, EVEN | {(70, 30): 2}, [130, 40]) == evidence.Weighed("3", None)
+
+
+@pytest.mark.parametrize(
+    ("body", "cases", "whole", "broken", "why"),
+    [
+        ("math.isqrt(a)", {(144, 0): 12, (81, 0): 9}, (100, "10"), 150, "remainder"),
+        ("a >> 2", {(8, 0): 2, (12, 0): 3}, (16, "4"), 18, "remainder"),
+        ("a & -4", {(8, 0): 8, (12, 0): 12}, (16, "16"), 18, "remainder"),
+        ("str(a)[:3]", {(1.5, 0): 1.5, (2.5, 0): 2.5}, (3.5, "3.5"), 3.75, "remainder"),
+        ("f'{a!s:.3}'", {(1.5, 0): 1.5, (2.5, 0): 2.5}, (3.5, "3.5"), 3.75, "remainder"),
+        ("math.floor(a)", {(2, 0): 2, (3, 0): 3}, (4, "4"), 4.5, "remainder"),
+        ("'%d' % a", {(2, 0): 2, (3, 0): 3}, (4, "4"), 4.5, "remainder"),
+        ("sum(map(int, [a]))", {(2, 0): 2, (3, 0): 3}, (4, "4"), 4.5, "remainder"),
+        ("round(a, -1)", {(21, 0): 20, (38, 0): 40}, (52, "50"), 25, "half"),
+        ("datetime.timedelta(hours=a).days", {(48, 0): 2, (72, 0): 3}, (96, "4"), 100, "whole hours"),
+    ],
+)
+def test_other_roundings_need_a_case_that_rounds_so(body, cases, whole, broken, why):
+    value, answer = whole
+    assert weigh(body, cases, [value, 0]) == evidence.Weighed(answer, None)
+    assert why in weigh(body, cases, [broken, 0]).doubt
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "'%.2f' % (a / b)",
+        "'%s%.2f' % ('', Fraction(a, b))",
+        "'%(share).2f' % {'share': a / b}",
+        "f'{a / b:*>9,.2f}'.strip('*')",
+        "f'{a / b:.{1 + 1}f}'",
+        "f'{a / b:.2g}'",
+        "f'{a / b:.1e}'",
+        "int(f'{a / b:.0%}'[:-1]) / 100",
+        "f'{Decimal(a) / b:.2f}'",
+        "'{:.2f}'.format(a / b)",
+        "'{share:.2f}'.format_map({'share': a / b})",
+        "next(map('{:.2f}'.format, [a / b]))",
+        "format(a / b, '.2f')",
+        "round(Fraction(a * 100, b)) / 100",
+        "round(Decimal(a) / b, 2)",
+        "next(map(round, [a / b], [2]))",
+        "(Decimal(a) / b).quantize(Decimal('0.01'))",
+        "(Decimal(a * 100) / b).to_integral_value() / 100",
+        "setattr(decimal.getcontext(), 'prec', 2) or Decimal(a) / b",
+    ],
+)
+def test_a_half_in_any_spelling_needs_a_case_with_a_half(body):
+    cases = {(1, 3): "0.33", (4, 7): "0.57"}
+    assert "rounds a half down" in weigh(body, cases, [1, 8]).doubt
+    found = weigh(body, cases, [2, 3])
+    assert answers.same(found.answer, "0.67") and found.doubt is None
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a.__floordiv__(b)",
+        "eval('a // b')",
+        "operator.methodcaller('__floordiv__', b)(a)",
+        "next(map(int.__floordiv__, [a], [b]))",
+        "int(decimal.Context().divide_int(a, b))",
+        "operator.ifloordiv(a, b)",
+    ],
+)
+def test_a_call_that_cannot_be_followed_is_verified_only_for_a_known_case(body):
+    found = weigh(body, EVEN, [130, 40])
+    assert found.answer == "3" and "cannot be followed" in found.doubt
+    assert weigh(body, EVEN, [100, 50]) == evidence.Weighed("2", None)
+
+
+def test_numpy_is_taken_to_round():
+    source = "import numpy\ndef solve(a, b): return int(numpy.floor_divide(a, b))"
+    entry = Problem("?", source, (120, 40), "3", (((100, 50), "2"),))
+    found = evidence.weigh(Sandbox(isolated=False), entry, [130, 40])
+    assert found.answer == "3" and "`numpy.floor_divide(a, b)` may round" in found.doubt
+
+
+def test_calls_that_do_not_round_are_verified():
+    source = """
+import collections, dataclasses, datetime, functools, heapq, itertools, math, re
+
+@dataclasses.dataclass
+class Pair:
+    size: int
+    def doubled(self):
+        return 2 * self.size
+
+@functools.lru_cache(maxsize=None)
+def same(n):
+    return n
+
+def solve(n):
+    items = sorted(map(abs, [n, -n]), key=str)
+    items.sort(key=lambda item: -item)
+    heapq.heappush(items, math.gcd(n, n))
+    counts = collections.Counter(re.findall("x", "x" * n))
+    queue = collections.deque(itertools.chain(dict.fromkeys(items).keys()))
+    day = datetime.date.fromordinal(n).toordinal()
+    return Pair(same(queue.popleft())).doubled() + counts.most_common()[0][1] + counts.get("x", 0) + day
+"""
+    entry = Problem("?", source, (30,), "150", (((40,), "200"),))
+    assert evidence.weigh(Sandbox(), entry, [50]) == evidence.Weighed("250", None)
 
 
 def test_random_formulas_give_what_fractions_give():

@@ -3,8 +3,10 @@
 The known cases are the entry's own and its examples. They are evidence if:
 
 - The values are those of a known case, or each changed argument has another value in some example.
+- A list or a text of a new length has an example whose length is not the entry's.
 - The answer, and each step on the way to it, is of a kind that a known case has shown.
-- No digit was lost.
+- No digit was lost, and no step may have rounded unseen.
+- If the answer ignores a changed argument, examples with other values for it have taken the same steps.
 - No rival of the program passes the same cases, and gives another answer.
 """
 
@@ -21,7 +23,7 @@ from kvgraft_worker.library.programs.tracing import Trace
 
 _SHORTENED = re.compile(r"-?\d\.\d{14}e\+\d+")
 """A large float that uses all its digits."""
-_MOST_RIVALS = 32
+_MOST_RIVALS = 64
 _TOO_MANY_DIGITS = "these numbers have more digits than its program's floats keep"
 
 
@@ -46,12 +48,29 @@ def _has_second_case(entry: Problem, place: int) -> bool:
     )
 
 
+def _untried_length(entry: Problem, place: int, asked: Any) -> str | None:
+    """What the asked value has a new number of, if every example has as many as the entry."""
+    own = rivals.lengths(entry.arguments[place])
+    examples = [rivals.lengths(known[place]) for known, _ in entry.examples if len(known) > place]
+    for unit, counts in rivals.lengths(asked).items():
+        usual = own.get(unit, set())
+        if counts - usual and not any(example.get(unit, set()) - usual for example in examples):
+            return unit
+    return None
+
+
+def _is_example(entry: Problem, arguments: Sequence[Any]) -> bool:
+    return any(list(known) == list(arguments) for known, _ in entry.examples)
+
+
 def _missing_case(entry: Problem, arguments: Sequence[Any]) -> str | None:
-    if any(list(known) == list(arguments) for known, _ in entry.examples):
+    if _is_example(entry, arguments):
         return None
     for place, (own, asked) in enumerate(zip(entry.arguments, arguments, strict=True)):
         if own != asked and not _has_second_case(entry, place):
             return f"the entry needs an example with another value than {own!r:.40}, and another answer"
+        if unit := _untried_length(entry, place, asked):
+            return f"the entry needs an example with another length than {own!r:.40}, in {unit}"
     return None
 
 
@@ -101,6 +120,36 @@ def _doubt_in_constants(
     return None
 
 
+def _doubt_in_ignored(
+    sandbox: Sandbox,
+    entry: Problem,
+    arguments: Sequence[Any],
+    asked: Trace,
+    examples: Sequence[Trace | Rejected],
+) -> str | None:
+    """Finds a constant in a form that no rival has, such as `p * 4 / 5 if d else p` for 20% off."""
+    restored: dict[int, list[Any]] = {}
+    for place, own in enumerate(entry.arguments):
+        shown = {
+            outcome
+            for (known, _), trace in zip(entry.examples, examples, strict=True)
+            if isinstance(trace, Trace) and len(known) > place and known[place] != own
+            for outcome in trace.outcomes
+        }
+        if own != arguments[place] and not shown.issuperset(asked.outcomes):
+            restored[place] = [*arguments[:place], own, *arguments[place + 1 :]]
+    if not restored:
+        return None
+    traces = tracing.trace_each(sandbox, [(entry.program, case) for case in restored.values()])
+    for place, trace in zip(restored, traces, strict=True):
+        if isinstance(trace, Trace) and trace.answer == asked.answer:
+            return (
+                f"its program answers as it does for {entry.arguments[place]!r:.40}: "
+                "the entry needs an example with another value that takes the same steps"
+            )
+    return None
+
+
 def _own_answer(sandbox: Sandbox, entry: Problem) -> Weighed:
     """The stored answer. No program runs, unless floats may have rounded it."""
     stored = entry.answer or ""
@@ -123,7 +172,10 @@ def _transfer(sandbox: Sandbox, entry: Problem, arguments: Sequence[Any]) -> Wei
     doubt = _missing_case(entry, arguments) or _doubt_in_traces(entry, asked, known)
     if not doubt and answer != asked.answer:
         doubt = f"it rounds a half, for which exact arithmetic gives {asked.answer:.40}"
-    return Weighed(answer, doubt or _doubt_in_constants(sandbox, entry, arguments, answer))
+    if not doubt and asked.unfollowed and not _is_example(entry, arguments):
+        doubt = f"{asked.unfollowed[0]} may round a number, and cannot be followed"
+    doubt = doubt or _doubt_in_constants(sandbox, entry, arguments, answer)
+    return Weighed(answer, doubt or _doubt_in_ignored(sandbox, entry, arguments, asked, known[1:]))
 
 
 def weigh(sandbox: Sandbox, entry: Problem, arguments: Sequence[Any]) -> Weighed:

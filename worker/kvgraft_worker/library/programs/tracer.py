@@ -5,14 +5,19 @@ This file is itself the program that the sandbox runs, so it imports nothing of 
 
 import ast
 import copy
+import datetime
+import functools
+import itertools
 import math
 import numbers
 import operator
+import re
+import string
 import sys
 from collections.abc import Callable
-from decimal import Decimal, InvalidOperation
+from decimal import Context, Decimal
 from fractions import Fraction
-from types import ModuleType
+from types import BuiltinFunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
 _FLOAT_DIGITS = 15
@@ -34,10 +39,53 @@ _OPERATORS: dict[type[ast.operator], str] = {
     ast.FloorDiv: "floordiv",
     ast.Mod: "mod",
     ast.Pow: "pow",
+    ast.RShift: "rshift",
+    ast.BitAnd: "and",
 }
-_WATCHED_CALLS = {"min": "choose", "max": "choose", "round": "round", "float": "to_float", "type": "type_of"}
 _TRACE = "_kvgraft_trace"
 """The name by which a rewritten program reaches its trace."""
+_MODULE = "traced"
+"""The module of a program's own functions and classes."""
+
+_NEVER_ROUND = {
+    "builtins": """abs all any ascii bin bool bytearray bytes callable chr classmethod complex dict enumerate
+        frozenset getattr hasattr hex isinstance issubclass iter len list next object oct ord pow print
+        property repr reversed set setattr slice staticmethod str sum super tuple zip""",
+    "math": """acos asin atan atan2 cbrt comb copysign cos cosh degrees dist exp fabs factorial fmod fsum gcd
+        hypot isclose isfinite isinf isnan lcm log log10 log2 modf perm pow prod radians sin sinh sqrt tan
+        tanh""",
+    "operator": """abs attrgetter concat contains eq ge getitem gt itemgetter le lshift lt ne neg not_
+        or_ xor""",
+    "functools": "cache cached_property lru_cache total_ordering wraps",
+    "fractions": "Fraction",
+    "decimal": "Decimal getcontext localcontext",
+    "statistics": """fmean geometric_mean harmonic_mean mean median mode multimode pstdev pvariance stdev
+        variance""",
+    "sys": "setrecursionlimit set_int_max_str_digits",
+}
+"""By module, the functions that drop nothing but a float's last digits. A class's methods are not meant."""
+_PLAIN_MODULES = {
+    *("bisect", "calendar", "collections", "copy", "dataclasses", "datetime", "enum", "heapq"),
+    *("itertools", "json", "re", "textwrap", "typing", "unicodedata"),
+}
+"""Nothing in these rounds, but for parts of a time, which `note` sees."""
+_PLAIN_TYPES = (str, bytes, bytearray, list, tuple, dict, set, frozenset, range)
+_PLAIN_METHODS = {
+    *("__init__", "__getitem__", "__contains__", "__len__"),
+    *("as_integer_ratio", "bit_count", "bit_length", "from_bytes", "is_integer", "to_bytes"),
+}
+"""Of any type."""
+_FUNCTION_PLACES: dict[Any, int | None] = {
+    **dict.fromkeys([map, filter, functools.reduce, functools.partial, functools.cmp_to_key], 0),
+    **dict.fromkeys([itertools.starmap, itertools.takewhile, itertools.dropwhile, itertools.filterfalse], 0),
+    **dict.fromkeys([itertools.accumulate, itertools.groupby], 1),
+    **dict.fromkeys([sorted, list.sort], None),
+}
+"""The functions that call another, with its place among their arguments. It may also be `key` or `func`."""
+_SPECIFICATION = re.compile(r"(?s)(?:.?[<>=^])?[-+ ]?z?#?\d*[,_]?(?:\.(\d+))?([a-zA-Z%]?)")
+_PERCENT_FIELD = re.compile(r"%(?:\(([^)]*)\))?[-+ #0]*(\*|\d*)(?:\.(\*|\d*))?[hlL]?(.)")
+_DECIMAL = re.compile(r"-?\d+\.\d+")
+_TIME_UNITS = {"days": 86_400, "hours": 3_600, "minutes": 60, "seconds": 1}
 
 
 class _Exact(float):
@@ -45,8 +93,6 @@ class _Exact(float):
 
     value: Fraction
     operations_left = _MOST_EXACT_OPERATIONS
-    on_format: Callable[[Fraction, str], None]
-    """Told each value that is formatted, with its text."""
 
     def __new__(cls, value: Any) -> Any:
         """A plain float for what is not exact, or too long. `statistics` calls this with its results."""
@@ -61,12 +107,6 @@ class _Exact(float):
 
     def __hash__(self) -> int:
         return float.__hash__(self)
-
-    def __format__(self, specification: str) -> str:
-        text = float.__format__(self, specification)
-        if specification:
-            _Exact.on_format(self.value, text)
-        return text
 
     def is_integer(self) -> bool:
         return self.value.denominator == 1
@@ -120,7 +160,7 @@ def _define_arithmetic() -> None:
     def reflected(operation: Callable[..., Any]) -> Callable[..., Any]:
         return lambda right, left: _calculate(operation, left, right)
 
-    binary = {name: getattr(operator, name) for name in _OPERATORS.values()} | {"divmod": divmod}
+    binary = {name: getattr(operator, f"__{name}__") for name in _OPERATORS.values()} | {"divmod": divmod}
     others = {name: getattr(operator, name) for name in ("abs", "neg", "eq", "ne", "lt", "le", "gt", "ge")}
     others |= {"int": int, "floor": math.floor, "ceil": math.ceil, "trunc": math.trunc, "round": _round}
     for name, operation in (binary | others).items():
@@ -138,6 +178,76 @@ def _kind(number: Any) -> str:
     return f"a {sign} fraction" if number % 1 else f"a {sign} whole number"
 
 
+def _unit_of(time: datetime.timedelta | datetime.datetime | datetime.time) -> str:
+    """The largest unit of which it has a whole number. `.days` and `strftime` drop the smaller ones."""
+    if not isinstance(time, datetime.timedelta):
+        time = datetime.timedelta(0, time.second, time.microsecond, minutes=time.minute, hours=time.hour)
+    whole = (unit for unit, seconds in _TIME_UNITS.items() if not time % datetime.timedelta(seconds=seconds))
+    return next(whole, "microseconds")
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, float | Decimal):
+        return math.isfinite(value)
+    return isinstance(value, int | Fraction)
+
+
+def _decimal_places(number: Fraction, precision: int, style: str) -> int:
+    """The place at which a format rounds a number."""
+    if style in ("f", "%"):
+        return precision + 2 if style == "%" else precision
+    magnitude = Context(prec=50).divide(number.numerator, number.denominator).adjusted()
+    return precision - magnitude if style == "e" else max(precision, 1) - 1 - magnitude
+
+
+def _module_of(thing: Any) -> str:
+    """Its package, and the same for a module's part in C."""
+    return str(getattr(thing, "__module__", "")).partition(".")[0].lstrip("_")
+
+
+def _unbound(function: Any) -> Any:
+    """A method as its class has it. Any other function as it is."""
+    owner = getattr(function, "__self__", None)
+    if owner is None or isinstance(owner, ModuleType | type):
+        return function
+    if hasattr(function, "__func__"):
+        return function.__func__
+    return getattr(type(owner), function.__name__, function)
+
+
+def _hides_no_rounding(function: Any) -> bool:
+    """Whether it is the program's own, and so is traced, or is known not to round."""
+    while hasattr(function, "__wrapped__"):  # As by `functools.cache`.
+        function = function.__wrapped__
+    name = getattr(function, "__name__", "")
+    owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
+    if isinstance(owner, type):  # It is a method.
+        if owner in _PLAIN_TYPES and not name.startswith("__"):
+            return True
+        return name in _PLAIN_METHODS or _module_of(owner) in {_MODULE, *_PLAIN_MODULES}
+    if isinstance(function, functools.partial):  # Its function was watched when it was made.
+        return True
+    if isinstance(function, operator.itemgetter | operator.attrgetter):
+        return True
+    if isinstance(function, type) and issubclass(function, BaseException):
+        return True
+    module = _module_of(function)
+    if module == "functools" and "<locals>" in getattr(function, "__qualname__", ""):  # A decorator.
+        return True
+    return module == _MODULE or module in _PLAIN_MODULES or name in _NEVER_ROUND.get(module, "").split()
+
+
+class _Fields(string.Formatter):
+    """Finds the values that `str.format` writes, each with its specification."""
+
+    def __init__(self) -> None:
+        self.found: list[tuple[Any, str]] = []
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        self.found.append((value, format_spec))
+        return format(value, format_spec)
+
+
 class _Trace:
     """What one run did. A rewritten program calls these methods."""
 
@@ -149,6 +259,25 @@ class _Trace:
         self.has_exact_floats = False
         self.has_inexact = False
         self.has_rounded_half = False
+        self.unfollowed: list[int] = []
+        """The steps that may have rounded a number out of the trace's sight."""
+        self._watchers: dict[Any, Callable[..., Any] | None] = {
+            **dict.fromkeys([min, max], self.choose),
+            **dict.fromkeys([int, math.floor, math.ceil, math.trunc], self.to_whole),
+            **dict.fromkeys([Decimal.quantize, Decimal.to_integral_value], self.quantize),
+            **dict.fromkeys([str.format, str.format_map], self.fill_fields),
+            **dict.fromkeys(_FUNCTION_PLACES, self.pass_function),
+            round: self.round,
+            float: self.to_float,
+            type: self.type_of,
+            format: self.call_format,
+            divmod: self.divide,
+            range: self.count_off,
+            math.isqrt: self.take_root,
+        }
+        """By function, the method that calls it in the program's place. None if it needs none."""
+        for name in _OPERATORS.values():
+            self._watchers[getattr(operator, f"__{name}__")] = self.call_operator
 
     literal = staticmethod(_as_written)
 
@@ -162,6 +291,8 @@ class _Trace:
         elif isinstance(result, int | numbers.Real | Decimal):
             number = self.watch(result)
             self.outcomes[step, f"is {_kind(number)}"] = None
+        elif isinstance(result, datetime.timedelta | datetime.datetime | datetime.time):
+            self.outcomes[step, f"is in whole {_unit_of(result)}"] = None
         elif type(result) is tuple and len(result) == 2:  # As from divmod.
             for place, item in zip(("first", "second"), result, strict=True):
                 if isinstance(item, int | float):
@@ -192,74 +323,226 @@ class _Trace:
         self.test(step, value)
         return value
 
+    def lose_sight(self, step: int) -> None:
+        if step not in self.unfollowed:
+            self.unfollowed.append(step)
+
+    def callee(self, step: int, function: Any) -> Any:
+        """What to call in a function's place. One that is not known here is taken to round."""
+        unbound = _unbound(function)
+        if type(unbound).__hash__ is not None and unbound in self._watchers:
+            watcher = self._watchers[unbound]
+            return functools.partial(watcher, step, function) if watcher else function
+        if not _hides_no_rounding(unbound):
+            self.lose_sight(step)
+        elif _module_of(unbound) in ("bisect", "heapq"):  # These take a `key`.
+            return functools.partial(self.pass_function, step, function)
+        elif isinstance(unbound, type | MethodDescriptorType | BuiltinFunctionType):
+            self._watchers[unbound] = None  # So that a loop judges it only once.
+        return function
+
+    def _with_watched(self, step: int, named: dict[str, Any]) -> dict[str, Any]:
+        return named | {name: self.callee(step, named[name]) for name in ("key", "func") if named.get(name)}
+
+    def pass_function(self, step: int, function: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        """Call a function that calls another, as in `map(round, shares)`."""
+        arguments = list(given)
+        place = _FUNCTION_PLACES.get(function)
+        if place is not None and place < len(arguments) and arguments[place] is not None:
+            arguments[place] = self.callee(step, arguments[place])
+        return function(*arguments, **self._with_watched(step, named))
+
     def choose(self, step: int, function: Callable[..., Any], *options: Any, **named: Any) -> Any:
         """Call `min` or `max`, which are conditions too. A tie shows neither way."""
-        chosen = function(*options, **named)
+        chosen = function(*options, **self._with_watched(step, named))
         if len(options) > 1:
             places = [place for place, option in enumerate(options, 1) if option == chosen]
             if len(places) == 1:
                 self.outcomes[step, f"takes its argument {places[0]}"] = None
-        return self.note(step, chosen)
+        return chosen
 
     def look_up(self, step: int, get: Callable[..., Any], key: Any, default: Any) -> Any:
         """Call a dictionary's `get`, which is a condition too."""
         owner = getattr(get, "__self__", None)
         if isinstance(owner, dict):
             self.outcomes[step, "finds its key" if key in owner else "takes its default"] = None
-        return self.note(step, get(key, default))
+        return self.note(step, self.callee(step, get)(key, default))
 
-    def round(self, step: int, function: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        """Call `round`, which takes a half to the even side, where people take it up."""
-        result = function(*given, **named)
-        if function is round:
-            arguments = dict(zip(("number", "ndigits"), given, strict=False)) | named
-            if isinstance(arguments["number"], int | float):
-                before = Fraction(self.watch(arguments["number"]))
-                self._note_half(step, before, Fraction(self.watch(result)), arguments.get("ndigits") or 0)
-        return self.note(step, result)
+    def _exactly(self, number: Any) -> Fraction:
+        return Fraction(self.watch(number))
 
-    def formatted(self, value: Fraction, text: str) -> None:
-        try:
-            shown = Decimal(text.replace(",", ""))
-        except InvalidOperation:
+    def _note_remainder(self, step: int, remainder: Any) -> None:
+        self.outcomes[step, "leaves a remainder" if remainder else "leaves no remainder"] = None
+
+    def _note_rounding(self, step: int, before: Fraction, after: Fraction, places: int, at: str = "") -> None:
+        """Python takes a half to the even side, where people take it up."""
+        if before == after:
             return
-        if Fraction(shown) != value:
-            self.outcomes[0, "has a number that its format rounds"] = None
-            self._note_half(0, value, Fraction(shown), -int(shown.as_tuple().exponent))
-
-    def _note_half(self, step: int, before: Fraction, after: Fraction, places: int) -> None:
         if before * Fraction(10) ** places % 1 == Fraction(1, 2):
             self.has_rounded_half = True
             way = "up" if abs(after) > abs(before) else "down"
-            self.outcomes[step, f"rounds a half {way}"] = None
+            self.outcomes[step, f"rounds a half {way}{at}"] = None
+        self.outcomes[step, f"rounds digits away{at}"] = None
+
+    def round(self, step: int, function: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        result = function(*given, **named)
+        arguments = dict(zip(("number", "ndigits"), given, strict=False)) | named
+        if _is_finite(number := arguments["number"]):
+            places = arguments.get("ndigits") or 0
+            self._note_rounding(step, self._exactly(number), self._exactly(result), places)
+        return result
+
+    def quantize(self, step: int, method: Any, *given: Any, **named: Any) -> Any:
+        """Call a method that rounds a `Decimal`."""
+        result = method(*given, **named)
+        number = method.__self__ if hasattr(method, "__self__") else given[0]
+        self._note_rounding(step, Fraction(number), Fraction(result), -result.as_tuple().exponent)
+        return result
+
+    def to_whole(self, step: int, function: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        """Call `int`, `floor`, `ceil` or `trunc`."""
+        result = function(*given, **named)
+        if given and _is_finite(given[0]):
+            self._note_remainder(step, given[0] != result)
+        return result
+
+    def take_root(self, step: int, function: Callable[[int], int], number: int) -> int:
+        """Call `isqrt`."""
+        root = function(number)
+        self._note_remainder(step, number - root * root)
+        return root
+
+    def divide(self, step: int, function: Callable[..., Any], left: Any, right: Any) -> Any:
+        """Call `divmod`."""
+        result = function(left, right)
+        self._note_remainder(step, result[1])
+        return result
+
+    def count_off(self, step: int, function: type[range], *given: int) -> range:
+        """Call `range`, which divides if it has a stride."""
+        result = function(*given)
+        if abs(result.step) > 1:
+            self._note_remainder(step, (result.stop - result.start) % result.step)
+        return result
+
+    def cut(self, step: int, whole: Any, *bounds: Any) -> Any:
+        """Take a slice, which rounds if it is the start of a number's text."""
+        part = whole[slice(*bounds)]
+        if isinstance(whole, str) and _DECIMAL.fullmatch(whole) and whole.startswith(part):
+            self._note_remainder(step, whole.removeprefix(part).strip("0."))
+        return part
+
+    def _note_format(self, step: int, value: Any, specification: str, at: str = "") -> None:
+        parts = _SPECIFICATION.fullmatch(specification)
+        if isinstance(value, str) and parts and parts[1]:
+            self.cut(step, value, int(parts[1]))
+        if not specification or not isinstance(value, numbers.Number):
+            return
+        if not parts or not _is_finite(value):
+            self.lose_sight(step)
+            return
+        precision, style = parts[1], parts[2].lower()
+        if style in ("b", "c", "d", "o", "x") or not (precision or style):
+            return
+        # Without its padding and separators, the text is a number.
+        bare = (f".{precision}" if precision else "") + style
+        before = self._exactly(value)
+        after = Fraction(format(value, bare).removesuffix("%"))
+        if style == "%":
+            after /= 100
+        self._note_rounding(step, before, after, _decimal_places(before, int(precision or 6), style), at)
+
+    def format(self, step: int, value: Any, specification: str = "") -> str:
+        """Write a field of an f-string."""
+        text = format(value, specification)
+        self._note_format(step, value, specification)
+        return text
+
+    def call_format(self, step: int, _function: Callable[..., Any], *given: Any) -> str:
+        return self.format(step, *given)
+
+    def fill_fields(self, step: int, method: Any, /, *given: Any, **named: Any) -> Any:
+        """Call a string's `format` or `format_map`."""
+        text = method(*given, **named)
+        template, *values = (method.__self__, *given) if hasattr(method, "__self__") else given
+        fields = _Fields()
+        fields.vformat(template, values, values[0] if method.__name__ == "format_map" else named)
+        for place, (value, specification) in enumerate(fields.found, 1):
+            self._note_format(step, value, specification, f" in field {place}")
+        return text
+
+    def _note_percent_fields(self, step: int, template: str, given: Any) -> None:
+        values = iter(given if isinstance(given, tuple) else [given])
+        fields = [field for field in _PERCENT_FIELD.finditer(template) if field[4] != "%"]
+        for place, field in enumerate(fields, 1):
+            name, width, precision, style = field.groups()
+            value = next(values) if name is None else given[name]
+            if "*" in (width, precision) or (style in "sra" and precision is not None):
+                self.lose_sight(step)
+                return
+            if style in "diu":
+                self._note_remainder(step, value % 1)
+            elif style in "eEfFgG":
+                digits = 6 if precision is None else int(precision or 0)
+                # The operator makes a float of any number.
+                number = _Exact(Fraction(value)) if isinstance(value, Fraction | Decimal) else value
+                self._note_format(step, number, f".{digits}{style}", f" in field {place}")
 
     def to_float(self, step: int, function: Callable[..., Any], *given: Any, **named: Any) -> Any:
         """Call `float`, and keep what was exact."""
         result = function(*given, **named)
-        if function is float and given:
+        if given:
             [number] = given
             if isinstance(number, _Exact):
                 result = number
             elif isinstance(number, int | Fraction):
                 result = _Exact(number)
-            elif isinstance(number, str):
+            elif isinstance(number, str | Decimal):
                 result = _as_written(result)
-        return self.note(step, result)
+        return result
 
     def type_of(self, step: int, function: Callable[..., Any], *given: Any, **named: Any) -> Any:
         """Call `type`, which must take an exact float for a float."""
         result = function(*given, **named)
         return float if result is _Exact else result
 
+    def call_operator(self, step: int, function: Callable[..., Any], left: Any, right: Any) -> Any:
+        return self.operate(step, function.__name__.rstrip("_"), left, right)
+
     def operate(self, step: int, name: str, left: Any, right: Any) -> Any:
-        operation = getattr(operator, name)
+        operation = getattr(operator, f"__{name}__")
         if type(left) is int and type(right) is int and not name.endswith(("truediv", "pow")):
             result = operation(left, right)
         else:
             result = _calculate(operation, left, right)
-        if name.endswith("floordiv") and isinstance(result, int | float):
-            self.outcomes[step, "leaves a remainder" if left % right else "leaves no remainder"] = None
+        self._note_operation(step, name, left, right, result)
         return self.note(step, result)
+
+    def _note_operation(self, step: int, name: str, left: Any, right: Any, result: Any) -> None:
+        """Note what an operator has dropped."""
+        if name.endswith("floordiv") and isinstance(result, numbers.Number | datetime.timedelta):
+            self._note_remainder(step, left % right)
+        elif name.endswith("rshift") and isinstance(result, int):
+            self._note_remainder(step, left - (result << right))
+        elif name.endswith(("floordiv", "rshift")):
+            if _module_of(type(left)) != _MODULE:
+                self.lose_sight(step)
+        elif name.endswith("and") and isinstance(result, int) and min(left, right) < 0:  # As in `n & -8`.
+            self._note_remainder(step, max(left, right) - result)
+        elif name.endswith("mod") and isinstance(left, str):
+            self._note_percent_fields(step, left, right)
+        elif name.endswith("mod") and isinstance(left, bytes | bytearray):
+            self.lose_sight(step)
+        elif isinstance(result, Decimal) and not name.endswith("mod"):
+            self._note_decimal(step, getattr(operator, name), left, right, result)
+
+    def _note_decimal(
+        self, step: int, operation: Callable[..., Any], left: Any, right: Any, result: Decimal
+    ) -> None:
+        """An operation on decimals rounds to its context's precision."""
+        if all(map(_is_finite, (left, right, result))):
+            exact = Fraction(operation(Fraction(left), Fraction(right)))
+            self._note_rounding(step, exact, Fraction(result), -int(result.as_tuple().exponent))
 
 
 def _has_effects(node: ast.expr) -> bool:
@@ -321,16 +604,32 @@ class _Rewriter(ast.NodeTransformer):
             case ast.Call(ast.Name("min" | "max"), [ast.List(options) | ast.Tuple(options)], []) if (
                 sum(not isinstance(option, ast.Starred) for option in options) > 1
             ):
-                return self._call("choose", step, node.func, *options)
-            case ast.Call(ast.Name(name)) if name in _WATCHED_CALLS:
-                watched = self._call(_WATCHED_CALLS[name], step, node.func, *node.args)
-                watched.keywords = node.keywords
-                return watched
+                node.args = options
             case ast.Call(ast.Attribute(attr="get"), [key, default], []) if not any(
                 isinstance(argument, ast.Starred) for argument in node.args
             ):
                 return self._call("look_up", step, node.func, key, default)
+        # The program still makes the call, since `super()` needs its frame.
+        node.func = self._call("callee", step, node.func)
         return self._call("note", step, node)
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
+        step = self._step(node)
+        self.generic_visit(node)
+        if not node.format_spec:
+            return node
+        value = node.value
+        if node.conversion != -1:
+            value = ast.JoinedStr([ast.FormattedValue(value, node.conversion, None)])
+        return ast.FormattedValue(self._call("format", step, value, node.format_spec), -1, None)
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        if not (isinstance(node.slice, ast.Slice) and isinstance(node.ctx, ast.Load)):
+            return self.generic_visit(node)
+        step = self._step(node)
+        self.generic_visit(node)
+        bounds = [node.slice.lower, node.slice.upper, node.slice.step]
+        return self._call("cut", step, node.value, *(bound or ast.Constant(None) for bound in bounds))
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         if len(node.ops) > 1 and not any(map(_has_effects, node.comparators[:-1])):
@@ -373,9 +672,8 @@ def _run(program: str, arguments: list[Any]) -> dict[str, Any]:
     rewriter = _Rewriter()
     tree = ast.fix_missing_locations(rewriter.visit(ast.parse(program)))
     trace = _Trace()
-    _Exact.on_format = trace.formatted
     _Exact.operations_left = _MOST_EXACT_OPERATIONS
-    module = sys.modules["traced"] = ModuleType("traced")
+    module = sys.modules[_MODULE] = ModuleType(_MODULE)
     names = vars(module)
     names[_TRACE] = trace
     exec(compile(tree, "solution.py", "exec"), names)
@@ -393,6 +691,7 @@ def _run(program: str, arguments: list[Any]) -> dict[str, Any]:
         "outcomes": [[step, f"{rewriter.steps[step]} {outcome}"] for step, outcome in trace.outcomes],
         "is_rounded": trace.has_large and (trace.has_inexact or is_written_as_float),
         "has_rounded_half": trace.has_rounded_half,
+        "unfollowed": [rewriter.steps[step] for step in trace.unfollowed],
     }
 
 

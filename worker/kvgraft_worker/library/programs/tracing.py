@@ -24,6 +24,8 @@ class Trace:
     """Whether a number may have had more digits than the float that held it."""
     has_rounded_half: bool
     """Whether it rounded an exact half, which plain floats may take to the other side."""
+    unfollowed: tuple[str, ...]
+    """The steps that may have rounded a number where the tracer cannot see it."""
 
 
 class _Reported(msgspec.Struct):
@@ -32,10 +34,11 @@ class _Reported(msgspec.Struct):
     outcomes: tuple[tuple[int, str], ...]
     is_rounded: bool
     has_rounded_half: bool
+    unfollowed: tuple[str, ...]
 
     def trace(self) -> Trace:
         answer = answers.written(Fraction(self.exact)) if self.exact else answer_of(self.result)
-        return Trace(answer, self.outcomes, self.is_rounded, self.has_rounded_half)
+        return Trace(answer, self.outcomes, self.is_rounded, self.has_rounded_half, self.unfollowed)
 
 
 def trace_each(sandbox: Sandbox, runs: Sequence[tuple[str, Sequence[Any]]]) -> list[Trace | Rejected]:
