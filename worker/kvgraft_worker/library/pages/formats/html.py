@@ -12,7 +12,7 @@ import turbohtml
 from turbohtml import Document, Element, Markdown, Text
 
 from kvgraft.base import text
-from kvgraft_worker.library.pages.formats import html_styles, reading
+from kvgraft_worker.library.pages.formats import html_styles, html_tables, reading
 from kvgraft_worker.library.pages.formats.reading import Reading
 
 _XML_ENCODING = re.compile(rb"""<\?xml[^>]{,200}?encoding=["']([\w.:-]+)""")
@@ -49,18 +49,17 @@ _MARKED = {
 _STRUCK = f"s, del, strike, .{html_styles.STRUCK}"
 
 
-def _table(table: Element, _: str) -> str:
-    caption = "".join(f"{each.text.strip()}\n" for each in table.select(":scope > caption"))
-    return caption + reading.table_text(table.rows())
-
-
 _PLAIN = Markdown(
     inline=Markdown.Inline(strong="", emphasis=""),
     links=Markdown.Links(ignore=True),
     images=Markdown.Images(mode="alt"),
     escaping=Markdown.Escaping("none", asterisks=False, underscores=False),
-    converters={"table": _table},
+    converters={"table": html_tables.text},
 )
+
+
+def count_pages(data: bytes) -> int:
+    return len(data) // reading.MARKUP_PER_PAGE
 
 
 def read(data: bytes, path: Path, encoding: str | None) -> Reading:
@@ -209,7 +208,7 @@ def _flatten_layout_tables(page: Document) -> None:
     """Turn a table that only places its content into plain blocks, so that its headings start sections."""
     for table in page.select("table"):
         parts = _own_parts(table)
-        if any(part.tag == "th" for part in parts):
+        if any(part.tag == "th" for part in parts) or html_tables.has_collapsed_columns(table):
             continue
         rows = [part.select(":scope > td") for part in parts if part.tag == "tr"]
         is_one_line = len(rows) == 1 or all(len(row) <= 1 for row in rows)

@@ -1,5 +1,6 @@
 """Applies a page's own CSS: removes what it hides, and marks what it raises, lowers or strikes."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ from tinycss2.color3 import parse_color
 from turbohtml import Document, Element, Text
 from turbohtml.cssom import computed_style
 
-from kvgraft_worker.library.pages.formats import css, reading
+from kvgraft_worker.library.pages.formats import css, html_tables, reading
 
 # The classes that `apply` gives to elements.
 RAISED = "kvgraft-raised"
@@ -29,12 +30,17 @@ _BLOCKS = """
 """
 _LENGTH = re.compile(r"(?<![\w.-])([-+]?(?:\d+\.?\d*|\.\d+))(px|pt|r?em|ex|%|(?=/|$))")
 _NUMBER = re.compile(r"[-−+$€£¥(]?\d")
+_MARKED_END = re.compile(rf"\d[{''.join(mark.closing for mark in reading.MARKS)}]+\Z")
+_MARKED_START = re.compile(rf"[{''.join(mark.opening for mark in reading.MARKS)}]\d")
 _ADDED_TEXT = re.compile(r"""counters?\(|attr\(|"[^"\\]*[-−+$€£¥%\w][^"]*\"""")
 _CLIPPING = re.compile(
     r"clip: rect\([01](px)?([, ]+[01](px)?){3}\)|clip-path: inset\((50|100)%\)|transform: scale[xy]?\(0\)"
 )
 _MARKING = re.compile(r"text-decoration(-line)?: .*line-through.*|vertical-align: (super|sub)")
 _TAKEN_FROM_VARIABLE = re.compile(r"(display|visibility|vertical-align): .*var\(.*")
+_OWN_NUMBERS = f"""
+    small, big, font[size], sup, sub, s, del, strike, :is(sup, sub) a[href], .{RAISED}, .{LOWERED}, .{STRUCK}
+"""
 _ROWS = "[role=row i]"
 _CONDITIONAL = "its CSS hides or marks some text by conditions, such as the screen's width"
 _MAYBE_UNSEEN = "text that its colour or clipping may hide is read too"
@@ -43,6 +49,7 @@ _MAYBE_UNSEEN = "text that its colour or clipping may hide is read too"
 _DEFAULT_SIZE = 16.0
 _OFF_SCREEN = -999
 _SMALLER_SIZES = {"small": 13.0, "x-small": 10.0, "xx-small": 9.0}
+_LARGER_SIZES = {"large": 18.0, "x-large": 24.0, "xx-large": 32.0, "xxx-large": 48.0}
 # In ems.
 _SMALLER = 0.83
 _LEAST_FULL_SIZE_SHIFT = 0.2
@@ -58,6 +65,10 @@ class _Looks:
 
     def pixels(self, name: str) -> float | None:
         return _pixels(self.style[name], self.size)
+
+    @property
+    def has_no_box(self) -> bool:
+        return self.style["display"] == "none" or self.style[css.CONTENT_VISIBILITY] == "hidden"
 
 
 def apply(page: Document) -> list[str]:
@@ -79,9 +90,17 @@ def apply(page: Document) -> list[str]:
         gaps.append("linked style sheets are not read, so what they hide or raise is plain text")
     page.remove("style")
 
+    hidden = {element for element, looks in looks_by_element.items() if looks.has_no_box}
+    collapsed = {each for each, looks in looks_by_element.items() if looks.style["visibility"] == "collapse"}
+    for table in page.select("table"):
+        html_tables.note_collapsed_columns(table, collapsed)
+        is_shown = not any(each in hidden for each in (table, *table.ancestors))
+        if is_shown and not html_tables.hide_parts(table, hidden):
+            gaps.append("a table has hidden rows or cells, so a value may seem to be in another column")
+
     unseen = ""
     for element, looks in looks_by_element.items():
-        if looks.style["display"] == "none" or looks.style[css.CONTENT_VISIBILITY] == "hidden":
+        if element in hidden:
             element.extract()
         elif element.closest("html"):
             unseen += _hide(element, looks)
@@ -106,8 +125,10 @@ def _all_looks(page: Document) -> dict[Element, _Looks]:
             is_inherited and element.matches("small, font[size^='-'], font[size='1']")
         ):
             size = parent_size * _SMALLER
+        elif stated == "larger" and not is_inherited:
+            size = parent_size / _SMALLER
         elif size is None:
-            size = _SMALLER_SIZES.get(stated, _DEFAULT_SIZE)
+            size = (_SMALLER_SIZES | _LARGER_SIZES).get(stated, _DEFAULT_SIZE)
         found[element] = _Looks(style, size, parent_size)
     return found
 
@@ -282,6 +303,7 @@ def _part(element: Element, looks: _Looks) -> None:
         is_floated
         or style["display"] == "inline-block"
         or style["vertical-align"] != "baseline"
+        or _stands_out(element, looks)
         or any(
             map(looks.pixels, ("left", "top", "margin-left", "margin-right", "padding-left", "padding-right"))
         )
@@ -290,13 +312,19 @@ def _part(element: Element, looks: _Looks) -> None:
         element.insert_after(Element(_EDGE))
 
 
+def _stands_out(element: Element, looks: _Looks) -> bool:
+    """Tell whether digits in an element are another number than those beside it."""
+    is_resized = not math.isclose(looks.size, looks.parent_size, rel_tol=reading.SAME_SIZE_WITHIN)
+    return (is_resized or element.matches(_OWN_NUMBERS)) and bool(element.text)
+
+
 def set_apart(element: Element) -> None:
     element.insert_before(Text(" "))
     element.insert_after(Text(" "))
 
 
 def part_numbers(page: Document) -> None:
-    """Put a space between two numbers that meet at an edge that `apply` noted."""
+    """Part two numbers that meet at an edge that `apply` noted: by a space, or by a mark for each."""
     before = ""
     is_at_edge = False
     for node in list(page.descendants):
@@ -306,5 +334,7 @@ def part_numbers(page: Document) -> None:
         elif isinstance(node, Text) and node.data:
             if is_at_edge and before[-1:].isdigit() and _NUMBER.match(node.data):
                 node.data = f" {node.data}"
+            elif is_at_edge and _MARKED_START.match(node.data) and _MARKED_END.search(before):
+                node.data = reading.APART + node.data
             before = node.data
             is_at_edge = False

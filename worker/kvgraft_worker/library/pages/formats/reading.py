@@ -14,6 +14,10 @@ UNKNOWN = "\N{REPLACEMENT CHARACTER}"
 """It stands for a character that could not be read."""
 PICTURES = "pictures are left out"
 NESTED_TABLE = "a table inside a table's cell loses its rows"
+SAME_SIZE_WITHIN = 0.15
+"""Digits whose sizes differ by a larger share are two numbers, as a price's dollars and cents are."""
+MARKUP_PER_PAGE = 8 * 1024
+"""So many bytes count as a page, in a format that has no pages of its own."""
 
 _LONGEST_HEADING = 200
 # These fonts draw other signs in the places of Latin-1. In Symbol, m is μ and ³ is ≥, but digits are digits.
@@ -62,14 +66,17 @@ class Mark:
 RAISED = Mark("\U0010fff0", "\U0010fff1", SUPERSCRIPT)
 LOWERED = Mark("\U0010fff2", "\U0010fff3", SUBSCRIPT)
 STRUCK = Mark("\U0010fff4", "\U0010fff5", "~~")
+MARKS = (STRUCK, RAISED, LOWERED)
+APART = "\U0010fff6"
+"""It keeps `with_marks` from joining the pieces on its two sides."""
 
 
 def with_marks(words: str) -> str:
     """Write the marks out. A document may split its text anywhere, so neighbours get one pair."""
-    for mark in (STRUCK, RAISED, LOWERED):
+    for mark in MARKS:
         words = re.sub(rf"{mark.closing}( *){mark.opening}", r"\1", words)
         words = words.replace(mark.opening, mark.shown).replace(mark.closing, mark.shown)
-    return words
+    return words.replace(APART, "")
 
 
 def in_font(font: str, words: str) -> str:
