@@ -3,7 +3,9 @@
 Only `to_document` is called, which has no way to reach anydoc's hosted service.
 """
 
+import io
 import textwrap
+import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,6 +20,12 @@ from kvgraft_worker.library.pages.formats.reading import Reading, Unreadable
 _OFFICE_CONTAINER = b"\xd0\xcf\x11\xe0"
 _ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
 _ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
+
+
+def count_pages(data: bytes) -> int:
+    with zipfile.ZipFile(io.BytesIO(data)) as packed:
+        markup = sum(part.file_size for part in packed.infolist() if part.filename.endswith(".xml"))
+    return markup // reading.MARKUP_PER_PAGE
 
 
 def read(data: bytes, path: Path, _: str | None) -> Reading:
@@ -46,14 +54,15 @@ def read(data: bytes, path: Path, _: str | None) -> Reading:
 class _Writer:
     """Writes a document's blocks.
 
-    It numbers the notes as they are met, holds those not yet written, and counts the characters that it
-    meets in text and in equations.
+    It numbers the notes of each kind as they are met, holds those not yet written, and counts the characters
+    that it meets in text and in equations.
     """
 
     def __init__(self, document: anydoc.Document) -> None:
         self._document = document
         self._notes = {note.id: note for note in document.notes}
-        self._note_numbers: dict[str, int] = {}
+        self._note_labels: dict[str, str] = {}
+        self._notes_met: Counter[str] = Counter()
         self._waiting: list[str] = []
         self.characters: Counter[str] = Counter()
         self.equation_characters: Counter[str] = Counter()
@@ -64,7 +73,7 @@ class _Writer:
                 yield block.kind == "heading", words
             while self._waiting:
                 note = self._notes[self._waiting.pop(0)]
-                yield False, f"[^{self._note_numbers[note.id]}]: {self._blocks(note.blocks).strip()}"
+                yield False, f"[^{self._note_labels[note.id]}]: {self._blocks(note.blocks).strip()}"
 
     def _count(self, part: Block | Inline) -> None:
         counter = self.equation_characters if part.kind == "math" else self.characters
@@ -128,14 +137,18 @@ class _Writer:
             case "image" if inline.alt:
                 return f" {inline.alt} "
             case "note_ref" if inline.note_id and inline.note_id in self._notes:
-                return f"[^{self._note_number(inline.note_id)}]"
+                return f"[^{self._note_label(inline.note_id)}]"
         return ""
 
-    def _note_number(self, note: str) -> int:
-        if note not in self._note_numbers:
-            self._note_numbers[note] = len(self._note_numbers) + 1
+    def _note_label(self, note: str) -> str:
+        """Number a note as Word does by default: footnotes 1, 2, 3, and endnotes i, ii, iii."""
+        if note not in self._note_labels:
+            kind = self._notes[note].kind
+            self._notes_met[kind] += 1
+            marker = "lower_roman" if kind == "endnote" else "decimal"
+            self._note_labels[note] = _label(marker, self._notes_met[kind]).removesuffix(".")
             self._waiting.append(note)
-        return self._note_numbers[note]
+        return self._note_labels[note]
 
 
 def _label(marker: str, number: int) -> str:

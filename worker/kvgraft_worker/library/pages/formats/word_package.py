@@ -6,6 +6,7 @@ it reads. What else it leaves out is named.
 """
 
 import io
+import math
 import re
 import zipfile
 from collections import Counter
@@ -25,6 +26,7 @@ _WITH_TEXT = ("document", "footnotes", "endnotes")
 _OFF = ("0", "false", "off")
 _HALF_POINTS_BY_UNIT = {"": 1, "pt": 2, "pc": 24, "pi": 24, "in": 144, "cm": 144 / 2.54, "mm": 14.4 / 2.54}
 _DEFAULT_SIZE = 20
+_XML_SPACE = "{http://www.w3.org/XML/1998/namespace}space"
 # Text of full size that is moved by less than this, in half points, is only being lined up.
 _LEAST_SHIFT = 4
 
@@ -46,8 +48,15 @@ _DRAWN_FIELDS = {
 _TEXT = "*[local-name() = 't']"
 _NOT_FALLBACK = "[not(ancestor::*[local-name() = 'Fallback'])]"
 _DELETED = f"""
-    //w:tr[w:trPr/w:del] | //w:del[not(parent::*[local-name() = 'ctrlPr'])] | //w:moveFrom | //w:rt
+    //w:del[not(parent::*[local-name() = 'ctrlPr'])] | //w:moveFrom | //w:rt
     | //*[*/*[local-name() = 'ctrlPr']/w:del][not(.//{_TEXT}[not(ancestor::w:del)])]
+"""
+_IS_ON = "[not(@w:val = '0' or @w:val = 'false' or @w:val = 'off')]"
+_HIDDEN_ROWS = f"//w:tr[w:trPr/w:hidden{_IS_ON}]"
+# The first kind is the older VML, and the second is DrawingML.
+_HIDDEN_SHAPES = """
+    //*[contains(translate(@style, ' ', ''), 'visibility:hidden')]
+    | //*[@hidden = '1' or @hidden = 'true'][local-name() = 'docPr' or local-name() = 'cNvPr']/..
 """
 _INSERTED_IN_RUN = "//*[local-name() = 'r']/*[self::w:ins or self::w:moveTo]"
 _SHOWN_CONTENT = """
@@ -58,6 +67,14 @@ _GAPS = {
     "embedded objects are left out": "//w:object | //w:altChunk | //w:subDoc",
     "comments are left out": "//w:commentReference",
     "the check boxes and menus of its form are left out": "//w:ffData[w:checkBox or w:ddList]",
+    "its notes have other numbers or signs in Word": """
+        //w:footnoteReference[@w:customMarkFollows = '1' or @w:customMarkFollows = 'true']
+        | //w:endnoteReference[@w:customMarkFollows = '1' or @w:customMarkFollows = 'true']
+        | (//w:footnoteReference)[1][//w:footnotePr[
+            w:numFmt/@w:val != 'decimal' or w:numStart/@w:val != 1 or w:numRestart/@w:val != 'continuous']]
+        | (//w:endnoteReference)[1][//w:endnotePr[
+            w:numFmt/@w:val != 'lowerRoman' or w:numStart/@w:val != 1 or w:numRestart/@w:val != 'continuous']]
+    """,
     "WordArt is left out": "//*[local-name() = 'textpath'][@string]",
     reading.NESTED_TABLE: "//w:tc//w:tbl",
     "an equation keeps a sign whose deletion is tracked": "//*[local-name() = 'ctrlPr']/w:del",
@@ -146,10 +163,19 @@ def _half_points(measure: str) -> float:
     return float(found[1]) * _HALF_POINTS_BY_UNIT.get(found[2], 0) if found else 0
 
 
+@dataclass(slots=True)
+class _LineEnd:
+    """The size of a paragraph's latest unshifted text, and whether its last character is such a digit."""
+
+    size: float
+    is_digit: bool = False
+
+
 class _Rewriter:
     """Rewrites a file's parts.
 
-    It holds the file's styles and lists, and its namespace, which differs in strict files.
+    It holds the file's styles and lists, its namespace, which differs in strict files, and whether it has
+    removed text with a hidden row.
     """
 
     def __init__(self, namespace: str, definitions: list[Any]) -> None:
@@ -167,6 +193,7 @@ class _Rewriter:
             for name, setting in self._own(defaults)
         }
         self._inherited: dict[str | None, dict[str, Any]] = {None: {}}
+        self._has_hidden_row_text = False
 
     def find(self, element: Any, query: str, **variables: str) -> list[Any]:
         found: list[Any] = element.xpath(query, namespaces=self._names, **variables)
@@ -186,6 +213,8 @@ class _Rewriter:
     def gaps(self, parts: list[Any]) -> list[str]:
         """Name what the rewritten parts have that anydoc leaves out or may get wrong."""
         gaps = [gap for gap, query in _GAPS.items() if any(self.find(part, query) for part in parts)]
+        if self._has_hidden_row_text:
+            gaps.append("a table's row that is marked as hidden is left out")
         if drawn := {name for part in parts for _, name in self._fields(part)} & _DRAWN_FIELDS:
             gaps.append(f"fields that Word draws itself are left out ({', '.join(sorted(drawn))})")
         table_styles = {name for part in parts for name in self.find(part, "//w:tblStyle/@w:val")}
@@ -289,8 +318,14 @@ class _Rewriter:
     def rewrite(self, root: Any) -> None:
         without_mark = [each for each in root.iter(f"{self._w}p") if self._has_no_mark(each)]
         joined_to_next = self.find(root, "//w:p[w:pPr/w:rPr[w:del or w:moveFrom]]")
-        for element in self.find(root, _DELETED):
+        for row in self.find(root, "//w:tr[w:trPr/w:del]"):
+            self._remove_row(row)
+        for element in self.find(root, f"{_DELETED} | {_HIDDEN_SHAPES}"):
             element.getparent().remove(element)
+        for cell in self.find(
+            root, "//w:tc[w:tcPr/w:cellDel]"
+        ):  # It keeps its place, for the cells after it.
+            cell[:] = [cell.find(f"{self._w}tcPr"), etree.Element(f"{self._w}p")]
         for insertion in self.find(root, _INSERTED_IN_RUN):
             insertion.getparent().extend(list(insertion))
             insertion.getparent().remove(insertion)
@@ -300,9 +335,14 @@ class _Rewriter:
                 element.clear()
                 element.tag = f"{self._w}t"
                 element.text = shown
-        line_sizes: dict[Any, float] = {}
+        line_ends: dict[Any, _LineEnd] = {}
         for run in list(root.iter("{*}r")):
-            self._rewrite_run(run, line_sizes)
+            self._rewrite_run(run, line_ends)
+        for row in self.find(root, _HIDDEN_ROWS):
+            # The standard hides only the row's end mark, so a program may show text that is not hidden too.
+            if self.find(row, ".//w:t[normalize-space()]"):
+                self._has_hidden_row_text = True
+            self._remove_row(row)
         for field, name in list(self._fields(root)):
             if name in _DRAWN_FIELDS:  # Without a sign in its place, the digits on its two sides would join.
                 sign = etree.Element(f"{self._w}r")
@@ -315,6 +355,23 @@ class _Rewriter:
                 paragraph.getparent().remove(paragraph)
         for settings in self.find(root, "//w:p/w:pPr[not(w:numPr/w:ilvl)]"):
             self._state_list_level(settings)
+
+    def _remove_row(self, row: Any) -> None:
+        """Remove a row. A merged cell that starts in it then starts in the next, and joins no other."""
+        following = next(row.itersiblings(row.tag), None)
+        below = {} if following is None else dict(self._cells(following))
+        for column, cell in self._cells(row):
+            if column in below and self._value(cell, "w:tcPr/w:vMerge") == "restart":
+                for merge in self.find(below[column], "w:tcPr/w:vMerge"):
+                    merge.set(f"{self._w}val", "restart")
+        row.getparent().remove(row)
+
+    def _cells(self, row: Any) -> Iterator[tuple[int, Any]]:
+        """Yield a row's cells, each with its first column."""
+        column = int(self._value(row, "w:trPr/w:gridBefore") or 0)
+        for cell in self.find(row, "w:tc | w:sdt/w:sdtContent/w:tc"):
+            yield column, cell
+            column += int(self._value(cell, "w:tcPr/w:gridSpan") or 1)
 
     def _move_into_next(self, paragraph: Any) -> None:
         """Move a paragraph's content to the start of the next one, as deleting the mark between them does."""
@@ -344,8 +401,8 @@ class _Rewriter:
                 numbering = etree.SubElement(settings, f"{self._w}numPr")
             etree.SubElement(numbering, level.tag, level.attrib)
 
-    def _rewrite_run(self, run: Any, line_sizes: dict[Any, float]) -> None:
-        """Hide or mark a run's text. `line_sizes` has the size of each paragraph's latest unshifted text."""
+    def _rewrite_run(self, run: Any, line_ends: dict[Any, _LineEnd]) -> None:
+        """Hide or mark a run's text. `line_ends` has how each paragraph's text ends so far."""
         paragraph = next(run.iterancestors(f"{self._w}p"), run)
         inherited = self._of_paragraph(paragraph)
         looks = inherited | self._of_style(self._value(run, "w:rPr/w:rStyle")) | dict(self._own(run))
@@ -353,16 +410,26 @@ class _Rewriter:
             # A field's bounds stay, because the rest of the field may be shown.
             run[:] = run.findall(f"{self._w}fldChar")
 
-        mark = self._mark(looks, line_sizes.get(paragraph) or self._size(inherited))
+        line_end = line_ends.setdefault(paragraph, _LineEnd(self._size(inherited)))
+        size = self._size(looks)
+        mark = self._mark(looks, line_end.size)
         ascii_font = self._setting(looks, "rFonts", "ascii")
         other_font = self._setting(looks, "rFonts", "hAnsi")
-        for words in run.iterchildren(f"{self._w}t"):
+        for words in run.iterchildren(f"{self._w}t", f"{self._w}tab", f"{self._w}br"):
+            if words.tag != f"{self._w}t":
+                line_end.is_digit = False
+                continue
             words.text = reading.in_font(ascii_font, words.text or "")
             words.text = re.sub(r"[\xa1-\xff]", lambda sign: reading.in_font(other_font, sign[0]), words.text)
             if mark:
                 words.text = mark.around(words.text)
             else:
-                line_sizes[paragraph] = self._size(looks)
+                is_resized = not math.isclose(size, line_end.size, rel_tol=reading.SAME_SIZE_WITHIN)
+                if is_resized and line_end.is_digit and words.text[:1].isdigit():
+                    words.text = f" {words.text}"
+                    words.set(_XML_SPACE, "preserve")
+                line_end.size = size
+            line_end.is_digit = words.text[-1:].isdigit()
 
     def _mark(self, looks: dict[str, Any], line_size: float) -> reading.Mark | None:
         alignment = self._setting(looks, "vertAlign")
