@@ -34,6 +34,22 @@ def cell(words, settings=""):
     return f"<w:tc><w:tcPr>{settings}</w:tcPr>{paragraph(run(words))}</w:tc>"
 
 
+def row(*cells, settings=""):
+    return f"<w:tr><w:trPr>{settings}</w:trPr>{''.join(cells)}</w:tr>"
+
+
+def grid(*rows):
+    return f"<w:tbl>{''.join(rows)}</w:tbl>"
+
+
+def drawing(hidden):
+    placing = "http://schemas.openxmlformats.org/drawingml/2006/wordprocessingDrawing"
+    shapes = "http://schemas.microsoft.com/office/word/2010/wordprocessingShape"
+    box = f'<wsp xmlns="{shapes}"><txbx><w:txbxContent>{paragraph(run("Boxed"))}</w:txbxContent></txbx></wsp>'
+    anchor = f'<anchor xmlns="{placing}"><docPr hidden="{hidden}"/>{box}</anchor>'
+    return f"<w:r><w:drawing>{anchor}</w:drawing></w:r>"
+
+
 def style(name, settings="", *, kind="character", more=""):
     return f'<w:style w:type="{kind}" w:styleId="{name}">{more}<w:rPr>{settings}</w:rPr></w:style>'
 
@@ -78,6 +94,7 @@ def root(content):
 CLAUSES = numbering(level(0, "decimal", "%1."), level(1, "decimal", "%1.%2"))
 RAISED, LOWERED = '<w:vertAlign w:val="superscript"/>', '<w:vertAlign w:val="subscript"/>'
 HIDDEN, STYLED = "<w:vanish/>", '<w:rStyle w:val="S"/>'
+MERGE_START = '<w:vMerge w:val="restart"/>'
 NOTE = '<w:r><w:footnoteReference w:id="7"/></w:r>'
 HALF = "<m:f><m:num><m:r><m:t>1</m:t></m:r></m:num><m:den><m:r><m:t>2</m:t></m:r></m:den></m:f>"
 DELETED = "<w:del><w:r><w:delText>old</w:delText></w:r></w:del>"
@@ -113,7 +130,40 @@ WORD_FILES = {
     "an endnote": (
         paragraph(run("9"), NOTE.replace("foot", "end")),
         {"endnotes": f'<w:endnote w:id="7">{paragraph(run("Net."))}</w:endnote>'},
-        "9[^1]\n\n[^1]: Net.",
+        "9[^i]\n\n[^i]: Net.",
+    ),
+    "a footnote after an endnote": (
+        paragraph(run("a"), NOTE.replace("foot", "end"), run(" b"), NOTE),
+        {
+            "footnotes": f'<w:footnote w:id="7">{paragraph(run("Foot."))}</w:footnote>',
+            "endnotes": f'<w:endnote w:id="7">{paragraph(run("End."))}</w:endnote>',
+        },
+        "a[^i] b[^1]\n\n[^i]: End.\n\n[^1]: Foot.",
+    ),
+    "small cents": (paragraph(run("$19", '<w:sz w:val="48"/>'), run("9"), run("9")), {}, "$19 99"),
+    "a hidden text box": (
+        paragraph(run("a"), f"<w:r><w:pict>{TEXT_BOX}</w:pict></w:r>").replace(
+            "<v:shape>", '<v:shape style="width:9pt;visibility: hidden">'
+        ),
+        {},
+        "a",
+    ),
+    "a drawn text box": (paragraph(run("a"), drawing(hidden=0)), {}, "a\n\nBoxed"),
+    "a hidden drawn text box": (paragraph(run("a"), drawing(hidden=1)), {}, "a"),
+    "a deleted cell": (grid(row(cell("1"), cell("2", "<w:cellDel/>"), cell("3"))), {}, "| 1 |  | 3 |"),
+    "a row that is not hidden": (
+        grid(row(cell("1"), cell("2"), settings='<w:hidden w:val="0"/>')),
+        {},
+        "| 1 | 2 |",
+    ),
+    "a deleted row that starts a merged cell": (
+        grid(
+            row(cell("North", MERGE_START), cell("1")),
+            row(cell("South", MERGE_START), cell("2"), settings="<w:del/>"),
+            row(cell("", "<w:vMerge/>"), cell("3")),
+        ),
+        {},
+        "| North | 1 |\n|  | 3 |",
     ),
     "hidden text": (paragraph(run("a"), run("secret", HIDDEN), run("b", '<w:vanish w:val="0"/>')), {}, "ab"),
     "a hidden style": (paragraph(run("a"), run("secret", STYLED)), {"styles": style("S", HIDDEN)}, "a"),
@@ -256,6 +306,26 @@ def test_a_field_that_word_draws_is_named_and_keeps_its_neighbours_apart(read, d
     assert words == "3\ufffd4" and "fields that Word draws itself" in gaps
 
 
+def test_a_row_that_is_marked_as_hidden_is_left_out_and_named(read):
+    body = grid(row(cell("a"), cell("b")), row(cell("1"), cell("2"), settings="<w:hidden/>"))
+    assert read(write_word("a.docx", body)) == (
+        "| a | b |",
+        "a table's row that is marked as hidden is left out",
+    )
+
+
+@pytest.mark.parametrize(
+    "setting", ['<w:numStart w:val="5"/>', '<w:numFmt w:val="chicago"/>', '<w:numRestart w:val="eachPage"/>']
+)
+def test_footnotes_that_word_numbers_otherwise_are_named(read, setting):
+    section = f"<w:sectPr><w:footnotePr>{setting}</w:footnotePr></w:sectPr>"
+    notes = f'<w:footnote w:id="7">{paragraph(run("Net."))}</w:footnote>'
+    assert (
+        "other numbers" in read(write_word("a.docx", paragraph(run("a"), NOTE) + section, footnotes=notes))[1]
+    )
+    assert read(write_word("a.docx", paragraph(run("a")) + section)) == ("a", "")
+
+
 DOUBTFUL_WORD_FILES = {
     "keeps a sign whose deletion is tracked": (equation(root(term(2))), {}),
     "is plain in an equation": (equation(term(10), term(6, RAISED)), {}),
@@ -364,6 +434,19 @@ def test_a_value_whose_field_has_no_telling_name_is_named(read):
     )
 
 
+@pytest.mark.parametrize(("state", "is_named"), [("0", True), ("Choice1", True), ("Widowed", False)])
+def test_a_radio_button_whose_state_is_only_a_code_is_named(read, state, is_named):
+    button = f"/Subtype/Widget/FT/Btn/Ff 32768/T(Status)/V/{state}/AS/{state}/AP<</N<</{state} 4 0 R>>>>"
+    words, gaps = read(write_pdf("a.pdf", drawn(("Status: Single Widowed 0", 12, 0)), button))
+    assert words.endswith(f"Status: {state}") and ("printed labels" in gaps) == is_named
+
+
+def test_check_boxes_that_share_a_name_are_named(read):
+    box = "/Subtype/Widget/FT/Btn/TU(Married)/T({0})/V/{1}/AS/{1}/AP<</N<</{0} 4 0 R/Off 4 0 R>>>>"
+    form = write_pdf("a.pdf", drawn(("Married", 12, 0)), box.format("A", "Off"), box.format("B", "B"))
+    assert "printed labels" in read(form)[1]
+
+
 def table(*rows):
     places = ((100 * x, 500 - 20 * y, words) for y, row in enumerate(rows) for x, words in enumerate(row, 1))
     return " ".join(f"BT /F 12 Tf {x} {y} Td ({words}) Tj ET" for x, y, words in places if words)
@@ -421,6 +504,43 @@ def test_a_font_of_symbols_in_a_pdf_is_decoded_or_named(read, font, shown, is_na
     assert words == shown and ("a font does not say" in gaps) == is_named
 
 
+PRICE = placed((100, 400, "Price 990"))
+COVER = "q 1 g 90 390 200 30 re f Q"
+
+
+@pytest.mark.parametrize("page", ["", "/Rotate 90", "/Rotate 180/CropBox[50 200 400 580]"])
+@pytest.mark.parametrize(
+    ("content", "is_seen"),
+    [
+        (f"q 0 0 10 10 re W n {PRICE} Q", False),
+        (f"q 0 0 130 600 re W n {PRICE} Q", False),
+        (f"q 0 0 m 600 0 l 0 900 l W n {PRICE} Q", True),
+        (f"{PRICE} {COVER}", False),
+        (f"{COVER} {PRICE}", True),
+        (f"{PRICE} 144 390 30 30 re f", False),
+        (f"{PRICE} {COVER} {placed((100, 400, 'Costs 1234'))}", False),
+        (f"{PRICE} BT /F 60 Tf 0.9 g 90 390 Td (DRAFT) Tj ET", True),
+        (f"1 0 0 rg 90 390 200 30 re f {PRICE}", False),
+        (f"1 0 0 rg 90 390 200 30 re f 0 0.5 0 rg {PRICE}", True),
+        (f"0.995 g {PRICE}", False),
+        (f"0.85 g {PRICE}", True),
+        (f"/OC /Off BDC {PRICE} EMC", False),
+        (f"/OC /On BDC {PRICE} EMC", True),
+    ],
+)
+def test_text_that_leaves_no_ink_in_a_pdf_is_named(read, content, is_seen, page):
+    path = write_pdf("a.pdf", f"{placed((100, 500, 'Offer'))} {content}")
+    layers = "".join(f"{number} 0 obj\n<</Type/OCG/Name({number})>>\nendobj\n" for number in (8, 9))
+    path.write_text(
+        path.read_text()
+        .replace("/Catalog", "/Catalog/OCProperties<</OCGs[8 0 R 9 0 R]/D<</OFF[9 0 R]>>>>")
+        .replace("/Resources<<", f"{page}/Resources<</Properties<</On 8 0 R/Off 9 0 R>>")
+        .replace("trailer", f"{layers}trailer")
+    )
+    words, gaps = read(path)
+    assert "990" in words and ("invisible text" not in gaps) == is_seen
+
+
 UNEVEN = r"a table's rows do not line up.* \(page 1\)"
 
 
@@ -440,6 +560,7 @@ UNEVEN = r"a table's rows do not line up.* \(page 1\)"
         ("1 g " + table("a"), [], "invisible text.*"),
         ("0 0 600 600 re f 1 g " + table("a"), [], ""),
         (table("a"), ["/Subtype/Text/Contents(Wrong!)"], r"comments.* are left out \(page 1\)"),
+        (table("a"), ["/Subtype/FreeText/Contents(Old)/OC<</Type/OCG>>"], ".*its layer may be hidden.*"),
         (table("a") + " BI /W 1/H 1/BPC 8/CS/G ID x EI", [], r"pictures are left out \(page 1\)"),
         (table([r"a\001"]), [], "a font does not say.*; 1 of its characters could not be read"),
     ],
@@ -448,6 +569,7 @@ def test_what_is_not_read_of_a_pdf_is_named(read, content, annotations, gap):
     assert re.fullmatch(gap, read(write_pdf("a.pdf", content, *annotations))[1])
 
 
+NORTH = "<table><tr><td rowspan=2>North<td>1"
 TEX = "<annotation encoding=application/x-tex>10^6</annotation>"
 
 
@@ -511,6 +633,25 @@ TEX = "<annotation encoding=application/x-tex>10^6</annotation>"
         ("<ol style=list-style:none><li>(a) one</ol>", "- (a) one"),
         ("<ul style=list-style:none><li>a<ol><li>b</ol></ul>", "- a\n  1. b"),
         ("co&shy;op<noframes><p>no</p></noframes><noscript> <b>only</b></noscript>", "coop only"),
+        (f"{NORTH}<tr hidden><td>2<tr><td>South<td>3", "| North | 1 |\n| South | 3 |"),
+        (f"{NORTH}<tr style=display:none><td>2<tr><td>South<td>3", "| North | 1 |\n| South | 3 |"),
+        (f"{NORTH}<tr hidden><td>2<tr><td>3", "| North | 1 |\n| North | 3 |"),
+        (f"{NORTH}<tr hidden><tr><td>South<td>3", "| North | 1 |\n| South | 3 |"),
+        ("<table><tr><th>a<th>b<tr hidden><td rowspan=2>x<td>1<tr><td>2", "| a | b |\n|  | 2 |"),
+        ("<table><tr><th>a<th>b<tr><td hidden><b hidden>1</b><i>1</i><td>2", "| a | b |\n|  | 2 |"),
+        ("<table><tr><th hidden>a<th>b<th>c<tr><td hidden>1<td>2<td>3", "| b | c |\n| 2 | 3 |"),
+        (
+            "<table><col span=2><col style=visibility:collapse><tr><th>a<th>b<th>secret<th>d"
+            "<tr><td>1<td colspan=2>2<td>4",
+            "| a | b | d |\n| 1 | 2 | 4 |",
+        ),
+        ("<table><colgroup style=visibility:collapse><col></colgroup><tr><td>secret<td><h2>a</h2>", "| a |"),
+        ("$19<small>99</small> $19<small>.99</small> <big>19</big>99", "$19 99 $19.99 19 99"),
+        ("19<span style=font-size:60%>99</span> <b style=font-size:x-large>19</b>99", "19 99 19 99"),
+        ("1<span style=font-size:15px>0</span> S<small>MALL</small> 1<b>0</b>", "10 SMALL 10"),
+        ("a<sup>1</sup><sup>2</sup> b<sup><a href=x>1</a><a href=y>2</a></sup>", "a^1^^2^ b^1^^2^"),
+        ("10<sup>-</sup><sup>6</sup> 10<sup>1<b>2</b></sup>", "10^-6^ 10^12^"),
+        ("<s>50</s><s>40</s>30", "~~50~~~~40~~30"),
         ("<p>para" * 600, "\n\n".join(["para"] * 600)),
     ],
     ids=lambda text: text[:40],
@@ -593,6 +734,7 @@ def test_an_empty_element_of_xhtml_does_not_swallow_the_page(read):
         (b"<p style=display:grid><i>a</i><i>b</i><i></i><i>2</i>", "another column"),
         (b"<p style=display:flex><i>a</i><i>b</i><p style=display:flex><i></i><i>2</i>", "another column"),
         (b"<table><tr><th>a<tr><td><table><tr><td>1</table></table>", "loses its rows"),
+        (b"<table><tr><td rowspan=2>a<td>1<tr hidden><td>2<tr><td>b<td>3<tr><td>c", "hidden rows or cells"),
         (b"5 <font face=Symbol>m</font>g", "1 of its characters"),
         (b"5 <i style='font: 12pt Symbol'>m</i>g", "1 of its characters"),
         (b"<math><msup><mn>10</mn><mn>6</mn></msup></math>", "MathML"),

@@ -18,6 +18,11 @@ _NOT_SHOWN = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
 _SCANNED = "scanned or drawn pages have no text to read"
 
 
+def count_pages(data: bytes) -> int:
+    with PdfDocument(data) as document:
+        return len(document)
+
+
 def read(data: bytes, path: Path, _: str | None) -> Reading:
     """Read a section for each page."""
     try:
@@ -65,24 +70,30 @@ def _read_page(document: PdfDocument, page: PdfPage) -> tuple[str, list[str]]:
     lines = [words]
     has_comments = False
     has_unlabelled_value = False
+    values_by_name: dict[str, str] = {}
     for annotation in _shown_annotations(page):
+        lines_before = len(lines)
         kind = raw.FPDFAnnot_GetSubtype(annotation)
         contents = _string(raw.FPDFAnnot_GetStringValue, annotation, b"Contents")
         if kind == raw.FPDF_ANNOT_WIDGET:
             if value := _field_value(document, annotation):
                 name, is_label = _field_name(document, annotation, words)
                 lines.append(f"{name}: {value}")
-                if not is_label:
+                # Check boxes that share a name are a choice, and only their places say which is which.
+                is_one_of_several = values_by_name.setdefault(name, value) != value
+                if not is_label or is_one_of_several or _is_code(document, annotation, value, words):
                     has_unlabelled_value = True
         elif kind == raw.FPDF_ANNOT_FREETEXT:  # Text that was typed onto the page.
             lines.append(contents)
         elif kind not in (raw.FPDF_ANNOT_LINK, raw.FPDF_ANNOT_POPUP):
             has_comments = True
+        if len(lines) > lines_before and raw.FPDFAnnot_HasKey(annotation, b"OC"):
+            gaps.append("a field or a note is read though its layer may be hidden")
     if has_unlabelled_value:
         gaps.append("a form's values are not tied to their printed labels")
     if has_comments:
         gaps.append("comments, stamps and markings are left out")
-    return "\n".join(filter(None, lines)), gaps
+    return "\n".join(filter(None, lines)), list(dict.fromkeys(gaps))
 
 
 def _shown_annotations(page: PdfPage) -> Iterator[Any]:
@@ -103,6 +114,16 @@ def _field_name(document: PdfDocument, widget: Any, page_text: str) -> tuple[str
     # Editors fill a tooltip with the field's own name, or with one such as `Text Field 3`.
     is_description = bool(tooltip) and tooltip != own_name and not tooltip[-1].isdigit()
     return name, is_description or _bare_words(name) in _bare_words(page_text)
+
+
+def _is_code(document: PdfDocument, widget: Any, value: str, page_text: str) -> bool:
+    """Tell whether a radio button's value is only a name for its state, such as `0` or `Choice1`."""
+    if raw.FPDFAnnot_GetFormFieldType(document.formenv, widget) != raw.FPDF_FORMFIELD_RADIOBUTTON:
+        return False
+    # Editors count the buttons from 0 or 1, so a number on the page need not be this one's label.
+    if not any(character.isalpha() for character in value):
+        return True
+    return value.casefold() not in ("yes", "no") and _bare_words(value) not in _bare_words(page_text)
 
 
 def _bare_words(words: str) -> str:

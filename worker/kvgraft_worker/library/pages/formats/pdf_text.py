@@ -15,7 +15,9 @@ from unicodedata import bidirectional, east_asian_width
 
 from pypdfium2 import PdfPage, PdfTextPage, raw
 
-from kvgraft_worker.library.pages.formats import reading
+from kvgraft_worker.library.pages.formats import pdf_characters, pdf_ink, reading
+
+_UNSEEN = "invisible text, such as a scan's OCR or what is covered, clipped or in a hidden layer, is read too"
 
 # Distances are in ems of the larger text. A character's own width counts towards the next one's distance.
 _FARTHEST_NEIGHBOUR = 1.25
@@ -39,7 +41,7 @@ _THICKEST_STRIKE = 3.0  # In points.
 _ALIGNED_WITHIN = 0.02
 
 _SPACES = " \r\n"
-_WHITE = (255, 255, 255)
+_WORD = re.compile(f"[^{_SPACES}]+")
 _LONGEST_FONT_NAME = 128
 # PDFium gives this in place of both the hyphen and the line break.
 _HYPHEN_AT_LINE_END = re.compile(r"\x02\s*")
@@ -68,7 +70,8 @@ def read(page: PdfPage) -> tuple[str, list[str]]:
     """Return a page's text, and a phrase for each way in which it may be wrong."""
     characters = page.get_textpage()
     box = page.get_bbox()
-    runs = [run for run in _runs(characters) if _is_inside(run, box)]
+    owners = pdf_characters.owners(characters)
+    runs = [run for run in _runs(characters, owners) if _is_inside(run, box)]
     _mark_scripts(runs)
     for before, run in pairwise(runs):
         _mend_line_break(before, run)
@@ -76,8 +79,7 @@ def read(page: PdfPage) -> tuple[str, list[str]]:
     words = _joined(runs)
 
     gaps = []
-    handle = characters.raw
-    has_map_error = any(raw.FPDFText_HasUnicodeMapError(handle, n) for n in range(characters.count_chars()))
+    has_map_error = pdf_characters.has_map_error(characters)
     if has_map_error or any(_is_symbol_read_as_letter(characters, run) for run in runs):
         gaps.append("a font does not say which characters it draws, so some may be wrong")
     if any(bidirectional(character) in ("R", "AL") for character in set(words)):
@@ -89,11 +91,10 @@ def read(page: PdfPage) -> tuple[str, list[str]]:
         gaps.append("text that stands side by side, as in a table, is not read row by row")
     if _has_struck_text(page, runs):
         gaps.append("text with a line through it is read as plain text")
-    is_bare = not any(
-        page.get_objects([raw.FPDF_PAGEOBJ_IMAGE, raw.FPDF_PAGEOBJ_PATH, raw.FPDF_PAGEOBJ_SHADING])
-    )
-    if any(_is_invisible(characters, run, is_on_white=is_bare) for run in runs):
-        gaps.append("invisible text, such as a scan's OCR, is read too")
+    # A mark such as a comma is too small to be sure of its ink.
+    legible = (number for run in runs for number, each in enumerate(run.text, run.first) if each.isalnum())
+    if pdf_ink.has_unseen_text(page, characters, legible, owners):
+        gaps.append(_UNSEEN)
     return words, gaps
 
 
@@ -102,18 +103,8 @@ def _is_symbol_read_as_letter(characters: PdfTextPage, run: _Run) -> bool:
     buffer = ctypes.create_string_buffer(_LONGEST_FONT_NAME)
     raw.FPDFText_GetFontInfo(characters, run.first, buffer, len(buffer), None)
     font = re.sub(r"^[A-Z]{6}\+|(MT)?([-,].*)?$", "", buffer.value.decode(errors="replace"))
-    letters = "".join(filter(str.isascii, run.text))
+    letters = run.text.encode("ascii", errors="ignore").decode()
     return reading.in_font(font, letters) != letters
-
-
-def _is_invisible(characters: PdfTextPage, run: _Run, *, is_on_white: bool) -> bool:
-    mode = raw.FPDFTextObj_GetTextRenderMode(raw.FPDFText_GetTextObject(characters, run.first))
-    if mode != raw.FPDF_TEXTRENDERMODE_FILL:
-        return bool(mode == raw.FPDF_TEXTRENDERMODE_INVISIBLE)
-    red, green, blue, alpha = (ctypes.c_uint() for _ in range(4))
-    if not raw.FPDFText_GetFillColor(characters, run.first, red, green, blue, alpha):
-        return False
-    return alpha.value == 0 or (is_on_white and (red.value, green.value, blue.value) == _WHITE)
 
 
 def _has_struck_text(page: PdfPage, runs: list[_Run]) -> bool:
@@ -147,32 +138,31 @@ def _joined(runs: list[_Run]) -> str:
     return _CONTROL.sub(reading.UNKNOWN, whole)
 
 
-def _runs(characters: PdfTextPage) -> Iterator[_Run]:
-    handle = characters.raw
-    letters = [chr(raw.FPDFText_GetUnicode(handle, n)) for n in range(characters.count_chars())]
+def _runs(characters: PdfTextPage, owners: list[int]) -> Iterator[_Run]:
+    letters = pdf_characters.letters(characters)
 
     def run_of(first: int, last: int) -> _Run:
         space_start = first
         while space_start and letters[space_start - 1] in _SPACES:
             space_start -= 1
         return _Run(
-            text="".join(letters[first : last + 1]),
-            space_before="".join(letters[space_start:first]),
+            text=letters[first : last + 1],
+            space_before=letters[space_start:first],
             start=_origin(characters, first),
             end=_origin(characters, last),
             em=_em(characters, first),
             first=first,
         )
 
-    printed = (n for n, letter in enumerate(letters) if letter not in _SPACES)
-    for _, group in groupby(printed, lambda n: bytes(raw.FPDFText_GetTextObject(handle, n))):
+    printed = [number for number, letter in enumerate(letters) if letter not in _SPACES]
+    for _, group in groupby(printed, owners.__getitem__):
         numbers = list(group)
         run = run_of(numbers[0], numbers[-1])
         if abs((run.end - run.start) / run.em) <= _WIDEST_PROSE * len(run.text):
             yield run
             continue
         # It may be a table's whole row, so its words are placed one by one.
-        for word in re.finditer(f"[^{_SPACES}]+", run.text):
+        for word in _WORD.finditer(run.text):
             yield run_of(numbers[0] + word.start(), numbers[0] + word.end() - 1)
 
 
@@ -256,7 +246,9 @@ def _mend_space(before: _Run, run: _Run) -> None:
             run.space_before = "" if run.mark else " "
     elif not run.space_before and before.text[-1].isdigit() and run.text[0].isdigit():
         shift = ((run.start - before.end) / before.em).imag
-        if abs(shift) >= _LEAST_SHIFT or not math.isclose(abs(run.em), abs(before.em), rel_tol=0.15):
+        if abs(shift) >= _LEAST_SHIFT or not math.isclose(
+            abs(run.em), abs(before.em), rel_tol=reading.SAME_SIZE_WITHIN
+        ):
             run.space_before = " "
 
 
