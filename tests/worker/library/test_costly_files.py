@@ -2,11 +2,13 @@
 
 import errno
 import os
+import random
 import subprocess
 import time
 import zlib
 from pathlib import Path
 
+import fpdf
 import psutil
 import pytest
 
@@ -14,7 +16,7 @@ import kvgraft
 from kvgraft.base import limits
 from kvgraft_worker.base.limited_process import Budget, LimitedProcess, Stopped
 from kvgraft_worker.library.pages import documents
-from tests.support.documents import write_word
+from tests.support.documents import write_pdf, write_word
 
 FACT = "The vault of Zanzibar opens with quokka."
 
@@ -86,10 +88,45 @@ def test_a_costly_document_is_named_and_skipped(library, folder, monkeypatch, na
     # Lower limits than the real ones, which the same files pass too.
     monkeypatch.setattr(documents, "_SECONDS", seconds)
     monkeypatch.setattr(documents, "_MEMORY", 256 * limits.MIB)
+    for allowance in ("_SECONDS_PER_MIB", "_SECONDS_PER_PAGE", "_MEMORY_PER_MIB"):
+        monkeypatch.setattr(documents, allowance, 0)
     make(folder / name)
     done = index_skipping(library, folder)
     assert done.files == 1
     assert done.skipped == [f"reading docs/{name} {cause}: split it, or export it as plain text"]
+
+
+def test_a_long_pdf_has_time_for_each_of_its_pages(monkeypatch):
+    chance = random.Random(26)
+    words = ["the", "employee", "must", "give", "notice", "of", "annual", "leave", "within", "days"]
+    document = fpdf.FPDF()
+    document.set_font("helvetica", size=9)
+    for _ in range(580):
+        document.add_page()
+        for line in range(55):
+            last_line = " ".join(chance.choices(words, k=15))
+            document.text(15, 15 + 4.8 * line, last_line)
+    document.output("long.pdf")
+    with LimitedProcess() as process:
+        documents.read(write_pdf("short.pdf", "BT /F 9 Tf 9 9 Td (a) Tj ET"), None, process)
+        # With so little time for the file itself, only the pages' share can be enough.
+        monkeypatch.setattr(documents, "_SECONDS", 1)
+        monkeypatch.setattr(documents, "_SECONDS_PER_MIB", 0)
+        found = documents.read(Path("long.pdf"), None, process)
+    assert (len(found.sections), found.gaps) == (580, [])
+    assert found.sections[-1].text.endswith(last_line)
+
+
+def test_a_small_pdf_gets_no_time_for_the_pages_that_it_claims(monkeypatch):
+    monkeypatch.setattr(documents, "_SECONDS", 1)
+    path = write_pdf("many.pdf", "BT /F 9 Tf 9 9 Td (a) Tj ET 0 0 600 5 re f")
+    tree = "".join(
+        f"{number} 0 obj\n<</Type/Pages/Kids[{f'{kid} 0 R ' * 20}]/Count {20**depth}>>\nendobj\n"
+        for depth, (number, kid) in enumerate([(7, 3), (8, 7), (9, 8)], 1)
+    )
+    path.write_text(path.read_text().replace("/Pages 2", "/Pages 9").replace("trailer", f"{tree}trailer"))
+    with pytest.raises(kvgraft.InvalidInput, match="takes more than 1 s of processor time"):
+        documents.read(path, None)
 
 
 def test_a_small_document_that_unpacks_to_too_much_text_is_named_and_skipped(folder):

@@ -2,8 +2,10 @@
 
 import importlib
 import re
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from types import ModuleType
 
 from kvgraft.base import limits, text
 from kvgraft.errors import KvgraftError
@@ -19,6 +21,9 @@ from kvgraft_worker.library.pages.formats.reading import (
 
 _SECONDS = 10
 _SECONDS_PER_MIB = 10
+_SECONDS_PER_PAGE = 0.25
+# A small file can claim any number of pages, so it gets time for only as many as its size makes likely.
+_LEAST_BYTES_PER_PAGE = 1024
 _MEMORY = 1024 * limits.MIB
 _MEMORY_PER_MIB = 64 * limits.MIB
 
@@ -29,12 +34,13 @@ _NOT_READ = re.compile(rf"[{UNKNOWN}\ue000-\uf8ff]")
 _RICH_TEXT = b"{\\rtf1"
 
 
-def _budget(size: int) -> Budget:
-    """What reading a document of so many bytes may use. docs/library.md states it."""
-    mebibytes = size // limits.MIB
+def _budget(size: int, pages: int = 0) -> Budget:
+    """What reading a document of so many bytes and pages may use. docs/library.md states it."""
+    mebibytes = size / limits.MIB
+    likely_pages = min(pages, size // _LEAST_BYTES_PER_PAGE)
     return Budget(
-        processor_seconds=_SECONDS + _SECONDS_PER_MIB * mebibytes,
-        memory_bytes=_MEMORY + _MEMORY_PER_MIB * mebibytes,
+        processor_seconds=int(_SECONDS + _SECONDS_PER_MIB * mebibytes + _SECONDS_PER_PAGE * likely_pages),
+        memory_bytes=int(_MEMORY + _MEMORY_PER_MIB * mebibytes),
     )
 
 
@@ -50,23 +56,37 @@ def read(path: Path, encoding: str | None, process: LimitedProcess | None = None
         return Reading([Section("", text.decode(data, str(path), encoding))])
     with nullcontext(process) if process else LimitedProcess() as helper:
         try:
-            return helper.call(_budget(len(data)), _parse, data, path, encoding)
+            pages = helper.call(_budget(len(data)), _count_pages, data, path)
+            return helper.call(_budget(len(data), pages), _parse, data, path, encoding)
         except Stopped as error:
             raise Unreadable(f"reading {path} {error}: split it, or export it as plain text") from None
 
 
-def _parse(data: bytes, path: Path, encoding: str | None) -> Reading:
-    kind = _READERS[path.suffix.lower()]
+@contextmanager
+def _reader(path: Path) -> Iterator[ModuleType]:
+    """Give the module that reads a file, and turn its libraries' errors into ours."""
     try:
-        reader = importlib.import_module(f"{__package__}.formats.{kind}")
+        reader = importlib.import_module(f"{__package__}.formats.{_READERS[path.suffix.lower()]}")
     except ImportError:
         raise Unreadable(f"{path} needs more libraries: install kvgraft with [documents]") from None
     try:
-        found: Reading = reader.read(data, path, encoding)
+        yield reader
     except (KvgraftError, MemoryError):
         raise
     except Exception as error:  # Each library has errors of its own, and lets others through.
         raise Unreadable(f"{path} is damaged, or is not a {path.suffix} file: {error!s:.100}") from None
+
+
+def _count_pages(data: bytes, path: Path) -> int:
+    with suppress(Unreadable), _reader(path) as reader:  # `_parse` says what is wrong with the file.
+        return int(reader.count_pages(data))
+    return 0
+
+
+def _parse(data: bytes, path: Path, encoding: str | None) -> Reading:
+    with _reader(path) as reader:
+        found: Reading = reader.read(data, path, encoding)
+    kind = _READERS[path.suffix.lower()]
     require_short_enough(path, (each.text for each in found.sections))
     if kind != "html" and not any(each.text.strip() for each in found.sections):
         if PICTURES in found.gaps:
