@@ -12,6 +12,7 @@ import pytest
 
 import kvgraft
 from kvgraft.config.home import Home
+from kvgraft.formats.attestation import Deposit
 from kvgraft_registry.catalog import schema
 from kvgraft_registry.catalog.database import Database
 from kvgraft_worker import Library, Worker
@@ -95,6 +96,18 @@ def test_an_old_tombstone_still_refuses_its_text(old, cli):
         worker.deposit(prompt)
     worker.registry.tombstones.lift("mistake")
     assert worker.deposit(prompt).tokens
+
+
+@pytest.mark.parametrize("old", [VERSIONS[0].with_name("v2-prompt-tokens")], indirect=True)
+def test_an_old_receipt_date_and_count_of_tokens_still_hold(old, cli):
+    cli("logout")
+    checked = cli("library", "check", old / "answer.json", "--json").json
+    assert (checked["answer"], checked["verified"], checked["unchecked"]) == ("18", True, [])
+    with kvgraft.connect() as registry:
+        [deposit] = registry.verify("dated:v1")[0].claims(Deposit)
+        [stats] = registry.stats()
+    assert (deposit.claim.chat.date, deposit.claim.chat.date_is_pinned) == ("2026-03-31", True)
+    assert 0 < stats.tokens_from_registry < stats.prompt_tokens
 
 
 def test_an_old_archive_verifies_and_publishes(old):
