@@ -77,7 +77,7 @@ def test_options_reach_the_template_and_nothing_else(model, make_worker):
     worker = make_worker(
         model, tiny_tokenizer(TEMPLATE.replace("assistant\n{%", "assistant\n{{ ending }}{%"))
     )
-    stored = worker.deposit(worker.chat([SYSTEM]), "doc").tokens
+    stored = worker.deposit(worker.chat([SYSTEM], chat_template_kwargs=options), "doc").tokens
     reply = worker.ask(ASKED["content"], "doc", chat_template_kwargs=options)
     assert_exact(reply, model, prompt.segments, grafted=stored)
     for name in ("chat_template", "tokenize", "messages", "add_generation_prompt", "self"):

@@ -196,7 +196,8 @@ def test_a_named_context_needs_no_text_and_can_be_preloaded(serving, worker, reg
 
 
 def test_a_field_that_cannot_be_honoured_is_named(serving, make_worker, model):
-    client = serving(make_worker(model, tiny_tokenizer(TEMPLATE.replace("if tools", "if false"))))
+    without_tools = TEMPLATE.replace("if tools", "if false").replace("if m.tool_calls", "if false")
+    client = serving(make_worker(model, tiny_tokenizer(without_tools)))
     for name, value in (
         ("n", 2),
         ("response_format", {"type": "json_object"}),
