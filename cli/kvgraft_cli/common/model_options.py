@@ -14,7 +14,7 @@ from kvgraft import InvalidInput
 from kvgraft_cli.common import environment, output
 
 if TYPE_CHECKING:
-    from kvgraft_worker import Worker
+    from kvgraft_worker import Depositor, Worker
 
 _MODEL = "Model"
 Model = Annotated[
@@ -153,7 +153,7 @@ class EngineChoice(ModelChoice):
         if not self.model and not self.engine_config:
             raise InvalidInput("name a model with --model, or KVGRAFT_MODEL")
 
-    def load(self, registry: kvgraft.Registry, reserve: int = 0) -> "Worker":
+    def load_depositor(self, registry: kvgraft.Registry) -> "Depositor":
         from kvgraft_worker import Worker, is_gguf
 
         if self.engine == Engine.VLLM:
@@ -163,7 +163,7 @@ class EngineChoice(ModelChoice):
             return Worker.from_vllm(self.engine_config, model=self.model, registry=registry, step=self.step)
         if self.engine and (self.engine == Engine.LLAMA_CPP) != is_gguf(self.model):
             raise InvalidInput("llama.cpp takes a GGUF file, and transformers a hub name or a folder")
-        return ModelChoice.load(self, registry, reserve)
+        return self.load(registry)
 
 
 def announce(model: str) -> None:

@@ -62,7 +62,7 @@ def deposit(
         corpus = Corpus(files, tag, shard=shards.parse(shard), prune=prune, raw=raw, encoding=encoding)
         with kvgraft.connect(namespace=namespace) as registry:
             registry.require_write(tag)
-            return shards.run(partial(corpus.deposit, choice.load(registry)), "file", as_json)
+            return shards.run(partial(corpus.deposit, choice.load_depositor(registry)), "file", as_json)
     if prune:
         raise InvalidInput("--prune goes with --shard: 0/1 is the whole corpus")
     if tag is not None and len(origins or ()) > 1:
@@ -88,7 +88,7 @@ def deposit(
         read = inputs.read([request] if request is not None else files or [], encoding)
         chat = inputs.parse_request(read[0]) if request else {"messages": documents.as_messages(read)}
 
-        worker = choice.load(registry)
+        worker = choice.load_depositor(registry)
         done = []
         for origin in origins or [""]:
             started = time.perf_counter()
@@ -132,6 +132,6 @@ def fingerprint(
 ) -> None:
     """Show everything that decides this machine's bits for a model."""
     with kvgraft.connect() as registry:
-        found = choice.load(registry).fingerprint
+        found = choice.load_depositor(registry).fingerprint
     text = output.table([("fingerprint", found.digest), *found.items()])
     output.report(as_json, {"digest": found.digest, "fields": dict(found)}, text)

@@ -13,7 +13,7 @@ from kvgraft import FingerprintMismatch, IntegrityError, InvalidInput, KvgraftEr
 from kvgraft_cli.common import following, key_arguments, model_options, options, output
 
 if TYPE_CHECKING:
-    from kvgraft_worker import Replayed, Worker
+    from kvgraft_worker import Depositor, Replayed
 
 _FOLLOW_SECONDS = 10
 _ROUNDS_BEFORE_A_RETRY = 30
@@ -36,7 +36,7 @@ class _Replayer:
     """One run of the command: which artifacts it replays, and what has come of them."""
 
     registry: kvgraft.Registry
-    worker: "Worker"
+    worker: "Depositor"
     signer: str | None
     """The key whose artifacts are replayed. With None, it is those that this machine has not replayed."""
     all_namespaces: bool
@@ -148,7 +148,7 @@ def replay(
             registry.inspect(reference)  # A wrong name is found before the slow loading of a model.
         replayer = _Replayer(
             registry,
-            choice.load(registry),
+            choice.load_depositor(registry),
             signer,
             # A key's end reaches every namespace, so its recovery does too.
             all_namespaces=bool(signer) and not namespace,

@@ -64,4 +64,4 @@ def rebuild(
             raise NotFound(f"no tag matches {pattern}: see `kvgraft ls`")
         # A pattern is no valid tag, so any name in its namespace stands for it.
         registry.require_write(f"{pattern.partition('/')[0]}/any" if "/" in pattern else None)
-        run(partial(rebuild_tags, choice.load(registry), pattern, shard=share), "tag", as_json)
+        run(partial(rebuild_tags, choice.load_depositor(registry), pattern, shard=share), "tag", as_json)

@@ -11,13 +11,13 @@ from kvgraft.base import units
 from kvgraft_cli.common import following, model_options, options, output
 
 if TYPE_CHECKING:
-    from kvgraft_worker import Worker
+    from kvgraft_worker import Depositor
 
 _IDLE_SECONDS = 1
 _OUTAGE_SECONDS = 5
 
 
-def _deposit_one(worker: "Worker", as_json: bool) -> bool:
+def _deposit_one(worker: "Depositor", as_json: bool) -> bool:
     """Deposit the next wanted prefix. Returns False if there was none."""
     started = time.perf_counter()
     if (artifact := worker.deposit_wanted()) is None:
@@ -42,7 +42,7 @@ def work(
         if not registry.namespaces.learning().enabled:
             name = registry.namespace
             output.warn(f"learning is off until an admin runs `kvgraft namespace learn {name}`")
-        worker = choice.load(registry)
+        worker = choice.load_depositor(registry)
         output.note(f"Working in {registry.namespace} for the fingerprint {worker.fingerprint.digest:.19}")
 
         def empty_the_queue() -> float:

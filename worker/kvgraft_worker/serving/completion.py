@@ -139,7 +139,8 @@ class ServedModel:
             raise InvalidInput(f"--preload takes a reference: run `kvgraft publish {reference}` first")
         for _ in range(3):  # Memory takes state in on its second use, and the first call skips the last step.
             with self._runner.working():
-                run = self._core.run([], reference, RunOptions(reply_tokens=0, is_warm_up=True))
+                run = self._core.run([], reference, RunOptions(is_warm_up=True))
+                run.context.release()
         self._contexts.add_preloaded(reference, run.result.artifact)
 
     def _probe(self) -> None:
