@@ -9,7 +9,7 @@ from unittest.mock import patch
 import kvgraft
 from benchmarks import catalogs
 from benchmarks.report import ratio, row
-from kvgraft.connection import log_follower
+from kvgraft.connection import log_reader
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_worker.bench import interleave
 from tests.support import servers
@@ -49,7 +49,7 @@ def _log(serve, folder, rounds):
 
         trials[size] = first_graft
     times = _medians(trials, rounds)
-    with patch.object(log_follower, "_LONGEST_FIRST_WALK", 10**9):
+    with patch.object(log_reader, "_LONGEST_FIRST_WALK", 10**9):
         every_leaf = first_graft()
     registry.log.checkpoint()
     return [

@@ -16,7 +16,7 @@ from tests.support.models import STEP, as_bytes, forget, ids, poisoning, referen
 
 NAMESPACE, QUESTION = "readers", ids(3, seed=9)
 DOCUMENTS = {name: ids(2 * STEP + 1, seed=seed) for seed, name in enumerate(("sound", "revoked", "disputed"))}
-_MENDS_ITSELF = ("cache", "notices.json", "seal.json", "log.json", "sealed")
+_MENDS_ITSELF = ("cache", "log_memory.json", "log_memory.backup.json", "notices.json", "followed")
 
 
 class Reader:

@@ -22,3 +22,9 @@ DAMAGE = {
 
 def damage(path, how, chance=None):
     DAMAGE[how](path, chance or random.Random(how))
+
+
+def damage_in(folder, pattern, how):
+    """Damage the one file in a folder that matches a pattern."""
+    [path] = folder.glob(pattern)
+    damage(path, how)

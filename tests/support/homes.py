@@ -1,5 +1,7 @@
-"""Trouble on a client's side: a disk that fills or turns read-only, a cut cable, and a wrong clock."""
+"""Trouble on a client's side: a full or read-only disk, an older home, a cut cable, and a wrong clock."""
 
+import hashlib
+import json
 import socket
 import subprocess
 import time
@@ -48,6 +50,25 @@ class Disk:
 
     def close(self):
         self._shell.communicate()
+
+
+def make_older(home):
+    """Rewrite what a home knows of logs into the files that kvgraft 0.1 kept it in."""
+
+    def encode(value):
+        return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+
+    stored = json.loads((home / "log_memory.json").read_bytes())["content"]
+    for name, position in stored["logs"].items():
+        position["format"] = 1
+        folder = home / "registries" / name
+        (folder / "log.json").write_bytes(encode(position))
+        (folder / "followed").rename(folder / "sealed")
+    (home / "notices.json").write_bytes(encode(stored["notices"]))
+    checksum = hashlib.sha256(encode(stored)).hexdigest()
+    (home / "seal.json").write_bytes(encode({"content": stored, "sha256": f"sha256:{checksum}"}))
+    for path in home.glob("log_memory.*"):
+        path.unlink()
 
 
 class Cable(Link):

@@ -56,7 +56,7 @@ def test_a_worker_empties_its_memory_and_keeps_the_rest_of_its_disk(
     serve, make_worker, model, hears, monkeypatch
 ):
     address, secret, other = serve("--no-auth").address, ids(48), [*ids(48)[:16], *ids(32, 1)]
-    monkeypatch.setattr("kvgraft.connection.log_follower.POLL_SECONDS", 0 if hears == "itself" else 600)
+    monkeypatch.setattr("kvgraft.trust.freshness.POLL_SECONDS", 0 if hears == "itself" else 600)
     monkeypatch.setenv("KVGRAFT_WATCH", "off")
     with kvgraft.connect(address) as registry, kvgraft.connect(address, home="admin") as admin:
         worker = make_worker(model, registry=registry)

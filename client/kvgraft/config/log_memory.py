@@ -1,76 +1,36 @@
-"""What a home remembers of registries' logs: how far it has read each, and the notices that it heard.
+"""What one process knows of registries' logs: all that its home has stored, and all that it has heard itself.
 
-A log is read only from where the last reading ended, so a notice that was lost would never be heard again.
-`seal.json` therefore holds both under one checksum. `notices.json` and each `log.json` are checked against
-it, and are all that earlier releases read.
+The rules:
+
+1. A notice is never forgotten. Once this process has seen one, it keeps it whatever happens to the files.
+2. A place in a log is saved only together with every notice that this process has seen.
+3. A checkpoint replaces only the one that it was proven to continue.
+4. What the home cannot take holds for this process, which leaves a reminder of it for later ones.
+
+A registry is named by its folder in the home's `registries/`.
 """
 
 import shutil
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from enum import Enum
 from pathlib import Path
-from typing import Any, TypeVar
 
-import msgspec
+from msgspec.structs import replace
 
 from kvgraft.base import canonical, files
-from kvgraft.base.digest import Digest
+from kvgraft.config.log_files import LogFiles
+from kvgraft.config.log_state import Cursor, Loaded, Position
 from kvgraft.config.reminders import Reminders, of_tags
-from kvgraft.errors import IntegrityError, InvalidInput, KvgraftWarning, StorageError
-from kvgraft.formats import checkpoint
-from kvgraft.formats.checkpoint import Checkpoint
-from kvgraft.formats.keys import KeyId
+from kvgraft.errors import InvalidInput, KvgraftWarning, StorageError
 from kvgraft.trust.notices import Notices
 
-T = TypeVar("T")
-
-FORMAT = 1
-_MARK = "sealed"
-"""Beside a `log.json`: tells a home that has lost its seal from one that never had any."""
-# For the home's lock. A graft waits for the first, and what it could not save is read from the log again.
-_BRIEF_WAIT, _LONG_WAIT = 0.5, 10
+_LOCK_SECONDS = 10
+_LOCK_SECONDS_IN_GRAFT = 0.5
+"""A graft waits for this, and what it could not save is read from the log again."""
 _UNRECORDED = "unrecorded."
-
-
-class Cursor(canonical.Record, frozen=True):
-    """How far the entries have been read for one namespace."""
-
-    size: int = 0
-    edge: tuple[bytes, ...] = ()
-    read_at: int = 0
-
-
-class Position(canonical.Record, frozen=True):
-    """A registry's `log.json`."""
-
-    format: int
-    log_key: KeyId
-    checkpoint: str
-    cursors: dict[str, Cursor]
-
-    def head(self) -> Checkpoint:
-        return checkpoint.verify(self.checkpoint, self.log_key)
-
-
-class _Sealed(canonical.Record, frozen=True):
-    format: int
-    notices: Notices
-    logs: dict[str, Position | None]
-    """By folder. None for a log whose notices may have been lost, and that must be read again."""
-
-
-class _Seal(canonical.Record, frozen=True):
-    sha256: Digest
-    content: msgspec.Raw
-
-
-class _Bad(Enum):
-    ABSENT = "is missing"
-    DAMAGED = "is damaged"
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,25 +39,28 @@ class Known:
 
     notices: Notices
     position: Position | None
-    """Its cursors are at zero unless the notices are proven to cover them."""
-    damage: str
-    """If it is not empty, notices may be missing until the log has been read again."""
-    pin_lost: bool
-
-    def damage_in(self, namespace: str) -> str:
-        unread = self.position and namespace in self.position.cursors and not self.cursor(namespace).read_at
-        return self.damage or (f"what was known of the namespace {namespace} was lost" if unread else "")
+    """None if the log has never been read, or if its pinned key is lost."""
+    damage: str = ""
+    """Why notices may be missing until the log has been read again. Empty if none can be."""
+    pin_lost: bool = False
 
     def cursor(self, namespace: str) -> Cursor:
         return self.position.cursors.get(namespace, Cursor()) if self.position else Cursor()
 
+    def damage_in(self, namespace: str) -> str:
+        """Say why one namespace's notices may be missing. Reading another again does not restore those."""
+        if self.damage:
+            return self.damage
+        if self.position and namespace in self.position.cursors and not self.cursor(namespace).read_at:
+            return f"what was known of the namespace {namespace} was lost"
+        return ""
+
 
 @dataclass(frozen=True, slots=True)
 class Unrecorded:
-    """A process read a notice in a registry's log, and could not save it in the home."""
+    """A notice that some process read in a registry's log, and could not save in the home."""
 
     registry: str
-    """The name of its folder."""
     index: int
     """The notice's place in the log."""
     namespace: str
@@ -107,245 +70,167 @@ class Unrecorded:
         return f"{_UNRECORDED}{self.registry}.{self.index}.{self.namespace}"
 
 
-class _Newer(InvalidInput):
-    """A later release wrote the file."""
-
-
-def _require_known(data: bytes, what: str) -> None:
-    try:
-        found = canonical.format_of(data, what)
-    except InvalidInput:
-        return
-    if found > FORMAT:
-        raise _Newer(f"{what} has format {found}, and this kvgraft reads {FORMAT}: upgrade kvgraft")
-
-
-def _open_seal(data: bytes) -> _Sealed:
-    seal = canonical.decode(data, _Seal, "the seal")
-    if Digest.of(bytes(seal.content)) != seal.sha256:
-        raise IntegrityError("its checksum is wrong")
-    _require_known(bytes(seal.content), "seal.json")
-    return canonical.decode(bytes(seal.content), _Sealed, "the seal")
-
-
-def _open_notices(data: bytes) -> Notices:
-    return canonical.decode_versioned(data, Notices, "the notices")
-
-
-def _open_position(data: bytes) -> Position:
-    position = canonical.decode_versioned(data, Position, "the position")
-    position.head()
-    return position
-
-
-def _newest(positions: list[Position]) -> Position:
-    return (
-        positions[0]
-        if len({p.checkpoint for p in positions}) == 1
-        else max(positions, key=lambda p: p.head().size)
-    )
-
-
 class LogMemory:
+    """One process's view of what its home knows of logs. `home_lock` takes the seconds to wait for it."""
+
     def __init__(
-        self, home: Path, locked: Callable[[float], AbstractContextManager[None]], reminders: Reminders
+        self, home: Path, home_lock: Callable[[float], AbstractContextManager[None]], reminders: Reminders
     ) -> None:
-        self._seal_path, self._notices_path = home / "seal.json", home / "notices.json"
+        self._files = LogFiles(home)
         self._registries = home / "registries"
-        self._locked = locked
-        self._lock = threading.RLock()
-        self._parsed: dict[Path, tuple[bytes, Any]] = {}
-        # What this process knows stays known, whatever happens to the files.
-        self._heard = Notices()
-        self._unsaved: dict[str, Position] = {}
+        self._home_lock = home_lock
         self._reminders = reminders
-        for each in self.unrecorded():
-            self.recall(each)
+        self._thread_lock = threading.RLock()
+        self._heard = Notices()
+        """Every notice that this process has seen: in a log, in the files or in a reminder."""
+        self._last_loaded: Notices | None = None
+        """The files' notices when they were last added to those. Most loads find the same."""
+        self._unsaved: dict[str, Position] = {}
+        """The places that this process has reached, and that the home could not take."""
+        for notice in self.unrecorded():
+            self.recall(notice)
 
-    def unrecorded(self) -> list[Unrecorded]:
-        found = []
-        for name in sorted(self._reminders.starting_with(_UNRECORDED)):
-            with suppress(ValueError):
-                _, registry, index, namespace = name.split(".", 3)
-                found.append(Unrecorded(registry, int(index), namespace))
-        return found
-
-    def recall(self, unrecorded: Unrecorded) -> bool:
-        """Hear the notices in a reminder. False if there was no room for them in it."""
-        try:
-            notices = _open_notices(self._reminders.content(unrecorded.reminder))
-        except InvalidInput:
-            return False
-        with self._lock:
+    def _hear(self, notices: Notices) -> None:
+        with self._thread_lock:
             self._heard = self._heard.merged(notices)
-        return True
 
-    def settle(self, name: str, namespace: str, size: int, last_notice: int | None) -> None:
-        """End a reading of `size` entries: remind later processes of it, unless the home has recorded it."""
-        if name not in self._unsaved:
-            for each in self.unrecorded():
-                if (each.registry, each.namespace) == (name, namespace) and each.index < size:
-                    self._reminders.remove(each.reminder)
-        elif last_notice is not None:
-            unrecorded = Unrecorded(name, last_notice, namespace)
-            self._reminders.leave(unrecorded.reminder, canonical.encode(self._heard))
-
-    def _read(self, path: Path, parse: Callable[[bytes], T], *, sealed: bool) -> T | _Bad:
-        """Beside a seal of our own format, a file that claims another is damaged."""
-        try:
-            data = files.read(path)
-        except StorageError:
-            return _Bad.DAMAGED
-        if data is None:
-            return _Bad.ABSENT
-        known, parsed = self._parsed.get(path, (None, _Bad.DAMAGED))
-        if data != known:
-            if not sealed:
-                _require_known(data, str(path))
-            try:
-                parsed = parse(data)
-            except _Newer:
-                raise
-            except (InvalidInput, IntegrityError):
-                parsed = _Bad.DAMAGED
-            self._parsed[path] = data, parsed
-        result: T | _Bad = parsed
-        return result
-
-    def _log_path(self, name: str) -> Path:
-        return self._registries / name / "log.json"
-
-    def _names(self) -> list[str]:
-        return [path.parent.name for path in self._registries.glob("*/log.json")]
-
-    def _shared(self) -> tuple[_Sealed | None, Notices | None, str]:
-        """The seal and the notices as the disk has them, and what is wrong with either."""
-        # The seal is written last and read first, so another writer never makes the rest look behind it.
-        seal = self._read(self._seal_path, _open_seal, sealed=True)
-        expected = seal is not _Bad.ABSENT or any(self._registries.glob(f"*/{_MARK}"))
-        if expected and seal is _Bad.ABSENT:  # Another process may have just written the first.
-            seal = self._read(self._seal_path, _open_seal, sealed=True)
-        listed = self._read(self._notices_path, _open_notices, sealed=expected)
-        sealed, notices = (
-            (None if isinstance(seal, _Bad) else seal),
-            (None if isinstance(listed, _Bad) else listed),
-        )
-        with self._lock:
-            for found in filter(None, (sealed.notices if sealed else None, notices)):
-                self._heard = self._heard.merged(found)
-        damage = ""
-        if expected and isinstance(seal, _Bad):
-            damage = f"{self._seal_path} {seal.value}"
-        elif isinstance(listed, _Bad) and (sealed or listed is _Bad.DAMAGED):
-            damage = f"{self._notices_path} {listed.value}"
-        elif sealed and notices and sealed.notices.merged(notices) != notices:
-            damage = f"{self._notices_path} has lost notices"
-        return sealed, notices, damage
+    def _load(self) -> Loaded:
+        loaded = self._files.load()
+        if loaded.state.notices is not self._last_loaded:
+            self._hear(loaded.state.notices)
+            self._last_loaded = loaded.state.notices
+        return loaded
 
     def notices(self) -> Notices:
-        self._shared()
+        """Return every notice that is known now, from any log."""
+        self._load()
         return self._heard
 
-    def known(self, name: str) -> Known:
-        """`name` is a registry's folder."""
-        (sealed, _, damage), path = self._shared(), self._log_path(name)
-        listed, logs = self._read(path, _open_position, sealed=bool(sealed)), sealed.logs if sealed else {}
-        proven, unsaved = logs.get(name), self._unsaved.get(name)
-        if not isinstance(listed, _Bad) and proven and listed.log_key != proven.log_key:
-            listed = _Bad.DAMAGED
-        if isinstance(listed, _Bad) and (name in logs or listed is _Bad.DAMAGED):
-            damage = damage or f"{path} {listed.value}"
-        elif name in logs and not proven:
-            damage = damage or f"{self._seal_path} was rebuilt after damage"
-        held = [found for found in (unsaved, proven, listed) if isinstance(found, Position)]
-        if not held:
-            pin_lost = name in logs or listed is _Bad.DAMAGED
-            return Known(self._heard, None, damage, pin_lost)
-        cursors = held[0].cursors
-        if not unsaved and (damage or not proven):
-            # Disputes are heard a namespace at a time. Without the seal's copy, each must be read again.
-            lost = bool(damage) and not proven
-            cursors = {ns: Cursor(read_at=0 if lost else cursor.read_at) for ns, cursor in cursors.items()}
-        position = msgspec.structs.replace(_newest(held), cursors=cursors)
-        return Known(self._heard, position, "" if unsaved else damage, pin_lost=False)
+    def known(self, registry: str) -> Known:
+        """Return what is known now of one registry's log."""
+        return self._known(registry, self._load())
 
-    def named_positions(self) -> dict[str, Position]:
-        """In every log that this machine follows, by its folder."""
-        sealed = self._shared()[0]
-        names = {*self._names(), *self._unsaved, *(sealed.logs if sealed else ())}
-        return {name: position for name in sorted(names) if (position := self.known(name).position)}
+    def _known(self, registry: str, loaded: Loaded) -> Known:
+        stored = loaded.state.logs.get(registry)
+        if unsaved := self._unsaved.get(registry):
+            # This process has read the log itself, so damage to the files hides nothing from it.
+            latest = stored if stored and unsaved.is_behind(stored) else unsaved
+            return Known(self._heard, replace(latest, cursors=unsaved.cursors))
+        if registry not in loaded.state.logs:
+            return Known(self._heard, None, loaded.damage)
+        if stored and any(cursor.read_at for cursor in stored.cursors.values()):
+            return Known(self._heard, stored, loaded.damage)
+        # The files may be sound again, if another registry's log has been read since they were damaged.
+        damage = loaded.damage or f"{self._files.path} was rebuilt after damage"
+        return Known(self._heard, stored, damage, pin_lost=stored is None)
 
-    @contextmanager
-    def _changing(self, news: Notices, wait: float) -> Iterator[Callable[[dict[str, Position]], None]]:
-        """Yields a function that saves. Where the home cannot be written, this process alone remembers."""
-        self._shared()
-        with self._lock:
-            self._heard = self._heard.merged(news)
-        failure = None
-
-        def save(moved: dict[str, Position]) -> None:
-            nonlocal failure
-            try:
-                if not failure:
-                    self._write(moved)
-            except StorageError as error:
-                failure = error
-            if failure:
-                self._unsaved |= moved
-                message = (
-                    "this home cannot record what it reads in the registry's log, so it grafts other keys' "
-                    f"state only while the registry answers: {failure}"
-                )
-                warnings.warn(message, KvgraftWarning, stacklevel=1)
-
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(self._locked(wait))
-            except StorageError as error:
-                failure = error
-            with self._lock:
-                yield save
-
-    def _write(self, moved: dict[str, Position], without: str = "") -> None:
-        sealed, notices, damage = self._shared()
-        logs = dict(sealed.logs) if sealed else dict.fromkeys(self._names() if damage else ())
-        logs.pop(without, None)
-        if news := notices != self._heard:
-            files.write(self._notices_path, canonical.encode(self._heard))
-        for name, position in moved.items():
-            files.write(self._log_path(name), canonical.encode(position))
-        content = canonical.encode(_Sealed(FORMAT, self._heard, logs | moved))
-        # A graft may be waiting. If a power cut damages a seal with no news, the log is read again.
-        seal = canonical.encode(_Seal(Digest.of(content), msgspec.Raw(content)))
-        files.write(self._seal_path, seal, durable=news or not sealed or bool(without))
-        for name in moved:
-            self._unsaved.pop(name, None)
-            if not (mark := self._registries / name / _MARK).exists():
-                files.write(mark, b"", durable=False)
+    def positions(self) -> dict[str, Position]:
+        """Return the place in every log that this home follows, by registry."""
+        loaded = self._load()
+        positions = {}
+        for registry in sorted({*loaded.state.logs, *self._unsaved}):
+            if position := self._known(registry, loaded).position:
+                positions[registry] = position
+        return positions
 
     def record(self, news: Notices) -> None:
-        if not self.notices().covers(news):
-            with self._changing(news, _LONG_WAIT) as save:
-                save({})
+        """Keep notices that came from no log, such as a dispute in an archive."""
+        if self.notices().covers(news):
+            return
+        self._hear(news)
+        try:
+            with self._home_lock(_LOCK_SECONDS), self._thread_lock:
+                self._save({})
+        except StorageError as error:
+            _warn_unsaved(error)
 
-    def advance(self, name: str, since: Known, to: Position, news: Notices) -> bool:
-        """Keep a reading that started at `since`. False if another process has overtaken it."""
-        with self._changing(news, _BRIEF_WAIT) as save:
-            now = self.known(name).position
-            if now and now.checkpoint not in (to.checkpoint, since.position and since.position.checkpoint):
-                save({})
-                return False
-            save({name: msgspec.structs.replace(to, cursors=(now.cursors if now else {}) | to.cursors)})
-            return True
+    def advance(self, registry: str, since: Known, to: Position, news: Notices) -> bool:
+        """Keep a reading that started at `since`, and its notices.
 
-    def forget(self, name: str) -> None:
-        """All about one registry but its notices."""
-        folder = self._registries / name
-        with self._locked(_LONG_WAIT), self._lock:
-            self._unsaved.pop(name, None)
-            self._write({}, without=name)
-            for start in (f"{_UNRECORDED}{name}.", of_tags(name)):
+        Returns False if another process has recorded another checkpoint meanwhile. Then only the notices are
+        kept, and the caller must read on from that checkpoint.
+        """
+        self._load()  # What is stored comes first, since only a key's first retirement counts.
+        self._hear(news)
+        try:
+            with self._home_lock(_LOCK_SECONDS_IN_GRAFT), self._thread_lock:
+                moved = self._moved(registry, since, to)
+                self._save(moved)
+        except StorageError as error:
+            with self._thread_lock:
+                moved = self._moved(registry, since, to)
+                self._unsaved |= moved
+            _warn_unsaved(error)
+        return registry in moved
+
+    def _moved(self, registry: str, since: Known, to: Position) -> dict[str, Position]:
+        """Return the registry with its new place, or nothing if the reading has been overtaken."""
+        current = self.known(registry).position
+        if current is None:
+            return {registry: to}
+        started_at = since.position.checkpoint if since.position else None
+        # Fork: two processes that read at once are each shown another continuation of one checkpoint.
+        if current.checkpoint not in (started_at, to.checkpoint):
+            return {}
+        return {registry: replace(to, cursors=current.cursors | to.cursors)}
+
+    def _save(self, moved: dict[str, Position], *, forgotten: str | None = None) -> None:
+        """Store all that has been heard, and these places. The caller holds both locks."""
+        stored = self._load().state
+        logs = {name: position for name, position in stored.logs.items() if name != forgotten}
+        logs.update(moved)
+        is_routine = self._heard == stored.notices and forgotten is None
+        self._files.save(replace(stored, notices=self._heard, logs=logs), sync_backup=not is_routine)
+        for registry in moved:
+            self._unsaved.pop(registry, None)
+
+    def forget(self, registry: str) -> None:
+        """Forget all about one registry but its notices."""
+        folder = self._registries / registry
+        with self._home_lock(_LOCK_SECONDS), self._thread_lock:
+            self._unsaved.pop(registry, None)
+            self._save({}, forgotten=registry)
+            for start in (f"{_UNRECORDED}{registry}.", of_tags(registry)):
                 for reminder in self._reminders.starting_with(start):
                     self._reminders.remove(reminder)
             with files.as_storage_error(f"remove {folder}"), suppress(FileNotFoundError):
                 shutil.rmtree(folder)
+
+    def update_reminders(self, registry: str, namespace: str, size: int, last_notice: int | None) -> None:
+        """After a reading of `size` entries, remove the reminders that it has settled, or leave one of it.
+
+        `last_notice` is the index of the last notice that the reading found.
+        """
+        if registry not in self._unsaved:
+            for notice in self.unrecorded():
+                if notice.registry == registry and notice.namespace == namespace and notice.index < size:
+                    self._reminders.remove(notice.reminder)
+        elif last_notice is not None:
+            notice = Unrecorded(registry, last_notice, namespace)
+            self._reminders.leave(notice.reminder, canonical.encode(self._heard))
+
+    def unrecorded(self) -> list[Unrecorded]:
+        """List the notices that any process has left a reminder of."""
+        found = []
+        for reminder in sorted(self._reminders.starting_with(_UNRECORDED)):
+            with suppress(ValueError):
+                registry, index, namespace = reminder.removeprefix(_UNRECORDED).split(".", 2)
+                found.append(Unrecorded(registry, int(index), namespace))
+        return found
+
+    def recall(self, notice: Unrecorded) -> bool:
+        """Hear the notices that a reminder holds. Returns False if the disk had no room for them in it."""
+        try:
+            notices = canonical.decode_versioned(self._reminders.content(notice.reminder), Notices, "notices")
+        except InvalidInput:
+            return False
+        self._hear(notices)
+        return True
+
+
+def _warn_unsaved(error: StorageError) -> None:
+    message = (
+        "this home cannot record what it reads in the registry's log, so it grafts other keys' "
+        f"state only while the registry answers: {error}"
+    )
+    warnings.warn(message, KvgraftWarning, stacklevel=1)

@@ -55,7 +55,7 @@ def is_encrypted(home: Home, registry_folder: Path, namespace: str) -> bool:
 
 def aliases(home: Home, registry_folder: Path, log_key: KeyId | None = None) -> tuple[list[Path], set[str]]:
     """A registry's folder for each address that this home knows it by, and the namespaces read there."""
-    positions = home.logs.named_positions()
+    positions = home.logs.positions()
     if log_key is None and registry_folder.name in positions:
         log_key = positions[registry_folder.name].log_key
     same = {name: position for name, position in positions.items() if position.log_key == log_key}

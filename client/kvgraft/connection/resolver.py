@@ -75,7 +75,7 @@ class Resolver:
     def watch(self, namespace: str) -> Watch | None:
         """Return the watch on a namespace, unless watching is off or the registry is embedded."""
         if self._may_watch and namespace not in self._watches:
-            on_news = partial(self.verifier.log.told, namespace)
+            on_news = partial(self.verifier.log.hear_from_watch, namespace)
             self._watches.setdefault(namespace, Watch(self.catalog, namespace, on_news))
         return self._watches.get(namespace)
 

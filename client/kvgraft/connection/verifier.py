@@ -13,7 +13,8 @@ from kvgraft.catalog import Catalog
 from kvgraft.config.home import Home
 from kvgraft.connection import purging
 from kvgraft.connection.delegations import FRESH_SECONDS, KnownDelegations
-from kvgraft.connection.log_follower import LogFollower, is_pinned
+from kvgraft.connection.log_follower import LogFollower
+from kvgraft.connection.receipts import Receipts, is_pinned
 from kvgraft.connection.tags import HighestCounters, Tags
 from kvgraft.errors import Denied, IntegrityError, KvgraftError, TrustError, Unreachable
 from kvgraft.formats.artifact import Artifact
@@ -40,6 +41,7 @@ class Verifier:
         self.folder = folder
         self.namespace = namespace
         self.log = LogFollower(catalog, home, folder)
+        self.receipts = Receipts(catalog, self.log, folder / "receipts")
         self.delegations = KnownDelegations(catalog, home, folder)
         self.tags = Tags(catalog, home, folder / "tags")
 
@@ -55,7 +57,7 @@ class Verifier:
         def places_in_logs(found: Attestation[Claim]) -> Iterator[tuple[KeyId, int]]:
             if inclusion and found.digest in inclusion.entries:
                 yield inclusion.log_key, inclusion.entries[found.digest].index
-            proven = self.log.remembered_receipt(namespace, found.digest).open()
+            proven = self.receipts.of_attestation(namespace, found.digest).open()
             if found.digest in proven.entries:
                 yield proven.log_key, proven.entries[found.digest].index
 
@@ -75,7 +77,7 @@ class Verifier:
 
     def now(self, namespace: str) -> float:
         """Return the time by which delegations expire: the later of this machine's and the registry's."""
-        return max(time.time(), self.log.registry_now(namespace, self.log.known()))
+        return max(time.time(), self.log.registry_now(namespace))
 
     def refresh_delegations(self, namespace: str) -> bool:
         """Ask for delegations again, and return whether there is news.
@@ -172,13 +174,13 @@ class Verifier:
             return "it may have been erased"
         if self.home.own_key() in {found.signer for found in cached.claims(Deposit)}:
             return ""
-        why = self.log.unrecorded(namespace, self.log.known())
+        why = self.log.why_unrecorded(namespace, self.log.known())
         return f"its key may be revoked, since {why}" if why else ""
 
     def receipt(self, resolved: ArtifactWithSource) -> Receipt:
         """Prove that all of an artifact's attestations are in the registry's log."""
         digests = [found.digest for found in resolved.artifact.attestations]
-        receipt = self.log.receipt(resolved.namespace, digests)
+        receipt = self.receipts.fetch(resolved.namespace, digests)
         if not receipt.open().entries.keys() >= {*digests}:
             raise IntegrityError(
                 f"an attestation of {resolved.artifact.digest.short} is not in the registry's log"
@@ -189,7 +191,7 @@ class Verifier:
         """Tell whether the log recorded an attestation before a time. With no time, any will do."""
         if moment is None:
             return True
-        entry = self.log.receipt(namespace, [found.digest]).open().entries.get(found.digest)
+        entry = self.receipts.fetch(namespace, [found.digest]).open().entries.get(found.digest)
         return bool(entry and entry.body and entry.body.time < moment)
 
     def hear_of_erasures(self, namespace: str) -> None:

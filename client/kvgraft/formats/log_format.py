@@ -93,6 +93,11 @@ class Entry:
     body: Body | None
 
     @property
+    def is_notice(self) -> bool:
+        """Whether it takes something away, as a revocation does."""
+        return self.leaf.event in NOTICES
+
+    @property
     def erasure(self) -> str | None:
         """If it is a tombstone, the id of its erasure."""
         is_tombstone = self.leaf.event == NOTICE and self.body and self.body.detail.startswith(ERASE)

@@ -73,7 +73,7 @@ class _Audit:
         head: Checkpoint | None
         try:
             head = connection.verifier.log.sync(namespace)[1]
-            expected = Holdings(connection.verifier.log.walk(namespace, head, 0, edge), namespace)
+            expected = Holdings(connection.verifier.log.reader.walk(namespace, head, 0, edge), namespace)
             self._report.log_entries = head.size
         except IntegrityError as error:
             self._report.findings.append(Finding("log", namespace, str(error)))
@@ -94,7 +94,7 @@ class _Audit:
         if head and expected:
             findings += self._against_log(rows, expected, spelled)
             # What changed while we looked may rightly differ from the log as it was.
-            later = connection.verifier.log.walk(
+            later = connection.verifier.log.reader.walk(
                 namespace, connection.verifier.log.sync(namespace)[1], head.size, edge
             )
             moved = Holdings(later, namespace)

@@ -93,7 +93,7 @@ class Log:
         found = {
             entry.index: _entry(entry, body)
             for namespace in namespaces
-            for entry in log.walk(namespace, log.sync(namespace)[1], 0, [])
+            for entry in log.reader.walk(namespace, log.sync(namespace)[1], 0, [])
             if (body := entry.body) and start <= body.time < end
             if (body.artifact or "").startswith(digests) and signer in (None, body.key)
         }

@@ -95,7 +95,7 @@ def _read(connection: Connection, namespace: str) -> _Reading:
     kept, head = _readings.setdefault(connection, {}), connection.verifier.log.sync(namespace)[1]
     reading = kept.pop(namespace, None) or _Reading(Holdings((), namespace))
     reading.holdings.add(
-        reading.noting(connection.verifier.log.walk(namespace, head, reading.size, reading.edge))
+        reading.noting(connection.verifier.log.reader.walk(namespace, head, reading.size, reading.edge))
     )
     reading.size, kept[namespace] = head.size, reading
     return reading
@@ -133,7 +133,7 @@ class _Namespace:
             theirs.in_step = self._standing(theirs)
             return []
         log, start = self._source.verifier.log, self._start
-        later = log.walk(self._name, log.sync(self._name)[1], start.size, [*start.edge])
+        later = log.reader.walk(self._name, log.sync(self._name)[1], start.size, [*start.edge])
         moved = Holdings(later, self._name).touched - {""}
         return [problem for subject, problem in self._problems if subject not in moved]
 

@@ -86,16 +86,16 @@ def pull(
 
 def _keep_receipt(connection: Connection, resolved: ArtifactWithSource) -> None:
     """Keep an artifact's log proofs, so that an archive of it has them while the registry is down."""
-    if connection.verifier.log.kept_receipt(resolved.artifact) is None:
+    if connection.verifier.receipts.kept(resolved.artifact) is None:
         with suppress(Unreachable, StorageError):
-            connection.verifier.log.keep_receipt(resolved.artifact, connection.verifier.receipt(resolved))
+            connection.verifier.receipts.keep(resolved.artifact, connection.verifier.receipt(resolved))
 
 
 def _receipt(connection: Connection, resolved: ArtifactWithSource) -> Receipt | None:
     try:
         return connection.verifier.receipt(resolved)
     except Unreachable as error:
-        kept = connection.verifier.log.kept_receipt(resolved.artifact)
+        kept = connection.verifier.receipts.kept(resolved.artifact)
         if kept is None:
             message = f"the archive will have no log proofs, which only the registry has: {error}"
             warnings.warn(message, KvgraftWarning, stacklevel=5)

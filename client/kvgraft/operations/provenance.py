@@ -7,7 +7,7 @@ from typing import Any
 
 from kvgraft.base import canonical
 from kvgraft.connection.connection import Connection
-from kvgraft.connection.log_follower import is_pinned
+from kvgraft.connection.receipts import is_pinned
 from kvgraft.connection.resolver import Target
 from kvgraft.errors import IntegrityError, TrustError
 from kvgraft.formats import fingerprint

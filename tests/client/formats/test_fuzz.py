@@ -78,7 +78,7 @@ TARGETS = [
     "checkpoint",
     "policy",
     "receipt",
-    "seal",
+    "log_memory",
 ]
 POLICY = b"""format = 1
 replays = 0
@@ -122,8 +122,8 @@ def test_parsers_raise_only_kvgraft_errors(registry, home, memory_cap, target, s
     def read_policy(data):
         Policy.parse(text.decode(data, "trust.toml"), "trust.toml").depositors("docs")
 
-    def read_seal(data):
-        (home / "seal.json").write_bytes(data)
+    def read_log_memory(data):
+        (home / "log_memory.json").write_bytes(data)
         if damage := registry.connection.verifier.log.known().damage:
             raise kvgraft.TrustError(damage)
 
@@ -134,7 +134,7 @@ def test_parsers_raise_only_kvgraft_errors(registry, home, memory_cap, target, s
         "checkpoint": (head.note.encode(), lambda d: checkpoint.verify(d.decode(errors="replace"), log_key)),
         "policy": (POLICY % log_key.encode(), read_policy),
         "receipt": (receipt, lambda data: canonical.decode_versioned(data, Receipt, "it").open()),
-        "seal": ((home / "seal.json").read_bytes(), read_seal),
+        "log_memory": ((home / "log_memory.json").read_bytes(), read_log_memory),
         "manifest": (made.artifact.data, read_manifest),
         "attestation": (made.artifact.attestations[0].envelope, attestation.verify),
         "chunk": (codec.encode([content], 4), read_chunk),
@@ -155,7 +155,7 @@ def test_parsers_raise_only_kvgraft_errors(registry, home, memory_cap, target, s
         0,
     )
     tracemalloc.start()
-    for _ in range(scale * (600 if target in ("archive", "policy", "seal") else 2500)):
+    for _ in range(scale * (600 if target in ("archive", "policy", "log_memory") else 2500)):
         data, started = mutated(sample, chance, focus), time.process_time()
         try:
             parse(data)

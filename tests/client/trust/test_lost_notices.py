@@ -1,191 +1,187 @@
 """Trust that was lost stays lost, whatever happens to the files that remember it."""
 
+import json
 import random
-import shutil
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
 import kvgraft
-from kvgraft.base.digest import Digest
-from kvgraft.formats.attestation import Dispute
+from kvgraft.config.home import Home
+from kvgraft.config.log_state import add_checksum
 from kvgraft.formats.keys import SigningKey
 from tests.support import servers
-from tests.support.artifacts import Made, attest, machine, matches, put
-from tests.support.damage import DAMAGE, damage
+from tests.support.artifacts import matches, put
+from tests.support.damage import DAMAGE, damage, damage_in
 
-FILES = ("notices.json", "seal.json", "registries/*/log.json")
+MAIN = "log_memory.json"
+BACKUP = "log_memory.backup.json"
+COPIES = (MAIN, BACKUP)
+CLOSED = "notices.json"
+MARK = "registries/*/followed"
+
+OWN = {"own"}
+SOUND = {"sound", "own"}
 
 pytestmark = pytest.mark.filterwarnings("ignore::kvgraft.KvgraftWarning")
 
 
-@pytest.fixture(scope="module")
-def history(tmp_path_factory):
-    """A home that has heard of a revocation, a retirement and a dispute, with an archive for each."""
-    folder = tmp_path_factory.mktemp("history")
-    with (
-        servers.Replica(folder / "replica", "--no-auth") as replica,
-        kvgraft.connect(replica.address, home=folder / "home") as registry,
-    ):
-        keys = {name: SigningKey() for name in ("revoked", "retired", "disputed", "sound", "witness")}
-        for key in keys.values():
-            registry.keys.trust(key.id.pem())
-        made = {name: put(registry, [n] * 8, key=keys.get(name)) for n, name in enumerate([*keys, "own"])}
-        for name in made:
-            registry.pull(made[name].digest, folder / f"{name}.kvg")
-        # Signed after its key's retirement, and so in no log before it.
-        elsewhere = kvgraft.connect(folder / "elsewhere", home=folder / "other")
-        elsewhere.pull(Made([9] * 8, keys["retired"]).publish(elsewhere).digest, folder / "retired.kvg")
-        attest(
-            registry,
-            made["disputed"],
-            keys["witness"],
-            Dispute(step=0, key=made["disputed"].steps[0].key, tensor="x"),
-        )
-        registry.signers.revoke(keys["revoked"].id)
-        registry.signers.retire(keys["retired"].id)
-        yield SimpleNamespace(folder=folder, replica=replica)
-
-
-@pytest.fixture
-def reader(history, home, monkeypatch):
-    shutil.copytree(history.folder / "home", home)
-    monkeypatch.setenv("KVGRAFT_REGISTRY", history.replica.address)
-    monkeypatch.setenv("KVGRAFT_RETRY_FOR", "0s")
-
-    def grafts(address=None, offline=False):
-        """The archives that a new process would graft."""
-        with kvgraft.connect(address) as registry:
-            if offline:
-                registry.connection.catalog.service.call = _unreachable
-            found = set()
-            for name in ("revoked", "retired", "disputed", "sound", "own"):
-                try:
-                    registry.connection.resolver.resolve_for(history.folder / f"{name}.kvg", machine())
-                    found.add(name)
-                except (kvgraft.TrustError, kvgraft.Unreachable):  # A retired key needs the log.
-                    pass
-            return found
-
-    assert grafts(offline=True) == {"sound", "own"}
-    return grafts
-
-
-def _unreachable(*arguments, **options):
-    raise kvgraft.Unreachable("it is down")
-
-
-def _hurt(home, pattern, how):
-    [path] = home.glob(pattern)
-    damage(path, how)
+def known():
+    with kvgraft.connect() as registry:
+        return registry.connection.verifier.log.known()
 
 
 @pytest.mark.parametrize("how", DAMAGE)
-@pytest.mark.parametrize("pattern", FILES)
-def test_a_damaged_file_is_rebuilt_from_the_log_and_until_then_no_other_key_counts(
-    reader, home, pattern, how
-):
-    _hurt(home, pattern, how)
-    # A bit may flip in log.json's own copy of the cursors, which nothing relies on.
-    assert reader(offline=True) - ({"sound"} if (pattern, how) == (FILES[2], "flipped") else set()) == {"own"}
-    assert reader() == reader(offline=True) == {"sound", "own"}
+@pytest.mark.parametrize("name", COPIES)
+def test_a_damaged_copy_is_rebuilt_from_the_log_and_until_then_no_other_key_counts(grafts, home, name, how):
+    damage_in(home, name, how)
+    assert grafts(offline=True) == OWN
+    assert grafts() == grafts(offline=True) == SOUND
+    assert (home / MAIN).read_bytes() == (home / BACKUP).read_bytes()
 
 
 @pytest.mark.parametrize("how", ["deleted", "emptied"])
-@pytest.mark.parametrize("spared", FILES[1:])
-def test_two_damaged_files_are_rebuilt_too(reader, home, spared, how):
-    for pattern in {*FILES} - {spared}:
-        _hurt(home, pattern, how)
-    assert reader(offline=True) == {"own"}
-    assert reader() == reader(offline=True) == {"sound", "own"}
+@pytest.mark.parametrize("spared", [MAIN, BACKUP])
+def test_one_sound_copy_is_enough_to_rebuild_the_rest(grafts, home, spared, how):
+    for pattern in {*COPIES, CLOSED} - {spared}:
+        damage_in(home, pattern, how)
+    assert grafts(offline=True) == OWN
+    assert grafts() == grafts(offline=True) == SOUND
 
 
-def test_a_home_from_before_seals_works_offline_and_its_lost_notices_are_read_again(reader, home):
-    for pattern in ("seal.json", "registries/*/sealed"):
-        _hurt(home, pattern, "deleted")
-    assert reader(offline=True) == {"sound", "own"}
-    _hurt(home, "notices.json", "deleted")
-    assert reader() == reader(offline=True) == {"sound", "own"}
+@pytest.mark.parametrize("how", ["deleted", "emptied"])
+def test_a_home_that_has_lost_all_three_files_is_not_taken_for_a_new_one(grafts, home, how):
+    for name in (*COPIES, CLOSED):
+        damage_in(home, name, how)
+    with pytest.raises(kvgraft.IntegrityError, match="pinned key.*audit --reset"):
+        grafts(offline=True)
 
 
-def test_reading_one_namespace_again_does_not_vouch_for_another(reader, home):
-    for pattern in FILES[:2]:
-        _hurt(home, pattern, "emptied")
-    kvgraft.connect(namespace="other").log.checkpoint()
-    assert reader(offline=True) == {"own"} and reader() == {"sound", "own"}
+def test_a_home_that_has_lost_both_copies_and_the_mark_grafts_no_other_keys_state_offline(grafts, home):
+    for pattern in (*COPIES, MARK):
+        damage_in(home, pattern, "deleted")
+    assert grafts(offline=True) == OWN
 
 
-@pytest.mark.parametrize("pattern", FILES)
-def test_a_flipped_format_is_damage(reader, home, pattern):
+@pytest.mark.parametrize("how", DAMAGE)
+@pytest.mark.parametrize("pattern", [CLOSED, MARK])
+def test_damage_beside_the_copies_gives_no_trust_back_and_is_mended(grafts, home, pattern, how):
     [path] = home.glob(pattern)
-    path.write_text(path.read_text().replace('"format":1', '"format":3', 1))
-    assert reader(offline=True) == {"own"} and reader() == {"sound", "own"}
+    before = path.read_bytes()
+    damage(path, how)
+    assert grafts(offline=True) <= SOUND
+    kvgraft.connect(namespace="other").log.checkpoint()
+    assert grafts() == grafts(offline=True) == SOUND
+    assert path.read_bytes() == before
 
 
-def test_a_later_releases_seal_is_left_alone(reader, home):
-    content = b'{"format":2}'
-    (home / "seal.json").write_bytes(b'{"content":%s,"sha256":"%s"}' % (content, Digest.of(content).encode()))
-    with pytest.raises(kvgraft.InvalidInput, match="seal.json has format 2.*upgrade"):
-        reader()
+@pytest.mark.parametrize("name", COPIES)
+def test_a_copy_that_is_rolled_back_hides_no_notice_and_no_checkpoint(grafts, history, home, name):
+    latest = known().position
+    (home / name).write_bytes(history.before_notices)
+    assert grafts(offline=True) == SOUND
+    assert known().position == latest
 
 
-def test_notices_that_are_valid_but_older_are_damage(reader, home):
-    (home / "notices.json").write_text('{"format": 1, "revoked": [], "retired": [], "disputes": []}')
-    assert reader(offline=True) == {"own"}
-    with pytest.warns(kvgraft.KvgraftWarning, match="notices.json has lost notices"):
-        assert reader() == {"sound", "own"}
+@pytest.mark.parametrize(("rolled_back", "lost"), [COPIES, COPIES[::-1]])
+def test_a_rolled_back_copy_does_not_stand_in_for_a_lost_one(grafts, history, home, rolled_back, lost):
+    (home / rolled_back).write_bytes(history.before_notices)
+    (home / lost).unlink()
+    assert grafts(offline=True) == OWN
+    assert grafts() == grafts(offline=True) == SOUND
 
 
-def test_no_flipped_bit_gives_trust_back(reader, home):
-    chance, paths = random.Random(1), [path for pattern in FILES for path in home.glob(pattern)]
-    saved = {path: path.read_bytes() for path in paths}
+def test_a_running_process_keeps_its_notices_when_both_copies_are_rolled_back(grafts, history, home):
+    running = Home()
+    heard = running.notices()
+    for name in COPIES:
+        (home / name).write_bytes(history.before_notices)
+    assert running.notices() == heard and heard.revoked
+    assert grafts() == SOUND
+
+
+def test_copies_that_pin_different_keys_pin_neither(grafts, home):
+    stored = json.loads((home / BACKUP).read_bytes())["content"]
+    [position] = stored["logs"].values()
+    position["log_key"] = SigningKey().id
+    (home / BACKUP).write_bytes(add_checksum(json.dumps(stored).encode()))
+    with pytest.raises(kvgraft.IntegrityError, match="pinned key.*audit --reset"):
+        grafts()
+
+
+def test_reading_one_namespace_again_does_not_vouch_for_another(grafts, history, home):
+    (home / BACKUP).write_bytes(history.before_notices)
+    damage_in(home, MAIN, "emptied")
+    kvgraft.connect(namespace="other").log.checkpoint()
+    assert grafts(offline=True) == OWN and grafts() == SOUND
+
+
+@pytest.mark.parametrize("name", COPIES)
+def test_a_flipped_format_is_damage(grafts, home, name):
+    (home / name).write_text((home / name).read_text().replace('"format":1', '"format":3', 1))
+    assert grafts(offline=True) == OWN and grafts() == SOUND
+
+
+@pytest.mark.parametrize("name", COPIES)
+def test_a_later_releases_file_is_left_alone(grafts, home, name):
+    later = add_checksum(b'{"format":2}')
+    (home / name).write_bytes(later)
+    with pytest.raises(kvgraft.InvalidInput, match=f"{name} has format 2.*upgrade"):
+        grafts()
+    assert (home / name).read_bytes() == later
+
+
+def test_no_flipped_bit_gives_trust_back(grafts, home):
+    chance = random.Random(1)
+    saved = {home / name: (home / name).read_bytes() for name in (*COPIES, CLOSED)}
     for _ in range(60):
-        damage(chance.choice(paths), "flipped", chance)
-        assert reader(offline=True) <= {"sound", "own"}
+        damage(chance.choice(list(saved)), "flipped", chance)
+        assert grafts(offline=True) <= SOUND
         for path, data in saved.items():
             path.write_bytes(data)
 
 
-def test_another_registrys_log_does_not_stand_in_for_lost_notices(reader, home, tmp_path):
-    _hurt(home, "notices.json", "deleted")
-    assert reader(tmp_path / "embedded") == {"sound", "own"}
-    for pattern in FILES[:2]:
-        _hurt(home, pattern, "emptied")
-    reader(tmp_path / "embedded")
-    assert reader(offline=True) == {"own"} and reader() == {"sound", "own"}
+def test_another_registrys_log_does_not_stand_in_for_lost_notices(grafts, home, tmp_path):
+    damage_in(home, MAIN, "deleted")
+    assert grafts(tmp_path / "embedded") == SOUND
+    assert grafts(offline=True) == OWN and grafts() == SOUND
+    for name in COPIES:
+        damage_in(home, name, "emptied")
+    grafts(tmp_path / "embedded")
+    with pytest.raises(kvgraft.IntegrityError, match="rebuilt after damage.*audit --reset"):
+        grafts()
 
 
-def test_a_reset_keeps_the_notices(reader, cli):
+def test_a_reset_keeps_the_notices(grafts):
     kvgraft.connect().log.reset()
-    assert reader(offline=True) == reader() == {"sound", "own"}
+    assert grafts(offline=True) == grafts() == SOUND
 
 
-def test_a_lookup_a_doctor_and_an_audit_all_know(reader, home, cli):
-    _hurt(home, "notices.json", "emptied")
+def test_a_lookup_a_doctor_and_an_audit_all_know(grafts, home, cli):
+    damage_in(home, MAIN, "emptied")
     assert matches(kvgraft.connect(), [0] * 8) == []
-    _hurt(home, "notices.json", "emptied")
+    damage_in(home, MAIN, "emptied")
     [log] = [check for check in kvgraft.doctor() if check.name == "log"]
-    assert log.status == "warning" and "notices.json is damaged" in log.detail
-    _hurt(home, "notices.json", "deleted")
+    assert log.status == "warning" and f"{MAIN} is damaged" in log.detail
+    damage_in(home, MAIN, "deleted")
     audited = cli("audit")
-    assert audited.code == 5 and "notices.json is missing" in audited.err and "revoked" in audited.out
+    assert audited.code == 5 and f"{MAIN} is missing" in audited.err and "revoked" in audited.out
 
 
-def test_doctor_says_what_damage_means_while_the_registry_is_down(reader, home):
-    _hurt(home, "notices.json", "cut")
+def test_doctor_says_what_damage_means_while_the_registry_is_down(grafts, home):
+    damage_in(home, MAIN, "cut")
     [log] = [c for c in kvgraft.doctor(f"grpc://127.0.0.1:{servers.free_port()}") if c.name == "log"]
     assert log.status == "failed" and "own deposits" in log.remedy
 
 
-def test_a_pinned_key_that_is_lost_is_not_replaced_unasked(reader, home, cli):
-    _hurt(home, "seal.json", "deleted")
-    _hurt(home, FILES[2], "cut")
+def test_a_pinned_key_that_is_lost_is_not_replaced_unasked(grafts, home, cli):
+    damage_in(home, MAIN, "deleted")
+    damage_in(home, BACKUP, "cut")
     with pytest.raises(kvgraft.IntegrityError, match="json is .*audit --reset"):
-        reader()
+        grafts()
     assert any("audit --reset" in check.remedy for check in kvgraft.doctor())
     cli("audit", "--reset")
-    assert reader() == {"sound", "own"}
+    assert grafts() == SOUND
 
 
 def test_processes_that_overtake_each_other_lose_no_notice(serve, home):
@@ -206,11 +202,11 @@ def test_processes_that_overtake_each_other_lose_no_notice(serve, home):
 @pytest.mark.parametrize("how", ["emptied", "cut"])
 def test_a_damaged_tag_counter_or_login_is_named(registry, home, how):
     put(registry, range(8), "doc")
-    _hurt(home, "registries/*/tags/*", how)
+    damage_in(home, "registries/*/tags/*", how)
     with pytest.raises(kvgraft.IntegrityError, match="tags/.*remove it"):
         registry.pull("doc")
     (home / "logins.json").write_text('{"format": 1}')
-    _hurt(home, "logins.json", how)
+    damage_in(home, "logins.json", how)
     with pytest.raises(kvgraft.InvalidInput, match="logins.json.*kvgraft login"):
         kvgraft.connect()
 

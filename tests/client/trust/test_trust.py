@@ -6,9 +6,9 @@ import warnings
 import pytest
 
 import kvgraft
-from kvgraft.connection import log_follower
 from kvgraft.formats.attestation import Dispute, Replay
 from kvgraft.formats.keys import SigningKey
+from kvgraft.trust import freshness
 from tests.support.artifacts import Made, attest, key_of, machine, matches, put, search, set_policy
 
 
@@ -20,7 +20,7 @@ def replica(serve):
 @pytest.fixture
 def registry(replica, monkeypatch):
     monkeypatch.setenv("KVGRAFT_REGISTRY", replica.address)
-    monkeypatch.setattr(log_follower, "POLL_SECONDS", 0)
+    monkeypatch.setattr(freshness, "POLL_SECONDS", 0)
     return kvgraft.connect()
 
 

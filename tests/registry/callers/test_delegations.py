@@ -8,17 +8,18 @@ import pytest
 
 import kvgraft
 from kvgraft.base.digest import Digest
-from kvgraft.connection import log_follower, verifier
+from kvgraft.connection import verifier
 from kvgraft.formats import attestation
 from kvgraft.formats.attestation import Delegation, Dispute, Replay
 from kvgraft.formats.keys import SigningKey
+from kvgraft.trust import freshness
 from kvgraft.v1 import registry_pb2 as pb
 from tests.support.artifacts import attest, key_of, machine, matches, put, search, set_policy
 
 
 @pytest.fixture
 def admin(any_registry, monkeypatch):
-    monkeypatch.setattr(log_follower, "POLL_SECONDS", 0)
+    monkeypatch.setattr(freshness, "POLL_SECONDS", 0)
     monkeypatch.setattr(verifier, "_FRESH_AFTER_REFUSAL_SECONDS", 0)
     return any_registry
 

@@ -320,7 +320,7 @@ def test_every_change_is_logged_and_the_log_outlives_its_artifact(registry):
     registry.set_immutable("doc", False)
     registry.remove("doc")
     log = registry.connection.verifier.log
-    entries = log.walk(registry.namespace, log.sync(registry.namespace)[1], 0, [])
+    entries = log.reader.walk(registry.namespace, log.sync(registry.namespace)[1], 0, [])
     events = [
         entry.leaf.event for entry in entries if entry.body and entry.body.namespace == registry.namespace
     ]

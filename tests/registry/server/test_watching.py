@@ -51,7 +51,7 @@ def settle(reader, admin):
     """Until the reader has heard of everything."""
     size = admin.log.checkpoint().size
     wait_until(
-        lambda: is_watching(reader) and reader.connection.verifier.log._told[reader.namespace][0] >= size
+        lambda: is_watching(reader) and reader.connection.verifier.log.watched_size(reader.namespace) >= size
     )
 
 

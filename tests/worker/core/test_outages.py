@@ -13,7 +13,7 @@ import pytest
 from filelock import FileLock
 
 import kvgraft
-from kvgraft.connection import log_follower
+from kvgraft.trust import freshness
 from kvgraft_worker import Worker
 from kvgraft_worker.core import graft, recovery
 from tests.support import outages, servers
@@ -158,7 +158,7 @@ def test_no_lock_is_held_while_the_registry_hangs(deployment, connect, home):
 
 
 def test_a_stopped_process_that_holds_the_homes_locks_does_not_stop_grafts(connect, home, monkeypatch):
-    monkeypatch.setattr(log_follower, "POLL_SECONDS", 0)
+    monkeypatch.setattr(freshness, "POLL_SECONDS", 0)
     worker = connect()
     worker.deposit([DOCUMENT])
     with kvgraft.connect(worker.registry.address, home="other") as other:

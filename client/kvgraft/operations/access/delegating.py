@@ -56,7 +56,7 @@ class Delegations:
     def _require_clock_not_ahead(self) -> None:
         """A delegation that is signed by such a clock would last longer than was asked."""
         log = self._connection.verifier.log
-        theirs = log.registry_now(self._namespace, log.known())
+        theirs = log.registry_now(self._namespace)
         if theirs and (ahead := timedelta(seconds=round(time.time() - theirs))) > _MOST_AHEAD:
             raise InvalidInput(
                 f"this machine's clock is {ahead} ahead of the registry's: set the one that is wrong"

@@ -67,7 +67,7 @@ class Signers:
         """The namespace's signers, and the log's key."""
         reply, log_key = (
             self._connection.catalog.signers.roster(self._namespace),
-            self._connection.verifier.log.offered(self._namespace)[0],
+            self._connection.verifier.log.reader.offered(self._namespace).log_key,
         )
         own, trusted = self._home.signing_key().id, self._home.policy().witnesses(self._namespace)
         approval = None
@@ -114,7 +114,7 @@ class Signers:
         connection = self._connection
         proof = b""
         if held := self._home.private_key(key):
-            origin = connection.verifier.log.offered(self._namespace)[1].origin
+            origin = connection.verifier.log.reader.offered(self._namespace).head.origin
             proof = held.sign(end_request(origin, revoke=revoke))
         status = connection.catalog.signers.end_key(key, revoke=revoke, proof=proof)
         connection.verifier.log.sync(self._namespace)

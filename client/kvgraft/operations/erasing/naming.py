@@ -11,7 +11,9 @@ from kvgraft.formats.reference import Reference
 
 def history(connection: Connection, namespace: str) -> list[Entry]:
     """The namespace's entries that are about an artifact."""
-    entries = connection.verifier.log.walk(namespace, connection.verifier.log.sync(namespace)[1], 0, [])
+    entries = connection.verifier.log.reader.walk(
+        namespace, connection.verifier.log.sync(namespace)[1], 0, []
+    )
     return [entry for entry in entries if entry.body and entry.body.artifact]
 
 
