@@ -16,14 +16,14 @@ SLACK_SECONDS = 5
 
 @cache
 def _boot() -> str:
-    """Linux's name for this start of the machine. Its processes share one monotonic clock."""
+    """Return Linux's name for this start of the machine. Its processes share one monotonic clock."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text("ascii").strip()
     return secrets.token_hex(16)
 
 
 def since(wall_time: float) -> float:
-    """The seconds since a time of day. One in the future counts as unknown, which is infinitely old."""
+    """Return the seconds since a time of day. One in the future is unknown, and so infinitely old."""
     seconds = time.time() - wall_time
     return math.inf if seconds < -SLACK_SECONDS else max(seconds, 0)
 
@@ -38,20 +38,21 @@ class Moment(Record, frozen=True):
     wall: float
     monotonic: float
     boot: str
+    """Names the start of the machine. The monotonic clock means nothing after a restart."""
 
     @classmethod
     def now(cls) -> Self:
         return cls(time.time(), time.monotonic(), _boot())
 
     def least_age(self) -> float:
-        """The seconds that have passed for certain, whatever the wall clock says."""
+        """Return the seconds that have passed for certain, whatever the wall clock says."""
         return max(time.monotonic() - self.monotonic, 0) if self.boot == _boot() else 0
 
     def age(self) -> float:
-        """In seconds, and infinite if it is unknown."""
+        """Return the seconds since this moment, or infinity if that is unknown."""
         return max(since(self.wall), self.least_age())
 
 
 def age_of(moment: Moment | None) -> float:
-    """What has never happened is infinitely old."""
+    """Return a moment's age in seconds. What has never happened is infinitely old."""
     return math.inf if moment is None else moment.age()

@@ -16,7 +16,7 @@ _PREFIX = "reminder."
 
 
 def of_tags(registry: str) -> str:
-    """How the reminders of a registry's tags start, given the name of its folder."""
+    """Return how the reminders of a registry's tags start, given the name of its folder."""
     return f"tag.{registry}."
 
 
@@ -26,27 +26,28 @@ class Reminders:
     def __init__(self, home: Path) -> None:
         self._home = home
         key = Digest.of(os.fsencode(os.path.realpath(home))).hex[:16]
-        self._spare = Path(environment.temporary_folder(), f"kvgraft-{os.getuid()}-{key}")
+        self._fallback = Path(environment.temporary_folder(), f"kvgraft-{os.getuid()}-{key}")
         self._unwritten: set[str] = set()
 
     def _folders(self) -> list[Path]:
         with suppress(OSError):
-            status = self._spare.lstat()
+            status = self._fallback.lstat()
             # Anyone can make a folder or a link of that name.
             if stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid():
-                return [self._home, self._spare]
+                return [self._home, self._fallback]
         return [self._home]
 
     def leave(self, name: str, content: bytes = b"") -> None:
         """Leave a reminder, with its content if there is room for that."""
-        if _created(self._home / (_PREFIX + name), content):
+        if _create(self._home / (_PREFIX + name), content):
             return
         with suppress(OSError):
-            self._spare.mkdir(mode=0o700)
-        if not (self._spare in self._folders() and _created(self._spare / (_PREFIX + name), content)):
+            self._fallback.mkdir(mode=0o700)
+        if not (self._fallback in self._folders() and _create(self._fallback / (_PREFIX + name), content)):
             self._unwritten.add(name)
 
     def starting_with(self, start: str) -> set[str]:
+        """Return the names of the reminders that start so, from any process."""
         names = {name for name in self._unwritten.copy() if name.startswith(start)}
         for folder in self._folders():
             with suppress(OSError):
@@ -59,6 +60,7 @@ class Reminders:
         return name in self._unwritten or any(map(os.path.exists, paths))
 
     def content(self, name: str) -> bytes:
+        """Return as much of a reminder's content as the disk took."""
         for folder in self._folders():
             with suppress(OSError):
                 return (folder / (_PREFIX + name)).read_bytes()
@@ -70,10 +72,11 @@ class Reminders:
             with suppress(OSError):
                 (folder / (_PREFIX + name)).unlink()
         with suppress(OSError):  # It still has others.
-            self._spare.rmdir()
+            self._fallback.rmdir()
 
 
-def _created(path: Path, content: bytes) -> bool:
+def _create(path: Path, content: bytes) -> bool:
+    """Create a file, and return whether it exists now. Its content may not have fitted."""
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     except FileExistsError:

@@ -1,7 +1,11 @@
 """The delegations that a registry carries, kept for when it cannot be reached.
 
-All of them are verified here. A registry can withhold one, but cannot make one, and their revocations come
-from the log.
+A registry can withhold one, but cannot make one. Their revocations come from the log. The rules:
+
+1. Each is verified, and must be for the namespace asked for, whether it comes from the registry or the disk.
+2. Only those from a root that the policy lists are kept.
+3. For each root and key, one is kept: one that is not revoked if there is any, and then the longest-lived.
+4. One that the registry stops listing is kept, since that key's disputes still count.
 """
 
 import base64
@@ -20,6 +24,7 @@ from kvgraft.config.home import Home
 from kvgraft.errors import KvgraftError, StorageError
 from kvgraft.formats import attestation
 from kvgraft.formats.attestation import Attestation, Delegation, delegation_id
+from kvgraft.formats.keys import KeyId
 
 FRESH_SECONDS = 30
 
@@ -34,7 +39,10 @@ def _valid(envelopes: Iterable[bytes], namespace: str) -> Iterator[Attestation[D
 
 
 class KnownDelegations:
-    """The best delegation that this home has seen from each root to each key, by namespace."""
+    """The best delegation that this home has seen from each root to each key, by namespace.
+
+    It keeps them in memory and in `folder`, and remembers when it last asked the registry.
+    """
 
     def __init__(self, catalog: Catalog, home: Home, folder: Path) -> None:
         self._catalog = catalog
@@ -45,7 +53,7 @@ class KnownDelegations:
         self._asked_at: dict[str, Moment] = {}
 
     def listed(self, namespace: str, *, fail_fast: bool = False) -> list[Attestation[Delegation]]:
-        """As the registry has them now."""
+        """Return the valid delegations that the registry has now, from any root."""
         envelopes = self._catalog.signers.delegations(namespace, fail_fast=fail_fast)
         return list(_valid(envelopes[: limits.TRUSTED_KEYS], namespace))
 
@@ -54,36 +62,47 @@ class KnownDelegations:
 
     def _saved(self, namespace: str) -> list[Attestation[Delegation]]:
         with suppress(StorageError, binascii.Error):  # It is only a copy.
-            return list(
-                _valid(map(base64.b64decode, (files.read(self._path(namespace)) or b"").split()), namespace)
-            )
+            lines = (files.read(self._path(namespace)) or b"").split()
+            return list(_valid(map(base64.b64decode, lines), namespace))
         return []
 
+    def _save(self, namespace: str, delegations: Iterable[Attestation[Delegation]]) -> None:
+        lines = [base64.b64encode(found.envelope) for found in delegations]
+        with suppress(StorageError):
+            files.write(self._path(namespace), b"\n".join(lines))
+
     def known(self, namespace: str) -> Sequence[Attestation[Delegation]]:
+        """Return those that are known, without asking the registry."""
         if namespace not in self._known:
             self._known[namespace] = self._saved(namespace)
         return self._known[namespace]
 
     def refresh(self, namespace: str, older_than: float) -> bool:
-        """Returns whether there is news. A delegate is never forgotten, since its disputes still count."""
+        """Ask the registry, unless that was done in the last `older_than` seconds. True means news."""
         if age_of(self._asked_at.get(namespace)) < older_than and not self._catalog.is_embedded:
             return False
-        self._asked_at[namespace], listed = Moment.now(), []
-        with suppress(KvgraftError):  # Those that are known still have their own expiry.
+        self._asked_at[namespace] = Moment.now()
+        try:
             listed = self.listed(namespace, fail_fast=True)
-        revoked, roots = self._home.notices().revoked, self._home.policy().roots_in(namespace)
+        except KvgraftError:  # Those that are known still have their own expiry.
+            listed = []
+        revoked = self._home.notices().revoked
+        roots = self._home.policy().roots_in(namespace)
         with self._lock:
-            before, saved = self.known(namespace), self._saved(namespace)
-            ranked = sorted(
-                (found for found in (*before, *saved, *listed) if found.signer in roots),
-                key=lambda found: (delegation_id(found) not in revoked, found.claim.expires),
-            )
-            self._known[namespace] = best = list(
-                {(each.signer, each.claim.key): each for each in ranked}.values()
-            )
+            before = self.known(namespace)
+            saved = self._saved(namespace)
+            best = _best([found for found in (*before, *saved, *listed) if found.signer in roots], revoked)
+            self._known[namespace] = best
             if best != saved:
-                with suppress(StorageError):
-                    files.write(
-                        self._path(namespace), b"\n".join(base64.b64encode(each.envelope) for each in best)
-                    )
+                self._save(namespace, best)
         return best != before
+
+
+def _best(
+    delegations: Iterable[Attestation[Delegation]], revoked: frozenset[KeyId]
+) -> list[Attestation[Delegation]]:
+    """Choose one delegation for each root and key."""
+    worst_first = sorted(
+        delegations, key=lambda found: (delegation_id(found) not in revoked, found.claim.expires)
+    )
+    return list({(found.signer, found.claim.key): found for found in worst_first}.values())

@@ -1,7 +1,14 @@
 """What a home does when it hears that a prompt was erased, or that a namespace was encrypted or destroyed.
 
 It keeps only the chunks of cached artifacts that are still stored. So a tombstone need not list chunks, whose
-digests would confirm a guess at the prompt.
+digests would confirm a guess at the prompt. The rules:
+
+1. A purge covers every address by which this home knows the registry.
+2. It also empties what was built from artifacts: running processes' memory, and libraries' search files.
+3. What cannot be removed now gets a reminder. It is not used, and the first command that can removes it.
+4. A reader that is refused drops what it holds, since it will never hear of an erasure.
+
+A *scope* here is the name under which the local cache files one namespace of one registry.
 """
 
 import os
@@ -27,12 +34,12 @@ _TO_MARK = "mark."
 
 
 def scope(registry_folder: Path, namespace: str) -> str:
-    """Where the local cache files a namespace's manifests."""
+    """Return the name under which the local cache files a namespace's manifests."""
     return f"{registry_folder.name}-{Digest.of(namespace.encode()).hex[:16]}"
 
 
 def encryption_mark(registry_folder: Path, namespace: str) -> Path:
-    """If it exists, nothing of the namespace is kept on this disk."""
+    """Return the path of the empty file which says that nothing of a namespace may be kept on this disk."""
     return registry_folder / f"{Digest.of(namespace.encode()).hex[:16]}.encrypted"
 
 
@@ -48,13 +55,13 @@ def _mark_encrypted(home: Home, mark: Path) -> None:
 
 
 def is_encrypted(home: Home, registry_folder: Path, namespace: str) -> bool:
-    """As far as the log has been read."""
+    """Tell whether a namespace is encrypted, as far as the log has been read."""
     mark = encryption_mark(registry_folder, namespace)
     return os.path.exists(mark) or home.reminders.has(_reminder_of(mark))  # noqa: PTH110
 
 
 def aliases(home: Home, registry_folder: Path, log_key: KeyId | None = None) -> tuple[list[Path], set[str]]:
-    """A registry's folder for each address that this home knows it by, and the namespaces read there."""
+    """Return a registry's folder for each address that this home knows it by, and the namespaces read."""
     positions = home.logs.positions()
     if log_key is None and registry_folder.name in positions:
         log_key = positions[registry_folder.name].log_key
@@ -100,7 +107,7 @@ def _granted_namespaces(catalog: Catalog) -> set[str] | None:
 
 
 def drop_derived(home: Home) -> None:
-    """What is built from artifacts: running processes' memory, and libraries' search files."""
+    """Drop what is built from artifacts: running processes' memory, and libraries' search files."""
     home.note_purge()
     with files.as_storage_error(f"remove the files in {home.routes}"):
         for path in home.routes.glob("*/*.db*"):
@@ -116,9 +123,11 @@ def purge(catalog: Catalog, home: Home, folders: Sequence[Path], namespaces: Col
             where = scope(folder, namespace)
             held = cache.digests(where)
             found = still_stored(catalog, namespace, held)
-            unwanted[where] = held if found.is_encrypted else [d for d in held if d not in found.stored]
             if found.is_encrypted:
+                unwanted[where] = held
                 _mark_encrypted(home, encryption_mark(folder, namespace))
+            else:
+                unwanted[where] = [digest for digest in held if digest not in found.stored]
     finally:
         _remove_or_remind(home, unwanted)
 
@@ -153,7 +162,7 @@ def _remove_or_remind(home: Home, unwanted: Mapping[str, Collection[Digest]]) ->
 
 
 def awaits_removal(home: Home, where: str) -> bool:
-    """Whether a scope may hold what could not be removed. Then it cannot stand in for the registry."""
+    """Tell whether a scope may hold what could not be removed. Then it cannot stand in for the registry."""
     return home.reminders.has(_TO_DROP + where)
 
 

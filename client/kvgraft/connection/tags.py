@@ -1,4 +1,10 @@
-"""Signed tags. A client remembers each tag's highest counter, so a registry cannot roll one back."""
+"""Signed tags. Each value of a tag has a counter, which its signer raises. The rules:
+
+1. A value is signed for the very namespace, name and tag that were asked for.
+2. The home remembers the highest counter that it has seen, for each tag and fingerprint.
+3. A value with no higher counter than that is refused, unless it names the same artifact.
+4. A counter that the home cannot save is left as a reminder, and counts just the same.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,6 +30,8 @@ _LOCK_SECONDS = 10
 
 
 class _Seen(canonical.Record, frozen=True):
+    """The file that has one tag's highest counters."""
+
     format: int
     highest: HighestCounters
 
@@ -43,7 +51,7 @@ class Tags:
         return f"{of_tags(self._folder.parent.name)}{self._path(reference).stem[:16]}."
 
     def _reminded(self, reference: Reference) -> Iterator[tuple[str, str, tuple[int, Digest]]]:
-        """The values that the home could not save: each reminder's name, fingerprint and value."""
+        """Yield the values that the home could not save: each reminder's name, fingerprint and value."""
         start = self._reminder_start(reference)
         for name in self._home.reminders.starting_with(start):
             with suppress(ValueError, InvalidInput):
@@ -51,6 +59,7 @@ class Tags:
                 yield name, f"sha256:{fingerprint}", (int(counter), Digest(f"sha256:{digest}"))
 
     def seen(self, reference: Reference) -> HighestCounters:
+        """Return the highest counters that this home has seen of a tag."""
         path = self._path(reference)
         data = files.read(path)
         try:
@@ -64,7 +73,7 @@ class Tags:
         return saved
 
     def entries(self, reference: Reference) -> list[Attestation[Tag]]:
-        """What the registry says that a tag holds, newest first. The signers may not be trusted."""
+        """Return what the registry says that a tag holds, newest first. The signers may not be trusted."""
         try:
             entries = [attestation.verify_tag(data) for data in self._catalog.tags.get(reference).envelopes]
         except InvalidInput as error:
@@ -73,6 +82,7 @@ class Tags:
             raise NotFound(f"there is no tag {reference} in {self._catalog.address}: see `kvgraft ls`")
         for entry in entries:
             signed = _reference_of(entry)
+            # Substitution: another tag's validly signed value is given for this one.
             if signed != reference:
                 raise IntegrityError(f"the tag {reference} was repointed: its signature is for {signed}")
         return entries
@@ -82,39 +92,46 @@ class Tags:
 
         Another process of this home may have overtaken it since then, which is no rollback.
         """
-        reference, claim = _reference_of(entry), entry.claim
-        counter, digest = known.get(claim.fingerprint, (0, entry.subject))
-        if counter >= claim.counter:
-            if digest != entry.subject:
-                raise IntegrityError(
-                    f"the tag {reference} was rolled back: the registry gives {entry.subject.short} at "
-                    f"counter {claim.counter}, but this machine has seen {digest.short} at counter {counter}"
-                )
-            return
-        path, value = self._path(reference), (claim.counter, entry.subject)
+        claim = entry.claim
+        known_counter, known_artifact = known.get(claim.fingerprint, (0, entry.subject))
+        if claim.counter > known_counter:
+            self._remember(entry)
+        # Rollback: an earlier value of the tag is given again, with its valid signature.
+        elif entry.subject != known_artifact:
+            raise IntegrityError(
+                f"the tag {_reference_of(entry)} was rolled back: the registry gives {entry.subject.short} "
+                f"at counter {claim.counter}, but this machine has seen {known_artifact.short} at counter "
+                f"{known_counter}"
+            )
+
+    def _remember(self, entry: Attestation[Tag]) -> None:
+        reference = _reference_of(entry)
+        claim = entry.claim
         try:
             with self._home.locked(_LOCK_SECONDS):
                 seen = self.seen(reference)
-                if seen.get(claim.fingerprint, (0,))[0] < claim.counter:
-                    files.write(path, canonical.encode(_Seen(1, seen | {claim.fingerprint: value})))
+                seen_counter, _ = seen.get(claim.fingerprint, (0, None))
+                if claim.counter > seen_counter:
+                    seen[claim.fingerprint] = (claim.counter, entry.subject)
+                    files.write(self._path(reference), canonical.encode(_Seen(format=1, highest=seen)))
         except StorageError:
             spelled = f"{claim.fingerprint.hex}.{claim.counter}.{entry.subject.hex}"
             self._home.reminders.leave(self._reminder_start(reference) + spelled)
-        for name, fingerprint, older in self._reminded(reference):
-            if fingerprint == claim.fingerprint and older[0] < claim.counter:
+        for name, fingerprint, (counter, _) in self._reminded(reference):
+            if fingerprint == claim.fingerprint and counter < claim.counter:
                 self._home.reminders.remove(name)
 
     def counter(self, reference: Reference) -> int:
+        """Return a tag's counter, on the registry's word."""
         return self._catalog.tags.get(reference).counter
 
     def sign(self, reference: Reference, artifact: Artifact, after: int | None = None) -> Attestation[Tag]:
-        """The next value of a tag. With `after`, the registry refuses it if the tag has moved past that."""
+        """Sign the next value of a tag. With `after`, raise `Conflict` unless that is the tag's counter."""
         # Read first: what another process of this home has set since then is a conflict, not a head start.
         seen = [counter for counter, _ in self.seen(reference).values()]
         current = self._catalog.tags.get(reference)
-        counters = [current.counter, *seen]
-        if after is not None and counters[0] != after:
-            raise Conflict(f"the tag {reference} has moved on to counter {counters[0]}")
+        if after is not None and current.counter != after:
+            raise Conflict(f"the tag {reference} has moved on to counter {current.counter}")
         latest = _latest_claim(current)
         path = reference.path or (latest.path if latest else "")
         claim = Tag(
@@ -122,7 +139,7 @@ class Tags:
             name=reference.name,
             tag=reference.tag,
             fingerprint=artifact.fingerprint.digest,
-            counter=max(counters) + 1,
+            counter=max([current.counter, *seen]) + 1,
             file=reference.is_file or bool(latest and latest.file),
             path=path if is_hashed(reference.tag) else "",
             rebuilt_from=reference.rebuilt_from,

@@ -1,6 +1,11 @@
-"""May this be grafted now? Gathering all that the answer depends on, for `trust/` to decide.
+"""May this be grafted now? Gathering all that the answer depends on, for `trust/decision.py` to decide.
 
-That is the policy, the log's notices, the delegations, and the highest counter seen of each tag.
+docs/architecture.md lists the modules that a revocation passes through. This one's rules:
+
+1. The policy and the notices are read again for each decision.
+2. While there is *doubt* that the home still has every notice, only this machine's own key counts.
+3. A dispute that comes with an artifact is recorded, so that it outlasts that copy.
+4. An archive must also pass in the namespace that it came from, if this home follows that registry's log.
 """
 
 import time
@@ -63,11 +68,17 @@ class Verifier:
 
         known = self.log.known()
         doubt = self.log.doubt(namespace, known)
-        # While a revocation may be missing, only this machine's own key counts.
-        own_key = self.home.own_key() if doubt else None
         delegations = self._delegations_in(namespace, offline) if policy.roots else []
-        now = self.now(namespace) if delegations else time.time()
-        return Trust(policy, known.notices, namespace, places_in_logs, doubt, own_key, delegations, now)
+        return Trust(
+            policy,
+            known.notices,
+            namespace,
+            logged=places_in_logs,
+            doubt=doubt,
+            own_key=self.home.own_key() if doubt else None,
+            delegations=delegations,
+            now=self.now(namespace) if delegations else time.time(),
+        )
 
     def _delegations_in(self, namespace: str, offline: bool) -> list[Attestation[Delegation]]:
         if not offline:
@@ -90,6 +101,7 @@ class Verifier:
 
     def check(self, resolved: ArtifactWithSource) -> Attestation[Deposit]:
         """Return the deposit on which an artifact is trusted, or raise."""
+        # Stripping: the same artifact is offered again later, without its dispute.
         if disputes := resolved.artifact.claims(Dispute):
             self.home.record_notices(disputes=[Disputed.of(dispute) for dispute in disputes])
         if isinstance(resolved.source, Archive):
@@ -116,11 +128,12 @@ class Verifier:
         def check_in(namespace: str) -> Attestation[Deposit]:
             trust = self.trust(namespace, resolved.inclusion, offline=True)
             if doubt:
-                trust = replace(trust, damage=doubt, own=self.home.own_key())
+                trust = replace(trust, doubt=doubt, own_key=self.home.own_key())
             return trust.check(resolved.artifact)
 
         entries = proofs.entries.values() if proofs else ()
         origins = {entry.body.namespace for entry in entries if entry.body}
+        # Laundering: an archive from a strict namespace is opened in a lax one.
         for namespace in sorted(origins - {resolved.namespace}):
             self._read_log_for_archive(namespace)
             check_in(namespace)
@@ -162,6 +175,7 @@ class Verifier:
         if not all(map(trust.accepts, values)) and self.refresh_delegations(namespace):
             trust = self.trust(namespace)
         trusted = [value for value in values if trust.accepts(value)]
+        # Repointing: a key that is not trusted here has set the tag.
         if not trusted:
             trust.check_tag(values[0])
         for value in trusted:
@@ -181,7 +195,8 @@ class Verifier:
         """Prove that all of an artifact's attestations are in the registry's log."""
         digests = [found.digest for found in resolved.artifact.attestations]
         receipt = self.receipts.fetch(resolved.namespace, digests)
-        if not receipt.open().entries.keys() >= {*digests}:
+        # Unlogged signature: the registry serves one that no auditor of its log would see.
+        if not set(digests) <= receipt.open().entries.keys():
             raise IntegrityError(
                 f"an attestation of {resolved.artifact.digest.short} is not in the registry's log"
             )

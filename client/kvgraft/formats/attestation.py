@@ -183,26 +183,34 @@ class Attestation(Generic[C]):
 
     @property
     def digest(self) -> Digest:
-        """Names it in the log."""
+        """The digest of the envelope, which names it in the log."""
         return Digest.of(self.envelope)
 
 
 class _Signature(msgspec.Struct):
+    """One signature in a DSSE envelope."""
+
     keyid: KeyId
     sig: str
 
 
 class _Envelope(msgspec.Struct, rename="camel"):
+    """A DSSE envelope: a statement in base64, and its signature."""
+
     payload: str
     payload_type: str
     signatures: Annotated[list[_Signature], Meta(min_length=1, max_length=1)]
 
 
 class _Subject(msgspec.Struct):
+    """What an in-toto statement is about."""
+
     digest: dict[str, str]
 
 
 class _Statement(msgspec.Struct, rename={"type": "_type", "predicate_type": "predicateType"}):
+    """An in-toto statement, whose predicate is a claim."""
+
     type: str
     subject: Annotated[list[_Subject], Meta(min_length=1, max_length=1)]
     predicate_type: str
@@ -210,7 +218,7 @@ class _Statement(msgspec.Struct, rename={"type": "_type", "predicate_type": "pre
 
 
 def _signed_bytes(payload: bytes) -> bytes:
-    """DSSE's pre-authentication encoding."""
+    """Return DSSE's pre-authentication encoding."""
     return b"DSSEv1 %d %b %d %b" % (len(_PAYLOAD_TYPE), _PAYLOAD_TYPE.encode(), len(payload), payload)
 
 
@@ -223,6 +231,7 @@ def _from_base64(text: str) -> bytes:
 
 
 def sign(key: SigningKey, subject: Digest, claim: Signed) -> Attestation[Signed]:
+    """Sign a claim about the artifact with this digest."""
     subjects = [_Subject({"sha256": subject.hex})]
     statement = _Statement(_STATEMENT_TYPE, subjects, _predicate_type(type(claim)), canonical.plain(claim))
     payload = canonical.encode(statement)
@@ -236,11 +245,14 @@ def verify(data: bytes) -> Attestation[Claim]:
     """Check the signature, and only then read the statement."""
     limits.require_at_most(limits.ATTESTATION_BYTES, len(data), "bytes in an attestation")
     envelope = canonical.decode(data, _Envelope, "an attestation")
-    signature, payload = envelope.signatures[0], _from_base64(envelope.payload)
+    signature = envelope.signatures[0]
+    payload = _from_base64(envelope.payload)
+    # Forgery: the key that the envelope names did not sign these bytes.
     if not signature.keyid.verifies(_from_base64(signature.sig), _signed_bytes(payload)):
         raise IntegrityError(f"an attestation's signature by key {signature.keyid.short} is not valid")
     statement = canonical.decode(payload, _Statement, "an attestation's statement")
-    if (envelope.payload_type, statement.type) != (_PAYLOAD_TYPE, _STATEMENT_TYPE):
+    # Confusion: something that the key signed for another purpose is given as an attestation.
+    if envelope.payload_type != _PAYLOAD_TYPE or statement.type != _STATEMENT_TYPE:
         raise InvalidInput("an attestation is not an in-toto v1 statement")
     subject = Digest("sha256:" + statement.subject[0].digest.get("sha256", ""))
     # A kind from a later version is carried along, and counts for nothing.
@@ -250,6 +262,7 @@ def verify(data: bytes) -> Attestation[Claim]:
 
 
 def verify_delegation(data: bytes) -> Attestation[Delegation]:
+    """Verify an envelope that must be one key's delegation to another."""
     limits.require_at_most(_DELEGATION_BYTES, len(data), "bytes in a delegation")
     found = verify(data)
     if not isinstance(found.claim, Delegation) or found.claim.key == found.signer:
@@ -258,13 +271,17 @@ def verify_delegation(data: bytes) -> Attestation[Delegation]:
 
 
 def delegation_id(found: Attestation[Delegation]) -> KeyId:
-    """It is revoked as a key is. It comes from what was signed, since an envelope can be spelled anew."""
+    """Return the id under which a delegation is revoked, as a key is.
+
+    It comes from what was signed, and not from the envelope, which could be spelled anew to escape that.
+    """
     claim = found.claim
     signed = canonical.encode([found.signer, claim.key, claim.namespace, claim.expires, claim.nonce])
     return KeyId(Digest.of(b"kvgraft.delegation.v1\0" + signed).hex)
 
 
 def verify_tag(data: bytes) -> Attestation[Tag]:
+    """Verify an envelope that must be a tag's value."""
     found = verify(data)
     if not isinstance(found.claim, Tag):
         raise IntegrityError(f"a {found.claim.kind} attestation was given as a tag")

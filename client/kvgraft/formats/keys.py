@@ -51,8 +51,8 @@ class KeyId(str):
     def pem(self) -> str:
         from cryptography.hazmat.primitives import serialization
 
-        encoding, form = serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
-        return self._key().public_bytes(encoding, form).decode()
+        form = serialization.PublicFormat.SubjectPublicKeyInfo
+        return self._key().public_bytes(serialization.Encoding.PEM, form).decode()
 
     def verifies(self, signature: bytes, message: bytes) -> bool:
         try:
@@ -63,7 +63,7 @@ class KeyId(str):
 
 
 class SigningKey:
-    """A private key."""
+    """A private key, and its public `id`. With no argument, it is a new one."""
 
     def __init__(self, key: Ed25519PrivateKey | None = None) -> None:
         self._key = key or Ed25519PrivateKey.generate()
@@ -97,5 +97,5 @@ class SigningKey:
 
 
 def end_request(origin: str, *, revoke: bool) -> bytes:
-    """What a key signs to ask one log for its own retirement or revocation."""
+    """Return what a key signs to ask one log for its own retirement or revocation."""
     return f"kvgraft.end.v1 {origin} {'revoke' if revoke else 'retire'}".encode()

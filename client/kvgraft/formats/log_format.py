@@ -24,34 +24,44 @@ FORMAT = 1
 PUBLIC = ""
 """The namespace of an event that concerns every reader."""
 
-RETIRE, REVOKE, DISPUTE, NOTICE = "key-retire", "key-revoke", "dispute", "notice"
+RETIRE = "key-retire"
+REVOKE = "key-revoke"
+DISPUTE = "dispute"
+NOTICE = "notice"
+"""Any other notice. Its body's `detail` has its kind: `ERASE`, `ENCRYPT` or `DESTROY`."""
 NOTICES = (RETIRE, REVOKE, DISPUTE, NOTICE)
-"""The events that take something away. The chain fixes this list, so the last has kinds, in its `detail`."""
+"""The events that take something away. Stored chains depend on this list, so it cannot grow."""
 ERASE = "erase "
 """Starts a tombstone's `detail`. The erasure's id follows."""
 LIFT = "lift"
 """Ends an artifact's tombstones. It takes nothing away, and so is no notice."""
 DELEGATE = "delegate"
-ENCRYPT, DESTROY = "encrypt", "destroy"
+ENCRYPT = "encrypt"
+DESTROY = "destroy"
 
 NO_NOTICES = Digest.of(b"kvgraft.notices.v1\0")
+"""The chain of notices at the start of a log."""
 
 
 class Leaf(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The public part of an entry, which the Merkle tree hashes."""
+
     format: int
     event: str
     scope: Digest
     body: Digest
     notices: Digest | None = None
-    """The chain of every notice before this leaf. Earlier releases wrote none."""
+    """The chain of every notice before this leaf. A log's oldest leaves may have none."""
 
 
 def chained(chain: Digest, index: int, leaf: bytes) -> Digest:
-    """The chain of notices, with one more."""
+    """Return the chain of notices with one more in it."""
     return Digest.of(chain.raw + index.to_bytes(8, "big") + leaf)
 
 
 class Body(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The part of an entry that only its namespace's readers get. Its leaf has its digest."""
+
     salt: str
     """So that nobody can confirm a guess at a body from its leaf."""
     time: int
@@ -69,15 +79,17 @@ class Body(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def scope(namespace: str) -> Digest:
+    """Return the hash that stands for a namespace in a leaf."""
     return Digest.of(b"kvgraft.scope.v1\0" + namespace.encode())
 
 
 def is_hidden(tag: str) -> bool:
+    """Tell whether a tag is in the form that `hidden` gives."""
     return bool(re.fullmatch("(.*:)?_file---[0-9a-f]{32}", tag))
 
 
 def hidden(tag: str) -> str:
-    """What stands for `name:tag` when the tag is a file's name. It keeps the name before the colon."""
+    """Return what stands for `name:tag` when the tag is a file's name. It keeps the name before the colon."""
     digest = Digest.of(b"kvgraft.tag.v1\0" + tag.encode())
     return tag if is_hidden(tag) else f"{tag.partition(':')[0]}:_file---{digest.hex[:32]}"
 
@@ -88,6 +100,8 @@ def encode_envelope(envelope: bytes) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """One entry of the log. It has no body if that is not for this reader."""
+
     index: int
     leaf: Leaf
     body: Body | None
@@ -100,15 +114,18 @@ class Entry:
     @property
     def erasure(self) -> str | None:
         """If it is a tombstone, the id of its erasure."""
-        is_tombstone = self.leaf.event == NOTICE and self.body and self.body.detail.startswith(ERASE)
-        return self.body.detail.removeprefix(ERASE) if self.body and is_tombstone else None
+        if self.leaf.event == NOTICE and self.body and self.body.detail.startswith(ERASE):
+            return self.body.detail.removeprefix(ERASE)
+        return None
 
     @classmethod
     def parse(cls, index: int, leaf: bytes, body: bytes) -> Self:
+        """Read an entry, and check its body against its leaf. The leaf itself is not proven here."""
         what = f"log entry {index}"
         try:
             parsed = canonical.decode(leaf, Leaf, what)
             canonical.require_format(parsed.format, FORMAT, what)
+            # Tampering: the body names another key or artifact than the one that was logged.
             if body and Digest.of(body) != parsed.body:
                 raise IntegrityError(
                     f"{what} was edited: its body does not have the digest that its leaf gives"
@@ -116,12 +133,15 @@ class Entry:
             entry = cls(index, parsed, canonical.decode(body, Body, what) if body else None)
         except InvalidInput as error:
             raise IntegrityError(str(error)) from None
+        # Misfiling: the leaf points elsewhere, so that the namespace's readers do not ask for the body.
         if entry.body and scope(entry.body.namespace) != parsed.scope:
             raise IntegrityError(f"{what} is filed under another namespace than its own")
         return entry
 
 
 class Proven(canonical.Record, frozen=True):
+    """An entry in a receipt, with its proof of inclusion."""
+
     index: int
     leaf: str
     body: str
@@ -137,9 +157,12 @@ class Receipt(canonical.Record, frozen=True):
     entries: tuple[Proven, ...]
 
     def open(self) -> "Inclusion":
-        head, entries = checkpoint.verify(self.checkpoint, self.log_key), {}
+        """Check the signature and every proof, and return what they prove."""
+        head = checkpoint.verify(self.checkpoint, self.log_key)
+        entries = {}
         for proven in self.entries:
             leaf = proven.leaf.encode()
+            # Forgery: the entry was never logged, or not at this index.
             if not merkle.includes(head.root, head.size, proven.index, merkle.leaf_hash(leaf), proven.proof):
                 raise IntegrityError(f"log entry {proven.index} is not in the tree that its checkpoint signs")
             entry = Entry.parse(proven.index, leaf, proven.body.encode())

@@ -23,8 +23,9 @@ def node_hash(left: bytes, right: bytes) -> bytes:
 
 
 def subtrees(span: Span) -> list[tuple[int, int]]:
-    """The complete subtrees that make up a span of a proof, left to right, as (level, index)."""
-    found, (start, end) = [], span
+    """Return the complete subtrees that make up a span of a proof, left to right, as (level, index)."""
+    start, end = span
+    found = []
     while start < end:
         level = (end - start).bit_length() - 1
         found.append((level, start >> level))
@@ -33,7 +34,7 @@ def subtrees(span: Span) -> list[tuple[int, int]]:
 
 
 def fold(hashes: Sequence[bytes]) -> bytes:
-    """The hash of a span, from those of its complete subtrees."""
+    """Return the hash of a span, from those of its complete subtrees."""
     if not hashes:
         return hashlib.sha256().digest()
     return reduce(lambda right, left: node_hash(left, right), reversed(hashes))
@@ -51,9 +52,12 @@ def append(edge: list[bytes], size: int, leaf: bytes) -> list[bytes]:
 
 def _descend(target: int, size: int, *, to_leaf: bool) -> tuple[Span, list[Span]]:
     """Walk from the root towards the leaf `target`. Returns where it stops, and the siblings, bottom up."""
-    start, end, siblings = 0, size, []
+    start = 0
+    end = size
+    siblings = []
     while end - start > 1 and (to_leaf or end != target + 1):
-        middle = start + (1 << (end - start - 1).bit_length() - 1)
+        # The left child has the largest power of two that is less than the span's length.
+        middle = start + (1 << ((end - start - 1).bit_length() - 1))
         if target < middle:
             siblings.append((middle, end))
             end = middle
@@ -64,10 +68,12 @@ def _descend(target: int, size: int, *, to_leaf: bool) -> tuple[Span, list[Span]
 
 
 def inclusion_spans(index: int, size: int) -> list[Span]:
+    """Return the spans whose hashes prove that a leaf is in a tree."""
     return _descend(index, size, to_leaf=True)[1]
 
 
 def consistency_spans(old: int, new: int) -> list[Span]:
+    """Return the spans whose hashes prove that a tree of `new` leaves starts with one of `old`."""
     if not 0 < old < new:
         return []
     shared, siblings = _descend(old - 1, new, to_leaf=False)
@@ -76,30 +82,40 @@ def consistency_spans(old: int, new: int) -> list[Span]:
 
 
 def fits(spans: Sequence[Span], proof: Sequence[bytes]) -> bool:
+    """Tell whether a proof has one hash for each span."""
     return len(proof) == len(spans) and all(len(node) == HASH_BYTES for node in proof)
 
 
 def includes(root: bytes, size: int, index: int, hashed_leaf: bytes, proof: Sequence[bytes]) -> bool:
+    """Tell whether a tree has this leaf at this index."""
     if not 0 <= index < size or len(hashed_leaf) != HASH_BYTES:
         return False
-    spans, node = inclusion_spans(index, size), hashed_leaf
+    spans = inclusion_spans(index, size)
     if not fits(spans, proof):
         return False
+    node = hashed_leaf
     for (start, _), sibling in zip(spans, proof, strict=True):
         node = node_hash(node, sibling) if start > index else node_hash(sibling, node)
     return node == root
 
 
 def extends(old_root: bytes, old: int, new_root: bytes, new: int, proof: Sequence[bytes]) -> bool:
-    """Whether the new tree starts with the old one. No proof can be made from an empty tree."""
+    """Tell whether the new tree starts with the old one. No proof can be made from an empty tree."""
     spans = consistency_spans(old, new)
     if not 0 < old <= new or not fits(spans, proof):
         return False
     nodes = list(zip(spans, proof, strict=True))
-    before = after = nodes.pop(0)[1] if nodes and spans[0][1] == old else old_root
+    # Both roots are rebuilt from the last subtree that the trees share.
+    # The proof starts with its hash, unless that subtree is the whole old tree.
+    shared = old_root
+    if spans and spans[0][1] == old:
+        _, shared = nodes.pop(0)
+    old_node = shared
+    new_node = shared
     for (start, _), sibling in nodes:
         if start >= old:
-            after = node_hash(after, sibling)
+            new_node = node_hash(new_node, sibling)
         else:
-            before, after = node_hash(sibling, before), node_hash(sibling, after)
-    return (before, after) == (old_root, new_root)
+            old_node = node_hash(sibling, old_node)
+            new_node = node_hash(sibling, new_node)
+    return old_node == old_root and new_node == new_root

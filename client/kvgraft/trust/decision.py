@@ -1,4 +1,17 @@
-"""The decision to graft: a policy and the notices heard, applied to an artifact. It does no I/O."""
+"""The decision to graft: a policy and the notices heard, applied to an artifact. It does no I/O.
+
+An artifact is trusted only if all of these hold:
+
+1. No key that is listed or was ever delegated to disputes it, or bytes that it shares.
+2. A key that may deposit in the namespace has deposited it.
+3. As many other keys have replayed it as the policy asks.
+
+A signature counts for rules 2 and 3 only if all of these hold:
+
+4. The policy lists its key, or a root that the policy lists has a delegation to that key in force.
+5. The key is not revoked. If it is retired, a log recorded the signature before the retirement.
+6. There is no doubt that every notice is known, or the key is this machine's own.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -65,18 +78,20 @@ class DelegationEnd:
 
 
 def end_of(found: Attestation[Delegation], notices: Notices, now: float) -> DelegationEnd | None:
+    """Return why a delegation has ended, or None if it is in force."""
     if delegation_id(found) in notices.revoked:
         return DelegationEnd("was revoked", delegation_id(found))
     if found.claim.expires <= now:
-        return DelegationEnd(
-            f"expired at {datetime.fromtimestamp(found.claim.expires, UTC):%Y-%m-%d %H:%M} UTC"
-        )
+        expired_at = datetime.fromtimestamp(found.claim.expires, UTC)
+        return DelegationEnd(f"expired at {expired_at:%Y-%m-%d %H:%M} UTC")
     status = notices.status(found.signer)
-    return None if status == "active" else DelegationEnd(f"is from a root that is {status}", found.signer)
+    if status != "active":
+        return DelegationEnd(f"is from a root that is {status}", found.signer)
+    return None
 
 
 def disputes_of(artifact: Signed, disputes: Iterable[Disputed]) -> list[Disputed]:
-    """Those that name this artifact, or bytes that it shares with the one that they name."""
+    """Return the disputes that name this artifact, or bytes that it shares with the one that they name."""
 
     def reaches(dispute: Disputed) -> bool:
         if dispute.artifact == artifact.digest:
@@ -93,117 +108,141 @@ def disputes_of(artifact: Signed, disputes: Iterable[Disputed]) -> list[Disputed
 
 @dataclass(frozen=True)
 class Trust:
+    """All that decides trust in one namespace at one moment. Its methods apply the rules above."""
+
     policy: Policy
     notices: Notices
     namespace: str
     logged: Logged
-    damage: str = ""
-    """Why the notices may be incomplete. Then any key but this machine's `own` might be a revoked one."""
-    own: KeyId | None = None
+    doubt: str = ""
+    """Why the notices may be incomplete. Then any key but `own_key` might be a revoked one."""
+    own_key: KeyId | None = None
+    """The key that this machine signs with."""
     delegations: Sequence[Attestation[Delegation]] = ()
     """With valid signatures, and for keys that this machine has not distrusted."""
     now: float = 0
+    """The time by which delegations expire."""
     advises: bool = True
     """Whether a refusal ends with the commands that would mend it on this machine."""
 
     @cached_property
     def _from_roots(self) -> list[Attestation[Delegation]]:
-        """A key that the policy lists here has just what the policy gives it."""
-        roots, listed = self.policy.roots_in(self.namespace), self.policy.witnesses(self.namespace)
+        """The delegations that this namespace's roots have made in it, whether or not they have ended."""
+        roots = self.policy.roots_in(self.namespace)
+        listed = self.policy.witnesses(self.namespace)
         return [
             found
             for found in self.delegations
             if found.signer in roots
             and found.claim.namespace == self.namespace
-            and found.claim.key not in listed
+            and found.claim.key not in listed  # A listed key has just the rights that the policy gives it.
         ]
 
-    def _why_ended(self, found: Attestation[Delegation]) -> str:
-        end = end_of(found, self.notices, self.now)
-        return end.why if end else ""
+    @cached_property
+    def _delegates(self) -> set[KeyId]:
+        """The keys that have a delegation in force."""
+        return {found.claim.key for found in self._from_roots if not end_of(found, self.notices, self.now)}
 
     def _advice(self, text: str) -> str:
         return text if self.advises else ""
 
-    @cached_property
-    def _delegates(self) -> set[KeyId]:
-        return {found.claim.key for found in self._from_roots if not self._why_ended(found)}
-
     def _counted(self, listed: set[KeyId]) -> set[KeyId]:
-        listed = (listed | self._delegates) - self.notices.revoked
-        return listed & {self.own} if self.damage else listed
+        keys = (listed | self._delegates) - self.notices.revoked
+        if self.doubt:
+            return keys & {self.own_key}
+        return keys
 
     @property
     def depositors(self) -> set[KeyId]:
+        """The keys whose deposits and tags can count."""
         return self._counted(self.policy.depositors(self.namespace))
 
     @property
     def replayers(self) -> set[KeyId]:
+        """The keys whose replays can count."""
         return self._counted(self.policy.witnesses(self.namespace))
 
     @property
     def replays(self) -> int:
+        """How many replays an artifact needs."""
         return self.policy.replays_in(self.namespace)
 
     def _in_force(self, found: Attestation[Claim]) -> bool:
+        """Tell whether a signature has outlasted any end of its key."""
         if found.signer in self.notices.revoked:
             return False
-        ends = [retirement for retirement in self.notices.retired if retirement.key == found.signer]
-        return not ends or any(
-            log == end.log_key and index < end.index for log, index in self.logged(found) for end in ends
+        retirement = self.notices.retirement_of(found.signer)
+        if retirement is None:
+            return True
+        # Backdating: the signer chooses the time in an attestation, so only the log's order is believed.
+        return any(
+            log == retirement.log_key and index < retirement.index for log, index in self.logged(found)
         )
 
     def accepts(self, found: Attestation[Deposit | Tag | Verification]) -> bool:
+        """Tell whether a signature counts, of a kind that needs the right to deposit."""
         return found.signer in self.depositors and self._in_force(found)
 
     def check_undisputed(self, artifact: Signed) -> None:
-        # A revoked key's disputes still count. Otherwise a registry could add trust, by revoking it.
-        # So do those of a key whose delegation has ended.
+        """Raise if a dispute that counts reaches the artifact."""
+        # These keys count even after they or their delegations have ended. Otherwise a registry could cancel
+        # a dispute by revoking its key.
         witnesses = self.policy.witnesses(self.namespace) | {found.claim.key for found in self._from_roots}
         for dispute in disputes_of(artifact, self.notices.disputes):
+            # Poisoning: a trusted key has signed state that another could not reproduce.
             if dispute.signer in witnesses:
-                shared = (
-                    ""
-                    if dispute.artifact == artifact.digest
-                    else f", which it shares with {dispute.artifact.short}"
-                )
-                key = self.policy.describe(dispute.signer)
-                what = "other bytes" if dispute.chunks else "another result"
-                stolen = ""
-                if dispute.signer in self.notices.revoked:
-                    stolen = f"; if a thief signed that, run `kvgraft key distrust {dispute.signer.short}`"
-                raise TrustError(
-                    f"{artifact.digest.short} is disputed: key {key} computed {what} at step {dispute.step}"
-                    f"{shared}{self._advice(stolen)}"
-                )
+                raise TrustError(self._describe_dispute(artifact, dispute))
+
+    def _describe_dispute(self, artifact: Signed, dispute: Disputed) -> str:
+        key = self.policy.describe(dispute.signer)
+        what = "other bytes" if dispute.chunks else "another result"
+        text = f"{artifact.digest.short} is disputed: key {key} computed {what} at step {dispute.step}"
+        if dispute.artifact != artifact.digest:
+            text += f", which it shares with {dispute.artifact.short}"
+        if dispute.signer in self.notices.revoked:
+            text += self._advice(
+                f"; if a thief signed that, run `kvgraft key distrust {dispute.signer.short}`"
+            )
+        return text
 
     def check(self, artifact: Signed) -> Attestation[Deposit]:
         """Return the deposit on which the artifact is trusted, or raise."""
         self.check_undisputed(artifact)
-        deposits, name = artifact.claims(Deposit), artifact.digest.short
+        name = artifact.digest.short
+        deposits = artifact.claims(Deposit)
+        # Forgery: nobody has signed this state.
         if not deposits:
             raise TrustError(f"{name} has no deposit attestation")
         accepted = [deposit for deposit in deposits if self.accepts(deposit)]
+        # A stranger's key, or a stolen one that has since been revoked or retired.
         if not accepted:
-            known = max(deposits, key=lambda deposit: self.policy.name_of(deposit.signer) is not None)
-            raise TrustError(f"{name} was deposited by {self.refusal(known.signer)}")
-        if not self.replays or artifact.kind != "state":
-            return accepted[0]
+            best_known = max(deposits, key=lambda deposit: self.policy.name_of(deposit.signer) is not None)
+            raise TrustError(f"{name} was deposited by {self.refusal(best_known.signer)}")
+        if self.replays and artifact.kind == "state":
+            return self._check_replayed(artifact, accepted)
+        return accepted[0]
+
+    def _check_replayed(self, artifact: Signed, deposits: list[Attestation[Deposit]]) -> Attestation[Deposit]:
+        """Return a deposit that enough other keys have replayed, or raise."""
         replayers = {
-            r.signer for r in artifact.claims(Replay) if r.signer in self.replayers and self._in_force(r)
+            replay.signer
+            for replay in artifact.claims(Replay)
+            if replay.signer in self.replayers and self._in_force(replay)
         }
-        best = max(accepted, key=lambda deposit: len(replayers - {deposit.signer}))
-        if (count := len(replayers - {best.signer})) < self.replays:
+        best = max(deposits, key=lambda deposit: len(replayers - {deposit.signer}))
+        count = len(replayers - {best.signer})
+        # One bad machine: it signs wrong state, and may vouch for that itself.
+        if count < self.replays:
             own = " (a key's replay of its own deposit does not count)" if best.signer in replayers else ""
             advice = self._advice(": have a colleague run `kvgraft replay`")
             raise TrustError(
-                f"{name} has {count} of the {self.replays} replays by other keys that the policy needs"
-                f"{own}{advice}"
+                f"{artifact.digest.short} has {count} of the {self.replays} replays by other keys that the "
+                f"policy needs{own}{advice}"
             )
         return best
 
     def standing(self, artifact: Signed) -> Standing:
-        """What `check` says, as a value."""
+        """Return what `check` says, as a value."""
         try:
             self.check_undisputed(artifact)
         except TrustError as error:
@@ -216,32 +255,41 @@ class Trust:
     def check_vouched(self, artifact: Signed, key: KeyId) -> None:
         """Raise unless `key` computed this artifact itself, and so may sign an extension of it."""
         self.check_undisputed(artifact)
+        # Borrowed signature: an honest key is led to sign an extension of another key's wrong state.
         if key not in {found.signer for found in (*artifact.claims(Deposit), *artifact.claims(Replay))}:
             raise TrustError(f"{artifact.digest.short} was not computed by key {self.policy.describe(key)}")
 
     def check_tag(self, tag: Attestation[Tag]) -> None:
+        """Raise unless a tag's value is signed by a key that may deposit."""
         if not self.accepts(tag):
             raise TrustError(f"{tag.claim.name}:{tag.claim.tag} was tagged by {self.refusal(tag.signer)}")
 
     def refusal(self, key: KeyId) -> str:
-        """Names a key whose deposit does not count, and says why."""
-        described, status = f"key {self.policy.describe(key)}", self.notices.status(key)
-        if status == "revoked":
+        """Name a key whose deposit does not count, and say why."""
+        described = f"key {self.policy.describe(key)}"
+        if key in self.notices.revoked:
             advice = self._advice(f": see `kvgraft replay --signed-by {key.short} --adopt`")
             return f"{described}, which is revoked{advice}"
-        if key not in self._delegates and (had := [d for d in self._from_roots if d.claim.key == key]):
-            return f"key {had[0].claim.name} ({key.short}), whose delegation {self._why_ended(had[0])}"
-        if self.policy.roots and not self.policy.name_of(key) and key not in self._delegates:
-            return f"{described}, which no root that is trusted here has delegated to in {self.namespace}"
-        if not self.policy.name_of(key) and key not in self._delegates:
-            advice = self._advice(
-                ": run `kvgraft key sync`, or `kvgraft key trust FILE` on its owner's `kvgraft key export`"
-            )
-            return f"{described}, which is not trusted here{advice}"
-        if key not in self.policy.depositors(self.namespace) | self._delegates:
-            return f"{described}, which the policy does not let deposit in the namespace {self.namespace}"
-        if self.damage and key != self.own:
+        if key not in self._delegates and (unlisted := self._refusal_without_delegation(key, described)):
+            return unlisted
+        if self.doubt and key != self.own_key:
             return (
-                f"{described}, which may be revoked: {self.damage}, and only the registry's log can mend that"
+                f"{described}, which may be revoked: {self.doubt}, and only the registry's log can mend that"
             )
         return f"{described}, which is retired, and no log shows that it signed this before then"
+
+    def _refusal_without_delegation(self, key: KeyId, described: str) -> str:
+        """Say why a key that has no delegation in force may not deposit. Empty if the policy lets it."""
+        for found in self._from_roots:
+            if found.claim.key == key and (end := end_of(found, self.notices, self.now)):
+                return f"key {found.claim.name} ({key.short}), whose delegation {end.why}"
+        if key in self.policy.depositors(self.namespace):
+            return ""
+        if self.policy.name_of(key):
+            return f"{described}, which the policy does not let deposit in the namespace {self.namespace}"
+        if self.policy.roots:
+            return f"{described}, which no root that is trusted here has delegated to in {self.namespace}"
+        advice = self._advice(
+            ": run `kvgraft key sync`, or `kvgraft key trust FILE` on its owner's `kvgraft key export`"
+        )
+        return f"{described}, which is not trusted here{advice}"
