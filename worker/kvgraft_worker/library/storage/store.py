@@ -28,9 +28,17 @@ _RECORDS = {
 }
 
 
+class _TagMoved(Exception):
+    """Another writer moved a tag during an attempt to read or replace what it names."""
+
+
 class Store:
+    """Reads and writes the records and artifacts of one library, named `[namespace/]name`.
+
+    It remembers the last version of each record that it parsed, by the record's tag.
+    """
+
     def __init__(self, connection: Connection, name: str) -> None:
-        """`name` is `[namespace/]name`."""
         namespace, _, name = name.rpartition("/")
         self.connection = connection
         self.namespace = check_name(namespace or connection.namespace, "namespace")
@@ -45,20 +53,26 @@ class Store:
         return f"{self.namespace}/{self._name}:{tag}"
 
     def _if_trusted(self, tag: str, read: Callable[[ArtifactWithSource], T]) -> T | None:
-        """None if there is no such tag."""
-        for _ in backoff.attempts(_ATTEMPTS):
-            counter = self.connection.verifier.tags.counter(self.reference(tag))
+        """Check that what a tag names is trusted, and `read` it. Returns None if there is no such tag."""
+        verifier = self.connection.verifier
+
+        def attempt() -> T | None:
+            counter = verifier.tags.counter(self.reference(tag))
             try:
                 resolved = self.connection.resolver.resolve(self.target(tag), "graft")[0]
-                self.connection.verifier.check(resolved)
+                verifier.check(resolved)
                 return read(resolved)
             except NotFound:  # A writer removes the index that it has replaced.
-                if counter == self.connection.verifier.tags.counter(self.reference(tag)):
+                if counter == verifier.tags.counter(self.reference(tag)):
                     return None
+                raise _TagMoved from None
+
+        with suppress(_TagMoved):
+            return backoff.retrying(_TagMoved, attempts=_ATTEMPTS)(attempt)
         raise Conflict(f"the library {self.name} keeps changing: try again")
 
     def _current(self, kind: type[R]) -> tuple[Digest, R] | None:
-        """Trust is checked each time. Only the parsing is remembered."""
+        """Read a record, with its digest. Trust is checked each time, and only the parsing is remembered."""
         tag, media_type = _RECORDS[kind]
 
         def parse(resolved: ArtifactWithSource) -> tuple[Digest, R]:
@@ -81,7 +95,7 @@ class Store:
         return self._required(self._current(Index))
 
     def version(self) -> Digest:
-        """The digest of the index, which is not read."""
+        """Return the digest of the index, without reading the index."""
         return self._required(self._if_trusted("index", lambda resolved: resolved.artifact.digest))
 
     def _required(self, found: T | None) -> T:
@@ -93,32 +107,40 @@ class Store:
         )
 
     def corrections(self) -> Corrections:
-        return (self._current(Corrections) or (None, Corrections()))[1]
+        current = self._current(Corrections)
+        return current[1] if current else Corrections()
 
     def origins(self) -> dict[str, str]:
-        return (self._current(Origins) or (None, Origins()))[1].paths
+        current = self._current(Origins)
+        return current[1].paths if current else {}
 
     def _replace(self, kind: type[R], change: Callable[[R | None], R | None]) -> tuple[R, R] | None:
         """Apply a change, again if another writer comes first. Returns what it replaced, and with what."""
         tag, media_type = _RECORDS[kind]
         reference = self.reference(tag)
-        for _ in backoff.attempts(_ATTEMPTS):
-            counter = self.connection.verifier.tags.counter(reference)
+        tags = self.connection.verifier.tags
+
+        def attempt() -> tuple[R, R] | None:
+            counter = tags.counter(reference)
             digest, old = self._current(kind) or (None, None)
-            if (new := change(old)) is None or new == old:
+            new = change(old)
+            if new is None or new == old:
                 return None
             try:
                 self.connection.publisher.store_data(
                     reference, media_type, canonical.encode(new), after=counter
                 )
             except Conflict:
-                if counter == self.connection.verifier.tags.counter(reference):
+                if counter == tags.counter(reference):
                     raise
-            else:
-                if digest is None or old is None:
-                    return None
-                self._drop_if_untagged(digest)
-                return old, new
+                raise _TagMoved from None
+            if digest is None or old is None:
+                return None
+            self._drop_if_untagged(digest)
+            return old, new
+
+        with suppress(_TagMoved):
+            return backoff.retrying(_TagMoved, attempts=_ATTEMPTS)(attempt)
         raise Conflict(f"other writers keep changing the library {self.name}: try again")
 
     def update(self, change: Callable[[Index | None], Index]) -> None:
@@ -142,6 +164,7 @@ class Store:
         )
 
     def _prune(self, old: Index, new: Index) -> None:
+        """Remove the artifacts, origins and corrections that only the `old` index used."""
         shelves = {*old.shelves()} - {*new.shelves()}
         pages = set(self._page_tags(shelves))
         if pages:
@@ -174,7 +197,7 @@ class Store:
                 self.connection.catalog.tags.delete(self.reference(tag))
 
     def tags(self, fingerprint: str = "") -> set[str]:
-        """Those of its artifacts that are whole, on the registry's word."""
+        """List the tags of the library's undamaged artifacts, on the registry's word."""
         rows = self.connection.catalog.artifacts.listing(
             self.namespace, name=self._name, fingerprint=fingerprint
         )
@@ -184,12 +207,13 @@ class Store:
     def remove(self) -> None:
         rows = list(self.connection.catalog.artifacts.listing(self.namespace, name=self._name))
         if not rows:
-            self.load()
+            self.load()  # Raises `NotFound`, with its advice.
         named = (tag.partition(":") for row in rows for tag in row.tags)
-        self.untag(sorted({tag for name, _, tag in named if name == self._name}, key="index".__ne__))
+        tags = {tag for name, _, tag in named if name == self._name}
+        self.untag(sorted(tags, key=lambda tag: tag != "index"))  # The index goes first.
 
     def shelf(self, digest: Digest) -> Shelf:
-        """The index that names it is trusted, so its digest is all the proof that it needs."""
+        """Read a shelf. The index that names it is trusted, so its digest is all the proof that it needs."""
         [resolved] = self.connection.resolver.resolve(f"{self.namespace}/{digest}", "graft")
         content = plain_data.read(resolved, index.SHELF_TYPE)
         return canonical.decode_versioned(
@@ -210,7 +234,8 @@ class Store:
 
     def require_verified(self, entry: Entry) -> Attestation[Verification]:
         """Raise unless a trusted key has signed that it verified this very entry, on any machine."""
-        trust, digests = self.connection.verifier.trust(self.namespace), entry.digests()
+        trust = self.connection.verifier.trust(self.namespace)
+        digests = entry.digests()
         for resolved in self.connection.resolver.resolve(self.target(entry.tag), "graft"):
             for found in resolved.artifact.claims(Verification):
                 if trust.accepts(found) and all(getattr(found.claim, n) == d for n, d in digests.items()):
