@@ -13,7 +13,7 @@ from kvgraft.config.home import Home
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.resolver import Target
 from kvgraft.formats.artifact import Artifact
-from kvgraft.operations import audit, managing, mirroring, moving, provenance, stats
+from kvgraft.operations import audit, managing, moving, provenance, stats
 from kvgraft.operations.access import logins
 from kvgraft.operations.access.delegating import Delegations
 from kvgraft.operations.access.keys import Keys
@@ -25,7 +25,7 @@ from kvgraft.operations.erasing import erasure
 from kvgraft.operations.erasing.erasure import Erasure
 from kvgraft.operations.erasing.tombstones import Tombstones
 from kvgraft.operations.history import Log
-from kvgraft.operations.mirroring import Mirrored
+from kvgraft.operations.mirroring.mirror import Mirrored, mirror
 from kvgraft.operations.namespaces import Namespaces, Quotas
 from kvgraft.operations.provenance import Provenance
 from kvgraft.operations.wanted import WantedPrefixes
@@ -34,7 +34,7 @@ from kvgraft.transfer.source import Progress
 
 
 class Registry:
-    """Made by `kvgraft.connect`. Safe to share between threads."""
+    """An open registry, made by `kvgraft.connect`. It is safe to share between threads."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -51,7 +51,7 @@ class Registry:
 
     @property
     def address(self) -> str:
-        """Its folder or URL."""
+        """The registry's folder or URL."""
         return self.connection.catalog.address
 
     @property
@@ -129,7 +129,7 @@ class Registry:
         unused_since: datetime | None = None,
         library_parts: bool = True,
     ) -> Iterator[ArtifactSummary]:
-        """The namespace's artifacts, oldest first. `name` is `[namespace/]name[:tag]` or `namespace/`.
+        """List the namespace's artifacts, oldest first. `name` is `[namespace/]name[:tag]` or `namespace/`.
 
         `name` can have a shell's wildcards, `fingerprint` is the start of a digest, and `model` is any part
         of a name. Keys are given by id. Without `library_parts`, a library shows only its index.
@@ -140,7 +140,7 @@ class Registry:
         )
 
     def inspect(self, target: Target, /, *, fingerprint: str = "") -> list[Artifact]:
-        """What a reference or archive holds, trusted or not. No chunk is read."""
+        """Return the artifacts that a reference or archive holds, trusted or not. No chunk is read."""
         return [
             found.artifact
             for found in self.connection.resolver.resolve(target, only=fingerprint, check_tags=False)
@@ -164,7 +164,7 @@ class Registry:
         verify: bool = False,
         progress: Progress | None = None,
     ) -> list[Provenance]:
-        """Who signed what a target names, and whether it is trusted here. With `verify`, check it first."""
+        """Tell who signed what a target names, and whether it is trusted here. `verify` checks it first."""
         if verify:
             found = provenance.verify(self.connection, target, fingerprint, progress)
         else:
@@ -251,7 +251,7 @@ class Registry:
         is what was never here. Call it again to follow: it then reads only what is new in the two logs.
         Damage at the destination is repaired by the first call on that connection.
         """
-        return mirroring.mirror(self.connection, destination.connection, namespaces, prune, progress)
+        return mirror(self.connection, destination.connection, namespaces, prune, progress)
 
     def tag(
         self,
@@ -270,13 +270,13 @@ class Registry:
         return moving.tag(self.connection, reference, name, fingerprint, immutable, plain=plain)
 
     def set_immutable(self, name: str, /, immutable: bool = True) -> None:
-        """An immutable tag cannot be moved or removed, but can gain fingerprints for the same prompt."""
+        """Protect a tag from being moved or removed. It can still gain fingerprints for the same prompt."""
         managing.set_immutable(self.connection, name, immutable)
 
     def stats(
         self, by: str = "namespace", *, since: datetime | None = None, all_namespaces: bool = False
     ) -> list[Stats]:
-        """Hits, misses, savings and sizes, by `namespace`, `artifact`, `fingerprint` or `day`.
+        """Report hits, misses, savings and sizes, by `namespace`, `artifact`, `fingerprint` or `day`.
 
         Use is counted from the day of `since` on. Other processes report theirs once a minute.
         """

@@ -17,7 +17,7 @@ from kvgraft.operations.erasing.erasure import Erasure
 from kvgraft.operations.erasing.search import Holder
 from kvgraft.operations.erasing.tombstones import Tombstones
 from kvgraft.operations.history import Log, LogCheckpoint, LogEntry
-from kvgraft.operations.mirroring import Mirrored
+from kvgraft.operations.mirroring.mirror import Mirrored
 from kvgraft.operations.namespaces import Namespaces, Quotas
 from kvgraft.operations.provenance import LogProof, Provenance, Signature
 from kvgraft.operations.wanted import WantedPrefixes

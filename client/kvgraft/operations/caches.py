@@ -43,11 +43,11 @@ class Cache:
         self._files = LocalCache(self._home, 0)
 
     def usage(self) -> CacheUsage:
-        """Its bytes, and the most that it may take."""
+        """Return the cache's size in bytes, and the most that it may take."""
         return CacheUsage(self._files.folder, self._files.size(), size_limit(self._home))
 
     def clear(self) -> int:
-        """Empty it, and have running workers empty their memory. Returns the bytes that were freed."""
+        """Empty the cache, and have running workers empty their memory. Returns the bytes freed."""
         before = self._files.size()
         for scope in self._files.scopes():
             self._files.drop_artifacts(scope, self._files.digests(scope))
@@ -55,7 +55,7 @@ class Cache:
         return before - self._files.drop_unlisted()
 
     def list(self) -> list[CachedArtifact]:
-        """Last used first."""
+        """List the cached artifacts, last used first."""
         found = {}
         for artifact, read_at in self._files.artifacts():
             deposit = next((found.claim for found in artifact.claims(Deposit)), Deposit())

@@ -56,7 +56,7 @@ class Check:
     detail: str
     remedy: str = ""
     exit_code: int = 0
-    """That of its error, if it failed."""
+    """The exit code of its error, if it failed."""
 
 
 def _failed(name: str, error: KvgraftError, remedy: str) -> Check:
@@ -103,7 +103,8 @@ def _kernel() -> Check:
 
 
 def _token(connection: Connection, token: Token) -> Check:
-    address, namespace = connection.catalog.address, connection.namespace
+    address = connection.catalog.address
+    namespace = connection.namespace
     held = rights_in(token, namespace)
     if not held:
         error = Denied(f"the token of {token.owner} has no right in the namespace {namespace}")
@@ -112,7 +113,7 @@ def _token(connection: Connection, token: Token) -> Check:
         return Check("token", "ok", "this registry needs none")
     right = next(word for word in ("admin", "write", "learn", "read") if word in held)
     detail = f"{token.owner} has the {right} right in {namespace}"
-    is_from_an_issuer = ":" in token.id  # That renews its own.
+    is_from_an_issuer = ":" in token.id  # Such a token is renewed by itself.
     ends_soon = token.expires_at is not None and token.expires_at.timestamp() < time.time() + _SOON_SECONDS
     if ends_soon and not is_from_an_issuer:
         remedy = "Have an admin run `kvgraft token create`, and log in again."
@@ -129,14 +130,17 @@ def _sample(connection: Connection) -> list[ArtifactSummary]:
 
 
 def _read_one(connection: Connection, chunk: Chunk) -> tuple[str, bool]:
-    """The URL that the registry gives for a chunk, and whether it works from here."""
+    """Read a chunk. Returns the URL that the registry gives for it, and whether that works from here."""
     connection.resolver.source(connection.namespace).check(chunk)
     url = connection.catalog.chunks.locate(connection.namespace, [chunk.digest]).urls.get(chunk.digest, "")
     return url, bucket.is_usable(url) and bucket.get(url, codec.HEADER_BYTES) is not None
 
 
 def _write_one(connection: Connection) -> tuple[str, bool]:
-    """The same for a few random bytes. They are never confirmed, so the next collection removes them."""
+    """Write a few random bytes. Returns the URL for them, and whether that works from here.
+
+    They are never confirmed, so the next collection removes them.
+    """
     uploads = connection.catalog.uploads
     session = UploadSession(connection.namespace)
     content = [codec.as_bytes(secrets.token_bytes(16))]
@@ -202,15 +206,19 @@ def _log(connection: Connection) -> Check:
 
 
 def _trust(connection: Connection) -> Check:
-    home, namespace = connection.home, connection.namespace
+    home = connection.home
+    namespace = connection.namespace
     connection.verifier.refresh_delegations(namespace)
-    trust, own = connection.verifier.trust(namespace, offline=True), home.signing_key().id
+    trust = connection.verifier.trust(namespace, offline=True)
+    own = home.signing_key().id
     if (status := home.notices().status(own)) != "active":
         error = TrustError(f"this machine's key is {status}")
         return _failed(
             "trust", error, "Run `kvgraft key generate --rotate`, and have the new key registered."
         )
-    listed, sample, refusals = Signers(connection).list(), _sample(connection), []
+    listed = Signers(connection).list()
+    sample = _sample(connection)
+    refusals = []
     for row in sample:
         try:
             trust.check(connection.catalog.artifacts.get(namespace, row.digest))
@@ -243,7 +251,8 @@ def _with_registry(connection: Connection) -> Iterator[Check]:
             yield _failed("log", TrustError(f"{damage}, so revocations may be lost"), remedy)
         raise
     yield answers
-    yield (rights := _token(connection, token))
+    rights = _token(connection, token)
+    yield rights
     if rights.status != "failed":
         yield _tried("bucket", lambda: _bucket(connection), "Have the operator read the registry's log.")
         yield _tried("log", lambda: _log(connection), "Upgrade kvgraft, or remove that file.")

@@ -26,11 +26,13 @@ class Destroyed:
     tags: tuple[str, ...]
 
 
-def _say_what_is_awaited(namespace: str, said: Conversion) -> None:
-    uploads = "1 upload" if said.open_uploads == 1 else f"{said.open_uploads:,} uploads"
+def _warn_of_open_uploads(namespace: str, conversion: Conversion) -> None:
+    count = conversion.open_uploads
+    lapse = math.ceil(conversion.lapse_seconds)
+    uploads = "1 upload" if count == 1 else f"{count:,} uploads"
     warnings.warn(
         f"waiting for {uploads} to {namespace} that began before its new key. An upload whose client was "
-        f"killed lapses in at most {math.ceil(said.lapse_seconds)} s. It is safe to interrupt this and run "
+        f"killed lapses in at most {lapse} s. It is safe to interrupt this and run "
         "`kvgraft namespace encrypt` later.",
         KvgraftWarning,
         stacklevel=1,
@@ -53,7 +55,7 @@ def _convert(catalog: Catalog, namespace: str, progress: Progress | None) -> Enc
         if conversion.open_uploads:
             pauses += 1
             if pauses == _SILENT_PAUSES:
-                _say_what_is_awaited(namespace, conversion)
+                _warn_of_open_uploads(namespace, conversion)
         time.sleep(_PAUSE_SECONDS)
     return status
 
@@ -61,6 +63,7 @@ def _convert(catalog: Catalog, namespace: str, progress: Progress | None) -> Enc
 def encrypt(
     connection: Connection, namespace: str, rotate: bool, wait: bool, progress: Progress | None
 ) -> Encryption:
+    """Give a namespace a key, or with `rotate` a new one. With `wait`, convert what it holds too."""
     catalog = connection.catalog
     if catalog.is_embedded and not wait:
         raise InvalidInput(
@@ -72,6 +75,7 @@ def encrypt(
 
 
 def destroy(connection: Connection, namespace: str, dry_run: bool, progress: Progress | None) -> Destroyed:
+    """Remove all that an encrypted namespace holds, and drop its key."""
     catalog = connection.catalog
     if not catalog.encryption.status(namespace).enabled:
         raise InvalidInput(f"the namespace {namespace} is not encrypted, so it has no key to destroy")

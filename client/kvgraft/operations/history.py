@@ -16,7 +16,7 @@ from kvgraft.operations.access.signers import Signers
 
 @dataclass(frozen=True, slots=True)
 class LogEntry:
-    """One change. A field that does not apply to its event is None."""
+    """One change in the log. A field that does not apply to its event is None."""
 
     index: int
     event: str
@@ -43,38 +43,54 @@ class LogCheckpoint:
 
 
 def _entry(entry: Entry, body: Body) -> LogEntry:
-    time = datetime.fromtimestamp(body.time, UTC)
-    about = body.artifact, body.key, body.attestation, body.tag or None, body.fingerprint, body.detail or None
-    return LogEntry(entry.index, entry.leaf.event, time, body.namespace, body.actor, *about)
+    return LogEntry(
+        index=entry.index,
+        event=entry.leaf.event,
+        time=datetime.fromtimestamp(body.time, UTC),
+        namespace=body.namespace,
+        actor=body.actor,
+        artifact=body.artifact,
+        key=body.key,
+        attestation=body.attestation,
+        tag=body.tag or None,
+        fingerprint=body.fingerprint,
+        detail=body.detail or None,
+    )
 
 
 def _seconds(since: datetime | None, until: datetime | None) -> tuple[float, float]:
     if not all(isinstance(moment, datetime | None) for moment in (since, until)):
         raise InvalidInput("`since` and `until` are datetimes")
     try:
-        return since.timestamp() if since else 0, until.timestamp() if until else math.inf
+        start = since.timestamp() if since else 0
+        end = until.timestamp() if until else math.inf
     except (ValueError, OverflowError):
         raise InvalidInput("`since` or `until` is out of range: leave it out to have no bound") from None
+    return start, end
 
 
 class Log:
-    """`registry.log`: its history. `artifact` is a tag, or a digest that need not exist any more."""
+    """`registry.log`: the registry's history. `artifact` is a tag, or a digest that may be gone."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._catalog = connection.catalog
+        self._log = connection.verifier.log
 
     def _scope(self, artifact: str | None, all_namespaces: bool) -> tuple[list[str], tuple[str, ...]]:
-        """The namespaces to read, and how the digests that are wanted start."""
-        connection, namespace = self._connection, self._connection.namespace
+        """Return the namespaces to read, and the starts of the digests that are wanted."""
+        namespace = self._connection.namespace
         digests: tuple[str, ...] = ("",)
         if artifact is not None:
             reference = Reference.parse(artifact, namespace)
-            namespace, digests = reference.namespace, (reference.digest,)
-            if not reference.digest:
-                digests = tuple(
-                    r.artifact.digest for r in connection.resolver.resolve(artifact, check_tags=False)
-                )
-        return connection.readable_namespaces() if all_namespaces else [namespace], digests
+            namespace = reference.namespace
+            if reference.digest:
+                digests = (reference.digest,)
+            else:
+                found = self._connection.resolver.resolve(artifact, check_tags=False)
+                digests = tuple(resolved.artifact.digest for resolved in found)
+        namespaces = self._connection.readable_namespaces() if all_namespaces else [namespace]
+        return namespaces, digests
 
     def entries(
         self,
@@ -85,24 +101,27 @@ class Log:
         until: datetime | None = None,
         all_namespaces: bool = False,
     ) -> list[LogEntry]:
-        """Changes, oldest first. The whole tree is checked, so none is forged or left out."""
+        """List the changes, oldest first. The whole tree is checked, so none is forged or left out."""
         start, end = _seconds(since, until)
-        signer, log = Signers(self._connection).find(key) if key else None, self._connection.verifier.log
+        signer = Signers(self._connection).find(key) if key else None
         namespaces, digests = self._scope(artifact, all_namespaces)
-        # By index, since a key's end is seen from every namespace.
-        found = {
-            entry.index: _entry(entry, body)
-            for namespace in namespaces
-            for entry in log.reader.walk(namespace, log.sync(namespace)[1], 0, [])
-            if (body := entry.body) and start <= body.time < end
-            if (body.artifact or "").startswith(digests) and signer in (None, body.key)
-        }
-        with_files = {entry.namespace for entry in found.values() if is_hidden(entry.tag or "")}
-        rows = (
-            row for namespace in with_files for row in self._connection.catalog.artifacts.listing(namespace)
-        )
-        spelled: dict[str | None, str] = {hidden(tag): tag for row in rows for tag in row.tags}
-        return [replace(entry, tag=spelled.get(entry.tag, entry.tag)) for _, entry in sorted(found.items())]
+        found: dict[int, LogEntry] = {}  # By index, since a key's end is seen from every namespace.
+        for namespace in namespaces:
+            _, head = self._log.sync(namespace)
+            for entry in self._log.reader.walk(namespace, head, 0, []):
+                body = entry.body
+                if not (body and start <= body.time < end):
+                    continue
+                if (body.artifact or "").startswith(digests) and signer in (None, body.key):
+                    found[entry.index] = _entry(entry, body)
+        return self._with_plain_tags([found[index] for index in sorted(found)])
+
+    def _with_plain_tags(self, entries: list[LogEntry]) -> list[LogEntry]:
+        """Spell out the files' tags, which the log hides, where an artifact still has them."""
+        with_files = {entry.namespace for entry in entries if is_hidden(entry.tag or "")}
+        rows = (row for namespace in with_files for row in self._catalog.artifacts.listing(namespace))
+        spellings: dict[str | None, str] = {hidden(tag): tag for row in rows for tag in row.tags}
+        return [replace(entry, tag=spellings.get(entry.tag, entry.tag)) for entry in entries]
 
     def reads(
         self,
@@ -112,19 +131,19 @@ class Log:
         until: datetime | None = None,
         all_namespaces: bool = False,
     ) -> list[Read]:
-        """Who pulled or grafted what. Only admins may ask."""
+        """List who pulled or grafted what. Only admins may ask."""
         start, end = _seconds(since, until)
         namespaces, digests = self._scope(artifact, all_namespaces)
-        log = self._connection.catalog.log
+        log = self._catalog.log
         return [
             read for name in namespaces for digest in digests for read in log.reads(name, digest, start, end)
         ]
 
     def checkpoint(self) -> LogCheckpoint:
-        """The log's latest checkpoint, checked against the last one that this machine saw."""
-        key, head = self._connection.verifier.log.sync(self._connection.namespace)
+        """Return the log's latest checkpoint, checked against the last one that this machine saw."""
+        key, head = self._log.sync(self._connection.namespace)
         return LogCheckpoint(head.note, head.size, verifier_key(head.origin, key))
 
     def reset(self) -> None:
         """Forget the log's key, its checkpoint and the tags' counters. Do this only after a restore."""
-        self._connection.verifier.log.reset()
+        self._log.reset()

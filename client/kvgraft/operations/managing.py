@@ -30,13 +30,15 @@ class Filter:
             raise InvalidInput(f"{self.fingerprint!r:.90} is not a digest, nor the start of one")
 
     def passes(self, row: ArtifactSummary) -> bool:
-        inner = [tag.startswith(LIBRARY_PREFIX) and not tag.endswith(":index") for tag in row.tags]
+        is_library_part = bool(row.tags) and all(
+            tag.startswith(LIBRARY_PREFIX) and not tag.endswith(":index") for tag in row.tags
+        )
         return (
             row.fingerprint.startswith("sha256:" + (self.fingerprint or "").removeprefix("sha256:"))
             and (self.model or "").casefold() in row.model.casefold()
             and (not self.used_since or row.used_at.timestamp() >= self.used_since.timestamp())
             and (not self.unused_since or row.used_at.timestamp() < self.unused_since.timestamp())
-            and (self.library_parts or not (inner and all(inner)))
+            and (self.library_parts or not is_library_part)
         )
 
 

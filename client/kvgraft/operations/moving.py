@@ -156,19 +156,22 @@ def copy(
         require_protection(connection, found[0], destination, target.namespace)
     for resolved in reversed(found):
         if name is not None or resolved.tag is None:
-            _store(destination, resolved, _like(target, resolved), progress)
+            _store(destination, resolved, _tag_for_copy(target, resolved), progress)
             continue
         _store(destination, resolved, Reference(target.namespace), progress)
         try:
             destination.catalog.tags.set(target.namespace, resolved.tag.envelope)
         except Conflict:  # The tag has its own history there, so only a new signature can move it.
             connection.verifier.trust(resolved.namespace).check_tag(resolved.tag)
-            destination.publisher.set_tag(_like(target, resolved), resolved.artifact)
+            destination.publisher.set_tag(_tag_for_copy(target, resolved), resolved.artifact)
     return [resolved.artifact for resolved in found]
 
 
-def _like(tag: Reference, resolved: ArtifactWithSource) -> Reference:
-    """A copy that keeps a file's name is a file's tag too, which the log hides. Any copy keeps a pin."""
+def _tag_for_copy(tag: Reference, resolved: ArtifactWithSource) -> Reference:
+    """Give a copy's tag the properties of the original's.
+
+    Any copy keeps a pinned date. One that keeps a file's name is a file's tag too, which the log hides.
+    """
     claim = resolved.tag.claim if resolved.tag else None
     tag = replace(tag, date_is_pinned=claim.date_is_pinned if claim else None)
     if claim and claim.file and claim.tag == tag.tag:
@@ -180,7 +183,8 @@ def _store(
     connection: Connection, resolved: ArtifactWithSource, target: Reference, progress: Progress | None
 ) -> None:
     """Store an artifact in the target's namespace, and under its tag if it has one."""
-    namespace, tag = target.namespace, target if target.tag else None
+    namespace = target.namespace
+    tag = target if target.tag else None
     with connection.publisher.upload(namespace) as upload:
         tombstones.check_artifact(Reader(connection), namespace, resolved.artifact, resolved.source)
         _require_disputes_carried(connection, resolved, namespace)
@@ -197,7 +201,7 @@ def _store(
 
 
 def _require_disputes_carried(connection: Connection, resolved: ArtifactWithSource, namespace: str) -> None:
-    """A namespace leaves out what its signers did not sign. A copy must not shed a dispute in that way."""
+    """Refuse a copy that would shed a dispute, as a namespace leaves out what its signers did not sign."""
     witnesses = connection.home.policy().witnesses(resolved.namespace)
     for signer in sorted({dispute.signer for dispute in resolved.artifact.claims(Dispute)} & witnesses):
         try:
@@ -229,11 +233,11 @@ def tag(
     found = connection.resolver.resolve(reference, only=fingerprint)
     for resolved in found:
         if tag.namespace == resolved.namespace and not files.is_archive(reference):
-            connection.publisher.set_tag(_like(tag, resolved), resolved.artifact)
+            connection.publisher.set_tag(_tag_for_copy(tag, resolved), resolved.artifact)
         else:
             if not plain:
                 require_protection(connection, resolved, connection, tag.namespace)
-            _store(connection, resolved, _like(tag, resolved), None)
+            _store(connection, resolved, _tag_for_copy(tag, resolved), None)
     if immutable is not None:
         managing.set_immutable(connection, f"{tag.namespace}/{tag.name}:{tag.tag}", immutable)
     return [resolved.artifact for resolved in found]

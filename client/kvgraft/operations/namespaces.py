@@ -14,14 +14,16 @@ from kvgraft.transfer.source import Progress
 
 
 class Namespaces:
-    """`registry.namespaces`. A namespace needs no creating: the first write does that."""
+    """`registry.namespaces`: the namespaces and their settings. The first write creates a namespace."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._catalog = connection.catalog
+        self._namespace = connection.namespace
 
     def learning(self, namespace: str | None = None) -> Learning:
-        """Whether a namespace learns: by default, the registry's own."""
-        return self._connection.catalog.learning.get(namespace or self._connection.namespace)
+        """Tell whether a namespace learns: by default, the registry's own."""
+        return self._catalog.learning.get(namespace or self._namespace)
 
     def set_learning(
         self, enabled: bool, namespace: str | None = None, *, keep: timedelta | None = None
@@ -31,12 +33,12 @@ class Namespaces:
             raise InvalidInput(f"learning is True or False, not {enabled!r:.60}")
         if keep is not None and not (isinstance(keep, timedelta) and keep > timedelta(0)):
             raise InvalidInput("the time to keep what is learned must be above zero")
-        self._connection.catalog.learning.set(namespace or self._connection.namespace, enabled, keep)
+        self._catalog.learning.set(namespace or self._namespace, enabled, keep)
         return self.learning(namespace)
 
     def encryption(self, namespace: str | None = None) -> Encryption:
-        """Whether a namespace is encrypted, and how far its conversion has got."""
-        return self._connection.catalog.encryption.status(namespace or self._connection.namespace)
+        """Tell whether a namespace is encrypted, and how far its conversion has got."""
+        return self._catalog.encryption.status(namespace or self._namespace)
 
     def encrypt(
         self,
@@ -50,9 +52,7 @@ class Namespaces:
 
         What it holds is converted while it stays in use. A server goes on with that if you do not `wait`.
         """
-        return encryption.encrypt(
-            self._connection, namespace or self._connection.namespace, rotate, wait, progress
-        )
+        return encryption.encrypt(self._connection, namespace or self._namespace, rotate, wait, progress)
 
     def destroy(
         self, namespace: str, /, *, dry_run: bool = False, progress: Progress | None = None
@@ -61,7 +61,7 @@ class Namespaces:
         return encryption.destroy(self._connection, namespace, dry_run, progress)
 
     def list(self) -> list[str]:
-        """Those that have been written to and that the caller can read, or else the current one."""
+        """List the namespaces that the caller can read and that were written to, or else the current one."""
         return self._connection.readable_namespaces()
 
 
@@ -73,7 +73,7 @@ class Quotas:
         self._namespace = namespace
 
     def get(self, namespace: str | None = None) -> Usage:
-        """What a namespace stores, and its quota."""
+        """Return what a namespace stores, and its quota."""
         return self._usage.get(namespace or self._namespace)
 
     def set(self, quota_bytes: int | None, namespace: str | None = None) -> Usage:

@@ -64,7 +64,8 @@ class Provenance:
 
 
 def _proof(connection: Connection, artifact: Artifact, inclusion: Inclusion) -> LogProof:
-    head, pinned = inclusion.checkpoint, is_pinned(connection.home, inclusion)
+    head = inclusion.checkpoint
+    pinned = is_pinned(connection.home, inclusion)
     indexes = sorted(inclusion.entries[found.digest].index for found in artifact.attestations)
     first = min(entry.body.time for entry in inclusion.entries.values() if entry.body)
     return LogProof(
@@ -73,7 +74,7 @@ def _proof(connection: Connection, artifact: Artifact, inclusion: Inclusion) -> 
 
 
 def settings_to_match(artifact: Artifact, claim: Deposit) -> dict[str, str]:
-    """The command-line options that load its model as a depositor did.
+    """Return the command-line options that load an artifact's model as a depositor did.
 
     People run these, so the `claim` must be from a key that counts.
     """
@@ -82,13 +83,16 @@ def settings_to_match(artifact: Artifact, claim: Deposit) -> dict[str, str]:
 
 
 def _accepted_deposit(connection: Connection, resolved: ArtifactWithSource) -> Attestation[Deposit] | None:
-    """Of an artifact that is refused, as for lack of replays, a deposit whose key still counts."""
+    """Find a deposit whose key still counts, in an artifact that is refused, as for lack of replays."""
     trust = connection.verifier.trust(resolved.namespace, resolved.inclusion, offline=True)
     return next(filter(trust.accepts, resolved.artifact.claims(Deposit)), None)
 
 
 def describe(connection: Connection, resolved: ArtifactWithSource, *, verified: bool) -> Provenance:
-    artifact, policy, refusal = resolved.artifact, connection.home.policy(), None
+    """Gather an artifact's provenance. If it is not `verified` already, check its trust here."""
+    artifact = resolved.artifact
+    policy = connection.home.policy()
+    refusal = None
     try:
         deposit = resolved.deposit if verified else connection.verifier.check(resolved)
     except TrustError as error:
@@ -115,7 +119,10 @@ def describe(connection: Connection, resolved: ArtifactWithSource, *, verified: 
 def verify(
     connection: Connection, target: Target, only: str, progress: Progress | None
 ) -> list[ArtifactWithSource]:
-    """Each comes back with its `inclusion`, unless it is in an archive that was made without one."""
+    """Check the trust, log inclusion and chunks of each artifact that a target names.
+
+    Each comes back with its `inclusion`, unless it is in an archive that was made without one.
+    """
     verified = []
     for resolved in connection.resolver.resolve(target, only=only):
         resolved = connection.verifier.checked(resolved)

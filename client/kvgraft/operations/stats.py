@@ -8,6 +8,7 @@ from kvgraft.errors import InvalidInput
 
 
 def stats(connection: Connection, by: str, since: datetime | None, all_namespaces: bool) -> list[Stats]:
+    """Report this process's counts to the registry, and then return the registry's statistics."""
     if not (isinstance(by, str) and isinstance(since, datetime | None)):
         raise InvalidInput("`by` is a string, and `since` is a datetime")
     catalog = connection.catalog

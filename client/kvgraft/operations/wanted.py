@@ -13,16 +13,16 @@ class WantedPrefixes:
         self._namespace = namespace
 
     def drop(self, key: str, /) -> str:
-        """Drop one, by its key or the first 8 hex digits or more. Returns its whole key."""
+        """Drop a wanted prefix, by its key or the first 8 hex digits or more. Returns its whole key."""
         if not isinstance(key, str):
             raise InvalidInput(f"drop takes a wanted prefix's key, not a {type(key).__name__}")
         start = f"sha256:{key.removeprefix('sha256:')}" if key else ""
         return self._learning.drop(self._namespace, start)
 
     def clear(self) -> list[str]:
-        """Drop all, and return their keys. A server may post any of them again."""
+        """Drop all wanted prefixes, and return their keys. A server may post any of them again."""
         return self._learning.drop_all(self._namespace)
 
     def list(self) -> list[WantedPrefix]:
-        """Oldest first."""
+        """List the wanted prefixes, oldest first."""
         return self._learning.wanted(self._namespace)

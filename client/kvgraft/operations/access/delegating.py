@@ -39,25 +39,32 @@ class Delegations:
     """`registry.delegations`: the builders that root keys vouch for in the namespace."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._home, self._namespace = connection, connection.home, connection.namespace
+        self._signers = Signers(connection)
+        self._calls = connection.catalog.signers
+        self._verifier = connection.verifier
+        self._home = connection.home
+        self._namespace = connection.namespace
 
     def _described(self, found: Attestation[attestation.Delegation]) -> Delegation:
-        claim, notices = found.claim, self._home.notices()
-        ended = {delegation_id(found), claim.key} & notices.revoked or notices.status(
-            found.signer
-        ) != "active"
-        status = "active" if self._connection.verifier.now(self._namespace) < claim.expires else "expired"
-        if ended:
+        claim = found.claim
+        notices = self._home.notices()
+        is_revoked = delegation_id(found) in notices.revoked or claim.key in notices.revoked
+        has_root_ended = notices.status(found.signer) != "active"
+        now = self._verifier.now(self._namespace)
+        if is_revoked or has_root_ended:
             status = "revoked"
+        elif now < claim.expires:
+            status = "active"
+        else:
+            status = "expired"
         trusted = found.signer in self._home.policy().roots_in(self._namespace)
         expires_at = datetime.fromtimestamp(claim.expires, UTC)
         return Delegation(claim.name, claim.key, claim.namespace, found.signer, expires_at, status, trusted)
 
     def _require_clock_not_ahead(self) -> None:
-        """A delegation that is signed by such a clock would last longer than was asked."""
-        log = self._connection.verifier.log
-        theirs = log.registry_now(self._namespace)
-        if theirs and (ahead := timedelta(seconds=round(time.time() - theirs))) > _MOST_AHEAD:
+        """Refuse a clock that is ahead of the registry's, since a delegation would last too long by it."""
+        registry_now = self._verifier.log.registry_now(self._namespace)
+        if registry_now and (ahead := timedelta(seconds=round(time.time() - registry_now))) > _MOST_AHEAD:
             raise InvalidInput(
                 f"this machine's clock is {ahead} ahead of the registry's: set the one that is wrong"
             )
@@ -65,11 +72,12 @@ class Delegations:
     def add(
         self, key: PublicKey, /, name: str | None = None, *, lifetime: timedelta = timedelta(days=90)
     ) -> Delegation:
-        """Sign one with this machine's key, and store it, as an admin. Do it again to renew or shorten it."""
+        """Delegate to a key with this machine's, as an admin. Do it again to renew or shorten that."""
         if not (isinstance(lifetime, timedelta) and timedelta(seconds=1) <= lifetime <= _LONGEST):
             raise InvalidInput("a delegation must last from a second to ten years")
-        root, builder = self._home.signing_key(), KeyId(Signers(self._connection).find(key))
-        self._connection.verifier.log.sync(self._namespace)
+        root = self._home.signing_key()
+        builder = KeyId(self._signers.find(key))
+        self._verifier.log.sync(self._namespace)
         if builder == root.id:
             raise InvalidInput(
                 "a key cannot delegate to itself: sign with the root's, through KVGRAFT_SIGNING_KEY"
@@ -77,7 +85,7 @@ class Delegations:
         self._require_clock_not_ahead()
         earlier = [
             self._described(each)
-            for each in self._connection.verifier.delegations.listed(self._namespace)
+            for each in self._verifier.delegations.listed(self._namespace)
             if each.claim.key == builder
         ]
         claim = attestation.Delegation(
@@ -90,11 +98,11 @@ class Delegations:
         signed = attestation.sign(root, Digest.of(bytes.fromhex(builder)), claim)
         made = self._described(signed)
         self._end_longer(made, [each for each in earlier if each.status == "active"])
-        self._connection.catalog.signers.add_delegation(self._namespace, signed.envelope)
+        self._calls.add_delegation(self._namespace, signed.envelope)
         return made
 
     def _end_longer(self, made: Delegation, active: Sequence[Delegation]) -> None:
-        """Readers count the delegation that lasts longest, so a shorter one needs that one revoked."""
+        """Revoke a key's delegations if one outlasts the new one, since readers count the longest."""
         if not any(each.root == made.root and each.expires_at > made.expires_at for each in active):
             return
         if any(each.root != made.root for each in active):
@@ -106,14 +114,12 @@ class Delegations:
 
     def revoke(self, key: PublicKey, /) -> list[Delegation]:
         """End a key's delegations here, as an admin. What it signed stops counting until it gets another."""
-        connection, builder = self._connection, Signers(self._connection).find(key)
+        builder = self._signers.find(key)
         held = [
-            each
-            for each in connection.verifier.delegations.listed(self._namespace)
-            if each.claim.key == builder
+            each for each in self._verifier.delegations.listed(self._namespace) if each.claim.key == builder
         ]
-        connection.catalog.signers.revoke_delegations(self._namespace, builder)
-        connection.verifier.log.sync(self._namespace)
+        self._calls.revoke_delegations(self._namespace, builder)
+        self._verifier.log.sync(self._namespace)
         if not {*map(delegation_id, held)} <= self._home.notices().revoked:
             raise IntegrityError(
                 "the registry says that it is revoked, but its log does not: run `kvgraft audit`"
@@ -121,7 +127,7 @@ class Delegations:
         return list(map(self._described, held))
 
     def list(self) -> list[Delegation]:
-        """For each root and key, the one that lasts longest."""
-        self._connection.verifier.log.sync(self._namespace)
-        found = map(self._described, self._connection.verifier.delegations.listed(self._namespace))
+        """List the delegations: for each root and key, the one that lasts longest."""
+        self._verifier.log.sync(self._namespace)
+        found = map(self._described, self._verifier.delegations.listed(self._namespace))
         return sorted(found, key=lambda each: each.name)

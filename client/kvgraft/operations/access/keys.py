@@ -50,6 +50,7 @@ class TrustedKey:
 
 
 def parse(key: PublicKey) -> KeyId:
+    """Read a key's id from any form of `PublicKey`."""
     if not isinstance(key, str | os.PathLike):
         raise InvalidInput(
             f"a key is its id, its PEM text or the Path of its file, not a {type(key).__name__}"
@@ -64,7 +65,7 @@ def parse(key: PublicKey) -> KeyId:
 
 
 def choose(wanted: str, known: Iterable[tuple[str, KeyId]]) -> KeyId:
-    """By name, or by the first digits of an id."""
+    """Pick the one known key that has this name, or whose id starts with these digits."""
     found = {key for name, key in known if wanted == name or (len(wanted) >= 8 and key.startswith(wanted))}
     if len(found) > 1:
         raise InvalidInput(f"several keys match {wanted}: give one of {', '.join(k.short for k in found)}")
@@ -80,7 +81,7 @@ class Keys:
         self._home = Home(home)
 
     def own(self) -> OwnKey:
-        """This machine's key. The first use creates it."""
+        """Return this machine's key. The first use creates it."""
         return self._own(created=False)
 
     def _own(self, *, created: bool) -> OwnKey:
@@ -91,7 +92,8 @@ class Keys:
         """Create this machine's key, if it has none or with `rotate`. An earlier key stays trusted."""
         home = self._home
         with home.locked():
-            if created := rotate or not home.key_path.exists():
+            created = rotate or not home.key_path.exists()
+            if created:
                 home.new_key(name)
             elif name:
                 home.trust(home.signing_key().id, name)
@@ -111,7 +113,10 @@ class Keys:
         Of a `root`, accept instead those of the keys that it has delegated to.
         """
         parsed = parse(key)
-        (self._home.trust_root if root else self._home.trust)(parsed, name, one_or_more(namespaces))
+        if root:
+            self._home.trust_root(parsed, name, one_or_more(namespaces))
+        else:
+            self._home.trust(parsed, name, one_or_more(namespaces))
         return parsed
 
     def distrust(self, key: str, /) -> str:
@@ -124,12 +129,13 @@ class Keys:
         return chosen
 
     def name_of(self, key: str, /) -> str | None:
-        """What this machine calls the key with this id."""
+        """Return what this machine calls the key with this id."""
         return self._home.policy().name_of(KeyId(key))
 
     def list(self) -> list[TrustedKey]:
-        """The keys that this machine trusts."""
-        own, notices = self._home.signing_key().id, self._home.notices()
+        """List the keys that this machine trusts."""
+        own = self._home.signing_key().id
+        notices = self._home.notices()
         return [
             TrustedKey(name, e.key, e.namespaces, e.deposit, notices.status(e.key), e.key == own)
             for name, e in self._home.policy().keys.items()

@@ -25,6 +25,7 @@ def choose(
     ca_cert: str | os.PathLike[str] | None,
     show: object,
 ) -> Endpoint:
+    """Check the arguments of a login, and work out the endpoint that they name."""
     if show is not None and (token or not callable(show)):
         raise InvalidInput("`oidc` is a function that shows an address and a code, and goes without a token")
     from_a_file = not (token or show) and environment.token_file()
@@ -39,7 +40,10 @@ def log_in(
     show: device_flow.ShowCode | None,
     issuer: str | None,
 ) -> Connection:
-    """With `show`, a person signs in with an issuer."""
+    """Check an endpoint's credentials, remember them, and connect.
+
+    With `show`, a person signs in with an issuer first.
+    """
     if "://" not in endpoint.address:
         raise InvalidInput("login takes a registry's URL, such as grpcs://host:port")
     sign_in = SignIn(home, endpoint.address)
@@ -87,5 +91,5 @@ def logout(address: str | None = None, *, home: str | os.PathLike[str] | None = 
 
 
 def default_address(*, home: str | os.PathLike[str] | None = None) -> str:
-    """The registry that `connect()` would open."""
+    """Return the address of the registry that `connect()` would open."""
     return endpoints.default_address(Home(home))

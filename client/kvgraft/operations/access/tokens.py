@@ -29,11 +29,11 @@ class Tokens:
 
     @property
     def address(self) -> str:
-        """The registry or database that holds them."""
+        """The registry or database that holds the tokens."""
         return self._catalog.address
 
     def current(self) -> Token:
-        """The caller's own token."""
+        """Return the caller's own token."""
         return self._catalog.tokens.current()
 
     def create(
@@ -65,12 +65,13 @@ class Tokens:
         return self._catalog.tokens.revoke(token_id, keep_made=keep_made)
 
     def _registry_time(self) -> datetime:
-        """Tokens expire by the registry's clock. By this machine's, a live one could be passed over."""
+        """Read the registry's clock, by which tokens expire. By ours, a live token could seem expired."""
         granted = min(self.current().grants)
         checkpoint = self._catalog.log.checkpoint(DEFAULT_NAMESPACE if granted == "*" else granted)
         return datetime.fromtimestamp(checkpoint.registry_time, UTC)
 
     def _only_one_of(self, owner: str) -> str:
+        """Return the id of an owner's only live token or, if none is live, of the last one."""
         theirs = [token for token in self.list() if token.owner == owner]
         if not theirs:  # Not quoted: it may be part of a secret.
             raise InvalidInput("no token that you manage has that id or owner: see `kvgraft token list`")
@@ -81,5 +82,5 @@ class Tokens:
         return live[0] if live else theirs[-1].id
 
     def list(self) -> list[Token]:
-        """The tokens that the caller manages."""
+        """List the tokens that the caller manages."""
         return self._catalog.tokens.listing()

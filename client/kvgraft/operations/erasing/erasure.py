@@ -32,20 +32,20 @@ class Erasure:
 
     artifacts: tuple[Holder, ...]
     kept: tuple[Holder, ...]
-    """Those that share a part of the prompt, or could not be searched. Name them too if they must go."""
+    """The artifacts that share a part of the prompt, or could not be searched. Name any that must go."""
     chunks: int = 0
     """What left the store, with all else that its namespaces no longer needed. Zero in a dry run."""
     chunk_bytes: int = 0
     chunks_waiting: int = 0
-    """Held by uploads that are under way, or were killed. A collection destroys any that is not committed."""
+    """Chunks that running or killed uploads hold. A collection destroys any that is not committed."""
     namespaces: tuple[str, ...] = ()
-    """Those that are searched, and then refuse the prompt."""
+    """The namespaces that are searched, and then refuse the prompt."""
     texts: tuple[str, ...] = ()
     """The texts that were given, to be searched for beside the named prompts."""
 
 
 def _named(reader: Reader, digest: str, namespaces: Sequence[str]) -> Named:
-    """Its prompt from any namespace that still has it, or else the marks of an earlier erasure."""
+    """Describe a named artifact by its prompt, from any namespace, and by an earlier erasure's marks."""
     copies = [copy for name in namespaces if (copy := reader.stored_or_removed(name, digest))]
     prompt = min(copies, key=lambda copy: bool(copy.problem), default=None)
     buried = (reader.connection.catalog.tombstones.marks(name, digest) for name in namespaces)
@@ -56,8 +56,9 @@ def _named(reader: Reader, digest: str, namespaces: Sequence[str]) -> Named:
 def _resolve(
     connection: Connection, references: Sequence[Reference]
 ) -> tuple[list[tuple[str, str]], dict[tuple[str, str], str]]:
-    """The namespace and digest of each named artifact, and those of its tag's earlier values."""
-    history = {name: naming.history(connection, name) for name in {each.namespace for each in references}}
+    """Find the namespace and digest of each named artifact, and those of its tag's earlier values."""
+    namespaces = {reference.namespace for reference in references}
+    history = {name: naming.history(connection.verifier.log, name) for name in namespaces}
     places = []
     versions: dict[tuple[str, str], str] = {}
     for reference in references:
@@ -76,6 +77,7 @@ def _plan(
     all_namespaces: bool,
     progress: Progress | None,
 ) -> Erasure:
+    """Search for all that must go with the named artifacts. It changes nothing."""
     connection = reader.connection
     given = one_or_more(references) if isinstance(references, Iterable) else [references]
     if not given or any(map(files.is_archive, given)):
@@ -125,7 +127,7 @@ def _outlast_uploads(
 
 
 def with_marks(reader: Reader, holders: Iterable[Holder]) -> dict[str, Sequence[Mark]]:
-    """The marks of each holder's tombstone, by its digest."""
+    """Return the marks of each holder's tombstone, by its digest."""
     dead: dict[str, Sequence[Mark]] = {}
     for holder in holders:
         prompt = reader.stored_or_removed(holder.namespace, holder.digest)
@@ -134,7 +136,7 @@ def with_marks(reader: Reader, holders: Iterable[Holder]) -> dict[str, Sequence[
 
 
 def why_incomplete(found: Found) -> str | None:
-    """Why a search does not show that the text is gone."""
+    """Say why a search does not show that the text is gone. Returns None if it does."""
     if found.going:
         first = found.going[0]
         return f"{first.namespace}/{first.digest:.19} still has the text: erase it too"
@@ -146,6 +148,7 @@ def why_incomplete(found: Found) -> str | None:
 
 
 def _carry_out(reader: Reader, planned: Erasure, wait: bool, progress: Progress | None) -> Erasure:
+    """Leave the tombstones of a plan, destroy their chunks, and search again."""
     connection = reader.connection
     erasure = secrets.token_hex(16)
     namespaces = sorted({*planned.namespaces, *(holder.namespace for holder in planned.artifacts)})
@@ -193,6 +196,7 @@ def erase(
     wait: bool,
     progress: Progress | None,
 ) -> Erasure:
+    """Plan an erasure, unless `what` is a plan already, and carry it out unless it is a `dry_run`."""
     texts = _plain_texts(text)
     reader = Reader(connection, models)
     if isinstance(what, Erasure):

@@ -26,24 +26,34 @@ _MOST_NAMES_SHOWN = 10
 
 # These have only the fields that say what a library uses. docs/format.md lists the rest.
 class _Entry(msgspec.Struct):
+    """A verified program in a library's index."""
+
     question: str
     program: str
 
 
 class _File(msgspec.Struct):
+    """An indexed file, with the digests of its shelves."""
+
     shelves: list[str]
 
 
 class _Index(msgspec.Struct):
+    """A library's index."""
+
     entries: dict[str, _Entry]
     files: dict[str, _File]
 
 
 class _Page(msgspec.Struct):
+    """A page of an indexed file."""
+
     text: str
 
 
 class _Shelf(msgspec.Struct):
+    """A record that holds some of a file's pages."""
+
     pages: list[_Page]
 
 

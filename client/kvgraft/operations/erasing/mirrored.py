@@ -1,4 +1,4 @@
-"""Carrying erasures, and the lifting of their tombstones, to a mirror."""
+"""Erasing at a mirror what was erased at its source, and telling which tombstones stand there."""
 
 from collections.abc import Collection, Container, Mapping, Sequence
 
@@ -13,7 +13,7 @@ from kvgraft.operations.erasing.prompts import Reader
 from kvgraft.operations.erasing.search import Found, Named, Search, marks_of
 
 
-class Standing:
+class StandingTombstones:
     """A namespace's tombstones that have not been lifted, by its log."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ def bury(
 
 
 def is_refused(source: Connection, destination: Reader, namespace: str, digest: str) -> bool:
-    """Whether a tombstone at the mirror refuses one of the source's artifacts, such as a rebuild."""
+    """Tell whether a tombstone at the mirror refuses one of the source's artifacts, such as a rebuild."""
     try:
         tombstones.check_artifact(
             destination,
@@ -85,9 +85,3 @@ def is_refused(source: Connection, destination: Reader, namespace: str, digest: 
     except Erased:
         return True
     return False
-
-
-def finish(destination: Connection, namespace: str) -> None:
-    """Destroy the chunks of each erasure that has yet to lose them, whichever run began it."""
-    for erasure_id in destination.catalog.tombstones.unfinished_erasures(namespace):
-        destination.catalog.tombstones.destroy_chunks(namespace, erasure_id)

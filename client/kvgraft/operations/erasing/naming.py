@@ -2,23 +2,22 @@
 
 from collections.abc import Container
 
-from kvgraft.connection.connection import Connection
+from kvgraft.connection.log_follower import LogFollower
 from kvgraft.errors import InvalidInput
 from kvgraft.formats import log_format
 from kvgraft.formats.log_format import Entry
 from kvgraft.formats.reference import Reference
 
 
-def history(connection: Connection, namespace: str) -> list[Entry]:
-    """The namespace's entries that are about an artifact."""
-    entries = connection.verifier.log.reader.walk(
-        namespace, connection.verifier.log.sync(namespace)[1], 0, []
-    )
+def history(log: LogFollower, namespace: str) -> list[Entry]:
+    """Read a namespace's whole log, and return the entries that are about an artifact."""
+    _, head = log.sync(namespace)
+    entries = log.reader.walk(namespace, head, 0, [])
     return [entry for entry in entries if entry.body and entry.body.artifact]
 
 
 def fellow_values(digests: Container[str], entries: list[Entry]) -> dict[str, str]:
-    """Each artifact that has ever had a tag which one of `digests` has had, with that tag."""
+    """Find each artifact that has ever shared a tag with one of `digests`. Returns that tag, by digest."""
     values = [
         (log_format.hidden(entry.body.tag), entry.body.tag, str(entry.body.artifact))
         for entry in entries
@@ -29,7 +28,7 @@ def fellow_values(digests: Container[str], entries: list[Entry]) -> dict[str, st
 
 
 def resolve(reference: Reference, entries: list[Entry]) -> tuple[list[str], list[str]]:
-    """The digests that a reference names, or named when it was removed, and a tag's earlier values."""
+    """Return the digests that a reference names, or named when it was removed, and a tag's earlier ones."""
     about = [(entry, entry.body, str(entry.body.artifact)) for entry in entries if entry.body]
     if reference.digest:
         found = list({digest for _, _, digest in about if digest.startswith(reference.digest)})

@@ -56,7 +56,7 @@ class StoredPrompt:
 
     @property
     def missing_tokenizer(self) -> str:
-        """What to say if it cannot be decoded."""
+        """What to say if the prompt cannot be decoded."""
         return f"the tokenizer of {self.model or 'a model'} is missing, so name it with --model"
 
 
@@ -64,10 +64,10 @@ class Decoder(Protocol):
     """Turns token ids into text. Each method gives a result for each tokenizer that may have made them."""
 
     def texts(self, prompt: StoredPrompt) -> list[str]:
-        """The whole prompt, with its control tokens."""
+        """Decode the whole prompt, with its control tokens."""
 
     def passages(self, prompt: StoredPrompt) -> list[list[str]]:
-        """What its author wrote, in plain form: each message, without a chat template's framing."""
+        """Decode what the prompt's author wrote: each message in plain form, without the chat's framing."""
 
 
 def _strings(value: object) -> Iterator[str]:
@@ -99,7 +99,7 @@ class Reader:
 
     @cached_property
     def _decoder(self) -> Decoder:
-        """Through an entry point, since the client does not import the worker."""
+        """Load the decoder through an entry point, since the client does not import the worker."""
         entries = metadata.entry_points(group="kvgraft.decoders")
         if not entries:
             raise KvgraftError("the decoder of prompts is missing: install kvgraft again")
@@ -107,7 +107,7 @@ class Reader:
         return decoder
 
     def texts(self, prompt: StoredPrompt) -> list[str]:
-        """Its texts, in plain form. None if it is damaged, or its tokenizer is missing."""
+        """Return a prompt's texts in plain form, or none if it is damaged or its tokenizer is missing."""
         if prompt.problem:
             return []
         if prompt.kind == "state":
@@ -117,7 +117,7 @@ class Reader:
         return [marks.plain(prompt.data.decode(errors="replace"))]
 
     def passages(self, prompt: StoredPrompt) -> list[list[str]]:
-        """For each way to decode it, the passages that another prompt must have to hold its text."""
+        """List, for each way to decode a prompt, the passages that another must have to hold its text."""
         if prompt.problem:
             return []
         if prompt.kind == "state":
@@ -128,7 +128,7 @@ class Reader:
     def each(
         self, namespaces: Sequence[str], progress: Progress | None = None, skip: Container[str] = ()
     ) -> Iterator[StoredPrompt]:
-        """Those of all the artifacts in some namespaces, but for the digests to `skip`."""
+        """Read the prompts of all the artifacts in some namespaces, but for the digests to `skip`."""
         connection = self.connection
         rows = [
             (name, row)
@@ -168,7 +168,7 @@ class Reader:
             return replace(prompt, problem=str(error))
 
     def stored_or_removed(self, namespace: str, digest: str) -> StoredPrompt | None:
-        """An admin can read a removed artifact's prompt until it is collected."""
+        """Read an artifact's prompt even if it was removed, as an admin can until it is collected."""
         with suppress(NotFound, Denied, IntegrityError, InvalidInput):
             return self.stored(namespace, digest) or self._removed(namespace, digest)
         return None

@@ -47,7 +47,7 @@ def holder_of(prompt: StoredPrompt, reason: str, holds: Holds) -> Holder:
 
 
 def marks_of(reader: Reader, prompt: StoredPrompt, *, partial: bool = False) -> list[Mark]:
-    """The marks for a prompt's tombstone. A `partial` one lets in a longer prompt that contains this one."""
+    """Make the marks for a prompt's tombstone. A `partial` one lets in a longer prompt that contains it."""
     digest = prompt.digest
     found = [
         marks.of_files(digest, {source.digest for source in deposit.sources})
@@ -76,7 +76,7 @@ class Named:
 
     @classmethod
     def of(cls, reader: Reader, digest: str, prompt: StoredPrompt | None, kept: Sequence[Mark]) -> Self:
-        """`kept` are the marks that its tombstone has already."""
+        """Describe an artifact from its prompt, if any, and the marks that its tombstone has `kept`."""
         if prompt is None:
             return cls(digest, None, kept)
         text = " ".join(passage for passages in reader.passages(prompt) for passage in passages)
@@ -95,13 +95,14 @@ class Named:
 
 @dataclass(slots=True)
 class Found:
-    """What a search came to."""
+    """The result of a search: the artifacts that must go, and those that are only reported."""
 
     going: list[Holder] = field(default_factory=list)
     kept: list[Holder] = field(default_factory=list)
 
 
 def _pieces(whole: Sequence[object], size: int) -> Iterator[tuple[object, ...]]:
+    """Yield every run of `size` neighbouring items."""
     return zip(*(whole[start:] for start in range(size)), strict=False)
 
 
@@ -110,6 +111,7 @@ def _ids(tokens: bytes) -> Sequence[int]:
 
 
 def _shared_start(first: bytes, second: bytes) -> int:
+    """Count the tokens with which two packed prompts both start."""
     length = min(len(first), len(second))
     differing = int.from_bytes(first[:length]) ^ int.from_bytes(second[:length])
     return (length - (differing.bit_length() + 7) // 8) // TOKEN_BYTES
@@ -120,14 +122,14 @@ def _file_names(prompt: StoredPrompt) -> set[str]:
 
 
 def _is_files_tag(tag: str, prompt: StoredPrompt) -> bool:
-    """Whether `name:tag`, in plain or hidden form, is what a corpus would call a prompt's file."""
+    """Tell whether `name:tag`, in plain or hidden form, is what a corpus would call a prompt's file."""
     tag = tag.rpartition("/")[2]
     name = tag.partition(":")[0]
     return any(hidden(f"{name}:{tag_of_file(file)}") == hidden(tag) for file in _file_names(prompt))
 
 
 def _ids_decide(named: Named, other: StoredPrompt) -> bool:
-    """Whether two prompts that were deposited as ids, and cannot be decoded, are seen to differ by those."""
+    """Tell whether two prompts that were deposited as ids, and cannot be decoded, differ by those ids."""
     if other.tokenizer or not named.has(marks.TOKENS):
         return False
     if named.prompt is None:
@@ -209,7 +211,10 @@ class Search:
         return None
 
     def _library_texts(self, other: StoredPrompt, texts: Sequence[str]) -> Sequence[str]:
-        """The texts of a library's record or page. An interrupted `index` leaves pages that no record has."""
+        """Return the texts of a library's record or page.
+
+        Pages are read too, since an interrupted `index` leaves some that no record has.
+        """
         tags = [tag for tag in other.tags if tag.startswith(LIBRARY_PREFIX)]
         if tags and other.kind == "data":
             return texts

@@ -60,7 +60,7 @@ class Tombstones:
         parsed = Reference.parse(reference, connection.namespace)
         namespaces = sorted({parsed.namespace, *(connection.readable_namespaces() if all_namespaces else ())})
         require_admin(connection, namespaces, "lifting a tombstone")
-        entries = naming.history(connection, parsed.namespace)
+        entries = naming.history(connection.verifier.log, parsed.namespace)
         erased = {entry.body.artifact for entry in entries if entry.body and entry.erasure}
         last, earlier = naming.resolve(parsed, entries)
         lifted = [
@@ -74,7 +74,7 @@ class Tombstones:
         return lifted
 
     def list(self, *, all_namespaces: bool = False) -> list[Tombstone]:
-        """Those that have not been lifted, oldest first."""
+        """List the tombstones that have not been lifted, oldest first."""
         connection = self._connection
         found: dict[tuple[str, str], Tombstone] = {}
         for namespace in connection.readable_namespaces() if all_namespaces else [connection.namespace]:

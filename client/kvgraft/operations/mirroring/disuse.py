@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from kvgraft.connection.connection import Connection
+from kvgraft.catalog.retention import RetentionCalls
 from kvgraft.formats import log_format
 from kvgraft.formats.log_format import Entry
 from kvgraft.rpc import log_details
@@ -18,7 +18,7 @@ class Expired:
         self.tags: dict[str, dict[object, str]] = {}
         """The artifact that each tag held, by its hidden form and then by fingerprint."""
         self._fingerprints: dict[str, set[object]] = defaultdict(set)
-        """Those that each tag holds now."""
+        """The fingerprints that each tag holds now."""
 
     def add(self, entry: Entry) -> None:
         if not (body := entry.body):
@@ -44,15 +44,14 @@ class Expired:
             self.tags.clear()
 
     def _forget(self, tag: str) -> None:
-        """Somebody has removed the whole tag, and so means its expired values too."""
+        """Forget a tag's expired values. Somebody has removed the whole tag, and so means those too."""
         for digest in self.tags.pop(tag, {}).values():
             if not any(digest in values.values() for values in self.tags.values()):
                 self.artifacts.pop(digest, None)
 
-    def remove_from(self, destination: Connection, namespace: str, digests: Iterable[str]) -> int:
+    def remove_from(self, retention: RetentionCalls, namespace: str, digests: Iterable[str]) -> int:
         """Remove those of these artifacts that a mirror has not used for as long. Returns how many went."""
         by_seconds = defaultdict(list)
         for digest in digests:
             by_seconds[self.artifacts[digest]].append(digest)
-        retention = destination.catalog.retention
         return sum(retention.expire(namespace, group, seconds) for seconds, group in by_seconds.items())

@@ -18,7 +18,7 @@ class Versions:
 
     def __init__(self) -> None:
         self.places: dict[str, dict[str, Place]] = defaultdict(dict)
-        """By artifact and then by name. An artifact that is removed has none."""
+        """The place of each version, by artifact and then by name. An artifact that is removed has none."""
 
     def add(self, entry: Entry) -> None:
         body = entry.body
@@ -32,7 +32,7 @@ class Versions:
             self.places.pop(body.artifact, None)
 
     def lacking_in(self, other: "Versions", among: Container[str]) -> Iterator[tuple[str, str]]:
-        """The name and digest of each version, of some artifacts, that `other` lacks. Oldest first."""
+        """Yield the name and digest of each version that `other` lacks `among` artifacts, oldest first."""
         lacking = [
             (place, name, digest)
             for digest, names in self.places.items()
@@ -47,12 +47,13 @@ class Placement:
     """The versions that a destination holds, in the source's order, during one run of a mirror."""
 
     def __init__(self, source: Versions, destination: Versions, unsettled: Container[str]) -> None:
-        """The `unsettled` artifacts are about to get a tag, so their present places count for nothing."""
+        """Place the destination's versions, but for the `unsettled` ones, which are about to get a tag."""
         self._source = source
         self._held: dict[str, list[tuple[Place, str]]] = defaultdict(list)
         for digest, names in destination.places.items():
-            for name in names if digest not in unsettled else ():
-                self.add(name, digest)
+            if digest not in unsettled:
+                for name in names:
+                    self.add(name, digest)
 
     def _place(self, name: str, digest: str) -> tuple[Place, str] | None:
         place = self._source.places.get(digest, {}).get(name)
@@ -63,7 +64,7 @@ class Placement:
             insort(self._held[name], place)
 
     def next_newer(self, name: str, digest: str) -> str:
-        """The digest of the version that follows this one. Empty if the destination holds none."""
+        """Return the digest of the version that follows this one. Empty if the destination holds none."""
         place = self._place(name, digest)
         held = self._held[name]
         at = bisect_right(held, place) if place else len(held)
