@@ -16,7 +16,10 @@ _CALL_TOKENS = 64
 
 
 def write(attempts: Attempts, example: Entry | None, question: str, most: int) -> Problem:
-    """The program, and then its call. With no example the model is told what to write, for comparison."""
+    """Have the model write a program, and then its call.
+
+    With no example, as a comparison needs, the model is told what to write.
+    """
     asked = question if example else question + prompts.WRITE_IT
     program = entries.program_in(
         attempts.run(example, asked, prompts.PROGRAM, most, until=lambda text: "```" in text)
@@ -32,7 +35,10 @@ def write(attempts: Attempts, example: Entry | None, question: str, most: int) -
 
 
 def adapt(space: Workspace, attempts: Attempts, example: Entry, question: str, most: int) -> Answer:
-    """That the program runs proves nothing. Only a verifier of the caller's makes it an entry."""
+    """Answer with a program that the model writes after an example.
+
+    That the program runs proves nothing. Only a verifier of the caller's makes it an entry.
+    """
     space.sandbox.require()
     space.store.require_verified(example)
     problem = write(attempts, example, question, most)
@@ -41,9 +47,8 @@ def adapt(space: Workspace, attempts: Attempts, example: Entry, question: str, m
     if space.verifiers:
         try:
             with entries.adding(space) as session:
-                entry = session.known[
-                    str(session.add(replace(problem, answer=output), entries.author(space.worker)).entry)
-                ]
+                outcome = session.add(replace(problem, answer=output), entries.author(space.worker))
+                entry = session.known[str(outcome.entry)]
             receipt = answer_receipts.of_program(
                 space.home, problem, output, example.id, entry, space.store.require_verified(entry)
             )

@@ -54,6 +54,8 @@ class _Verified(Record, frozen=True, omit_defaults=True):
 
 
 class _Receipt(Record, frozen=True, omit_defaults=True):
+    """All that is needed to check an answer again: its question, program, arguments and signatures."""
+
     format: int
     mode: Mode
     question: str
@@ -72,7 +74,7 @@ class _Receipt(Record, frozen=True, omit_defaults=True):
     """The answering machine's signature of all the rest."""
 
     def digest(self) -> Digest:
-        """What is signed. JavaScript writes 1.0 as 1, so a whole float counts as that integer."""
+        """Return what is signed. JavaScript writes 1.0 as 1, so a whole float counts as that integer."""
 
         def number(text: str) -> int | float:
             return int(float(text)) if float(text).is_integer() else float(text)
@@ -87,7 +89,10 @@ def _verified(entry: Entry, signed: Attestation[Verification]) -> _Verified:
 
 
 def _signed(receipt: _Receipt, home: Home) -> dict[str, Any] | None:
-    """The receipt as JSON values. A read-only home that has no key still answers, without one."""
+    """Sign a receipt, and return it as JSON values.
+
+    A read-only home that has no key gets None, so that it still answers, without a receipt.
+    """
     try:
         key = home.signing_key()
     except StorageError as error:
@@ -109,7 +114,7 @@ def of_match(
     *,
     verified: bool,
 ) -> dict[str, Any] | None:
-    """The receipt of an answer that an entry's program gave."""
+    """Make the receipt of an answer that an entry's program gave."""
     entry = _verified(match.entry, verification)
     if mode == "transfer" and verified:
         entry = msgspec.structs.replace(entry, examples=match.entry.problem.examples)
@@ -138,7 +143,7 @@ def of_program(
     entry: Entry | None = None,
     verification: Attestation[Verification] | None = None,
 ) -> dict[str, Any] | None:
-    """The receipt of an answer from a program that the model wrote, with the entry that it became, if any."""
+    """Make the receipt of an answer from a program that the model wrote, with its new entry, if any."""
     became = _verified(entry, verification) if entry and verification else None
     receipt = _Receipt(
         format=FORMAT,
@@ -166,7 +171,7 @@ def _signature(envelope: str, whose: str) -> Attestation[attestation.Claim]:
 
 
 def _signer(receipt: _Receipt) -> KeyId | None:
-    """The key that signed the receipt. None for one from before receipts were signed."""
+    """Return the key that signed the receipt, or None if the receipt is unsigned."""
     if receipt.format == UNSIGNED_FORMAT:
         if receipt.attestation or receipt.verified is not None or (receipt.entry and receipt.entry.examples):
             raise IntegrityError("the receipt was edited: it has fields that its format does not")
@@ -180,7 +185,7 @@ def _signer(receipt: _Receipt) -> KeyId | None:
 
 
 def _verifier(receipt: _Receipt) -> KeyId | None:
-    """The key that verified the receipt's entry, if it has one."""
+    """Return the key that verified the receipt's entry, if it has one."""
     if receipt.entry is None:
         return None
     found = _signature(receipt.entry.attestation, "the entry's")
@@ -199,7 +204,7 @@ def _verifier(receipt: _Receipt) -> KeyId | None:
 
 
 def _follows(receipt: _Receipt) -> bool:
-    """Whether the question gives these arguments in the way that the mode says, and the mode its verdict."""
+    """Tell whether the question gives these arguments as the mode says, and the mode gives the verdict."""
     entry = receipt.entry
     if entry is None:
         return receipt.mode == "adapted" and not receipt.verified
@@ -226,7 +231,7 @@ def _follows(receipt: _Receipt) -> bool:
 
 
 def _run_again(receipt: _Receipt, sandbox: Sandbox) -> None:
-    """Raises `Rejected` unless the program gives the answer, and a verified transfer has its evidence."""
+    """Raise `Rejected` unless the program gives the answer, and a verified transfer has its evidence."""
     if receipt.entry and receipt.mode == "transfer" and receipt.verified:
         weighed = evidence.weigh(sandbox, receipt.entry.problem, receipt.arguments)
         if weighed.is_inconclusive:

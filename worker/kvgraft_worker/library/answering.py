@@ -19,10 +19,12 @@ DECLINED = (Rejected, TrustError, NotFound, LimitExceeded)
 
 @dataclass(frozen=True, slots=True)
 class Options:
+    """How one question may be answered. `Library.ask` says what each option does."""
+
     most: int
-    """Tokens in a free reply."""
+    """The most tokens that a free reply may have."""
     threshold: float | None
-    """None for only what is proved."""
+    """The least confidence of a match by meaning. With None, only a proved match counts."""
     fresh: bool = False
     read_out: bool = False
     adapt: bool = False
@@ -30,7 +32,7 @@ class Options:
 
 
 def from_entry(space: Workspace, match: Match, question: str, started: float) -> Answer:
-    """Answer with an entry's program, and no token."""
+    """Answer by running an entry's program, without generating a token."""
     entry = match.entry
     verification = space.store.require_verified(entry)
     is_own = match.arguments == entry.values
@@ -70,6 +72,7 @@ def from_entry(space: Workspace, match: Match, question: str, started: float) ->
 
 
 def _why_not(current: Index, options: Options) -> str:
+    """Say why nothing in the library answers the question."""
     same = (
         "no entry asks the same thing"
         if options.threshold is not None
@@ -79,7 +82,9 @@ def _why_not(current: Index, options: Options) -> str:
 
 
 def ask(space: Workspace, question: str, options: Options) -> Answer:
-    started, attempts = time.perf_counter(), Attempts(lambda: space.worker, space.store, fresh=options.fresh)
+    """Answer from a matching entry, or else a page, an adapted entry or, last, the plain model."""
+    started = time.perf_counter()
+    attempts = Attempts(lambda: space.worker, space.store, fresh=options.fresh)
     space.check_embedder()
     match = finding.find(space, question, options.threshold)
     if not (match or options.verified_only) and (page := citing.cite(space, space.store.load(), question)):
@@ -100,7 +105,8 @@ def ask(space: Workspace, question: str, options: Options) -> Answer:
         except DECLINED as error:
             reason = f"the entry {match.entry.id} matches, but {error}"
     else:
-        reason = _why_not(current := space.store.load(), options)
+        current = space.store.load()
+        reason = _why_not(current, options)
         if options.adapt and (near := finding.nearest(space, current, question)):
             try:
                 found = adapting.adapt(space, attempts, near[0], question, options.most)

@@ -30,7 +30,7 @@ class Attempts:
     """The model's runs for one question."""
 
     def __init__(self, worker: Callable[[], Worker], store: Store, *, fresh: bool) -> None:
-        """The model is loaded only if it is run."""
+        """Start counting. The model is loaded only if it is run."""
         self._worker = worker
         self._store = store
         self._fresh = fresh
@@ -91,7 +91,7 @@ class Attempts:
 
 
 def call_in(reply: str) -> list[Any] | None:
-    """The arguments of a call whose opening has been given."""
+    """Parse the arguments of a call whose opening has been given."""
     for end in (at for at, character in enumerate(reply) if character == ")"):
         for parse in (json.loads, ast.literal_eval):
             with (

@@ -40,7 +40,10 @@ def _arguments(
 def correct(
     space: Workspace, question: str, name: str, *, same: bool, arguments: Sequence[Any] | None
 ) -> list[Any] | None:
-    """A later correction of the same wording replaces an earlier one."""
+    """Record that a question asks the same as an entry, or does not.
+
+    A later correction of the same wording replaces an earlier one.
+    """
     current = space.store.load()
     if not (entry := current.entries.get(name)):
         raise NotFound(f"the library {space.store.name} has no entry {name!r:.100}")

@@ -28,7 +28,11 @@ _CANDIDATE_TOKENS = 2_048
 
 
 class EntryWriter:
-    """Entries on their way in. The index is saved now and then, and at the end."""
+    """Verifies and deposits entries, and saves them to the index now and then, and at the end.
+
+    `known` has the library's entries by id, with those that are not saved yet. It also remembers which tags
+    have state for this machine.
+    """
 
     def __init__(self, space: Workspace) -> None:
         self._space = space
@@ -42,14 +46,16 @@ class EntryWriter:
     def save(self) -> None:
         if self._unsaved:
             self._space.update(lambda old: msgspec.structs.replace(old, entries=old.entries | self._unsaved))
-        self._unsaved, self._saved_at = {}, time.monotonic()
+        self._unsaved = {}
+        self._saved_at = time.monotonic()
 
     def deposit(self, entry: Entry, *, renew: bool = False) -> bool:
-        """Store a verified entry's state for this machine. False if it was there.
+        """Store a verified entry's state for this machine. Returns False if it was there already.
 
         With `renew`, state that has an earlier day's date is stored again.
         """
-        store, worker = self._space.store, self._space.worker
+        store = self._space.store
+        worker = self._space.worker
         if entry.tag in self._stored and not (renew and state_dates.is_stale(worker.core, store, entry.tag)):
             with suppress(TrustError, NotFound):
                 store.require_verified(entry)
@@ -63,8 +69,9 @@ class EntryWriter:
         return True
 
     def add(self, problem: Problem, author: str = "") -> Outcome:
-        """Raises `Rejected` unless it verifies."""
-        space, name = self._space, index.entry_id(problem.question)
+        """Verify a problem's program, and make it an entry. Raises `Rejected` unless it verifies."""
+        space = self._space
+        name = index.entry_id(problem.question)
         if name not in self.known and len(self.known) >= index.MOST_ENTRIES:
             raise Rejected(f"the library is at its limit of {index.MOST_ENTRIES:,} entries")
         output = verifiers.verify(problem, space.sandbox, space.verifiers)
@@ -86,7 +93,8 @@ class EntryWriter:
         changed = self.deposit(entry)
         known = self.known.get(name)
         if known is None or msgspec.structs.replace(known, vectors=entry.vectors) != entry:
-            self.known[name] = self._unsaved[name] = entry
+            self.known[name] = entry
+            self._unsaved[name] = entry
             changed = True
         if time.monotonic() > self._saved_at + _SAVE_SECONDS:
             self.save()
@@ -111,28 +119,31 @@ def _runs(problem: Problem, sandbox: Sandbox) -> bool:
 
 
 def _meant(row: Row, sandbox: Sandbox) -> Problem:
-    """Of the ways to read a row's numbers, the one with which its program gives its answer."""
+    """Choose, of the ways to read a row's numbers, the one with which its program gives its answer."""
     if row.problem is None:
         raise Rejected(row.fault)
+    # A reading may have two forms: with its arguments as numbers, which is preferred, and as they were given.
     groups = [[with_numbers(each), each] if with_numbers(each) != each else [each] for each in row.readings]
     if sum(map(len, groups)) > 1 and row.problem.program and row.problem.answer is not None:
-        groups = [
-            [found] for group in groups if (found := next((p for p in group if _runs(p, sandbox)), None))
-        ]
-    if len({repr(group[0].arguments) for group in groups}) > 1 or (
-        len(groups) > 1 and not row.problem.program
-    ):
-        raise Rejected(Row(row.line, groups[0][0], others=tuple(group[0] for group in groups[1:])).doubt)
-    return groups[0][0] if groups else row.problem
+        first_to_run = (next((form for form in group if _runs(form, sandbox)), None) for group in groups)
+        candidates = [problem for problem in first_to_run if problem]
+    else:
+        candidates = [group[0] for group in groups]
+    arguments_differ = len({repr(problem.arguments) for problem in candidates}) > 1
+    if arguments_differ or (len(candidates) > 1 and not row.problem.program):
+        raise Rejected(Row(row.line, candidates[0], others=tuple(candidates[1:])).doubt)
+    return candidates[0] if candidates else row.problem
 
 
 def each_row(
     rows: Sequence[Row], sandbox: Sandbox, handle: Callable[[Problem], Outcome]
 ) -> Iterator[Outcome]:
+    """Handle each row's problem, and yield its outcome. A question with a second solution is rejected."""
     accepted: dict[str, tuple[int, Problem]] = {}
     for row in rows:
         try:
-            name = index.entry_id((problem := _meant(row, sandbox)).question)
+            problem = _meant(row, sandbox)
+            name = index.entry_id(problem.question)
             line, earlier = accepted.get(name, (row.line, problem))
             if earlier != problem:
                 raise Rejected(f"line {line} has the same question, with another solution")
@@ -150,7 +161,7 @@ def author(writer: Worker) -> str:
 
 
 def program_in(reply: str) -> str:
-    """The code up to its closing fence, without the calls that show it off."""
+    """Return a reply's code up to its closing fence, without the calls that show it off."""
     code = prompts.PROGRAM.partition("\n")[2] + reply.partition("```")[0]
     return re.split(r"\n(?=print\(|if __name__|# (?:Test|Example))", code)[0].strip()
 
@@ -158,7 +169,7 @@ def program_in(reply: str) -> str:
 def solve(
     session: EntryWriter, space: Workspace, problem: Problem, writer: Worker, budget: int, seed: int
 ) -> Outcome:
-    """The first candidate is greedy, and the rest are sampled."""
+    """Have a model write programs until one verifies. The first is greedy, and the rest are sampled."""
     if problem.program:
         return session.add(problem)
     verifiers.require_checkable(problem, space.verifiers)
@@ -170,7 +181,9 @@ def solve(
                 replace(given, examples=given.examples or known.problem.examples), known.author
             )
     asked = prompts.asking(writer, prompts.to_solve(problem), prompts.PROGRAM)
-    spent, attempts, failures = 0, 0, dict[str, str]()
+    spent = 0
+    attempts = 0
+    failures: dict[str, str] = {}
     while spent < budget:
         try:
             reply = writer.generate(
@@ -182,7 +195,8 @@ def solve(
             )
         except LimitExceeded as error:
             raise Rejected(str(error)) from None
-        spent, attempts = spent + max(reply.token_count, 1), attempts + 1
+        spent += max(reply.token_count, 1)
+        attempts += 1
         program = program_in(reply.text)
         try:
             if program not in failures:
@@ -196,7 +210,7 @@ def solve(
 
 
 def check_again(space: Workspace, entry: Entry) -> Outcome:
-    """With those of the entry's verifiers that were given. Raises `Rejected` if one fails."""
+    """Verify an entry again, with those of its verifiers that were given. Raises `Rejected` if one fails."""
     given = [verifier for verifier in space.verifiers if verifier.name in entry.verifiers]
     verifiers.verify(entry.problem, space.sandbox, given)
     if missing := [name for name in entry.verifiers if name not in {verifier.name for verifier in given}]:
@@ -220,7 +234,7 @@ def recheck(space: Workspace, dry_run: bool) -> Iterator[Outcome]:
 
 
 def withdraw(space: Workspace, entries: Sequence[Entry], files: Sequence[str]) -> None:
-    """An entry that has been replaced meanwhile stays."""
+    """Remove entries and files from the index. An entry that has been replaced meanwhile stays."""
 
     def without(old: Index | None) -> Index:
         if old is None:
@@ -234,7 +248,7 @@ def withdraw(space: Workspace, entries: Sequence[Entry], files: Sequence[str]) -
 
 
 def deposit_here(space: Workspace, entries: Sequence[Entry]) -> Iterator[Outcome]:
-    """A key signs only what it has seen pass, so each entry is verified again."""
+    """Deposit entries for this machine. A key signs only what it saw pass, so each is verified again."""
     with adding(space) as session:
         for entry in entries:
             try:

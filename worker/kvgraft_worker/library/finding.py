@@ -10,15 +10,19 @@ from kvgraft_worker.library.matching.alignment import Slot
 from kvgraft_worker.library.storage.index import Corrections, Entry, Index, Wording
 from kvgraft_worker.library.workspace import Workspace
 
-_CANDIDATES, _NOT_FAR = 3, 0.6
+# The judge reads only this many entries, and only those with at least this cosine.
+_CANDIDATES = 3
+_NOT_FAR = 0.6
 
 
 @dataclass(frozen=True, slots=True)
 class Match:
+    """An entry that a question asks for, with the arguments that the question gives it."""
+
     entry: Entry
     arguments: list[Any]
     confidence: float | None = None
-    """None if it is proved."""
+    """How sure the judge is. None if the match is proved."""
     slots: tuple[Slot, ...] = ()
     judge: str = ""
     """Who says that it asks the same thing."""
@@ -27,28 +31,33 @@ class Match:
 
 
 def nearest(space: Workspace, current: Index, question: str, least_cosine: float = -1) -> list[Entry]:
+    """List the entries that a question is near to, nearest first."""
     entries = list(current.entries.values())
     found = space.router.nearest(current, question, space.embedder(current), "entries") if entries else []
     return [entries[each.place] for each in found if each.cosine >= least_cosine]
 
 
 def is_worded_as(stored: str, asked: str) -> bool:
-    """With any values."""
-    ours, theirs = (
-        [term if isinstance(term, str) else 0 for term in wording.terms(text)] for text in (stored, asked)
-    )
-    return ours == theirs
+    """Tell whether two questions have the same words, whatever their values."""
+    return _without_values(stored) == _without_values(asked)
+
+
+def _without_values(question: str) -> list[str | None]:
+    return [term if isinstance(term, str) else None for term in wording.terms(question)]
 
 
 def bars(miss: str, entry: Entry, question: str) -> bool:
-    """A near miss holds for any values, unless only its values set it apart from the entry's question."""
+    """Tell whether a recorded near miss bars an entry from answering a question.
+
+    A near miss holds for any values, unless only its values set it apart from the entry's question.
+    """
     if is_worded_as(entry.question, miss):
         return wording.terms(miss) == wording.terms(question)
     return is_worded_as(miss, question)
 
 
 def _evidence_for(match: Match) -> tuple[bool, int]:
-    """An entry with these very values comes first, and then the one with the most examples."""
+    """Rank a match: an entry with these very values is best, and then the one with the most examples."""
     return match.arguments == match.entry.values, len(match.entry.problem.examples)
 
 
@@ -68,7 +77,7 @@ def aligned(
 
 
 def _corrected(space: Workspace, current: Index, notes: Corrections, question: str) -> Iterator[Match]:
-    """By a wording that a caller has vouched for."""
+    """Yield the matches by a wording that a caller has vouched for."""
     for known in notes.wordings:
         entry = current.entries.get(known.entry)
         if entry and known.program == entry.digests()["program"]:
@@ -80,7 +89,10 @@ def _corrected(space: Workspace, current: Index, notes: Corrections, question: s
 
 
 def _is_reversed(entry: Entry, arguments: list[Any]) -> bool:
-    """It gives as a new fact what the entry works out, so it probably asks for one of the entry's facts."""
+    """Tell whether a question gives as a new fact what the entry works out.
+
+    It then probably asks for one of the entry's facts.
+    """
     changed = [new for old, new in zip(entry.values, arguments, strict=True) if new != old]
     return len(changed) == 1 and answers.same(answers.written(changed[0]), entry.answer)
 
@@ -102,8 +114,9 @@ def _by_meaning(
 
 
 def find(space: Workspace, question: str, threshold: float | None) -> Match | None:
-    """Without a threshold, only what is proved."""
-    version, table = space.store.version(), space.entry_table
+    """Find the entry that a question asks for. Without a threshold, only a proved match counts."""
+    version = space.store.version()
+    table = space.entry_table
     for own in table.with_question(version, question):
         if template.arguments_for(own.question, own.values, question) == own.values:
             return Match(own, own.values)
@@ -113,13 +126,13 @@ def find(space: Workspace, question: str, threshold: float | None) -> Match | No
         return not any(m.entry == entry.id and bars(m.question, entry, question) for m in notes.near_misses)
 
     alike = [*filter(is_allowed, table.of_the_same_shape(version, question))]
-    if (proved := _proved(alike, question)) or threshold is None:
+    proved = _proved(alike, question)
+    if proved or threshold is None:
         return proved
     current = space.store.load()
-    if corrected := next(
-        (m for m in _corrected(space, current, notes, question) if is_allowed(m.entry)), None
-    ):
-        return corrected
+    for corrected in _corrected(space, current, notes, question):
+        if is_allowed(corrected.entry):
+            return corrected
     if not space.has_judge(current):
         return None
     near = [*filter(is_allowed, nearest(space, current, question, _NOT_FAR))]
@@ -128,6 +141,6 @@ def find(space: Workspace, question: str, threshold: float | None) -> Match | No
 
 
 def is_absurd(question: str, entry: Entry, output: str) -> bool:
-    """Whether the answer is a negative count, which speaks against a match by meaning."""
+    """Tell whether the answer is a negative count, which speaks against a match by meaning."""
     is_negative = re.match(r"-\d", output) and not entry.answer.startswith("-")
     return bool(is_negative and re.search(r"\bhow many\b", question, re.IGNORECASE))

@@ -1,4 +1,4 @@
-"""The public class."""
+"""`Library`, the public class: verified solutions and paged files that answer questions."""
 
 import os
 import shutil
@@ -54,8 +54,9 @@ class Library:
         judge: str | None = None,
         reranker: str | None = None,
     ) -> None:
-        """With a registry, `load_worker` is called when a model is needed, after the input is checked.
+        """Open the library `name`, which need not exist yet.
 
+        With a registry, `load_worker` is called when a model is needed, after the input is checked.
         `embedder`, `judge` and `reranker` are hub names or folders of the small models that search and match.
         """
         if not isinstance(worker, Worker | kvgraft.Registry):
@@ -90,10 +91,11 @@ class Library:
         encoding: str | None = None,
         on_outcome: OnOutcome = None,
     ) -> list[Outcome]:
-        """`add`, after the model or a `teacher` writes the missing programs, in `budget` tokens for each."""
+        """Have the model or a `teacher` write each missing program in `budget` tokens, and then `add`."""
         if type(budget) is not int or budget < 1:
             raise InvalidInput(f"the budget must be a number of tokens above zero, not {budget!r}")
-        rows, space = read(problems, encoding), self.workspace
+        rows = read(problems, encoding)
+        space = self.workspace
         with entries.adding(space) as session:
             writer = teacher() if callable(teacher) else teacher or space.worker
             handle = partial(entries.solve, session, space, writer=writer, budget=budget, seed=seed)
@@ -133,8 +135,9 @@ class Library:
         adapt: bool = False,
         read_out: bool = False,
     ) -> Answer:
-        """`max_new_tokens` bounds a free reply or a program. With `fresh`, nothing is grafted.
+        """Answer a question from an entry, from a page, or with the plain model.
 
+        `max_new_tokens` bounds a free reply or a program. With `fresh`, nothing is grafted.
         With `verified_only`, an answer that is not verified is empty. `threshold` is the least confidence of
         a match by meaning. `adapt` lets the model write a program if no entry fits. With `read_out`, the
         model must also read the entry's answer or arguments out.
@@ -142,7 +145,9 @@ class Library:
         if threshold is not None and not (isinstance(threshold, int | float) and 0 < threshold <= 1):
             raise InvalidInput(f"the threshold must be above 0 and at most 1, not {threshold!r}")
         least = None if verified_only else threshold or meaning.THRESHOLD
-        options = answering.Options(max_new_tokens, least, fresh, read_out, adapt, verified_only)
+        options = answering.Options(
+            max_new_tokens, least, fresh=fresh, read_out=read_out, adapt=adapt, verified_only=verified_only
+        )
         return answering.ask(self.workspace, check_question(question), options)
 
     def correct(
@@ -204,7 +209,7 @@ class Library:
         return receipt_files.check(path, Home(home))
 
     def contents(self) -> tuple[list[StoredEntry], list[StoredFile]]:
-        """Its entries, with how they were verified, and its files."""
+        """List the library's entries, with how they were verified, and its files."""
         held = self.workspace.store.load()
         return (
             [
@@ -215,7 +220,7 @@ class Library:
         )
 
     def entries(self) -> dict[str, Problem]:
-        """Its problems, by the id of their entry."""
+        """Return the library's problems, by the id of their entry."""
         return {name: entry.problem for name, entry in self.workspace.store.load().entries.items()}
 
     def remove(self, *names: str) -> None:

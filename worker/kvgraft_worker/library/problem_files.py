@@ -122,7 +122,7 @@ def _csv_rows(content: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _is_header(names: list[str]) -> bool:
-    """Whether a row names the question and another of our fields, or the question and nothing else."""
+    """Tell whether a row names the question and another of our fields, or the question and nothing else."""
     if "question" not in names:
         return False
     return len(set(names).intersection(FIELDS)) > 1 or [name for name in names if name] == ["question"]

@@ -11,7 +11,8 @@ from kvgraft_worker.library.problems import Problem
 from kvgraft_worker.library.storage.index import Entry
 from kvgraft_worker.worker import Worker
 
-ANSWER, CALL = "Answer:", "Call: solve("
+ANSWER = "Answer:"
+CALL = "Call: solve("
 PROGRAM = "```python\ndef solve("
 WRITE_IT = (
     "\n\nWrite a Python function `solve` that takes the numbers in this problem, and returns its answer."
@@ -27,7 +28,7 @@ def user(text: str) -> Message:
 
 
 def before_the_answer(entry: Entry) -> list[str]:
-    """The end of a worked solution, without its answer. A longer one costs more, and misleads less."""
+    """List the ends of a worked solution, without its answer. A longer one costs more and misleads less."""
     called = f"{CALL}{arguments(entry.values)})\n{ANSWER}"
     return [ANSWER, called, f"```python\n{entry.program}\n```\n{called}"]
 
@@ -42,7 +43,7 @@ def page(text: str) -> list[Message]:
 
 
 def to_solve(problem: Problem) -> list[Message]:
-    """It never shows the answer, which a program could simply return."""
+    """Ask for a problem's program. It never shows the answer, which a program could simply return."""
     call = f"solve({arguments(problem.arguments)})"
     return [
         user(f"{problem.question}\n\nWrite a Python function `solve` so that `{call}` returns the answer.")
@@ -50,7 +51,7 @@ def to_solve(problem: Problem) -> list[Message]:
 
 
 def asking(worker: Worker, messages: Sequence[Message], cue: str = "", date: str | None = None) -> Prompt:
-    """A chat whose reply is begun with `cue`."""
+    """Make a chat whose reply is begun with `cue`."""
     chat = worker.chat(messages, date=date)
     begun = prompt.require_tokenizer(worker.core.tokenizer).encode(cue, first=False) if cue else []
     return replace(chat, segments=[*chat.segments[:-1], [*chat.segments[-1], *begun]])

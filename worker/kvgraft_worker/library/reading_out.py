@@ -31,7 +31,7 @@ def _read(
 
 
 def read_out(attempts: Attempts, entry: Entry, values: list[Any], question: str) -> None:
-    """Raises `Rejected` unless the model writes the entry's answer or, for other values, the arguments."""
+    """Raise `Rejected` unless the model writes the entry's answer or, for other values, the arguments."""
     call = prompts.arguments(values)
     if values == entry.values:
         lines = entry.answer.strip().count("\n") + 1

@@ -11,6 +11,8 @@ Mode: TypeAlias = Literal["recurrence", "transfer", "matched", "adapted", "page"
 
 @dataclass(frozen=True, slots=True)
 class Citation:
+    """The page that an answer was read from, and its place in its file."""
+
     file: str
     first_line: int
     last_line: int
@@ -26,6 +28,8 @@ class Citation:
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """A library's answer to a question, with how it was found and what it cost."""
+
     answer: str
     mode: Mode
     entry: str | None
@@ -97,6 +101,8 @@ class Outcome:
 
 @dataclass(slots=True)
 class Indexed:
+    """What indexing read and computed, and which files it left out."""
+
     files: int = 0
     pages: int = 0
     pages_computed: int = 0
@@ -106,9 +112,9 @@ class Indexed:
     skipped: list[str] = field(default_factory=list)
     """For each file that could not be read, a sentence that names it."""
     erased: list[str] = field(default_factory=list)
-    """The same for each file that was refused, because it has text that was erased."""
+    """A sentence for each file that was refused, because it has text that was erased."""
     incomplete: list[str] = field(default_factory=list)
-    """The same for each file that was indexed in part. It says what is left out or may be wrong."""
+    """A sentence for each file that was indexed in part. It says what is left out or may be wrong."""
 
 
 @dataclass(frozen=True, slots=True)

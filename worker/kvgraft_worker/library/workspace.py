@@ -24,11 +24,19 @@ RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def _chosen(current: Index, named: str | None, default: str) -> str | None:
-    """The default models are for English, and are downloaded. So they go only with the default embedder."""
+    """Choose the named model, or else the default, if the library has the default embedder.
+
+    The default models are for English, and are downloaded. So they go only with that embedder.
+    """
     return named or (default if current.embedder.name == embedder.DEFAULT else None)
 
 
 class Workspace:
+    """One open library: its store, sandbox, search tables and models.
+
+    Each model is loaded when it is first needed, and then kept.
+    """
+
     def __init__(
         self,
         source: Worker | kvgraft.Registry,
@@ -44,7 +52,8 @@ class Workspace:
         self.store = Store(connection, name)
         self.home = connection.home
         self._load_worker = (lambda: source) if isinstance(source, Worker) else load_worker
-        self.verifiers, self.sandbox = verifiers, sandbox
+        self.verifiers = verifiers
+        self.sandbox = sandbox
         key = Digest.of(f"{connection.verifier.folder.name}/{self.store.target('index')}".encode())
         self.routes = connection.home.routes / key.hex[:32]
         is_secret = partial(connection.verifier.is_encrypted, self.store.namespace)
@@ -52,7 +61,8 @@ class Workspace:
         self.entry_table = EntryTable(SearchFile(self.routes / "entries.db", is_secret), self.store)
         self._embedder_name = embedder_name
         self._embedder: Embedder | None = None
-        self._judge, self._reranker = judge, reranker
+        self._judge = judge
+        self._reranker = reranker
         self._cross_encoders: dict[str, CrossEncoder | None] = {}
 
     @cached_property
@@ -62,7 +72,7 @@ class Workspace:
         return self._load_worker().looking_in(self.store.namespace)
 
     def embedder(self, current: Index | None) -> Embedder:
-        """A library keeps the one that it started with, since vectors of two cannot be compared."""
+        """Return the embedder that the library started with, since vectors of two cannot be compared."""
         if self._embedder is None:
             if current and self._embedder_name in (None, current.embedder.name):
                 self._embedder = Embedder(current.embedder.name, current.embedder.revision or None)
@@ -76,13 +86,14 @@ class Workspace:
         return self._embedder
 
     def check_embedder(self) -> None:
-        """One that was named and is not the library's own is refused, whatever the question."""
+        """Refuse an embedder that was named and is not the library's own, whatever the question."""
         if self._embedder_name:
             self.embedder(self.store.load())
 
     def _cross_encoder(
         self, current: Index, named: str | None, default: str, without: str
     ) -> CrossEncoder | None:
+        """Load a model once. If a default one fails, warn of what is done `without` it, and go on."""
         if not (name := _chosen(current, named, default)):
             return None
         if name not in self._cross_encoders:

@@ -23,6 +23,8 @@ _Likeness: TypeAlias = NDArray[np.float32]
 
 MOST_QUANTITIES = 64
 _FORBIDDEN = -1e6
+_AT_CLAIMED_PLACE = 100
+_WITH_CLAIMED_VALUE = 10
 _COUNTS = {"whole", "numerator", "denominator"}
 
 
@@ -41,6 +43,8 @@ class Slot:
 
 @dataclass(frozen=True, slots=True)
 class Alignment:
+    """One way in which a question gives an entry's arguments."""
+
     arguments: list[Any]
     slots: tuple[Slot, ...]
     restated: str
@@ -54,17 +58,22 @@ def exact(argument: object) -> Fraction | str | None:
 
 
 def _locate(arguments: Sequence[Any], mentioned: list[Quantity]) -> dict[Quantity, int]:
-    """Among equal values, digits come before words, and arguments follow the question's order."""
-    located, last = dict[Quantity, int](), -1
+    """Find the quantity that gives each argument, and return the arguments' places by quantity.
+
+    Among equal values, digits come before words, and arguments follow the question's order.
+    """
+    located: dict[Quantity, int] = {}
+    last = -1
     for place, argument in enumerate(arguments):
         if fitting := [q for q in mentioned if q.value == exact(argument) and q not in located]:
             chosen = min(fitting, key=lambda q: (q.in_words, q.start < last))
-            located[chosen], last = place, chosen.start
+            located[chosen] = place
+            last = chosen.start
     return located
 
 
 def _as_argument(value: Fraction | str, example: Any, is_formula: bool) -> Any:
-    """Of the kind that the program was verified on, or None."""
+    """Convert a value to the kind that the program was verified on. Returns None if it cannot be."""
     if isinstance(value, str) or isinstance(example, str):
         return value if type(value) is type(example) else None
     if value < 0 <= example or abs(value) > 1e300:
@@ -87,24 +96,34 @@ def _can_pair(stored: Quantity, asked: Quantity) -> bool:
 
 
 def _units_of(dimension: str, text: str, found: list[Quantity]) -> tuple[set[Unit], list[Unit]]:
-    """All that the text names, and in their order those that follow no quantity."""
+    """Return all of a dimension's units that a text names and, in order, those that follow no quantity."""
     named = [each for each in units.mentions(text) if each.unit.dimension == dimension]
     attached = {q.named_unit for q in found}
     return {each.unit for each in named}, [each.unit for each in named if each not in attached]
 
 
 def _is_crossed(pairs: dict[Quantity, Quantity]) -> bool:
-    """A time is paired with a count, say, and a count with a time."""
+    """Tell whether two dimensions are swapped, as when a time has a count's place and a count a time's."""
     differing = [(a.dimension, b.dimension) for a, b in pairs.items() if a.dimension != b.dimension]
     return bool({ours for ours, _ in differing} & {theirs for _, theirs in differing} - {None})
 
 
 class _Aligner:
+    """Pairs the quantities of an entry's stored question with those of an asked one.
+
+    `mentioned` are the stored question's quantities, and `offered` are the asked one's. `located` maps those
+    that are arguments to their places. `needed` are all that must find a partner.
+    """
+
     def __init__(
         self, stored: str, arguments: Sequence[Any], program: str, may_vary: bool, asked: str
     ) -> None:
-        self.stored, self.arguments, self.asked, self.traits = stored, arguments, asked, traits(program)
-        self.mentioned, self.offered = quantities.find(stored), quantities.find(asked)
+        self.stored = stored
+        self.arguments = arguments
+        self.asked = asked
+        self.traits = traits(program)
+        self.mentioned = quantities.find(stored)
+        self.offered = quantities.find(asked)
         self.located = _locate(arguments, self.mentioned)
         # An argument that the question does not show may be derived from one that it does.
         self.may_vary = may_vary and self.traits.reads_any and len(self.located) == len(arguments)
@@ -123,7 +142,7 @@ class _Aligner:
                 self.needed.append(each)
 
     def _is_free(self, stored: Quantity) -> bool:
-        """A value that the program does not read may stand in it as a constant."""
+        """Tell whether a quantity may change. One that the program does not read may be a constant in it."""
         place = self.located.get(stored)
         if place is not None and place not in self.traits.ignored:
             return self.may_vary
@@ -131,22 +150,23 @@ class _Aligner:
         return self.may_vary and not is_constant and stored.value in {q.value for q in self.located}
 
     def by_context(self, contexts: Contexts) -> _Likeness:
-        ours, theirs = (
-            contexts(text, [q.span for q in some])
-            for text, some in ((self.stored, self.needed), (self.asked, self.offered))
-        )
+        """Score each needed quantity against each offered one, by what the embedder says they stand for."""
+        ours = contexts(self.stored, [q.span for q in self.needed])
+        theirs = contexts(self.asked, [q.span for q in self.offered])
         return ours @ theirs.T
 
     def by_claim(self, slots: Sequence[Slot], arguments: Sequence[Any]) -> _Likeness:
-        """Far higher where a quantity stands at the claimed place, or has the claimed value."""
+        """Score pairs far higher where a quantity stands at the claimed place, or has the claimed value."""
         starts = {slot.argument: slot.start for slot in slots}
         claimed = {q.value: exact(arguments[place]) for q, place in self.located.items()}
 
         def likeness(stored: Quantity, asked: Quantity) -> int:
             if stored in self.located:
-                return 100 * (starts.get(self.located[stored]) == asked.start)
+                is_at_its_place = starts.get(self.located[stored]) == asked.start
+                return _AT_CLAIMED_PLACE if is_at_its_place else 0
             partner = self._as_partner(stored, asked)
-            return 10 * (partner is not None and partner.value == claimed.get(stored.value))
+            has_its_value = partner is not None and partner.value == claimed.get(stored.value)
+            return _WITH_CLAIMED_VALUE if has_its_value else 0
 
         return np.array([[likeness(a, b) for b in self.offered] for a in self.needed], np.float32)
 
@@ -155,7 +175,7 @@ class _Aligner:
             yield from filter(None, map(self._alignment, self._pairings(likeness)))
 
     def _pairings(self, likeness: Callable[[], _Likeness]) -> Iterator[dict[Quantity, Quantity]]:
-        """By what each quantity stands for: first keeping equal values together, and then regardless."""
+        """Pair quantities by what each stands for: first keeping equal values together, then regardless."""
         from scipy.optimize import linear_sum_assignment
 
         if not self.needed:
@@ -186,13 +206,13 @@ class _Aligner:
                 yield {self.needed[r]: partner for r, c in chosen if (partner := fitting[r][c])}
 
     def _as_partner(self, stored: Quantity, asked: Quantity) -> Quantity | None:
-        """The asked quantity in the stored one's unit, if it may take its place."""
+        """Return the asked quantity in the stored one's unit, if it may take its place."""
         found = asked.in_unit_of(stored)
         fits = found and _can_pair(stored, found) and (stored.value == found.value or self._is_free(stored))
         return found if fits else None
 
     def _units_suit(self, pairs: dict[Quantity, Quantity]) -> bool:
-        """Only a quantity's own unit may change. Those of rates and of the answer are the program's."""
+        """Tell whether only quantities' own units change. Those of rates and the answer are the program's."""
         converted = {a.dimension for a, b in pairs.items() if a.has_other_unit(b)}
         texts = (self.stored, self.mentioned), (self.asked, self.offered)
         for dimension in units.DIMENSIONS:
@@ -210,8 +230,9 @@ class _Aligner:
         return sum(map(self._is_repeat, self.needed))
 
     def _leaves_nothing_over(self, pairs: dict[Quantity, Quantity]) -> bool:
-        """One more quantity is one more operation, or another question."""
-        used, paired = {q.span for q in pairs.values()}, {q.span for q in pairs}
+        """Tell whether each asked quantity is explained. One more is another operation or question."""
+        used = {q.span for q in pairs.values()}
+        paired = {q.span for q in pairs}
         known = {q.value for q in pairs.values()} | {q.value for q in self.mentioned if q.span not in paired}
         explained = {
             q.span
@@ -221,7 +242,8 @@ class _Aligner:
         return all(q.span in used | explained for q in self.offered)
 
     def _alignment(self, pairs: dict[Quantity, Quantity]) -> Alignment | None:
-        arguments, changes = list(self.arguments), {(a.value, pairs[a].value) for a in self.located}
+        arguments = list(self.arguments)
+        changes = {(a.value, pairs[a].value) for a in self.located}
         if _is_crossed(pairs) or not (self._leaves_nothing_over(pairs) and self._units_suit(pairs)):
             return None
         if any(a.value != b.value and (a.value, b.value) not in changes for a, b in pairs.items()):
@@ -252,7 +274,11 @@ class _Aligner:
 def alignments(
     stored: str, arguments: Sequence[Any], program: str, asked: str, contexts: Contexts, *, may_vary: bool
 ) -> list[Alignment]:
-    """None if a quantity is missing or left over. Two if the values and their words disagree."""
+    """List the ways in which an asked question gives a stored one's arguments.
+
+    There is none if a quantity is missing or left over, and there are two if the values and their words
+    disagree.
+    """
     aligner = _Aligner(stored, arguments, program, may_vary, asked)
     found = list(aligner.alignments(lambda: aligner.by_context(contexts)))
     return list({each.restated: each for each in reversed(found)}.values())[::-1]
@@ -261,7 +287,7 @@ def alignments(
 def is_possible(
     stored: str, own: Sequence[Any], program: str, asked: str, slots: Sequence[Slot], arguments: Sequence[Any]
 ) -> bool:
-    """Whether `alignments` would give these slots and arguments, if its model paired the quantities so."""
+    """Tell whether `alignments` would give these slots and arguments, if its model paired quantities so."""
     aligner = _Aligner(stored, own, program, True, asked)
     return len(own) == len(arguments) and any(
         (found.slots, found.arguments) == (tuple(slots), list(arguments))

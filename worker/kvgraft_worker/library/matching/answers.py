@@ -35,7 +35,7 @@ def _written_exactly(number: Fraction) -> str:
 
 
 def written(value: Any) -> str:
-    """A value as an answer's text.
+    """Write a value as an answer's text.
 
     A fraction whose decimals end is written in full. Any other keeps 12 digits, and at least 4 decimals.
     So does a float, up to its 15 digits, so that 0.1 + 0.2 is 0.3.
@@ -69,12 +69,12 @@ def _meaning(text: str) -> object:
 
 
 def same(first: str, second: str) -> bool:
-    """Numbers are compared by value, so 070, 70 and 70.0 are one answer."""
+    """Tell whether two answers are the same. Numbers count by value, so 070, 70 and 70.0 are one answer."""
     return _meaning(first) == _meaning(second)
 
 
 def gives(output: str, expected: str) -> bool:
-    """Whether an exact output is the expected answer, which may have lost digits in a float."""
+    """Tell whether an exact output is the expected answer, which may have lost digits in a float."""
     if same(output, expected):
         return True
     number = _number(output)
@@ -84,12 +84,12 @@ def gives(output: str, expected: str) -> bool:
 
 
 def has_many_digits(text: str) -> bool:
-    """Whether a text has a number of which a float may have lost digits."""
+    """Tell whether a text has a number of which a float may have lost digits."""
     return bool(re.search(r"(?<![\d.])\d{12}|e\+\d", text))
 
 
 def final(reply: str) -> str:
-    """What a free reply gives as its answer: what it boxes, or else what it states, or its last number."""
+    """Return a free reply's answer: what it boxes, or else what it states, or its last number."""
     if boxed := _BOXED.findall(reply):
         return str(boxed[-1]).strip()
     stated = _STATED.findall(reply)
@@ -100,7 +100,10 @@ def final(reply: str) -> str:
 
 
 def is_right(answer: str, expected: str, *, free: bool) -> bool:
-    """A `free` reply is right if its final answer is, or if it contains an expected answer that is words."""
+    """Tell whether an output is the expected answer.
+
+    A `free` reply is right if its final answer is, or if it contains an expected answer that is words.
+    """
     if not free:
         return same(answer, expected)
     if re.fullmatch(_NUMBER, expected.strip()):

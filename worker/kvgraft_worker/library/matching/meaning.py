@@ -15,7 +15,10 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z][a-z]\.)(?<!\bMrs\.)\s+")
 
 
 def _comparisons(first: str, second: str) -> Iterator[tuple[str, str]]:
-    """A long story hides a small change, so the sentences that differ are also read alone."""
+    """Yield the pairs of texts to judge, each in both directions.
+
+    A long story hides a small change, so the sentences that differ are also read alone.
+    """
     ours, theirs = (_SENTENCE_END.split(" ".join(text.split())) for text in (first, second))
     differing = " ".join(s for s in ours if s not in theirs), " ".join(s for s in theirs if s not in ours)
     for a, b in dict.fromkeys([differing, (" ".join(ours), " ".join(theirs))]):
@@ -24,9 +27,10 @@ def _comparisons(first: str, second: str) -> Iterator[tuple[str, str]]:
 
 
 def sameness(first: str, second: str, entails: Entails, threshold: float) -> float:
-    """The weakest of the entailments. It stops at the first that is under the threshold."""
+    """Return the weakest entailment between two questions. It stops at the first under the threshold."""
     least = 1.0
     for premise, hypothesis in _comparisons(first, second):
-        if (least := min(least, entails(premise, hypothesis))) < threshold:
+        least = min(least, entails(premise, hypothesis))
+        if least < threshold:
             break
     return least

@@ -27,6 +27,8 @@ _COUNTING = (
 
 @dataclass(frozen=True, slots=True)
 class Traits:
+    """How a program's `solve` uses its arguments, as far as its text shows."""
+
     reads_all: bool = False
     """False if it ignores an argument, and so could be right only for the question that it came with."""
     reads_any: bool = False
@@ -34,11 +36,12 @@ class Traits:
     """The places of the arguments that it ignores."""
     constants: frozenset[object] = frozenset()
     is_formula: bool = False
-    """Plain arithmetic, which if it is right for whole numbers does not depend on their being whole."""
+    """Whether it is plain arithmetic, which stays right when its numbers are not whole."""
 
 
 @lru_cache(1024)
 def traits(program: str) -> Traits:
+    """Read a program's traits from its text, without running it."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(program)
@@ -47,7 +50,8 @@ def traits(program: str) -> Traits:
     solves = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "solve"]
     if not solves:
         return Traits()
-    nodes, given = list(ast.walk(tree)), solves[-1].args
+    nodes = list(ast.walk(tree))
+    given = solves[-1].args
     names = {found.arg for found in ast.walk(given) if isinstance(found, ast.arg)}
     read = {n.id for n in ast.walk(solves[-1]) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
     calls = [(ast.unparse(n.func).rpartition(".")[2], len(n.args)) for n in nodes if isinstance(n, ast.Call)]

@@ -16,7 +16,8 @@ _PARTS |= {"seventh": 7, "eighth": 8, "ninth": 9, "tenth": 10}
 _TIMES = {"twice": 2, "double": 2, "doubled": 2, "thrice": 3, "triple": 3, "tripled": 3}
 _OF_PARTS = re.compile(rf"[ -]({'|'.join(_PARTS)})s?\b", re.IGNORECASE)
 _IN_WORDS = re.compile(rf"\b(?:an? ({'|'.join(_PARTS)})|(half)|({'|'.join(_TIMES)}))\b", re.IGNORECASE)
-_BEFORE_A_UNIT, _BEFORE_A_UNIT_OF_A_PART = re.compile("[ -]?"), re.compile("(?: of)?(?: an?)?[ -]?")
+_BEFORE_A_UNIT = re.compile("[ -]?")
+_BEFORE_A_UNIT_OF_A_PART = re.compile("(?: of)?(?: an?)?[ -]?")
 _POWER = re.compile(r" ?(?:\^|\*\*|squared|cubed)")
 _PERCENT = re.compile(r" ?(?:%|per ?cent\b)", re.IGNORECASE)
 
@@ -46,17 +47,19 @@ class Quantity:
         return self.named_unit.unit.dimension if self.named_unit else None
 
     def has_other_unit(self, other: "Quantity") -> bool:
-        """For the same dimension."""
+        """Tell whether two quantities have different units of the same dimension."""
         if not (self.named_unit and other.named_unit):
             return False
-        ours, theirs = self.named_unit.unit, other.named_unit.unit
+        ours = self.named_unit.unit
+        theirs = other.named_unit.unit
         return ours != theirs and ours.dimension == theirs.dimension
 
     def in_unit_of(self, other: "Quantity") -> "Quantity | None":
-        """None if it cannot be converted."""
+        """Convert the quantity to another's unit, if both have one of a dimension. None if that fails."""
         if not (self.named_unit and other.named_unit and self.dimension == other.dimension):
             return self
-        ours, theirs = self.named_unit.unit, other.named_unit.unit
+        ours = self.named_unit.unit
+        theirs = other.named_unit.unit
         if ours.scale != theirs.scale or not {self.role, other.role} <= {"whole", "share"}:
             return self if (ours, self.role) == (theirs, other.role) else None
         return replace(self, value=Fraction(self.value) * ours.size / theirs.size, role=other.role)
@@ -72,18 +75,22 @@ def _fraction(above: Fraction, below: Fraction, start: int, end: int, in_words: 
 def _around_values(text: str, values: list[Value]) -> Iterator[Quantity]:
     taken = 0
     for value, following in zip(values, [*values[1:], None], strict=False):
-        start, end, in_words = value.start, value.end, text[value.start].isalpha()
+        start = value.start
+        end = value.end
+        in_words = text[value.start].isalpha()
         if start < taken:
             continue
         if isinstance(value.value, str):
             yield Quantity(value.value, "text", start, end, False)
             continue
         if doubt := wording.doubtful(text, start):
-            yield Quantity(doubt, "text", start, taken := start + len(doubt), False)
+            taken = start + len(doubt)
+            yield Quantity(doubt, "text", start, taken, False)
             continue
         number = Fraction(value.value)
         if following and text[end : following.start] == "/" and not isinstance(following.value, str):
-            yield from _fraction(number, Fraction(following.value), start, taken := following.end, False)
+            taken = following.end
+            yield from _fraction(number, Fraction(following.value), start, taken, False)
         elif in_words and (parts := _OF_PARTS.match(text, end)):
             yield from _fraction(number, Fraction(_PARTS[parts[1].lower()]), start, parts.end(), True)
         elif sign := _PERCENT.match(text, end):
@@ -94,7 +101,10 @@ def _around_values(text: str, values: list[Value]) -> Iterator[Quantity]:
 
 
 def _with_unit(text: str, found: Quantity, named: dict[int, units.Mention]) -> Quantity:
-    """The unit of "half an hour" is the hour. "$5 an hour", "5 daily" and "5 m^2" have none."""
+    """Attach the unit that follows a quantity.
+
+    The unit of "half an hour" is the hour. "$5 an hour", "5 daily" and "5 m^2" have none.
+    """
     gap = (_BEFORE_A_UNIT if found.role == "whole" else _BEFORE_A_UNIT_OF_A_PART).match(text, found.end)
     unit = named.get(gap.end()) if gap else None
     if not unit or unit.is_rate or _POWER.match(text, unit.end) or found.role == "text":
@@ -103,7 +113,7 @@ def _with_unit(text: str, found: Quantity, named: dict[int, units.Mention]) -> Q
 
 
 def find(text: str) -> list[Quantity]:
-    """In their order. The text must be in composed form."""
+    """List a text's quantities in their order. The text must be in composed form."""
     values = [term for term in wording.terms(text) if isinstance(term, Value)]
     text = wording.with_plain_spaces(text)
     found = list(_around_values(text, values))

@@ -28,7 +28,7 @@ def _is_number(value: object) -> bool:
 
 
 def _written(argument: Any) -> list[Term]:
-    """The terms by which a question would give an argument. Empty if it could not."""
+    """Return the terms by which a question would give an argument, or none if it could not."""
     if isinstance(argument, list):
         whole = len(argument) > 1 and all(map(_is_number, argument))
         return [Value(Decimal(str(item))) for item in argument] if whole else []
@@ -42,7 +42,10 @@ def _places(terms: Sequence[Term | _Slot], written: list[Term]) -> list[int]:
 
 
 def _pattern(terms: list[Term], arguments: Sequence[Any]) -> _Pattern:
-    """Only a value that can be just one argument becomes a slot. All other values must stay as they are."""
+    """Put slots in a question's terms for its arguments.
+
+    Only a value that can be just one argument becomes a slot. All other values must stay as they are.
+    """
     pattern: _Pattern = list(terms)
     written = [_written(argument) for argument in arguments]
     # An argument that the question does not show may be derived from one that it does.
@@ -59,7 +62,7 @@ def _pattern(terms: list[Term], arguments: Sequence[Any]) -> _Pattern:
 
 
 def _like(term: Term, examples: Sequence[Any]) -> Any:
-    """A term as an argument of the kind that the program was verified on, or None."""
+    """Convert a term to an argument of the kind that the program was verified on, or return None."""
     value = term.value if isinstance(term, Value) else None
     if isinstance(examples[0], str):
         return value if isinstance(value, str) else None
@@ -73,7 +76,9 @@ def _like(term: Term, examples: Sequence[Any]) -> Any:
 
 
 def _bind(pattern: _Pattern, terms: list[Term], arguments: Sequence[Any]) -> list[Any] | None:
-    bound, at = list(arguments), 0
+    """Match terms against a pattern. Returns the arguments with the slots filled in, or None."""
+    bound = list(arguments)
+    at = 0
     for index, wanted in enumerate(pattern):
         if at == len(terms):
             return None
@@ -91,19 +96,22 @@ def _bind(pattern: _Pattern, terms: list[Term], arguments: Sequence[Any]) -> lis
             count = len(wanted.example) if crowded else len(items)
             if not 2 <= count <= len(items) or None in items[:count]:
                 return None
-            bound[wanted.index], at = items[:count], at + count
+            bound[wanted.index] = items[:count]
+            at += count
         else:
-            bound[wanted.index], at = _like(terms[at], [wanted.example]), at + 1
+            bound[wanted.index] = _like(terms[at], [wanted.example])
+            at += 1
             if bound[wanted.index] is None:
                 return None
     return bound if at == len(terms) else None
 
 
 def arguments_for(stored: str, arguments: Sequence[Any], asked: str, program: str = "") -> list[Any] | None:
-    """The arguments that make the stored question the asked one, or None if that is not certain."""
+    """Find the arguments that make the stored question the asked one. None if that is not certain."""
     if stored == asked:
         return list(arguments)
-    ours, theirs = wording.terms(stored), wording.terms(asked)
+    ours = wording.terms(stored)
+    theirs = wording.terms(asked)
     if wording.groupings(ours) != wording.groupings(theirs):
         return None
     if ours == theirs:

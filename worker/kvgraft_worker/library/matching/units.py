@@ -7,6 +7,8 @@ from fractions import Fraction
 
 @dataclass(frozen=True, slots=True)
 class Unit:
+    """A unit of measurement. Its `size` counts in the base unit of its scale."""
+
     dimension: str
     scale: str
     """Units convert only within one. A day of work is not 24 hours, and a gallon has two sizes."""
@@ -15,11 +17,13 @@ class Unit:
 
 @dataclass(frozen=True, slots=True)
 class Mention:
+    """A place in a text that names a unit."""
+
     unit: Unit
     start: int
     end: int
     is_rate: bool
-    """As in "hourly" and "mph", which say per what, and not how many."""
+    """Whether it says per what and not how many, as "hourly" and "mph" do."""
 
 
 _SIZES = {
@@ -55,7 +59,7 @@ _NAMES = {
 
 
 def mentions(text: str) -> list[Mention]:
-    """In their order. "mph" is two."""
+    """List the units that a text names, in their order. "mph" names two."""
     found = (
         Mention(unit, *word.span(), word[0].endswith(("ly", "ph", "annual")))
         for unit, names in _NAMES.items()

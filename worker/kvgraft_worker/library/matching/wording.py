@@ -99,7 +99,7 @@ def _number(words: str) -> int | None:
 
 
 def _spelled(text: str, start: int) -> tuple[Decimal, int] | None:
-    """The longest number in words that starts here, and its end."""
+    """Read the longest number in words that starts here. Returns its value and its end."""
     if not (run := _SPELLED.match(text, start)):
         return None
     words = run[0].lower()
@@ -115,7 +115,10 @@ def _spelled(text: str, start: int) -> tuple[Decimal, int] | None:
 
 
 def doubtful(text: str, start: int) -> str | None:
-    """A number here that has another value outside English, as "3,5" and "1.200" do. "(3,5)" is a pair."""
+    """Find a number here that has another value outside English, as "3,5" and "1.200" do.
+
+    "(3,5)" is a pair, and no such number.
+    """
     if not (found := _DOUBTFUL.match(text, start)):
         return None
     around = text[start - 1 : start] + text[found.end() : found.end() + 1]
@@ -132,7 +135,10 @@ def _is_only_a_sentences_capital(word: str, following: str) -> bool:
 
 
 def _word(word: str, following: str, *, opens_a_sentence: bool) -> str:
-    """Case counts, since it tells Mmol from mmol, Polish from polish, and one variable from another."""
+    """Turn a word into a term.
+
+    Case counts, since it tells Mmol from mmol, Polish from polish, and one variable from another.
+    """
     word = word.replace("’", "'")
     if word.lower() == "percent":
         return PERCENT
@@ -142,7 +148,10 @@ def _word(word: str, following: str, *, opens_a_sentence: bool) -> str:
 
 
 def _pause(mark: str, following: str) -> str:
-    """Punctuation counts: "Mary, Ann and Tom" are three, and "2 plus 3, squared" is 25."""
+    """Turn punctuation into a term.
+
+    It counts: "Mary, Ann and Tom" are three, and "2 plus 3, squared" is 25.
+    """
     if mark in ".!?" or (mark == "," and _QUESTION.match(following.lstrip())):
         return _STOP
     return _COMMA if mark == "," else f"pause {mark}"
@@ -158,7 +167,10 @@ def _join_the_list(found: list[Term], value: Value) -> None:
 
 
 def groupings(found: list[Term]) -> list[tuple[str, ...]]:
-    """How each run of values is parted. All plain lists are alike, but "2 5 kg bags" is not "2 and 5"."""
+    """Describe how each run of values is parted.
+
+    All plain lists are alike, but "2 5 kg bags" is not "2 and 5".
+    """
     runs = [list(run) for is_value, run in groupby(found, lambda term: isinstance(term, Value)) if is_value]
     parted = [tuple(value.separator for value in run[1:] if isinstance(value, Value)) for run in runs]
     return [() if _is_a_plain_list(separators) else separators for separators in parted]
@@ -171,12 +183,12 @@ def _is_a_plain_list(separators: tuple[str, ...]) -> bool:
 
 
 def with_plain_spaces(text: str) -> str:
-    """Typeset text has other spaces between a number and its unit. No character moves."""
+    """Replace typeset spaces, as between a number and its unit, with plain ones. No character moves."""
     return re.sub(r"[^\S\n]", " ", text)
 
 
 def terms(question: str) -> list[Term]:
-    """Places count in the question's composed form."""
+    """Split a question into its words, values and pauses. Places count in its composed form."""
     given = composed(question, "the question")
     text = with_plain_spaces(given)
     found: list[Term] = []
@@ -208,9 +220,11 @@ def terms(question: str) -> list[Term]:
         elif number := (Decimal(digits), at) if token["number"] else token["word"] and _spelled(text, start):
             value, at = number
             if (scale := _SCALED.match(text, at)) and abs(value) < 1000 and len(str(value)) < 16:
-                value, at = value * _SCALES[scale[1].lower()], scale.end()
+                value = value * _SCALES[scale[1].lower()]
+                at = scale.end()
             found.append(Value(value, start, at, "," in token[0]))
-            found += ["goes on"] * bool(text[at - 1].isalpha() and _ANOTHER_NUMBER.match(text, at))
+            if text[at - 1].isalpha() and _ANOTHER_NUMBER.match(text, at):
+                found.append("goes on")
         elif token["string"]:
             found.append(Value(given[start + 1 : at - 1], start, at))
         elif token["word"]:
@@ -229,12 +243,12 @@ def terms(question: str) -> list[Term]:
 
 
 def _symbols(text: str) -> set[str]:
-    """A litre is l or L."""
+    """Collect the units' symbols in a text. A litre is l or L, so those count as one."""
     return {re.sub("L$", "l", word) for word in re.findall(r"[^\W\d]+", text) if _SYMBOL.fullmatch(word)}
 
 
 def differ_in_small_print(first: str, second: str) -> bool:
-    """Whether one has a unit's symbol in another case, or joins two items that the other lists."""
+    """Tell whether one text has a unit's symbol in another case, or joins items that the other lists."""
     for ours, theirs in ((first, second), (second, first)):
         other_symbols = _symbols(theirs)
         folded = {symbol.lower() for symbol in other_symbols}
@@ -248,7 +262,10 @@ def differ_in_small_print(first: str, second: str) -> bool:
 
 
 def shape(question: str) -> int:
-    """Equal for questions that differ only in their values. It is quick, and so is equal for a few others."""
+    """Hash a question so that those which differ only in their values are equal.
+
+    It is quick, and so is equal for a few others too.
+    """
     words = re.findall(r"[^\W\d]+", re.sub(_STRING, " ", question).lower())
     kept = (word for word in words if word not in _NOT_IN_A_SHAPE and _number(word) is None)
     return zlib.crc32(" ".join(kept).encode())

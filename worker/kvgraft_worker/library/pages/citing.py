@@ -11,7 +11,9 @@ LEAST_RELEVANCE = -7.0
 _RERANKED = 6
 _FIRST_BONUS = 1.0
 # With no reranker, a page must be this near, or have this much of the question's words and not be far.
-_NEAR, _NOT_FAR, _COVERED = 0.5, 0.15, 0.55
+_NEAR = 0.5
+_NOT_FAR = 0.15
+_COVERED = 0.55
 
 
 def _citations(space: Workspace, candidates: list[Candidate]) -> list[Citation]:
@@ -28,17 +30,30 @@ def _citations(space: Workspace, candidates: list[Candidate]) -> list[Citation]:
 
 
 def ranked(space: Workspace, current: Index, question: str) -> list[tuple[float, Citation]]:
-    """Best first, each with its relevance. The search's own favourite wins a near tie."""
+    """List the pages that may answer a question, best first, each with its relevance."""
     near = space.router.nearest(current, question, space.embedder(current), "pages") if current.files else []
     if near and (reranker := space.reranker(current)):
         pages = _citations(space, near[:_RERANKED])
         scored = list(zip(reranker.relevance(question, [page.text for page in pages]), pages, strict=True))
-        return sorted(scored, key=lambda pair: -pair[0] - _FIRST_BONUS * (pair[1] is pages[0]))
-    fitting = [b for b in near[:1] if b.cosine >= _NEAR or (b.cosine >= _NOT_FAR and b.coverage >= _COVERED)]
+
+        def merit(pair: tuple[float, Citation]) -> float:
+            """Favour the search's own first page, so that it wins a near tie."""
+            relevance, page = pair
+            return relevance + _FIRST_BONUS if page is pages[0] else relevance
+
+        return sorted(scored, key=merit, reverse=True)
+    fitting = [best for best in near[:1] if _is_near_enough(best)]
     return [(LEAST_RELEVANCE, page) for page in _citations(space, fitting)]
 
 
+def _is_near_enough(candidate: Candidate) -> bool:
+    return candidate.cosine >= _NEAR or (candidate.cosine >= _NOT_FAR and candidate.coverage >= _COVERED)
+
+
 def cite(space: Workspace, current: Index, question: str) -> Citation | None:
-    return next(
-        (page for score, page in ranked(space, current, question)[:1] if score >= LEAST_RELEVANCE), None
-    )
+    """Return the best page for a question, if it is relevant enough."""
+    pages = ranked(space, current, question)
+    if not pages:
+        return None
+    relevance, best = pages[0]
+    return best if relevance >= LEAST_RELEVANCE else None

@@ -35,7 +35,7 @@ _RICH_TEXT = b"{\\rtf1"
 
 
 def _budget(size: int, pages: int = 0) -> Budget:
-    """What reading a document of so many bytes and pages may use. docs/library.md states it."""
+    """Work out what reading a document of so many bytes and pages may use. docs/library.md states it."""
     mebibytes = size / limits.MIB
     likely_pages = min(pages, size // _LEAST_BYTES_PER_PAGE)
     return Budget(

@@ -13,9 +13,11 @@ from kvgraft_worker.library.storage import index
 
 @dataclass(frozen=True, slots=True)
 class Found:
+    """A file to index."""
+
     path: Path
     folder: Path | None
-    """The one that was named, if the file was not."""
+    """The folder that the user named, if the file was found inside one."""
 
     @property
     def origin(self) -> str:
@@ -27,13 +29,13 @@ def _spelled(path: Path) -> str:
 
 
 def _from_here(path: Path) -> str:
-    """From the current folder, if it lies under that."""
+    """Spell a path from the current folder, if it lies under that, and otherwise from the root."""
     whole = Path(os.path.abspath(path))  # noqa: PTH100
     return _spelled(whole.relative_to(Path.cwd()) if whole.is_relative_to(Path.cwd()) else whole)
 
 
 def _may_exist(path: str) -> bool:
-    """A file in a folder that cannot be read has not gone."""
+    """Tell whether a file may still exist. One in a folder that cannot be read has not gone."""
     try:
         return Path(path).exists()
     except OSError:
@@ -58,13 +60,17 @@ def walk(paths: Iterable[str | os.PathLike[str]], skip: Callable[[str], None]) -
 
 
 class Names:
+    """Gives library names to the files of one run of indexing, and remembers which it has given."""
+
     def __init__(self, held: Mapping[str, index.File], origins: Mapping[str, str]) -> None:
-        """`origins` has the path from which each file was read. Earlier releases kept none."""
-        self._held, self.origins = held, {name: path for name, path in origins.items() if name in held}
+        """`origins` has the path from which each held file was read. An older library may have none."""
+        self._held = held
+        self.origins = {name: path for name, path in origins.items() if name in held}
         self._by_origin = {path: name for name, path in self.origins.items()}
         self._given: dict[str, Found] = {}
 
     def _known_as(self, found: Found, digest: str) -> str | None:
+        """Find the name that the library already has for a file, by its origin or else by its content."""
         if found.origin in self._by_origin or _from_here(found.path) in self._held:
             return self._by_origin.get(found.origin)
         parts = Path(found.origin).parts
@@ -75,25 +81,35 @@ class Names:
         return None
 
     def _is_taken(self, name: str, found: Found, digest: str, others: Container[str]) -> bool:
-        """By another file, from another working folder. A copy of a file is that file."""
-        if name in self._given or (origin := self.origins.get(name, found.origin)) == found.origin:
-            return name in self._given
+        """Tell whether another file, from another working folder, has a name. A copy is the same file."""
+        if name in self._given:
+            return True
+        origin = self.origins.get(name, found.origin)
+        if origin == found.origin:
+            return False
         return origin in others or (_may_exist(origin) and self._held[name].digest != digest)
 
     def give(self, found: Found, digest: str, others: Container[str]) -> str:
-        """`others` are the origins of all the files that are being indexed."""
+        """Choose a file's name. `others` are the origins of all the files that are being indexed."""
         name = self._known_as(found, digest) or _from_here(found.path)
-        name = found.origin if self._is_taken(name, found, digest, others) else name
-        self._given[name], self.origins[name] = found, found.origin
+        if self._is_taken(name, found, digest, others):
+            name = found.origin
+        self._given[name] = found
+        self.origins[name] = found.origin
         return name
 
     def gone(self) -> list[str]:
-        """A folder with none of the files that are held under its name is another, and removes nothing."""
-        gone, left = set[str](), self._held.keys() - self._given.keys()
+        """List the held files that are no longer in the folders that are being indexed.
+
+        A folder with none of the files that are held under its name is another folder, and removes nothing.
+        """
+        gone: set[str] = set()
+        left = self._held.keys() - self._given.keys()
         left = {name for name in left if not (name in self.origins and _may_exist(self.origins[name]))}
         usual = {name for name, found in self._given.items() if name == _from_here(found.path)}
         for folder in {found.folder for found in self._given.values() if found.folder}:
-            real, shown = _spelled(folder.resolve()), Path(_from_here(folder))
+            real = _spelled(folder.resolve())
+            shown = Path(_from_here(folder))
             gone |= {
                 name
                 for name in left

@@ -56,7 +56,7 @@ class _Files:
 
 
 def _cuts(sections: Sequence[Section], size: int) -> Iterator[tuple[str, paging.Cut]]:
-    """No page spans two sections."""
+    """Cut sections into pages, each with its section's name. No page spans two sections."""
     lines = 0
     for section in sections:
         for cut in paging.cut(section.text, size):
@@ -77,12 +77,14 @@ class Pages:
         self.report = Indexed()
 
     def deposit(self, page: str, where: str, *, renew: bool = False) -> None:
-        """With `renew`, state that has an earlier day's date is stored again."""
-        worker, tag = self._space.worker, index.page_tag(page)
+        """Deposit a page unless it has state. With `renew`, state with an earlier day's date is redone."""
+        worker = self._space.worker
+        tag = index.page_tag(page)
         self.report.pages += 1
         if tag in self._stored and not (renew and state_dates.is_stale(worker.core, self._space.store, tag)):
             return
-        prompt, engine = worker.chat(prompts.page(page)), worker.core.runner.engine
+        prompt = worker.chat(prompts.page(page))
+        engine = worker.core.runner.engine
         if prompt.token_count + _QUESTION_TOKENS > engine.context_length:
             raise LimitExceeded(
                 f"the page at {where} has {prompt.token_count:,} tokens, which leaves no room for a "
@@ -96,7 +98,8 @@ class Pages:
 
 
 def deposit_here(space: Workspace, current: Index, progress: Progress | None) -> Indexed:
-    pages, total = Pages(space), sum(file.pages for file in current.files.values())
+    pages = Pages(space)
+    total = sum(file.pages for file in current.files.values())
     for shelf in map(space.store.shelf, current.shelves()):
         for page in shelf.pages:
             pages.deposit(page.text, f"{shelf.file}:{page.first_line}", renew=True)
@@ -160,7 +163,8 @@ def _index(
     names = file_names.Names(held, space.store.origins())
     origins = {each.origin for each in given.found}
     skipped: list[str] = []
-    named, total = dict[Found, str](), 0
+    named: dict[Found, str] = {}
+    total = 0
     # A file that cannot be read is found before hours of work, not after.
     with warnings.catch_warnings(action="ignore", category=KvgraftWarning):
         for each, reading in given.read(skipped.append):
@@ -170,10 +174,12 @@ def _index(
         raise InvalidInput(
             "there is no text to index in these files" + "".join(f": {why}" for why in skipped[:1])
         )
-    embedder, pages = space.embedder(current), Pages(space)
+    embedder = space.embedder(current)
+    pages = Pages(space)
     unsaved: dict[str, File] = {}
     pages.report.removed = names.gone()
-    done, saved_at = 0, time.monotonic()
+    done = 0
+    saved_at = time.monotonic()
 
     def save(removed: Sequence[str]) -> None:
         def change(old: Index) -> Index:
@@ -218,7 +224,8 @@ def _index(
         except Erased as error:
             pages.report.erased.append(f"{each.path}: {error}")
             continue
-        pages.report.files += bool(unsaved[name].shelves)
+        if unsaved[name].shelves:
+            pages.report.files += 1
         if reading.gaps:
             sentence = f"{each.path} is read only in part: {'; '.join(reading.gaps)}"
             pages.report.incomplete.append(sentence)

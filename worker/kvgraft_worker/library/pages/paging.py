@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 DEFAULT_SIZE = 1_500
-SMALLEST_SIZE, LARGEST_SIZE = 100, 100_000
+SMALLEST_SIZE = 100
+LARGEST_SIZE = 100_000
 
 # Best first: before a heading, a paragraph, a line that starts a sentence, a sentence, a line and a word.
 _BOUNDARIES = [
@@ -18,13 +19,18 @@ _HASHED_CHARACTERS = 32
 
 @dataclass(frozen=True, slots=True)
 class Cut:
+    """A page's text, and the lines that it spans."""
+
     text: str
     first_line: int
     last_line: int
 
 
 def _end(text: str, start: int, size: int) -> int:
-    """Among equal boundaries, the text after each decides. So pages fall in step again after an edit."""
+    """Choose where the page that begins at `start` ends.
+
+    Among equal boundaries, the text after each decides. So pages fall in step again after an edit.
+    """
     if len(text) - start <= size:
         return len(text)
     for boundary in _BOUNDARIES:
@@ -35,8 +41,12 @@ def _end(text: str, start: int, size: int) -> int:
 
 
 def cut(text: str, size: int) -> Iterator[Cut]:
-    """Pages of at most `size` characters. It counts no tokens, so that every model gets the same pages."""
-    start, line = 0, 1
+    """Cut a text into pages of at most `size` characters.
+
+    It counts no tokens, so that every model gets the same pages.
+    """
+    start = 0
+    line = 1
     while start < len(text):
         end = _end(text, start, size)
         piece = text[start:end]
@@ -44,4 +54,5 @@ def cut(text: str, size: int) -> Iterator[Cut]:
         if body := piece[blank.rfind("\n") + 1 :].rstrip():
             first = line + blank.count("\n")
             yield Cut(body, first, first + body.count("\n"))
-        start, line = end, line + piece.count("\n")
+        start = end
+        line += piece.count("\n")

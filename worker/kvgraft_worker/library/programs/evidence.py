@@ -39,7 +39,7 @@ class Weighed:
 
 
 def _has_second_case(entry: Problem, place: int) -> bool:
-    """Whether an example has another value for this argument, and another answer."""
+    """Tell whether an example has another value for this argument, and another answer."""
     return any(
         len(arguments) == len(entry.arguments)
         and arguments[place] != entry.arguments[place]
@@ -127,7 +127,7 @@ def _doubt_in_ignored(
     asked: Trace,
     examples: Sequence[Trace | Rejected],
 ) -> str | None:
-    """Finds a constant in a form that no rival has, such as `p * 4 / 5 if d else p` for 20% off."""
+    """Look for a constant in a form that no rival has, such as `p * 4 / 5 if d else p` for 20% off."""
     restored: dict[int, list[Any]] = {}
     for place, own in enumerate(entry.arguments):
         shown = {
@@ -151,7 +151,7 @@ def _doubt_in_ignored(
 
 
 def _own_answer(sandbox: Sandbox, entry: Problem) -> Weighed:
-    """The stored answer. No program runs, unless floats may have rounded it."""
+    """Return the entry's stored answer. No program runs, unless floats may have rounded it."""
     stored = entry.answer or ""
     if not answers.has_many_digits(f"{entry.arguments} {stored}"):
         return Weighed(stored, None)

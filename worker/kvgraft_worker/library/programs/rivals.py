@@ -43,7 +43,7 @@ _LENGTH_FORMS: tuple[_Form, ...] = (
     lambda length: (length + 1) // 2,
     lambda length: (length - 1) // 2,
 )
-"""The same for a length: as a count, as the last place, or as the middle."""
+"""The forms in which it would write a length: as a count, as the last place, or as the middle."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +68,8 @@ class Rival:
 
 @dataclass
 class _Replacer(ast.NodeTransformer):
+    """Puts one expression in the place of some of a program's constants."""
+
     replaced: list[ast.Constant]
     value: ast.expr
 
@@ -76,12 +78,12 @@ class _Replacer(ast.NodeTransformer):
 
 
 def _is_number(value: object) -> bool:
-    """Small enough for each of the forms."""
+    """Tell whether a value is a number that is small enough for each of the forms."""
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
 
 
 def lengths(value: Any, unit: str = "") -> dict[str, set[int]]:
-    """A value's lengths, by what they count: its items, its items' items, a text's words and so on."""
+    """Measure a value's lengths, by what they count: its items, its items' items, its words and so on."""
     if isinstance(value, str):
         return {f"{unit}characters": {len(value)}, f"{unit}words": {len(value.split())}}
     if not isinstance(value, list | tuple | dict):
@@ -102,7 +104,7 @@ def _digits(number: float) -> int:
 
 
 def _written(measure: _Form, form: _Form, sign: int, argument: Any) -> Any:
-    """The constant that a program would have for an argument. A whole one is an `int`, as an index is."""
+    """Return the constant that a program would have for an argument. A whole one is an `int`, to index."""
     try:
         number = sign * form(measure(argument))
         if isinstance(number, float):
@@ -113,7 +115,7 @@ def _written(measure: _Form, form: _Form, sign: int, argument: Any) -> Any:
 
 
 def _forms(program: str, values: Sequence[Any]) -> Iterator[_Form]:
-    """For the values that one argument has in all cases. The first is the entry's own."""
+    """Yield the forms that suit an argument, given its values in all cases, with the entry's own first."""
     measures: list[_Form] = [partial(_longest, unit) for unit in lengths(values[0])]
     if all(map(_is_number, values)):
         # In Python, -5 is the constant 5 after a minus.
@@ -135,7 +137,7 @@ def _numbers(tree: ast.Module) -> list[ast.Constant]:
 
 
 def _at(program: str, place: int, values: Sequence[Any]) -> Iterator[Rival]:
-    """For one argument, whose values are the entry's own, the asked one, and those of the examples."""
+    """Yield the rivals for one argument. Its values are the entry's own, the asked one, and the examples'."""
     constants = [node.value for node in _numbers(_parsed(program))]
     # Forms that agree in every case make the same rivals.
     forms = {tuple(map(form, values)): form for form in _forms(program, values)}
@@ -153,7 +155,7 @@ def _at(program: str, place: int, values: Sequence[Any]) -> Iterator[Rival]:
 def of(
     program: str, own: Sequence[Any], others: Sequence[Sequence[Any]], asked: Sequence[Any]
 ) -> list[Rival]:
-    """The rivals that agree with the program on its `own` arguments, and may not on the `asked` ones."""
+    """List the rivals that agree with the program on its `own` arguments, and may not on the `asked` ones."""
     cases = [own, asked, *others]
     if any(len(case) != len(own) for case in cases):
         return []

@@ -10,7 +10,7 @@ from typing import Any
 
 
 def _plain(value: Any) -> Any:
-    """numpy's values as Python's, and fractions and the like as they print."""
+    """Convert numpy's values to Python's, and fractions and the like to their printed form."""
     if isinstance(value, set | frozenset):
         return sorted(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -46,19 +46,22 @@ class Inconclusive(Rejected):
 
 
 def _visible() -> Iterator[str]:
-    """The system's programs and this Python. A prefix is never shown whole, since it may be a home."""
+    """List the paths that a program may see: the system's programs and this Python.
+
+    A prefix is never shown whole, since it may be a home.
+    """
     yield from _SYSTEM
     for prefix in dict.fromkeys([sys.base_prefix, os.path.realpath(sys.base_prefix), sys.prefix]):
         yield from (str(Path(prefix, name)) for name in ("bin", "lib", "lib64", "pyvenv.cfg"))
 
 
 def _whole(digits: str) -> int | str:
-    """Python converts at most 4,300 digits."""
+    """Parse a whole number. A very long one stays text, since Python converts at most 4,300 digits."""
     return int(digits) if len(digits) <= 4_000 else digits
 
 
 def answer_of(value: Any) -> str:
-    """What a program returned, as text. Raises `Rejected` if that is no answer."""
+    """Turn what a program returned into text. Raises `Rejected` if that is no answer."""
     try:
         answer = answers.written(value)
         answer.encode()
@@ -80,11 +83,13 @@ class Sandbox:
     def __init__(self, *, seconds: float = 10, memory: int = 1 << 30, isolated: bool = True) -> None:
         if not (0 < seconds < math.inf and memory >= 64 * limits.MIB):
             raise InvalidInput("a program needs a time above zero, and at least 64 MiB of memory")
-        self._seconds, self._memory, self._isolated = seconds, memory, isolated
+        self._seconds = seconds
+        self._memory = memory
+        self._isolated = isolated
         self._proven = False
 
     def require(self) -> None:
-        """A sandbox that does not work must not look like a program that is wrong."""
+        """Raise unless the sandbox works, so that a broken one does not look like a wrong program."""
         if self._proven:
             return
         try:
@@ -97,7 +102,7 @@ class Sandbox:
         self._proven = True
 
     def solve(self, program: str, arguments: Sequence[Any]) -> str:
-        """What the program's `solve` returns, as text. Raises `Rejected` if it fails."""
+        """Run a program's `solve`, and return its result as text. Raises `Rejected` if it fails."""
         try:
             output = self._run({"solution.py": program}, arguments=arguments)
         except Rejected:
@@ -178,10 +183,11 @@ class Sandbox:
         return Inconclusive(f"it needs more than {self._memory // limits.MIB:,} MiB of memory")
 
     def _watch(self, process: "subprocess.Popen[bytes]", seconds: float, outputs: Sequence[Path]) -> None:
-        """The kernel's limits are for each process, so those on all of them together are polled."""
+        """Poll the limits on all of a program's processes together, since the kernel's are for each one."""
         import psutil
 
-        deadline, top = time.monotonic() + seconds, psutil.Process(process.pid)
+        deadline = time.monotonic() + seconds
+        top = psutil.Process(process.pid)
         while True:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_POLL_SECONDS)

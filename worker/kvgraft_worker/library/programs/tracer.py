@@ -128,7 +128,7 @@ def _as_written(given: Any) -> Any:
 
 
 def _calculate(operation: Callable[..., Any], *operands: Any) -> Any:
-    """What Python gives, but without rounding if every operand is exact."""
+    """Give what Python gives, but without rounding if every operand is exact."""
     usual = operation(*(float(each) if isinstance(each, _Exact) else each for each in operands))
     has_floats = isinstance(usual, float) or any(isinstance(each, _Exact) for each in operands)
     if not has_floats or not all(isinstance(each, int | _Exact) for each in operands):
@@ -179,7 +179,7 @@ def _kind(number: Any) -> str:
 
 
 def _unit_of(time: datetime.timedelta | datetime.datetime | datetime.time) -> str:
-    """The largest unit of which it has a whole number. `.days` and `strftime` drop the smaller ones."""
+    """Name the largest unit of which a time has a whole number. `.days` and `strftime` drop smaller ones."""
     if not isinstance(time, datetime.timedelta):
         time = datetime.timedelta(0, time.second, time.microsecond, minutes=time.minute, hours=time.hour)
     whole = (unit for unit, seconds in _TIME_UNITS.items() if not time % datetime.timedelta(seconds=seconds))
@@ -193,7 +193,7 @@ def _is_finite(value: Any) -> bool:
 
 
 def _decimal_places(number: Fraction, precision: int, style: str) -> int:
-    """The place at which a format rounds a number."""
+    """Return the place at which a format rounds a number."""
     if style in ("f", "%"):
         return precision + 2 if style == "%" else precision
     magnitude = Context(prec=50).divide(number.numerator, number.denominator).adjusted()
@@ -201,12 +201,12 @@ def _decimal_places(number: Fraction, precision: int, style: str) -> int:
 
 
 def _module_of(thing: Any) -> str:
-    """Its package, and the same for a module's part in C."""
+    """Name the package that defines something. A module's part in C counts as that module."""
     return str(getattr(thing, "__module__", "")).partition(".")[0].lstrip("_")
 
 
 def _unbound(function: Any) -> Any:
-    """A method as its class has it. Any other function as it is."""
+    """Return a method as its class has it, and any other function as it is."""
     owner = getattr(function, "__self__", None)
     if owner is None or isinstance(owner, ModuleType | type):
         return function
@@ -216,7 +216,7 @@ def _unbound(function: Any) -> Any:
 
 
 def _hides_no_rounding(function: Any) -> bool:
-    """Whether it is the program's own, and so is traced, or is known not to round."""
+    """Tell whether a function is the program's own, and so is traced, or is known not to round."""
     while hasattr(function, "__wrapped__"):  # As by `functools.cache`.
         function = function.__wrapped__
     name = getattr(function, "__name__", "")
@@ -375,7 +375,7 @@ class _Trace:
         self.outcomes[step, "leaves a remainder" if remainder else "leaves no remainder"] = None
 
     def _note_rounding(self, step: int, before: Fraction, after: Fraction, places: int, at: str = "") -> None:
-        """Python takes a half to the even side, where people take it up."""
+        """Note a rounding, and a half too: Python takes that to the even side, where people take it up."""
         if before == after:
             return
         if before * Fraction(10) ** places % 1 == Fraction(1, 2):
@@ -441,7 +441,8 @@ class _Trace:
         if not parts or not _is_finite(value):
             self.lose_sight(step)
             return
-        precision, style = parts[1], parts[2].lower()
+        precision = parts[1]
+        style = parts[2].lower()
         if style in ("b", "c", "d", "o", "x") or not (precision or style):
             return
         # Without its padding and separators, the text is a number.
@@ -539,14 +540,14 @@ class _Trace:
     def _note_decimal(
         self, step: int, operation: Callable[..., Any], left: Any, right: Any, result: Decimal
     ) -> None:
-        """An operation on decimals rounds to its context's precision."""
+        """Note whether an operation on decimals was rounded to its context's precision."""
         if all(map(_is_finite, (left, right, result))):
             exact = Fraction(operation(Fraction(left), Fraction(right)))
             self._note_rounding(step, exact, Fraction(result), -int(result.as_tuple().exponent))
 
 
 def _has_effects(node: ast.expr) -> bool:
-    """Whether a rewritten program must not work this out twice."""
+    """Tell whether a rewritten program must not work an expression out twice."""
     return any(isinstance(each, ast.Call | ast.NamedExpr | ast.Yield) for each in ast.walk(node))
 
 
@@ -568,7 +569,7 @@ class _Rewriter(ast.NodeTransformer):
         return self._call("literal", node) if isinstance(node.value, float) else node
 
     def visit_MatchValue(self, node: ast.MatchValue) -> ast.AST:
-        """A pattern must stay a literal."""
+        """Leave a pattern as it is, since it must stay a literal."""
         return node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
@@ -657,7 +658,8 @@ class _Rewriter(ast.NodeTransformer):
         node.body.insert(0, ast.Expr(self._call("enter", step)))
         return node
 
-    visit_ExceptHandler = visit_match_case = _entered
+    visit_ExceptHandler = _entered
+    visit_match_case = _entered
 
     def _tested(self, node: ast.If | ast.IfExp | ast.While) -> ast.AST:
         step = self._step(node.test)
@@ -665,7 +667,9 @@ class _Rewriter(ast.NodeTransformer):
         node.test = self._call("test", step, node.test)
         return node
 
-    visit_If = visit_IfExp = visit_While = _tested
+    visit_If = _tested
+    visit_IfExp = _tested
+    visit_While = _tested
 
 
 def _run(program: str, arguments: list[Any]) -> dict[str, Any]:
@@ -673,7 +677,8 @@ def _run(program: str, arguments: list[Any]) -> dict[str, Any]:
     tree = ast.fix_missing_locations(rewriter.visit(ast.parse(program)))
     trace = _Trace()
     _Exact.operations_left = _MOST_EXACT_OPERATIONS
-    module = sys.modules[_MODULE] = ModuleType(_MODULE)
+    module = ModuleType(_MODULE)
+    sys.modules[_MODULE] = module
     names = vars(module)
     names[_TRACE] = trace
     exec(compile(tree, "solution.py", "exec"), names)

@@ -29,6 +29,8 @@ class Trace:
 
 
 class _Reported(msgspec.Struct):
+    """One run as `tracer.py` reports it, in JSON. `exact` is the result as a fraction, if it is one."""
+
     result: Any
     exact: str | None
     outcomes: tuple[tuple[int, str], ...]
@@ -42,7 +44,7 @@ class _Reported(msgspec.Struct):
 
 
 def trace_each(sandbox: Sandbox, runs: Sequence[tuple[str, Sequence[Any]]]) -> list[Trace | Rejected]:
-    """For each program with its arguments, a trace or why it failed. They share one run of the sandbox."""
+    """Trace each program on its arguments, or say why it failed. They share one run of the sandbox."""
     tracer = resources.files(__package__).joinpath("tracer.py").read_text("utf-8")
     output = sandbox.solve(tracer, [runs])
     try:
@@ -66,7 +68,7 @@ def _trace_of(report: _Reported | str) -> Trace | Rejected:
 
 
 def trace(sandbox: Sandbox, program: str, cases: Sequence[Sequence[Any]]) -> list[Trace]:
-    """A trace for each list of arguments. Raises `Rejected` if any fails."""
+    """Trace a program on each list of arguments. Raises `Rejected` if any run fails."""
     traces = []
     for found in trace_each(sandbox, [(program, arguments) for arguments in cases]):
         if isinstance(found, Rejected):
@@ -76,7 +78,7 @@ def trace(sandbox: Sandbox, program: str, cases: Sequence[Sequence[Any]]) -> lis
 
 
 def answer(sandbox: Sandbox, program: str, arguments: Sequence[Any], traced: Trace) -> str:
-    """The exact answer. If it rounded a half, then plain Python's, which the program's author saw."""
+    """Return a trace's exact answer or, if it rounded a half, plain Python's, which the author saw."""
     if traced.has_rounded_half:
         plain = sandbox.solve(program, arguments)
         is_precise = not answers.has_many_digits(f"{list(arguments)} {plain}")
@@ -86,7 +88,7 @@ def answer(sandbox: Sandbox, program: str, arguments: Sequence[Any], traced: Tra
 
 
 def solve(sandbox: Sandbox, program: str, arguments: Sequence[Any]) -> str:
-    """The program's exact answer or, if it cannot be traced, what plain Python gives."""
+    """Return the program's exact answer or, if it cannot be traced, what plain Python gives."""
     try:
         [traced] = trace(sandbox, program, [arguments])
     except Rejected:

@@ -21,7 +21,7 @@ class Verifier(Protocol):
 
     @property
     def name(self) -> str:
-        """It is signed with each entry that it passes."""
+        """The verifier's name, which is signed with each entry that it passes."""
 
     def check(self, problem: Problem, sandbox: Sandbox) -> None:
         """Raise `Rejected` if the solution is wrong. `problem.answer` is what its program returned."""
@@ -36,7 +36,8 @@ class CommandVerifier:
         if folder is not None and not Path(folder).is_dir():
             raise NotFound(f"there is no folder {folder}")
         self.name = f"command: {command}"
-        self._command, self._folder = command, folder
+        self._command = command
+        self._folder = folder
 
     def check(self, problem: Problem, sandbox: Sandbox) -> None:
         files = {"solution.py": problem.program + "\n", "problem.json": json.dumps(asdict(problem))}
@@ -65,7 +66,7 @@ def _checked_output(problem: Problem, sandbox: Sandbox) -> str:
 
 
 def verify(problem: Problem, sandbox: Sandbox, verifiers: Sequence[Verifier]) -> str:
-    """The program's output, or `Rejected`."""
+    """Run a problem's program and its verifiers. Returns the output, or raises `Rejected`."""
     if not problem.program:
         raise Rejected("it has no program: `kvgraft library solve` can have a model write one")
     require_checkable(problem, verifiers)

@@ -11,6 +11,8 @@ POWERCAP = Path("/sys/class/powercap")
 
 @dataclass(frozen=True, slots=True)
 class _Counter:
+    """One device's running count of the energy that it has used."""
+
     source: str
     microjoules: Callable[[], int]
     wraps_at: int = 1 << 74
@@ -21,7 +23,7 @@ def _number_in(path: Path) -> int:
 
 
 def _rapl() -> list[_Counter]:
-    """One for each processor package. Other zones are parts of those, or include them."""
+    """Find a counter for each processor package. Other zones are parts of those, or include them."""
     found = []
     try:
         for zone in sorted(POWERCAP.glob("intel-rapl:*")):
@@ -52,14 +54,14 @@ def _nvml() -> list[_Counter]:
 
 
 class Meter:
-    """The counters are for whole devices, so they include whatever else runs there."""
+    """Reads this machine's energy counters. They are for whole devices, and include all that runs there."""
 
     def __init__(self) -> None:
         self._counters = [*_nvml(), *_rapl()]
         self.sources = sorted({counter.source for counter in self._counters})
 
     def start(self) -> Callable[[], int | None]:
-        """Returns what gives the microjoules since now, or None if nothing can be read."""
+        """Start measuring. Returns a function that gives the microjoules so far, or None with no counter."""
         before = [counter.microjoules() for counter in self._counters]
 
         def since() -> int | None:

@@ -22,25 +22,28 @@ _TEMPERATURE = 0.7
 
 
 def _plain(space: Workspace, question: str, most: int, samples: int) -> Answer:
-    """Greedy, or the reply whose final answer most of the samples share."""
-    attempts, replies = Attempts(lambda: space.worker, space.store, fresh=True), []
-    for seed in range(samples):
-        replies.append(
-            attempts.run(None, question, "", most, temperature=_TEMPERATURE * (samples > 1), seed=seed)
-        )
+    """Answer with the plain model: greedily, or with the reply whose final answer most samples share."""
+    attempts = Attempts(lambda: space.worker, space.store, fresh=True)
+    temperature = _TEMPERATURE if samples > 1 else 0.0
+    replies = [
+        attempts.run(None, question, "", most, temperature=temperature, seed=seed) for seed in range(samples)
+    ]
     finals = [answers.final(reply) for reply in replies]
     votes = [sum(answers.same(final, other) for other in finals) for final in finals]
     return attempts.answer(replies[votes.index(max(votes))], "unverified")
 
 
 def _cpu_seconds() -> float:
-    """Programs count too."""
+    """Return the processor time of this process and of the programs that it has run."""
     times = os.times()
     return time.process_time() + times.children_user + times.children_system
 
 
 def questions(rows: Sequence[Row]) -> list[tuple[int, str, str]]:
-    """A score with rows left out would mislead, so a faulty one stops the run."""
+    """List each row's line, question and answer.
+
+    A score with rows left out would mislead, so a faulty row stops the run.
+    """
     found = []
     for row in rows:
         if row.problem is None or row.problem.answer is None:
@@ -61,25 +64,29 @@ def evaluate(
     *,
     adapt: bool,
 ) -> Scores:
-    asked, meter, done = questions(rows), Meter(), list[Receipt]()
+    asked = questions(rows)
+    meter = Meter()
+    done: list[Receipt] = []
     if samples < 1:
         raise InvalidInput("there must be at least one sample")
     if output is not None and (Path(output).is_dir() or not os.access(Path(output).parent, os.W_OK)):
         raise InvalidInput(f"cannot write the receipts to {output}")
     current = space.store.load()
-    key, worker = space.store.connection.home.signing_key(), space.worker
+    key = space.store.connection.home.signing_key()
+    worker = space.worker
     space.embedder(current)  # Its loading is no arm's cost.
 
     def measure(arm: Arm, line: int, question: str, expected: str) -> Receipt:
-        energy, cpu, started = meter.start(), _cpu_seconds(), time.perf_counter()
+        energy = meter.start()
+        cpu = _cpu_seconds()
+        started = time.perf_counter()
         if arm == "plain":
             found = _plain(space, question, most, samples)
         elif arm == "direct":
             found = answering.ask(space, question, answering.Options(most, meaning.THRESHOLD, adapt=adapt))
         else:
-            found = answering.ask(
-                space, question, answering.Options(most, None, arm == "text", read_out=True)
-            )
+            options = answering.Options(most, threshold=None, fresh=arm == "text", read_out=True)
+            found = answering.ask(space, question, options)
         return Receipt(
             microseconds=round(1e6 * (time.perf_counter() - started)),
             cpu_microseconds=round(1e6 * (_cpu_seconds() - cpu)),

@@ -26,6 +26,8 @@ ARMS: tuple[Arm, ...] = get_args(Arm)
 
 
 class Receipt(Record, frozen=True, omit_defaults=True):
+    """One question as one arm answered it, with the hashes and the costs of that answer."""
+
     arm: Arm
     line: int
     question: str
@@ -54,13 +56,18 @@ class Receipt(Record, frozen=True, omit_defaults=True):
 
     @property
     def is_verified(self) -> bool:
-        """Before format 3, nothing showed that there was evidence for a transfer's values."""
+        """Whether the answer counts as verified.
+
+        Before format 3, nothing showed that there was evidence for a transfer's values.
+        """
         if self.verified is not None:
             return self.verified
         return self.mode == "recurrence" or (self.mode == "adapted" and "entry" in json.loads(self.proof))
 
 
 class Run(Record, frozen=True):
+    """One evaluation: what it ran on, and all of its receipts."""
+
     library: str
     model: str
     fingerprint: Digest
@@ -69,6 +76,8 @@ class Run(Record, frozen=True):
 
 
 class _Signed(Record, frozen=True):
+    """A file of receipts: a run, and an attestation of its digest."""
+
     format: int
     run: Run
     attestation: str
@@ -96,6 +105,8 @@ class Score:
 
 @dataclass(frozen=True, slots=True)
 class Scores:
+    """An evaluation's totals for each arm: the plain model, prompt text, a graft, and `ask`."""
+
     plain: Score
     text: Score
     graft: Score
@@ -119,7 +130,8 @@ def is_correct(output: str, expected: str, mode: Mode) -> bool:
 
 
 def _score(receipts: Sequence[Receipt]) -> Score:
-    matched, adapted = ([r for r in receipts if r.mode == mode] for mode in ("matched", "adapted"))
+    matched = [r for r in receipts if r.mode == "matched"]
+    adapted = [r for r in receipts if r.mode == "adapted"]
     verified = [r for r in receipts if r.is_verified]
     energies = [r.microjoules for r in receipts if r.microjoules is not None]
     return Score(
@@ -189,7 +201,7 @@ def _check_proof(receipt: Receipt, where: str) -> None:
 
 
 def check(path: str | os.PathLike[str], home: Home) -> tuple[Scores, bool]:
-    """The scores, and whether this machine trusts the key that signed them."""
+    """Check a file of receipts. Returns its scores, and whether this machine trusts its signer."""
     content = text.decode(text.read_file(Path(path)), str(path), compose=False)
     signed = canonical.decode_versioned(content.encode(), _Signed, str(path), FORMAT)
     for r in signed.run.receipts:

@@ -12,14 +12,15 @@ _MOST_TOKENS = 512
 
 
 class CrossEncoder:
-    """A hub name or a folder, with a sequence classifier for transformers."""
+    """A sequence classifier for transformers, loaded by its hub name or its folder."""
 
     def __init__(self, name: str) -> None:
         if not (find_spec("torch") and find_spec("transformers")):
             raise KvgraftError(f"{name} needs torch and transformers: install kvgraft with [torch]")
         import transformers
 
-        self.name, source = name, str(files.expanded(name)) if name.startswith("~") else name
+        self.name = name
+        source = str(files.expanded(name)) if name.startswith("~") else name
         with hub.as_storage_error(f"model {name}"):
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source)
             self._model: Any = transformers.AutoModelForSequenceClassification.from_pretrained(
@@ -33,7 +34,10 @@ class CrossEncoder:
             return self._model(**given).logits[0]
 
     def entails(self, premise: str, hypothesis: str) -> float:
-        """Zero for texts that it cannot read to the end, or that it would read as its own markers."""
+        """Return the probability that a hypothesis follows from a premise.
+
+        It is zero for texts that the model cannot read to the end, or would read as its own markers.
+        """
         labels = {name.lower(): place for place, name in self._model.config.id2label.items()}
         if "entailment" not in labels:
             raise InvalidInput(f"{self.name} is no model of entailment: its labels are {', '.join(labels)}")
@@ -45,7 +49,7 @@ class CrossEncoder:
         return float(self._logits(given).softmax(-1)[labels["entailment"]])
 
     def relevance(self, question: str, texts: Sequence[str]) -> list[float]:
-        """A long text gets the score of its best window."""
+        """Score each text's relevance to a question. A long text gets the score of its best window."""
         scores = []
         for text in texts:
             options = {"truncation": "only_second", "max_length": _MOST_TOKENS, "stride": 64}

@@ -16,13 +16,16 @@ from kvgraft_worker.base import environment, hub
 DEFAULT = "Xenova/all-MiniLM-L6-v2"
 
 # One vector for a whole page would drown a single fact.
-_WINDOW_TOKENS, _OVERLAP_TOKENS = 128, 16
+_WINDOW_TOKENS = 128
+_OVERLAP_TOKENS = 16
 _BATCH = 16
-_BLANK, _FADING = "12", 0.7
+# The value that `contexts` puts in each span, and how much less a token counts with each step from it.
+_BLANK = "12"
+_FADING = 0.7
 
 
 def _locate(name: str, revision: str | None) -> tuple[Path, Path, str]:
-    """The model's and the tokenizer's files, and the revision."""
+    """Find or download an embedder. Returns its model's file, its tokenizer's file, and its revision."""
     folder = files.expanded(name)
     if folder.is_dir():
         model = next(filter(Path.is_file, (folder / "model.onnx", folder / "onnx/model.onnx")), None)
@@ -39,7 +42,7 @@ def _locate(name: str, revision: str | None) -> tuple[Path, Path, str]:
 
 
 class Embedder:
-    """A hub name or a folder, with an ONNX encoder whose token vectors are averaged."""
+    """An ONNX encoder whose token vectors are averaged, loaded by its hub name or its folder."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         environment.turn_off_onnx_telemetry()
@@ -68,11 +71,12 @@ class Embedder:
         self._tokenizer.enable_truncation(_WINDOW_TOKENS, stride=_OVERLAP_TOKENS)
 
     def _hidden(self, windows: Sequence[Sequence[int]]) -> Any:
-        """A vector for each token, which is zero for padding. A model that pools by itself gives only one."""
+        """Compute a vector for each token, zero for padding. A model that pools by itself gives only one."""
         ids = np.zeros((len(windows), max(1, *map(len, windows))), np.int64)
         mask = np.zeros_like(ids)
         for row, window in enumerate(windows):
-            ids[row, : len(window)], mask[row, : len(window)] = window, 1
+            ids[row, : len(window)] = window
+            mask[row, : len(window)] = 1
         given = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
         hidden = self._session.run(None, {name: given[name] for name in self._inputs})[0]
         return hidden * mask[..., None] if hidden.ndim == 3 else hidden[:, None]
@@ -83,19 +87,24 @@ class Embedder:
         return [row.tobytes() for row in scaled.round().astype(np.int8)]
 
     def contexts(self, text: str, spans: Sequence[tuple[int, int]]) -> NDArray[np.float32]:
-        """A unit vector for each span's place in the text. All get one value, so only their roles differ."""
-        blanked, places, at = "", {}, 0
+        """Compute a unit vector for each span's place in the text.
+
+        All spans are given one value first, so that only their roles differ.
+        """
+        blanked = ""
+        places = {}
+        at = 0
         for start, end in sorted(set(spans)):
-            places[start] = len(blanked := blanked + text[at:start])
-            blanked, at = blanked + _BLANK, end
+            blanked += text[at:start]
+            places[start] = len(blanked)
+            blanked += _BLANK
+            at = end
         encoding = self._tokenizer.encode(blanked + text[at:])
         windows = [encoding, *encoding.overflowing]
         found = np.zeros((len(spans), 1), np.float32)
         for window in windows:
-            [hidden], weights = (
-                self._hidden([window.ids]),
-                np.zeros((len(spans), len(window.ids)), np.float32),
-            )
+            [hidden] = self._hidden([window.ids])
+            weights = np.zeros((len(spans), len(window.ids)), np.float32)
             for row, (start, _) in enumerate(spans):
                 if (token := window.char_to_token(places[start])) is not None:
                     weights[row] = _FADING ** np.abs(np.arange(len(window.ids)) - token)
@@ -103,11 +112,11 @@ class Embedder:
         return np.asarray(found / np.maximum(np.linalg.norm(found, axis=1, keepdims=True), 1e-9), np.float32)
 
     def openings(self, texts: Sequence[str]) -> list[bytes]:
-        """A vector for the first window of each text."""
+        """Compute a vector for the first window of each text."""
         return self._pooled([self._tokenizer.encode(text).ids for text in texts]) if texts else []
 
     def embed(self, text: str) -> tuple[bytes, ...]:
-        """A vector of signed bytes for each window of the text. Only its direction means anything."""
+        """Compute a vector of signed bytes for each window of a text. Only its direction means anything."""
         encoding = self._tokenizer.encode(text)
         windows = [encoding.ids, *(more.ids for more in encoding.overflowing)]
         return tuple(

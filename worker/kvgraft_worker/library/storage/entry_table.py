@@ -25,16 +25,17 @@ CREATE INDEX IF NOT EXISTS shapes_1 ON entries_1 (shape);
 
 
 class EntryTable:
-    """It returns entries without their vectors."""
+    """A library's entries in SQLite, by their id and by their question's shape. They lack their vectors."""
 
     def __init__(self, file: SearchFile, store: Store) -> None:
-        self._file, self._store = file, store
+        self._file = file
+        self._store = store
 
     def with_question(self, version: Digest, question: str) -> list[Entry]:
         return self._select(version, "id", index.entry_id(question))
 
     def of_the_same_shape(self, version: Digest, question: str) -> list[Entry]:
-        """The entries that may be this question with other values."""
+        """List the entries that may be this question with other values."""
         return self._select(version, "shape", wording.shape(question))
 
     def _select(self, version: Digest, column: str, value: str | int) -> list[Entry]:

@@ -14,7 +14,7 @@ from kvgraft_worker.library.problems import Problem
 
 FORMAT = 1
 SECTIONS_FORMAT = 2
-"""Of a shelf whose pages name their sections."""
+"""The format of a shelf whose pages name their sections."""
 INDEX_TYPE = "application/vnd.kvgraft.library.index+json"
 SHELF_TYPE = "application/vnd.kvgraft.library.shelf+json"
 CORRECTIONS_TYPE = "application/vnd.kvgraft.library.corrections+json"
@@ -35,6 +35,8 @@ def entry_id(question: str) -> str:
 
 
 class Entry(Record, frozen=True):
+    """A question with a verified program, its arguments and its answer."""
+
     question: str
     program: str
     arguments: str
@@ -59,7 +61,7 @@ class Entry(Record, frozen=True):
 
     @property
     def is_general(self) -> bool:
-        """One right answer does not show that a model's program is right for other values."""
+        """Whether the program may be right for other values. One right answer by a model does not show it."""
         return not self.author or any(given != self.values for given, _ in json.loads(self.examples))
 
     @property
@@ -68,7 +70,7 @@ class Entry(Record, frozen=True):
         return Problem(self.question, self.program, tuple(self.values), self.answer, examples)
 
     def digests(self) -> dict[str, Digest]:
-        """What a verification attestation signs."""
+        """Return the digests that a verification attestation signs."""
         texts = {"question": self.question, "program": self.program, "arguments": self.arguments}
         return {name: Digest.of(text.encode()) for name, text in (texts | {"output": self.answer}).items()}
 
@@ -78,6 +80,8 @@ class Entry(Record, frozen=True):
 
 
 class Page(Record, frozen=True, omit_defaults=True):
+    """A piece of a file, with its place there and its embeddings."""
+
     text: str
     first_line: int
     last_line: int
@@ -86,7 +90,7 @@ class Page(Record, frozen=True, omit_defaults=True):
 
 
 def page_tag(text: str) -> str:
-    """By its text alone, so that a page which only moves is not computed again."""
+    """Name a page's tag by its text alone, so that a page which only moves is not computed again."""
     return _tag("page", Digest.of(text.encode()))
 
 
@@ -104,8 +108,10 @@ def shelf_tag(digest: Digest) -> str:
 
 
 class File(Record, frozen=True):
+    """An indexed file, with the digests of the shelves that hold its pages."""
+
     digest: Digest
-    """Of its text."""
+    """The digest of its text."""
     page_size: int
     pages: int
     shelves: tuple[Digest, ...]
@@ -118,7 +124,7 @@ class Wording(Record, frozen=True):
     question: str
     arguments: str
     program: Digest
-    """It counts only while the entry has this one."""
+    """The correction counts only while the entry has this program."""
 
     @property
     def values(self) -> list[Any]:
@@ -126,11 +132,15 @@ class Wording(Record, frozen=True):
 
 
 class NearMiss(Record, frozen=True):
+    """A caller's word that a question is not an entry's, however alike they look."""
+
     entry: str
     question: str
 
 
 class Corrections(Record, frozen=True):
+    """All that callers have said of which questions ask for which entries."""
+
     format: int = FORMAT
     wordings: tuple[Wording, ...] = ()
     near_misses: tuple[NearMiss, ...] = ()
@@ -150,12 +160,16 @@ class Origins(Record, frozen=True):
 
 
 class EmbedderId(Record, frozen=True):
+    """The embedder that made a library's vectors."""
+
     name: str
     revision: str
     digest: Digest
 
 
 class Index(Record, frozen=True):
+    """A library's root record: its embedder, its entries by id, and its files by name."""
+
     format: int
     embedder: EmbedderId
     entries: dict[str, Entry]

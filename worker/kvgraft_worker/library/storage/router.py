@@ -41,11 +41,14 @@ _STOP_WORDS = (
 _LEXICAL_WEIGHT = 0.7
 _SENTENCE_END = re.compile(r"\n\s*\n|(?<=[.!?])\s+|(?<=[。！？])|\n(?=\s*[-*|#])")
 _SENTENCES = 16
-_SENTENCE_WEIGHT, _SENTENCE_COSINE = 2.0, 3.0
+_SENTENCE_WEIGHT = 2.0
+_SENTENCE_COSINE = 3.0
 
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
+    """An entry or a page that a search proposes, by its shelf and its place there."""
+
     shelf: Digest
     place: int
     cosine: float
@@ -54,12 +57,21 @@ class Candidate:
 
 
 class Router:
+    """Searches a library's entries or pages, in tables that it first brings up to date with the index.
+
+    It remembers the digest of the last index's entries, which is slow to work out.
+    """
+
     def __init__(self, file: SearchFile, read_shelf: Callable[[Digest], Shelf]) -> None:
-        self._file, self._read_shelf = file, read_shelf
+        self._file = file
+        self._read_shelf = read_shelf
         self._entries: tuple[Index, Digest] | None = None
 
     def nearest(self, index: Index, question: str, embedder: Embedder, kind: str) -> list[Candidate]:
-        """Best first. `kind` is `entries`, where a place counts in the index's order, or `pages`."""
+        """List the candidates for a question, best first.
+
+        `kind` is `entries`, where a place counts in the index's order, or `pages`.
+        """
 
         def search(db: sqlite3.Connection) -> list[Candidate]:
             db.executescript(_SCHEMA)
@@ -101,7 +113,7 @@ def _insert(db: sqlite3.Connection, kind: str, digest: Digest, items: _Items) ->
 
 
 def _cosines(db: sqlite3.Connection, kind: str, vector: bytes) -> Iterator[tuple[int, float]]:
-    """Each text's row, and the cosine of its nearest window. One shelf is in memory at a time."""
+    """Yield each text's row, and the cosine of its nearest window. One shelf is in memory at a time."""
     asked = np.frombuffer(vector, np.int8).astype(np.float32)
     asked /= max(float(np.linalg.norm(asked)), 1.0)
     for number, owners, blob in db.execute("SELECT id, owners, vectors FROM shelves WHERE kind = ?", (kind,)):
@@ -122,7 +134,9 @@ def _having(db: sqlite3.Connection, table: str, word: str) -> list[int]:
 
 
 def _coverage(having: Mapping[str, Iterable[int]], rarity: Mapping[str, float]) -> defaultdict[int, float]:
-    covered, total = defaultdict[int, float](float), sum(rarity.values())
+    """Work out each row's share of the question's words, each weighted by its rarity."""
+    covered: defaultdict[int, float] = defaultdict(float)
+    total = sum(rarity.values())
     for word, rows in having.items():
         for row in rows:
             covered[row] += rarity[word] / total
@@ -136,7 +150,10 @@ def _best_sentences(
     vector: bytes,
     embedder: Embedder,
 ) -> Iterator[tuple[int, float, float]]:
-    """Rows, each with a sentence's cosine and coverage. A page can have every word, and none together."""
+    """Yield the row, cosine and coverage of the best sentences in these pages.
+
+    Sentences count because a page can have every word of a question, and none of them together.
+    """
     texts = (
         (row, db.execute("SELECT text FROM pages WHERE rowid = ?", (row,)).fetchone()[0]) for row in rows
     )
@@ -168,11 +185,10 @@ def _search(db: sqlite3.Connection, kind: str, question: str, embedder: Embedder
         for row in rows
     }
     sharpest = defaultdict[int, float](float)
-    for row, cosine, coverage in (
-        _best_sentences(db, sorted(rows), rarity, vector, embedder) if kind == "pages" else ()
-    ):
-        sharpest[row] = max(sharpest[row], _SENTENCE_COSINE * cosine + coverage)
-        cosines[row] = max(cosines[row], cosine)
+    if kind == "pages":
+        for row, cosine, coverage in _best_sentences(db, sorted(rows), rarity, vector, embedder):
+            sharpest[row] = max(sharpest[row], _SENTENCE_COSINE * cosine + coverage)
+            cosines[row] = max(cosines[row], cosine)
 
     digests = dict(db.execute("SELECT id, digest FROM shelves"))
     return [

@@ -19,14 +19,20 @@ _LOCK_SECONDS = 10
 
 
 class SearchFile:
+    """One search database, used by one thread and process at a time.
+
+    It is on disk unless the library is secret or the disk fails. From then on it is in memory.
+    """
+
     def __init__(self, path: Path, is_secret: Callable[[], bool]) -> None:
-        """The text of a library that `is_secret` stays off the disk."""
-        self._path, self._is_secret = path, is_secret
+        """`is_secret` tells whether the library's text must stay off the disk."""
+        self._path = path
+        self._is_secret = is_secret
         self._lock = threading.Lock()
         self._in_memory: sqlite3.Connection | None = None
 
     def use(self, search: Callable[[sqlite3.Connection], T]) -> T:
-        """`search` must make and fill its tables, since it may be given an empty database at any time."""
+        """Run a search. It must make and fill its tables, since it may be given an empty database."""
         with self._lock:
             if self._in_memory is None and not self._is_secret():
                 try:

@@ -10,7 +10,7 @@ from kvgraft_worker.library.storage.store import Store
 
 
 def _stored(core: WorkerCore, store: Store, tag: str) -> Prompt | None:
-    """The tag's prompt, if the template can state a date."""
+    """Read the tag's prompt, if the template can state a date."""
     tokenizer = core.tokenizer
     if dates.is_asked_for(tokenizer):
         with suppress(NotFound, TrustError, FingerprintMismatch):
@@ -23,12 +23,12 @@ def _stored(core: WorkerCore, store: Store, tag: str) -> Prompt | None:
 
 
 def date_of(core: WorkerCore, store: Store, tag: str) -> str | None:
-    """The date with which a question grafts this tag. None if any will do, or none would."""
+    """Return the date with which a question grafts this tag. None if any will do, or none would."""
     stored = _stored(core, store, tag)
     return stored.date if stored else None
 
 
 def is_stale(core: WorkerCore, store: Store, tag: str) -> bool:
-    """Whether this tag would be deposited with other tokens now."""
+    """Tell whether this tag would be deposited with other tokens now."""
     stored = _stored(core, store, tag)
     return stored is not None and dates.is_stale(stored, core.tokenizer, core.chats.now())

@@ -176,7 +176,8 @@ def _is_inside(run: _Run, box: tuple[float, float, float, float]) -> bool:
 
 
 def _origin(characters: PdfTextPage, number: int) -> complex:
-    x, y = ctypes.c_double(), ctypes.c_double()
+    x = ctypes.c_double()
+    y = ctypes.c_double()
     raw.FPDFText_GetCharOrigin(characters, number, x, y)
     return complex(x.value, y.value)
 
