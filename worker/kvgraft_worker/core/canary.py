@@ -44,10 +44,12 @@ class Probe:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    """What running the canary found out about an engine."""
+
     canary: Digest
     before: Probe
     after: Probe
-    """Cheaper than the canary, to run around whatever is signed. They are no part of the format."""
+    """`before` and `after` are cheap probes, to run around what is signed. They are no part of the format."""
     seconds_a_token: float
     """In the canary's first step. No later step of a prompt is faster."""
     stock: bool = False
@@ -56,6 +58,8 @@ class Verdict:
 
 @dataclass(frozen=True, slots=True)
 class _Trace:
+    """Everything that one run of a probe gave."""
+
     states: list[list[Sequence[Bytes]]]
     """The chunks of each part of each step."""
     logits: Digest
@@ -66,6 +70,7 @@ class _Trace:
 
 
 def _probe(engine: Engine, step: int) -> list[list[int]]:
+    """Return the canary's steps: one as long as the schedule's, if it fits, and then the short ones."""
     short = [min(length, step) for length in _SHORT_STEPS]
     lengths = [min(step, engine.context_length - sum(short)), *short]
     if lengths[0] < 1:
@@ -74,6 +79,7 @@ def _probe(engine: Engine, step: int) -> list[list[int]]:
 
 
 def _tokens(engine: Engine, lengths: Sequence[int]) -> list[list[int]]:
+    """Return steps of these lengths, whose tokens are the same on every machine."""
     stream = hashlib.shake_256(_LABEL).digest(4 * sum(lengths))
     tokens = (word % engine.vocabulary for (word,) in struct.iter_unpack("<I", stream))
     return [[next(tokens) for _ in range(length)] for length in lengths]
@@ -88,7 +94,8 @@ def _state_digest(*steps: list[Sequence[Bytes]]) -> Digest:
 
 
 def _trace(engine: Engine, exporter: Exporter, probe: list[list[int]]) -> _Trace:
-    states, times = [], [time.perf_counter()]
+    states = []
+    times = [time.perf_counter()]
     exporter.expect(probe, [[True] * len(engine.layout)] * len(probe))
     for tokens in probe[:-1]:
         exporter.advance(tokens)
@@ -100,7 +107,7 @@ def _trace(engine: Engine, exporter: Exporter, probe: list[list[int]]) -> _Trace
 
 
 def _round_trips(engine: Engine, context: Context, probe: list[list[int]], trace: _Trace) -> bool:
-    """Whether a graft of the probe's first steps goes on as the probe did."""
+    """Tell whether a graft of the probe's first steps goes on as the probe did."""
     position = 0
     for step, (tokens, parts) in enumerate(zip(probe[:_ONE_TOKEN], trace.states, strict=False)):
         for part, content in enumerate(parts):
@@ -122,13 +129,14 @@ def _round_trips(engine: Engine, context: Context, probe: list[list[int]], trace
 
 
 def of_whole_steps(engine: Engine, step: int) -> Verdict:
-    """For an engine that stores only whole steps, and whose grafts happen elsewhere."""
+    """Compute the canary of an engine that stores only whole steps, and whose grafts happen elsewhere."""
     probe = _tokens(engine, [step] * min(2, engine.context_length // step))
     if not probe:
         raise UnsupportedModel(
             f"a step of {step:,} tokens does not fit in {engine.context_limit}: lower --step"
         )
-    whole, first = (_trace(engine, engine.open(step * len(steps)), steps) for steps in (probe, probe[:1]))
+    whole = _trace(engine, engine.open(step * len(probe)), probe)
+    first = _trace(engine, engine.open(step), probe[:1])
     brief = Probe(probe[:1], first.digest())
     return Verdict(whole.digest(), brief, brief, first.seconds_a_token)
 
@@ -137,16 +145,26 @@ def run(engine: GraftingEngine, step: int) -> Verdict:
     """Compute the canary as the stock engine does, and prove that our own way of working agrees."""
     probe = _probe(engine, step)
     capacity = sum(map(len, probe))
-    trace = _trace(engine, engine.open(capacity, stock=True), probe)
-    canary, ours = trace.digest(), _trace(engine, engine.open(capacity), probe)
-    fast = ours.digest() == canary
-    for stock in (False, True) if fast else (True,):
-        if _round_trips(engine, engine.open(capacity, stock=stock), probe, trace):
-            before, after = (
-                Probe(steps, _trace(engine, engine.open(capacity, stock=stock), steps).digest())
-                for steps in (probe[1:2], [probe[0][:_LONG_STEP], probe[2]])
+
+    def trace(steps: list[list[int]], *, stock: bool) -> _Trace:
+        return _trace(engine, engine.open(capacity, stock=stock), steps)
+
+    stock_trace = trace(probe, stock=True)
+    canary = stock_trace.digest()
+    fast_trace = _trace(engine, engine.open(capacity), probe)
+    # The fast paths are tried first, unless they have already given other bits.
+    stock_settings = (False, True) if fast_trace.digest() == canary else (True,)
+    for stock in stock_settings:
+        if _round_trips(engine, engine.open(capacity, stock=stock), probe, stock_trace):
+            before = probe[1:2]
+            after = [probe[0][:_LONG_STEP], probe[2]]
+            return Verdict(
+                canary=canary,
+                before=Probe(before, trace(before, stock=stock).digest()),
+                after=Probe(after, trace(after, stock=stock).digest()),
+                seconds_a_token=min(stock_trace.seconds_a_token, fast_trace.seconds_a_token),
+                stock=stock,
             )
-            return Verdict(canary, before, after, min(trace.seconds_a_token, ours.seconds_a_token), stock)
     raise UnsupportedModel(
         f"{engine.origin.model or 'this model'} cannot be grafted exactly: it keeps state outside its cache "
         "or is not deterministic: a probe gives other bits after a round trip (on CUDA, try "

@@ -37,18 +37,26 @@ class _Batch:
 
 
 class Computation:
+    """One run of a prompt's steps for a deposit or a replay, which hands each chunk to `keep`.
+
+    Once the run has ended, `logits` is the digest of the last step's logits.
+    """
+
     def __init__(self, exporter: Exporter, layout: Sequence[Part], keep: Keep) -> None:
         self._exporter = exporter
         self._layout = layout
         self._keep = keep
         self.logits: Digest | None = None
         self.seconds = 0.0
-        """In the engine alone."""
+        """The time spent in the engine alone."""
 
     def run(
         self, steps: Sequence[Step], wanted: Sequence[Sequence[bool]], progress: Progress | None
     ) -> Generator[StoredStep, None, None]:
-        """`wanted` says which parts of each step to keep. Only a few chunks are in hand at a time."""
+        """Run steps, and yield each one as a manifest lists it.
+
+        `wanted` says which parts of each step to keep. Only a few chunks are in hand at a time.
+        """
         named: dict[tuple[int, int], list[Chunk]] = defaultdict(list)
         threads = max(min(2 * parallel.cores() // moves.mover.lanes, parallel.cores()), 1)
         with closing(
@@ -87,7 +95,8 @@ class Computation:
         yield batch
 
     def _store(self, batch: _Batch) -> tuple[list[tuple[ChunkPosition, Chunk]], list[int]]:
-        places, contents = [place for place, _ in batch.chunks], [pending() for _, pending in batch.chunks]
+        places = [place for place, _ in batch.chunks]
+        contents = [pending() for _, pending in batch.chunks]
         chunks = codec.names(contents)
         self._keep(list(zip(places, chunks, contents, strict=True)))
         return list(zip(places, chunks, strict=True)), batch.ended

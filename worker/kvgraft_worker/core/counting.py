@@ -15,15 +15,15 @@ from kvgraft_worker.base.results import Result
 from kvgraft_worker.core.graft import Hit
 
 
-def result(usage: UsageReporter, namespace: str, mine: Fingerprint, ran: Result, hit: Hit) -> None:
+def result(usage: UsageReporter, namespace: str, fingerprint: Fingerprint, ran: Result, hit: Hit) -> None:
     """Count a prompt that was run, as a hit or a miss, and its tokens by where their state came from."""
     if ran.grafted:
-        usage.hit(namespace, mine.digest, hit.stored, ran.grafted)
+        usage.hit(namespace, fingerprint.digest, hit.stored, ran.grafted)
     elif ran.miss_reason:
-        usage.miss(namespace, mine.digest, ran.miss_reason)
+        usage.miss(namespace, fingerprint.digest, ran.miss_reason)
     usage.prompt(
         namespace,
-        mine.digest,
+        fingerprint.digest,
         hit.stored,
         total=ran.grafted + ran.computed,
         from_memory=ran.grafted - hit.from_registry,
@@ -32,7 +32,7 @@ def result(usage: UsageReporter, namespace: str, mine: Fingerprint, ran: Result,
 
 
 @contextmanager
-def named_miss(connection: Connection, context: Target | None, mine: Fingerprint) -> Iterator[None]:
+def named_miss(connection: Connection, context: Target | None, fingerprint: Fingerprint) -> Iterator[None]:
     """Count a failure of the block as a miss, if the call named a context in the registry."""
     if context is None or files.is_archive(context):
         yield
@@ -42,10 +42,12 @@ def named_miss(connection: Connection, context: Target | None, mine: Fingerprint
     except NotFound as error:
         # A namespace that was mistyped must not appear in the statistics.
         if _namespace_of(connection, context) == connection.namespace:
-            connection.usage.miss(connection.namespace, mine.digest, MissReason("nothing stored", str(error)))
+            connection.usage.miss(
+                connection.namespace, fingerprint.digest, MissReason("nothing stored", str(error))
+            )
         raise
     except (FingerprintMismatch, IntegrityError, StorageError, Unreachable) as error:
-        connection.usage.miss(_namespace_of(connection, context), mine.digest, MissReason.of(error))
+        connection.usage.miss(_namespace_of(connection, context), fingerprint.digest, MissReason.of(error))
         raise
 
 

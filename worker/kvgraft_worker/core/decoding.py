@@ -14,6 +14,8 @@ from kvgraft_worker.base.prompt import Prompt
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
+    """How long a reply may be, and how each of its tokens is chosen."""
+
     max_new_tokens: int
     temperature: float
     top_k: int
@@ -43,7 +45,10 @@ class Sampling:
         said: Mapping[int, int],
         prompted: Collection[int] = (),
     ) -> int:
-        """`said` counts the reply's tokens so far, and `prompted` has the prompt's."""
+        """Choose the next token.
+
+        `said` counts the reply's tokens so far, and `prompted` has the prompt's.
+        """
         scores = require_numbers(logits.floats())
         if self.repetition_penalty != 1:
             scores = scores.copy()
@@ -67,7 +72,7 @@ class Sampling:
 
 
 def room(engine: Engine, prompt: Prompt, sampling: Sampling) -> int:
-    """The most tokens that the reply can have."""
+    """Return the most tokens that the reply can have."""
     return min(sampling.max_new_tokens, engine.context_length - prompt.token_count + 1)
 
 
@@ -79,8 +84,12 @@ def tokens(
     most: int,
     prompted: Collection[int] = (),
 ) -> Iterator[tuple[int, Logits]]:
-    """Each token, and the logits that it was chosen from. A repetition penalty needs `prompted`."""
-    random, said = np.random.default_rng(sampling.seed), Counter[int]()
+    """Yield each token of a reply, with the logits that it was chosen from.
+
+    A repetition penalty needs `prompted`, the prompt's tokens.
+    """
+    random = np.random.default_rng(sampling.seed)
+    said = Counter[int]()
     for count in range(1, most + 1):
         token = sampling.choose(logits, random, said, prompted)
         if token in stop:

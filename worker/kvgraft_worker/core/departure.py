@@ -26,8 +26,9 @@ def find(core: WorkerCore, prompt: Prompt) -> Departure | None:
     match = next(iter(search), None)
     if match is None:
         return None
-    ours, theirs = prompt.token_ids, Prompt(match.resolved.segments()).token_ids
-    at = next((n for n, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
+    asked = prompt.token_ids
+    stored = Prompt(match.resolved.segments()).token_ids
+    at = next((n for n, (a, b) in enumerate(zip(asked, stored, strict=False)) if a != b), None)
     if at is None:
         return None
 
@@ -37,9 +38,9 @@ def find(core: WorkerCore, prompt: Prompt) -> Departure | None:
     return Departure(
         artifact=match.resolved.artifact.digest,
         position=at,
-        shared=shown(ours[max(at - _TOKENS_SHOWN, 0) : at]),
-        prompt=shown(ours[at : at + _TOKENS_SHOWN]),
-        stored=shown(theirs[at : at + _TOKENS_SHOWN]),
+        shared=shown(asked[max(at - _TOKENS_SHOWN, 0) : at]),
+        prompt=shown(asked[at : at + _TOKENS_SHOWN]),
+        stored=shown(stored[at : at + _TOKENS_SHOWN]),
         cause=_date_as_cause(resolver.verifier, tokenizer, prompt, match.resolved, at),
     )
 
@@ -47,7 +48,10 @@ def find(core: WorkerCore, prompt: Prompt) -> Departure | None:
 def _date_as_cause(
     verifier: Verifier, tokenizer: Tokenizer | None, prompt: Prompt, match: ArtifactWithSource, at: int
 ) -> str | None:
-    """The date is the cause if the stored prompt, given this one's date, would match past token `at`."""
+    """Explain a departure at token `at`, if the date is its cause.
+
+    It is if the stored prompt, given this one's date, would match past that token.
+    """
     if not prompt.date:
         return None
     with suppress(FingerprintMismatch, IntegrityError, InvalidInput):

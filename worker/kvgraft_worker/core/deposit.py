@@ -8,14 +8,17 @@ from itertools import compress, takewhile
 
 from kvgraft.base import canonical, limits
 from kvgraft.base.digest import Bytes, Digest
+from kvgraft.catalog import Catalog
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.lookup import Match, PrefixSearch
+from kvgraft.connection.resolver import Resolver
 from kvgraft.connection.usage import microseconds_for
 from kvgraft.errors import KvgraftWarning
 from kvgraft.formats import attestation, codec, manifest, schedule
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit, Source, Tag
-from kvgraft.formats.manifest import Part, StateManifest, StoredStep, Tokens
+from kvgraft.formats.keys import KeyId
+from kvgraft.formats.manifest import Chunk, Part, StateManifest, StoredStep, Tokens
 from kvgraft.formats.reference import Reference
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer.source import Progress
@@ -23,34 +26,39 @@ from kvgraft.transfer.upload import Upload
 from kvgraft_worker.base.engine import Context, Exporter
 from kvgraft_worker.base.prompt import Prompt, Tokenizer
 from kvgraft_worker.core import graft, restore_points
-from kvgraft_worker.core.computation import Computation
+from kvgraft_worker.core.computation import ChunkPosition, Computation
 from kvgraft_worker.core.model_runner import GraftingRunner, ModelRunner
+
+_MANIFEST_BYTES_AN_ENTRY = 110
+"""About what one chunk or one step takes in a manifest."""
 
 
 def _reusable(match: Match, stored_parts: Sequence[Sequence[bool]], upload: Upload) -> list[StoredStep]:
-    """The leading steps of an artifact, as a fresh deposit of this prompt would list them."""
+    """Return the leading steps of an artifact, as a fresh deposit of this prompt would list them."""
+    matched = match.resolved.artifact.state.steps[: match.steps]
     reusable = []
     # The last step always runs: state holds no logits.
-    for wanted, theirs in zip(
-        stored_parts[:-1], match.resolved.artifact.state.steps[: match.steps], strict=False
-    ):
-        if any(want and not chunks for want, chunks in zip(wanted, theirs.parts, strict=True)):
+    for wanted, step in zip(stored_parts[:-1], matched, strict=False):
+        if any(want and not chunks for want, chunks in zip(wanted, step.parts, strict=True)):
             break
-        parts = tuple(chunks if want else () for want, chunks in zip(wanted, theirs.parts, strict=True))
-        reusable.append(StoredStep(theirs.key, theirs.tokens, parts))
+        parts = tuple(chunks if want else () for want, chunks in zip(wanted, step.parts, strict=True))
+        reusable.append(StoredStep(step.key, step.tokens, parts))
     missing = upload.lease([chunk for step in reusable for part in step.parts for chunk in part])
-    lost = (i for i, step in enumerate(reusable) if any(c.digest in missing for p in step.parts for c in p))
-    return reusable[: next(lost, None)]
+    for number, step in enumerate(reusable):
+        if any(chunk.digest in missing for part in step.parts for chunk in part):
+            return reusable[:number]
+    return reusable
 
 
-def _own_matches(
-    connection: Connection, namespace: str, runner: ModelRunner, prompt: Prompt, steps: Sequence[Step]
+def _matches_signed_by(
+    key: KeyId, resolver: Resolver, namespace: str, runner: ModelRunner, prompt: Prompt, steps: Sequence[Step]
 ) -> Iterator[Match]:
-    """A key signs only what it computed, so only its own artifacts are reused."""
-    key, opening = connection.home.signing_key().id, schedule.opening(prompt.segments)
-    return iter(
-        PrefixSearch(connection.resolver, namespace, runner.fingerprint, steps, opening, vouched_by=key)
-    )
+    """Find one key's artifacts that start as the prompt does, longest first.
+
+    A key signs only what it computed, so a deposit reuses no other key's steps.
+    """
+    opening = schedule.opening(prompt.segments)
+    return iter(PrefixSearch(resolver, namespace, runner.fingerprint, steps, opening, vouched_by=key))
 
 
 def _token_bytes(prompt: Prompt) -> list[Bytes]:
@@ -68,48 +76,57 @@ def _of_the_same_prompt(matches: Iterable[Match], tokens: Tokens, steps: Sequenc
 
 
 def _with_pin(name: Reference | None, prompt: Prompt) -> Reference | None:
-    """A tag is signed with whether its prompt's date is pinned."""
+    """Add to a tag whether its prompt's date is pinned, which is signed with it."""
     return replace(name, date_is_pinned=prompt.facts.date_is_pinned) if name and prompt.date else name
 
 
 def _says_all(claim: Tag, name: Reference) -> bool:
-    return (claim.file or not name.is_file) and name.date_is_pinned in (None, claim.date_is_pinned)
+    """Tell whether a signed tag already states all that signing `name` now would."""
+    if name.is_file and not claim.file:
+        return False
+    return name.date_is_pinned in (None, claim.date_is_pinned)
+
+
+def _ensure_tag(
+    connection: Connection, name: Reference, artifact: Artifact, listed_tags: Sequence[str], key: KeyId
+) -> None:
+    """Tag an artifact, unless this key has already given it the same tag."""
+    if f"{name.name}:{name.tag}" in listed_tags:
+        for entry in connection.verifier.tags.entries(name):
+            if entry.signer == key and entry.subject == artifact.digest and _says_all(entry.claim, name):
+                return
+    connection.publisher.set_tag(name, artifact)
 
 
 def earlier(
     connection: Connection, runner: ModelRunner, prompt: Prompt, name: Reference | None
 ) -> Artifact | None:
+    """Find this key's undamaged deposit of the very same prompt, and give it the tag `name`."""
     name = _with_pin(name, prompt)
-    namespace, steps = name.namespace if name else connection.namespace, runner.plan(prompt)
-    key, matches = (
-        connection.home.signing_key().id,
-        _own_matches(connection, namespace, runner, prompt, steps),
-    )
+    namespace = name.namespace if name else connection.namespace
+    steps = runner.plan(prompt)
+    key = connection.home.signing_key().id
+    matches = _matches_signed_by(key, connection.resolver, namespace, runner, prompt, steps)
     for match in _of_the_same_prompt(matches, _tokens(prompt), steps):
         artifact = match.resolved.artifact
         if key not in [found.signer for found in artifact.claims(Deposit)]:
             continue
         row = connection.catalog.artifacts.summary(namespace, artifact.digest)
         if row and not row.damaged_chunks:
-            entries = (
-                connection.verifier.tags.entries(name)
-                if name and f"{name.name}:{name.tag}" in row.tags
-                else []
-            )
-            ours = [entry for entry in entries if (entry.signer, entry.subject) == (key, artifact.digest)]
-            if name and not any(_says_all(entry.claim, name) for entry in ours):
-                connection.publisher.set_tag(name, artifact)
+            if name:
+                _ensure_tag(connection, name, artifact, row.tags, key)
             return artifact
     return None
 
 
-def _graft_own(
+def _graft_reusable(
     runner: GraftingRunner,
     context: Context,
     match: Match,
     stored_parts: Sequence[Sequence[bool]],
     upload: Upload,
 ) -> list[StoredStep]:
+    """Graft the steps that a deposit can take from an earlier one, and return them."""
     reusable = _reusable(match, stored_parts, upload)
     grafted = graft.restore(runner, context, match, len(reusable), signing=True)
     match.resolved.source.start_deferred_writes()
@@ -120,29 +137,30 @@ def _check_size(
     layout: Sequence[Part], steps: Sequence[Step], stored_parts: Sequence[Sequence[bool]]
 ) -> None:
     """Refuse before computing what could not be stored afterwards."""
-    whole = {rows: [part.size(rows) for part in layout] for rows in {len(step.tokens) for step in steps}}
+    part_sizes = {rows: [part.size(rows) for part in layout] for rows in {len(step.tokens) for step in steps}}
     count = sum(
         len(manifest.split_sizes(size))
         for step, wanted in zip(steps, stored_parts, strict=True)
-        for size in compress(whole[len(step.tokens)], wanted)
+        for size in compress(part_sizes[len(step.tokens)], wanted)
     )
     limits.require_at_most(limits.CHUNKS, count, "chunks in the artifact (a larger --step makes fewer)")
-    listed = 110 * (count + len(steps))
+    listed = _MANIFEST_BYTES_AN_ENTRY * (count + len(steps))
     limits.require_at_most(
         limits.MANIFEST_BYTES, listed, "bytes in the manifest (a larger --step makes fewer)"
     )
 
 
 def _require_not_erased(
-    connection: Connection,
+    catalog: Catalog,
     namespace: str,
     prompt: Prompt,
     sources: Sequence[Source],
     tokenizer: Tokenizer | None,
 ) -> None:
+    """Refuse a prompt whose tokens, text or source files a tombstone forbids."""
     tokens = prompt.token_ids
     can_decode = tokenizer is not None and max(tokens) < tokenizer.size
-    connection.catalog.tombstones.check_prompt(
+    catalog.tombstones.check_prompt(
         namespace,
         tokens=schedule.pack_tokens(tokens),
         text=tokenizer.decode(tokens, markers=True) if tokenizer and can_decode else "",
@@ -159,12 +177,22 @@ def deposit(
     progress: Progress | None,
     tokenizer: Tokenizer | None = None,
 ) -> Artifact:
-    engine, steps, key = runner.engine, runner.plan(prompt), connection.home.signing_key()
-    layout, tokens, fingerprint = engine.layout, _tokens(prompt), runner.fingerprint
+    """Compute a prompt's state, upload it as it comes, and then sign and commit the artifact.
+
+    Steps that this key has deposited before are grafted and not computed again.
+    """
+    engine = runner.engine
+    steps = runner.plan(prompt)
+    key = connection.home.signing_key()
+    layout = engine.layout
+    tokens = _tokens(prompt)
+    fingerprint = runner.fingerprint
     chat = prompt.all_facts()
-    with connection.publisher.upload(name.namespace if name else connection.namespace, key.id) as upload:
-        _require_not_erased(connection, upload.namespace, prompt, sources, tokenizer)
-        match = next(_own_matches(connection, upload.namespace, runner, prompt, steps), None)
+    namespace = name.namespace if name else connection.namespace
+    with connection.publisher.upload(namespace, key.id) as upload:
+        _require_not_erased(connection.catalog, upload.namespace, prompt, sources, tokenizer)
+        matches = _matches_signed_by(key.id, connection.resolver, upload.namespace, runner, prompt, steps)
+        match = next(matches, None)
         stored_parts = restore_points.to_store(layout, steps)
         _check_size(layout, steps, stored_parts)
         if match and match.steps == len(steps):
@@ -173,27 +201,33 @@ def deposit(
         exporter: Exporter
         if match and isinstance(runner, GraftingRunner):
             runner.follow_purges(connection.home)
-            exporter = context = runner.open(prompt.token_count)
-            stored = _graft_own(runner, context, match, stored_parts, upload)
+            context = runner.open(prompt.token_count)
+            exporter = context
+            stored = _graft_reusable(runner, context, match, stored_parts, upload)
         else:
-            exporter, stored = runner.open(prompt.token_count), []
-        computation = Computation(
-            exporter,
-            layout,
-            lambda batch: upload.send_named(
-                {c: (content, layout[at.part].width) for at, c, content in batch}
-            ),
-        )
-        watched, reused = runner.watching(fingerprint, progress), sum(step.tokens for step in stored)
-        before = microseconds_for(match.resolved.artifact, reused) if match else 0
+            exporter = runner.open(prompt.token_count)
+            stored = []
+
+        def send(batch: Sequence[tuple[ChunkPosition, Chunk, Sequence[Bytes]]]) -> None:
+            upload.send_named({chunk: (content, layout[at.part].width) for at, chunk, content in batch})
+
+        computation = Computation(exporter, layout, send)
+        watched = runner.watching(fingerprint, progress)
+        reused_tokens = sum(step.tokens for step in stored)
+        reused_microseconds = microseconds_for(match.resolved.artifact, reused_tokens) if match else 0
         with closing(computation.run(steps[len(stored) :], stored_parts[len(stored) :], watched)) as computed:
             stored += computed
+
         runner.require_unchanged(fingerprint, signing=True)
         # An erasure may have come meanwhile, and the commit cannot decode the text.
-        _require_not_erased(connection, upload.namespace, prompt, sources, tokenizer)
+        _require_not_erased(connection.catalog, upload.namespace, prompt, sources, tokenizer)
         upload.send_content(_token_bytes(prompt), 1)
         version = manifest.format_for(layout, stored)
         data = canonical.encode(StateManifest(version, dict(fingerprint), tokens, layout, tuple(stored)))
+        # The claim gives a time and the tokens that took it. Reused steps count only if their time is known.
+        timed_tokens = steps[-1].end
+        if not reused_microseconds:
+            timed_tokens -= reused_tokens
         claim = Deposit(
             model=engine.origin.model,
             revision=engine.origin.revision,
@@ -201,8 +235,8 @@ def deposit(
             sources=tuple(sources),
             logits=computation.logits,
             canary=runner.attested_canary,
-            computed_tokens=steps[-1].end - (0 if before else reused),
-            computed_microseconds=before + round(computation.seconds * 1e6),
+            computed_tokens=timed_tokens,
+            computed_microseconds=reused_microseconds + round(computation.seconds * 1e6),
             chat=chat,
         )
         artifact = Artifact(data, [attestation.sign(key, Digest.of(data), claim).envelope])

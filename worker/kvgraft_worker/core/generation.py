@@ -18,12 +18,19 @@ Pieces: TypeAlias = Generator[str, None, Generation]
 
 
 class _Texts:
+    """Turns a reply's tokens into text.
+
+    `text` is what a stream has given so far. `apart` has a chat reply's content and reasoning, as `_reader`
+    splits them. `_plain` decodes the tokens as they are, and is None if that would hide where reasoning ends.
+    """
+
     def __init__(self, tokenizer: Tokenizer | None, run: Run) -> None:
         chat = run.prompt.framing == "chat"
         self._reader = ReplyReader(tokenizer, run.prompt) if tokenizer and chat else None
         plain = tokenizer and not (chat and hides_reasoning_markers(tokenizer))
         self._plain = Detokenizer(tokenizer, joined=not chat) if tokenizer and plain else None
-        self.text, self.apart = "", {"content": "", "reasoning": ""}
+        self.text = ""
+        self.apart = {"content": "", "reasoning": ""}
 
     @property
     def so_far(self) -> str:
@@ -57,8 +64,11 @@ def reply(
     sampling: decoding.Sampling,
     until: Callable[[str], bool] | None,
 ) -> Pieces:
-    texts, tokens = _Texts(tokenizer, run), []
-    most, stopped = decoding.room(engine, run.prompt, sampling), False
+    """Decode a reply after a prompt that has been run. Yield its pieces, and return the whole."""
+    texts = _Texts(tokenizer, run)
+    tokens = []
+    most = decoding.room(engine, run.prompt, sampling)
+    stopped = False
     for token, _ in decoding.tokens(run.context, run.logits, sampling, engine.stop_tokens, most):
         tokens.append(token)
         if piece := texts.add(token):
@@ -85,7 +95,8 @@ class Stream(Iterator[str]):
 
     def __init__(self, runner: ModelRunner, pieces: Pieces) -> None:
         self.result = None
-        self._runner, self._pieces = runner, pieces
+        self._runner = runner
+        self._pieces = pieces
         self._fingerprint: object = None
         self._ended = False
 
@@ -102,7 +113,8 @@ class Stream(Iterator[str]):
             try:
                 return next(self._pieces)
             except StopIteration as end:
-                self.result, self._ended = end.value, True
+                self.result = end.value
+                self._ended = True
         raise StopIteration
 
     def close(self) -> None:

@@ -21,7 +21,7 @@ from kvgraft_worker.core.deadline import Pace
 from kvgraft_worker.core.kept_steps import KeptSteps
 
 
-def _changed(what: str) -> FingerprintMismatch:
+def _model_changed_error(what: str) -> FingerprintMismatch:
     return FingerprintMismatch(
         f"the model changed while it was computing ({what} differs), so nothing was signed: leave the model "
         "alone until the call returns, and try again"
@@ -29,6 +29,12 @@ def _changed(what: str) -> FingerprintMismatch:
 
 
 class ModelRunner(ABC):
+    """An engine, the step size of its schedule, and the fingerprint of the two.
+
+    A program can change a loaded model at any time. So every call runs inside `working`, which holds `lock`
+    and measures the fingerprint again if the model has changed. `_verdict` is what the last canary found.
+    """
+
     fingerprint: Fingerprint
     _verdict: canary.Verdict
     attested_canary: Digest | None = None
@@ -38,58 +44,65 @@ class ModelRunner(ABC):
         self.engine = engine
         self._step = check_step(step)
         self.lock = threading.RLock()
-        self._current = False
+        self._is_measured = False
         # Whoever else holds the model can edit any one weight, and only reading them all shows that.
         self._is_shared: bool = getattr(engine, "is_shared", False)
         self.refresh()
 
     def refresh(self) -> None:
+        """Measure the fingerprint again, from all of the weights."""
         with self.lock, self.engine.working():
             self._measure(thorough=True)
 
     def _measure(self, *, thorough: bool) -> None:
         # If this fails half way, the old fingerprint must not serve the next call.
-        self._current = False
+        self._is_measured = False
         fields = self.engine.describe(thorough=thorough)
         self.fingerprint = Fingerprint({**fields, "step": self._step, **self._run_canary()})
-        self._current = True
+        self._is_measured = True
 
     @abstractmethod
     def _run_canary(self) -> dict[str, Value]:
-        """Returns what it adds to the fingerprint."""
+        """Run the canary, set `_verdict`, and return the fields that it adds to the fingerprint."""
 
-    def _holds(self, probe: canary.Probe) -> bool:
+    def _probe_holds(self, probe: canary.Probe) -> bool:
         return probe.still_holds(self.engine, self.open(probe.tokens))
 
     @contextmanager
     def working(self, *, signing: bool = False, decoding: bool = False) -> Iterator[None]:
-        """Surrounds a call. If the model has changed under us, it gets its new fingerprint first.
+        """Hold the model for one call. If it has changed, it gets its new fingerprint first.
 
         A call that is only `decoding` more of a reply grafts and keeps nothing, so a glance will do.
         """
         careful = signing or (self._is_shared and not decoding)
         with self.lock, self.engine.working():
-            if not self._current or self.engine.changed(careful=careful):
+            if not self._is_measured or self.engine.changed(careful=careful):
                 self._measure(thorough=False)
             yield
 
     def probe_before_signing(self) -> None:
-        """For a change that no look at the model shows. It also gets its new fingerprint."""
-        if not self._holds(self._verdict.before):
+        """Run a short probe, and measure the fingerprint again if it gives other bits.
+
+        That catches a change which no look at the model shows.
+        """
+        if not self._probe_holds(self._verdict.before):
             self._measure(thorough=True)
 
     def require_unchanged(self, computed_for: Fingerprint, *, signing: bool = False) -> None:
-        """Between steps that are to be signed. Just before `signing`, a probe runs too."""
+        """Raise if the model no longer has the fingerprint that some steps were computed for.
+
+        Just before `signing`, a probe runs too.
+        """
         if self.engine.changed(careful=signing or self._is_shared):
             self._measure(thorough=False)
-        elif signing and not self._holds(self._verdict.after):
+        elif signing and not self._probe_holds(self._verdict.after):
             self._measure(thorough=True)
-            raise _changed("a probe")
+            raise _model_changed_error("a probe")
         if self.fingerprint != computed_for:
-            raise _changed(", ".join(self.fingerprint.differences(computed_for)[:3]))
+            raise _model_changed_error(", ".join(self.fingerprint.differences(computed_for)[:3]))
 
     def watching(self, computed_for: Fingerprint, progress: Progress | None) -> Progress:
-        """`progress`, and after it a look at the model, which might be changed and then changed back."""
+        """Wrap `progress` in a check of the model after each step, since a change could later be undone."""
 
         def after_step(done: int, total: int) -> None:
             if progress:
@@ -105,11 +118,18 @@ class ModelRunner(ABC):
         return self.engine.open(capacity)
 
     def settings(self) -> dict[str, str]:
-        """The flags with which a colleague gets this fingerprint."""
+        """Return the flags with which a colleague gets this fingerprint."""
         return {**self.fingerprint.settings(), **self.engine.origin.settings}
 
 
 class GraftingRunner(ModelRunner):
+    """A runner whose engine can go on from stored state.
+
+    `reader` loads chunks and has the memory tier. `kept` has the steps that earlier calls computed. `pace`
+    estimates the time to compute, from which deadlines follow. `_purges` is the home's mark of erasures, as
+    it was last seen.
+    """
+
     engine: GraftingEngine
     always_waits = False
     """For a benchmark, which must time a tier even if computing is faster."""
@@ -138,14 +158,19 @@ class GraftingRunner(ModelRunner):
                 self.kept.unconfirmed = False
 
     def follow_purges(self, home: Home) -> None:
-        """After an erasure all that is kept goes, since steps that were computed here name no artifact."""
-        before, self._purges = self._purges, home.purges()
+        """Drop all state in memory if there has been an erasure since the last call.
+
+        All of it goes, because steps that were computed here name no artifact.
+        """
+        before = self._purges
+        self._purges = home.purges()
         if before not in (None, self._purges):
             self.kept.forget()
             self.reader.memory.clear()
             self.engine.drop_kept_state()
 
     def has_changed(self) -> bool:
+        """Tell whether the model has changed. One that can no longer be examined has."""
         try:
             return self.engine.changed(careful=self._is_shared)
         except KvgraftError:
@@ -161,7 +186,7 @@ class GraftingRunner(ModelRunner):
 
 
 class WholeStepRunner(ModelRunner):
-    """For vLLM, where a prompt is one segment, only whole steps are stored, and a server grafts."""
+    """The runner for vLLM, which stores only whole steps of one segment, and leaves grafts to a server."""
 
     def _run_canary(self) -> dict[str, Value]:
         # A server cannot run the probe, so it is matched on the declared fields.
@@ -175,4 +200,5 @@ class WholeStepRunner(ModelRunner):
             raise InvalidInput(
                 f"with vLLM only whole steps of {self._step:,} tokens are stored, not {len(tokens):,}"
             )
-        return super().plan(Prompt([tokens[: -(len(tokens) % self._step) or None]]))
+        end_of_whole_steps = len(tokens) - len(tokens) % self._step
+        return super().plan(Prompt([tokens[:end_of_whole_steps]]))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.misses import MissReason
+from kvgraft.connection.resolver import Resolver
 from kvgraft.formats.manifest import Chunk
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer.archive import Archive
@@ -85,7 +86,7 @@ def run(connection: Connection, runner: GraftingRunner, request: Request) -> Run
         logits_origin = Origin(options.caller, named.artifact.digest)
     logits = runner.kept.logits(logits_origin, steps[-1]) if logits_origin else None
 
-    hit = _graft(connection, runner, context, steps, request, has_logits=logits is not None)
+    hit = _graft(connection.resolver, runner, context, steps, request, has_logits=logits is not None)
     rest = steps[hit.steps :]
     if rest or logits is None:
         started = time.perf_counter()
@@ -120,7 +121,7 @@ def run(connection: Connection, runner: GraftingRunner, request: Request) -> Run
 
 
 def _graft(
-    connection: Connection,
+    resolver: Resolver,
     runner: GraftingRunner,
     context: Context,
     steps: Sequence[Step],
@@ -135,7 +136,7 @@ def _graft(
         graftable = steps if has_logits else steps[:-1]
         return graft.graft_named(runner, context, graftable, request.named, options.caller, options.progress)
     return graft.graft_prefix(
-        connection.resolver,
+        resolver,
         request.namespace,
         runner,
         context,
@@ -149,6 +150,7 @@ def _graft(
 def _with_the_templates_cause(
     reason: MissReason, prompt: Prompt, steps: Sequence[Step], tokenizer: Tokenizer | None
 ) -> MissReason:
+    """Say why nothing was stored for a prompt, if its chat template is the likely cause."""
     if prompt.why_unshared:
         return MissReason(reason.kind, prompt.why_unshared)
     # A date in a later step would have let the first one match. The last step is never grafted.
@@ -158,44 +160,59 @@ def _with_the_templates_cause(
 
 
 class _Keeper:
-    """Copies each computed step into memory while the next one runs, so that a device is not held up."""
+    """Copies each computed step into memory while the next one runs, so that a device is not held up.
+
+    `_wanted` gives, for each step still to run, which of its parts are worth keeping. `_waiting` has the
+    parts that were exported and are not yet stored. `is_on` is false if the call keeps nothing, and
+    `_has_room` also once memory has refused a part.
+    """
 
     def __init__(
         self, runner: GraftingRunner, context: Context, steps: Sequence[Step], hit: graft.Hit, caller: Caller
     ) -> None:
-        self._runner, self._context, self._steps, self._hit = runner, context, steps, hit
+        self._runner = runner
+        self._context = context
+        self._steps = steps
+        self._hit = hit
         self._origin = Origin(caller, hit.artifact)
         self._fingerprint = runner.fingerprint
-        self.is_on = self._has_room = hit is not graft.FRESH and runner.kept.memory.limit > 0
+        self.is_on = hit is not graft.FRESH and runner.kept.memory.limit > 0
+        self._has_room = self.is_on
         self._wanted = iter(restore_points.to_store(runner.engine.layout, steps)[hit.steps :])
         self._waiting: deque[tuple[Step, int, list[PendingChunk]]] = deque()
         self.note_use()
 
     def note_use(self) -> None:
         """Note the whole prompt as used, so that its last steps leave memory before its first."""
-        if self.is_on:
-            hit, kept, parts = self._hit, self._runner.kept, range(len(self._runner.engine.layout))
-            grafted = hit.state.steps[: hit.steps] if hit.state else ()
-            chunks: list[Chunk] = [chunk for step in grafted for part in step.parts for chunk in part]
-            chunks += [
-                c for s in self._steps[hit.steps :] for p in parts for c in kept.chunks(self._origin, s, p)
-            ]
-            kept.memory.use(chunks)
+        if not self.is_on:
+            return
+        hit = self._hit
+        kept = self._runner.kept
+        parts = range(len(self._runner.engine.layout))
+        grafted = hit.state.steps[: hit.steps] if hit.state else ()
+        chunks: list[Chunk] = [chunk for step in grafted for part in step.parts for chunk in part]
+        for step in self._steps[hit.steps :]:
+            for part in parts:
+                chunks += kept.chunks(self._origin, step, part)
+        kept.memory.use(chunks)
 
-    def look(self) -> None:
-        """If the model has changed, this call keeps nothing."""
+    def stop_if_model_changed(self) -> None:
+        """Forget all kept steps, and keep no more in this call, if the model has changed."""
         runner = self._runner
         if self.is_on and (runner.has_changed() or runner.fingerprint != self._fingerprint):
-            self.is_on = self._has_room = False
+            self.is_on = False
+            self._has_room = False
             runner.kept.forget()
 
     def export(self, step: Step) -> None:
+        """Store the step before, and begin copying out the one that has just run."""
         self.store()
         for part, wanted in enumerate(next(self._wanted)):
             if self._has_room and wanted and not self._runner.kept.chunks(self._origin, step, part):
                 self._waiting.append((step, part, list(self._context.export(part))))
 
     def store(self) -> None:
+        """Wait for the exported parts, and put them in memory while there is room."""
         while self._waiting and self._has_room:
             step, part, pending = self._waiting.popleft()
             contents = [content() for content in pending]
@@ -203,16 +220,19 @@ class _Keeper:
 
 
 def _compute(context: Context, steps: Sequence[Step], keeper: _Keeper, options: RunOptions) -> Logits:
+    """Run steps, keep each one, and return the last one's logits."""
     progress = options.progress
-    look = keeper.look if progress and options.progress_may_change_model else lambda: None
+    model_may_change = bool(progress) and options.progress_may_change_model
     for step in steps[:-1]:
         context.advance(step.tokens)
-        look()
+        if model_may_change:
+            keeper.stop_if_model_changed()
         keeper.export(step)
         if progress:
             progress(step.end, steps[-1].end)
     logits = context.run(steps[-1].tokens)
-    look()
+    if model_may_change:
+        keeper.stop_if_model_changed()
     keeper.export(steps[-1])
     keeper.store()
     return logits

@@ -10,6 +10,7 @@ import numpy as np
 from kvgraft.base import limits
 from kvgraft.base.digest import Bytes, Digest
 from kvgraft.connection.connection import Connection
+from kvgraft.connection.verifier import Verifier
 from kvgraft.errors import FingerprintMismatch, KvgraftError
 from kvgraft.formats import attestation, codec
 from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Replay
@@ -25,22 +26,31 @@ from kvgraft_worker.core.computation import ChunkPosition, Computation
 from kvgraft_worker.core.model_runner import ModelRunner
 
 
-def _first_tensor(resolved: ArtifactWithSource, place: ChunkPosition, ours: Sequence[Bytes]) -> str:
-    """The name of the first tensor in a chunk whose stored bytes differ, if they can be read."""
-    stored = resolved.artifact.state.steps[place.step]
+def _first_tensor(resolved: ArtifactWithSource, place: ChunkPosition, computed: Sequence[Bytes]) -> str:
+    """Name the first tensor in a chunk whose stored bytes differ, or its layers if they cannot be read."""
+    step = resolved.artifact.state.steps[place.step]
     part: Part = resolved.artifact.state.parts[place.part]
     with suppress(KvgraftError, ValueError):
-        theirs = resolved.source.content(stored.parts[place.part][place.chunk :][:1])
-        first = place.chunk * limits.CHUNK_BYTES + (codec.as_bytes(theirs) != np.concatenate(ours)).argmax()
-        ends = accumulate(tensor.size(stored.tokens) for tensor in part.tensors)
-        return next((t.name for t, end in zip(part.tensors, ends, strict=True) if end > first), part.group)
+        stored = resolved.source.content(step.parts[place.part][place.chunk : place.chunk + 1])
+        differs = codec.as_bytes(stored) != np.concatenate(computed)
+        offset = place.chunk * limits.CHUNK_BYTES + differs.argmax()
+        ends = accumulate(tensor.size(step.tokens) for tensor in part.tensors)
+        for tensor, end in zip(part.tensors, ends, strict=True):
+            if end > offset:
+                return tensor.name
+        return part.group
     return f"the {part.group} layers"
 
 
 def _compare(
     runner: ModelRunner, resolved: ArtifactWithSource, logits: set[Digest], progress: Progress | None
 ) -> Replay | Dispute:
-    state, tokens = resolved.artifact.state, Prompt(resolved.segments())
+    """Compute an artifact's steps, and dispute the first that differs.
+
+    `logits` has the hashes that trusted depositors signed for the last step.
+    """
+    state = resolved.artifact.state
+    tokens = Prompt(resolved.segments())
     prompt.check(tokens, runner.engine)
     steps = runner.plan(tokens)[: len(state.steps)]
     if state.parts != runner.engine.layout:
@@ -49,37 +59,43 @@ def _compare(
 
     def note_differing(batch: Sequence[tuple[ChunkPosition, Chunk, Sequence[Bytes]]]) -> None:
         for place, chunk, content in batch:
-            if state.steps[place.step].parts[place.part][place.chunk :][:1] != (chunk,):
+            listed = state.steps[place.step].parts[place.part]
+            if place.chunk >= len(listed) or listed[place.chunk] != chunk:
                 differing[place] = content
 
     computation = Computation(runner.open(tokens.token_count), state.parts, note_differing)
     wanted = [[bool(chunks) for chunks in step.parts] for step in state.steps]
     with closing(computation.run(steps, wanted, progress)) as computed:
-        for number, (theirs, ours) in enumerate(zip(state.steps, computed, strict=True)):
-            for index, chunks in enumerate(theirs.parts):
-                if chunks != ours.parts[index]:
-                    places = (ChunkPosition(number, index, at) for at in range(len(ours.parts[index])))
+        for number, (stored, replayed) in enumerate(zip(state.steps, computed, strict=True)):
+            for index, chunks in enumerate(stored.parts):
+                if chunks != replayed.parts[index]:
+                    places = (ChunkPosition(number, index, at) for at in range(len(replayed.parts[index])))
                     place = next(
                         (place for place in places if place in differing), ChunkPosition(number, index, 0)
                     )
                     tensor = _first_tensor(resolved, place, differing.get(place, []))
                     digests = tuple(chunk.digest for chunk in chunks)
-                    return Dispute(step=number, key=theirs.key, part=index, chunks=digests, tensor=tensor)
+                    return Dispute(step=number, key=stored.key, part=index, chunks=digests, tensor=tensor)
     if steps[-1].end == tokens.token_count and logits and computation.logits not in logits:
         return Dispute(step=len(steps) - 1, key=steps[-1].key, tensor="the logits")
     return Replay(logits=computation.logits)
 
 
-def _claims(connection: Connection, resolved: ArtifactWithSource) -> list[Deposit]:
-    """A stranger could add a deposit with a wrong hash, to have a good artifact disputed."""
-    trusted = connection.verifier.trust(resolved.namespace).depositors
+def _trusted_deposits(verifier: Verifier, resolved: ArtifactWithSource) -> list[Deposit]:
+    """Return what trusted keys claimed when they deposited an artifact.
+
+    A stranger could add a deposit with a wrong hash, to have a good artifact disputed.
+    """
+    trusted = verifier.trust(resolved.namespace).depositors
     return [deposit.claim for deposit in resolved.artifact.claims(Deposit) if deposit.signer in trusted]
 
 
 def _verdict(
-    connection: Connection, runner: ModelRunner, resolved: ArtifactWithSource, progress: Progress | None
+    verifier: Verifier, runner: ModelRunner, resolved: ArtifactWithSource, progress: Progress | None
 ) -> Replay | Dispute:
-    claims, fingerprint = _claims(connection, resolved), runner.fingerprint
+    """Replay an artifact, and return the claim to sign. A machine with another canary may not dispute."""
+    claims = _trusted_deposits(verifier, resolved)
+    fingerprint = runner.fingerprint
     logits = {claim.logits for claim in claims if claim.logits}
     verdict = _compare(runner, resolved, logits, runner.watching(fingerprint, progress))
     runner.require_unchanged(fingerprint, signing=True)  # A dispute is a signature too.
@@ -95,20 +111,24 @@ def _verdict(
 def _adopt_tags(
     connection: Connection, resolved: ArtifactWithSource, old: KeyId, before: float | None
 ) -> tuple[str, ...]:
-    artifact, adopted = resolved.artifact, []
-    if row := connection.catalog.artifacts.summary(resolved.namespace, artifact.digest):
-        for name in (Reference.parse_tag(tag, resolved.namespace) for tag in row.tags):
-            known = connection.verifier.tags.seen(name)
-            for entry in connection.verifier.tags.entries(name):
-                if (entry.signer, entry.subject) == (
-                    old,
-                    artifact.digest,
-                ) and connection.verifier.logged_before(resolved.namespace, entry, before):
-                    connection.verifier.tags.advance(entry, known)
-                    connection.publisher.set_tag(
-                        replace(name, date_is_pinned=entry.claim.date_is_pinned), artifact
-                    )
-                    adopted.append(str(name))
+    """Sign anew the tags that the key `old` gave an artifact `before` a time, and return their names."""
+    artifact = resolved.artifact
+    verifier = connection.verifier
+    row = connection.catalog.artifacts.summary(resolved.namespace, artifact.digest)
+    if not row:
+        return ()
+    adopted = []
+    for tag in row.tags:
+        name = Reference.parse_tag(tag, resolved.namespace)
+        known = verifier.tags.seen(name)
+        for entry in verifier.tags.entries(name):
+            if entry.signer != old or entry.subject != artifact.digest:
+                continue
+            if not verifier.logged_before(resolved.namespace, entry, before):
+                continue
+            verifier.tags.advance(entry, known)
+            connection.publisher.set_tag(replace(name, date_is_pinned=entry.claim.date_is_pinned), artifact)
+            adopted.append(str(name))
     return tuple(adopted)
 
 
@@ -120,15 +140,20 @@ def replay(
     before: float | None,
     progress: Progress | None,
 ) -> Replayed:
-    """With `adopt`, what that key signed `before` a time is signed anew, if the artifact is right."""
-    artifact, namespace, key = resolved.artifact, resolved.namespace, connection.home.signing_key()
+    """Compute an artifact again, and sign that it matches or dispute it.
+
+    With `adopt`, what that key signed `before` a time is signed anew, if the artifact is right.
+    """
+    artifact = resolved.artifact
+    namespace = resolved.namespace
+    key = connection.home.signing_key()
     # Whether this key may sign here is found out before the work.
     connection.catalog.artifacts.require_may_attest(namespace, artifact.digest, key.id)
-    verdict = _verdict(connection, runner, resolved, progress)
+    verdict = _verdict(connection.verifier, runner, resolved, progress)
     claim: Claim = verdict
-    theirs = [deposit for deposit in artifact.claims(Deposit) if deposit.signer == adopt]
+    old_deposits = [deposit for deposit in artifact.claims(Deposit) if deposit.signer == adopt]
     if isinstance(verdict, Replay) and any(
-        connection.verifier.logged_before(namespace, d, before) for d in theirs
+        connection.verifier.logged_before(namespace, deposit, before) for deposit in old_deposits
     ):
         # Only what was computed here is claimed: the source files were the old key's word.
         origin = runner.engine.origin
@@ -148,7 +173,11 @@ def replay(
     if isinstance(verdict, Dispute):
         return Replayed(artifact.digest, matches=False, step=verdict.step, tensor=verdict.tensor)
     tags = _adopt_tags(connection, resolved, adopt, before) if adopt else ()
-    own = key.id in {deposit.signer for deposit in artifact.claims(Deposit)}
+    is_own_deposit = key.id in {deposit.signer for deposit in artifact.claims(Deposit)}
     return Replayed(
-        artifact.digest, matches=True, own_deposit=own, adopted=isinstance(claim, Deposit), tags=tags
+        artifact.digest,
+        matches=True,
+        own_deposit=is_own_deposit,
+        adopted=isinstance(claim, Deposit),
+        tags=tags,
     )

@@ -33,26 +33,31 @@ def to_store(layout: Sequence[Part], steps: Sequence[Step]) -> list[list[bool]]:
             return step.is_restore_point
         return not part.window or next_point - step.end < part.window - 1
 
-    found, next_point = [], steps[-1].end
+    found = []
+    next_point = steps[-1].end
     for step in reversed(steps):
-        next_point = step.end if step.is_restore_point else next_point
+        if step.is_restore_point:
+            next_point = step.end
         found.append([is_stored(part, step, next_point) for part in layout])
     return found[::-1]
 
 
 def _steps_needed(state: State, part: Part, count: int) -> range:
+    """Return the steps whose `part` the model needs, to go on after `count` steps."""
     if part.mode == "snapshot":
         return range(count - 1, count)
     if part.window is None:
         return range(count)
-    first, rows = count, 0
+    first = count
+    rows = 0
     while first and rows < part.window - 1:
-        first, rows = first - 1, rows + state.steps[first - 1].tokens
+        first -= 1
+        rows += state.steps[first].tokens
     return range(first, count)
 
 
 def nearest(state: State, limit: int) -> int:
-    """The most steps, up to `limit`, after which the model can go on from what the artifact holds."""
+    """Return the most steps, up to `limit`, after which the model can go on from what `state` holds."""
     sparse = [(index, part) for index, part in enumerate(state.parts) if part.window or part.mode != "append"]
 
     def holds(count: int) -> bool:
@@ -63,7 +68,7 @@ def nearest(state: State, limit: int) -> int:
 
 
 def needed(state: State, count: int) -> list[StepPart]:
-    """What a graft of `count` steps reads, in order."""
+    """Return the parts that a graft of `count` steps reads, in order."""
     ranges = [_steps_needed(state, part, count) for part in state.parts] if count else []
     starts = accumulate((step.tokens for step in state.steps), initial=0)
     return [
@@ -75,7 +80,7 @@ def needed(state: State, count: int) -> list[StepPart]:
 
 
 def owed_to_registry(steps: range, needed: Set[int], fetched: Set[int]) -> list[int]:
-    """Those of a graft's steps that the worker's memory could not supply.
+    """Return those of a graft's steps that the worker's memory could not supply.
 
     A step of which no part is `needed` lies behind a window or a snapshot, and so comes from where that does.
     """

@@ -16,7 +16,8 @@ from kvgraft.errors import InvalidInput
 from kvgraft.formats.schedule import Step
 from kvgraft_worker.base.caller import Caller
 
-LEAST_TOKENS, LEAST_REQUESTS = 256, 3
+LEAST_TOKENS = 256
+LEAST_REQUESTS = 3
 
 _MOST_STEPS = 65_536
 _MOST_REQUESTS = 32
@@ -24,6 +25,8 @@ _MOST_REQUESTS = 32
 
 @dataclass(frozen=True, slots=True)
 class Policy:
+    """When a prefix has recurred often enough to be worth asking for."""
+
     tokens: int = LEAST_TOKENS
     """The shortest prefix that is worth storing."""
     requests: int = LEAST_REQUESTS
@@ -61,23 +64,23 @@ class _Fork:
         return len(self.people) >= enough
 
     def add(self, new: bytes, most: int) -> int:
-        """Returns the most ways in which requests part at any one token of this one.
+        """Note how a request went on, and return the most ways in which requests part at any one token of it.
 
         A chat's turns part in only two ways at each place, however its template rewrites the earlier ones.
         """
         others = [known for known in self.continuations if not new.startswith(known)]
         ways: dict[int, set[int]] = defaultdict(set)
         for known in others:
-            for at, (ours, theirs) in enumerate(zip(new, known, strict=False)):
-                if ours != theirs:
-                    ways[at].add(theirs)
+            for at, (new_byte, known_byte) in enumerate(zip(new, known, strict=False)):
+                if new_byte != known_byte:
+                    ways[at].add(known_byte)
                     break
         self.continuations = [*others[-most:], new]
         return 1 + max(map(len, ways.values()), default=0)
 
 
 class PrefixCounter:
-    """Remembers the steps that were seen last."""
+    """Counts how requests part after each of the steps that were seen last."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -100,10 +103,12 @@ class PrefixCounter:
         sketch = np.concatenate([np.asarray(step.tokens) for step in steps]).astype(np.uint8).tobytes()
         enough = self._policy.requests
         forks: dict[int, _Fork] = {}
-        parting = shareable = 0
+        parting = 0
+        shareable = 0
         for number, step in enumerate(steps[:-1][: limits.WANTED_STEPS], 1):
             if self._policy.tokens <= step.end <= limits.WANTED_TOKENS:
-                fork = forks[number] = self._fork(step, caller)
+                fork = self._fork(step, caller)
+                forks[number] = fork
                 if fork.add(sketch[step.end : step.end + step_size], 5 * enough) >= enough:
                     parting = number
                 if caller.person and fork.add_person(caller.person, enough):

@@ -19,7 +19,7 @@ _SPACES = re.compile(r"[\s\u2581]+")
 
 
 def _unspaced(text: str) -> str:
-    """Decoding may move spaces, and turn SentencePiece's sign for one into one."""
+    """Remove all spaces, since decoding may move them, and turn SentencePiece's sign for one into one."""
     return _SPACES.sub("", text)
 
 

@@ -2,12 +2,12 @@
 
 import logging
 import queue
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from kvgraft.base import background
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.lookup import PrefixSearch
 from kvgraft.errors import KvgraftError
@@ -29,6 +29,8 @@ _QUIET_SECONDS = 600
 
 @dataclass(frozen=True, slots=True)
 class _Seen:
+    """A request's prompt, while it waits to be counted."""
+
     fingerprint: Fingerprint
     layout: Sequence[Part]
     segments: Sequence[Sequence[int]]
@@ -37,6 +39,7 @@ class _Seen:
 
 
 def _cut(segments: Sequence[Sequence[int]], count: int) -> list[Sequence[int]]:
+    """Return the first `count` tokens, in their segments."""
     kept = []
     for segment in segments:
         if count > 0:
@@ -46,13 +49,22 @@ def _cut(segments: Sequence[Sequence[int]], count: int) -> list[Sequence[int]]:
 
 
 class Learner:
+    """Counts a server's prompts, and asks the registry for the prefixes that recur.
+
+    `_waiting` has the prompts that its thread has yet to count. After a failure nothing is posted before
+    `_paused_until`, and no other warning is logged before `_quiet_until`.
+    """
+
     def __init__(self, connection: Connection, policy: Policy, log: logging.Logger) -> None:
-        self._connection, self._log = connection, log
-        self._counter, self._least = PrefixCounter(policy), policy.tokens
+        self._connection = connection
+        self._log = log
+        self._counter = PrefixCounter(policy)
+        self._least_tokens = policy.tokens
         self._waiting: queue.Queue[_Seen | None] = queue.Queue(_MOST_WAITING)
         self._closed = False
-        self._paused_until = self._quiet_until = 0.0
-        threading.Thread(target=self._run, name="kvgraft-learn", daemon=True).start()
+        self._paused_until = 0.0
+        self._quiet_until = 0.0
+        background.start(self._run, "learn")
 
     def see(
         self,
@@ -67,7 +79,7 @@ class Learner:
         `instructions` gives how many of its first tokens are the system prompt and tools. That thread calls
         it, and only if the caller names no person.
         """
-        if not caller.is_salted and sum(map(len, segments)) > self._least:
+        if not caller.is_salted and sum(map(len, segments)) > self._least_tokens:
             with suppress(queue.Full):
                 self._waiting.put_nowait(_Seen(fingerprint, layout, segments, caller, instructions))
 
@@ -93,7 +105,8 @@ class Learner:
             self._log.warning("kvgraft cannot ask for a prefix that recurs: %s", why)
 
     def _consider(self, seen: _Seen) -> None:
-        size, now = int(seen.fingerprint["step"]), time.monotonic()
+        size = int(seen.fingerprint["step"])
+        now = time.monotonic()
         steps = schedule.plan(seen.fingerprint.digest, seen.segments, size)
         steps = steps[: self._counter.count(steps, size, now, seen.caller, seen.instructions)]
         if not steps or now < self._paused_until or self._connection.resolver.registry_breaker.reason():
@@ -109,7 +122,8 @@ class Learner:
         self._counter.keep_quiet(steps[-1], seen.caller, now + _AGAIN_SECONDS)
 
     def _is_stored(self, seen: _Seen, steps: Sequence[Step]) -> bool:
-        connection, opening = self._connection, schedule.opening(seen.segments)
+        connection = self._connection
+        opening = schedule.opening(seen.segments)
         search = PrefixSearch(connection.resolver, connection.namespace, seen.fingerprint, steps, opening)
         match = graft.best(search, len(steps))
         return match is not None and graft.usable(match).steps == len(steps)

@@ -71,18 +71,25 @@ def _prompt(runner: ModelRunner, prefix: LeasedPrefix) -> Prompt:
 
 
 def _is_the_prefixs_fault(error: BaseException) -> bool:
-    """Otherwise the next prefix would fail too, and none of them should be set aside for it."""
-    ours = isinstance(error, Unreachable | Denied | TrustError) and not isinstance(error, QuotaExceeded)
-    return isinstance(error, Exception) and not ours
+    """Tell whether an error is this prefix's alone.
+
+    Otherwise the next prefix would fail too, and none of them should be set aside for it.
+    """
+    if isinstance(error, QuotaExceeded):
+        return True
+    return isinstance(error, Exception) and not isinstance(error, Unreachable | Denied | TrustError)
 
 
 def deposit_next(
-    connection: Connection, runner: ModelRunner, mine: Fingerprint, deposit: Callable[..., Artifact]
+    connection: Connection,
+    runner: ModelRunner,
+    fingerprint_here: Fingerprint,
+    deposit: Callable[..., Artifact],
 ) -> Artifact | None:
-    """Goes on past prefixes that fail. None once nothing is left to try."""
+    """Deposit one wanted prefix, going on past those that fail. Return None once nothing is left to try."""
     learning = connection.catalog.learning
     while True:
-        prefix = learning.lease(connection.namespace, mine.digest, LEASE_SECONDS)
+        prefix = learning.lease(connection.namespace, fingerprint_here.digest, LEASE_SECONDS)
         if isinstance(prefix, NothingWanted):
             break
         lease = _Lease(learning, prefix)
@@ -96,7 +103,9 @@ def deposit_next(
                 learning.drop(prefix.namespace, prefix.key)
         except BaseException as error:
             known = isinstance(error, KvgraftError)
-            failure = (str(error) if known else repr(error)) if _is_the_prefixs_fault(error) else ""
+            failure = ""
+            if _is_the_prefixs_fault(error):
+                failure = str(error) if known else repr(error)
             with suppress(KvgraftError):  # The lease then runs out by itself.
                 learning.finish(prefix, failure=failure)
             if not (known and failure):
@@ -108,7 +117,7 @@ def deposit_next(
             learning.finish(prefix, artifact=artifact.digest)
             return artifact
     if other := prefix.other_fingerprint:
-        difference = fingerprint.summarise_mismatch(fingerprint.parse(other), mine)
+        difference = fingerprint.summarise_mismatch(fingerprint.parse(other), fingerprint_here)
         warnings.warn(
             f"prefixes are wanted for another fingerprint: {difference}", KvgraftWarning, stacklevel=3
         )

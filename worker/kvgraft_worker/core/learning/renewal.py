@@ -40,7 +40,10 @@ class _Copy:
 
 
 def _is_wanted_again(copies: Sequence[_Copy]) -> bool:
-    """A renewal is no use in itself. Otherwise a prefix that nobody sends would be renewed for ever."""
+    """Tell whether a prefix has no copy for today, and is either in use or newly learned.
+
+    A renewal is no use in itself. Otherwise a prefix that nobody sends would be renewed for ever.
+    """
     if not all(copy.is_stale for copy in copies):
         return False
     rows = [copy.row for copy in copies]
@@ -69,7 +72,7 @@ class Renewal:
         self._posted: dict[int, str] = {}
 
     def with_its_date(self, wanted: Prompt) -> Prompt:
-        """A wanted prefix is only tokens, so its date is looked for."""
+        """Add to a wanted prefix, which is only tokens, the date that it states."""
         if self._tokenizer is None or not dates.is_asked_for(self._tokenizer):
             return wanted
         now = self._now()
@@ -79,7 +82,7 @@ class Renewal:
             self._done_for = ""
         return dated
 
-    def post_stale(self, mine: Fingerprint) -> None:
+    def post_stale(self, fingerprint: Fingerprint) -> None:
         """Put today's form of each prefix that is in use in the queue, from which any worker takes it."""
         if not dates.is_asked_for(self._tokenizer):
             return
@@ -91,23 +94,23 @@ class Renewal:
         if not learning.get(self._connection.namespace).enabled:
             return
         copies: dict[_Tokens, list[_Copy]] = defaultdict(list)
-        for tokens, copy in self._dated(mine, now):
+        for tokens, copy in self._dated(fingerprint, now):
             copies[tokens].append(copy)
         self._posted = {prefix: day for prefix, day in self._posted.items() if day == today}
         for tokens in copies:
             if hash(tokens) in self._posted or not _is_wanted_again(copies[tokens]):
                 continue
             try:
-                learning.post(self._connection.namespace, mine, tokens)
+                learning.post(self._connection.namespace, fingerprint, tokens)
             except (InvalidInput, QuotaExceeded) as error:
                 warnings.warn(f"a prefix cannot be renewed: {error}", KvgraftWarning, stacklevel=3)
             self._posted[hash(tokens)] = today
         self._done_for = today
 
-    def _dated(self, mine: Fingerprint, now: Moment) -> Iterator[tuple[_Tokens, _Copy]]:
+    def _dated(self, fingerprint: Fingerprint, now: Moment) -> Iterator[tuple[_Tokens, _Copy]]:
         """Each trusted, untagged artifact that states a date, with the tokens that it would have `now`."""
         connection = self._connection
-        for row in connection.catalog.artifacts.listing(connection.namespace, fingerprint=mine.digest):
+        for row in connection.catalog.artifacts.listing(connection.namespace, fingerprint=fingerprint.digest):
             if row.tags or row.used_at.timestamp() < time.time() - _IN_USE_SECONDS:
                 continue
             # One that is untrusted, gone or of another template is left to go unused.
