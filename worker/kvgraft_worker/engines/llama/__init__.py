@@ -16,7 +16,7 @@ _MAGIC = b"GGUF"
 
 
 def is_gguf(model: str) -> bool:
-    """Whether a model is a GGUF file: by its name or, if it is stored under a hash, by its first bytes."""
+    """Tell whether a model is a GGUF file, by its name or, if it is stored under a hash, its first bytes."""
     path = files.expanded(model)
     if not os.path.isfile(path):  # noqa: PTH113
         return path.suffix.lower() == ".gguf" and not os.path.isdir(path)  # noqa: PTH112
@@ -47,7 +47,8 @@ class Request:
                     "a Llama with a LoRA adapter, overrides or its own RoPE cannot be grafted"
                 )
             device = device or (None if model.model_params.n_gpu_layers else "cpu")
-            threads, flash = threads or model.n_threads, given.flash_attn if flash is None else flash
+            threads = threads or model.n_threads
+            flash = given.flash_attn if flash is None else flash
             model = model.model_path
         if not isinstance(model, str | os.PathLike):
             raise InvalidInput(f"expected a GGUF file or a llama_cpp.Llama, not a {type(model).__name__}")
@@ -71,7 +72,7 @@ def _require_installed() -> None:
 
 
 def load_tokenizer(model: str) -> Tokenizer:
-    path = Request.of(model, None, None, None, 1).path
+    path = Request.of(model, device=None, threads=None, flash=None, step=1).path
     _require_installed()
     from kvgraft_worker.engines.llama.native import Model
     from kvgraft_worker.engines.llama.tokenizer import LlamaTokenizer
@@ -80,7 +81,7 @@ def load_tokenizer(model: str) -> Tokenizer:
 
 
 def load(request: Request, known: Path) -> tuple[GraftingEngine, Tokenizer]:
-    """`known` is a folder in which to remember the digests of weights."""
+    """Load a GGUF model and its tokenizer. `known` is a folder in which to remember weights' digests."""
     _require_installed()
     from kvgraft_worker.engines.llama.engine import LlamaEngine
     from kvgraft_worker.engines.llama.tokenizer import LlamaTokenizer

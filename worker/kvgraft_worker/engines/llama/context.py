@@ -20,7 +20,8 @@ from kvgraft_worker.base.ring import Ring
 from kvgraft_worker.engines.llama import native
 from kvgraft_worker.engines.llama.native import Session
 
-PROMPT, PASSAGE = 0, 1
+PROMPT = 0
+PASSAGE = 1
 CELLS = Part(0, "cells", "append", None, ())
 
 
@@ -33,6 +34,11 @@ def misplaced(start: int) -> IntegrityError:
 
 
 class LlamaContext:
+    """One prompt's cells in a llama.cpp session, which is replaced by a larger one when it is full.
+
+    `_start` and `_end` are the positions of the last step that was run or restored.
+    """
+
     layout: tuple[Part, ...] = (CELLS,)
     sequences = 2
 
@@ -43,7 +49,8 @@ class LlamaContext:
         self._open_session = open_session
         self._session = open_session(capacity)
         self._stock = stock
-        self._start = self._end = 0
+        self._start = 0
+        self._end = 0
 
     def expect(self, steps: Sequence[Sequence[int]], wanted: Sequence[Sequence[bool]]) -> None:
         pass
@@ -56,13 +63,17 @@ class LlamaContext:
         try:
             batch.n_tokens = count
             for at, token in enumerate(tokens):
-                batch.token[at], batch.pos[at], batch.n_seq_id[at] = token, self._end + at, 1
-                batch.seq_id[at][0], batch.logits[at] = PROMPT, logits and at == count - 1
+                batch.token[at] = token
+                batch.pos[at] = self._end + at
+                batch.n_seq_id[at] = 1
+                batch.seq_id[at][0] = PROMPT
+                batch.logits[at] = logits and at == count - 1
             if status := llama_cpp.llama_decode(self._session.ctx, batch):
                 raise KvgraftError(f"llama.cpp failed in a step, with status {status}: {native.cause()}")
         finally:
             llama_cpp.llama_batch_free(batch)
-        self._start, self._end = self._end, self._end + count
+        self._start = self._end
+        self._end += count
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._step(tokens, logits=self._stock)
@@ -82,7 +93,7 @@ class LlamaContext:
 
     @contextmanager
     def _passage(self) -> Iterator[None]:
-        """Surrounds each use of the second sequence, and leaves it empty."""
+        """Surround a use of the second sequence, and leave it empty."""
         try:
             yield
         finally:
@@ -92,12 +103,12 @@ class LlamaContext:
         return int(llama_cpp.llama_state_seq_get_size(self._session.ctx, PASSAGE))
 
     def _load_passage(self, content: Bytes) -> int:
-        """Returns how many bytes llama.cpp took, or 0 if it failed."""
+        """Load a state into the second sequence. Return how many bytes llama.cpp took, or 0 if it failed."""
         ctx = self._session.ctx
         return int(llama_cpp.llama_state_seq_set_data(ctx, _pointer(content), len(content), PASSAGE))
 
     def _restore_passage(self, content: Bytes) -> None:
-        """For a state that llama.cpp has already given or accepted."""
+        """Load into the second sequence a state that llama.cpp has already given or accepted."""
         if self._load_passage(content) != len(content):
             raise KvgraftError(f"llama.cpp did not take back its own state: {native.cause()}")
 
@@ -112,7 +123,7 @@ class LlamaContext:
         return content
 
     def _content(self, part: Part, start: int, end: int) -> Bytes:
-        """What is stored of a part, for the tokens from `start` to `end`, which are the last."""
+        """Return what is stored of a part, for the tokens from `start` to `end`, which are the last."""
         return self._read(start, end)
 
     def _take(self, part: Part, content: Bytes, start: int, end: int) -> None:
@@ -133,7 +144,8 @@ class LlamaContext:
         return [Slot(partial(self._keep, part)) for part in plan]
 
     def _keep(self, stored: StepPart, chunks: Sequence[Bytes]) -> None:
-        part, content = self.layout[stored.part], chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
+        part = self.layout[stored.part]
+        content = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
         if part.mode == "snapshot":
             self._take(part, content, stored.start, stored.end)
             return
@@ -142,7 +154,8 @@ class LlamaContext:
         self._end = stored.end
 
     def resume(self, position: int) -> None:
-        self._start = self._end = position
+        self._start = position
+        self._end = position
         llama_cpp.llama_memory_seq_rm(self._session.memory, PROMPT, position, -1)
 
     def release(self) -> Session:

@@ -48,7 +48,7 @@ def _default_threads() -> int:
 
 
 def _context_type(model: native.Model, name: str) -> type[LlamaContext]:
-    """The one for the kind of cache that llama.cpp gives the model."""
+    """Choose the context class for the kind of cache that llama.cpp gives the model."""
     windowed = llama_cpp.llama_model_n_swa(model.pointer)
     if (
         llama_cpp.llama_model_has_encoder(model.pointer)
@@ -68,6 +68,12 @@ def _context_type(model: native.Model, name: str) -> type[LlamaContext]:
 
 
 class LlamaEngine:
+    """A loaded GGUF model, and the settings with which each of its contexts is opened.
+
+    The weights are mapped from `_files`. `_weights` is their digest at load, and `_was_rewritten` says that
+    the files no longer have it.
+    """
+
     def __init__(self, request: Request, known: Path) -> None:
         self._request = request
         self._ring = Ring(hardware.bytes_ahead())
@@ -103,9 +109,8 @@ class LlamaEngine:
         original = self.model.metadata.get(f"{scaling}.original_context_length")
         # LongRoPE picks its frequencies by the size of the cache.
         if original and f"{scaling}.attn_factor" in self.model.metadata:
-            return (
-                int(original) // _PADDING - 1
-            ) * _PADDING, "the model's original context, before LongRoPE,"
+            length = (int(original) // _PADDING - 1) * _PADDING
+            return length, "the model's original context, before LongRoPE,"
         return llama_cpp.llama_model_n_ctx_train(self.model.pointer), "the model's context"
 
     def working(self) -> AbstractContextManager[None]:
@@ -135,7 +140,9 @@ class LlamaEngine:
             "cpu_instructions": f"{platform.machine()} {extensions}".strip(),
             "threads": self._threads,
         }
-        return fields | {"gpu": "; ".join(native.gpus())} if self._on_gpu else fields
+        if self._on_gpu:
+            fields["gpu"] = "; ".join(native.gpus())
+        return fields
 
     def _session(self, capacity: int) -> native.Session:
         parameters = llama_cpp.llama_context_default_params()
@@ -144,14 +151,18 @@ class LlamaEngine:
         # kernel. So the last cells are never used, and the bits do not depend on the cache's size.
         usable = -(-cells // _PADDING) * _PADDING
         parameters.n_ctx = usable + _PADDING
-        parameters.n_batch = parameters.n_ubatch = self._request.step
-        parameters.n_threads = parameters.n_threads_batch = self._threads
+        parameters.n_batch = self._request.step
+        parameters.n_ubatch = self._request.step
+        parameters.n_threads = self._threads
+        parameters.n_threads_batch = self._threads
         parameters.n_seq_max = self._context_type.sequences
-        parameters.kv_unified, parameters.defrag_thold = True, -1
+        parameters.kv_unified = True
+        parameters.defrag_thold = -1
         # A smaller cache for a window is a ring, and reading a state does not put its cells where they were.
         parameters.swa_full = True
         parameters.flash_attn = self._request.flash_attention
-        parameters.offload_kqv = parameters.op_offload = self._on_gpu
+        parameters.offload_kqv = self._on_gpu
+        parameters.op_offload = self._on_gpu
         return native.Session(self.model, parameters, usable)
 
     def drop_kept_state(self) -> None:

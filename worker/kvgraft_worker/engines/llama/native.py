@@ -14,7 +14,8 @@ import llama_cpp
 
 from kvgraft.errors import InvalidInput, KvgraftError
 
-_ERROR_LEVEL, _GPU_DEVICE = 4, 1
+_ERROR_LEVEL = 4
+_GPU_DEVICE = 1
 _errors: deque[str] = deque(maxlen=4)
 
 
@@ -28,7 +29,7 @@ _listener = llama_cpp.llama_log_callback(_note)
 
 
 def cause() -> str:
-    """The first error since the last call."""
+    """Return the first error that llama.cpp has logged since the last call."""
     first = _errors[0] if _errors else "it gave no reason"
     _errors.clear()
     return first[:300]
@@ -45,8 +46,9 @@ def _text(read: Callable[[Any, int], int]) -> str:
 
 
 def _function(name: str, result: Any, *arguments: Any) -> Any:
-    """One of ggml's, which llama-cpp-python does not bind."""
-    return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp.llama_cpp._lib))
+    """Bind a function of ggml's, which llama-cpp-python does not."""
+    library = llama_cpp.llama_cpp._lib  # noqa: SLF001 (its only handle on the library that it loaded)
+    return ctypes.CFUNCTYPE(result, *arguments)((name, library))
 
 
 def build() -> str:
@@ -68,6 +70,8 @@ def gpus() -> list[str]:
 
 
 class Model:
+    """A `llama_model`, as `pointer`, with its file's `metadata` and a vocabulary of `size` tokens."""
+
     def __init__(self, path: Path, *, on_gpu: bool) -> None:
         llama_cpp.llama_log_set(_listener, None)
         llama_cpp.llama_backend_init()
@@ -80,7 +84,8 @@ class Model:
         weakref.finalize(self, llama_cpp.llama_model_free, self.pointer)
         self.vocabulary = llama_cpp.llama_model_get_vocab(self.pointer)
         self.size: int = llama_cpp.llama_vocab_n_tokens(self.vocabulary)
-        key, value = llama_cpp.llama_model_meta_key_by_index, llama_cpp.llama_model_meta_val_str_by_index
+        key = llama_cpp.llama_model_meta_key_by_index
+        value = llama_cpp.llama_model_meta_val_str_by_index
         self.metadata = {
             _text(partial(key, self.pointer, index)): _text(partial(value, self.pointer, index))
             for index in range(llama_cpp.llama_model_meta_count(self.pointer))

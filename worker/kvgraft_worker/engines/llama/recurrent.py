@@ -24,7 +24,10 @@ def _header(words: Sequence[int]) -> bytes:
 
 
 def _cells_header(start: int, end: int) -> bytes:
-    """One stream, the number of its cells, and for each the position and its one sequence."""
+    """Return how llama.cpp's state starts for the cells from `start` to `end`.
+
+    That is one stream, the number of its cells, and for each the position and its one sequence.
+    """
     return _header([1, end - start, *(word for at in range(start, end) for word in (at, 1, PASSAGE))])
 
 
@@ -36,6 +39,8 @@ def _starts_with(content: Bytes, header: bytes) -> bool:
 
 
 class RecurrentContext(LlamaContext):
+    """The context of a model that has only recurrent layers, so that a step's state is one snapshot."""
+
     layout: tuple[Part, ...] = (_SNAPSHOT,)
     _before_snapshot = b""
 
@@ -58,7 +63,8 @@ class RecurrentContext(LlamaContext):
         self._snapshots[end] = content
 
     def resume(self, position: int) -> None:
-        memory, snapshot = self._session.memory, self._snapshots.get(position)
+        memory = self._session.memory
+        snapshot = self._snapshots.get(position)
         self._snapshots.clear()
         super().resume(position)
         if not position:
@@ -73,6 +79,8 @@ class RecurrentContext(LlamaContext):
 
 
 class HybridContext(RecurrentContext):
+    """The context of a model with both attention and recurrent layers."""
+
     layout = (CELLS, _SNAPSHOT)
     _before_snapshot = _NO_CELLS
 

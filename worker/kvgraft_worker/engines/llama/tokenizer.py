@@ -25,18 +25,22 @@ def _raise(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own escapes HTML and sorts keys, which no model was trained on."""
+    """Write JSON for a template. Jinja's filter escapes HTML and sorts keys, which no model has seen."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 class LlamaTokenizer(tokenizing.GuardedTokenizer):
+    """llama.cpp's tokenizer for a GGUF file, with the file's chat template run in Jinja's sandbox."""
+
     def __init__(self, model: Model) -> None:
-        self._model, vocabulary = model, model.vocabulary
+        self._model = model
+        vocabulary = model.vocabulary
         self._source = model.metadata.get("tokenizer.chat_template", "")
         texts = [
             llama_cpp.llama_vocab_get_text(vocabulary, t).decode(errors="replace") for t in range(model.size)
         ]
-        special, defined = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL, llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+        special = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL
+        defined = llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
         kinds = [llama_cpp.llama_vocab_get_attr(vocabulary, token) for token in range(model.size)]
         added = {
             texts[t]: (t, bool(kind & special)) for t, kind in enumerate(kinds) if kind & (special | defined)
@@ -53,7 +57,8 @@ class LlamaTokenizer(tokenizing.GuardedTokenizer):
         super().__init__(used, self._source, added, start)
 
     def _native(self, text: str, *, as_text: bool = False) -> list[int]:
-        data, room = text.encode(), len(text) + 8
+        data = text.encode()
+        room = len(text) + 8
         while True:
             tokens = (llama_cpp.llama_token * room)()
             count = llama_cpp.llama_tokenize(
@@ -84,7 +89,8 @@ class LlamaTokenizer(tokenizing.GuardedTokenizer):
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        environment.filters["tojson"], environment.globals["raise_exception"] = _to_json, _raise
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise
         source = _GENERATION.sub(
             lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], self._source
         )

@@ -14,7 +14,9 @@ _HELD = 2
 
 
 class WindowedContext(LlamaContext):
-    """llama.cpp looks for free cells from the start of the last state that it read, and takes any that has
+    """The context of a model with sliding-window attention.
+
+    llama.cpp looks for free cells from the start of the last state that it read, and takes any that has
     left the window. It spares a cell that two sequences share, so a third one holds them during a graft.
     """
 

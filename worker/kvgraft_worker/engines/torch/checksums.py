@@ -27,13 +27,13 @@ def _keys(device: torch.device) -> torch.Tensor:
 
 
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    """So that a transposed weight is read where it lies, and not copied."""
+    """Order a tensor's dimensions by stride, so that a transposed weight is read and not copied."""
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     return tensor.detach().permute(order)
 
 
 def keyed_sums(tensor: torch.Tensor) -> torch.Tensor:
-    """A sum for each row of words, on the tensor's own device.
+    """Return a sum for each row of words, computed on the tensor's own device.
 
     Each word is multiplied by a key for its column. Plain sums would miss values that change places or signs.
     """
@@ -53,14 +53,14 @@ def _of_host_tensors(tensors: Sequence[tuple[Name, torch.Tensor]]) -> dict[Name,
 
 
 def _of_device_tensors(tensors: Mapping[Name, torch.Tensor]) -> dict[Name, bytes]:
-    """For tensors on one device, which is waited for once."""
+    """Return the checksums of tensors on one device, which is waited for once."""
     sums = [keyed_sums(tensor) for tensor in tensors.values()]
     on_host = torch.cat(sums).cpu().split([len(each) for each in sums])
     return _of_host_tensors(list(zip(tensors, on_host, strict=True)))
 
 
 def of_each(tensors: Mapping[Name, torch.Tensor]) -> dict[Name, bytes]:
-    """Equal for equal contents. Empty tensors are left out."""
+    """Return each tensor's checksum, which is equal for equal contents. Empty tensors are left out."""
     by_device: dict[torch.device, dict[Name, torch.Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         if tensor.numel() and tensor.layout == torch.strided and not tensor.is_meta:
@@ -77,7 +77,7 @@ def of_each(tensors: Mapping[Name, torch.Tensor]) -> dict[Name, bytes]:
 
 
 def _even_shares(tensors: Sequence[tuple[Name, torch.Tensor]]) -> list[list[tuple[Name, torch.Tensor]]]:
-    """One for each core, with about as many bytes."""
+    """Deal tensors into one share for each core, each with about as many bytes."""
     shares: list[list[tuple[Name, torch.Tensor]]] = [[] for _ in range(parallel.cores())]
     sizes = [0] * len(shares)
     for name, tensor in sorted(tensors, key=lambda named: -named[1].nbytes):

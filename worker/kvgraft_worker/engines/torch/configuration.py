@@ -18,7 +18,7 @@ _IGNORED = {
 
 
 def _text(value: object) -> str:
-    """JSON text, since a manifest holds no floats."""
+    """Spell a value as JSON text, since a manifest holds no floats."""
 
     def spell(other: object) -> object:
         return sorted(map(str, other)) if isinstance(other, set | frozenset) else str(other)
@@ -40,7 +40,7 @@ def flattened(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Val
 
 
 def context_length(config: Any) -> tuple[int, str]:
-    """The most tokens, and what sets that."""
+    """Return the most tokens that a model takes, and words for what sets that limit."""
     config = config.get_text_config(decoder=True)
     lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "n_ctx"))
     length = next((n for n in lengths if isinstance(n, int) and n > 0), limits.TOKENS)

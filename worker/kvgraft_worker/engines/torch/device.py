@@ -20,7 +20,9 @@ class Event(Protocol):
 
 
 class Device(Protocol):
-    """Work starts once the events that it comes `after` are done, and in no other promised order.
+    """A device that copies state beside the model's own work.
+
+    Work starts once the events that it comes `after` are done, and in no other promised order.
 
     *The caller's stream* is the one on which the model runs. Host memory must stay as it is, and alive,
     until the event of its copy is done.
@@ -32,7 +34,7 @@ class Device(Protocol):
     def host_memory(self, size: int) -> Bytes: ...
 
     def memory(self, size: int) -> torch.Tensor:
-        """Bytes on the device. The caller's stream may still be using them for something that it freed."""
+        """Allocate bytes on the device. The caller's stream may still be using them for what it freed."""
 
     def free_memory(self) -> int: ...
 
@@ -44,14 +46,16 @@ class Device(Protocol):
         """Copy within the device, beside the caller's stream."""
 
     def mark_caller(self) -> Event:
-        """The end of all that the caller's stream has been given so far."""
+        """Return the event that ends all that the caller's stream has been given so far."""
 
     def make_caller_wait(self, events: Sequence[Event]) -> None:
-        """The caller's stream waits, and this thread does not."""
+        """Make the caller's stream wait for events. This thread does not wait."""
 
 
 @dataclass(frozen=True, slots=True)
 class _CudaEvent:
+    """An `Event` that is a `torch.cuda.Event`."""
+
     native: Any
 
     def is_done(self) -> bool:
@@ -62,13 +66,14 @@ class _CudaEvent:
 
 
 class CudaDevice:
-    """One stream crosses the bus while another copies within the device."""
+    """A GPU with two streams of ours: `_bus` copies to and from the host, and `_within` on the device."""
 
     pins = True
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._bus, self._within = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._bus = torch.cuda.Stream(device)
+        self._within = torch.cuda.Stream(device)
 
     def host_memory(self, size: int) -> Bytes:
         with torch.cuda.device(self._device):  # A new thread would otherwise start a context on device 0.
@@ -119,6 +124,8 @@ def _make_wait(stream: Any, events: Sequence[Event]) -> None:
 
 
 class _Done:
+    """The `Event` of work that had ended when its call returned."""
+
     def is_done(self) -> bool:
         return True
 
@@ -127,7 +134,7 @@ class _Done:
 
 
 class PlainDevice:
-    """The CPU, MPS and others. Everything happens in order on the caller's stream, and copies block."""
+    """The CPU, MPS or another device on which all work is in order on the caller's stream, and blocks."""
 
     pins = False
 

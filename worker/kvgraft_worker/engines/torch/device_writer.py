@@ -37,10 +37,11 @@ class Region:
 def _pairs(
     flat: torch.Tensor, tensors: Sequence[torch.Tensor]
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Each tensor and its run of `flat`, as integers of one shape, so that a NaN keeps its bits."""
+    """Pair each tensor with its run of `flat`, as integers of one shape, so that a NaN keeps its bits."""
     at = 0
     for tensor in tensors:
-        run, at = flat[at : at + tensor.nbytes], at + tensor.nbytes
+        run = flat[at : at + tensor.nbytes]
+        at += tensor.nbytes
         if tensor.is_contiguous():
             yield tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8), run
         elif tensor.dtype == torch.int64 and run.storage_offset() % 8 == 0:
@@ -61,29 +62,39 @@ def _by_device(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.device, int,
 
 
 def regions_of(tensors: Sequence[torch.Tensor]) -> list[Region]:
-    """For a part that is these tensors in order, each row-major. They may be views."""
+    """Return the regions of a part that is these tensors in order, each row-major. They may be views."""
     return [Region(device, size, partial(_split_into, run)) for device, size, run in _by_device(tensors)]
 
 
 def _overlaps(start: int, size: int, sizes: Sequence[int]) -> Iterator[tuple[int, slice, slice]]:
     """The runs of `sizes` that meet a range: which one, where in it, and where in the range."""
     for index, (first, length) in enumerate(zip(accumulate(sizes, initial=0), sizes, strict=False)):
-        low, high = max(first, start), min(first + length, start + size)
+        low = max(first, start)
+        high = min(first + length, start + size)
         if low < high:
             yield index, slice(low - first, high - first), slice(low - start, high - start)
 
 
 @dataclass(slots=True)
 class _Stage:
+    """A flat buffer on a device that a part is uploaded to, and the events after which it can be reused."""
+
     memory: torch.Tensor
     free_after: list[Event] = field(default_factory=list)
 
 
 class DeviceWriter:
-    """Used by one thread at a time: the one that runs the model."""
+    """Copies a model's state between the host and its devices. Only the model's thread may use it.
+
+    `tier` has the parts that stay on the devices for a later graft. Any other part passes through one of
+    `_stages`. `_unfinished` has the copies into the cache that the model's stream has yet to wait for.
+    """
 
     def __init__(self, devices: Mapping[torch.device, Device], budget: int | None = None) -> None:
-        """`budget` is for state that stays on the devices. By default it is a quarter of what is free."""
+        """Set up the host buffers and the devices' tier.
+
+        `budget` is for state that stays on the devices. By default it is a quarter of what is free.
+        """
         self._devices = devices
         pinning = [device for device in devices.values() if device.pins]
         self._most_in_flight = hardware.bytes_ahead() // 2
@@ -99,7 +110,7 @@ class DeviceWriter:
         """Host buffers that a copy still uses. Holding them keeps them out of the ring."""
 
     def memory(self, device: torch.device, size: int) -> torch.Tensor:
-        """For a cache. Kept state gives way to it."""
+        """Allocate device memory for a cache. Kept state gives way to it."""
         try:
             return self._devices[device].memory(size)
         except torch.OutOfMemoryError:
@@ -118,7 +129,10 @@ class DeviceWriter:
     def slots(
         self, plan: Sequence[StepPart], regions: Callable[[StepPart], Sequence[Region]]
     ) -> list[Slot | None]:
-        """As `Grafter.slots`. `regions` is asked once for each part, when that is about to be written."""
+        """Return a slot for each part, as `Grafter.slots` does.
+
+        `regions` is asked once for each part, when that is about to be written.
+        """
         self.tier.announce({(part.part, part.chunks): part.size for part in plan})
         found: list[Slot | None] = []
         for part in plan:
@@ -133,13 +147,17 @@ class DeviceWriter:
     ) -> None:
         while self.is_behind():
             self._in_flight[0][0].wait()
-        regions, key, start, flats = regions_of_part(part), (part.part, part.chunks), 0, []
+        regions = regions_of_part(part)
+        key = (part.part, part.chunks)
+        start = 0
+        flats = []
         to_keep = self.tier.has_room_for(key)
         for region in regions:
             device = self._devices[region.device]
             stage = _Stage(self.memory(region.device, region.size)) if to_keep else self._stage(region)
             # The caller's stream may still be using this memory, or the cache's, for something earlier.
-            ready, uploads = device.mark_caller(), []
+            ready = device.mark_caller()
+            uploads = []
             for index, in_chunk, in_flat in _overlaps(start, region.size, [len(chunk) for chunk in chunks]):
                 source = chunks[index][in_chunk]
                 uploads.append(device.upload(stage.memory[in_flat], source, [ready, *stage.free_after]))
@@ -164,7 +182,7 @@ class DeviceWriter:
         return event
 
     def is_behind(self) -> bool:
-        """Whether the next write would first wait for the device, so that host buffers do not pile up."""
+        """Tell whether the next write would first wait for the device, so that buffers do not pile up."""
         while self._in_flight and self._in_flight[0][0].is_done():
             self._in_flight.popleft()
         return sum(len(buffer) for _, buffer in self._in_flight) > self._most_in_flight
@@ -176,13 +194,13 @@ class DeviceWriter:
             self._devices[device].make_caller_wait(events)
 
     def finish_later(self) -> Callable[[], bool]:
-        """Where nobody may wait for `finish`: gives a test of whether all written so far is in place."""
+        """Return a test of whether all that was written is in place, for a caller that may not wait."""
         events = [event for events in self._unfinished.values() for event in events]
         self._unfinished.clear()
         return lambda: all(event.is_done() for event in events)
 
     def export(self, tensors: Sequence[torch.Tensor]) -> Iterator[PendingChunk]:
-        """The chunks of a part that is these tensors. They are joined at once, and so may then change."""
+        """Return the chunks of a part that is these tensors, which may change as soon as this returns."""
         flats = []
         for device, size, run in _by_device(tensors):
             flat = self.memory(device, size)
@@ -192,10 +210,12 @@ class DeviceWriter:
         return self._downloads(flats)
 
     def _downloads(self, flats: Sequence[tuple[Device, torch.Tensor, Event]]) -> Iterator[PendingChunk]:
-        sizes, start = [len(flat) for _, flat, _ in flats], 0
+        sizes = [len(flat) for _, flat, _ in flats]
+        start = 0
         for size in manifest.split_sizes(sum(sizes)):
             self.is_behind()
-            buffer, events = self.ring.borrow(size), []
+            buffer = self.ring.borrow(size)
+            events = []
             for index, in_flat, in_chunk in _overlaps(start, size, sizes):
                 device, flat, joined = flats[index]
                 events.append(device.download(buffer[in_chunk], flat[in_flat], [joined]))

@@ -30,7 +30,7 @@ _LIBRARIES = re.compile(
 
 
 def _precision(backend: object) -> str:
-    """Both "none" and "ieee" mean full precision."""
+    """Return a backend's float32 precision. Both "none" and "ieee" mean full precision."""
     return str(getattr(backend, "fp32_precision", "none")).replace("none", "ieee")
 
 
@@ -68,7 +68,8 @@ def kernel_libraries() -> dict[str, Value]:
 
 def attention_choices() -> dict[str, Value]:
     """How torch's own attention picks a kernel on CUDA. torch settles the order at its first call."""
-    backends = map(torch.nn.attention.SDPBackend, torch._C._get_sdp_priority_order())
+    order = torch._C._get_sdp_priority_order()  # noqa: SLF001 (torch has a public way only to set it)
+    backends = map(torch.nn.attention.SDPBackend, order)
     flash = getattr(torch.nn.attention, "current_flash_attention_impl", lambda: None)()
     return {
         "sdpa_order": " ".join(backend.name.lower() for backend in backends),
@@ -99,7 +100,7 @@ def _cuda_fields(devices: Collection[torch.device]) -> dict[str, Value]:
 
 
 def fields(devices: Collection[torch.device]) -> dict[str, Value]:
-    """Cheap enough to read at every call."""
+    """Return the fingerprint's fields for torch on these devices. It is cheap enough for every call."""
     kinds = sorted({device.type for device in devices})
     kernels = ("flash", "mem_efficient", "math", "cudnn") if "cuda" in kinds else ("flash", "math")
     found: dict[str, Value] = {
@@ -125,14 +126,18 @@ def fields(devices: Collection[torch.device]) -> dict[str, Value]:
 
 @contextmanager
 def deterministic() -> Iterator[None]:
-    """For CUDA, where a few default kernels sum in another order at each run."""
+    """Turn on torch's deterministic algorithms. On CUDA a few default kernels vary from run to run."""
     environment.ask_for_repeatable_cublas()
     cudnn = torch.backends.cudnn
-    before = torch.get_deterministic_debug_mode(), cudnn.benchmark, cudnn.deterministic
+    old_mode = torch.get_deterministic_debug_mode()
+    old_benchmark = cudnn.benchmark
+    old_deterministic = cudnn.deterministic
     torch.set_deterministic_debug_mode("error")
-    cudnn.benchmark, cudnn.deterministic = False, True
+    cudnn.benchmark = False
+    cudnn.deterministic = True
     try:
         yield
     finally:
-        torch.set_deterministic_debug_mode(before[0])
-        cudnn.benchmark, cudnn.deterministic = before[1:]
+        torch.set_deterministic_debug_mode(old_mode)
+        cudnn.benchmark = old_benchmark
+        cudnn.deterministic = old_deterministic

@@ -20,7 +20,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def flat_bytes(tensor: torch.Tensor) -> Bytes:
-    """In row-major order. For a contiguous tensor on the CPU this is a view, and otherwise a copy."""
+    """Return a tensor's bytes in row-major order: a view if it is contiguous on the CPU, or else a copy."""
     flat = tensor.detach().cpu().contiguous().view(-1)
     # A lone item counts as contiguous whatever its stride.
     flat = flat.as_strided(flat.shape, (1,))
@@ -33,7 +33,7 @@ def copied_bytes(tensor: torch.Tensor) -> Bytes:
 
 
 def digest_of(tensors: Named) -> Digest:
-    """Of their names, dtypes, shapes and contents, in any order."""
+    """Return the digest of some tensors' names, dtypes, shapes and contents, whatever their order."""
 
     def one(named: tuple[str, torch.Tensor]) -> tuple[str, str, list[int], Digest]:
         name, tensor = named
@@ -64,6 +64,8 @@ def plain_parts(name: str, tensor: Any) -> Iterator[torch.Tensor]:
 
 @dataclass(frozen=True, slots=True)
 class TorchLogits:
+    """`Logits` that are a torch tensor, on the model's device and in its dtype."""
+
     native: torch.Tensor
 
     def digest(self) -> Digest:

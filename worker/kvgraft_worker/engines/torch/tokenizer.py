@@ -41,13 +41,16 @@ def _with_clock(template: str, time: datetime) -> str:
 
 
 class TransformersTokenizer(tokenizing.GuardedTokenizer):
+    """A transformers tokenizer and its chat template, behind kvgraft's `Tokenizer` interface."""
+
     def __init__(self, tokenizer: Any) -> None:
         if not hasattr(tokenizer, "added_tokens_decoder"):
             raise InvalidInput(f"expected a transformers tokenizer, not a {type(tokenizer).__name__}")
         self._tokenizer = tokenizer
         self._arguments = {*inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
         added = {t.content: (number, t.special) for number, t in tokenizer.added_tokens_decoder.items()}
-        marked, bare = tokenizer("a")["input_ids"], self._native("a")
+        marked = tokenizer("a")["input_ids"]
+        bare = self._native("a")
         start: list[int] = next(
             (marked[:n] for n in range(len(marked)) if marked[n : n + len(bare)] == bare), []
         )

@@ -58,7 +58,7 @@ def load_tokenizer(model: str, revision: str | None) -> Tokenizer:
 
 
 def load(request: Request, digests: Path) -> tuple[GraftingEngine, Tokenizer | None]:
-    """`digests` is a folder in which to remember the digests of weights."""
+    """Load a model and its tokenizer. `digests` is a folder in which to remember weights' digests."""
     require_installed()
     from kvgraft_worker.engines.transformers import loading
 

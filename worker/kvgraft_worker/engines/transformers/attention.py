@@ -56,7 +56,7 @@ def _grouped(inputs: Inputs) -> tuple[Inputs, bool]:
 
 
 def _as_batch(inputs: Inputs) -> tuple[Inputs, bool]:
-    """For kernels that cannot share heads: each key head is a batch, in which a stride of 0 repeats it."""
+    """Make each key head a batch, repeated by a stride of 0, for kernels that cannot share heads."""
     query = inputs[0][0].unflatten(0, (inputs[1].shape[1], -1))
     key, value = (tensor[0, :, None].expand(-1, query.shape[1], -1, -1) for tensor in inputs[1:])
     return (query, key, value), False
@@ -72,13 +72,14 @@ def _attend(route: Route, inputs: Inputs, mask: torch.Tensor, scale: float | Non
 
 
 def _kernel(inputs: Inputs, shared: bool, mask: torch.Tensor, scale: float | None) -> int:
-    return torch._fused_sdp_choice(*inputs, mask, scale=scale, enable_gqa=shared)
+    """Return the number of the kernel that torch would pick. It has no public way to ask."""
+    return torch._fused_sdp_choice(*inputs, mask, scale=scale, enable_gqa=shared)  # noqa: SLF001
 
 
 def _agreeing_route(
     inputs: Inputs, masks: tuple[torch.Tensor, torch.Tensor], scale: float | None, expected: torch.Tensor
 ) -> Route | None:
-    """`masks` are stock's and ours."""
+    """Find a route with stock's kernel and stock's bits, if any. `masks` are stock's and ours."""
     query, key, value = inputs
     copies = query.shape[1] // key.shape[1]
     stock = _kernel((query, repeat_kv(key, copies), repeat_kv(value, copies)), False, masks[0], scale)
@@ -96,13 +97,19 @@ def _agreeing_route(
 
 
 class FastAttention:
+    """One model's attention on the faster route.
+
+    `routes` has the route that was proved for each shape, or None where stock must run. `_masks` has the
+    current forward pass's converted masks, by the id of the original.
+    """
+
     def __init__(self) -> None:
         self.routes: dict[tuple[object, ...], Route | None] = {}
         self._masks: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """For one forward pass on this thread. Models look their attention up by name at every call."""
+        """Use this attention for one forward pass on this thread. Models look theirs up at every call."""
         global _users
         with _lock:
             if not _users:
@@ -125,10 +132,8 @@ class FastAttention:
         known = self._masks.get(id(mask))
         if known is None or known[1].dtype != dtype:
             # The mask itself is held too, so that its id cannot pass to another tensor.
-            known = self._masks[id(mask)] = (
-                mask,
-                torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf),
-            )
+            known = (mask, torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf))
+            self._masks[id(mask)] = known
         return known[1]
 
     def attend(
@@ -149,11 +154,9 @@ class FastAttention:
             return stock()
         # On a GPU, how a kernel divides its work also depends on the number of keys, and on their strides.
         keys = key.shape[1] if query.is_cpu else (key.shape, key.stride(), key.device)
-        shape, inputs, scale = (
-            (query.shape, keys, value.shape[3], query.dtype),
-            (query, key, value),
-            kwargs.get("scaling"),
-        )
+        shape = (query.shape, keys, value.shape[3], query.dtype)
+        inputs = (query, key, value)
+        scale = kwargs.get("scaling")
         if route := self.routes.get(shape):
             return _attend(route, inputs, self._additive(attention_mask, query.dtype), scale), None
         expected = stock()

@@ -2,19 +2,22 @@
 
 import math
 import mmap
-import threading
 import weakref
 from bisect import bisect_left, bisect_right
 from collections import deque
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from operator import itemgetter
 
 import numpy as np
 
+from kvgraft.base import background
 from kvgraft.base.digest import Bytes
 
 _ROUND_TO = 2 << 20
-_START, _END = itemgetter(0), itemgetter(1)
+_START = itemgetter(0)
+_END = itemgetter(1)
 
 
 class VerifiedRows:
@@ -44,32 +47,33 @@ class Buffers:
 
     def __init__(self) -> None:
         self._spare: deque[tuple[mmap.mmap, VerifiedRows]] = deque(maxlen=1)
-        self._reserved: tuple[mmap.mmap, threading.Thread] | None = None
+        self._reserved: tuple[mmap.mmap, Future[None]] | None = None
+        """A buffer for the next prompt, and the work of faulting it in."""
 
     def reserve(self, size: int) -> None:
         """Fault in a buffer on another thread, for a prompt that is known to be coming."""
         memory = _map(size)
         pages = np.frombuffer(memory, np.uint8)[: size + size // 16 : mmap.PAGESIZE]
-        toucher = threading.Thread(target=pages.fill, args=(0,), daemon=True)
-        toucher.start()
-        self._reserved = memory, toucher
+        self._reserved = memory, background.start(partial(pages.fill, 0), "reserve")
 
     def cancel(self) -> None:
         """Give back what was reserved, if it will not be used."""
         self._reserved = None
 
     def drop_spare(self) -> None:
-        self._spare = deque(maxlen=1)  # So is a buffer that is in use, once it is freed.
+        """Let go of the spare buffer, and of each that is in use once it is freed."""
+        self._spare = deque(maxlen=1)  # Those in use go back to the old deque, which goes with them.
 
     def take(self, size: int, layout: object) -> tuple[Bytes, VerifiedRows]:
-        """Page-aligned memory, and what it is known to hold. It is taken back once nothing views it."""
+        """Return page-aligned memory, and what it is known to hold. It comes back once nothing views it."""
         verified = VerifiedRows(layout)
         spare = self._spare.pop() if self._spare else None
         if self._reserved and size > len(self._reserved[0]):
             self.cancel()
         if self._reserved and _fits(self._reserved[0], size):
-            (memory, toucher), self._reserved = self._reserved, None
-            toucher.join()
+            memory, faulting_in = self._reserved
+            self._reserved = None
+            faulting_in.result()
         elif spare and _fits(spare[0], size):
             memory, earlier = spare
             verified = earlier if earlier.layout == layout else verified

@@ -42,7 +42,7 @@ class StalePositions:
 
 
 class RecordingCache(DynamicCache):
-    """Behaves as a stock cache, except while `recorded` is set."""
+    """A cache that behaves as a stock one, but notes each layer's new rows while `recorded` is set."""
 
     recorded: list[tuple[int, Pair]] | None = None
     stop_after: int | None = None
@@ -79,7 +79,8 @@ class RecordingCache(DynamicCache):
         return states
 
     def _warn_if_fed_again(self, rows: int, layer: int) -> None:
-        held, self.released_rows = self.released_rows, 0
+        held = self.released_rows
+        self.released_rows = 0
         if 1 < rows == held == self.get_seq_length(layer):
             message = (
                 f"this cache holds the prompt's {held:,} tokens, and is being given as many again. "
@@ -92,9 +93,8 @@ class RecordingCache(DynamicCache):
         if self.group_sizes is not None:
             given = inspect.signature(update).bind(*args, **kwargs)
             given.apply_defaults()
-            self.group_sizes[given.arguments["layer_idx"], given.arguments["name"]] = given.arguments[
-                "group_size"
-            ]
+            stream = (given.arguments["layer_idx"], given.arguments["name"])
+            self.group_sizes[stream] = given.arguments["group_size"]
         return update(*args, **kwargs)
 
 
@@ -109,12 +109,13 @@ class GrowingLayer(DynamicLayer):
 
     def show(self, rows: int) -> None:
         keys, values = self.buffers
-        self._shown = self.keys, self.values = keys[:, :, :rows], values[:, :, :rows]
+        self._shown = (keys[:, :, :rows], values[:, :, :rows])
+        self.keys, self.values = self._shown
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Pair:
         # Once its owner crops it, batches it or wants gradients, it is an ordinary layer.
-        ours = self.keys is self._shown[0] and self.values is self._shown[1]
-        if not ours or key_states.requires_grad or value_states.requires_grad:
+        is_on_buffers = self.keys is self._shown[0] and self.values is self._shown[1]
+        if not is_on_buffers or key_states.requires_grad or value_states.requires_grad:
             return super().update(key_states, value_states, *args, **kwargs)
         start = self._shown[0].shape[2]
         end = start + key_states.shape[2]

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from transformers.utils.generic import GeneralInterface
 
 from kvgraft.formats.fingerprint import Value
-from kvgraft_worker.engines.torch import checksums
+from kvgraft_worker.engines.torch import checksums, internals
 from kvgraft_worker.engines.torch.stock import libraries, observers, source
 from kvgraft_worker.engines.torch.stock.description import Description, names_by_id
 from kvgraft_worker.engines.torch.stock.reach import Binding, Reach
@@ -52,8 +52,9 @@ class _Attribute:
 def _unwrapped(module: Any) -> Any:
     """The layer that an adapter was put around."""
     while type(module).__module__.startswith("peft."):
-        inner = module._modules.get("base_layer", None)
-        inner = getattr(module, "original_module", None) if inner is None else inner
+        inner = internals.children_of(module).get("base_layer")
+        if inner is None:
+            inner = getattr(module, "original_module", None)
         if inner is None:
             break
         module = inner
@@ -75,9 +76,9 @@ def _build_stock(model: Any) -> Any:
 
 def _is_own_method(module: torch.nn.Module, name: str, value: object) -> bool:
     """Whether an attribute is the class's own method, as accelerate wraps it or as a patch restored it."""
-    own = getattr(type(module), "forward" if name == _WRAPPED_FORWARD else name, None)
+    method = getattr(type(module), "forward" if name == _WRAPPED_FORWARD else name, None)
     layers = list(libraries.layers_of(value))
-    bound = any(isinstance(m, MethodType) and m.__func__ is own and m.__self__ is module for m in layers)
+    bound = any(isinstance(m, MethodType) and m.__func__ is method and m.__self__ is module for m in layers)
     adds_arguments = any(argument is not module for argument in libraries.bound_arguments(value))
     return bound and not adds_arguments and libraries.is_made_of_stock(value)
 
@@ -111,7 +112,9 @@ class Comparison:
         cache: Sequence[object],
         rewritten: Collection[Place],
     ) -> None:
-        """`modules` also has the adapters around `model`. `cache` is a cache and its layers.
+        """Compare a model with what its class builds from its config.
+
+        `modules` also has the adapters around `model`. `cache` is a cache and its layers.
 
         Each forward pass changes the attributes that are `rewritten`.
         """
@@ -222,7 +225,10 @@ class Comparison:
                     yield f"module {number}.{name}", _Attribute(module, name)
 
     def _read_by_patches(self) -> Iterator[Root]:
-        """A patch may read those of a config's values that the fingerprint leaves out."""
+        """Yield the config's values that patches name.
+
+        A patch may read those of a config's values that the fingerprint leaves out.
+        """
         for number, config in enumerate(self._configs):
             for name in self._reach.named_by_patches.intersection(getattr(config, "__dict__", ())):
                 if name != "_name_or_path":
@@ -239,35 +245,36 @@ class Comparison:
         names = (vars(module).keys() | (vars(stock).keys() if stock is not None else ())) & self._reach.names
         for name in names - _NOT_CONSTANTS:
             value = vars(module).get(name, _MISSING)
-            theirs = _MISSING if stock is None else vars(stock).get(name, _MISSING)
-            if not self._is_stock_constant(path, module, name, value, theirs):
+            stock_value = _MISSING if stock is None else vars(stock).get(name, _MISSING)
+            if not self._is_stock_constant(path, module, name, value, stock_value):
                 yield path + name, _Attribute(module, name)
-        inside = {} if stock is None else stock._modules
+        children = internals.children_of(module)
+        stock_children = {} if stock is None else internals.children_of(stock)
         is_list = isinstance(module, torch.nn.ModuleList | torch.nn.Sequential | torch.nn.ModuleDict)
-        for name in module._modules.keys() | inside.keys():
-            child = module._modules.get(name)
-            if child is None and inside.get(name) is not None:
+        for name in children.keys() | stock_children.keys():
+            child = children.get(name)
+            if child is None and stock_children.get(name) is not None:
                 yield path + name, None
-            elif child is not None and (is_list or name in inside or name in self._reach.names):
-                yield from self._other_constants(f"{path}{name}.", child, inside.get(name))
+            elif child is not None and (is_list or name in stock_children or name in self._reach.names):
+                yield from self._other_constants(f"{path}{name}.", child, stock_children.get(name))
 
     def _is_stock_constant(
-        self, path: str, module: torch.nn.Module, name: str, value: object, theirs: object
+        self, path: str, module: torch.nn.Module, name: str, value: object, stock_value: object
     ) -> bool:
-        if type(value) is type(theirs) and type(value) in _SCALARS and value == theirs:
+        if type(value) is type(stock_value) and type(value) in _SCALARS and value == stock_value:
             return True
         if value is not _MISSING and _is_stock_code(module, name, value):
             return True
-        if value is self._model.config and theirs is getattr(self._stock, "config", None):
+        if value is self._model.config and stock_value is getattr(self._stock, "config", None):
             return True
         if name not in self._reach.named_by_patches and self._is_no_setting(module, name, value):
             return True
-        ours = Description(self._known)
-        ours.add(path + name, value)
+        described = Description(self._known)
+        described.add(path + name, value)
         stock = Description(self._stock_known)
-        stock.add(path + name, theirs)
-        self._reach.add(ours.code)
-        return ours.facts == stock.facts and not ours.tensors and not ours.has_foreign_code
+        stock.add(path + name, stock_value)
+        self._reach.add(described.code)
+        return described.facts == stock.facts and not described.tensors and not described.has_foreign_code
 
     def _is_no_setting(self, module: torch.nn.Module, name: str, value: object) -> bool:
         """Whether stock code either writes this attribute itself, or does not read it in a forward pass."""
@@ -275,9 +282,8 @@ class Comparison:
             return True
         if "dropout" in f"{type(module).__name__.lower()}.{name}":
             return True
-        if (
-            name == "vocab_size"
-        ):  # `resize_token_embeddings` adds one copy, and leaves those that are not read.
+        if name == "vocab_size":
+            # `resize_token_embeddings` adds one copy, and leaves those that are not read.
             is_the_configs = value == getattr(self._model.config.get_text_config(), name, None)
             return is_the_configs or name not in self._reach.named_by(type(module))
         return name in self._reach.stored_by(type(module))
@@ -303,7 +309,7 @@ class Comparison:
         return not self._roots
 
     def ignore_working_state(self) -> None:
-        """After a forward pass: leave out what it changed, such as a wrapper's count of its calls."""
+        """Leave out what a forward pass has just changed, such as a wrapper's count of its calls."""
         self._working |= self._differing(self._describe())
         self._description = self._describe()
         self._checksums = checksums.of_each(self._description.tensors)
@@ -311,7 +317,7 @@ class Comparison:
 
     @property
     def tensors(self) -> Named:
-        """Those that the model computes with, and that are neither its parameters nor its buffers."""
+        """The tensors that the model computes with, and that are neither its parameters nor its buffers."""
         return list(self._description.tensors.items())
 
     @property
@@ -326,5 +332,5 @@ class Comparison:
         return bool(self._roots and self._differing(self._describe()))
 
     def fields(self) -> dict[str, Value]:
-        """Nothing for a stock model. Otherwise its first difference, and a digest of them all."""
+        """Return the model's first difference and a digest of them all, or nothing for a stock model."""
         return self._description.fields()

@@ -15,6 +15,11 @@ from kvgraft_worker.engines.transformers.layers import Group
 
 
 class TransformersContext:
+    """One prompt's cache, and a `Group` for each part of it that is exported and restored.
+
+    `_start` and `_end` are the positions of the last step, and `_recorded` has the rows that it added.
+    """
+
     def __init__(
         self,
         forward: Callable[[Sequence[int], int, RecordingCache], torch.Tensor],
@@ -24,7 +29,10 @@ class TransformersContext:
         last_layer: int | None,
         writer: DeviceWriter | None,
     ) -> None:
-        """A pass that needs no logits ends once it has updated `last_layer`, if that is given."""
+        """Wrap an empty cache.
+
+        A pass that needs no logits ends once it has updated `last_layer`, if that is given.
+        """
         self.ring = writer.ring if writer else Ring(0)
         self._writer = writer
         self._forward = forward
@@ -33,13 +41,16 @@ class TransformersContext:
         self._around = around
         self._last_layer = last_layer
         self._recorded: list[tuple[int, Pair]] = []
-        self._start = self._end = 0
+        self._start = 0
+        self._end = 0
 
     def _step(self, tokens: Sequence[int], stop_after: int | None) -> torch.Tensor:
-        self._start, self._end = self._end, self._end + len(tokens)
+        self._start = self._end
+        self._end += len(tokens)
         for group in self._groups:
             group.before_step(self._start)
-        self._cache.recorded = self._recorded = []
+        self._recorded = []
+        self._cache.recorded = self._recorded
         self._cache.stop_after = stop_after
         try:
             with self._around():
@@ -58,10 +69,11 @@ class TransformersContext:
         return TorchLogits(self._step(tokens, None))
 
     def export(self, part: int) -> Iterable[PendingChunk]:
-        group, step = self._groups[part], (dict(self._recorded), self._start, self._end - self._start)
-        return (
-            self._writer.export(group.state(*step)) if self._writer else ready_chunks(group.host_state(*step))
-        )
+        group = self._groups[part]
+        step = (dict(self._recorded), self._start, self._end - self._start)
+        if self._writer:
+            return self._writer.export(group.state(*step))
+        return ready_chunks(group.host_state(*step))
 
     def slots(self, plan: Sequence[StepPart], *, reuse: bool) -> list[Slot | None]:
         if self._writer:
@@ -73,9 +85,11 @@ class TransformersContext:
     def resume(self, position: int) -> None:
         if self._writer:
             self._writer.finish()
-        for group in self._groups if position else ():
-            group.resume(position)
-        self._start = self._end = position
+        if position:
+            for group in self._groups:
+                group.resume(position)
+        self._start = position
+        self._end = position
 
     def release(self) -> Any:
         for group in self._groups:

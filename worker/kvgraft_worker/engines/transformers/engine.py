@@ -20,7 +20,7 @@ from kvgraft.formats.fingerprint import Value
 from kvgraft.formats.manifest import Part
 from kvgraft_worker.base import digests, environment
 from kvgraft_worker.base.engine import Origin
-from kvgraft_worker.engines.torch import configuration, runtime
+from kvgraft_worker.engines.torch import configuration, internals, runtime
 from kvgraft_worker.engines.torch.device import open_device
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
 from kvgraft_worker.engines.torch.tensors import digest_of, dtype_name
@@ -40,14 +40,24 @@ _turns: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDiction
 
 
 def writer_for(devices: Collection[torch.device]) -> DeviceWriter | None:
-    """None on the CPU, where chunks are decoded straight into the cache."""
+    """Return a writer for these devices, or None on the CPU, where chunks are decoded into the cache."""
     if all(device.type == "cpu" for device in devices):
         return None
     return DeviceWriter({device: open_device(device) for device in devices})
 
 
+def _attention_name(config: Any) -> Any:
+    """Return the attention that a config chooses. transformers has a public way only to set it."""
+    return config._attn_implementation  # noqa: SLF001
+
+
 class TransformersEngine:
-    """A model, and what it was like when its fingerprint was last taken."""
+    """A transformers model, and what it was like when its fingerprint was last taken.
+
+    `changed` compares the model with five records of that: `_settings` for its config and torch's switches,
+    `_comparison` for its code, `_stamp` for its attributes, `_weights` for its tensors' identities, and
+    `_contents` for their values.
+    """
 
     def __init__(
         self,
@@ -60,7 +70,10 @@ class TransformersEngine:
         align_weights: bool = False,
         loaded_from: Sequence[Path] | None = None,
     ) -> None:
-        """`loaded_from` has the weights' files, if kvgraft loaded the model and nobody else holds it."""
+        """Wrap a loaded model. It is not run before `describe`.
+
+        `loaded_from` has the weights' files, if kvgraft loaded the model and nobody else holds it.
+        """
         self.is_shared = loaded_from is None
         self._files = digests.MappedFiles(loaded_from or ())
         model = getattr(model, "_orig_mod", model)  # A compiled wrapper has kernels of its own.
@@ -90,7 +103,8 @@ class TransformersEngine:
             t for end in ends for t in (end if isinstance(end, list) else [end]) if t is not None
         }
         self.layout: tuple[Part, ...] = ()
-        self.vocabulary = self.context_length = 0
+        self.vocabulary = 0
+        self.context_length = 0
         self.context_limit = ""
         self.buffers = buffers or Buffers()
         self.writer: DeviceWriter | None = None
@@ -111,7 +125,8 @@ class TransformersEngine:
     def working(self) -> Iterator[None]:
         with self._turn, ExitStack() as stack:
             self._modules = list(self.model.modules())
-            tensors = (p for module in self._modules for p in module._parameters.values() if p is not None)
+            tables = map(internals.parameters_of, self._modules)
+            tensors = (tensor for table in tables for tensor in table.values() if tensor is not None)
             self._devices = list(dict.fromkeys(tensor.device for tensor in tensors))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
@@ -120,7 +135,7 @@ class TransformersEngine:
             stack.enter_context(guards.evaluating(self._modules))
             hooked = stack.enter_context(guards.watching_hooks(self._modules))
             self._hooks = guards.hook_keys(self._modules)
-            self._private = not hooked and guards.are_stock(self._modules)
+            self._cache_is_private = not hooked and guards.are_stock(self._modules)
             if environment.deterministic() and any(device.type == "cuda" for device in self._devices):
                 stack.enter_context(runtime.deterministic())
             try:
@@ -153,7 +168,7 @@ class TransformersEngine:
             "engine": "transformers",
             "engine_version": transformers.__version__,
             "architecture": self._name,
-            "attention": str(config._attn_implementation),
+            "attention": str(_attention_name(config)),
             **runtime.fields([device for device in self._devices if device.type != "meta"]),
             **dict(configuration.flattened(config.to_dict(), "config.")),
         }
@@ -164,7 +179,7 @@ class TransformersEngine:
         return fields
 
     def _current_settings(self) -> object:
-        names = self._base.config.get_text_config(decoder=True)._attn_implementation, "sdpa"
+        names = (_attention_name(self._base.config.get_text_config(decoder=True)), "sdpa")
         return self._cheap_fields(), [attention.function(name) for name in names]
 
     def changed(self, *, careful: bool) -> bool:
@@ -192,7 +207,8 @@ class TransformersEngine:
                     f"{kind} adapters cannot be grafted exactly: they depend on the whole prompt"
                 )
         self._modules = list(self.model.modules())
-        marks, known = weights.stamp(self._modules), self._weights
+        marks = weights.stamp(self._modules)
+        known = self._weights
         self._weights = None  # Until all of this has worked.
         if thorough or known is None or known[0] != marks or self._contents.changed(whole=True):
             known = marks, self._weight_fields(configs)
@@ -204,14 +220,16 @@ class TransformersEngine:
         self._contents = weights.Contents(
             [*self._base.named_parameters(), *weights.named_buffers(self._base), *loose]
         )
-        self._settings, self._weights = self._current_settings(), known
+        self._settings = self._current_settings()
+        self._weights = known
         kernels = hub_kernels.fields(self._base, self._comparison.foreign_modules)
         return self._cheap_fields() | known[1] | self._comparison.fields() | kernels
 
     def _weight_fields(self, adapter_configs: dict[str, Any]) -> dict[str, Value]:
         found = weights.inventory(self._base, adapter_configs)
         # Files vouch for the weights only as they were loaded, so they are asked only once.
-        remembered, self._remembered = self._remembered or (lambda compute: compute()), None
+        remembered = self._remembered or (lambda compute: compute())
+        self._remembered = None
         parameters = remembered(lambda: digest_of(found.parameters))
         fields: dict[str, Value] = {
             "weights": str(Digest.of(parameters.raw + digest_of(found.buffers).raw)),
@@ -226,13 +244,14 @@ class TransformersEngine:
         return fields
 
     def _try_two_steps(self) -> tuple[RecordingCache, set[Place]]:
-        """The cache after them, and the attributes that a forward pass itself rewrites."""
+        """Run two steps. Return the cache after them, and the attributes that a pass itself rewrites."""
         try:
             cache = RecordingCache(config=self._base.config)
             layout.check_classes(cache, self._name)
             self._forward([0, 0], 0, cache)
             between = Stamp(self._modules)
-            cache.recorded, cache.group_sizes = [], {}
+            cache.recorded = []
+            cache.group_sizes = {}
             self._forward([0, 0, 0], 2, cache)
         except (KvgraftError, torch.OutOfMemoryError):
             raise
@@ -242,6 +261,7 @@ class TransformersEngine:
         return cache, set(between.differences())
 
     def _discover(self) -> None:
+        """Run the model to learn its layout of state, how it differs from stock, and its fast paths."""
         cache, rewritten = self._try_two_steps()
         self._comparison = Comparison(self._base, self._modules, [cache, *cache.layers], rewritten)
         if not self._comparison.is_stock:
@@ -253,7 +273,7 @@ class TransformersEngine:
         self.layout = tuple(group.part() for group in self._groups)
         self.writer = None  # Its memory is free before the next one counts what is.
         self.writer = writer_for({spec.device for group in self._groups for spec in group.specs})
-        if self._eager() or not all(group.can_grow_in_place for group in self._groups):
+        if self._is_eager() or not all(group.can_grow_in_place for group in self._groups):
             self.buffers.cancel()
         self._attention = attention.FastAttention() if attention.is_stock() else None
         last = cache.recorded[-1][0] if cache.recorded else -1
@@ -274,32 +294,35 @@ class TransformersEngine:
         logits: torch.Tensor = output.logits[0, -1]
         return logits
 
-    def _eager(self) -> bool:
-        """Eager attention multiplies the cache itself, and a matrix product picks its route by strides."""
-        return bool(self._base.config._attn_implementation == "eager")
+    def _is_eager(self) -> bool:
+        """Tell whether attention is eager, in which case the cache must have stock's strides.
+
+        Eager attention multiplies the cache itself, and a matrix product picks its route by strides.
+        """
+        return bool(_attention_name(self._base.config) == "eager")
 
     def open(self, capacity: int, *, stock: bool = False) -> TransformersContext:
         cache = RecordingCache(config=self._base.config)
-        cache.argument, cache.input_device = (
-            self._cache_argument,
-            self._base.get_input_embeddings().weight.device,
-        )
+        cache.argument = self._cache_argument
+        cache.input_device = self._base.get_input_embeddings().weight.device
         cache.stale_positions = StalePositions(self._remembering)
         # Some models add layers in their first pass, which a graft comes before.
         cache.layers += [make() for make in self._layer_makers[len(cache.layers) :]]
-        in_place = not stock and not self._eager()
+        in_place = not stock and not self._is_eager()
         groups: list[Group] = []
         for group in self._groups:
             if in_place and group.can_grow_in_place:
                 groups.append(
-                    RowsInPlace(group.specs, cache.layers, self.writer, capacity, self.buffers, self._private)
+                    RowsInPlace(
+                        group.specs, cache.layers, self.writer, capacity, self.buffers, self._cache_is_private
+                    )
                 )
             elif group.kind == "compressed":
                 groups.append(CompressedRows(group.specs, cache.layers, self.writer, group.span or 1))
+            elif group.kind == "recurrent":
+                groups.append(Snapshots(group.specs, cache.layers, self.writer))
             else:
-                groups.append(
-                    (Snapshots if group.kind == "recurrent" else Rows)(group.specs, cache.layers, self.writer)
-                )
+                groups.append(Rows(group.specs, cache.layers, self.writer))
         around = nullcontext if stock or self._attention is None else self._attention.installed
         return TransformersContext(
             self._forward, cache, groups, around, None if stock else self._last_layer, self.writer

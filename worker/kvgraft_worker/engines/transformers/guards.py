@@ -6,19 +6,18 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch.nn.modules import module as every_module
 from torch.utils._pytree import tree_leaves
 from transformers import Cache
 
 from kvgraft.errors import UnsupportedModel
-from kvgraft_worker.engines.torch import checksums
+from kvgraft_worker.engines.torch import checksums, internals
 
 _WATCHED = "kvgraft_watches"
 
 
 @contextmanager
 def evaluating(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
-    """Dropout would make every run differ."""
+    """Take modules out of training mode for a while, since dropout would make every run differ."""
     training = [module for module in modules if module.training]
     for module in training:
         module.training = False
@@ -31,25 +30,25 @@ def evaluating(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
 
 @lru_cache(maxsize=4096)
 def _is_stock(forward: Any) -> bool:
-    """By where its code lives, since a wrapper can take another function's name."""
+    """Tell whether a `forward` is stock by where its code lives, since a wrapper can take its name."""
     package = getattr(forward, "__globals__", {}).get("__name__", "").partition(".")[0]
     inner = getattr(forward, "__wrapped__", None)
     return package in ("torch", "transformers", "kernels", "peft") and (inner is None or _is_stock(inner))
 
 
 def are_stock(modules: Sequence[torch.nn.Module]) -> bool:
-    """False if a `forward` is the caller's own, which may keep the cache that it is given."""
+    """Tell whether every `forward` is stock. A caller's own may keep the cache that it is given."""
     wrapped = any("forward" in vars(module) for module in modules)
     return not wrapped and all(_is_stock(kind.forward) for kind in {type(module) for module in modules})
 
 
 def _marks(values: object) -> tuple[list[tuple[int, int]], dict[int, bytes]]:
-    """Which tensors these are, and what is in them: an edit through `.data` leaves no other trace."""
+    """Note which tensors some values hold, and what is in them. An edit of `.data` leaves no other trace."""
     leaves = tree_leaves(values)
     layers = [layer for leaf in leaves if isinstance(leaf, Cache) for layer in leaf.layers]
     leaves += tree_leaves([vars(layer) for layer in layers])
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    versions = [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+    versions = [(id(tensor), internals.version_of(tensor)) for tensor in tensors]
     return versions, checksums.of_each(dict(enumerate(tensors)))
 
 
@@ -70,14 +69,14 @@ def _watched(hook: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _hook_tables(modules: Sequence[torch.nn.Module]) -> list[Any]:
-    own = (table for m in modules for table in (m._forward_hooks, m._forward_pre_hooks) if table)
-    return [every_module._global_forward_hooks, every_module._global_forward_pre_hooks, *own]
+    in_use = (table for module in modules for table in internals.forward_hooks_of(module) if table)
+    return [*internals.global_forward_hooks(), *in_use]
 
 
 def hooks(modules: Sequence[torch.nn.Module]) -> Iterator[tuple[str, object]]:
     """Each forward hook as its owner gave it, and words for its place."""
-    tables = [every_module._global_forward_hooks, every_module._global_forward_pre_hooks]
-    tables += [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks)]
+    tables = list(internals.global_forward_hooks())
+    tables += [table for module in modules for table in internals.forward_hooks_of(module)]
     for place, table in enumerate(tables):
         for hook in table.values():
             while _WATCHED in getattr(hook, "__dict__", ()):
@@ -91,7 +90,7 @@ def hook_keys(modules: Sequence[torch.nn.Module]) -> set[int]:
 
 @contextmanager
 def watching_hooks(modules: Sequence[torch.nn.Module]) -> Iterator[bool]:
-    """A hook may look, but one that alters a tensor is refused. Yields whether there is any."""
+    """Refuse, while the block runs, any hook that alters a tensor. Yield whether there is a hook."""
     hooks = [(table, key, hook) for table in _hook_tables(modules) for key, hook in table.items()]
     for table, key, hook in hooks:
         table[key] = _watched(hook)

@@ -42,7 +42,7 @@ def _unless_refused(fetch: Callable[..., object]) -> Callable[..., object]:
 
 @cache
 def _guard_fetchers() -> None:
-    """Once for a process. Outside `refused` they work as before."""
+    """Wrap the functions that fetch kernels, once for a process. Outside `refused` they are unchanged."""
     for module, name in _FETCHERS:
         if fetch := getattr(sys.modules.get(module), name, None):
             setattr(sys.modules[module], name, _unless_refused(fetch))
@@ -50,7 +50,7 @@ def _guard_fetchers() -> None:
 
 @contextmanager
 def refused() -> Iterator[None]:
-    """Nothing is fetched for this thread meanwhile. Quantisers and attention ignore `use_kernels=False`."""
+    """Let this thread fetch no kernel. Quantisers and attention ignore `use_kernels=False`."""
     _guard_fetchers()
     token = _refusing.set(True)
     try:
@@ -67,7 +67,10 @@ def widen_if_quantised(config: Any) -> None:
 
 
 def fields(model: Any, foreign_modules: Collection[str]) -> dict[str, Value]:
-    """`foreign_modules` are where the model's code comes from, if it is not stock."""
+    """Return the fingerprint's fields for the hub's kernels that a model may use.
+
+    `foreign_modules` are where the model's code comes from, if it is not stock.
+    """
     loaded: list[Any] = getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)()
     configs = [module.config for module in model.modules() if hasattr(module, "config")]
     # These reach their kernels through transformers' own functions, so any that is loaded may be theirs.

@@ -52,32 +52,32 @@ class Group(ABC):
 
     @abstractmethod
     def state(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[torch.Tensor]:
-        """The last step's part, as tensors that the next step may change."""
+        """Return the last step's part, as tensors that the next step may change."""
 
     @abstractmethod
     def resume(self, position: int) -> None: ...
 
     def before_step(self, position: int) -> None:  # noqa: B027
-        """The model is about to write from `position` on."""
+        """Note that the model is about to write from `position` on."""
 
     def release(self, position: int) -> None:  # noqa: B027
-        """The caller takes the cache, which has `position` rows, and may do anything to it."""
+        """Prepare for the caller to take the cache, which has `position` rows, and do anything to it."""
 
     def host_state(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[Bytes]:
-        """On the CPU: the same, as bytes that stay as they are."""
+        """Return the last step's part on the CPU, as bytes that stay as they are."""
         return [copied_bytes(tensor) for tensor in self.state(recorded, start, rows)]
 
     def _rows_in(self, part: StepPart) -> int:
         return part.rows
 
     def host_slot(self, part: StepPart, *, reuse: bool) -> Slot | None:
-        """On the CPU: memory to decode a part straight into."""
+        """Return memory on the CPU to decode a part straight into."""
         rows = self._rows_in(part)
         tensors = [torch.empty(spec.sized(rows), dtype=spec.dtype, device="cpu") for spec in self._specs]
         return Slot(lambda _: self._kept.update({part.end: tensors}), [flat_bytes(t) for t in tensors])
 
     def device_targets(self, part: StepPart) -> list[torch.Tensor]:
-        """On a device: where a verified part is about to be written."""
+        """Return the tensors on a device that a verified part is about to be written to."""
         assert self._writer
         rows = self._rows_in(part)
         self._kept[part.end] = [
@@ -91,7 +91,11 @@ class Rows(Group):
     """Attention in stock layers, which keep all their rows or, with a window, the last `window - 1`."""
 
     def state(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[torch.Tensor]:
-        return [recorded[spec.layer][spec.field == "values"] for spec in self._specs]
+        tensors = []
+        for spec in self._specs:
+            keys, values = recorded[spec.layer]
+            tensors.append(values if spec.field == "values" else keys)
+        return tensors
 
     def resume(self, position: int) -> None:
         steps: deque[deque[torch.Tensor]] = deque()
@@ -121,7 +125,10 @@ class RowsInPlace(Group):
         host: Buffers,
         private: bool,
     ) -> None:
-        """Unless the cache is `private`, someone such as a hook may keep it and alter it later."""
+        """Allocate the buffers, and replace these `layers` with ones that grow in them.
+
+        Unless the cache is `private`, someone such as a hook may keep it and alter it later.
+        """
         super().__init__(specs, layers, writer)
         self._verified = VerifiedRows()
         self._blocks: list[torch.Tensor] = []
@@ -140,7 +147,8 @@ class RowsInPlace(Group):
             for (dtype, shape), run in groupby(here, lambda spec: (spec.dtype, spec.shape)):
                 like = list(run)
                 size = len(like) * like[0].size(capacity)
-                block, memory = memory[:size], memory[size:]
+                block = memory[:size]
+                memory = memory[size:]
                 self._blocks.append(block.view(torch.int64).view(len(like) * shape[0], capacity, -1))
                 # Taken one by one: views that `unbind` makes together cannot be written to with gradients on.
                 stacked = block.view(dtype).view(len(like), 1, *like[0].sized(capacity))
@@ -240,7 +248,8 @@ class Snapshots(Group):
 
     def resume(self, position: int) -> None:
         for spec, tensor in zip(self._specs, self._kept[position], strict=True):
-            layer, (kind, _, name) = self._layers[spec.layer], spec.field.partition(".")
+            layer = self._layers[spec.layer]
+            kind, _, name = spec.field.partition(".")
             if kind == "conv":
                 layer.update_conv_state(tensor[None], int(name))
             elif kind == "recurrent":

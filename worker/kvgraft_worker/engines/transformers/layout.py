@@ -29,6 +29,8 @@ _KNOWN = {
 
 @dataclass(frozen=True, slots=True)
 class GroupLayout:
+    """The layers of one kind and the tensors of their state, which make one part of a step."""
+
     kind: Literal["full", "window", "recurrent", "compressed"]
     span: int | None
     """The tokens in a window, or in one compressed row."""
@@ -45,7 +47,10 @@ class GroupLayout:
 
 
 def _can_grow_in_place(spec: Spec, layer: Any) -> bool:
-    """Kernels may sum in another order at another alignment, so each head must start as stock's does."""
+    """Tell whether a layer's rows can live in a larger buffer.
+
+    Kernels may sum in another order at another alignment, so each head must start as stock's does.
+    """
     return type(layer) is DynamicLayer and spec.shape[2] * spec.dtype.itemsize % ALIGNMENT == 0
 
 
@@ -59,7 +64,7 @@ def check_classes(cache: RecordingCache, model: str) -> None:
 
 
 def maker_of(layer: Any) -> Callable[[], Any]:
-    """Makes an empty layer like this one."""
+    """Return a function that makes an empty layer like this one."""
     options = {name: getattr(layer, name, None) for name in ("sliding_window", "number_of_states")}
     kind: Callable[..., Any] = type(layer)
     return partial(kind, **{name: value for name, value in options.items() if value})
@@ -68,7 +73,10 @@ def maker_of(layer: Any) -> Callable[[], Any]:
 def discover(
     cache: RecordingCache, recorded: list[tuple[int, Pair]], rows: int, model: str
 ) -> list[GroupLayout]:
-    """From a cache whose last step had `rows` tokens. Layers that share another's state have none."""
+    """Read a model's groups from a cache whose last step had `rows` tokens.
+
+    Layers that share another's state are in none.
+    """
     updates = dict(recorded)
     if len(updates) != len(recorded):
         raise UnsupportedModel(f"{model} cannot be grafted exactly: it updates a cache layer twice in a pass")

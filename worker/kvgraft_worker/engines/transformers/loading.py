@@ -78,7 +78,10 @@ def _prepare(request: Request) -> tuple[str, str]:
 
 
 def _auto_class(config: Any) -> Any:
-    """A checkpoint that also reads images is loaded whole, as its publisher's own example would load it."""
+    """Choose the transformers class that loads a checkpoint.
+
+    A checkpoint that also reads images is loaded whole, as its publisher's own example would load it.
+    """
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -87,7 +90,7 @@ def _auto_class(config: Any) -> Any:
 
 
 def random_model(config: Any, device: str, dtype: Any, attention: str | None = None) -> Any:
-    """The same weights in every process on one kind of device."""
+    """Build a model with random weights, which are the same in every process on one kind of device."""
     torch.manual_seed(0)
     with torch.device(device), hub_kernels.refused():
         model = _auto_class(config).from_config(
@@ -97,7 +100,7 @@ def random_model(config: Any, device: str, dtype: Any, attention: str | None = N
 
 
 def load_shape(request: Request) -> TransformersEngine:
-    """With random weights, so that only config.json is read or downloaded."""
+    """Load a model with random weights, so that only config.json is read or downloaded."""
     device, dtype = _prepare(request)
     if request.adapter or device == "auto":
         raise InvalidInput("random weights go with one device, and with no adapter")
@@ -110,23 +113,31 @@ def load_shape(request: Request) -> TransformersEngine:
         return TransformersEngine(random_model(config, device, chosen, request.attention), loaded_from=())
 
 
+def _name_and_revision(model: str, folder: Path, *, is_local: bool) -> tuple[str, str | None]:
+    """Return what `from_pretrained` takes to load just the files in a model's folder."""
+    if is_local:
+        return str(folder), None
+    return model, folder.name
+
+
 def load_tokenizer(model: str, revision: str | None) -> TransformersTokenizer:
     with hub.as_storage_error(f"model {model}"):
         folder = _folder(model, revision)
-        name, revision = (str(folder), None) if files.expanded(model).is_dir() else (model, folder.name)
+        name, revision = _name_and_revision(model, folder, is_local=files.expanded(model).is_dir())
         loaded = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     return TransformersTokenizer(loaded)
 
 
 def load(request: Request, known: Path) -> tuple[TransformersEngine, TransformersTokenizer]:
-    (device, dtype), buffers = _prepare(request), Buffers()
+    device, dtype = _prepare(request)
+    buffers = Buffers()
     if request.reserve and device == "cpu":
         buffers.reserve(min(request.reserve, hardware.free_memory() // 4))
     what = f"model {request.model}" + (f" at revision {request.revision}" if request.revision else "")
     with hub.as_storage_error(what), hub_kernels.refused():
         folder = _folder(request.model, request.revision)
         local = files.expanded(request.model).is_dir()
-        name, revision = (str(folder), None) if local else (request.model, folder.name)
+        name, revision = _name_and_revision(request.model, folder, is_local=local)
         before = _identity(folder)
         weight_files = [path for path in _files(folder) if path.suffix in (".safetensors", ".bin")]
         tokenizer = transformers.AutoTokenizer.from_pretrained(

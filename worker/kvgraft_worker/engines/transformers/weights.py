@@ -10,7 +10,7 @@ import torch
 
 from kvgraft.base import canonical
 from kvgraft.base.digest import Digest
-from kvgraft_worker.engines.torch import checksums, configuration
+from kvgraft_worker.engines.torch import checksums, configuration, internals
 from kvgraft_worker.engines.torch.tensors import Named, digest_of, flat_bytes, plain_parts
 
 _SAMPLE = 32
@@ -29,11 +29,11 @@ _ADAPTER_LABELS = {
 
 
 def own_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Without rotary frequencies that a forward pass rewrites from the originals beside them."""
+    """Yield a module's buffers, but not rotary frequencies that a pass rewrites from their originals."""
     rope = str(getattr(module, "__dict__", {}).get("rope_type", ""))
     rewritten = "dynamic" in rope or "longrope" in rope
-    for name, buffer in module._buffers.items():
-        if buffer is not None and not (rewritten and not name.endswith("original_inv_freq")):
+    for name, buffer in internals.buffers_of(module).items():
+        if buffer is not None and (not rewritten or name.endswith("original_inv_freq")):
             yield name, buffer
 
 
@@ -42,20 +42,20 @@ def named_buffers(model: torch.nn.Module) -> Named:
 
 
 def identity(tensor: torch.Tensor) -> tuple[object, ...]:
-    # A tensor made in inference mode has no version counter.
-    version = 0 if tensor.is_inference() else tensor._version
+    """Return what changes when a tensor is moved, reshaped or edited in place, without reading it."""
+    version = internals.version_of(tensor)
     dense = tensor.layout == torch.strided
     return dense and (tensor.data_ptr(), tensor.stride()), tensor.dtype, tensor.shape, version
 
 
 def stamp(modules: Sequence[torch.nn.Module]) -> list[object]:
-    """Changes when a module's class, an adapter's state, or a weight's address or version counter does."""
+    """Return what changes with a module's class, an adapter's state, or a weight's `identity`."""
     marks: list[object] = []
     for module in modules:
         marks.append(type(module))
-        if module._parameters:
-            marks += [identity(p) for p in module._parameters.values() if p is not None]
-        if module._buffers:
+        if parameters := internals.parameters_of(module):
+            marks += [identity(tensor) for tensor in parameters.values() if tensor is not None]
+        if internals.buffers_of(module):
             marks += [identity(buffer) for _, buffer in own_buffers(module)]
         if hasattr(type(module), "adapter_layer_names"):
             marks.append(_adapter_state(module))
@@ -95,7 +95,7 @@ class Contents:
         return [flat_bytes(torch.cat(views)).tobytes() for views in self._samples]
 
     def changed(self, *, whole: bool) -> bool:
-        """By a sample of each tensor, or at the speed of memory by the `whole` of each."""
+        """Tell whether a weight has changed, by a sample of each or, at the speed of memory, the `whole`."""
         if whole:
             return checksums.of_each(dict(enumerate(self._tensors))) != self._checksums
         return self._sample() != self._sampled
@@ -111,6 +111,8 @@ def _adapter_state(module: Any) -> tuple[list[str], list[str], str]:
 
 @dataclass(frozen=True, slots=True)
 class Inventory:
+    """A base model's tensors, and the digest of the adapters in effect, if it has any."""
+
     parameters: Named
     buffers: Named
     adapters: Digest | None

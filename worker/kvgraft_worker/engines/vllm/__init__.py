@@ -11,7 +11,7 @@ from kvgraft_worker.base.prompt import ChatRenderer, Tokenizer
 def start(
     config: str | os.PathLike[str] | None, model: str | None, step: int | None
 ) -> tuple[Engine, Tokenizer | None, ChatRenderer, int]:
-    """Also returns the step, which the file may set."""
+    """Start vLLM. Return its engine, tokenizer and renderer, and the step, which `config` may set."""
     if not find_spec("vllm"):
         raise KvgraftError("this needs vLLM: in a clone of kvgraft, run pip install '.[vllm]'")
     from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer

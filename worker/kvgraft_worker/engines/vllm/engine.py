@@ -20,7 +20,8 @@ class VllmExporter:
 
     def __init__(self, llm: Any, ranks: int, groups: int, vocabulary: int) -> None:
         self._llm = llm
-        self._ranks, self._groups = ranks, groups
+        self._ranks = ranks
+        self._groups = groups
         self._vocabulary = vocabulary
         self._step = -1
 
@@ -42,7 +43,7 @@ class VllmExporter:
         self._step += 1
 
     def run(self, tokens: Sequence[int]) -> ArrayLogits:
-        """Only for the last step."""
+        """Return the logits that `expect` computed. vLLM gives them only for the last step."""
         self.advance(tokens)
         return ArrayLogits(self._logits)
 
@@ -55,6 +56,8 @@ class VllmExporter:
 
 
 class VllmEngine:
+    """A vLLM `LLM` that deposits and replays. `_ranks` has what each of its processes said of itself."""
+
     stop_tokens: Collection[int] = frozenset()
     context_limit = "vLLM's --max-model-len"
 

@@ -42,7 +42,8 @@ class ExportConnector(PagedConnector):
 
     def build_connector_meta(self, scheduler_output: Any) -> Scheduled:
         for request, count in scheduler_output.num_scheduled_tokens.items():
-            start, self._end = self._end, self._end + count
+            start = self._end
+            self._end = self._end + count
             tables = zip(
                 self.groups, scheduler_output.kv_connector_block_state.get_block_ids(request), strict=True
             )
@@ -52,7 +53,7 @@ class ExportConnector(PagedConnector):
     # On each rank.
 
     def expect(self, wanted: Sequence[Sequence[bool]]) -> None:
-        """For each step of the next request, whether each group will be read."""
+        """Note, for each step of the next request, whether each group will be read."""
         self._wanted = wanted
         self._held: dict[tuple[int, int], bytes | tuple[int, ...]] = {}
 
@@ -60,7 +61,8 @@ class ExportConnector(PagedConnector):
         pass
 
     def wait_for_save(self) -> None:
-        ran, step = self._get_connector_metadata(), self.options.step
+        ran = self._get_connector_metadata()
+        step = self.options.step
         number = ran.start // step
         if (ran.start, ran.end) != (number * step, (number + 1) * step) or number >= len(self._wanted):
             return
@@ -71,7 +73,7 @@ class ExportConnector(PagedConnector):
                 )
 
     def read(self, step: int, group: int) -> bytes | None:
-        """None if vLLM did not run that step as one pass."""
+        """Return a group's state for a step, or None if vLLM did not run that step as one pass."""
         held = self._held.pop((step, group), None)
         return self.pages[group].read(held, self.writer) if isinstance(held, tuple) else held
 

@@ -61,7 +61,10 @@ def _all_reduces(communicator: Any) -> Iterator[str]:
 
 
 def fields(config: Any, device: torch.device, communicator: Any) -> dict[str, Value]:
-    """`communicator` is that of the tensor-parallel group, if there is one."""
+    """Return the fingerprint's fields for the GPU kernels that vLLM chose.
+
+    `communicator` is that of the tensor-parallel group, if there is one.
+    """
     if device.type == "cpu":
         return {}
     variables = [*environment.names_matching(_VARIABLES), *(_NCCL_VARIABLES if communicator else ())]

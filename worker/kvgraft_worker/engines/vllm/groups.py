@@ -22,6 +22,8 @@ _SELF_CONTAINED = ("NONE", "FP8_PER_TENSOR")
 
 @dataclass(frozen=True, slots=True)
 class CacheGroup:
+    """Layers of one kind, which share a block table in vLLM and make one part of a step."""
+
     mode: Literal["append", "snapshot"]
     window: int | None
     block_size: int
@@ -32,7 +34,10 @@ class CacheGroup:
         return self.mode == "append" and self.window is None
 
     def blocks_of(self, table: Sequence[int], start: int, end: int) -> tuple[int, ...]:
-        """For a step. A recurrent layer has only the state after the last step that the table covers."""
+        """Return the blocks of the step from `start` to `end`.
+
+        A recurrent layer has only the state after the last step that the table covers.
+        """
         if self.mode == "snapshot":
             return (table[-1],)
         return tuple(table[start // self.block_size : end // self.block_size])
@@ -44,7 +49,7 @@ class CacheGroup:
 
 
 def layer_spec(group: Any, layer: str) -> Any:
-    """Within a group, layers may differ in their heads."""
+    """Return vLLM's spec of one layer. Within a group, layers may differ in their heads."""
     return getattr(group.kv_cache_spec, "kv_cache_specs", {}).get(layer, group.kv_cache_spec)
 
 
@@ -79,7 +84,7 @@ def _group(group: Any) -> CacheGroup:
 
 
 def of(cache: Any) -> list[CacheGroup]:
-    """`cache` is vLLM's `KVCacheConfig`."""
+    """Return the groups of a cache, which is vLLM's `KVCacheConfig`."""
     return [_group(group) for group in cache.kv_cache_groups]
 
 

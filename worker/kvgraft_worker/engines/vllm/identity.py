@@ -26,6 +26,8 @@ _KERNELS = {
 
 @dataclass(frozen=True, slots=True)
 class Rank:
+    """What one of vLLM's processes says of itself: its fingerprint's fields, and its parts of a step."""
+
     fields: dict[str, Value]
     parts: tuple[Part, ...]
     """One for each cache group."""
@@ -48,8 +50,10 @@ def _checkpoint(config: Any) -> list[Path]:
             known = hf_hub_download(name, "config.json", revision=wanted, local_files_only=True)
             folder = Path(cache, *Path(known).parts[-4:-1])
     # vLLM prefers Mistral's own format wherever it finds it.
-    if config.load_config.load_format == "auto" and (own := sorted(folder.glob("consolidated*.safetensors"))):
-        return own
+    if config.load_config.load_format == "auto":
+        consolidated = sorted(folder.glob("consolidated*.safetensors"))
+        if consolidated:
+            return consolidated
     patterns = ("*.pt",) if config.load_config.load_format == "pt" else ("*.safetensors", "*.bin")
     for pattern in patterns:
         index = files.read(folder / "model.safetensors.index.json") if pattern == "*.safetensors" else None
@@ -62,7 +66,10 @@ def _checkpoint(config: Any) -> list[Path]:
 
 
 def _recurrent_fields(config: Any) -> dict[str, Value]:
-    """Recurrent state is stored as plain bytes, so its layout does not show these."""
+    """Return the fingerprint's fields for how recurrent state is kept.
+
+    Recurrent state is stored as plain bytes, so its layout does not show these.
+    """
     from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 
     return {
@@ -76,9 +83,11 @@ def _recurrent_fields(config: Any) -> dict[str, Value]:
 def describe(config: Any, pages: Sequence[Pages], rank: int, communicator: Any) -> Rank:
     import vllm
 
-    model, parallel = config.model_config, config.parallel_config
+    model = config.model_config
+    parallel = config.parallel_config
     layers = config.compilation_config.static_forward_context
-    names, groups = [name for each in pages for name in each.names], [each.group for each in pages]
+    names = [name for each in pages for name in each.names]
+    groups = [each.group for each in pages]
     fields: dict[str, Value] = {
         "engine": "vllm",
         "engine_version": vllm.__version__,

@@ -35,7 +35,7 @@ def _read(config: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def parse(config: str | os.PathLike[str] | None, model: str | None) -> argparse.Namespace:
-    """With vLLM's own parser. As in `vllm serve`, a model that is named wins over the file's."""
+    """Read a config file with vLLM's own parser. As in `vllm serve`, a named model wins over the file's."""
     given = _read(config) if config else {}
     given |= {"model": model} if model else {}
     if not given.get("model"):
@@ -45,7 +45,8 @@ def parse(config: str | os.PathLike[str] | None, model: str | None) -> argparse.
     from vllm.entrypoints.launchers.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    parser, said = make_arg_parser(FlexibleArgumentParser()), io.StringIO()
+    parser = make_arg_parser(FlexibleArgumentParser())
+    said = io.StringIO()
     with tempfile.TemporaryDirectory() as folder, redirect_stderr(said):
         clean = Path(folder, "vllm.yaml")
         clean.write_text(json.dumps(given, default=str))
@@ -60,10 +61,13 @@ def parse(config: str | os.PathLike[str] | None, model: str | None) -> argparse.
 
 
 def step_of(arguments: argparse.Namespace, asked: int | None) -> int:
-    """The file's connector may have a step of its own, and would find nothing of another."""
+    """Return the step to deposit with.
+
+    The file's connector may have a step of its own, and would find nothing of another.
+    """
     transfer = arguments.kv_transfer_config
-    ours = transfer and transfer.kv_connector == "KvgraftConnector"
-    extra = transfer.kv_connector_extra_config if ours else {}
+    has_our_connector = transfer and transfer.kv_connector == "KvgraftConnector"
+    extra = transfer.kv_connector_extra_config if has_our_connector else {}
     step = settings.Options.parse(extra).step
     if asked not in (None, step) and "step" in extra:
         raise InvalidInput(f"the step is {asked} here, and {step} in the file's kv-transfer-config")
@@ -72,7 +76,10 @@ def step_of(arguments: argparse.Namespace, asked: int | None) -> int:
 
 @contextmanager
 def _results_kept_clean() -> Iterator[None]:
-    """vLLM's processes inherit standard output, and their libraries print to it."""
+    """Keep what vLLM prints out of standard output.
+
+    vLLM's processes inherit standard output, and their libraries print to it.
+    """
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
@@ -85,7 +92,7 @@ def _results_kept_clean() -> Iterator[None]:
 
 
 def start(arguments: argparse.Namespace, step: int) -> Any:
-    """vLLM's `LLM`. Its processes are those of a server, since on a CPU they decide the thread count."""
+    """Start vLLM's `LLM` with a server's processes, since on a CPU they decide the thread count."""
     from vllm import LLM, EngineArgs
     from vllm.config import CompilationConfig, KVTransferConfig
 

@@ -22,8 +22,13 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class Pages:
+    """One cache group's memory in vLLM, read and written a block at a time.
+
+    `_layers` has each layer's cache as integers, with the block as its first dimension.
+    """
+
     def __init__(self, caches: Mapping[str, torch.Tensor], group: CacheGroup, blocks: int) -> None:
-        """`caches` are the group's layers, each with this many `blocks`."""
+        """View `caches`, the group's layers, each of which has this many `blocks`."""
         self.group = group
         # A layer that shares another's cache stores nothing.
         distinct = {cache.data_ptr(): name for name, cache in sorted(caches.items(), reverse=True)}
@@ -40,7 +45,7 @@ class Pages:
         """Whether each block is one run of it, so that `write` works."""
 
     def require_sizes(self, sizes: Mapping[str, int]) -> None:
-        """Each layer's view must hold all that vLLM says a block of it has, or state would be left out."""
+        """Refuse a cache whose views hold less than vLLM says a block has, since state would be left out."""
         for name, layer, dtype in zip(self.names, self._layers, self._dtypes, strict=True):
             in_rows = self.group.mode == "snapshot" or not layer[0].numel() % self.group.block_size
             if layer[0].nbytes != sizes[name] or not in_rows or dtype not in ITEM_SIZES:
@@ -65,7 +70,10 @@ class Pages:
         return [layer.flatten(1).view(torch.uint8).numpy() for layer in self._layers]
 
     def write(self, blocks: Sequence[int], skip: int, content: Sequence[Bytes]) -> None:
-        """As `region`, in one copy on this thread. torch's threads would wait for cores that are hashing."""
+        """Write what `region` covers in one copy on this thread.
+
+        torch's threads would wait for cores that are hashing.
+        """
         targets = [
             layer[block] if number >= skip else np.empty_like(layer[block])
             for layer in self._host_blocks
@@ -74,29 +82,33 @@ class Pages:
         moves.mover.copy(Move(Content.of(content), targets))
 
     def region(self, blocks: Sequence[int], skip: int) -> Region:
-        """A step's blocks, but for the first `skip`, which others may be reading or nobody needs."""
+        """Return the region of a step's blocks, less the first `skip`, which are in use or not needed."""
 
         def split(flat: torch.Tensor) -> None:
             index = torch.tensor(blocks[skip:], device="cpu").to(self.device, non_blocking=True)
             for layer in self._layers:
                 size = layer[0].nbytes * len(blocks)
-                given, flat = flat[:size].view(layer.dtype).view(len(blocks), *layer.shape[1:]), flat[size:]
+                given = flat[:size].view(layer.dtype).view(len(blocks), *layer.shape[1:])
+                flat = flat[size:]
                 layer[index] = given[skip:]
 
         return Region(self.device, len(blocks) * self._block_bytes, split)
 
 
 def of_groups(caches: Mapping[str, torch.Tensor], config: Any) -> list[Pages]:
-    """`config` is vLLM's `KVCacheConfig`. Groups overlay one memory, and a block is one group's at a time."""
+    """Return the pages of each group in `config`, which is vLLM's `KVCacheConfig`.
+
+    Groups overlay one memory, and a block is one group's at a time.
+    """
     owners = {name for tensor in config.kv_cache_tensors for name in tensor.layers}
     found = []
-    for theirs, ours in zip(config.kv_cache_groups, groups.of(config), strict=True):
+    for native, group in zip(config.kv_cache_groups, groups.of(config), strict=True):
         # A stored layout names, of the layers that share a cache, the first by name.
-        alone = len(config.kv_cache_groups) == 1 and not hasattr(theirs.kv_cache_spec, "kv_cache_specs")
-        names = list(caches) if alone else [name for name in theirs.layer_names if name in owners]
-        found.append(Pages({name: caches[name] for name in names}, ours, config.num_blocks))
+        alone = len(config.kv_cache_groups) == 1 and not hasattr(native.kv_cache_spec, "kv_cache_specs")
+        names = list(caches) if alone else [name for name in native.layer_names if name in owners]
+        found.append(Pages({name: caches[name] for name in names}, group, config.num_blocks))
         found[-1].require_sizes(
-            {name: groups.layer_spec(theirs, name).real_page_size_bytes for name in names}
+            {name: groups.layer_spec(native, name).real_page_size_bytes for name in names}
         )
     return found
 

@@ -14,6 +14,7 @@ import torch
 
 from kvgraft.errors import UnsupportedModel
 from kvgraft.formats.fingerprint import Value
+from kvgraft_worker.engines.torch import internals
 from kvgraft_worker.engines.torch.stock import libraries
 from kvgraft_worker.engines.torch.stock.description import Description, names_by_id
 
@@ -61,12 +62,13 @@ def _callables(model: torch.nn.Module) -> Iterator[tuple[str, object]]:
     for path, module in model.named_modules():
         for name in ("forward", _CHOSEN):
             yield f"{path}.{name}", vars(module).get(name)
-        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        after, before = internals.forward_hooks_of(module)
+        hooks = [*before.values(), *after.values()]
         yield from ((f"{path}.hook {number}", hook) for number, hook in enumerate(hooks))
 
 
 def fields(model: torch.nn.Module) -> dict[str, Value]:
-    """Nothing for a model that runs only its libraries' code."""
+    """Return the fingerprint's field for a model's patches, or nothing if it has none."""
     patches = {path: value for path, value in _callables(model) if _is_a_patch(value)}
     description = Description(names_by_id(model) if patches else {})
     for path in sorted(patches):

@@ -3,10 +3,11 @@
 import argparse
 import asyncio
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
+from kvgraft.base import background
 from kvgraft.errors import InvalidInput
 from kvgraft_worker.base.prompt import Message
 
@@ -15,6 +16,8 @@ _QUESTIONS = ("A", "7", "\u5b57")
 
 
 class Renderer:
+    """A `ChatRenderer` that runs vLLM's own, with the arguments that its server would have."""
+
     def __init__(self, llm: Any, arguments: argparse.Namespace) -> None:
         from vllm.entrypoints.launchers.cli_args import resolve_default_chat_template_kwargs
         from vllm.renderers.chat_utils import load_chat_template
@@ -43,8 +46,8 @@ class Renderer:
             if request.cache_salt:
                 raise ValueError("one with a cache_salt is never grafted")
             # On a thread of its own, since a notebook's has an event loop already.
-            with ThreadPoolExecutor(1) as thread:
-                rendered = thread.submit(asyncio.run, self._renderer.render_chat(request)).result()
+            render = partial(asyncio.run, self._renderer.render_chat(request))
+            rendered = background.start(render, "render").result()
             if not isinstance(rendered, tuple):
                 raise ValueError(rendered.error.message)
         except Exception as error:
@@ -56,7 +59,7 @@ class Renderer:
     def tokens(
         self, messages: Sequence[Message], tools: Sequence[Message] | None, fields: Mapping[str, Any]
     ) -> list[int]:
-        """Up to the reply if the chat awaits one, and otherwise up to the next question."""
+        """Render a chat up to the reply if it awaits one, and otherwise up to the next question."""
         body = {**fields, "tools": tools} if tools else dict(fields)
         if messages and messages[-1]["role"] in ("user", "tool"):
             return self._render(body | {"messages": list(messages)})

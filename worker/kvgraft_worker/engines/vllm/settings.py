@@ -59,7 +59,8 @@ class Options:
 
 
 def _unsupported(config: Any) -> Iterator[str]:
-    model, parallel = config.model_config, config.parallel_config
+    model = config.model_config
+    parallel = config.parallel_config
     features = {
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
@@ -107,7 +108,8 @@ def unpinned(config: Any, step: int) -> list[str]:
 
 def inexact(config: Any, step: int) -> list[str]:
     """The flags that would make a server's logits those of a deposit's own run."""
-    eager, device = config.model_config.enforce_eager, config.device_config.device_type
+    eager = config.model_config.enforce_eager
+    device = config.device_config.device_type
     custom_ops = config.compilation_config.custom_ops
     kernels = {
         "--enforce-eager": eager,

@@ -41,7 +41,7 @@ def _spelled(constant: object) -> str:
 
 @cache
 def _code_digest(code: CodeType) -> str:
-    """Of what it does, and not of where it was written."""
+    """Return a digest of what some code does, and not of where it was written."""
     parts = [(c.co_code, c.co_names, [*map(_spelled, c.co_consts)]) for c in source.nested_code(code)]
     return Digest.of(repr(parts).encode()).hex
 
@@ -64,7 +64,10 @@ class Description:
     """
 
     def __init__(self, known: Mapping[int, str], skipped: Collection[str] = ()) -> None:
-        """`known` names objects, by their ids, that are covered elsewhere. `skipped` paths are left out."""
+        """Start an empty description.
+
+        `known` names objects, by their ids, that are covered elsewhere. `skipped` paths are left out.
+        """
         self.facts: dict[str, str] = {}
         self.tensors: dict[str, torch.Tensor] = {}
         self.code: list[object] = []

@@ -56,7 +56,7 @@ def is_stock_module(name: str) -> bool:
 
 
 def is_stock_function(function: FunctionType) -> bool:
-    """By where its code lives, since a wrapper can take another function's name."""
+    """Tell whether a function is stock by where its code lives, since a wrapper can take its name."""
     if function.__code__.co_qualname.startswith("__create_fn__."):  # `dataclass` wrote it, for any class.
         return True
     compiled = hasattr(function, "get_compiler_config") and not hasattr(function, "_torchdynamo_disable")
@@ -132,7 +132,7 @@ def is_made_of_stock(value: object) -> bool:
 
 @cache
 def file_digest(file: str) -> str:
-    """As a wheel's RECORD spells it. It is read once, as the file itself was."""
+    """Return a file's digest as a wheel's RECORD spells it. It is read once, as the file itself was."""
     digest = hashlib.sha256(Path(file).read_bytes()).digest()
     return "sha256=" + base64.urlsafe_b64encode(digest).decode().rstrip("=")
 

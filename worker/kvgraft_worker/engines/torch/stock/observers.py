@@ -113,7 +113,10 @@ def _writes_into(node: ast.AST, derived: Collection[str]) -> bool:
 
 @cache
 def _effects(code: CodeType, own_arguments: int) -> _Effects:
-    """Its first `own_arguments` are its own, as `self` is. torch gives it the others."""
+    """Work out from a hook's source what it may change.
+
+    Its first `own_arguments` are its own, as `self` is. torch gives it the others.
+    """
     function = _definition(code)
     if function is None:
         return _Effects(alters=True)
@@ -134,7 +137,7 @@ def _effects(code: CodeType, own_arguments: int) -> _Effects:
 
 
 def only_looks(hook: object, read_by_the_model: Collection[str]) -> bool:
-    """False if it may change what a model computes, or if its source does not tell."""
+    """Tell whether a hook's source shows that it cannot change what a model computes."""
     return _only_looks(hook, read_by_the_model, set())
 
 

@@ -48,7 +48,7 @@ class Binding:
 
 @cache
 def names_in(code: CodeType) -> frozenset[str]:
-    """Its globals and attributes, and the strings that it might pass to `getattr`."""
+    """Return the globals and attributes that some code names, and the strings it might give `getattr`."""
     found: set[str] = set()
     for inner in source.nested_code(code):
         found.update(inner.co_names)
@@ -66,7 +66,9 @@ def _is_followed(function: FunctionType) -> bool:
 
 
 class Reach:
-    """Grows as classes and callables are added, until every name that they mention has been followed.
+    """The code that a model's forward pass could run, and the names that it mentions.
+
+    It grows as classes and callables are added, until every name that they mention has been followed.
 
     An attribute's name is looked up in every class, since code does not say whose attribute it is.
     """
@@ -99,7 +101,7 @@ class Reach:
                 return
 
     def add_patches(self, code: Sequence[object]) -> None:
-        """As `add`, and also follow the functions that are not stock."""
+        """Follow some code as `add` does, and also the functions in it that are not stock."""
         for function in code:
             if isinstance(function, FunctionType) and not libraries.is_stock_function(function):
                 self.named_by_patches |= names_in(function.__code__)
@@ -115,15 +117,15 @@ class Reach:
         return {name for code in self._methods(owner) for name in source.stored_names(code)}
 
     def named_by(self, owner: type) -> set[str]:
-        """The names that those methods mention."""
+        """The names that a class's own stock methods mention."""
         return {name for code in self._methods(owner) for name in names_in(code)}
 
     def _note(self, value: object) -> None:
         if isinstance(value, type):
-            mine = (base for base in value.__mro__ if base.__module__.startswith(_FOLLOWED))
+            bases = (base for base in value.__mro__ if base.__module__.startswith(_FOLLOWED))
             if issubclass(value, torch.nn.Module) or not libraries.is_stock_module(value.__module__):
-                mine = (base for base in value.__mro__ if _has_source(base))
-            self.classes.update(dict.fromkeys(mine))
+                bases = (base for base in value.__mro__ if _has_source(base))
+            self.classes.update(dict.fromkeys(bases))
         for function in libraries.functions_in(value):
             if function not in self.functions:
                 self.functions[function] = None

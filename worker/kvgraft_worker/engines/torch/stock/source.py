@@ -20,7 +20,7 @@ _UNKNOWN = object()
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
-    """It, and the code of each function, class and comprehension inside it."""
+    """Yield a code object, and that of each function, class and comprehension inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -135,7 +135,10 @@ def _is_imported_by(node: ast.ImportFrom, module: str, name: str, value: object)
 
 
 def _has_its_own_name(value: object, names: set[str]) -> bool:
-    """Compiled operators have no source to compare, but one that was put in another's place shows it."""
+    """Tell whether a compiled operator has the name that it is bound to.
+
+    It has no source to compare, but its name shows if it was put in another's place.
+    """
     return not isinstance(value, BuiltinFunctionType | MethodDescriptorType) or value.__name__ in names
 
 
@@ -162,7 +165,7 @@ def _is_bound_by(node: ast.stmt, module: str, scope: str, name: str, value: obje
 
 
 def _is_plainly_stock(file: _File, module: str, qualified: str, value: object) -> bool:
-    """The usual cases, which need no file to be parsed: the thing has the name that it is bound to."""
+    """Recognise, without parsing a file, a stock value that has the name that it is bound to."""
     name = qualified.rpartition(".")[2]
     if isinstance(value, ModuleType):
         return value.__name__.rpartition(".")[2] == name and libraries.is_stock_module(value.__name__)

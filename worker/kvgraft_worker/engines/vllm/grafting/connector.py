@@ -39,6 +39,8 @@ _ORDINARY = ("nothing stored", "another fingerprint")
 
 @dataclass
 class LoadRequests(KVConnectorMetadata):
+    """What the scheduler tells the ranks at each of vLLM's steps: the loads to begin."""
+
     loads: list[LoadRequest]
     idle: bool
     """Whether no forward pass goes with them."""
@@ -48,6 +50,8 @@ class LoadRequests(KVConnectorMetadata):
 
 @dataclass
 class Outcomes(KVConnectorWorkerMetadata):
+    """What the ranks tell the scheduler: the loads that have ended."""
+
     outcomes: list[Outcome]
 
     def aggregate(self, other: "Outcomes") -> "Outcomes":
@@ -56,7 +60,10 @@ class Outcomes(KVConnectorWorkerMetadata):
 
 @dataclass(slots=True)
 class _Request:
-    """Until it finishes or is preempted, a request gets one try. So a failure is never retried for ever."""
+    """What the scheduler knows of one request.
+
+    Until it finishes or is preempted, a request gets one try. So a failure is never retried for ever.
+    """
 
     preemptions: int
     lookup: Lookup | None = None
@@ -81,7 +88,7 @@ class _Loading:
 
 
 def _bypass(request: Any) -> str | None:
-    """Step keys cover only tokens."""
+    """Return why a request cannot be grafted, if it has more than the tokens that step keys cover."""
     uses = (
         request.lora_request,
         request.cache_salt,
@@ -93,7 +100,7 @@ def _bypass(request: Any) -> str | None:
 
 
 def _caller(request: Any) -> Caller:
-    """vLLM hands a connector a request's `vllm_xargs`, and not its `user`."""
+    """Return who sent a request. vLLM hands a connector its `vllm_xargs`, and not its `user`."""
     return Caller.of_request(request.sampling_params.extra_args or {})
 
 
@@ -105,6 +112,13 @@ def _instructions(model_config: Any) -> Instructions:
 
 
 class KvgraftConnector(PagedConnector):
+    """Grafts stored prefixes into a vLLM server. vLLM makes one in its scheduler, and one on each rank.
+
+    The scheduler's finds a request's prefix with a `Finder`. `_loads` are the loads that it has yet to send
+    to the ranks, and `_loading` those that have not ended. A rank's runs them with a `Loader`, and collects
+    their `_outcomes` and the blocks that stayed `_unwritten`.
+    """
+
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         settings.require_recompute(vllm_config)
@@ -175,28 +189,32 @@ class KvgraftConnector(PagedConnector):
         return results
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        unwritten, self._unwritten = self._unwritten, set()
+        unwritten = self._unwritten
+        self._unwritten = set()
         return unwritten
 
     def build_connector_worker_meta(self) -> Outcomes | None:
-        outcomes, self._outcomes = self._outcomes, []
+        outcomes = self._outcomes
+        self._outcomes = []
         return Outcomes(outcomes) if outcomes else None
 
     # In the scheduler.
 
     def set_xfer_handshake_metadata(self, metadata: Mapping[int, identity.Rank]) -> None:
         ranks = [metadata[number] for number in sorted(metadata)]
-        mine = Fingerprint(identity.combined(ranks) | {"step": self.options.step})
-        layout, connection = [part for rank in ranks for part in rank.parts], self._registry.connection
-        self._finder = Finder(connection, mine, layout, self.options.deadline)
+        fingerprint = Fingerprint(identity.combined(ranks) | {"step": self.options.step})
+        layout = [part for rank in ranks for part in rank.parts]
+        connection = self._registry.connection
+        self._finder = Finder(connection, fingerprint, layout, self.options.deadline)
         self._closing.append(self._finder)
         if self.options.learn:
             policy = Policy(self.options.learn_tokens, self.options.learn_requests)
             self._learner = Learner(connection, policy, log)
             self._instructions = _instructions(self._vllm_config.model_config)
             self._closing.append(self._learner)
-        self._fingerprint, self._layout = mine, layout
-        log.info("kvgraft reads from %s, with the fingerprint %s", self._registry.address, mine.digest)
+        self._fingerprint = fingerprint
+        self._layout = layout
+        log.info("kvgraft reads from %s, with the fingerprint %s", self._registry.address, fingerprint.digest)
         if self._unpinned:
             log.warning(
                 "kvgraft grafts verified state, but this server batches requests, so its logits vary as "
@@ -262,31 +280,35 @@ class KvgraftConnector(PagedConnector):
             frozenset(step.number for step in steps),
             prompt_tokens,
         )
-        known.lookup, known.decided = None, True
+        known.lookup = None
+        known.decided = True
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        """vLLM would zero the blocks of any other, perhaps after they were written."""
+        """Name every group as loaded. vLLM would zero any other's blocks, perhaps after they were written."""
         return tuple(range(len(self.groups)))
 
     def build_connector_meta(self, scheduler_output: Any) -> LoadRequests:
-        loads, self._loads = self._loads, []
+        loads = self._loads
+        self._loads = []
         return LoadRequests(loads, not scheduler_output.total_num_scheduled_tokens, self._finder.was_purged())
 
     def update_connector_output(self, connector_output: Any) -> None:
         if said := connector_output.kv_connector_worker_meta:
             for outcome in said.outcomes:
                 self._loading[outcome.request].outcomes.append(outcome)
-        for loading in filter(
-            None, (self._loading.pop(name, None) for name in connector_output.finished_recving or ())
-        ):
+        for name in connector_output.finished_recving or ():
+            loading = self._loading.pop(name, None)
+            if loading is None:
+                continue
             worst = max(loading.outcomes, key=lambda outcome: len(outcome.unwritten))
             usable = self._keeps_a_partial_load or not worst.unwritten
             tokens = loading.tokens - len(worst.unwritten) * self.groups[0].block_size if usable else 0
             self._counts["grafted_tokens"] += tokens
             self._counts["grafted_bytes"] += sum(outcome.size for outcome in loading.outcomes)
             if tokens:
-                resolved, tally = loading.resolved, self._registry.connection.usage
-                tally.hit(resolved.namespace, self._fingerprint.digest, resolved.artifact, tokens)
+                resolved = loading.resolved
+                usage = self._registry.connection.usage
+                usage.hit(resolved.namespace, self._fingerprint.digest, resolved.artifact, tokens)
             if loading.prompt_tokens:
                 self._count_prompt(loading, tokens)
             if worst.reason:
@@ -332,7 +354,8 @@ class KvgraftConnector(PagedConnector):
             log.warning("kvgraft is computing instead of grafting: %s", reason)
 
     def get_kv_connector_stats(self) -> metrics.Stats | None:
-        counts, self._counts = +self._counts, Counter()
+        counts = +self._counts
+        self._counts = Counter()
         return metrics.Stats(dict(counts)) if counts else None
 
     @classmethod

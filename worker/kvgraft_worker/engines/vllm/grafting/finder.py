@@ -38,13 +38,13 @@ class Lookup:
     running: TimedLookup | None
     """None if the registry was not asked."""
     started: float
-    held: Match | None = None
+    preloaded: Match | None = None
     """The best of what was preloaded."""
     seconds: float = 0
     """How long it took to have a verdict. The time that it then waited in vLLM's queue does not count."""
     verdict: Match | MissReason | None = None
     miss: MissReason | None = None
-    """Why the registry had nothing, even if `held` stood in."""
+    """Why the registry had nothing, even if `preloaded` stood in."""
 
 
 def _result_of(running: TimedLookup) -> Found:
@@ -62,53 +62,61 @@ class Finder:
     """Finds prefixes for one server. `_trusted` has the preloaded artifacts that may still be grafted."""
 
     def __init__(
-        self, connection: Connection, mine: Fingerprint, layout: Sequence[Part], deadline: float
+        self, connection: Connection, server_fingerprint: Fingerprint, layout: Sequence[Part], deadline: float
     ) -> None:
         self._connection = connection
-        self._mine = mine
+        self._fingerprint = server_fingerprint
         self._layout = tuple(layout)
         self._deadline = deadline
-        self._step = int(mine["step"])
+        self._step = int(server_fingerprint["step"])
         self._pool = Pool(_THREADS, "lookup")
         self._running: WeakValueDictionary[str, TimedLookup] = WeakValueDictionary()
         """By each prompt's last step, so that equal prompts share a lookup."""
         self._preloaded: list[ArtifactWithSource] = []
         self._trusted: list[ArtifactWithSource] = []
         self._trust_checker = Periodic("trust", self._check_trust)
-        self._purges = self._purges_checked = connection.home.purges()
-        self._look_at = 0.0
+        self._purges = connection.home.purges()
+        """The home's mark of erasures, as `was_purged` last saw it."""
+        self._purges_checked = self._purges
+        """The mark under which the preloaded artifacts were last found to be still stored."""
+        self._next_purge_check = 0.0
 
     def close(self) -> None:
         self._trust_checker.close()
         self._pool.close(drop_unstarted=True)
 
     def was_purged(self) -> bool:
-        """Whether the home was, since this last said so. It is asked at every step, and seldom looks."""
-        before, now = self._purges, time.monotonic()
-        if now >= self._look_at:
-            self._purges, self._look_at = self._connection.home.purges(), now + _TRUST_SECONDS
+        """Tell whether something was erased since this last said so. Most calls do not read the home."""
+        before = self._purges
+        now = time.monotonic()
+        if now >= self._next_purge_check:
+            self._purges = self._connection.home.purges()
+            self._next_purge_check = now + _TRUST_SECONDS
         return before != self._purges
 
     def most(self, prompt: Sequence[int]) -> int:
-        """The tokens that could be grafted: whole steps, and never the last token, which gives the logits."""
+        """Return how many tokens could be grafted: whole steps, and never the last token."""
+        # State holds no logits, so the last token must run.
         return (len(prompt) - 1) // self._step * self._step
 
     def start(self, prompt: Sequence[int]) -> Lookup:
-        tokens, now = prompt[: self.most(prompt)], time.monotonic()
-        steps = schedule.plan(self._mine.digest, [tokens], self._step)
+        """Begin a prompt's lookup, unless what was preloaded covers it or the registry is down."""
+        tokens = prompt[: self.most(prompt)]
+        now = time.monotonic()
+        steps = schedule.plan(self._fingerprint.digest, [tokens], self._step)
         matches = (graft.usable(Match.of(resolved, steps)) for resolved in self._trusted)
-        held = max((match for match in matches if match.steps), key=lambda m: m.steps, default=None)
-        if held and held.steps == len(steps):
-            return Lookup(None, now, verdict=held)
+        preloaded = max((match for match in matches if match.steps), key=lambda m: m.steps, default=None)
+        if preloaded and preloaded.steps == len(steps):
+            return Lookup(None, now, verdict=preloaded)
         breaker = self._connection.resolver.registry_breaker
         if outage := breaker.reason():
-            return Lookup(None, now, verdict=held or outage, miss=outage)
+            return Lookup(None, now, verdict=preloaded or outage, miss=outage)
         running = self._running.get(steps[-1].key)
         if running is None or running.has_ended():
             find = partial(self._in_registry, prompt, steps)
             running = TimedLookup(find, breaker, self._deadline, self._submit)
             self._running[steps[-1].key] = running
-        return Lookup(running, now, held)
+        return Lookup(running, now, preloaded)
 
     def _submit(self, work: Callable[[], Found]) -> Future[Found]:
         """Queue a lookup. Once the finder is closed, none ever ends."""
@@ -118,9 +126,9 @@ class Finder:
         """Return a lookup's verdict, or None while it is still worth waiting."""
         if lookup.verdict is not None or lookup.running is None:
             return lookup.verdict
-        held = lookup.held
+        preloaded = lookup.preloaded
         # What was preloaded keeps half the deadline to be loaded in.
-        patience = self._deadline / 2 if held else self._deadline
+        patience = self._deadline / 2 if preloaded else self._deadline
         if lookup.running.has_ended():
             found = _result_of(lookup.running)
         elif time.monotonic() > lookup.started + patience:
@@ -130,9 +138,9 @@ class Finder:
             return None
         if isinstance(found, MissReason):
             lookup.miss = found
-            lookup.verdict = held or found
+            lookup.verdict = preloaded or found
         else:
-            lookup.verdict = held if held and held.steps >= found.steps else found
+            lookup.verdict = preloaded if preloaded and preloaded.steps >= found.steps else found
         lookup.seconds = min(lookup.running.ended_at - lookup.started, patience)
         return lookup.verdict
 
@@ -166,7 +174,7 @@ class Finder:
     def _in_registry(self, prompt: Sequence[int], steps: Sequence[Step]) -> Match | MissReason:
         namespace = self._connection.namespace
         search = PrefixSearch(
-            self._connection.resolver, namespace, self._mine, steps, schedule.opening([prompt])
+            self._connection.resolver, namespace, self._fingerprint, steps, schedule.opening([prompt])
         )
         match = graft.best(search, len(steps))
         if match is None:
@@ -179,12 +187,12 @@ class Finder:
             raise IntegrityError(f"{resolved.label} does not have this server's layout of state")
 
     def preload(self, references: Sequence[str]) -> None:
-        """Into the local cache. A server must start even if that fails."""
+        """Pull artifacts into the local cache, and only warn on failure, since a server must still start."""
         for reference in references:
             try:
                 if files.is_archive(reference):
                     raise InvalidInput("it is an archive: run `kvgraft publish` first")
-                resolved = self._connection.resolver.resolve_for(reference, self._mine)
+                resolved = self._connection.resolver.resolve_for(reference, self._fingerprint)
                 self._require_layout(resolved)
                 source = self._connection.resolver.source(resolved.namespace, "pull")
                 source.check_all(resolved.artifact.chunks)
@@ -198,8 +206,9 @@ class Finder:
             self._trust_checker.start(_TRUST_SECONDS)
 
     def report(self) -> None:
-        """So that an upgrade does not silently empty the cache."""
-        connection, namespace = self._connection, self._connection.namespace
+        """Log how many tags match this server, so that an upgrade does not silently empty the cache."""
+        connection = self._connection
+        namespace = self._connection.namespace
         tags: dict[str, set[str]] = defaultdict(set)
         examples = {}
         try:
@@ -207,16 +216,20 @@ class Finder:
                 if row.kind == "state" and row.tags:
                     tags[row.fingerprint].update(row.tags)
                     examples[row.fingerprint] = row.digest
-            ours = tags.pop(self._mine.digest, set())
-            others = sorted(
-                ((held - ours, key) for key, held in tags.items() if held - ours), key=lambda p: -len(p[0])
-            )
-            total = len(ours.union(*tags.values()))
+            matching = tags.pop(self._fingerprint.digest, set())
+            others = [(names - matching, key) for key, names in tags.items() if names - matching]
+            others.sort(key=lambda other: -len(other[0]))
+            total = len(matching.union(*tags.values()))
             say = log.warning if others else log.info
-            say("kvgraft: %d of %d tags in the namespace %s match this server", len(ours), total, namespace)
+            say(
+                "kvgraft: %d of %d tags in the namespace %s match this server",
+                len(matching),
+                total,
+                namespace,
+            )
             for names, key in others[:_MOST_EXPLAINED]:
-                theirs = connection.catalog.artifacts.get(namespace, examples[key]).fingerprint
-                difference = fingerprint.summarise_mismatch(theirs, self._mine)
+                stored = connection.catalog.artifacts.get(namespace, examples[key]).fingerprint
+                difference = fingerprint.summarise_mismatch(stored, self._fingerprint)
                 log.warning("kvgraft: for %d tags, such as %s, %s", len(names), min(names), difference)
         except KvgraftError as error:
             log.warning("kvgraft cannot say which tags match this server: %s", error)

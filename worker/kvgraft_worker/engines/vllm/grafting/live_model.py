@@ -73,7 +73,7 @@ class LiveModel:
         )
 
     def change(self) -> MissReason | None:
-        """Why stored state is not this model's, or None if it is. This reads every weight."""
+        """Return why stored state is not this model's, or None if it is. This reads every weight."""
         if reason := self.known_change():
             return reason
         if not self._has_its_patches():

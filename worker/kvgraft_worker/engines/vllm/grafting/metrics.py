@@ -29,6 +29,8 @@ class Stats(KVConnectorStats):
 
 
 class Metrics(KVConnectorPromMetrics):
+    """The connector's Prometheus counters. `_series` has one for each of vLLM's engines and each count."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._series: dict[tuple[int, str], Any] = {}

@@ -1,0 +1,36 @@
+"""What torch keeps under private names, and offers no public way to read as cheaply or as completely."""
+
+from typing import Any
+
+import torch
+from torch.nn.modules import module as every_module
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:
+    """Return a module's own table of parameters. `parameters()` is too slow for a check at every call."""
+    return module._parameters  # noqa: SLF001
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """Return a module's own table of buffers. `buffers()` is too slow for a check at every call."""
+    return module._buffers  # noqa: SLF001
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Return a module's own table of children. `named_children()` skips one that is None or repeated."""
+    return module._modules  # noqa: SLF001
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return the count of a tensor's edits in place. One that was made in inference mode keeps none."""
+    return 0 if tensor.is_inference() else tensor._version  # noqa: SLF001
+
+
+def forward_hooks_of(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Return the tables of a module's forward hooks and pre-hooks, which torch has no call to list."""
+    return module._forward_hooks, module._forward_pre_hooks  # noqa: SLF001
+
+
+def global_forward_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
+    """Return the tables of the forward hooks and pre-hooks that run for every module."""
+    return every_module._global_forward_hooks, every_module._global_forward_pre_hooks  # noqa: SLF001
