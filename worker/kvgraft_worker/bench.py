@@ -33,6 +33,8 @@ Trial = Callable[[], float]
 
 @dataclass(frozen=True, slots=True)
 class Figure:
+    """The median and the range of a measurement's samples."""
+
     median: float
     low: float
     high: float
@@ -43,7 +45,7 @@ class Figure:
 
     @classmethod
     def ratio(cls, above: Sequence[float], below: Sequence[float]) -> Self:
-        """Round by round, since a machine's speed drifts."""
+        """Return the ratio of two measurements, taken round by round since a machine's speed drifts."""
         return cls.of([a / b for a, b in zip(above, below, strict=True)])
 
 
@@ -71,7 +73,7 @@ def engine_of(worker: Worker) -> "TransformersEngine":
 def with_random_weights(
     model: str, *, registry: kvgraft.Registry, step: int = DEFAULT_STEP, **settings: Any
 ) -> Worker:
-    """`settings` are as for `Worker.from_pretrained`."""
+    """Make a worker with a model's shape. `settings` are as for `Worker.from_pretrained`."""
     request = transformers.Request(model, reserve=0, **settings)
     return Worker.from_engine(transformers.load_shape(request), registry=registry, step=step)
 
@@ -88,7 +90,8 @@ class FirstToken:
 
         self._baseline = baseline
         self._worker = worker
-        self._document, self._question = list(document), list(question)
+        self._document = list(document)
+        self._question = list(question)
         self._expected: dict[int, Logits] = {}
         self._model = engine_of(worker).model
         self._tiers: dict[tuple[int, str], Tier[Any, Any]] = defaultdict(lambda: Tier(1 << 62))
@@ -97,8 +100,13 @@ class FirstToken:
         return timed(lambda: self._baseline.forward(self._model, [self._document + self._question]))
 
     def stepped(self) -> float:
-        """Also finds the logits that grafts are held to, so it runs before them."""
-        forward, model, step = self._baseline.forward, self._model, int(self._worker.fingerprint["step"])
+        """Time stock transformers on the schedule.
+
+        It also finds the logits that grafts are held to, so it runs before them.
+        """
+        forward = self._baseline.forward
+        model = self._model
+        step = int(self._worker.fingerprint["step"])
         started = time.perf_counter()
         cache = forward(model, self._baseline.steps([self._document], step))[2]
         seconds = time.perf_counter() - started
@@ -111,7 +119,7 @@ class FirstToken:
     def answer(
         self, worker: Worker, *, question: int = 0, grafted: bool = True, release: bool = False
     ) -> float:
-        """A whole call, from the lookup on, with the first `question` tokens of the question or all.
+        """Time a whole call, from the lookup on, with the first `question` tokens of the question or all.
 
         To `release` is to hand the caller the cache, after which its buffer cannot be trusted again.
         """
@@ -123,7 +131,8 @@ class FirstToken:
         prompt = [self._document, asked]
         result = worker.prefill(prompt) if release else worker.generate(prompt, max_new_tokens=1)
         seconds = time.perf_counter() - started
-        if result.grafted != len(self._document) * grafted:
+        planned = len(self._document) if grafted else 0
+        if result.grafted != planned:
             raise IntegrityError(
                 f"{result.grafted:,} tokens were grafted, not as planned: {result.miss_reason}"
             )
@@ -133,7 +142,8 @@ class FirstToken:
 
     def keep_in(self, worker: Worker, tier: Where) -> None:
         """Give a worker unlimited room in one tier, and none in those above the disk."""
-        runner, writer = worker.core.runner, engine_of(worker).writer
+        runner = worker.core.runner
+        writer = engine_of(worker).writer
         assert isinstance(runner, GraftingRunner)
         runner.always_waits = True
         runner.reader.memory = self._tiers[id(worker), tier] if tier == "memory" else Tier(0)
@@ -157,9 +167,9 @@ class FirstToken:
             "memory": lambda: self.repeated(worker, "memory"),
             "memory, 1 token": lambda: self.repeated(worker, "memory", question=1),
         }
-        return trials | (
-            {"device": lambda: self.repeated(worker, "device")} if engine_of(worker).writer else {}
-        )
+        if engine_of(worker).writer:
+            trials["device"] = lambda: self.repeated(worker, "device")
+        return trials
 
 
 def fresh(seconds: Mapping[str, Sequence[float]]) -> list[float]:
@@ -171,10 +181,12 @@ def _prompt(
     worker: Worker, text: str | None, tokens: int | None, *, whole: bool
 ) -> tuple[list[int], list[int]]:
     if text is None:
-        ids, question = random_tokens(worker, 1 << 16), random_tokens(worker, 14, seed=1)
+        ids = random_tokens(worker, 1 << 16)
+        question = random_tokens(worker, 14, seed=1)
     else:
         tokenizer = prompt.require_tokenizer(worker.core.tokenizer)
-        ids, question = tokenizer.encode(text, first=True), tokenizer.encode(_QUESTION, first=False)
+        ids = tokenizer.encode(text, first=True)
+        question = tokenizer.encode(_QUESTION, first=False)
     engine = engine_of(worker)
     room = engine.context_length - len(question)
     length = tokens or (len(ids) if whole else min(4096, room))
@@ -194,9 +206,10 @@ def first_token(
     *,
     whole: bool,
 ) -> dict[str, Any]:
-    """For a worker on a registry of its own. The text, or random tokens, is repeated or cut to `tokens`.
+    """Measure the time to first token from each tier, for a worker on a registry of its own.
 
-    Without `tokens`, it is taken `whole` or else made 4,096 tokens long.
+    The text, or random tokens, is repeated or cut to `tokens`. Without `tokens`, it is taken `whole` or else
+    made 4,096 tokens long.
     """
     document, question = _prompt(worker, text, tokens, whole=whole)
     artifact = worker.deposit([document])

@@ -5,7 +5,7 @@ from kvgraft.errors import InvalidInput
 
 
 def require_functions(**given: object) -> None:
-    """Each must be a function or None."""
+    """Refuse any of these arguments that is neither a function nor None."""
     for name, value in given.items():
         if value is not None and not callable(value):
             raise InvalidInput(f"{name} must be a function, not a {type(value).__name__}")

@@ -18,7 +18,7 @@ _LOCK_SECONDS = 600
 
 
 def identity(paths: Iterable[Path]) -> list[object]:
-    """Changes when a file does: a write can keep the size and forge mtime, but not ctime."""
+    """Return what changes when a file does. A write can keep the size and forge mtime, but not ctime."""
     statuses = ((path.name, path.stat()) for path in paths)
     return [(ascii(n), s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in statuses]
 
@@ -33,9 +33,9 @@ class MappedFiles:
         self._descriptors = [os.open(path, os.O_RDONLY) for path in paths]
         for descriptor in self._descriptors:
             weakref.finalize(self, os.close, descriptor)
-        self._seen = self._look()
+        self._seen = self._status()
 
-    def _look(self) -> object:
+    def _status(self) -> object:
         try:
             return [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.fstat, self._descriptors)]
         except OSError:
@@ -44,11 +44,11 @@ class MappedFiles:
     def touched(self) -> bool:
         """Whether any may have been written since the last call."""
         before = self._seen
-        self._seen = self._look()
+        self._seen = self._status()
         return self._seen != before
 
     def digest(self) -> Digest:
-        """What `of_files` would give for their content now."""
+        """Return the digest that `of_files` would give for the files' content now."""
         found = []
         for descriptor in self._descriptors:
             with open(descriptor, "rb", closefd=False) as file:
@@ -66,6 +66,7 @@ def _combined(found: Sequence[Digest]) -> Digest:
 
 
 def remembered(folder: Path, key: object, compute: Callable[[], Digest]) -> Digest:
+    """Return the digest that `folder` has under a key, or compute it and store it there."""
     path = folder / Digest.of(canonical.encode(key)).hex
     with suppress(KvgraftError):
         return Digest((files.read(path) or b"").decode("latin-1"))
@@ -76,7 +77,10 @@ def remembered(folder: Path, key: object, compute: Callable[[], Digest]) -> Dige
 
 
 def of_files(paths: Sequence[Path], folder: Path) -> Digest:
-    """One file's SHA-256, or that of several files' digests. Processes that share `folder` hash them once."""
+    """Return one file's SHA-256, or that of several files' digests.
+
+    Processes that share `folder` hash them only once.
+    """
 
     def of_file(path: Path) -> Digest:
         def compute() -> Digest:

@@ -35,10 +35,10 @@ class Logits(Protocol):
 
     @property
     def native(self) -> Any:
-        """As the engine's own kind of array."""
+        """The logits as the engine's own kind of array."""
 
     def digest(self) -> Digest:
-        """Of their bytes, in their own dtype."""
+        """Return the digest of the logits' bytes, in their own dtype."""
 
     def floats(self) -> npt.NDArray[np.float32]: ...
 
@@ -53,6 +53,8 @@ def require_numbers(scores: npt.NDArray[np.float32]) -> npt.NDArray[np.float32]:
 
 @dataclass(frozen=True, slots=True)
 class ArrayLogits:
+    """`Logits` that are a numpy vector."""
+
     native: npt.NDArray[np.float32]
 
     def digest(self) -> Digest:
@@ -67,7 +69,7 @@ PendingChunk: TypeAlias = Callable[[], Sequence[Bytes]]
 
 
 def ready_chunks(content: Sequence[Bytes]) -> list[PendingChunk]:
-    """For a part that is on the host already."""
+    """Cut a part that is already on the host into chunks, as `Exporter.export` returns them."""
     return [pieces.copy for pieces in codec.split(content)]
 
 
@@ -81,10 +83,10 @@ class Exporter(Protocol):
         """Run a step for its state alone."""
 
     def run(self, tokens: Sequence[int]) -> Logits:
-        """Run a step."""
+        """Run a step, and return its last position's logits."""
 
     def export(self, part: int) -> Iterable[PendingChunk]:
-        """One part of the last step's state. Iterate over it before the next step."""
+        """Return the chunks of one part of the last step's state. Iterate over them before the next step."""
 
 
 class StepPart(msgspec.Struct, frozen=True, gc=False):
@@ -128,7 +130,7 @@ class Grafter(Protocol):
         """The host memory that it takes chunks from fastest."""
 
     def slots(self, plan: Sequence[StepPart], *, reuse: bool) -> list[Slot | None]:
-        """None for a part that it has kept from an earlier graft, and has put in place itself.
+        """Return a slot for each part, or None for one that it kept earlier and has put in place itself.
 
         Without `reuse`, that is never from memory that the model has had since.
         """
@@ -153,6 +155,8 @@ class HasSamplingDefaults(Protocol):
 
 
 class Engine(Protocol):
+    """A loaded model that can describe itself and run prompts, which is enough to deposit and replay."""
+
     origin: Origin
     layout: tuple[Part, ...]
     vocabulary: int
@@ -162,21 +166,23 @@ class Engine(Protocol):
     """What sets `context_length`, for messages."""
 
     def working(self) -> AbstractContextManager[None]:
-        """Surrounds all use of the model, and leaves the model and the process as it found them."""
+        """Return a context manager for all use of the model, which leaves model and process as they were."""
 
     def changed(self, *, careful: bool) -> bool:
         """Whether `describe` might now give another answer. It is cheap, unless it is `careful`."""
 
     def describe(self, *, thorough: bool = False) -> dict[str, Value]:
-        """The declared fields of the fingerprint. Also brings the attributes above up to date."""
+        """Return the fingerprint's declared fields, and bring the attributes above up to date."""
 
     def open(self, capacity: int) -> Exporter:
-        """Empty, with room for `capacity` tokens."""
+        """Return an empty exporter, with room for `capacity` tokens."""
 
 
 class GraftingEngine(Engine, Protocol):
+    """An engine that can also go on from stored state, in this process."""
+
     def open(self, capacity: int, *, stock: bool = False) -> Context:
-        """A `stock` one takes none of our fast paths."""
+        """Return an empty context. A `stock` one takes none of our fast paths."""
 
     def drop_kept_state(self) -> None:
         """Let go of all that earlier contexts have left behind."""

@@ -28,7 +28,7 @@ _EXTENSIONS = {
 
 @cache
 def processor() -> tuple[str, str]:
-    """The vendor, and the extensions."""
+    """Return the processor's vendor, and its instruction set extensions."""
     with suppress(OSError):
         lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
         facts = {name.strip(): value.strip() for name, _, value in lines}

@@ -14,7 +14,10 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 @contextmanager
 def as_storage_error(what: str) -> Iterator[None]:
-    """The libraries raise many kinds of error, each with a page of text."""
+    """Turn a failure to get a model's files into a short error of kvgraft's.
+
+    The libraries raise many kinds of error, each with a page of text.
+    """
     try:
         yield
     except KvgraftError:

@@ -25,7 +25,7 @@ def note_tokenizer(connection: Connection, tokenizer: Tokenizer | None, model: s
 
 
 def tokenizers(connection: Connection) -> dict[Tokenizer, str]:
-    """Those of the workers on a connection, each with its model's name."""
+    """Return the tokenizers of the workers on a connection, each with its model's name."""
     return dict(_in_use.get(connection, {}))
 
 

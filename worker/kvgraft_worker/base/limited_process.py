@@ -88,19 +88,19 @@ class LimitedProcess:
 
     def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
         # multiprocessing would run the caller's main module again, and a fork would share its threads' locks.
-        ours, theirs = multiprocessing.Pipe()
+        parent_end, child_end = multiprocessing.Pipe()
         try:
-            with theirs:
+            with child_end:
                 process = subprocess.Popen(
-                    [sys.executable, "-Pc", _START, str(theirs.fileno()), *map(str, sys.path)],
+                    [sys.executable, "-Pc", _START, str(child_end.fileno()), *map(str, sys.path)],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[child_end.fileno()],
                     start_new_session=True,
                 )
-            self._running = process, ours
-            ours.recv()
+            self._running = process, parent_end
+            parent_end.recv()
         except (EOFError, OSError):
             self.close()
             raise KvgraftError(f"cannot start a helper process with {sys.executable}") from None
@@ -118,7 +118,10 @@ def _cause_of_death(status: int, budget: Budget) -> Stopped:
 
 
 def _wait(process: subprocess.Popen[bytes], pipe: Connection, budget: Budget) -> None:
-    """Memory is watched from here, since a parser whose allocation fails may return part of its result."""
+    """Wait for the helper's answer, within its budget.
+
+    Memory is watched from here, since a parser whose allocation fails may return part of its result.
+    """
     watched = psutil.Process(process.pid)
     longest = _CLOCK_TIME_FACTOR * budget.processor_seconds
     deadline = time.monotonic() + longest

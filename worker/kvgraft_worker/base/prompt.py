@@ -27,6 +27,8 @@ _PIECE_CHARACTERS = 1 << 16
 
 
 class Tokenizer(Protocol):
+    """Turns text into tokens and back, and renders chats. Plain text never becomes a control token."""
+
     template: str
     """The chat template's source."""
     size: int
@@ -36,17 +38,17 @@ class Tokenizer(Protocol):
 
     @property
     def digest(self) -> Digest:
-        """Of what each id means."""
+        """The digest of what each id means."""
 
     @property
     def chat_digest(self) -> Digest:
-        """Of that, and of the chat template."""
+        """The digest of what each id means, and of the chat template."""
 
     def encode(self, text: str, *, first: bool) -> list[int]:
-        """Never gives a control token, but for those that start a prompt if the segment is `first`."""
+        """Tokenise plain text. Only the `first` segment gets control tokens: those that start a prompt."""
 
     def decode(self, tokens: Sequence[int], *, markers: bool = False) -> str:
-        """With `markers`, the hidden tokens too."""
+        """Return the text of some tokens. With `markers`, it shows the hidden tokens too."""
 
     def bytes_of(self, token: int) -> bytes:
         """The bytes of a token that may be only part of a character."""
@@ -68,19 +70,19 @@ class Tokenizer(Protocol):
         """Apply the chat template, with the start of a `reply` if asked. Its clock shows `time`."""
 
     def encode_rendered(self, text: str, *, joined: bool = False) -> list[int]:
-        """A `joined` text goes on from another."""
+        """Tokenise a rendered chat, with its control tokens. A `joined` text goes on from another."""
 
     def response_parser(self, prompt: str, tools: Sequence[Message] | None) -> Any:
         """A transformers `ResponseParser` for the reply to a prompt, if the tokenizer has one."""
 
 
 class ChatRenderer(Protocol):
-    """For an engine that renders chats itself."""
+    """Turns a chat into tokens, for an engine that does that itself."""
 
     def tokens(
         self, messages: Sequence[Message], tools: Sequence[Message] | None, fields: Mapping[str, Any]
     ) -> list[int]:
-        """Up to the reply if the chat awaits one, and otherwise up to the next question."""
+        """Render a chat up to the reply if it awaits one, and otherwise up to the next question."""
 
 
 class DeferredSequel:
@@ -156,7 +158,7 @@ def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
     return tokenizer
 
 
-def _far_past(characters: int, engine: Engine) -> LimitExceeded:
+def _far_too_long(characters: int, engine: Engine) -> LimitExceeded:
     return LimitExceeded(
         f"the prompt has {characters:,} characters, far past {engine.context_limit} of "
         f"{engine.context_length:,} tokens"
@@ -172,7 +174,7 @@ def check_plain_texts(texts: Sequence[str], tokenizer: Tokenizer | None, engine:
 
 def check_text(text: str, engine: Engine) -> None:
     if len(text) > engine.context_length * _MOST_CHARACTERS_IN_A_TOKEN:
-        raise _far_past(len(text), engine)
+        raise _far_too_long(len(text), engine)
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -181,7 +183,8 @@ def check_text(text: str, engine: Engine) -> None:
 
 def require_room(texts: Sequence[str], encode: Callable[[str], Sequence[int]], engine: Engine) -> None:
     """Refuse what is far too long, in the time and memory that a prompt which fits would take."""
-    characters, most = sum(map(len, texts)), engine.context_length
+    characters = sum(map(len, texts))
+    most = engine.context_length
     if characters <= max(most * _USUAL_CHARACTERS_IN_A_TOKEN, _PIECE_CHARACTERS):
         return
     pieces = (
@@ -189,7 +192,7 @@ def require_room(texts: Sequence[str], encode: Callable[[str], Sequence[int]], e
     )
     # A cut adds a few tokens. Near the limit, the exact count decides.
     if any(count > most + most // 4 for count in accumulate(len(encode(piece)) for piece in pieces)):
-        raise _far_past(characters, engine)
+        raise _far_too_long(characters, engine)
 
 
 def tokenise(
@@ -204,7 +207,8 @@ def tokenise(
             "pass [text], or [document, question]"
         )
     encoded: list[list[int]] = []
-    digest, segments = None, list(segments)
+    digest = None
+    segments = list(segments)
     check_plain_texts([segment for segment in segments if isinstance(segment, str)], tokenizer, engine)
     for segment in segments:
         if isinstance(segment, str):

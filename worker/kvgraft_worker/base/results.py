@@ -42,9 +42,10 @@ class Prefill(Result):
     """The tokens that the cache holds."""
 
     def generate_arguments(self, token: int | None = None) -> dict[str, Any]:
-        """For transformers' `model.generate(**…)`, which must be given one token more than the cache holds.
+        """Return the arguments with which transformers' `model.generate(**…)` goes on from the cache.
 
-        That is `token`, the reply's first, by default the likeliest.
+        It must be given one token more than the cache holds. That is `token`, the reply's first, by default
+        the likeliest.
         """
         if not hasattr(self.cache, "generate_arguments"):
             raise InvalidInput("generate_arguments is for the transformers engine")

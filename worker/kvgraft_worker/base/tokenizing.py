@@ -26,7 +26,7 @@ _ANCHORS = ("\n", "0", "\x01")
 
 
 def check_options(options: Collection[str], more: Collection[str] = ()) -> None:
-    """A template's options must not reach the arguments of the call that renders it."""
+    """Refuse a template's options that would reach the arguments of the call that renders it."""
     if taken := sorted({*options} & {*_NOT_OPTIONS, *more}):
         raise InvalidInput(f"chat_template_kwargs cannot set {taken[0]}")
 
@@ -40,6 +40,11 @@ def no_template() -> InvalidInput:
 
 
 class GuardedTokenizer(ABC):
+    """The base of each engine's `Tokenizer`, which keeps plain text from becoming a control token.
+
+    `_control` has each control token's id by its text, and `_pattern` finds any of those texts.
+    """
+
     def __init__(
         self,
         vocabulary: Mapping[str, int],
@@ -47,7 +52,10 @@ class GuardedTokenizer(ABC):
         added: Mapping[str, tuple[int, bool]],
         start: list[int],
     ) -> None:
-        """`added` has each added token's id, and whether it is special. `start` opens a prompt."""
+        """Find a vocabulary's control tokens, and where its tokenizer adds spaces.
+
+        `added` has each added token's id, and whether it is special. `start` opens a prompt.
+        """
         self.digest = Digest.of(canonical.encode(vocabulary))
         self.chat_digest = Digest.of(self.digest.raw + template.encode())
         # Markers such as <tool_call> are often not flagged as special, but the template gives them away.
@@ -59,7 +67,8 @@ class GuardedTokenizer(ABC):
         longest_first = sorted(self._control, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._start = start
-        self.template, self.size = template, max(vocabulary.values()) + 1
+        self.template = template
+        self.size = max(vocabulary.values()) + 1
         self.hidden = {number: text for text, (number, special) in added.items() if special}
         # SentencePiece puts a space before a text, and some tokenizers after each control token too.
         spaced = self._native("a")
@@ -76,7 +85,8 @@ class GuardedTokenizer(ABC):
     def _joined(self, encode: Callable[[str], list[int]], text: str) -> list[int]:
         """The tokens of a text that goes on from another, and so gets no space before it."""
         for anchor in _ANCHORS if self._adds_space and text else ():
-            before, both = encode(anchor), encode(anchor + text)
+            before = encode(anchor)
+            both = encode(anchor + text)
             if both[: len(before)] == before:
                 return both[len(before) :]
         return encode(text)
@@ -99,8 +109,9 @@ class GuardedTokenizer(ABC):
         return self._pattern.findall(text)
 
     def escape(self, text: str, only: Collection[str] | None = None) -> str:
-        text, escaped = "", text.replace(_BREAK, "")
-        while escaped != text:
+        escaped = text.replace(_BREAK, "")
+        text = ""
+        while escaped != text:  # Until a pass finds nothing more to hide.
             text = escaped
             escaped = self._pattern.sub(lambda f: _broken(f) if only is None or f[0] in only else f[0], text)
         return text
@@ -112,10 +123,12 @@ class GuardedTokenizer(ABC):
             return self._native(text)
         # Only a run between two control tokens that has an escape in it is tokenised apart.
         ids: list[int] = []
-        done, controls = 0, [found.span() for found in self._pattern.finditer(text)]
+        done = 0
+        controls = [found.span() for found in self._pattern.finditer(text)]
         for (_, start), (end, _) in pairwise([(0, 0), *controls, (len(text), 0)]):
             if _BREAK in (run := text[start:end]):
-                plain, spaced = run.replace(_BREAK, ""), not start or self._adds_space_after_control
+                plain = run.replace(_BREAK, "")
+                spaced = not start or self._adds_space_after_control
                 ids += self._native(text[done:start])
                 ids += self._as_text(plain) if spaced else self._joined(self._as_text, plain)
                 done = end

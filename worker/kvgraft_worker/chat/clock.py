@@ -23,7 +23,7 @@ class Moment:
 
     @property
     def midnight(self) -> datetime:
-        """The start of its day."""
+        """The start of this moment's day."""
         return datetime.combine(self.time.date(), time())
 
     @property

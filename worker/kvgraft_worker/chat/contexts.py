@@ -29,7 +29,7 @@ def suits(tokenizer: Tokenizer | None, made_with: Digest | None) -> bool:
 def resolve(
     resolver: Resolver,
     target: Target | None,
-    mine: Fingerprint,
+    fingerprint: Fingerprint,
     tokenizer: Tokenizer | None,
     *,
     fresh: bool,
@@ -37,7 +37,9 @@ def resolve(
     """The context that a call names, if any. A `fresh` run needs only tokens, so any machine's will do."""
     if target is None:
         return None
-    return resolver.resolve_for(target, mine, any_machine=fresh, tokenizer_fits=partial(suits, tokenizer))
+    return resolver.resolve_for(
+        target, fingerprint, any_machine=fresh, tokenizer_fits=partial(suits, tokenizer)
+    )
 
 
 def whole_prompt(

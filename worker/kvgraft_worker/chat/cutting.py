@@ -50,9 +50,12 @@ def segments(
     breaks = [0]
     for at in sorted({start, *questions, *others} - {0, len(text)}):
         # `start` is checked in full: to lose that cut would lose the question.
-        left, right = (
-            (text[:at], text[at:]) if at == start else (_before(text, at, breaks[-1]), text[at : at + NEARBY])
-        )
+        if at == start:
+            left = text[:at]
+            right = text[at:]
+        else:
+            left = _before(text, at, breaks[-1])
+            right = text[at : at + NEARBY]
         if stays_apart(tokenizer, left, [right]):
             cuts.append(at)
         elif at == start or at in questions:
@@ -73,12 +76,15 @@ def _cut(
 ) -> Iterator[tuple[int, list[int]]]:
     """Each segment, and the place where it starts."""
     whole = tokenizer.encode_rendered(text[start:end], joined=start > 0)
-    done, given = start, 0
+    done = start
+    given = 0
     for at in cuts:
-        left, joined = _before(text, done, start), start > 0 and done - NEARBY <= start
+        left = _before(text, done, start)
+        joined = start > 0 and done - NEARBY <= start
         known = len(tokenizer.encode_rendered(left, joined=joined))
         piece = tokenizer.encode_rendered(left + text[done:at], joined=joined)[known:]
         if whole[given : given + len(piece)] == piece:
             yield done, piece
-            done, given = at, given + len(piece)
+            done = at
+            given = given + len(piece)
     yield done, whole[given:]

@@ -105,7 +105,7 @@ def _changes(tokenizer: Tokenizer, old: datetime, new: datetime) -> Iterator[_Ch
 
 
 def _place(change: _Change, tokens: Sequence[int]) -> int | None:
-    """None unless it is certain. A message may quote the same words."""
+    """Return where a change applies, or None if that is not certain: a message may quote the same words."""
     size = len(change.old)
     starts = (at for at, token in enumerate(tokens) if token == change.old[0])
     places = [at for at in starts if tokens[at : at + size] == change.old]

@@ -58,7 +58,7 @@ def tried(
 ) -> tuple[str, ...]:
     """The labels of the options that fit a chat. `can_follow` says whether a question with some is right."""
     context = template.before_question(turns)
-    own = [_label(*option) for option in _given(template)]
+    given = [_label(*option) for option in _given(template)]
 
     def keeps_the_context(*options: _Option) -> bool:
         return _context_with(template, turns, {**template.options, **dict(options)}) == context
@@ -67,7 +67,7 @@ def tried(
         (name, value)
         for name in sorted(variables.of(template.tokenizer.template).options)
         for value in _likely_values(template, name)
-        if _label(name, value) not in own and keeps_the_context((name, value)) and can_follow({name: value})
+        if _label(name, value) not in given and keeps_the_context((name, value)) and can_follow({name: value})
     ]
     clashing = {
         _label(*option)
@@ -75,7 +75,7 @@ def tried(
         if first[0] != second[0] and not keeps_the_context(first, second)
         for option in (first, second)
     }
-    return (*own, *(_label(*option) for option in others if _label(*option) not in clashing))
+    return (*given, *(_label(*option) for option in others if _label(*option) not in clashing))
 
 
 def _frames(template: Template, options: Mapping[str, Any], sample: Sequence[Turn] = _SAMPLE) -> list[str]:
@@ -101,9 +101,11 @@ def _rivals(template: Template, name: str) -> Iterator[Mapping[str, Any]]:
 def _starts_otherwise(template: Template, rival: Mapping[str, Any], context: str) -> bool:
     """Whether a context starts as the `rival` options start a chat, and not as the template's own do."""
     for sample in (_SAMPLE, _SAMPLE[1:]):
-        ours = _frames(template, template.options, sample)[0]
-        theirs = _frames(template, rival, sample)[0]
-        if context.startswith(theirs) and not (ours.startswith(theirs) and context.startswith(ours)):
+        usual_start = _frames(template, template.options, sample)[0]
+        rival_start = _frames(template, rival, sample)[0]
+        if context.startswith(rival_start) and not (
+            usual_start.startswith(rival_start) and context.startswith(usual_start)
+        ):
             return True
     return False
 

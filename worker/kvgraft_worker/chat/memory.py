@@ -15,6 +15,8 @@ _BYTES_OF_AN_ENTRY = 512
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
+    """A remembered value, and about how many bytes it takes."""
+
     value: Any
     size: int
 

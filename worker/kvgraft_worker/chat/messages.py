@@ -45,7 +45,10 @@ def _plain(value: Any) -> Any:
 
 
 def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Clients spell a field that they do not use as null or []. A template would take that for a value."""
+    """Drop the fields that are null or an empty list.
+
+    Clients spell a field that they do not use as null or []. A template would take that for a value.
+    """
     return {
         name: value
         for name, value in fields.items()
@@ -100,7 +103,9 @@ def _turn(message: Any, number: int) -> Turn:
         raise InvalidInput(f"the tool_calls of {where} must be a list")
     if older := fields.pop("function_call", None):
         calls = [*calls, {"type": "function", "function": _plain(older)}]
-    content, marked, is_marked = fields.pop("content", None), [], fields.pop("cache_control", None)
+    content = fields.pop("content", None)
+    marked = []
+    is_marked = fields.pop("cache_control", None)
     if not content and "refusal" in fields:
         content = fields.pop("refusal")
     if (
@@ -152,7 +157,10 @@ def joined(several: Sequence[Turn]) -> Turn:
 
 
 def with_arguments(call: Mapping[str, Any], *, as_text: bool) -> Mapping[str, Any]:
-    """OpenAI sends a call's arguments as a JSON string, and most templates take the object."""
+    """Return a call with its arguments as an object or, `as_text`, as JSON.
+
+    OpenAI sends a call's arguments as a JSON string, and most templates take the object.
+    """
     if "function" in call:
         return {**call, "function": _with_arguments(call["function"], as_text=as_text)}
     return _with_arguments(call, as_text=as_text)

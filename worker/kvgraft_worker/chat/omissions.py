@@ -19,10 +19,16 @@ _MARGIN = 8
 
 
 class LeftOut(InvalidInput):
+    """A chat has something that the model's template would drop without a word."""
+
     def __init__(self, field: str, message: str, *, whole: bool = True) -> None:
-        """`field` is the request's. If it is not left out `whole`, only a remark beside a tool call is."""
+        """Name what would be dropped.
+
+        `field` is the request's. If it is not left out `whole`, only a remark beside a tool call is.
+        """
         super().__init__(message)
-        self.field, self.whole = field, whole
+        self.field = field
+        self.whole = whole
 
 
 def _by_the_template(field: str, what: str, *, whole: bool = True) -> LeftOut:
@@ -43,7 +49,8 @@ def left_out(template: Template, turns: Sequence[Turn], *, reply: bool) -> Itera
     def render(template: Template, turns: Sequence[Turn]) -> str:
         return template.render(turns) if reply else template.before_question(turns)
 
-    bare, asked = template.with_settings(None, template.options), [Turn("user", "?")] * reply
+    bare = template.with_settings(None, template.options)
+    asked = [Turn("user", "?")] * reply
     if template.tools and render(template, asked) == render(bare, asked):
         yield _by_the_template("tools", "the tools")
     things: list[tuple[str, bool]] = []
@@ -54,7 +61,8 @@ def left_out(template: Template, turns: Sequence[Turn], *, reply: bool) -> Itera
 
     numbered = []
     for turn in turns:
-        message, content = f"message {turn.number} ({turn.role})", turn.content
+        message = f"message {turn.number} ({turn.role})"
+        content = turn.content
         if any(text.strip() for text in turn.texts):
             name = number(f"the text of {message}", whole=False) if turn.calls else number(message)
             content = [name] if isinstance(content, list) else name
@@ -73,8 +81,12 @@ def left_out(template: Template, turns: Sequence[Turn], *, reply: bool) -> Itera
 
 
 def require_settings_in(context: str, template: Template) -> None:
-    """A template shows tools, and some options, before the first question. A stored context is fixed."""
-    context, options = _UNCOMPARED.sub("", context), template.options
+    """Refuse tools or options that a stored context was not made with.
+
+    A template shows tools, and some options, before the first question. A stored context is fixed.
+    """
+    context = _UNCOMPARED.sub("", context)
+    options = template.options
     # An option at its default shows only beside another value.
     other_options = [{}, *({**options, k: not v if isinstance(v, bool) else "?"} for k, v in options.items())]
 
@@ -108,11 +120,12 @@ def _was_made_so(context: str, wanted: str, usual: str) -> bool:
     """Whether a context has the stretch in which two renderings differ, as the wanted one has it."""
     start = _shared(wanted, usual)
     end = _shared(wanted[start:][::-1], usual[start:][::-1])
-    ours, theirs = (
-        text[max(start - _MARGIN, 0) : len(text) - end + _MARGIN].split(_EDGE) for text in (wanted, usual)
-    )
-    dropped = [piece for piece in theirs if piece not in wanted]
+
+    def differing_pieces(text: str) -> list[str]:
+        return text[max(start - _MARGIN, 0) : len(text) - end + _MARGIN].split(_EDGE)
+
+    dropped = [piece for piece in differing_pieces(usual) if piece not in wanted]
     return wanted == usual or (
-        all(piece in context for piece in ours)
+        all(piece in context for piece in differing_pieces(wanted))
         and not (dropped and all(piece in context for piece in dropped))
     )

@@ -95,7 +95,10 @@ def _question_openings(tokenizer: Tokenizer) -> set[str]:
 
 
 def _digest(tokenizer: Tokenizer, opening: str) -> Digest:
-    """A context that leaves an opening to its question says so in its tokenizer's digest."""
+    """Return the digest that a stored context gives for its tokenizer.
+
+    A context that leaves an opening to its question says so in its tokenizer's digest.
+    """
     return Digest.of(tokenizer.chat_digest.raw + opening.encode()) if opening else tokenizer.chat_digest
 
 
@@ -138,7 +141,7 @@ class Chat:
         memory: CallersMemory | None = None,
         progress: Progress | None = None,
     ) -> None:
-        """`fields` are the others of an OpenAI request.
+        """Read a chat's messages and tools. `fields` are the others of an OpenAI request.
 
         `memory` has what this tokenizer has made of the caller's earlier chats. `progress` is called with
         counts of messages before each piece of work, and may raise to end it.
@@ -184,8 +187,12 @@ class Chat:
         return bool(self.turns) and self.turns[-1].role in ASKING
 
     def _guarded(self, turn: Turn) -> Turn:
-        """A reply keeps its own markers, such as those around reasoning, but cannot start another's turn."""
-        tokenizer, engine = self._tokenizer, self._engine
+        """Escape the control tokens in a turn's texts.
+
+        A reply keeps its own markers, such as those around reasoning, but cannot start another's turn.
+        """
+        tokenizer = self._tokenizer
+        engine = self._engine
         only = self.template.turn_markers if turn.role == "assistant" else None
         as_text = bool(turn.calls) and self.template.takes_arguments_as_text
         # Parsed first, since JSON can spell a control token in escapes.
@@ -269,7 +276,10 @@ class Chat:
         )
 
     def _states_the_date(self, text: str, ending: Ending) -> bool:
-        """A template may ask for the date and not show it, as when a system prompt replaces its own."""
+        """Tell whether the date shows in this chat's text.
+
+        A template may ask for the date and not show it, as when a system prompt replaces its own.
+        """
         if not dates.is_asked_for(self._tokenizer):
             return False
         return text != _text(self.template.at(dates.other_than(self.template.time)), self.turns, ending)
@@ -410,7 +420,7 @@ def _text(template: Template, turns: Sequence[Turn], ending: Ending) -> str:
 
 
 def _marked(turn: Turn) -> Turn:
-    """Before a part's trailing spaces, which a template may trim."""
+    """Put a mark in each of a turn's marked parts, before the trailing spaces that a template may trim."""
     marked = set(turn.marked)
     texts = [
         text.rstrip() + _MARK + text[len(text.rstrip()) :] if number in marked else text

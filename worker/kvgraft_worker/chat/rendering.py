@@ -56,7 +56,7 @@ class Chats:
         fields: Mapping[str, Any],
         progress: Progress | None,
     ) -> Prompt:
-        """What `Worker.chat` returns. Warnings point at the code that called it."""
+        """Return a chat's prompt, for `Depositor.chat`. Warnings point at the code that called that."""
         if self._renderer:
             return self._by_renderer(self._renderer, messages, tools, fields)
         fields = settings.with_options_gathered(fields, prompt.require_tokenizer(self._tokenizer))

@@ -64,8 +64,8 @@ def with_options_gathered(
 
 
 def _no_clock(template: Template) -> InvalidInput:
-    own = next((name for name in _DATE_OPTIONS if template.reads(name)), None)
-    advice = f"set its own option {own} in chat_template_kwargs" if own else "leave out date"
+    date_option = next((name for name in _DATE_OPTIONS if template.reads(name)), None)
+    advice = f"set its own option {date_option} in chat_template_kwargs" if date_option else "leave out date"
     return InvalidInput(f"this model's chat template does not ask for today's date: {advice}")
 
 
@@ -106,7 +106,7 @@ def template_options(fields: Mapping[str, Any], tokenizer: Tokenizer) -> dict[st
 
 
 def ending(fields: Mapping[str, Any], *, awaits_reply: bool) -> Ending:
-    """By transformers' two arguments for that, or else by the last message's role."""
+    """Choose how a chat ends, by transformers' two arguments for that, or by its last message's role."""
     adds_reply = fields.get("add_generation_prompt")
     continues = fields.get("continue_final_message")
     if not all(isinstance(value, bool | None) for value in (adds_reply, continues)):

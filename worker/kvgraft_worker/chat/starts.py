@@ -45,7 +45,8 @@ class Edit:
 
 def shared_length(first: str, second: str) -> int:
     """The length of the longest text that both open with."""
-    low, high = 0, min(len(first), len(second))
+    low = 0
+    high = min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
         if first.startswith(second[low:middle], low):
@@ -105,7 +106,8 @@ class _Windows:
         self._exchange_of: list[int] = []
         self._last_round_of: dict[int, int] = {}
         self._of_kind: dict[Kind, list[int]] = defaultdict(list)
-        round_start = exchange_start = 0
+        round_start = 0
+        exchange_start = 0
         for index, turn in enumerate(turns):
             if turn.role != "tool":
                 round_start = index

@@ -18,7 +18,9 @@ Form = Literal["text", "parts", "one part"]
 
 INSTRUCTING = ("system", "developer")
 # These stand for texts. Unicode reserves their noncharacter for a program's own use.
-QUESTION, _FIRST, _SECOND = "\ufdd0question\ufdd0", "\ufdd0first\ufdd0", "\ufdd0second\ufdd0"
+QUESTION = "\ufdd0question\ufdd0"
+_FIRST = "\ufdd0first\ufdd0"
+_SECOND = "\ufdd0second\ufdd0"
 _CALL_ID = "call00001"
 _MOST_PROBED = 8
 _PRINTED_PART = re.compile(r"""['"]text['"]: ?['"]\ufdd0""")
@@ -52,7 +54,9 @@ class Template:
         *,
         time: datetime | None = None,
     ) -> None:
-        self.tokenizer, self.tools, self.options = tokenizer, tools, options or {}
+        self.tokenizer = tokenizer
+        self.tools = tools
+        self.options = options or {}
         self.time = time or clock.now().midnight
         self._shown: dict[tuple[str, Form], bool] = {}
 
@@ -63,12 +67,12 @@ class Template:
         return Template(self.tokenizer, self.tools, self.options, time=time)
 
     def render(self, turns: Sequence[Turn], *, reply: bool = True) -> str:
-        """With `reply`, up to where the reply starts."""
+        """Return the text of some turns. With `reply`, it goes up to where the reply starts."""
         given = [self._message(turn) for turn in self._with_system_shown(turns)]
         return self._apply(given, reply=reply)
 
     def inside_last(self, turns: Sequence[Turn]) -> str:
-        """Up to the end of the last message's text, so that the model goes on with it."""
+        """Render up to the end of the last message's text, so that the model goes on with it."""
         if not turns or turns[-1].calls or not turns[-1].texts:
             raise InvalidInput("continue_final_message needs a last message that ends with text")
         *earlier, last = turns[-1].texts
@@ -111,7 +115,7 @@ class Template:
         return self.tokenizer.render(given, self.tools, reply=reply, options=self.options, time=self.time)
 
     def before_question(self, turns: Sequence[Turn], *, in_parts: bool = False) -> str:
-        """Up to where the text of one more user's message would start."""
+        """Render up to where the text of one more user's message would start."""
         asked = [*turns, Turn("user", [QUESTION] if in_parts else QUESTION)]
         before, mark, _ = self.render(asked).rpartition(QUESTION)
         if not mark:
@@ -149,7 +153,8 @@ class Template:
     def _takes_no_content(self) -> bool:
         """Whether a message with calls may have null. Some templates need that, and some print it."""
         arguments = json.dumps({}) if self.takes_arguments_as_text else {}
-        null, empty = (self._try_call(content, arguments) for content in (None, self._empty))
+        null = self._try_call(None, arguments)
+        empty = self._try_call(self._empty, arguments)
         return bool(null) and all(null.count(word) <= empty.count(word) for word in ("None", "null"))
 
     @cached_property
@@ -213,7 +218,7 @@ class Template:
         return message
 
     def _with_system_shown(self, turns: Sequence[Turn]) -> Sequence[Turn]:
-        """If the template has no system role, that text opens the first message instead."""
+        """Move the system prompt into the first message, if the template has no system role."""
         count = next((n for n, turn in enumerate(turns) if turn.role not in INSTRUCTING), 0)
         if not count or self._form(self._role(turns[0]), in_parts=False):
             return turns

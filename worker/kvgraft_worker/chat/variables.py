@@ -29,7 +29,10 @@ class Variables:
 
 
 def _sources(template: str) -> list[str]:
-    """A tokenizer with several named templates gives the text of their dictionary."""
+    """Return the source of each of a tokenizer's templates.
+
+    A tokenizer with several named templates gives the text of their dictionary.
+    """
     if template.startswith("{'"):
         with suppress(ValueError, SyntaxError):
             return list(ast.literal_eval(template).values())

@@ -38,7 +38,7 @@ class Decoder:
     """
 
     def __init__(self, connection: Connection, models: Sequence[object]) -> None:
-        self._connection = connection
+        self._connection = connection  # Its workers' tokenizers are found by it.
         self._given = [_tokenizer_of(model) for model in models]
         self._loaded: dict[tuple[str, str], Tokenizer | None] = {}
         self._fitting: dict[Digest, Tokenizer] = {}
@@ -65,8 +65,8 @@ class Decoder:
         in_use = known_models.tokenizers(self._connection)
         digest = prompt.tokenizer
         if digest is None:  # It was deposited as ids, so any that was given may be right.
-            its_own = [tokenizer for tokenizer, model in in_use.items() if model == prompt.model]
-            candidates = [*self._given, *(its_own or self._of_its_model(prompt))]
+            of_same_model = [tokenizer for tokenizer, model in in_use.items() if model == prompt.model]
+            candidates = [*self._given, *(of_same_model or self._of_its_model(prompt))]
             return list({tokenizer.chat_digest: tokenizer for tokenizer in candidates}.values())
         if digest not in self._fitting:
             for group in (self._given, in_use, self._of_its_model(prompt)):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvgraft.base import documents, text
+from kvgraft.catalog import Catalog
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import Erased, ImmutableTag, InvalidInput, NotFound
 from kvgraft.formats.attestation import Deposit, Source
@@ -25,7 +26,7 @@ def _name(path: Path) -> str:
 
 
 def _files(paths: Sequence[str]) -> dict[str, Path]:
-    """By their paths within the folder, wherever that is mounted."""
+    """Find the files, keyed by their paths within the folder, wherever that is mounted."""
     found: dict[str, Path] = {}
     for given in paths:
         if given in ("", documents.STANDARD_INPUT):
@@ -69,8 +70,11 @@ class Corpus:
         self._paths = [
             os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)
         ]
-        self._name, self._share, self._prune = name, Share.of(shard), prune
-        self._raw, self._encoding = raw, encoding
+        self._name = name
+        self._share = Share.of(shard)
+        self._prune = prune
+        self._raw = raw
+        self._encoding = encoding
         if name and ":" in name:
             raise InvalidInput("a corpus takes a name without a tag: each file's path becomes its tag")
         if not self._paths:
@@ -92,14 +96,16 @@ class Corpus:
     ) -> list[CorpusOutcome]:
         """Deposit the files that are new or edited. One that fails is reported, and the rest go on."""
         name = Reference.parse_tag(self._name, worker.registry.namespace) if self._name else None
-        ours = [(file, path) for file, path in _files(self._paths).items() if self._share.holds(file)]
-        outcomes = shares.each(ours, lambda item: self._deposit(worker, name, *item), on_outcome, progress)
+        in_share = [(file, path) for file, path in _files(self._paths).items() if self._share.holds(file)]
+        outcomes = shares.each(
+            in_share, lambda item: self._deposit(worker, name, *item), on_outcome, progress
+        )
         if name and self._prune:
             # Last, so that a renamed file of this share keeps its artifact.
             no_text = {outcome.file for outcome in outcomes if outcome.status == "skipped"}
             connection = worker.core.connection
             gone = list(self._gone(connection, name, no_text))
-            outcomes += shares.each(gone, lambda item: _remove(connection, *item), on_outcome)
+            outcomes += shares.each(gone, lambda item: _remove(connection.catalog, *item), on_outcome)
         return outcomes
 
     def _deposit(self, worker: Depositor, name: Reference | None, file: str, path: Path) -> CorpusOutcome:
@@ -128,31 +134,33 @@ class Corpus:
         tags = {tag for other, _, tag in named if other == name.name}
         # The folder is read after the tags, so a file that another run has just added is in it.
         for tag in sorted(tags - {tag_of_file(file) for file in _files(self._paths) if file not in no_text}):
-            reference, spelled = replace(name, tag=tag), tag.replace("--", "/")
+            reference = replace(name, tag=tag)
+            spelled = tag.replace("--", "/")
             if tag_of_file(spelled) == tag and not self._share.holds(spelled):
                 continue
             with suppress(NotFound):
                 entries = connection.verifier.tags.entries(reference)
-                deposits = [
-                    d.claim
-                    for e in entries
-                    for d in connection.catalog.artifacts.get(name.namespace, e.subject).claims(Deposit)
-                ]
-                files = [s.name for d in deposits for s in d.sources if tag_of_file(s.name) == tag]
+                deposits: list[Deposit] = []
+                for entry in entries:
+                    artifact = connection.catalog.artifacts.get(name.namespace, entry.subject)
+                    deposits += [signed.claim for signed in artifact.claims(Deposit)]
+                sources = [source.name for deposit in deposits for source in deposit.sources]
+                files = [source for source in sources if tag_of_file(source) == tag]
                 file = next(iter(files), spelled)
-                # Earlier releases neither signed that a tag is a file's, nor timed their deposits.
-                is_ours = entries[0].claim.file or (files and not all(d.computed_tokens for d in deposits))
+                # An old tag has no signed `file`. It is known by its deposit, which has no time either.
+                has_old_deposit = not all(deposit.computed_tokens for deposit in deposits)
+                is_a_files_tag = entries[0].claim.file or (files and has_old_deposit)
                 is_broken_link = any(
                     os.path.lexists(p) and not p.exists() for p in (Path(root, file) for root in self._paths)
                 )
-                if is_ours and self._share.holds(file) and not is_broken_link:
+                if is_a_files_tag and self._share.holds(file) and not is_broken_link:
                     yield file, reference, entries[0].claim.counter
 
 
-def _remove(connection: Connection, file: str, tag: Reference, counter: int) -> CorpusOutcome:
+def _remove(catalog: Catalog, file: str, tag: Reference, counter: int) -> CorpusOutcome:
     try:
         with suppress(NotFound):
-            connection.catalog.tags.delete(tag, counter=counter)
+            catalog.tags.delete(tag, counter=counter)
     except ImmutableTag as error:
         return CorpusOutcome("failed", file, _full(tag), reason=str(error))
     return CorpusOutcome("pruned", file, _full(tag))

@@ -37,7 +37,7 @@ def _frames(tokenizer: Tokenizer) -> Iterator[str]:
 
 
 def _pattern(fragment: str) -> str:
-    """A template may state the day on which it was rendered."""
+    """Return a pattern for a fragment with any date, since a template may state the day of rendering."""
     parts = _PART_OF_A_DATE.split(fragment)
     return "".join(r"\w+" if at % 2 else re.escape(part) for at, part in enumerate(parts))
 

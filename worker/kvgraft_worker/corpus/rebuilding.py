@@ -35,7 +35,8 @@ def rebuild_tags(
 
     `shard=(i, n)` takes share `i`, from 0, of `n`. A tag that fails is reported, and the rest go on.
     """
-    wanted, share = TagPattern.parse(pattern, worker.registry.namespace), Share.of(shard)
+    wanted = TagPattern.parse(pattern, worker.registry.namespace)
+    share = Share.of(shard)
     rows = [row for row in worker.registry.artifacts(pattern) if row.kind == "state"]
     tags = {
         tag for row in rows for tag in row.tags if wanted.matches(tag) and not tag.startswith(LIBRARY_PREFIX)
@@ -59,11 +60,11 @@ def rebuild_tags(
 def _up_to_date(core: WorkerCore, target: str) -> Artifact | None:
     """The tag's trusted artifact for this machine, if it has the latest prompt with today's date."""
     found = core.connection.resolver.resolve(target)
-    mine = core.fingerprint.digest
+    fingerprint_here = core.fingerprint.digest
     source = latest(found)
     for resolved in found:
         artifact = resolved.artifact
-        if artifact.fingerprint.digest == mine and _has_prompt_of(core, resolved, source):
+        if artifact.fingerprint.digest == fingerprint_here and _has_prompt_of(core, resolved, source):
             # One that only awaits its replays would gain nothing from a second deposit.
             trust = core.connection.verifier.trust(resolved.namespace)
             with suppress(TrustError):

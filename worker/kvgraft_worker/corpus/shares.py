@@ -54,6 +54,8 @@ def each(
 
 @dataclass(frozen=True, slots=True)
 class Share:
+    """One worker's part of the work: number `index`, from 0, of `count`."""
+
     index: int
     count: int
 
@@ -65,5 +67,5 @@ class Share:
         return cls(*shard)
 
     def holds(self, name: str) -> bool:
-        """By the name alone, so that one that is added meanwhile moves no other."""
+        """Tell by a name alone whether it is in this share, so that adding another name moves none."""
         return int(Digest.of(name.encode()).hex, 16) % self.count == self.index

@@ -7,10 +7,13 @@ from kvgraft.formats.reference import Reference, TagPattern
 
 
 class AllowedContexts:
-    """Those that the operator preloaded or allowed. With an API key and no list, all of them."""
+    """The contexts that requests may name.
+
+    They are those that the operator preloaded or allowed. With an API key and no list, they are all of them.
+    """
 
     def __init__(self, namespace: str, allowed: Sequence[str], *, has_key: bool) -> None:
-        """Each of `allowed` is a pattern of tags, or a digest."""
+        """Parse `allowed`, each of which is a pattern of tags or a digest."""
         self._namespace = namespace
         self._allows_all = has_key and not allowed
         self._references: list[Reference] = []

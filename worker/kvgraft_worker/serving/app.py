@@ -40,6 +40,8 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"ca
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """What the operator chose for the HTTP side of the server."""
+
     names: Sequence[str]
     """What a request may call the model."""
     api_key: str | None
@@ -76,8 +78,13 @@ class _Asgi:
 
 
 class Endpoints:
+    """The server's HTTP routes. They run on the event loop, and queue all that needs the model."""
+
     def __init__(self, model: ServedModel, fingerprint: str, queue: RequestQueue, settings: Settings) -> None:
-        self._model, self._fingerprint, self._queue, self._settings = model, fingerprint, queue, settings
+        self._model = model
+        self._fingerprint = fingerprint
+        self._queue = queue
+        self._settings = settings
         self.bodies = Bodies(settings.body_bytes, settings.body_seconds)
         self._metrics = Metrics(queue.__len__, lambda: self.bodies.claimed)
         self._started = int(time.time())
@@ -172,7 +179,8 @@ class Endpoints:
         job.cancel()
 
     async def _events(self, job: Job) -> AsyncIterator[Event]:
-        started, event = time.perf_counter(), None
+        started = time.perf_counter()
+        event = None
         while not isinstance(event, Ended):
             event = await job.next_event()
             self._metrics.observe(event, time.perf_counter() - started)

@@ -72,7 +72,7 @@ class Bodies:
             body.clear()  # An error's traceback would hold it.
 
     def hurry(self) -> None:
-        """The server is stopping, so what is still arriving has only a moment more."""
+        """Give the bodies that are still arriving only a moment more, because the server is stopping."""
         self._seconds = min(self._seconds, _SECONDS_WHEN_STOPPING)
         soon = asyncio.get_running_loop().time() + self._seconds
         for deadline in self._deadlines:

@@ -61,6 +61,8 @@ class GraftEnd:
 
 @dataclass(frozen=True, slots=True)
 class Began:
+    """A completion's first event: its prompt has been run, or the library has answered."""
+
     result: Result | None
     """None if the library has answered, and the model does not run."""
     departure: GraftEnd | None
@@ -70,6 +72,8 @@ class Began:
 
 @dataclass(frozen=True, slots=True)
 class Delta:
+    """The next piece of a reply."""
+
     content: str
     reasoning: str
     scores: list[Scores] = field(default_factory=list)
@@ -77,6 +81,8 @@ class Delta:
 
 @dataclass(frozen=True, slots=True)
 class Ended:
+    """A completion's last event: why the reply ended, its length, and its tool calls."""
+
     reason: str
     tokens: int
     calls: Sequence[Call]
@@ -88,6 +94,8 @@ Event: TypeAlias = Began | Delta | Ended
 
 
 class _PlainReader:
+    """Stands in for a `ReplyReader` where a reply is all content, with no reasoning or calls."""
+
     calls: Sequence[Call] = ()
     call_error: str | None = None
     held_spaces = ""
@@ -122,8 +130,8 @@ class ServedModel:
         self._helper = LimitedProcess()
         self._tool_calls = ToolCalls(self._tokenizer, self._helper)
         engine = self._runner.engine
-        own_defaults = engine.sampling_defaults() if isinstance(engine, HasSamplingDefaults) else {}
-        self._defaults = SamplingDefaults.of(own_defaults)
+        model_defaults = engine.sampling_defaults() if isinstance(engine, HasSamplingDefaults) else {}
+        self._defaults = SamplingDefaults.of(model_defaults)
         self.health = Health(self._probe)
 
     @property
@@ -154,7 +162,10 @@ class ServedModel:
     def complete(
         self, request: ChatRequest | TextRequest, caller: Caller, check: Callable[[], None]
     ) -> Iterator[Event]:
-        """`check` is called between pieces of work, and raises if the reply is no longer wanted."""
+        """Run a request, and yield the events of its reply.
+
+        `check` is called between pieces of work, and raises if the reply is no longer wanted.
+        """
         try:
             yield from self._complete(request, caller, check)
         except (ApiError, ClientLeft):
@@ -281,14 +292,20 @@ class ServedModel:
         return next((name for name, spelling in spellings if spelling in source), _REASONING[0])
 
     def _with_reasoning_named(self, message: Message) -> Message:
-        """Clients send `reasoning_content` back as they got it, and the template may have another name."""
+        """Give a message's reasoning under the name that the template reads.
+
+        Clients send `reasoning_content` back as they got it, and the template may have another name.
+        """
         given = message.get("reasoning_content") or message.get("reasoning")
         # gpt-oss's template rejects a call that has both reasoning and content.
         crowded = self._reasoning_field == "thinking" and message.get("tool_calls") and message.get("content")
         return {self._reasoning_field: given, **message} if given and not crowded else message
 
     def _departure(self, run: Run) -> GraftEnd | None:
-        """It reads nothing that is stored, and so tells no more than `cached_tokens` does."""
+        """Say where a graft ended, for a request that asked for an explanation.
+
+        It reads nothing that is stored, and so tells no more than `cached_tokens` does.
+        """
         if run.result.artifact is None:
             return None
         tokens = run.prompt.token_ids

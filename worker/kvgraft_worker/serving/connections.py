@@ -25,7 +25,10 @@ class TimedConnection(H11Protocol):
         self._time_the_head()
 
     def _time_the_head(self) -> None:
-        """The timer runs while bytes arrive that no endpoint reads: a head, or the rest of a refused body."""
+        """Start or stop the timer for a client that stalls.
+
+        The timer runs while bytes arrive that no endpoint reads: a head, or the rest of a refused body.
+        """
         if self.cycle is not None and not self.cycle.response_complete:
             _cancel(self._head_timer)
             self._head_timer = None
@@ -70,6 +73,8 @@ def with_deadline(allowed: float) -> type[TimedConnection]:
     """The protocol for clients that may stall for so many seconds. uvicorn takes a class."""
 
     class Connection(TimedConnection):
+        """A `TimedConnection` with this server's deadline."""
+
         seconds = allowed
 
     return Connection

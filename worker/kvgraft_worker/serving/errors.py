@@ -32,9 +32,13 @@ class ClientLeft(Exception):
 
 
 class ApiError(Exception):
+    """A refusal with an HTTP status, which is sent in the form of OpenAI's errors."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")

@@ -22,6 +22,8 @@ _INSTRUCTIONS = ("system", "developer")
 
 @dataclass(frozen=True, slots=True)
 class Lookup:
+    """What the library has for a request: an answer, a page to answer from, or neither."""
+
     facts: dict[str, Any]
     """For the reply's `kvgraft.library`."""
     answer: str | None = None
@@ -64,10 +66,11 @@ def _question(request: ChatRequest) -> str | None:
 
 
 def _with_page(page: str, messages: list[Message]) -> list[Message]:
-    """Many templates take only one system message."""
-    [first], theirs = prompts.page(page), messages[0].get("content")
-    if messages[0].get("role") in _INSTRUCTIONS and isinstance(theirs, str):
-        return [{**first, "content": f"{first['content']}\n\n{theirs}"}, *messages[1:]]
+    """Put a page before a chat, inside its system message if it has one: many templates take only one."""
+    [first] = prompts.page(page)
+    instructions = messages[0].get("content")
+    if messages[0].get("role") in _INSTRUCTIONS and isinstance(instructions, str):
+        return [{**first, "content": f"{first['content']}\n\n{instructions}"}, *messages[1:]]
     return [first, *messages]
 
 
@@ -83,7 +86,7 @@ class ServedLibrary:
         match_by_meaning: bool,
         system_prompts: Sequence[str],
     ) -> None:
-        """What is missing is found now, and the first request does not wait for a download."""
+        """Load what the library needs now, so that the first request does not wait for a download."""
         self._space = library.workspace
         self._core = core
         self._verified_only = verified_only
@@ -100,7 +103,10 @@ class ServedLibrary:
             self._space.reranker(current)
 
     def look_up(self, request: ChatRequest | TextRequest) -> Lookup | None:
-        """None for a request that needs the model's own reply. Raises if only a verified answer will do."""
+        """Look a request up in the library, or return None if it needs the model's own reply.
+
+        It raises if only a verified answer will do, and there is none.
+        """
         if isinstance(request, TextRequest) and (request.kvgraft.library or request.kvgraft.verified_only):
             raise ApiError(400, "only chats use a library", "kvgraft.library")
         verified_only = self._verified_only or bool(request.kvgraft.verified_only)

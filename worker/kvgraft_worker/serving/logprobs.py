@@ -46,7 +46,7 @@ class Scorer:
     """Scores one reply's tokens in their order, and follows its text."""
 
     def __init__(self, tokenizer: Tokenizer, top: int, *, joined: bool) -> None:
-        """A `joined` reply goes on from the prompt's text."""
+        """Start scoring a reply. A `joined` one goes on from the prompt's text."""
         self._hidden = tokenizer.hidden
         self._text = Detokenizer(tokenizer, joined=joined)
         self._top = top

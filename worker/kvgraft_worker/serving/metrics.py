@@ -10,8 +10,11 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 
 
 class Metrics:
+    """The model server's Prometheus series, in a `registry` of their own."""
+
     def __init__(self, queued: Callable[[], int], claimed: Callable[[], int]) -> None:
-        self.registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
         ProcessCollector(registry=registry)
         self.requests = Counter(
             "kvgraft_model_requests",

@@ -59,6 +59,11 @@ class Job:
 
 
 class RequestQueue:
+    """The jobs that wait for the model, in order, and the one that is running.
+
+    The event loop adds and removes them, and the model's thread runs them. `_changed` wakes that thread.
+    """
+
     def __init__(self, most_waiting: int) -> None:
         self._most = most_waiting
         self._waiting: deque[Job] = deque()
@@ -68,7 +73,8 @@ class RequestQueue:
 
     def __len__(self) -> int:
         """The requests that wait, and the one that runs."""
-        return len(self._waiting) + bool(self._running)
+        running = 1 if self._running else 0
+        return len(self._waiting) + running
 
     def require_room(self) -> None:
         if len(self) > self._most:
@@ -83,7 +89,7 @@ class RequestQueue:
             self._changed.notify()
 
     def remove(self, job: Job) -> None:
-        """Its place is free at once. If it is running, it ends after the next forward pass."""
+        """Take a job out, which frees its place at once. A running one ends after the next forward pass."""
         job.cancel()
         with self._changed:
             if job in self._waiting:

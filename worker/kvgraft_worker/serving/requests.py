@@ -40,6 +40,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 
 
 class Extension(Struct, forbid_unknown_fields=True):
+    """A request's `kvgraft` field, which has the options that OpenAI's API lacks."""
+
     context: str | None = None
     fresh: bool | None = False
     explain: bool | None = False
@@ -48,6 +50,8 @@ class Extension(Struct, forbid_unknown_fields=True):
 
 
 class StreamOptions(Struct, forbid_unknown_fields=True):
+    """A request's `stream_options` field."""
+
     include_usage: bool | None = False
     include_obfuscation: Literal[False] | None = None
 
@@ -80,6 +84,8 @@ def _or_else(given: T | None, default: T) -> T:
 
 
 class Request(Struct, forbid_unknown_fields=True, kw_only=True):
+    """The fields that both kinds of completion request have."""
+
     model: str | None = None
     max_tokens: _Count | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
@@ -123,6 +129,8 @@ class Request(Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class ChatRequest(Request, kw_only=True):
+    """The body of a request to `/v1/chat/completions`."""
+
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1, max_length=MOST_MESSAGES)]
     max_completion_tokens: _Count | None = None
     tools: list[dict[str, Any]] = []
@@ -149,6 +157,8 @@ class ChatRequest(Request, kw_only=True):
 
 
 class TextRequest(Request, kw_only=True):
+    """The body of a request to `/v1/completions`."""
+
     prompt: str | list[Any]
     logprobs: _Top | None = None
 

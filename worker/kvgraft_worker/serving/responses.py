@@ -21,7 +21,7 @@ def _scored(token: ScoredToken) -> Json:
 
 
 def _by_name(likeliest_first: Sequence[ScoredToken]) -> dict[str, float]:
-    """Of two tokens with the same text, the likelier is kept."""
+    """Key log probabilities by their tokens' texts. Of two with the same text, the likelier is kept."""
     found: dict[str, float] = {}
     for token in likeliest_first:
         found.setdefault(token.name, token.logprob)
@@ -29,11 +29,18 @@ def _by_name(likeliest_first: Sequence[ScoredToken]) -> dict[str, float]:
 
 
 class Response:
+    """Writes one completion's events as OpenAI's JSON.
+
+    `_head` has the fields that every chunk repeats, and `_facts` those of the reply's `kvgraft` field.
+    """
+
     def __init__(
         self, request: ChatRequest | TextRequest, model: str, fingerprint: str, began: Began
     ) -> None:
-        self._request, result = request, began.result
-        self._grafted, self._computed = (result.grafted, result.computed) if result else (0, 0)
+        self._request = request
+        result = began.result
+        self._grafted = result.grafted if result else 0
+        self._computed = result.computed if result else 0
         self._is_chat = isinstance(request, ChatRequest)
         self._head = {
             "id": ("chatcmpl-" if self._is_chat else "cmpl-") + secrets.token_hex(12),
@@ -51,7 +58,8 @@ class Response:
         self._facts |= {"library": began.library} if began.library else {}
 
     def whole(self, deltas: Sequence[Delta], ended: Ended) -> Json:
-        content, reasoning = "".join(d.content for d in deltas), "".join(d.reasoning for d in deltas)
+        content = "".join(d.content for d in deltas)
+        reasoning = "".join(d.reasoning for d in deltas)
         if self._is_chat:
             said: Json = {
                 "role": "assistant",
@@ -120,7 +128,10 @@ class Response:
         }
 
     def _calls(self, ended: Ended) -> list[Json]:
-        """An id goes into later prompts, so it follows from the reply. Mistral wants nine characters."""
+        """Write a reply's tool calls, each with an id.
+
+        An id goes into later prompts, so it follows from the reply. Mistral wants nine characters.
+        """
         calls = []
         for index, (name, given) in enumerate(ended.calls):
             arguments = values.to_json(given)

@@ -3,13 +3,12 @@
 import logging
 import signal
 import socket
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import uvicorn
 
-from kvgraft.base import addresses
+from kvgraft.base import addresses, background
 from kvgraft.errors import InvalidInput, KvgraftError
 from kvgraft_worker.core.learning.counting import Policy as Policy
 from kvgraft_worker.core.learning.learner import Learner
@@ -23,13 +22,18 @@ from kvgraft_worker.serving.from_library import ServedLibrary
 from kvgraft_worker.serving.request_queue import RequestQueue
 from kvgraft_worker.worker import Worker
 
+_log = logging.getLogger("kvgraft")
+
 _DEFAULT_PORT = 8000
 # Longer than the openai client keeps an idle connection, so that it never writes to one that is closing.
 _KEEP_ALIVE_SECONDS = 75
 
 
 def bind(address: str, api_key: str | None) -> socket.socket:
-    """Before the model loads, so that a bad address fails at once. Nobody can connect yet."""
+    """Bind the server's socket, on which nobody can connect yet.
+
+    Call it before the model loads, so that a bad address fails at once.
+    """
     host, port = addresses.split_host(address, _DEFAULT_PORT)
     if api_key is not None and not (api_key and api_key.isascii() and api_key.isprintable()):
         raise InvalidInput("the API key must be printable ASCII, and not empty")
@@ -39,7 +43,7 @@ def bind(address: str, api_key: str | None) -> socket.socket:
 
 
 class _HttpServer(uvicorn.Server):
-    """When it stops, it waits for the requests that it has, but not for one whose body has stalled."""
+    """A uvicorn server that, when it stops, waits for its requests but not for a body that has stalled."""
 
     def __init__(self, config: uvicorn.Config, bodies: Bodies) -> None:
         super().__init__(config)
@@ -69,9 +73,7 @@ class ModelServer:
         most_waiting: int,
         drain_seconds: int,
     ) -> None:
-        self._learner = (
-            Learner(worker.core.connection, learn, logging.getLogger("kvgraft")) if learn else None
-        )
+        self._learner = Learner(worker.core.connection, learn, _log) if learn else None
         contexts = AllowedContexts(worker.registry.namespace, allow_contexts, has_key=bool(settings.api_key))
         served_library = None
         if library:
@@ -109,15 +111,20 @@ class ModelServer:
             raise KvgraftError(f"cannot listen on {host}:{port}: {error.strerror}") from None
 
     def run(self) -> None:
-        """Until it is stopped. The model runs on this thread: on another, torch would start a second pool."""
+        """Answer requests until `stop` is called.
+
+        The model runs on this thread: on another, torch would start a second pool.
+        """
 
         def serve_http() -> None:
             try:
                 self._server.run([self._socket])
+            except Exception:
+                _log.exception("the HTTP server failed")
             finally:
                 self._queue.close()
 
-        threading.Thread(target=serve_http, name="kvgraft-http", daemon=True).start()
+        background.start(serve_http, "http")
         self._queue.work(self._model.health.check_if_failing)
         self._model.close()
         if self._learner:

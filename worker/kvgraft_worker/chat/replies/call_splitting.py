@@ -27,7 +27,10 @@ class CallSplitter:
         accept: Callable[[Sequence[WrittenCall]], None],
         stops: Collection[str],
     ) -> None:
-        """`accept` is given the calls at the end, and raises `BadCall` if it refuses them."""
+        """Start reading a reply.
+
+        `accept` is given the calls at the end, and raises `BadCall` if it refuses them.
+        """
         self.error: str | None = None
         """Why the text of a call was left in the content."""
         self.is_stopped = False
@@ -49,7 +52,7 @@ class CallSplitter:
         """How many of the held text's markers were single tokens."""
 
     def add(self, text: str) -> Iterator[Piece]:
-        """`text` is that of one token."""
+        """Take the text of one token, and yield the pieces that can now be passed on."""
         if self.is_stopped:
             return
         if text and text == self._syntax.marker:
@@ -107,11 +110,14 @@ class CallSplitter:
         return len(self._held) < _LONGEST_START or bool(self._start.match(self._held))
 
     def _reasoning_ends(self) -> str:
-        """A pattern, which is empty outside the reasoning."""
+        """Return a pattern for what would end the reasoning. It is empty outside the reasoning."""
         return "|".join(map(re.escape, self._rest.reasoning_ends))
 
     def _length_of_a_draft(self) -> int:
-        """Once the reasoning has ended and the reply goes on, a draft need not hold up the stream."""
+        """Return how much of the held text is a call that was only drafted in the reasoning.
+
+        Once the reasoning has ended and the reply goes on, a draft need not hold up the stream.
+        """
         ends = self._reasoning_ends()
         if not ends:
             return 0
@@ -123,7 +129,7 @@ class CallSplitter:
         return 0
 
     def _prose_around_calls(self, text: str) -> str | None:
-        """None unless the text has whole calls."""
+        """Return the text outside some calls, or None unless all the calls are whole."""
         try:
             return syntaxes.read(self._syntax, text, is_cut_short=False).prose
         except BadCall:
@@ -206,7 +212,10 @@ class CallSplitter:
         yield "content", left
 
     def _require_markers_are_tokens(self) -> None:
-        """If the model has a token for that marker and also spells it out, it means the spelling as text."""
+        """Refuse calls in which the model both spelled out the marker and used its token.
+
+        If the model has a token for that marker and also spells it out, it means the spelling as text.
+        """
         marker = self._syntax.marker
         if 0 < self._marker_tokens < self._held.count(marker):
             raise BadCall(f"an argument has {marker} in it, so its end is not certain")

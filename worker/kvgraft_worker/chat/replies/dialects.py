@@ -25,11 +25,17 @@ class _Rewriter:
         self._names_its_draft = "$schema" in root
 
     def _is_nullable(self, part: object) -> bool:
-        """OpenAPI's `nullable` is how transformers, among others, describes an optional argument."""
+        """Tell whether a part of the schema, other than its root, is marked `nullable`.
+
+        OpenAPI's `nullable` is how transformers, among others, describes an optional argument.
+        """
         return part is not self._root and isinstance(part, dict) and part.get("nullable") is True
 
     def _new_keywords(self, part: object) -> dict[str, str]:
-        """Up to draft 7, a list of `items` describes a tuple."""
+        """Return the new names for a part's keywords, where an old draft spells them otherwise.
+
+        Up to draft 7, a list of `items` describes a tuple.
+        """
         if self._names_its_draft or not (isinstance(part, dict) and isinstance(part.get("items"), list)):
             return {}
         return {"items": "prefixItems", "additionalItems": "items"}

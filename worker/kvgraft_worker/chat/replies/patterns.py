@@ -19,7 +19,10 @@ def _by_number(character: str) -> str:
 
 
 def _escape(escape: str) -> str:
-    """An escaped letter is left alone, since other languages give it a meaning, as Python does to `\\Z`."""
+    """Spell an escaped character by its number.
+
+    An escaped letter is left alone, since other languages give it a meaning, as Python does to `\\Z`.
+    """
     if escape.startswith(r"\0"):
         return _by_number(chr(int(escape[1:], 8)))
     escaped = escape[1]
@@ -33,7 +36,10 @@ def _in_a_class(atom: str) -> str:
 
 
 def _member(member: re.Match[str]) -> str:
-    """A range with a set such as `\\w` at either end is no range, but its two ends and a hyphen."""
+    """Respell one character or range of a character class.
+
+    A range with a set such as `\\w` at either end is no range, but its two ends and a hyphen.
+    """
     ends = [end for end in member.groups() if end]
     hyphen = _by_number("-") if any(map(_SET.match, ends)) else "-"
     return hyphen.join(map(_in_a_class, ends))

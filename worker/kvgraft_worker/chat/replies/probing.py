@@ -44,7 +44,7 @@ def _reads_sample(syntax: Syntax, text: str) -> bool:
 
 
 def call_syntax(tokenizer: Tokenizer) -> Syntax | None:
-    """The one that reads back a call which the model's own template has written."""
+    """Find the syntax that reads back a call which the model's own template has written."""
     with suppress(InvalidInput):
         text = _written(tokenizer, [("sample", _SAMPLE)])
         if syntax := next((each for each in SYNTAXES if _reads_sample(each, text)), None):

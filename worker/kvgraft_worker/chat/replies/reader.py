@@ -15,7 +15,10 @@ _PROMPT_END = 64
 
 
 def hides_reasoning_markers(tokenizer: Tokenizer) -> bool:
-    """If it does, plain decoding would run the reasoning and the answer together."""
+    """Tell whether a tokenizer leaves the markers around reasoning out of its text.
+
+    If it does, plain decoding would run the reasoning and the answer together.
+    """
     markers = {*splitting.REASONING.values(), splitting.HEADER_END}
     return not markers.isdisjoint(tokenizer.hidden.values())
 
@@ -50,7 +53,10 @@ class ReplyReader:
         tool_calls: ToolCalls | None = None,
         stops: Collection[str] = (),
     ) -> None:
-        """`stops` are looked for only after a call, in the text that is held back until the reply ends."""
+        """Start reading the reply to a prompt.
+
+        `stops` are looked for only after a call, in the text that is held back until the reply ends.
+        """
         self.calls: list[Call] = []
         self.call_error: str | None = None
         """Why the text of a call was left in the content."""
@@ -73,7 +79,7 @@ class ReplyReader:
 
     @property
     def held_spaces(self) -> str:
-        """Those that end the content so far. They are dropped if a tool call follows."""
+        """The spaces that end the content so far. They are dropped if a tool call follows."""
         return self._spaces["content"]
 
     @property
@@ -90,7 +96,10 @@ class ReplyReader:
         return self._split(self._text.finish()) + self._split(marker)
 
     def finish(self, *, is_cut_short: bool = False) -> list[Piece]:
-        """A reply that `is_cut_short` was ended by a limit or a stop string, and not by the model."""
+        """End the reply, and give the pieces that were held back.
+
+        A reply that `is_cut_short` was ended by a limit or a stop string, and not by the model.
+        """
         pieces = self._split(self._text.finish())
         if self._call_splitter:
             pieces += self._tidied(self._call_splitter.finish(is_cut_short=is_cut_short))
@@ -112,7 +121,10 @@ class ReplyReader:
         self.calls = self._tool_calls.accept(calls, self._tools)
 
     def _finish_parsed_calls(self, splitter: TokenizersSplitter, *, is_cut_short: bool) -> Piece:
-        """A tokenizer's parser can cut a value short, so its calls count only where we know no syntax."""
+        """Accept the calls that the tokenizer's parser found, or give their text back as content.
+
+        A tokenizer's parser can cut a value short, so its calls count only where we know no syntax.
+        """
         if self._tool_calls and not self._call_splitter:
             try:
                 calls = _parsed_calls(splitter.calls)
@@ -137,7 +149,8 @@ class ReplyReader:
                 continue
             for marker in self._markers:
                 piece = piece.replace(marker, "")
-            self._has_reasoned |= field == "reasoning"
+            if field == "reasoning":
+                self._has_reasoned = True
             text = self._spaces[field] + piece
             if self._has_reasoned and field not in self._begun:
                 text = text.lstrip()

@@ -20,7 +20,8 @@ REASONING = {
 """What opens it, at the start of a reply, and what then closes it."""
 # In gpt-oss's form, a reply is a run of messages, and each one's header says what it is.
 HEADER_END = "<|message|>"
-_HEADER_STARTS, _FIRST_HEADER = ("<|start|>", "<|channel|>"), "to="
+_HEADER_STARTS = ("<|start|>", "<|channel|>")
+_FIRST_HEADER = "to="
 _MESSAGE_ENDS = ("<|end|>", "<|eom|>")
 _TO_A_TOOL = re.compile(r"to=(?!(self|user)\b)")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -28,6 +29,8 @@ _PARSER_ERRORS = (ValueError, KeyError, TypeError, SyntaxError, AttributeError, 
 
 
 class Splitter(Protocol):
+    """Sorts a reply's text, as it comes, into reasoning, content and calls."""
+
     @property
     def reasoning_ends(self) -> Sequence[str]:
         """What would end the reasoning. It is empty unless the text so far ends inside that."""
@@ -65,15 +68,20 @@ class MarkerSplitter:
                 yield self._body()
 
     def _start(self) -> None:
-        openers = [*REASONING, *[_FIRST_HEADER] * bool(self._headers)]
+        openers = list(REASONING)
+        if self._headers:
+            openers.append(_FIRST_HEADER)
         text = self._text.lstrip()
         at, opener = first_of(text, openers)
         if at:
             self._state = "content"
         elif opener in REASONING:
-            self._state, self._text, self._closers = "reasoning", text[len(opener) :], [REASONING[opener]]
+            self._state = "reasoning"
+            self._text = text[len(opener) :]
+            self._closers = [REASONING[opener]]
         elif opener:
-            self._state, self._text = "header", text
+            self._state = "header"
+            self._text = text
 
     def _header(self) -> None:
         header, ended, rest = self._text.partition(HEADER_END)
@@ -88,12 +96,15 @@ class MarkerSplitter:
     def _body(self) -> Piece:
         field: Field = "reasoning" if self._state == "reasoning" else "content"
         at, marker = first_of(self._text, [*self._closers, *self._headers])
-        piece, self._text = self._text[:at], self._text[at:]
+        piece = self._text[:at]
+        self._text = self._text[at:]
         if piece.strip():
             piece = self._header_to_a_tool + piece
             self._header_to_a_tool = ""
         if marker in self._closers:
-            self._state, self._text, self._closers = "start", self._text[len(marker) :], []
+            self._state = "start"
+            self._text = self._text[len(marker) :]
+            self._closers = []
         elif marker:
             self._state = "header"
         return field, piece
@@ -107,7 +118,10 @@ class TokenizersSplitter:
     """By the tokenizer's own `ResponseParser`. What that takes for calls is put aside, and not judged."""
 
     def __init__(self, parser: Any, markers: MarkerSplitter) -> None:
-        """`markers` follows the reasoning too, since a parser may hold all of that back until it ends."""
+        """Wrap a tokenizer's parser.
+
+        `markers` follows the reasoning too, since a parser may hold all of that back until it ends.
+        """
         self.calls: Any = None
         """What the parser made of the calls, once it has finished."""
         self.call_texts: list[str] = []

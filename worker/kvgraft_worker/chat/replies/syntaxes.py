@@ -80,7 +80,10 @@ def with_values(name: object, arguments: object) -> WrittenCall:
 
 
 def _require_only_labels(call: dict[str, Any], *, has_arguments: bool) -> None:
-    """A model may put an argument named `type` or `id` beside the name, where it would be lost."""
+    """Refuse a call whose `type` or `id` may be meant as an argument.
+
+    A model may put an argument named `type` or `id` beside the name, where it would be lost.
+    """
     if call.get("type", "function") != "function":
         raise BadCall("a call has a type beside its name, which may be meant as an argument")
     if "id" in call and not (has_arguments and isinstance(call["id"], str)):
@@ -316,7 +319,10 @@ class Reading:
 
 
 def _require_certain_ends(syntax: Syntax, prose: str, unfinished: str, *, is_cut_short: bool) -> None:
-    """A text that holds the marks which end a call leaves the real ones over, unless a limit came first."""
+    """Refuse a reply in which a call may have ended too early.
+
+    A text that holds the marks which end a call leaves the real ones over, unless a limit came first.
+    """
     if syntax.closer and syntax.closer in prose:
         raise BadCall(f"the reply has {syntax.closer} outside a call, so a call's end is not certain")
     # Without a closer, only JSON ends a call, and a quote that lacks its backslash ends that too early.

@@ -9,8 +9,9 @@ class Detokenizer:
     """Decodes each token once, or with the few that finish its character."""
 
     def __init__(self, tokenizer: Tokenizer, *, joined: bool) -> None:
-        """A `joined` reply goes on from the prompt's text, and so keeps its first space."""
-        self._tokenizer, self._joined = tokenizer, joined
+        """Start decoding a reply. A `joined` one goes on from the prompt, and so keeps its first space."""
+        self._tokenizer = tokenizer
+        self._joined = joined
         # A decoder treats a text's first token in its own way, so another is put before it.
         self._anchor = tokenizer.encode("a", first=False)
         self._skip = len(tokenizer.decode(self._anchor))
@@ -37,7 +38,8 @@ class Detokenizer:
         return "" if self.held.endswith("\ufffd") else self.finish()
 
     def finish(self) -> str:
-        text, self.held = self.held, ""
+        text = self.held
+        self.held = ""
         self._joined = self._joined or bool(self._pending)
         self._pending = []
         return text
@@ -57,7 +59,9 @@ class StopStrings:
     """Passes on text up to the first stop string, and holds back what may be the start of one."""
 
     def __init__(self, stops: Collection[str]) -> None:
-        self._stops, self.held, self.stopped = stops, "", False
+        self._stops = stops
+        self.held = ""
+        self.stopped = False
 
     def would_stop(self, piece: str) -> bool:
         return any(stop in self.held + piece for stop in self._stops)
@@ -67,5 +71,6 @@ class StopStrings:
             return ""
         text = self.held + piece
         at, stop = first_of(text, self._stops)
-        self.stopped, self.held = bool(stop), "" if stop else text[at:]
+        self.stopped = bool(stop)
+        self.held = "" if stop else text[at:]
         return text[:at]

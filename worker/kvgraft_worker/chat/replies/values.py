@@ -42,7 +42,7 @@ def bare_key(text: str) -> str:
 
 
 def _fraction(text: str) -> float | Decimal:
-    """A float if that keeps every digit."""
+    """Parse a number as a float if that keeps every digit, and otherwise as a `Decimal`."""
     near = float(text)
     with suppress(ArithmeticError):
         exact = Decimal(text)
@@ -63,7 +63,7 @@ _DECODER = json.JSONDecoder(
 
 
 def to_json(value: Any) -> str:
-    """On one line, with every digit of its numbers."""
+    """Write a value as JSON on one line, with every digit of its numbers."""
     try:
         return msgspec.json.format(_ENCODER.encode(value), indent=0).decode()
     except UnicodeEncodeError:
@@ -74,7 +74,7 @@ class Scanner:
     """A text, and the position up to which it has been read."""
 
     def __init__(self, text: str, *, is_cut_short: bool = False) -> None:
-        """A text that `is_cut_short` was ended by a limit, and not by the model."""
+        """Start at a text's beginning. One that `is_cut_short` was ended by a limit, and not by the model."""
         self.text = text
         self.position = 0
         self.call_start = 0
@@ -195,7 +195,10 @@ def python_value(scanner: Scanner) -> Any:
 
 
 def _gemma_key(scanner: Scanner, *, is_argument: bool = False) -> str:
-    """Spaces before an argument's name mean nothing. Any other key may start with them."""
+    """Read a key in Gemma's notation, and the colon after it.
+
+    Spaces before an argument's name mean nothing. Any other key may start with them.
+    """
     is_spaced = scanner.text[scanner.position : scanner.position + 1].isspace()
     if scanner.take(re.escape(GEMMA_QUOTE)):
         key = scanner.until(GEMMA_QUOTE)

@@ -117,7 +117,7 @@ class PrefixCounter:
             self._forks.popitem(last=False)
         if parting and not caller.person:
             end = instructions()
-            shareable = sum(step.end <= end for step in steps)
+            shareable = sum(1 for step in steps if step.end <= end)
         wanted = min(parting, shareable)
         return wanted if wanted in forks and forks[wanted].quiet_until <= now else 0
 
