@@ -86,5 +86,5 @@ def _cut(
         if whole[given : given + len(piece)] == piece:
             yield done, piece
             done = at
-            given = given + len(piece)
+            given += len(piece)
     yield done, whole[given:]

@@ -50,7 +50,7 @@ def left_out(template: Template, turns: Sequence[Turn], *, reply: bool) -> Itera
         return template.render(turns) if reply else template.before_question(turns)
 
     bare = template.with_settings(None, template.options)
-    asked = [Turn("user", "?")] * reply
+    asked = [Turn("user", "?")] if reply else []
     if template.tools and render(template, asked) == render(bare, asked):
         yield _by_the_template("tools", "the tools")
     things: list[tuple[str, bool]] = []

@@ -43,7 +43,7 @@ class ExportConnector(PagedConnector):
     def build_connector_meta(self, scheduler_output: Any) -> Scheduled:
         for request, count in scheduler_output.num_scheduled_tokens.items():
             start = self._end
-            self._end = self._end + count
+            self._end += count
             tables = zip(
                 self.groups, scheduler_output.kv_connector_block_state.get_block_ids(request), strict=True
             )
