@@ -22,16 +22,15 @@ from kvgraft_registry.stores.folder import FolderStore
 
 
 class EmbeddedService:
-    """SQLite and chunks in one folder or, for work on tokens alone, another `database`."""
+    """A registry with its catalog and chunks in one folder. For work on tokens, `database` names another."""
 
     local = True
     changed_at = 0.0
 
     def __init__(self, folder: Path, settings: Settings | None = None, database: str | None = None) -> None:
-        settings, store = (
-            settings or Settings(master_keys=() if database else environment.master_keys()),
-            FolderStore(folder),
-        )
+        if settings is None:
+            settings = Settings(master_keys=() if database else environment.master_keys())
+        store = FolderStore(folder)
         catalog = Database(database or str(folder / CATALOG_FILE), settings.connections)
         catalog.migrate()
         if database is None:

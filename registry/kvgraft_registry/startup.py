@@ -54,7 +54,7 @@ def _open_catalog(database: str | None, connections: int) -> Database:
 
 
 def _served_note(file: Path) -> Path:
-    """An empty file in the home, which says that it has served an SQLite catalog."""
+    """Name the empty file by which the home remembers that it has served an SQLite catalog."""
     return Home().path / "served" / Digest.of(os.fsencode(file.resolve())).hex[:32]
 
 
@@ -79,7 +79,8 @@ def _note_served(database: str | None) -> None:
 
 
 def _open_store(deployment: Deployment, url_seconds: int) -> Store:
-    store, s3 = deployment.store or "", deployment.s3
+    store = deployment.store or ""
+    s3 = deployment.s3
     if store.startswith("s3://"):
         from kvgraft_registry.stores.s3 import S3Store
 
@@ -89,8 +90,8 @@ def _open_store(deployment: Deployment, url_seconds: int) -> Store:
     return FolderStore(files.expanded(store).absolute() if store else Home().path / "registry")
 
 
-def _prepare(catalog: Database, store: Store, deployment: Deployment, settings: Settings) -> list[str | None]:
-    """Returns what the operator should be warned of."""
+def _prepare(catalog: Database, store: Store, deployment: Deployment, settings: Settings) -> list[str]:
+    """Make the catalog and the store ready to serve. Return what the operator should be warned of."""
     keyring = Keyring(settings.master_keys)
     catalog.migrate()
     until_done(lambda: keyring.adopt(catalog))
@@ -99,7 +100,10 @@ def _prepare(catalog: Database, store: Store, deployment: Deployment, settings: 
         owned.adopt()
     owned.recognise()
     # The marker comes first, since it proves the store, and the probe writes to it.
-    troubles = [owned.update_marker(), *store.probe()]
+    troubles = []
+    if marker_trouble := owned.update_marker():
+        troubles.append(marker_trouble)
+    troubles += store.probe()
     with catalog.read() as db:
         troubles += [
             f"the master key {use.id} was not given, and still opens this catalog: once no replica needs "
@@ -122,11 +126,28 @@ def _prepare(catalog: Database, store: Store, deployment: Deployment, settings: 
 def _tls(deployment: Deployment) -> "Tls | None":
     from kvgraft_registry.server.tls import Tls
 
-    if bool(deployment.tls_cert) != bool(deployment.tls_key):
+    if deployment.tls_cert and deployment.tls_key:
+        return Tls(deployment.tls_cert, deployment.tls_key)
+    if deployment.tls_cert or deployment.tls_key:
         raise InvalidInput("TLS needs both --tls-cert and --tls-key")
-    return (
-        Tls(deployment.tls_cert, deployment.tls_key) if deployment.tls_cert and deployment.tls_key else None
+    return None
+
+
+def _require_safe(host: str, deployment: Deployment, settings: Settings) -> None:
+    """Refuse to listen beyond loopback without both TLS and authentication, unless the operator insists."""
+    if addresses.is_loopback(host) or deployment.insecure:
+        return
+    if deployment.tls_cert and settings.authenticate:
+        return
+    lacking = "TLS (--tls-cert and --tls-key)" if settings.authenticate else "authentication"
+    raise InvalidInput(
+        f"{host} is beyond loopback, and there is no {lacking}: to allow that, pass --insecure"
     )
+
+
+def _on_stop_signal(then: Callable[[], None]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: then())
 
 
 def _start(
@@ -143,12 +164,12 @@ def _start(
     return server, port
 
 
-def _work(deployment: Deployment, settings: Settings, port: int, first: "FirstProcess") -> None:
+def _run_worker(deployment: Deployment, settings: Settings, port: int, first: "FirstProcess") -> None:
+    """Serve in one of a replica's further processes, until the first one hangs up."""
     store = _open_store(deployment, settings.url_seconds)
     store.probe()
-    server, _ = _start(
-        deployment, settings, _open_catalog(deployment.database, settings.connections), store, port
-    )
+    catalog = _open_catalog(deployment.database, settings.connections)
+    server, _ = _start(deployment, settings, catalog, store, port)
     first.ready(server.metrics.collect)
     server.stop()
 
@@ -163,42 +184,46 @@ def _start_console(
 ) -> str:
     from kvgraft_registry.web.server import ConsoleServer
 
-    bound, tls = addresses.bind(*address), _tls(deployment)
-    url = f"{'https' if tls else 'http'}://{address[0]}:{bound.getsockname()[1]}"
-    any_host = settings.authenticate or not addresses.is_loopback(address[0])
+    host, port = address
+    bound = addresses.bind(host, port)
+    tls = _tls(deployment)
+    url = f"{'https' if tls else 'http'}://{host}:{bound.getsockname()[1]}"
+    any_host = settings.authenticate or not addresses.is_loopback(host)
     context = tls.context() if tls else None
-    running.callback(
-        ConsoleServer(
-            catalog, settings, server.identify, bound, tls=context, any_host=any_host, issuers=server.issuers
-        ).stop
+    console = ConsoleServer(
+        catalog, settings, server.identify, bound, tls=context, any_host=any_host, issuers=server.issuers
     )
+    running.callback(console.stop)
     return url
 
 
 def web(folder: str, listen: str, announce: Callable[[dict[str, str]], None]) -> None:
-    """The console alone, until SIGTERM or SIGINT. Its link has a key, since others may use this machine."""
+    """Serve the console alone, until SIGTERM or SIGINT. Its link has a key: others may use this machine."""
     from kvgraft_registry.web.local_user import LocalUser
     from kvgraft_registry.web.server import ConsoleServer
     from kvgraft_registry.web.sessions import LINK_KEY
 
-    (host, port), path = addresses.split_host(listen, _WEB_PORT), Path(addresses.normalise(folder))
+    host, port = addresses.split_host(listen, _WEB_PORT)
+    path = Path(addresses.normalise(folder))
     if not addresses.is_loopback(host):
         raise InvalidInput(f"{host} is beyond loopback: to share a console, run `kvgraft serve --web`")
     if not (path / CATALOG_FILE).exists():
         raise NotFound(f"there is no registry in the folder {folder}")
-    settings, key = Settings(), LINK_KEY + secrets.token_urlsafe(24)
-    catalog, bound = Database(str(path / CATALOG_FILE), settings.connections), addresses.bind(host, port)
+    settings = Settings()
+    key = LINK_KEY + secrets.token_urlsafe(24)
+    catalog = Database(str(path / CATALOG_FILE), settings.connections)
+    bound = addresses.bind(host, port)
     catalog.migrate()
-    tokens_of = Dispatcher(catalog, FolderStore(path), settings)
+    dispatcher = Dispatcher(catalog, FolderStore(path), settings)
 
     def identify(token: str, source: str) -> Caller:
-        return (
-            OWNER if hmac.compare_digest(token.encode(), key.encode()) else tokens_of.identify(token, source)
-        )
+        if hmac.compare_digest(token.encode(), key.encode()):
+            return OWNER
+        return dispatcher.identify(token, source)
 
-    stop, link = threading.Event(), f"http://{host}:{bound.getsockname()[1]}/sign-in?key={key}"
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
+    link = f"http://{host}:{bound.getsockname()[1]}/sign-in?key={key}"
+    stop = threading.Event()
+    _on_stop_signal(stop.set)
     logging_setup.to_standard_error(as_json=False, verbose=False)
     user = LocalUser.of_this_process(str(path))
     console = ConsoleServer(catalog, settings, identify, bound, user=user)
@@ -208,40 +233,36 @@ def web(folder: str, listen: str, announce: Callable[[dict[str, str]], None]) ->
 
 
 def serve(deployment: Deployment, settings: Settings, announce: Callable[[dict[str, str]], None]) -> None:
-    """Runs until SIGTERM or SIGINT. `announce` gets the addresses, once calls are taken."""
+    """Run a replica until SIGTERM or SIGINT. `announce` gets the addresses, once calls are taken."""
     from kvgraft_registry.server.grpc_server import free_port
     from kvgraft_registry.server.workers import Workers
 
     host, port = addresses.split_host(deployment.listen)
-    for_metrics, for_health = (
-        addresses.split_host(at) if at else None
-        for at in (deployment.metrics_listen, deployment.health_listen)
-    )
+    for_metrics = addresses.split_host(deployment.metrics_listen) if deployment.metrics_listen else None
+    for_health = addresses.split_host(deployment.health_listen) if deployment.health_listen else None
     tls = _tls(deployment)
     for_web = addresses.split_host(deployment.web_listen, _WEB_PORT) if deployment.web_listen else None
-    for open_host in filter(None, (host, for_web and for_web[0])):
-        if not (addresses.is_loopback(open_host) or deployment.insecure or (tls and settings.authenticate)):
-            lacking = "TLS (--tls-cert and --tls-key)" if settings.authenticate else "authentication"
-            raise InvalidInput(
-                f"{open_host} is beyond loopback, and there is no {lacking}: to allow that, pass --insecure"
-            )
+    _require_safe(host, deployment, settings)
+    if for_web:
+        _require_safe(for_web[0], deployment, settings)
     _require_not_gone(deployment.database)
     store = _open_store(deployment, settings.url_seconds)
     catalog = _open_catalog(deployment.database, settings.connections)
-    troubles = list(filter(None, _prepare(catalog, store, deployment, settings)))
+    troubles = _prepare(catalog, store, deployment, settings)
     _note_served(deployment.database)
 
-    stop, told = threading.Event(), threading.Event()
+    stop = threading.Event()
+    signalled = threading.Event()
 
-    def on_signal(*_: object) -> None:
-        told.set()
+    def on_signal() -> None:
+        signalled.set()
         stop.set()
 
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, on_signal)
-    port = free_port(host, port) if deployment.workers > 1 else port
+    _on_stop_signal(on_signal)
+    if deployment.workers > 1:
+        port = free_port(host, port)
     server, port = _start(deployment, settings, catalog, store, port)
-    workers = Workers(deployment.workers - 1, partial(_work, deployment, settings, port))
+    workers = Workers(deployment.workers - 1, partial(_run_worker, deployment, settings, port))
     console = ExitStack()
     try:
         workers.wait_until_ready()
@@ -253,9 +274,8 @@ def serve(deployment: Deployment, settings: Settings, announce: Callable[[dict[s
             "store": store.name,
         }
         if for_metrics:
-            facts["metrics"] = (
-                f"http://{for_metrics[0]}:{server.serve_metrics(*for_metrics, workers.metrics)}/metrics"
-            )
+            metrics_port = server.serve_metrics(*for_metrics, workers.metrics)
+            facts["metrics"] = f"http://{for_metrics[0]}:{metrics_port}/metrics"
         if for_health:
             facts["health"] = f"{for_health[0]}:{server.serve_health(*for_health)}"
         if for_web:
@@ -270,14 +290,15 @@ def serve(deployment: Deployment, settings: Settings, announce: Callable[[dict[s
         server.stop()
         console.close()
         workers.join(settings.stop_seconds + 1)
-    if not told.is_set():
+    if not signalled.is_set():
         raise KvgraftError("a worker process has ended, so the whole replica stops")
 
 
 def migrate(database: str | None) -> tuple[str, str | None, str | None]:
-    """Returns the catalog's name, and its revision before and after."""
+    """Bring a catalog up to date. Return its name, and its revision before and after."""
     catalog = _open_catalog(database, 1)
-    before, after = catalog.migrate(), catalog.revision()
+    before = catalog.migrate()
+    after = catalog.revision()
     catalog.close()
     return catalog.name, before, after
 
@@ -296,7 +317,7 @@ def _open_existing(database: str | None) -> Database:
 
 
 def list_master_keys(database: str | None, given: Sequence[str]) -> list[MasterKeyUse]:
-    """The master keys that open a catalog."""
+    """List the master keys that open a catalog."""
     keyring = Keyring(given)
     with closing(_open_existing(database)) as catalog, catalog.read() as db:
         return keyring.uses(db)

@@ -29,7 +29,7 @@ _NOTE = "used-"
 
 
 def _note_for(origin: str) -> str:
-    """A note is an empty file, so that damage to it cannot name another registry."""
+    """Name the note for a log's origin. A note is an empty file, so damage cannot name another registry."""
     return _NOTE + Digest.of(origin.encode()).hex[:32]
 
 
@@ -49,7 +49,7 @@ class UsedFolder:
         self._memory = home.path / "registries" / Digest.of(os.fsencode(folder)).hex[:32]
 
     def _notes(self) -> set[str]:
-        """Its own, or else the one that its place in the log stands for."""
+        """Return the folder's notes. A home that has none may still remember the registry by its log."""
         with suppress(OSError, KvgraftError):
             if notes := {path.name for path in self._memory.glob(f"{_NOTE}*")}:
                 return notes

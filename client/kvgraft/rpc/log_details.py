@@ -8,22 +8,22 @@ VERSION = "version"
 
 
 def of_disuse(seconds: float) -> str:
-    """For the `untag` and `delete` of an artifact that nobody has used for this long."""
+    """Write the detail for the `untag` and `delete` of an artifact that nobody has used for this long."""
     return f"unused for {max(math.ceil(seconds), 1)} s"
 
 
 def disuse_in(detail: str) -> int | None:
-    """The seconds in such a detail. None if the removal had another reason."""
+    """Read the seconds of disuse from a removal's detail. Return None if it had another reason."""
     found = re.fullmatch(r"unused for ([1-9][0-9]{0,17}) s", detail)
     return int(found[1]) if found else None
 
 
 def of_version(name: str, older_than: str) -> str:
-    """For a version that is placed just before the artifact `older_than`, or last if that is empty."""
+    """Write the detail for a version that goes just before `older_than`, or last if that is empty."""
     return f"{name} before {older_than}" if older_than else name
 
 
 def version_in(detail: str) -> tuple[str, str]:
-    """The name and the `older_than` in such a detail."""
+    """Read the name and the `older_than` from a version's detail."""
     name, _, older_than = detail.partition(" before ")
     return name, older_than

@@ -12,7 +12,7 @@ from kvgraft.rpc.service import Service
 
 
 def open_for(home: Home, endpoint: Endpoint) -> Service:
-    """As `open_service`, but in a folder that the home has used, it reaches only the same registry."""
+    """Open a service for a home. In a folder that the home has used, it reaches only the same registry."""
     if "://" in endpoint.address:
         return open_service(endpoint)
     used = UsedFolder(home, Path(endpoint.address))
@@ -36,7 +36,7 @@ def open_service(endpoint: Endpoint) -> Service:
 
 
 def open_embedded(folder: Path, database: str | None = None) -> Service:
-    """Through an entry point, since the client does not import the registry."""
+    """Open a folder's registry. It is found by an entry point, since the client does not import it."""
     try:
         [entry] = metadata.distribution("kvgraft").entry_points.select(group="kvgraft.services")
     except metadata.PackageNotFoundError:

@@ -22,7 +22,7 @@ class UnknownCall(KvgraftError):
 
 
 class Service(Protocol):
-    """Every method raises only kvgraft's own errors."""
+    """A registry, in this process or on the network. Every method raises only kvgraft's own errors."""
 
     address: str
     """Names the registry in messages, and in what the client remembers of it."""
@@ -41,30 +41,36 @@ class Service(Protocol):
     def read_chunk(self, request: pb.ReadChunkRequest, cancellation: Cancellation | None = None) -> bytes: ...
 
     def watch(self, request: pb.WatchRequest, cancellation: Cancellation) -> Iterator[pb.WatchResponse]:
-        """It is not sent again. Only if the service is not `local`."""
+        """Stream a namespace's changes until the call ends, without a retry. A `local` service refuses."""
 
     def close(self) -> None: ...
 
 
 def method_of(request: Message) -> str:
+    """Return the name of the call that takes this kind of request."""
     return str(request.DESCRIPTOR.name).removesuffix("Request")
 
 
 def miss_kind(reply: pb.LookupPrefixResponse) -> str:
-    """As the registry's metrics count it."""
-    elsewhere = "another fingerprint" if reply.other_fingerprints else "nothing stored"
-    return "untrusted" if reply.other_signers else elsewhere
+    """Say why a lookup missed, in the words of the registry's metrics."""
+    if reply.other_signers:
+        return "untrusted"
+    if reply.other_fingerprints:
+        return "another fingerprint"
+    return "nothing stored"
 
 
 def upload_messages(header: pb.WriteChunkRequest, stored: Bytes) -> Iterator[pb.WriteChunkRequest]:
+    """Cut a stored chunk into the messages of one WriteChunk."""
     yield header
     for at in range(0, len(stored), PIECE_BYTES):
         yield pb.WriteChunkRequest(data=stored[at : at + PIECE_BYTES].tobytes())
 
 
 def joined(replies: Iterable[pb.ReadChunkResponse]) -> bytes:
-    """A streamed chunk. One that goes on past any chunk's size is cut, and then fails its check."""
-    pieces, size = [], 0
+    """Join a streamed chunk. One that goes on past any chunk's size is cut, and then fails its check."""
+    pieces = []
+    size = 0
     for reply in replies:
         pieces.append(reply.data)
         size += len(pieces[-1])
@@ -74,6 +80,7 @@ def joined(replies: Iterable[pb.ReadChunkResponse]) -> bytes:
 
 
 def pages(service: Service, request: Any, reply: type[R]) -> Iterator[R]:
+    """Yield each page of a listing. It changes the `page_token` of `request` as it goes."""
     while True:
         page: Any = service.call(request, reply)
         yield page

@@ -7,6 +7,8 @@ from kvgraft.v1 import registry_pb2 as pb
 
 
 class Events:
+    """A listener that ignores everything. A server's metrics override its methods."""
+
     def called(self, method: str, status: str, seconds: float) -> None: ...
 
     def hit(
@@ -16,10 +18,10 @@ class Events:
         manifest: Callable[[], bytes | None],
         steps: int | None = None,
     ) -> None:
-        """An artifact's first `steps`, or all, were offered for a graft."""
+        """Note that an artifact's first `steps`, or all of them, were offered for a graft."""
 
     def reported(self, report: pb.ReportLookupsRequest) -> None:
-        """A client answered lookups by itself."""
+        """Note the lookups that a client answered by itself."""
 
     def missed(self, reply: pb.LookupPrefixResponse) -> None: ...
 

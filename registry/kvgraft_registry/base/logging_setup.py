@@ -17,7 +17,7 @@ _request: ContextVar[str | None] = ContextVar("request", default=None)
 
 @contextmanager
 def request(given: object) -> Iterator[str]:
-    """The caller's or a proxy's id, unless it could pass for more than an id."""
+    """Tag a block's log lines with a request id: the given one, unless it could pass for more than an id."""
     chosen = given if isinstance(given, str) and _ID.fullmatch(given) else random.randbytes(8).hex()
     token = _request.set(chosen)
     try:
@@ -27,12 +27,16 @@ def request(given: object) -> Iterator[str]:
 
 
 class _Text(logging.Formatter):
+    """Writes a record as a line for people."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         within = f" [{_request.get()}]" if _request.get() else ""
         return f"{self.formatTime(record)} {record.levelname}{within} {record.message}"
 
 
 class _Json(logging.Formatter):
+    """Writes a record as one JSON object, with its extra `fields`."""
+
     def format(self, record: logging.LogRecord) -> str:
         fields = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),

@@ -14,7 +14,8 @@ from kvgraft.base import files, text
 from kvgraft.errors import InvalidInput, KvgraftError, Unreachable
 from kvgraft_registry.base import environment
 
-_KMS = re.compile(r"aws-kms://(.+)|(arn:aws[a-z-]*:kms:.+)")
+_KMS = re.compile(r"aws-kms://(?P<name>.+)|(?P<arn>arn:aws[a-z-]*:kms:.+)")
+_KEY_OR_NOTHING = re.compile(r"([0-9a-fA-F]{64}|[0-9a-zA-Z+/]{43}=)?")
 _NONCE_BYTES = 12
 
 
@@ -23,27 +24,30 @@ class KeyUnavailable(KvgraftError):
 
 
 class MasterKey(Protocol):
+    """A key that encrypts other keys, so that the catalog holds none in the clear."""
+
     id: str
     """Names it in the catalog and in messages, and gives nothing away."""
 
     def wrap(self, secret: bytes, purpose: str) -> bytes: ...
 
     def unwrap(self, wrapped: bytes, purpose: str) -> bytes:
-        """Only for the same purpose."""
+        """Return the secret, or raise if it was wrapped for another purpose."""
 
 
 class _FileKey:
+    """A master key that is read from a file."""
+
     def __init__(self, path: str) -> None:
-        if re.fullmatch(
-            "([0-9a-fA-F]{64}|[0-9a-zA-Z+/]{43}=)?", path.strip()
-        ):  # Not quoted: it may be the key.
+        if _KEY_OR_NOTHING.fullmatch(path.strip()):  # The error does not quote it: it may be the key.
             raise InvalidInput(
                 "--master-key takes the name of a file that holds the key: not the key, nor an empty name"
             )
         digits = text.decode(text.read_file(files.expanded(path)), f"the master key {path}").strip()
         if not re.fullmatch("[0-9a-fA-F]{64}", digits):
             raise InvalidInput(f"the master key {path} must be 64 hex digits, as from `openssl rand -hex 32`")
-        self._cipher = AESGCM(key := bytes.fromhex(digits))
+        key = bytes.fromhex(digits)
+        self._cipher = AESGCM(key)
         self.id = hmac.digest(key, b"kvgraft.master.v1", "sha256")[:8].hex()
 
     def wrap(self, secret: bytes, purpose: str) -> bytes:
@@ -60,6 +64,8 @@ class _FileKey:
 
 
 class _KmsKey:
+    """A master key that stays in AWS KMS."""
+
     def __init__(self, name: str) -> None:
         import boto3
         from botocore.config import Config
@@ -82,10 +88,8 @@ class _KmsKey:
         try:
             yield
         except exceptions.ClientError as error:
-            code, status = (
-                error.response["Error"].get("Code", ""),
-                error.response["ResponseMetadata"]["HTTPStatusCode"],
-            )
+            code = error.response["Error"].get("Code", "")
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
             kind = Unreachable if status >= 500 or code == "ThrottlingException" else KeyUnavailable
             raise kind(
                 f"KMS refuses to {error.operation_name.lower()} with the master key {self.id}: {code}"
@@ -113,7 +117,10 @@ class _KmsKey:
 
 
 def load(given: str) -> MasterKey:
+    """Open the master key that a `--master-key` names."""
     in_kms = _KMS.fullmatch(given)
-    if in_kms and in_kms[2] and given.count(":") < 5:
+    if not in_kms:
+        return _FileKey(given)
+    if in_kms["arn"] and given.count(":") < 5:
         raise InvalidInput("a KMS key's ARN is arn:aws:kms:REGION:ACCOUNT:key/ID")
-    return _KmsKey(in_kms[1] or in_kms[2]) if in_kms else _FileKey(given)
+    return _KmsKey(in_kms["name"] or in_kms["arn"])

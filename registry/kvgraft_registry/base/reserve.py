@@ -18,12 +18,14 @@ def _size(path: Path) -> int:
 
 
 def set_aside(catalog: Path) -> None:
-    """About the catalog's own size, which is the most that one transaction writes."""
+    """Reserve about the catalog's own size, which is the most that one transaction writes."""
     reserve = Path(f"{catalog}.reserve")
     with suppress(OSError, StorageError):
-        wanted = min(_size(catalog) // MIB + 1, _MOST_MIB)
-        if _size(reserve) < wanted * MIB // 2 and shutil.disk_usage(catalog.parent).free > 3 * wanted * MIB:
-            _write(catalog, wanted * MIB)
+        wanted = min(_size(catalog) // MIB + 1, _MOST_MIB) * MIB
+        if _size(reserve) >= wanted // 2:
+            return
+        if shutil.disk_usage(catalog.parent).free > 3 * wanted:  # It must not be what fills the disk.
+            _write(catalog, wanted)
 
 
 def release(catalog: Path) -> int:

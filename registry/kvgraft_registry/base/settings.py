@@ -8,6 +8,8 @@ LONGEST_LEASE_SECONDS = 7 * 86_400
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """How a registry behaves, whether it is embedded or a replica."""
+
     lease_seconds: float = 600
     """An upload session that is silent for this long loses its hold on its chunks."""
     url_seconds: int = 300
@@ -31,6 +33,8 @@ class Settings:
 
 @dataclass(frozen=True, slots=True)
 class S3Options:
+    """How to reach a bucket, from the `--s3` flags."""
+
     endpoint: str | None = None
     public_endpoint: str | None = None
     """How clients reach the bucket, if not as the registry does. A signature covers the host."""

@@ -5,7 +5,6 @@ would stop too, and clients would get no error that names the cause.
 """
 
 import logging
-import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 
@@ -25,37 +24,53 @@ def _trouble(name: str, check: "Future[object]") -> str | None:
     if not check.done():
         return f"the {name} has not answered in {_ANSWER_SECONDS} s"
     error = check.exception()
-    return None if error is None else str(error) or repr(error)
+    if error is None:
+        return None
+    return str(error) or repr(error)
 
 
 class Health:
+    """Answers gRPC's health checks, and looks at each dependency every few seconds.
+
+    `_running` has the checks that have not ended, so that a dependency that hangs holds only one thread.
+    `_down` has the dependencies whose trouble has been logged.
+    """
+
     def __init__(self, checks: Mapping[str, Callable[[], object]], tell: Callable[[str, bool], None]) -> None:
+        """`tell` gets each dependency's name, and whether it is up."""
         self.servicer = health.HealthServicer()
         self._checks = checks
         self._tell = tell
-        self._stopping = threading.Event()
+        self._running: dict[str, Future[object]] = {}
+        self._down: set[str] = set()
+        self._loop = background.Periodic("health", self._check_all)
 
     def start(self) -> None:
         self.servicer.set(SERVICE, _STATUS.SERVING)
         for name in self._checks:
             self._tell(name, True)
-        threading.Thread(target=self._watch, daemon=True).start()
+        self._loop.start(_PAUSE_SECONDS)
 
     def stop(self) -> None:
-        self._stopping.set()
+        self._loop.close()
         self.servicer.set(SERVICE, _STATUS.NOT_SERVING)
 
-    def _watch(self) -> None:
-        down: set[str] = set()
-        running: dict[str, Future[object]] = {}
-        while not self._stopping.wait(_PAUSE_SECONDS):
-            running = {n: running.get(n) or background.start(check) for n, check in self._checks.items()}
-            wait(running.values(), _ANSWER_SECONDS)
-            for name in self._checks:
-                trouble = _trouble(name, running.pop(name) if running[name].done() else running[name])
-                if trouble and name not in down:
-                    _log.warning("calls that need the %s will fail: %s", name, trouble)
-                elif name in down and not trouble:
-                    _log.warning("the %s answers again", name)
-                down = down | {name} if trouble else down - {name}
-                self._tell(name, not trouble)
+    def _check_all(self) -> float:
+        for name, check in self._checks.items():
+            if name not in self._running:
+                self._running[name] = background.start(check, "health")
+        wait(self._running.values(), _ANSWER_SECONDS)
+        for name, running in list(self._running.items()):
+            if running.done():
+                del self._running[name]
+            self._report(name, _trouble(name, running))
+        return _PAUSE_SECONDS
+
+    def _report(self, name: str, trouble: str | None) -> None:
+        if trouble and name not in self._down:
+            self._down.add(name)
+            _log.warning("calls that need the %s will fail: %s", name, trouble)
+        elif not trouble and name in self._down:
+            self._down.remove(name)
+            _log.warning("the %s answers again", name)
+        self._tell(name, not trouble)

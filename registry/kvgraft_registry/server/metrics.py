@@ -31,16 +31,20 @@ _RESULTS = ("hit", "nothing stored", "another fingerprint", "untrusted")
 
 
 class _Chunk(msgspec.Struct, gc=False):
+    """The size of a chunk in a manifest."""
+
     size: int
 
 
 class _Step(msgspec.Struct, gc=False):
+    """The sizes of a step in a manifest."""
+
     tokens: int
     parts: list[list[_Chunk]]
 
 
 class _Sizes(msgspec.Struct):
-    """As little of a manifest as can be read: it was checked when it was stored."""
+    """The sizes in a manifest. Nothing else is read, since it was checked when it was stored."""
 
     steps: list[_Step] = []
 
@@ -49,8 +53,10 @@ _read_sizes = msgspec.json.Decoder(_Sizes).decode
 
 
 def _running_sizes(manifest: bytes) -> Sequence[int]:
-    """The tokens and the bytes of no steps, of the first, of the first two, and so on."""
-    sizes, tokens, size = [0, 0], 0, 0
+    """List the tokens and then the bytes of no steps, of the first, of the first two, and so on."""
+    sizes = [0, 0]
+    tokens = 0
+    size = 0
     for step in _read_sizes(manifest).steps:
         tokens += step.tokens
         for part in step.parts:
@@ -66,6 +72,8 @@ _MOST_STEPS_KEPT = 1_000_000
 
 
 class _Together(Collector):
+    """Merges the metrics of a replica's processes, so that each series appears once."""
+
     def __init__(self, families: Callable[[], Iterable[Metric]]) -> None:
         self._families = families
 
@@ -83,6 +91,11 @@ class _Together(Collector):
 
 
 class Metrics(Events):
+    """Counts one process's events for Prometheus.
+
+    `_running_sizes` remembers the sizes of recent artifacts, so that a hit seldom parses a manifest.
+    """
+
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
@@ -139,14 +152,14 @@ class Metrics(Events):
         return Counter(f"kvgraft_{name}", about, labels, registry=self._registry)
 
     def _by(self, name: str, about: str, label: str, values: Iterable[str]) -> dict[str, Counter]:
-        """Every series starts at zero, or an alert on its increase would miss the first event."""
+        """Make a counter for each value. Each starts at zero, or an alert would miss its first event."""
         counter = self._counter(name, about, label)
         return {value: counter.labels(value) for value in values}
 
     def serve(
         self, host: str, port: int, others: Callable[[], Iterable[Metric]]
     ) -> tuple[int, Callable[[], None]]:
-        """With those of the replica's other processes. Returns the port, and a function that stops."""
+        """Serve these metrics, merged with the `others`. Return the port, and a function that stops."""
         together = CollectorRegistry()
         together.register(_Together(lambda: [*self.collect(), *others()]))
         try:
@@ -161,7 +174,7 @@ class Metrics(Events):
         times.observe(seconds)
 
     def dependency(self, name: str, up: bool) -> None:
-        self._up.labels(name).set(up)
+        self._up.labels(name).set(1 if up else 0)
 
     def queued(self, lengths: Mapping[tuple[str, str], int]) -> None:
         for labels in self._queues - lengths.keys():
@@ -180,18 +193,22 @@ class Metrics(Events):
         with self._lock:
             sizes = self._running_sizes.get(digest)
         if sizes is None:
-            sizes = _running_sizes((data := manifest()) or b"{}")
-            with self._lock:
-                if data:  # Or else it has just been removed.
+            data = manifest()
+            sizes = _running_sizes(data or b"{}")
+            if data:  # Or else it has just been removed.
+                with self._lock:
                     self._running_sizes[digest] = sizes
-        tokens, size = sizes[-2:] if steps is None else sizes[: 2 * steps + 2][-2:]
-        self._lookups["hit"].inc(by == "prefix")
+        end = len(sizes) if steps is None else min(2 * steps + 2, len(sizes))
+        tokens, size = sizes[end - 2 : end]
+        if by == "prefix":
+            self._lookups["hit"].inc()
         self._tokens[by].inc(tokens)
         self._bytes[by].inc(size)
 
     def reported(self, report: pb.ReportLookupsRequest) -> None:
         for result, counter in self._lookups.items():
-            counter.inc(count := report.results.get(result, 0))
+            count = report.results.get(result, 0)
+            counter.inc(count)
             self._reported.inc(count)
         self._tokens["prefix"].inc(report.tokens)
         self._bytes["prefix"].inc(report.bytes)
@@ -212,7 +229,8 @@ class Metrics(Events):
         self._disputes.inc()
 
     def collected(self, reply: pb.CollectResponse) -> None:
-        self._collections.inc(not reply.next_page_token)
+        if not reply.next_page_token:
+            self._collections.inc()
         for kind, counter in self._removed.items():
             counter.inc(getattr(reply, kind))
         self._freed.inc(reply.chunk_bytes + reply.orphan_bytes)

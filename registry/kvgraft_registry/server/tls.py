@@ -14,8 +14,11 @@ _log = logging.getLogger(__name__)
 
 
 class Tls:
+    """A certificate and its key. `_seen` is what their files last held, and `_context` the last good pair."""
+
     def __init__(self, certificate: Path, key: Path) -> None:
-        self._certificate, self._key = certificate, key
+        self._certificate = certificate
+        self._key = key
         self._seen = self._read()
         self._first = self._checked(self._seen)
 
@@ -34,16 +37,19 @@ class Tls:
         return grpc.ssl_server_certificate_configuration([pair])
 
     def _renewed(self) -> grpc.ServerCertificateConfiguration | None:
-        """gRPC asks before each handshake."""
+        """Return the new certificate, if the files have changed. This runs before each handshake."""
         try:
-            before, self._seen = self._seen, self._read()
-            return None if self._seen == before else self._checked(self._seen)
+            pair = self._read()
+            if pair == self._seen:
+                return None
+            self._seen = pair
+            return self._checked(pair)
         except KvgraftError as error:
             _log.warning("keeping the last certificate: %s", error)
             return None
 
     def context(self) -> ssl.SSLContext:
-        """For HTTPS. Use another `Tls` than gRPC's, since each renewal is reported once."""
+        """Make a context for HTTPS. Use another `Tls` than gRPC's, since each renewal is reported once."""
 
         def before_handshake(connection: Any, *_: object) -> None:
             self._renewed()

@@ -10,11 +10,13 @@ from multiprocessing.connection import Connection, wait
 
 from prometheus_client import Metric
 
+from kvgraft.base import background
 from kvgraft.errors import KvgraftError
 
 Run = Callable[["FirstProcess"], None]
 
-_START_SECONDS, _ANSWER_SECONDS = 120, 5
+_START_SECONDS = 120
+_ANSWER_SECONDS = 5
 
 
 class FirstProcess:
@@ -24,11 +26,12 @@ class FirstProcess:
         self._pipe = pipe
 
     def ready(self, metrics: Callable[[], Iterable[Metric]]) -> None:
-        """Answers for its metrics until the first process hangs up, or is gone."""
+        """Report that this worker is ready, and then give its metrics until the first process hangs up."""
         self._pipe.send(None)
         with suppress(EOFError, OSError):
             while True:
-                self._pipe.send((self._pipe.recv(), list(metrics())))
+                question = self._pipe.recv()
+                self._pipe.send((question, list(metrics())))
 
 
 def _work(run: Run, pipe: Connection) -> None:
@@ -42,8 +45,13 @@ def _work(run: Run, pipe: Connection) -> None:
 
 
 class Workers:
+    """The first process's hold on the others: a process and a pipe for each.
+
+    `_asked` numbers the requests for metrics, so that a late answer is not taken for a new one.
+    """
+
     def __init__(self, count: int, run: Run) -> None:
-        """`run` is pickled. Each is a new interpreter, since gRPC does not survive a fork."""
+        """Start the workers. gRPC does not survive a fork, so they are spawned, and `run` is pickled."""
         context = multiprocessing.get_context("spawn")
         self._lock = threading.Lock()
         self._asked = 0
@@ -51,30 +59,35 @@ class Workers:
         self._processes = []
         for _ in range(count):
             ours, theirs = context.Pipe()
-            self._processes.append(context.Process(target=_work, args=(run, theirs)))
-            self._processes[-1].start()
+            process = context.Process(target=_work, args=(run, theirs))
+            process.start()
             theirs.close()
+            self._processes.append(process)
             self._pipes.append(ours)
 
     def wait_until_ready(self) -> None:
         for pipe in self._pipes:
             try:
-                failure = pipe.recv() if pipe.poll(_START_SECONDS) else KvgraftError("a worker did not start")
+                if not pipe.poll(_START_SECONDS):
+                    raise KvgraftError("a worker did not start")
+                failure = pipe.recv()
             except EOFError:
-                failure = KvgraftError("a worker ended as it started")
+                raise KvgraftError("a worker ended as it started") from None
             if failure:
                 raise failure
 
     def on_exit(self, then: Callable[[], None]) -> None:
+        """Have `then` called as soon as any worker ends."""
+
         def watch() -> None:
             wait([process.sentinel for process in self._processes])
             then()
 
         if self._processes:
-            threading.Thread(target=watch, name="kvgraft-workers", daemon=True).start()
+            background.start(watch, "workers")
 
     def metrics(self) -> list[Metric]:
-        """Raises if one does not answer, since a sum without it would look like a restart."""
+        """Gather the workers' metrics. Raise if one is silent: a sum without it looks like a restart."""
         with self._lock:
             self._asked += 1
             for pipe in self._pipes:
@@ -94,7 +107,7 @@ class Workers:
                 pipe.close()
 
     def join(self, seconds: float) -> None:
-        """One that takes longer is hanging, and is killed."""
+        """Wait for the workers to end. One that takes longer than `seconds` is hanging, and is killed."""
         end = time.monotonic() + seconds
         for process in self._processes:
             process.join(max(end - time.monotonic(), 0))

@@ -8,6 +8,8 @@ from typing import Protocol
 
 @dataclass(frozen=True, slots=True)
 class Listed:
+    """One object in a listing of a store."""
+
     key: str
     size: int
     modified_at: float
@@ -25,7 +27,7 @@ class History:
 
 
 class Store(Protocol):
-    """A store that cannot answer raises. It never calls a key missing unless it knows."""
+    """A folder or a bucket. One that cannot answer raises: it never calls a key missing unless it knows."""
 
     name: str
     direct: bool
@@ -34,7 +36,7 @@ class Store(Protocol):
     """Whether a delete leaves the bytes there for good, as an old version. Known after `probe`."""
 
     def pinned(self) -> AbstractContextManager["Store"]:
-        """This store, held so that nothing else can be mounted in its place, as far as its kind allows."""
+        """Hold this store, so that nothing else can be mounted in its place, as far as its kind allows."""
 
     def put(self, key: str, data: bytes) -> None:
         """Store durably under a new key. If the key is taken, keep what is there."""
@@ -43,19 +45,19 @@ class Store(Protocol):
         """Store under a key that may be taken. A reader gets the old bytes or the new."""
 
     def get(self, key: str, limit: int) -> bytes | None:
-        """The first `limit` bytes, or None if there is no such key."""
+        """Read a key's first `limit` bytes, or return None if there is no such key."""
 
     def size(self, key: str) -> int | None:
-        """None if there is no such key."""
+        """Return an object's size, or None if there is no such key."""
 
     def delete(self, keys: Sequence[str]) -> None:
-        """Keys that are already gone are no error."""
+        """Delete objects. Keys that are already gone are no error."""
 
     def erase(self, keys: Sequence[str]) -> None:
-        """`delete`, and their old versions too."""
+        """Delete objects, and their old versions too."""
 
     def histories(self, prefix: str, after: str = "") -> Iterator[History]:
-        """As `list`, but also the keys of which only old versions are left."""
+        """List keys as `list` does, and also those of which only old versions are left."""
 
     def erase_histories(self, histories: Sequence[History]) -> None:
         """Destroy what `histories` found."""
@@ -66,19 +68,19 @@ class Store(Protocol):
     def has_label(self, label: str) -> bool: ...
 
     def now(self) -> float:
-        """The time by the clock that dates its objects. Nothing that it holds is dated later."""
+        """Return the time by the clock that dates its objects. Nothing that it holds is dated later."""
 
     def estimate_now(self) -> float:
-        """Roughly `now`. It makes no request, and does not fail."""
+        """Return roughly what `now` would. It makes no request, and does not fail."""
 
     def list(self, prefix: str, after: str = "") -> Iterator[Listed]:
-        """In order, from the key after `after`."""
+        """List the objects under a prefix in order, from the key after `after`."""
 
     def read_url(self, key: str, *, local: bool) -> str:
-        """Where a client can read a key by itself, or "". A `local` client is in this process."""
+        """Return where a client can read a key by itself, or "". A `local` client is in this process."""
 
     def write_url(self, key: str, size: int) -> tuple[str, dict[str, str]]:
-        """Where a client can write `size` bytes to a new key, and the headers to send. Only if `direct`."""
+        """Return where a client of a `direct` store can write `size` bytes, and the headers to send."""
 
     def probe(self) -> Sequence[str]:
         """Try every operation. Raise if the store cannot serve, and return any lesser troubles."""

@@ -1,6 +1,5 @@
 """Chunks as files in a folder."""
 
-import copy
 import os
 import secrets
 import stat
@@ -9,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, Literal, Self
+from typing import BinaryIO, Literal
 
 from kvgraft.base import files
 from kvgraft.errors import StorageError
@@ -25,25 +24,25 @@ class FolderStore:
     direct = False
     keeps_deleted = False
 
-    def __init__(self, folder: Path) -> None:
-        files.make_folder(folder)
+    def __init__(self, folder: Path, descriptor: int | None = None) -> None:
+        if descriptor is None:
+            files.make_folder(folder)
         self._folder = folder
-        self._descriptor: int | None = None
+        self._descriptor = descriptor
         self.name = str(folder)
 
     @contextmanager
-    def pinned(self) -> Iterator[Self]:
-        view = copy.copy(self)
+    def pinned(self) -> Iterator["FolderStore"]:
         try:
-            view._descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+            descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             raise StorageError(
                 f"cannot open the store {self.name}: {error.strerror}; check its mount"
             ) from error
         try:
-            yield view
+            yield FolderStore(self._folder, descriptor)
         finally:
-            os.close(view._descriptor)
+            os.close(descriptor)
 
     def _path(self, key: str | PurePosixPath) -> Path:
         return self._folder / key if self._descriptor is None else Path(key)
@@ -142,7 +141,10 @@ class FolderStore:
             names = sorted(os.listdir(descriptor))  # noqa: PTH208
         for name in names:
             key = f"{prefix}/{name}"
-            if f"{key}/" < after[: len(key) + 1] or not (status := self._stat(key)):
+            if f"{key}/" < after[: len(key) + 1]:  # Everything under it comes before `after`.
+                continue
+            status = self._stat(key)
+            if not status:
                 continue
             if stat.S_ISDIR(status.st_mode):
                 yield from self.list(key, after)
@@ -182,5 +184,5 @@ class FolderStore:
 
 
 def _label_folder(label: str) -> PurePosixPath:
-    """An empty folder. It is among the chunks, since they may be on a mount of their own."""
+    """Name the empty folder that is a label. It is among the chunks, which may have a mount of their own."""
     return PurePosixPath("chunks", f".label-{label}")

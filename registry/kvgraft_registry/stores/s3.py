@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from email.utils import parsedate_to_datetime
+from http import HTTPStatus
 from typing import Any, Self
 from urllib.parse import urlsplit
 
@@ -30,11 +31,27 @@ _ADVICE = {
     "PermanentRedirect": "the bucket is in another region; set --s3-region",
     "AuthorizationHeaderMalformed": "the bucket is in another region; set --s3-region",
 }
-_PASSING = ("RequestTimeout", "SlowDown", "ConditionalRequestConflict", "IncompleteBody")
+_TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "ConditionalRequestConflict", "IncompleteBody")
 
 
 def _code(error: exceptions.ClientError) -> str:
     return error.response.get("Error", {}).get("Code", "")
+
+
+def _is_transient(status: int, code: str) -> bool:
+    if status == HTTPStatus.NOT_IMPLEMENTED:
+        return False
+    return status >= 500 or status == HTTPStatus.TOO_MANY_REQUESTS or code in _TRANSIENT_CODES
+
+
+def _proxy_advice(endpoint: str) -> str:
+    """Return what to add to an error if the environment sends this endpoint's requests through a proxy."""
+    parts = urlsplit(endpoint)
+    proxy = get_environ_proxies(endpoint).get(parts.scheme)
+    if not proxy:
+        return ""
+    address = proxy.rpartition("@")[2]  # Without its password.
+    return f"; requests go through the proxy {address}: if they should not, add {parts.hostname} to NO_PROXY"
 
 
 def _is_marker(entry: dict[str, Any]) -> bool:
@@ -42,25 +59,32 @@ def _is_marker(entry: dict[str, Any]) -> bool:
 
 
 def _entries_by_key(page: dict[str, Any]) -> list[dict[str, Any]]:
-    """A page of a listing of versions, which has the delete markers apart, as one list."""
+    """Merge the versions and the delete markers of a listing's page into one list."""
     return sorted([*page.get("Versions", ()), *page.get("DeleteMarkers", ())], key=lambda entry: entry["Key"])
 
 
 class S3Store:
+    """A store whose keys are objects under a prefix in a bucket.
+
+    `_client` makes the registry's own requests. `_signer` signs URLs for the address that clients use.
+    """
+
     def __init__(self, url: str, options: S3Options, url_seconds: int) -> None:
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
         self.name = f"s3://{self._bucket}/{self._prefix}".rstrip("/")
-        if options.encryption not in (None, "AES256", "aws:kms") or (
-            options.kms_key and options.encryption != "aws:kms"
-        ):
+        is_known = options.encryption in (None, "AES256", "aws:kms")
+        if not is_known or (options.kms_key and options.encryption != "aws:kms"):
             raise InvalidInput("--s3-sse is AES256 or aws:kms, and --s3-kms-key goes with aws:kms")
         encryption = {"ServerSideEncryption": options.encryption, "SSEKMSKeyId": options.kms_key}
         self._encryption = {name: value for name, value in encryption.items() if value}
         self._url_seconds = url_seconds
-        self._presign_reads = self.direct = options.presign
+        self._presign_reads = options.presign
+        self.direct = options.presign
         self._pace = Pace()  # For audits and collections, which make a call for each chunk.
-        self._options, self._proxy, self.keeps_deleted = options, "", False
+        self._options = options
+        self._proxy_advice = ""
+        self.keeps_deleted = False
         self._connect(options.region or environment.aws_region())
 
     def _connect(self, region: str | None) -> None:
@@ -71,15 +95,10 @@ class S3Store:
             self._signer = (
                 _client(session, options.public_endpoint) if options.public_endpoint else self._client
             )
-        url = self._client.meta.endpoint_url
-        proxy = get_environ_proxies(url).get(urlsplit(url).scheme, "")
-        self._proxy = proxy and (
-            f"; requests go through the proxy {proxy.rpartition('@')[2]}: if they should not, add "
-            f"{urlsplit(url).hostname} to NO_PROXY"
-        )
+        self._proxy_advice = _proxy_advice(self._client.meta.endpoint_url)
 
     def _use_its_region(self) -> None:
-        """boto3 follows a bucket to its region, but would sign URLs for the one that it was given."""
+        """Connect to the bucket's own region. boto3 follows it there, but would sign URLs for the other."""
         with self._explained():
             try:
                 reply = self._client.head_bucket(Bucket=self._bucket)
@@ -91,19 +110,16 @@ class S3Store:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        """Only codes are passed on: a bucket's own message can quote the signed request."""
+        """Turn boto3's errors into ours. Only codes are passed on: a message can quote the signed request."""
         try:
             yield
         except exceptions.ClientError as error:
-            status, code = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), _code(error)
-            kind = (
-                Unreachable
-                if (status >= 500 and status != 501) or status == 429 or code in _PASSING
-                else StorageError
-            )
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            code = _code(error)
+            kind = Unreachable if _is_transient(status, code) else StorageError
             cause = _ADVICE.get(code, f"{error.operation_name} gave {status} {code}")
             # An S3 server's own errors have a word for their code.
-            via = self._proxy if code.isdigit() else ""
+            via = self._proxy_advice if code.isdigit() else ""
             raise kind(f"cannot use the bucket {self.name}: {cause}{via}") from None
         except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
             raise StorageError(
@@ -115,7 +131,7 @@ class S3Store:
             ) from None
         except exceptions.BotoCoreError as error:
             raise Unreachable(
-                f"cannot reach the bucket {self.name}: {type(error).__name__}{self._proxy}"
+                f"cannot reach the bucket {self.name}: {type(error).__name__}{self._proxy_advice}"
             ) from None
 
     def _at(self, key: str) -> dict[str, Any]:
@@ -144,7 +160,9 @@ class S3Store:
                 if _code(error) == "NoSuchKey":
                     return None
                 if _code(error) == "404":  # Its body never came, which would say what is missing.
-                    raise Unreachable(f"the bucket {self.name} cut a reply short{self._proxy}") from None
+                    raise Unreachable(
+                        f"the bucket {self.name} cut a reply short{self._proxy_advice}"
+                    ) from None
                 raise
             with closing(reply["Body"]) as body:
                 data: bytes = body.read(limit) if reply["ContentLength"] > limit else body.read()
@@ -166,7 +184,7 @@ class S3Store:
         list(parallel.ordered(self._delete, keys, parallel.CALL_THREADS))
 
     def _delete(self, key: str) -> bool:
-        """Returns whether the bucket only hid it."""
+        """Delete one object. Return whether the bucket only hid it."""
         with self._pace.job(), self._explained():
             try:
                 return bool(self._client.delete_object(**self._at(key)).get("DeleteMarker"))
@@ -276,7 +294,7 @@ class S3Store:
         return parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"]).timestamp() + 1
 
     def estimate_now(self) -> float:
-        """A bucket refuses a machine whose clock is more than 15 minutes from its own."""
+        """Return this machine's time. A bucket refuses a machine that is more than 15 minutes off."""
         return time.time()
 
     def _signed(self, operation: str, parameters: dict[str, Any]) -> str:
@@ -302,7 +320,8 @@ class S3Store:
 
     def probe(self) -> Sequence[str]:
         self._use_its_region()
-        key, troubles = f"probes/{secrets.token_hex(8)}", []
+        key = f"probes/{secrets.token_hex(8)}"
+        troubles = []
         # Without the right to list, a missing key is "denied", and damage could never be confirmed.
         self.get(key, 1)
         self.put(key, b"first")
