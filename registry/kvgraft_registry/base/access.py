@@ -4,35 +4,18 @@ import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import IntEnum
 
-from kvgraft.errors import Denied, InvalidInput, RateLimited
+from kvgraft.errors import Denied, RateLimited
+from kvgraft.rpc.calls import Right
 
 EVERY = "*"
-
-
-class Right(IntEnum):
-    """Each includes those before it."""
-
-    READ = 1
-    LEARN = 2
-    """May ask for a prefix to be computed."""
-    WRITE = 3
-    ADMIN = 4
-
-    @classmethod
-    def parse(cls, text: str) -> "Right":
-        if text not in ("read", "learn", "write", "admin"):
-            raise InvalidInput(f"a right is read, learn, write or admin, not {text!r:.40}")
-        return cls[text.upper()]
-
-    @property
-    def word(self) -> str:
-        return self.name.lower()
+"""In a grant or a request, it stands for every namespace."""
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """Somebody who has been identified, with their right in each namespace."""
+
     owner: str
     grants: Mapping[str, Right]
     token: str = ""
@@ -41,8 +24,10 @@ class Caller:
 
     @property
     def label(self) -> str:
-        """For the log."""
-        return f"{self.owner} ({self.token})" if self.token not in ("", self.owner) else self.owner
+        """The name under which the log records this caller."""
+        if self.token in ("", self.owner):
+            return self.owner
+        return f"{self.owner} ({self.token})"
 
     def can(self, right: Right, namespace: str) -> bool:
         return max(self.grants.get(namespace, 0), self.grants.get(EVERY, 0)) >= right
@@ -63,8 +48,14 @@ ANYONE = Caller("anonymous", {EVERY: Right.ADMIN})
 
 
 class RateLimiter:
-    """Allows each caller a steady rate, and a burst of one second's worth."""
+    """Allows each caller a steady rate, and a burst of one second's worth.
 
+    Each call moves its caller's time in `_paid_until` on by 1 / rate. A caller is refused while that time is
+    a whole burst ahead of the clock.
+    """
+
+    _BURST_SECONDS = 1
+    _NEARLY_SPENT_SECONDS = 0.9
     _MOST_CALLERS = 100_000
 
     def __init__(self, rate: float) -> None:
@@ -73,14 +64,15 @@ class RateLimiter:
         self._paid_until: dict[str, float] = {}
 
     def is_spent(self, caller: str) -> bool:
-        """Whether it has used most of its burst."""
-        return self._paid_until.get(caller, 0) >= time.monotonic() + 0.9
+        """Whether a caller has used most of its burst."""
+        return self._paid_until.get(caller, 0) >= time.monotonic() + self._NEARLY_SPENT_SECONDS
 
     def admit(self, caller: str) -> None:
+        """Count one call, or raise `RateLimited`."""
         with self._lock:
             now = time.monotonic()
             paid_until = max(self._paid_until.get(caller, now), now)
-            if paid_until >= now + 1:
+            if paid_until >= now + self._BURST_SECONDS:
                 raise RateLimited(f"calls are over the registry's limit of {self._rate:,g} a second")
             if len(self._paid_until) > self._MOST_CALLERS:
                 self._paid_until = {name: until for name, until in self._paid_until.items() if until > now}

@@ -50,7 +50,7 @@ def delete(call: Call, request: pb.DeleteArtifactRequest) -> pb.DeleteArtifactRe
 
 
 def list_namespaces(call: Call, request: pb.ListNamespacesRequest) -> pb.ListNamespacesResponse:
-    after = request.page_token and check_name(request.page_token, "page token")
+    after = check_name(request.page_token, "page token") if request.page_token else ""
     with call.database.read() as db:
         names = artifacts.namespaces(db, after, call.caller.grants, with_stats=request.with_stats)
     return pb.ListNamespacesResponse(

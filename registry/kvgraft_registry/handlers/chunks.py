@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvgraft.base import limits, parallel
 from kvgraft.base.digest import Bytes, Digest
@@ -27,14 +27,23 @@ _log = logging.getLogger(__name__)
 _in_memory = threading.BoundedSemaphore(parallel.CALL_THREADS)
 
 
+class CheckedObject(NamedTuple):
+    """An object that has been read from the store, and matches its chunk's digest."""
+
+    stored_size: int
+    plain: Bytes
+    """Its bytes as a namespace without encryption would store them."""
+
+
 def data_keys(call: Call, db: Transaction, namespace: str) -> dict[int, bytes]:
     """Return a namespace's data keys by version. It has none unless it is encrypted."""
     return {key.version: key.secret for key in call.keyring.every(db, namespace)}
 
 
-def checked(call: Call, row: Any, content: Sequence[Bytes] | None = None) -> tuple[int, Bytes]:
-    """An object's size and its bytes with no seal, or an IntegrityError. It is decoded into `content`."""
-    chunk, key = Chunk(row.digest, row.size), None
+def checked(call: Call, row: Any, content: Sequence[Bytes] | None = None) -> CheckedObject:
+    """Read and hash an object, or raise `IntegrityError`. It is decoded into `content`, if that is given."""
+    chunk = Chunk(row.digest, row.size)
+    key = None
     if version := key_versions.of_object(row.key):
         with call.database.read() as db:
             if row.state != State.DOOMED and not is_in_use(db, row.key):  # Its key may be gone as well.
@@ -46,11 +55,11 @@ def checked(call: Call, row: Any, content: Sequence[Bytes] | None = None) -> tup
             raise codec.damaged(chunk, "the store does not have it")
         stored = key.decrypt(chunk.digest, codec.as_bytes(data)) if key else codec.as_bytes(data)
         codec.verify(Move(codec.unpack(stored, chunk), content), chunk)
-        return len(data), stored
+        return CheckedObject(len(data), stored)
 
 
 def quarantine(call: Call, row: Any, error: IntegrityError) -> None:
-    """No client is sent to the object again, and the next deposit finds the chunk missing."""
+    """Set a damaged object aside. No client is sent to it again, and the next deposit uploads it anew."""
     call.store.prove()  # Raises if it is the whole store that is wrong.
     with call.database.write() as db:
         was_live = doom(db, row)
@@ -68,7 +77,7 @@ def rescue(call: Call, row: Any) -> bool:
         if key_versions.of_object(row.key) != key_versions.current(db, row.namespace):
             return False
     try:
-        stored_size, _ = checked(call, row)
+        stored_size = checked(call, row).stored_size
     except IntegrityError:
         return False
     except KeyUnavailable:  # It is left for a process that can read it.
@@ -79,31 +88,48 @@ def rescue(call: Call, row: Any) -> bool:
     return True
 
 
-def _sound(call: Call, row: Any, content: Sequence[Bytes] | None = None) -> Any:
-    """Its row, or that of the object which has replaced it meanwhile. Damage is quarantined, and raised."""
+def _require_sound(call: Call, row: Any, content: Sequence[Bytes] | None = None) -> Any:
+    """Check a chunk's object, and return its row. Damage is quarantined, and raised.
+
+    If another object has replaced it meanwhile, that one is checked and returned instead.
+    """
     while True:
         try:
             checked(call, row, content)
         except IntegrityError as error:
             quarantine(call, row, error)
-            if not (row := _one(call, row.namespace, row.digest)):
+            row = _live_row(call, row.namespace, row.digest)
+            if not row:
                 raise
         else:
             return row
 
 
 def content(call: Call, namespace: str, chunks: Sequence[Chunk]) -> bytes:
+    """Read, check and join some live chunks."""
     with call.database.read() as db:
         rows = live(db, namespace, (chunk.digest for chunk in chunks))
     require_live(rows, chunks)
     pieces = []
     for chunk in chunks:
+        piece = codec.as_bytes(bytearray(chunk.size))
+        pieces.append(piece)
         try:
-            pieces.append(codec.as_bytes(bytearray(chunk.size)))
-            _sound(call, rows[chunk.digest], pieces[-1:])
+            _require_sound(call, rows[chunk.digest], [piece])
         except IntegrityError as error:
             raise Conflict(f"{error}; deposit or publish it again") from None
     return b"".join(piece.data for piece in pieces)
+
+
+def _still_stored(call: Call, rows: dict[Digest, Any]) -> dict[Digest, Any]:
+    """Ask the store for each object's size, check those whose size is wrong, and leave out the damaged."""
+    keys = [row.key for row in rows.values()]
+    sizes = list(parallel.ordered(call.store.size, keys, parallel.CALL_THREADS))
+    found = {}
+    for row, size in zip(rows.values(), sizes, strict=True):
+        with suppress(IntegrityError):
+            found[row.digest] = row if size == row.stored_size else _require_sound(call, row)
+    return found
 
 
 def locate(call: Call, request: pb.LocateChunksRequest) -> pb.LocateChunksResponse:
@@ -112,26 +138,19 @@ def locate(call: Call, request: pb.LocateChunksRequest) -> pb.LocateChunksRespon
         keys = data_keys(call, db, request.namespace)
         rows = live(db, request.namespace, request.digests)
     if request.check:
-        sizes = list(
-            parallel.ordered(call.store.size, [row.key for row in rows.values()], parallel.CALL_THREADS)
-        )
-        for row, size in zip(list(rows.values()), sizes, strict=True):
-            try:
-                rows[row.digest] = row if size == row.stored_size else _sound(call, row)
-            except IntegrityError:
-                del rows[row.digest]
+        rows = _still_stored(call, rows)
     urls = {str(digest): call.store.read_url(row.key, local=call.local) for digest, row in rows.items()}
     return pb.LocateChunksResponse(urls=urls, keys=keys)
 
 
-def _one(call: Call, namespace: str, digest: str) -> Any:
+def _live_row(call: Call, namespace: str, digest: str) -> Any:
     with call.database.read() as db:
         return live(db, namespace, [digest]).get(Digest(digest))
 
 
 def read(call: Call, request: pb.ReadChunkRequest) -> Iterator[pb.ReadChunkResponse]:
-    row = _one(call, request.namespace, request.digest)
-    stored = row and call.store.get(row.key, encryption.MAX_STORED_BYTES + 1)
+    row = _live_row(call, request.namespace, request.digest)
+    stored = call.store.get(row.key, encryption.MAX_STORED_BYTES + 1) if row else None
     if stored is None:
         raise NotFound(f"there is no chunk {request.digest:.19} in {request.namespace}")
     return (
@@ -140,7 +159,11 @@ def read(call: Call, request: pb.ReadChunkRequest) -> Iterator[pb.ReadChunkRespo
 
 
 def report_damage(call: Call, request: pb.ReportDamageRequest) -> pb.ReportDamageResponse:
-    row = _one(call, request.namespace, request.digest)
-    with suppress(IntegrityError):
-        return pb.ReportDamageResponse(quarantined=not (row and _sound(call, row)))
-    return pb.ReportDamageResponse(quarantined=True)
+    row = _live_row(call, request.namespace, request.digest)
+    if not row:
+        return pb.ReportDamageResponse(quarantined=True)
+    try:
+        _require_sound(call, row)
+    except IntegrityError:
+        return pb.ReportDamageResponse(quarantined=True)
+    return pb.ReportDamageResponse(quarantined=False)

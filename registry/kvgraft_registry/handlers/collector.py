@@ -21,8 +21,9 @@ from kvgraft.base.digest import Digest
 from kvgraft.errors import Conflict, InvalidInput, StorageError
 from kvgraft.formats.reference import check_name
 from kvgraft.rpc import log_details
+from kvgraft.rpc.calls import Right
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.base.access import EVERY, Right
+from kvgraft_registry.base.access import EVERY
 from kvgraft_registry.catalog import artifacts, learning, schema, wanted
 from kvgraft_registry.catalog.database import Transaction, identity, now, until_done
 from kvgraft_registry.catalog.removing import garbage, replies, retention

@@ -6,8 +6,8 @@ from kvgraft.formats import attestation, schedule
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute
 from kvgraft.formats.keys import KeyId
+from kvgraft.rpc.calls import Right
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.base.access import Right
 from kvgraft_registry.catalog import chunks, publishing, sessions, tags, transparency_log
 from kvgraft_registry.catalog.artifacts import find, load, require
 from kvgraft_registry.catalog.callers import signers
@@ -18,6 +18,7 @@ from kvgraft_registry.handlers.chunks import content
 
 
 def commit(call: Call, request: pb.CommitArtifactRequest) -> pb.CommitArtifactResponse:
+    """Check an artifact, and record it with its attestations and its tag in one transaction."""
     namespace = request.namespace
     if request.mirrored:
         call.caller.require(Right.ADMIN, namespace)
@@ -41,9 +42,11 @@ def commit(call: Call, request: pb.CommitArtifactRequest) -> pb.CommitArtifactRe
             db, namespace, artifact, mirrored=request.mirrored
         )
         existing = find(db, namespace, artifact.digest)
-        if not existing:
+        if existing:
+            number = existing.id
+        else:
             transparency_log.append(db, call.caller.label, "publish", namespace, artifact=artifact.digest)
-        number = existing.id if existing else publishing.insert(db, namespace, artifact, opening)
+            number = publishing.insert(db, namespace, artifact, opening)
         last_use.record(db, [number], now(db), store_time)
         divergent = [] if existing else publishing.record_results(db, namespace, number, artifact)
         for found in accepted:
@@ -57,6 +60,7 @@ def commit(call: Call, request: pb.CommitArtifactRequest) -> pb.CommitArtifactRe
 
 
 def attest(call: Call, request: pb.AttestRequest) -> pb.AttestResponse:
+    """Add attestations to a stored artifact. With none, it only checks that the signer could sign here."""
     namespace = request.namespace
     with call.database.read() as db:
         if request.signer:

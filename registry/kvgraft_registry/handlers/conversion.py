@@ -7,11 +7,10 @@ one erased. So a kill at any moment leaves at most an object for the collector.
 import logging
 import secrets
 import threading
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from kvgraft.base import parallel
+from kvgraft.base import background, parallel
 from kvgraft.errors import IntegrityError, KvgraftError, StorageError
 from kvgraft.formats.encryption import DataKey
 from kvgraft_registry.catalog import key_versions, resealing, sessions
@@ -22,8 +21,11 @@ from kvgraft_registry.handlers.call import Call
 
 _log = logging.getLogger(__name__)
 
-_BATCH, _THREADS = 16, 2
-_POLL_SECONDS, _RETRY_SECONDS = 2, 15
+_BATCH = 16
+_THREADS = 2
+_POLL_SECONDS = 2
+_BUSY_PAUSE_SECONDS = 0.01
+_FAILED_PAUSE_SECONDS = 15
 # Short, since a later rotation waits for what a killed replica had leased. A copy that outlives it is lost.
 _LEASE_SECONDS = 20
 
@@ -33,8 +35,9 @@ _searched_to: dict[tuple[str, str, int], str] = {}
 
 
 def _reseal(call: Call, key: DataKey, row: Any) -> None:
+    """Copy one chunk to a new object under `key`, and point the chunk at that."""
     try:
-        sealed = key.encrypt(row.digest, chunks.checked(call, row)[1])
+        sealed = key.encrypt(row.digest, chunks.checked(call, row).plain)
     except IntegrityError as error:
         chunks.quarantine(call, row, error)
         return
@@ -78,7 +81,8 @@ def _step(call: Call, namespace: str) -> bool:
         with call.database.write() as db:
             garbage.shorten_sessions(db, call.settings.lease_seconds)
             resealing.erase_leftovers(db, namespace, key.version)
-    if erasure.destroy_some(call, namespace) or rows:
+    destroyed = erasure.destroy_some(call, namespace)
+    if destroyed or rows:
         return True
     with call.database.read() as db:
         if not resealing.is_converted(db, namespace, key.version):
@@ -95,21 +99,40 @@ def _step(call: Call, namespace: str) -> bool:
 
 
 def step(call: Call, namespace: str) -> bool:
-    """A little of the work. False if there is nothing to do now."""
+    """Convert a little of a namespace. Return False if there is nothing to do now."""
     with _one_at_a_time:
         return until_done(partial(_step, call, namespace))
 
 
-def keep_converting(call: Call, stop: threading.Event) -> None:
-    """A server's thread, so that a conversion needs nobody to wait for it."""
-    pause: float = _POLL_SECONDS
-    while not stop.wait(pause):
-        pause, due = _POLL_SECONDS, list[str]()
-        with suppress(KvgraftError), call.database.quick() as db:  # Its health check reports an outage.
-            due += key_versions.unsettled(db)
-        for namespace in due:
+class Converter:
+    """A server's thread that converts every unsettled namespace, so that nobody needs to wait for that."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._loop = background.Periodic("convert", self._convert_some)
+
+    def start(self) -> None:
+        self._loop.start(_POLL_SECONDS)
+
+    def close(self) -> None:
+        self._loop.close()
+
+    def _convert_some(self) -> float:
+        """Take one step in each namespace, and return the pause before the next."""
+        try:
+            with self._call.database.quick() as db:
+                namespaces = list(key_versions.unsettled(db))
+        except KvgraftError:  # The health check reports an outage.
+            return _POLL_SECONDS
+        has_more = False
+        has_failed = False
+        for namespace in namespaces:
             try:
-                pause = 0.01 if step(call, namespace) else pause
+                if step(self._call, namespace):
+                    has_more = True
             except Exception as error:
                 _log.warning("cannot convert the chunks of %s: %s", namespace, error)
-                pause = _RETRY_SECONDS if pause == _POLL_SECONDS else pause
+                has_failed = True
+        if has_more:
+            return _BUSY_PAUSE_SECONDS
+        return _FAILED_PAUSE_SECONDS if has_failed else _POLL_SECONDS

@@ -18,11 +18,12 @@ from kvgraft_registry.catalog.database import Transaction, lock_catalog, until_d
 from kvgraft_registry.handlers import conversion
 from kvgraft_registry.handlers.call import Call, check_id
 
-_PAGE_SECONDS, _REMOVALS = 2, 25
+_PAGE_SECONDS = 2
+_REMOVALS = 25
 
 
 class _NotEmpty(Exception):
-    """Rolls a transaction back."""
+    """Rolls the dropping of a key back, because an artifact has been committed meanwhile."""
 
 
 def get(call: Call, request: pb.GetEncryptionRequest) -> pb.GetEncryptionResponse:
@@ -40,19 +41,25 @@ def _new_key(call: Call, db: Transaction, namespace: str, change: str) -> int:
 
 
 def encrypt(call: Call, request: pb.EncryptNamespaceRequest) -> pb.EncryptNamespaceResponse:
-    namespace, change = request.namespace, check_id(request.id)
+    """Give a namespace its first key, or a new one. A request that is sent again makes no second key."""
+    namespace = request.namespace
+    change = check_id(request.id)
     with call.database.write() as db:
         key_versions.setting(db, namespace, lock=True)
         lock_catalog(db)
         before = key_versions.setting(db, namespace)
         if request.rotate and not before:
             raise InvalidInput(f"the namespace {namespace} has no key to rotate: encrypt it first")
-        if not before or (request.rotate and before.change != change):
-            version = _new_key(call, db, namespace, change)
-            event, detail = (
-                ("rotate", f"to version {version}") if before else (log_format.NOTICE, log_format.ENCRYPT)
+        if not before:
+            _new_key(call, db, namespace, change)
+            transparency_log.append(
+                db, call.caller.label, log_format.NOTICE, namespace, detail=log_format.ENCRYPT
             )
-            transparency_log.append(db, call.caller.label, event, namespace, detail=detail)
+        elif request.rotate and before.change != change:
+            version = _new_key(call, db, namespace, change)
+            transparency_log.append(
+                db, call.caller.label, "rotate", namespace, detail=f"to version {version}"
+            )
         else:  # The store is searched again, since a restore may have brought plain versions back.
             resealing.mark_unsettled(db, namespace)
     return pb.EncryptNamespaceResponse()
@@ -76,7 +83,10 @@ def _remove_some(call: Call, namespace: str) -> int:
 
 
 def _drop_key(call: Call, namespace: str, change: str) -> bool:
-    """The namespace gets a new one, so that it never takes a plain write."""
+    """Drop an empty namespace's keys, or return False if it is not empty.
+
+    It gets a new key, so that it never takes a plain write.
+    """
     try:
         with call.database.write() as db:
             key_versions.setting(db, namespace, lock=True)
@@ -95,17 +105,24 @@ def _drop_key(call: Call, namespace: str, change: str) -> bool:
 
 
 def destroy(call: Call, request: pb.DestroyNamespaceRequest) -> pb.DestroyNamespaceResponse:
-    """The artifacts go first, so that none is ever visible without its key."""
-    namespace, change, reply = request.namespace, check_id(request.id), pb.DestroyNamespaceResponse()
+    """Remove a namespace's artifacts, and then its keys, so that no artifact is visible without its key."""
+    namespace = request.namespace
+    change = check_id(request.id)
     with call.database.read() as db:
-        if not (before := key_versions.setting(db, namespace)):
+        before = key_versions.setting(db, namespace)
+        if not before:
             raise InvalidInput(f"the namespace {namespace} is not encrypted, so it has no key to destroy")
         call.keyring.current(db, namespace)  # Raises before anything is removed.
-    end, is_done = time.monotonic() + _PAGE_SECONDS, before.change == change
+    reply = pb.DestroyNamespaceResponse()
+    end = time.monotonic() + _PAGE_SECONDS
+    is_done = before.change == change  # Then this request has been sent before.
     while not is_done and time.monotonic() < end:
-        reply.artifacts += (removed := until_done(lambda: _remove_some(call, namespace)))
-        is_done = not removed and until_done(lambda: _drop_key(call, namespace, change))
+        removed = until_done(lambda: _remove_some(call, namespace))
+        reply.artifacts += removed
+        if not removed:
+            is_done = until_done(lambda: _drop_key(call, namespace, change))
     if is_done:
         call.database.scrub()
-    reply.next_page_token = "" if is_done else "more"
+    else:
+        reply.next_page_token = "more"
     return reply

@@ -4,18 +4,26 @@ import itertools
 import re
 import time
 from functools import partial
+from typing import NamedTuple
 
 from kvgraft.base import limits
 from kvgraft.base.digest import Digest
-from kvgraft.errors import InvalidInput
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog.database import until_done
 from kvgraft_registry.catalog.removing import erasure, garbage
 from kvgraft_registry.catalog.sessions import TICKET, own_prefix
-from kvgraft_registry.handlers.call import Call, check_id
+from kvgraft_registry.handlers.call import Call, bad_page_token, check_id
 
 _PAGE_SECONDS = 5
-_TOKEN = re.compile(r"unneeded:([!-~]{0,200})|objects|leftovers:([!-~]{0,200})")
+# A page token names the phase to go on with, and the place in it.
+_TOKEN = re.compile(r"objects|(unneeded|leftovers):[!-~]{0,200}")
+
+
+class Destroyed(NamedTuple):
+    """What has left the store."""
+
+    objects: int
+    size: int
 
 
 def _bury(call: Call, request: pb.EraseArtifactsRequest, digest: Digest) -> None:
@@ -23,17 +31,11 @@ def _bury(call: Call, request: pb.EraseArtifactsRequest, digest: Digest) -> None
         erasure.bury(db, call.caller.label, request.namespace, digest, request.id)
 
 
-def _add_unneeded(call: Call, namespace: str, after: str) -> str:
-    """An earlier copy may have been removed, and not yet collected. Returns the next page's token."""
+def destroy_some(call: Call, namespace: str) -> Destroyed | None:
+    """Destroy a batch of the objects that erasures have listed. Return None if none was waiting."""
     with call.database.write() as db:
-        last = erasure.add_unneeded(db, namespace, after)
-    return "objects" if last is None else f"unneeded:{last}"
-
-
-def destroy_some(call: Call, namespace: str) -> tuple[int, int] | None:
-    """How many objects left the store, and their bytes. None if none was waiting."""
-    with call.database.write() as db:
-        if not (keys := erasure.pending(db, namespace)):
+        keys = erasure.pending(db, namespace)
+        if not keys:
             return None
         doomed, size = erasure.doom(db, keys)
     with call.store.proven() as store:
@@ -41,7 +43,7 @@ def destroy_some(call: Call, namespace: str) -> tuple[int, int] | None:
     with call.database.write() as db:
         garbage.drop_rows(db, doomed)
         erasure.done(db, namespace, keys)
-    return len(doomed), size
+    return Destroyed(len(doomed), size)
 
 
 def destroy_leftovers(call: Call, after: str) -> str | None:
@@ -63,35 +65,46 @@ def destroy_leftovers(call: Call, after: str) -> str | None:
     return listed[-1].key if len(listed) == garbage.BATCH else None
 
 
+def _advance(call: Call, namespace: str, token: str, reply: pb.EraseArtifactsResponse) -> str | None:
+    """Do the batch that a page token names. Return the next token, or None after the last batch."""
+    if not _TOKEN.fullmatch(token):
+        raise bad_page_token()
+    phase, _, after = token.partition(":")
+    if phase == "unneeded":  # An earlier copy may have been removed, and not yet collected.
+        with call.database.write() as db:
+            last = erasure.add_unneeded(db, namespace, after)
+        return "objects" if last is None else f"unneeded:{last}"
+    if phase == "objects":
+        destroyed = until_done(partial(destroy_some, call, namespace))
+        if destroyed is None:
+            return "leftovers:"
+        reply.chunks += destroyed.objects
+        reply.chunk_bytes += destroyed.size
+        return "objects"
+    last = destroy_leftovers(call, after)
+    return f"leftovers:{last}" if last else None
+
+
 def erase(call: Call, request: pb.EraseArtifactsRequest) -> pb.EraseArtifactsResponse:
+    """Bury the artifacts that a request names. One that names none destroys their chunks, page by page."""
     limits.require_at_most(limits.ERASED, len(request.digests), "artifacts in one call")
     check_id(request.id)
     call.store.prove()  # Or the search for what holds the prompt could not read it, and may have missed some.
-    if not (token := request.page_token):
-        for digest in list(map(Digest, request.digests)):
-            until_done(partial(_bury, call, request, digest))
-        if request.digests:
-            return pb.EraseArtifactsResponse()
-        token = "objects" if request.only_waiting else "unneeded:"
     reply = pb.EraseArtifactsResponse()
+    if request.digests and not request.page_token:
+        digests = [Digest(digest) for digest in request.digests]
+        for digest in digests:
+            until_done(partial(_bury, call, request, digest))
+        return reply
+    first_token = "objects" if request.only_waiting else "unneeded:"
+    token: str | None = request.page_token or first_token
     end = time.monotonic() + _PAGE_SECONDS
-    while time.monotonic() < end:
-        if not (place := _TOKEN.fullmatch(token)):
-            raise InvalidInput("the page token is not one that this registry gave")
-        if place[1] is not None:
-            token = _add_unneeded(call, request.namespace, place[1])
-        elif place[2] is None:
-            if destroyed := until_done(partial(destroy_some, call, request.namespace)):
-                reply.chunks += destroyed[0]
-                reply.chunk_bytes += destroyed[1]
-            else:
-                token = "leftovers:"
-        elif last := destroy_leftovers(call, place[2]):
-            token = f"leftovers:{last}"
-        else:
-            call.database.scrub()
-            with call.database.read() as db:
-                reply.chunks_waiting = erasure.waiting(db, request.namespace)
-            return reply
-    reply.next_page_token = token
+    while token and time.monotonic() < end:
+        token = _advance(call, request.namespace, token, reply)
+    if token:
+        reply.next_page_token = token
+        return reply
+    call.database.scrub()
+    with call.database.read() as db:
+        reply.chunks_waiting = erasure.waiting(db, request.namespace)
     return reply

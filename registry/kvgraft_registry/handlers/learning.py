@@ -12,7 +12,7 @@ from kvgraft_registry.catalog import artifacts, learning, wanted
 from kvgraft_registry.catalog.removing import tombstones
 from kvgraft_registry.handlers.call import Call
 
-_LONGEST_LEASE = 3600
+_LONGEST_LEASE_SECONDS = 3600
 
 
 def get(call: Call, request: pb.GetLearningRequest) -> pb.GetLearningResponse:
@@ -29,8 +29,8 @@ def change(call: Call, request: pb.SetLearningRequest) -> pb.SetLearningResponse
     return pb.SetLearningResponse(learning=done)
 
 
-def _names(prefix: pb.Prefix) -> tuple[Digest, Digest]:
-    """Its last step's key and its fingerprint's digest. Neither is taken on the caller's word."""
+def _identify(prefix: pb.Prefix) -> tuple[Digest, Digest]:
+    """Work out a prefix's last step key and its fingerprint's digest, so as not to take the caller's word."""
     count = sum(prefix.segments)
     limits.require_at_most(limits.WANTED_TOKENS, count, "tokens in a wanted prefix")
     limits.require_at_most(limits.WANTED_FINGERPRINT_BYTES, len(prefix.fingerprint), "bytes in a fingerprint")
@@ -38,14 +38,15 @@ def _names(prefix: pb.Prefix) -> tuple[Digest, Digest]:
         raise InvalidInput("a wanted prefix's segments must not be empty, and must add up to its tokens")
     theirs = fingerprint.parse(prefix.fingerprint, "the fingerprint")
     step = schedule.check_step(theirs.get("step"))  # type: ignore[arg-type]
-    steps = sum(-(-length // step) for length in prefix.segments)
+    steps = sum(math.ceil(length / step) for length in prefix.segments)
     limits.require_at_most(limits.WANTED_STEPS, steps, "steps in a wanted prefix")
     segments = schedule.unpack_segments(prefix.tokens, prefix.segments)
     return schedule.plan(theirs.digest, segments, step)[-1].key, theirs.digest
 
 
 def post(call: Call, request: pb.PostWantedRequest) -> pb.PostWantedResponse:
-    namespace, (key, machine) = request.namespace, _names(request.prefix)
+    namespace = request.namespace
+    key, machine = _identify(request.prefix)
     request.prefix.DiscardUnknownFields()
     with call.database.read() as db:
         erased = tombstones.marks_in(db, namespace)
@@ -72,8 +73,9 @@ def drop(call: Call, request: pb.DropWantedRequest) -> pb.DropWantedResponse:
 
 
 def _check_lease(lease: str, seconds: float = 1) -> None:
-    if not re.fullmatch("[0-9a-f]{32}", lease) or not 0 < seconds <= _LONGEST_LEASE:
-        raise InvalidInput(f"a lease is named by 32 hex digits, and lasts at most {_LONGEST_LEASE:,} s")
+    if not re.fullmatch("[0-9a-f]{32}", lease) or not 0 < seconds <= _LONGEST_LEASE_SECONDS:
+        longest = f"{_LONGEST_LEASE_SECONDS:,} s"
+        raise InvalidInput(f"a lease is named by 32 hex digits, and lasts at most {longest}")
 
 
 def lease(call: Call, request: pb.LeaseWantedRequest) -> pb.LeaseWantedResponse:

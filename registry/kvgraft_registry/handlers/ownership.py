@@ -25,10 +25,14 @@ from kvgraft_registry.stores import Store
 
 MARKER = "kvgraft.json"
 
+_MARKER_FORMAT = 1
+_LARGEST_MARKER_BYTES = 4096
 _SAMPLED_CHUNKS = 20
 
 
 class _Marker(canonical.Record, frozen=True):
+    """The file in a store that names its catalog, and how many changes that catalog had made."""
+
     format: int
     catalog: str
     changes: int
@@ -103,7 +107,9 @@ class OwnedStore:
                 return True
             is_first = not self._record().proof and self._may_claim(store)
             chunk = self._find_our_chunk(store)
-            return bool((is_first or chunk) and self._claim(store, chunk))
+            if not (is_first or chunk):
+                return False
+            return bool(self._claim(store, chunk))
 
     def adopt(self) -> None:
         """Take the store as this catalog's own, whatever it holds."""
@@ -176,13 +182,13 @@ class OwnedStore:
         return proof
 
     def _read_marker(self, store: Store) -> _Marker | None:
-        data = store.get(MARKER, 4096)
+        data = store.get(MARKER, _LARGEST_MARKER_BYTES)
         return None if data is None else canonical.decode_versioned(data, _Marker, f"{MARKER} in {self.name}")
 
     def _our_marker(self) -> _Marker:
         with self._database.read() as db:
             row = identity(db)
-        return _Marker(1, row.id, row.changes, ahead=False)
+        return _Marker(_MARKER_FORMAT, row.id, row.changes, ahead=False)
 
     def claim_marker(self) -> None:
         """Record that this catalog knows every object that the store needs to keep."""
@@ -205,7 +211,8 @@ class OwnedStore:
                 return f"the store {self.name} belongs to another catalog"
             if marker and _is_ahead(marker, ours):
                 if not marker.ahead:
-                    store.replace(MARKER, canonical.encode(_Marker(1, ours.catalog, marker.changes, True)))
+                    flagged = _Marker(_MARKER_FORMAT, ours.catalog, marker.changes, ahead=True)
+                    store.replace(MARKER, canonical.encode(flagged))
                 return (
                     f"the store {self.name} is newer than this catalog, which may have been restored from "
                     "a backup"
@@ -215,7 +222,7 @@ class OwnedStore:
         return None
 
     def try_update_marker(self) -> None:
-        """`update_marker`, for work that must go on even if the marker cannot be written."""
+        """Update the marker if that is possible, for work that must go on either way."""
         with suppress(KvgraftError):
             self.update_marker()
 

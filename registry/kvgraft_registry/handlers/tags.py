@@ -3,8 +3,8 @@
 from functools import partial
 
 from kvgraft.formats import attestation
+from kvgraft.rpc.calls import Right
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.base.access import Right
 from kvgraft_registry.catalog import tags
 from kvgraft_registry.catalog.database import Transaction
 from kvgraft_registry.catalog.removing import removed

@@ -10,8 +10,8 @@ from kvgraft.formats import marks
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.schedule import TOKEN_BYTES
+from kvgraft.rpc.calls import Right
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.base.access import Right
 from kvgraft_registry.catalog import sessions, tags
 from kvgraft_registry.catalog.database import Transaction, until_done
 from kvgraft_registry.catalog.removing import erasure as erasure_rows
@@ -26,6 +26,7 @@ def _require_no_match(
     namespace: str, erased: Sequence[pb.Mark], tokens: bytes, text: str, files: Collection[str]
 ) -> None:
     if found := marks.matching(erased, tokens=tokens, text=text, files=files):
+        # A file or a whole prompt tells the caller more than a text inside it.
         mark = min(found, key=lambda each: each.kind not in _WHAT_MATCHED)
         what = _WHAT_MATCHED.get(mark.kind, "a text that this prompt contains")
         raise tombstones.refusal(namespace, mark.artifact, what)
@@ -45,6 +46,7 @@ def check_prompt(call: Call, request: pb.CheckPromptRequest) -> pb.CheckPromptRe
 
 
 def _check_artifact(call: Call, request: pb.CommitArtifactRequest) -> None:
+    """Raise `Erased` if an artifact's tokens or source files match a mark."""
     with call.database.read() as db:
         erased = tombstones.marks_in(db, request.namespace)
     if not erased:
@@ -89,7 +91,7 @@ def _hide_removed_names(call: Call, namespace: str) -> None:
 
 
 def erase(call: Call, request: pb.EraseArtifactsRequest) -> pb.EraseArtifactsResponse:
-    """One call of an erasure, with the records that outlast it."""
+    """Answer one call of an erasure, and keep the records that outlast it."""
     namespace = request.namespace
     limits.require_at_most(limits.ERASED, len(request.digests), "artifacts in one call")
     check_id(request.id)
@@ -127,14 +129,14 @@ def list_page(call: Call, request: pb.ListTombstonesRequest) -> pb.ListTombstone
             next_page_token=more, unfinished=tombstones.unfinished(db, namespace)
         )
         for body in (entry.body for entry in entries if entry.body):
-            its = tombstones.marks_in(db, namespace, body.artifact)
-            kinds = {mark.kind for mark in its}
+            its_marks = tombstones.marks_in(db, namespace, body.artifact)
+            kinds = {mark.kind for mark in its_marks}
             reply.tombstones.add(
                 digest=body.artifact,
                 actor=body.actor,
                 time=body.time,
                 partial=marks.PROMPT in kinds and marks.TOKENS not in kinds,
-                marks=its if shows_marks else (),
+                marks=its_marks if shows_marks else (),
             )
     return reply
 

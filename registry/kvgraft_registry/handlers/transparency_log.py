@@ -8,24 +8,25 @@ from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
 from kvgraft.formats import checkpoint, log_format, merkle
 from kvgraft.formats.keys import SigningKey
+from kvgraft.rpc.calls import Right
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.base.access import EVERY, Right
+from kvgraft_registry.base.access import EVERY
 from kvgraft_registry.catalog import transparency_log
 from kvgraft_registry.catalog.database import identity, now
-from kvgraft_registry.handlers.call import Call
+from kvgraft_registry.handlers.call import LARGEST_NUMBER, Call
 
 _PAGE_BYTES = 8 * limits.MIB
 
 
 def get_checkpoint(call: Call, request: pb.GetCheckpointRequest) -> pb.GetCheckpointResponse:
     with call.database.read() as db:
-        row, name = identity(db), transparency_log.origin(db)
-        root, *proof = transparency_log.hashes(
-            db, [(0, row.log_size), *merkle.consistency_spans(request.known_size, row.log_size)]
-        )
+        row = identity(db)
+        origin = transparency_log.origin(db)
+        spans = [(0, row.log_size), *merkle.consistency_spans(request.known_size, row.log_size)]
+        root, *proof = transparency_log.hashes(db, spans)
         time = now(db)
     key = SigningKey.from_seed(row.log_key)
-    note = checkpoint.sign(key, name, row.log_size, root)
+    note = checkpoint.sign(key, origin, row.log_size, root)
     return pb.GetCheckpointResponse(checkpoint=note, log_key=key.id, consistency=proof, now=time)
 
 
@@ -34,6 +35,7 @@ def _message(row: Any) -> pb.LogEntry:
 
 
 def _page(rows: Iterable[Any]) -> Iterator[pb.LogEntry]:
+    """Yield entries until they fill a page."""
     size = 0
     for row in rows:
         yield _message(row)
@@ -43,16 +45,17 @@ def _page(rows: Iterable[Any]) -> Iterator[pb.LogEntry]:
 
 
 def read(call: Call, request: pb.ReadLogRequest) -> pb.ReadLogResponse:
-    limits.require_at_most(1 << 62, max(request.start, request.end), "a log index")
-    # Token events are filed under "*", for those who administer everything.
-    scopes = [request.namespace, log_format.PUBLIC, *[EVERY] * call.caller.can(Right.ADMIN, EVERY)]
+    limits.require_at_most(LARGEST_NUMBER, max(request.start, request.end), "a log index")
+    scopes = [request.namespace, log_format.PUBLIC]
+    if call.caller.can(Right.ADMIN, EVERY):
+        scopes.append(EVERY)  # The events of tokens are filed there.
     with call.database.read() as db:
         rows = transparency_log.page(db, request.start, request.end, scopes, request.notices_only)
     return pb.ReadLogResponse(entries=_page(rows))
 
 
 def read_notices(call: Call, request: pb.ReadNoticesRequest) -> pb.ReadNoticesResponse:
-    limits.require_at_most(1 << 62, max(request.start, request.size), "a log index")
+    limits.require_at_most(LARGEST_NUMBER, max(request.start, request.size), "a log index")
     with call.database.read() as db:
         index = transparency_log.last_with_chain(db, request.size) or 0
         rows = transparency_log.notices(db, request.start, index, [request.namespace, log_format.PUBLIC])

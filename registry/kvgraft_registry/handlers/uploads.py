@@ -19,19 +19,26 @@ from kvgraft_registry.handlers.chunks import checked, data_keys
 
 _LAPSED = "its upload session has lapsed"
 _MOST_ADDED = codec.HEADER_BYTES + encryption.OVERHEAD
+"""How much larger than its content a stored chunk can be."""
+
+
+def _check_offer(request: pb.OfferChunksRequest) -> dict[Digest, pb.Chunk]:
+    limits.require_at_most(limits.BATCH, len(request.chunks), "chunks in one call")
+    offered = {Digest(chunk.digest): chunk for chunk in request.chunks}
+    for chunk in offered.values():
+        limits.require_at_most(limits.CHUNK_BYTES, chunk.size, "bytes in a chunk")
+        limits.require_at_most(_MOST_ADDED + chunk.size, chunk.stored_size, "bytes in an upload")
+        if not chunk.size:
+            raise InvalidInput("a chunk cannot be empty")
+    return offered
 
 
 def offer(call: Call, request: pb.OfferChunksRequest) -> pb.OfferChunksResponse:
-    namespace, session = request.namespace, sessions.session_id(request.namespace, request.session)
-    limits.require_at_most(limits.BATCH, len(request.chunks), "chunks in one call")
-    sizes = {Digest(chunk.digest): chunk.size for chunk in request.chunks}
-    limits.require_at_most(limits.CHUNK_BYTES, max(sizes.values(), default=0), "bytes in a chunk")
-    stored_sizes = {chunk.digest: chunk.stored_size for chunk in request.chunks}
-    for digest, size in sizes.items():
-        limits.require_at_most(_MOST_ADDED + size, stored_sizes[digest], "bytes in an upload")
-    if 0 in sizes.values():
-        raise InvalidInput("a chunk cannot be empty")
-    if sizes:  # A session is still renewed while the store is away.
+    """Renew a session, lease the offered chunks that are live, and give a ticket for each of the others."""
+    namespace = request.namespace
+    session = sessions.session_id(namespace, request.session)
+    offered = _check_offer(request)
+    if offered:  # A session is still renewed while the store is away.
         call.store.prove()
     with call.database.write() as db:
         if request.signer:
@@ -39,24 +46,23 @@ def offer(call: Call, request: pb.OfferChunksRequest) -> pb.OfferChunksResponse:
         keys = data_keys(call, db, namespace)
         version = max(keys, default=0)
         sessions.renew(db, namespace, session, call.settings.lease_seconds)
-        held = chunks.live(db, namespace, sizes, lock=True)
-        missing = [digest for digest in sizes if digest not in held]
-        tickets = (
-            {}
-            if request.lease_only
-            else sessions.issue_tickets(db, namespace, session, {d: sizes[d] for d in missing}, version)
-        )
+        held = chunks.live(db, namespace, offered, lock=True)
+        missing = {digest: chunk.size for digest, chunk in offered.items() if digest not in held}
+        tickets = {}
+        if not request.lease_only:
+            tickets = sessions.issue_tickets(db, namespace, session, missing, version)
         sessions.lease(db, session, [*(row.key for row in held.values()), *tickets.values()])
     call.events.deduplicated(sum(row.size for row in held.values()))
     reply = pb.OfferChunksResponse(lease_seconds=call.settings.lease_seconds, formats=manifest.FORMATS)
     if version and tickets:
-        reply.key_version, reply.key = version, keys[version]
-    key_versions_used = {chunk.digest: chunk.key_version for chunk in request.chunks}
+        reply.key_version = version
+        reply.key = keys[version]
     for digest in missing:
+        chunk = offered[digest]
         upload = reply.uploads.add(digest=digest, ticket=tickets.get(digest, ""), direct=call.store.direct)
         # A client that does not encrypt gets no URL. It is left with WriteChunk, which refuses plain bytes.
-        if upload.ticket and upload.direct and stored_sizes[digest] and key_versions_used[digest] == version:
-            upload.url, headers = call.store.write_url(upload.ticket, stored_sizes[digest])
+        if upload.ticket and upload.direct and chunk.stored_size and chunk.key_version == version:
+            upload.url, headers = call.store.write_url(upload.ticket, chunk.stored_size)
             upload.headers.update(headers)
     return reply
 
@@ -64,16 +70,19 @@ def offer(call: Call, request: pb.OfferChunksRequest) -> pb.OfferChunksResponse:
 def write(
     call: Call, first: pb.WriteChunkRequest, rest: Iterator[pb.WriteChunkRequest]
 ) -> pb.WriteChunkResponse:
+    """Put a streamed chunk in the store, under its ticket. It is hashed when it is confirmed."""
     with call.database.read() as db:
         rows = sessions.held_by(db, sessions.session_id(first.namespace, first.session), [first.ticket])
     if not rows or rows[0].state != State.PENDING:
         raise Conflict(f"a chunk cannot be written: {_LAPSED}")
-    pieces, size = [], 0
+    pieces = []
+    size = 0
     for message in itertools.chain([first], rest):
         pieces.append(message.data)
         size += len(pieces[-1])
         limits.require_at_most(_MOST_ADDED + rows[0].size, size, "bytes in an upload")
-    data, version = b"".join(pieces), key_versions.of_object(first.ticket)
+    data = b"".join(pieces)
+    version = key_versions.of_object(first.ticket)
     if version and not data.startswith(encryption.prefix_for(version)):
         raise InvalidInput(f"the namespace {first.namespace} takes only encrypted chunks")
     with call.store.proven() as store:
@@ -82,17 +91,20 @@ def write(
 
 
 def confirm(call: Call, request: pb.ConfirmChunksRequest) -> pb.ConfirmChunksResponse:
-    namespace, session = request.namespace, sessions.session_id(request.namespace, request.session)
+    """Read uploads back and hash them. Make the sound ones live, and say why each other one is not."""
+    namespace = request.namespace
+    session = sessions.session_id(namespace, request.session)
     limits.require_at_most(limits.BATCH, len(request.tickets), "chunks in one call")
     tickets = list(request.tickets)
     with call.database.read() as db:
         rows = sessions.held_by(db, session, tickets)
-    rejected = dict.fromkeys({*tickets} - {row.key for row in rows if row.state != State.DOOMED}, _LAPSED)
+    still_held = {row.key for row in rows if row.state != State.DOOMED}
+    rejected = {ticket: _LAPSED for ticket in tickets if ticket not in still_held}
     pending = [row for row in rows if row.state == State.PENDING]
 
     def check(row: Any) -> int | None:
         try:
-            return checked(call, row)[0]
+            return checked(call, row).stored_size
         except IntegrityError as error:
             rejected[row.key] = str(error)
             call.events.damaged("upload")
@@ -109,10 +121,10 @@ def confirm(call: Call, request: pb.ConfirmChunksRequest) -> pb.ConfirmChunksRes
             if stored_size is None or key_versions.of_object(row.key) != version:
                 rejected.setdefault(row.key, "the namespace has just got a new key")
                 sessions.reject(db, row)
-            elif (live := sessions.make_live(db, session, row, stored_size)) is None:
+            elif (live_bytes := sessions.make_live(db, session, row, stored_size)) is None:
                 rejected[row.key] = _LAPSED
             else:
-                added[row.digest] += live
+                added[row.digest] += live_bytes
         totals.add_chunks(db, namespace, added)
     return pb.ConfirmChunksResponse(rejected=rejected)
 

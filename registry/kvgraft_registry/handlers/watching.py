@@ -9,36 +9,44 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 from cachetools import LRUCache
 
-from kvgraft.base import limits
+from kvgraft.base import background, limits
 from kvgraft.errors import KvgraftError, RateLimited, Unreachable
 from kvgraft.formats import log_format
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY, Caller
 from kvgraft_registry.catalog import changes
 from kvgraft_registry.catalog.database import Database
+from kvgraft_registry.handlers.call import LARGEST_NUMBER
 
 _log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
-_BEAT_SECONDS = 2
+_HEARTBEAT_SECONDS = 2
 # A stream stays on its connection. Ending it lets replicas that were added take their share.
-_LIFE_SECONDS = 240, 300
+_SHORTEST_LIFE_SECONDS = 240
+_LONGEST_LIFE_SECONDS = 300
 _STUCK_SECONDS = 10
-_SENDERS, _STARTERS = 32, 4
+_SENDER_THREADS = 32
+_STARTER_THREADS = 4
 _SENDS_A_SECOND = 1000
-_MOST_WATCHERS, _MOST_OF_ONE_NAMESPACE = 5000, 4000
+_MOST_WATCHERS = 5000
+_MOST_OF_ONE_NAMESPACE = 4000
+_CACHED_BYTES = 16 * limits.MIB
+_MESSAGE_OVERHEAD_BYTES = 1000
 _WITHDRAWALS = ("delete", *log_format.NOTICES)
 
 
 class Stream(Protocol):
+    """The open call on which one watcher gets its messages."""
+
     def send(self, message: pb.WatchResponse) -> None:
-        """Returns once it is on its way."""
+        """Send a message, and return once it is on its way."""
 
     def end(self, error: KvgraftError | None) -> None: ...
 
@@ -47,23 +55,32 @@ class Stream(Protocol):
     def is_open(self) -> bool: ...
 
 
+def _end_of_life() -> float:
+    return time.monotonic() + random.uniform(_SHORTEST_LIFE_SECONDS, _LONGEST_LIFE_SECONDS)
+
+
 @dataclass(slots=True, eq=False)
 class _Watcher:
+    """One client's watch, and how much it has been told."""
+
     stream: Stream
     namespace: str
     caller: Caller
     authorise: Callable[[], Caller]
+    """Checks the caller's token and right again, or raises."""
     log_size: int
-    artifacts: int | None
-    ends_at: float = field(default_factory=lambda: time.monotonic() + random.uniform(*_LIFE_SECONDS))
+    """It has heard of the log's entries up to here."""
+    last_artifact: int | None
+    """It has the step keys of the artifacts up to this number. None if it wants no keys."""
+    ends_at: float = field(default_factory=_end_of_life)
     is_new: bool = True
-    is_busy: bool = False
+    is_sending: bool = False
     sent_at: float = 0
 
 
 @dataclass(slots=True)
 class _Latest:
-    """The log's size when a namespace was last seen to have each."""
+    """For each kind of event in a namespace, the log's size when the feed last saw one."""
 
     change: int = 0
     addition: int = 0
@@ -71,127 +88,166 @@ class _Latest:
     notice: int = 0
 
 
-def _messages() -> LRUCache[tuple[str, int, int], pb.WatchResponse]:
-    return LRUCache(16 * limits.MIB, lambda message: len(message.keys) + 1000)
+def _message_size(message: pb.WatchResponse) -> int:
+    return len(message.keys) + _MESSAGE_OVERHEAD_BYTES
 
 
 class Feed:
+    """Polls the log while anybody watches, and sends each watcher what it has not heard.
+
+    `_latest` has each namespace's latest events, as of a log of `_followed_to` entries. `_added` keeps the
+    step keys of new artifacts, since most watchers of a namespace need the same ones.
+    """
+
     def __init__(self, database: Database, tokens_changed: Callable[[], None]) -> None:
-        self._database, self._tokens_changed = database, tokens_changed
+        self._database = database
+        self._tokens_changed = tokens_changed
         self._lock = threading.Lock()
         self._watchers: set[_Watcher] = set()
-        self._following = self._closed = False
-        self._wake = threading.Event()
-        self._senders = ThreadPoolExecutor(_SENDERS, "kvgraft-watch")
+        self._is_closed = False
+        self._poller = background.Periodic("feed", self._poll)
+        self._senders = background.Pool(_SENDER_THREADS, "watch")
         # A first message can wait for the catalog, and must not hold up the others.
-        self._starters = ThreadPoolExecutor(_STARTERS, "kvgraft-watch")
-        self._latest: dict[str, _Latest] = {}
-        self._reading = threading.Lock()
-        self._added = _messages()
+        self._starters = background.Pool(_STARTER_THREADS, "watch")
+        self._added_lock = threading.Lock()
+        self._followed_to: int | None = None
+        self._forget_log()
 
     def __len__(self) -> int:
         return len(self._watchers)
 
     def add(
-        self, request: pb.WatchRequest, stream: Stream, caller: Caller, again: Callable[[], Caller]
+        self, request: pb.WatchRequest, stream: Stream, caller: Caller, authorise: Callable[[], Caller]
     ) -> None:
-        """`again` authorises the caller once more, or raises."""
-        limits.require_at_most(1 << 62, max(request.log_size, request.artifacts), "a position in a watch")
-        artifacts = request.artifacts if request.HasField("artifacts") else None
+        """Begin a watch. `authorise` checks the caller once more, or raises."""
+        position = max(request.log_size, request.artifacts)
+        limits.require_at_most(LARGEST_NUMBER, position, "a position in a watch")
+        last_artifact = request.artifacts if request.HasField("artifacts") else None
+        watcher = _Watcher(stream, request.namespace, caller, authorise, request.log_size, last_artifact)
         with self._lock:
-            count = len(self._watchers)
-            same = count >= _MOST_OF_ONE_NAMESPACE and sum(
-                w.namespace == request.namespace for w in self._watchers
-            )
-            if self._closed or count >= _MOST_WATCHERS or same >= _MOST_OF_ONE_NAMESPACE:
+            if self._is_closed or not self._has_room_for(request.namespace):
                 raise RateLimited("this replica takes no more watchers")
-            self._watchers.add(
-                _Watcher(stream, request.namespace, caller, again, request.log_size, artifacts)
-            )
-            if not self._following:
-                self._following = True
-                threading.Thread(target=self._follow, name="kvgraft-feed", daemon=True).start()
+            self._watchers.add(watcher)
+        self._poller.start()
         self.wake()
 
     def wake(self) -> None:
-        """This process has changed something."""
-        self._wake.set()
+        """Poll at once, since this process has changed something."""
+        self._poller.wake()
 
     def close(self) -> None:
         with self._lock:
-            self._closed, watchers = True, list(self._watchers)
+            self._is_closed = True
+            watchers = list(self._watchers)
         for watcher in watchers:
             watcher.stream.cancel()
+        self._poller.close()
+        self._senders.close()
+        self._starters.close()
 
-    def _follow(self) -> None:
-        known: int | None = None
-        while True:
-            self._wake.wait(POLL_SECONDS)
-            self._wake.clear()
-            with self._lock:
-                self._watchers = watchers = {w for w in self._watchers if w.stream.is_open()}
-                if not watchers:
-                    self._following = False
-                    return
-                listed = list(watchers)
-            try:
-                known, clock = self._read(known)
-            except Exception as error:
-                known = None
-                if not isinstance(error, KvgraftError):
-                    _log.exception("cannot follow the log")
-                for watcher in listed:
-                    watcher.stream.cancel()
-                continue
-            self._start_sends(listed, known, clock)
+    def _has_room_for(self, namespace: str) -> bool:
+        if len(self._watchers) >= _MOST_WATCHERS:
+            return False
+        if len(self._watchers) < _MOST_OF_ONE_NAMESPACE:
+            return True
+        in_namespace = [watcher for watcher in self._watchers if watcher.namespace == namespace]
+        return len(in_namespace) < _MOST_OF_ONE_NAMESPACE
 
-    def _read(self, known: int | None) -> tuple[int, float]:
+    def _forget_log(self) -> None:
+        self._latest: dict[str, _Latest] = {}
+        self._added: LRUCache[tuple[str, int, int], pb.WatchResponse] = LRUCache(_CACHED_BYTES, _message_size)
+
+    def _poll(self) -> float | None:
+        """Read the log once, and start the messages that are due. The polling ends with the last watcher."""
+        with self._lock:
+            self._watchers = {watcher for watcher in self._watchers if watcher.stream.is_open()}
+            watchers = list(self._watchers)
+        if not watchers:
+            self._followed_to = None
+            return None
+        try:
+            log_size, catalog_time = self._read_log()
+        except Exception as error:
+            self._followed_to = None
+            if not isinstance(error, KvgraftError):
+                _log.exception("cannot follow the log")
+            for watcher in watchers:
+                watcher.stream.cancel()
+        else:
+            self._followed_to = log_size
+            self._start_sends(watchers, log_size, catalog_time)
+        return POLL_SECONDS
+
+    def _read_log(self) -> tuple[int, float]:
+        """Bring `_latest` up to date. Return the log's size, and the time by the catalog's clock."""
         with self._database.quick() as db:
-            size, clock = changes.head(db)
-            if size < (known or 0):
-                raise Unreachable("the log has become shorter")
-            if known is None:  # Anything may have happened while nobody followed the log.
-                self._latest, self._added = {}, _messages()
+            log_size, catalog_time = changes.head(db)
+            if self._followed_to is None:  # Anything may have happened while nobody followed the log.
+                self._forget_log()
                 self._tokens_changed()
-                return size, clock
-            for namespace, event in changes.between(db, known, size) if size > known else ():
-                latest = self._latest.setdefault(namespace, _Latest())
-                latest.change = size
-                latest.addition = size if event == "publish" else latest.addition
-                latest.withdrawal = size if event in _WITHDRAWALS else latest.withdrawal
-                latest.notice = size if event in log_format.NOTICES else latest.notice
-                if namespace == EVERY:
-                    self._tokens_changed()
-        return size, clock
+            elif log_size < self._followed_to:
+                raise Unreachable("the log has become shorter")
+            elif log_size > self._followed_to:
+                for namespace, event in changes.between(db, self._followed_to, log_size):
+                    self._note_event(namespace, event, log_size)
+        return log_size, catalog_time
 
-    def _start_sends(self, watchers: list[_Watcher], size: int, clock: float) -> None:
-        now, quiet = time.monotonic(), _Latest()
-        public, tokens = (self._latest.get(name, quiet) for name in (log_format.PUBLIC, EVERY))
+    def _note_event(self, namespace: str, event: str, log_size: int) -> None:
+        latest = self._latest.setdefault(namespace, _Latest())
+        latest.change = log_size
+        if event == "publish":
+            latest.addition = log_size
+        if event in _WITHDRAWALS:
+            latest.withdrawal = log_size
+        if event in log_format.NOTICES:
+            latest.notice = log_size
+        if namespace == EVERY:  # The events of tokens are filed there.
+            self._tokens_changed()
+
+    def _start_sends(self, watchers: list[_Watcher], log_size: int, catalog_time: float) -> None:
+        now = time.monotonic()
+        quiet = _Latest()
+        public = self._latest.get(log_format.PUBLIC, quiet)
+        tokens = self._latest.get(EVERY, quiet)
         # With many watchers, additions are gathered up. What takes something away is not.
-        gap = len(watchers) / _SENDS_A_SECOND
+        gathering_seconds = len(watchers) / _SENDS_A_SECOND
         for watcher in watchers:
-            waited, heard = now - watcher.sent_at, watcher.log_size
-            if watcher.is_busy:
+            waited = now - watcher.sent_at
+            if watcher.is_sending:
                 if waited > _STUCK_SECONDS:
                     watcher.stream.cancel()
                 continue
-            ours = self._latest.get(watcher.namespace, quiet)
-            changed, notices = ours.change > heard, max(ours.notice, public.notice) > heard
-            recheck = watcher.is_new or tokens.change > heard or 0 < watcher.caller.expires_at <= clock
-            urgent = notices or recheck or ours.withdrawal > heard
-            if urgent or waited >= _BEAT_SECONDS or (changed and waited >= gap):
-                watcher.is_busy, watcher.sent_at = True, now
-                message = pb.WatchResponse(log_size=size, changed=changed, notices=notices)
+            heard = watcher.log_size
+            latest = self._latest.get(watcher.namespace, quiet)
+            changed = latest.change > heard
+            has_notices = max(latest.notice, public.notice) > heard
+            token_has_expired = 0 < watcher.caller.expires_at <= catalog_time
+            must_authorise = watcher.is_new or tokens.change > heard or token_has_expired
+            is_urgent = has_notices or must_authorise or latest.withdrawal > heard
+            if is_urgent or waited >= _HEARTBEAT_SECONDS or (changed and waited >= gathering_seconds):
+                watcher.is_sending = True
+                watcher.sent_at = now
+                message = pb.WatchResponse(log_size=log_size, changed=changed, notices=has_notices)
                 pool = self._starters if watcher.is_new else self._senders
-                pool.submit(self._send, watcher, message, ours.addition, recheck)
+                pool.submit(partial(self._send, watcher, message, latest.addition, must_authorise))
 
-    def _send(self, watcher: _Watcher, message: pb.WatchResponse, version: int, recheck: bool) -> None:
+    def _send(
+        self, watcher: _Watcher, message: pb.WatchResponse, last_addition: int, must_authorise: bool
+    ) -> None:
+        """Complete a message and send it. `last_addition` is the namespace's `_Latest.addition`."""
         try:
-            if recheck:
+            if must_authorise:
                 watcher.caller = watcher.authorise()
-            self._complete(watcher, message, version)
+            if watcher.is_new:
+                self._add_what_was_missed(watcher, message)
+            elif watcher.last_artifact is not None and last_addition > watcher.log_size:
+                message.MergeFrom(self._added_since(watcher.namespace, watcher.last_artifact, last_addition))
+            if watcher.last_artifact is not None:
+                watcher.last_artifact = max(watcher.last_artifact, message.artifacts)
+                message.artifacts = watcher.last_artifact
             watcher.stream.send(message)
-            watcher.log_size, watcher.is_new = message.log_size, False
+            watcher.log_size = message.log_size
+            watcher.is_new = False
             if message.too_many or time.monotonic() > watcher.ends_at:
                 watcher.stream.end(None)
         except KvgraftError as error:
@@ -199,23 +255,25 @@ class Feed:
         except Exception:
             _log.exception("cannot tell a watcher of a change")
             watcher.stream.cancel()
-        watcher.is_busy = False
+        watcher.is_sending = False
 
-    def _complete(self, watcher: _Watcher, message: pb.WatchResponse, version: int) -> None:
-        """Adds what only the catalog knows. `version` is the log's size at the namespace's last addition."""
-        namespace, after = watcher.namespace, watcher.artifacts
-        if watcher.is_new:
-            with self._database.read() as db:
-                message.changed, message.notices = changes.since(db, namespace, watcher.log_size)
-                if after is not None:
-                    message.MergeFrom(changes.added(db, namespace, after))
-            # A log that has become shorter was restored, and its artifacts' numbers are used again.
-            message.too_many |= watcher.log_size > message.log_size
-        elif after is not None and version > watcher.log_size:
-            with self._reading:  # Most watchers of a namespace need the same keys.
-                if (added := self._added.get(key := (namespace, after, version))) is None:
-                    with self._database.quick() as db:  # A withdrawal may be in the same message.
-                        added = self._added[key] = changes.added(db, namespace, after)
-            message.MergeFrom(added)
-        if after is not None:
-            watcher.artifacts = message.artifacts = max(after, message.artifacts)
+    def _add_what_was_missed(self, watcher: _Watcher, message: pb.WatchResponse) -> None:
+        """Fill in a first message from the catalog, since the watcher may start before `_latest` does."""
+        with self._database.read() as db:
+            message.changed, message.notices = changes.since(db, watcher.namespace, watcher.log_size)
+            if watcher.last_artifact is not None:
+                message.MergeFrom(changes.added(db, watcher.namespace, watcher.last_artifact))
+        # A log that has become shorter was restored, and its artifacts' numbers are used again.
+        if watcher.log_size > message.log_size:
+            message.too_many = True
+
+    def _added_since(self, namespace: str, last_artifact: int, last_addition: int) -> pb.WatchResponse:
+        """Return the step keys of a namespace's later artifacts, which are read once for all its watchers."""
+        key = (namespace, last_artifact, last_addition)
+        with self._added_lock:
+            added = self._added.get(key)
+            if added is None:
+                with self._database.quick() as db:  # A withdrawal may be in the same message.
+                    added = changes.added(db, namespace, last_artifact)
+                self._added[key] = added
+            return added

@@ -13,14 +13,16 @@ from prometheus_client import Metric
 
 from kvgraft.base import limits
 from kvgraft.errors import InvalidInput, KvgraftError
-from kvgraft.rpc.grpc_service import ERROR_TRAILER, MESSAGE_OPTIONS, REQUEST_ID, SERVICE
+from kvgraft.rpc.grpc_errors import ERROR_TRAILER
+from kvgraft.rpc.grpc_service import MESSAGE_OPTIONS, REQUEST_ID, SERVICE
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base import logging_setup
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog import wanted
 from kvgraft_registry.catalog.database import Database
-from kvgraft_registry.handlers.dispatcher import CallerLeft, Dispatcher, RemoteCaller
+from kvgraft_registry.handlers.dispatcher import THREADS, Dispatcher
 from kvgraft_registry.handlers.ownership import OwnedStore
+from kvgraft_registry.handlers.remote import CallerLeft, RemoteCaller
 from kvgraft_registry.handlers.watching import Stream
 from kvgraft_registry.server.health import Health
 from kvgraft_registry.server.metrics import Metrics
@@ -28,6 +30,7 @@ from kvgraft_registry.server.tls import Tls
 from kvgraft_registry.stores import Store
 
 _LONGEST_DETAILS = 1500
+_PROBE_THREADS = 2
 _OPTIONS = [
     *MESSAGE_OPTIONS,
     ("grpc.max_metadata_size", 2 * limits.TOKEN_LENGTH),  # A JWT with many groups is long.
@@ -46,9 +49,10 @@ _OPTIONS = [
 def _listen(server: grpc.Server, host: str, port: int, tls: Tls | None = None) -> int:
     address = f"{host}:{port}"
     try:
-        port = (
-            server.add_secure_port(address, tls.credentials()) if tls else server.add_insecure_port(address)
-        )
+        if tls:
+            port = server.add_secure_port(address, tls.credentials())
+        else:
+            port = server.add_insecure_port(address)
     except RuntimeError:
         raise KvgraftError(f"cannot listen on {address}: it is in use, or is not this machine's") from None
     server.start()
@@ -56,7 +60,10 @@ def _listen(server: grpc.Server, host: str, port: int, tls: Tls | None = None) -
 
 
 def free_port(host: str, port: int) -> int:
-    """Raises if it is taken. Workers share their port, and would share it with another replica's as well."""
+    """Return a port that nobody listens on, or raise if the one that is asked for is taken.
+
+    Workers share their port, and without this check would share it with another replica's as well.
+    """
     trial = grpc.server(ThreadPoolExecutor(1), options=[("grpc.so_reuseport", 0)])
     port = _listen(trial, host, port)
     trial.stop(None).wait()
@@ -66,15 +73,20 @@ def free_port(host: str, port: int) -> int:
 def _mark_failure(
     context: grpc.ServicerContext, request_id: str, error: KvgraftError
 ) -> tuple[grpc.StatusCode, str]:
+    """Name an error in a call's trailers, and return the status and the details to end it with."""
     if not isinstance(error, CallerLeft):
         context.set_trailing_metadata(((REQUEST_ID, request_id), (ERROR_TRAILER, type(error).__name__)))
     return grpc.StatusCode[error.status], str(error)[:_LONGEST_DETAILS]
 
 
 class _WatchStream:
+    """A watch's gRPC call, as the `Stream` that the feed writes to."""
+
     def __init__(self, context: grpc.ServicerContext, send: Callable[[bytes | None], None]) -> None:
-        self._context, self._send = context, send
-        self.is_open, self.cancel = context.is_active, context.cancel
+        self._context = context
+        self._send = send
+        self.is_open = context.is_active
+        self.cancel = context.cancel
 
     def send(self, message: pb.WatchResponse) -> None:
         self._send(message.SerializeToString())
@@ -97,7 +109,10 @@ def _parsed(method: str, messages: Iterable[bytes]) -> Iterator[Any]:
 
 
 class Server:
-    """Each method that listens returns its port."""
+    """One process of a replica: a dispatcher behind gRPC, with its health checks and its metrics.
+
+    Each method that listens returns its port. `_closers` is what `stop` runs once the last call has ended.
+    """
 
     def __init__(
         self, database: Database, store: Store, settings: Settings, *, shares_port: bool = False
@@ -106,13 +121,14 @@ class Server:
         self._settings = settings
         self.metrics = Metrics()
         self._dispatcher = Dispatcher(database, store, settings, self.metrics)
-        self.identify, self.issuers = self._dispatcher.identify, self._dispatcher.issuers
+        self.identify = self._dispatcher.identify
+        self.issuers = self._dispatcher.issuers
         self.convert_in_background = self._dispatcher.convert_in_background
         self.metrics.watchers.set_function(self._dispatcher.feed.__len__)
         checks = {"database": self._ask_database, "store": OwnedStore(database, store).check}
         self._health = Health(checks, self.metrics.dependency)
         self._closers: list[Callable[[], object]] = [self._dispatcher.close]
-        self._server = self._with_health(self._dispatcher.threads, shares_port)
+        self._server = self._with_health(THREADS, shares_port=shares_port)
         methods = pb.DESCRIPTOR.services_by_name["RegistryService"].methods
         handlers = {method.name: self._handler(method.name) for method in methods}
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
@@ -120,8 +136,8 @@ class Server:
             [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
 
-    def _with_health(self, threads: int, shares_port: bool = False) -> grpc.Server:
-        options = [*_OPTIONS, ("grpc.so_reuseport", int(shares_port))]
+    def _with_health(self, threads: int, *, shares_port: bool = False) -> grpc.Server:
+        options = [*_OPTIONS, ("grpc.so_reuseport", 1 if shares_port else 0)]
         server = grpc.server(ThreadPoolExecutor(threads, "kvgraft-call"), options=options)
         health_pb2_grpc.add_HealthServicer_to_server(self._health.servicer, server)
         return server
@@ -137,8 +153,8 @@ class Server:
         return port
 
     def serve_health(self, host: str, port: int) -> int:
-        """For a kubelet, whose probes have no TLS and must not queue behind calls."""
-        probes = self._with_health(2)
+        """Serve health on its own port. A kubelet's probes have no TLS, and must not wait behind calls."""
+        probes = self._with_health(_PROBE_THREADS)
         self._closers.append(lambda: probes.stop(None))
         return _listen(probes, host, port)
 

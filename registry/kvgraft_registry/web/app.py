@@ -26,7 +26,8 @@ from kvgraft import errors
 from kvgraft.base import addresses, limits, units
 from kvgraft.errors import Denied, InvalidInput, KvgraftError, Unauthenticated, Unreachable
 from kvgraft.formats.reference import check_name
-from kvgraft_registry.base.access import OWNER, Right
+from kvgraft.rpc.calls import Right
+from kvgraft_registry.base.access import OWNER
 from kvgraft_registry.base.oidc.issuers import Issuers
 from kvgraft_registry.base.settings import Settings
 from kvgraft_registry.catalog.database import Database

@@ -6,9 +6,9 @@ from typing import Any
 from kvgraft.errors import NotFound
 from kvgraft.formats import fingerprint
 from kvgraft.formats.fingerprint import Fingerprint
+from kvgraft.rpc.calls import Right
 from kvgraft.trust.decision import Standing
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.base.access import Right
 from kvgraft_registry.catalog import artifacts, browsing
 from kvgraft_registry.catalog.database import now
 from kvgraft_registry.catalog.removing import erasure

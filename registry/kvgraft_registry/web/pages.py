@@ -13,8 +13,9 @@ from kvgraft.formats import log_format
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.log_format import Entry
 from kvgraft.formats.reference import DEFAULT_NAMESPACE
+from kvgraft.rpc.calls import Right
 from kvgraft.trust.notices import dispute_in
-from kvgraft_registry.base.access import EVERY, Right
+from kvgraft_registry.base.access import EVERY
 from kvgraft_registry.catalog import artifacts, browsing, transparency_log
 from kvgraft_registry.catalog.browsing import PAGE
 from kvgraft_registry.catalog.database import identity

@@ -9,9 +9,9 @@ from kvgraft.formats import attestation, log_format
 from kvgraft.formats.attestation import Attestation, Delegation, delegation_id
 from kvgraft.formats.keys import KeyId, SigningKey
 from kvgraft.formats.log_format import Entry
+from kvgraft.rpc.calls import Right
 from kvgraft.trust.decision import end_of
 from kvgraft.trust.notices import Disputed, Notices, dispute_in
-from kvgraft_registry.base.access import Right
 from kvgraft_registry.catalog import browsing
 from kvgraft_registry.catalog.callers import delegations, signers
 from kvgraft_registry.catalog.database import identity, now

@@ -13,7 +13,7 @@ from kvgraft.formats.attestation import Replay
 from kvgraft.formats.keys import SigningKey
 from kvgraft_registry.catalog import schema
 from kvgraft_registry.catalog.database import Database
-from kvgraft_registry.handlers import dispatcher
+from kvgraft_registry.handlers import routes
 from tests.support import servers
 from tests.support.artifacts import Made, attest, chunk_file, key_of, matches, put, search, sql
 
@@ -245,7 +245,7 @@ def test_a_registry_that_serves_artifacts_but_not_its_log(registry, two, monkeyp
     def deny(call, request):
         raise kvgraft.Denied("no")
 
-    monkeypatch.setitem(dispatcher._HANDLERS, "GetCheckpoint", (None, deny))
+    monkeypatch.setitem(routes.HANDLERS, "GetCheckpoint", deny)
     with pytest.raises(kvgraft.Denied):
         registry.connection.resolver.resolve_for(two[0].digest, two[0].fingerprint)
 

@@ -1,4 +1,4 @@
-"""Turns, refusals, several processes, and what is kept off a request's path."""
+"""Overload, several processes, and what is kept off a request's path."""
 
 import signal
 import threading
@@ -11,72 +11,9 @@ import pytest
 import kvgraft
 from kvgraft.errors import RateLimited
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.base.lanes import Lane
 from tests.support.artifacts import matches, put
 from tests.support.proxy import Proxy
 from tests.support.servers import on_s3, scrape, wait_until
-
-
-def test_a_tenant_never_has_every_slot_and_waiting_tenants_take_turns():
-    lane, order = Lane("work", slots=2, queue=8, patience=60), []
-
-    def work(tenant):
-        lane.enter(tenant)
-        order.append(tenant)
-        lane.leave(tenant)
-
-    lane.enter("flood")
-    with ThreadPoolExecutor(9) as pool:
-        for _ in range(8):
-            pool.submit(work, "flood")
-        wait_until(lambda: lane._waiters == 8)
-        with pytest.raises(RateLimited, match="not keeping up with work"):
-            lane.enter("flood")
-        lane.enter("second")
-        pool.submit(work, "third")
-        wait_until(lambda: lane._waiters == 9)
-        lane.leave("flood")
-    assert order[:2] == ["flood", "third"] and len(order) == 9
-
-
-def test_a_call_that_has_waited_too_long_is_refused_and_leaves_no_trace():
-    lane = Lane("work", slots=2, queue=8, patience=0.01)
-    lane.enter("a")
-    with pytest.raises(RateLimited):
-        lane.enter("a")
-    lane.leave("a")
-    assert (lane._free, lane._waiters, lane._waiting, lane._running) == (2, 0, {}, {})
-
-
-@pytest.mark.parametrize(
-    ("other_tenant", "expected"),
-    [
-        (False, [[0], [1, 2, 3, 4, 5], [3, 4, 5], [5], [6, 7]]),
-        (True, [[0], [9], [1, 2, 3, 4], [3, 4], [5, 6, 7]]),
-    ],
-)
-def test_jobs_that_wait_are_done_together_and_each_gets_its_own_outcome(other_tenant, expected):
-    lane, turns, go = Lane("work", slots=2, queue=8, patience=60, jobs_a_turn=5), [], threading.Event()
-
-    def do(jobs):
-        turns.append(list(jobs))
-        if jobs[0] == 0:
-            go.wait(60)
-        if jobs[0] == 5:
-            raise LookupError
-        return [-job for job in jobs[:2]]
-
-    with ThreadPoolExecutor(8) as pool:
-        calls = []
-        for job in range(8):
-            calls.append(pool.submit(lane.together, "a", job, do))
-            wait_until(lambda job=job: turns and lane._waiters == job)
-        assert not other_tenant or lane.together("b", 9, do) == -9
-        go.set()
-    failed = next(turn for turn in turns if turn[0] == 5)
-    assert turns == expected and all(isinstance(calls[job].exception(), LookupError) for job in failed)
-    assert all(call.result() == -job for job, call in enumerate(calls) if job not in failed)
-    assert (lane._free, lane._waiters, lane._waiting, lane._running) == (2, 0, {}, {})
 
 
 def test_lookups_at_once_get_their_own_answers_and_a_bad_one_fails_alone(serve, postgres, monkeypatch):

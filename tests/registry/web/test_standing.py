@@ -18,8 +18,9 @@ from kvgraft.base.digest import Digest
 from kvgraft.formats import attestation
 from kvgraft.formats.attestation import Delegation, Dispute, Replay, Tag
 from kvgraft.formats.keys import SigningKey
+from kvgraft.rpc.calls import Right
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.base.access import Caller, Right
+from kvgraft_registry.base.access import Caller
 from tests.support.artifacts import attest, chunk_file, key_of, machine, put, set_policy, sql
 from tests.support.consoles import console_of, words
 

@@ -8,7 +8,7 @@ import kvgraft
 from kvgraft.base.digest import Digest
 from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.keys import SigningKey
-from kvgraft_registry.handlers import dispatcher
+from kvgraft_registry.handlers import routes
 from tests.support.artifacts import attest, key_of, set_policy
 from tests.support.models import assert_exact, count_tokens, ids, poisoning, tiny
 
@@ -140,7 +140,7 @@ def test_a_machine_remembers_its_own_dispute(model, worker, join, monkeypatch):
     liar = join(model)
     with poisoning(step=3, layer=1):
         liar.deposit([DOCUMENT], "doc")
-    monkeypatch.setitem(dispatcher._HANDLERS, "Attest", (None, lambda call, request: None))
+    monkeypatch.setitem(routes.HANDLERS, "Attest", lambda call, request: None)
     assert not worker.replay("doc").matches
     with pytest.raises(kvgraft.TrustError, match="disputed"):
         worker.prefill([QUESTION], context="doc")

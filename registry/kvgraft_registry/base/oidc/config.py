@@ -9,7 +9,8 @@ from kvgraft.base import canonical, text
 from kvgraft.base.addresses import check_https_url
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.reference import check_name
-from kvgraft_registry.base.access import EVERY, Right
+from kvgraft.rpc.calls import Right
+from kvgraft_registry.base.access import EVERY
 
 FORMAT = 1
 

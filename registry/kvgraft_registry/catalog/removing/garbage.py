@@ -5,7 +5,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kvgraft_registry.base.access import EVERY, Caller, Right
+from kvgraft.rpc.calls import Right
+from kvgraft_registry.base.access import EVERY, Caller
 from kvgraft_registry.base.settings import LONGEST_LEASE_SECONDS
 from kvgraft_registry.catalog import totals
 from kvgraft_registry.catalog.chunks import REFERS

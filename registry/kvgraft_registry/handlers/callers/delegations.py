@@ -28,7 +28,10 @@ def list_all(call: Call, request: pb.ListDelegationsRequest) -> pb.ListDelegatio
 
 
 def revoke(call: Call, request: pb.RevokeDelegationRequest) -> pb.RevokeDelegationResponse:
-    """Each one's id is revoked as a key is, so every client and mirror remembers it in the same way."""
+    """Revoke a key's delegations in a namespace.
+
+    Each one's id is revoked as a key is, so every client and mirror remembers it in the same way.
+    """
     key = KeyId(request.key)
     with call.change() as db:
         if not delegations.exist(db, request.namespace, key):

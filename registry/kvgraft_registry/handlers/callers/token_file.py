@@ -11,12 +11,16 @@ FORMAT = 1
 
 
 class _Declared(canonical.Record, frozen=True):
+    """One owner's token."""
+
     file: str
     """It holds the secret, and is found from the folder of the file that names it."""
     grants: dict[str, str]
 
 
 class _File(canonical.Record, frozen=True):
+    """The TOML file of `--initial-tokens`, with a token for each owner."""
+
     format: int = FORMAT
     tokens: dict[str, _Declared] = {}  # noqa: RUF012
 
@@ -26,7 +30,7 @@ def _read(path: Path) -> str:
 
 
 def apply(call: Call, path: Path) -> list[str]:
-    """Returns the owners whose tokens have been revoked, and so stay revoked."""
+    """Make the tokens that a file declares. Return the owners whose tokens were revoked, and stay so."""
     table = text.parse_toml(_read(path), str(path))
     if type(table.get("format")) is int:
         canonical.require_format(table["format"], FORMAT, str(path))
@@ -38,7 +42,9 @@ def apply(call: Call, path: Path) -> list[str]:
     with call.change() as db:
         for owner, token in declared.items():
             try:
-                revoked += [owner] * tokens.declare(call, db, owner, token.grants, secrets[owner]).revoked
+                made = tokens.declare(call, db, owner, token.grants, secrets[owner])
             except InvalidInput as error:
                 raise InvalidInput(f"in {path}, the token of {owner}: {error}") from None
+            if made.revoked:
+                revoked.append(owner)
     return revoked

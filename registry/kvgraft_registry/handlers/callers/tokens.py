@@ -1,6 +1,7 @@
 """Tokens. A secret is 256 random bits, so a plain SHA-256 is hash enough to store."""
 
 import json
+import math
 import re
 import secrets
 from collections.abc import Mapping
@@ -10,15 +11,16 @@ from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, NotFound, Unauthenticated
 from kvgraft.formats.reference import check_name
+from kvgraft.rpc.calls import Right
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.base.access import EVERY, Caller, Right
+from kvgraft_registry.base.access import EVERY, Caller
 from kvgraft_registry.catalog.callers import tokens
 from kvgraft_registry.catalog.database import Transaction, now
 from kvgraft_registry.handlers.call import Call
 
 SECRET = re.compile(r"kvg1_([0-9a-f]{12})_[0-9a-f]{64}")
 _ID = re.compile(r"[0-9a-f]{12}")
-_LONGEST_LIFE = 1000 * 365 * 86_400
+_LONGEST_LIFE_SECONDS = 1000 * 365 * 86_400
 
 
 def grants_of(row: Any) -> dict[str, Right]:
@@ -26,10 +28,15 @@ def grants_of(row: Any) -> dict[str, Right]:
 
 
 def _message(row: Any) -> pb.Token:
-    copied = {
-        name: getattr(row, name) for name in ("id", "owner", "created_at", "expires_at", "revoked", "made_by")
-    }
-    return pb.Token(grants=json.loads(row.grants), **copied)
+    return pb.Token(
+        id=row.id,
+        owner=row.owner,
+        grants=json.loads(row.grants),
+        created_at=row.created_at,
+        expires_at=row.expires_at,
+        revoked=row.revoked,
+        made_by=row.made_by,
+    )
 
 
 def who_am_i(call: Call, request: pb.WhoAmIRequest) -> pb.WhoAmIResponse:
@@ -69,6 +76,9 @@ def _insert(
     call: Call, db: Transaction, owner: str, grants: Mapping[str, str], secret: str, lifetime: float
 ) -> Any:
     time = now(db)
+    expires_at = time + lifetime if lifetime else 0
+    if call.caller.expires_at:  # A token does not outlive the one that made it.
+        expires_at = min(expires_at or math.inf, call.caller.expires_at)
     return tokens.insert(
         db,
         call.caller.label,
@@ -77,19 +87,21 @@ def _insert(
         owner=owner,
         grants=_spelled(grants),
         created_at=time,
-        expires_at=min(filter(None, [call.caller.expires_at, lifetime and time + lifetime]), default=0),
+        expires_at=expires_at,
     )
 
 
 def create(call: Call, request: pb.CreateTokenRequest) -> pb.CreateTokenResponse:
     _check(call.caller, request.owner, request.grants)
-    if not 0 <= request.lifetime_seconds <= _LONGEST_LIFE:
+    if not 0 <= request.lifetime_seconds <= _LONGEST_LIFE_SECONDS:
         raise InvalidInput("a token's lifetime must be from 0 to 1,000 years")
     secret = request.secret or f"kvg1_{secrets.token_hex(6)}_{secrets.token_hex(32)}"
     with call.change() as db:
-        if (maker := tokens.find(db, call.caller.token)) and maker.revoked:  # While this call waited.
+        maker = tokens.find(db, call.caller.token)
+        if maker and maker.revoked:  # While this call waited.
             raise Unauthenticated(f"the token {maker.id} has been revoked")
-        if (row := tokens.find(db, _id_of(secret))) is None:
+        row = tokens.find(db, _id_of(secret))
+        if row is None:
             row = _insert(call, db, request.owner, request.grants, secret, request.lifetime_seconds)
         elif (row.secret_digest, row.made_by) != (Digest.of(secret.encode()), call.caller.label):
             raise InvalidInput(f"another token has the id {row.id}")
@@ -110,6 +122,7 @@ def declare(call: Call, db: Transaction, owner: str, grants: Mapping[str, str], 
 
 
 def _manages(caller: Caller, row: Any) -> bool:
+    """Whether a caller may see and revoke a token: its own, or one for namespaces that it administers."""
     return row.id == caller.token or all(caller.can(Right.ADMIN, namespace) for namespace in grants_of(row))
 
 
@@ -117,7 +130,7 @@ def list_page(call: Call, request: pb.ListTokensRequest) -> pb.ListTokensRespons
     with call.database.read() as db:
         rows, more = tokens.page(db, request)
     return pb.ListTokensResponse(
-        tokens=[_message(r) for r in rows if _manages(call.caller, r)], next_page_token=more
+        tokens=[_message(row) for row in rows if _manages(call.caller, row)], next_page_token=more
     )
 
 
@@ -130,9 +143,6 @@ def revoke(call: Call, request: pb.RevokeTokenRequest) -> pb.RevokeTokenResponse
         if row is None or not _manages(call.caller, row):
             raise NotFound(f"there is no token {request.id} that you may revoke")
         made = [] if request.keep_made else tokens.descendants(db, row.id)
-        revoked = [
-            _message(tokens.revoke(db, call.caller.label, each.id))
-            for each in (row, *made)
-            if each is row or not each.revoked
-        ]
-    return pb.RevokeTokenResponse(token=revoked[0], made=revoked[1:])
+        token = _message(tokens.revoke(db, call.caller.label, row.id))
+        also = [_message(tokens.revoke(db, call.caller.label, each.id)) for each in made if not each.revoked]
+    return pb.RevokeTokenResponse(token=token, made=also)

@@ -15,7 +15,7 @@ _LARGEST_COUNT = 1 << 40  # So that no sum overflows.
 _LATEST_TIME = 1 << 37
 
 
-def report(call: Call, request: pb.ReportUseRequest) -> pb.ReportUseResponse:
+def _check_report(request: pb.ReportUseRequest) -> None:
     limits.require_at_most(limits.BATCH, len(request.uses), "counts in a report")
     check_id(request.id)
     for use in request.uses:
@@ -31,6 +31,10 @@ def report(call: Call, request: pb.ReportUseRequest) -> pb.ReportUseResponse:
         limits.require_at_most(_LARGEST_COUNT, tokens.total, "a count")
         if tokens.from_memory + tokens.from_registry > tokens.total:
             raise InvalidInput("a report has more tokens that were not computed than prompt tokens")
+
+
+def report(call: Call, request: pb.ReportUseRequest) -> pb.ReportUseResponse:
+    _check_report(request)
     grafted = [Digest(use.artifact) for use in request.uses if use.artifact]
     with call.database.write() as db:
         stats.add(db, request)
