@@ -10,8 +10,9 @@ from google.protobuf.message import Message
 from kvgraft.base.background import Cancellation
 from kvgraft.base.digest import Bytes
 from kvgraft.errors import InvalidInput, KvgraftError
+from kvgraft.rpc.calls import spec_of
 from kvgraft.rpc.folders import CATALOG_FILE
-from kvgraft.rpc.service import R, joined, method_of, upload_messages
+from kvgraft.rpc.service import R, joined, upload_messages
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base import environment
 from kvgraft_registry.base.settings import Settings
@@ -44,7 +45,7 @@ class EmbeddedService:
             self._dispatcher.adopt_master_keys()
 
     def call(self, request: Message, reply: type[R], *, fail_fast: bool = False) -> R:
-        return cast(R, self._dispatcher.dispatch(method_of(request), iter([request])))
+        return cast(R, self._dispatcher.dispatch(spec_of(request).name, iter([request])))
 
     def write_chunk(self, header: pb.WriteChunkRequest, stored: Bytes) -> None:
         self._dispatcher.dispatch("WriteChunk", upload_messages(header, stored))

@@ -135,5 +135,10 @@ def test_the_wire_contract_has_not_broken_and_a_break_would_be_seen(old, tmp_pat
     done = breaking(servers.ROOT / "protos")
     assert done.returncode == 0, done
     edited = shutil.copytree(servers.ROOT / "protos", tmp_path / "protos") / "kvgraft/v1/registry.proto"
-    edited.write_text(edited.read_text().replace("string namespace = 1;", "string namespace = 99;", 1))
-    assert "namespace" in breaking("protos").stdout
+    original = edited.read_text()
+    field = "string namespace = 1;"
+    for broken in ("string namespace = 99;", "uint64 namespace = 1;", "reserved 1;", 'reserved "namespace";'):
+        edited.write_text(original.replace(field, broken, 1))
+        assert "namespace" in breaking("protos").stdout, broken
+    edited.write_text(original.replace(field, 'reserved 1; reserved "namespace";', 1))
+    assert breaking("protos").returncode == 0

@@ -4,7 +4,6 @@ from typing import Any
 
 from kvgraft import errors
 from kvgraft.errors import KvgraftError, LimitExceeded, Unreachable
-from kvgraft.rpc.service import UnknownCall
 
 ERROR_TRAILER = "kvgraft-error"
 """The trailer in which a registry names the class of its error."""
@@ -38,7 +37,7 @@ def translate(failure: Any, address: str, *, was_answering: bool) -> KvgraftErro
     if status == "RESOURCE_EXHAUSTED":
         return LimitExceeded(f"a message is over a size limit: {cause}")
     if status == "UNIMPLEMENTED":
-        return UnknownCall(f"{address} lacks this call: it is older, or not a kvgraft registry")
+        return KvgraftError(f"{address} lacks this call: check that it is a kvgraft registry, and upgrade it")
     return KvgraftError(f"the registry {address} failed ({status}): {cause}")
 
 

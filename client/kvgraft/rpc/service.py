@@ -7,7 +7,6 @@ from google.protobuf.message import Message
 
 from kvgraft.base.background import Cancellation
 from kvgraft.base.digest import Bytes
-from kvgraft.errors import KvgraftError
 from kvgraft.formats.encryption import MAX_STORED_BYTES
 from kvgraft.v1 import registry_pb2 as pb
 
@@ -15,10 +14,6 @@ R = TypeVar("R", bound=Message)
 
 PIECE_BYTES = 1 << 20
 """How much of a chunk one streamed message carries."""
-
-
-class UnknownCall(KvgraftError):
-    """The registry is of an earlier release."""
 
 
 class Service(Protocol):
@@ -44,11 +39,6 @@ class Service(Protocol):
         """Stream a namespace's changes until the call ends, without a retry. A `local` service refuses."""
 
     def close(self) -> None: ...
-
-
-def method_of(request: Message) -> str:
-    """Return the name of the call that takes this kind of request."""
-    return str(request.DESCRIPTOR.name).removesuffix("Request")
 
 
 def miss_kind(reply: pb.LookupPrefixResponse) -> str:

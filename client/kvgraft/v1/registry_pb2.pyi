@@ -26,20 +26,18 @@ class Artifact(_message.Message):
     def __init__(self, manifest: _Optional[bytes] = ..., attestations: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class OfferChunksRequest(_message.Message):
-    __slots__ = ("namespace", "session", "chunks", "lease_only", "signer", "can_encrypt")
+    __slots__ = ("namespace", "session", "chunks", "lease_only", "signer")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     LEASE_ONLY_FIELD_NUMBER: _ClassVar[int]
     SIGNER_FIELD_NUMBER: _ClassVar[int]
-    CAN_ENCRYPT_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     session: str
     chunks: _containers.RepeatedCompositeFieldContainer[Chunk]
     lease_only: bool
     signer: str
-    can_encrypt: bool
-    def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., lease_only: bool = ..., signer: _Optional[str] = ..., can_encrypt: bool = ...) -> None: ...
+    def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., lease_only: bool = ..., signer: _Optional[str] = ...) -> None: ...
 
 class Upload(_message.Message):
     __slots__ = ("digest", "ticket", "url", "headers", "direct")
@@ -63,18 +61,16 @@ class Upload(_message.Message):
     def __init__(self, digest: _Optional[str] = ..., ticket: _Optional[str] = ..., url: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., direct: bool = ...) -> None: ...
 
 class OfferChunksResponse(_message.Message):
-    __slots__ = ("uploads", "lease_seconds", "formats", "key", "key_version")
+    __slots__ = ("uploads", "lease_seconds", "key", "key_version")
     UPLOADS_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    FORMATS_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     KEY_VERSION_FIELD_NUMBER: _ClassVar[int]
     uploads: _containers.RepeatedCompositeFieldContainer[Upload]
     lease_seconds: float
-    formats: _containers.RepeatedScalarFieldContainer[int]
     key: bytes
     key_version: int
-    def __init__(self, uploads: _Optional[_Iterable[_Union[Upload, _Mapping]]] = ..., lease_seconds: _Optional[float] = ..., formats: _Optional[_Iterable[int]] = ..., key: _Optional[bytes] = ..., key_version: _Optional[int] = ...) -> None: ...
+    def __init__(self, uploads: _Optional[_Iterable[_Union[Upload, _Mapping]]] = ..., lease_seconds: _Optional[float] = ..., key: _Optional[bytes] = ..., key_version: _Optional[int] = ...) -> None: ...
 
 class WriteChunkRequest(_message.Message):
     __slots__ = ("namespace", "session", "ticket", "data")
@@ -154,7 +150,7 @@ class EndSessionResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class LookupPrefixRequest(_message.Message):
-    __slots__ = ("namespace", "step_keys", "depositors", "replayers", "replays", "accept_replayed", "opening", "page_token", "formats", "held")
+    __slots__ = ("namespace", "step_keys", "depositors", "replayers", "replays", "accept_replayed", "opening", "page_token", "held")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     STEP_KEYS_FIELD_NUMBER: _ClassVar[int]
     DEPOSITORS_FIELD_NUMBER: _ClassVar[int]
@@ -163,7 +159,6 @@ class LookupPrefixRequest(_message.Message):
     ACCEPT_REPLAYED_FIELD_NUMBER: _ClassVar[int]
     OPENING_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
-    FORMATS_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     step_keys: _containers.RepeatedScalarFieldContainer[str]
@@ -173,9 +168,8 @@ class LookupPrefixRequest(_message.Message):
     accept_replayed: bool
     opening: str
     page_token: str
-    formats: _containers.RepeatedScalarFieldContainer[int]
     held: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, namespace: _Optional[str] = ..., step_keys: _Optional[_Iterable[str]] = ..., depositors: _Optional[_Iterable[str]] = ..., replayers: _Optional[_Iterable[str]] = ..., replays: _Optional[int] = ..., accept_replayed: bool = ..., opening: _Optional[str] = ..., page_token: _Optional[str] = ..., formats: _Optional[_Iterable[int]] = ..., held: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, namespace: _Optional[str] = ..., step_keys: _Optional[_Iterable[str]] = ..., depositors: _Optional[_Iterable[str]] = ..., replayers: _Optional[_Iterable[str]] = ..., replays: _Optional[int] = ..., accept_replayed: bool = ..., opening: _Optional[str] = ..., page_token: _Optional[str] = ..., held: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LookupPrefixResponse(_message.Message):
     __slots__ = ("artifact", "matched_steps", "next_page_token", "other_signers", "other_fingerprints", "held_manifest", "held_attestations")
@@ -267,16 +261,14 @@ class ReportLookupsResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class GetArtifactRequest(_message.Message):
-    __slots__ = ("namespace", "digest", "purpose", "formats")
+    __slots__ = ("namespace", "digest", "purpose")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     PURPOSE_FIELD_NUMBER: _ClassVar[int]
-    FORMATS_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     digest: str
     purpose: str
-    formats: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, namespace: _Optional[str] = ..., digest: _Optional[str] = ..., purpose: _Optional[str] = ..., formats: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, namespace: _Optional[str] = ..., digest: _Optional[str] = ..., purpose: _Optional[str] = ...) -> None: ...
 
 class GetArtifactResponse(_message.Message):
     __slots__ = ("artifact",)
@@ -531,16 +523,14 @@ class LiftTombstoneResponse(_message.Message):
     def __init__(self, lifted: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LocateChunksRequest(_message.Message):
-    __slots__ = ("namespace", "digests", "check", "can_encrypt")
+    __slots__ = ("namespace", "digests", "check")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     CHECK_FIELD_NUMBER: _ClassVar[int]
-    CAN_ENCRYPT_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     digests: _containers.RepeatedScalarFieldContainer[str]
     check: bool
-    can_encrypt: bool
-    def __init__(self, namespace: _Optional[str] = ..., digests: _Optional[_Iterable[str]] = ..., check: bool = ..., can_encrypt: bool = ...) -> None: ...
+    def __init__(self, namespace: _Optional[str] = ..., digests: _Optional[_Iterable[str]] = ..., check: bool = ...) -> None: ...
 
 class LocateChunksResponse(_message.Message):
     __slots__ = ("urls", "keys")
@@ -705,9 +695,8 @@ class CollectRequest(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., dry_run: bool = ..., keep_last: _Optional[int] = ..., unused_seconds: _Optional[float] = ..., sweep: bool = ..., grace_seconds: _Optional[float] = ..., adopt_store: bool = ..., page_seconds: _Optional[float] = ..., page_token: _Optional[str] = ...) -> None: ...
 
 class CollectResponse(_message.Message):
-    __slots__ = ("artifacts", "references", "chunks", "chunk_bytes", "orphans", "orphan_bytes", "next_page_token", "removals")
+    __slots__ = ("artifacts", "chunks", "chunk_bytes", "orphans", "orphan_bytes", "next_page_token", "removals")
     ARTIFACTS_FIELD_NUMBER: _ClassVar[int]
-    REFERENCES_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
     ORPHANS_FIELD_NUMBER: _ClassVar[int]
@@ -715,14 +704,13 @@ class CollectResponse(_message.Message):
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     REMOVALS_FIELD_NUMBER: _ClassVar[int]
     artifacts: int
-    references: _containers.RepeatedScalarFieldContainer[str]
     chunks: int
     chunk_bytes: int
     orphans: int
     orphan_bytes: int
     next_page_token: str
     removals: _containers.RepeatedCompositeFieldContainer[Removal]
-    def __init__(self, artifacts: _Optional[int] = ..., references: _Optional[_Iterable[str]] = ..., chunks: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., orphans: _Optional[int] = ..., orphan_bytes: _Optional[int] = ..., next_page_token: _Optional[str] = ..., removals: _Optional[_Iterable[_Union[Removal, _Mapping]]] = ...) -> None: ...
+    def __init__(self, artifacts: _Optional[int] = ..., chunks: _Optional[int] = ..., chunk_bytes: _Optional[int] = ..., orphans: _Optional[int] = ..., orphan_bytes: _Optional[int] = ..., next_page_token: _Optional[str] = ..., removals: _Optional[_Iterable[_Union[Removal, _Mapping]]] = ...) -> None: ...
 
 class Removal(_message.Message):
     __slots__ = ("namespace", "digest", "names", "tags", "size", "created_at", "used_at", "rules")

@@ -12,7 +12,7 @@ import itertools
 import math
 import re
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -30,9 +30,10 @@ from kvgraft_registry.catalog.removing import garbage, replies, retention
 from kvgraft_registry.catalog.sessions import CHUNK_PREFIX, TICKET, own_prefix
 from kvgraft_registry.catalog.usage import last_use, reads, stats
 from kvgraft_registry.handlers import chunks, erasure
-from kvgraft_registry.handlers.call import Call
+from kvgraft_registry.handlers.call import Call, bad_page_token
 
 _REMOVALS = 25
+# A page token names the phase to go on with, and the place in it.
 _TOKEN = re.compile(r"artifacts:[0-9]{1,18}|(chunks|orphans|erasures):[!-~]{0,200}")
 
 
@@ -47,7 +48,7 @@ def _store_time(call: Call, *, is_dry_run: bool) -> float:
 
 
 def _agreed_time(db: Transaction, store_time: float) -> float:
-    """The latest time that both the catalog's clock and the store's have reached."""
+    """Return the latest time that both the catalog's clock and the store's have reached."""
     return min(now(db), store_time)
 
 
@@ -59,7 +60,7 @@ def _expired(
     unused_seconds: float,
     among: Collection[str] | None = None,
 ) -> list[Any]:
-    """The rows that retention lets go, at a time that both clocks have reached."""
+    """List the artifacts that retention lets go, at a time that both clocks have reached."""
     rows = retention.expired(db, namespace, keep_last, unused_seconds, among)
     if not (rows and unused_seconds):
         return rows
@@ -69,25 +70,39 @@ def _expired(
 
 
 class _Collection:
-    """Each phase adds to `reply`, and after each batch yields the place to go on from."""
+    """One call of a collection. It has four phases: artifacts, chunks, orphans and unfinished erasures.
+
+    Each phase adds what it removes to `reply`, and after each batch yields the place to go on from.
+    """
 
     def __init__(self, call: Call, request: pb.CollectRequest) -> None:
-        self._call, self._database, self._request = call, call.database, request
+        self._call = call
+        self._database = call.database
+        self._request = request
         self.reply = pb.CollectResponse()
         self._learned: dict[int, float] = {}
         """The learned artifacts that leave, each with the seconds for which its namespace keeps them."""
         self._store_time = _store_time(call, is_dry_run=request.dry_run)
 
     def batches(self) -> Iterator[str]:
-        """Yields page tokens."""
-        start, _, after = (self._request.page_token or "artifacts:0").partition(":")
-        phases = {"artifacts": self._artifacts, "chunks": self._chunks, "orphans": self._orphans}
-        phases |= {"erasures": self._erasures}
-        for name in itertools.dropwhile(start.__ne__, phases):
-            yield from (f"{name}:{place}" for place in phases[name](after if name == start else ""))
+        """Work from the request's page token on, and yield a new token after each batch."""
+        phases: dict[str, Callable[[str], Iterator[object]]] = {
+            "artifacts": self._artifacts,
+            "chunks": self._chunks,
+            "orphans": self._orphans,
+            "erasures": self._erasures,
+        }
+        first, _, after = (self._request.page_token or "artifacts:0").partition(":")
+        names = list(phases)
+        for name in names[names.index(first) :]:
+            for place in phases[name](after):
+                yield f"{name}:{place}"
+            after = ""
 
     def _leaving(self, db: Transaction) -> list[Any]:
-        request, caller = self._request, self._call.caller
+        """Choose the artifacts to remove: learned ones that are unused, and those that retention lets go."""
+        request = self._request
+        caller = self._call.caller
         later = last_use.later_uses(db, self._store_time)
         rows = [
             row
@@ -95,34 +110,37 @@ class _Collection:
             if caller.can(Right.ADMIN, row.namespace) and later.get(row.id, 0) < row.cutoff
         ]
         self._learned = {row.id: row.keep_seconds for row in rows}
-        every = artifacts.names_in(db, schema.artifacts)
-        for namespace in every if request.namespace == EVERY else [request.namespace]:
+        is_everywhere = request.namespace == EVERY
+        namespaces = artifacts.names_in(db, schema.artifacts) if is_everywhere else [request.namespace]
+        for namespace in namespaces:
             rows += _expired(db, namespace, self._store_time, request.keep_last, request.unused_seconds)
         return sorted({row.id: row for row in rows}.values(), key=lambda row: row.id)
 
     def _artifacts(self, after: str) -> Iterator[int]:
         self._call.reads.flush()
         with self._database.read() as db:
-            changes, leaving = identity(db).changes, self._leaving(db)
-        numbers, rest = {row.id for row in leaving}, [row for row in leaving if row.id > int(after)]
-        for at in range(0, len(rest), _REMOVALS):
-            rows = batch = rest[at : at + _REMOVALS]
+            changes = identity(db).changes
+            leaving = self._leaving(db)
+        leaving_ids = {row.id for row in leaving}
+        remaining = [row for row in leaving if row.id > int(after)]
+        for at in range(0, len(remaining), _REMOVALS):
+            batch = remaining[at : at + _REMOVALS]
             with self._database.read() as db:
                 described = retention.described(db, {row.id: self._rules(row) for row in batch})
                 if self._request.dry_run:
-                    self._count(garbage.would_go_with(db, [row.id for row in batch], numbers))
-            if not self._request.dry_run:
-                rows = until_done(partial(self._remove, batch, changes))
+                    self._count(garbage.would_go_with(db, [row.id for row in batch], leaving_ids))
+            removed = batch if self._request.dry_run else until_done(partial(self._remove, batch, changes))
             if self._request.page_seconds:  # Or else the reply could outgrow a message.
-                self.reply.removals.extend(described[row.id] for row in rows if row.id in described)
-            self.reply.artifacts += len(rows)
-            room = limits.BATCH - len(self.reply.references)
-            self.reply.references.extend(f"{row.namespace}/{row.digest}" for row in rows[:room])
+                self.reply.removals.extend(described[row.id] for row in removed if row.id in described)
+            self.reply.artifacts += len(removed)
             yield batch[-1].id
 
     def _rules(self, row: Any) -> list[str]:
+        """Name the rules by which an artifact leaves."""
+        if row.id in self._learned:
+            return ["learned"]
         given = {"keep-last": self._request.keep_last, "unused-for": self._request.unused_seconds}
-        return ["learned"] if row.id in self._learned else [rule for rule, value in given.items() if value]
+        return [rule for rule, value in given.items() if value]
 
     def _remove(self, batch: list[Any], changes: int) -> list[Any]:
         with self._call.change() as db:
@@ -138,27 +156,32 @@ class _Collection:
             self.reply.chunks += 1
             self.reply.chunk_bytes += row.stored_size
 
-    def _expire(self) -> bool:
+    def _expire_records(self) -> bool:
+        """Drop a batch of old sessions, replies, counts and the like. Return whether there are more."""
         with self._database.write() as db:
             agreed = _agreed_time(db, self._store_time)
             garbage.shorten_sessions(db, self._call.settings.lease_seconds)
             garbage.expire_sessions(db, agreed)
             replies.expire(db)
             wanted.expire(db)
-            more = stats.expire(db, agreed)
-            return reads.expire(db, agreed - self._call.settings.reads_seconds) or more
+            more_stats = stats.expire(db, agreed)
+            more_reads = reads.expire(db, agreed - self._call.settings.reads_seconds)
+            return more_stats or more_reads
 
     def _chunks(self, after: str | None) -> Iterator[str]:
         dry_run = self._request.dry_run
-        while not after and not dry_run and until_done(self._expire):
+        while not after and not dry_run and until_done(self._expire_records):
             yield ""
         while after is not None:
             rows, after = garbage.candidates(self._database, self._call.caller, after, dry_run=dry_run)
-            self._count(rows if dry_run or not rows else until_done(partial(self._free, rows)))
+            if rows and not dry_run:
+                rows = until_done(partial(self._free, rows))
+            self._count(rows)
             if after is not None:
                 yield after
 
     def _free(self, candidates: list[Any]) -> list[Any]:
+        """Delete the objects that are still unneeded and cannot be rescued, and return their rows."""
         with self._database.read() as db:
             quarantined = garbage.still_needed(db, [row.key for row in candidates])
         rescued = {row.key for row in quarantined if chunks.rescue(self._call, row)}
@@ -207,7 +230,7 @@ class _Collection:
             return [name for name in names if self._call.caller.can(Right.ADMIN, name)]
 
     def _erasures(self, after: str) -> Iterator[str]:
-        """Those that were cut short."""
+        """Finish the erasures that were cut short."""
         for namespace in self._being_erased():
             while until_done(partial(erasure.destroy_some, self._call, namespace)):
                 yield ""
@@ -233,28 +256,36 @@ def expire(call: Call, request: pb.ExpireArtifactsRequest) -> pb.ExpireArtifacts
     return pb.ExpireArtifactsResponse(removed=[row.digest for row in rows])
 
 
-def collect(call: Call, request: pb.CollectRequest) -> pb.CollectResponse:
-    namespace = (
-        request.namespace if request.namespace == EVERY else check_name(request.namespace, "namespace")
-    )
-    call.caller.require(Right.ADMIN, EVERY if request.sweep else namespace)
+def _check_collection(call: Call, request: pb.CollectRequest) -> None:
+    if request.namespace != EVERY:
+        check_name(request.namespace, "namespace")
+    call.caller.require(Right.ADMIN, EVERY if request.sweep else request.namespace)
     if not (0 <= request.unused_seconds < math.inf and 0 <= request.grace_seconds < math.inf):
         raise InvalidInput("a time cannot be negative")
     if request.page_token and not _TOKEN.fullmatch(request.page_token):
-        raise InvalidInput("the page token is not one that this registry gave")
+        raise bad_page_token()
     if request.adopt_store and not request.sweep:
         raise InvalidInput("--adopt-store goes with --sweep")
-    if request.adopt_store and not request.dry_run:
-        call.store.recognise()
-    problem = None if request.adopt_store else call.store.update_marker()
-    if request.sweep and problem:
-        raise Conflict(f"{problem}, so a sweep could remove live chunks; if it is right, pass --adopt-store")
 
-    collection, end = _Collection(call, request), None
+
+def collect(call: Call, request: pb.CollectRequest) -> pb.CollectResponse:
+    """Collect until all is done or, if the request asks for pages, until one page's time is up."""
+    _check_collection(call, request)
+    if not request.adopt_store:
+        problem = call.store.update_marker()
+        if problem and request.sweep:
+            raise Conflict(
+                f"{problem}, so a sweep could remove live chunks; if it is right, pass --adopt-store"
+            )
+    elif not request.dry_run:
+        call.store.recognise()
+
+    collection = _Collection(call, request)
     reply = collection.reply
+    end = None
     for token in collection.batches():
-        # From the first batch, since choosing what leaves is done again for each page.
-        end = end or time.monotonic() + (request.page_seconds or math.inf)
+        if end is None:  # From the first batch, since choosing what leaves is done again for each page.
+            end = time.monotonic() + (request.page_seconds or math.inf)
         if time.monotonic() >= end:
             reply.next_page_token = token
             break

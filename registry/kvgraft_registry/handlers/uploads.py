@@ -8,7 +8,7 @@ from typing import Any
 from kvgraft.base import limits, parallel
 from kvgraft.base.digest import Digest
 from kvgraft.errors import Conflict, IntegrityError, InvalidInput
-from kvgraft.formats import codec, encryption, manifest
+from kvgraft.formats import codec, encryption
 from kvgraft.formats.keys import KeyId
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import chunks, key_versions, sessions, totals
@@ -53,7 +53,7 @@ def offer(call: Call, request: pb.OfferChunksRequest) -> pb.OfferChunksResponse:
             tickets = sessions.issue_tickets(db, namespace, session, missing, version)
         sessions.lease(db, session, [*(row.key for row in held.values()), *tickets.values()])
     call.events.deduplicated(sum(row.size for row in held.values()))
-    reply = pb.OfferChunksResponse(lease_seconds=call.settings.lease_seconds, formats=manifest.FORMATS)
+    reply = pb.OfferChunksResponse(lease_seconds=call.settings.lease_seconds)
     if version and tickets:
         reply.key_version = version
         reply.key = keys[version]
