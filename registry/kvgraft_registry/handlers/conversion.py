@@ -1,4 +1,4 @@
-"""Sealing a namespace's chunks with its current key, while others read and write.
+"""Encrypting a namespace's chunks with its current key, while others read and write.
 
 A chunk gets a new object, which is read back and checked before the chunk points at it. Only then is the old
 one erased. So a kill at any moment leaves at most an object for the collector.
@@ -34,10 +34,10 @@ _one_at_a_time = threading.Lock()
 _searched_to: dict[tuple[str, str, int], str] = {}
 
 
-def _reseal(call: Call, key: DataKey, row: Any) -> None:
+def _reencrypt(call: Call, key: DataKey, row: Any) -> None:
     """Copy one chunk to a new object under `key`, and point the chunk at that."""
     try:
-        sealed = key.encrypt(row.digest, chunks.checked(call, row).plain)
+        encrypted = key.encrypt(row.digest, chunks.checked(call, row).plain)
     except IntegrityError as error:
         chunks.quarantine(call, row, error)
         return
@@ -47,7 +47,7 @@ def _reseal(call: Call, key: DataKey, row: Any) -> None:
         sessions.renew(db, row.namespace, session, _LEASE_SECONDS)
         [ticket] = sessions.add_pending(db, row.namespace, {row.digest: row.size}, key.version).values()
         sessions.lease(db, session, [ticket])
-    data = sealed.tobytes()
+    data = encrypted.tobytes()
     with call.store.proven() as store:
         store.put(ticket, data)
         returned = store.get(ticket, len(data) + 1)
@@ -76,7 +76,7 @@ def _step(call: Call, namespace: str) -> bool:
             return False
         key = call.keyring.key(db, namespace, setting.version)
         rows = resealing.some_stale(db, namespace, key.version, _BATCH)
-    list(parallel.ordered(partial(_reseal, call, key), rows, _THREADS))
+    list(parallel.ordered(partial(_reencrypt, call, key), rows, _THREADS))
     if not rows:
         with call.database.write() as db:
             garbage.shorten_sessions(db, call.settings.lease_seconds)
