@@ -6,19 +6,20 @@ from dataclasses import dataclass
 
 from kvgraft.base import limits
 from kvgraft.base.digest import Digest
-from kvgraft.errors import InvalidInput
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import artifacts
 from kvgraft_registry.catalog.lookup import Found, Question, best, next_best
-from kvgraft_registry.handlers.call import Call
+from kvgraft_registry.handlers.call import Call, bad_page_token
 
-_TOKEN = re.compile(r"([0-9]{1,9}):([0-9a-f]{64}):([0-9]{1,18})")
-_MOST_SHARING = 500_000
+_TOKEN = re.compile(r"(?P<depth>[0-9]{1,9}):(?P<signer>[0-9a-f]{64}):(?P<artifact>[0-9]{1,18})")
+_MOST_SHARING_BYTES = 500_000
 """A request with more bytes than this has a statement of its own."""
 
 
 @dataclass(frozen=True, slots=True)
 class Lookup:
+    """One caller's lookup. It has been checked, so it cannot fail the others in its batch."""
+
     call: Call
     question: Question
 
@@ -32,40 +33,45 @@ class Lookup:
 
 
 def can_share(request: pb.LookupPrefixRequest) -> bool:
-    """Whether it is one for `answer`, and small enough not to hold up others."""
-    return not request.page_token and request.ByteSize() <= _MOST_SHARING
+    """Whether a lookup may join a batch: it asks for a first page, and is too small to hold others up."""
+    return not request.page_token and request.ByteSize() <= _MOST_SHARING_BYTES
 
 
 def answer(lookups: Sequence[Lookup]) -> list[pb.LookupPrefixResponse]:
-    """The replies to the first few, and at least one. They are first pages, of one namespace."""
+    """Answer the first few lookups of a batch, and at least one. All are first pages, of one namespace."""
     with lookups[0].call.database.quick() as db:
-        found = best(db, [each.question for each in lookups])
-    return [_counted(each.call, each.question.request, it) for each, it in zip(lookups, found, strict=False)]
+        matches = best(db, [each.question for each in lookups])
+    return [
+        _count_and_reply(each.call, each.question.request, found)
+        for each, found in zip(lookups, matches, strict=False)
+    ]
 
 
 def lookup(call: Call, request: pb.LookupPrefixRequest) -> pb.LookupPrefixResponse:
+    """Answer one lookup by itself. A page token names the last match, and asks for the next best."""
     checked = Lookup.checked(call, request)
     if not request.page_token:
         return answer([checked])[0]
-    token = _TOKEN.fullmatch(request.page_token)
-    if not token or int(token[1]) > len(request.step_keys):
-        raise InvalidInput("the page token is not one that this registry gave")
+    last = _TOKEN.fullmatch(request.page_token)
+    if not last or int(last["depth"]) > len(request.step_keys):
+        raise bad_page_token()
     with call.database.read() as db:
-        found = next_best(db, request, int(token[1]), token[2], int(token[3]))
-    return _counted(call, request, found)
+        found = next_best(db, request, int(last["depth"]), last["signer"], int(last["artifact"]))
+    return _count_and_reply(call, request, found)
 
 
-def _counted(
+def _count_and_reply(
     call: Call, request: pb.LookupPrefixRequest, found: Found | pb.LookupPrefixResponse
 ) -> pb.LookupPrefixResponse:
-    reader = not request.accept_replayed  # A deposit that extends its own artifact is none.
+    is_for_graft = not request.accept_replayed  # Or else a deposit is looking for an artifact to extend.
+    is_counted = is_for_graft and not request.page_token
     if not isinstance(found, Found):
-        if reader and not request.page_token:
+        if is_counted:
             call.events.missed(found)
         return found
-    if reader:
+    if is_for_graft:
         call.reads.add(request.namespace, found.digest, call.caller.label, "graft")
-    if reader and not request.page_token:
+    if is_counted:
         call.events.hit("prefix", found.digest, lambda: found.manifest or _manifest(call, found), found.depth)
     return _reply(found, set(request.held))
 
@@ -76,6 +82,7 @@ def _manifest(call: Call, found: Found) -> bytes | None:
 
 
 def _reply(found: Found, held: set[str]) -> pb.LookupPrefixResponse:
+    """Describe a match. What the client already holds is only named, by its digest."""
     reply = pb.LookupPrefixResponse(
         artifact=pb.Artifact(manifest=found.manifest),
         matched_steps=found.depth,
