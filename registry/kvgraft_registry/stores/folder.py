@@ -1,5 +1,6 @@
 """Chunks as files in a folder."""
 
+import copy
 import os
 import secrets
 import stat
@@ -8,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, Literal
+from typing import BinaryIO, Literal, Self
 
 from kvgraft.base import files
 from kvgraft.errors import StorageError
@@ -18,42 +19,42 @@ from kvgraft_registry.stores import History, Listed
 class FolderStore:
     """A store whose keys are paths in a folder.
 
-    Once it is pinned, `_descriptor` is the open folder, and every path is resolved from there.
+    Once it is pinned, `descriptor` is the open folder, and every path is resolved from there.
     """
 
     direct = False
     keeps_deleted = False
 
-    def __init__(self, folder: Path, descriptor: int | None = None) -> None:
-        if descriptor is None:
-            files.make_folder(folder)
+    def __init__(self, folder: Path) -> None:
+        files.make_folder(folder)
         self._folder = folder
-        self._descriptor = descriptor
+        self.descriptor: int | None = None
         self.name = str(folder)
 
     @contextmanager
-    def pinned(self) -> Iterator["FolderStore"]:
+    def pinned(self) -> Iterator[Self]:
+        view = copy.copy(self)
         try:
-            descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+            view.descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             raise StorageError(
                 f"cannot open the store {self.name}: {error.strerror}; check its mount"
             ) from error
         try:
-            yield FolderStore(self._folder, descriptor)
+            yield view
         finally:
-            os.close(descriptor)
+            os.close(view.descriptor)
 
     def _path(self, key: str | PurePosixPath) -> Path:
-        return self._folder / key if self._descriptor is None else Path(key)
+        return self._folder / key if self.descriptor is None else Path(key)
 
     def _open(self, key: str, mode: Literal["rb", "xb"]) -> BinaryIO:
         # State reveals its prompt, so files are private.
-        return open(self._path(key), mode, opener=partial(os.open, mode=0o600, dir_fd=self._descriptor))
+        return open(self._path(key), mode, opener=partial(os.open, mode=0o600, dir_fd=self.descriptor))
 
     @contextmanager
     def _open_folder(self, key: str | PurePosixPath) -> Iterator[int]:
-        descriptor = os.open(self._path(key), os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._descriptor)
+        descriptor = os.open(self._path(key), os.O_RDONLY | os.O_DIRECTORY, dir_fd=self.descriptor)
         try:
             yield descriptor
         finally:
@@ -63,7 +64,7 @@ class FolderStore:
         """Make a folder and its parents, but never the store's own, whose absence may be a dropped mount."""
         for length in range(1, len(key.parts) + 1):
             with suppress(FileExistsError):
-                os.mkdir(self._path("/".join(key.parts[:length])), 0o700, dir_fd=self._descriptor)
+                os.mkdir(self._path("/".join(key.parts[:length])), 0o700, dir_fd=self.descriptor)
 
     def _sync_folder(self, key: PurePosixPath) -> None:
         with self._open_folder(key) as descriptor:
@@ -71,7 +72,7 @@ class FolderStore:
 
     def _stat(self, key: str) -> os.stat_result | None:
         with files.as_storage_error(f"read {key} in {self._folder}"), suppress(FileNotFoundError):
-            return os.stat(self._path(key), dir_fd=self._descriptor)
+            return os.stat(self._path(key), dir_fd=self.descriptor)
         return None
 
     def _create(self, key: str, data: bytes) -> None:
@@ -100,8 +101,8 @@ class FolderStore:
             os.replace(
                 self._path(temporary),
                 self._path(key),
-                src_dir_fd=self._descriptor,
-                dst_dir_fd=self._descriptor,
+                src_dir_fd=self.descriptor,
+                dst_dir_fd=self.descriptor,
             )
 
     def get(self, key: str, limit: int) -> bytes | None:
@@ -121,7 +122,7 @@ class FolderStore:
         with files.as_storage_error(f"remove a chunk from {self._folder}"):
             for key in keys:
                 with suppress(FileNotFoundError):
-                    os.unlink(self._path(key), dir_fd=self._descriptor)
+                    os.unlink(self._path(key), dir_fd=self.descriptor)
 
     erase = delete
 
