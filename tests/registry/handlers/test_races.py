@@ -5,9 +5,9 @@ from datetime import timedelta
 import pytest
 
 import kvgraft
+from kvgraft.catalog import retention as client_retention
 from kvgraft.config.home import Home
 from kvgraft.connection.connection import Connection
-from kvgraft.operations import managing
 from kvgraft_registry.base.events import Events
 from kvgraft_registry.catalog import sessions
 from kvgraft_registry.catalog.removing import garbage
@@ -52,7 +52,7 @@ def test_a_commit_after_the_collector_has_chosen_its_chunks(registry, unneeded, 
 def test_an_offer_after_the_collector_has_chosen_its_chunks(registry, unneeded, monkeypatch):
     with registry.connection.publisher.upload("default") as upload:
         ran = before(monkeypatch, garbage, "doom", lambda: upload.lease(unneeded.artifact.chunks))
-        assert registry.collect().chunks == 0 and ran == [set()] and upload.commit(unneeded.artifact).created
+        assert registry.collect().chunks == 0 and ran == [set()] and upload.commit(unneeded.artifact).is_new
 
 
 def test_a_collection_inside_a_commit(registry, unneeded, monkeypatch):
@@ -66,7 +66,7 @@ def test_a_collection_inside_an_offer(registry, unneeded, monkeypatch):
     with registry.connection.publisher.upload("default") as upload:
         ran = before(monkeypatch, sessions, "issue_tickets", registry.collect)
         upload.send(unneeded.artifact.chunks, unneeded.load)
-        assert ran[0].chunks == 0 and upload.commit(unneeded.artifact).created
+        assert ran[0].chunks == 0 and upload.commit(unneeded.artifact).is_new
 
 
 def test_a_publish_between_the_doom_and_the_delete_gets_new_objects(registry, unneeded, monkeypatch):
@@ -102,7 +102,7 @@ def test_a_collection_in_many_pages_does_what_its_dry_run_said(registry, monkeyp
         (folder / f"{number:032x}").write_bytes(b"orphan")
     options = {"keep_last": 1, "sweep": True, "grace": timedelta(0)}
     whole, pages = registry.collect(dry_run=True, **options), []
-    monkeypatch.setattr(managing, "_PAGE_SECONDS", 1e-12)
+    monkeypatch.setattr(client_retention, "_PAGE_SECONDS", 1e-12)
     monkeypatch.setattr(collector, "_REMOVALS", 2)
     monkeypatch.setattr(garbage, "BATCH", 2)
     monkeypatch.setattr(garbage, "_WINDOW", 5)
