@@ -1,8 +1,8 @@
 """Encrypted namespaces and their keys, delegations, and the replies to calls that may be sent again.
 
 The triggers refuse plain data in an encrypted namespace. A call that began before the namespace was encrypted
-would otherwise write some. They also refuse to doom a sealed object except as `key_versions.DOOMED` does.
-A sealed object's key ends in `.k` and the key's version.
+would otherwise write some. They also refuse to doom an encrypted object except as `key_versions.DOOMED` does.
+An encrypted object's key ends in `.k` and the key's version.
 """
 
 import sqlalchemy as sa
@@ -16,7 +16,7 @@ _REFUSAL = "the namespace is encrypted: upgrade kvgraft"
 _GUARDS = {
     "no_plain_objects": ("INSERT ON objects", "NEW.key NOT LIKE '%.k%'"),
     "no_plain_prefixes": ("INSERT ON wanted", "substr(NEW.prefix, 1, 4) <> {magic}"),
-    # The registry sets the stored size to zero as it dooms a sealed object.
+    # The registry sets the stored size to zero as it dooms an encrypted object.
     "no_blind_quarantine": (
         "UPDATE OF state ON objects",
         "OLD.state = 'live' AND NEW.state = 'doomed' AND NEW.key LIKE '%.k%' AND NEW.stored_size <> 0",

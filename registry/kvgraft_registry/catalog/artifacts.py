@@ -1,8 +1,8 @@
 """Finding, listing and removing artifacts."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -14,14 +14,14 @@ from kvgraft.formats.reference import check_name
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY
 from kvgraft_registry.catalog import paging, totals, transparency_log
-from kvgraft_registry.catalog.chunks import IS_LIVE
-from kvgraft_registry.catalog.database import Transaction, has_table
+from kvgraft_registry.catalog.conditions import IS_IMMUTABLE, IS_LIVE, REFERS
+from kvgraft_registry.catalog.database import Condition, Transaction, fetch_all, fetch_one
+from kvgraft_registry.catalog.records import ArtifactRow, ArtifactUse, TagRow
 from kvgraft_registry.catalog.schema import (
     artifact_chunks,
     artifacts,
     attestations,
     daily_totals,
-    immutable_tags,
     log_entries,
     manifests,
     objects,
@@ -29,24 +29,47 @@ from kvgraft_registry.catalog.schema import (
 )
 
 
-def find(db: Transaction, namespace: str, prefix: str) -> Any:
-    """The row of the artifact whose digest starts so, or None."""
-    within = paging.starts_with(artifacts.c.digest, prefix)
-    rows = db.execute(sa.select(artifacts).where(artifacts.c.namespace == namespace, within).limit(2)).all()
+@dataclass(frozen=True, slots=True)
+class _Space:
+    """What an artifact takes up in the store."""
+
+    artifact: int
+    stored_bytes: int
+    reclaimable_bytes: int
+    """Those of the chunks that no other artifact lists."""
+    damaged_chunks: int
+    """How many of its chunks have no live object."""
+
+
+@dataclass(frozen=True, slots=True)
+class _CurrentTag(TagRow):
+    """A tag that holds an artifact."""
+
+    artifact: int
+    immutable: bool
+
+
+def find(db: Transaction, namespace: str, prefix: str) -> ArtifactRow | None:
+    """Find the artifact whose digest starts so."""
+    query = sa.select(artifacts).where(
+        artifacts.c.namespace == namespace, paging.starts_with(artifacts.c.digest, prefix)
+    )
+    rows = fetch_all(db, ArtifactRow, query.limit(2))
     if len(rows) > 1:
         raise InvalidInput(f"several artifacts start with {prefix}: give more digits")
     return rows[0] if rows else None
 
 
-def require(db: Transaction, namespace: str, prefix: str) -> Any:
+def require(db: Transaction, namespace: str, prefix: str) -> ArtifactRow:
+    """Return the artifact whose digest starts so, or raise `NotFound`."""
     row = find(db, namespace, prefix)
     if row is None:
         raise NotFound(f"there is no artifact {prefix:.19} in the namespace {namespace}")
     return row
 
 
-def numbered(db: Transaction, number: int) -> Any:
-    return db.execute(sa.select(artifacts).where(artifacts.c.id == number)).one()
+def numbered(db: Transaction, number: int) -> ArtifactRow:
+    return fetch_one(db, ArtifactRow, sa.select(artifacts).where(artifacts.c.id == number))
 
 
 def manifest(db: Transaction, number: int) -> bytes | None:
@@ -54,7 +77,7 @@ def manifest(db: Transaction, number: int) -> bytes | None:
 
 
 def envelopes(db: Transaction, number: int, signers: Collection[str] | None = None) -> list[bytes]:
-    """All its attestations, or only those of `signers`."""
+    """Return all of an artifact's attestations, or only those of `signers`."""
     query = sa.select(attestations).where(attestations.c.artifact == number)
     rows = db.execute(query.order_by(attestations.c.kind, attestations.c.signer))
     return [row.envelope for row in rows if signers is None or row.signer in signers]
@@ -64,100 +87,101 @@ def load(db: Transaction, number: int, signers: Collection[str] | None = None) -
     return pb.Artifact(manifest=manifest(db, number), attestations=envelopes(db, number, signers))
 
 
-def _usage(db: Transaction, numbers: list[int]) -> dict[int, dict[str, Any]]:
-    ours, others = artifact_chunks, artifact_chunks.alias()
-    shared = sa.exists().where(
-        others.c.namespace == ours.c.namespace,
-        others.c.digest == ours.c.digest,
-        others.c.artifact != ours.c.artifact,
+def _spaces(db: Transaction, numbers: Collection[int]) -> dict[int, _Space]:
+    others = artifact_chunks.alias()
+    is_shared = sa.exists().where(
+        others.c.namespace == artifact_chunks.c.namespace,
+        others.c.digest == artifact_chunks.c.digest,
+        others.c.artifact != artifact_chunks.c.artifact,
     )
     stored = sa.func.coalesce(objects.c.stored_size, 0)
+    reclaimable = sa.case((is_shared, 0), else_=stored)
     query = (
         sa.select(
-            ours.c.artifact,
-            sa.func.sum(stored).label("stored_bytes"),
-            sa.func.sum(sa.case((shared, 0), else_=stored)).label("reclaimable_bytes"),
+            artifact_chunks.c.artifact,
+            # PostgreSQL's sums are decimals.
+            sa.cast(sa.func.sum(stored), sa.BigInteger).label("stored_bytes"),
+            sa.cast(sa.func.sum(reclaimable), sa.BigInteger).label("reclaimable_bytes"),
             (sa.func.count() - sa.func.count(objects.c.key)).label("damaged_chunks"),
         )
-        .select_from(ours)
-        .outerjoin(
-            objects, (objects.c.namespace == ours.c.namespace) & (objects.c.digest == ours.c.digest) & IS_LIVE
-        )
-        .where(ours.c.artifact.in_(numbers))
-        .group_by(ours.c.artifact)
+        .select_from(artifact_chunks)
+        .outerjoin(objects, REFERS & IS_LIVE)
+        .where(artifact_chunks.c.artifact.in_(numbers))
+        .group_by(artifact_chunks.c.artifact)
     )
-    return {
-        row["artifact"]: {name: int(value) for name, value in row.items() if name != "artifact"}
-        for row in db.execute(query).mappings()
-    }
+    return {space.artifact: space for space in fetch_all(db, _Space, query)}
 
 
 def unshared_bytes(db: Transaction, number: int) -> int:
-    """The stored bytes of the live chunks that only this artifact refers to."""
-    usage = _usage(db, [number])
-    return int(usage[number]["reclaimable_bytes"]) if usage else 0
+    """Return the stored bytes of the live chunks that only this artifact refers to."""
+    space = _spaces(db, [number]).get(number)
+    return space.reclaimable_bytes if space else 0
 
 
-def _tags(db: Transaction, numbers: list[int]) -> list[Any]:
-    """Each with whether it is `immutable`."""
-    same = [tags.c[name] == immutable_tags.c[name] for name in ("namespace", "name", "tag")]
-    query = sa.select(
-        tags.c.artifact,
-        tags.c.name,
-        tags.c.tag,
-        tags.c.fingerprint,
-        tags.c.envelope,
-        sa.exists().where(*same).label("immutable"),
-    )
-    return sorted(db.execute(query.where(tags.c.artifact.in_(numbers))), key=lambda row: (row.name, row.tag))
+def _current_tags(db: Transaction, numbers: Collection[int]) -> list[_CurrentTag]:
+    query = sa.select(tags, IS_IMMUTABLE.label("immutable")).where(tags.c.artifact.in_(numbers))
+    return sorted(fetch_all(db, _CurrentTag, query), key=lambda row: (row.name, row.tag))
 
 
-def _filters(request: pb.ListArtifactsRequest) -> Iterator[sa.ColumnElement[bool]]:
-    tagged, attested = tags.c.artifact == artifacts.c.id, attestations.c.artifact == artifacts.c.id
+def _filters(request: pb.ListArtifactsRequest) -> Iterator[Condition]:
+    has_tag = sa.exists().where(tags.c.artifact == artifacts.c.id)
+    has_attestation = sa.exists().where(attestations.c.artifact == artifacts.c.id)
     if request.name:
-        yield sa.exists().where(tagged, tags.c.name == check_name(request.name, "name"))
+        yield has_tag.where(tags.c.name == check_name(request.name, "name"))
     if request.fingerprint:
         yield artifacts.c.fingerprint == Digest(request.fingerprint)
     if request.digest:
         yield artifacts.c.digest == Digest(request.digest)
     if request.signed_by:
         key = str(KeyId(request.signed_by))
-        yield sa.exists().where(attested, attestations.c.signer == key) | sa.exists().where(
-            tagged, tags.c.signer == key
-        )
+        yield has_attestation.where(attestations.c.signer == key) | has_tag.where(tags.c.signer == key)
     if request.not_replayed_by:
-        by_key = attestations.c.signer == str(KeyId(request.not_replayed_by))
-        yield ~sa.exists().where(attested, by_key, attestations.c.kind.in_(["replay", "dispute"]))
+        key = str(KeyId(request.not_replayed_by))
+        yield ~has_attestation.where(
+            attestations.c.signer == key, attestations.c.kind.in_(["replay", "dispute"])
+        )
+
+
+def _summary(row: ArtifactRow, space: _Space) -> pb.ArtifactSummary:
+    return pb.ArtifactSummary(
+        digest=row.digest,
+        kind=row.kind,
+        fingerprint=row.fingerprint,
+        model=row.model,
+        tokens=row.tokens,
+        size=row.size,
+        created_at=row.created_at,
+        used_at=row.used_at,
+        stored_bytes=space.stored_bytes,
+        reclaimable_bytes=space.reclaimable_bytes,
+        damaged_chunks=space.damaged_chunks,
+    )
 
 
 def list_page(db: Transaction, request: pb.ListArtifactsRequest) -> pb.ListArtifactsResponse:
     query = sa.select(artifacts).where(artifacts.c.namespace == request.namespace, *_filters(request))
-    rows, more = paging.page(db, query, artifacts.c.id, request)
+    rows, next_token = paging.page(db, ArtifactRow, query, artifacts.c.id, request)
     numbers = [row.id for row in rows]
-    usage, held = _usage(db, numbers), _tags(db, numbers)
-    copied = ("digest", "kind", "fingerprint", "model", "tokens", "size", "created_at", "used_at")
-    summaries = {
-        row.id: pb.ArtifactSummary(**{name: getattr(row, name) for name in copied} | usage[row.id])
-        for row in rows
-    }
-    for tag in held:
+    spaces = _spaces(db, numbers)
+    summaries = {row.id: _summary(row, spaces[row.id]) for row in rows}
+    for tag in _current_tags(db, numbers):
         summaries[tag.artifact].tags.append(f"{tag.name}:{tag.tag}")
         if tag.immutable:
             summaries[tag.artifact].immutable_tags.append(f"{tag.name}:{tag.tag}")
-    return pb.ListArtifactsResponse(artifacts=summaries.values(), next_page_token=more)
+    return pb.ListArtifactsResponse(artifacts=summaries.values(), next_page_token=next_token)
 
 
-def immutable(name: str, tag: str) -> ImmutableTag:
+def immutable_error(name: str, tag: str) -> ImmutableTag:
     return ImmutableTag(
         f"the tag {name}:{tag} is immutable: an admin can undo that with `kvgraft tag --mutable`"
     )
 
 
-def remove(db: Transaction, actor: str, row: Any, why: str = "") -> None:
+def remove(db: Transaction, actor: str, row: ArtifactUse, why: str = "") -> None:
     """Remove an artifact and its tags. The log has `why` as the detail of each entry."""
-    for tag in _tags(db, [row.id]):
+    for tag in _current_tags(db, [row.id]):
         if tag.immutable:
-            raise immutable(tag.name, tag.tag)
+            raise immutable_error(tag.name, tag.tag)
         transparency_log.append(
             db,
             actor,
@@ -176,14 +200,17 @@ def remove(db: Transaction, actor: str, row: Any, why: str = "") -> None:
 
 
 def names_in(db: Transaction, *tables: sa.Table, after: str = "") -> Iterator[str]:
-    """The namespaces in some tables, in order. One probe for each, where DISTINCT would read every row."""
-    later = sa.bindparam("after", type_=sa.Text)
-    firsts = (
-        sa.select(sa.func.min(t.c.namespace).label("name")).where(t.c.namespace > later) for t in tables
-    )
-    query = sa.select(sa.func.min(sa.union_all(*firsts).subquery().c.name))
-    while after := db.execute(query, {"after": after}).scalar() or "":
-        yield after
+    """Yield the namespaces in some tables, in order."""
+    # One probe for each, where DISTINCT would read every row.
+    previous = sa.bindparam("after", type_=sa.Text)
+    next_in_each = [
+        sa.select(sa.func.min(table.c.namespace).label("name")).where(table.c.namespace > previous)
+        for table in tables
+    ]
+    query = sa.select(sa.func.min(sa.union_all(*next_in_each).subquery().c.name))
+    while name := db.execute(query, {"after": after}).scalar():
+        yield name
+        after = name
 
 
 def namespaces(
@@ -194,9 +221,13 @@ def namespaces(
     *,
     with_stats: bool = False,
 ) -> Sequence[str]:
-    """By the log as well, so that an audit notices a namespace that has been emptied behind its back."""
+    """List the namespaces that are in use, of those that a caller has a right in.
+
+    One that is only in the log counts, so that an audit notices a namespace that was emptied behind its back.
+    """
     tables = [artifacts, log_entries]
-    if with_stats and has_table(db, daily_totals):
+    if with_stats:
         tables.append(daily_totals)
-    names = names_in(db, *tables, after=after)
-    return list(islice((n for n in names if n != EVERY and (EVERY in grants or n in grants)), most))
+    in_use = (name for name in names_in(db, *tables, after=after) if name != EVERY)
+    allowed = (name for name in in_use if EVERY in grants or name in grants)
+    return list(islice(allowed, most))

@@ -1,6 +1,10 @@
-"""The console's queries. Only a search inside tags grows with the number of artifacts."""
+"""The console's queries. Only a search inside tags grows with the number of artifacts.
+
+A function that returns a page returns one row more than `PAGE` if there is a next one.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
@@ -8,8 +12,17 @@ import sqlalchemy as sa
 from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.formats import log_format
-from kvgraft_registry.catalog.chunks import IS_LIVE, REFERS
-from kvgraft_registry.catalog.database import Transaction, batches, has_table
+from kvgraft_registry.catalog.conditions import IS_IMMUTABLE, IS_LIVE, REFERS
+from kvgraft_registry.catalog.database import (
+    Condition,
+    Query,
+    Transaction,
+    batches,
+    fetch_all,
+    has_rows,
+    select_fields,
+)
+from kvgraft_registry.catalog.records import ArtifactRow, LogRow
 from kvgraft_registry.catalog.schema import (
     IS_NOTICE,
     artifact_chunks,
@@ -17,7 +30,6 @@ from kvgraft_registry.catalog.schema import (
     attestations,
     daily_totals,
     daily_use,
-    immutable_tags,
     log_entries,
     log_subjects,
     objects,
@@ -33,88 +45,210 @@ FEW_TAGS = 2_000
 """Up to this many, a search always looks inside names."""
 _SCANNED_AT_ONCE = 500
 
-_SUMMARY = [artifacts.c[name] for name in ("id", "digest", "kind", "model", "tokens", "size", "created_at")]
-_TAG_KEY = tags.c.name, tags.c.tag, tags.c.fingerprint
-_IS_IMMUTABLE = sa.exists().where(
-    *(tags.c[name] == immutable_tags.c[name] for name in ("namespace", "name", "tag"))
-)
-_TAG = (*_TAG_KEY, tags.c.artifact, tags.c.signer, tags.c.envelope, _IS_IMMUTABLE.label("immutable"))
-_AMOUNT = sa.cast(sa.func.sum(daily_totals.c.amount), sa.Double)
+
+@dataclass(frozen=True, slots=True)
+class ListedArtifact:
+    """What a list shows of an artifact."""
+
+    id: int
+    digest: Digest
+    kind: str
+    fingerprint: Digest
+    model: str
+    tokens: int
+    size: int
+    created_at: float
 
 
-def _page(db: Transaction, query: Any) -> Sequence[Any]:
-    """One row more than a page, if there is a next."""
-    return db.execute(query.limit(PAGE + 1)).all()
+@dataclass(frozen=True, slots=True)
+class ListedTag:
+    """A tag that holds an artifact."""
+
+    name: str
+    tag: str
+    fingerprint: Digest
+    artifact: int
+    signer: str
+    envelope: bytes
+    immutable: bool
 
 
-def totals_by_day(db: Transaction, namespaces: Collection[str] | None, first_day: int) -> Sequence[Any]:
-    """Day, name and amount. Before the first day there are only changes in what is stored."""
-    table = daily_totals.c
-    query = sa.select(table.day, table.name, _AMOUNT).group_by(table.day, table.name)
-    query = query.where((table.day >= first_day) | table.name.in_(LEVELS))
-    return db.execute(query if namespaces is None else query.where(table.namespace.in_(namespaces))).all()
+@dataclass(frozen=True, slots=True)
+class ResolvedTag(ListedTag):
+    """A tag, with the digest of its artifact."""
+
+    digest: Digest
 
 
-def totals_by_namespace(db: Transaction, namespaces: Collection[str], first_day: int) -> Sequence[Any]:
-    table = daily_totals.c
-    query = sa.select(table.namespace, table.name, _AMOUNT).group_by(table.namespace, table.name)
-    query = query.where((table.day >= first_day) | table.name.in_(LEVELS))
-    return db.execute(query.where(table.namespace.in_(namespaces))).all()
+@dataclass(frozen=True, slots=True)
+class TaggedArtifact(ResolvedTag):
+    """A tag, with all that a `ListedArtifact` has of its artifact."""
+
+    id: int
+    kind: str
+    model: str
+    tokens: int
+    size: int
+    created_at: float
 
 
-def quota_of(db: Transaction, namespaces: Collection[str]) -> dict[str, int]:
-    return {
-        row.namespace: row.bytes
-        for row in db.execute(sa.select(quotas).where(quotas.c.namespace.in_(namespaces)))
-    }
+@dataclass(frozen=True, slots=True)
+class Reader:
+    """Somebody who has read an artifact, and when they last did."""
+
+    actor: str
+    purpose: str
+    time: float
+
+
+_TAG_ORDER = (tags.c.name, tags.c.tag, tags.c.fingerprint)
+_TAG_COLUMNS = (*_TAG_ORDER, tags.c.artifact, tags.c.signer, tags.c.envelope, IS_IMMUTABLE.label("immutable"))
+
+
+# Totals and use.
+
+
+def _totals_by(column: sa.Column[Any], first_day: int) -> Query:
+    """Select each total's sums. Before the first day, only the changes in what is stored count."""
+    amount = sa.cast(sa.func.sum(daily_totals.c.amount), sa.Double)
+    return (
+        sa.select(column, daily_totals.c.name, amount)
+        .where((daily_totals.c.day >= first_day) | daily_totals.c.name.in_(LEVELS))
+        .group_by(column, daily_totals.c.name)
+    )
+
+
+def totals_by_day(
+    db: Transaction, namespaces: Collection[str] | None, first_day: int
+) -> list[tuple[int, str, float]]:
+    """Return the day, name and amount of the totals of some namespaces, or of all."""
+    query = _totals_by(daily_totals.c.day, first_day)
+    if namespaces is not None:
+        query = query.where(daily_totals.c.namespace.in_(namespaces))
+    return [(day, name, amount) for day, name, amount in db.execute(query)]
+
+
+def totals_by_namespace(
+    db: Transaction, namespaces: Collection[str], first_day: int
+) -> list[tuple[str, str, float]]:
+    """Return the namespace, name and amount of the totals of some namespaces."""
+    query = _totals_by(daily_totals.c.namespace, first_day).where(daily_totals.c.namespace.in_(namespaces))
+    return [(namespace, name, amount) for namespace, name, amount in db.execute(query)]
 
 
 def use_by_day(
     db: Transaction, namespace: str, artifact: str, first_day: int
 ) -> list[tuple[int, str, float]]:
-    """One artifact's, as in `totals_by_day`."""
+    """Return the day, name and amount of one artifact's use, as `totals_by_day` does for a namespace."""
     query = sa.select(daily_use).where(daily_use.c.namespace == namespace, daily_use.c.artifact == artifact)
-    return [
-        (row.day, *amount)
-        for row in db.execute(query)
-        if row.day >= first_day
-        for amount in ((row.result, row.requests), ("tokens", row.tokens), ("microseconds", row.microseconds))
-    ]
+    amounts: list[tuple[int, str, float]] = []
+    for row in db.execute(query):
+        if row.day >= first_day:
+            amounts.append((row.day, row.result, row.requests))
+            amounts.append((row.day, "tokens", row.tokens))
+            amounts.append((row.day, "microseconds", row.microseconds))
+    return amounts
+
+
+def quota_of(db: Transaction, namespaces: Collection[str]) -> dict[str, int]:
+    """Return the quota of each of some namespaces that has one."""
+    rows = db.execute(sa.select(quotas).where(quotas.c.namespace.in_(namespaces)))
+    return {row.namespace: row.bytes for row in rows}
 
 
 def is_used(db: Transaction, namespace: str) -> bool:
-    return any(
-        db.execute(
-            sa.select(table.c.namespace).where(table.c.namespace == namespace).order_by(number).limit(1)
-        ).first()
-        for table, number in (
-            (log_entries, log_entries.c.number),
-            (artifacts, artifacts.c.id),
-            (daily_totals, daily_totals.c.day),
-        )
+    """Whether a namespace has any log entry, artifact or total."""
+    # Each order leads the planner to an index that starts with the namespace.
+    for order in (log_entries.c.number, artifacts.c.id, daily_totals.c.day):
+        column = order.table.c.namespace
+        if has_rows(db, sa.select(column).where(column == namespace).order_by(order)):
+            return True
+    return False
+
+
+def _latest(column: sa.Column[Any], numbers: Collection[int]) -> Query:
+    """Select each artifact's number and its highest value of a column, in a table that has it by digest."""
+    its_rows = column.table.c
+    highest = sa.select(sa.func.max(column)).where(
+        its_rows.namespace == artifacts.c.namespace, its_rows.artifact == artifacts.c.digest
     )
+    return sa.select(artifacts.c.id, highest.scalar_subquery()).where(artifacts.c.id.in_(numbers))
+
+
+def last_reads(db: Transaction, numbers: Collection[int]) -> dict[int, float]:
+    """Return when each of some artifacts was last pulled or grafted. One that never was is left out."""
+    # A row of `reads` expires, but unlike a mark it outlives a removal of the artifact.
+    marks = sa.select(read_artifacts.c.artifact, read_artifacts.c.time)
+    found: dict[int, float] = {}
+    for query in (_latest(reads.c.time, numbers), marks.where(read_artifacts.c.artifact.in_(numbers))):
+        for number, time in db.execute(query):
+            if time is not None:
+                found[number] = max(time, found.get(number, time))
+    # The counts outlast both, but have only the day.
+    for number, day in db.execute(_latest(daily_use.c.day, numbers).where(artifacts.c.id.not_in(found))):
+        if day is not None:
+            found[number] = day * DAY
+    return found
+
+
+def readers_of(db: Transaction, namespace: str, artifact: str, since: float) -> list[Reader]:
+    """Return a page of an artifact's readers, the latest first."""
+    last = sa.func.max(reads.c.time).label("time")
+    query = (
+        sa.select(reads.c.actor, reads.c.purpose, last)
+        .where(reads.c.namespace == namespace, reads.c.artifact == artifact)
+        .group_by(reads.c.actor, reads.c.purpose)
+        .having(last >= since)
+        .order_by(last.desc())
+    )
+    return fetch_all(db, Reader, query.limit(PAGE + 1))
+
+
+# Tags. A place among them, such as `after`, is a row's name, tag and fingerprint.
 
 
 def has_few_tags(db: Transaction, namespace: str) -> bool:
     query = sa.select(tags.c.name).where(tags.c.namespace == namespace).order_by(tags.c.name)
-    return not db.execute(query.offset(FEW_TAGS).limit(1)).first()
+    return not has_rows(db, query.offset(FEW_TAGS))
 
 
-def _tags_after(namespace: str, after: Sequence[str] | None) -> sa.Select[*tuple[Any, ...]]:
-    query = sa.select(*_TAG).where(tags.c.namespace == namespace, tags.c.artifact.is_not(None))
+def _tags_after(namespace: str, after: Sequence[str] | None) -> Query:
+    query = sa.select(*_TAG_COLUMNS).where(tags.c.namespace == namespace, tags.c.artifact.is_not(None))
     if after:
-        place = map(sa.literal, after, (column.type for column in _TAG_KEY))
-        query = query.where(sa.tuple_(*_TAG_KEY) > sa.tuple_(*place))
-    return query.order_by(*_TAG_KEY)
+        place = [sa.literal(value, column.type) for value, column in zip(after, _TAG_ORDER, strict=True)]
+        query = query.where(sa.tuple_(*_TAG_ORDER) > sa.tuple_(*place))
+    return query.order_by(*_TAG_ORDER)
 
 
-def hashed_tags(db: Transaction, namespace: str, after: Sequence[str] | None) -> Iterator[Sequence[Any]]:
-    """In order and in runs, the tags that may have a hash in place of a file's path."""
-    while rows := db.execute(
-        _tags_after(namespace, after).where(tags.c.tag.contains("---")).limit(_SCANNED_AT_ONCE)
-    ).all():
+def hashed_tags(db: Transaction, namespace: str, after: Sequence[str] | None) -> Iterator[list[ListedTag]]:
+    """Yield, in order and in runs, the tags that may have a hash in place of a file's path."""
+    while True:
+        query = _tags_after(namespace, after).where(tags.c.tag.contains("---"))
+        rows = fetch_all(db, ListedTag, query.limit(_SCANNED_AT_ONCE))
+        if not rows:
+            return
         yield rows
-        after = rows[-1].name, rows[-1].tag, rows[-1].fingerprint
+        last = rows[-1]
+        after = (last.name, last.tag, last.fingerprint)
+
+
+def _column_starts_with(column: sa.Column[str], start: str) -> Condition:
+    # The range is for the index. No name has a character that sorts after z.
+    is_in_range = column.between(start, start + "z" * limits.NAME_LENGTH)
+    return is_in_range & column.startswith(start, autoescape=True)
+
+
+def _tag_starts_with(text: str) -> Condition:
+    name, colon, tag = text.partition(":")
+    if colon:
+        return _column_starts_with(tags.c.tag, tag) & (tags.c.name == name)
+    return _column_starts_with(tags.c.name, name)
+
+
+def _tag_has_words(text: str, also: Collection[tuple[str, str]]) -> Condition:
+    spelled = tags.c.name + ":" + tags.c.tag
+    has_words = sa.and_(sa.true(), *(spelled.icontains(word, autoescape=True) for word in text.split()))
+    return has_words | spelled.in_([f"{name}:{tag}" for name, tag in also])
 
 
 def tag_page(
@@ -125,86 +259,62 @@ def tag_page(
     *,
     inside: bool,
     also: Collection[tuple[str, str]] = (),
-) -> Sequence[Any]:
-    """Those that start with the text or, reading every tag, have it `inside` or are `also` wanted.
+) -> list[TaggedArtifact]:
+    """Return a page of the tags that start with a text.
 
-    `after` is a row's key.
+    With `inside` it reads every tag, for those that have the text's words anywhere, or are `also` wanted.
     """
     query = _tags_after(namespace, after)
-    name, colon, tag = text.partition(":")
     if inside:
-        spelled = tags.c.name + ":" + tags.c.tag
-        has_words = sa.and_(sa.true(), *(spelled.icontains(word, autoescape=True) for word in text.split()))
-        query = query.where(has_words | spelled.in_([":".join(wanted) for wanted in also]))
+        query = query.where(_tag_has_words(text, also))
     elif text:
-        column, start = (tags.c.tag, tag) if colon else (tags.c.name, name)
-        # The range is for the index. No name has a character that sorts after z.
-        within = (
-            column.between(start, start + "z" * limits.NAME_LENGTH),
-            column.startswith(start, autoescape=True),
-        )
-        query = query.where(*within, *([tags.c.name == name] if colon else []))
+        query = query.where(_tag_starts_with(text))
     found = query.limit(PAGE + 1).subquery()
-    joined = sa.select(found, *_SUMMARY).join(artifacts, artifacts.c.id == found.c.artifact)
-    return db.execute(joined.order_by(found.c.name, found.c.tag, found.c.fingerprint)).all()
+    of_artifact = artifacts.c["id", "digest", "kind", "model", "tokens", "size", "created_at"]
+    joined = sa.select(found, *of_artifact).join(artifacts, artifacts.c.id == found.c.artifact)
+    return fetch_all(db, TaggedArtifact, joined.order_by(found.c.name, found.c.tag, found.c.fingerprint))
 
 
-def artifact_page(db: Transaction, namespace: str, before: int) -> Sequence[Any]:
-    query = sa.select(artifacts.c.fingerprint, *_SUMMARY)
+def tags_of(db: Transaction, namespace: str, digests: Collection[str]) -> list[ResolvedTag]:
+    query = sa.select(artifacts.c.digest, *_TAG_COLUMNS).join_from(artifacts, tags)
+    query = query.where(artifacts.c.namespace == namespace, artifacts.c.digest.in_(digests))
+    return sorted(fetch_all(db, ResolvedTag, query), key=lambda row: (row.name, row.tag))
+
+
+# Artifacts.
+
+
+def artifact_page(db: Transaction, namespace: str, before: int) -> list[ListedArtifact]:
+    """Return a page of the artifacts before a number, the newest first."""
+    query = select_fields(ListedArtifact, artifacts)
     query = query.where(artifacts.c.namespace == namespace, artifacts.c.id < before)
-    return _page(db, query.order_by(artifacts.c.id.desc()))
+    return fetch_all(db, ListedArtifact, query.order_by(artifacts.c.id.desc()).limit(PAGE + 1))
 
 
-def tags_of(db: Transaction, namespace: str, digests: Collection[str]) -> Sequence[Any]:
-    query = sa.select(artifacts.c.digest, *_TAG).join_from(artifacts, tags)
-    rows = db.execute(query.where(artifacts.c.namespace == namespace, artifacts.c.digest.in_(digests)))
-    return sorted(rows, key=lambda row: (row.name, row.tag))
-
-
-def siblings(db: Transaction, row: Any) -> list[Any]:
-    """The artifacts with another fingerprint that share a tag or the prompt with this one, oldest first."""
+def siblings(db: Transaction, row: ArtifactRow) -> list[ArtifactRow]:
+    """List other fingerprints' artifacts that share a tag or the prompt with this one, oldest first."""
     ours = tags.alias()
-    same_tag = sa.select(tags.c.artifact).where(
-        ours.c.artifact == row.id, *(tags.c[name] == ours.c[name] for name in ("namespace", "name", "tag"))
+    under_our_tags = sa.select(tags.c.artifact).where(
+        ours.c.artifact == row.id,
+        tags.c.namespace == ours.c.namespace,
+        tags.c.name == ours.c.name,
+        tags.c.tag == ours.c.tag,
     )
-    same_prompt = (artifacts.c.namespace == row.namespace) & (artifacts.c.prompt == row.prompt)
+    has_same_prompt = (artifacts.c.namespace == row.namespace) & (artifacts.c.prompt == row.prompt)
     conditions = (
-        artifacts.c.id.in_(same_tag) & (artifacts.c.fingerprint != row.fingerprint),
+        artifacts.c.id.in_(under_our_tags) & (artifacts.c.fingerprint != row.fingerprint),
         # Two ranges of the index, where `!=` would walk over this fingerprint's artifacts.
-        same_prompt & (artifacts.c.fingerprint < row.fingerprint),
-        same_prompt & (artifacts.c.fingerprint > row.fingerprint),
+        has_same_prompt & (artifacts.c.fingerprint < row.fingerprint),
+        has_same_prompt & (artifacts.c.fingerprint > row.fingerprint),
     )
-    found = {other.id: other for each in conditions for other in db.execute(sa.select(artifacts).where(each))}
-    return [found[number] for number in sorted(found)]
-
-
-def last_reads(db: Transaction, numbers: Collection[int]) -> dict[int, float]:
-    """When each of some artifacts was last pulled or grafted. One that never was is left out."""
-
-    def latest(column: sa.Column[Any]) -> sa.Select[*tuple[Any, ...]]:
-        table = column.table.c
-        same = table.namespace == artifacts.c.namespace, table.artifact == artifacts.c.digest
-        last = sa.select(sa.func.max(column)).where(*same).scalar_subquery()
-        return sa.select(artifacts.c.id, last).where(artifacts.c.id.in_(numbers))
-
-    # An earlier release fills only `reads`.
-    times = list(db.execute(latest(reads.c.time)))
-    if has_table(db, read_artifacts):
-        marked = sa.select(read_artifacts.c.artifact, read_artifacts.c.time)
-        times += db.execute(marked.where(read_artifacts.c.artifact.in_(numbers)))
-    found: dict[int, float] = {}
-    for number, time in times:
-        if time is not None:
-            found[number] = max(time, found.get(number, time))
-    # The counts outlast both, but have only the day.
-    for number, day in db.execute(latest(daily_use.c.day).where(artifacts.c.id.not_in(found))):
-        if day is not None:
-            found[number] = day * DAY
-    return found
+    found: set[ArtifactRow] = set()
+    for condition in conditions:
+        found.update(fetch_all(db, ArtifactRow, sa.select(artifacts).where(condition)))
+    return sorted(found, key=lambda other: other.id)
 
 
 def envelopes(db: Transaction, numbers: Collection[int], kind: str = "") -> dict[int, list[bytes]]:
-    """The attestations of each of some artifacts, or only those of one kind."""
+    """Return the attestations of each of some artifacts, or only those of one kind."""
     query = sa.select(attestations).where(attestations.c.artifact.in_(numbers))
     if kind:
         query = query.where(attestations.c.kind == kind)
@@ -217,7 +327,7 @@ def envelopes(db: Transaction, numbers: Collection[int], kind: str = "") -> dict
 def held_chunks(
     db: Transaction, numbers: Collection[int], digests: Collection[Digest]
 ) -> set[tuple[int, Digest]]:
-    """Which of some artifacts has which of some chunks."""
+    """Return which of some artifacts has which of some chunks."""
     query = sa.select(artifact_chunks).where(artifact_chunks.c.artifact.in_(numbers))
     return {
         (row.artifact, row.digest)
@@ -227,69 +337,75 @@ def held_chunks(
 
 
 def damaged(db: Transaction, numbers: Collection[int]) -> set[int]:
-    """Those of some artifacts that have a chunk with no live object."""
+    """Return those of some artifacts that have a chunk with no live object."""
     # As a scalar, it is a probe for each chunk. A planner may join `NOT EXISTS` to all of the objects.
-    live = sa.select(objects.c.key).where(REFERS, IS_LIVE).limit(1).scalar_subquery()
+    live_key = sa.select(objects.c.key).where(REFERS, IS_LIVE).limit(1).scalar_subquery()
     query = sa.select(artifact_chunks.c.artifact).where(
-        artifact_chunks.c.artifact.in_(numbers), live.is_(None)
+        artifact_chunks.c.artifact.in_(numbers), live_key.is_(None)
     )
     return set(db.execute(query.distinct()).scalars())
 
 
-def withdrawals(db: Transaction) -> Sequence[Any]:
-    """Every retirement, revocation and dispute in the log, oldest first."""
+# The log.
+
+
+def withdrawals(db: Transaction) -> list[LogRow]:
+    """List every retirement, revocation and dispute in the log, oldest first."""
     query = sa.select(log_entries).where(IS_NOTICE, log_entries.c.event != log_format.NOTICE)
-    return db.execute(query.order_by(log_entries.c.number)).all()
+    return fetch_all(db, LogRow, query.order_by(log_entries.c.number))
 
 
 def entries_of(db: Transaction, namespace: str, signed: Collection[Digest]) -> dict[Digest, int]:
-    """The index of the first log entry of each of some attestations that has one."""
-    columns = log_entries.c.attestation, log_entries.c.namespace, log_entries.c.number
-    query = sa.select(*columns).order_by(log_entries.c.number.desc())
-    return {
-        row.attestation: row.number
-        for batch in batches(signed)
-        for row in db.execute(query.where(log_entries.c.attestation.in_(batch)))
-        if row.namespace == namespace
-    }
+    """Return the index of the first log entry of each of some attestations that has one."""
+    query = sa.select(log_entries.c.attestation, log_entries.c.namespace, log_entries.c.number)
+    query = query.order_by(log_entries.c.number)
+    first: dict[Digest, int] = {}
+    for batch in batches(signed):
+        for row in db.execute(query.where(log_entries.c.attestation.in_(batch))):
+            if row.namespace == namespace:
+                first.setdefault(row.attestation, row.number)
+    return first
 
 
-def _newest(db: Transaction, before: int, *where: Any) -> Sequence[Any]:
+def _newest_entries(db: Transaction, before: int, *where: Condition | sa.TextClause) -> list[LogRow]:
     query = sa.select(log_entries).where(log_entries.c.number < before, *where)
-    return _page(db, query.order_by(log_entries.c.number.desc()))
+    return fetch_all(db, LogRow, query.order_by(log_entries.c.number.desc()).limit(PAGE + 1))
 
 
-def log_page(db: Transaction, scopes: Collection[str], before: int) -> list[Any]:
-    rows = [row for scope in scopes for row in _newest(db, before, log_entries.c.namespace == scope)]
-    return sorted(rows, key=lambda row: -row.number)[: PAGE + 1]
+def _newest_of(rows: Collection[LogRow]) -> list[LogRow]:
+    return sorted(rows, key=lambda row: row.number, reverse=True)[: PAGE + 1]
 
 
-def dispute_page(db: Transaction, namespace: str, before: int) -> Sequence[Any]:
+def log_page(db: Transaction, scopes: Collection[str], before: int) -> list[LogRow]:
+    """Return a page of some namespaces' entries, the newest first."""
+    rows = []
+    for scope in scopes:
+        rows += _newest_entries(db, before, log_entries.c.namespace == scope)
+    return _newest_of(rows)
+
+
+def dispute_page(db: Transaction, namespace: str, before: int) -> list[LogRow]:
+    """Return a page of a namespace's disputes, the newest first."""
     # As an expression, the namespace cannot lead the planner away from the index of notices.
-    here = (log_entries.c.namespace + "") == namespace
-    return _newest(db, before, IS_NOTICE, log_entries.c.event == log_format.DISPUTE, here)
+    in_namespace = (log_entries.c.namespace + "") == namespace
+    return _newest_entries(db, before, IS_NOTICE, log_entries.c.event == log_format.DISPUTE, in_namespace)
 
 
-def log_of(db: Transaction, namespace: str, artifact: str, signed: Collection[str], before: int) -> list[Any]:
-    """Of what an earlier release logged, only the entries of the `signed` attestations are found."""
-    subjects = (
+def log_of(
+    db: Transaction, namespace: str, artifact: str, signed: Collection[str], before: int
+) -> list[LogRow]:
+    """Return a page of the entries about an artifact, the newest first.
+
+    Entries from before revision 0005 are not indexed by artifact. Of those, it finds only the entries of the
+    `signed` attestations.
+    """
+    indexed = sa.select(log_subjects.c.number).where(
         log_subjects.c.namespace == namespace,
         log_subjects.c.artifact == artifact,
         log_subjects.c.number < before,
     )
-    listed = sa.select(log_subjects.c.number).where(*subjects).order_by(log_subjects.c.number.desc())
-    numbers = db.execute(listed.limit(PAGE + 1)).scalars().all()
-    rows = {
-        row.number: row
-        for chosen in (log_entries.c.number.in_(numbers), log_entries.c.attestation.in_(signed))
-        for row in db.execute(sa.select(log_entries).where(chosen))
-        if row.namespace == namespace and row.number < before
-    }
-    return [rows[number] for number in sorted(rows, reverse=True)][: PAGE + 1]
-
-
-def readers_of(db: Transaction, namespace: str, artifact: str, since: float) -> Sequence[Any]:
-    last = sa.func.max(reads.c.time).label("time")
-    query = sa.select(reads.c.actor, reads.c.purpose, last).group_by(reads.c.actor, reads.c.purpose)
-    query = query.where(reads.c.namespace == namespace, reads.c.artifact == artifact).having(last >= since)
-    return db.execute(query.order_by(last.desc()).limit(PAGE + 1)).all()
+    numbers = db.execute(indexed.order_by(log_subjects.c.number.desc()).limit(PAGE + 1)).scalars().all()
+    rows: set[LogRow] = set()
+    for condition in (log_entries.c.number.in_(numbers), log_entries.c.attestation.in_(signed)):
+        rows.update(fetch_all(db, LogRow, sa.select(log_entries).where(condition)))
+    return _newest_of([row for row in rows if row.namespace == namespace and row.number < before])

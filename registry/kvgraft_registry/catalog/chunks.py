@@ -1,9 +1,8 @@
 """The rows of live chunks, and of the store that holds them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -11,30 +10,30 @@ from kvgraft.base.digest import Digest
 from kvgraft.errors import Conflict
 from kvgraft.formats.manifest import Chunk
 from kvgraft_registry.catalog import totals
-from kvgraft_registry.catalog.database import Transaction, batches, has_table, upsert
+from kvgraft_registry.catalog.conditions import IS_LIVE
+from kvgraft_registry.catalog.database import Transaction, batches, fetch_all, upsert
 from kvgraft_registry.catalog.key_versions import DOOMED
-from kvgraft_registry.catalog.schema import State, artifact_chunks, catalog, erasing, objects, store_locations
-
-# A literal: a planner cannot match a parameter to the partial index.
-IS_LIVE = objects.c.state == sa.literal_column(f"'{State.LIVE}'")
-REFERS = (artifact_chunks.c.namespace == objects.c.namespace) & (artifact_chunks.c.digest == objects.c.digest)
+from kvgraft_registry.catalog.records import ObjectRow
+from kvgraft_registry.catalog.schema import State, catalog, erasing, objects, store_locations
 
 
-def live(db: Transaction, namespace: str, digests: Iterable[str], *, lock: bool = False) -> dict[Digest, Any]:
-    """The rows of those chunks that are live. Everyone locks in digest order, so nobody deadlocks."""
-    rows = {}
+def live(
+    db: Transaction, namespace: str, digests: Iterable[str], *, lock: bool = False
+) -> dict[Digest, ObjectRow]:
+    """Return the objects of those chunks that are live."""
+    query = sa.select(objects).where(objects.c.namespace == namespace, IS_LIVE)
+    if lock:  # Everyone locks in digest order, so nobody deadlocks.
+        query = query.order_by(objects.c.digest).with_for_update(read=True)
+    found = {}
     for batch in batches(sorted({Digest(digest) for digest in digests})):
-        query = sa.select(objects).where(
-            objects.c.namespace == namespace, objects.c.digest.in_(batch), IS_LIVE
-        )
-        if lock:
-            query = query.order_by(objects.c.digest).with_for_update(read=True)
-        rows.update({row.digest: row for row in db.execute(query)})
-    return rows
+        for row in fetch_all(db, ObjectRow, query.where(objects.c.digest.in_(batch))):
+            found[row.digest] = row
+    return found
 
 
-def require_live(rows: dict[Digest, Any], chunks: Sequence[Chunk]) -> None:
-    lacking = [c for c in chunks if c.digest not in rows or rows[c.digest].size != c.size]
+def require_live(rows: Mapping[Digest, ObjectRow], chunks: Sequence[Chunk]) -> None:
+    """Raise `Conflict` unless each chunk is among the rows, with the right size."""
+    lacking = [chunk for chunk in chunks if chunk.digest not in rows or rows[chunk.digest].size != chunk.size]
     if lacking:
         raise Conflict(
             f"the registry lacks {len(lacking):,} of the artifact's chunks, such as "
@@ -47,10 +46,9 @@ def some_live_keys(db: Transaction, count: int) -> Sequence[str]:
 
 
 def some_dying_keys(db: Transaction, count: int) -> Sequence[str]:
-    """Keys of objects that have yet to be deleted from the store."""
+    """Return keys of objects that have yet to be deleted from the store."""
     doomed = sa.select(objects.c.key).where(objects.c.state == State.DOOMED.value)
-    keys = db.execute(doomed.limit(count)).scalars().all()
-    if keys or not has_table(db, erasing):
+    if keys := db.execute(doomed.limit(count)).scalars().all():
         return keys
     return db.execute(sa.select(erasing.c.key).limit(count)).scalars().all()
 
@@ -63,20 +61,18 @@ class StoreRecord:
     """The label that the store must have. None until the catalog has claimed one."""
     locations: frozenset[str]
     """The names of all the stores that it has claimed."""
-    can_change: bool
-    """False in an SQLite catalog whose disk was too full to gain the table."""
 
 
 def store_record(db: Transaction, *, lock: bool = False) -> StoreRecord:
-    if not has_table(db, store_locations):
-        return StoreRecord(None, frozenset(), can_change=False)
     if lock:
         db.execute(sa.select(catalog.c.id).with_for_update()).all()
     rows = db.execute(sa.select(store_locations)).all()
-    return StoreRecord(rows[0].proof if rows else None, frozenset(r.location for r in rows), can_change=True)
+    proof = rows[0].proof if rows else None
+    return StoreRecord(proof, frozenset(row.location for row in rows))
 
 
 def record_store(db: Transaction, location: str, proof: str) -> None:
+    """Note that a store has been claimed. Its proof replaces that of every earlier one."""
     upsert(db, store_locations, [{"location": location, "proof": proof}])
     db.execute(sa.update(store_locations).values(proof=proof))
 
@@ -86,7 +82,7 @@ def is_in_use(db: Transaction, key: str) -> bool:
     return state in (State.PENDING, State.LIVE)
 
 
-def revive(db: Transaction, row: Any, stored_size: int) -> None:
+def revive(db: Transaction, row: ObjectRow, stored_size: int) -> None:
     """Make a quarantined object live again, unless its chunk has got another meanwhile."""
     still_doomed = sa.update(objects).where(objects.c.key == row.key, objects.c.state == State.DOOMED.value)
     with suppress(sa.exc.IntegrityError), db.begin_nested():
@@ -94,9 +90,10 @@ def revive(db: Transaction, row: Any, stored_size: int) -> None:
             totals.add_chunks(db, row.namespace, {row.digest: stored_size})
 
 
-def doom(db: Transaction, row: Any) -> bool:
-    """False if that object is not the chunk's any more."""
+def doom(db: Transaction, row: ObjectRow) -> bool:
+    """Stop serving a live object. Returns False if it is not the chunk's any more."""
     still_live = sa.update(objects).where(objects.c.key == row.key, IS_LIVE)
-    if was_live := bool(db.execute(still_live.values(DOOMED)).rowcount):
-        totals.add_chunks(db, row.namespace, {row.digest: -row.stored_size})
-    return was_live
+    if not db.execute(still_live.values(DOOMED)).rowcount:
+        return False
+    totals.add_chunks(db, row.namespace, {row.digest: -row.stored_size})
+    return True

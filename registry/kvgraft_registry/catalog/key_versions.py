@@ -1,11 +1,11 @@
-"""Which version of its key a namespace seals with. Version zero is no key: plain."""
+"""Which version of its key a namespace encrypts with. Version zero is no key: plain."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from kvgraft_registry.catalog.database import Transaction, has_table
+from kvgraft_registry.catalog.database import Transaction, fetch_first
 from kvgraft_registry.catalog.schema import State, encrypted, objects
 
 _MARK = ".k"
@@ -14,31 +14,45 @@ DOOMED = {
     "state": State.DOOMED.value,
     "stored_size": sa.case((objects.c.key.contains(_MARK), 0), else_=objects.c.stored_size),
 }
-"""The values that doom an object. A trigger refuses a sealed one's otherwise: see migration 0006."""
+"""The values that doom an object. Migration 0006's trigger refuses an encrypted one that keeps its size."""
+
+
+@dataclass(frozen=True, slots=True)
+class Encryption:
+    """Where an encrypted namespace stands."""
+
+    version: int
+    """Of the data key that encrypts what is new."""
+    change: str
+    """The id of the call that made that key."""
+    settled: bool
+    """Whether everything is under that key."""
 
 
 def suffix(version: int) -> str:
-    """What an object's key ends in."""
+    """Return what the key of an object ends in, if it is encrypted with this version."""
     return f"{_MARK}{version}" if version else ""
 
 
 def of_object(key: str) -> int:
+    """Return the version that an object is encrypted with."""
     return int(key.partition(_MARK)[2] or 0)
 
 
-def setting(db: Transaction, namespace: str, *, lock: bool = False, share: bool = False) -> Any:
-    """Its row, or None if it is plain."""
+def setting(db: Transaction, namespace: str, *, lock: bool = False, share: bool = False) -> Encryption | None:
+    """Return a namespace's encryption, or None if it is plain. `lock` and `share` hold its row."""
     query = sa.select(encrypted).where(encrypted.c.namespace == namespace)
-    query = query.with_for_update(read=share) if lock or share else query
-    return db.execute(query).first() if has_table(db, encrypted) else None
+    if lock or share:
+        query = query.with_for_update(read=share)
+    return fetch_first(db, Encryption, query)
 
 
 def current(db: Transaction, namespace: str, *, hold: bool = False) -> int:
-    """With `hold`, the key cannot be destroyed before this transaction ends."""
-    row = setting(db, namespace, share=hold)
-    return int(row.version) if row else 0
+    """Return the version that encrypts what is new. With `hold`, it outlasts this transaction."""
+    encryption = setting(db, namespace, share=hold)
+    return encryption.version if encryption else 0
 
 
 def unsettled(db: Transaction) -> Sequence[str]:
-    query = sa.select(encrypted.c.namespace).where(~encrypted.c.settled)
-    return db.execute(query).scalars().all() if has_table(db, encrypted) else []
+    """List the namespaces that still have something to encrypt with their newest key."""
+    return db.execute(sa.select(encrypted.c.namespace).where(~encrypted.c.settled)).scalars().all()

@@ -3,9 +3,9 @@
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import lru_cache
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import sqlalchemy as sa
 
@@ -15,29 +15,53 @@ from kvgraft.formats.encryption import DataKey
 from kvgraft_registry.base import master_keys
 from kvgraft_registry.base.master_keys import KeyUnavailable, MasterKey
 from kvgraft_registry.catalog import key_versions, schema
-from kvgraft_registry.catalog.database import Database, Transaction, has_table, lock_catalog, upsert
+from kvgraft_registry.catalog.database import (
+    Condition,
+    Database,
+    Transaction,
+    fetch_all,
+    lock_catalog,
+    upsert,
+)
 from kvgraft_registry.catalog.schema import data_keys
 
 _NO_MASTER = "give it --master-key, or set KVGRAFT_MASTER_KEY"
+_MOST_REMEMBERED = 100_000
 
 
-def _purpose(namespace: str, version: int) -> str:
-    return f"data key {version} of the namespace {namespace}"
+class _KeyName(NamedTuple):
+    """Which data key."""
+
+    namespace: str
+    version: int
+
+    @property
+    def purpose(self) -> str:
+        """The words that a wrapping is bound to. They are part of what is stored."""
+        return f"data key {self.version} of the namespace {self.namespace}"
 
 
-def _wrappings(db: Transaction, *where: Any) -> dict[tuple[str, int], dict[str, bytes]]:
-    found: dict[tuple[str, int], dict[str, bytes]] = defaultdict(dict)
-    for row in db.execute(sa.select(data_keys).where(*where)) if has_table(db, data_keys) else ():
-        found[row.namespace, row.version][row.master] = row.wrapped
-    return found
+_Wrappings: TypeAlias = dict[_KeyName, dict[str, bytes]]
+"""For each data key, its wrapped bytes by the id of the master key."""
 
 
-def _rows(key: DataKey, masters: Sequence[MasterKey]) -> list[dict[str, object]]:
-    where, purpose = (
-        {"namespace": key.namespace, "version": key.version},
-        _purpose(key.namespace, key.version),
-    )
-    return [where | {"master": master.id, "wrapped": master.wrap(key.secret, purpose)} for master in masters]
+@dataclass(frozen=True, slots=True)
+class _Wrapping:
+    """A data key, wrapped by one master key."""
+
+    namespace: str
+    version: int
+    master: str
+    wrapped: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class _Rotation:
+    """A master key that was brought in beside another, or retired."""
+
+    id: str
+    number: int
+    retired: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,125 +75,160 @@ class MasterKeyUse:
     """Whether this process has it."""
 
 
-def _rotations(db: Transaction) -> Sequence[Any]:
-    """The master keys that were brought in beside another or retired, the newest first."""
+def _read_wrappings(db: Transaction, *where: Condition) -> _Wrappings:
+    found: _Wrappings = defaultdict(dict)
+    for row in db.execute(sa.select(data_keys).where(*where)):
+        found[_KeyName(row.namespace, row.version)][row.master] = row.wrapped
+    return dict(found)
+
+
+def _wrap(key: DataKey, masters: Sequence[MasterKey]) -> list[_Wrapping]:
+    purpose = _KeyName(key.namespace, key.version).purpose
+    return [
+        _Wrapping(key.namespace, key.version, master.id, master.wrap(key.secret, purpose))
+        for master in masters
+    ]
+
+
+def _rotations(db: Transaction) -> list[_Rotation]:
+    """List the rotations, the newest first."""
     query = sa.select(schema.master_keys).order_by(schema.master_keys.c.number.desc())
-    return db.execute(query).all() if has_table(db, schema.master_keys) else []
+    return fetch_all(db, _Rotation, query)
 
 
 def _record_rotation(db: Transaction, master: str, *, retired: bool) -> None:
-    number = max((row.number for row in _rotations(db)), default=0) + 1
-    upsert(
-        db, schema.master_keys, [{"id": master, "number": number, "retired": retired}], "number", "retired"
-    )
+    number = max((rotation.number for rotation in _rotations(db)), default=0) + 1
+    upsert(db, schema.master_keys, [asdict(_Rotation(master, number, retired))], "number", "retired")
 
 
 class Keyring:
-    """The catalog is asked each time, so a key that another replica has made or dropped is seen at once."""
+    """The master keys that a process was given, with which it opens and wraps data keys.
+
+    It asks the catalog each time, so a key that another replica has made or dropped is seen at once. Only the
+    unwrapping is remembered, since that may be a call to KMS.
+    """
 
     def __init__(self, given: Sequence[str]) -> None:
         self._masters = {master.id: master for master in map(master_keys.load, given)}
-        self._unwrap = lru_cache(100_000)(lambda master, *what: self._masters[master].unwrap(*what))
+        self._unwrap = lru_cache(_MOST_REMEMBERED)(self._unwrap_anew)
 
     def __bool__(self) -> bool:
         return bool(self._masters)
 
-    def _open(self, namespace: str, version: int, wrappings: dict[str, bytes]) -> DataKey:
-        if master := next((name for name in self._masters if name in wrappings), None):
-            return DataKey(
-                namespace, version, self._unwrap(master, wrappings[master], _purpose(namespace, version))
-            )
-        if not wrappings:
-            raise KeyUnavailable(f"the catalog lacks the {_purpose(namespace, version)}")
-        if not self._masters:
-            raise KeyUnavailable(
-                f"the namespace {namespace} is encrypted, and the registry has no master key: {_NO_MASTER}"
-            )
-        raise KeyUnavailable(
-            f"the namespace {namespace} is under the master key {' or '.join(sorted(wrappings))}, and the "
-            f"registry has only {' and '.join(self._masters)}: give it the right one, or to rotate, both"
-        )
+    # Opening data keys.
 
     def key(self, db: Transaction, namespace: str, version: int) -> DataKey:
-        found = _wrappings(db, data_keys.c.namespace == namespace, data_keys.c.version == version)
-        return self._open(namespace, version, found.get((namespace, version), {}))
+        name = _KeyName(namespace, version)
+        found = _read_wrappings(db, data_keys.c.namespace == namespace, data_keys.c.version == version)
+        return self._open(name, found.get(name, {}))
 
     def current(self, db: Transaction, namespace: str) -> DataKey | None:
-        """None only if the namespace is plain."""
+        """Return the key that encrypts what is new. It is None only if the namespace is plain."""
         version = key_versions.current(db, namespace)
         return self.key(db, namespace, version) if version else None
 
     def every(self, db: Transaction, namespace: str) -> list[DataKey]:
-        """Empty if the namespace is plain."""
-        found = _wrappings(db, data_keys.c.namespace == namespace)
-        return [self._open(*which, wrappings) for which, wrappings in found.items()]
+        """Return all of a namespace's keys. A plain one has none."""
+        found = _read_wrappings(db, data_keys.c.namespace == namespace)
+        return [self._open(name, by_master) for name, by_master in found.items()]
 
     def require_shared(self, db: Transaction) -> None:
-        """Raises unless this process has a master key of those that are in use."""
-        for row in db.execute(sa.select(data_keys).limit(1)).all():
+        """Raise unless this process has one of the master keys that are in use."""
+        if row := db.execute(sa.select(data_keys).limit(1)).first():
             self.key(db, row.namespace, row.version)
 
+    def _unwrap_anew(self, master: str, wrapped: bytes, purpose: str) -> bytes:
+        return self._masters[master].unwrap(wrapped, purpose)
+
+    def _open(self, name: _KeyName, by_master: dict[str, bytes]) -> DataKey:
+        for master in self._masters:
+            if master in by_master:
+                secret = self._unwrap(master, by_master[master], name.purpose)
+                return DataKey(name.namespace, name.version, secret)
+        if not by_master:
+            raise KeyUnavailable(f"the catalog lacks the {name.purpose}")
+        if not self._masters:
+            raise KeyUnavailable(
+                f"the namespace {name.namespace} is encrypted, and the registry has no master key: "
+                f"{_NO_MASTER}"
+            )
+        raise KeyUnavailable(
+            f"the namespace {name.namespace} is under the master key {' or '.join(sorted(by_master))}, "
+            f"and the registry has only {' and '.join(self._masters)}: give it the right one, or to rotate, "
+            "both"
+        )
+
+    # Making data keys.
+
+    def add(self, db: Transaction, namespace: str, version: int) -> None:
+        """Make a new data key."""
+        if not self._masters:
+            raise KeyUnavailable(f"the registry has no master key to encrypt with: {_NO_MASTER}")
+        self._require_newest(db)
+        key = DataKey(namespace, version, secrets.token_bytes(encryption.KEY_BYTES))
+        db.execute(sa.insert(data_keys), [asdict(row) for row in _wrap(key, self._wrapping_masters(db))])
+
     def _require_newest(self, db: Transaction) -> None:
-        """A data key that only an outgoing master key wraps would be lost with that key."""
-        rotated_in = [row.id for row in _rotations(db) if not row.retired]
-        # Where no rotation is on record, any of them may be the newest.
-        in_use = db.execute(sa.select(data_keys.c.master).distinct()).scalars().all()
-        for master in rotated_in[:1] or in_use:
+        """Raise unless it has the newest master key. What only an outgoing one wraps would go with that."""
+        brought_in = [rotation.id for rotation in _rotations(db) if not rotation.retired]
+        if brought_in:
+            may_be_newest: Sequence[str] = brought_in[:1]
+        else:
+            may_be_newest = db.execute(sa.select(data_keys.c.master).distinct()).scalars().all()
+        for master in may_be_newest:
             if master not in self._masters:
                 raise KeyUnavailable(
                     f"the catalog's newest master key may be {master}, and the registry has only "
                     f"{' and '.join(self._masters)}: give it that one too, or see `kvgraft master-key retire`"
                 )
 
-    def add(self, db: Transaction, namespace: str, version: int) -> None:
-        if not self._masters:
-            raise KeyUnavailable(f"the registry has no master key to encrypt with: {_NO_MASTER}")
-        self._require_newest(db)
-        key = DataKey(namespace, version, secrets.token_bytes(encryption.KEY_BYTES))
-        db.execute(sa.insert(data_keys), _rows(key, self._wrapping(db)))
+    def _wrapping_masters(self, db: Transaction) -> list[MasterKey]:
+        """Return the master keys that must wrap each data key. A retired one must only if given first."""
+        retired = {rotation.id for rotation in _rotations(db) if rotation.retired}
+        given = list(self._masters.values())
+        return given[:1] + [master for master in given[1:] if master.id not in retired]
 
-    def _wrapping(self, db: Transaction) -> list[MasterKey]:
-        """The master keys that must wrap each data key. A retired one does only if it is given first."""
-        retired = {row.id for row in _rotations(db) if row.retired}
-        return [key for place, key in enumerate(self._masters.values()) if not place or key.id not in retired]
-
-    def _lacking(
-        self, wrappings: dict[tuple[str, int], dict[str, bytes]], masters: Sequence[MasterKey]
-    ) -> list[dict[str, object]]:
-        return [
-            row
-            for which, held in wrappings.items()
-            for row in _rows(self._open(*which, held), [m for m in masters if m.id not in held])
-        ]
+    # Rotating master keys.
 
     def adopt(self, database: Database) -> None:
         """Have these master keys wrap every data key, beside any others that do."""
         with database.read() as db:
-            before = _wrappings(db)
-            masters = self._wrapping(db)
-        rows = self._lacking(before, masters)  # It opens each, and may wait for KMS, so no lock is held.
-        if not rows:
+            before = _read_wrappings(db)
+            masters = self._wrapping_masters(db)
+        prepared = self._wrap_lacking(before, masters)  # It may wait for KMS, so no lock is held.
+        if not prepared:
             return
         with database.write() as db:
             lock_catalog(db)
-            present = _wrappings(db)
-            masters = self._wrapping(db)
-            for master in reversed(masters):
-                if not any(master.id in held for held in present.values()):
+            present = _read_wrappings(db)
+            masters = self._wrapping_masters(db)
+            for master in reversed(masters):  # The one that is given first ends up as the newest.
+                if not any(master.id in by_master for by_master in present.values()):
                     _record_rotation(db, master.id, retired=False)
+            # Meanwhile, a data key may have been dropped or made, and a master key retired.
             ids = {master.id for master in masters}
-            still_due = [r for r in rows if (r["namespace"], r["version"]) in present and r["master"] in ids]
-            upsert(db, data_keys, still_due)
-            upsert(db, data_keys, self._lacking(_wrappings(db), masters))
+            still_due = [
+                row for row in prepared if (row.namespace, row.version) in present and row.master in ids
+            ]
+            upsert(db, data_keys, map(asdict, still_due))
+            upsert(db, data_keys, map(asdict, self._wrap_lacking(_read_wrappings(db), masters)))
+
+    def _wrap_lacking(self, wrappings: _Wrappings, masters: Sequence[MasterKey]) -> list[_Wrapping]:
+        """Open every data key, and wrap it with those of the master keys that do not yet."""
+        rows = []
+        for name, by_master in wrappings.items():
+            lacking = [master for master in masters if master.id not in by_master]
+            rows += _wrap(self._open(name, by_master), lacking)
+        return rows
 
     def uses(self, db: Transaction) -> list[MasterKeyUse]:
-        """Every master key that wraps a data key."""
-        counts = Counter(master for held in _wrappings(db).values() for master in held)
+        """List every master key that wraps a data key."""
+        counts = Counter(master for by_master in _read_wrappings(db).values() for master in by_master)
         return [MasterKeyUse(name, count, name in self._masters) for name, count in sorted(counts.items())]
 
     def known_masters(self, db: Transaction) -> set[str]:
-        """The ids of the master keys that wrap a data key, or once did."""
-        return {use.id for use in self.uses(db)} | {row.id for row in _rotations(db)}
+        """Return the ids of the master keys that wrap a data key, or once did."""
+        return {use.id for use in self.uses(db)} | {rotation.id for rotation in _rotations(db)}
 
     def retire(self, database: Database, master: str) -> None:
         """Drop a master key's wrappings, once this process has opened every data key without it."""
@@ -181,25 +240,24 @@ class Keyring:
             )
         self.adopt(database)
         with database.read() as db:
-            before = _wrappings(db)
+            before = _read_wrappings(db)
         self._require_opened_by(staying, before)  # It may wait for KMS, so no lock is held.
         with database.write() as db:
             lock_catalog(db)
-            self._require_opened_by(staying, _wrappings(db))
+            self._require_opened_by(staying, _read_wrappings(db))
             db.execute(sa.delete(data_keys).where(data_keys.c.master == master))
             _record_rotation(db, master, retired=True)
 
-    def _require_opened_by(
-        self, masters: Sequence[MasterKey], wrappings: dict[tuple[str, int], dict[str, bytes]]
-    ) -> None:
-        for which, held in wrappings.items():
-            theirs = {master.id: held[master.id] for master in masters if master.id in held}
+    def _require_opened_by(self, masters: Sequence[MasterKey], wrappings: _Wrappings) -> None:
+        for name, by_master in wrappings.items():
+            theirs = {master.id: by_master[master.id] for master in masters if master.id in by_master}
             if not theirs:
                 raise KeyUnavailable(
-                    f"the {_purpose(*which)} would be lost: give the master key that stays first"
+                    f"the {name.purpose} would be lost: give the master key that stays first"
                 )
-            self._open(*which, theirs)
+            self._open(name, theirs)
 
 
 def drop_older(db: Transaction, namespace: str, version: int) -> None:
+    """Destroy a namespace's data keys from before a version."""
     db.execute(sa.delete(data_keys).where(data_keys.c.namespace == namespace, data_keys.c.version < version))

@@ -1,32 +1,44 @@
 """Which namespaces learn, and the artifacts that they have learned."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import transparency_log
-from kvgraft_registry.catalog.database import Transaction, has_table, upsert
+from kvgraft_registry.catalog.database import Transaction, fetch_all, select_fields, upsert
+from kvgraft_registry.catalog.records import ArtifactUse
 from kvgraft_registry.catalog.schema import artifacts, learned, learning, tags, wanted
+from kvgraft_registry.catalog.totals import DAY
 from kvgraft_registry.catalog.usage import reads
 
-KEEP_SECONDS = 7 * 86_400
+KEEP_SECONDS = 7 * DAY
+
+
+@dataclass(frozen=True, slots=True)
+class UnusedArtifact(ArtifactUse):
+    """A learned artifact that has not been used for as long as its namespace keeps one."""
+
+    keep_seconds: float
+    cutoff: float
+    """A use at this time or later would have kept it."""
 
 
 def get(db: Transaction, namespace: str, *, lock: bool = False) -> pb.Learning:
     query = sa.select(learning).where(learning.c.namespace == namespace)
-    row = db.execute(query.with_for_update() if lock else query).first()
-    return pb.Learning(
-        enabled=bool(row and row.enabled), keep_seconds=row.keep_seconds if row else KEEP_SECONDS
-    )
+    if lock:
+        query = query.with_for_update()
+    if row := db.execute(query).first():
+        return pb.Learning(enabled=row.enabled, keep_seconds=row.keep_seconds)
+    return pb.Learning(enabled=False, keep_seconds=KEEP_SECONDS)
 
 
 def change(db: Transaction, actor: str, namespace: str, enabled: bool, keep_seconds: float) -> pb.Learning:
-    """Zero `keep_seconds` leaves that as it was."""
-    keep = keep_seconds or get(db, namespace).keep_seconds
-    detail = f"{'on' if enabled else 'off'}, keeping what is unused for {keep:.0f} s"
+    """Turn a namespace's learning on or off. Zero `keep_seconds` leaves that as it was."""
+    keep_seconds = keep_seconds or get(db, namespace).keep_seconds
+    detail = f"{'on' if enabled else 'off'}, keeping what is unused for {keep_seconds:.0f} s"
     transparency_log.append(db, actor, "learning", namespace, detail=detail)
-    row = {"namespace": namespace, "enabled": enabled, "keep_seconds": keep}
+    row = {"namespace": namespace, "enabled": enabled, "keep_seconds": keep_seconds}
     upsert(db, learning, [row], "enabled", "keep_seconds")
     if not enabled:
         db.execute(sa.delete(wanted).where(wanted.c.namespace == namespace))
@@ -34,20 +46,19 @@ def change(db: Transaction, actor: str, namespace: str, enabled: bool, keep_seco
 
 
 def mark(db: Transaction, artifact: int) -> None:
+    """Note that an artifact was learned, so that it is collected when it falls out of use."""
     upsert(db, learned, [{"artifact": artifact}])
 
 
-def unused(db: Transaction, time: float) -> list[Any]:
-    """The learned artifacts that were last used before their namespace's `cutoff`, and have no tag."""
+def unused(db: Transaction, time: float) -> list[UnusedArtifact]:
+    """List the learned artifacts that have no tag, and have fallen out of use by `time`."""
     cutoff = time - reads.RESOLUTION - learning.c.keep_seconds
     query = (
-        sa.select(artifacts.c.id, artifacts.c.namespace, artifacts.c.digest, artifacts.c.used_at)
+        select_fields(ArtifactUse, artifacts)
         .add_columns(cutoff.label("cutoff"), learning.c.keep_seconds)
         .join(learned, learned.c.artifact == artifacts.c.id)
         .join(learning, learning.c.namespace == artifacts.c.namespace)
-        .where(
-            artifacts.c.used_at < cutoff,
-            ~sa.exists().where(tags.c.artifact == artifacts.c.id),
-        )
+        .where(artifacts.c.used_at < cutoff, ~sa.exists().where(tags.c.artifact == artifacts.c.id))
+        .order_by(artifacts.c.id)
     )
-    return list(db.execute(query.order_by(artifacts.c.id))) if has_table(db, learning) else []
+    return fetch_all(db, UnusedArtifact, query)

@@ -46,7 +46,10 @@ class Sha256(TypeDecorator[Digest]):
 
 
 class State(StrEnum):
-    """An object only ever moves down this list. In particular, a doomed one is never revived."""
+    """Where an object is in its life. One that was doomed as garbage never comes back.
+
+    Only one that was quarantined as damaged can be live again, if it proves to be sound.
+    """
 
     PENDING = "pending"
     LIVE = "live"
@@ -100,6 +103,7 @@ objects = Table(
     Index("objects_by_chunk", "namespace", "digest", "key"),
 )
 
+# An upload that is under way.
 sessions = Table(
     "sessions",
     metadata,
@@ -108,6 +112,7 @@ sessions = Table(
     _required("expires_at", Double),
 )
 
+# The objects that a session relies on, which no collection may remove.
 leases = Table(
     "leases",
     metadata,
@@ -146,6 +151,7 @@ manifests = Table(
     _required("data", LargeBinary),
 )
 
+# The chunks that each artifact lists.
 artifact_chunks = Table(
     "artifact_chunks",
     metadata,
@@ -155,6 +161,7 @@ artifact_chunks = Table(
     Index("artifacts_by_chunk", "namespace", "digest", "artifact"),
 )
 
+# Each key's first attestation of each kind for an artifact.
 attestations = Table(
     "attestations",
     metadata,
@@ -245,6 +252,7 @@ tokens = Table(
     UniqueConstraint("id"),
 )
 
+# The keys that may sign in a namespace. One with no rows takes any key.
 signers = Table(
     "signers",
     metadata,
@@ -254,6 +262,7 @@ signers = Table(
     _required("active", Boolean),
 )
 
+# Keys that are retired or revoked, and delegations that are revoked.
 ended_keys = Table(
     "ended_keys",
     metadata,
@@ -287,6 +296,7 @@ log_nodes = Table(
     _required("hash", LargeBinary),
 )
 
+# Who pulled or grafted which artifact. The rows outlive their artifacts, and expire.
 reads = Table(
     "reads",
     metadata,
@@ -336,6 +346,7 @@ wanted = Table(
     _required("prefix", LargeBinary),
 )
 
+# The artifacts that were made for a wanted prefix.
 learned = Table("learned", metadata, _key("artifact", _Id, _of_artifact()))
 
 # Clients' counts, by days since 1970. They outlive their artifacts.
@@ -382,7 +393,7 @@ daily_totals = Table(
     _required("amount", BigInteger),
 )
 
-# The log's entries about each artifact. Earlier releases leave theirs out.
+# The log's entries about each artifact, except those from before revision 0005.
 log_subjects = Table(
     "log_subjects",
     metadata,
@@ -395,11 +406,12 @@ log_subjects = Table(
 # Objects that must leave the store with all their versions. A row outlives the object's own.
 erasing = Table("erasing", metadata, _key("namespace", Text), _key("key", Text))
 
+# The namespaces that are encrypted.
 encrypted = Table(
     "encrypted",
     metadata,
     _key("namespace", Text),
-    # Of the data key that seals what is new. It only grows.
+    # Of the data key that encrypts what is new. It only grows.
     _required("version", Integer),
     # The id of the call that made that key.
     _required("change", Text),
@@ -417,7 +429,7 @@ data_keys = Table(
     _required("wrapped", LargeBinary),
 )
 
-# One that is revoked has its id in `ended_keys`.
+# A delegation that is revoked has its id in `ended_keys`.
 delegations = Table(
     "delegations",
     metadata,
@@ -429,7 +441,7 @@ delegations = Table(
     _required("envelope", LargeBinary),
 )
 
-# So that a removal which is sent again gets the same answer.
+# The replies to removals, so that one which is sent again gets the same answer.
 replies = Table(
     "replies", metadata, _key("id", Text), _required("time", Double), _required("reply", LargeBinary)
 )

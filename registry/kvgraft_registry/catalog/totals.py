@@ -2,22 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import sqlalchemy as sa
 
 from kvgraft.base.digest import Digest
-from kvgraft_registry.catalog.database import Transaction, batches, has_table, now
-from kvgraft_registry.catalog.database.statements import dialect_insert
-from kvgraft_registry.catalog.schema import artifact_chunks, daily_totals, objects
+from kvgraft_registry.catalog.conditions import IS_NEEDED
+from kvgraft_registry.catalog.database import Transaction, accumulate, batches, now
+from kvgraft_registry.catalog.records import ObjectRow
+from kvgraft_registry.catalog.schema import daily_totals, objects
 
 DAY = 86_400
 
 ARTIFACTS = "artifacts"
 STORED_BYTES = "stored_bytes"
-"""Those of every live chunk, which is what a quota counts."""
+"""The bytes of every live chunk, which is what a quota counts."""
 NEEDED_BYTES = "needed_bytes"
-"""Those of the live chunks that an artifact refers to."""
+"""The bytes of the live chunks that an artifact refers to."""
 LEVELS = (ARTIFACTS, STORED_BYTES, NEEDED_BYTES)
 """A day has its change in each of these. Every other name is a sum of that day's use."""
 
@@ -28,39 +28,32 @@ PROMPT_TOKENS = {
 }
 """For each count of `daily_prompts`, its name here and in the statistics."""
 
-_IS_NEEDED = sa.exists().where(
-    artifact_chunks.c.namespace == objects.c.namespace, artifact_chunks.c.digest == objects.c.digest
-)
-
 
 def day_of(time: float) -> int:
-    """The days since 1970, in UTC."""
+    """Return the days since 1970, in UTC."""
     return int(time // DAY)
 
 
 def add(db: Transaction, namespace: str, amounts: Mapping[str, int]) -> None:
-    """Call it late in a transaction: all of the namespace's writers wait for these rows."""
-    rows = [{"name": name, "amount": amount} for name, amount in sorted(amounts.items()) if amount]
-    if rows and has_table(db, daily_totals):
-        insert = dialect_insert(db, daily_totals).values(namespace=namespace, day=day_of(now(db)))
-        summed = {"amount": daily_totals.c.amount + insert.excluded.amount}
-        db.execute(
-            insert.on_conflict_do_update(index_elements=list(daily_totals.primary_key), set_=summed), rows
-        )
+    """Add to today's totals. Call it late in a transaction: the namespace's writers wait for the rows."""
+    names = sorted(name for name, amount in amounts.items() if amount)
+    if not names:
+        return
+    today = {"namespace": namespace, "day": day_of(now(db))}
+    accumulate(db, daily_totals, [today | {"name": name, "amount": amounts[name]} for name in names])
 
 
 def add_chunks(db: Transaction, namespace: str, changes: Mapping[Digest, int]) -> None:
     """Count a change in the live bytes of each of some chunks."""
     needed = 0
+    query = sa.select(objects.c.digest).where(objects.c.namespace == namespace, IS_NEEDED).distinct()
     for batch in batches(changes):
-        query = sa.select(objects.c.digest).where(
-            objects.c.namespace == namespace, objects.c.digest.in_(batch)
-        )
-        needed += sum(changes[digest] for digest in db.execute(query.where(_IS_NEEDED).distinct()).scalars())
+        digests = db.execute(query.where(objects.c.digest.in_(batch))).scalars()
+        needed += sum(changes[digest] for digest in digests)
     add(db, namespace, {STORED_BYTES: sum(changes.values()), NEEDED_BYTES: needed})
 
 
-def subtract_unneeded(db: Transaction, rows: Iterable[Any]) -> None:
+def subtract_unneeded(db: Transaction, rows: Iterable[ObjectRow]) -> None:
     """Count objects that no artifact needs, and that have just stopped being live."""
     sizes: Counter[str] = Counter()
     for row in rows:

@@ -8,55 +8,77 @@ from kvgraft.base import limits
 from kvgraft.formats import log_format
 from kvgraft.formats.attestation import Attestation, Delegation, delegation_id
 from kvgraft_registry.catalog import transparency_log
-from kvgraft_registry.catalog.database import Transaction, has_table, now
+from kvgraft_registry.catalog.database import Query, Transaction, has_rows, now
 from kvgraft_registry.catalog.schema import delegations, ended_keys
 
-_REVOKED = sa.exists().where(ended_keys.c.key == delegations.c.id)
+_IS_REVOKED = sa.exists().where(ended_keys.c.key == delegations.c.id)
+_HAS_ENDED_ROOT = sa.exists().where(ended_keys.c.key == delegations.c.root)
+
+
+def _ids_for(namespace: str, key: str) -> Query:
+    return sa.select(delegations.c.id).where(
+        delegations.c.namespace == namespace, delegations.c.key == str(key)
+    )
 
 
 def in_force(db: Transaction, namespace: str) -> Sequence[str]:
-    """The keys that have one."""
-    root_ended = sa.exists().where(ended_keys.c.key == delegations.c.root)
-    good = delegations.c.namespace == namespace, delegations.c.expires_at > now(db), ~_REVOKED, ~root_ended
-    query = sa.select(delegations.c.key).where(*good).distinct()
-    return db.execute(query).scalars().all() if has_table(db, delegations) else []
+    """List the keys that have a delegation which has neither expired nor been ended."""
+    query = sa.select(delegations.c.key).where(
+        delegations.c.namespace == namespace,
+        delegations.c.expires_at > now(db),
+        ~_IS_REVOKED,
+        ~_HAS_ENDED_ROOT,
+    )
+    return db.execute(query.distinct()).scalars().all()
 
 
 def exist(db: Transaction, namespace: str, key: str) -> bool:
-    return bool(db.execute(sa.select(delegations.c.id).filter_by(namespace=namespace, key=str(key))).first())
+    """Whether a key has ever had a delegation in a namespace."""
+    return has_rows(db, _ids_for(namespace, key))
 
 
 def unrevoked(db: Transaction, namespace: str, key: str) -> Sequence[str]:
-    theirs = delegations.c.namespace == namespace, delegations.c.key == str(key)
-    return db.execute(sa.select(delegations.c.id).where(*theirs, ~_REVOKED)).scalars().all()
+    """List the ids of a key's delegations that have not been revoked."""
+    return db.execute(_ids_for(namespace, key).where(~_IS_REVOKED)).scalars().all()
 
 
 def best(db: Transaction, namespace: str) -> list[bytes]:
-    """For each root and key, the one that lasts longest. Ended ones count too, for their keys' disputes."""
+    """Return for each root and key the delegation that lasts longest.
+
+    Ended ones count too, for their keys' disputes.
+    """
     query = sa.select(delegations).where(delegations.c.namespace == namespace)
-    rows = (
-        db.execute(query.order_by(~_REVOKED, delegations.c.expires_at)) if has_table(db, delegations) else ()
-    )
-    return list({(row.root, row.key): row.envelope for row in rows}.values())
+    worst_first = db.execute(query.order_by(~_IS_REVOKED, delegations.c.expires_at))
+    return list({(row.root, row.key): row.envelope for row in worst_first}.values())
 
 
 def add(db: Transaction, actor: str, found: Attestation[Delegation]) -> None:
-    claim, ours = found.claim, delegations.c.namespace == found.claim.namespace
-    row = {"namespace": claim.namespace, "key": str(claim.key), "id": str(delegation_id(found))}
-    if db.execute(sa.select(delegations.c.id).filter_by(**row)).first():
+    """Keep and log a delegation, unless it is known."""
+    claim = found.claim
+    own_id = str(delegation_id(found))
+    if has_rows(db, _ids_for(claim.namespace, claim.key).where(delegations.c.id == own_id)):
         return
-    pairs = {*map(tuple, db.execute(sa.select(delegations.c.root, delegations.c.key).where(ours).distinct()))}
-    limits.require_at_most(
-        limits.TRUSTED_KEYS, len({*pairs, (found.signer, claim.key)}), "delegates of a namespace"
-    )
+    known = sa.select(delegations.c.root, delegations.c.key).where(delegations.c.namespace == claim.namespace)
+    delegates = {(row.root, row.key) for row in db.execute(known.distinct())}
+    delegates.add((found.signer, claim.key))
+    limits.require_at_most(limits.TRUSTED_KEYS, len(delegates), "delegates of a namespace")
     db.execute(
         sa.insert(delegations).values(
-            root=str(found.signer), expires_at=claim.expires, envelope=found.envelope, **row
+            namespace=claim.namespace,
+            key=str(claim.key),
+            id=own_id,
+            root=str(found.signer),
+            expires_at=claim.expires,
+            envelope=found.envelope,
         )
     )
-    facts = {
-        "key": claim.key,
-        "attestation": found.digest,
-        "envelope": log_format.encode_envelope(found.envelope),
-    }
-    transparency_log.append(db, actor, log_format.DELEGATE, claim.namespace, detail=claim.name, **facts)
+    transparency_log.append(
+        db,
+        actor,
+        log_format.DELEGATE,
+        claim.namespace,
+        key=claim.key,
+        attestation=found.digest,
+        envelope=log_format.encode_envelope(found.envelope),
+        detail=claim.name,
+    )

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 
 from kvgraft.base.digest import Digest
-from kvgraft_registry.catalog.database import Transaction, has_table, now, upsert
+from kvgraft_registry.catalog.database import Transaction, has_rows, now, upsert
 from kvgraft_registry.catalog.schema import ended_sessions
 
 # These are kept whatever their age, so that a clock which jumps ahead revives no session.
@@ -22,5 +22,5 @@ def add(db: Transaction, session: Digest, lifetime_seconds: float) -> None:
 
 
 def has(db: Transaction, session: Digest) -> bool:
-    query = sa.select(ended_sessions.c.time).where(ended_sessions.c.digest == session)
-    return has_table(db, ended_sessions) and db.execute(query).first() is not None
+    """Whether a session was signed out of."""
+    return has_rows(db, sa.select(ended_sessions.c.time).where(ended_sessions.c.digest == session))

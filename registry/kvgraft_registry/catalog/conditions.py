@@ -1,0 +1,25 @@
+"""The conditions that the queries of several files share."""
+
+import sqlalchemy as sa
+
+from kvgraft_registry.catalog.schema import State, artifact_chunks, immutable_tags, objects, tags
+
+# A literal: a planner cannot match a parameter to the partial index.
+IS_LIVE = objects.c.state == sa.literal_column(f"'{State.LIVE}'")
+"""An object is its chunk's good copy."""
+
+REFERS = (artifact_chunks.c.namespace == objects.c.namespace) & (artifact_chunks.c.digest == objects.c.digest)
+"""Joins an object to the artifacts that list its chunk."""
+
+IS_NEEDED = sa.exists().where(REFERS)
+"""Some artifact lists an object's chunk."""
+
+FREEZES = sa.and_(
+    immutable_tags.c.namespace == tags.c.namespace,
+    immutable_tags.c.name == tags.c.name,
+    immutable_tags.c.tag == tags.c.tag,
+)
+"""Joins a tag to the row that makes it immutable."""
+
+IS_IMMUTABLE = sa.exists().where(FREEZES)
+"""A tag may be neither moved nor removed."""
