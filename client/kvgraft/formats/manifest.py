@@ -1,6 +1,5 @@
 """The manifest: what an artifact holds. Its SHA-256 is the artifact's digest. See docs/format.md."""
 
-import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal
@@ -152,15 +151,6 @@ class DataManifest(_Manifest, frozen=True, tag="data"):
 
 
 Manifest = StateManifest | DataManifest
-
-
-def index_key(step: bytes, format: int) -> bytes:
-    """A step's key in a registry's index. Each format has keys of its own there.
-
-    So a client never walks over artifacts that it cannot read, and a replica of an earlier release, which
-    knows no formats, finds only format 1.
-    """
-    return step if format == FORMAT else hashlib.sha256(b"kvgraft.index.v%d\0" % format + step).digest()
 
 
 def format_for(parts: Sequence[Part], steps: Sequence[StoredStep]) -> int:
