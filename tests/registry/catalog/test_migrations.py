@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tarfile
 from contextlib import closing, suppress
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,17 @@ def test_the_steps_of_format_2_are_indexed_under_their_own_keys(on_postgres, req
         assert wrongly_indexed_formats(database) == {2}
         database.migrate()
         assert not wrongly_indexed_formats(database)
+
+
+@pytest.mark.parametrize("fixture", sorted(folder.name for folder in FIXTURES.iterdir()))
+def test_no_retention_takes_a_library_that_an_earlier_release_stored(fixture, tmp_path):
+    with kvgraft.connect(unpack_home(fixture, tmp_path), home=tmp_path / "home") as registry:
+        sql(registry, "UPDATE artifacts SET used_at = 0")
+        rows = registry.artifacts(library_parts=True)
+        of_libraries = {row.digest for row in rows if row.kind == "state" and "library." in str(row.tags)}
+        removals = registry.collect(dry_run=True, unused_for=timedelta(seconds=1)).removals
+    assert of_libraries and removals
+    assert of_libraries.isdisjoint(row.digest for row in removals)
 
 
 def test_a_damaged_manifest_does_not_stop_the_upgrade(tmp_path):

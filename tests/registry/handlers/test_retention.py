@@ -39,6 +39,22 @@ def test_files_that_were_all_renamed_are_still_files_and_other_tags_are_still_ve
     assert [row.tags for row in removals] == [("handbook:v0",), ("handbook:v1",)]
 
 
+def test_a_name_is_pinned_while_it_tags_plain_data(registry):
+    untagged = put(registry, range(20, 24), "whole:part-0")
+    parts = [put(registry, [number] * 4, f"whole:part-{number}") for number in range(3)]
+    registry.connection.publisher.store_data(
+        Reference("default", "whole", "contents"), "application/json", b"{}"
+    )
+    sql(registry, "UPDATE artifacts SET used_at = 0")
+
+    def leaving(**rule):
+        return [row.digest for row in registry.collect(dry_run=True, **rule).removals]
+
+    assert leaving(keep_last=1) == leaving(unused_for=timedelta(days=1)) == [untagged.digest]
+    registry.remove("whole:contents")
+    assert leaving(keep_last=1) == [made.digest for made in (untagged, *parts[:2])]
+
+
 def test_a_dry_run_says_what_would_go_and_why(registry, cli):
     moved, tagged = put(registry, range(4), "doc:v1"), put(registry, range(8), "doc:v1")
     put(registry, range(12), "doc:v2")

@@ -152,6 +152,20 @@ def test_a_verifier_of_ones_own_can_reject(open_library):
     assert [outcome.reason for outcome in outcomes] == ["even: it is odd", None]
 
 
+def test_a_new_librarys_pages_survive_a_collection_before_it_has_an_index(library, registry):
+    Path("notes.txt").write_text(
+        "".join(f"Gate {number} has the code {number}417.\n" for number in range(12))
+    )
+    removed = []
+    report = library.index(
+        "notes.txt", page_size=100, progress=lambda *_: removed.extend(registry.collect(keep_last=1).removals)
+    )
+    assert report.pages > 2 and not removed
+    assert not [
+        tag for row in registry.artifacts(library_parts=True) for tag in row.tags if tag.endswith(":pin")
+    ]
+
+
 def test_a_library_survives_any_retention(library, registry, says):
     Path("notes.txt").write_text("The gate code is 4417.")
     library.add([ENTRY, OTHER])

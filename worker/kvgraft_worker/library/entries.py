@@ -60,6 +60,7 @@ class EntryWriter:
             with suppress(TrustError, NotFound):
                 store.require_verified(entry)
                 return False
+        store.pin()
         try:
             artifact = worker.deposit(worker.chat(prompts.worked(entry)), store.target(entry.tag))
         except (LimitExceeded, Erased) as error:

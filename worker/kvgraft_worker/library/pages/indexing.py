@@ -91,6 +91,7 @@ class Pages:
                 f"question in {engine.context_limit} of {engine.context_length:,}: index with a smaller "
                 "--page-size"
             )
+        self._space.store.pin()
         worker.deposit(prompt, self._space.store.target(tag))
         self._stored.add(tag)
         self.report.pages_computed += 1

@@ -1,4 +1,4 @@
-"""A library in its registry. All that it holds is tagged under one name, which retention spares."""
+"""A library in its registry. All that it holds is tagged under one name, which its plain data pins."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -21,6 +21,7 @@ R = TypeVar("R", Index, Corrections, Origins)
 T = TypeVar("T")
 
 _ATTEMPTS = 20
+_PIN_TAG = "pin"
 _RECORDS = {
     Index: ("index", index.INDEX_TYPE),
     Corrections: ("corrections", index.CORRECTIONS_TYPE),
@@ -45,6 +46,7 @@ class Store:
         self.name = check_name(name, "library name")
         self._name = check_name(LIBRARY_PREFIX + name, "library name")
         self._parsed: dict[str, tuple[Digest, Any]] = {}
+        self._has_set_pin = False
 
     def reference(self, tag: str) -> Reference:
         return Reference(self.namespace, self._name, tag)
@@ -143,6 +145,16 @@ class Store:
             return backoff.retrying(_TagMoved, attempts=_ATTEMPTS)(attempt)
         raise Conflict(f"other writers keep changing the library {self.name}: try again")
 
+    def pin(self) -> None:
+        """Keep `gc` from the state that is about to be deposited.
+
+        Retention spares a name that tags plain data. Until a new library has its index, a stand-in does that.
+        """
+        if self._has_set_pin or "index" in self._parsed or self.find():
+            return
+        self.connection.publisher.store_data(self.reference(_PIN_TAG), "application/json", b"{}")
+        self._has_set_pin = True
+
     def update(self, change: Callable[[Index | None], Index]) -> None:
         """Change the index. Then remove what that has left unused."""
 
@@ -154,6 +166,9 @@ class Store:
 
         if replaced := self._replace(Index, within_limits):
             self._prune(*replaced)
+        if self._has_set_pin:
+            self.untag([_PIN_TAG])
+            self._has_set_pin = False
 
     def update_corrections(self, change: Callable[[Corrections], Corrections]) -> None:
         self._replace(Corrections, lambda old: change(old or Corrections()))
@@ -205,6 +220,8 @@ class Store:
         return {tag for name, _, tag in named if name == self._name}
 
     def remove(self) -> None:
+        self._parsed.clear()
+        self._has_set_pin = False
         rows = list(self.connection.catalog.artifacts.listing(self.namespace, name=self._name))
         if not rows:
             self.load()  # Raises `NotFound`, with its advice.
