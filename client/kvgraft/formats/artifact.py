@@ -26,13 +26,13 @@ class Artifact:
         self.data = data
         self.digest = Digest.of(data)
         self.attestations: Sequence[Attestation[Claim]] = [attestation.verify(e) for e in unique]
-        strays = [found for found in self.attestations if found.subject != self.digest]
-        if strays:
-            raise IntegrityError(
-                f"the {strays[0].claim.kind} attestation by key {strays[0].signer.short} is for "
-                f"{strays[0].subject.short}, but the manifest hashes to {self.digest.short}: "
-                "the manifest was edited, or the attestation was moved from another artifact"
-            )
+        for found in self.attestations:
+            if found.subject != self.digest:
+                raise IntegrityError(
+                    f"the {found.claim.kind} attestation by key {found.signer.short} is for "
+                    f"{found.subject.short}, but the manifest hashes to {self.digest.short}: "
+                    "the manifest was edited, or the attestation was moved from another artifact"
+                )
         self.manifest = manifest.parse(data)
 
     @classmethod
@@ -48,6 +48,7 @@ class Artifact:
 
     @property
     def state(self) -> StateManifest:
+        """The manifest of a model's state. For plain data it raises `InvalidInput`."""
         if not isinstance(self.manifest, StateManifest):
             raise InvalidInput(f"{self.digest.short} holds plain data, not a model's state")
         return self.manifest
@@ -58,7 +59,7 @@ class Artifact:
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        """Empty for plain data."""
+        """The fingerprint under which its state was computed. It is empty for plain data."""
         return Fingerprint(self.state.fingerprint if self.kind == "state" else {})
 
     @property
@@ -68,7 +69,7 @@ class Artifact:
 
     @property
     def prompt_digest(self) -> Digest | None:
-        """The same for artifacts of one prompt, whatever their fingerprints. None for plain data."""
+        """A digest that all artifacts of one prompt share, whatever their fingerprints. None for data."""
         return Digest.of(canonical.encode(self.state.tokens)) if self.kind == "state" else None
 
     @cached_property
@@ -78,8 +79,9 @@ class Artifact:
 
     @property
     def size(self) -> int:
-        """Uncompressed bytes."""
+        """The bytes of its chunks, uncompressed."""
         return sum(chunk.size for chunk in self.chunks)
 
     def claims(self, kind: type[C]) -> list[Attestation[C]]:
+        """Return the attestations that make one kind of claim."""
         return [cast(Attestation[C], found) for found in self.attestations if isinstance(found.claim, kind)]

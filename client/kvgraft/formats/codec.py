@@ -19,8 +19,10 @@ from kvgraft.errors import IntegrityError
 from kvgraft.formats.manifest import Chunk
 
 _HEADER = struct.Struct("<4sBBHQ")  # magic, version, codec, item width, content size
-_MAGIC, _VERSION = b"KVGC", 1
-_RAW, _PLANES = 0, 1
+_MAGIC = b"KVGC"
+_VERSION = 1
+_RAW = 0
+_PLANES = 1
 _WIDTHS = (1, 2, 4)
 
 HEADER_BYTES = _HEADER.size
@@ -40,12 +42,14 @@ _HUFFMAN = zstandard.ZstdCompressionParameters(
 
 
 def as_bytes(data: bytes | bytearray | memoryview) -> Bytes:
+    """View bytes as an array, with no copy."""
     import numpy as np
 
     return np.frombuffer(data, np.uint8)
 
 
 def empty(size: int) -> Bytes:
+    """Allocate an array of bytes, without filling it."""
     import numpy as np
 
     return np.empty(size, np.uint8)
@@ -61,7 +65,9 @@ def split(pieces: Sequence[Bytes]) -> Iterator[list[Bytes]]:
     for piece in pieces:
         while len(piece) >= room:
             yield [*group, piece[:room]]
-            piece, group, room = piece[room:], [], limits.CHUNK_BYTES
+            piece = piece[room:]
+            group = []
+            room = limits.CHUNK_BYTES
         if len(piece):
             group.append(piece)
             room -= len(piece)
@@ -70,47 +76,56 @@ def split(pieces: Sequence[Bytes]) -> Iterator[list[Bytes]]:
 
 
 def name(pieces: Sequence[Bytes]) -> Chunk:
+    """Return the chunk that these pieces make: their digest and size."""
     return Chunk(Digest.of_pieces(pieces), sum(map(len, pieces)))
 
 
 def names(contents: Sequence[Sequence[Bytes]]) -> list[Chunk]:
-    """As `name`, and faster for several chunks."""
+    """Name several chunks, which is faster than one at a time."""
     batch = [Move(Content.of(pieces)) for pieces in contents]
     digests = zip(moves.mover.hash(batch), batch, strict=True)
     return [Chunk(Digest.from_raw(digest or b""), move.content.size) for digest, move in digests]
 
 
 def raw_header(size: int, width: int = 1) -> bytes:
-    """In a raw chunk, the width is only a hint for whoever encodes it again."""
+    """Return a raw chunk's header. Its width is only a hint for whoever encodes it again."""
     return _HEADER.pack(_MAGIC, _VERSION, _RAW, width, size)
 
 
 def raw_width(header: bytes, chunk: Chunk) -> int:
-    """The item width in a chunk's raw header, or 0 if it is no such header."""
+    """Return the item width in a chunk's raw header, or 0 if it is no such header."""
     return next((width for width in _WIDTHS if header == raw_header(chunk.size, width)), 0)
 
 
 def encode(pieces: Sequence[Bytes], width: int) -> bytes:
     """Encode content whose items are `width` bytes wide. It never grows by more than the header."""
-    import numpy as np
-
     size = sum(map(len, pieces))
     if width in _WIDTHS and size % width == 0:
-        if any(len(piece) % width for piece in pieces):
-            pieces = [np.concatenate(pieces)]
-        top = np.empty(size // width, np.uint8)
-        low = np.empty((len(top), width - 1), np.uint8)
-        at = 0
-        for piece in pieces:
-            items = piece.reshape(-1, width)
-            top[at : at + len(items)] = items[:, -1]
-            for plane in range(width - 1):
-                low[at : at + len(items), plane] = items[:, plane]
-            at += len(items)
+        low, top = _byte_planes(pieces, width)
         frame = zstandard.ZstdCompressor(compression_params=_HUFFMAN).compress(top.data)
         if len(frame) < len(top):
-            return b"".join([_HEADER.pack(_MAGIC, _VERSION, _PLANES, width, size), low.ravel().data, frame])
+            return b"".join([_HEADER.pack(_MAGIC, _VERSION, _PLANES, width, size), low.data, frame])
     return b"".join([raw_header(size), *(piece.data for piece in pieces)])
+
+
+def _byte_planes(pieces: Sequence[Bytes], width: int) -> tuple[Bytes, Bytes]:
+    """Return the low bytes of every item, and the top byte of every item."""
+    import numpy as np
+
+    if any(len(piece) % width for piece in pieces):
+        pieces = [np.concatenate(pieces)]
+    count = sum(map(len, pieces)) // width
+    top = np.empty(count, np.uint8)
+    low = np.empty((count, width - 1), np.uint8)
+    start = 0
+    for piece in pieces:
+        items = piece.reshape(-1, width)
+        end = start + len(items)
+        top[start:end] = items[:, -1]
+        for plane in range(width - 1):
+            low[start:end, plane] = items[:, plane]
+        start = end
+    return low.ravel(), top
 
 
 def damaged(chunk: Chunk, why: str) -> IntegrityError:
@@ -148,6 +163,7 @@ def unpack(stored: Bytes, chunk: Chunk) -> Content:
 
 
 def _top_plane(body: Bytes, width: int, chunk: Chunk) -> Bytes:
+    """Decompress the top byte of every item, whose zstd frame follows the low bytes."""
     count = chunk.size // width
     frame = body[chunk.size - count :].data
     try:

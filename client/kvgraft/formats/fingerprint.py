@@ -15,6 +15,7 @@ _FLAGS = {"llama.cpp": ("device", "threads", "step", "attention"), "vllm": ("eng
 _DEFAULT_FLAGS = ("device", "dtype", "threads", "step", "attention")
 _PACKAGES = {"llama.cpp": "llama-cpp-python", "vllm": "vllm"}
 _MOST_ROWS = 12
+_MOST_FIELDS_IN_A_LINE = 6
 _ALIGNMENT = (
     "one cause is equal weights with another alignment in memory, from files whose headers differ in length: "
     "deposit and graft with --align-weights"
@@ -41,27 +42,32 @@ class Fingerprint(Mapping[str, Value]):
         return f"Fingerprint({self.digest.short})"
 
     def differences(self, other: "Fingerprint") -> list[str]:
-        """The names of the fields that differ, those that a user can act on first."""
+        """Return the names of the fields that differ, those that a user can act on first."""
         names = {name for name in {*self, *other} if self.get(name) != other.get(name)}
         # These follow from other fields, and would only hide the cause.
         if "engine" in names:
             return ["engine"]
         if "dtype" in names and self.get("engine") != "vllm":
-            names -= {"weights", "adapters"} if ("adapters" in self) == ("adapters" in other) else {"weights"}
+            names.discard("weights")
+            if ("adapters" in self) == ("adapters" in other):
+                names.discard("adapters")
         if len(names) > 1:
             names.discard(CANARY)
         return sorted(names, key=lambda name: (name.startswith("config."), name))
 
     def settings(self) -> dict[str, str]:
-        """The command-line options that give fields their values."""
+        """Return the command-line options that give fields their values."""
         names = _FLAGS.get(str(self.get("engine")), _DEFAULT_FLAGS)
         found = {name: str(self[name]) for name in names if name in self}
-        return found | {"device": "auto"} if "device_map" in self else found
+        if "device_map" in self:
+            found["device"] = "auto"
+        return found
 
     def nearest(self, others: Iterable["Fingerprint"]) -> "Fingerprint":
         return min(others, key=self.distance)
 
     def distance(self, other: "Fingerprint") -> tuple[bool, int]:
+        """Return a sort key: those of the same engine come first, and then those with fewer differences."""
         return self.get("engine") != other.get("engine"), len(self.differences(other))
 
 
@@ -70,6 +76,7 @@ def parse(data: bytes, what: str = "a fingerprint") -> Fingerprint:
 
 
 def flags(settings: Mapping[str, str]) -> str:
+    """Write settings as a command line. One with an empty value is a bare flag."""
     return shlex.join(word for name, value in settings.items() for word in (f"--{name}", value) if word)
 
 
@@ -79,20 +86,24 @@ def _shown(value: Value | None) -> str:
 
 
 def _determinism(theirs: Fingerprint) -> str:
-    return (
-        "with KVGRAFT_DETERMINISTIC=1" if theirs.get("deterministic") else "with KVGRAFT_DETERMINISTIC unset"
-    )
+    if theirs.get("deterministic"):
+        return "with KVGRAFT_DETERMINISTIC=1"
+    return "with KVGRAFT_DETERMINISTIC unset"
 
 
 def _may_be_alignment(theirs: Fingerprint, names: list[str]) -> bool:
-    return names == [CANARY] and (theirs.get("engine"), theirs.get("device")) == ("transformers", "cpu")
+    return names == [CANARY] and theirs.get("engine") == "transformers" and theirs.get("device") == "cpu"
 
 
 def summarise_mismatch(theirs: Fingerprint, mine: Fingerprint) -> str:
-    """One line, for a miss."""
+    """Say in one line how two fingerprints differ, as the reason for a miss."""
     names = theirs.differences(mine)
-    said = [f"{n} is {_shown(theirs.get(n))} there and {_shown(mine.get(n))} here" for n in names[:6]]
-    said += [f"and {len(names) - 6} more"] * (len(names) > 6)
+    said = [
+        f"{name} is {_shown(theirs.get(name))} there and {_shown(mine.get(name))} here"
+        for name in names[:_MOST_FIELDS_IN_A_LINE]
+    ]
+    if len(names) > _MOST_FIELDS_IN_A_LINE:
+        said.append(f"and {len(names) - _MOST_FIELDS_IN_A_LINE} more")
     if names == ["step"]:
         option = 'the connector option "step":' if mine.get("engine") == "vllm" else "--step"
         said.append(f"try {option} {_shown(theirs.get('step'))}")
@@ -104,6 +115,7 @@ def summarise_mismatch(theirs: Fingerprint, mine: Fingerprint) -> str:
 
 
 def _remedies(theirs: Fingerprint, names: list[str]) -> Iterator[str]:
+    """Yield what a user can change here, so that these fields become equal to theirs."""
     if settings := {name: value for name, value in theirs.settings().items() if name in names}:
         yield flags(settings)
     for name in names:
@@ -113,22 +125,24 @@ def _remedies(theirs: Fingerprint, names: list[str]) -> Iterator[str]:
         elif name == "deterministic" and "cuda" in theirs:
             yield _determinism(theirs)
         elif name.startswith("env."):
-            yield f"with {name[4:]}={theirs[name]}" if name in theirs else f"with {name[4:]} unset"
+            variable = name.removeprefix("env.")
+            yield f"with {variable}={theirs[name]}" if name in theirs else f"with {variable} unset"
     if {"weights", "adapters"} & {*names}:
         yield "the model and adapters that `kvgraft inspect` names"
 
 
 def mismatch(label: str, theirs: Fingerprint, mine: Fingerprint, otherwise: str = "") -> FingerprintMismatch:
-    """The error for a named artifact: a table of the fields that differ, and what would mend them.
+    """Make the error for a named artifact: a table of the fields that differ, and what would mend them.
 
     `otherwise` says what to do where this machine could not rebuild it.
     """
     names = theirs.differences(mine)
     rows = [("", label[:40], "this machine")]
     rows += [(name, _shown(theirs.get(name)), _shown(mine.get(name))) for name in names[:_MOST_ROWS]]
-    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
+    name_width = max(len(name) for name, _, _ in rows)
+    their_width = max(len(there) for _, there, _ in rows)
     lines = [f"{label} was not deposited for this machine"]
-    lines += [f"  {name:{first}}   {there:{second}}   {here}" for name, there, here in rows]
+    lines += [f"  {name:{name_width}}   {there:{their_width}}   {here}" for name, there, here in rows]
     if len(names) > _MOST_ROWS:
         lines.append(f"  and {len(names) - _MOST_ROWS} more fields")
     if names == [CANARY]:
@@ -138,6 +152,9 @@ def mismatch(label: str, theirs: Fingerprint, mine: Fingerprint, otherwise: str 
     rebuild = (
         f"run `kvgraft deposit --from {shlex.quote(label)}` with the same --model to make it for this machine"
     )
-    remedies, last = " and ".join(_remedies(theirs, names)), otherwise or rebuild
-    lines.append(f"Try {remedies}, or {last}." if remedies else f"{last[0].upper()}{last[1:]}.")
+    last_resort = otherwise or rebuild
+    if remedies := " and ".join(_remedies(theirs, names)):
+        lines.append(f"Try {remedies}, or {last_resort}.")
+    else:
+        lines.append(f"{last_resort[0].upper()}{last_resort[1:]}.")
     return FingerprintMismatch("\n".join(lines))

@@ -15,7 +15,7 @@ from kvgraft.formats.fingerprint import Fingerprint, Value
 
 FORMAT = 1
 SPARSE_FORMAT = 2
-"""Leaves out the rows of sliding windows that no graft reads. It is written only where it leaves some out."""
+"""The format of a manifest that leaves out some rows of sliding windows, which no graft reads."""
 FORMATS = (FORMAT, SPARSE_FORMAT)
 
 KEY_START_BYTES = 4
@@ -29,7 +29,7 @@ ITEM_SIZES = {
 }  # fmt: skip
 
 ROWS = -1
-"""In a shape, stands for the number of tokens in the step."""
+"""In a shape, this stands for the number of tokens in the step."""
 
 _Count = Annotated[int, Meta(ge=1, le=limits.TOKENS)]
 _Label = Annotated[str, Meta(max_length=200)]
@@ -37,11 +37,15 @@ _Label = Annotated[str, Meta(max_length=200)]
 
 # A long prompt has thousands of chunks and steps. Hidden from Python's collector, they set it off less often.
 class Chunk(Record, frozen=True, gc=False):
+    """The name of some content: the digest and size of its bytes before they are encoded."""
+
     digest: Digest
     size: Annotated[int, Meta(ge=1)]
 
 
 class Tensor(Record, frozen=True):
+    """The layout of one tensor in a part."""
+
     name: _Label
     dtype: _Label
     shape: Annotated[tuple[Annotated[int, Meta(ge=ROWS, le=1 << 31)], ...], Meta(max_length=8)]
@@ -66,10 +70,15 @@ class Part(Record, frozen=True):
     @property
     def width(self) -> int:
         """The item size of most of its bytes, which is what the codec splits by."""
-        return ITEM_SIZES[max(self.tensors, key=lambda t: t.size(1)).dtype] if self.tensors else 1
+        if not self.tensors:
+            return 1
+        largest = max(self.tensors, key=lambda tensor: tensor.size(1))
+        return ITEM_SIZES[largest.dtype]
 
 
 class StoredStep(Record, frozen=True, gc=False):
+    """One step of a prompt, and the chunks that hold its state."""
+
     key: Digest
     tokens: _Count
     parts: tuple[tuple[Chunk, ...], ...]
@@ -77,6 +86,8 @@ class StoredStep(Record, frozen=True, gc=False):
 
 
 class Tokens(Record, frozen=True):
+    """A prompt: the chunks that hold its tokens, the length of each segment, and how it was made."""
+
     chunks: tuple[Chunk, ...]
     segments: Annotated[tuple[_Count, ...], Meta(min_length=1)]
     framing: Literal["raw", "chat"]
@@ -84,10 +95,14 @@ class Tokens(Record, frozen=True):
 
 
 class _Manifest(Record, frozen=True, tag_field="kind"):
+    """What every kind of manifest has."""
+
     format: int
 
 
 class StateManifest(_Manifest, frozen=True, tag="state"):
+    """A model's state for one prompt. `parts` is the layout that each of its `steps` follows."""
+
     fingerprint: dict[_Label, Value]
     tokens: Tokens
     parts: Annotated[tuple[Part, ...], Meta(min_length=1, max_length=1024)]
@@ -100,6 +115,7 @@ class StateManifest(_Manifest, frozen=True, tag="state"):
                 yield from part
 
     def check(self) -> None:
+        """Raise unless the chunks have exactly the sizes that the tokens and the layout give."""
         step_size = self.fingerprint.get("step")
         if type(step_size) is not int or step_size < 1:
             raise InvalidInput("the manifest's fingerprint has no step size")
@@ -107,26 +123,38 @@ class StateManifest(_Manifest, frozen=True, tag="state"):
         limits.require_at_most(limits.TOKENS, count, "tokens in the manifest")
         _check_split(self.tokens.chunks, count * schedule.TOKEN_BYTES, "the tokens")
         for index, part in enumerate(self.parts):
-            rows = int(part.mode == "append")
-            for tensor in part.tensors:
-                if tensor.dtype not in ITEM_SIZES or tensor.shape.count(ROWS) != rows:
-                    raise InvalidInput(f"the manifest's tensor {tensor.name!r} has a bad dtype or shape")
-            row_size = part.size(1)
-            for number, step in enumerate(self.steps):
-                if len(step.parts) != len(self.parts):
-                    raise InvalidInput(f"step {number} of the manifest has the wrong number of parts")
-                chunks = step.parts[index]
-                if chunks or (rows and not (part.window and self.format == SPARSE_FORMAT)):
-                    size = row_size * step.tokens**rows if part.tensors else sum(c.size for c in chunks)
-                    _check_split(chunks, size, f"step {number}")
+            self._check_part(index, part)
         if self.format != format_for(self.parts, self.steps):
             raise InvalidInput(f"the manifest has format {self.format}, but leaves no rows out")
+
+    def _check_part(self, index: int, part: Part) -> None:
+        is_appended = part.mode == "append"
+        row_dimensions = 1 if is_appended else 0
+        for tensor in part.tensors:
+            if tensor.dtype not in ITEM_SIZES or tensor.shape.count(ROWS) != row_dimensions:
+                raise InvalidInput(f"the manifest's tensor {tensor.name!r} has a bad dtype or shape")
+        may_be_left_out = not is_appended or (part.window is not None and self.format == SPARSE_FORMAT)
+        size_with_one_row = part.size(1)
+        for number, step in enumerate(self.steps):
+            if len(step.parts) != len(self.parts):
+                raise InvalidInput(f"step {number} of the manifest has the wrong number of parts")
+            chunks = step.parts[index]
+            if not chunks and may_be_left_out:
+                continue
+            if not part.tensors:  # Opaque bytes can have any size.
+                size = sum(chunk.size for chunk in chunks)
+            elif is_appended:
+                size = size_with_one_row * step.tokens
+            else:
+                size = size_with_one_row
+            _check_split(chunks, size, f"step {number}")
 
     def check_steps(self, segments: Sequence[Sequence[int]]) -> None:
         """Prove that the step keys are those of these tokens."""
         step_size = int(self.fingerprint["step"])
         # The tokens may run far past the steps; a manifest must not make us hash them all.
-        wanted, covered = sum(step.tokens for step in self.steps) + step_size, []
+        wanted = sum(step.tokens for step in self.steps) + step_size
+        covered = []
         for segment in segments[: len(self.steps)]:
             covered.append(segment[: max(0, min(wanted, step_size * len(self.steps)))])
             wanted -= len(segment)
@@ -154,14 +182,18 @@ Manifest = StateManifest | DataManifest
 
 
 def format_for(parts: Sequence[Part], steps: Sequence[StoredStep]) -> int:
+    """Return the format of a manifest with these steps. It is sparse only if some rows are left out."""
     appended = [index for index, part in enumerate(parts) if part.mode == "append"]
     return FORMAT if all(step.parts[index] for step in steps for index in appended) else SPARSE_FORMAT
 
 
 def split_sizes(size: int) -> list[int]:
-    """The sizes of the chunks of a part: whole chunks, then the rest."""
+    """Return the sizes of the chunks of a part: whole chunks, then the rest."""
     whole, rest = divmod(size, limits.CHUNK_BYTES)
-    return [limits.CHUNK_BYTES] * whole + [rest] * bool(rest)
+    sizes = [limits.CHUNK_BYTES] * whole
+    if rest:
+        sizes.append(rest)
+    return sizes
 
 
 def _check_split(chunks: Sequence[Chunk], size: int, what: str) -> None:
@@ -172,6 +204,7 @@ def _check_split(chunks: Sequence[Chunk], size: int, what: str) -> None:
 
 
 def parse(data: bytes) -> Manifest:
+    """Parse a manifest, and raise unless it is canonical, within the limits and consistent."""
     limits.require_at_most(limits.MANIFEST_BYTES, len(data), "bytes in the manifest")
     if (found := canonical.format_of(data, "the manifest")) not in FORMATS:
         canonical.require_format(found, max(FORMATS), "the manifest")

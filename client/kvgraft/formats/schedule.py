@@ -23,7 +23,7 @@ _RESTORE_POINT_EVERY = 16
 
 
 class Step(msgspec.Struct, frozen=True, gc=False):
-    """One forward pass."""
+    """One forward pass. Its key names the fingerprint, and every step up to and including this one."""
 
     key: Digest
     start: int
@@ -37,6 +37,7 @@ class Step(msgspec.Struct, frozen=True, gc=False):
 
 
 def check_step(step: int) -> int:
+    """Return a step size, or raise if it is not valid."""
     if type(step) is not int or not 1 <= step <= MOST_STEP:
         raise InvalidInput(f"the step must be a whole number from 1 to {MOST_STEP:,}, not {step!r}")
     return step
@@ -47,6 +48,7 @@ def pack_tokens(tokens: Sequence[int]) -> bytes:
 
 
 def unpack_segments(data: bytes, lengths: Iterable[int]) -> list[list[int]]:
+    """Unpack tokens, and cut them into segments of these lengths."""
     tokens = iter(struct.unpack(f"<{len(data) // TOKEN_BYTES}I", data))
     return [list(islice(tokens, length)) for length in lengths]
 
@@ -54,7 +56,8 @@ def unpack_segments(data: bytes, lengths: Iterable[int]) -> list[list[int]]:
 def plan(fingerprint: Digest, segments: Iterable[Sequence[int]], step: int) -> list[Step]:
     """Cut each segment, from its own start, into steps of at most `step` tokens."""
     steps: list[Step] = []
-    key, position = fingerprint, 0
+    key = fingerprint
+    position = 0
     for segment in segments:
         for offset in range(0, len(segment), step):
             tokens = segment[offset : offset + step]
@@ -62,13 +65,12 @@ def plan(fingerprint: Digest, segments: Iterable[Sequence[int]], step: int) -> l
             # The last step of a segment serves a question after it. The one before serves the same
             # prompt again, and a longer segment that starts with it.
             near_end = offset + 2 * step >= len(segment)
-            steps.append(
-                Step(key, position, tokens, near_end or (len(steps) + 1) % _RESTORE_POINT_EVERY == 0)
-            )
+            is_restore_point = near_end or (len(steps) + 1) % _RESTORE_POINT_EVERY == 0
+            steps.append(Step(key, position, tokens, is_restore_point))
             position += len(tokens)
     return steps
 
 
 def opening(segments: Sequence[Sequence[int]]) -> Digest:
-    """Names how a prompt starts whatever the fingerprint, so that a miss can be explained."""
+    """Return a digest of how a prompt starts, whatever the fingerprint, so that a miss can be explained."""
     return Digest.of(_OPENING_LABEL + pack_tokens(segments[0][:_OPENING_TOKENS]))
