@@ -113,7 +113,7 @@ def test_a_link_that_is_too_slow_fills_the_local_cache_in_the_background(deploym
 
 
 def test_a_trickle_leaves_no_download_running(deployment, uncached, connect, monkeypatch):
-    monkeypatch.setattr(recovery, "_LONGEST_PROBE", 1)
+    monkeypatch.setattr(recovery, "_LONGEST_PROBE_SECONDS", 1)
     worker = connect()
     worker.deposit([DOCUMENT])
     before = set(threading.enumerate())

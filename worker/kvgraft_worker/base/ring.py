@@ -9,14 +9,15 @@ import numpy as np
 
 from kvgraft.base.digest import Bytes
 
-_SMALLEST = 1 << 12
+_SMALLEST_BUFFER_BYTES = 1 << 12
 
 
 class Ring:
-    """A buffer is lent until nothing views it, and then goes round again.
+    """A pool of host buffers, whose sizes are powers of two.
 
-    So whoever still needs one, such as a copy that has not finished, must hold on to it. The ring grows to
-    what its borrowers hold at once, which they bound themselves, and keeps up to `most` bytes.
+    A buffer is lent until nothing views it, and is then lent again. So whoever still needs one, such as a
+    copy that has not finished, must hold on to it. The ring grows to what its borrowers hold at once, which
+    they bound themselves, and keeps up to `most` bytes of free buffers.
     """
 
     def __init__(self, most: int, pin: Callable[[int], Bytes] | None = None) -> None:
@@ -26,17 +27,18 @@ class Ring:
         self._free: dict[int, deque[Bytes]] = defaultdict(deque)
 
     def allocate(self, size: int) -> Bytes:
-        """Memory of the same kind, for the caller to keep."""
+        """Allocate memory for the caller to keep. It is pinned if the ring's buffers are."""
         if self._pin:
             with suppress(RuntimeError):  # No more can be pinned. A copy from other memory is only slower.
                 return self._pin(size)
         return np.empty(size, np.uint8)
 
     def cost(self, size: int) -> int:
-        """What `allocate` really takes: torch rounds pinned memory up."""
+        """Return how many bytes `allocate` really takes: torch rounds pinned memory up."""
         return _rounded(size) if self._pin else size
 
     def borrow(self, size: int) -> Bytes:
+        """Lend a buffer. It comes back by itself, once it and all views of it are gone."""
         try:
             memory = self._free[_rounded(size)].popleft()
         except IndexError:
@@ -47,12 +49,15 @@ class Ring:
         return loan[:size]
 
     def clear(self) -> None:
+        """Release the buffers that are not lent."""
         self._free.clear()
 
     def _take_back(self, memory: Bytes) -> None:
-        if sum(size * len(free) for size, free in list(self._free.items())) + len(memory) <= self._most:
+        free_bytes = sum(size * len(buffers) for size, buffers in list(self._free.items()))
+        if free_bytes + len(memory) <= self._most:
             self._free[len(memory)].append(memory)
 
 
 def _rounded(size: int) -> int:
-    return max(1 << (size - 1).bit_length(), _SMALLEST)
+    """Round a size up to that of a buffer."""
+    return max(1 << (size - 1).bit_length(), _SMALLEST_BUFFER_BYTES)

@@ -22,17 +22,26 @@ _MOST_REMEMBERED = 100_000
 
 @dataclass(slots=True)
 class _Place(Generic[V]):
+    """The room that a tier has set aside for one key."""
+
     size: int
     used: int
+    """The tier's clock at its last use."""
     value: V | None = None
+    """None until it has been fetched and verified."""
     computed: bool = False
+    """Whether the process computed it, and did not fetch it."""
 
 
 class Tier(Generic[K, V]):
-    """Something new displaces only what has gone unused since before its own previous use.
+    """A cache of state with a limit in bytes, which sets room aside before the state arrives.
 
-    So a scan displaces nothing, and neither does a round of more artifacts than fit. Of one artifact that is
-    too large, the first steps stay, since later ones are of no use without them.
+    `announce` decides which keys get a *place*, and `put` fills one. A clock counts uses, and the tier also
+    remembers the last use of keys that have no place.
+
+    Something new displaces only what has gone unused since before its own previous use. So a scan displaces
+    nothing, and neither does a round of more artifacts than fit. Of one artifact that is too large, the first
+    steps stay, since later ones are of no use without them.
 
     State that the process computed itself is let in at once. It and stored state can each claim half.
     """
@@ -46,20 +55,23 @@ class Tier(Generic[K, V]):
         self._clock = 0
         self._computed_size = 0
         self._places: OrderedDict[K, _Place[V]] = OrderedDict()
+        """The first is the first to be displaced."""
         self._last_used: OrderedDict[K, int] = OrderedDict()
+        """Of the keys that have no place."""
 
     def announce(self, sizes: Mapping[K, int]) -> None:
         """Note a graft's use of these, first step first, and make room for those that deserve it."""
         with self._lock:
             self._clock += 1
             self._touch(sizes)
-            admitting = True
+            is_admitting = True  # Until the first refusal, since later steps are of no use without that one.
             for key, size in sizes.items():
                 if key in self._places:
                     continue
-                previous = self._last_used.pop(key, 0)
-                admitting = admitting and bool(previous or self._from_first_use)
-                if admitting := admitting and self._make_room(size, previous):
+                previous_use = self._last_used.pop(key, 0)
+                if is_admitting:
+                    is_admitting = self._make_room_for_stored(size, previous_use)
+                if is_admitting:
                     self._places[key] = _Place(size, self._clock)
                     self.size += size
                 else:
@@ -75,7 +87,7 @@ class Tier(Generic[K, V]):
             self._touch(keys)
 
     def admit_computed(self, key: K, size: int) -> bool:
-        """Make room for something that the process has just computed, if it can."""
+        """Make room for something that the process has just computed. Returns whether it has a place."""
 
         def gives_way(place: _Place[V]) -> bool:
             return place.computed or self._computed_size + size <= self.limit // 2
@@ -93,23 +105,38 @@ class Tier(Generic[K, V]):
                 self._drop(key)
 
     def _touch(self, keys: Iterable[K]) -> None:
+        """Mark these as just used. The last steps go in first, so that they are displaced first."""
         for key in reversed(list(keys)):
             if place := self._places.get(key):
                 place.used = self._clock
                 self._places.move_to_end(key)
 
-    def _make_room(self, size: int, previous: int) -> bool:
-        return self._displace(
-            size, lambda p: p.used < previous or (p.computed and self._computed_size > self.limit // 2)
-        )
+    def _make_room_for_stored(self, size: int, previous_use: int) -> bool:
+        """Make room for something fetched, if it deserves it. `previous_use` is zero at its first use."""
+
+        def gives_way(place: _Place[V]) -> bool:
+            return place.used < previous_use or (place.computed and self._computed_size > self.limit // 2)
+
+        if not previous_use and not self._from_first_use:
+            return False
+        return self._displace(size, gives_way)
 
     def _displace(self, size: int, gives_way: Callable[[_Place[V]], bool]) -> bool:
-        while size <= self.limit < self.size + size:
-            unused = (key for key, p in self._places.items() if p.used < self._clock and gives_way(p))
-            if (oldest := next(unused, None)) is None:
+        """Drop the oldest places that give way until `size` bytes are free, and return whether they are.
+
+        What the current graft uses is never dropped.
+        """
+        if size > self.limit:
+            return False
+        while self.size + size > self.limit:
+            idle = (
+                key for key, place in self._places.items() if place.used < self._clock and gives_way(place)
+            )
+            oldest = next(idle, None)
+            if oldest is None:
                 return False
             self._drop(oldest)
-        return size <= self.limit
+        return True
 
     def _drop(self, key: K) -> None:
         place = self._places.pop(key)
@@ -124,9 +151,11 @@ class Tier(Generic[K, V]):
         return place.value if place else None
 
     def has_room_for(self, key: K) -> bool:
+        """Return whether a key has a place, so that `put` would keep it."""
         return key in self._places
 
     def put(self, key: K, verified: V) -> None:
+        """Keep a value, if its key has a place."""
         if place := self._places.get(key):
             place.value = verified
 
@@ -134,11 +163,13 @@ class Tier(Generic[K, V]):
         with self._lock:
             self._places.clear()
             self._last_used.clear()
-            self.size = self._computed_size = 0
+            self.size = 0
+            self._computed_size = 0
 
 
 def memory_tier(*, processes: int = 1, from_first_use: bool = False) -> Tier[Chunk, Bytes]:
-    """By default a quarter of the memory that is free now, shared among `processes`."""
+    """Make the tier in host memory. By default it gets a quarter of what is free, shared by `processes`."""
     limit = environment.memory_cache_size()
-    default = hardware.free_memory() // 4 // processes
-    return Tier(default if limit is None else limit, from_first_use=from_first_use)
+    if limit is None:
+        limit = hardware.free_memory() // 4 // processes
+    return Tier(limit, from_first_use=from_first_use)

@@ -27,7 +27,7 @@ from kvgraft_worker.core.chunk_reader import ChunkReader
 from kvgraft_worker.core.restore_points import StepsAtHand
 
 _MOST_LOGITS = 32
-_LEAST_LISTED = 1024
+_LEAST_PARTS_TO_PRUNE = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,10 @@ class Origin:
 
 
 class KeptSteps:
-    """Lists the chunks of each kept step's parts. The memory tier has their bytes, and may drop any."""
+    """An index of the steps that this worker has computed, and the last few logits.
+
+    It lists the chunks of each part of a step. The memory tier has their bytes, and may drop any of them.
+    """
 
     def __init__(self, reader: ChunkReader) -> None:
         self._reader = reader
@@ -50,17 +53,18 @@ class KeptSteps:
         return self._reader.memory
 
     def forget(self) -> None:
+        """Drop all that is kept."""
         # Nothing is hashed: a chunk's name is made up. The salt keeps any manifest from naming one.
         self._salt = secrets.token_bytes(32)
         self._parts: dict[tuple[Origin, Digest, int], tuple[Chunk, ...]] = {}
-        self._most_listed = _LEAST_LISTED
+        self._prune_above = _LEAST_PARTS_TO_PRUNE
         self._logits: OrderedDict[tuple[Origin, Digest], Logits] = OrderedDict()
         self.memory.drop_computed()
         self.unconfirmed = False
         """Whether something has been kept since the model was last seen to be unchanged."""
 
     def chunks(self, origin: Origin, step: Step, part: int) -> tuple[Chunk, ...]:
-        """Empty unless that part is in memory."""
+        """Return the chunks of one part of a step, or none unless they are all in memory."""
         listed = self._parts.get((origin, step.key, part), ())
         return listed if self._holds(listed) else ()
 
@@ -68,19 +72,20 @@ class KeptSteps:
         return all(self.memory.get(chunk) is not None for chunk in chunks)
 
     def after(self, stored: StepsAtHand, steps: Sequence[Step], origin: Origin) -> StepsAtHand:
-        """The first of `steps`, which are `stored`, and as many more as are in memory."""
-        dense = [
+        """Extend the `stored` steps, which are the first of `steps`, with as many more as are in memory."""
+        needed_in_every_step = [
             index for index, part in enumerate(stored.parts) if part.mode == "append" and not part.window
         ]
-        own = replace(origin, base=None)
+        without_base = replace(origin, base=None)
+        no_parts: tuple[tuple[Chunk, ...], ...] = ((),) * len(stored.parts)
         found: list[StoredStep] = []
         for number, step in enumerate(steps):
-            theirs = stored.steps[number].parts if number < len(stored.steps) else [()] * len(stored.parts)
+            stored_parts = stored.steps[number].parts if number < len(stored.steps) else no_parts
             parts = tuple(
-                chunks or self.chunks(origin, step, index) or self.chunks(own, step, index)
-                for index, chunks in enumerate(theirs)
+                chunks or self.chunks(origin, step, index) or self.chunks(without_base, step, index)
+                for index, chunks in enumerate(stored_parts)
             )
-            if not all(parts[index] for index in dense):
+            if not all(parts[index] for index in needed_in_every_step):
                 break
             found.append(StoredStep(step.key, len(step.tokens), parts))
         return StepsAtHand(stored.parts, found)
@@ -89,27 +94,34 @@ class KeptSteps:
         self, origin: Origin, step: Step, part: int, contents: Sequence[Sequence[Bytes]], ring: Ring
     ) -> bool:
         """Copy a part's chunks into memory. Returns whether there was room."""
-        chunks, self.unconfirmed = [], True
+        self.unconfirmed = True
+        chunks = []
         for index, content in enumerate(contents):
             place = f"{origin.caller.identity} {origin.base} {step.key} {part} {index}"
             name = Digest.of(self._salt + place.encode())
             chunk = Chunk(name, sum(map(len, content)))
             if not self.memory.admit_computed(chunk, ring.cost(chunk.size)):
                 return False
-            moves.mover.copy(Move(Content.of(content), [kept := ring.allocate(chunk.size)]))
+            kept = ring.allocate(chunk.size)
+            moves.mover.copy(Move(Content.of(content), [kept]))
             self.memory.put(chunk, kept)
             chunks.append(chunk)
         self._parts[origin, step.key, part] = tuple(chunks)
-        if len(self._parts) > self._most_listed:
-            self._parts = {key: listed for key, listed in self._parts.items() if self._holds(listed)}
-            self._most_listed = max(2 * len(self._parts), _LEAST_LISTED)
+        if len(self._parts) > self._prune_above:
+            self._prune()
         return True
 
+    def _prune(self) -> None:
+        """Stop listing the parts that the memory tier has dropped."""
+        self._parts = {key: listed for key, listed in self._parts.items() if self._holds(listed)}
+        self._prune_above = max(2 * len(self._parts), _LEAST_PARTS_TO_PRUNE)
+
     def logits(self, origin: Origin, step: Step) -> Logits | None:
-        """Those that follow an artifact's last step, once that has been run."""
+        """Return a copy of the logits that follow an artifact's last step, if they were kept."""
         return copy.deepcopy(self._logits.get((origin, step.key)))
 
     def keep_logits(self, origin: Origin, step: Step, logits: Logits) -> None:
+        """Keep a copy of the logits that follow a step, in place of the oldest if there are too many."""
         self.unconfirmed = True
         self._logits[origin, step.key] = copy.deepcopy(logits)
         if len(self._logits) > _MOST_LOGITS:
