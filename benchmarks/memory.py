@@ -19,6 +19,7 @@ from kvgraft.base.moves import Move
 from kvgraft.formats import codec
 from kvgraft.formats.manifest import DataManifest
 from kvgraft.transfer import archive
+from kvgraft.transfer.candidate import Candidate
 from kvgraft.transfer.source import ArtifactWithSource, ChunkSource
 from tests.support.artifacts import key_of, signed
 
@@ -53,8 +54,8 @@ class _Floats(ChunkSource):
         stored[codec.HEADER_BYTES :][:3] = self.marks[chunk]
         return stored
 
-    def attempts(self, chunk, target, *, long_lived=False):
-        yield Move(codec.unpack(self.stored(chunk), chunk), target)
+    def read(self, chunk, target, *, long_lived=False):
+        return Candidate(Move(codec.unpack(self.stored(chunk), chunk), target))
 
 
 def _command(*arguments):

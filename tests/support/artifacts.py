@@ -153,7 +153,7 @@ def files_holding(folder, *needles):
 
 def wait_for_cache(registry):
     """Until what a graft has fetched is in the local cache."""
-    registry.connection.resolver.cache.writer.submit(int).result()
+    registry.connection.resolver.cache.write_later(int).result()
 
 
 def flip_bit(path, at=-3):

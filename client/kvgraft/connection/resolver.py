@@ -70,7 +70,7 @@ class Resolver:
         self.registry_breaker.stop()
         self.bucket_breaker.stop()
         if self.cache:
-            self.cache.writer.shutdown()
+            self.cache.close()
 
     def watch(self, namespace: str) -> Watch | None:
         """Return the watch on a namespace, unless watching is off or the registry is embedded."""

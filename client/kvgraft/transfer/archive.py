@@ -3,19 +3,20 @@
 import os
 import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from kvgraft.base import canonical, files, limits, parallel
-from kvgraft.base.moves import Move, Span
+from kvgraft.base.digest import Bytes
+from kvgraft.base.moves import Move
 from kvgraft.errors import IntegrityError, InvalidInput, LimitExceeded, NotFound
 from kvgraft.formats import codec
 from kvgraft.formats.artifact import Artifact
-from kvgraft.formats.log_format import Receipt
+from kvgraft.formats.log_format import Inclusion, Receipt
 from kvgraft.formats.manifest import Chunk
-from kvgraft.transfer.fetching import Attempts
+from kvgraft.transfer.candidate import Candidate
 from kvgraft.transfer.source import ArtifactWithSource, ChunkSource, Progress
 
 FORMAT = 1
@@ -24,9 +25,10 @@ _FROM_ENCRYPTED = "from-encrypted"
 """An empty member. It keeps `publish` from storing an encrypted namespace's state in a plain one."""
 _BLOCK = tarfile.BLOCKSIZE
 _MOST_MEMBERS = 2 * (limits.CHUNKS + limits.ATTESTATIONS)
-_MOST_BYTES = (
+_ATTESTATION_NAME = re.compile(r"attestations/[^/.][^/]*\.json")
+_MOST_BYTES_BY_NAME = (
     (re.compile(r"chunks/[0-9a-f]{64}"), codec.MAX_STORED_BYTES),
-    (re.compile(r"attestations/[^/.][^/]*\.json"), limits.ATTESTATION_BYTES),
+    (_ATTESTATION_NAME, limits.ATTESTATION_BYTES),
     (re.compile(r"(manifest|log)\.json"), limits.MANIFEST_BYTES),
     # What tar programs add when an archive is packed again: `._` files and extended headers.
     (re.compile(r".*", re.DOTALL), limits.MIB),
@@ -34,7 +36,16 @@ _MOST_BYTES = (
 
 
 class _Version(canonical.Record, frozen=True):
+    """The member `archive.json`."""
+
     format: int
+
+
+class _Extent(NamedTuple):
+    """Where a member's bytes lie in the tar."""
+
+    offset: int
+    size: int
 
 
 def _write_member(file: BinaryIO, name: str, data: bytes | memoryview) -> None:
@@ -54,7 +65,8 @@ def write(
     is_from_encrypted: bool = False,
 ) -> None:
     """Verify each chunk, and write the archive whole or not at all."""
-    artifact, source = resolved.artifact, resolved.source
+    artifact = resolved.artifact
+    source = resolved.source
     source.expect(artifact.chunks)
     stored = parallel.ordered(source.stored, artifact.chunks, source.threads)
     with closing(stored), files.replacing(path) as file:
@@ -66,7 +78,8 @@ def write(
             _write_member(file, f"attestations/{found.digest.hex}.json", found.envelope)
         if receipt:
             _write_member(file, "log.json", canonical.encode(receipt))
-        done, total = 0, artifact.size
+        total = artifact.size
+        done = 0
         for chunk, data in zip(artifact.chunks, stored, strict=True):
             _write_member(file, f"chunks/{chunk.digest.hex}", data.data)
             done += chunk.size
@@ -75,8 +88,28 @@ def write(
         file.write(bytes(2 * _BLOCK))
 
 
+class _Member(Candidate):
+    """A chunk from an archive, which has no other copy to try."""
+
+    def __init__(self, move: Move, path: Path) -> None:
+        super().__init__(move)
+        self._path = path
+
+    def retry(self, error: Exception) -> Candidate:
+        if isinstance(error, IntegrityError):
+            raise _in_archive(self._path, error)
+        raise error
+
+
+def _in_archive(path: Path, error: IntegrityError) -> IntegrityError:
+    return IntegrityError(f"in the archive {path}, {error}")
+
+
 class Archive(ChunkSource):
-    """An archive whose manifest and signatures are sound. Each chunk is verified when it is read."""
+    """An archive whose manifest and signatures are sound. Each chunk is verified when it is read.
+
+    It keeps only where each member lies, and opens the file again for each read.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -84,26 +117,14 @@ class Archive(ChunkSource):
             raise NotFound(f"there is no archive {path}")
         if not path.is_file():
             raise InvalidInput(f"{path} is not a kvgraft archive: it is not a file")
-        self._members: dict[str, tuple[int, int]] = {}
-        with files.as_storage_error(f"read {path}"), path.open("rb") as file:
-            for name, offset, size in self._scan(file, path.stat().st_size):
-                if self._members.setdefault(name, (offset, size)) != (offset, size):
-                    raise self._damaged(f"it holds {name!r} twice")
+        self._members = self._find_members()
         if not {"archive.json", "manifest.json"} <= self._members.keys():
             raise InvalidInput(f"{path} is not a kvgraft archive: it lacks archive.json or manifest.json")
         canonical.decode_versioned(self._read("archive.json"), _Version, str(path), FORMAT)
         self.is_from_encrypted = _FROM_ENCRYPTED in self._members
-        signed = [name for name in self._members if _MOST_BYTES[1][0].fullmatch(name)]
-        limits.require_at_most(limits.ATTESTATIONS, len(signed), f"attestations in {path}")
-        size = sum(self._members[name][1] for name in signed)
-        limits.require_at_most(limits.ALL_ATTESTATION_BYTES, size, f"bytes of attestations in {path}")
         try:
-            self.artifact = Artifact(self._read("manifest.json"), map(self._read, signed))
-            self.inclusion = None
-            if "log.json" in self._members:
-                self.inclusion = canonical.decode_versioned(
-                    self._read("log.json"), Receipt, "its log.json"
-                ).open()
+            self.artifact = self._read_artifact()
+            self.inclusion = self._read_inclusion()
         except LimitExceeded:
             raise
         except (InvalidInput, IntegrityError) as error:
@@ -112,11 +133,40 @@ class Archive(ChunkSource):
             if f"chunks/{chunk.digest.hex}" not in self._members:
                 raise self._damaged(f"it lacks chunk {chunk.digest.short}")
 
+    def read(self, chunk: Chunk, target: Sequence[Bytes] | None, *, long_lived: bool = False) -> Candidate:
+        stored = codec.as_bytes(self._read(f"chunks/{chunk.digest.hex}"))
+        try:
+            return _Member(Move(codec.unpack(stored, chunk), target), self.path)
+        except IntegrityError as error:
+            raise _in_archive(self.path, error) from None
+
+    def _find_members(self) -> dict[str, _Extent]:
+        members = {}
+        with files.as_storage_error(f"read {self.path}"), self.path.open("rb") as file:
+            for name, extent in self._scan(file, self.path.stat().st_size):
+                if name in members:
+                    raise self._damaged(f"it holds {name!r} twice")
+                members[name] = extent
+        return members
+
+    def _read_artifact(self) -> Artifact:
+        names = [name for name in self._members if _ATTESTATION_NAME.fullmatch(name)]
+        limits.require_at_most(limits.ATTESTATIONS, len(names), f"attestations in {self.path}")
+        size = sum(self._members[name].size for name in names)
+        limits.require_at_most(limits.ALL_ATTESTATION_BYTES, size, f"bytes of attestations in {self.path}")
+        return Artifact(self._read("manifest.json"), map(self._read, names))
+
+    def _read_inclusion(self) -> Inclusion | None:
+        if "log.json" not in self._members:
+            return None
+        return canonical.decode_versioned(self._read("log.json"), Receipt, "its log.json").open()
+
     def _damaged(self, why: str) -> IntegrityError:
         return IntegrityError(f"the archive {self.path} is damaged: {why}")
 
-    def _scan(self, file: BinaryIO, length: int) -> Iterator[tuple[str, int, int]]:
-        """Walk the headers here: `tarfile.open` would read an extended header of any size into memory."""
+    def _scan(self, file: BinaryIO, length: int) -> Iterator[tuple[str, _Extent]]:
+        """Yield the name and extent of each plain file in the tar."""
+        # Not with `tarfile.open`, which would read an extended header of any size into memory.
         offset = 0
         for _ in range(_MOST_MEMBERS):
             file.seek(offset)
@@ -131,26 +181,20 @@ class Archive(ChunkSource):
                 why = "it is cut short" if len(header) < _BLOCK else f"the header at byte {offset:,} is wrong"
                 raise self._damaged(why) from None
             name = member.name.removeprefix("./")
-            most = next(most for pattern, most in _MOST_BYTES if pattern.fullmatch(name))
+            most = next(most for pattern, most in _MOST_BYTES_BY_NAME if pattern.fullmatch(name))
             limits.require_at_most(most, member.size, f"bytes in {name!r} of {self.path}")
             offset += _BLOCK
             if member.size < 0 or offset + member.size > length:
                 raise self._damaged("it is cut short")
             if member.type in (tarfile.REGTYPE, tarfile.AREGTYPE):
-                yield name, offset, member.size
+                yield name, _Extent(offset, member.size)
             elif member.type not in (tarfile.DIRTYPE, tarfile.XHDTYPE, tarfile.XGLTYPE):
                 raise self._damaged(f"{name!r} is not a plain file")
             offset += member.size + -member.size % _BLOCK
         raise LimitExceeded(f"{self.path} is over the limit of {_MOST_MEMBERS:,} members")
 
     def _read(self, name: str) -> bytes:
-        offset, size = self._members[name]
+        extent = self._members[name]
         with files.as_storage_error(f"read {self.path}"), self.path.open("rb") as file:
-            file.seek(offset)
-            return file.read(size)
-
-    def attempts(self, chunk: Chunk, target: Span | None, *, long_lived: bool = False) -> Attempts:
-        try:
-            yield Move(codec.unpack(codec.as_bytes(self._read(f"chunks/{chunk.digest.hex}")), chunk), target)
-        except IntegrityError as error:
-            raise IntegrityError(f"in the archive {self.path}, {error}") from None
+            file.seek(extent.offset)
+            return file.read(extent.size)

@@ -1,129 +1,242 @@
-"""Reading chunks through the local cache, and filling it."""
+"""Reading chunks through the local cache, and filling it. Only a verified chunk is ever kept there."""
 
-import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 
 from kvgraft.base import moves
 from kvgraft.base.digest import Bytes
-from kvgraft.base.moves import Content, Move, Span
-from kvgraft.errors import KvgraftWarning, StorageError
+from kvgraft.base.moves import Content, Move
+from kvgraft.errors import IntegrityError, KvgraftWarning, StorageError
 from kvgraft.formats import codec
 from kvgraft.formats.manifest import Chunk
-from kvgraft.transfer import fetching
-from kvgraft.transfer.cache import BRIEF_WAIT, LONG_WAIT, LocalCache
+from kvgraft.transfer import candidate
+from kvgraft.transfer.cache import (
+    BRIEF_LOCK_WAIT,
+    LONG_LOCK_WAIT,
+    IncomingFile,
+    LocalCache,
+    OpenChunk,
+    mark_used,
+)
+from kvgraft.transfer.candidate import Candidate
 from kvgraft.transfer.download import Download
-from kvgraft.transfer.fetching import Attempts
 from kvgraft.transfer.source import ChunkSource
 
 
+@dataclass(frozen=True, slots=True)
+class _Verified:
+    """A verified chunk in its target, from where it can be written to the cache."""
+
+    chunk: Chunk
+    content: Sequence[Bytes]
+    width: int
+
+
 class CachedSource(ChunkSource):
+    """The local cache, in front of a download. It serves one pull or one graft.
+
+    A chunk that the cache lacks is downloaded and then kept, unless it would not fit or its namespace is
+    encrypted. After one failure to write, nothing more is kept.
+    """
+
     def __init__(self, cache: LocalCache, remote: Download, *, must_keep: bool) -> None:
-        """Unless it `must_keep` what it fetches, a full disk is only a warning."""
+        """With `must_keep`, a failure to write to the cache is an error. Otherwise it is a warning."""
         self._cache = cache
         self._remote = remote
         self._must_keep = must_keep
-        self._wait = LONG_WAIT if must_keep else BRIEF_WAIT
-        self._keeping = True
-        self._purges = cache.purges()
-        self._room = cache.room
+        self._lock_wait = LONG_LOCK_WAIT if must_keep else BRIEF_LOCK_WAIT
+        self._is_keeping = True
+        self._purges_at_start = cache.purges()
+        self._room_left = cache.room
         self._expected: set[Chunk] = set()
         self._past_room: set[Chunk] = set()
-        self._deferred: list[tuple[Chunk, Sequence[Bytes], int]] = []
+        self._deferred: list[_Verified] = []
 
     def expect(self, chunks: Sequence[Chunk]) -> None:
         # Of an artifact that is larger than the cache, the later chunks would only push the first ones out.
         for chunk in chunks:
             if chunk not in self._expected:
                 self._expected.add(chunk)
-                self._room -= codec.HEADER_BYTES + chunk.size
-                if self._room < 0:
+                self._room_left -= codec.HEADER_BYTES + chunk.size
+                if self._room_left < 0:
                     self._past_room.add(chunk)
         absent = [chunk for chunk in chunks if not self.is_near(chunk)]
         self._remote.expect(absent)
         if absent:
             self.threads = self._remote.threads
 
-    @property
-    def is_encrypted(self) -> bool:
-        return self._remote.is_encrypted
-
     def is_near(self, chunk: Chunk) -> bool:
-        return os.path.exists(self._cache.path(chunk))  # noqa: PTH110 (Path's raises if it cannot look)
+        return self._cache.has(chunk)
 
-    def holder(self, chunks: Sequence[Chunk]) -> str:
-        return super().holder(chunks) if all(map(self.is_near, chunks)) else self._remote.holder(chunks)
+    def describe_holder(self, chunks: Sequence[Chunk]) -> str:
+        if all(map(self.is_near, chunks)):
+            return super().describe_holder(chunks)
+        return self._remote.describe_holder(chunks)
 
     def abandon(self) -> None:
         self._remote.abandon()
 
     def stored(self, chunk: Chunk) -> Bytes:
         target = [codec.empty(chunk.size)]
-        content = fetching.run_alone(chunk, self.attempts(chunk, target)).content
-        return (
-            codec.as_bytes(codec.encode(target, content.width)) if content.stored is None else content.stored
-        )
+        content = candidate.verify(chunk, self.read(chunk, target)).content
+        if content.stored is None:  # It came from the cache, which keeps chunks raw.
+            return codec.as_bytes(codec.encode(target, content.width))
+        return content.stored
 
-    def attempts(self, chunk: Chunk, target: Span | None, *, long_lived: bool = False) -> Attempts:
-        if (yield from self._cache.attempt(chunk, target)):
-            return
-        self._remote.locate(chunk)  # That says whether its namespace is encrypted.
-        if (
-            self.is_encrypted
-            or not self._keeping
-            or chunk in self._past_room
-            or chunk.size > self._cache.room
-        ):
-            yield from self._remote.attempts(chunk, target)
-        elif isinstance(target, Sequence):
-            width = yield from self._remote.attempts(chunk, target)
+    def read(self, chunk: Chunk, target: Sequence[Bytes] | None, *, long_lived: bool = False) -> Candidate:
+        download = partial(self._download, chunk, target, long_lived)
+        opened = self._cache.open_chunk(chunk)
+        if opened is None:
+            return download()
+        move = Move(Content(chunk.size, opened.file, opened.width), target)
+        return _Cached(move, opened, download)
+
+    def _download(self, chunk: Chunk, target: Sequence[Bytes] | None, long_lived: bool) -> Candidate:
+        if not self._may_keep(chunk):
+            return self._remote.read(chunk, target)
+        if target is None:
+            return self._download_to_file(chunk)
+
+        def keep(width: int) -> None:
+            verified = _Verified(chunk, target, width)
             if long_lived:
-                self._deferred.append((chunk, target, width))
+                self._deferred.append(verified)
             else:
-                self._keep(chunk, target, width)
-        else:
+                self._keep(verified)
+
+        return _DownloadToMemory(self._remote.read(chunk, target), keep)
+
+    def _may_keep(self, chunk: Chunk) -> bool:
+        if self._remote.is_encrypted(chunk):  # Its content must not lie on this disk in the clear.
+            return False
+        return self._is_keeping and chunk not in self._past_room and chunk.size <= self._cache.room
+
+    def _download_to_file(self, chunk: Chunk) -> Candidate:
+        """Download a chunk that nobody wants in memory straight into a file of the cache."""
+
+        def without_cache(error: StorageError) -> Candidate:
+            self._stop_keeping(error)
+            return self._remote.read(chunk, None)
+
+        def keep(width: int) -> None:
             try:
-                yield from self._straight_to_disk(chunk)
+                file.keep(width)
+                self._cache.drop_if_purged(chunk, self._purges_at_start)
             except StorageError as error:
                 self._stop_keeping(error)
-                yield from self._remote.attempts(chunk, target)
 
-    def _straight_to_disk(self, chunk: Chunk) -> Attempts:
-        # The file takes its name only if the digest is right.
-        with self._cache.writing(
-            self._cache.path(chunk), codec.HEADER_BYTES + chunk.size, self._wait
-        ) as file:
-            file.raw.seek(codec.HEADER_BYTES)
-            width = yield from self._remote.attempts(chunk, file.raw)
-            os.pwrite(file.fileno(), codec.raw_header(chunk.size, width), 0)
-        self._cache.drop_if_purged(chunk, self._purges)
+        try:
+            file = IncomingFile(self._cache, chunk, self._lock_wait)
+        except StorageError as error:
+            return without_cache(error)
+        try:
+            return _DownloadToFile(self._remote.read(chunk, file.target), file, keep, without_cache)
+        except BaseException:
+            file.close()
+            raise
 
     def start_deferred_writes(self) -> None:
-        deferred, self._deferred = self._deferred, []
-
-        def write() -> None:
-            for at in range(0, len(deferred), moves.mover.lanes):
-                batch = deferred[at : at + moves.mover.lanes]
-                digests = moves.mover.hash([Move(Content.of(target)) for _, target, _ in batch])
-                for (chunk, target, width), digest in zip(batch, digests, strict=True):
-                    if digest == chunk.digest.raw:  # Otherwise the caller has altered it since.
-                        self._keep(chunk, target, width)
-
+        deferred = self._deferred
+        self._deferred = []
         if deferred:
-            with suppress(RuntimeError):  # The registry was closed meanwhile, or Python is exiting.
-                self._cache.writer.submit(write)
+            self._cache.write_later(partial(self._keep_unaltered, deferred))
 
-    def _keep(self, chunk: Chunk, content: Sequence[Bytes], width: int) -> None:
+    def _keep_unaltered(self, deferred: Sequence[_Verified]) -> None:
+        """Hash each chunk again before it is kept: the caller has had its memory since it was verified."""
+        lanes = moves.mover.lanes
+        for start in range(0, len(deferred), lanes):
+            batch = deferred[start : start + lanes]
+            digests = moves.mover.hash([Move(Content.of(verified.content)) for verified in batch])
+            for verified, digest in zip(batch, digests, strict=True):
+                if digest == verified.chunk.digest.raw:
+                    self._keep(verified)
+
+    def _keep(self, verified: _Verified) -> None:
+        if not self._is_keeping:
+            return
         try:
-            if self._keeping:
-                self._cache.keep_chunk(chunk, content, width, self._wait)
-                self._cache.drop_if_purged(chunk, self._purges)
+            self._cache.keep_chunk(verified.chunk, verified.content, verified.width, self._lock_wait)
+            self._cache.drop_if_purged(verified.chunk, self._purges_at_start)
         except StorageError as error:
             self._stop_keeping(error)
 
     def _stop_keeping(self, error: StorageError) -> None:
         if self._must_keep:
             raise error
-        self._keeping = False
+        self._is_keeping = False
         warnings.warn(f"not caching: {error}", KvgraftWarning, stacklevel=1)
+
+
+class _Cached(Candidate):
+    """An open file of the cache. If it proves damaged, it is removed, and the chunk is downloaded."""
+
+    def __init__(self, move: Move, opened: OpenChunk, download: Callable[[], Candidate]) -> None:
+        super().__init__(move)
+        self._opened = opened
+        self._download = download
+
+    def accept(self) -> None:
+        mark_used(self._opened.path)
+
+    def retry(self, error: Exception) -> Candidate:
+        self.close()
+        if isinstance(error, IntegrityError):
+            with suppress(OSError):
+                self._opened.path.unlink()
+        elif not isinstance(error, OSError):
+            raise error
+        return self._download()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._opened.file.close()
+
+
+class _DownloadToMemory(Candidate):
+    """A download whose target is memory. Once it is verified, `keep` is called with its item width."""
+
+    def __init__(self, download: Candidate, keep: Callable[[int], None]) -> None:
+        super().__init__(download.move)
+        self._download = download
+        self._keep = keep
+
+    def accept(self) -> None:
+        self._keep(self.move.content.width)
+
+    def retry(self, error: Exception) -> Candidate:
+        return _DownloadToMemory(self._download.retry(error), self._keep)
+
+
+class _DownloadToFile(Candidate):
+    """A download whose target is a temporary file of the cache, which `keep` names once it is verified.
+
+    If the file cannot be written, `without_cache` reads the chunk instead.
+    """
+
+    def __init__(
+        self,
+        download: Candidate,
+        file: IncomingFile,
+        keep: Callable[[int], None],
+        without_cache: Callable[[StorageError], Candidate],
+    ) -> None:
+        super().__init__(download.move)
+        self._download = download
+        self._file = file
+        self._keep = keep
+        self._without_cache = without_cache
+
+    def accept(self) -> None:
+        self._keep(self.move.content.width)
+
+    def retry(self, error: Exception) -> Candidate:
+        if isinstance(error, OSError):
+            self.close()
+            return self._without_cache(self._file.write_error(error))
+        return _DownloadToFile(self._download.retry(error), self._file, self._keep, self._without_cache)
+
+    def close(self) -> None:
+        self._file.close()

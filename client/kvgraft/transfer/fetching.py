@@ -1,170 +1,268 @@
-"""Fetching and verifying chunks on threads. Chunks that arrive together are hashed together, in lanes."""
+"""Fetching many chunks at once, in two stages that a queue joins.
+
+1. *Read.* A source reads one chunk, and returns a `Candidate`. That joins the queue.
+2. *Verify.* Candidates leave the queue in batches, and each batch is hashed at once, in the processor's
+   lanes. One with the right digest is accepted. Any other goes back to the first stage, for a retry.
+
+The same threads run both stages: after each read, a thread verifies whatever batches are due.
+
+The rules:
+
+- A fetch succeeds only after its digest was right. Until then its target may hold anything.
+- Once `Fetch.cancel` has returned, its target is never written again.
+- A download does not wait in the queue with its bytes in memory. It is verified at once, or is first
+  written to its target. So each thread holds at most one.
+"""
 
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from kvgraft.base import moves
 from kvgraft.base.background import Cancelled, Pool
 from kvgraft.base.moves import Move
 from kvgraft.formats import codec
 from kvgraft.formats.manifest import Chunk
-
-Attempts: TypeAlias = Generator[Move, None, Any]
-"""A source's tries at one chunk. It yields a move, and is resumed if the digest was right.
-
-If not, an `IntegrityError` is thrown into it, and it yields another move or raises.
-"""
-
-
-def run_alone(chunk: Chunk, attempts: Attempts) -> Move:
-    """On this thread. Returns the move that gave the right digest."""
-    move = next(attempts)
-    while True:
-        try:
-            codec.verify(move, chunk)
-        except Exception as error:
-            move = attempts.throw(error)
-        else:
-            next(attempts, None)
-            return move
+from kvgraft.transfer.candidate import Candidate
 
 
 class Fetch:
-    """One chunk on its way. `verified` ends with None, or with the error."""
+    """One chunk on its way to its target.
 
-    def __init__(self, chunk: Chunk, attempts: Attempts, then: Callable[[], None] | None = None) -> None:
-        """`then` runs on the fetching thread, once the target is verified and before anybody is told."""
+    Its owner waits for `verified`, and may `cancel`. The rest is for the `Fetcher`.
+    """
+
+    def __init__(
+        self, chunk: Chunk, read: Callable[[], Candidate], on_verified: Callable[[], None] | None = None
+    ) -> None:
+        """Both callbacks run on the fetcher's threads.
+
+        `on_verified` runs before `verified` is done, and may read the target: `cancel` waits for it.
+        """
         self.chunk = chunk
         self.verified: Future[None] = Future()
-        self._attempts = attempts
-        self._then = then
-        self._using_target = threading.Lock()
-        self._cancelled = False
+        """Ends with None once the target holds the verified chunk, or else with the error."""
+        self.is_cancelled = False
+        self.target_lock = threading.Lock()
+        """Held while the target is in use. Whoever takes it must then look at `is_cancelled`."""
+        self.on_verified = on_verified
+        self._next_read: Callable[[], Candidate] | None = read
+        self._candidate: Candidate | None = None
 
     def cancel(self) -> None:
-        """After this, its target is never written again. It does not wait for a download."""
-        self._cancelled = True
-        with self._using_target:
+        """Make sure that the target is never written again. This waits for a write, but for no download."""
+        self.is_cancelled = True
+        with self.target_lock:
             pass
 
-    def _end(self, error: BaseException | None) -> None:
-        with suppress(Exception):
-            self._attempts.close()
-        self._then = None
-        if error:
-            self.verified.set_exception(error)
+    @property
+    def move(self) -> Move:
+        """The move of the candidate that was read last."""
+        assert self._candidate
+        return self._candidate.move
+
+    def read(self) -> None:
+        """Have the source read a candidate. That does not touch the target."""
+        if self.is_cancelled:
+            raise Cancelled
+        assert self._next_read
+        self._candidate = self._next_read()
+        self._next_read = None
+
+    def place(self) -> None:
+        """Write the candidate to its target and free its own bytes. It is hashed later, from the target."""
+        with self.target_lock:
+            if not self.is_cancelled:
+                moves.mover.place(self.move)
+
+    def reject(self, error: Exception) -> None:
+        """Make the next `read` a retry. Only then is the source told, since that may take a call."""
+        assert self._candidate
+        self._next_read = partial(self._candidate.retry, error)
+
+    def accept(self) -> None:
+        """Tell the source that the digest was right, and then the owner."""
+        assert self._candidate
+        try:
+            self._candidate.accept()
+        except BaseException as error:
+            self.fail(error)
         else:
+            self._release()
             self.verified.set_result(None)
+
+    def fail(self, error: BaseException) -> None:
+        """End with an error, and no retry."""
+        self._release()
+        self.verified.set_exception(error)
+
+    def _release(self) -> None:
+        """Let go of all that refers to the target, which may be a buffer that others wait to borrow."""
+        if self._candidate:
+            with suppress(Exception):
+                self._candidate.close()
+        self._candidate = None
+        self._next_read = None
+        self.on_verified = None
+
+
+class _Queue:
+    """The fetches that have been read and wait to be verified.
+
+    A full batch hashes in about the time of one chunk, so a short one is held back while more may come.
+    To know that, the queue counts the reads that have not begun, and the reads and batches under way.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: list[Fetch] = []
+        self._reads_to_begin = 0
+        self._reads_under_way = 0
+        self._batches_under_way = 0
+
+    def expect_reads(self, count: int) -> None:
+        with self._lock:
+            self._reads_to_begin += count
+
+    def begin_read(self) -> None:
+        with self._lock:
+            self._reads_to_begin -= 1
+            self._reads_under_way += 1
+
+    def end_read(self, to_verify: Fetch | None) -> None:
+        """Note the end of a read, and queue its fetch if that is still to be verified."""
+        with self._lock:
+            self._reads_under_way -= 1
+            if to_verify:
+                self._waiting.append(to_verify)
+
+    def begin_batch(self) -> list[Fetch]:
+        """Take a batch that is due, or nothing. After verifying one, call `end_batch`."""
+        lanes = moves.mover.lanes
+        with self._lock:
+            if not self._waiting or (len(self._waiting) < lanes and self._is_worth_waiting()):
+                return []
+            batch = self._waiting[:lanes]
+            del self._waiting[:lanes]
+            self._batches_under_way += 1
+            return batch
+
+    def _is_worth_waiting(self) -> bool:
+        if self._reads_to_begin:
+            return True
+        # A read may hang, so wait for one only while a batch is under way. Its thread will look again.
+        return self._reads_under_way > 0 and self._batches_under_way > 0
+
+    def begin_batch_with(self, fetch: Fetch, *, even_alone: bool) -> list[Fetch]:
+        """As `begin_batch`, for a fetch that is not queued. It is due if that fetch makes it full."""
+        with self._lock:
+            if len(self._waiting) + 1 == moves.mover.lanes:
+                batch = [*self._waiting, fetch]
+                self._waiting.clear()
+            elif even_alone:
+                batch = [fetch]
+            else:
+                return []
+            self._batches_under_way += 1
+            return batch
+
+    def end_batch(self) -> None:
+        with self._lock:
+            self._batches_under_way -= 1
 
 
 class Fetcher:
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
-        self._pool = Pool(threads)
-        self._lock = threading.Lock()
-        self._opened: list[tuple[Fetch, Move]] = []
-        self._unstarted = self._opening = self._hashing = 0
+    """A pool of threads that take fetches through both stages, and the queue between those."""
 
-    def close(self, *, wait: float = 0, drop_unstarted: bool = False) -> None:
-        self._pool.close(wait=wait, drop_unstarted=drop_unstarted)
+    def __init__(self, threads: int) -> None:
+        self._pool = Pool(threads, "fetch")
+        self._queue = _Queue()
+
+    def start(self, fetches: Sequence[Fetch]) -> None:
+        """Start these in order. Those that are started together can be hashed together."""
+        self._queue.expect_reads(len(fetches))
+        for fetch in fetches:
+            if not self._pool.submit(partial(self._work, fetch)):
+                self._work(fetch)  # A retry after `close`. The fetch must still end, and release its files.
 
     def run(self, work: Callable[[], object]) -> Future[Any] | None:
-        """Other work, on the same threads."""
+        """Run other work on the same threads. Returns None if the fetcher is closed."""
         return self._pool.submit(work)
 
-    def start(self, fetches: Sequence[Fetch], failure: Exception | None = None) -> None:
-        """`failure` is what went wrong with their last attempt."""
-        with self._lock:
-            self._unstarted += len(fetches)
-        for fetch in fetches:
-            if not self._pool.submit(
-                partial(self._work, fetch, failure)
-            ):  # It is closing, and takes no retry.
-                self._work(fetch, failure)
+    def close(self, *, wait: float = 0, drop_unstarted: bool = False) -> None:
+        """Take no more work, and wait up to `wait` seconds for the threads to end."""
+        self._pool.close(wait=wait, drop_unstarted=drop_unstarted)
 
-    def _work(self, fetch: Fetch, failure: Exception | None) -> None:
-        with self._lock:
-            self._unstarted, self._opening = self._unstarted - 1, self._opening + 1
-        opened = []
+    def _work(self, fetch: Fetch) -> None:
+        self._queue.begin_read()
+        is_to_be_queued = self._read(fetch)
+        self._queue.end_read(fetch if is_to_be_queued else None)
+        while batch := self._queue.begin_batch():
+            self._verify(batch)
+
+    def _read(self, fetch: Fetch) -> bool:
+        """Run the first stage. Returns whether the fetch is to wait in the queue."""
         try:
-            opened = self._open(fetch, failure)
+            fetch.read()
         except BaseException as error:
-            fetch._end(error)
-        with self._lock:
-            self._opening -= 1
-            self._opened += opened
-        del fetch, opened
-        while self._hash_a_batch():
-            pass
+            fetch.fail(error)
+            return False
+        if fetch.move.content.stored is None:  # It is an open file, which can wait at no cost.
+            return True
 
-    def _open(self, fetch: Fetch, failure: Exception | None) -> list[tuple[Fetch, Move]]:
-        """Returns it with its move, if that is to wait for others."""
-        if fetch._cancelled:
-            raise Cancelled
-        move = fetch._attempts.throw(failure) if failure else next(fetch._attempts)
-        if move.content.stored is None:
-            return [(fetch, move)]
-        # A download must not sit in memory while it waits. So it is hashed now, or is put in place first.
-        with self._lock:
-            fills_the_lanes = len(self._opened) == moves.mover.lanes - 1
-            others, self._opened = (self._opened, []) if fills_the_lanes else ([], self._opened)
-        if fills_the_lanes or move.target is None:
-            self._hash([*others, (fetch, move)])
-            return []
+        # Its bytes are in memory, and must not stay there. With no target, they have nowhere else to go.
+        batch = self._queue.begin_batch_with(fetch, even_alone=fetch.move.target is None)
+        if batch:
+            self._verify(batch)
+            return False
         try:
-            with fetch._using_target:
-                if not fetch._cancelled:
-                    moves.mover.place(move)
-        except OSError as error:
-            self.start([fetch], error)
-            return []
-        return [(fetch, move)]
-
-    def _hash_a_batch(self) -> bool:
-        lanes = moves.mover.lanes
-        with self._lock:
-            more_will_come = self._unstarted or (self._opening and self._hashing)
-            if len(self._opened) < (lanes if more_will_come else 1):
-                return False
-            batch, self._opened = self._opened[:lanes], self._opened[lanes:]
-        self._hash(batch)
+            fetch.place()
+        except Exception as error:
+            self._retry(fetch, error)
+            return False
         return True
 
-    def _hash(self, batch: Sequence[tuple[Fetch, Move]]) -> None:
-        failures: dict[Fetch, Exception] = {}
-        with self._lock:
-            self._hashing += 1
-        with ExitStack() as locks:
-            for fetch, _ in batch:
-                locks.enter_context(fetch._using_target)
-            wanted = [(fetch, move) for fetch, move in batch if not fetch._cancelled]
-            try:
-                digests = moves.mover.hash([move for _, move in wanted])
-                for (fetch, _), digest in zip(wanted, digests, strict=True):
-                    if digest != fetch.chunk.digest.raw:
-                        failures[fetch] = codec.wrong_digest(fetch.chunk)
-                    elif fetch._then:
-                        fetch._then()
-            except Exception as error:
-                failures = {fetch: error for fetch, _ in wanted}
-        for fetch, _ in batch:
-            if fetch not in failures:
-                self._finish(fetch)
-        with self._lock:
-            self._hashing -= 1
-        for fetch, failure in failures.items():
-            self.start([fetch], failure)
+    def _verify(self, batch: Sequence[Fetch]) -> None:
+        """Run the second stage. This is the only place where a fetch is accepted."""
+        sound, failures = _check_digests(batch)
+        for fetch in batch:
+            if fetch.is_cancelled:
+                failures.pop(fetch, None)
+                fetch.fail(Cancelled())
+            elif fetch in sound:
+                fetch.accept()
+        self._queue.end_batch()
+        for fetch, error in failures.items():
+            self._retry(fetch, error)
 
-    def _finish(self, fetch: Fetch) -> None:
+    def _retry(self, fetch: Fetch, error: Exception) -> None:
+        fetch.reject(error)
+        self.start([fetch])
+
+
+def _check_digests(batch: Sequence[Fetch]) -> tuple[list[Fetch], dict[Fetch, Exception]]:
+    """Make the moves of the fetches that are not cancelled, and compare each digest with its chunk's.
+
+    Returns those that were right, and the error of each that was not.
+    """
+    sound: list[Fetch] = []
+    failures: dict[Fetch, Exception] = {}
+    with ExitStack() as locks:
+        for fetch in batch:
+            locks.enter_context(fetch.target_lock)
+        wanted = [fetch for fetch in batch if not fetch.is_cancelled]
         try:
-            if fetch._cancelled:
-                raise Cancelled
-            next(fetch._attempts, None)
-        except BaseException as error:
-            fetch._end(error)
-        else:
-            fetch._end(None)
+            digests = moves.mover.hash([fetch.move for fetch in wanted])
+            for fetch, digest in zip(wanted, digests, strict=True):
+                if digest != fetch.chunk.digest.raw:
+                    failures[fetch] = codec.wrong_digest(fetch.chunk)
+                    continue
+                if fetch.on_verified:
+                    fetch.on_verified()
+                sound.append(fetch)
+        except Exception as error:  # Such as a full disk. It does not say whose move failed.
+            return [], dict.fromkeys(wanted, error)
+    return sound, failures

@@ -1,27 +1,30 @@
-"""Somewhere that chunks are read from. Only a chunk whose digest was right counts as read."""
+"""Sources of chunks, and artifacts that have one. Only a chunk whose digest was right counts as read."""
 
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import TypeAlias
 
 from kvgraft.base import moves, parallel
 from kvgraft.base.digest import Bytes
-from kvgraft.base.moves import Span
 from kvgraft.errors import Unreachable
 from kvgraft.formats import codec, schedule
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Deposit, Tag
 from kvgraft.formats.log_format import Inclusion
 from kvgraft.formats.manifest import Chunk
-from kvgraft.transfer import fetching
-from kvgraft.transfer.fetching import Attempts, Fetch, Fetcher
+from kvgraft.transfer import candidate
+from kvgraft.transfer.candidate import Candidate
+from kvgraft.transfer.fetching import Fetch, Fetcher
 
 Progress: TypeAlias = Callable[[int, int], None]
 """Called with the work done so far, and the total."""
-_SECONDS_TO_END = 2
+
+_BATCHES_AHEAD_PER_THREAD = 2
+_CLEAN_UP_SECONDS = 2
 
 
 class DeadlinePassed(Unreachable):
@@ -29,78 +32,85 @@ class DeadlinePassed(Unreachable):
 
 
 class ChunkSource(ABC):
+    """Somewhere that chunks are read from: a registry, the local cache in front of one, or an archive.
+
+    A subclass provides `read`, whose result is not yet verified. `check`, `check_all`, `stored` and
+    `content` are built on that, and verify all that they return.
+    """
+
     threads = parallel.cores()
     """How many reads are worth running at once."""
 
-    @property
-    def is_encrypted(self) -> bool:
-        """Whether what it has read is from an encrypted namespace."""
-        return False
+    @abstractmethod
+    def read(self, chunk: Chunk, target: Sequence[Bytes] | None, *, long_lived: bool = False) -> Candidate:
+        """Read one copy of a chunk. Verifying it will write it to `target`, or with none, only hash it.
+
+        If the target is `long_lived`, writing it to a cache can wait until `start_deferred_writes`.
+        """
 
     def expect(self, chunks: Sequence[Chunk]) -> None:  # noqa: B027
         """Announce coming reads, in order, so that they can be located together."""
 
     def is_near(self, chunk: Chunk) -> bool:
-        """Whether reading it needs no network."""
+        """Return whether reading a chunk needs no network."""
         return True
 
-    def holder(self, chunks: Sequence[Chunk]) -> str:
-        """What a read of these is waiting for, in words."""
+    def describe_holder(self, chunks: Sequence[Chunk]) -> str:
+        """Say what a read of these chunks is waiting for, as the subject of a message."""
         return "this machine's disk"
 
     def abandon(self) -> None:  # noqa: B027
         """End the reads that are waiting on the network. Later ones work as usual."""
 
-    @abstractmethod
-    def attempts(self, chunk: Chunk, target: Span | None, *, long_lived: bool = False) -> Attempts:
-        """Tries at moving a chunk to `target`, or with none, at checking it.
-
-        If the target is `long_lived`, writing it to a cache can wait until `start_deferred_writes`.
-        """
-
     def start_deferred_writes(self) -> None:  # noqa: B027
-        """Start the work that was put off while somebody waited."""
-
-    def read_into(self, chunk: Chunk, target: Sequence[Bytes]) -> None:
-        fetching.run_alone(chunk, self.attempts(chunk, target))
+        """Start the writes to a cache that were put off while somebody waited."""
 
     def check(self, chunk: Chunk) -> None:
-        fetching.run_alone(chunk, self.attempts(chunk, None))
+        """Read and verify one chunk, on this thread."""
+        candidate.verify(chunk, self.read(chunk, None))
 
     def stored(self, chunk: Chunk) -> Bytes:
-        """A verified chunk, as it is stored."""
-        stored = fetching.run_alone(chunk, self.attempts(chunk, None)).content.stored
+        """Return a verified chunk, encoded as it is stored but not encrypted."""
+        stored = candidate.verify(chunk, self.read(chunk, None)).content.stored
         assert stored is not None
         return stored
 
     def content(self, chunks: Sequence[Chunk]) -> bytes:
-        """The chunks' content, joined."""
+        """Return the verified content of some chunks, joined."""
         self.expect(chunks)
         content = codec.empty(sum(chunk.size for chunk in chunks))
-        for chunk, targets in zip(chunks, codec.split([content]), strict=True):
-            self.read_into(chunk, targets)
+        for chunk, target in zip(chunks, codec.split([content]), strict=True):
+            candidate.verify(chunk, self.read(chunk, target))
         return content.tobytes()
 
     def check_all(self, chunks: Sequence[Chunk], progress: Progress | None = None) -> None:
+        """Read and verify chunks on threads, and raise the error of the first that fails."""
         self.expect(chunks)
-        fetcher, coming, fetches = Fetcher(self.threads), iter(chunks), deque[Fetch]()
-        ahead, done, total = 2 * self.threads * moves.mover.lanes, 0, sum(chunk.size for chunk in chunks)
+        lanes = moves.mover.lanes
+        most_ahead = _BATCHES_AHEAD_PER_THREAD * self.threads * lanes
+        total = sum(chunk.size for chunk in chunks)
+        done = 0
+        unstarted = (Fetch(chunk, partial(self.read, chunk, None)) for chunk in chunks)
+        started: deque[Fetch] = deque()
+        fetcher = Fetcher(self.threads)
         try:
-            for _ in chunks:
-                if ahead - len(fetches) >= moves.mover.lanes:  # Started together, to be hashed together.
-                    more = [Fetch(c, self.attempts(c, None)) for c in islice(coming, ahead - len(fetches))]
-                    fetches += more
+            for chunk in chunks:
+                room = most_ahead - len(started)
+                if room >= lanes:  # A whole batch is started together, to be hashed together.
+                    more = list(islice(unstarted, room))
+                    started.extend(more)
                     fetcher.start(more)
-                fetches[0].verified.result()
-                done += fetches.popleft().chunk.size
+                started[0].verified.result()
+                started.popleft()
+                done += chunk.size
                 if progress:
                     progress(done, total)
         finally:
-            for fetch in fetches:
+            for fetch in started:
                 fetch.cancel()
             self.abandon()
             # After a failure, the others get a moment to remove their files. One may be hanging.
-            fetcher.close(wait=_SECONDS_TO_END)
+            fetcher.close(wait=_CLEAN_UP_SECONDS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,21 +131,25 @@ class ArtifactWithSource:
 
     @property
     def edition(self) -> int:
-        """Of a tag's artifacts, the one with the highest has the latest prompt. A rebuild keeps it."""
-        return (self.tag.claim.rebuilt_from or self.tag.claim.counter) if self.tag else 0
+        """A number that is highest for the tag's artifact with the latest prompt. A rebuild keeps it."""
+        if self.tag is None:
+            return 0
+        return self.tag.claim.rebuilt_from or self.tag.claim.counter
 
     def segments(self) -> list[list[int]]:
-        """Its prompt, checked against its step keys."""
+        """Read the artifact's prompt, and check it against the step keys."""
         state = self.artifact.state
         segments = schedule.unpack_segments(self.source.content(state.tokens.chunks), state.tokens.segments)
         state.check_steps(segments)
         return segments
 
     def verify_chunks(self, progress: Progress | None = None) -> None:
+        """Verify every chunk, and that the step keys are those of the prompt."""
         self.source.check_all(self.artifact.chunks, progress)
         if self.artifact.kind == "state":
             self.segments()
 
 
 def latest(found: Sequence[ArtifactWithSource]) -> ArtifactWithSource:
+    """Return the one of a tag's artifacts that has the latest prompt."""
     return max(found, key=lambda resolved: resolved.edition)

@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Self
 
+import tenacity
+
 from kvgraft.base import backoff, limits, parallel
 from kvgraft.base.background import Periodic
 from kvgraft.base.digest import Bytes
@@ -19,12 +21,17 @@ from kvgraft.transfer import bucket
 from kvgraft.transfer.source import Progress
 
 _BATCH_BYTES = 128 * limits.MIB
-_ATTEMPTS = 3
+_BATCH_ATTEMPTS = 3
+_RENEWALS_PER_LEASE = 3
 _SHORTEST_RENEWAL_SECONDS = 0.05
 
 
+class _Rejected(Exception):
+    """The registry read some uploads back and did not take them. The message is its reason for one."""
+
+
 def _batches(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
-    """Runs that are short enough to confirm in one call, and to lose little to a kill."""
+    """Cut chunks into runs that are short enough to confirm in one call, and to lose little to a kill."""
     batch: list[Chunk] = []
     size = 0
     for chunk in dict.fromkeys(chunks):
@@ -32,7 +39,8 @@ def _batches(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
         size += chunk.size
         if len(batch) == limits.BATCH or size >= _BATCH_BYTES:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
@@ -43,7 +51,10 @@ def as_asked(offer: Offer, chunk: Chunk, stored: Bytes) -> Bytes:
 
 
 class Upload:
-    """A session with the registry. While it is open, a collection spares the chunks that it offered."""
+    """A session in which chunks are sent to a registry, and then committed as an artifact.
+
+    While it is open, a thread renews its lease, so that a collection spares the chunks that it offered.
+    """
 
     def __init__(self, catalog: Catalog, namespace: str, signer: str = "") -> None:
         self._catalog = catalog
@@ -57,7 +68,7 @@ class Upload:
     def __enter__(self) -> Self:
         # The first call also finds a missing right, signer or registry before any work is done.
         opened = self._catalog.uploads.offer(self._session, signer=self._signer)
-        self._renewal_seconds = max(opened.lease_seconds / 3, _SHORTEST_RENEWAL_SECONDS)
+        self._renewal_seconds = max(opened.lease_seconds / _RENEWALS_PER_LEASE, _SHORTEST_RENEWAL_SECONDS)
         self._renewer.start(self._renewal_seconds)
         return self
 
@@ -94,7 +105,8 @@ class Upload:
         self, chunks: Sequence[Chunk], load: Callable[[Chunk], Bytes], progress: Progress | None = None
     ) -> None:
         """Upload the chunks that the registry lacks. `load` gives a chunk as it is stored."""
-        done, total = 0, sum(chunk.size for chunk in chunks)
+        total = sum(chunk.size for chunk in chunks)
+        done = 0
         for batch in _batches(chunks):
             self._send_batch(batch, load)
             done += sum(chunk.size for chunk in batch)
@@ -109,44 +121,56 @@ class Upload:
         return chunks
 
     def send_named(self, contents: Mapping[Chunk, tuple[Sequence[Bytes], int]]) -> None:
-        """The same for chunks that have their names, each with its pieces and item width."""
+        """Upload the named chunks that the registry lacks. Each has its pieces and item width."""
         self.send(list(contents), lambda chunk: codec.as_bytes(codec.encode(*contents[chunk])))
 
     def _send_batch(self, batch: Sequence[Chunk], load: Callable[[Chunk], Bytes]) -> None:
-        wanted: dict[str, Chunk] = {chunk.digest: chunk for chunk in batch}
+        """Offer a batch, upload what is missing and confirm it. What the registry rejects is sent again."""
+        by_digest: dict[str, Chunk] = {chunk.digest: chunk for chunk in batch}
+        unconfirmed = batch
 
         def put(offer: Offer, missing: MissingChunk) -> None:
-            chunk = wanted[missing.digest]
+            chunk = by_digest[missing.digest]
             self._put(missing, chunk, as_asked(offer, chunk, load(chunk)))
 
-        for _ in range(_ATTEMPTS):
-            offer = self._catalog.uploads.offer(self._session, batch)
+        def attempt() -> None:
+            nonlocal unconfirmed
+            offer = self._catalog.uploads.offer(self._session, unconfirmed)
             if not offer.missing:
                 return
             threads = parallel.transfers(self._catalog.is_embedded)
             list(parallel.ordered(partial(put, offer), offer.missing, threads))
             rejected = self._catalog.uploads.confirm(self._session, [each.ticket for each in offer.missing])
-            if not rejected:
-                return
-            batch = [wanted[each.digest] for each in offer.missing if each.ticket in rejected]
-        reason = next(iter(rejected.values()))
-        kind = IntegrityError if "damaged" in reason else Conflict
-        raise kind(f"the registry keeps rejecting an upload: {reason}")
+            if rejected:
+                unconfirmed = [by_digest[each.digest] for each in offer.missing if each.ticket in rejected]
+                raise _Rejected(next(iter(rejected.values())))
 
-    def _put(self, upload: MissingChunk, chunk: Chunk, stored: Bytes) -> None:
-        """Straight to the bucket if possible. Whether it arrived is for the confirmation to say."""
-        refusals = bucket.Refusals()
-        for _ in backoff.attempts(bucket.ATTEMPTS if upload.is_direct else 0):
-            # Asked for now, since a URL soon expires and is signed for one length.
-            signed = self._catalog.uploads.offer_stored(self._session, chunk, stored)
-            if signed is None or signed.ticket != upload.ticket:
-                return
-            if not bucket.is_usable(signed.url):
-                break
-            if bucket.put(signed.url, signed.headers, stored, refusals):
+        try:
+            backoff.retrying(_Rejected, attempts=_BATCH_ATTEMPTS, wait=tenacity.wait_none())(attempt)
+        except _Rejected as reason:
+            kind = IntegrityError if "damaged" in str(reason) else Conflict
+            raise kind(f"the registry keeps rejecting an upload: {reason}") from None
+
+    def _put(self, missing: MissingChunk, chunk: Chunk, stored: Bytes) -> None:
+        """Upload one chunk, straight to the bucket if possible. The confirmation says whether it arrived."""
+        if missing.is_direct:
+            with suppress(bucket.Failed, bucket.Unusable):
+                bucket.with_retries(self._put_in_bucket, missing, chunk, stored, bucket.Refusals())
                 return
         with suppress(Conflict):
-            self._catalog.uploads.write(self._session, upload.ticket, stored)
+            self._catalog.uploads.write(self._session, missing.ticket, stored)
+
+    def _put_in_bucket(
+        self, missing: MissingChunk, chunk: Chunk, stored: Bytes, refusals: bucket.Refusals
+    ) -> None:
+        # Asked for now, since a URL soon expires and is signed for one length.
+        signed = self._catalog.uploads.offer_stored(self._session, chunk, stored)
+        if signed is None or signed.ticket != missing.ticket:  # The registry no longer wants this upload.
+            return
+        if not bucket.is_usable(signed.url):
+            raise bucket.Unusable
+        if not bucket.put(signed.url, signed.headers, stored, refusals):
+            raise bucket.Failed
 
     def commit(self, artifact: Artifact, signed_tag: bytes = b"", *, mirrored: bool = False) -> Committed:
         """Make an artifact visible, which ends the session."""

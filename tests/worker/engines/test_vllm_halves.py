@@ -113,6 +113,12 @@ def test_a_load_that_cannot_start_costs_only_a_recompute(shared, monkeypatch):
     assert rank.next_outcome().unwritten == (*blocks[0], *blocks[1])
 
 
+def wait_for_all_that_was_asked(reading):
+    for part in reading._ahead:
+        for arrival in part.arrivals:
+            arrival.ready.result()
+
+
 def test_time_in_vllms_queue_is_not_charged_to_the_deadline(shared, monkeypatch):
     made = put(shared, range(160))
     finder = Finder(shared.connection, made.fingerprint, made.manifest.parts, deadline=60)
@@ -126,7 +132,8 @@ def test_time_in_vllms_queue_is_not_charged_to_the_deadline(shared, monkeypatch)
     rank, outcome = Rank(shared), None
     blocks = rank.start("request", made, 0, seconds=0.3)
     while not outcome:  # vLLM comes back late, and only after all that was asked for has arrived.
-        [arrival.ready.result() for _, at, _ in rank.loader._loads for part in at._ahead for arrival in part]
+        for load in rank.loader._loads:
+            wait_for_all_that_was_asked(load.reading)
         time.sleep(0.2)
         outcome = next(rank.loader.poll(), None)
     assert outcome.reason is None and all(rank.holds(made, blocks))
@@ -155,8 +162,8 @@ def test_a_poll_leaves_vllms_thread_when_its_time_is_up_and_waits_for_no_device(
     monkeypatch.setattr(device, "work_a_little", lambda: None)
     monkeypatch.setattr(device, "make_caller_wait", None)
     blocks = rank.start("request", made, 0)
-    reading = rank.loader._loads[0][1]
-    [arrival.ready.result() for part in reading._ahead for arrival in part]
+    reading = rank.loader._loads[0].reading
+    wait_for_all_that_was_asked(reading)
     assert [(list(rank.loader.poll()), reading.delivered) for _ in range(6)] == [
         ([], n) for n in (1, 2, 3, 4, 5, 5)
     ]

@@ -1,7 +1,11 @@
 """The one way by which stored state reaches an engine. It knows no tensors.
 
-Threads fetch, decode and hash. The caller's own thread hands the engine each part of a step, in order, and
-only once all its chunks are verified.
+A *plan* lists the parts of steps that an engine needs, and the engine gives a `Slot` for each. A chunk of a
+part comes from the memory tier, which holds only verified chunks, or else through `transfer/fetching.py`.
+It goes either *into place*, which is memory of the engine that the model cannot yet see, or into a buffer.
+
+Threads fetch, decode and hash. The caller's own thread hands the engine each part, in order, and only once
+all its chunks are verified.
 """
 
 import math
@@ -9,6 +13,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent import futures
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from weakref import WeakValueDictionary
@@ -19,65 +24,110 @@ from kvgraft.base.moves import Content, Move
 from kvgraft.errors import KvgraftError
 from kvgraft.formats import codec
 from kvgraft.formats.manifest import Chunk
-from kvgraft.transfer.fetching import Attempts, Fetch, Fetcher
+from kvgraft.transfer.candidate import Candidate
+from kvgraft.transfer.fetching import Fetch, Fetcher
 from kvgraft.transfer.source import ChunkSource, DeadlinePassed
 from kvgraft_worker.base import hardware
 from kvgraft_worker.base.engine import Grafter, Slot, StepPart
 from kvgraft_worker.base.tiers import Tier
 
-_COPY_TOGETHER = 4 << 20
+_COPY_RUN_BYTES = 4 << 20
 """Small chunks leave the memory tier in runs of this many bytes: a task for each would cost more."""
+_LEAST_PARTS_AHEAD = 2
+"""How many parts a reading may ask for, however busy the reader is."""
 
 
 @dataclass(slots=True, weakref_slot=True)
 class _Arrival:
-    """One chunk on its way."""
+    """One chunk on its way to the engine."""
 
-    ready: "futures.Future[None] | None" = None
-    content: Bytes | None = None
-    """Its buffer, unless it goes straight into the engine's cache."""
+    ready: Future[None] | None = None
+    """Done once the chunk is verified and where it belongs. None if it was so from the start."""
+    buffer: Bytes | None = None
+    """None if it goes into place."""
     fetch: Fetch | None = None
+    """None if it comes from the memory tier."""
+
+    @property
+    def has_failed(self) -> bool:
+        return self.ready is not None and self.ready.done() and self.ready.exception() is not None
+
+
+@dataclass(frozen=True, slots=True)
+class _AskedPart:
+    """A part that has been asked for, and that the engine does not have yet."""
+
+    arrivals: list[_Arrival]
+    asked_at: float
 
 
 @dataclass(slots=True)
-class _Work:
-    """What has been asked for, and is not yet started."""
+class _Unstarted:
+    """Work that is gathered, so that it can be started together."""
 
     fetches: list[Fetch] = field(default_factory=list)
     copies: list[tuple[_Arrival, Move]] = field(default_factory=list)
+    """From the memory tier into place."""
     copy_bytes: int = 0
 
 
-def _copy_all(copies: Sequence[Move]) -> None:
-    for move in copies:
-        moves.mover.copy(move)
+class SharedFetching:
+    """The threads and downloads that all the readings of a server share.
+
+    Nothing here is ever cancelled: what one reading has given up still arrives, for the next. So every
+    target must be a buffer, and never an engine's memory.
+    """
+
+    def __init__(self) -> None:
+        # What is on this machine must not queue behind downloads that hang.
+        self._near = Fetcher(parallel.transfers(local=True))
+        self._far = Fetcher(parallel.transfers(local=False))
+        self.arrivals: WeakValueDictionary[tuple[str, Chunk], _Arrival] = WeakValueDictionary()
+        """By namespace and chunk, those that a reading or a fetch still holds."""
+
+    def start(self, fetches: Sequence[Fetch], source: ChunkSource) -> None:
+        near: list[Fetch] = []
+        far: list[Fetch] = []
+        for fetch in fetches:
+            if source.is_near(fetch.chunk):
+                near.append(fetch)
+            else:
+                far.append(fetch)
+        self._near.start(near)
+        self._far.start(far)
+
+    def close(self) -> None:
+        self._near.close(drop_unstarted=True)
+        self._far.close(drop_unstarted=True)
 
 
 class ChunkReader:
+    """What outlasts one reading: the memory tier, and the count that bounds how far all read ahead."""
+
     def __init__(self, memory: Tier[Chunk, Bytes], *, serving: bool = False) -> None:
-        """A `serving` reader runs many readings at once. They share threads and downloads, and what one
-        has asked for still arrives after it has given up, for the next.
-        """
+        """A `serving` reader runs many readings at once. With any other, each has threads of its own."""
         self.memory = memory
+        self.shared = SharedFetching() if serving else None
         self.borrowed = 0
-        """The bytes that all its readings have asked for ahead, in host buffers."""
-        self.fetched: deque[int] = deque(maxlen=None if serving else 0)
+        """The bytes of buffers that its readings have asked for, and not yet handed over."""
+        self.fetched: deque[int] = deque()
         """If serving: the size of each chunk that has come from disk or the network."""
-        # What is on this machine must not queue behind downloads that hang.
-        self._shared = {near: Fetcher(parallel.transfers(near)) for near in (True, False) if serving}
-        self._arriving: WeakValueDictionary[tuple[str, Chunk], _Arrival] = WeakValueDictionary()
 
     def has_near(self, source: ChunkSource, part: StepPart) -> bool:
-        """Whether reading a part needs no network."""
+        """Return whether reading a part needs no network."""
         return all(self.memory.get(chunk) is not None or source.is_near(chunk) for chunk in part.chunks)
 
     def close(self) -> None:
-        for fetcher in self._shared.values():
-            fetcher.close(drop_unstarted=True)
+        if self.shared:
+            self.shared.close()
 
 
 class ChunkReading:
-    """One plan, on its way into one engine. Close it before the engine uses or frees that memory."""
+    """One plan, on its way into one engine.
+
+    It asks for parts ahead, as far as the bound on buffers allows, and each `advance` hands over the next.
+    The first error ends it. Close it before the engine uses or frees the memory of its slots.
+    """
 
     def __init__(
         self,
@@ -96,18 +146,19 @@ class ChunkReading:
         self.fetched_parts: set[int] = set()
         """The places in the plan of those that were not in memory."""
         self.error: KvgraftError | None = None
-        self._reader, self._source, self._namespace = reader, source, namespace
-        self._plan, self._ring = plan, grafter.ring
+        self._reader = reader
+        self._source = source
+        self._namespace = namespace
+        self._plan = plan
+        self._ring = grafter.ring
         self._slots = grafter.slots(plan, reuse=reuse)
-        chunks = [
-            chunk for part, slot in zip(plan, self._slots, strict=True) if slot for chunk in part.chunks
-        ]
-        reader.memory.announce({chunk: self._ring.cost(chunk.size) for chunk in chunks})
-        source.expect([chunk for chunk in chunks if reader.memory.get(chunk) is None])
-        self._own = None if reader._shared else Fetcher(source.threads)
-        self._ahead: deque[list[_Arrival]] = deque()
-        self._asked_at: deque[float] = deque()
-        self._seconds_left, self._charged_until = seconds, 0.0
+        """For each part of the plan. None where the engine has that part already."""
+        self._ahead: deque[_AskedPart] = deque()
+        """From the next part to deliver on."""
+        self._seconds_left = seconds
+        self._charged_until = 0.0
+        self._announce()  # Only then does the source know how many threads are worth running.
+        self._own_fetcher = None if reader.shared else Fetcher(source.threads)
         self._ask_ahead()
 
     @property
@@ -118,33 +169,25 @@ class ChunkReading:
         """Set the time that is left to wait."""
         self._seconds_left = seconds
 
-    def coming(self) -> "list[futures.Future[None]]":
-        """What the next part waits for."""
-        return [arrival.ready for arrival in self._ahead[0] if arrival.ready] if self._ahead else []
+    def coming(self) -> list[Future[None]]:
+        """Return what the next part waits for."""
+        if not self._ahead:
+            return []
+        return [arrival.ready for arrival in self._ahead[0].arrivals if arrival.ready]
 
     def advance(self, *, wait: bool) -> bool:
-        """Hand the engine the next part, if it has arrived or the caller will `wait`. Returns whether it did.
+        """Hand the engine the next part, and return whether that happened. A failure is left in `error`.
 
-        Only time for which a part was asked for and missing counts against the deadline. So a server that is
-        slow to come back does not use it up.
+        Without `wait`, it happens only if the part has arrived already.
         """
         if self.ended:
             return False
         coming = self.coming()
-        if not all(future.done() for future in coming):
-            patience = max(self._seconds_left, 0) if wait else 0
-            missing = futures.wait(coming, patience if patience < math.inf else None).not_done
-            now = time.monotonic()
-            self._seconds_left -= now - max(self._charged_until, self._asked_at[0])
-            self._charged_until = now
-            if missing:
-                if wait or self._seconds_left < 0:
-                    late = self._source.holder(self._plan[self.delivered].chunks)
-                    self.error = DeadlinePassed(f"{late} did not deliver the state in time")
-                return False
         try:
+            if not self._has_arrived(coming, wait):
+                return False
             for future in coming:
-                future.result()
+                future.result()  # Raises unless the chunk was verified.
             self._deliver()
         except KvgraftError as error:
             self.error = error
@@ -152,111 +195,166 @@ class ChunkReading:
         self._ask_ahead()
         return True
 
-    def _deliver(self) -> None:
-        if slot := self._slots[self.delivered]:
-            slot.keep([arrival.content for arrival in self._ahead[0] if arrival.content is not None])
-        if any(arrival.fetch for arrival in self._ahead[0]):
-            self.fetched_parts.add(self.delivered)
-        self._reader.borrowed -= self._buffered(self.delivered)
-        self._slots[self.delivered] = None
-        self._ahead.popleft()
-        self._asked_at.popleft()
-        self.delivered += 1
-
     def close(self) -> None:
-        """After this, nothing writes to the engine's memory. It does not wait for a download."""
-        if self._own:
-            arrivals = [arrival for part in self._ahead for arrival in part]
-            for arrival in reversed(arrivals):
-                if arrival.fetch:
-                    arrival.fetch.cancel()
-            copies = {arrival.ready for arrival in arrivals if arrival.ready and not arrival.fetch}
-            futures.wait([copy for copy in copies if not copy.cancel()])
-            self._own.close()
-        self._reader.borrowed -= sum(self._buffered(self.delivered + n) for n in range(len(self._ahead)))
+        """Stop all writes to the engine's memory. This does not wait for a download."""
+        if self._own_fetcher:
+            self._cancel()
+            self._own_fetcher.close()
+        for place in range(self.delivered, self.delivered + len(self._ahead)):
+            self._reader.borrowed -= self._buffer_bytes(place)
         self._ahead.clear()
 
-    def _buffered(self, index: int) -> int:
-        """The bytes of a part that pass through host buffers."""
-        slot = self._slots[index]
-        return self._plan[index].size if slot and slot.targets is None else 0
+    def _has_arrived(self, coming: Sequence[Future[None]], wait: bool) -> bool:
+        """Return whether the next part is here, or raise `DeadlinePassed`."""
+        if all(future.done() for future in coming):
+            return True
+        patience = max(self._seconds_left, 0) if wait else 0
+        missing = futures.wait(coming, patience if patience < math.inf else None).not_done
+        # Only time for which a part was asked for and missing counts against the deadline. So a server that
+        # is slow to come back does not use it up.
+        now = time.monotonic()
+        self._seconds_left -= now - max(self._charged_until, self._ahead[0].asked_at)
+        self._charged_until = now
+        if missing and (wait or self._seconds_left < 0):
+            holder = self._source.describe_holder(self._plan[self.delivered].chunks)
+            raise DeadlinePassed(f"{holder} did not deliver the state in time")
+        return not missing
+
+    def _deliver(self) -> None:
+        arrivals = self._ahead[0].arrivals
+        if slot := self._slots[self.delivered]:
+            slot.keep([arrival.buffer for arrival in arrivals if arrival.buffer is not None])
+        if any(arrival.fetch for arrival in arrivals):
+            self.fetched_parts.add(self.delivered)
+        self._reader.borrowed -= self._buffer_bytes(self.delivered)
+        self._slots[self.delivered] = None
+        self._ahead.popleft()
+        self.delivered += 1
+
+    def _cancel(self) -> None:
+        """Cancel the fetches and copies that are ahead, and wait for those that are writing."""
+        arrivals = [arrival for part in self._ahead for arrival in part.arrivals]
+        for arrival in reversed(arrivals):  # Last first, so that none starts while an earlier is waited for.
+            if arrival.fetch:
+                arrival.fetch.cancel()
+        copies = {arrival.ready for arrival in arrivals if arrival.ready and not arrival.fetch}
+        futures.wait([copy for copy in copies if not copy.cancel()])
+
+    def _buffer_bytes(self, place: int) -> int:
+        """Return how many bytes of the part at this place in the plan pass through buffers."""
+        slot = self._slots[place]
+        if slot is None or slot.targets is not None:
+            return 0
+        return self._plan[place].size
+
+    def _announce(self) -> None:
+        """Tell the memory tier which chunks will be used, and the source which of them it must supply."""
+        memory = self._reader.memory
+        needed = (part for part, slot in zip(self._plan, self._slots, strict=True) if slot)
+        chunks = [chunk for part in needed for chunk in part.chunks]
+        memory.announce({chunk: self._ring.cost(chunk.size) for chunk in chunks})
+        self._source.expect([chunk for chunk in chunks if memory.get(chunk) is None])
 
     def _ask_ahead(self) -> None:
-        """Many parts at a time, to be hashed together. However busy the reader is, a reading gets two."""
-        most, work = hardware.bytes_ahead(), _Work()
-        if self._reader.borrowed > most // 2 and len(self._ahead) > 1:
+        """Ask for as many more parts as the bound on buffers allows."""
+        reader = self._reader
+        most = hardware.bytes_ahead()
+        # Wait until half is free, so that many chunks are started together, and can be hashed together.
+        if reader.borrowed > most // 2 and len(self._ahead) >= _LEAST_PARTS_AHEAD:
             return
-        for index in range(self.delivered + len(self._ahead), len(self._plan)):
-            if self._reader.borrowed + self._buffered(index) > most and len(self._ahead) > 1:
+        work = _Unstarted()
+        for place in range(self.delivered + len(self._ahead), len(self._plan)):
+            size = self._buffer_bytes(place)
+            if reader.borrowed + size > most and len(self._ahead) >= _LEAST_PARTS_AHEAD:
                 break
-            self._reader.borrowed += self._buffered(index)
-            self._ahead.append(self._ask(self._plan[index].chunks, self._slots[index], work))
-            self._asked_at.append(time.monotonic())
-        if self._own:
-            self._start_copies(work)
-            self._own.start(work.fetches)
-        near = {fetch: self._source.is_near(fetch.chunk) for fetch in work.fetches if not self._own}
-        for is_near, fetcher in self._reader._shared.items():
-            fetcher.start([fetch for fetch in work.fetches if near[fetch] == is_near])
+            reader.borrowed += size
+            arrivals = self._ask(self._plan[place].chunks, self._slots[place], work)
+            self._ahead.append(_AskedPart(arrivals, time.monotonic()))
+        if reader.shared:
+            reader.shared.start(work.fetches, self._source)
+        elif self._own_fetcher:
+            _start_copies(self._own_fetcher, work)
+            self._own_fetcher.start(work.fetches)
 
-    def _start_copies(self, work: _Work) -> None:
-        if work.copies and self._own:
-            ready = self._own.run(partial(_copy_all, [move for _, move in work.copies]))
-            for arrival, _ in work.copies:
-                arrival.ready = ready
-            work.copies, work.copy_bytes = [], 0
-
-    def _ask(self, chunks: Sequence[Chunk], slot: Slot | None, work: _Work) -> list[_Arrival]:
+    def _ask(self, chunks: Sequence[Chunk], slot: Slot | None, work: _Unstarted) -> list[_Arrival]:
         if slot is None:
             return []
         if slot.targets is None:
-            return [self._into_buffer(chunk, work.fetches) for chunk in chunks]
-        groups = zip(chunks, codec.split(slot.targets), strict=True)
-        return [self._into_place(chunk, targets, slot.long_lived, work) for chunk, targets in groups]
+            return [self._into_buffer(chunk, work) for chunk in chunks]
+        targets = zip(chunks, codec.split(slot.targets), strict=True)
+        return [self._into_place(chunk, target, slot.long_lived, work) for chunk, target in targets]
 
-    def _into_place(self, chunk: Chunk, targets: list[Bytes], long_lived: bool, work: _Work) -> _Arrival:
-        assert self._own, "a serving reader does not cancel, so it must not write to an engine's memory"
+    def _into_place(self, chunk: Chunk, target: list[Bytes], long_lived: bool, work: _Unstarted) -> _Arrival:
+        """Ask for a chunk to be written straight to the engine's memory."""
+        assert self._own_fetcher, "shared fetches are never cancelled, so they must not write to an engine"
         memory = self._reader.memory
         if (kept := memory.get(chunk)) is not None:
             arrival = _Arrival()
-            work.copies.append((arrival, Move(Content.of([kept]), targets)))
+            work.copies.append((arrival, Move(Content.of([kept]), target)))
             work.copy_bytes += chunk.size
-            if work.copy_bytes >= _COPY_TOGETHER:
-                self._start_copies(work)
+            if work.copy_bytes >= _COPY_RUN_BYTES:
+                _start_copies(self._own_fetcher, work)
             return arrival
 
-        def keep() -> None:
+        def keep_in_memory() -> None:
             if memory.has_room_for(chunk):
                 copy = self._ring.allocate(chunk.size)
-                moves.mover.copy(Move(Content.of(targets), [copy]))
+                moves.mover.copy(Move(Content.of(target), [copy]))
                 memory.put(chunk, copy)
 
-        fetch = Fetch(chunk, self._source.attempts(chunk, targets, long_lived=long_lived), keep)
+        fetch = Fetch(chunk, partial(self._source.read, chunk, target, long_lived=long_lived), keep_in_memory)
         work.fetches.append(fetch)
-        return _Arrival(fetch.verified, fetch=fetch)
+        return _Arrival(ready=fetch.verified, fetch=fetch)
 
-    def _into_buffer(self, chunk: Chunk, fetches: list[Fetch]) -> _Arrival:
-        reader, ring, source = self._reader, self._ring, self._source
+    def _into_buffer(self, chunk: Chunk, work: _Unstarted) -> _Arrival:
+        """Ask for a chunk in a buffer. One that is in memory, or that another reading awaits, is shared."""
+        reader = self._reader
         if (kept := reader.memory.get(chunk)) is not None:
-            return _Arrival(content=kept)
-        other = reader._arriving.get((self._namespace, chunk))
-        if other and other.ready and not (other.ready.done() and other.ready.exception()):
-            return other
-        arrival, to_keep = _Arrival(), reader.memory.has_room_for(chunk)
-
-        def attempts() -> Attempts:
-            # On the fetching thread, since pinning memory takes a while.
-            arrival.content = ring.allocate(chunk.size) if to_keep else ring.borrow(chunk.size)
-            yield from source.attempts(chunk, [arrival.content])
-
-        def keep() -> None:
-            reader.fetched.append(chunk.size)
-            if to_keep and arrival.content is not None:
-                reader.memory.put(chunk, arrival.content)
-
-        arrival.fetch = Fetch(chunk, attempts(), keep)
-        arrival.ready = arrival.fetch.verified
-        fetches.append(arrival.fetch)
-        if not self._own:
-            reader._arriving[self._namespace, chunk] = arrival
+            return _Arrival(buffer=kept)
+        if reader.shared is None:
+            return self._fetch_into_buffer(chunk, work)
+        arrival = reader.shared.arrivals.get((self._namespace, chunk))
+        if arrival is None or arrival.has_failed:
+            arrival = self._fetch_into_buffer(chunk, work)
+            reader.shared.arrivals[self._namespace, chunk] = arrival
         return arrival
+
+    def _fetch_into_buffer(self, chunk: Chunk, work: _Unstarted) -> _Arrival:
+        # The callbacks do not refer to `self`: a shared fetch can outlast this reading and its slots.
+        reader = self._reader
+        ring = self._ring
+        source = self._source
+        is_to_be_kept = reader.memory.has_room_for(chunk)
+        arrival = _Arrival()
+
+        def read() -> Candidate:
+            # Allocated here, on the fetching thread, since pinning memory takes a while.
+            arrival.buffer = ring.allocate(chunk.size) if is_to_be_kept else ring.borrow(chunk.size)
+            return source.read(chunk, [arrival.buffer])
+
+        def on_verified() -> None:
+            if reader.shared:
+                reader.fetched.append(chunk.size)
+            if is_to_be_kept and arrival.buffer is not None:
+                reader.memory.put(chunk, arrival.buffer)
+
+        arrival.fetch = Fetch(chunk, read, on_verified)
+        arrival.ready = arrival.fetch.verified
+        work.fetches.append(arrival.fetch)
+        return arrival
+
+
+def _start_copies(fetcher: Fetcher, work: _Unstarted) -> None:
+    """Start the copies that have been gathered, as one task."""
+    if not work.copies:
+        return
+    ready = fetcher.run(partial(_copy_all, [move for _, move in work.copies]))
+    for arrival, _ in work.copies:
+        arrival.ready = ready
+    work.copies = []
+    work.copy_bytes = 0
+
+
+def _copy_all(copies: Sequence[Move]) -> None:
+    for move in copies:
+        moves.mover.copy(move)

@@ -21,7 +21,7 @@ from kvgraft.formats import schedule
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.manifest import Chunk
 from kvgraft.formats.schedule import Step
-from kvgraft.transfer.fetching import Attempts
+from kvgraft.transfer.candidate import Candidate
 from kvgraft.transfer.source import ArtifactWithSource, ChunkSource, Progress
 from kvgraft_worker.base.caller import Caller
 from kvgraft_worker.base.engine import Context, StepPart
@@ -99,7 +99,7 @@ def _with_kept_steps(
 class _MemoryOnly(ChunkSource):
     """The source for kept steps. They exist only in memory, so there is nowhere to fetch them from."""
 
-    def attempts(self, chunk: Chunk, target: Span | None, *, long_lived: bool = False) -> Attempts:
+    def read(self, chunk: Chunk, target: Span | None, *, long_lived: bool = False) -> Candidate:
         raise KvgraftError("a step left memory while it was being restored")
 
 

@@ -22,18 +22,19 @@ from kvgraft_worker.base import tiers
 from kvgraft_worker.base.engine import Slot, StepPart
 from kvgraft_worker.core import recovery
 from kvgraft_worker.core.chunk_reader import ChunkReader, ChunkReading
-from kvgraft_worker.engines.torch.device_writer import DeviceWriter
+from kvgraft_worker.engines.torch.device_writer import DeviceWriter, Region
 from kvgraft_worker.engines.vllm.groups import NO_BLOCK, CacheGroup
 from kvgraft_worker.engines.vllm.pages import Pages
 
 _WRITING_SECONDS = 0.02
 """How long one poll goes on writing. Every other request waits for it."""
 _RESTING_SECONDS = 0.01
+_SHORTEST_PROBE_SECONDS = 1
 
 
 @dataclass(frozen=True, slots=True)
 class StepLoad:
-    """One step, for one cache group."""
+    """The blocks of one cache group that one step fills, and the chunks that fill them."""
 
     chunks: tuple[tuple[Chunk, ...], ...]
     """For each rank."""
@@ -48,21 +49,28 @@ class StepLoad:
 def plan(
     steps: Sequence[StoredStep], groups: Sequence[CacheGroup], tables: Sequence[Sequence[int]], held: int
 ) -> Iterator[StepLoad]:
-    """Every block that vLLM has set aside for these steps, after the tokens that it `held` already."""
-    size = steps[0].tokens
-    for number in range(held // size, len(steps)):
+    """Plan a load of every block that vLLM has set aside for these steps, after the tokens that it `held`."""
+    step_size = steps[0].tokens
+    for number in range(held // step_size, len(steps)):
+        start = number * step_size
         for index, (group, table) in enumerate(zip(groups, tables, strict=True)):
             if group.mode == "snapshot" and number < len(steps) - 1:
                 continue
-            blocks = group.blocks_of(table, number * size, (number + 1) * size)
-            theirs = (held - number * size) // group.block_size if group.mode == "append" else 0
-            if (skip := max(theirs, blocks.count(NO_BLOCK))) < len(blocks):
-                yield StepLoad(steps[number].parts[index :: len(groups)], blocks, skip, index, number)
+            blocks = group.blocks_of(table, start, start + step_size)
+            skip = blocks.count(NO_BLOCK)
+            if group.mode == "append":
+                skip = max(skip, (held - start) // group.block_size)
+            if skip < len(blocks):
+                chunks_by_rank = steps[number].parts[index :: len(groups)]
+                yield StepLoad(chunks_by_rank, blocks, skip, index, number)
 
 
 @dataclass(frozen=True, slots=True)
 class LoadRequest:
-    """The scheduler has checked signature, fingerprint and step keys. What is left is each chunk's digest."""
+    """What the scheduler asks every rank to load for one request, and how long to wait for it.
+
+    The scheduler has checked signature, fingerprint and step keys. What is left is each chunk's digest.
+    """
 
     request: str
     namespace: str
@@ -72,21 +80,44 @@ class LoadRequest:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
+    """How a load ended on one rank."""
+
     request: str
     size: int
+    """The bytes that were written."""
     blocks: tuple[int, ...]
+    """All that were to be written."""
     unwritten: tuple[int, ...]
     reason: MissReason | None
+    """Why some were not written."""
     fetched_steps: frozenset[int] = frozenset()
     """The numbers of the steps that were not in this rank's memory."""
 
     def given_up(self, reason: MissReason) -> "Outcome":
-        """The same load, of which nothing may be used, however much was written."""
+        """Return this outcome for a load of which nothing may be used, however much was written."""
         return replace(self, unwritten=self.blocks, reason=reason)
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class _RunningLoad:
+    """A load whose chunks are being read."""
+
+    request: LoadRequest
+    reading: ChunkReading
+    cut_short_by: MissReason | None
+    """The outage because of which the reading covers only the first steps."""
+
+
+@dataclass(frozen=True, slots=True)
+class _EndedLoad:
+    """A load that vLLM may hear of once the device has finished every copy that came before its end."""
+
+    outcome: Outcome
+    is_device_done: Callable[[], bool]
+
+
 class _BlockGrafter:
-    """The blocks that vLLM gave one request."""
+    """A `Grafter` that writes to the blocks that vLLM gave one request."""
 
     def __init__(self, writer: DeviceWriter, pages: Sequence[Pages], steps: Sequence[StepLoad]) -> None:
         self.ring = writer.ring
@@ -95,17 +126,24 @@ class _BlockGrafter:
         self._steps = steps
 
     def slots(self, plan: Sequence[StepPart], *, reuse: bool) -> list[Slot | None]:
-        steps = self._steps
         if all(pages.in_host_memory for pages in self._pages):
-            loads = (steps[part.step] for part in plan)
-            return [Slot(partial(self._pages[load.group].write, load.blocks, load.skip)) for load in loads]
-        return self._writer.slots(
-            plan,
-            lambda p: [self._pages[steps[p.step].group].region(steps[p.step].blocks, steps[p.step].skip)],
-        )
+            return [self._host_slot(self._steps[part.step]) for part in plan]
+        return self._writer.slots(plan, lambda part: [self._region(self._steps[part.step])])
+
+    def _host_slot(self, step: StepLoad) -> Slot:
+        return Slot(partial(self._pages[step.group].write, step.blocks, step.skip))
+
+    def _region(self, step: StepLoad) -> Region:
+        return self._pages[step.group].region(step.blocks, step.skip)
 
 
 class Loader:
+    """Loads stored steps into one rank's blocks, for many requests at once.
+
+    vLLM's thread calls `start`, and then `poll` until that yields the load's outcome. The loads that are
+    running share one chunk reader. Those that have ended wait, in order, for the device.
+    """
+
     def __init__(
         self, connection: Connection, rank: int, ranks: int, pages: Sequence[Pages], writer: DeviceWriter
     ) -> None:
@@ -114,90 +152,111 @@ class Loader:
         self._pages = pages
         self._writer = writer
         self._reader = ChunkReader(tiers.memory_tier(processes=ranks, from_first_use=True), serving=True)
-        self._loads: list[tuple[LoadRequest, ChunkReading, MissReason | None]] = []
-        self._ended: deque[tuple[Outcome, Callable[[], bool]]] = deque()
-        """In order, each with whether the device has finished all that came before."""
+        self._loads: list[_RunningLoad] = []
+        self._ended: deque[_EndedLoad] = deque()
 
     def close(self) -> None:
         self._reader.close()
 
     def purge(self) -> None:
-        """A rank may have a home of its own, which hears of an erasure only by reading the log."""
+        """Drop the state that this rank keeps, after an erasure."""
         self._reader.memory.clear()
         self._writer.drop_kept_state()
+        # A rank may have a home of its own, which hears of the erasure only by reading the log.
         background.start(partial(self._connection.verifier.log.sync, self._connection.namespace))
 
     def start(self, load: LoadRequest) -> None:
-        plan = [StepPart(n, step.group, 0, 0, step.chunks[self._rank]) for n, step in enumerate(load.steps)]
-        grafter = _BlockGrafter(self._writer, self._pages, load.steps)
+        """Start reading a load's chunks. If that fails, `poll` yields an outcome that says why."""
+        plan = [
+            StepPart(step=place, part=step.group, start=0, rows=0, chunks=step.chunks[self._rank])
+            for place, step in enumerate(load.steps)
+        ]
         if not all(part.chunks for part in plan):
             lacking = IntegrityError("the artifact lacks rows that vLLM keeps for this model")
-            return self.refuse(load, MissReason.of(lacking))
+            self.refuse(load, MissReason.of(lacking))
+            return
+        grafter = _BlockGrafter(self._writer, self._pages, load.steps)
+        resolver = self._connection.resolver
         try:
-            source = self._connection.resolver.source(load.namespace, "graft")
-            if (
-                outage := self._connection.resolver.bucket_breaker.reason()
-            ):  # What this machine holds still loads.
-                plan = list(takewhile(lambda part: self._reader.has_near(source, part), plan))
+            source = resolver.source(load.namespace, "graft")
+            outage = resolver.bucket_breaker.reason()
+            if outage:  # What this machine holds still loads.
+                plan = list(takewhile(partial(self._reader.has_near, source), plan))
             reading = ChunkReading(self._reader, source, load.namespace, plan, grafter, seconds=load.seconds)
         except Exception as error:  # Whatever it is, it must cost only a recompute.
             self.refuse(load, MissReason.of(KvgraftError(repr(error))))
-        else:
-            self._loads.append((load, reading, outage if len(plan) < len(load.steps) else None))
+            return
+        cut_short_by = outage if len(plan) < len(load.steps) else None
+        self._loads.append(_RunningLoad(load, reading, cut_short_by))
 
     def refuse(self, load: LoadRequest, reason: MissReason) -> None:
-        self._ended.append((self._outcome(load, 0, reason), self._writer.finish_later()))
+        """End a load with nothing written."""
+        self._ended.append(_EndedLoad(self._outcome(load, 0, reason), self._writer.finish_later()))
 
     def fetched(self) -> int:
-        """The bytes that came from disk or the network, and not from memory, since the last call."""
+        """Return the bytes that came from disk or the network, and not from memory, since the last call."""
         sizes = self._reader.fetched
         return sum(sizes.popleft() for _ in range(len(sizes)))
 
-    @torch.inference_mode()  # The same at every call, wherever in its loop vLLM polls.
-    def _advance(self, reading: ChunkReading, until: float) -> MissReason | None:
-        try:
-            while not self._writer.is_behind() and reading.advance(wait=False) and time.monotonic() < until:
-                pass
-        except Exception as error:  # Whatever it is, it must cost only a recompute.
-            reading.error = KvgraftError(repr(error))
-        return MissReason.of(reading.error) if reading.error else None
-
     def rest(self) -> None:
-        """For when vLLM has nothing to run. It would poll in a loop, on a core that the downloads need."""
-        missing = [[each for each in reading.coming() if not each.done()] for _, reading, _ in self._loads]
+        """Wait a moment for a chunk, unless some load can go on.
+
+        With nothing to run, vLLM would poll in a loop, on a core that the downloads need.
+        """
+        missing = [[each for each in load.reading.coming() if not each.done()] for load in self._loads]
         if missing and all(missing):
             futures.wait(chain(*missing), _RESTING_SECONDS, futures.FIRST_COMPLETED)
 
     def poll(self) -> Iterator[Outcome]:
         """Write what has arrived, and yield the loads that have ended."""
         until = time.monotonic() + _WRITING_SECONDS
-        for load, reading, outage in list(self._loads):
-            reason = self._advance(reading, until) or outage
-            if reading.ended:
-                self._loads.remove((load, reading, outage))
-                reading.close()
-                if reason and isinstance(reading.error, Unreachable):
-                    self._leave_alone(load, load.steps[reading.delivered].chunks[self._rank], reason)
-                fetched = frozenset(load.steps[place].number for place in reading.fetched_parts)
-                outcome = replace(self._outcome(load, reading.delivered, reason), fetched_steps=fetched)
-                self._ended.append((outcome, self._writer.finish_later()))
-        while self._ended and self._ended[0][1]():
-            yield self._ended.popleft()[0]
+        for load in list(self._loads):
+            self._write_arrived(load.reading, until)
+            if load.reading.ended:
+                self._end(load)
+        while self._ended and self._ended[0].is_device_done():
+            yield self._ended.popleft().outcome
 
-    def _leave_alone(self, load: LoadRequest, late: Sequence[Chunk], reason: MissReason) -> None:
-        """Until the late step comes in time. If the load was merely too large, that is at once."""
-        source, seconds = (
-            partial(self._connection.resolver.source, load.namespace, "graft"),
-            max(load.seconds, 1),
-        )
-        self._connection.resolver.bucket_breaker.trip(
-            reason, lambda: recovery.transfer_keeps_up(source(), late, seconds, 0)
-        )
+    @torch.inference_mode()  # The same at every call, wherever in its loop vLLM polls.
+    def _write_arrived(self, reading: ChunkReading, until: float) -> None:
+        try:
+            while not self._writer.is_behind() and reading.advance(wait=False):
+                if time.monotonic() >= until:
+                    break
+        except Exception as error:  # Whatever it is, it must cost only a recompute.
+            reading.error = KvgraftError(repr(error))
 
-    def _outcome(self, load: LoadRequest, written: int, reason: MissReason | None) -> Outcome:
-        size = sum(chunk.size for step in load.steps[:written] for chunk in step.chunks[self._rank])
-        blocks, unwritten = (
-            tuple(block for step in steps for block in step.blocks[step.skip :])
-            for steps in (load.steps, load.steps[written:])
-        )
-        return Outcome(load.request, size, blocks, unwritten, reason)
+    def _end(self, running: _RunningLoad) -> None:
+        load = running.request
+        reading = running.reading
+        self._loads.remove(running)
+        reading.close()
+        reason = running.cut_short_by
+        if reading.error:
+            reason = MissReason.of(reading.error)
+            if isinstance(reading.error, Unreachable):
+                self._trip_breaker(load, load.steps[reading.delivered].chunks[self._rank], reason)
+        fetched = frozenset(load.steps[place].number for place in reading.fetched_parts)
+        outcome = replace(self._outcome(load, reading.delivered, reason), fetched_steps=fetched)
+        self._ended.append(_EndedLoad(outcome, self._writer.finish_later()))
+
+    def _trip_breaker(self, load: LoadRequest, late: Sequence[Chunk], reason: MissReason) -> None:
+        """Stop downloading until the late step comes in time. That is at once if the load was too big."""
+        resolver = self._connection.resolver
+        seconds = max(load.seconds, _SHORTEST_PROBE_SECONDS)
+
+        def probe() -> bool:
+            return recovery.transfer_keeps_up(
+                resolver.source(load.namespace, "graft"), late, seconds, worth=0
+            )
+
+        resolver.bucket_breaker.trip(reason, probe)
+
+    def _outcome(self, load: LoadRequest, steps_written: int, reason: MissReason | None) -> Outcome:
+        size = sum(chunk.size for step in load.steps[:steps_written] for chunk in step.chunks[self._rank])
+        unwritten = _blocks_to_write(load.steps[steps_written:])
+        return Outcome(load.request, size, _blocks_to_write(load.steps), unwritten, reason)
+
+
+def _blocks_to_write(steps: Sequence[StepLoad]) -> tuple[int, ...]:
+    return tuple(block for step in steps for block in step.blocks[step.skip :])
