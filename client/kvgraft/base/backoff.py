@@ -33,13 +33,3 @@ def retrying(*errors: type[BaseException], attempts: int | None = None, **settin
         "reraise": True,
     }
     return tenacity.Retrying(**defaults | settings)
-
-
-def attempts(most: int):  # type: ignore[no-untyped-def]
-    """To be removed: use `retrying`."""
-    import time
-
-    for attempt in range(most):
-        if attempt:
-            time.sleep(pause(attempt - 1))
-        yield attempt
