@@ -147,6 +147,14 @@ class Proven(canonical.Record, frozen=True):
     body: str
     proof: tuple[bytes, ...]
 
+    def open(self, head: Checkpoint) -> Entry:
+        """Return the entry, if its proof holds for this checkpoint."""
+        leaf = self.leaf.encode()
+        # Forgery: the entry was never logged, or not at this index.
+        if not merkle.includes(head.root, head.size, self.index, merkle.leaf_hash(leaf), self.proof):
+            raise IntegrityError(f"log entry {self.index} is not in the tree that its checkpoint signs")
+        return Entry.parse(self.index, leaf, self.body.encode())
+
 
 class Receipt(canonical.Record, frozen=True):
     """Proof that some attestations are in a log. It can be checked with no registry."""
@@ -161,11 +169,7 @@ class Receipt(canonical.Record, frozen=True):
         head = checkpoint.verify(self.checkpoint, self.log_key)
         entries = {}
         for proven in self.entries:
-            leaf = proven.leaf.encode()
-            # Forgery: the entry was never logged, or not at this index.
-            if not merkle.includes(head.root, head.size, proven.index, merkle.leaf_hash(leaf), proven.proof):
-                raise IntegrityError(f"log entry {proven.index} is not in the tree that its checkpoint signs")
-            entry = Entry.parse(proven.index, leaf, proven.body.encode())
+            entry = proven.open(head)
             if entry.body and entry.body.attestation:
                 entries[entry.body.attestation] = entry
         return Inclusion(self.log_key, head, entries)

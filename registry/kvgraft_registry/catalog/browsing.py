@@ -367,6 +367,14 @@ def entries_of(db: Transaction, namespace: str, signed: Collection[Digest]) -> d
     return first
 
 
+def numbered_entries(db: Transaction, numbers: Collection[int]) -> list[LogRow]:
+    """Return those of the log's entries that have these indexes."""
+    rows = []
+    for batch in batches(numbers):
+        rows += fetch_all(db, LogRow, sa.select(log_entries).where(log_entries.c.number.in_(batch)))
+    return rows
+
+
 def _newest_entries(db: Transaction, before: int, *where: Condition | sa.TextClause) -> list[LogRow]:
     query = sa.select(log_entries).where(log_entries.c.number < before, *where)
     return fetch_all(db, LogRow, query.order_by(log_entries.c.number.desc()).limit(PAGE + 1))

@@ -1,6 +1,6 @@
 """Checkpoints, entries and proofs of the Merkle log."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from kvgraft.base import limits
@@ -12,7 +12,7 @@ from kvgraft.rpc.calls import Right
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import EVERY
 from kvgraft_registry.catalog import transparency_log
-from kvgraft_registry.catalog.database import identity, now
+from kvgraft_registry.catalog.database import Transaction, identity, now
 from kvgraft_registry.handlers.call import LARGEST_NUMBER, Call
 
 _PAGE_BYTES = 8 * limits.MIB
@@ -20,14 +20,16 @@ _PAGE_BYTES = 8 * limits.MIB
 
 def get_checkpoint(call: Call, request: pb.GetCheckpointRequest) -> pb.GetCheckpointResponse:
     with call.database.read() as db:
-        row = identity(db)
-        origin = transparency_log.origin(db)
-        spans = [(0, row.log_size), *merkle.consistency_spans(request.known_size, row.log_size)]
-        root, *proof = transparency_log.hashes(db, spans)
-        time = now(db)
+        return checkpoint_in(db, request)
+
+
+def checkpoint_in(db: Transaction, request: pb.GetCheckpointRequest) -> pb.GetCheckpointResponse:
+    row = identity(db)
+    spans = [(0, row.log_size), *merkle.consistency_spans(request.known_size, row.log_size)]
+    root, *proof = transparency_log.hashes(db, spans)
     key = SigningKey.from_seed(row.log_key)
-    note = checkpoint.sign(key, origin, row.log_size, root)
-    return pb.GetCheckpointResponse(checkpoint=note, log_key=key.id, consistency=proof, now=time)
+    note = checkpoint.sign(key, transparency_log.origin(db), row.log_size, root)
+    return pb.GetCheckpointResponse(checkpoint=note, log_key=key.id, consistency=proof, now=now(db))
 
 
 def _message(row: Any) -> pb.LogEntry:
@@ -50,16 +52,24 @@ def read(call: Call, request: pb.ReadLogRequest) -> pb.ReadLogResponse:
     if call.caller.can(Right.ADMIN, EVERY):
         scopes.append(EVERY)  # The events of tokens are filed there.
     with call.database.read() as db:
-        rows = transparency_log.page(db, request.start, request.end, scopes, request.notices_only)
+        return entries_in(db, request, scopes)
+
+
+def entries_in(db: Transaction, request: pb.ReadLogRequest, scopes: Sequence[str]) -> pb.ReadLogResponse:
+    rows = transparency_log.page(db, request.start, request.end, scopes, request.notices_only)
     return pb.ReadLogResponse(entries=_page(rows))
 
 
 def read_notices(call: Call, request: pb.ReadNoticesRequest) -> pb.ReadNoticesResponse:
     limits.require_at_most(LARGEST_NUMBER, max(request.start, request.size), "a log index")
     with call.database.read() as db:
-        index = transparency_log.last_with_chain(db, request.size) or 0
-        rows = transparency_log.notices(db, request.start, index, [request.namespace, log_format.PUBLIC])
-        return pb.ReadNoticesResponse(index=index, edge=transparency_log.edge(db, index), entries=_page(rows))
+        return notices_in(db, request)
+
+
+def notices_in(db: Transaction, request: pb.ReadNoticesRequest) -> pb.ReadNoticesResponse:
+    index = transparency_log.last_with_chain(db, request.size) or 0
+    rows = transparency_log.notices(db, request.start, index, [request.namespace, log_format.PUBLIC])
+    return pb.ReadNoticesResponse(index=index, edge=transparency_log.edge(db, index), entries=_page(rows))
 
 
 def prove(call: Call, request: pb.ProveInclusionRequest) -> pb.ProveInclusionResponse:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvgraft.base.digest import Digest
-from kvgraft.errors import InvalidInput, KvgraftError, NotFound
+from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError, NotFound
 from kvgraft.formats import log_format
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.log_format import Entry
@@ -158,9 +158,26 @@ def signer_list(visit: Visit) -> dict[str, Any]:
     return {"keys": Withdrawals(visit)}
 
 
+@dataclass(frozen=True, slots=True)
+class _DamagedEntry:
+    """A row of the log that cannot be read. A table lists it with the reason."""
+
+    index: int
+    damage: str
+    body: None = None
+
+
+def _entry(row: Any) -> Entry | _DamagedEntry:
+    try:
+        entry = Entry.parse(row.number, row.leaf, row.body)
+    except IntegrityError as error:
+        return _DamagedEntry(row.number, str(error))
+    return entry if entry.body else _DamagedEntry(row.number, f"log entry {row.number} has lost its body")
+
+
 def entries(visit: Visit, withdrawals: Withdrawals, rows: Sequence[Any]) -> dict[str, Any]:
     """The variables of the table of log entries."""
-    found = [Entry.parse(row.number, row.leaf, row.body) for row in rows]
+    found = [_entry(row) for row in rows]
     hiding = [
         e.body.artifact for e in found if e.body and e.body.artifact and log_format.is_hidden(e.body.tag)
     ]

@@ -21,10 +21,11 @@ from kvgraft.formats.attestation import Attestation, Claim
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.manifest import StateManifest
 from kvgraft.trust.decision import Signed, Standing, Trust, disputes_of
-from kvgraft.trust.notices import Disputed
+from kvgraft.trust.notices import Disputed, Notices
 from kvgraft.trust.policy import Policy, Root, TrustedKey
 from kvgraft_registry.catalog import artifacts, browsing
 from kvgraft_registry.catalog.database import Transaction
+from kvgraft_registry.web.checked_log import CheckedLog
 from kvgraft_registry.web.visit import Visit
 from kvgraft_registry.web.withdrawals import Withdrawals
 
@@ -70,17 +71,25 @@ class Judge:
         self._withdrawals = withdrawals
         self._logged_at: dict[Digest, int] = {}
         """The log entry of each attestation that has been looked for."""
+        self._log = CheckedLog(visit.db, visit.namespace)
+        self._unproven: dict[Digest, str] = {}
+        """Of those, each whose entry is damaged, with the reason."""
         self._client = visit.client
         self._takes_any_key = not (visit.client or withdrawals.signers)
-        self._refusal = withdrawals.damage
+        self._refusal = ""
         """Why a client would refuse everything here."""
         if visit.client:
             self._refusal = visit.client.refusal
             trust = visit.client.trust
         else:
+            notices = Notices()
+            try:
+                notices = self._log.notices()
+            except IntegrityError as error:
+                self._refusal = str(error)
             trust = Trust(
                 self._team_policy(),
-                withdrawals.heard_here(),
+                notices,
                 visit.namespace,
                 self._logged,
                 delegations=withdrawals.delegations,
@@ -98,7 +107,9 @@ class Judge:
         return Policy(keys=keys, roots=roots)
 
     def _find_in_log(self, envelopes: Iterable[bytes]) -> None:
-        self._logged_at |= browsing.entries_of(self._db, self._namespace, [*map(Digest.of, envelopes)])
+        found = browsing.entries_of(self._db, self._namespace, [*map(Digest.of, envelopes)])
+        self._logged_at |= found
+        self._unproven |= self._log.faults(found.items())
 
     def _logged(self, found: Attestation[Claim]) -> Iterator[tuple[KeyId, int]]:
         if found.digest not in self._logged_at:
@@ -124,6 +135,9 @@ class Judge:
         standing = self._trust_for([found.signer for found in signed], disputes).standing(artifact)
         if standing.status != "trusted":
             return standing
+        for found in signed:
+            if found.digest in self._unproven:
+                return Standing("damaged", self._unproven[found.digest])
         if any(found.digest not in self._logged_at for found in signed):
             return Standing(
                 "damaged", f"an attestation of {artifact.digest.short} is not in the registry's log"

@@ -1,5 +1,6 @@
 """What the log has taken away: ended keys, ended delegations and disputes, each with its entry."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -35,19 +36,16 @@ class Withdrawals:
 
     def __init__(self, visit: Visit) -> None:
         db = visit.db
-        self._namespace = visit.namespace
         self.now = now(db)
         self.log_key = SigningKey.from_seed(identity(db).log_key).id
         self.signers = signers.of_namespace(db, visit.namespace)
         self.delegations = list(map(_verify_delegation, delegations.best(db, visit.namespace)))
-        self.damage = ""
-        """Why a client cannot read this namespace's notices, and so refuses everything."""
         self.disputes: dict[Disputed, Entry] = {}
         """From every namespace that the visitor can read, since a dispute follows its bytes."""
         self._entries: list[Entry] = []
         for row in browsing.withdrawals(db):
             if row.namespace == log_format.PUBLIC or visit.caller.can(Right.READ, row.namespace):
-                self._read(row.number, row.namespace, row.leaf, row.body)
+                self._read(row.number, row.leaf, row.body)
         self.notices = Notices.in_log(self.log_key, self._entries)
         # A revocation can follow a retirement, and then takes its place. Nothing follows a revocation.
         ends = [entry for entry in self._entries if entry.leaf.event != log_format.DISPUTE]
@@ -60,23 +58,12 @@ class Withdrawals:
             self._names[delegation_id(each)] = f"the delegation to {each.claim.name}"
         self._names |= {row.key: row.name for row in self.signers}
 
-    def _read(self, index: int, namespace: str, leaf: bytes, body: bytes) -> None:
-        try:
+    def _read(self, index: int, leaf: bytes, body: bytes) -> None:
+        with suppress(IntegrityError):  # The damage shows in each artifact's standing.
             entry = _parse(index, leaf, body)
             if entry.leaf.event == log_format.DISPUTE:
                 self.disputes.setdefault(Disputed.of(dispute_in(entry)), entry)
-        except IntegrityError as error:
-            if namespace in (log_format.PUBLIC, self._namespace):
-                self.damage = self.damage or str(error)
-        else:
             self._entries.append(entry)
-
-    def heard_here(self) -> Notices:
-        """What a client learns by reading this namespace alone."""
-        scopes = log_format.PUBLIC, self._namespace
-        return Notices.in_log(
-            self.log_key, [e for e in self._entries if e.body and e.body.namespace in scopes]
-        )
 
     def name(self, key: str) -> str:
         return self._names.get(key, "")

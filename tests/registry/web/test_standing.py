@@ -18,11 +18,15 @@ from kvgraft.base.digest import Digest
 from kvgraft.formats import attestation
 from kvgraft.formats.attestation import Delegation, Dispute, Replay, Tag
 from kvgraft.formats.keys import SigningKey
+from kvgraft.formats.log_format import Entry
 from kvgraft.rpc.calls import Right
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base.access import Caller
 from tests.support.artifacts import attest, chunk_file, key_of, machine, put, set_policy, sql
 from tests.support.consoles import console_of, words
+
+LISTED = r'(?s)/artifacts/(sha256:\w+)".*?badge standing.*?>(\w+)<'
+"""A row of the list of artifacts: its digest and its standing."""
 
 
 def dispute(registry, made, key, step=0):
@@ -247,6 +251,69 @@ def test_what_the_catalog_knows_to_be_damaged_is_not_called_trusted(registry, co
     assert words(page, "#standing") == f"refused {raised.value}"
 
 
+@pytest.mark.parametrize("more", [0, 110], ids=["short log", "long log"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "DELETE FROM log_entries WHERE event = 'dispute'",
+        "UPDATE log_entries SET event = 'tag' WHERE event = 'dispute'",
+        "UPDATE log_entries SET event = 'notice' WHERE event = 'dispute'",
+        "UPDATE log_entries SET namespace = 'other' WHERE event = 'dispute'",
+        "UPDATE log_entries SET body = x'' WHERE event = 'dispute'",
+        "UPDATE log_entries SET leaf = x'00' WHERE number = 0",
+        "UPDATE log_entries SET body = x'00' WHERE number = 0",
+        "UPDATE log_entries SET leaf = x'00' WHERE number = 1",
+        "UPDATE log_entries SET body = x'' WHERE number = 1",
+        "DELETE FROM log_entries WHERE number = (SELECT max(number) FROM log_entries)",
+        "DELETE FROM log_nodes WHERE place = 64",
+        "DELETE FROM log_nodes",
+    ],
+)
+def test_a_shared_console_agrees_with_a_new_client_about_a_damaged_log(
+    registry, console, tmp_path, damage, more
+):
+    made = [put(registry, range(start, start + 8)) for start in (0, 20, 40)]
+    dispute(registry, made[1], key_of(registry))
+    for _ in range(more):
+        tag(registry, made[2], key_of(registry), secrets.token_hex(4))
+    put(registry, range(60, 68))
+    sql(registry, damage)
+    with kvgraft.connect(registry.address, home=tmp_path / "reader") as reader:
+        reader.keys.trust(key_of(registry).id)
+        listed = dict(re.findall(LISTED, fetch(f"{console}/artifacts")))
+        for each in made:
+            is_verified = False
+            with suppress(kvgraft.IntegrityError, kvgraft.TrustError):
+                is_verified = bool(reader.verify(each.digest))
+            shown = re.search(r'(?s)<p id="standing".*?</p>', fetch(f"{console}/artifacts/{each.digest}"))[0]
+            assert text_of(shown).split()[0] == listed[each.digest]
+            assert (listed[each.digest] == "trusted") == is_verified
+    assert listed[made[1].digest] != "trusted"
+    for path in ("log", "log?before=5", "disputes", "tags", "signers"):
+        fetch(f"{console}/{path}")
+
+
+def test_a_damaged_log_entry_is_listed_and_its_artifact_is_damaged_in_both_consoles(registry, console, home):
+    made = put(registry, range(8))
+    registry.verify(made.digest)
+    sql(registry, "UPDATE log_entries SET body = x'00' WHERE attestation IS NOT NULL")
+    with pytest.raises(kvgraft.IntegrityError) as raised:
+        registry.verify(made.digest)
+    with console_of(registry, home) as url:
+        for pages in (console, f"{url}/namespaces/default"):
+            shown = text_of(fetch(f"{pages}/artifacts/{made.digest}"))
+            assert shown.count(f"damaged {raised.value}") == 2
+
+
+def test_a_page_reads_only_a_few_entries_of_a_long_log(registry, console, monkeypatch):
+    made = put(registry, range(8))
+    for _ in range(110):
+        tag(registry, made, key_of(registry), secrets.token_hex(4))
+    read, parse = [], Entry.parse
+    monkeypatch.setattr(Entry, "parse", lambda index, *parts: read.append(index) or parse(index, *parts))
+    assert ">trusted<" in fetch(f"{console}/artifacts") and 0 < len(read) < 5
+
+
 class History:
     """Random changes to a registry, and a reader who trusts what the console stands for."""
 
@@ -307,9 +374,7 @@ def text_of(markup):
 def compare(reader, console):
     """Assert that each page agrees with the reader's own checks. Returns the standings that were seen."""
     findings, seen = reader.audit().findings, []
-    listed = dict(
-        re.findall(r'(?s)/artifacts/(sha256:\w+)".*?badge standing.*?>(\w+)<', fetch(f"{console}/artifacts"))
-    )
+    listed = dict(re.findall(LISTED, fetch(f"{console}/artifacts")))
     rows = list(reader.artifacts())
     assert listed.keys() == {row.digest for row in rows}
     for row in rows:

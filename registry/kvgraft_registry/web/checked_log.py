@@ -1,0 +1,96 @@
+"""The log as a new client finds it: the client's own checks, run on one page's transaction."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, cast
+
+from google.protobuf.message import Message
+
+from kvgraft.base.digest import Digest
+from kvgraft.config.log_state import Cursor
+from kvgraft.catalog import Catalog
+from kvgraft.connection.log_reader import LogReader
+from kvgraft.errors import IntegrityError
+from kvgraft.formats import checkpoint, log_format, merkle
+from kvgraft.formats.checkpoint import Checkpoint
+from kvgraft.formats.keys import KeyId
+from kvgraft.formats.log_format import Proven
+from kvgraft.rpc.service import R, Service
+from kvgraft.trust.notices import Notices
+from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry.catalog import browsing, transparency_log
+from kvgraft_registry.catalog.database import Transaction
+from kvgraft_registry.handlers import transparency_log as handlers
+
+_unchained: dict[tuple[bytes, str], Notices] = {}
+"""By root and namespace, the notices of logs in which no leaf states a chain of notices.
+
+Such a log must be read whole. So it is read once, as a client reads it once.
+"""
+
+
+class CheckedLog:
+    """One namespace's view of the log. It answers a `LogReader`'s calls as the registry would."""
+
+    def __init__(self, db: Transaction, namespace: str) -> None:
+        self._db = db
+        self._namespace = namespace
+        self.address = transparency_log.origin(db)
+
+    def call(self, request: Message, reply: type[R], *, fail_fast: bool = False) -> R:
+        if isinstance(request, pb.ReadNoticesRequest):
+            return cast(R, handlers.notices_in(self._db, request))
+        scopes = [self._namespace, log_format.PUBLIC]
+        return cast(R, handlers.entries_in(self._db, cast(pb.ReadLogRequest, request), scopes))
+
+    @cached_property
+    def _signed_head(self) -> tuple[KeyId, Checkpoint]:
+        offered = handlers.checkpoint_in(self._db, pb.GetCheckpointRequest())
+        key = KeyId(offered.log_key)
+        return key, checkpoint.verify(offered.checkpoint, key)
+
+    def notices(self) -> Notices:
+        """What a new client learns here. Raises `IntegrityError` where that client would."""
+        key, head = self._signed_head
+        has_chain = transparency_log.last_with_chain(self._db, head.size) is not None
+        if not has_chain and (head.root, self._namespace) in _unchained:
+            return _unchained[head.root, self._namespace]
+        reader = LogReader(Catalog(cast(Service, self)))
+        entries, _ = reader.notices(self._namespace, head, Cursor(), fail_fast=False)
+        found = Notices.in_log(key, [entry for entry in entries if entry.body])
+        if not has_chain:
+            _unchained[head.root, self._namespace] = found
+        return found
+
+    def _proofs(self, rows: Sequence[Any], size: int) -> dict[int, tuple[bytes, ...]]:
+        """By entry. One query serves them all."""
+        spans = {row.number: merkle.inclusion_spans(row.number, size) for row in rows}
+        distinct = list({span for each in spans.values() for span in each})
+        hashes = dict(zip(distinct, transparency_log.hashes(self._db, distinct), strict=True))
+        return {number: tuple(hashes[span] for span in each) for number, each in spans.items()}
+
+    def faults(self, logged_at: Collection[tuple[Digest, int]]) -> dict[Digest, str]:
+        """Of some attestations and their entries, those that `verify` cannot prove, each with the reason."""
+        try:
+            _, head = self._signed_head
+        except IntegrityError as error:
+            return {digest: str(error) for digest, _ in logged_at}
+        numbers = [number for _, number in logged_at if number < head.size]
+        rows = {row.number: row for row in browsing.numbered_entries(self._db, numbers)}
+        proofs = {}
+        with suppress(IntegrityError):  # Each is then tried alone, to find those that the damage concerns.
+            proofs = self._proofs(list(rows.values()), head.size)
+        found = {}
+        for digest, number in logged_at:
+            try:
+                entry = None
+                if row := rows.get(number):
+                    proof = proofs.get(number) or self._proofs([row], head.size)[number]
+                    leaf, body = (data.decode(errors="replace") for data in (row.leaf, row.body))
+                    entry = Proven(number, leaf, body, proof).open(head)
+                if not (entry and entry.body and entry.body.attestation == digest):
+                    found[digest] = f"log entry {number} does not record the attestation {digest.short}"
+            except IntegrityError as error:
+                found[digest] = str(error)
+        return found
