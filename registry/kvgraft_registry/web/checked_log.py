@@ -8,8 +8,8 @@ from typing import Any, cast
 from google.protobuf.message import Message
 
 from kvgraft.base.digest import Digest
-from kvgraft.config.log_state import Cursor
 from kvgraft.catalog import Catalog
+from kvgraft.config.log_state import Cursor
 from kvgraft.connection.log_reader import LogReader
 from kvgraft.errors import IntegrityError
 from kvgraft.formats import checkpoint, log_format, merkle
