@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and rewrites the table, the plot and the JSON of docs/performance.md.
+"""Runs the benchmarks, and rewrites the tables, the plot and the JSON of docs/performance.md.
 
 Each group of rows runs in a process of its own. A row's baseline is always from the same run.
 """
@@ -38,6 +38,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"default: all of {', '.join(GROUPS)}")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--stored", action="store_true", help="measure nothing, and use the stored results")
     parser.add_argument("--into", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - set(GROUPS):
@@ -49,6 +50,9 @@ def main():
         Path(arguments.into, "rows.json").write_text(json.dumps(rows))
         return
     results = report.load()
+    if arguments.stored:
+        report.write(results)
+        return
     for group in arguments.groups or GROUPS:
         with tempfile.TemporaryDirectory() as folder:
             environment = {

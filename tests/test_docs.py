@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import kvgraft
+from benchmarks import report
 from tests.compat import reference
 from tests.support import servers
 from tests.support.artifacts import put
@@ -118,6 +119,16 @@ def test_the_reference_is_current():
     assert {path: path.read_text() for path in reference.FOLDER.iterdir()} == reference.pages(), (
         "run `make promise`"
     )
+
+
+def test_the_performance_page_shows_each_stored_figure_once():
+    results = report.load()
+    page = report.PAGE.read_text()
+    assert page == report.page(results), "run `python -m benchmarks --stored`"
+
+    names = [row["name"] for group in results.values() for row in group["rows"]]
+    shown_as = [report.HEADLINES[name][0] if name in report.HEADLINES else name for name in names]
+    assert [name for name in shown_as if page.count(f"\n| {name} |") != 1] == []
 
 
 def test_troubleshooting_quotes_real_messages():
