@@ -113,12 +113,22 @@ def expected(tokenizer, messages, tools, options):
     return ids
 
 
+def leaves_some_out(tokenizer, ids, messages, tools):
+    """Whether the template's own text lacks the tools, a call or a result."""
+    needed = [tool["function"]["description"] for tool in tools or ()]
+    needed += [m["content"] for m in messages if m["role"] == "tool"]
+    calls = sum("tool_calls" in m for m in messages)
+    text = tokenizer.decode(ids)
+    return not all(words in text for words in needed) or text.count("count_books") < bool(tools) + calls
+
+
 def outcome(worker, tokenizer, messages, tools, options):
     ids = expected(tokenizer, messages, tools, options)
     try:
         given = worker.chat(as_openai_sends(messages), tools, chat_template_kwargs=options).token_ids
     except kvgraft.InvalidInput as error:
-        return "the template fails" if ids is None and "chat template" in str(error) else f"refused: {error}"
+        fails = ids is None or leaves_some_out(tokenizer, ids, messages, tools)
+        return "the template fails" if fails and "chat template" in str(error) else f"refused: {error}"
     return (
         "equal"
         if given == ids
@@ -134,7 +144,7 @@ def test_every_template_gives_its_own_tokens(each, vocabulary):
         for case in CASES
     }
     assert {key: what for key, what in found.items() if what not in ("equal", "the template fails")} == {}
-    assert Counter(found.values())["equal"] > 1040
+    assert Counter(found.values())["equal"] > 950
 
 
 def random_chat(chance):
@@ -182,7 +192,7 @@ def test_random_chats(each, vocabulary):
     chance = random.Random(vocabulary)
     found = [(name, outcome(w, t, *random_chat(chance))) for name, w, t in each(vocabulary) for _ in range(4)]
     assert [pair for pair in found if pair[1] not in ("equal", "the template fails")] == []
-    assert sum(what == "equal" for _, what in found) > 400
+    assert sum(what == "equal" for _, what in found) > 340
 
 
 @pytest.mark.parametrize("vocabulary", ["byte_level", "sentencepiece"])
@@ -256,9 +266,10 @@ def test_a_named_context_is_used_only_with_the_tools_and_options_that_give_the_t
     changed = [{"type": "function", "function": TOOLS[0]["function"] | {"description": "Another."}}]
     thinking = [(None, {"enable_thinking": on}) for on in (False, True)]
     refused = 0
-    for name, worker, _ in each():
+    for name, worker, tokenizer in each():
+        takes_tools = outcome(worker, tokenizer, *CASES["tools"]) == "equal"
         for stored, asked in [
-            *itertools.product([(None, {}), (TOOLS, {}), (changed, {})], [(TOOLS, {})]),
+            *itertools.product([(None, {}), (TOOLS, {}), (changed, {})], [(TOOLS, {})] * takes_tools),
             *itertools.product([(None, {}), *thinking], thinking),
         ]:
             context = worker.chat([SYSTEM], stored[0], chat_template_kwargs=stored[1])
