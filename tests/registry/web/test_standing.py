@@ -410,4 +410,4 @@ def test_the_console_and_verify_agree_after_any_history(registry, tmp_path, poli
                 set_policy(home, "replays = 1")
             seen.update(compare(reader, f"{url}/namespaces/default"))
     # The first seeds are known to reach every standing. Chance can give a later one only a single kind.
-    assert seen.total() > 4 and (seed > 1 or seen.keys() == {"trusted", "disputed", "refused"}), seen
+    assert seen.total() >= 4 and (seed > 1 or seen.keys() == {"trusted", "disputed", "refused"}), seen

@@ -73,6 +73,11 @@ def exactly(calls):
     return json.dumps(calls, sort_keys=True)
 
 
+def unspaced(text):
+    """Models vary in the line breaks between their tags, so a reader cannot go by those."""
+    return "".join(text.split())
+
+
 def count_parts(value):
     parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     return 1 + sum(map(count_parts, parts))
@@ -171,7 +176,7 @@ def test_calls_with_hostile_values_are_read_back_the_same_or_not_at_all(families
             elif reply.calls:
                 # Without escapes, a text can spell out one more argument or call that the schema accepts.
                 assert not family.tool_calls.syntax.escapes, (name, text)
-                assert family.write(reply.calls).split() == text.split(), (name, calls, reply.calls)
+                assert unspaced(family.write(reply.calls)) == unspaced(text), (name, calls, reply.calls)
                 assert count_parts(reply.calls) > count_parts(calls), (name, calls, reply.calls)
                 outcomes["same text"] += 1
             else:
@@ -180,6 +185,7 @@ def test_calls_with_hostile_values_are_read_back_the_same_or_not_at_all(families
                 outcomes["none"] += 1
         assert same > rounds * 0.4, name
         outcomes["same"] += same
+    print(outcomes)
     assert outcomes["same"] > 0.8 * outcomes.total()
     assert outcomes["same text"] < 0.005 * outcomes.total()
 
@@ -199,7 +205,9 @@ def test_a_dropped_tag_or_a_cut_never_changes_a_call(families, rounds):
                 for is_cut_short in (True, False):
                     reply = family.read(text[:end], TOOLS, is_cut_short=is_cut_short)
                     assert exactly(reply.calls) in whole, (name, text[:end])
-            tags = [tag for tag in _TAG.finditer(text) if len(tag[0]) > 4]
+            # What only looks like a tag, inside or between values, is not the template's to drop.
+            frame = family.write([(called, dict.fromkeys(arguments, "x")) for called, arguments in calls])
+            tags = [tag for tag in _TAG.finditer(text) if len(tag[0]) > 4 and tag[0] in frame]
             for tag in chance.sample(tags, min(len(tags), 4)):
                 damaged = text[: tag.start()] + text[tag.end() :]
                 for call in family.read(damaged, TOOLS).calls:

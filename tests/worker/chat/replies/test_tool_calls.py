@@ -470,3 +470,12 @@ def test_a_broken_pattern_is_refused_by_its_place_and_not_as_a_reference(family)
     with pytest.raises(kvgraft.InvalidInput, match="/properties/a/pattern") as refused:
         family("qwen3").tool_calls.check([tool(properties={"a": {"pattern": "[z-a]("}})])
     assert "$ref" not in str(refused.value)
+
+
+@pytest.mark.parametrize("name", [*WITH_TAGS, "gemma4", "lfm2_v2"])
+def test_two_texts_that_spell_out_a_calls_end_and_the_next_start_give_no_cut_call(family, name):
+    model = family(name)
+    start, end = model.write([("f", {"text": "VALUE"})]).split("VALUE")
+    calls = [("f", {"text": f"a{end}b", "path": f"c{start}d"})]
+    reply = model.read(model.write(calls), WRITE)
+    assert reply.calls == calls or (reply.calls == [] and reply.error)

@@ -59,6 +59,8 @@ class Syntax:
     """Text that belongs to the end of a call, and so shows a broken one if it is left over."""
     marker: str = ""
     """Part of what ends a text without escapes. Models usually have a token for it."""
+    value_end: str = ""
+    """A pattern for the end of a text without escapes. Outside a call, it shows that a text was cut."""
     before_raw_text: str = ""
     """The character that the template puts before a text, if it does not escape that text."""
     writes_python_words: bool = False
@@ -263,10 +265,17 @@ def _invoke(scanner: Scanner, syntax: Syntax) -> Iterator[WrittenCall]:
 
 
 _INVOKE_START = rf"<({_INVOKE_TAG}\w*calls)>(?=\s*<{_INVOKE_TAG}invoke)"
+_INVOKE_END = f"</{_INVOKE_TAG}parameter>"
+_PYTHON_END = r"""["'][,)\]}]"""
 SYNTAXES = (
     Syntax("<tool_call>", r"<tool_call>\s*[\[{]", _hermes, closer="</tool_call>"),
     Syntax(
-        "<tool_call>", r"<tool_call>\s*<function=", _qwen_tags, closer="</function>", marker="</tool_call>"
+        "<tool_call>",
+        r"<tool_call>\s*<function=",
+        _qwen_tags,
+        closer="</function>",
+        marker="</tool_call>",
+        value_end="</parameter>",
     ),
     Syntax(
         "<tool_call>",
@@ -274,6 +283,7 @@ SYNTAXES = (
         _glm,
         closer="</tool_call>",
         marker="</arg_value>",
+        value_end="</arg_value>",
     ),
     Syntax(
         "<|tool_call>",
@@ -281,6 +291,7 @@ SYNTAXES = (
         _gemma,
         closer="<tool_call|>",
         marker=values.GEMMA_QUOTE,
+        value_end=re.escape(values.GEMMA_QUOTE),
     ),
     Syntax("[TOOL_CALLS]", r"\[TOOL_CALLS\]\s*[\[{]", _mistral_list),
     Syntax(
@@ -292,13 +303,23 @@ SYNTAXES = (
         _deepseek,
         closer="<｜tool▁call▁end｜>",
     ),
-    Syntax("<｜DSML｜", _INVOKE_START, _invoke, closer="invoke>", marker="｜DSML｜"),
-    Syntax("<atem:function_calls>", _INVOKE_START, _invoke, closer="invoke>"),
+    Syntax("<｜DSML｜", _INVOKE_START, _invoke, closer="invoke>", marker="｜DSML｜", value_end=_INVOKE_END),
+    Syntax("<atem:function_calls>", _INVOKE_START, _invoke, closer="invoke>", value_end=_INVOKE_END),
     Syntax("to=functions.", _GPT_OSS_HEADER, _name_then_json),
     Syntax(
-        "<|tool_call_start|>", rf"<\|tool_call_start\|>\s*\[?{_NAME}\(", _python, closer="<|tool_call_end|>"
+        "<|tool_call_start|>",
+        rf"<\|tool_call_start\|>\s*\[?{_NAME}\(",
+        _python,
+        closer="<|tool_call_end|>",
+        value_end=_PYTHON_END,
     ),
-    Syntax("<function_calls>", rf"<function_calls>\s*\[?{_NAME}\(", _python, closer="</function_calls>"),
+    Syntax(
+        "<function_calls>",
+        rf"<function_calls>\s*\[?{_NAME}\(",
+        _python,
+        closer="</function_calls>",
+        value_end=_PYTHON_END,
+    ),
     Syntax("{", r'\{\s*(?:"type":\s*"function",\s*)?"name"', _llama),
 )
 
@@ -325,6 +346,9 @@ def _require_certain_ends(syntax: Syntax, prose: str, unfinished: str, *, is_cut
     """
     if syntax.closer and syntax.closer in prose:
         raise BadCall(f"the reply has {syntax.closer} outside a call, so a call's end is not certain")
+    # Two texts can spell out the end of one call and the start of the next. What lies between is left over.
+    if syntax.value_end and not syntax.escapes and (left_over := re.search(syntax.value_end, prose)):
+        raise BadCall(f"the reply has {left_over[0]} outside a call, so an argument's end is not certain")
     # Without a closer, only JSON ends a call, and a quote that lacks its backslash ends that too early.
     if not syntax.closer and (left_over := re.search(r'["}]', prose)):
         raise BadCall(f"the reply has {left_over[0]} after a call, so that call's end is not certain")
