@@ -91,7 +91,7 @@ def serve_model(
         names, api_key and api_key.strip(), units.size(max_body, "--max-body"), body_seconds
     )
     drain_seconds = int(units.duration(drain, "--drain").total_seconds())
-    policy = server.Policy(learn_tokens, learn_requests) if learn else None
+    policy = server.LearningPolicy(learn_tokens, learn_requests) if learn else None
     with server.bind(listen, settings.api_key) as bound, kvgraft.connect(namespace=namespace) as registry:
         served = server.ModelServer(
             choice.load(registry),

@@ -36,18 +36,18 @@ class Refused(Unauthenticated):
 
 
 @dataclass(frozen=True, slots=True)
-class Tokens:
+class IssuedTokens:
     """What an issuer gives a person. Nothing here has verified the ID token."""
 
     id_token: str = field(repr=False)
     refresh_token: str = field(default="", repr=False)
 
 
-def _tokens_in(reply: Mapping[str, Any]) -> Tokens:
+def _tokens_in(reply: Mapping[str, Any]) -> IssuedTokens:
     id_token = reply.get("id_token")
     if not isinstance(id_token, str):
         raise Refused(None)
-    return Tokens(id_token, str(reply.get("refresh_token") or ""))
+    return IssuedTokens(id_token, str(reply.get("refresh_token") or ""))
 
 
 class _StrictClient(OAuth2Client):
@@ -133,7 +133,7 @@ class Issuer:
             )
         return metadata
 
-    def refresh(self, token_endpoint: object, refresh_token: str) -> Tokens:
+    def refresh(self, token_endpoint: object, refresh_token: str) -> IssuedTokens:
         """Trade a refresh token for new tokens. If no new refresh token comes, the result has the old one."""
         with self._calling(token_endpoint) as (client, address):
             return _tokens_in(client.refresh_token(address, refresh_token))
@@ -148,7 +148,7 @@ class Issuer:
             raise Refused(None, "its reply has no device code")
         return started
 
-    def redeem_device_code(self, token_endpoint: object, device_code: str) -> Tokens:
+    def redeem_device_code(self, token_endpoint: object, device_code: str) -> IssuedTokens:
         """Trade a device code for tokens. It is `Refused` until the person has signed in."""
         with self._calling(token_endpoint) as (client, address):
             return _tokens_in(
@@ -168,7 +168,7 @@ class Issuer:
 
     def redeem_code(
         self, token_endpoint: object, code: str, *, redirect_uri: str, code_verifier: str
-    ) -> Tokens:
+    ) -> IssuedTokens:
         """Trade the code that a browser brought back for tokens."""
         with self._calling(token_endpoint) as (client, address):
             reply = client.fetch_token(

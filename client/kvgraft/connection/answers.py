@@ -23,7 +23,7 @@ _MOST_OFFERED = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class LookupAnswer:
     """A lookup's reply, and the artifact that it stands for."""
 
     reply: PrefixReply
@@ -87,7 +87,7 @@ class Answers:
         self._held = held
         self._usage = usage
 
-    def get(self, query: PrefixQuery, view: View | None, *, fail_fast: bool) -> Answer:
+    def get(self, query: PrefixQuery, view: View | None, *, fail_fast: bool) -> LookupAnswer:
         """Answer from the view of a watch if that is possible, and otherwise ask the registry."""
         if view is None:
             return self._ask(query, fail_fast)
@@ -101,9 +101,9 @@ class Answers:
             _remember(query, view, depth, answer)
         return answer
 
-    def _remembered(self, query: PrefixQuery, view: View, depth: int) -> Answer | None:
+    def _remembered(self, query: PrefixQuery, view: View, depth: int) -> LookupAnswer | None:
         if not depth and view.keys is not None and Digest(query.opening).raw not in view.keys:
-            return Answer(PrefixReply(), None)
+            return LookupAnswer(PrefixReply(), None)
         with view.lock:
             reply = view.answers.get(_question(query, depth, opening=""))
             if reply is None:
@@ -111,13 +111,13 @@ class Answers:
         if reply is None:
             return None
         if not reply.is_hit:
-            return Answer(reply, None)
+            return LookupAnswer(reply, None)
         held = self._held.get(reply.held_manifest)
         if held and {found.digest for found in held.attestations} == {*reply.held_attestations}:
-            return Answer(reply, held)
+            return LookupAnswer(reply, held)
         return None
 
-    def _count(self, query: PrefixQuery, answer: Answer) -> None:
+    def _count(self, query: PrefixQuery, answer: LookupAnswer) -> None:
         """Count what the registry would have counted, had the lookup been sent."""
         found = answer.found
         is_first_page = not query.page_token
@@ -131,19 +131,19 @@ class Answers:
         elif is_first_page:
             self._usage.unsent_lookup(query.namespace, answer.reply.miss_kind)
 
-    def _ask(self, query: PrefixQuery, fail_fast: bool) -> Answer:
+    def _ask(self, query: PrefixQuery, fail_fast: bool) -> LookupAnswer:
         offered = self._held.likeliest_for(query.step_keys)
         envelopes = {found.digest: found.envelope for each in offered.values() for found in each.attestations}
         held = [*offered, *envelopes][: limits.BATCH]
         reply = self._catalog.lookups.find(query, held, fail_fast=fail_fast)
         if not reply.is_hit:
-            return Answer(reply, None)
+            return LookupAnswer(reply, None)
         try:
             artifact = _completed(reply, offered, envelopes)
         except IntegrityError as error:
-            return Answer(reply, error)
+            return LookupAnswer(reply, error)
         self._held.add(artifact, 0 if query.page_token else reply.matched_steps)
-        return Answer(reply, artifact)
+        return LookupAnswer(reply, artifact)
 
 
 def _greatest_depth(query: PrefixQuery, stored: StoredKeys | None) -> int:
@@ -164,7 +164,7 @@ def _question(query: PrefixQuery, depth: int, opening: str) -> bytes:
     return sha256(repr(decisive).encode()).digest()
 
 
-def _remember(query: PrefixQuery, view: View, depth: int, answer: Answer) -> None:
+def _remember(query: PrefixQuery, view: View, depth: int, answer: LookupAnswer) -> None:
     if isinstance(answer.found, IntegrityError):
         return
     if answer.found is None:

@@ -20,7 +20,7 @@ from kvgraft.connection.log_follower import LogFollower
 from kvgraft.errors import IntegrityError, KvgraftError, StorageError
 from kvgraft.formats import log_format
 from kvgraft.formats.artifact import Artifact
-from kvgraft.formats.log_format import Inclusion, Receipt
+from kvgraft.formats.log_format import Inclusion, LogReceipt
 
 
 def is_pinned(home: Home, inclusion: Inclusion) -> bool:
@@ -44,13 +44,13 @@ class Receipts:
         self._log = log
         self._folder = folder
 
-    def fetch(self, namespace: str, attestations: Sequence[Digest]) -> Receipt:
+    def fetch(self, namespace: str, attestations: Sequence[Digest]) -> LogReceipt:
         """Return a receipt for those of these attestations that the log has."""
         log_key, head = self._log.sync(namespace)
         proofs = self._catalog.log.proofs(namespace, head.size, attestations)
-        return Receipt(log_format.FORMAT, log_key, head.note, tuple(proofs))
+        return LogReceipt(log_format.FORMAT, log_key, head.note, tuple(proofs))
 
-    def of_attestation(self, namespace: str, attestation: Digest) -> Receipt:
+    def of_attestation(self, namespace: str, attestation: Digest) -> LogReceipt:
         """Return the kept receipt for one attestation, or else fetch one and keep it."""
         if kept := self._kept(attestation, {attestation}):
             return kept
@@ -60,18 +60,18 @@ class Receipts:
                 files.write(self._path(attestation), canonical.encode(receipt))
         return receipt
 
-    def keep(self, artifact: Artifact, receipt: Receipt) -> None:
+    def keep(self, artifact: Artifact, receipt: LogReceipt) -> None:
         """Keep the receipt for an artifact's attestations."""
         files.write(self._path(artifact.digest), canonical.encode(receipt), durable=False)
 
-    def kept(self, artifact: Artifact) -> Receipt | None:
+    def kept(self, artifact: Artifact) -> LogReceipt | None:
         """Return the receipt that was kept for an artifact, if it proves all its attestations."""
         return self._kept(artifact.digest, {found.digest for found in artifact.attestations})
 
-    def _kept(self, name: Digest, attestations: set[Digest]) -> Receipt | None:
+    def _kept(self, name: Digest, attestations: set[Digest]) -> LogReceipt | None:
         path = self._path(name)
         with suppress(KvgraftError):  # It is only a copy.
-            receipt = canonical.decode_versioned(files.read(path) or b"", Receipt, str(path))
+            receipt = canonical.decode_versioned(files.read(path) or b"", LogReceipt, str(path))
             if attestations <= receipt.open().entries.keys():
                 return receipt
         return None

@@ -15,7 +15,7 @@ from kvgraft.catalog.artifacts import Purpose
 from kvgraft.catalog.lookups import PrefixQuery
 from kvgraft.catalog.tokens import rights_in
 from kvgraft.config import environment
-from kvgraft.connection.answers import Answer, Answers, HeldArtifacts
+from kvgraft.connection.answers import Answers, HeldArtifacts, LookupAnswer
 from kvgraft.connection.circuit_breaker import CircuitBreaker
 from kvgraft.connection.usage import UsageReporter
 from kvgraft.connection.verifier import Verifier
@@ -79,7 +79,7 @@ class Resolver:
             self._watches.setdefault(namespace, Watch(self.catalog, namespace, on_news))
         return self._watches.get(namespace)
 
-    def look_up(self, query: PrefixQuery, *, for_signing: bool) -> Answer:
+    def look_up(self, query: PrefixQuery, *, for_signing: bool) -> LookupAnswer:
         """Answer one page of a lookup. What a key is about to sign never rests on a remembered answer."""
         watch = None if for_signing else self.watch(query.namespace)
         return self._answers.get(query, watch.view() if watch else None, fail_fast=not for_signing)

@@ -25,7 +25,7 @@ from kvgraft.errors import Denied, IntegrityError, KvgraftError, TrustError, Unr
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Claim, Delegation, Deposit, Dispute, Tag
 from kvgraft.formats.keys import KeyId
-from kvgraft.formats.log_format import Inclusion, Receipt
+from kvgraft.formats.log_format import Inclusion, LogReceipt
 from kvgraft.transfer.archive import Archive
 from kvgraft.transfer.source import ArtifactWithSource
 from kvgraft.trust.decision import Trust
@@ -191,7 +191,7 @@ class Verifier:
         why = self.log.why_unrecorded(namespace, self.log.known())
         return f"its key may be revoked, since {why}" if why else ""
 
-    def receipt(self, resolved: ArtifactWithSource) -> Receipt:
+    def receipt(self, resolved: ArtifactWithSource) -> LogReceipt:
         """Prove that all of an artifact's attestations are in the registry's log."""
         digests = [found.digest for found in resolved.artifact.attestations]
         receipt = self.receipts.fetch(resolved.namespace, digests)

@@ -156,7 +156,7 @@ class Proven(canonical.Record, frozen=True):
         return Entry.parse(self.index, leaf, self.body.encode())
 
 
-class Receipt(canonical.Record, frozen=True):
+class LogReceipt(canonical.Record, frozen=True):
     """Proof that some attestations are in a log. It can be checked with no registry."""
 
     format: int

@@ -19,7 +19,7 @@ from kvgraft.errors import (
 )
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit, Dispute
-from kvgraft.formats.log_format import Receipt
+from kvgraft.formats.log_format import LogReceipt
 from kvgraft.formats.reference import Reference
 from kvgraft.operations import managing
 from kvgraft.operations.erasing import tombstones
@@ -91,7 +91,7 @@ def _keep_receipt(connection: Connection, resolved: ArtifactWithSource) -> None:
             connection.verifier.receipts.keep(resolved.artifact, connection.verifier.receipt(resolved))
 
 
-def _receipt(connection: Connection, resolved: ArtifactWithSource) -> Receipt | None:
+def _receipt(connection: Connection, resolved: ArtifactWithSource) -> LogReceipt | None:
     try:
         return connection.verifier.receipt(resolved)
     except Unreachable as error:

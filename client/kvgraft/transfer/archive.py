@@ -14,7 +14,7 @@ from kvgraft.base.moves import Move
 from kvgraft.errors import IntegrityError, InvalidInput, LimitExceeded, NotFound
 from kvgraft.formats import codec
 from kvgraft.formats.artifact import Artifact
-from kvgraft.formats.log_format import Inclusion, Receipt
+from kvgraft.formats.log_format import Inclusion, LogReceipt
 from kvgraft.formats.manifest import Chunk
 from kvgraft.transfer.candidate import Candidate
 from kvgraft.transfer.source import ArtifactWithSource, ChunkSource, Progress
@@ -59,7 +59,7 @@ def _write_member(file: BinaryIO, name: str, data: bytes | memoryview) -> None:
 def write(
     path: Path,
     resolved: ArtifactWithSource,
-    receipt: Receipt | None,
+    receipt: LogReceipt | None,
     progress: Progress | None = None,
     *,
     is_from_encrypted: bool = False,
@@ -159,7 +159,7 @@ class Archive(ChunkSource):
     def _read_inclusion(self) -> Inclusion | None:
         if "log.json" not in self._members:
             return None
-        return canonical.decode_versioned(self._read("log.json"), Receipt, "its log.json").open()
+        return canonical.decode_versioned(self._read("log.json"), LogReceipt, "its log.json").open()
 
     def _damaged(self, why: str) -> IntegrityError:
         return IntegrityError(f"the archive {self.path} is damaged: {why}")

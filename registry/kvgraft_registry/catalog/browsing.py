@@ -93,7 +93,7 @@ class TaggedArtifact(ResolvedTag):
 
 
 @dataclass(frozen=True, slots=True)
-class Reader:
+class ArtifactReader:
     """Somebody who has read an artifact, and when they last did."""
 
     actor: str
@@ -191,7 +191,7 @@ def last_reads(db: Transaction, numbers: Collection[int]) -> dict[int, float]:
     return found
 
 
-def readers_of(db: Transaction, namespace: str, artifact: str, since: float) -> list[Reader]:
+def readers_of(db: Transaction, namespace: str, artifact: str, since: float) -> list[ArtifactReader]:
     """Return a page of an artifact's readers, the latest first."""
     last = sa.func.max(reads.c.time).label("time")
     query = (
@@ -201,7 +201,7 @@ def readers_of(db: Transaction, namespace: str, artifact: str, since: float) -> 
         .having(last >= since)
         .order_by(last.desc())
     )
-    return fetch_all(db, Reader, query.limit(PAGE + 1))
+    return fetch_all(db, ArtifactReader, query.limit(PAGE + 1))
 
 
 # Tags. A place among them, such as `after`, is a row's name, tag and fingerprint.

@@ -56,7 +56,7 @@ class _Match(NamedTuple):
     artifact: int
 
 
-class Question:
+class CheckedLookup:
     """A request that has been checked, so it cannot fail those that share its statement."""
 
     def __init__(self, request: pb.LookupPrefixRequest) -> None:
@@ -82,7 +82,7 @@ def _joined_hex(keys: Sequence[str]) -> str:
     return joined.replace("sha256:", "").replace(",", "")
 
 
-def best(db: Transaction, questions: Sequence[Question]) -> list[Answer]:
+def best(db: Transaction, questions: Sequence[CheckedLookup]) -> list[Answer]:
     """Answer the first few of one namespace's questions, and at least one."""
     first = questions[0].request
     if db.dialect.name == "sqlite":

@@ -13,7 +13,7 @@ from typing import Any
 from kvgraft.base import background, parallel
 from kvgraft.errors import IntegrityError, KvgraftError, StorageError
 from kvgraft.formats.encryption import DataKey
-from kvgraft_registry.catalog import key_versions, resealing, sessions
+from kvgraft_registry.catalog import key_versions, reencryption, sessions
 from kvgraft_registry.catalog.database import until_done
 from kvgraft_registry.catalog.removing import garbage
 from kvgraft_registry.handlers import chunks, erasure
@@ -55,7 +55,7 @@ def _reencrypt(call: Call, key: DataKey, row: Any) -> None:
         raise StorageError(f"the store {call.store.name} does not return what was just written")
     with call.database.write() as db:
         if key_versions.current(db, row.namespace, hold=True) == key.version:
-            resealing.swap(db, row, ticket, len(data))
+            reencryption.swap(db, row, ticket, len(data))
         sessions.close_session(db, row.namespace, name)
 
 
@@ -75,26 +75,26 @@ def _step(call: Call, namespace: str) -> bool:
         if not setting or setting.settled:
             return False
         key = call.keyring.key(db, namespace, setting.version)
-        rows = resealing.some_stale(db, namespace, key.version, _BATCH)
+        rows = reencryption.some_stale(db, namespace, key.version, _BATCH)
     list(parallel.ordered(partial(_reencrypt, call, key), rows, _THREADS))
     if not rows:
         with call.database.write() as db:
             garbage.shorten_sessions(db, call.settings.lease_seconds)
-            resealing.erase_leftovers(db, namespace, key.version)
+            reencryption.erase_leftovers(db, namespace, key.version)
     destroyed = erasure.destroy_some(call, namespace)
     if destroyed or rows:
         return True
     with call.database.read() as db:
-        if not resealing.is_converted(db, namespace, key.version):
+        if not reencryption.is_converted(db, namespace, key.version):
             return False
     if _destroy_leftovers(call, namespace, key.version):
         return True
     with call.database.write() as db:
-        is_done = resealing.settle(db, namespace, key.version)
+        is_done = reencryption.settle(db, namespace, key.version)
     if is_done:
         call.database.scrub()
         with call.database.write() as db:
-            resealing.mark_settled(db, namespace, key.version)
+            reencryption.mark_settled(db, namespace, key.version)
     return False
 
 

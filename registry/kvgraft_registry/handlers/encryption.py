@@ -9,7 +9,7 @@ from kvgraft_registry.catalog import (
     artifacts,
     key_versions,
     keyring,
-    resealing,
+    reencryption,
     tags,
     totals,
     transparency_log,
@@ -28,7 +28,7 @@ class _NotEmpty(Exception):
 
 def get(call: Call, request: pb.GetEncryptionRequest) -> pb.GetEncryptionResponse:
     with call.database.read() as db:
-        return pb.GetEncryptionResponse(encryption=resealing.status(db, request.namespace))
+        return pb.GetEncryptionResponse(encryption=reencryption.status(db, request.namespace))
 
 
 def _new_key(call: Call, db: Transaction, namespace: str, change: str) -> int:
@@ -36,7 +36,7 @@ def _new_key(call: Call, db: Transaction, namespace: str, change: str) -> int:
     call.keyring.require_shared(db)
     version = key_versions.current(db, namespace) + 1
     call.keyring.add(db, namespace, version)
-    resealing.begin(db, namespace, version, change)
+    reencryption.begin(db, namespace, version, change)
     return version
 
 
@@ -61,7 +61,7 @@ def encrypt(call: Call, request: pb.EncryptNamespaceRequest) -> pb.EncryptNamesp
                 db, call.caller.label, "rotate", namespace, detail=f"to version {version}"
             )
         else:  # The store is searched again, since a restore may have brought plain versions back.
-            resealing.mark_unsettled(db, namespace)
+            reencryption.mark_unsettled(db, namespace)
     return pb.EncryptNamespaceResponse()
 
 
@@ -70,12 +70,12 @@ def convert(call: Call, request: pb.ConvertChunksRequest) -> pb.ConvertChunksRes
     while time.monotonic() < end and conversion.step(call, request.namespace):
         pass
     with call.database.read() as db:
-        return pb.ConvertChunksResponse(encryption=resealing.status(db, request.namespace))
+        return pb.ConvertChunksResponse(encryption=reencryption.status(db, request.namespace))
 
 
 def _remove_some(call: Call, namespace: str) -> int:
     with call.change() as db:
-        rows = resealing.some_artifacts(db, namespace, _REMOVALS)
+        rows = reencryption.some_artifacts(db, namespace, _REMOVALS)
         for row in rows:
             tags.erase(db, call.caller.label, row.id)
             artifacts.remove(db, call.caller.label, row)
@@ -90,9 +90,9 @@ def _drop_key(call: Call, namespace: str, change: str) -> bool:
     try:
         with call.database.write() as db:
             key_versions.setting(db, namespace, lock=True)
-            size = resealing.doom_all(db, namespace)
+            size = reencryption.doom_all(db, namespace)
             lock_catalog(db)
-            if resealing.some_artifacts(db, namespace, 1):
+            if reencryption.some_artifacts(db, namespace, 1):
                 raise _NotEmpty
             keyring.drop_older(db, namespace, _new_key(call, db, namespace, change))
             transparency_log.append(

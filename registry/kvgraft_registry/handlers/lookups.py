@@ -8,7 +8,7 @@ from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import artifacts
-from kvgraft_registry.catalog.lookup import Found, Question, best, next_best
+from kvgraft_registry.catalog.lookup import CheckedLookup, Found, best, next_best
 from kvgraft_registry.handlers.call import Call, bad_page_token
 
 _TOKEN = re.compile(r"(?P<depth>[0-9]{1,9}):(?P<signer>[0-9a-f]{64}):(?P<artifact>[0-9]{1,18})")
@@ -21,7 +21,7 @@ class Lookup:
     """One caller's lookup. It has been checked, so it cannot fail the others in its batch."""
 
     call: Call
-    question: Question
+    question: CheckedLookup
 
     @classmethod
     def checked(cls, call: Call, request: pb.LookupPrefixRequest) -> "Lookup":
@@ -29,7 +29,7 @@ class Lookup:
         limits.require_at_most(limits.BATCH, len(request.held), "held digests in a lookup")
         for keys in (request.depositors, request.replayers):
             limits.require_at_most(limits.TRUSTED_KEYS, len(keys), "trusted keys in a lookup")
-        return cls(call, Question(request))
+        return cls(call, CheckedLookup(request))
 
 
 def can_share(request: pb.LookupPrefixRequest) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvgraft.errors import KvgraftError
-from kvgraft_registry.handlers.watching import Stream
+from kvgraft_registry.handlers.watching import WatchStream
 
 
 class CallerLeft(KvgraftError):
@@ -27,5 +27,5 @@ class RemoteCaller:
     is_waiting: Callable[[], bool]
     at_end: Callable[[Callable[[], None]], bool]
     """Arranges for a function to be called when the call is over. Returns False if it already is."""
-    stream: Stream | None = None
+    stream: WatchStream | None = None
     """Where a watch is answered."""

@@ -42,7 +42,7 @@ _MESSAGE_OVERHEAD_BYTES = 1000
 _WITHDRAWALS = ("delete", *log_format.NOTICES)
 
 
-class Stream(Protocol):
+class WatchStream(Protocol):
     """The open call on which one watcher gets its messages."""
 
     def send(self, message: pb.WatchResponse) -> None:
@@ -63,7 +63,7 @@ def _end_of_life() -> float:
 class _Watcher:
     """One client's watch, and how much it has been told."""
 
-    stream: Stream
+    stream: WatchStream
     namespace: str
     caller: Caller
     authorise: Callable[[], Caller]
@@ -117,7 +117,7 @@ class Feed:
         return len(self._watchers)
 
     def add(
-        self, request: pb.WatchRequest, stream: Stream, caller: Caller, authorise: Callable[[], Caller]
+        self, request: pb.WatchRequest, stream: WatchStream, caller: Caller, authorise: Callable[[], Caller]
     ) -> None:
         """Begin a watch. `authorise` checks the caller once more, or raises."""
         position = max(request.log_size, request.artifacts)

@@ -23,7 +23,7 @@ from kvgraft_registry.catalog.database import Database
 from kvgraft_registry.handlers.dispatcher import THREADS, Dispatcher
 from kvgraft_registry.handlers.ownership import OwnedStore
 from kvgraft_registry.handlers.remote import CallerLeft, RemoteCaller
-from kvgraft_registry.handlers.watching import Stream
+from kvgraft_registry.handlers.watching import WatchStream
 from kvgraft_registry.server.health import Health
 from kvgraft_registry.server.metrics import Metrics
 from kvgraft_registry.server.tls import Tls
@@ -80,7 +80,7 @@ def _mark_failure(
 
 
 class _WatchStream:
-    """A watch's gRPC call, as the `Stream` that the feed writes to."""
+    """A watch's gRPC call, as the `WatchStream` that the feed writes to."""
 
     def __init__(self, context: grpc.ServicerContext, send: Callable[[bytes | None], None]) -> None:
         self._context = context
@@ -177,7 +177,7 @@ class Server:
         name: str,
         messages: Iterable[bytes],
         context: grpc.ServicerContext,
-        stream: Stream | None = None,
+        stream: WatchStream | None = None,
     ) -> Any:
         headers = dict(context.invocation_metadata())
         token = str(headers.get("authorization", "")).removeprefix("Bearer ")

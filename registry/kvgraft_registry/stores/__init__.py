@@ -16,7 +16,7 @@ class Listed:
 
 
 @dataclass(frozen=True, slots=True)
-class History:
+class ObjectHistory:
     """All that a store keeps under one key."""
 
     key: str
@@ -56,10 +56,10 @@ class Store(Protocol):
     def erase(self, keys: Sequence[str]) -> None:
         """Delete objects, and their old versions too."""
 
-    def histories(self, prefix: str, after: str = "") -> Iterator[History]:
+    def histories(self, prefix: str, after: str = "") -> Iterator[ObjectHistory]:
         """List keys as `list` does, and also those of which only old versions are left."""
 
-    def erase_histories(self, histories: Sequence[History]) -> None:
+    def erase_histories(self, histories: Sequence[ObjectHistory]) -> None:
         """Destroy what `histories` found."""
 
     def add_label(self, label: str) -> None:

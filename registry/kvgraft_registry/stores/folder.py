@@ -13,7 +13,7 @@ from typing import BinaryIO, Literal, Self
 
 from kvgraft.base import files
 from kvgraft.errors import StorageError
-from kvgraft_registry.stores import History, Listed
+from kvgraft_registry.stores import Listed, ObjectHistory
 
 
 class FolderStore:
@@ -126,10 +126,10 @@ class FolderStore:
 
     erase = delete
 
-    def histories(self, prefix: str, after: str = "") -> Iterator[History]:
-        return (History(found.key, (), is_present=True) for found in self.list(prefix, after))
+    def histories(self, prefix: str, after: str = "") -> Iterator[ObjectHistory]:
+        return (ObjectHistory(found.key, (), is_present=True) for found in self.list(prefix, after))
 
-    def erase_histories(self, histories: Sequence[History]) -> None:
+    def erase_histories(self, histories: Sequence[ObjectHistory]) -> None:
         self.delete([history.key for history in histories])
 
     def list(self, prefix: str, after: str = "") -> Iterator[Listed]:

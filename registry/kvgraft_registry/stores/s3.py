@@ -20,7 +20,7 @@ from kvgraft.errors import InvalidInput, StorageError, Unreachable
 from kvgraft_registry.base import environment
 from kvgraft_registry.base.pace import Pace
 from kvgraft_registry.base.settings import S3Options
-from kvgraft_registry.stores import History, Listed
+from kvgraft_registry.stores import Listed, ObjectHistory
 
 _ADVICE = {
     "NoSuchBucket": "there is no such bucket",
@@ -215,7 +215,7 @@ class S3Store:
                 "s3:ListBucketVersions and s3:DeleteObjectVersion, lift any object lock, and try again"
             ) from None
 
-    def _versions(self, prefix: str, after: str = "") -> Iterator[History]:
+    def _versions(self, prefix: str, after: str = "") -> Iterator[ObjectHistory]:
         start = {"KeyMarker": self._prefix + after} if after else {}
         pages = self._client.get_paginator("list_object_versions").paginate(
             Bucket=self._bucket, Prefix=self._prefix + prefix, **start
@@ -224,7 +224,7 @@ class S3Store:
         for key, group in itertools.groupby(entries, lambda entry: entry["Key"]):
             # The markers go last: without them, a version would be the object again.
             versions = sorted(group, key=_is_marker)
-            yield History(
+            yield ObjectHistory(
                 key.removeprefix(self._prefix),
                 tuple(version["VersionId"] for version in versions),
                 is_present=any(version["IsLatest"] and not _is_marker(version) for version in versions),
@@ -236,7 +236,7 @@ class S3Store:
         self.put(key, b"probe")
         return self._delete(key)
 
-    def histories(self, prefix: str, after: str = "") -> Iterator[History]:
+    def histories(self, prefix: str, after: str = "") -> Iterator[ObjectHistory]:
         try:
             with self._destroying_versions():
                 yield from self._versions(f"{prefix}/", after)
@@ -244,12 +244,12 @@ class S3Store:
             # A bucket without versions need not allow that listing, or even have it.
             if self._hides_deleted():
                 raise
-            yield from (History(found.key, (), is_present=True) for found in self.list(prefix, after))
+            yield from (ObjectHistory(found.key, (), is_present=True) for found in self.list(prefix, after))
 
-    def erase_histories(self, histories: Sequence[History]) -> None:
+    def erase_histories(self, histories: Sequence[ObjectHistory]) -> None:
         list(parallel.ordered(self._erase_history, histories, parallel.CALL_THREADS))
 
-    def _erase_history(self, history: History) -> None:
+    def _erase_history(self, history: ObjectHistory) -> None:
         # Deleting by key needs fewer rights, and is enough for an object that has never had versions.
         if history.is_present and history.versions in ((), ("null",)):
             self._erase(history.key)

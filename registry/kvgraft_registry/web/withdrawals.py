@@ -23,7 +23,7 @@ _verify_delegation = lru_cache(4 * limits.TRUSTED_KEYS)(attestation.verify_deleg
 
 
 @dataclass(frozen=True, slots=True)
-class Mark:
+class KeyMark:
     """What a page says beside a key that no longer counts as it did."""
 
     text: str
@@ -68,18 +68,18 @@ class Withdrawals:
     def name(self, key: str) -> str:
         return self._names.get(key, "")
 
-    def of_key(self, key: KeyId) -> Mark | None:
+    def of_key(self, key: KeyId) -> KeyMark | None:
         status = self.notices.status(key)
-        return None if status == "active" else Mark(status, self._ended_at[key])
+        return None if status == "active" else KeyMark(status, self._ended_at[key])
 
-    def of_delegation(self, found: Attestation[Delegation]) -> Mark | None:
+    def of_delegation(self, found: Attestation[Delegation]) -> KeyMark | None:
         end = end_of(found, self.notices, self.now)
         if end is None:
             return None
         entry = self._ended_at[end.ended_key] if end.ended_key else self._delegated_at.get(found.digest)
-        return Mark(f"its delegation {end.why}", entry)
+        return KeyMark(f"its delegation {end.why}", entry)
 
-    def marks(self, key: KeyId) -> list[Mark]:
+    def marks(self, key: KeyId) -> list[KeyMark]:
         """All that a page says wherever it shows a signature by this key."""
         found = [self.of_key(key)]
         registered = [row.active for row in self.signers if row.key == key]
@@ -87,5 +87,5 @@ class Withdrawals:
         if all(ended) and not any(registered):
             found += ended
             if registered:
-                found.append(Mark("unregistered", None))
+                found.append(KeyMark("unregistered", None))
         return [mark for mark in found if mark]

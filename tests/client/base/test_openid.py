@@ -117,7 +117,7 @@ def test_a_private_authority_is_trusted_only_if_it_is_given(tmp_path):
 def test_a_renewal_keeps_a_refresh_token_that_is_not_replaced(server):
     server.replies = [(200, {"id_token": ID_TOKEN})]
     tokens = openid.Issuer(server.url, "client").refresh(server.url, "a+b&c")
-    assert tokens == openid.Tokens(ID_TOKEN, "a+b&c")
+    assert tokens == openid.IssuedTokens(ID_TOKEN, "a+b&c")
     assert server.forms == [{"grant_type": "refresh_token", "refresh_token": "a+b&c", "client_id": "client"}]
 
 

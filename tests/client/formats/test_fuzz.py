@@ -14,7 +14,7 @@ import pytest
 import kvgraft
 from kvgraft.base import canonical, text
 from kvgraft.formats import attestation, checkpoint, codec, manifest
-from kvgraft.formats.log_format import Receipt
+from kvgraft.formats.log_format import LogReceipt
 from kvgraft.formats.reference import Reference
 from kvgraft.trust.policy import Policy
 from tests.support.artifacts import decoded, put
@@ -133,7 +133,7 @@ def test_parsers_raise_only_kvgraft_errors(registry, home, memory_cap, target, s
     sample, parse = {
         "checkpoint": (head.note.encode(), lambda d: checkpoint.verify(d.decode(errors="replace"), log_key)),
         "policy": (POLICY % log_key.encode(), read_policy),
-        "receipt": (receipt, lambda data: canonical.decode_versioned(data, Receipt, "it").open()),
+        "receipt": (receipt, lambda data: canonical.decode_versioned(data, LogReceipt, "it").open()),
         "log_memory": ((home / "log_memory.json").read_bytes(), read_log_memory),
         "manifest": (made.artifact.data, read_manifest),
         "attestation": (made.artifact.attestations[0].envelope, attestation.verify),

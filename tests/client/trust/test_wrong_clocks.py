@@ -118,7 +118,7 @@ def test_a_clock_that_is_ahead_signs_no_delegation(team):
 
 def test_a_sign_in_that_was_renewed_by_a_clock_ahead_is_renewed_again(monkeypatch):
     def issued(name):
-        return openid.Tokens(jwt.encode({"sub": name, "iat": 0, "exp": 600}, "k" * 32), name)
+        return openid.IssuedTokens(jwt.encode({"sub": name, "iat": 0, "exp": 600}, "k" * 32), name)
 
     sign_in = SignIn(Home(), "grpc://127.0.0.1:1")
     with clock_off_by(YEAR):

@@ -84,7 +84,7 @@ def test_the_function_answers_as_the_search_does(database, seed):
         request.held.extend(chance.sample(stored, 8))
 
     with database.read() as db:
-        answers = lookup.best(db, [lookup.Question(request) for request in requests])
+        answers = lookup.best(db, [lookup.CheckedLookup(request) for request in requests])
         assert answers == [lookup.search(db, request) for request in requests]
 
     hits = [answer for answer in answers if isinstance(answer, lookup.Found)]
@@ -101,7 +101,7 @@ def test_the_function_stops_once_it_has_four_megabytes_to_send(database):
         stored = [add_random_artifact(db, chance, "large") for _ in range(ARTIFACTS)]
         theirs = schema.manifests.c.data.in_([each.raw for each in stored])
         db.execute(schema.manifests.update().where(theirs).values(data=bytes(1_500_000)))
-        questions = [lookup.Question(request) for request in random_requests(chance, "large", 60)]
+        questions = [lookup.CheckedLookup(request) for request in random_requests(chance, "large", 60)]
         answers = lookup.best(db, questions)
     assert len([answer for answer in answers if isinstance(answer, lookup.Found)]) == 3
 
@@ -114,5 +114,5 @@ def test_a_migration_installs_the_function_if_only_that_is_missing(database):
         db.exec_driver_sql(f"DROP FUNCTION {name}")
     database.migrate()
     with database.quick() as db:
-        question = lookup.Question(pb.LookupPrefixRequest(namespace="empty"))
+        question = lookup.CheckedLookup(pb.LookupPrefixRequest(namespace="empty"))
         assert lookup.best(db, [question]) == [pb.LookupPrefixResponse()]

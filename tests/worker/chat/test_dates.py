@@ -16,7 +16,7 @@ from kvgraft_worker.base.caller import Caller
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.chat import dates
 from kvgraft_worker.core.learning import renewal
-from kvgraft_worker.core.learning.counting import Policy
+from kvgraft_worker.core.learning.counting import LearningPolicy
 from kvgraft_worker.core.learning.learner import Learner
 from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
 from tests.support.artifacts import sql
@@ -146,7 +146,7 @@ def test_the_commands_renew_a_tag(cli, tmp_path, monkeypatch):
 
 
 def learn(worker):
-    learner = Learner(worker.registry.connection, Policy(tokens=STEP), logging.getLogger("test"))
+    learner = Learner(worker.registry.connection, LearningPolicy(tokens=STEP), logging.getLogger("test"))
     for number in range(5):
         prompt = worker.chat([SYSTEM, said("user", f"{number}?")])
         learner.see(

@@ -9,7 +9,7 @@ from kvgraft.formats import schedule
 from kvgraft.transfer.source import DeadlinePassed
 from kvgraft_worker.core import deadline, graft
 from kvgraft_worker.core.chunk_reader import ChunkReading
-from kvgraft_worker.core.deadline import Deadline, Pace
+from kvgraft_worker.core.deadline import ComputePace, Deadline
 from tests.support.artifacts import machine
 from tests.support.models import STEP, assert_exact, ids, tiny
 
@@ -56,7 +56,7 @@ def test_a_call_never_costs_more_than_one_and_a_half_misses(
     model = tiny(architecture)
     worker = make_worker(model)
     worker.deposit([DOCUMENT])
-    worker.core.runner.pace, clock.hangs_at = Pace(seconds_a_step / STEP), hangs_at
+    worker.core.runner.pace, clock.hangs_at = ComputePace(seconds_a_step / STEP), hangs_at
     result = worker.prefill(PROMPT)
     assert_exact(result, model, PROMPT, grafted=result.grafted)
     assert clock.now + (STEPS - result.grafted // STEP) * seconds_a_step <= 1.5 * STEPS * seconds_a_step
@@ -75,7 +75,7 @@ def test_a_named_graft_has_no_deadline(make_worker, clock):
 
 
 def test_the_pace_learns_that_later_tokens_cost_more():
-    pace, steps = Pace(0.002), schedule.plan(machine().digest, [range(8000)], 250)
+    pace, steps = ComputePace(0.002), schedule.plan(machine().digest, [range(8000)], 250)
     assert pace.seconds(8000) == 16
     pace.observe(steps, 48)
     assert (pace.seconds(8000), pace.seconds(4000)) == pytest.approx((48, 16))
@@ -86,7 +86,7 @@ def test_the_pace_learns_that_later_tokens_cost_more():
 @pytest.mark.parametrize(("setting", "seconds"), [("", 1.6), ("10s", 10), ("off", math.inf), ("0s", 0.4)])
 def test_the_variable_sets_the_least_allowance(monkeypatch, setting, seconds):
     monkeypatch.setenv("KVGRAFT_GRAFT_DEADLINE", setting)
-    assert Deadline(Pace(0.001), 1000).allowance == seconds
+    assert Deadline(ComputePace(0.001), 1000).allowance == seconds
 
 
 def test_with_the_deadline_off_a_graft_works_and_a_bad_value_is_named(model, worker, monkeypatch):

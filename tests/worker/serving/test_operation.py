@@ -12,7 +12,7 @@ import pytest
 import urllib3
 
 from kvgraft_worker.core import decoding
-from kvgraft_worker.core.learning.counting import Policy
+from kvgraft_worker.core.learning.counting import LearningPolicy
 from tests.support import servers
 from tests.support.models import tiny_tokenizer
 from tests.support.templates import ASKED, SYSTEM, said
@@ -170,7 +170,7 @@ def test_a_system_prompt_that_users_share_is_learned_and_their_words_are_not(
 
     first, second, builder = (make_worker(model, tiny_tokenizer()) for _ in range(3))
     registry.namespaces.set_learning(True)
-    client = serving(first, learn=Policy(tokens=64))
+    client = serving(first, learn=LearningPolicy(tokens=64))
     for number in range(3):
         ask(client, number)
     [entry] = servers.wait_until(registry.wanted.list)

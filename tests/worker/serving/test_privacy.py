@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from kvgraft_worker.core.learning.counting import Policy
+from kvgraft_worker.core.learning.counting import LearningPolicy
 from tests.support import servers
 from tests.support.models import STEP, ids, tiny_tokenizer
 from tests.support.templates import ASKED, said
@@ -85,7 +85,7 @@ def test_callers_share_what_is_deposited_and_nothing_after_it(serving, worker):
 def learned(serving, worker, registry):
     """Sends chats to a server that learns. Returns the texts that are then deposited."""
     registry.namespaces.set_learning(True)
-    client = serving(worker, learn=Policy(tokens=64))
+    client = serving(worker, learn=LearningPolicy(tokens=64))
 
     def run(requests):
         # The server counts in order, so once this last prefix is wanted, it has seen all the others.

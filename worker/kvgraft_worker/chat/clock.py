@@ -11,7 +11,7 @@ ASKS_FOR_THE_DATE = "strftime_now"
 
 
 @dataclass(frozen=True, slots=True)
-class Moment:
+class ChatTime:
     """A time with no zone. A prompt records midnight, unless it also states the time of day."""
 
     time: datetime
@@ -41,15 +41,15 @@ def parse(given: object, name: str) -> datetime:
         raise InvalidInput(f"{name} must be a date such as 2026-03-31, not {given!r:.40}") from None
 
 
-def now(pinned: object = None) -> Moment:
+def now(pinned: object = None) -> ChatTime:
     """The `pinned` date, or else the environment's, or else the present in UTC."""
     if pinned is not None:
-        return Moment(parse(pinned, "date"), is_pinned=True)
+        return ChatTime(parse(pinned, "date"), is_pinned=True)
     if from_environment := environment.chat_date():
-        return Moment(parse(from_environment, "KVGRAFT_CHAT_DATE"), is_pinned=True)
-    return Moment(datetime.now(UTC).replace(microsecond=0, tzinfo=None))
+        return ChatTime(parse(from_environment, "KVGRAFT_CHAT_DATE"), is_pinned=True)
+    return ChatTime(datetime.now(UTC).replace(microsecond=0, tzinfo=None))
 
 
-def local_now() -> Moment:
+def local_now() -> ChatTime:
     """The present in this machine's zone, which is what vLLM's own renderer gives a template."""
-    return Moment(datetime.now().replace(microsecond=0))
+    return ChatTime(datetime.now().replace(microsecond=0))

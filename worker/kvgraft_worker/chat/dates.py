@@ -18,7 +18,7 @@ from kvgraft.formats.attestation import ChatFacts, Deposit
 from kvgraft.formats.schedule import Step
 from kvgraft_worker.base.prompt import Prompt, Tokenizer
 from kvgraft_worker.chat import clock
-from kvgraft_worker.chat.clock import Moment
+from kvgraft_worker.chat.clock import ChatTime
 from kvgraft_worker.chat.messages import Turn
 from kvgraft_worker.chat.template import QUESTION, SAMPLE_TOOLS, Template
 
@@ -64,14 +64,14 @@ def _samples(tokenizer: Tokenizer, time: datetime) -> list[str]:
     return texts
 
 
-def as_stated(present: Moment, tokenizer: Tokenizer | None) -> Moment:
+def as_stated(present: ChatTime, tokenizer: Tokenizer | None) -> ChatTime:
     """The present, with its time of day only if that is pinned or changes what the template writes."""
     if present.is_pinned:
         return present
     if tokenizer is None or not is_asked_for(tokenizer):
-        return Moment(present.midnight)
+        return ChatTime(present.midnight)
     states_the_time = _samples(tokenizer, present.midnight) != _samples(tokenizer, present.end_of_hour)
-    return present if states_the_time else Moment(present.midnight)
+    return present if states_the_time else ChatTime(present.midnight)
 
 
 def _frames(tokenizer: Tokenizer, time: datetime) -> list[tuple[bool, list[int]]]:
@@ -119,7 +119,7 @@ def stated(prompt: Prompt, tokenizer: Tokenizer, candidates: Iterable[datetime])
     tokens = prompt.token_ids
     for time in candidates if is_asked_for(tokenizer) else ():
         if any(_place(change, tokens) is not None for change in _changes(tokenizer, time, time)):
-            return str(Moment(time))
+            return str(ChatTime(time))
     return ""
 
 
@@ -169,7 +169,7 @@ def facts_of(claim: Deposit, prompt: Prompt, tokenizer: Tokenizer | None) -> Cha
     return ChatFacts(date=stated(prompt, tokenizer, candidates))
 
 
-def is_stale(prompt: Prompt, tokenizer: Tokenizer | None, now: Moment) -> bool:
+def is_stale(prompt: Prompt, tokenizer: Tokenizer | None, now: ChatTime) -> bool:
     """Whether a prompt would have other tokens if its messages were rendered `now`."""
     try:
         return renewed(prompt, tokenizer, now).token_ids != prompt.token_ids
@@ -177,14 +177,14 @@ def is_stale(prompt: Prompt, tokenizer: Tokenizer | None, now: Moment) -> bool:
         return True
 
 
-def states_the_time(prompt: Prompt, tokenizer: Tokenizer | None, now: Moment) -> bool:
+def states_the_time(prompt: Prompt, tokenizer: Tokenizer | None, now: ChatTime) -> bool:
     """Whether a prompt's tokens would change in the course of a day."""
-    at_midnight = renewed(prompt, tokenizer, Moment(now.midnight))
+    at_midnight = renewed(prompt, tokenizer, ChatTime(now.midnight))
     afternoon = now.midnight.replace(hour=13, minute=59, second=59)
-    return is_stale(at_midnight, tokenizer, Moment(afternoon))
+    return is_stale(at_midnight, tokenizer, ChatTime(afternoon))
 
 
-def _has_another_date(facts: ChatFacts, now: Moment) -> bool:
+def _has_another_date(facts: ChatFacts, now: ChatTime) -> bool:
     """Whether a chat was rendered at another moment than `now`.
 
     A pinned date gives way only to another that is pinned.
@@ -194,7 +194,7 @@ def _has_another_date(facts: ChatFacts, now: Moment) -> bool:
     return bool(facts.date) and facts.date != str(now)
 
 
-def renewed(prompt: Prompt, tokenizer: Tokenizer | None, now: Moment) -> Prompt:
+def renewed(prompt: Prompt, tokenizer: Tokenizer | None, now: ChatTime) -> Prompt:
     """The prompt as its messages would be rendered `now`."""
     facts = prompt.all_facts()
     if tokenizer is None or not _has_another_date(facts, now):

@@ -152,7 +152,7 @@ class Chat:
         self.progress = progress
         self._turns_done = 0
         present = clock.now(fields.get("date"))
-        self._now = present if present.is_pinned else clock.Moment(present.midnight)
+        self._now = present if present.is_pinned else clock.ChatTime(present.midnight)
         try:
             shown = [messages.tools(tools), settings.template_options(fields, tokenizer)]
             self.template = Template(tokenizer, *_escaped(shown, tokenizer, engine), time=self._now.time)
@@ -166,7 +166,7 @@ class Chat:
             self.template = self.template.at(present.time)
             vars(self).pop("_digests", None)
 
-    def _states_the_time(self, present: clock.Moment) -> bool:
+    def _states_the_time(self, present: clock.ChatTime) -> bool:
         """Whether the time of day changes this chat's text. The answer is remembered for the hour."""
         if not dates.is_asked_for(self._tokenizer):
             return False

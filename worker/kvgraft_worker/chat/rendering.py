@@ -14,7 +14,7 @@ from kvgraft_worker.base.engine import Engine
 from kvgraft_worker.base.prompt import ChatRenderer, Message, Prompt, Tokenizer
 from kvgraft_worker.chat import clock, dates, settings
 from kvgraft_worker.chat import messages as chat_messages
-from kvgraft_worker.chat.clock import Moment
+from kvgraft_worker.chat.clock import ChatTime
 from kvgraft_worker.chat.memory import ChatMemory
 from kvgraft_worker.chat.prompts import Chat
 
@@ -70,7 +70,7 @@ class Chats:
             warnings.warn(str(omission), KvgraftWarning, stacklevel=3)
         return rendered
 
-    def now(self) -> Moment:
+    def now(self) -> ChatTime:
         """What the template is given as the present."""
         return dates.as_stated(clock.local_now() if self._renderer else clock.now(), self._tokenizer)
 

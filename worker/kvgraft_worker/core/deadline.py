@@ -13,7 +13,7 @@ _SHARE_OF_A_MISS = 0.4
 _LEAST_STEPS_TO_LEARN_FROM = 4
 
 
-class Pace:
+class ComputePace:
     """Estimates the time to compute a prompt.
 
     Attention makes each token cost more than the one before: `_growth` is the seconds that each position
@@ -45,7 +45,7 @@ class Deadline:
     A graft may lose an `allowance` of seconds. Each step that it secures adds the time that it saves.
     """
 
-    def __init__(self, pace: Pace, tokens: int, *, off: bool = False) -> None:
+    def __init__(self, pace: ComputePace, tokens: int, *, off: bool = False) -> None:
         """Start the clock for a graft of at most so many `tokens`."""
         self.pace = pace
         least = math.inf if off else environment.graft_deadline()

@@ -56,7 +56,7 @@ def _date_as_cause(
         return None
     with suppress(FingerprintMismatch, IntegrityError, InvalidInput):
         stored = contexts.prompt_of(verifier.checked(match), tokenizer)
-        moment = clock.Moment(clock.parse(prompt.date, "a prompt's date"), is_pinned=True)
+        moment = clock.ChatTime(clock.parse(prompt.date, "a prompt's date"), is_pinned=True)
         renewed = dates.renewed(stored, tokenizer, moment)
         if renewed.token_ids[: at + 1] == prompt.token_ids[: at + 1]:
             return f"the chat template states the date, which is {prompt.date} here and {stored.date} there"

@@ -12,7 +12,7 @@ from kvgraft_worker.chat.replies.splitting import Piece
 from kvgraft_worker.chat.replies.text import Detokenizer
 from kvgraft_worker.core import decoding
 from kvgraft_worker.core.model_runner import ModelRunner
-from kvgraft_worker.core.prefill import Run
+from kvgraft_worker.core.prefill import PromptRun
 
 Pieces: TypeAlias = Generator[str, None, Generation]
 
@@ -24,7 +24,7 @@ class _Texts:
     splits them. `_plain` decodes the tokens as they are, and is None if that would hide where reasoning ends.
     """
 
-    def __init__(self, tokenizer: Tokenizer | None, run: Run) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, run: PromptRun) -> None:
         chat = run.prompt.framing == "chat"
         self._reader = ReplyReader(tokenizer, run.prompt) if tokenizer and chat else None
         plain = tokenizer and not (chat and hides_reasoning_markers(tokenizer))
@@ -58,7 +58,7 @@ class _Texts:
 
 
 def reply(
-    run: Run,
+    run: PromptRun,
     engine: Engine,
     tokenizer: Tokenizer | None,
     sampling: decoding.Sampling,

@@ -29,7 +29,7 @@ from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.core import recovery, restore_points
 from kvgraft_worker.core.chunk_reader import ChunkReading
 from kvgraft_worker.core.deadline import Deadline
-from kvgraft_worker.core.kept_steps import Origin
+from kvgraft_worker.core.kept_steps import StepOrigin
 from kvgraft_worker.core.model_runner import GraftingRunner
 from kvgraft_worker.core.restore_points import State, StepsAtHand
 from kvgraft_worker.core.timed_lookup import Found, TimedLookup
@@ -92,7 +92,7 @@ def _with_kept_steps(
     artifact = match.resolved.artifact
     stored = artifact.state.steps[: min(match.steps, len(steps))]
     return runner.kept.after(
-        StepsAtHand(artifact.state.parts, stored), steps, Origin(caller, artifact.digest)
+        StepsAtHand(artifact.state.parts, stored), steps, StepOrigin(caller, artifact.digest)
     )
 
 
@@ -149,7 +149,7 @@ def graft_prefix(
     found = _look_up(resolver, lookup, deadline)
     # The lookup read the log, which may have told of an erasure.
     runner.follow_purges(resolver.verifier.home)
-    kept = runner.kept.after(StepsAtHand(runner.engine.layout, ()), graftable, Origin(caller))
+    kept = runner.kept.after(StepsAtHand(runner.engine.layout, ()), graftable, StepOrigin(caller))
     if isinstance(found, MissReason):
         hit = _graft_kept(runner, context, kept, found)
     else:

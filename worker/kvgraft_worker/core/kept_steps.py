@@ -31,7 +31,7 @@ _LEAST_PARTS_TO_PRUNE = 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class StepOrigin:
     """For whom a step was computed, and after which artifact."""
 
     caller: Caller
@@ -56,14 +56,14 @@ class KeptSteps:
         """Drop all that is kept."""
         # Nothing is hashed: a chunk's name is made up. The salt keeps any manifest from naming one.
         self._salt = secrets.token_bytes(32)
-        self._parts: dict[tuple[Origin, Digest, int], tuple[Chunk, ...]] = {}
+        self._parts: dict[tuple[StepOrigin, Digest, int], tuple[Chunk, ...]] = {}
         self._prune_above = _LEAST_PARTS_TO_PRUNE
-        self._logits: OrderedDict[tuple[Origin, Digest], Logits] = OrderedDict()
+        self._logits: OrderedDict[tuple[StepOrigin, Digest], Logits] = OrderedDict()
         self.memory.drop_computed()
         self.unconfirmed = False
         """Whether something has been kept since the model was last seen to be unchanged."""
 
-    def chunks(self, origin: Origin, step: Step, part: int) -> tuple[Chunk, ...]:
+    def chunks(self, origin: StepOrigin, step: Step, part: int) -> tuple[Chunk, ...]:
         """Return the chunks of one part of a step, or none unless they are all in memory."""
         listed = self._parts.get((origin, step.key, part), ())
         return listed if self._holds(listed) else ()
@@ -71,7 +71,7 @@ class KeptSteps:
     def _holds(self, chunks: Iterable[Chunk]) -> bool:
         return all(self.memory.get(chunk) is not None for chunk in chunks)
 
-    def after(self, stored: StepsAtHand, steps: Sequence[Step], origin: Origin) -> StepsAtHand:
+    def after(self, stored: StepsAtHand, steps: Sequence[Step], origin: StepOrigin) -> StepsAtHand:
         """Extend the `stored` steps, which are the first of `steps`, with as many more as are in memory."""
         needed_in_every_step = [
             index for index, part in enumerate(stored.parts) if part.mode == "append" and not part.window
@@ -91,7 +91,7 @@ class KeptSteps:
         return StepsAtHand(stored.parts, found)
 
     def keep(
-        self, origin: Origin, step: Step, part: int, contents: Sequence[Sequence[Bytes]], ring: Ring
+        self, origin: StepOrigin, step: Step, part: int, contents: Sequence[Sequence[Bytes]], ring: Ring
     ) -> bool:
         """Copy a part's chunks into memory. Returns whether there was room."""
         self.unconfirmed = True
@@ -116,11 +116,11 @@ class KeptSteps:
         self._parts = {key: listed for key, listed in self._parts.items() if self._holds(listed)}
         self._prune_above = max(2 * len(self._parts), _LEAST_PARTS_TO_PRUNE)
 
-    def logits(self, origin: Origin, step: Step) -> Logits | None:
+    def logits(self, origin: StepOrigin, step: Step) -> Logits | None:
         """Return a copy of the logits that follow an artifact's last step, if they were kept."""
         return copy.deepcopy(self._logits.get((origin, step.key)))
 
-    def keep_logits(self, origin: Origin, step: Step, logits: Logits) -> None:
+    def keep_logits(self, origin: StepOrigin, step: Step, logits: Logits) -> None:
         """Keep a copy of the logits that follow a step, in place of the oldest if there are too many."""
         self.unconfirmed = True
         self._logits[origin, step.key] = copy.deepcopy(logits)

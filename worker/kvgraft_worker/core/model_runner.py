@@ -17,7 +17,7 @@ from kvgraft_worker.base.engine import Context, Engine, Exporter, GraftingEngine
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.core import canary
 from kvgraft_worker.core.chunk_reader import ChunkReader
-from kvgraft_worker.core.deadline import Pace
+from kvgraft_worker.core.deadline import ComputePace
 from kvgraft_worker.core.kept_steps import KeptSteps
 
 
@@ -178,7 +178,7 @@ class GraftingRunner(ModelRunner):
 
     def _run_canary(self) -> dict[str, Value]:
         self._verdict = canary.run(self.engine, self._step)
-        self.pace = Pace(self._verdict.seconds_a_token)
+        self.pace = ComputePace(self._verdict.seconds_a_token)
         return {CANARY: str(self._verdict.canary)}
 
     def open(self, capacity: int) -> Context:

@@ -18,7 +18,7 @@ from kvgraft_worker.base.prompt import Prompt, Tokenizer
 from kvgraft_worker.base.results import Result
 from kvgraft_worker.chat import dates
 from kvgraft_worker.core import counting, graft, restore_points
-from kvgraft_worker.core.kept_steps import Origin
+from kvgraft_worker.core.kept_steps import StepOrigin
 from kvgraft_worker.core.model_runner import GraftingRunner
 
 USUAL_REPLY_TOKENS = 256
@@ -63,7 +63,7 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class PromptRun:
     """A prompt that has been run. A reply goes on from its context and its logits."""
 
     prompt: Prompt
@@ -72,7 +72,7 @@ class Run:
     result: Result
 
 
-def run(connection: Connection, runner: GraftingRunner, request: Request) -> Run:
+def run(connection: Connection, runner: GraftingRunner, request: Request) -> PromptRun:
     """Graft as much of a prompt as there is, and compute the rest."""
     prompt = request.prompt
     named = request.named
@@ -83,7 +83,7 @@ def run(connection: Connection, runner: GraftingRunner, request: Request) -> Run
     # State holds no logits, so the last step runs. Only the logits of an artifact by itself are remembered.
     logits_origin = None
     if named and named.artifact.tokens == prompt.token_count:
-        logits_origin = Origin(options.caller, named.artifact.digest)
+        logits_origin = StepOrigin(options.caller, named.artifact.digest)
     logits = runner.kept.logits(logits_origin, steps[-1]) if logits_origin else None
 
     hit = _graft(connection.resolver, runner, context, steps, request, has_logits=logits is not None)
@@ -117,7 +117,7 @@ def run(connection: Connection, runner: GraftingRunner, request: Request) -> Run
         counting.result(connection.usage, namespace, runner.fingerprint, result, hit)
     if hit.source:
         hit.source.start_deferred_writes()
-    return Run(prompt, context, logits, result)
+    return PromptRun(prompt, context, logits, result)
 
 
 def _graft(
@@ -174,7 +174,7 @@ class _Keeper:
         self._context = context
         self._steps = steps
         self._hit = hit
-        self._origin = Origin(caller, hit.artifact)
+        self._origin = StepOrigin(caller, hit.artifact)
         self._fingerprint = runner.fingerprint
         self.is_on = hit is not graft.FRESH and runner.kept.memory.limit > 0
         self._has_room = self.is_on

@@ -21,7 +21,7 @@ from kvgraft_worker.chat.prompts import Chat, Question
 from kvgraft_worker.chat.rendering import Chats
 from kvgraft_worker.core import counting, deposit, prefill
 from kvgraft_worker.core.model_runner import GraftingRunner, ModelRunner, WholeStepRunner
-from kvgraft_worker.core.prefill import Run, RunOptions
+from kvgraft_worker.core.prefill import PromptRun, RunOptions
 
 
 class WorkerCore:
@@ -97,7 +97,9 @@ class WorkerCore:
         stored = contexts.prompt_of(self.connection.verifier.checked(resolved), self.tokenizer)
         return dates.renewed(stored, self.tokenizer, self.chats.now())
 
-    def run(self, segments: Segments | Question | Chat, context: Target | None, options: RunOptions) -> Run:
+    def run(
+        self, segments: Segments | Question | Chat, context: Target | None, options: RunOptions
+    ) -> PromptRun:
         """Run a prompt to its logits, after a named context if there is one. Call it in `runner.working`."""
         runner = self.runner
         connection = self.connection

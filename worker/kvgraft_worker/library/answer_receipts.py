@@ -15,7 +15,7 @@ from kvgraft.errors import IntegrityError, InvalidInput, KvgraftWarning, Storage
 from kvgraft.formats import attestation
 from kvgraft.formats.attestation import Answered, Attestation, Verification
 from kvgraft.formats.keys import KeyId
-from kvgraft_worker.library.finding import Match
+from kvgraft_worker.library.finding import EntryMatch
 from kvgraft_worker.library.matching import alignment, answers, template
 from kvgraft_worker.library.matching.alignment import Slot
 from kvgraft_worker.library.matching.programs import traits
@@ -109,7 +109,7 @@ def of_match(
     mode: Mode,
     question: str,
     answer: str,
-    match: Match,
+    match: EntryMatch,
     verification: Attestation[Verification],
     *,
     verified: bool,

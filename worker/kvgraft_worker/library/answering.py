@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from kvgraft.errors import LimitExceeded, NotFound, TrustError
 from kvgraft_worker.library import adapting, answer_receipts, finding, reading_out
 from kvgraft_worker.library.attempts import Attempts
-from kvgraft_worker.library.finding import Match
+from kvgraft_worker.library.finding import EntryMatch
 from kvgraft_worker.library.pages import citing
 from kvgraft_worker.library.programs import evidence, tracing
 from kvgraft_worker.library.programs.sandbox import Rejected
@@ -31,7 +31,7 @@ class Options:
     verified_only: bool = False
 
 
-def from_entry(space: Workspace, match: Match, question: str, started: float) -> Answer:
+def from_entry(space: Workspace, match: EntryMatch, question: str, started: float) -> Answer:
     """Answer by running an entry's program, without generating a token."""
     entry = match.entry
     verification = space.store.require_verified(entry)

@@ -16,7 +16,7 @@ _NOT_FAR = 0.6
 
 
 @dataclass(frozen=True, slots=True)
-class Match:
+class EntryMatch:
     """An entry that a question asks for, with the arguments that the question gives it."""
 
     entry: Entry
@@ -56,15 +56,17 @@ def bars(miss: str, entry: Entry, question: str) -> bool:
     return is_worded_as(miss, question)
 
 
-def _evidence_for(match: Match) -> tuple[bool, int]:
+def _evidence_for(match: EntryMatch) -> tuple[bool, int]:
     """Rank a match: an entry with these very values is best, and then the one with the most examples."""
     return match.arguments == match.entry.values, len(match.entry.problem.examples)
 
 
-def _proved(entries: list[Entry], question: str) -> Match | None:
+def _proved(entries: list[Entry], question: str) -> EntryMatch | None:
     bound = [(e, template.arguments_for(e.question, e.values, question, e.program)) for e in entries]
     fitting = [
-        Match(e, values) for e, values in bound if values is not None and (values == e.values or e.transfers)
+        EntryMatch(e, values)
+        for e, values in bound
+        if values is not None and (values == e.values or e.transfers)
     ]
     return max(fitting, key=_evidence_for, default=None)
 
@@ -76,7 +78,7 @@ def aligned(
     return alignment.alignments(stored, values, entry.program, question, contexts, may_vary=entry.is_general)
 
 
-def _corrected(space: Workspace, current: Index, notes: Corrections, question: str) -> Iterator[Match]:
+def _corrected(space: Workspace, current: Index, notes: Corrections, question: str) -> Iterator[EntryMatch]:
     """Yield the matches by a wording that a caller has vouched for."""
     for known in notes.wordings:
         entry = current.entries.get(known.entry)
@@ -85,7 +87,7 @@ def _corrected(space: Workspace, current: Index, notes: Corrections, question: s
             if values is not None and (values == known.values or entry.transfers):
                 found = aligned(space, current, entry, known.question, known.values, question)
                 slots = next((each.slots for each in found if each.arguments == values), ())
-                yield Match(entry, values, 1.0, slots, "a correction", known)
+                yield EntryMatch(entry, values, 1.0, slots, "a correction", known)
 
 
 def _is_reversed(entry: Entry, arguments: list[Any]) -> bool:
@@ -99,7 +101,7 @@ def _is_reversed(entry: Entry, arguments: list[Any]) -> bool:
 
 def _by_meaning(
     space: Workspace, current: Index, entries: list[Entry], question: str, threshold: float
-) -> Iterator[Match]:
+) -> Iterator[EntryMatch]:
     for entry in entries:
         for found in aligned(space, current, entry, entry.question, entry.values, question):
             # The judge reads past case and commas.
@@ -110,16 +112,16 @@ def _by_meaning(
             if judge := space.judge(current):
                 confidence = meaning.sameness(question, found.restated, judge.entails, threshold)
                 if confidence >= threshold:
-                    yield Match(entry, found.arguments, round(confidence, 4), found.slots, judge.name)
+                    yield EntryMatch(entry, found.arguments, round(confidence, 4), found.slots, judge.name)
 
 
-def find(space: Workspace, question: str, threshold: float | None) -> Match | None:
+def find(space: Workspace, question: str, threshold: float | None) -> EntryMatch | None:
     """Find the entry that a question asks for. Without a threshold, only a proved match counts."""
     version = space.store.version()
     table = space.entry_table
     for own in table.with_question(version, question):
         if template.arguments_for(own.question, own.values, question) == own.values:
-            return Match(own, own.values)
+            return EntryMatch(own, own.values)
     notes = space.store.corrections()
 
     def is_allowed(entry: Entry) -> bool:

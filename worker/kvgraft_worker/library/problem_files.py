@@ -26,7 +26,7 @@ _LAST_LINE = "\ufdd0"
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class RawProblem:
     """One entry of a file, whose fields are not checked yet."""
 
     line: int
@@ -41,7 +41,7 @@ def field_name(name: object) -> str:
     return _ALIASES.get(plain, plain)
 
 
-def parse(content: str, source: str) -> list[Record]:
+def parse(content: str, source: str) -> list[RawProblem]:
     """Find a file's records. One that is malformed does not stop the rest."""
     if not content.strip():
         return []
@@ -60,7 +60,7 @@ def _after_space(content: str, position: int) -> int:
     return found.end() if found else position
 
 
-def _json_records(content: str, source: str) -> Iterator[Record]:
+def _json_records(content: str, source: str) -> Iterator[RawProblem]:
     start = _after_space(content, 0)
     try:
         whole = json.loads(content)
@@ -82,7 +82,7 @@ def _json_records(content: str, source: str) -> Iterator[Record]:
     return _json_values(content, start, in_array=False)
 
 
-def _json_values(content: str, position: int, *, in_array: bool) -> Iterator[Record]:
+def _json_values(content: str, position: int, *, in_array: bool) -> Iterator[RawProblem]:
     """Yield the items of an array that opens before `position`, or values that simply follow each other."""
     decoder = json.JSONDecoder()
     line = 1
@@ -95,11 +95,11 @@ def _json_values(content: str, position: int, *, in_array: bool) -> Iterator[Rec
         try:
             value, position = decoder.raw_decode(content, position)
         except (ValueError, RecursionError) as error:
-            yield Record(line, fault=f"it is not valid JSON: {getattr(error, 'msg', error)}")
+            yield RawProblem(line, fault=f"it is not valid JSON: {getattr(error, 'msg', error)}")
             following = _NEXT_RECORD.search(content, position)
             position = following.start() if following else len(content)
             continue
-        yield Record(line, (value,))
+        yield RawProblem(line, (value,))
         position = _after_space(content, position)
         if content.startswith(",", position):
             position += 1
@@ -128,7 +128,7 @@ def _is_header(names: list[str]) -> bool:
     return len(set(names).intersection(FIELDS)) > 1 or [name for name in names if name] == ["question"]
 
 
-def _csv_records(content: str, source: str) -> list[Record]:
+def _csv_records(content: str, source: str) -> list[RawProblem]:
     # The header shows the delimiter. `csv.Sniffer` would be misled by titles above it, and by programs.
     for delimiter in _DELIMITERS:
         rows = _csv_rows(content, delimiter)
@@ -143,7 +143,7 @@ def _csv_records(content: str, source: str) -> list[Record]:
 
 def _under_header(
     header: list[str], rows: list[tuple[int, list[str]]], delimiter: str, source: str
-) -> list[Record]:
+) -> list[RawProblem]:
     """Make a record of each row below the header."""
     for name in FIELDS:
         if header.count(name) > 1:
@@ -158,8 +158,8 @@ def _under_header(
     for (line, cells), fields in zip(rows, named_rows, strict=True):
         if any(cell.strip() for cell in cells[len(header) :]):
             fault = f"it has more cells than the header: quote those that hold {delimiter!r}"
-            records.append(Record(line, fault=fault))
+            records.append(RawProblem(line, fault=fault))
         elif list(map(field_name, cells)) != header:  # Files that were joined repeat their header.
             readings = spreadsheets.readings(fields, mark) if may_have_decimal_commas else [fields]
-            records.append(Record(line, tuple(readings)))
+            records.append(RawProblem(line, tuple(readings)))
     return records

@@ -147,7 +147,7 @@ def _problem(entry: Any) -> Problem:
     )
 
 
-def _row(record: problem_files.Record) -> Row:
+def _row(record: problem_files.RawProblem) -> Row:
     """Make a row of a record's valid readings. If it has none, the row has the first one's fault."""
     valid: dict[str, Problem] = {}
     fault = record.fault
@@ -172,7 +172,7 @@ def read(problems: Problems, encoding: str | None = None) -> list[Row]:
         if not records:
             raise InvalidInput(f"{source} has no entries")
     elif isinstance(problems, Iterable) and not isinstance(problems, Mapping):
-        records = [problem_files.Record(number, (entry,)) for number, entry in enumerate(problems, 1)]
+        records = [problem_files.RawProblem(number, (entry,)) for number, entry in enumerate(problems, 1)]
     else:
         raise InvalidInput('give a file, or a list such as [{"question": "…"}]')
     return [_row(record) for record in records]

@@ -22,7 +22,7 @@ from starlette.types import Receive, Scope, Send
 
 from kvgraft.base import addresses
 from kvgraft_worker.serving import requests, responses
-from kvgraft_worker.serving.bodies import Bodies, Claim
+from kvgraft_worker.serving.bodies import Bodies, MemoryClaim
 from kvgraft_worker.serving.completion import Began, Delta, Ended, Event, ServedModel
 from kvgraft_worker.serving.errors import ApiError, ClientLeft
 from kvgraft_worker.serving.metrics import Metrics
@@ -158,7 +158,7 @@ class Endpoints:
             self._metrics.requests.labels(status).inc()
 
     async def _answer(
-        self, kind: type[ChatRequest | TextRequest], request: Request, claim: Claim, send: Send
+        self, kind: type[ChatRequest | TextRequest], request: Request, claim: MemoryClaim, send: Send
     ) -> int:
         """Receive a request, queue it, and send its reply. Returns the status."""
         asked: ChatRequest | TextRequest

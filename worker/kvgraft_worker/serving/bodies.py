@@ -22,7 +22,7 @@ _SECONDS_WHEN_STOPPING = 2
 
 
 @dataclass(slots=True)
-class Claim:
+class MemoryClaim:
     """The bytes of memory that are counted for one request."""
 
     size: int = 0
@@ -44,14 +44,14 @@ class Bodies:
         self._deadlines: set[asyncio.Timeout] = set()
 
     @contextmanager
-    def claim(self) -> Iterator[Claim]:
-        claim = Claim()
+    def claim(self) -> Iterator[MemoryClaim]:
+        claim = MemoryClaim()
         try:
             yield claim
         finally:
             self.claimed -= claim.size
 
-    async def receive(self, request: Request, claim: Claim) -> bytes:
+    async def receive(self, request: Request, claim: MemoryClaim) -> bytes:
         """The whole body, which there is then room to parse."""
         self._require_small(int(request.headers.get("content-length", 0)))
         body = bytearray()
@@ -84,7 +84,7 @@ class Bodies:
             message = f"the body is over the limit of {self._most_bytes:,} bytes"
             raise ApiError(413, message, None, "body_too_large")
 
-    def _add(self, claim: Claim, piece: bytes) -> None:
+    def _add(self, claim: MemoryClaim, piece: bytes) -> None:
         values = sum(map(piece.count, _BEFORE_A_VALUE))
         more = _BYTES_OF_A_CHARACTER * len(piece) + _BYTES_OF_A_VALUE * values
         size = claim.size + more

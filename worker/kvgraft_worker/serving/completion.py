@@ -28,13 +28,13 @@ from kvgraft_worker.chat.replies.tool_calls import ToolCalls
 from kvgraft_worker.chat.template import Template
 from kvgraft_worker.core import decoding, generation
 from kvgraft_worker.core.learning.learner import Learner
-from kvgraft_worker.core.prefill import Run, RunOptions
+from kvgraft_worker.core.prefill import PromptRun, RunOptions
 from kvgraft_worker.core.worker_core import WorkerCore
 from kvgraft_worker.serving.allowed_contexts import AllowedContexts
 from kvgraft_worker.serving.errors import CONTEXT, ApiError, ClientLeft
-from kvgraft_worker.serving.from_library import Lookup, ServedLibrary
+from kvgraft_worker.serving.from_library import LibraryResult, ServedLibrary
 from kvgraft_worker.serving.health import Health
-from kvgraft_worker.serving.logprobs import Scorer, Scores
+from kvgraft_worker.serving.logprobs import Scorer, TokenScores
 from kvgraft_worker.serving.requests import ChatRequest, SamplingDefaults, TextRequest
 
 _TEXT_LENGTH = 16
@@ -76,7 +76,7 @@ class Delta:
 
     content: str
     reasoning: str
-    scores: list[Scores] = field(default_factory=list)
+    scores: list[TokenScores] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -238,7 +238,7 @@ class ServedModel:
             layout = self._runner.engine.layout
             self._learner.see(self._runner.fingerprint, layout, sent.segments, caller, lambda: instructions)
 
-    def _look_up(self, request: ChatRequest | TextRequest) -> Lookup | None:
+    def _look_up(self, request: ChatRequest | TextRequest) -> LibraryResult | None:
         if self._library:
             return self._library.look_up(request)
         if request.kvgraft.library or request.kvgraft.verified_only:
@@ -301,7 +301,7 @@ class ServedModel:
         crowded = self._reasoning_field == "thinking" and message.get("tool_calls") and message.get("content")
         return {self._reasoning_field: given, **message} if given and not crowded else message
 
-    def _departure(self, run: Run) -> GraftEnd | None:
+    def _departure(self, run: PromptRun) -> GraftEnd | None:
         """Say where a graft ended, for a request that asked for an explanation.
 
         It reads nothing that is stored, and so tells no more than `cached_tokens` does.
@@ -332,7 +332,7 @@ class ServedModel:
     def _reply(
         self,
         request: ChatRequest | TextRequest,
-        run: Run,
+        run: PromptRun,
         sampling: decoding.Sampling,
         check: Callable[[], None],
     ) -> Iterator[Event]:
@@ -350,7 +350,7 @@ class ServedModel:
         stops = StopStrings(request.stops)
         has_calls = False
 
-        def delta(pieces: Sequence[Piece], scores: list[Scores]) -> Delta:
+        def delta(pieces: Sequence[Piece], scores: list[TokenScores]) -> Delta:
             nonlocal has_calls
             content = ""
             reasoning = ""

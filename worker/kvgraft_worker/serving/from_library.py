@@ -21,7 +21,7 @@ _INSTRUCTIONS = ("system", "developer")
 
 
 @dataclass(frozen=True, slots=True)
-class Lookup:
+class LibraryResult:
     """What the library has for a request: an answer, a page to answer from, or neither."""
 
     facts: dict[str, Any]
@@ -33,8 +33,8 @@ class Lookup:
     """The date that the page was deposited with."""
 
 
-def _unverified(reason: str) -> Lookup:
-    return Lookup({"mode": "unverified", "verified": False, "reason": reason})
+def _unverified(reason: str) -> LibraryResult:
+    return LibraryResult({"mode": "unverified", "verified": False, "reason": reason})
 
 
 def _text(message: Message) -> str | None:
@@ -102,7 +102,7 @@ class ServedLibrary:
         if current.files and not verified_only:
             self._space.reranker(current)
 
-    def look_up(self, request: ChatRequest | TextRequest) -> Lookup | None:
+    def look_up(self, request: ChatRequest | TextRequest) -> LibraryResult | None:
         """Look a request up in the library, or return None if it needs the model's own reply.
 
         It raises if only a verified answer will do, and there is none.
@@ -128,7 +128,7 @@ class ServedLibrary:
             raise _refusal(found.facts["reason"])
         return found
 
-    def _look_up(self, question: str, request: ChatRequest, verified_only: bool) -> Lookup:
+    def _look_up(self, question: str, request: ChatRequest, verified_only: bool) -> LibraryResult:
         if time.monotonic() < self._paused_until:
             raise Unreachable("its registry does not answer")
         try:
@@ -137,13 +137,13 @@ class ServedLibrary:
             self._paused_until = time.monotonic() + _PAUSE_SECONDS
             raise
 
-    def _entry_or_page(self, question: str, request: ChatRequest, verified_only: bool) -> Lookup:
+    def _entry_or_page(self, question: str, request: ChatRequest, verified_only: bool) -> LibraryResult:
         if self._stands_alone(request):
             threshold = meaning.THRESHOLD if self._match_by_meaning and not verified_only else None
             if match := finding.find(self._space, question, threshold):
                 found = answering.from_entry(self._space, match, question, time.perf_counter())
                 shown = ("mode", "verified", "reason", "entry", "confidence", "receipt")
-                return Lookup({name: getattr(found, name) for name in shown}, found.answer)
+                return LibraryResult({name: getattr(found, name) for name in shown}, found.answer)
             reason = "no entry answers it"
         else:
             reason = (
@@ -155,7 +155,7 @@ class ServedLibrary:
         if page := citing.cite(self._space, self._space.store.load(), question):
             facts = {"mode": "page", "verified": False, "entry": str(page), "citation": asdict(page)}
             date = state_dates.date_of(self._core, self._space.store, index.page_tag(page.text))
-            return Lookup(facts, messages=_with_page(page.text, list(request.messages)), date=date)
+            return LibraryResult(facts, messages=_with_page(page.text, list(request.messages)), date=date)
         return _unverified(f"{reason}, and no page answers it")
 
     def _stands_alone(self, request: ChatRequest) -> bool:

@@ -26,7 +26,7 @@ class ScoredToken:
 
 
 @dataclass(frozen=True, slots=True)
-class Scores:
+class TokenScores:
     """Log-probabilities before any sampling: the chosen token's, and the likeliest tokens'."""
 
     chosen: ScoredToken
@@ -52,7 +52,7 @@ class Scorer:
         self._top = top
         self._characters = 0
 
-    def add(self, token: int, logits: Logits) -> Scores:
+    def add(self, token: int, logits: Logits) -> TokenScores:
         values = logits.floats().astype(np.float64)
         values -= values.max()
         values = np.maximum(values - np.log(np.exp(values).sum()), _LEAST)
@@ -62,7 +62,7 @@ class Scorer:
         held = self._text.held
         if chosen.data and chosen.data[0] in _LATER_BYTES:
             held = held.rstrip("\ufffd")
-        scores = Scores(
+        scores = TokenScores(
             chosen=chosen,
             top=[self._scored(number, float(values[number])) for number in likeliest],
             offset=self._characters + len(held),

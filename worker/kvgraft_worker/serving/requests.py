@@ -39,7 +39,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 
 
-class Extension(Struct, forbid_unknown_fields=True):
+class RequestExtension(Struct, forbid_unknown_fields=True):
     """A request's `kvgraft` field, which has the options that OpenAI's API lacks."""
 
     context: str | None = None
@@ -100,7 +100,7 @@ class Request(Struct, forbid_unknown_fields=True, kw_only=True):
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] = []
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
-    kvgraft: Extension = msgspec.field(default_factory=Extension)
+    kvgraft: RequestExtension = msgspec.field(default_factory=RequestExtension)
 
     @property
     def stops(self) -> list[str]:

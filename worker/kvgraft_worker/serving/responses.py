@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from kvgraft.base.digest import Digest
 from kvgraft_worker.chat.replies import values
 from kvgraft_worker.serving.completion import Began, Delta, Ended, Event
-from kvgraft_worker.serving.logprobs import ScoredToken, Scores
+from kvgraft_worker.serving.logprobs import ScoredToken, TokenScores
 from kvgraft_worker.serving.requests import ChatRequest, TextRequest
 
 Json: TypeAlias = dict[str, Any]
@@ -101,14 +101,14 @@ class Response:
         warning = f"the text of a tool call is left in the content: {ended.call_error}"
         return self._facts | {"warnings": [*self._facts.get("warnings", ()), warning]}
 
-    def _chunk(self, delta: Json, scores: Sequence[Scores], reason: str | None = None) -> Json:
+    def _chunk(self, delta: Json, scores: Sequence[TokenScores], reason: str | None = None) -> Json:
         choice = self._choice(
             {"delta": delta} if self._is_chat else {"text": delta.get("content", "")}, scores, reason
         )
         kind = "chat.completion.chunk" if self._is_chat else "text_completion"
         return {**self._head, "object": kind, "choices": [choice]}
 
-    def _choice(self, said: Json, scores: Sequence[Scores], reason: str | None) -> Json:
+    def _choice(self, said: Json, scores: Sequence[TokenScores], reason: str | None) -> Json:
         return {
             "index": 0,
             **said,
@@ -116,7 +116,7 @@ class Response:
             "finish_reason": reason,
         }
 
-    def _logprobs(self, scores: Sequence[Scores]) -> Json:
+    def _logprobs(self, scores: Sequence[TokenScores]) -> Json:
         if self._is_chat:
             listed = [{**_scored(s.chosen), "top_logprobs": list(map(_scored, s.top))} for s in scores]
             return {"content": listed, "refusal": None}

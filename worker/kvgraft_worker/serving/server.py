@@ -10,7 +10,7 @@ import uvicorn
 
 from kvgraft.base import addresses, background
 from kvgraft.errors import InvalidInput, KvgraftError
-from kvgraft_worker.core.learning.counting import Policy as Policy
+from kvgraft_worker.core.learning.counting import LearningPolicy as LearningPolicy
 from kvgraft_worker.core.learning.learner import Learner
 from kvgraft_worker.library import Library
 from kvgraft_worker.serving import connections
@@ -65,7 +65,7 @@ class ModelServer:
         *,
         preload: Sequence[str] = (),
         allow_contexts: Sequence[str] = (),
-        learn: Policy | None = None,
+        learn: LearningPolicy | None = None,
         library: Library | None = None,
         verified_only: bool = False,
         match_by_meaning: bool = False,

@@ -77,11 +77,11 @@ def sign_in(service: Service, name: str | None, show: ShowCode) -> Session:
 
 def _wait_for_tokens(
     issuer: "openid.Issuer", token_url: str, device_code: str, *, interval: float, lifetime: float
-) -> "openid.Tokens":
+) -> "openid.IssuedTokens":
     """Ask the issuer every `interval` seconds, until somebody has signed in or the code has run out."""
     from kvgraft.base import openid
 
-    def ask() -> openid.Tokens:
+    def ask() -> openid.IssuedTokens:
         nonlocal interval
         try:
             return issuer.redeem_device_code(token_url, device_code)

@@ -11,11 +11,11 @@ from kvgraft.operations.erasing import mirrored
 from kvgraft.operations.erasing.prompts import Reader
 from kvgraft.operations.holdings import Holdings
 from kvgraft.operations.mirroring import erasures
-from kvgraft.operations.mirroring.run import Run
+from kvgraft.operations.mirroring.run import MirrorRun
 from kvgraft.transfer.source import Progress
 
 
-def find_damaged(run: Run) -> set[str]:
+def find_damaged(run: MirrorRun) -> set[str]:
     """Find the destination's damaged artifacts. That needs a slow listing, so a connection does it once."""
     reading = run.read_destination()
     if reading.is_searched_for_damage:
@@ -26,7 +26,7 @@ def find_damaged(run: Run) -> set[str]:
     return damaged
 
 
-def add(run: Run, among: Container[str], damaged: Container[str], progress: Progress | None) -> None:
+def add(run: MirrorRun, among: Container[str], damaged: Container[str], progress: Progress | None) -> None:
     """Send each artifact `among` these that the destination lacks, has damaged, or lacks attestations of."""
     erased_there = erasures.erased_by_destination(run)
     theirs = run.read_destination().holdings
@@ -46,7 +46,7 @@ def add(run: Run, among: Container[str], damaged: Container[str], progress: Prog
             progress(done, len(due))
 
 
-def _add_one(run: Run, digest: str, theirs: Holdings, *, is_damaged: bool) -> None:
+def _add_one(run: MirrorRun, digest: str, theirs: Holdings, *, is_damaged: bool) -> None:
     """Send an artifact with those of its attestations that the source's log has, and that are still valid."""
     whole = run.source.catalog.artifacts.get(run.namespace, digest)
     logged = run.ours.artifacts[digest]
@@ -67,7 +67,7 @@ def _add_one(run: Run, digest: str, theirs: Holdings, *, is_damaged: bool) -> No
     _upload(run, artifact)
 
 
-def _upload(run: Run, artifact: Artifact) -> None:
+def _upload(run: MirrorRun, artifact: Artifact) -> None:
     source = run.source.resolver.source(run.namespace)
     sizes = []
 
@@ -85,7 +85,7 @@ def _upload(run: Run, artifact: Artifact) -> None:
     run.counts.update(artifacts=1, chunks=len(sizes), chunk_bytes=sum(sizes))
 
 
-def remove(run: Run, theirs: Holdings) -> None:
+def remove(run: MirrorRun, theirs: Holdings) -> None:
     """Remove the artifacts that the source lacks, unless one of the destination's own tags holds them."""
     catalog = run.destination.catalog
     expired = run.source_log.expired

@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from kvgraft.operations.erasing import mirrored, naming
 from kvgraft.operations.holdings import Holdings
-from kvgraft.operations.mirroring.run import Problem, Run
+from kvgraft.operations.mirroring.run import MirrorProblem, MirrorRun
 
 
-def bury(run: Run, theirs: Holdings) -> None:
+def bury(run: MirrorRun, theirs: Holdings) -> None:
     """Leave each of the source's tombstones that the destination has never had."""
     digests_by_erasure = defaultdict(list)
     for erasure, digest in run.ours.erasures:
@@ -20,10 +20,10 @@ def bury(run: Run, theirs: Holdings) -> None:
                 run.source, run.destination, run.namespace, erasure, digests, run.ours.artifacts, versions
             )
             run.counts["notices"] += buried
-            run.problems += map(Problem, problems)
+            run.problems += map(MirrorProblem, problems)
 
 
-def _spared_versions(run: Run, digests: list[str]) -> dict[tuple[str, str], str]:
+def _spared_versions(run: MirrorRun, digests: list[str]) -> dict[tuple[str, str], str]:
     """Find other values of the erased artifacts' tags that only the destination still has, with their tags.
 
     The source had let these expire, so its own search could not see them.
@@ -36,14 +36,14 @@ def _spared_versions(run: Run, digests: list[str]) -> dict[tuple[str, str], str]
     return {(run.namespace, digest): tags[digest] for digest in spared & tags.keys()}
 
 
-def erased_by_destination(run: Run) -> set[str]:
+def erased_by_destination(run: MirrorRun) -> set[str]:
     """Return the artifacts that have a tombstone of the destination's own."""
     source_erasures = {erasure for erasure, _ in run.ours.erasures}
     standing = run.read_destination().tombstones.erasures
     return {digest for digest, erasures in standing.items() if not erasures <= source_erasures}
 
 
-def lift(run: Run) -> None:
+def lift(run: MirrorRun) -> None:
     """Lift those of the source's tombstones that it has lifted itself."""
     lifted = {digest for _, digest in run.ours.erasures} - run.source_log.tombstones.erasures.keys()
     standing = run.read_destination().tombstones.erasures
@@ -52,7 +52,7 @@ def lift(run: Run) -> None:
             run.counts["notices"] += len(run.destination.catalog.tombstones.lift(run.namespace, digest))
 
 
-def destroy_chunks(run: Run) -> None:
+def destroy_chunks(run: MirrorRun) -> None:
     """Destroy the chunks of each erasure that has yet to lose them, whichever run began it."""
     if not run.read_destination().holdings.erasures:
         return

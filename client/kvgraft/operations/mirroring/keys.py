@@ -4,17 +4,17 @@ import base64
 
 from kvgraft.formats import attestation
 from kvgraft.operations.holdings import Holdings
-from kvgraft.operations.mirroring.run import Problem, Run
+from kvgraft.operations.mirroring.run import MirrorProblem, MirrorRun
 
 
-def revoke(run: Run, theirs: Holdings) -> None:
+def revoke(run: MirrorRun, theirs: Holdings) -> None:
     """Revoke at the destination each key that the source has revoked."""
     for key in sorted(run.ours.revoked - theirs.revoked):
         with run.counting("notices", f"the revocation of {key:.12}"):
             run.destination.catalog.signers.end_key(key, revoke=True)
 
 
-def follow_signers(run: Run, theirs: Holdings) -> None:
+def follow_signers(run: MirrorRun, theirs: Holdings) -> None:
     """Register and unregister keys at the destination, until it has the source's signers."""
     signers = run.destination.catalog.signers
     for key in filter(run.source_decides, sorted(theirs.signers.keys() - run.ours.signers.keys())):
@@ -31,7 +31,7 @@ def follow_signers(run: Run, theirs: Holdings) -> None:
             signers.unregister(run.namespace, key, mirrored_name=name)
 
 
-def add_delegations(run: Run, theirs: Holdings) -> None:
+def add_delegations(run: MirrorRun, theirs: Holdings) -> None:
     """Carry the delegations that the destination lacks.
 
     A revoked delegation goes too, so that its key's disputes count, but only once its revocation is there.
@@ -47,12 +47,12 @@ def add_delegations(run: Run, theirs: Holdings) -> None:
                 run.destination.catalog.signers.add_delegation(run.namespace, delegation.envelope)
 
 
-def _ended(run: Run, theirs: Holdings) -> set[str]:
+def _ended(run: MirrorRun, theirs: Holdings) -> set[str]:
     """Return the keys that must gain nothing at the destination."""
     return theirs.revoked | theirs.retired | run.ours.revoked
 
 
-def unfinished(run: Run) -> set[str]:
+def unfinished(run: MirrorRun) -> set[str]:
     """Return the keys that have a signature which the run could not carry."""
     ours = run.ours
     if not run.may_add:
@@ -69,13 +69,13 @@ def unfinished(run: Run) -> set[str]:
     return keys
 
 
-def retire(run: Run, retired: set[str], unfinished_keys: set[str]) -> None:
+def retire(run: MirrorRun, retired: set[str], unfinished_keys: set[str]) -> None:
     """Retire keys at the destination, but for those whose signatures have not all been carried."""
     theirs = run.read_destination().holdings
     for key in sorted(retired - theirs.retired - theirs.revoked):
         what = f"the retirement of {key:.12}"
         if key in unfinished_keys:
-            run.problems.append(Problem(f"{what} waits until all that the key signed has been carried"))
+            run.problems.append(MirrorProblem(f"{what} waits until all that the key signed has been carried"))
         else:
             with run.counting("notices", what):
                 run.destination.catalog.signers.end_key(key, revoke=False)

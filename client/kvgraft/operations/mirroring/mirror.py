@@ -17,7 +17,7 @@ from kvgraft.errors import Denied, InvalidInput
 from kvgraft.formats.reference import check_name, one_or_more
 from kvgraft.operations import encryption
 from kvgraft.operations.mirroring import artifacts, erasures, keys, tags
-from kvgraft.operations.mirroring.run import Problem, Run
+from kvgraft.operations.mirroring.run import MirrorProblem, MirrorRun
 from kvgraft.transfer.source import Progress
 
 # Runs share their connections' readings of the logs, and update them in place.
@@ -62,7 +62,7 @@ def mirror(
             raise Denied(f"a mirror needs the admin right in {name} at {destination.catalog.address}")
 
     with _one_at_a_time:
-        all_runs = [Run(source, destination, name, prune) for name in names]
+        all_runs = [MirrorRun(source, destination, name, prune) for name in names]
         runs = [run for run in all_runs if run.is_due()]
         for run in runs:
             _withdraw(run)
@@ -81,7 +81,7 @@ def mirror(
     return Mirrored(**counts, problems=tuple(problems))
 
 
-def _withdraw(run: Run) -> None:
+def _withdraw(run: MirrorRun) -> None:
     """Carry all that takes trust or access away: revocations, disputes, encryption and tombstones."""
     catalog = run.destination.catalog
     theirs = run.read_destination().holdings
@@ -102,10 +102,10 @@ def _withdraw(run: Run) -> None:
     erasures.bury(run, theirs)
 
 
-def _carry(run: Run, progress: Progress | None) -> None:
+def _carry(run: MirrorRun, progress: Progress | None) -> None:
     """Carry what the namespace holds: its artifacts, tags, signers and delegations."""
     if not run.may_add:
-        run.problems.append(Problem(f"nothing is added to {run.namespace} until that is mended"))
+        run.problems.append(MirrorProblem(f"nothing is added to {run.namespace} until that is mended"))
         return
     erasures.lift(run)
     artifacts.add(run, run.ours.artifacts, artifacts.find_damaged(run), progress)

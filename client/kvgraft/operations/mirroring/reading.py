@@ -13,7 +13,7 @@ from kvgraft.operations.mirroring.version_order import Versions
 
 
 @dataclass(slots=True)
-class Reading:
+class LogContents:
     """What a namespace's log says, as far as it has been read and proven."""
 
     holdings: Holdings
@@ -44,16 +44,16 @@ class Reading:
             yield entry
 
 
-_readings: WeakKeyDictionary[Connection, dict[str, Reading]] = WeakKeyDictionary()
+_readings: WeakKeyDictionary[Connection, dict[str, LogContents]] = WeakKeyDictionary()
 
 
-def read_log(connection: Connection, namespace: str) -> Reading:
+def read_log(connection: Connection, namespace: str) -> LogContents:
     """Bring a connection's reading of a namespace up to date, in place, and return it."""
     log = connection.verifier.log
     kept = _readings.setdefault(connection, {})
     _, head = log.sync(namespace)
     # It is taken out meanwhile: if the walk fails half way, its entries are not proven and must be forgotten.
-    reading = kept.pop(namespace, None) or Reading(Holdings((), namespace))
+    reading = kept.pop(namespace, None) or LogContents(Holdings((), namespace))
     reading.add(log.reader.walk(namespace, head, reading.size, reading.edge))
     reading.size = head.size
     kept[namespace] = reading

@@ -9,12 +9,12 @@ from kvgraft.connection.connection import Connection
 from kvgraft.errors import KvgraftError, NotFound, Unauthenticated, Unreachable
 from kvgraft.formats.attestation import Attestation, Claim
 from kvgraft.operations.holdings import Holdings
-from kvgraft.operations.mirroring.reading import Reading, read_log
+from kvgraft.operations.mirroring.reading import LogContents, read_log
 
 Counted: TypeAlias = Literal["removed", "signers", "notices"]
 
 
-class Problem(NamedTuple):
+class MirrorProblem(NamedTuple):
     """Something that could not be carried over."""
 
     message: str
@@ -22,7 +22,7 @@ class Problem(NamedTuple):
     """The digest or hidden tag that it is about, if it is about one."""
 
 
-class Run:
+class MirrorRun:
     """One run of a mirror in one namespace: its two ends, what it has changed, and what has failed.
 
     Throughout this package, `ours` is what the source held when the run began, and `theirs` is what the
@@ -40,11 +40,11 @@ class Run:
             raise NotFound(f"there is no namespace {namespace} in {source.catalog.address}")
         self.counts: Counter[str] = Counter()
         """The changes so far, by the names of `Mirrored`'s fields."""
-        self.problems: list[Problem] = []
+        self.problems: list[MirrorProblem] = []
         self.may_add = True
         """False once a dispute or the namespace's encryption could not be carried over."""
 
-    def read_destination(self) -> Reading:
+    def read_destination(self) -> LogContents:
         """Read what is new in the destination's log. That also updates what earlier calls returned."""
         return read_log(self.destination, self.namespace)
 
@@ -60,7 +60,7 @@ class Run:
         except (Unreachable, Unauthenticated):
             raise
         except KvgraftError as error:
-            self.problems.append(Problem(f"{what}: {error}", subject))
+            self.problems.append(MirrorProblem(f"{what}: {error}", subject))
 
     @contextmanager
     def counting(self, counted: Counted, what: str) -> Iterator[None]:

@@ -10,11 +10,11 @@ from kvgraft.formats.attestation import Attestation, Tag
 from kvgraft.formats.log_format import hidden
 from kvgraft.formats.reference import Reference
 from kvgraft.operations.holdings import Holdings, TagValues
-from kvgraft.operations.mirroring.run import Run
+from kvgraft.operations.mirroring.run import MirrorRun
 from kvgraft.operations.mirroring.version_order import Placement
 
 
-def follow(run: Run, theirs: Holdings) -> None:
+def follow(run: MirrorRun, theirs: Holdings) -> None:
     """Bring each tag that differs at the destination up to date."""
     placement = _placement(run, theirs)
     for tag in run.ours.tags | theirs.tags:
@@ -28,7 +28,7 @@ def follow(run: Run, theirs: Holdings) -> None:
                 _follow_one(run, Reference.parse_tag(plain, run.namespace), theirs, placement)
 
 
-def add_untagged_versions(run: Run) -> None:
+def add_untagged_versions(run: MirrorRun) -> None:
     """Give their names to the artifacts whose tags have moved on, so that retention counts them."""
     reading = run.read_destination()
     versions = run.source_log.versions
@@ -40,7 +40,7 @@ def add_untagged_versions(run: Run) -> None:
             placement.add(name, digest)
 
 
-def _placement(run: Run, theirs: Holdings) -> Placement:
+def _placement(run: MirrorRun, theirs: Holdings) -> Placement:
     about_to_be_tagged = {
         run.ours.artifact_of(value)
         for tag, values in run.ours.tags.items()
@@ -50,7 +50,7 @@ def _placement(run: Run, theirs: Holdings) -> Placement:
     return Placement(run.source_log.versions, run.read_destination().versions, about_to_be_tagged)
 
 
-def _values_to_follow(run: Run, tag: str, theirs: Holdings) -> TagValues:
+def _values_to_follow(run: MirrorRun, tag: str, theirs: Holdings) -> TagValues:
     """Return a tag's values at the destination, but for those that the source lacks only through disuse."""
     held = theirs.tags.get(tag, {})
     expired = run.source_log.expired
@@ -69,7 +69,7 @@ def _values_to_follow(run: Run, tag: str, theirs: Holdings) -> TagValues:
     return {fingerprint: value for fingerprint, value in held.items() if not is_spared(fingerprint)}
 
 
-def _plain_form(run: Run, tag: str, theirs: Holdings) -> str:
+def _plain_form(run: MirrorRun, tag: str, theirs: Holdings) -> str:
     """Spell out a hidden tag. The log hides a file's name, so that comes from an artifact with the tag."""
     for catalog, holdings in ((run.source.catalog, run.ours), (run.destination.catalog, theirs)):
         if plain := holdings.spellings.get(tag):
@@ -82,7 +82,7 @@ def _plain_form(run: Run, tag: str, theirs: Holdings) -> str:
     raise IntegrityError(f"no artifact has {tag}, which the log sets: run `kvgraft audit`")
 
 
-def _follow_one(run: Run, reference: Reference, theirs: Holdings, placement: Placement) -> None:
+def _follow_one(run: MirrorRun, reference: Reference, theirs: Holdings, placement: Placement) -> None:
     tags = run.destination.catalog.tags
     tag = hidden(f"{reference.name}:{reference.tag}")
     held = _values_to_follow(run, tag, theirs)
@@ -117,7 +117,7 @@ def _follow_one(run: Run, reference: Reference, theirs: Holdings, placement: Pla
 
 
 def _changes(
-    run: Run, reference: Reference, tag: str, held: TagValues, theirs: Holdings
+    run: MirrorRun, reference: Reference, tag: str, held: TagValues, theirs: Holdings
 ) -> tuple[list[Attestation[Tag]], list[Digest | None]]:
     """Return the values to set at the destination, oldest first, and the fingerprints to remove there."""
     wanted = run.ours.tags.get(tag, {})
@@ -132,14 +132,16 @@ def _changes(
     return new, stale
 
 
-def _must_be_immutable(run: Run, tag: str, theirs: Holdings) -> bool:
+def _must_be_immutable(run: MirrorRun, tag: str, theirs: Holdings) -> bool:
     has_only_expired = not run.ours.tags.get(tag) and bool(run.source_log.expired.tags.get(tag))
     if run.source_decides(tag) and not has_only_expired:
         return tag in run.ours.immutable
     return tag in theirs.immutable
 
 
-def _signed_values(run: Run, reference: Reference, values: set[Digest | None]) -> list[Attestation[Tag]]:
+def _signed_values(
+    run: MirrorRun, reference: Reference, values: set[Digest | None]
+) -> list[Attestation[Tag]]:
     """Fetch the attestations of these values of the source's tag, oldest first."""
     if not values:
         return []
@@ -149,7 +151,7 @@ def _signed_values(run: Run, reference: Reference, values: set[Digest | None]) -
     return found[::-1]
 
 
-def _set_value(run: Run, entry: Attestation[Tag], held_artifact: str, older_than: str) -> None:
+def _set_value(run: MirrorRun, entry: Attestation[Tag], held_artifact: str, older_than: str) -> None:
     tags = run.destination.catalog.tags
     plain = f"{entry.claim.name}:{entry.claim.tag}"
     with run.carrying(f"{run.namespace}/{plain}", hidden(plain)):

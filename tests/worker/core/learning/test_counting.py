@@ -8,7 +8,7 @@ import kvgraft
 from kvgraft.formats import schedule
 from kvgraft_worker.base.caller import NOBODY
 from kvgraft_worker.core.learning import counting
-from kvgraft_worker.core.learning.counting import Policy, PrefixCounter
+from kvgraft_worker.core.learning.counting import LearningPolicy, PrefixCounter
 from tests.support.artifacts import machine
 from tests.support.models import ids
 
@@ -23,7 +23,7 @@ def wanted(counter, tokens, now=0):
 
 @pytest.fixture
 def counter():
-    return PrefixCounter(Policy(tokens=64))
+    return PrefixCounter(LearningPolicy(tokens=64))
 
 
 def test_a_prefix_ends_at_the_last_step_before_three_requests_part(counter):
@@ -42,7 +42,7 @@ def test_one_users_chat_is_not_wanted_however_its_template_rewrites_earlier_turn
     """Mistral's puts the system prompt before the last question, and reasoning models add to the header."""
     before, after = (ids(count, 99) for count in before_and_after)
     for seed in range(20):
-        chance, counter, chat = random.Random(seed), PrefixCounter(Policy(tokens=8)), ids(100, seed)
+        chance, counter, chat = random.Random(seed), PrefixCounter(LearningPolicy(tokens=8)), ids(100, seed)
         for turn in range(12):
             question = ids(chance.randint(3, 9), 100 + turn)
             assert not wanted(counter, chat + before + question + after)
@@ -52,7 +52,11 @@ def test_one_users_chat_is_not_wanted_however_its_template_rewrites_earlier_turn
 def test_whatever_is_wanted_was_shared_by_three_different_prompts():
     found = 0
     for seed in range(20):
-        chance, counter, seen = random.Random(seed), PrefixCounter(Policy(tokens=STEP)), [ids(90, seed)]
+        chance, counter, seen = (
+            random.Random(seed),
+            PrefixCounter(LearningPolicy(tokens=STEP)),
+            [ids(90, seed)],
+        )
         for number in range(60):
             earlier = chance.choice(seen)
             seen.append(earlier[: chance.randint(1, len(earlier))] + ids(chance.randint(0, 70), 100 + number))
@@ -84,4 +88,4 @@ def test_memory_is_bounded_and_what_recurs_outlasts_what_does_not(counter, monke
 @pytest.mark.parametrize("given", [{"requests": 2}, {"tokens": 0}, {"tokens": "512"}, {"requests": True}])
 def test_a_policy_that_could_post_one_users_text_or_nothing_is_refused(given):
     with pytest.raises(kvgraft.InvalidInput, match="whole number"):
-        Policy(**given)
+        LearningPolicy(**given)

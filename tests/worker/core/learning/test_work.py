@@ -10,14 +10,14 @@ import kvgraft
 from kvgraft.formats import schedule
 from kvgraft_worker.base.caller import Caller
 from kvgraft_worker.core.learning import leases
-from kvgraft_worker.core.learning.counting import Policy
+from kvgraft_worker.core.learning.counting import LearningPolicy
 from kvgraft_worker.core.learning.learner import Learner
 from tests.support.artifacts import key_of, machine, sql, want
 from tests.support.models import STEP, assert_exact, ids, tiny
 
 
 def show(worker, *prompts):
-    learner = Learner(worker.registry.connection, Policy(tokens=STEP), logging.getLogger("test"))
+    learner = Learner(worker.registry.connection, LearningPolicy(tokens=STEP), logging.getLogger("test"))
     for number, prompt in enumerate(prompts):
         learner.see(
             worker.fingerprint, worker.core.runner.engine.layout, prompt, Caller.named(f"user {number}")

@@ -325,7 +325,7 @@ SYNTAXES = (
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class ParsedCalls:
     """The calls of a reply, and what it says between and after them."""
 
     calls: list[WrittenCall]
@@ -385,7 +385,7 @@ def _read_block(syntax: Syntax, scanner: Scanner, calls: dict[int, list[WrittenC
         raise BadCall("a call's arguments are nested too deeply") from None
 
 
-def read(syntax: Syntax, text: str, *, is_cut_short: bool) -> Reading:
+def read(syntax: Syntax, text: str, *, is_cut_short: bool) -> ParsedCalls:
     """Read from the first call's opener to the end of a reply.
 
     If any call is broken, none is certain. The exception is a last one in which the reply was cut short.
@@ -411,4 +411,4 @@ def read(syntax: Syntax, text: str, *, is_cut_short: bool) -> Reading:
     if not calls:
         raise BadCall("a call is not well formed")
     _require_certain_ends(syntax, "".join(remarks), unfinished, is_cut_short=is_cut_short)
-    return Reading([call for found in calls.values() for call in found], remarks, unfinished)
+    return ParsedCalls([call for found in calls.values() for call in found], remarks, unfinished)

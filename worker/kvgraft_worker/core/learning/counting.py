@@ -24,7 +24,7 @@ _MOST_REQUESTS = 32
 
 
 @dataclass(frozen=True, slots=True)
-class Policy:
+class LearningPolicy:
     """When a prefix has recurred often enough to be worth asking for."""
 
     tokens: int = LEAST_TOKENS
@@ -82,7 +82,7 @@ class _Fork:
 class PrefixCounter:
     """Counts how requests part after each of the steps that were seen last."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: LearningPolicy) -> None:
         self._policy = policy
         self._forks: OrderedDict[tuple[Digest, bool], _Fork] = OrderedDict()
         """By a step's key, and by whether its requests named a person."""

@@ -17,7 +17,7 @@ from kvgraft.formats.manifest import Part
 from kvgraft.formats.schedule import Step
 from kvgraft_worker.base.caller import NOBODY, Caller
 from kvgraft_worker.core import graft
-from kvgraft_worker.core.learning.counting import Policy, PrefixCounter
+from kvgraft_worker.core.learning.counting import LearningPolicy, PrefixCounter
 
 _MOST_WAITING = 256
 _AGAIN_SECONDS = 300
@@ -55,7 +55,7 @@ class Learner:
     `_paused_until`, and no other warning is logged before `_quiet_until`.
     """
 
-    def __init__(self, connection: Connection, policy: Policy, log: logging.Logger) -> None:
+    def __init__(self, connection: Connection, policy: LearningPolicy, log: logging.Logger) -> None:
         self._connection = connection
         self._log = log
         self._counter = PrefixCounter(policy)

@@ -22,7 +22,7 @@ from kvgraft.formats.attestation import ChatFacts
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft_worker.base.prompt import Prompt, Tokenizer
 from kvgraft_worker.chat import contexts, dates
-from kvgraft_worker.chat.clock import Moment
+from kvgraft_worker.chat.clock import ChatTime
 
 _Tokens: TypeAlias = tuple[tuple[int, ...], ...]
 
@@ -63,7 +63,7 @@ class Renewal:
     """
 
     def __init__(
-        self, connection: Connection, tokenizer: Tokenizer | None, now: Callable[[], Moment]
+        self, connection: Connection, tokenizer: Tokenizer | None, now: Callable[[], ChatTime]
     ) -> None:
         self._connection = connection
         self._tokenizer = tokenizer
@@ -107,7 +107,7 @@ class Renewal:
             self._posted[hash(tokens)] = today
         self._done_for = today
 
-    def _dated(self, fingerprint: Fingerprint, now: Moment) -> Iterator[tuple[_Tokens, _Copy]]:
+    def _dated(self, fingerprint: Fingerprint, now: ChatTime) -> Iterator[tuple[_Tokens, _Copy]]:
         """Each trusted, untagged artifact that states a date, with the tokens that it would have `now`."""
         connection = self._connection
         for row in connection.catalog.artifacts.listing(connection.namespace, fingerprint=fingerprint.digest):

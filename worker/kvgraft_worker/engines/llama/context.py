@@ -18,7 +18,7 @@ from kvgraft.formats.manifest import Part
 from kvgraft_worker.base.engine import ArrayLogits, PendingChunk, Slot, StepPart, ready_chunks
 from kvgraft_worker.base.ring import Ring
 from kvgraft_worker.engines.llama import native
-from kvgraft_worker.engines.llama.native import Session
+from kvgraft_worker.engines.llama.native import LlamaSession
 
 PROMPT = 0
 PASSAGE = 1
@@ -43,7 +43,7 @@ class LlamaContext:
     sequences = 2
 
     def __init__(
-        self, open_session: Callable[[int], Session], capacity: int, ring: Ring, *, stock: bool
+        self, open_session: Callable[[int], LlamaSession], capacity: int, ring: Ring, *, stock: bool
     ) -> None:
         self.ring = ring
         self._open_session = open_session
@@ -158,5 +158,5 @@ class LlamaContext:
         self._end = position
         llama_cpp.llama_memory_seq_rm(self._session.memory, PROMPT, position, -1)
 
-    def release(self) -> Session:
+    def release(self) -> LlamaSession:
         return self._session

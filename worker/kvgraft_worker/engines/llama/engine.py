@@ -144,7 +144,7 @@ class LlamaEngine:
             fields["gpu"] = "; ".join(native.gpus())
         return fields
 
-    def _session(self, capacity: int) -> native.Session:
+    def _session(self, capacity: int) -> native.LlamaSession:
         parameters = llama_cpp.llama_context_default_params()
         cells = min(max(capacity, self._request.step), self.context_length)
         # When attention spans a cache to its very end, its view is contiguous, and llama.cpp takes another
@@ -163,7 +163,7 @@ class LlamaEngine:
         parameters.flash_attn = self._request.flash_attention
         parameters.offload_kqv = self._on_gpu
         parameters.op_offload = self._on_gpu
-        return native.Session(self.model, parameters, usable)
+        return native.LlamaSession(self.model, parameters, usable)
 
     def drop_kept_state(self) -> None:
         self._ring.clear()

@@ -92,7 +92,7 @@ class Model:
         }
 
 
-class Session:
+class LlamaSession:
     """A `llama_context`, as `ctx`. The prompt is its sequence 0."""
 
     def __init__(self, model: Model, parameters: Any, capacity: int) -> None:

@@ -45,7 +45,7 @@ class RecurrentContext(LlamaContext):
     _before_snapshot = b""
 
     def __init__(
-        self, open_session: Callable[[int], native.Session], capacity: int, ring: Ring, *, stock: bool
+        self, open_session: Callable[[int], native.LlamaSession], capacity: int, ring: Ring, *, stock: bool
     ) -> None:
         super().__init__(open_session, capacity, ring, stock=stock)
         self._snapshots: dict[int, Bytes] = {}

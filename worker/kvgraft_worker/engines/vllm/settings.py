@@ -47,7 +47,7 @@ class Options:
         for name in ("exact", "learn"):
             if type(value := getattr(options, name)) is not bool:
                 raise InvalidInput(f"kvgraft's option {name} is true or false, not {value!r:.60}")
-        counting.Policy(options.learn_tokens, options.learn_requests)
+        counting.LearningPolicy(options.learn_tokens, options.learn_requests)
         if not all(
             isinstance(text, str)
             for text in (*options.preload, options.registry or "", options.namespace or "")

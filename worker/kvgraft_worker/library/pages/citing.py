@@ -2,7 +2,7 @@
 
 from kvgraft_worker.library.results import Citation
 from kvgraft_worker.library.storage.index import Index
-from kvgraft_worker.library.storage.router import Candidate
+from kvgraft_worker.library.storage.router import SearchHit
 from kvgraft_worker.library.workspace import Workspace
 
 LEAST_RELEVANCE = -7.0
@@ -16,7 +16,7 @@ _NOT_FAR = 0.15
 _COVERED = 0.55
 
 
-def _citations(space: Workspace, candidates: list[Candidate]) -> list[Citation]:
+def _citations(space: Workspace, candidates: list[SearchHit]) -> list[Citation]:
     found = {}
     for digest in {each.shelf for each in candidates}:
         shelf = space.store.shelf(digest)
@@ -46,7 +46,7 @@ def ranked(space: Workspace, current: Index, question: str) -> list[tuple[float,
     return [(LEAST_RELEVANCE, page) for page in _citations(space, fitting)]
 
 
-def _is_near_enough(candidate: Candidate) -> bool:
+def _is_near_enough(candidate: SearchHit) -> bool:
     return candidate.cosine >= _NEAR or (candidate.cosine >= _NOT_FAR and candidate.coverage >= _COVERED)
 
 

@@ -13,7 +13,7 @@ from kvgraft_worker.base.limited_process import Budget, LimitedProcess, Stopped
 from kvgraft_worker.library.pages.formats.reading import (
     PICTURES,
     UNKNOWN,
-    Reading,
+    ExtractedText,
     Section,
     Unreadable,
     require_short_enough,
@@ -44,7 +44,7 @@ def _budget(size: int, pages: int = 0) -> Budget:
     )
 
 
-def read(path: Path, encoding: str | None, process: LimitedProcess | None = None) -> Reading:
+def read(path: Path, encoding: str | None, process: LimitedProcess | None = None) -> ExtractedText:
     """Read a file, or raise `InvalidInput`. Plain text is one section with no name.
 
     To read many documents, give each call the same `process`.
@@ -53,7 +53,7 @@ def read(path: Path, encoding: str | None, process: LimitedProcess | None = None
     if data.startswith(_RICH_TEXT):
         raise Unreadable(f"{path} is in Rich Text Format, which is not read: save it as a .docx")
     if path.suffix.lower() not in _READERS:
-        return Reading([Section("", text.decode(data, str(path), encoding))])
+        return ExtractedText([Section("", text.decode(data, str(path), encoding))])
     with nullcontext(process) if process else LimitedProcess() as helper:
         try:
             pages = helper.call(_budget(len(data)), _count_pages, data, path)
@@ -83,9 +83,9 @@ def _count_pages(data: bytes, path: Path) -> int:
     return 0
 
 
-def _parse(data: bytes, path: Path, encoding: str | None) -> Reading:
+def _parse(data: bytes, path: Path, encoding: str | None) -> ExtractedText:
     with _reader(path) as reader:
-        found: Reading = reader.read(data, path, encoding)
+        found: ExtractedText = reader.read(data, path, encoding)
     kind = _READERS[path.suffix.lower()]
     require_short_enough(path, (each.text for each in found.sections))
     if kind != "html" and not any(each.text.strip() for each in found.sections):
@@ -99,4 +99,4 @@ def _parse(data: bytes, path: Path, encoding: str | None) -> Reading:
     gaps = list(found.gaps)
     if count := sum(len(_NOT_READ.findall(each.text)) for each in sections):
         gaps.append(f"{count:,} of its characters could not be read")
-    return Reading(sections, gaps)
+    return ExtractedText(sections, gaps)

@@ -12,7 +12,7 @@ from kvgraft_worker.library.storage import index
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
+class FoundFile:
     """A file to index."""
 
     path: Path
@@ -42,16 +42,16 @@ def _may_exist(path: str) -> bool:
         return True
 
 
-def walk(paths: Iterable[str | os.PathLike[str]], skip: Callable[[str], None]) -> list[Found]:
+def walk(paths: Iterable[str | os.PathLike[str]], skip: Callable[[str], None]) -> list[FoundFile]:
     """List the files to index. `skip` is told of what cannot be read inside a folder."""
-    found: list[Found] = []
+    found: list[FoundFile] = []
     for path in map(Path, paths):
         if path.is_dir():
             if not (inside := text.files_in(path, index.MOST_FILES, skip)):
                 raise InvalidInput(f"the folder {path} has no files")
-            found += [Found(file, path) for file in inside]
+            found += [FoundFile(file, path) for file in inside]
         elif path.exists():
-            found.append(Found(path, None))
+            found.append(FoundFile(path, None))
         else:
             raise NotFound(f"there is no file or folder {path}")
     found = list({each.origin: each for each in found}.values())
@@ -67,9 +67,9 @@ class Names:
         self._held = held
         self.origins = {name: path for name, path in origins.items() if name in held}
         self._by_origin = {path: name for name, path in self.origins.items()}
-        self._given: dict[str, Found] = {}
+        self._given: dict[str, FoundFile] = {}
 
-    def _known_as(self, found: Found, digest: str) -> str | None:
+    def _known_as(self, found: FoundFile, digest: str) -> str | None:
         """Find the name that the library already has for a file, by its origin or else by its content."""
         if found.origin in self._by_origin or _from_here(found.path) in self._held:
             return self._by_origin.get(found.origin)
@@ -80,7 +80,7 @@ class Names:
                 return name
         return None
 
-    def _is_taken(self, name: str, found: Found, digest: str, others: Container[str]) -> bool:
+    def _is_taken(self, name: str, found: FoundFile, digest: str, others: Container[str]) -> bool:
         """Tell whether another file, from another working folder, has a name. A copy is the same file."""
         if name in self._given:
             return True
@@ -89,7 +89,7 @@ class Names:
             return False
         return origin in others or (_may_exist(origin) and self._held[name].digest != digest)
 
-    def give(self, found: Found, digest: str, others: Container[str]) -> str:
+    def give(self, found: FoundFile, digest: str, others: Container[str]) -> str:
         """Choose a file's name. `others` are the origins of all the files that are being indexed."""
         name = self._known_as(found, digest) or _from_here(found.path)
         if self._is_taken(name, found, digest, others):

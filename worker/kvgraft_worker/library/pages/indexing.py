@@ -15,8 +15,8 @@ from kvgraft.transfer.source import Progress
 from kvgraft_worker.base.limited_process import LimitedProcess
 from kvgraft_worker.library import prompts
 from kvgraft_worker.library.pages import documents, file_names, paging
-from kvgraft_worker.library.pages.file_names import Found
-from kvgraft_worker.library.pages.formats.reading import Reading, Section, Unreadable
+from kvgraft_worker.library.pages.file_names import FoundFile
+from kvgraft_worker.library.pages.formats.reading import ExtractedText, Section, Unreadable
 from kvgraft_worker.library.results import Indexed
 from kvgraft_worker.library.storage import index, state_dates
 from kvgraft_worker.library.storage.index import File, Index, Page, Shelf
@@ -29,13 +29,13 @@ _QUESTION_TOKENS = 64
 class _Files:
     """Reads the files to index, which takes two passes. One that fails is not tried again in the second."""
 
-    def __init__(self, found: Sequence[Found], encoding: str | None, process: LimitedProcess) -> None:
+    def __init__(self, found: Sequence[FoundFile], encoding: str | None, process: LimitedProcess) -> None:
         self.found = found
         self._encoding = encoding
         self._process = process
-        self._failures: dict[Found, str] = {}
+        self._failures: dict[FoundFile, str] = {}
 
-    def read(self, skip: Callable[[str], None]) -> Iterator[tuple[Found, Reading]]:
+    def read(self, skip: Callable[[str], None]) -> Iterator[tuple[FoundFile, ExtractedText]]:
         """Yield each file that can be read, and tell `skip` of each other.
 
         A file that was itself named is an error instead, unless it is a document that has no text to give.
@@ -68,7 +68,7 @@ def _digest(sections: Sequence[Section]) -> Digest:
     return Digest.of("\n".join(section.text for section in sections).encode())
 
 
-class Pages:
+class PageDepositor:
     """Deposits the pages that this machine has no state for."""
 
     def __init__(self, space: Workspace) -> None:
@@ -99,7 +99,7 @@ class Pages:
 
 
 def deposit_here(space: Workspace, current: Index, progress: Progress | None) -> Indexed:
-    pages = Pages(space)
+    pages = PageDepositor(space)
     total = sum(file.pages for file in current.files.values())
     for shelf in map(space.store.shelf, current.shelves()):
         for page in shelf.pages:
@@ -164,7 +164,7 @@ def _index(
     names = file_names.Names(held, space.store.origins())
     origins = {each.origin for each in given.found}
     skipped: list[str] = []
-    named: dict[Found, str] = {}
+    named: dict[FoundFile, str] = {}
     total = 0
     # A file that cannot be read is found before hours of work, not after.
     with warnings.catch_warnings(action="ignore", category=KvgraftWarning):
@@ -176,7 +176,7 @@ def _index(
             "there is no text to index in these files" + "".join(f": {why}" for why in skipped[:1])
         )
     embedder = space.embedder(current)
-    pages = Pages(space)
+    pages = PageDepositor(space)
     unsaved: dict[str, File] = {}
     pages.report.removed = names.gone()
     done = 0

@@ -15,7 +15,7 @@ from kvgraft_worker.library.problems import Row
 from kvgraft_worker.library.results import Answer
 from kvgraft_worker.library.scoring import receipts
 from kvgraft_worker.library.scoring.energy import Meter
-from kvgraft_worker.library.scoring.receipts import ARMS, Arm, Receipt, Run, Scores
+from kvgraft_worker.library.scoring.receipts import ARMS, Arm, EvaluationReceipt, EvaluationRun, Scores
 from kvgraft_worker.library.workspace import Workspace
 
 _TEMPERATURE = 0.7
@@ -66,7 +66,7 @@ def evaluate(
 ) -> Scores:
     asked = questions(rows)
     meter = Meter()
-    done: list[Receipt] = []
+    done: list[EvaluationReceipt] = []
     if samples < 1:
         raise InvalidInput("there must be at least one sample")
     if output is not None and (Path(output).is_dir() or not os.access(Path(output).parent, os.W_OK)):
@@ -76,7 +76,7 @@ def evaluate(
     worker = space.worker
     space.embedder(current)  # Its loading is no arm's cost.
 
-    def measure(arm: Arm, line: int, question: str, expected: str) -> Receipt:
+    def measure(arm: Arm, line: int, question: str, expected: str) -> EvaluationReceipt:
         energy = meter.start()
         cpu = _cpu_seconds()
         started = time.perf_counter()
@@ -87,7 +87,7 @@ def evaluate(
         else:
             options = answering.Options(most, threshold=None, fresh=arm == "text", read_out=True)
             found = answering.ask(space, question, options)
-        return Receipt(
+        return EvaluationReceipt(
             microseconds=round(1e6 * (time.perf_counter() - started)),
             cpu_microseconds=round(1e6 * (_cpu_seconds() - cpu)),
             microjoules=energy(),
@@ -119,7 +119,9 @@ def evaluate(
                 progress(number, len(asked))
     finally:  # An interrupted run keeps the receipts of the questions that it finished.
         model = worker.core.runner.engine.origin.model
-        run = Run(space.store.name, model, worker.fingerprint.digest, tuple(meter.sources), tuple(done))
+        run = EvaluationRun(
+            space.store.name, model, worker.fingerprint.digest, tuple(meter.sources), tuple(done)
+        )
         if output is not None and done:
             receipts.write(output, run, key)
     return receipts.score(run, key.id)

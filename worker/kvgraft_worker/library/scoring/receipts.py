@@ -25,7 +25,7 @@ Arm: TypeAlias = Literal["plain", "text", "graft", "direct"]
 ARMS: tuple[Arm, ...] = get_args(Arm)
 
 
-class Receipt(Record, frozen=True, omit_defaults=True):
+class EvaluationReceipt(Record, frozen=True, omit_defaults=True):
     """One question as one arm answered it, with the hashes and the costs of that answer."""
 
     arm: Arm
@@ -65,21 +65,21 @@ class Receipt(Record, frozen=True, omit_defaults=True):
         return self.mode == "recurrence" or (self.mode == "adapted" and "entry" in json.loads(self.proof))
 
 
-class Run(Record, frozen=True):
+class EvaluationRun(Record, frozen=True):
     """One evaluation: what it ran on, and all of its receipts."""
 
     library: str
     model: str
     fingerprint: Digest
     energy_sources: tuple[str, ...]
-    receipts: tuple[Receipt, ...]
+    receipts: tuple[EvaluationReceipt, ...]
 
 
 class _Signed(Record, frozen=True):
     """A file of receipts: a run, and an attestation of its digest."""
 
     format: int
-    run: Run
+    run: EvaluationRun
     attestation: str
 
 
@@ -129,7 +129,7 @@ def is_correct(output: str, expected: str, mode: Mode) -> bool:
     return answers.is_right(output, expected, free=mode in ("page", "unverified"))
 
 
-def _score(receipts: Sequence[Receipt]) -> Score:
+def _score(receipts: Sequence[EvaluationReceipt]) -> Score:
     matched = [r for r in receipts if r.mode == "matched"]
     adapted = [r for r in receipts if r.mode == "adapted"]
     verified = [r for r in receipts if r.is_verified]
@@ -152,7 +152,7 @@ def _score(receipts: Sequence[Receipt]) -> Score:
     )
 
 
-def _unchecked(run: Run) -> tuple[str, ...]:
+def _unchecked(run: EvaluationRun) -> tuple[str, ...]:
     older = [r for r in run.receipts if r.verified is None]
     unchecked = []
     if any(r.proof for r in older):
@@ -162,7 +162,7 @@ def _unchecked(run: Run) -> tuple[str, ...]:
     return tuple(unchecked)
 
 
-def score(run: Run, signer: str) -> Scores:
+def score(run: EvaluationRun, signer: str) -> Scores:
     plain, as_text, graft, direct = ([r for r in run.receipts if r.arm == arm] for arm in ARMS)
     same = sum(
         (a.logits_sha256, a.output) == (b.logits_sha256, b.output)
@@ -180,13 +180,13 @@ def score(run: Run, signer: str) -> Scores:
     )
 
 
-def write(path: str | os.PathLike[str], run: Run, key: SigningKey) -> None:
+def write(path: str | os.PathLike[str], run: EvaluationRun, key: SigningKey) -> None:
     envelope = attestation.sign(key, Digest.of(canonical.encode(run)), Evaluation()).envelope
     with files.replacing(Path(path)) as file:
         file.write(canonical.encode(_Signed(FORMAT, run, envelope.decode())) + b"\n")
 
 
-def _check_proof(receipt: Receipt, where: str) -> None:
+def _check_proof(receipt: EvaluationReceipt, where: str) -> None:
     try:
         proof = canonical.decode(receipt.proof.encode(), dict, "its proof")
         answer_receipts.check_signatures(proof)

@@ -46,7 +46,7 @@ _SENTENCE_COSINE = 3.0
 
 
 @dataclass(frozen=True, slots=True)
-class Candidate:
+class SearchHit:
     """An entry or a page that a search proposes, by its shelf and its place there."""
 
     shelf: Digest
@@ -67,13 +67,13 @@ class Router:
         self._read_shelf = read_shelf
         self._entries: tuple[Index, Digest] | None = None
 
-    def nearest(self, index: Index, question: str, embedder: Embedder, kind: str) -> list[Candidate]:
+    def nearest(self, index: Index, question: str, embedder: Embedder, kind: str) -> list[SearchHit]:
         """List the candidates for a question, best first.
 
         `kind` is `entries`, where a place counts in the index's order, or `pages`.
         """
 
-        def search(db: sqlite3.Connection) -> list[Candidate]:
+        def search(db: sqlite3.Connection) -> list[SearchHit]:
             db.executescript(_SCHEMA)
             self._sync(db, index, kind)
             return _search(db, kind, question, embedder)
@@ -165,7 +165,7 @@ def _best_sentences(
         yield sentences[number][0], _cosine(vector, theirs), covered[number]
 
 
-def _search(db: sqlite3.Connection, kind: str, question: str, embedder: Embedder) -> list[Candidate]:
+def _search(db: sqlite3.Connection, kind: str, question: str, embedder: Embedder) -> list[SearchHit]:
     vector = embedder.embed(question)[0]
     cosines = dict(_cosines(db, kind, vector))
     # Each word is quoted, so that none is read as query syntax.
@@ -192,6 +192,6 @@ def _search(db: sqlite3.Connection, kind: str, question: str, embedder: Embedder
 
     digests = dict(db.execute("SELECT id, digest FROM shelves"))
     return [
-        Candidate(Digest(digests[row >> _PLACE_BITS]), row % (1 << _PLACE_BITS), cosines[row], covered[row])
+        SearchHit(Digest(digests[row >> _PLACE_BITS]), row % (1 << _PLACE_BITS), cosines[row], covered[row])
         for row in sorted(rows, key=lambda row: (-scores[row] - _SENTENCE_WEIGHT * sharpest[row], row))
     ]

@@ -22,7 +22,7 @@ from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.transfer.source import ArtifactWithSource
 from kvgraft_worker.base.caller import Caller
 from kvgraft_worker.core import restore_points
-from kvgraft_worker.core.learning.counting import Policy
+from kvgraft_worker.core.learning.counting import LearningPolicy
 from kvgraft_worker.core.learning.instructions import Instructions
 from kvgraft_worker.core.learning.learner import Learner
 from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
@@ -31,7 +31,7 @@ from kvgraft_worker.engines.vllm.base import PagedConnector
 from kvgraft_worker.engines.vllm.grafting import loader, metric_names, metrics
 from kvgraft_worker.engines.vllm.grafting.finder import Finder, Lookup, log
 from kvgraft_worker.engines.vllm.grafting.live_model import LiveModel
-from kvgraft_worker.engines.vllm.grafting.loader import Loader, LoadRequest, Outcome
+from kvgraft_worker.engines.vllm.grafting.loader import Loader, LoadOutcome, LoadRequest
 
 _QUIET_SECONDS = 60
 _ORDINARY = ("nothing stored", "another fingerprint")
@@ -52,7 +52,7 @@ class LoadRequests(KVConnectorMetadata):
 class Outcomes(KVConnectorWorkerMetadata):
     """What the ranks tell the scheduler: the loads that have ended."""
 
-    outcomes: list[Outcome]
+    outcomes: list[LoadOutcome]
 
     def aggregate(self, other: "Outcomes") -> "Outcomes":
         return Outcomes(self.outcomes + other.outcomes)
@@ -84,7 +84,7 @@ class _Loading:
     steps: frozenset[int]
     prompt_tokens: int
     """Zero if they have been counted before."""
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[LoadOutcome] = field(default_factory=list)
 
 
 def _bypass(request: Any) -> str | None:
@@ -139,7 +139,7 @@ class KvgraftConnector(PagedConnector):
         # A rank's.
         self._model: LiveModel | None = None
         self._unwritten: set[int] = set()
-        self._outcomes: list[Outcome] = []
+        self._outcomes: list[LoadOutcome] = []
 
     def shutdown(self) -> None:
         for half in self._closing:
@@ -208,7 +208,7 @@ class KvgraftConnector(PagedConnector):
         self._finder = Finder(connection, fingerprint, layout, self.options.deadline)
         self._closing.append(self._finder)
         if self.options.learn:
-            policy = Policy(self.options.learn_tokens, self.options.learn_requests)
+            policy = LearningPolicy(self.options.learn_tokens, self.options.learn_requests)
             self._learner = Learner(connection, policy, log)
             self._instructions = _instructions(self._vllm_config.model_config)
             self._closing.append(self._learner)

@@ -79,7 +79,7 @@ class LoadRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class LoadOutcome:
     """How a load ended on one rank."""
 
     request: str
@@ -93,7 +93,7 @@ class Outcome:
     fetched_steps: frozenset[int] = frozenset()
     """The numbers of the steps that were not in this rank's memory."""
 
-    def given_up(self, reason: MissReason) -> "Outcome":
+    def given_up(self, reason: MissReason) -> "LoadOutcome":
         """Return this outcome for a load of which nothing may be used, however much was written."""
         return replace(self, unwritten=self.blocks, reason=reason)
 
@@ -112,7 +112,7 @@ class _RunningLoad:
 class _EndedLoad:
     """A load that vLLM may hear of once the device has finished every copy that came before its end."""
 
-    outcome: Outcome
+    outcome: LoadOutcome
     is_device_done: Callable[[], bool]
 
 
@@ -207,7 +207,7 @@ class Loader:
         if missing and all(missing):
             futures.wait(chain(*missing), _RESTING_SECONDS, futures.FIRST_COMPLETED)
 
-    def poll(self) -> Iterator[Outcome]:
+    def poll(self) -> Iterator[LoadOutcome]:
         """Write what has arrived, and yield the loads that have ended."""
         until = time.monotonic() + _WRITING_SECONDS
         for load in list(self._loads):
@@ -252,10 +252,10 @@ class Loader:
 
         resolver.bucket_breaker.trip(reason, probe)
 
-    def _outcome(self, load: LoadRequest, steps_written: int, reason: MissReason | None) -> Outcome:
+    def _outcome(self, load: LoadRequest, steps_written: int, reason: MissReason | None) -> LoadOutcome:
         size = sum(chunk.size for step in load.steps[:steps_written] for chunk in step.chunks[self._rank])
         unwritten = _blocks_to_write(load.steps[steps_written:])
-        return Outcome(load.request, size, _blocks_to_write(load.steps), unwritten, reason)
+        return LoadOutcome(load.request, size, _blocks_to_write(load.steps), unwritten, reason)
 
 
 def _blocks_to_write(steps: Sequence[StepLoad]) -> tuple[int, ...]:

@@ -46,7 +46,7 @@ _UP_TO_FAMILY = re.compile(r"^[^,'\"]*\d\S*\s+")
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
+class CssRule:
     """One declaration, with its selector and the at-rules that it is inside, such as `@media screen`."""
 
     selector: str
@@ -75,9 +75,9 @@ class Rule:
             return []
 
 
-def rewrite(page: Document) -> list[Rule]:
+def rewrite(page: Document) -> list[CssRule]:
     """Replace the page's style sheets with one of the rules that always apply. Return all that may apply."""
-    rules: list[Rule] = []
+    rules: list[CssRule] = []
     for sheet in page.select("style"):
         media = (sheet.attr("media") or "").strip()
         rules += _rules(tinycss2.parse_stylesheet(sheet.text), "", (f"@media {media}",) if media else ())
@@ -94,12 +94,12 @@ def rewrite(page: Document) -> list[Rule]:
     return rules
 
 
-def inline_rules(style: str) -> Iterator[Rule]:
+def inline_rules(style: str) -> Iterator[CssRule]:
     """Yield the declarations of a `style` attribute."""
     return _rules(tinycss2.parse_blocks_contents(style), "*", ())
 
 
-def _flat_rules(rules: list[Rule]) -> Iterator[str]:
+def _flat_rules(rules: list[CssRule]) -> Iterator[str]:
     """Write the rules that always apply. One in a layer loses to any outside, however specific it is."""
     applied = sorted((rule for rule in rules if rule.always_applies), key=lambda rule: not rule.is_layered)
     for (selector, is_layered), group in groupby(applied, lambda rule: (rule.selector, rule.is_layered)):
@@ -107,7 +107,7 @@ def _flat_rules(rules: list[Rule]) -> Iterator[str]:
         yield f":where({selector}) {{{declarations}}}" if is_layered else f"{selector} {{{declarations}}}"
 
 
-def _carried(rule: Rule) -> str:
+def _carried(rule: CssRule) -> str:
     if rule.name in (DECORATION, VARIANT_POSITION, CONTENT_VISIBILITY, FONT_FAMILY) or "url(" in rule.value:
         return ""
     values = {_CARRIERS.get(rule.name, rule.name): rule.value}
@@ -117,11 +117,11 @@ def _carried(rule: Rule) -> str:
     return "".join(f"{name}: {value}{priority};" for name, value in values.items())
 
 
-def _rules(nodes: list[Any], selector: str, conditions: tuple[str, ...]) -> Iterator[Rule]:
+def _rules(nodes: list[Any], selector: str, conditions: tuple[str, ...]) -> Iterator[CssRule]:
     """Yield the rules among tinycss2's nodes in order, however deeply they are nested."""
     for node in nodes:
         if node.type == "declaration" and selector:
-            yield Rule(selector, conditions, node.lower_name, _written(node.value), node.important)
+            yield CssRule(selector, conditions, node.lower_name, _written(node.value), node.important)
         elif node.type == "qualified-rule":
             contents = tinycss2.parse_blocks_contents(node.content)
             yield from _rules(contents, _nested(selector, _written(node.prelude)), conditions)

@@ -13,7 +13,7 @@ from turbohtml import Document, Element, Markdown, Text
 
 from kvgraft.base import text
 from kvgraft_worker.library.pages.formats import html_styles, html_tables, reading
-from kvgraft_worker.library.pages.formats.reading import Reading
+from kvgraft_worker.library.pages.formats.reading import ExtractedText
 
 _XML_ENCODING = re.compile(rb"""<\?xml[^>]{,200}?encoding=["']([\w.:-]+)""")
 _XML_SYNTAX = re.compile(
@@ -62,7 +62,7 @@ def count_pages(data: bytes) -> int:
     return len(data) // reading.MARKUP_PER_PAGE
 
 
-def read(data: bytes, path: Path, encoding: str | None) -> Reading:
+def read(data: bytes, path: Path, encoding: str | None) -> ExtractedText:
     """Read a page into a section for each heading. `encoding` overrides the page's own label."""
     page = _parse(data, path, encoding)
     page.strip_tags("template[shadowrootmode]")
@@ -90,7 +90,7 @@ def read(data: bytes, path: Path, encoding: str | None) -> Reading:
     elif not markdown:
         gaps.append("it has no text")
     blocks = (block.strip("\n") for block in _BLOCKS.findall(markdown))
-    return Reading(
+    return ExtractedText(
         list(reading.under_headings((bool(_HEADING.fullmatch(each)), each) for each in blocks)), gaps
     )
 
@@ -199,7 +199,7 @@ def _write_out_marks(page: Document) -> None:
     page.strip_tags("sup, sub, s, del, strike")
 
 
-def _mark(element: Element, mark: reading.Mark) -> None:
+def _mark(element: Element, mark: reading.TextMark) -> None:
     for words in [node for node in element.descendants if isinstance(node, Text)]:
         words.data = mark.around(words.data)
 

@@ -141,7 +141,7 @@ def _pixels(value: str, em: float) -> float | None:
     return float(length[1]) * units.get(length[2], 1)
 
 
-def _rule_gap(page: Document, rule: css.Rule, looks_by_element: dict[Element, _Looks]) -> str | None:
+def _rule_gap(page: Document, rule: css.CssRule, looks_by_element: dict[Element, _Looks]) -> str | None:
     """Name what a rule does to the text, if `apply` does not do it too."""
     if rule.styles_added_text:
         adds_text = rule.name == "content" and _ADDED_TEXT.search(rule.value)

@@ -11,7 +11,7 @@ import pypdfium2
 from pypdfium2 import PdfDocument, PdfPage, raw
 
 from kvgraft_worker.library.pages.formats import pdf_text, reading
-from kvgraft_worker.library.pages.formats.reading import Reading, Section, Unreadable
+from kvgraft_worker.library.pages.formats.reading import ExtractedText, Section, Unreadable
 
 _MOST_PAGES_LISTED = 10
 _NOT_SHOWN = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
@@ -23,7 +23,7 @@ def count_pages(data: bytes) -> int:
         return len(document)
 
 
-def read(data: bytes, path: Path, _: str | None) -> Reading:
+def read(data: bytes, path: Path, _: str | None) -> ExtractedText:
     """Read a section for each page."""
     try:
         document = PdfDocument(data)
@@ -49,7 +49,7 @@ def read(data: bytes, path: Path, _: str | None) -> Reading:
     gaps = [f"{gap} ({_listed(pages)})" for gap, pages in pages_by_gap.items()]
     if has_attachments:
         gaps.append("attached files are left out")
-    return Reading(sections, gaps)
+    return ExtractedText(sections, gaps)
 
 
 def _listed(pages: Sequence[int]) -> str:

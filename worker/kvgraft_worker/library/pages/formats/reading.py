@@ -43,7 +43,7 @@ class Section:
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class ExtractedText:
     """A file's text, and a phrase for each kind of thing in it that is left out or may be wrong."""
 
     sections: Sequence[Section]
@@ -51,7 +51,7 @@ class Reading:
 
 
 @dataclass(frozen=True, slots=True)
-class Mark:
+class TextMark:
     """A notation around text. Two private characters stand for it until `with_marks` joins the pieces."""
 
     opening: str
@@ -63,9 +63,9 @@ class Mark:
         return words.replace(core, f"{self.opening}{core}{self.closing}", 1) if core else words
 
 
-RAISED = Mark("\U0010fff0", "\U0010fff1", SUPERSCRIPT)
-LOWERED = Mark("\U0010fff2", "\U0010fff3", SUBSCRIPT)
-STRUCK = Mark("\U0010fff4", "\U0010fff5", "~~")
+RAISED = TextMark("\U0010fff0", "\U0010fff1", SUPERSCRIPT)
+LOWERED = TextMark("\U0010fff2", "\U0010fff3", SUBSCRIPT)
+STRUCK = TextMark("\U0010fff4", "\U0010fff5", "~~")
 MARKS = (STRUCK, RAISED, LOWERED)
 APART = "\U0010fff6"
 """It keeps `with_marks` from joining the pieces on its two sides."""

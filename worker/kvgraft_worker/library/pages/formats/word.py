@@ -14,7 +14,7 @@ import anydoc
 from anydoc import Block, Inline
 
 from kvgraft_worker.library.pages.formats import reading, word_package
-from kvgraft_worker.library.pages.formats.reading import Reading, Unreadable
+from kvgraft_worker.library.pages.formats.reading import ExtractedText, Unreadable
 
 # What Office saves with a password, and what it saved before .docx.
 _OFFICE_CONTAINER = b"\xd0\xcf\x11\xe0"
@@ -28,7 +28,7 @@ def count_pages(data: bytes) -> int:
     return markup // reading.MARKUP_PER_PAGE
 
 
-def read(data: bytes, path: Path, _: str | None) -> Reading:
+def read(data: bytes, path: Path, _: str | None) -> ExtractedText:
     """Read a section for each heading. A note follows the paragraph or table that refers to it."""
     if data.startswith(_OFFICE_CONTAINER):
         raise Unreadable(
@@ -48,7 +48,7 @@ def read(data: bytes, path: Path, _: str | None) -> Reading:
     # Other characters of an equation become TeX's commands.
     if any(map(str.isalnum, lost)) or any(each.isascii() and each.isalnum() for each in lost_from_equations):
         gaps.append("some of its text is in parts that could not be read")
-    return Reading(sections, gaps)
+    return ExtractedText(sections, gaps)
 
 
 class _Writer:

@@ -431,7 +431,7 @@ class _Rewriter:
                 line_end.size = size
             line_end.is_digit = words.text[-1:].isdigit()
 
-    def _mark(self, looks: dict[str, Any], line_size: float) -> reading.Mark | None:
+    def _mark(self, looks: dict[str, Any], line_size: float) -> reading.TextMark | None:
         alignment = self._setting(looks, "vertAlign")
         shift = _half_points(self._setting(looks, "position"))
         if abs(shift) < _LEAST_SHIFT and self._size(looks) >= line_size:
