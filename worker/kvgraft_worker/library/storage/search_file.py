@@ -5,17 +5,20 @@ import threading
 import warnings
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import tenacity
 from filelock import FileLock
 
-from kvgraft.base import files
+from kvgraft.base import backoff, files
 from kvgraft.errors import KvgraftWarning, StorageError
 
 T = TypeVar("T")
 
 _LOCK_SECONDS = 10
+_SIGNS_OF_DAMAGE = (sqlite3.Error, ValueError, LookupError)
 
 
 class SearchFile:
@@ -44,16 +47,22 @@ class SearchFile:
 
     def _on_disk(self, search: Callable[[sqlite3.Connection], T]) -> T:
         files.make_folder(self._path.parent)
+        retrying = backoff.retrying(*_SIGNS_OF_DAMAGE, attempts=2, wait=tenacity.wait_none())
         with files.holding(FileLock(self._path.with_suffix(".lock"), mode=0o600), _LOCK_SECONDS):
-            for _ in range(2):
-                # SQLite would let anyone read a file that it made. Its journal takes this one's mode.
-                with files.as_storage_error(f"create {self._path}"), suppress(FileExistsError):
-                    self._path.touch(0o600, exist_ok=False)
-                try:
-                    with closing(sqlite3.connect(self._path)) as db:
-                        return search(db)
-                except (sqlite3.Error, ValueError, LookupError) as error:
-                    failure = StorageError(f"cannot search {self._path}: {error}")
-                    with files.as_storage_error(f"remove {self._path}"):
-                        self._path.unlink(missing_ok=True)
-        raise failure
+            try:
+                return retrying(partial(self._search_or_remove, search))
+            except _SIGNS_OF_DAMAGE as error:
+                raise StorageError(f"cannot search {self._path}: {error}") from error
+
+    def _search_or_remove(self, search: Callable[[sqlite3.Connection], T]) -> T:
+        """Search the file. If it seems damaged, remove it and raise, so that the next try starts empty."""
+        # SQLite would let anyone read a file that it made. Its journal takes this one's mode.
+        with files.as_storage_error(f"create {self._path}"), suppress(FileExistsError):
+            self._path.touch(0o600, exist_ok=False)
+        try:
+            with closing(sqlite3.connect(self._path)) as db:
+                return search(db)
+        except _SIGNS_OF_DAMAGE:
+            with files.as_storage_error(f"remove {self._path}"):
+                self._path.unlink(missing_ok=True)
+            raise
