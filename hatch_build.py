@@ -16,6 +16,8 @@ _FAILURE = "client/kvgraft/_kernel.failed"
 
 
 class KernelHook(BuildHookInterface):  # type: ignore[type-arg]
+    """Compiles the native kernel during a build, or records why it could not."""
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if failure := self._compile():
             # pip hides a build's output, so the reason is also installed, for `kvgraft doctor` to show.

@@ -26,9 +26,13 @@ from .model import HEAD_SIZE, HEADS, LAYERS, POSITIONS, VOCABULARY, Cache, Model
 
 
 class NumpyContext:
+    """One prompt's cache, and the rows of the step that was last run, which `export` returns."""
+
     def __init__(self, model: Model) -> None:
         self.ring = Ring(0)
-        self._model, self._cache, self._last_step = model, Cache(), slice(0)
+        self._model = model
+        self._cache = Cache()
+        self._last_step = slice(0)
 
     def expect(self, steps: Sequence[Sequence[int]], wanted: Sequence[Sequence[bool]]) -> None:
         pass
@@ -59,10 +63,13 @@ class NumpyContext:
 
 
 class NumpyEngine:
+    """Describes a model and the layout of its state, and opens a context for each prompt."""
+
     origin = Origin(model="a random numpy transformer")
     vocabulary = VOCABULARY
     stop_tokens: Collection[int] = ()
-    context_length, context_limit = POSITIONS, "the model's context"
+    context_length = POSITIONS
+    context_limit = "the model's context"
 
     def __init__(self, model: Model) -> None:
         self._model = model

@@ -8,7 +8,11 @@ import numpy.typing as npt
 
 Floats: TypeAlias = npt.NDArray[np.float32]
 
-VOCABULARY, POSITIONS, LAYERS, HEADS, HEAD_SIZE = 320, 1024, 2, 2, 16
+VOCABULARY = 320
+POSITIONS = 1024
+LAYERS = 2
+HEADS = 2
+HEAD_SIZE = 16
 WIDTH = HEADS * HEAD_SIZE
 
 
@@ -27,6 +31,8 @@ def _normalized(x: Floats) -> Floats:
 
 
 class Model:
+    """The transformer. Its `weights` come from a seed, and are read-only."""
+
     def __init__(self, seed: int = 0) -> None:
         random = np.random.default_rng(seed)
         shapes = {
@@ -42,13 +48,15 @@ class Model:
 
     def step(self, cache: Cache, tokens: Sequence[int]) -> Floats:
         """Append `tokens` to `cache`, and return the last position's logits."""
-        start, end = cache.length, cache.length + len(tokens)
+        start = cache.length
+        end = start + len(tokens)
         if end > POSITIONS:
             raise ValueError(f"the model has only {POSITIONS} positions")
         x = self.weights["tokens"][list(tokens)] + self.weights["positions"][start:end]
         future = np.arange(end) > np.arange(start, end)[:, None]
         for layer, (keys, values) in enumerate(cache.state):
-            attention, (up, down) = self.weights["attention"][layer], self.weights["feed_forward"][layer]
+            attention = self.weights["attention"][layer]
+            up, down = self.weights["feed_forward"][layer]
             projected = (_normalized(x) @ attention[:3]).reshape(3, -1, HEADS, HEAD_SIZE).swapaxes(1, 2)
             queries, keys[:, start:end], values[:, start:end] = projected
             scores = queries @ keys[:, :end].swapaxes(1, 2) * HEAD_SIZE**-0.5

@@ -226,7 +226,7 @@ class Worker(Depositor):
         return self.generate(asked, context=context, **options)
 
     def find_departure(self, segments: Segments) -> Departure | None:
-        """After a partial hit: where a prompt leaves the stored one. Otherwise None."""
+        """Return where a prompt leaves the stored one after a partial hit, and otherwise None."""
         with self.core.runner.working():
             return departure.find(self.core, self.core.tokenise(segments))
 

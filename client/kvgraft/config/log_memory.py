@@ -197,7 +197,7 @@ class LogMemory:
                 shutil.rmtree(folder)
 
     def update_reminders(self, registry: str, namespace: str, size: int, last_notice: int | None) -> None:
-        """After a reading of `size` entries, remove the reminders that it has settled, or leave one of it.
+        """Remove the reminders that a reading of `size` entries has settled, or leave a reminder of it.
 
         `last_notice` is the index of the last notice that the reading found.
         """

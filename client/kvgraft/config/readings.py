@@ -29,7 +29,7 @@ class Reading(canonical.Record, frozen=True):
 
 
 class Readings:
-    """For each namespace, this process's last reading, and the last that any process has saved.
+    """The last readings of each namespace's log: this process's, and the last that any process saved.
 
     The log's cursor has only `read_at`, a time of day. A file beside it has the rest of that reading.
     """

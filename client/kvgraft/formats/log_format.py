@@ -113,7 +113,7 @@ class Entry:
 
     @property
     def erasure(self) -> str | None:
-        """If it is a tombstone, the id of its erasure."""
+        """The id of this entry's erasure, or None if it is not a tombstone."""
         if self.leaf.event == NOTICE and self.body and self.body.detail.startswith(ERASE):
             return self.body.detail.removeprefix(ERASE)
         return None

@@ -43,7 +43,10 @@ class CachedSource(ChunkSource):
     """
 
     def __init__(self, cache: LocalCache, remote: Download, *, must_keep: bool) -> None:
-        """With `must_keep`, a failure to write to the cache is an error. Otherwise it is a warning."""
+        """Put a cache in front of a download.
+
+        With `must_keep`, a failure to write to the cache is an error. Otherwise it is a warning.
+        """
         self._cache = cache
         self._remote = remote
         self._must_keep = must_keep

@@ -18,7 +18,7 @@ _REINDEX = sa.text(
     "UPDATE steps SET key = :step_key WHERE namespace = :namespace AND key = :hashed_key AND artifact = :id"
 )
 
-# Some releases changed a catalog without keeping its totals. Today gets what each total lacks.
+# A stored catalog can have changes that are not in its totals. Today gets what each total lacks.
 _RECOUNT = """
 INSERT INTO daily_totals (namespace, day, name, amount)
 SELECT namespace, {today}, name, sum(amount) FROM (

@@ -30,7 +30,7 @@ _MOST_REMEMBERED = 100_000
 
 
 class _KeyName(NamedTuple):
-    """Which data key."""
+    """The namespace and the version that identify a data key."""
 
     namespace: str
     version: int

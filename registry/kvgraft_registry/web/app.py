@@ -93,8 +93,9 @@ def _templates() -> jinja2.Environment:
         number="{:,}".format,
         counted=history.spell_counted,
         seconds=history.spell_seconds,
+        time=history.spell_time,
     )
-    made.filters["time"], made.globals["periods"] = history.spell_time, PERIODS
+    made.globals["periods"] = PERIODS
     return made
 
 
@@ -111,15 +112,17 @@ class Console:
         any_host: bool,
         user: LocalUser | None,
     ) -> None:
-        """Unless it takes `any_host`, a request must name loopback, or any site could reach it by DNS."""
-        self._database, self._settings, self._sessions, self._any_host = (
-            database,
-            settings,
-            sessions,
-            any_host,
-        )
+        """Set up the console.
+
+        Without `any_host`, a request must name loopback. Otherwise any site could reach it by DNS.
+        """
+        self._database = database
+        self._settings = settings
+        self._sessions = sessions
+        self._any_host = any_host
         self._user = user
-        self._issuers, self._templates = issuers, _templates()
+        self._issuers = issuers
+        self._templates = _templates()
         self._turn = threading.BoundedSemaphore(_AT_ONCE)
 
     def app(self) -> Starlette:
@@ -154,7 +157,10 @@ class Console:
         return response
 
     def _user_of(self, request: Request) -> LocalUser | None:
-        """Somebody else on this machine may have come with a token, and must see nothing of the home."""
+        """Return the local user, if the request is that person's own.
+
+        Somebody else on this machine may have come with a token, and must see nothing of the home.
+        """
         return self._user if getattr(request.state, "caller", None) is OWNER else None
 
     def _client(
@@ -189,21 +195,18 @@ class Console:
 
     def _failed(self, request: Request, error: Exception) -> Response:
         known = next(((status, title) for kind, status, title in _FAILURES if isinstance(error, kind)), None)
-        said = str(error)
+        problem = str(error)
         if isinstance(error, HTTPException):
-            known, said = (
-                (error.status_code, error.detail.capitalize()),
-                "the console has no such page, and only reads",
-            )
+            known = (error.status_code, error.detail.capitalize())
+            problem = "the console has no such page, and only reads"
         elif not known:  # It may name the database, so only the operator sees it.
             _log.warning(
                 "the console failed: %s", error, exc_info=None if isinstance(error, KvgraftError) else error
             )
-            known, said = (
-                (503, "Unavailable"),
-                "the registry cannot show this page now, and its log has the cause",
-            )
-        return self._render(request, "error", {"title": known[1], "problem": said}, known[0])
+            known = (503, "Unavailable")
+            problem = "the registry cannot show this page now, and its log has the cause"
+        status, title = known
+        return self._render(request, "error", {"title": title, "problem": problem}, status)
 
     def _form(self, request: Request, following: str, problem: str = "") -> Response:
         response = self._render(
@@ -218,7 +221,7 @@ class Console:
     def _page(self, name: str, build: Callable[[Visit], dict[str, Any]]) -> Callable[[Request], Response]:
         def show(request: Request) -> Response:
             try:
-                request.state.caller = caller = self._sessions.caller(request)
+                caller = self._sessions.caller(request)
             except Unauthenticated as error:
                 has_cookie = self._sessions.cookie in request.cookies
                 has_header = "authorization" in request.headers
@@ -227,6 +230,7 @@ class Console:
                 if has_cookie and not has_header:
                     self._sessions.drop_cookie(form)
                 return form
+            request.state.caller = caller
             if namespace := request.path_params.get("namespace", ""):
                 caller.require(Right.READ, check_name(namespace, "namespace"))
             given = {**request.query_params, **request.path_params}

@@ -71,7 +71,8 @@ def _use(visit: Visit, row: Any) -> dict[str, Any]:
 
 
 def artifact(visit: Visit) -> dict[str, Any]:
-    db, namespace = visit.db, visit.namespace
+    db = visit.db
+    namespace = visit.namespace
     row = _row(visit)
     found = load_artifact(db, row)
     [summary] = artifacts.list_page(

@@ -51,7 +51,7 @@ class CheckedLog:
         return key, checkpoint.verify(offered.checkpoint, key)
 
     def notices(self) -> Notices:
-        """What a new client learns here. Raises `IntegrityError` where that client would."""
+        """Return what a new client learns here. Raises `IntegrityError` where that client would."""
         key, head = self._signed_head
         has_chain = transparency_log.last_with_chain(self._db, head.size) is not None
         if not has_chain and (head.root, self._namespace) in _unchained:
@@ -64,14 +64,14 @@ class CheckedLog:
         return found
 
     def _proofs(self, rows: Sequence[Any], size: int) -> dict[int, tuple[bytes, ...]]:
-        """By entry. One query serves them all."""
+        """Return the inclusion proof of each row, by its entry's number. One query serves them all."""
         spans = {row.number: merkle.inclusion_spans(row.number, size) for row in rows}
         distinct = list({span for each in spans.values() for span in each})
         hashes = dict(zip(distinct, transparency_log.hashes(self._db, distinct), strict=True))
         return {number: tuple(hashes[span] for span in each) for number, each in spans.items()}
 
     def faults(self, logged_at: Collection[tuple[Digest, int]]) -> dict[Digest, str]:
-        """Of some attestations and their entries, those that `verify` cannot prove, each with the reason."""
+        """Return the attestations that `verify` cannot prove at their entries, each with the reason."""
         try:
             _, head = self._signed_head
         except IntegrityError as error:

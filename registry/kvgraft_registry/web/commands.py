@@ -38,7 +38,7 @@ class Commands:
     placeholder = Placeholder
 
     def show(self, *words: Word) -> Markup:
-        """`words` are those after `kvgraft`."""
+        """Write one command, from the words that follow `kvgraft`."""
         setting = "".join(f"{name}={shlex.quote(value)} " for name, value in self.variables.items())
         line = Markup(" ").join(map(_shown, ("kvgraft", *words)))
         return Markup('<code class="command">{}{}</code>').format(setting, line)

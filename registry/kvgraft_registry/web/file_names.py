@@ -27,7 +27,7 @@ def _named_in(envelope: bytes) -> Iterator[str]:
 
 
 def paths(db: Transaction, rows: Sequence[Any]) -> dict[str, str]:
-    """By tag, the path of each file that some rows of tags stand for, where it is known."""
+    """Return the path of the file that each row's tag stands for, by tag, where it is known."""
     hashed = [row for row in rows if is_hashed(row.tag)]
     found = {tag_of_file(path): path for row in hashed for path in _named_in(row.envelope)}
     # A tag that does not say its path still has it in its artifact's deposit, unless the file was renamed.
@@ -38,7 +38,7 @@ def paths(db: Transaction, rows: Sequence[Any]) -> dict[str, str]:
 
 
 def _folded(text: str) -> str:
-    """macOS writes a file's accents apart from their letters."""
+    """Normalise text for a search, since macOS writes a file's accents apart from their letters."""
     return unicodedata.normalize("NFKC", text).casefold()
 
 

@@ -112,7 +112,7 @@ class History:
 
     @classmethod
     def of(cls, rows: Iterable[tuple[int, str, float]], period: Period) -> Self:
-        """Rows from before the period must be changes in what is stored."""
+        """Sum rows into a period's days. Rows from before it must be changes in what is stored."""
         before = Totals()
         days = [Totals() for _ in range(period.days + 1)]
         for day, name, amount in rows:
@@ -153,7 +153,8 @@ class History:
         return plots.by_day("Hits and misses on each day", self.first_day, spell_count, hits, missed)
 
     def savings_plot(self) -> Markup:
-        seconds, said = [day.seconds for day in self.days], "Computing time saved on each day"
+        seconds = [day.seconds for day in self.days]
+        said = "Computing time saved on each day"
         if max(seconds) > 7200:
             return plots.by_day(said, self.first_day, _spell_hours, tuple(each / 3600 for each in seconds))
         return plots.by_day(said, self.first_day, _spell_whole_seconds, tuple(seconds))

@@ -66,7 +66,7 @@ class LocalUser:
 
     @contextmanager
     def client(self, namespace: str) -> Iterator[LocalClient]:
-        """A new one each time, like a command, so that it knows only what the home has now."""
+        """Open a new client, as a command does, so that it knows only what the home has now."""
         home = Home(self.home)
         service = open_for(home, endpoints.Endpoint(self.registry, namespace, token="", ca_cert=""))
         with closing(Connection(service, home, namespace)) as connection:

@@ -30,6 +30,8 @@ _TAGS_IN_A_CELL = 3
 
 @dataclass(frozen=True, slots=True)
 class ShownTag:
+    """A tag as a page shows it, with whether a client would follow it."""
+
     reference: str
     """As commands take it: `name:tag`."""
     label: str
@@ -53,7 +55,10 @@ def shown_tags(visit: Visit, judge: Judge, rows: Sequence[Any]) -> list[ShownTag
 
 
 def _paged(rows: Sequence[Any], **last: Any) -> dict[str, Any]:
-    """`last` has a function for each parameter of the next page, which takes this page's last row."""
+    """Return the variables of one page of rows.
+
+    `last` has a function for each parameter of the next page, which takes this page's last row.
+    """
     following = {name: of(rows[PAGE - 1]) for name, of in last.items()} if len(rows) > PAGE else None
     return {"rows": rows[:PAGE], "following": following}
 
@@ -65,7 +70,10 @@ def require_namespace(visit: Visit) -> None:
 
 
 def digest_searched(visit: Visit) -> str | None:
-    """Bare digits may also be part of a tag, so they count only if an artifact has them."""
+    """Return the digest that the visitor searched for, or None if the search is for something else.
+
+    Bare digits may also be part of a tag, so they count only if an artifact has them.
+    """
     if not (found := re.fullmatch("(?:.*[/@])?(sha256:)?([0-9a-f]{8,64})", visit.text("q"))):
         return None
     digest = f"sha256:{found[2]}"

@@ -35,9 +35,11 @@ _drawing = threading.Lock()  # matplotlib's settings are global.
 def _draw(
     first_day: date, series: tuple[tuple[float, ...], ...], spell: Callable[[float], str], level: bool
 ) -> bytes:
-    figure, days = Figure((4.2, 2.1)), range(len(series[0]))
+    figure = Figure((4.2, 2.1))
+    days = range(len(series[0]))
     axes = figure.add_axes((0.14, 0.14, 0.80, 0.80))
-    edges, below = [day - 0.5 for day in (*days, len(days))], [0.0] * len(days)
+    edges = [day - 0.5 for day in (*days, len(days))]
+    below = [0.0] * len(days)
     for values, colour in zip(series, (_FIRST, _SECOND, _THIRD), strict=False):
         tops = [low + value for low, value in zip(below, values, strict=True)]
         if level or len(days) > 100:
@@ -61,7 +63,10 @@ def _draw(
 
 
 def _inline(drawn: bytes, description: str) -> Markup:
-    """The content policy allows no `style`, and several plots in one page must not share ids."""
+    """Rewrite matplotlib's SVG so that it can stand inside a page.
+
+    The content policy allows no `style`, and several plots in one page must not share ids.
+    """
     root = ElementTree.fromstring(drawn)
     for parent in root.iter():
         parent.tag = parent.tag.rpartition("}")[2]
@@ -84,6 +89,6 @@ def by_day(
     *series: tuple[float, ...],
     level: bool = False,
 ) -> Markup:
-    """Up to three series, stacked. A `level` lasts from day to day, and is drawn as an area."""
+    """Plot up to three series, stacked. A `level` lasts from day to day, and is drawn as an area."""
     with _drawing, matplotlib.rc_context(_SETTINGS):
         return _inline(_draw(first_day, series, spell, level), description)

@@ -37,7 +37,7 @@ _LOST_CHUNKS = Standing(
 
 
 def load_artifact(db: Transaction, row: Any) -> Artifact:
-    """Raises if a client would find its manifest or its signatures damaged."""
+    """Load an artifact. Raises if a client would find its manifest or its signatures damaged."""
     stored = artifacts.load(db, row.id)
     found = Artifact.received(stored.manifest, stored.attestations)
     if found.digest != row.digest:
@@ -118,7 +118,10 @@ class Judge:
             yield self._withdrawals.log_key, self._logged_at[found.digest]
 
     def _trust_for(self, signers: Collection[KeyId], disputes: Collection[Disputed]) -> Trust:
-        """With only these disputes. Where no signer is registered, each key counts that is no delegate."""
+        """Return the page's trust, with only these disputes.
+
+        Where no signer is registered, each key counts that is no delegate.
+        """
         notices = msgspec.structs.replace(self._trust.notices, disputes=frozenset(disputes))
         policy = self._trust.policy
         if self._takes_any_key:
@@ -128,7 +131,7 @@ class Judge:
         return replace(self._trust, policy=policy, notices=notices)
 
     def _standing(self, artifact: Signed, disputes: Collection[Disputed], *, is_damaged: bool) -> Standing:
-        """The checks of `verify`, in its order. Of the chunks, it knows only what the catalog does."""
+        """Run `verify`'s checks in its order. Of the chunks, it knows only what the catalog does."""
         if self._refusal:
             return Standing("refused", self._refusal)
         signed = artifact.claims(Claim)
@@ -150,7 +153,7 @@ class Judge:
         return self._standing(artifact, self._trust.notices.disputes, is_damaged=is_damaged)
 
     def of_rows(self, rows: Sequence[Any]) -> dict[int, Standing]:
-        """By id, for some rows of artifacts."""
+        """Return the standing of each row's artifact, by the row's id."""
         by_number = {row.id: row for row in rows}
         disputes = self._trust.notices.disputes
         held = browsing.held_chunks(self._db, by_number, {d.chunks[0] for d in disputes if d.chunks})
@@ -174,7 +177,10 @@ class Judge:
         return found
 
     def _listed(self, row: Any, envelopes: Sequence[bytes]) -> Signed:
-        """A manifest that has its digest was checked when it was published."""
+        """Return what a decision reads of a listed artifact.
+
+        A manifest that has its digest was checked when it was published.
+        """
         manifest = artifacts.manifest(self._db, row.id) or b""
         with suppress(IntegrityError, InvalidInput):
             signed = list(map(attestation.verify, envelopes))
@@ -199,5 +205,5 @@ class Judge:
         return ""
 
     def disputes_of(self, artifact: Artifact) -> list[Disputed]:
-        """All that reach an artifact, whether or not their keys are trusted."""
+        """Return the disputes that reach an artifact, whether or not their keys are trusted."""
         return disputes_of(artifact, {*self._trust.notices.disputes, *self._withdrawals.disputes})

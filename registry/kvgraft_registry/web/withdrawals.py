@@ -32,7 +32,7 @@ class KeyMark:
 
 
 class Withdrawals:
-    """Those that concern a namespace, with its signers and delegations, all read at once."""
+    """The withdrawals of trust in a namespace, with its signers and delegations, all read at once."""
 
     def __init__(self, visit: Visit) -> None:
         db = visit.db

@@ -151,7 +151,7 @@ class HasSamplingDefaults(Protocol):
     """An engine whose model's files say how to sample from it."""
 
     def sampling_defaults(self) -> dict[str, object]:
-        """Under the names that generation_config.json has for them."""
+        """Return the model's own sampling settings, under their names in generation_config.json."""
 
 
 class Engine(Protocol):

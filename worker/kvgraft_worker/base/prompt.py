@@ -138,7 +138,7 @@ class Prompt:
 
     @property
     def token_ids(self) -> list[int]:
-        """Its tokens, in one list."""
+        """The prompt's tokens, in one list."""
         return [token for segment in self.segments for token in segment]
 
 

@@ -47,7 +47,10 @@ class Tier(Generic[K, V]):
     """
 
     def __init__(self, limit: int, *, from_first_use: bool = False) -> None:
-        """By default nothing is kept before its second use, so that a lone graft holds its state once."""
+        """Make an empty tier.
+
+        By default nothing is kept before its second use, so that a lone graft holds its state once.
+        """
         self.limit = limit
         self.size = 0
         self._from_first_use = from_first_use

@@ -22,8 +22,8 @@ from kvgraft_worker.chat.clock import ChatTime
 from kvgraft_worker.chat.messages import Turn
 from kvgraft_worker.chat.template import QUESTION, SAMPLE_TOOLS, Template
 
-_DATE_OF_FIRST_RELEASE = datetime(2025, 1, 1)
-"""What version 0.1 gave every template, without recording it."""
+_UNRECORDED_DATE = datetime(2025, 1, 1)
+"""The fixed date that a stored chat may state, if its deposit records none."""
 _TOKENS_BEFORE = 6
 _TOKENS_AFTER = 1
 
@@ -163,7 +163,7 @@ def facts_of(claim: Deposit, prompt: Prompt, tokenizer: Tokenizer | None) -> Cha
     """What a deposit says of its chat. If it says nothing, the date is looked for in the tokens."""
     if claim.chat is not None or tokenizer is None or not is_asked_for(tokenizer):
         return claim.chat or ChatFacts()
-    candidates = [_DATE_OF_FIRST_RELEASE]
+    candidates = [_UNRECORDED_DATE]
     with suppress(InvalidInput):
         candidates += days_around(clock.parse(claim.time, "the deposit's time"))
     return ChatFacts(date=stated(prompt, tokenizer, candidates))

@@ -41,7 +41,7 @@ def _likely_values(template: Template, name: str) -> list[Any]:
 
 
 def _given(template: Template) -> list[_Option]:
-    """Those of its options that can have any effect."""
+    """Return those of a template's options that can have any effect."""
     undeclared = variables.of(template.tokenizer.template).undeclared
     return [(name, value) for name, value in template.options.items() if name in undeclared]
 

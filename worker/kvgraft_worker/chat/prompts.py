@@ -336,7 +336,7 @@ class Chat:
 
     @cached_property
     def _digests(self) -> list[bytes]:
-        """For each count of turns from none on, a hash of all that decides how so many are rendered."""
+        """Hash all that decides how the first turns are rendered, for each count of them from none on."""
         template = self.template
         try:
             # This shows a template that has been replaced.

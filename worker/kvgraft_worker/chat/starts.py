@@ -84,7 +84,7 @@ def turns_with_a_start(turns: Sequence[Turn]) -> list[int]:
 
 
 def places(edits: Sequence[Edit], text: str) -> Iterator[tuple[int, bool]]:
-    """For each start, its length, and whether `text` opens with it."""
+    """Yield each start's length, and whether `text` opens with it."""
     agreed = 0
     for edit in edits:
         if edit.kept <= agreed:
@@ -129,7 +129,10 @@ class _Windows:
         return {turn for start in rounds for turn in range(start, bisect_right(self._round_of, start))}
 
     def around(self, previous: int, index: int) -> tuple[tuple[int, ...], int]:
-        """For the edit between two turns' starts: some early turns, and the turn from which all are taken."""
+        """Choose the turns that give the edit between two turns' starts.
+
+        Returns some early turns, and the turn from which all are taken.
+        """
         first = max(previous - _TURNS_BACK, 0)
         if self._turns[index].role == "user":
             # A new question makes many templates drop the reasoning of the whole exchange before it.

@@ -89,7 +89,7 @@ class Template:
         return before.rstrip() if is_trimmed else before
 
     def with_instructions_joined(self, turns: Sequence[Turn]) -> list[Turn]:
-        """If the template cannot show the system and developer messages where they are, make them one."""
+        """Join the system and developer messages, if the template cannot show them where they are."""
         instructions = [turn for turn in turns if turn.role in INSTRUCTING]
         opening = list(takewhile(lambda turn: turn.role in INSTRUCTING, turns))
         if not instructions or (opening and not instructions[1:]):

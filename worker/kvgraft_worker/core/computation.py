@@ -17,7 +17,7 @@ from kvgraft_worker.base.engine import Exporter, PendingChunk, require_numbers
 
 @dataclass(frozen=True, slots=True)
 class ChunkPosition:
-    """Which chunk of which part of which of the steps that are run."""
+    """A chunk's place: its step among those that are run, its part, and its index in that part."""
 
     step: int
     part: int

@@ -23,7 +23,7 @@ def _arguments(
             )
         [guess] = found
         # Nothing judges a correction, so two new values could take each other's place unnoticed.
-        if sum(old != new for old, new in zip(entry.values, guess.arguments, strict=True)) > 1:
+        if sum(1 for old, new in zip(entry.values, guess.arguments, strict=True) if old != new) > 1:
             raise InvalidInput(
                 f"it is not clear which value is which: pass arguments. {json.dumps(guess.arguments):.80} "
                 f"would mean {guess.restated!r:.300}"

@@ -25,7 +25,7 @@ def standing(db: Transaction, namespace: str, digest: str) -> list[Entry]:
     if not notices:
         return []
     ends = transparency_log.about(db, namespace, digest, event=log_format.LIFT)
-    # A log of release 0.1 can have an artifact that was stored again without a lift.
+    # A stored log can have an artifact that was stored again without a lift.
     ends += transparency_log.about(db, namespace, digest, event="publish")
     last_end = max((entry.index for entry in ends), default=-1)
     return [entry for entry in notices if entry.erasure and entry.index > last_end]

@@ -33,7 +33,10 @@ def _pointer(place: Sequence[str | int]) -> str:
 
 
 def _cause(error: jsonschema_rs.ValidationError) -> jsonschema_rs.ValidationError:
-    """If a value is of the right type for only one branch of an `anyOf`, why that branch rejects it."""
+    """Return the error that best says why a value is rejected.
+
+    If the value is of the right type for only one branch of an `anyOf`, that is the branch's error.
+    """
     if not isinstance(error.kind, jsonschema_rs.ValidationErrorKind.AnyOf):
         return error
 
@@ -107,7 +110,7 @@ def _accept(name: str, validator: jsonschema_rs.Validator, readings: Mapping[str
 def accept(
     schemas: Mapping[str, str], calls: Sequence[tuple[str, Mapping[str, Sequence[Any]]]]
 ) -> list[Accepted]:
-    """For each call, the likeliest reading that its schema accepts. Raises `InvalidInput` if one has none.
+    """Return each call's likeliest reading that its schema accepts, or raise `InvalidInput`.
 
     A call is a tool's name, and the values that each argument can stand for, with the likeliest first.
     """

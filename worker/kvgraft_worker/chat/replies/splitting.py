@@ -41,7 +41,7 @@ class Splitter(Protocol):
 
 
 class MarkerSplitter:
-    """By the markers that current models use."""
+    """Splits a reply by the markers that current models use."""
 
     def __init__(self, prompt_end: str, *, headers: bool) -> None:
         self._headers = _HEADER_STARTS if headers else ()
@@ -115,7 +115,10 @@ class MarkerSplitter:
 
 
 class TokenizersSplitter:
-    """By the tokenizer's own `ResponseParser`. What that takes for calls is put aside, and not judged."""
+    """Splits a reply with the tokenizer's own `ResponseParser`.
+
+    What that takes for calls is put aside, and not judged.
+    """
 
     def __init__(self, parser: Any, markers: MarkerSplitter) -> None:
         """Wrap a tokenizer's parser.

@@ -33,7 +33,10 @@ def _schemas_by_name(tools: Sequence[Message]) -> dict[str, str]:
 
 
 def _require_no_argument_from_a_text(accepted: schemas.Accepted) -> None:
-    """Without escapes, a text that spells out the start of an argument reads as two arguments."""
+    """Raise `BadCall` if an argument may be part of the text before it.
+
+    Without escapes, a text that spells out the start of an argument reads as two arguments.
+    """
     for (before, value), (key, _) in pairwise(accepted.arguments.items()):
         if isinstance(value, str) and accepted.declared and key not in accepted.declared:
             raise BadCall(f"the argument {key:.60} is not in the schema, and may be part of {before:.60}")

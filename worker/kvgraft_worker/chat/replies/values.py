@@ -215,7 +215,7 @@ def gemma_arguments(scanner: Scanner) -> dict[str, Any]:
 
 
 def gemma_value(scanner: Scanner) -> Any:
-    """Like JSON, with bare keys, a token of its own for quotes, and no escapes."""
+    """Read a value in Gemma's syntax: JSON with bare keys, a token for quotes, and no escapes."""
     if scanner.take(re.escape(GEMMA_QUOTE)):
         return scanner.until(GEMMA_QUOTE)
     return _json_like(scanner, gemma_value, _gemma_key)

@@ -21,7 +21,10 @@ _END = itemgetter(1)
 
 
 class VerifiedRows:
-    """Which rows of a buffer hold verified state, and which. Anything that may write to rows forgets them."""
+    """The rows of a buffer that hold verified state, each run with a label for that state.
+
+    Anything that may write to rows forgets them.
+    """
 
     def __init__(self, layout: object = None) -> None:
         self.layout = layout

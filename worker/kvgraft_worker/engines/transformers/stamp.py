@@ -62,7 +62,7 @@ class Stamp:
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        """Those that are plain attributes, and neither parameters nor buffers."""
+        """The tensors that are plain attributes, and neither parameters nor buffers."""
         return [tensor for tensor, _ in self._tensors.values()]
 
     def differences(self) -> Iterator[Place]:

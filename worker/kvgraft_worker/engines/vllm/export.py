@@ -23,8 +23,9 @@ class Scheduled(KVConnectorMetadata):
 
 
 class ExportConnector(PagedConnector):
-    """Only one request runs, so full attention's blocks stay as they are until the next one starts.
+    """Copies a request's state out of vLLM's blocks.
 
+    Only one request runs, so full attention's blocks stay as they are until the next one starts.
     A window's blocks are used again, and recurrent state is overwritten. Those are copied after each step.
     """
 

@@ -42,7 +42,7 @@ class Rejected(KvgraftError):
 
 
 class Inconclusive(Rejected):
-    """It failed for a reason that may be this machine's: a limit, or a module that is not installed."""
+    """A program failed for a reason that may be this machine's: a limit, or a missing module."""
 
 
 def _visible() -> Iterator[str]:

@@ -603,7 +603,7 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         match node:
             case ast.Call(ast.Name("min" | "max"), [ast.List(options) | ast.Tuple(options)], []) if (
-                sum(not isinstance(option, ast.Starred) for option in options) > 1
+                sum(1 for option in options if not isinstance(option, ast.Starred)) > 1
             ):
                 node.args = options
             case ast.Call(ast.Attribute(attr="get"), [key, default], []) if not any(

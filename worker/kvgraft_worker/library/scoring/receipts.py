@@ -136,9 +136,9 @@ def _score(receipts: Sequence[EvaluationReceipt]) -> Score:
     energies = [r.microjoules for r in receipts if r.microjoules is not None]
     return Score(
         questions=len(receipts),
-        correct=sum(r.correct for r in receipts),
+        correct=sum(1 for r in receipts if r.correct),
         verified=len(verified),
-        verified_wrong=sum(not r.correct for r in verified),
+        verified_wrong=sum(1 for r in verified if not r.correct),
         tokens_grafted=sum(r.tokens_grafted for r in receipts),
         tokens_computed=sum(r.tokens_computed for r in receipts),
         decode_tokens=sum(r.decode_tokens for r in receipts),
@@ -146,9 +146,9 @@ def _score(receipts: Sequence[EvaluationReceipt]) -> Score:
         cpu_seconds=sum(r.cpu_microseconds for r in receipts) / 1e6,
         joules=sum(energies) / 1e6 if energies else None,
         matched=len(matched),
-        matched_wrong=sum(not r.correct for r in matched),
+        matched_wrong=sum(1 for r in matched if not r.correct),
         adapted=len(adapted),
-        adapted_wrong=sum(not r.correct for r in adapted),
+        adapted_wrong=sum(1 for r in adapted if not r.correct),
     )
 
 
@@ -164,10 +164,8 @@ def _unchecked(run: EvaluationRun) -> tuple[str, ...]:
 
 def score(run: EvaluationRun, signer: str) -> Scores:
     plain, as_text, graft, direct = ([r for r in run.receipts if r.arm == arm] for arm in ARMS)
-    same = sum(
-        (a.logits_sha256, a.output) == (b.logits_sha256, b.output)
-        for a, b in zip(as_text, graft, strict=False)
-    )
+    pairs = zip(as_text, graft, strict=False)
+    same = sum(1 for a, b in pairs if a.logits_sha256 == b.logits_sha256 and a.output == b.output)
     return Scores(
         _score(plain),
         _score(as_text),

@@ -310,7 +310,7 @@ def _has_scattered_rows(lines: list[list[_Run]]) -> bool:
         for line in lines
         if not line[0].em.imag and abs((line[-1].end - line[0].start) / line[0].em) <= _WIDEST_CELL
     )
-    return sum(count > 1 for count in baselines.values()) > 1
+    return sum(1 for count in baselines.values() if count > 1) > 1
 
 
 def _lose_columns(above: list[_Run], below: list[_Run]) -> bool:
