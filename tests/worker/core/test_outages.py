@@ -72,7 +72,7 @@ def test_only_the_first_call_waits_and_hits_resume(
         with monkeypatch.context() as patch:
             patch.setattr(graft._Loading, "read", None)  # Nothing is asked of the bucket.
             if part != "bucket":
-                patch.setattr(graft, "_look_up", None)
+                patch.setattr(graft, "TimedLookup", None)
             for _ in range(3):
                 later = worker.prefill(PROMPT)
                 assert_exact(later, tiny(), PROMPT, grafted=0)

@@ -42,6 +42,7 @@ CHARACTERS = [
 ]
 MARKERS = ["<think>", "</think>", "[/THINK]", "<channel|>", "<|message|>", "<|start|>", "<|eom|>"]
 NUMBERS = [0, -1, 2**53 + 1, -(10**30), 0.1, -2.5, 1.0, 1e16, 1e-7, 1.7976931348623157e308, 5e-324]
+_NEXT_MESSAGE = re.compile(r"</atem:function_calls><\|eom\|>.{0,80}?<\|message\|>\s*<atem:function_calls>")
 _TAG = re.compile(r"<[^<>\n]+>|\[[A-Z_]+\]")
 
 
@@ -74,8 +75,8 @@ def exactly(calls):
 
 
 def unspaced(text):
-    """Models vary in the line breaks between their tags, so a reader cannot go by those."""
-    return "".join(text.split())
+    """Models vary in the line breaks between their tags, and Muse in how many calls one message has."""
+    return "".join(_NEXT_MESSAGE.sub("", text).split())
 
 
 def count_parts(value):
