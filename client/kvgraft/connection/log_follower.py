@@ -233,7 +233,7 @@ class LogFollower:
     def _purge(self, log_key: KeyId, namespace: str, entries: Sequence[Entry]) -> None:
         """Remove this home's copies of what these entries have erased, encrypted or destroyed."""
         # A leaf says where that happened, even without its body.
-        scopes = {entry.leaf.scope for entry in entries if entry.leaf.event == log_format.NOTICE}
+        scopes = {entry.leaf.scope for entry in entries if entry.leaf.event == log_format.OTHER_NOTICE}
         if not scopes:
             return
         folders, namespaces_read = purging.aliases(self._home, self._folder, log_key)

@@ -27,9 +27,9 @@ PUBLIC = ""
 RETIRE = "key-retire"
 REVOKE = "key-revoke"
 DISPUTE = "dispute"
-NOTICE = "notice"
-"""Any other notice. Its body's `detail` has its kind: `ERASE`, `ENCRYPT` or `DESTROY`."""
-NOTICES = (RETIRE, REVOKE, DISPUTE, NOTICE)
+OTHER_NOTICE = "notice"
+"""The event of any other notice. Its body's `detail` has its kind: `ERASE`, `ENCRYPT` or `DESTROY`."""
+NOTICES = (RETIRE, REVOKE, DISPUTE, OTHER_NOTICE)
 """The events that take something away. Stored chains depend on this list, so it cannot grow."""
 ERASE = "erase "
 """Starts a tombstone's `detail`. The erasure's id follows."""
@@ -114,7 +114,7 @@ class Entry:
     @property
     def erasure(self) -> str | None:
         """The id of this entry's erasure, or None if it is not a tombstone."""
-        if self.leaf.event == NOTICE and self.body and self.body.detail.startswith(ERASE):
+        if self.leaf.event == OTHER_NOTICE and self.body and self.body.detail.startswith(ERASE):
             return self.body.detail.removeprefix(ERASE)
         return None
 

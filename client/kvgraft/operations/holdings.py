@@ -89,7 +89,7 @@ class Holdings:
             self.signed[body.attestation] = Signed(key, artifact)
             if key in self.retired:
                 self.too_late.add(body.attestation)
-        if event == log_format.NOTICE and body.detail == log_format.ENCRYPT:
+        if event == log_format.OTHER_NOTICE and body.detail == log_format.ENCRYPT:
             self.is_encrypted = True
         if event == log_format.DISPUTE:
             self.disputes.add(body.envelope)

@@ -351,7 +351,7 @@ def damaged(db: Transaction, numbers: Collection[int]) -> set[int]:
 
 def withdrawals(db: Transaction) -> list[LogRow]:
     """List every retirement, revocation and dispute in the log, oldest first."""
-    query = sa.select(log_entries).where(IS_NOTICE, log_entries.c.event != log_format.NOTICE)
+    query = sa.select(log_entries).where(IS_NOTICE, log_entries.c.event != log_format.OTHER_NOTICE)
     return fetch_all(db, LogRow, query.order_by(log_entries.c.number))
 
 

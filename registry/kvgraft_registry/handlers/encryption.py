@@ -53,7 +53,7 @@ def encrypt(call: Call, request: pb.EncryptNamespaceRequest) -> pb.EncryptNamesp
         if not before:
             _new_key(call, db, namespace, change)
             transparency_log.append(
-                db, call.caller.label, log_format.NOTICE, namespace, detail=log_format.ENCRYPT
+                db, call.caller.label, log_format.OTHER_NOTICE, namespace, detail=log_format.ENCRYPT
             )
         elif request.rotate and before.change != change:
             version = _new_key(call, db, namespace, change)
@@ -96,7 +96,7 @@ def _drop_key(call: Call, namespace: str, change: str) -> bool:
                 raise _NotEmpty
             keyring.drop_older(db, namespace, _new_key(call, db, namespace, change))
             transparency_log.append(
-                db, call.caller.label, log_format.NOTICE, namespace, detail=log_format.DESTROY
+                db, call.caller.label, log_format.OTHER_NOTICE, namespace, detail=log_format.DESTROY
             )
             totals.add(db, namespace, {totals.STORED_BYTES: -size})
     except _NotEmpty:

@@ -39,7 +39,7 @@ class Expired:
                 self.tags.setdefault(tag, {})[body.fingerprint] = str(body.artifact)
             elif not self._fingerprints[tag]:
                 self._forget(tag)
-        elif (event, body.detail) == (log_format.NOTICE, log_format.DESTROY):
+        elif (event, body.detail) == (log_format.OTHER_NOTICE, log_format.DESTROY):
             self.artifacts.clear()
             self.tags.clear()
 

@@ -17,7 +17,7 @@ from kvgraft_registry.catalog.schema import artifact_chunks, erasing, leases, ob
 
 def tombstones(db: Transaction, namespace: str, digest: str) -> list[log_format.Body]:
     """List every tombstone that an artifact has had, oldest first, even those that were lifted."""
-    entries = transparency_log.about(db, namespace, digest, event=log_format.NOTICE)
+    entries = transparency_log.about(db, namespace, digest, event=log_format.OTHER_NOTICE)
     return [entry.body for entry in entries if entry.body and entry.erasure]
 
 
@@ -29,7 +29,7 @@ def bury(db: Transaction, actor: str, namespace: str, digest: Digest, erasure: s
     if row := artifacts.find(db, namespace, digest):
         _remove(db, actor, row)
     removed.forget(db, namespace, digest)
-    transparency_log.append(db, actor, log_format.NOTICE, namespace, artifact=digest, detail=detail)
+    transparency_log.append(db, actor, log_format.OTHER_NOTICE, namespace, artifact=digest, detail=detail)
     # Any of them may be part of the prompt. They are only requests, which servers make again.
     db.execute(sa.delete(wanted).where(wanted.c.namespace == namespace))
 

@@ -21,7 +21,7 @@ from kvgraft_registry.catalog.schema import IS_NOTICE, log_entries, marks, open_
 
 def standing(db: Transaction, namespace: str, digest: str) -> list[Entry]:
     """List an artifact's tombstones that are still in force."""
-    notices = transparency_log.about(db, namespace, digest, event=log_format.NOTICE)
+    notices = transparency_log.about(db, namespace, digest, event=log_format.OTHER_NOTICE)
     if not notices:
         return []
     ends = transparency_log.about(db, namespace, digest, event=log_format.LIFT)
