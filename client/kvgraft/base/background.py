@@ -124,14 +124,21 @@ class Pool:
         self._drops_unstarted = False
 
     def submit(self, work: Callable[[], R]) -> Future[R] | None:
-        """Queue some work. Returns None if the pool is closed."""
+        """Queue some work. Returns None if the pool is closed.
+
+        It raises `RuntimeError`, and queues nothing, if the pool has no thread and cannot start one.
+        """
         future: Future[R] = Future()
         with self._lock:
             if self._is_closed:
                 return None
-            self._queue.put(partial(_fulfil, future, work))
             if len(self._threads) < self._most_threads:
-                self._threads.append(start(self._serve, self._name))
+                try:
+                    self._threads.append(start(self._serve, self._name))
+                except RuntimeError:  # The system allows no more threads. Any that run will do the work.
+                    if not self._threads:
+                        raise
+            self._queue.put(partial(_fulfil, future, work))
         return future
 
     def _serve(self) -> None:
