@@ -111,20 +111,21 @@ class Download(ChunkSource):
         return after_damage(damage)
 
     def _report_and_retry(self, chunk: Chunk, target: Span | None, attempt: int, damage: str) -> Candidate:
-        # If the registry finds its own copy sound, the damage came on the way.
-        is_damaged_there = self._report_damage(chunk)
-        if is_damaged_there or attempt == _MOST_DAMAGED_COPIES:
+        # Another download helps only if the registry's copy is sound, so that the damage came on the way.
+        is_sound_there = self._registry_confirms_sound(chunk)
+        if not is_sound_there or attempt == _MOST_DAMAGED_COPIES:
             raise IntegrityError(f"{damage}; deposit it again to repair it")
         return self._download(chunk, target, attempt + 1)
 
-    def _report_damage(self, chunk: Chunk) -> bool:
-        """Have the registry hash its copy. Returns False only if it says that the copy is sound."""
+    def _registry_confirms_sound(self, chunk: Chunk) -> bool:
+        """Report damage to the registry, which hashes its copy. Returns whether it found that sound."""
         try:
-            return self._catalog.chunks.report_damage(self._namespace, chunk.digest)
+            is_damaged = self._catalog.chunks.report_damage(self._namespace, chunk.digest)
         except StorageError:  # The store is away, and the chunk may be sound.
             raise
-        except KvgraftError:
-            return True
+        except KvgraftError:  # The report failed, so nothing is confirmed.
+            return False
+        return not is_damaged
 
     def _unverified_content(self, chunk: Chunk) -> Content:
         stored = self._read(chunk)

@@ -64,6 +64,11 @@ class Fetch:
         assert self._candidate
         return self._candidate.move
 
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether that candidate's bytes were downloaded. Otherwise it is an open file."""
+        return self.move.content.stored is not None
+
     def read(self) -> None:
         """Have the source read a candidate. That does not touch the target."""
         if self.is_cancelled:
@@ -156,13 +161,13 @@ class _Queue:
         # A read may hang, so wait for one only while a batch is under way. Its thread will look again.
         return self._reads_under_way > 0 and self._batches_under_way > 0
 
-    def begin_batch_with(self, fetch: Fetch, *, even_alone: bool) -> list[Fetch]:
-        """As `begin_batch`, for a fetch that is not queued. It is due if that fetch makes it full."""
+    def begin_batch_with(self, fetch: Fetch) -> list[Fetch]:
+        """Take the batch that a fetch from outside the queue completes, or nothing. See `begin_batch`."""
         with self._lock:
             if len(self._waiting) + 1 == moves.mover.lanes:
                 batch = [*self._waiting, fetch]
                 self._waiting.clear()
-            elif even_alone:
+            elif fetch.move.target is None:  # It has nowhere to wait, so it is a batch by itself.
                 batch = [fetch]
             else:
                 return []
@@ -185,8 +190,20 @@ class Fetcher:
         """Start these in order. Those that are started together can be hashed together."""
         self._queue.expect_reads(len(fetches))
         for fetch in fetches:
-            if not self._pool.submit(partial(self._work, fetch)):
+            try:
+                is_queued = self._pool.submit(partial(self._work, fetch)) is not None
+            except RuntimeError as error:  # The pool has no thread, and cannot start one.
+                self._give_up(fetch, error)
+                continue
+            if not is_queued:
                 self._work(fetch)  # A retry after `close`. The fetch must still end, and release its files.
+
+    def _give_up(self, fetch: Fetch, error: Exception) -> None:
+        """End a fetch whose read was expected, so that no batch is held back for it."""
+        self._queue.begin_read()
+        fetch.fail(error)
+        self._queue.end_read(None)
+        self._verify_due_batches()
 
     def run(self, work: Callable[[], object]) -> Future[Any] | None:
         """Run other work on the same threads. Returns None if the fetcher is closed."""
@@ -198,45 +215,54 @@ class Fetcher:
 
     def _work(self, fetch: Fetch) -> None:
         self._queue.begin_read()
-        is_to_be_queued = self._read(fetch)
-        self._queue.end_read(fetch if is_to_be_queued else None)
-        while batch := self._queue.begin_batch():
-            self._verify(batch)
+        to_queue = None
+        if self._read(fetch):
+            # An open file can wait at no cost.
+            to_queue = self._take_out_of_memory(fetch) if fetch.is_in_memory else fetch
+        self._queue.end_read(to_queue)
+        self._verify_due_batches()
 
     def _read(self, fetch: Fetch) -> bool:
-        """Run the first stage. Returns whether the fetch is to wait in the queue."""
+        """Run the first stage. Returns False if that has ended the fetch with an error."""
         try:
             fetch.read()
         except BaseException as error:
             fetch.fail(error)
             return False
-        if fetch.move.content.stored is None:  # It is an open file, which can wait at no cost.
-            return True
+        return True
 
-        # Its bytes are in memory, and must not stay there. With no target, they have nowhere else to go.
-        batch = self._queue.begin_batch_with(fetch, even_alone=fetch.move.target is None)
-        if batch:
+    def _take_out_of_memory(self, fetch: Fetch) -> Fetch | None:
+        """Verify a download now, or else write it to its target. Returns it if it is still to be verified."""
+        if batch := self._queue.begin_batch_with(fetch):
             self._verify(batch)
-            return False
+            return None
         try:
             fetch.place()
         except Exception as error:
             self._retry(fetch, error)
-            return False
-        return True
+            return None
+        return fetch
+
+    def _verify_due_batches(self) -> None:
+        while batch := self._queue.begin_batch():
+            self._verify(batch)
 
     def _verify(self, batch: Sequence[Fetch]) -> None:
         """Run the second stage. This is the only place where a fetch is accepted."""
         sound, failures = _check_digests(batch)
+        to_retry = []
         for fetch in batch:
+            # Cancelling wins over either result. The owner has the target back, so the source may neither
+            # read it in `accept` nor write it in a retry.
             if fetch.is_cancelled:
-                failures.pop(fetch, None)
                 fetch.fail(Cancelled())
             elif fetch in sound:
                 fetch.accept()
+            else:
+                to_retry.append(fetch)
         self._queue.end_batch()
-        for fetch, error in failures.items():
-            self._retry(fetch, error)
+        for fetch in to_retry:
+            self._retry(fetch, failures[fetch])
 
     def _retry(self, fetch: Fetch, error: Exception) -> None:
         fetch.reject(error)
@@ -256,13 +282,17 @@ def _check_digests(batch: Sequence[Fetch]) -> tuple[list[Fetch], dict[Fetch, Exc
         wanted = [fetch for fetch in batch if not fetch.is_cancelled]
         try:
             digests = moves.mover.hash([fetch.move for fetch in wanted])
-            for fetch, digest in zip(wanted, digests, strict=True):
-                if digest != fetch.chunk.digest.raw:
-                    failures[fetch] = codec.wrong_digest(fetch.chunk)
-                    continue
-                if fetch.on_verified:
-                    fetch.on_verified()
-                sound.append(fetch)
         except Exception as error:  # Such as a full disk. It does not say whose move failed.
             return [], dict.fromkeys(wanted, error)
+        for fetch, digest in zip(wanted, digests, strict=True):
+            if digest != fetch.chunk.digest.raw:
+                failures[fetch] = codec.wrong_digest(fetch.chunk)
+                continue
+            try:
+                if fetch.on_verified:
+                    fetch.on_verified()
+            except Exception as error:  # The others must not be written again: their buffers may be shared.
+                failures[fetch] = error
+            else:
+                sound.append(fetch)
     return sound, failures

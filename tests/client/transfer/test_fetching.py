@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import kvgraft
-from kvgraft.base import moves
+from kvgraft.base import background, moves
 from kvgraft.base.background import Cancelled
 from kvgraft.base.moves import Content, Move
 from kvgraft.errors import IntegrityError
@@ -97,6 +97,47 @@ def test_chunks_that_start_together_are_hashed_together_and_no_download_waits_in
     scenes[-1].fetch.verified.result(PATIENCE)
     assert [len(batch) for batch in batches] == [lanes, lanes, 1]
     assert not any(is_in_memory for batch in batches for is_in_memory in batch[:-1])
+
+
+def test_an_owner_that_raises_fails_only_its_own_fetch(fetcher):
+    def run_out_of_memory():
+        raise MemoryError
+
+    scenes = [Scene(number, [number]) for number in range(3)]
+    scenes[1].fetch.on_verified = run_out_of_memory
+    fetcher.start([scene.fetch for scene in scenes])
+    assert isinstance(scenes[1].fetch.verified.exception(PATIENCE), MemoryError)
+    for scene in (scenes[0], scenes[2]):
+        assert scene.fetch.verified.exception(PATIENCE) is None
+        assert scene.events == ["verified", "accept", "close"]
+
+
+def refuse_threads(*arguments):
+    raise RuntimeError("can't start new thread")
+
+
+def test_every_retry_ends_although_no_more_threads_can_start(monkeypatch):
+    fetcher = Fetcher(threads=16)
+    started = threading.Event()
+    scenes = [Scene(number, [9, number], lambda: started.wait(PATIENCE)) for number in range(3)]
+    fetcher.start([scenes[0].fetch])
+    monkeypatch.setattr(background, "start", refuse_threads)
+    fetcher.start([scene.fetch for scene in scenes[1:]])
+    started.set()
+    assert [scene.fetch.verified.exception(PATIENCE) for scene in scenes] == [None] * 3
+    fetcher.close(wait=PATIENCE)
+
+
+def test_fetches_fail_if_no_thread_can_start_and_hold_up_no_later_one(fetcher, monkeypatch):
+    failed = [Scene(number, [number]) for number in (1, 2)]
+    with monkeypatch.context() as patch:
+        patch.setattr(background, "start", refuse_threads)
+        fetcher.start([scene.fetch for scene in failed])
+    later = Scene(3, [3])
+    fetcher.start([later.fetch])
+    assert later.fetch.verified.result(PATIENCE) is None
+    for scene in failed:
+        assert isinstance(scene.fetch.verified.exception(0), RuntimeError) and not scene.target.any()
 
 
 def test_a_download_that_arrives_after_cancel_is_not_written_or_accepted(fetcher):

@@ -42,7 +42,7 @@ class _Arrival:
     """One chunk on its way to the engine."""
 
     ready: Future[None] | None = None
-    """Done once the chunk is verified and where it belongs. None if it was so from the start."""
+    """Done once the chunk is verified and where it belongs. None if its buffer was in memory already."""
     buffer: Bytes | None = None
     """None if it goes into place."""
     fetch: Fetch | None = None
@@ -69,6 +69,8 @@ class _Unstarted:
     copies: list[tuple[_Arrival, Move]] = field(default_factory=list)
     """From the memory tier into place."""
     copy_bytes: int = 0
+    not_started: Future[None] = field(default_factory=Future)
+    """What a copy's arrival waits for until the copy has started. It never gets a result."""
 
 
 class SharedFetching:
@@ -289,7 +291,7 @@ class ChunkReading:
         assert self._own_fetcher, "shared fetches are never cancelled, so they must not write to an engine"
         memory = self._reader.memory
         if (kept := memory.get(chunk)) is not None:
-            arrival = _Arrival()
+            arrival = _Arrival(ready=work.not_started)
             work.copies.append((arrival, Move(Content.of([kept]), target)))
             work.copy_bytes += chunk.size
             if work.copy_bytes >= _COPY_RUN_BYTES:
@@ -349,6 +351,7 @@ def _start_copies(fetcher: Fetcher, work: _Unstarted) -> None:
     if not work.copies:
         return
     ready = fetcher.run(partial(_copy_all, [move for _, move in work.copies]))
+    assert ready, "a reading asks for nothing once it is closed"
     for arrival, _ in work.copies:
         arrival.ready = ready
     work.copies = []
