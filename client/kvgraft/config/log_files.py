@@ -4,15 +4,14 @@ The rules:
 
 1. Both copies are read and merged. So a copy that was rolled back hides nothing.
 2. If either is damaged or missing, every log must be read again. The other might have been rolled back.
-3. A registry's folder gets an empty file, `followed`, once its log is in both copies. So a home that has
-   lost both is not taken for a new one, and does not pin a new key.
+3. A registry's folder gets an empty file, `followed`, once its log is in both copies. A log that has this
+   *mark* and no entry has lost its pin. So no new key is pinned if both copies are lost, or are restored.
 
 The checksum guards against damage. It does not stop somebody who can write the home.
 """
 
+import os
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from kvgraft.base import canonical, files
 from kvgraft.config import log_state
@@ -34,9 +33,23 @@ class LogFiles:
 
     def load(self) -> Loaded:
         """Return what the files hold now. It takes no lock, and writes nothing."""
-        # `save` writes the copies first and they are read last, so one that is under way is no damage.
+        loaded = self._load_copies()
+        if not self._marked_without_entry(loaded.state):
+            return loaded
+        # Another process may be saving or forgetting that log. It makes a mark after the entry, and removes
+        # it before the entry. So a pin is lost only if the mark is there both before and after a reading.
+        marked_before = self._marked_without_entry(log_state.EMPTY)
+        loaded = self._load_copies()
+        lost = [name for name in self._marked_without_entry(loaded.state) if name in marked_before]
+        return Loaded(loaded.state.with_lost_pins(lost), loaded.damage)
+
+    def _load_copies(self) -> Loaded:
+        """Merge both copies, and the older files of a home that has not been closed."""
+        # A first save writes the copies, then the marks, and then closes the home. Looking in the opposite
+        # order means that a save which is under way, or was cut short, never looks like a missing copy.
         older = self._older.load()
-        must_exist = older is None or bool(self._followed())
+        is_closed = older is None
+        must_exist = is_closed or bool(self._marked_without_entry(log_state.EMPTY))
         states = []
         damage = ""
         for path in (self.path, self._backup_path):
@@ -53,13 +66,24 @@ class LogFiles:
             damage = damage or older.damage
 
         merged = _merge(states)
-        if not damage:
-            return Loaded(merged)
-        pins_lost = dict.fromkeys(self._followed())
-        return Loaded(replace(merged, logs=pins_lost | merged.logs).rewound(), damage)
+        return Loaded(merged.rewound() if damage else merged, damage)
 
-    def _followed(self) -> list[str]:
-        return [mark.parent.name for mark in self._registries.glob(f"*/{_FOLLOWED}")]
+    def _marked_without_entry(self, state: LogState) -> list[str]:
+        """List the logs that have a mark, and that `state` has no entry for."""
+        try:
+            names = os.listdir(self._registries)  # noqa: PTH208 (each graft pays for this, and a Path is slower)
+        except OSError:
+            return []
+        return [name for name in names if name not in state.logs and os.path.exists(self._mark(name))]  # noqa: PTH110
+
+    def _mark(self, name: str) -> Path:
+        return self._registries / name / _FOLLOWED
+
+    def remove_mark(self, name: str) -> None:
+        """Remove a log's mark. Call it before saving a state without that log, or its pin counts as lost."""
+        mark = self._mark(name)
+        with files.as_storage_error(f"remove {mark}"):
+            mark.unlink(missing_ok=True)
 
     def _parse(self, data: bytes, path: Path) -> LogState | None:
         """Return a copy's state, or None if it is damaged. Raises if a later release wrote it."""
@@ -83,7 +107,7 @@ class LogFiles:
         files.write(self.path, data)
         files.write(self._backup_path, data, durable=sync_backup or is_first_save)
         for name in state.logs:
-            mark = self._registries / name / _FOLLOWED
+            mark = self._mark(name)
             if read_stored(mark) is None:
                 files.write(mark, b"", durable=False)
         if is_first_save:

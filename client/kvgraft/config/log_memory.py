@@ -10,6 +10,7 @@ The rules:
 A registry is named by its folder in the home's `registries/`.
 """
 
+import os
 import shutil
 import threading
 import warnings
@@ -21,8 +22,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from kvgraft.base import canonical, files
+from kvgraft.base.digest import Digest
 from kvgraft.config.log_files import LogFiles
-from kvgraft.config.log_state import Cursor, Loaded, Position
+from kvgraft.config.log_state import Cursor, Loaded, LogStatus, Position, read_stored
 from kvgraft.config.reminders import Reminders, of_tags
 from kvgraft.errors import InvalidInput, KvgraftWarning, StorageError
 from kvgraft.trust.notices import Notices
@@ -31,6 +33,7 @@ _LOCK_SECONDS = 10
 _LOCK_SECONDS_IN_GRAFT = 0.5
 """A graft waits for this, and what it could not save is read from the log again."""
 _UNRECORDED = "unrecorded."
+_ADDRESS = "address"
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,22 +119,38 @@ class LogMemory:
             # This process has read the log itself, so damage to the files hides nothing from it.
             latest = stored if stored and unsaved.is_behind(stored) else unsaved
             return Known(self._heard, replace(latest, cursors=unsaved.cursors))
-        if registry not in loaded.state.logs:
-            return Known(self._heard, None, loaded.damage)
-        if stored and any(cursor.read_at for cursor in stored.cursors.values()):
-            return Known(self._heard, stored, loaded.damage)
-        # The files may be sound again, if another registry's log has been read since they were damaged.
-        damage = loaded.damage or f"{self._files.path} was rebuilt after damage"
-        return Known(self._heard, stored, damage, pin_lost=stored is None)
+        status = loaded.state.status(registry)
+        damage = loaded.damage
+        # The files can be sound and still lack this log's notices, as after another log was read again.
+        if not damage and status is LogStatus.REWOUND:
+            damage = f"{self._files.path} was rebuilt after damage"
+        if not damage and status is LogStatus.PIN_LOST:
+            damage = f"{self._files.path} was rebuilt after damage, or restored from a backup"
+        return Known(self._heard, stored, damage, pin_lost=status is LogStatus.PIN_LOST)
+
+    def known_of_all(self) -> dict[str, Known]:
+        """Return what is known now of every log that this home has read, by registry."""
+        loaded = self._load()
+        registries = sorted({*loaded.state.logs, *self._unsaved})
+        return {registry: self._known(registry, loaded) for registry in registries}
 
     def positions(self) -> dict[str, Position]:
         """Return the place in every log that this home follows, by registry."""
-        loaded = self._load()
-        positions = {}
-        for registry in sorted({*loaded.state.logs, *self._unsaved}):
-            if position := self._known(registry, loaded).position:
-                positions[registry] = position
-        return positions
+        return {registry: known.position for registry, known in self.known_of_all().items() if known.position}
+
+    def address_of(self, registry: str) -> str | None:
+        """Return a registry's address, or None if it was never saved or is damaged."""
+        data = read_stored(self._registries / registry / _ADDRESS)
+        # The folder's name is the start of the address's digest.
+        if data and Digest.of(data).hex.startswith(registry):
+            return os.fsdecode(data)
+        return None
+
+    def save_address(self, registry: str, address: str) -> None:
+        """Keep a registry's address, so that an error can name it while another registry is in use."""
+        if self.address_of(registry) != address:
+            with suppress(StorageError):  # An error then names the folder.
+                files.write(self._registries / registry / _ADDRESS, os.fsencode(address), durable=False)
 
     def record(self, news: Notices) -> None:
         """Keep notices that came from no log, such as a dispute in an archive."""
@@ -189,6 +208,7 @@ class LogMemory:
         folder = self._registries / registry
         with self._home_lock(_LOCK_SECONDS), self._thread_lock:
             self._unsaved.pop(registry, None)
+            self._files.remove_mark(registry)
             self._save({}, forgotten=registry)
             for start in (f"{_UNRECORDED}{registry}.", of_tags(registry)):
                 for reminder in self._reminders.starting_with(start):

@@ -5,8 +5,9 @@ Hence the one invariant here: **a `LogState` has every notice that lies before i
 """
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
-from typing import Self
+from typing import Final, Self
 
 import msgspec
 from msgspec.structs import replace
@@ -20,6 +21,22 @@ from kvgraft.formats.keys import KeyId
 from kvgraft.trust.notices import Notices
 
 FORMAT = 1
+
+LOST_PIN: Final = None
+"""What `LogState.logs` has in place of a position, for a log whose pinned key was lost."""
+
+
+class LogStatus(Enum):
+    """How much a `LogState` has of one log."""
+
+    UNREAD = auto()
+    """It has no entry for the log, so the first key that answers is pinned."""
+    FOLLOWED = auto()
+    """It has the pinned key, and the notices of at least one namespace."""
+    REWOUND = auto()
+    """It has the pinned key, but notices may be missing until the log is read again."""
+    PIN_LOST = auto()
+    """The log was once read, and even its key is gone."""
 
 
 class Cursor(canonical.Record, frozen=True):
@@ -58,7 +75,21 @@ class LogState(canonical.Record, frozen=True):
     notices: Notices
     """From every log. A key that one registry has revoked is revoked everywhere."""
     logs: dict[str, Position | None]
-    """By the name of the registry's folder. None for a log whose pinned key was lost."""
+    """By the name of the registry's folder. `LOST_PIN` for a log whose pinned key was lost."""
+
+    def status(self, name: str) -> LogStatus:
+        if name not in self.logs:
+            return LogStatus.UNREAD
+        position = self.logs[name]
+        if position is LOST_PIN:
+            return LogStatus.PIN_LOST
+        if any(cursor.read_at for cursor in position.cursors.values()):
+            return LogStatus.FOLLOWED
+        return LogStatus.REWOUND
+
+    def with_lost_pins(self, names: list[str]) -> Self:
+        """Return this with a lost pin for each of these logs that it has no entry for."""
+        return replace(self, logs=dict.fromkeys(names, LOST_PIN) | self.logs)
 
     def merged(self, other: "LogState") -> Self:
         """Return the notices of both, and the later place in each log. So a stale state undoes nothing."""
@@ -69,7 +100,7 @@ class LogState(canonical.Record, frozen=True):
 
     def rewound(self) -> Self:
         """Return this with every log to be read again."""
-        logs = {name: position.rewound() if position else None for name, position in self.logs.items()}
+        logs = {name: position.rewound() if position else LOST_PIN for name, position in self.logs.items()}
         return replace(self, logs=logs)
 
 
@@ -77,11 +108,13 @@ EMPTY = LogState(FORMAT, Notices(), {})
 
 
 def _later(first: Position | None, second: Position | None) -> Position | None:
-    if first is None or second is None:
+    """Merge two copies' entries for one log. Either of them, and the result, may be `LOST_PIN`."""
+    if first is LOST_PIN or second is LOST_PIN:
+        # The copy that still has the pin may be from before the loss, and lack notices that were heard since.
         survivor = first or second
-        return survivor.rewound() if survivor else None
+        return survivor.rewound() if survivor else LOST_PIN
     if first.log_key != second.log_key:  # Nothing shows which pin is the right one.
-        return None
+        return LOST_PIN
     return second if first.is_behind(second) else first
 
 

@@ -108,10 +108,12 @@ class LogFollower:
         try:
             self.sync(namespace, fail_fast=True)
         except Unreachable as error:
+            # First, since `doubt` depends on it: this may raise, and other threads act on `attempted_at`.
+            contact.is_offline = True
             contact.attempted_at = Moment.now()
             contact.announcements_failed = announcements
             # Stalling: a revocation is announced, and then the reading of it is made to fail.
-            if freshness.must_succeed(before):
+            if freshness.blocks_grafts_until_read(before):
                 raise
             self.continue_offline(namespace, longest_offline, error)
         else:
@@ -141,13 +143,16 @@ class LogFollower:
         """Warn that the log could not be read, or raise if the last reading is too old for the policy."""
         contact = self._contact(namespace)
         contact.is_offline = True
-        read_at = self.known().cursor(namespace).read_at
+        known = self.known()
+        read_at = known.cursor(namespace).read_at
         age = self._readings.age(namespace, read_at)
         address = self._catalog.address
         if age < math.inf:
             how_old = f"the last checkpoint of {address} is {timedelta(seconds=int(age))} old"
         elif read_at:
             how_old = f"the last checkpoint of {address} is dated in the future, of unknown age"
+        elif damage := known.damage_in(namespace):
+            how_old = f"the last checkpoint of {address} is of unknown age, since {damage}"
         else:
             how_old = f"the log of {address} has never been read"
 
@@ -184,7 +189,7 @@ class LogFollower:
     def sync(self, namespace: str, *, fail_fast: bool = False) -> tuple[KeyId, Checkpoint]:
         """Read the notices up to the registry's checkpoint, and record them. Returns the key and that."""
         purging.finish_earlier(self._home)
-        reached = Cursor()
+        reached = Cursor()  # How far this call has read, which the home may not have recorded.
         last_notice = None
         # No lock is held across the network. If another process records a checkpoint meanwhile, the loop goes
         # round and proves that the log continues that one. So the two never each accept another history.
@@ -192,11 +197,12 @@ class LogFollower:
             known = self.known()
             # Substitution after damage: with the pin gone, any key would pass for the first one.
             if known.pin_lost and not self._catalog.is_embedded:
-                raise IntegrityError(f"{known.damage}, and with it the log's pinned key: {IF_PIN_LOST}")
+                raise IntegrityError(f"{known.damage}, so the log's pinned key is lost: {IF_PIN_LOST}")
             offered = self.reader.checkpoint_after(known.position, namespace, fail_fast=fail_fast)
             head = offered.head
             reading = Reading(Moment.now(), offered.registry_time)
 
+            # After a round that was overtaken, go on from where it ended: its notices were kept.
             start = max(known.cursor(namespace), reached, key=lambda cursor: cursor.size)
             entries, edge = self.reader.notices(namespace, head, start, fail_fast=fail_fast)
             news = Notices.in_log(offered.log_key, [entry for entry in entries if entry.body])
@@ -208,6 +214,7 @@ class LogFollower:
             if self._is_recorded_already(known, namespace, head):
                 break
             position = Position(offered.log_key, head.note, {namespace: reached})
+            self._home.logs.save_address(self._folder.name, self._catalog.address)
             if self._home.logs.advance(self._folder.name, known, position, news):
                 if not self._catalog.is_embedded:
                     self._readings.save(namespace, reading)

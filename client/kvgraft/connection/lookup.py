@@ -77,6 +77,9 @@ class PrefixSearch:
                 else:
                     self._explain(answer.reply, trust)
                 return
+            if isinstance(answer.found, Artifact) and self._verifier.record_disputes(answer.found):
+                # They must also reach what later pages offer.
+                trust = replace(trust, notices=self._verifier.home.notices())
             match = self._checked(answer.found, trust)
             if match and match.steps and match.resolved.artifact.digest not in seen:
                 seen.add(match.resolved.artifact.digest)

@@ -6,8 +6,11 @@ docs/architecture.md lists the modules that a revocation passes through. This on
 2. While there is *doubt* that the home still has every notice, only this machine's own key counts.
 3. A dispute that comes with an artifact is recorded, so that it outlasts that copy.
 4. An archive must also pass in the namespace that it came from, if this home follows that registry's log.
+5. An archive can come from any registry. So it is in doubt while another registry's notices may be lost,
+   unless it is proven to come from a log that is pinned and sound.
 """
 
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -101,9 +104,7 @@ class Verifier:
 
     def check(self, resolved: ArtifactWithSource) -> Attestation[Deposit]:
         """Return the deposit on which an artifact is trusted, or raise."""
-        # Stripping: the same artifact is offered again later, without its dispute.
-        if disputes := resolved.artifact.claims(Dispute):
-            self.home.record_notices(disputes=[Disputed.of(dispute) for dispute in disputes])
+        self.record_disputes(resolved.artifact)
         if isinstance(resolved.source, Archive):
             return self._check_archive(resolved)
         try:
@@ -112,6 +113,14 @@ class Verifier:
             if not self.refresh_delegations(resolved.namespace):
                 raise
         return self.trust(resolved.namespace).check(resolved.artifact)
+
+    def record_disputes(self, artifact: Artifact) -> bool:
+        """Keep the disputes that came with an artifact, and return whether it has any."""
+        # Stripping: the same artifact is offered again later, without its dispute.
+        disputes = artifact.claims(Dispute)
+        if disputes:
+            self.home.record_notices(disputes=[Disputed.of(dispute) for dispute in disputes])
+        return bool(disputes)
 
     def checked(self, resolved: ArtifactWithSource) -> ArtifactWithSource:
         """Return the same artifact with the deposit on which it is trusted, or raise."""
@@ -123,16 +132,19 @@ class Verifier:
         proofs = resolved.inclusion
         if proofs and not is_pinned(self.home, proofs):
             proofs = None
+        entries = proofs.entries.values() if proofs else ()
+        origins = {entry.body.namespace for entry in entries if entry.body}
         doubt = self._doubt_of_other_logs(proofs)
+        damaged_log = self._other_damaged_log(resolved.artifact, proofs, origins)
 
         def check_in(namespace: str) -> Attestation[Deposit]:
             trust = self.trust(namespace, resolved.inclusion, offline=True)
             if doubt:
                 trust = replace(trust, doubt=doubt, own_key=self.home.own_key())
+            elif damaged_log:
+                trust = self._doubting(trust, damaged_log)
             return trust.check(resolved.artifact)
 
-        entries = proofs.entries.values() if proofs else ()
-        origins = {entry.body.namespace for entry in entries if entry.body}
         # Laundering: an archive from a strict namespace is opened in a lax one.
         for namespace in sorted(origins - {resolved.namespace}):
             self._read_log_for_archive(namespace)
@@ -150,6 +162,37 @@ class Verifier:
         if proofs and (failure := self.home.write_failure()):
             return f"it is from another registry, whose notices this home cannot record ({failure})"
         return ""
+
+    def _other_damaged_log(self, artifact: Artifact, proofs: Inclusion | None, origins: set[str]) -> str:
+        """Name another registry whose lost notices could concern an archive. Empty if there is none.
+
+        `proofs` are the archive's, if they are from a pinned log. `origins` are the namespaces in them.
+        """
+        logs = self.home.logs.known_of_all()
+        damaged = [name for name, known in logs.items() if known.damage]
+        # Borrowed proofs: the archive comes with a sound log's receipt for something else.
+        if proofs and all(found.digest in proofs.entries for found in artifact.claims(Deposit)):
+            # Then only that log counts. The home may follow it at several addresses.
+            damaged = []
+            for name, known in logs.items():
+                if known.position and known.position.log_key == proofs.log_key:
+                    if not known.damage and not any(map(known.damage_in, origins)):
+                        return ""
+                    damaged.append(name)
+        # Damage to this registry's own log is a doubt in `trust` already.
+        return next((name for name in damaged if name != self.folder.name), "")
+
+    def _doubting(self, trust: Trust, registry: str) -> Trust:
+        """Add the doubt that another registry's notices may be lost, and how to end it."""
+        address = self.home.logs.address_of(registry)
+        named = address or f"that it files under {self.folder.with_name(registry)}"
+        audit = f"KVGRAFT_REGISTRY={shlex.quote(address or 'ADDRESS')} kvgraft audit"
+        if self.home.logs.known(registry).pin_lost:
+            remedy = f"its pinned key too: run `{audit} --reset`, which also reads its log if it answers"
+        else:
+            remedy = f"`{audit}` reads its log again; if it is gone, run `{audit} --reset`"
+        doubt = f"this home may have lost notices from the registry {named}"
+        return replace(trust, doubt=doubt, doubt_remedy=remedy, own_key=self.home.own_key())
 
     def _read_log_for_archive(self, namespace: str) -> None:
         """Read the log if that is allowed. An archive needs no right in the registry."""

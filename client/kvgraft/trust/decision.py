@@ -116,6 +116,8 @@ class Trust:
     logged: Logged
     doubt: str = ""
     """Why the notices may be incomplete. Then any key but `own_key` might be a revoked one."""
+    doubt_remedy: str = "only the registry's log can mend that"
+    """What ends the doubt."""
     own_key: KeyId | None = None
     """The key that this machine signs with."""
     delegations: Sequence[Attestation[Delegation]] = ()
@@ -273,9 +275,7 @@ class Trust:
         if key not in self._delegates and (unlisted := self._refusal_without_delegation(key, described)):
             return unlisted
         if self.doubt and key != self.own_key:
-            return (
-                f"{described}, which may be revoked: {self.doubt}, and only the registry's log can mend that"
-            )
+            return f"{described}, which may be revoked: {self.doubt}, and {self.doubt_remedy}"
         return f"{described}, which is retired, and no log shows that it signed this before then"
 
     def _refusal_without_delegation(self, key: KeyId, described: str) -> str:

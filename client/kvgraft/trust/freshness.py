@@ -7,7 +7,8 @@ the registry announces that its log has a new notice. The first of these rules t
 2. The log is read while a notice that this home once heard may have been lost.
 3. It is read if the last reading is older than the policy's `max_checkpoint_age`.
 4. It is read if a watch has announced a notice.
-5. Otherwise it is polled, every 30 seconds. A live watch stretches that, unless the policy bounds the age.
+5. Otherwise it is polled, every 30 seconds. With a live watch, and no `max_checkpoint_age`, it is not polled
+   while the watch says that the log has not grown. Once it has grown, it is polled every 10 minutes.
 
 If the reading fails, the client goes on with the notices that it has, except under rule 3, and under rule 4
 while the watch is live.
@@ -70,15 +71,15 @@ def reason_to_read(freshness: Freshness) -> Reason | None:
     if is_too_old(freshness.reading_age, freshness.max_age):
         return Reason.TOO_OLD
     # A failed reading is not repeated for each graft, since each would wait for a registry that is down.
-    if freshness.announcement is Announcement.NEW or must_succeed(freshness):
+    if freshness.announcement is Announcement.NEW or blocks_grafts_until_read(freshness):
         return Reason.ANNOUNCED
     if freshness.attempt_age >= POLL_SECONDS and not _watch_replaces_poll(freshness):
         return Reason.POLL
     return None
 
 
-def must_succeed(freshness: Freshness) -> bool:
-    """Tell whether nothing may be grafted unread, since a registry that is up has announced a notice."""
+def blocks_grafts_until_read(freshness: Freshness) -> bool:
+    """Tell whether a failed reading stops the graft, since a registry that is up has announced a notice."""
     return freshness.is_watching and freshness.announcement is not Announcement.NONE
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvgraft.trust.freshness import Announcement, Freshness, Reason, must_succeed, reason_to_read
+from kvgraft.trust.freshness import Announcement, Freshness, Reason, blocks_grafts_until_read, reason_to_read
 
 JUST_READ = Freshness(
     is_embedded=False,
@@ -72,4 +72,5 @@ def test_the_log_is_read_for_the_first_rule_that_applies(changes, reason):
 def test_a_failed_reading_stops_grafts_only_if_a_live_watch_has_announced_a_notice(
     is_watching, announcement, expected
 ):
-    assert must_succeed(replace(JUST_READ, is_watching=is_watching, announcement=announcement)) is expected
+    freshness = replace(JUST_READ, is_watching=is_watching, announcement=announcement)
+    assert blocks_grafts_until_read(freshness) is expected

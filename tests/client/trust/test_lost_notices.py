@@ -2,16 +2,19 @@
 
 import json
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import kvgraft
+from kvgraft.base import files
+from kvgraft.config.clock import Moment
 from kvgraft.config.home import Home
 from kvgraft.config.log_state import add_checksum
 from kvgraft.formats.keys import SigningKey
 from tests.support import servers
-from tests.support.artifacts import matches, put
+from tests.support.artifacts import machine, matches, put
 from tests.support.damage import DAMAGE, damage, damage_in
 
 MAIN = "log_memory.json"
@@ -143,13 +146,137 @@ def test_no_flipped_bit_gives_trust_back(grafts, home):
 
 def test_another_registrys_log_does_not_stand_in_for_lost_notices(grafts, home, tmp_path):
     damage_in(home, MAIN, "deleted")
-    assert grafts(tmp_path / "embedded") == SOUND
+    assert grafts(tmp_path / "embedded") == OWN
     assert grafts(offline=True) == OWN and grafts() == SOUND
+    assert grafts(tmp_path / "embedded") == SOUND
     for name in COPIES:
         damage_in(home, name, "emptied")
     grafts(tmp_path / "embedded")
     with pytest.raises(kvgraft.IntegrityError, match="rebuilt after damage.*audit --reset"):
         grafts()
+
+
+def resolve(archive, address):
+    with kvgraft.connect(address) as registry:
+        return registry.connection.resolver.resolve_for(archive, machine())
+
+
+def fail_to_write(patch, name):
+    write = files.write
+
+    def write_others(path, data, **options):
+        if path.name == name:
+            raise kvgraft.StorageError("the disk is full")
+        write(path, data, **options)
+
+    patch.setattr(files, "write", write_others)
+
+
+def test_copies_from_before_a_log_was_first_read_do_not_let_it_be_pinned_again(grafts, home, serve):
+    restored = (home / MAIN).read_bytes()
+    later = serve("--no-auth").address
+    kvgraft.connect(later).log.checkpoint()
+    for name in COPIES:
+        (home / name).write_bytes(restored)
+    with pytest.raises(kvgraft.IntegrityError, match="restored.*pinned key.*audit --reset"):
+        kvgraft.connect(later).log.checkpoint()
+    assert grafts(offline=True) == SOUND
+    kvgraft.connect(later).log.reset()
+    kvgraft.connect(later).log.checkpoint()
+    assert len(Home().logs.positions()) == 2
+
+
+@pytest.mark.parametrize("failing", [*COPIES, "followed"])
+def test_a_first_save_of_a_log_that_is_cut_short_is_no_damage(grafts, tmp_path, monkeypatch, failing):
+    with monkeypatch.context() as patch:
+        fail_to_write(patch, failing)
+        kvgraft.connect(tmp_path / "embedded").log.checkpoint()
+    found = kvgraft.connect(tmp_path / "embedded").connection.verifier.log.known()
+    assert not found.damage and not found.pin_lost
+
+
+def test_a_reset_that_is_cut_short_leaves_no_lost_pin(grafts, monkeypatch):
+    def refuse(folder):
+        raise PermissionError
+
+    with monkeypatch.context() as patch, pytest.raises(kvgraft.StorageError):
+        patch.setattr(shutil, "rmtree", refuse)
+        kvgraft.connect().log.reset()
+    assert grafts() == SOUND
+
+
+def test_a_log_that_is_first_saved_during_a_load_has_not_lost_its_pin(grafts, tmp_path, monkeypatch):
+    watching = Home()
+    read = files.read
+
+    def read_and_be_overtaken(path):
+        data = read(path)
+        if path.name == BACKUP:
+            monkeypatch.setattr(files, "read", read)
+            kvgraft.connect(tmp_path / "embedded").log.checkpoint()
+        return data
+
+    monkeypatch.setattr(files, "read", read_and_be_overtaken)
+    assert [each.pin_lost for each in watching.logs.known_of_all().values()] == [False, False]
+
+
+@pytest.mark.parametrize("lost", [COPIES, [MAIN]])
+def test_an_archive_is_in_doubt_until_another_registrys_lost_log_is_read_again(
+    grafts, history, home, tmp_path, cli, lost
+):
+    for name in lost:
+        damage_in(home, name, "deleted")
+    other = tmp_path / "embedded"
+    assert grafts(other) == OWN
+    remedy = f"`KVGRAFT_REGISTRY={history.replica.address} kvgraft audit --reset`"
+    with pytest.raises(kvgraft.TrustError, match=f"may be revoked.*{remedy}"):
+        resolve(history.folder / "sound.kvg", other)
+    cli("audit", *(["--reset"] if lost == COPIES else []))
+    assert grafts(other) == SOUND
+
+
+def test_a_reset_ends_the_doubt_about_a_registry_that_is_gone(grafts, history, home, serve, cli):
+    gone = serve("--no-auth")
+    kvgraft.connect(gone.address).log.checkpoint()
+    gone.stop()
+    damage_in(home, MAIN, "deleted")
+    # The archive "retired" has no proof from a log that this home follows, and "sound" has.
+    assert grafts() == SOUND
+    unproven = history.folder / "retired.kvg"
+    with pytest.raises(kvgraft.TrustError, match=f"may be revoked.*{gone.address}"):
+        resolve(unproven, None)
+    cli("audit", "--reset", KVGRAFT_REGISTRY=gone.address)
+    with pytest.raises(kvgraft.TrustError, match="is retired"):
+        resolve(unproven, None)
+
+
+def test_a_log_whose_address_is_lost_is_named_by_its_folder(grafts, history, home, tmp_path):
+    [folder] = home.glob("registries/*")
+    (folder / "address").write_text("grpc://127.0.0.1:1")
+    damage_in(home, MAIN, "deleted")
+    with pytest.raises(kvgraft.TrustError, match=f"{folder.name}.*KVGRAFT_REGISTRY=ADDRESS"):
+        resolve(history.folder / "sound.kvg", tmp_path / "embedded")
+
+
+def test_a_log_that_must_be_read_again_is_not_said_to_be_unread(grafts, home):
+    damage_in(home, BACKUP, "emptied")
+    with pytest.warns(kvgraft.KvgraftWarning) as caught:
+        grafts(offline=True)
+    said = " ".join(str(warning.message) for warning in caught)
+    assert f"{BACKUP} is damaged" in said and "never been read" not in said
+
+
+def test_a_failed_reading_of_an_announced_notice_leaves_an_unwritable_home_in_doubt(grafts, monkeypatch):
+    def fail(*arguments, **options):
+        raise kvgraft.Unreachable("it is down")
+
+    log = kvgraft.connect().connection.verifier.log
+    monkeypatch.setattr(Home, "write_failure", lambda home: "the disk is full")
+    monkeypatch.setattr(log, "sync", fail)
+    log.hear_from_watch("default", 99, has_notices=True, heard_at=Moment.now())
+    with pytest.raises(kvgraft.Unreachable):
+        log.keep_current("default", None)
+    assert "cannot record" in log.doubt("default", log.known())
 
 
 def test_a_reset_keeps_the_notices(grafts):

@@ -2,10 +2,13 @@
 
 import time
 import warnings
+from dataclasses import replace
 
 import pytest
 
 import kvgraft
+from kvgraft.formats import attestation
+from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Dispute, Replay
 from kvgraft.formats.keys import SigningKey
 from kvgraft.trust import freshness
@@ -149,6 +152,27 @@ def test_a_revoked_key_counts_for_nothing_and_is_remembered_offline(cli, registr
     with warnings.catch_warnings(action="ignore"):
         for target in (theirs.digest, "theirs.kvg"):
             refused(kvgraft.connect(), target, "is revoked")
+
+
+def test_a_dispute_that_comes_with_a_lookup_outlasts_that_copy(registry, monkeypatch):
+    made = put(registry, range(8))
+    claim = Dispute(step=0, key=made.steps[0].key, tensor="state")
+    unlogged = attestation.sign(colleague(registry), made.digest, claim)
+    resolver = registry.connection.resolver
+    look_up = resolver.look_up
+
+    def look_up_with_dispute(query, **options):
+        answer = look_up(query, **options)
+        if answer.found is None:
+            return answer
+        envelopes = [found.envelope for found in (*answer.found.attestations, unlogged)]
+        return replace(answer, found=Artifact.received(answer.found.data, envelopes))
+
+    assert matches(registry, range(8)) == [(made.digest, 2)]
+    with monkeypatch.context() as patch:
+        patch.setattr(resolver, "look_up", look_up_with_dispute)
+        assert matches(registry, range(8)) == []
+    assert matches(kvgraft.connect(), range(8)) == []
 
 
 def test_an_archive_is_judged_as_in_its_own_namespace_too(registry, home):
