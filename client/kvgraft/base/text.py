@@ -8,10 +8,13 @@ import warnings
 from collections.abc import Callable
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from kvgraft.base import limits
 from kvgraft.errors import InvalidInput, KvgraftWarning, LimitExceeded, NotFound
+
+if TYPE_CHECKING:
+    from chardet import DetectionDict
 
 # Only Unicode is recognised by itself. Between older encodings, a guess could silently be wrong.
 _WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
@@ -96,23 +99,30 @@ def _require_not_binary(text: str, source: str) -> None:
         raise BinaryFile(f"{source} is a binary file, not text (if it is text, pass --encoding)") from None
 
 
+def _detect(data: bytes, encodings: tuple[str, ...]) -> "DetectionDict":
+    import chardet
+
+    return chardet.detect(
+        data, include_encodings=encodings, no_match_encoding=None, empty_input_encoding=None
+    )
+
+
+def _require_no_other_format(data: bytes, source: str) -> None:
+    """Refuse a PDF, an archive or the like, by its name."""
+    # UTF-16 without a mark is not offered, since the zeros of a short header can pass for it.
+    media_type = str(_detect(data, _WITH_BYTE_ORDER_MARK)["mime_type"])
+    for start, what in _NOT_TEXT.items():
+        if media_type.startswith(start):
+            raise BinaryFile(f"{source} is {what}")
+
+
 def decode(data: bytes, source: str, encoding: str | None = None, *, compose: bool = True) -> str:
     """Turn a file's bytes into text. With `compose`, its line ends become LF and its accents are composed.
 
     `encoding` is UTF-8 by default, and a byte-order mark overrides it. No other encoding is tried.
     """
-    import chardet
-
-    found = chardet.detect(
-        data,
-        include_encodings=_WITH_BYTE_ORDER_MARK if encoding else _UNICODE,
-        no_match_encoding=None,
-        empty_input_encoding=None,
-    )
-    for media_type, what in _NOT_TEXT.items():
-        if str(found["mime_type"]).startswith(media_type):
-            raise BinaryFile(f"{source} is {what}")
-
+    _require_no_other_format(data, source)
+    found = _detect(data, _WITH_BYTE_ORDER_MARK if encoding else _UNICODE)
     codec = found["encoding"] or encoding or "utf-8"
     try:
         text = data.decode(codec)

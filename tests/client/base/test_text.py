@@ -23,7 +23,7 @@ def zipped(name):
         (b"%PDF-1.7 plain-looking", "a PDF"),
         (zipped("word/document.xml"), "Office file"),
         (zipped("a.txt"), "a zip"),
-        (gzip.compress(b"words"), "a gzip file"),
+        (gzip.compress(b"words", mtime=0), "a gzip file"),
         (tarfile.TarInfo("manifest.json").tobuf(tarfile.USTAR_FORMAT), "kvgraft publish"),
         (bytes(range(256)), "a binary file"),
     ],
@@ -32,6 +32,12 @@ def zipped(name):
 def test_what_is_not_text_is_called_what_it_is(data, words, encoding):
     with pytest.raises(text.BinaryFile, match=words):
         text.decode(data, "notes", encoding)
+
+
+def test_a_short_gzip_file_is_not_taken_for_utf_16_whatever_time_it_holds():
+    for time in range(1_798_714_500, 1_798_714_800):
+        with pytest.raises(text.BinaryFile, match="a gzip file"):
+            text.decode(gzip.compress(b"words", mtime=time), "notes")
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "cp850", "mac-roman"])
