@@ -28,7 +28,7 @@ def test_encrypting_names_the_upload_that_it_waits_for(registry, monkeypatch):
     put(registry, range(8))
     made = Made(range(10, 18), key_of(registry))
     with registry.connection.publisher.upload("default") as silent:
-        silent._offer(made.artifact.chunks)
+        registry.connection.catalog.uploads.offer(silent._session, made.artifact.chunks)
         with waiting("namespace", "encrypt", "default") as line:
             assert "waiting for 1 upload to default" in line
             assert 0 < int(line.partition("at most ")[2].split()[0]) <= 600

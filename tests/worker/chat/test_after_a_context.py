@@ -285,7 +285,7 @@ def test_a_later_system_message_that_belongs_at_the_start_is_named_as_the_cause(
 
 def test_the_steps_that_the_refusal_gives_make_an_old_context_usable(worker, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Prompt, "_facts", lambda self: None)
+        patch.setattr(Prompt, "all_facts", lambda self: None)
         old = worker.deposit(worker.chat(CALLED, TOOLS), "doc")
     with pytest.raises(kvgraft.InvalidInput, match="tool's result, remove its digest with `kvgraft rm`"):
         worker.ask("Why?", "doc")

@@ -123,7 +123,7 @@ def test_rebuild_renews_a_stale_date_once_and_leaves_a_pinned_one(model, worker,
 def test_a_deposit_that_records_no_date_is_renewed_too(worker, monkeypatch):
     """As version 0.1 made them."""
     with monkeypatch.context() as patch:
-        patch.setattr(Prompt, "_facts", lambda self: None)
+        patch.setattr(Prompt, "all_facts", lambda self: None)
         patch.setattr("kvgraft_worker.core.deposit._with_pin", lambda name, prompt: name)
         old = worker.deposit(worker.chat([SYSTEM], date="2025-01-01"), "doc")
     assert recorded(old) is None and worker.ask("Why?", "doc").grafted == old.tokens
