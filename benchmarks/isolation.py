@@ -85,7 +85,7 @@ def run(folder, rounds):
         pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"), _give_way))
         where, asks = (replica.address, replica.token({"*": "admin"})), catalogs.lookups(quiet, MANY, 10**9)
         flood = [(request.SerializeToString(), held) for request, held in catalogs.lookups(noisy, 1000, 5000)]
-        metadata, answered = noisy.connection.catalog.service._metadata, []
+        metadata, answered = noisy.connection.catalog.service._metadata(), []
 
         def p99(work):
             seconds = []

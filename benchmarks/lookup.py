@@ -48,7 +48,7 @@ def _throughput(stack, folder, postgres, replica, registry, rounds):
     bare = get_context("spawn").Process(target=crowd.serve_bare, args=(replica.database, port), daemon=True)
     bare.start()
     pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-    metadata, seeds, costs = registry.connection.catalog.service._metadata, itertools.count(1), []
+    metadata, seeds, costs = registry.connection.catalog.service._metadata(), itertools.count(1), []
 
     def rate(address, checked=True):
         asks = catalogs.lookups(registry, MANY, 20_000, seed=next(seeds))
