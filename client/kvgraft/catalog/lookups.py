@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvgraft.base.background import Cancellation
 from kvgraft.catalog.group import CallGroup
-from kvgraft.rpc.service import pages
+from kvgraft.rpc.service import miss_kind, pages
 from kvgraft.v1 import registry_pb2 as pb
 
 
@@ -48,9 +48,7 @@ class PrefixReply:
     @property
     def miss_kind(self) -> str:
         """Why it is a miss, as the registry's metrics count it."""
-        if self.other_signers:
-            return "untrusted"
-        return "another fingerprint" if self.other_fingerprints else "nothing stored"
+        return miss_kind(self.other_signers, self.other_fingerprints)
 
 
 @dataclass(frozen=True, slots=True)

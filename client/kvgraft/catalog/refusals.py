@@ -12,9 +12,8 @@ from kvgraft.config.credentials import SignInLapsed
 from kvgraft.errors import Denied, KvgraftError, Unauthenticated
 from kvgraft.rpc.calls import spec_of
 from kvgraft.rpc.service import R, Service
+from kvgraft.trust.policy import EVERY_NAMESPACE
 from kvgraft.v1 import registry_pb2 as pb
-
-EVERY_NAMESPACE = "*"
 
 
 class RefusalGuard:

@@ -22,11 +22,11 @@ from kvgraft.base import files
 from kvgraft.base.digest import Digest
 from kvgraft.catalog import Catalog
 from kvgraft.catalog.artifacts import Presence
-from kvgraft.catalog.refusals import EVERY_NAMESPACE
 from kvgraft.config.home import Home
 from kvgraft.errors import Denied, KvgraftError, KvgraftWarning, StorageError
 from kvgraft.formats.keys import KeyId
 from kvgraft.transfer.cache import LocalCache
+from kvgraft.trust.policy import EVERY_NAMESPACE
 
 # The starts of reminders' names.
 _TO_DROP = "drop."

@@ -83,7 +83,7 @@ class UsageReporter:
         self._registry_breaker = registry_breaker
         self._counts = counts
         self._pending = PerProcess(_Pending)
-        self._sender = Periodic("usage", self._send_in_background)
+        self._sender = Periodic("usage", self.send)
         self._is_closed = False
 
     def hit(self, namespace: str, fingerprint: str, artifact: Artifact | None, tokens: int) -> None:
@@ -148,10 +148,6 @@ class UsageReporter:
         if is_first and not self._is_closed:
             _open_reporters.add(self)
             self._sender.start(_REPORT_SECONDS)
-
-    def _send_in_background(self) -> float | None:
-        self.send()
-        return _REPORT_SECONDS if self._pending.get().unsent else None
 
     def send(self) -> None:
         """Report now. A report of use that may not have arrived is sent again later, under the same id."""

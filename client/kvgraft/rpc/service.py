@@ -1,6 +1,6 @@
 """The registry's interface, as the client sees it: the messages of protos/, over some transport."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any, Protocol, TypeVar
 
 from google.protobuf.message import Message
@@ -41,13 +41,11 @@ class Service(Protocol):
     def close(self) -> None: ...
 
 
-def miss_kind(reply: pb.LookupPrefixResponse) -> str:
-    """Say why a lookup missed, in the words of the registry's metrics."""
-    if reply.other_signers:
+def miss_kind(other_signers: Sized, other_fingerprints: Sized) -> str:
+    """Say why a lookup missed, from what its reply lists, as the registry's metrics count it."""
+    if other_signers:
         return "untrusted"
-    if reply.other_fingerprints:
-        return "another fingerprint"
-    return "nothing stored"
+    return "another fingerprint" if other_fingerprints else "nothing stored"
 
 
 def upload_messages(header: pb.WriteChunkRequest, stored: Bytes) -> Iterator[pb.WriteChunkRequest]:

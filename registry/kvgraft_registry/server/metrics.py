@@ -214,7 +214,7 @@ class Metrics(Events):
         self._bytes["prefix"].inc(report.bytes)
 
     def missed(self, reply: pb.LookupPrefixResponse) -> None:
-        self._lookups[miss_kind(reply)].inc()
+        self._lookups[miss_kind(reply.other_signers, reply.other_fingerprints)].inc()
 
     def deduplicated(self, size: int) -> None:
         self._bytes["deduplication"].inc(size)
