@@ -15,7 +15,7 @@ from kvgraft.rpc.folders import CATALOG_FILE
 from kvgraft.rpc.service import R, joined, upload_messages
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base import environment
-from kvgraft_registry.base.settings import Settings
+from kvgraft_registry.base.settings import RegistrySettings
 from kvgraft_registry.catalog.database import Database
 from kvgraft_registry.handlers.dispatcher import Dispatcher
 from kvgraft_registry.handlers.ownership import OwnedStore
@@ -28,9 +28,11 @@ class EmbeddedService:
     local = True
     changed_at = 0.0
 
-    def __init__(self, folder: Path, settings: Settings | None = None, database: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, settings: RegistrySettings | None = None, database: str | None = None
+    ) -> None:
         if settings is None:
-            settings = Settings(master_keys=() if database else environment.master_keys())
+            settings = RegistrySettings(master_keys=() if database else environment.master_keys())
         store = FolderStore(folder)
         catalog = Database(database or str(folder / CATALOG_FILE), settings.connections)
         catalog.migrate()

@@ -23,7 +23,7 @@ from kvgraft.errors import InvalidInput, KvgraftError, NotFound, StorageError
 from kvgraft.rpc.folders import CATALOG_FILE, UsedFolder
 from kvgraft_registry.base import logging_setup, master_keys
 from kvgraft_registry.base.access import OWNER, Caller
-from kvgraft_registry.base.settings import Deployment, Settings
+from kvgraft_registry.base.settings import Deployment, RegistrySettings
 from kvgraft_registry.catalog.callers import tokens
 from kvgraft_registry.catalog.database import Database, sqlite_file, until_done
 from kvgraft_registry.catalog.keyring import Keyring, MasterKeyUse
@@ -90,7 +90,9 @@ def _open_store(deployment: Deployment, url_seconds: int) -> Store:
     return FolderStore(files.expanded(store).absolute() if store else Home().path / "registry")
 
 
-def _prepare(catalog: Database, store: Store, deployment: Deployment, settings: Settings) -> list[str]:
+def _prepare(
+    catalog: Database, store: Store, deployment: Deployment, settings: RegistrySettings
+) -> list[str]:
     """Make the catalog and the store ready to serve. Return what the operator should be warned of."""
     keyring = Keyring(settings.master_keys)
     catalog.migrate()
@@ -133,7 +135,7 @@ def _tls(deployment: Deployment) -> "Tls | None":
     return None
 
 
-def _require_safe(host: str, deployment: Deployment, settings: Settings) -> None:
+def _require_safe(host: str, deployment: Deployment, settings: RegistrySettings) -> None:
     """Refuse to listen beyond loopback without both TLS and authentication, unless the operator insists."""
     if addresses.is_loopback(host) or deployment.insecure:
         return
@@ -151,7 +153,7 @@ def _on_stop_signal(then: Callable[[], None]) -> None:
 
 
 def _start(
-    deployment: Deployment, settings: Settings, catalog: Database, store: Store, port: int
+    deployment: Deployment, settings: RegistrySettings, catalog: Database, store: Store, port: int
 ) -> tuple["Server", int]:
     from kvgraft_registry.server.grpc_server import Server
 
@@ -164,7 +166,7 @@ def _start(
     return server, port
 
 
-def _run_worker(deployment: Deployment, settings: Settings, port: int, first: "FirstProcess") -> None:
+def _run_worker(deployment: Deployment, settings: RegistrySettings, port: int, first: "FirstProcess") -> None:
     """Serve in one of a replica's further processes, until the first one hangs up."""
     store = _open_store(deployment, settings.url_seconds)
     store.probe()
@@ -176,7 +178,7 @@ def _run_worker(deployment: Deployment, settings: Settings, port: int, first: "F
 
 def _start_console(
     deployment: Deployment,
-    settings: Settings,
+    settings: RegistrySettings,
     catalog: Database,
     server: "Server",
     address: tuple[str, int],
@@ -209,7 +211,7 @@ def web(folder: str, listen: str, announce: Callable[[dict[str, str]], None]) ->
         raise InvalidInput(f"{host} is beyond loopback: to share a console, run `kvgraft serve --web`")
     if not (path / CATALOG_FILE).exists():
         raise NotFound(f"there is no registry in the folder {folder}")
-    settings = Settings()
+    settings = RegistrySettings()
     key = LINK_KEY + secrets.token_urlsafe(24)
     catalog = Database(str(path / CATALOG_FILE), settings.connections)
     bound = addresses.bind(host, port)
@@ -232,7 +234,9 @@ def web(folder: str, listen: str, announce: Callable[[dict[str, str]], None]) ->
     console.stop()
 
 
-def serve(deployment: Deployment, settings: Settings, announce: Callable[[dict[str, str]], None]) -> None:
+def serve(
+    deployment: Deployment, settings: RegistrySettings, announce: Callable[[dict[str, str]], None]
+) -> None:
     """Run a replica until SIGTERM or SIGINT. `announce` gets the addresses, once calls are taken."""
     from kvgraft_registry.server.grpc_server import free_port
     from kvgraft_registry.server.workers import Workers

@@ -13,11 +13,11 @@ import kvgraft_worker
 from kvgraft.v1 import registry_pb2
 from kvgraft_cli import main
 from kvgraft_cli.common import model_options
-from kvgraft_registry.server.metrics import Metrics
+from kvgraft_registry.server.metrics import RegistryMetrics
 from kvgraft_worker import library
 from kvgraft_worker.engines.vllm.grafting import metric_names
-from kvgraft_worker.engines.vllm.settings import Options
-from kvgraft_worker.serving.metrics import Metrics as ModelMetrics
+from kvgraft_worker.engines.vllm.settings import ConnectorOptions
+from kvgraft_worker.serving.metrics import ModelServerMetrics
 
 MODULES = (kvgraft, kvgraft.types, kvgraft_worker, library)
 PROMISED = Path(__file__).with_name("surface.txt")
@@ -109,7 +109,7 @@ def _connector():
     for statement in ast.parse(source).body:
         if isinstance(statement, ast.ImportFrom):
             yield from (f"kvgraft_worker.vllm.connector.{name.name}" for name in statement.names)
-    yield from (f"connector option {name}" for name in inspect.signature(Options).parameters)
+    yield from (f"connector option {name}" for name in inspect.signature(ConnectorOptions).parameters)
     yield from (f"metric {metric_names.PREFIX}{name}" for name in metric_names.PLAIN)
     for name, (_, reasons) in metric_names.BY_REASON.items():
         yield from (f"metric {metric_names.PREFIX}{name} has the reason {reason}" for reason in reasons)
@@ -124,10 +124,12 @@ def _variables():
 def current():
     lines = {line for m in MODULES for name in m.__all__ for line in _python(m, name)}
     lines.update(_command("$ kvgraft", typer.main.get_command(main.build_app())))
-    lines.update(f"engine {engine}" for engine in model_options.Engine)
+    lines.update(f"engine {engine}" for engine in model_options.EngineName)
     lines.update(_generated(), _connector(), _variables())
-    lines.update(f"metric {m.name}" for m in Metrics()._registry.collect() if m.name.startswith("kvgraft"))
-    served = ModelMetrics(int, int).registry.collect()
+    lines.update(
+        f"metric {m.name}" for m in RegistryMetrics()._registry.collect() if m.name.startswith("kvgraft")
+    )
+    served = ModelServerMetrics(int, int).registry.collect()
     lines.update(f"metric {m.name}" for m in served if m.name.startswith("kvgraft"))
     return lines.union(
         _values("chart value ", json.loads((ROOT / "helm/kvgraft/values.schema.json").read_text()))

@@ -18,7 +18,7 @@ from kvgraft.formats import attestation, codec, schedule
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit
 from kvgraft.formats.fingerprint import Fingerprint
-from kvgraft.formats.manifest import Part, StateManifest, StoredStep, Tensor, Tokens
+from kvgraft.formats.manifest import ManifestTokens, Part, StateManifest, StoredStep, Tensor
 from kvgraft.formats.reference import Reference
 from kvgraft.v1 import registry_pb2 as pb
 
@@ -41,7 +41,9 @@ class Made:
             )
             for s in self.steps
         )
-        prompt = Tokens(self._add(schedule.pack_tokens(self.tokens)), (len(self.tokens),), "raw", None)
+        prompt = ManifestTokens(
+            self._add(schedule.pack_tokens(self.tokens)), (len(self.tokens),), "raw", None
+        )
         layout = (Part(0, "full", "append", None, (Tensor("state", "uint8", (-1, row)),)),)
         self.manifest = StateManifest(1, dict(self.fingerprint), prompt, layout, stored)
         self.artifact = signed(self.manifest, key)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kvgraft.base import addresses
 from kvgraft_registry.base.access import OWNER
-from kvgraft_registry.base.settings import Settings
+from kvgraft_registry.base.settings import RegistrySettings
 from kvgraft_registry.catalog.database import Database
 from kvgraft_registry.web.local_user import LocalUser
 from kvgraft_registry.web.server import ConsoleServer
@@ -16,7 +16,7 @@ def console_of(registry, home=None, caller=OWNER):
     """Yields its address. It is a shared console or, given a home, that user's. Nobody has to sign in."""
     database, bound = Database(str(Path(registry.address, "catalog.db")), 2), addresses.bind("127.0.0.1", 0)
     user = home and LocalUser(home, registry.address, {})
-    server = ConsoleServer(database, Settings(), lambda *_: caller, bound, user=user)
+    server = ConsoleServer(database, RegistrySettings(), lambda *_: caller, bound, user=user)
     try:
         yield f"http://127.0.0.1:{bound.getsockname()[1]}"
     finally:

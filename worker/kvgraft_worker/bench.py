@@ -74,7 +74,7 @@ def with_random_weights(
     model: str, *, registry: kvgraft.Registry, step: int = DEFAULT_STEP, **settings: Any
 ) -> Worker:
     """Make a worker with a model's shape. `settings` are as for `Worker.from_pretrained`."""
-    request = transformers.Request(model, reserve=0, **settings)
+    request = transformers.TransformersRequest(model, reserve=0, **settings)
     return Worker.from_engine(transformers.load_shape(request), registry=registry, step=step)
 
 

@@ -83,7 +83,7 @@ class Worker(Depositor):
         On the CPU, `reserve` bytes of memory for state are made ready while the model loads.
         """
         registry = connected(registry)
-        request = transformers.Request(
+        request = transformers.TransformersRequest(
             str(model), revision, adapter, dtype, device, threads, attention, reserve, align_weights
         )
         engine, tokenizer = transformers.load(request, registry.connection.home.weights)
@@ -103,7 +103,7 @@ class Worker(Depositor):
     ) -> Self:
         """Load a GGUF file. Given a `llama_cpp.Llama`, its file is loaded, by default with its settings."""
         registry = connected(registry)
-        request = llama.Request.of(model, device, threads, flash_attention, check_step(step))
+        request = llama.LlamaRequest.of(model, device, threads, flash_attention, check_step(step))
         engine, tokenizer = llama.load(request, registry.connection.home.weights)
         known_models.note_path(registry.connection.home, request.path)
         return cls.from_engine(engine, tokenizer, registry=registry, step=step)

@@ -125,7 +125,7 @@ class ModelChoice:
         )
 
 
-class Engine(StrEnum):
+class EngineName(StrEnum):
     """The values of --engine."""
 
     TRANSFORMERS = "transformers"
@@ -139,7 +139,7 @@ class EngineChoice(ModelChoice):
 
     model: Model = ""
     engine: Annotated[
-        Engine | None,
+        EngineName | None,
         Option(help="Default: llama.cpp for a GGUF file, else transformers.", rich_help_panel=_MODEL),
     ] = None
     engine_config: Annotated[
@@ -148,7 +148,7 @@ class EngineChoice(ModelChoice):
     ] = None
 
     def __post_init__(self) -> None:
-        if self.engine_config is not None and self.engine != Engine.VLLM:
+        if self.engine_config is not None and self.engine != EngineName.VLLM:
             raise InvalidInput("--engine-config goes with --engine vllm")
         if not self.model and not self.engine_config:
             raise InvalidInput("name a model with --model, or KVGRAFT_MODEL")
@@ -156,12 +156,12 @@ class EngineChoice(ModelChoice):
     def load_depositor(self, registry: kvgraft.Registry) -> "Depositor":
         from kvgraft_worker import Worker, is_gguf
 
-        if self.engine == Engine.VLLM:
+        if self.engine == EngineName.VLLM:
             flags = ("revision", "adapter", "dtype", "device", "threads", "attention", "align_weights")
             self._refuse(flags, "does not go with vLLM, which takes its settings from --engine-config")
             announce(self.model or "vLLM")
             return Worker.from_vllm(self.engine_config, model=self.model, registry=registry, step=self.step)
-        if self.engine and (self.engine == Engine.LLAMA_CPP) != is_gguf(self.model):
+        if self.engine and (self.engine == EngineName.LLAMA_CPP) != is_gguf(self.model):
             raise InvalidInput("llama.cpp takes a GGUF file, and transformers a hub name or a folder")
         return self.load(registry)
 

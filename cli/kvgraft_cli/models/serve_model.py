@@ -87,7 +87,7 @@ def serve_model(
     body_seconds = units.duration(body_timeout, "--body-timeout").total_seconds()
     if not body_seconds:
         raise kvgraft.InvalidInput("--body-timeout must be above zero, such as 30s")
-    settings = app.Settings(
+    settings = app.HttpSettings(
         names, api_key and api_key.strip(), units.size(max_body, "--max-body"), body_seconds
     )
     drain_seconds = int(units.duration(drain, "--drain").total_seconds())

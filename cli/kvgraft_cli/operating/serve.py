@@ -9,7 +9,7 @@ from typer import Option
 from kvgraft import InvalidInput
 from kvgraft.base import units
 from kvgraft_cli.common import options, output
-from kvgraft_registry.base.settings import Deployment, S3Options, Settings
+from kvgraft_registry.base.settings import Deployment, RegistrySettings, S3Options
 
 _WEEK_SECONDS = 7 * 86_400
 
@@ -98,7 +98,7 @@ def serve(
 
     if oidc and no_auth:
         raise InvalidInput("--no-auth makes everybody an admin, so --oidc would do nothing")
-    settings = Settings(
+    settings = RegistrySettings(
         lease_seconds=_seconds(lease, "--lease"),
         url_seconds=int(_seconds(url_lifetime, "--url-lifetime")),
         connections=connections,

@@ -71,7 +71,7 @@ class _StrictClient(OAuth2Client):
 
 
 @dataclass(frozen=True, slots=True)
-class Issuer:
+class IssuerClient:
     """An issuer, and the public client that kvgraft is to it. It holds no connection between calls.
 
     An endpoint's address comes from the issuer's own replies, so each method takes any value and checks it.

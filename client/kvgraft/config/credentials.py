@@ -203,7 +203,7 @@ class SignIn:
             if not session.is_due or not session.refresh_token:
                 self._session = session
                 return
-            issuer = openid.Issuer(session.issuer, session.client_id)
+            issuer = openid.IssuerClient(session.issuer, session.client_id)
             try:
                 tokens = issuer.refresh(session.token_url, session.refresh_token)
             except openid.Refused as refusal:

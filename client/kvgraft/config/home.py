@@ -18,7 +18,7 @@ from kvgraft.formats.keys import KeyId, SigningKey
 from kvgraft.formats.reference import check_name
 from kvgraft.trust import policy
 from kvgraft.trust.notices import Disputed, Notices
-from kvgraft.trust.policy import Policy, Root, TrustedKey
+from kvgraft.trust.policy import Policy, PolicyKey, Root
 
 _PROBE_BYTES = 4096
 
@@ -197,7 +197,7 @@ class Home:
             name = check_name(name or known or key.short, "key name")
             if name != known and name in current.keys:
                 raise InvalidInput(f"another trusted key is named {name}: choose a name with --name")
-            kept = current.keys[known] if known else TrustedKey(key)
+            kept = current.keys[known] if known else PolicyKey(key)
             if known and known != name:
                 del table[known]
             entry: dict[str, object] = {"namespaces": list(namespaces or kept.namespaces)}

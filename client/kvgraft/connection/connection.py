@@ -15,7 +15,7 @@ from kvgraft.connection.circuit_breaker import CircuitBreaker
 from kvgraft.connection.publisher import Publisher
 from kvgraft.connection.resolver import Resolver
 from kvgraft.connection.usage import UsageReporter
-from kvgraft.connection.verifier import Verifier
+from kvgraft.connection.verifier import TrustVerifier
 from kvgraft.formats.reference import check_name
 from kvgraft.rpc.service import Service
 
@@ -39,7 +39,7 @@ class Connection:
         registry_breaker = CircuitBreaker()
 
         self.catalog = Catalog(service)
-        self.verifier = Verifier(self.catalog, home, folder, self.namespace)
+        self.verifier = TrustVerifier(self.catalog, home, folder, self.namespace)
         self.usage = UsageReporter(self.catalog, registry_breaker, counts=environment.reports_stats())
         self.resolver = Resolver(self.catalog, self.verifier, self.usage, held, registry_breaker)
         self.publisher = Publisher(self.catalog, self.verifier.tags, home)

@@ -23,7 +23,7 @@ from kvgraft.config.clock import Moment, age_of
 from kvgraft.config.home import Home
 from kvgraft.errors import KvgraftError, StorageError
 from kvgraft.formats import attestation
-from kvgraft.formats.attestation import Attestation, Delegation, delegation_id
+from kvgraft.formats.attestation import Attestation, DelegationClaim, delegation_id
 from kvgraft.formats.keys import KeyId
 
 FRESH_SECONDS = 30
@@ -31,7 +31,7 @@ FRESH_SECONDS = 30
 _verify = lru_cache(4 * limits.TRUSTED_KEYS)(attestation.verify_delegation)
 
 
-def _valid(envelopes: Iterable[bytes], namespace: str) -> Iterator[Attestation[Delegation]]:
+def _valid(envelopes: Iterable[bytes], namespace: str) -> Iterator[Attestation[DelegationClaim]]:
     for envelope in envelopes:
         with suppress(KvgraftError):
             if (found := _verify(envelope)).claim.namespace == namespace:
@@ -49,10 +49,10 @@ class KnownDelegations:
         self._home = home
         self._folder = folder
         self._lock = threading.Lock()
-        self._known: dict[str, Sequence[Attestation[Delegation]]] = {}
+        self._known: dict[str, Sequence[Attestation[DelegationClaim]]] = {}
         self._asked_at: dict[str, Moment] = {}
 
-    def listed(self, namespace: str, *, fail_fast: bool = False) -> list[Attestation[Delegation]]:
+    def listed(self, namespace: str, *, fail_fast: bool = False) -> list[Attestation[DelegationClaim]]:
         """Return the valid delegations that the registry has now, from any root."""
         envelopes = self._catalog.signers.delegations(namespace, fail_fast=fail_fast)
         return list(_valid(envelopes[: limits.TRUSTED_KEYS], namespace))
@@ -60,18 +60,18 @@ class KnownDelegations:
     def _path(self, namespace: str) -> Path:
         return self._folder / f"{Digest.of(namespace.encode()).hex[:16]}.delegations"
 
-    def _saved(self, namespace: str) -> list[Attestation[Delegation]]:
+    def _saved(self, namespace: str) -> list[Attestation[DelegationClaim]]:
         with suppress(StorageError, binascii.Error):  # It is only a copy.
             lines = (files.read(self._path(namespace)) or b"").split()
             return list(_valid(map(base64.b64decode, lines), namespace))
         return []
 
-    def _save(self, namespace: str, delegations: Iterable[Attestation[Delegation]]) -> None:
+    def _save(self, namespace: str, delegations: Iterable[Attestation[DelegationClaim]]) -> None:
         lines = [base64.b64encode(found.envelope) for found in delegations]
         with suppress(StorageError):
             files.write(self._path(namespace), b"\n".join(lines))
 
-    def known(self, namespace: str) -> Sequence[Attestation[Delegation]]:
+    def known(self, namespace: str) -> Sequence[Attestation[DelegationClaim]]:
         """Return those that are known, without asking the registry."""
         if namespace not in self._known:
             self._known[namespace] = self._saved(namespace)
@@ -99,8 +99,8 @@ class KnownDelegations:
 
 
 def _best(
-    delegations: Iterable[Attestation[Delegation]], revoked: frozenset[KeyId]
-) -> list[Attestation[Delegation]]:
+    delegations: Iterable[Attestation[DelegationClaim]], revoked: frozenset[KeyId]
+) -> list[Attestation[DelegationClaim]]:
     """Choose one delegation for each root and key."""
     worst_first = sorted(
         delegations, key=lambda found: (delegation_id(found) not in revoked, found.claim.expires)

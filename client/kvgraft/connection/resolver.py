@@ -18,7 +18,7 @@ from kvgraft.config import environment
 from kvgraft.connection.answers import Answers, HeldArtifacts, LookupAnswer
 from kvgraft.connection.circuit_breaker import CircuitBreaker
 from kvgraft.connection.usage import UsageReporter
-from kvgraft.connection.verifier import Verifier
+from kvgraft.connection.verifier import TrustVerifier
 from kvgraft.connection.watch import Watch
 from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError, NotFound, Unreachable
 from kvgraft.formats import fingerprint
@@ -50,7 +50,7 @@ class Resolver:
     def __init__(
         self,
         catalog: Catalog,
-        verifier: Verifier,
+        verifier: TrustVerifier,
         usage: UsageReporter,
         held: HeldArtifacts,
         registry_breaker: CircuitBreaker,
@@ -106,7 +106,7 @@ class Resolver:
         """Return what a target names: for a tag, an artifact for each fingerprint, newest first.
 
         `only` keeps the fingerprints that start with it. Tags are checked against the trust policy here.
-        The artifacts are not: that is `Verifier.check`.
+        The artifacts are not: that is `TrustVerifier.check`.
         """
         own_namespace = self.verifier.namespace
         if files.is_archive(target):

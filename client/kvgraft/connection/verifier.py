@@ -26,7 +26,7 @@ from kvgraft.connection.receipts import Receipts, is_pinned
 from kvgraft.connection.tags import HighestCounters, Tags
 from kvgraft.errors import Denied, IntegrityError, KvgraftError, TrustError, Unreachable
 from kvgraft.formats.artifact import Artifact
-from kvgraft.formats.attestation import Attestation, Claim, Delegation, Deposit, Dispute, Tag
+from kvgraft.formats.attestation import Attestation, Claim, DelegationClaim, Deposit, Dispute, Tag
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.log_format import Inclusion, LogReceipt
 from kvgraft.transfer.archive import Archive
@@ -37,7 +37,7 @@ from kvgraft.trust.notices import Disputed
 _FRESH_AFTER_REFUSAL_SECONDS = 0.5
 
 
-class Verifier:
+class TrustVerifier:
     """Judges one registry's artifacts and tags, by one home's trust.
 
     `folder` is where the home keeps what it knows of that registry. `namespace` is the client's own.
@@ -83,7 +83,7 @@ class Verifier:
             now=self.now(namespace) if delegations else time.time(),
         )
 
-    def _delegations_in(self, namespace: str, offline: bool) -> list[Attestation[Delegation]]:
+    def _delegations_in(self, namespace: str, offline: bool) -> list[Attestation[DelegationClaim]]:
         if not offline:
             self.delegations.refresh(namespace, FRESH_SECONDS)
         distrusted = self.home.distrusted()

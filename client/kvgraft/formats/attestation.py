@@ -145,7 +145,7 @@ class Tag(Claim, frozen=True, omit_defaults=True):
     """Whether a user chose the date that the prompt states. If it is not set, the deposit says."""
 
 
-class Delegation(Claim, frozen=True):
+class DelegationClaim(Claim, frozen=True):
     """This key may sign in this namespace, for those who trust mine as a root. It cannot delegate in turn."""
 
     kind = "delegation"
@@ -165,7 +165,7 @@ def _predicate_type(claim: type[Claim]) -> str:
 
 _CLAIMS: dict[str, type[Claim]] = {
     _predicate_type(claim): claim
-    for claim in (Deposit, Replay, Dispute, Verification, Evaluation, Answered, Tag, Delegation)
+    for claim in (Deposit, Replay, Dispute, Verification, Evaluation, Answered, Tag, DelegationClaim)
 }
 
 C = TypeVar("C", bound=Claim, covariant=True)
@@ -261,16 +261,16 @@ def verify(data: bytes) -> Attestation[Claim]:
     return Attestation(data, signature.keyid, subject, claim)
 
 
-def verify_delegation(data: bytes) -> Attestation[Delegation]:
+def verify_delegation(data: bytes) -> Attestation[DelegationClaim]:
     """Verify an envelope that must be one key's delegation to another."""
     limits.require_at_most(_DELEGATION_BYTES, len(data), "bytes in a delegation")
     found = verify(data)
-    if not isinstance(found.claim, Delegation) or found.claim.key == found.signer:
+    if not isinstance(found.claim, DelegationClaim) or found.claim.key == found.signer:
         raise InvalidInput("that is not one key's delegation to another")
     return Attestation(data, found.signer, found.subject, found.claim)
 
 
-def delegation_id(found: Attestation[Delegation]) -> KeyId:
+def delegation_id(found: Attestation[DelegationClaim]) -> KeyId:
     """Return the id under which a delegation is revoked, as a key is.
 
     It comes from what was signed, and not from the envelope, which could be spelled anew to escape that.

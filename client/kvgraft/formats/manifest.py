@@ -85,7 +85,7 @@ class StoredStep(Record, frozen=True, gc=False):
     """The chunks of each part of the layout. A snapshot or window rows that were left out have none."""
 
 
-class Tokens(Record, frozen=True):
+class ManifestTokens(Record, frozen=True):
     """A prompt: the chunks that hold its tokens, the length of each segment, and how it was made."""
 
     chunks: tuple[Chunk, ...]
@@ -104,7 +104,7 @@ class StateManifest(_Manifest, frozen=True, tag="state"):
     """A model's state for one prompt. `parts` is the layout that each of its `steps` follows."""
 
     fingerprint: dict[_Label, Value]
-    tokens: Tokens
+    tokens: ManifestTokens
     parts: Annotated[tuple[Part, ...], Meta(min_length=1, max_length=1024)]
     steps: Annotated[tuple[StoredStep, ...], Meta(min_length=1)]
 

@@ -12,7 +12,7 @@ TagValues: TypeAlias = dict[Digest | None, Digest | None]
 """The digest of the attestation that set a tag, for each of its fingerprints."""
 
 
-class Signed(NamedTuple):
+class SignerAndArtifact(NamedTuple):
     """Who signed an attestation, and which artifact it is about."""
 
     key: str
@@ -37,7 +37,7 @@ class Holdings:
         """The tags that cannot be moved."""
         self.erasures: dict[tuple[str, str], None] = {}
         """The erasure and the artifact of each tombstone that was ever left, in order."""
-        self.signed: dict[Digest | None, Signed] = {}
+        self.signed: dict[Digest | None, SignerAndArtifact] = {}
         """Every attestation that was ever logged, by its digest."""
         self.too_late: set[Digest] = set()
         """The attestations that were first logged after their key's retirement."""
@@ -86,7 +86,7 @@ class Holdings:
         self.entries += 1
 
         if body.attestation and body.attestation not in self.signed:
-            self.signed[body.attestation] = Signed(key, artifact)
+            self.signed[body.attestation] = SignerAndArtifact(key, artifact)
             if key in self.retired:
                 self.too_late.add(body.attestation)
         if event == log_format.OTHER_NOTICE and body.detail == log_format.ENCRYPT:

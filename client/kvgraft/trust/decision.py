@@ -24,7 +24,7 @@ from kvgraft.errors import TrustError
 from kvgraft.formats.attestation import (
     Attestation,
     Claim,
-    Delegation,
+    DelegationClaim,
     Deposit,
     Dispute,
     Replay,
@@ -43,7 +43,7 @@ Logged: TypeAlias = Callable[[Attestation[Claim]], Iterable[tuple[KeyId, int]]]
 C = TypeVar("C", bound=Claim)
 
 
-class Signed(Protocol):
+class SignedArtifact(Protocol):
     """What a decision reads of an artifact."""
 
     @property
@@ -77,7 +77,7 @@ class DelegationEnd:
     """The key, or the delegation's id, whose notice ended it. None if it expired."""
 
 
-def end_of(found: Attestation[Delegation], notices: Notices, now: float) -> DelegationEnd | None:
+def end_of(found: Attestation[DelegationClaim], notices: Notices, now: float) -> DelegationEnd | None:
     """Return why a delegation has ended, or None if it is in force."""
     if delegation_id(found) in notices.revoked:
         return DelegationEnd("was revoked", delegation_id(found))
@@ -90,7 +90,7 @@ def end_of(found: Attestation[Delegation], notices: Notices, now: float) -> Dele
     return None
 
 
-def disputes_of(artifact: Signed, disputes: Iterable[Disputed]) -> list[Disputed]:
+def disputes_of(artifact: SignedArtifact, disputes: Iterable[Disputed]) -> list[Disputed]:
     """Return the disputes that name this artifact, or bytes that it shares with the one that they name."""
 
     def reaches(dispute: Disputed) -> bool:
@@ -120,7 +120,7 @@ class Trust:
     """What ends the doubt."""
     own_key: KeyId | None = None
     """The key that this machine signs with."""
-    delegations: Sequence[Attestation[Delegation]] = ()
+    delegations: Sequence[Attestation[DelegationClaim]] = ()
     """With valid signatures, and for keys that this machine has not distrusted."""
     now: float = 0
     """The time by which delegations expire."""
@@ -128,7 +128,7 @@ class Trust:
     """Whether a refusal ends with the commands that would mend it on this machine."""
 
     @cached_property
-    def _from_roots(self) -> list[Attestation[Delegation]]:
+    def _from_roots(self) -> list[Attestation[DelegationClaim]]:
         """The delegations that this namespace's roots have made in it, whether or not they have ended."""
         roots = self.policy.roots_in(self.namespace)
         listed = self.policy.witnesses(self.namespace)
@@ -185,7 +185,7 @@ class Trust:
         """Tell whether a signature counts, of a kind that needs the right to deposit."""
         return found.signer in self.depositors and self._in_force(found)
 
-    def check_undisputed(self, artifact: Signed) -> None:
+    def check_undisputed(self, artifact: SignedArtifact) -> None:
         """Raise if a dispute that counts reaches the artifact."""
         # These keys count even after they or their delegations have ended. Otherwise a registry could cancel
         # a dispute by revoking its key.
@@ -195,7 +195,7 @@ class Trust:
             if dispute.signer in witnesses:
                 raise TrustError(self._describe_dispute(artifact, dispute))
 
-    def _describe_dispute(self, artifact: Signed, dispute: Disputed) -> str:
+    def _describe_dispute(self, artifact: SignedArtifact, dispute: Disputed) -> str:
         key = self.policy.describe(dispute.signer)
         what = "other bytes" if dispute.chunks else "another result"
         text = f"{artifact.digest.short} is disputed: key {key} computed {what} at step {dispute.step}"
@@ -207,7 +207,7 @@ class Trust:
             )
         return text
 
-    def check(self, artifact: Signed) -> Attestation[Deposit]:
+    def check(self, artifact: SignedArtifact) -> Attestation[Deposit]:
         """Return the deposit on which the artifact is trusted, or raise."""
         self.check_undisputed(artifact)
         name = artifact.digest.short
@@ -224,7 +224,9 @@ class Trust:
             return self._check_replayed(artifact, accepted)
         return accepted[0]
 
-    def _check_replayed(self, artifact: Signed, deposits: list[Attestation[Deposit]]) -> Attestation[Deposit]:
+    def _check_replayed(
+        self, artifact: SignedArtifact, deposits: list[Attestation[Deposit]]
+    ) -> Attestation[Deposit]:
         """Return a deposit that enough other keys have replayed, or raise."""
         replayers = {
             replay.signer
@@ -243,7 +245,7 @@ class Trust:
             )
         return best
 
-    def standing(self, artifact: Signed) -> Standing:
+    def standing(self, artifact: SignedArtifact) -> Standing:
         """Return what `check` says, as a value."""
         try:
             self.check_undisputed(artifact)
@@ -254,7 +256,7 @@ class Trust:
         except TrustError as error:
             return Standing("refused", str(error))
 
-    def check_vouched(self, artifact: Signed, key: KeyId) -> None:
+    def check_vouched(self, artifact: SignedArtifact, key: KeyId) -> None:
         """Raise unless `key` computed this artifact itself, and so may sign an extension of it."""
         self.check_undisputed(artifact)
         # Borrowed signature: an honest key is led to sign an extension of another key's wrong state.

@@ -32,7 +32,7 @@ replays = 0
 _Replays = Annotated[int, Meta(ge=0, le=limits.ATTESTATIONS)]
 
 
-class TrustedKey(Record, frozen=True):
+class PolicyKey(Record, frozen=True):
     """A listed key, and where it counts. Without `deposit`, it may only replay and dispute."""
 
     key: KeyId
@@ -47,7 +47,7 @@ class Root(Record, frozen=True):
     namespaces: tuple[str, ...] = (EVERY_NAMESPACE,)
 
 
-def _applies_in(entry: TrustedKey | Root, namespace: str) -> bool:
+def _applies_in(entry: PolicyKey | Root, namespace: str) -> bool:
     return namespace in entry.namespaces or EVERY_NAMESPACE in entry.namespaces
 
 
@@ -64,7 +64,7 @@ class Policy(Record, frozen=True):
     replays: _Replays = 0
     max_checkpoint_age: str | None = None
     namespaces: dict[str, NamespaceRules] = {}  # noqa: RUF012
-    keys: dict[str, TrustedKey] = {}  # noqa: RUF012
+    keys: dict[str, PolicyKey] = {}  # noqa: RUF012
     roots: dict[str, Root] = {}  # noqa: RUF012
     """Keys whose delegations count. Their own deposits do not, unless they are in `keys` too."""
 
@@ -76,7 +76,7 @@ class Policy(Record, frozen=True):
             canonical.require_format(table["format"], FORMAT, source)
         if isinstance(table.get("keys"), dict):
             for name, entry in table["keys"].items():  # One by one, so that an error names the key.
-                canonical.convert(entry, TrustedKey, f"in {source}, the key {name}")
+                canonical.convert(entry, PolicyKey, f"in {source}, the key {name}")
         policy = canonical.convert(table, cls, source)
         limits.require_at_most(limits.TRUSTED_KEYS, len(policy.keys), f"keys in {source}")
         try:
@@ -101,7 +101,7 @@ class Policy(Record, frozen=True):
         name = self.name_of(key)
         return f"{name} ({key.short})" if name and name != key.short else key.short
 
-    def _entries(self, namespace: str) -> list[TrustedKey]:
+    def _entries(self, namespace: str) -> list[PolicyKey]:
         return [entry for entry in self.keys.values() if _applies_in(entry, namespace)]
 
     def roots_in(self, namespace: str) -> set[KeyId]:
@@ -118,7 +118,7 @@ class Policy(Record, frozen=True):
 
 def _check(policy: Policy) -> None:
     """Raise if a well-formed policy would not do what its author meant."""
-    entries: list[TrustedKey | Root] = [*policy.keys.values(), *policy.roots.values()]
+    entries: list[PolicyKey | Root] = [*policy.keys.values(), *policy.roots.values()]
     scopes = {name for entry in entries for name in entry.namespaces} - {EVERY_NAMESPACE}
     # A rule for a namespace that cannot exist would silently never apply.
     for namespace in (*policy.namespaces, *scopes):

@@ -7,7 +7,7 @@ LONGEST_LEASE_SECONDS = 7 * 86_400
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class RegistrySettings:
     """How a registry behaves, whether it is embedded or a replica."""
 
     lease_seconds: float = 600

@@ -18,7 +18,7 @@ DOOMED = {
 
 
 @dataclass(frozen=True, slots=True)
-class Encryption:
+class EncryptionState:
     """Where an encrypted namespace stands."""
 
     version: int
@@ -39,12 +39,14 @@ def of_object(key: str) -> int:
     return int(key.partition(_MARK)[2] or 0)
 
 
-def setting(db: Transaction, namespace: str, *, lock: bool = False, share: bool = False) -> Encryption | None:
+def setting(
+    db: Transaction, namespace: str, *, lock: bool = False, share: bool = False
+) -> EncryptionState | None:
     """Return a namespace's encryption, or None if it is plain. `lock` and `share` hold its row."""
     query = sa.select(encrypted).where(encrypted.c.namespace == namespace)
     if lock or share:
         query = query.with_for_update(read=share)
-    return fetch_first(db, Encryption, query)
+    return fetch_first(db, EncryptionState, query)
 
 
 def current(db: Transaction, namespace: str, *, hold: bool = False) -> int:

@@ -31,7 +31,7 @@ _LISTED_KEY_LENGTH = len("sha256:") + 64 + len(",")
 
 
 @dataclass(slots=True)
-class Found:
+class FoundPrefix:
     """An artifact that holds the start of a prompt, and what a client needs to check it."""
 
     depth: int
@@ -44,7 +44,7 @@ class Found:
     envelopes: Sequence[bytes]
 
 
-Answer: TypeAlias = Found | pb.LookupPrefixResponse
+Answer: TypeAlias = FoundPrefix | pb.LookupPrefixResponse
 """A match, or the reply that says why there is none."""
 
 
@@ -92,7 +92,7 @@ def best(db: Transaction, questions: Sequence[CheckedLookup]) -> list[Answer]:
     answers: list[Answer] = []
     for depth, signer, artifact, digest, manifest, envelopes, signers, fingerprints in rows:
         if depth:
-            answers.append(Found(depth, signer, artifact, Digest.from_raw(digest), manifest, envelopes))
+            answers.append(FoundPrefix(depth, signer, artifact, Digest.from_raw(digest), manifest, envelopes))
         else:
             answers.append(pb.LookupPrefixResponse(other_signers=signers, other_fingerprints=fingerprints))
     return answers
@@ -116,11 +116,11 @@ def next_best(
     return pb.LookupPrefixResponse()
 
 
-def _load(db: Transaction, request: pb.LookupPrefixRequest, match: _Match) -> Found:
+def _load(db: Transaction, request: pb.LookupPrefixRequest, match: _Match) -> FoundPrefix:
     digest = artifacts.numbered(db, match.artifact).digest
     manifest = None if digest in request.held else artifacts.manifest(db, match.artifact)
     envelopes = artifacts.envelopes(db, match.artifact, {*request.depositors, *request.replayers})
-    return Found(match.depth, match.signer, match.artifact, digest, manifest, envelopes)
+    return FoundPrefix(match.depth, match.signer, match.artifact, digest, manifest, envelopes)
 
 
 def _is_trusted(request: pb.LookupPrefixRequest) -> list[sa.ColumnElement[bool]]:

@@ -10,7 +10,7 @@ from kvgraft.errors import InvalidInput
 from kvgraft.rpc.service import R
 from kvgraft_registry.base.access import OWNER, Caller
 from kvgraft_registry.base.events import Events
-from kvgraft_registry.base.settings import Settings
+from kvgraft_registry.base.settings import RegistrySettings
 from kvgraft_registry.catalog.changes import KeyPages
 from kvgraft_registry.catalog.database import Database, Transaction, lock_catalog
 from kvgraft_registry.catalog.keyring import Keyring
@@ -40,7 +40,7 @@ class Call:
 
     database: Database
     store: OwnedStore
-    settings: Settings
+    settings: RegistrySettings
     events: Events
     reads: Recorder
     key_pages: KeyPages
@@ -51,7 +51,7 @@ class Call:
 
     @classmethod
     def by_owner(
-        cls, database: Database, store: Store, settings: Settings, events: Events | None = None
+        cls, database: Database, store: Store, settings: RegistrySettings, events: Events | None = None
     ) -> Self:
         """Make the context of calls from this process. Only a server has `events`."""
         return cls(

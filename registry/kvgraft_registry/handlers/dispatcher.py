@@ -25,7 +25,7 @@ from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base import admission
 from kvgraft_registry.base.access import Caller
 from kvgraft_registry.base.events import Events
-from kvgraft_registry.base.settings import Settings
+from kvgraft_registry.base.settings import RegistrySettings
 from kvgraft_registry.catalog.database import Database, until_done
 from kvgraft_registry.handlers import lookups, watching
 from kvgraft_registry.handlers.call import Call
@@ -53,7 +53,7 @@ class Dispatcher:
     """
 
     def __init__(
-        self, database: Database, store: Store, settings: Settings, events: Events | None = None
+        self, database: Database, store: Store, settings: RegistrySettings, events: Events | None = None
     ) -> None:
         self.database = database
         self.store = store
@@ -145,7 +145,7 @@ class Dispatcher:
     ) -> Any:
         if not lookups.can_share(request):
             return self._handle_in_slot(Queue.READS, call, spec, request, rest, remote)
-        lookup = lookups.Lookup.checked(call, request)
+        lookup = lookups.CallerLookup.checked(call, request)
         return until_done(partial(self._lookup_batcher.run, request.namespace, lookup), remote.is_waiting)
 
     def _handle_in_slot(

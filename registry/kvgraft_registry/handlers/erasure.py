@@ -19,7 +19,7 @@ _PAGE_SECONDS = 5
 _TOKEN = re.compile(r"objects|(unneeded|leftovers):[!-~]{0,200}")
 
 
-class Destroyed(NamedTuple):
+class DestroyedObjects(NamedTuple):
     """What has left the store."""
 
     objects: int
@@ -31,7 +31,7 @@ def _bury(call: Call, request: pb.EraseArtifactsRequest, digest: Digest) -> None
         erasure.bury(db, call.caller.label, request.namespace, digest, request.id)
 
 
-def destroy_some(call: Call, namespace: str) -> Destroyed | None:
+def destroy_some(call: Call, namespace: str) -> DestroyedObjects | None:
     """Destroy a batch of the objects that erasures have listed. Return None if none was waiting."""
     with call.database.write() as db:
         keys = erasure.pending(db, namespace)
@@ -43,7 +43,7 @@ def destroy_some(call: Call, namespace: str) -> Destroyed | None:
     with call.database.write() as db:
         garbage.drop_rows(db, doomed)
         erasure.done(db, namespace, keys)
-    return Destroyed(len(doomed), size)
+    return DestroyedObjects(len(doomed), size)
 
 
 def destroy_leftovers(call: Call, after: str) -> str | None:

@@ -8,7 +8,7 @@ from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import artifacts
-from kvgraft_registry.catalog.lookup import CheckedLookup, Found, best, next_best
+from kvgraft_registry.catalog.lookup import CheckedLookup, FoundPrefix, best, next_best
 from kvgraft_registry.handlers.call import Call, bad_page_token
 
 _TOKEN = re.compile(r"(?P<depth>[0-9]{1,9}):(?P<signer>[0-9a-f]{64}):(?P<artifact>[0-9]{1,18})")
@@ -17,14 +17,14 @@ _MOST_SHARING_BYTES = 500_000
 
 
 @dataclass(frozen=True, slots=True)
-class Lookup:
+class CallerLookup:
     """One caller's lookup. It has been checked, so it cannot fail the others in its batch."""
 
     call: Call
     question: CheckedLookup
 
     @classmethod
-    def checked(cls, call: Call, request: pb.LookupPrefixRequest) -> "Lookup":
+    def checked(cls, call: Call, request: pb.LookupPrefixRequest) -> "CallerLookup":
         limits.require_at_most(limits.CHUNKS, len(request.step_keys), "step keys in a lookup")
         limits.require_at_most(limits.BATCH, len(request.held), "held digests in a lookup")
         for keys in (request.depositors, request.replayers):
@@ -37,7 +37,7 @@ def can_share(request: pb.LookupPrefixRequest) -> bool:
     return not request.page_token and request.ByteSize() <= _MOST_SHARING_BYTES
 
 
-def answer(lookups: Sequence[Lookup]) -> list[pb.LookupPrefixResponse]:
+def answer(lookups: Sequence[CallerLookup]) -> list[pb.LookupPrefixResponse]:
     """Answer the first few lookups of a batch, and at least one. All are first pages, of one namespace."""
     with lookups[0].call.database.quick() as db:
         matches = best(db, [each.question for each in lookups])
@@ -49,7 +49,7 @@ def answer(lookups: Sequence[Lookup]) -> list[pb.LookupPrefixResponse]:
 
 def lookup(call: Call, request: pb.LookupPrefixRequest) -> pb.LookupPrefixResponse:
     """Answer one lookup by itself. A page token names the last match, and asks for the next best."""
-    checked = Lookup.checked(call, request)
+    checked = CallerLookup.checked(call, request)
     if not request.page_token:
         return answer([checked])[0]
     last = _TOKEN.fullmatch(request.page_token)
@@ -61,11 +61,11 @@ def lookup(call: Call, request: pb.LookupPrefixRequest) -> pb.LookupPrefixRespon
 
 
 def _count_and_reply(
-    call: Call, request: pb.LookupPrefixRequest, found: Found | pb.LookupPrefixResponse
+    call: Call, request: pb.LookupPrefixRequest, found: FoundPrefix | pb.LookupPrefixResponse
 ) -> pb.LookupPrefixResponse:
     is_for_graft = not request.accept_replayed  # Or else a deposit is looking for an artifact to extend.
     is_counted = is_for_graft and not request.page_token
-    if not isinstance(found, Found):
+    if not isinstance(found, FoundPrefix):
         if is_counted:
             call.events.missed(found)
         return found
@@ -76,12 +76,12 @@ def _count_and_reply(
     return _reply(found, set(request.held))
 
 
-def _manifest(call: Call, found: Found) -> bytes | None:
+def _manifest(call: Call, found: FoundPrefix) -> bytes | None:
     with call.database.quick() as db:
         return artifacts.manifest(db, found.artifact)
 
 
-def _reply(found: Found, held: set[str]) -> pb.LookupPrefixResponse:
+def _reply(found: FoundPrefix, held: set[str]) -> pb.LookupPrefixResponse:
     """Describe a match. What the client already holds is only named, by its digest."""
     reply = pb.LookupPrefixResponse(
         artifact=pb.Artifact(manifest=found.manifest),

@@ -17,15 +17,15 @@ from kvgraft.rpc.grpc_errors import ERROR_TRAILER
 from kvgraft.rpc.grpc_service import MESSAGE_OPTIONS, REQUEST_ID, SERVICE
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.base import logging_setup
-from kvgraft_registry.base.settings import Settings
+from kvgraft_registry.base.settings import RegistrySettings
 from kvgraft_registry.catalog import wanted
 from kvgraft_registry.catalog.database import Database
 from kvgraft_registry.handlers.dispatcher import THREADS, Dispatcher
 from kvgraft_registry.handlers.ownership import OwnedStore
 from kvgraft_registry.handlers.remote import CallerLeft, RemoteCaller
 from kvgraft_registry.handlers.watching import WatchStream
-from kvgraft_registry.server.health import Health
-from kvgraft_registry.server.metrics import Metrics
+from kvgraft_registry.server.health import RegistryHealth
+from kvgraft_registry.server.metrics import RegistryMetrics
 from kvgraft_registry.server.tls import Tls
 from kvgraft_registry.stores import Store
 
@@ -115,18 +115,18 @@ class Server:
     """
 
     def __init__(
-        self, database: Database, store: Store, settings: Settings, *, shares_port: bool = False
+        self, database: Database, store: Store, settings: RegistrySettings, *, shares_port: bool = False
     ) -> None:
         self._database = database
         self._settings = settings
-        self.metrics = Metrics()
+        self.metrics = RegistryMetrics()
         self._dispatcher = Dispatcher(database, store, settings, self.metrics)
         self.identify = self._dispatcher.identify
         self.issuers = self._dispatcher.issuers
         self.convert_in_background = self._dispatcher.convert_in_background
         self.metrics.watchers.set_function(self._dispatcher.feed.__len__)
         checks = {"database": self._ask_database, "store": OwnedStore(database, store).check}
-        self._health = Health(checks, self.metrics.dependency)
+        self._health = RegistryHealth(checks, self.metrics.dependency)
         self._closers: list[Callable[[], object]] = [self._dispatcher.close]
         self._server = self._with_health(THREADS, shares_port=shares_port)
         methods = pb.DESCRIPTOR.services_by_name["RegistryService"].methods

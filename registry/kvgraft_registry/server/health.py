@@ -29,7 +29,7 @@ def _trouble(name: str, check: "Future[object]") -> str | None:
     return str(error) or repr(error)
 
 
-class Health:
+class RegistryHealth:
     """Answers gRPC's health checks, and looks at each dependency every few seconds.
 
     `_running` has the checks that have not ended, so that a dependency that hangs holds only one thread.

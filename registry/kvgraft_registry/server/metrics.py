@@ -90,7 +90,7 @@ class _Together(Collector):
         return merged.values()
 
 
-class Metrics(Events):
+class RegistryMetrics(Events):
     """Counts one process's events for Prometheus.
 
     `_running_sizes` remembers the sizes of recent artifacts, so that a hit seldom parses a manifest.

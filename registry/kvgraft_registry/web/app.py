@@ -29,7 +29,7 @@ from kvgraft.formats.reference import check_name
 from kvgraft.rpc.calls import Right
 from kvgraft_registry.base.access import OWNER
 from kvgraft_registry.base.oidc.issuers import Issuers
-from kvgraft_registry.base.settings import Settings
+from kvgraft_registry.base.settings import RegistrySettings
 from kvgraft_registry.catalog.database import Database
 from kvgraft_registry.web import artifact_page, code_flow, history, pages
 from kvgraft_registry.web.commands import Commands
@@ -105,7 +105,7 @@ class Console:
     def __init__(
         self,
         database: Database,
-        settings: Settings,
+        settings: RegistrySettings,
         sessions: Sessions,
         issuers: Issuers,
         *,

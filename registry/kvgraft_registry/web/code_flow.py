@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from kvgraft.errors import NotFound, Unauthenticated
-from kvgraft_registry.base.oidc.issuers import Issuer, Issuers
+from kvgraft_registry.base.oidc.issuers import Issuers, TrustedIssuer
 from kvgraft_registry.web.sessions import Sessions, is_secure
 
 CALLBACK = "/signed-in"
@@ -35,7 +35,7 @@ class _Attempt(NamedTuple):
     next_page: str
 
 
-def _issuer_named(issuers: Issuers, name: str) -> Issuer:
+def _issuer_named(issuers: Issuers, name: str) -> TrustedIssuer:
     if name not in issuers.for_people:
         raise NotFound(f"there is no sign-in with {name!r:.80}")
     return issuers.for_people[name]
@@ -97,7 +97,7 @@ def finish(request: Request, issuers: Issuers, sessions: Sessions) -> tuple[str,
     return id_token, attempt.next_page
 
 
-def _redeem_code(request: Request, issuer: Issuer, attempt: _Attempt) -> str:
+def _redeem_code(request: Request, issuer: TrustedIssuer, attempt: _Attempt) -> str:
     """Trade the code in the issuer's answer for an ID token."""
     from kvgraft.base import openid
 

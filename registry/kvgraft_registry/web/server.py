@@ -10,7 +10,7 @@ import uvicorn
 
 from kvgraft.base import background
 from kvgraft_registry.base.oidc.issuers import Issuers
-from kvgraft_registry.base.settings import Settings
+from kvgraft_registry.base.settings import RegistrySettings
 from kvgraft_registry.catalog.database import Database, identity
 from kvgraft_registry.web.app import Console
 from kvgraft_registry.web.local_user import LocalUser
@@ -28,7 +28,7 @@ class ConsoleServer:
     def __init__(
         self,
         database: Database,
-        settings: Settings,
+        settings: RegistrySettings,
         identify: Identify,
         bound: socket.socket,
         *,

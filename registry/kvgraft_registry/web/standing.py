@@ -20,9 +20,9 @@ from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Claim
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.manifest import StateManifest
-from kvgraft.trust.decision import Signed, Standing, Trust, disputes_of
+from kvgraft.trust.decision import SignedArtifact, Standing, Trust, disputes_of
 from kvgraft.trust.notices import Disputed, Notices
-from kvgraft.trust.policy import Policy, Root, TrustedKey
+from kvgraft.trust.policy import Policy, PolicyKey, Root
 from kvgraft_registry.catalog import artifacts, browsing
 from kvgraft_registry.catalog.database import Transaction
 from kvgraft_registry.web.checked_log import CheckedLog
@@ -98,11 +98,11 @@ class Judge:
         self._trust = replace(trust, logged=self._logged, advises=False)
 
     def _team_policy(self) -> Policy:
-        keys: dict[str, TrustedKey] = {}
+        keys: dict[str, PolicyKey] = {}
         for row in self._withdrawals.signers:
             if row.active:
                 key = KeyId(row.key)
-                keys[key.short if row.name in keys else row.name] = TrustedKey(key)
+                keys[key.short if row.name in keys else row.name] = PolicyKey(key)
         roots = {each.signer.short: Root(each.signer) for each in self._withdrawals.delegations}
         return Policy(keys=keys, roots=roots)
 
@@ -127,10 +127,12 @@ class Judge:
         if self._takes_any_key:
             delegates = {each.claim.key for each in self._withdrawals.delegations}
             listed = {*signers, *(dispute.signer for dispute in disputes)} - delegates
-            policy = msgspec.structs.replace(policy, keys={key.short: TrustedKey(key) for key in listed})
+            policy = msgspec.structs.replace(policy, keys={key.short: PolicyKey(key) for key in listed})
         return replace(self._trust, policy=policy, notices=notices)
 
-    def _standing(self, artifact: Signed, disputes: Collection[Disputed], *, is_damaged: bool) -> Standing:
+    def _standing(
+        self, artifact: SignedArtifact, disputes: Collection[Disputed], *, is_damaged: bool
+    ) -> Standing:
         """Run `verify`'s checks in its order. Of the chunks, it knows only what the catalog does."""
         if self._refusal:
             return Standing("refused", self._refusal)
@@ -176,7 +178,7 @@ class Judge:
                 found[number] = Standing("damaged", str(error))
         return found
 
-    def _listed(self, row: Any, envelopes: Sequence[bytes]) -> Signed:
+    def _listed(self, row: Any, envelopes: Sequence[bytes]) -> SignedArtifact:
         """Return what a decision reads of a listed artifact.
 
         A manifest that has its digest was checked when it was published.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kvgraft.base import limits
 from kvgraft.errors import InvalidInput
 from kvgraft_registry.base.access import Caller
-from kvgraft_registry.base.settings import Settings
+from kvgraft_registry.base.settings import RegistrySettings
 from kvgraft_registry.catalog.database import Transaction, now
 from kvgraft_registry.catalog.totals import DAY, day_of
 from kvgraft_registry.web.local_user import LocalClient
@@ -30,7 +30,7 @@ class Visit:
     """What a page may read, and what the visitor has asked of it."""
 
     db: Transaction
-    settings: Settings
+    settings: RegistrySettings
     caller: Caller
     namespace: str
     """The caller may read it. Empty on a page that is not a namespace's."""

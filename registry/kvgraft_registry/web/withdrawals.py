@@ -7,7 +7,7 @@ from functools import lru_cache
 from kvgraft.base import limits
 from kvgraft.errors import IntegrityError
 from kvgraft.formats import attestation, log_format
-from kvgraft.formats.attestation import Attestation, Delegation, delegation_id
+from kvgraft.formats.attestation import Attestation, DelegationClaim, delegation_id
 from kvgraft.formats.keys import KeyId, SigningKey
 from kvgraft.formats.log_format import Entry
 from kvgraft.rpc.calls import Right
@@ -72,7 +72,7 @@ class Withdrawals:
         status = self.notices.status(key)
         return None if status == "active" else KeyMark(status, self._ended_at[key])
 
-    def of_delegation(self, found: Attestation[Delegation]) -> KeyMark | None:
+    def of_delegation(self, found: Attestation[DelegationClaim]) -> KeyMark | None:
         end = end_of(found, self.notices, self.now)
         if end is None:
             return None

@@ -73,7 +73,7 @@ def server():
     ids=["redirect", "failure", "gateway", "page", "list", "deep", "long", "compressed"],
 )
 def test_a_reply_that_is_not_what_was_asked_for_is_an_outage(server, reply):
-    issuer = openid.Issuer(server.url, "client")
+    issuer = openid.IssuerClient(server.url, "client")
     server.replies = [reply, reply]
     with pytest.raises(kvgraft.Unreachable, match="what was asked for"):
         issuer.fetch(server.url)
@@ -85,13 +85,13 @@ def test_a_reply_that_is_not_what_was_asked_for_is_an_outage(server, reply):
 @pytest.mark.parametrize("endpoint", [None, 7, "", "ftp://127.0.0.1/token", "https://", "/token"])
 def test_an_endpoint_must_be_an_https_url(server, endpoint):
     with pytest.raises(kvgraft.InvalidInput, match="https://"):
-        openid.Issuer(server.url).refresh(endpoint, "secret")
+        openid.IssuerClient(server.url).refresh(endpoint, "secret")
 
 
 def test_an_issuer_that_calls_itself_something_else_is_not_used(server):
     server.replies = [(200, {"issuer": server.url + "/other"})]
     with pytest.raises(kvgraft.Unreachable, match="calls itself"):
-        openid.Issuer(server.url).discover()
+        openid.IssuerClient(server.url).discover()
 
 
 def test_loopback_is_not_sent_to_a_proxy(server, monkeypatch):
@@ -99,7 +99,7 @@ def test_loopback_is_not_sent_to_a_proxy(server, monkeypatch):
         monkeypatch.setenv("http_proxy", proxy.url)
         monkeypatch.setenv("no_proxy", "")
         server.replies = [(200, {"keys": []})]
-        assert openid.Issuer(server.url).fetch(server.url) == {"keys": []}
+        assert openid.IssuerClient(server.url).fetch(server.url) == {"keys": []}
     assert not proxy.forms
 
 
@@ -110,13 +110,15 @@ def test_a_private_authority_is_trusted_only_if_it_is_given(tmp_path):
     with scripted(tls) as server:
         server.replies = [(200, {"keys": []})]
         with pytest.raises(kvgraft.Unreachable, match="certificate"):
-            openid.Issuer(server.url).fetch(server.url)
-        assert openid.Issuer(server.url, ca_cert=certificate.read_text()).fetch(server.url) == {"keys": []}
+            openid.IssuerClient(server.url).fetch(server.url)
+        assert openid.IssuerClient(server.url, ca_cert=certificate.read_text()).fetch(server.url) == {
+            "keys": []
+        }
 
 
 def test_a_renewal_keeps_a_refresh_token_that_is_not_replaced(server):
     server.replies = [(200, {"id_token": ID_TOKEN})]
-    tokens = openid.Issuer(server.url, "client").refresh(server.url, "a+b&c")
+    tokens = openid.IssuerClient(server.url, "client").refresh(server.url, "a+b&c")
     assert tokens == openid.IssuedTokens(ID_TOKEN, "a+b&c")
     assert server.forms == [{"grant_type": "refresh_token", "refresh_token": "a+b&c", "client_id": "client"}]
 

@@ -124,7 +124,7 @@ def test_a_sign_in_that_was_renewed_by_a_clock_ahead_is_renewed_again(monkeypatc
     with clock_off_by(YEAR):
         session = Session("http://127.0.0.1:1", "client", "http://127.0.0.1:1/token")
         sign_in.save(session.with_tokens(issued("old").id_token, "old"))
-    monkeypatch.setattr(openid.Issuer, "refresh", lambda *_: issued("new"))
+    monkeypatch.setattr(openid.IssuerClient, "refresh", lambda *_: issued("new"))
     assert sign_in() == issued("new").id_token
     assert json.loads(sign_in.path.read_text())["expires_at"] <= time.time() + 600
 

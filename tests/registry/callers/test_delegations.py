@@ -10,7 +10,7 @@ import kvgraft
 from kvgraft.base.digest import Digest
 from kvgraft.connection import verifier
 from kvgraft.formats import attestation
-from kvgraft.formats.attestation import Delegation, Dispute, Replay
+from kvgraft.formats.attestation import DelegationClaim, Dispute, Replay
 from kvgraft.formats.keys import SigningKey
 from kvgraft.trust import freshness
 from kvgraft.v1 import registry_pb2 as pb
@@ -48,7 +48,7 @@ def refused(registry, made, words):
 
 
 def signed(root, builder, namespace, seconds=600):
-    claim = Delegation(builder.id, "builder", namespace, round(time.time() + seconds), "0" * 32)
+    claim = DelegationClaim(builder.id, "builder", namespace, round(time.time() + seconds), "0" * 32)
     return attestation.sign(root, Digest.of(bytes.fromhex(builder.id)), claim).envelope
 
 

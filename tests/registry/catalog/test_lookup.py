@@ -87,8 +87,8 @@ def test_the_function_answers_as_the_search_does(database, seed):
         answers = lookup.best(db, [lookup.CheckedLookup(request) for request in requests])
         assert answers == [lookup.search(db, request) for request in requests]
 
-    hits = [answer for answer in answers if isinstance(answer, lookup.Found)]
-    misses = [answer for answer in answers if not isinstance(answer, lookup.Found)]
+    hits = [answer for answer in answers if isinstance(answer, lookup.FoundPrefix)]
+    misses = [answer for answer in answers if not isinstance(answer, lookup.FoundPrefix)]
     assert {hit.depth for hit in hits} >= {1, 2, 3, 4}
     assert {hit.manifest is None for hit in hits} == {True, False}
     assert {len(miss.other_signers) for miss in misses} == {0, 1, 2}
@@ -103,7 +103,7 @@ def test_the_function_stops_once_it_has_four_megabytes_to_send(database):
         db.execute(schema.manifests.update().where(theirs).values(data=bytes(1_500_000)))
         questions = [lookup.CheckedLookup(request) for request in random_requests(chance, "large", 60)]
         answers = lookup.best(db, questions)
-    assert len([answer for answer in answers if isinstance(answer, lookup.Found)]) == 3
+    assert len([answer for answer in answers if isinstance(answer, lookup.FoundPrefix)]) == 3
 
 
 def test_a_migration_installs_the_function_if_only_that_is_missing(database):

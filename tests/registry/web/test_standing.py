@@ -16,7 +16,7 @@ import urllib3
 import kvgraft
 from kvgraft.base.digest import Digest
 from kvgraft.formats import attestation
-from kvgraft.formats.attestation import Delegation, Dispute, Replay, Tag
+from kvgraft.formats.attestation import DelegationClaim, Dispute, Replay, Tag
 from kvgraft.formats.keys import SigningKey
 from kvgraft.formats.log_format import Entry
 from kvgraft.rpc.calls import Right
@@ -35,7 +35,7 @@ def dispute(registry, made, key, step=0):
 
 
 def delegate(registry, root, builder, name="builder", seconds=600):
-    claim = Delegation(
+    claim = DelegationClaim(
         builder.id, name, registry.namespace, round(time.time() + seconds), secrets.token_hex(16)
     )
     signed = attestation.sign(root, Digest.of(bytes.fromhex(builder.id)), claim)

@@ -12,7 +12,7 @@ import pytest
 import kvgraft
 from kvgraft.formats.attestation import Deposit
 from kvgraft_worker import Worker, rebuild_tags
-from kvgraft_worker.base.caller import Caller
+from kvgraft_worker.base.caller import HashedCaller
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.chat import dates
 from kvgraft_worker.core.learning import renewal
@@ -150,7 +150,10 @@ def learn(worker):
     for number in range(5):
         prompt = worker.chat([SYSTEM, said("user", f"{number}?")])
         learner.see(
-            worker.fingerprint, worker.core.runner.engine.layout, prompt.segments, Caller.named(f"{number}")
+            worker.fingerprint,
+            worker.core.runner.engine.layout,
+            prompt.segments,
+            HashedCaller.named(f"{number}"),
         )
     learner._waiting.join()
     learner.close()

@@ -1,11 +1,13 @@
 import pytest
 
 import kvgraft
-from kvgraft_worker.engines.vllm.settings import Options
+from kvgraft_worker.engines.vllm.settings import ConnectorOptions
 
 
 def test_options_as_people_write_them():
-    assert Options.parse({"preload": "doc", "deadline": "1.5s"}) == Options(preload=("doc",), deadline=1.5)
+    assert ConnectorOptions.parse({"preload": "doc", "deadline": "1.5s"}) == ConnectorOptions(
+        preload=("doc",), deadline=1.5
+    )
 
 
 @pytest.mark.parametrize(
@@ -21,4 +23,4 @@ def test_options_as_people_write_them():
 )
 def test_a_bad_option_is_refused_by_name(given, words):
     with pytest.raises(kvgraft.InvalidInput, match=words):
-        Options.parse(given)
+        ConnectorOptions.parse(given)

@@ -8,7 +8,7 @@ import pytest
 
 import kvgraft
 from kvgraft_worker import find_text
-from kvgraft_worker.library.storage.store import Store
+from kvgraft_worker.library.storage.store import LibraryStore
 from tests.support.artifacts import files_holding
 
 SECRET = "The PIN of the patient Jane Doe is 4821, and she keeps it on a card."
@@ -23,7 +23,7 @@ def interrupt(monkeypatch, method, command, *arguments, **options):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Store, method, stop)
+        patch.setattr(LibraryStore, method, stop)
         command(*arguments, **options)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import kvgraft
 from kvgraft_worker.library import Library, Rejected
-from kvgraft_worker.library.storage.store import Store
+from kvgraft_worker.library.storage.store import LibraryStore
 from tests.support.artifacts import files_holding
 from tests.support.receipts import signed_again
 
@@ -149,7 +149,7 @@ def test_a_command_reads_no_index_for_a_recurrence_and_never_uses_a_stale_copy(
 
     assert ask() == "18"
     with monkeypatch.context() as patch:
-        patch.setattr(Store, "load_with_version", None)
+        patch.setattr(LibraryStore, "load_with_version", None)
         assert ask() == "18"
     [table] = home.glob("routes/*/*/entries.db")
     table.write_bytes(b"junk" * 999)

@@ -16,7 +16,7 @@ def serving():
 
         def start(worker, key=None, waiting=64, body_bytes=100_000, body_seconds=30, drain_seconds=5, **more):
             bound = stack.enter_context(server.bind("127.0.0.1:0", key))
-            settings = app.Settings(["tiny"], key, body_bytes, body_seconds)
+            settings = app.HttpSettings(["tiny"], key, body_bytes, body_seconds)
             served = server.ModelServer(
                 worker, bound, settings, most_waiting=waiting, drain_seconds=drain_seconds, **more
             )

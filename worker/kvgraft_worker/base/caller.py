@@ -20,7 +20,7 @@ def _digest(value: object) -> Digest:
 
 
 @dataclass(frozen=True, slots=True)
-class Caller:
+class HashedCaller:
     """The sender of a request, as hashes. Requests that name nobody are all one caller, `NOBODY`."""
 
     identity: Digest | None = None
@@ -50,4 +50,4 @@ class Caller:
         return cls.of_request({"user": name})
 
 
-NOBODY = Caller()
+NOBODY = HashedCaller()

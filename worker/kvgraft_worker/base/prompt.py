@@ -14,7 +14,7 @@ from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, LimitExceeded
 from kvgraft.formats.attestation import ChatFacts, Sequel
-from kvgraft_worker.base.caller import NOBODY, Caller
+from kvgraft_worker.base.caller import NOBODY, HashedCaller
 from kvgraft_worker.base.engine import Engine
 
 Message: TypeAlias = Mapping[str, Any]
@@ -108,7 +108,7 @@ class Prompt:
     tokenizer: Digest | None = None
     why_unshared: str | None = field(default=None, repr=False, compare=False)
     """Why its template keeps a chat from starting as a stored context does."""
-    caller: Caller = field(default=NOBODY, repr=False, compare=False)
+    caller: HashedCaller = field(default=NOBODY, repr=False, compare=False)
     """Whom a chat's own fields named."""
     facts: ChatFacts = field(default_factory=ChatFacts, repr=False, compare=False)
     """What is known of a chat, and its tokens do not show."""
@@ -145,10 +145,10 @@ class Prompt:
 Segments: TypeAlias = Prompt | Sequence[str | Iterable[int]]
 
 
-def caller_of(segments: object, name: str | None) -> Caller:
+def caller_of(segments: object, name: str | None) -> HashedCaller:
     """The caller with this name, or else the one that a chat's own fields named."""
     if name is not None:
-        return Caller.named(name)
+        return HashedCaller.named(name)
     return segments.caller if isinstance(segments, Prompt) else NOBODY
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from kvgraft_worker.base.caller import Caller
+from kvgraft_worker.base.caller import HashedCaller
 
 _MOST_BYTES = 64 << 20
 _BYTES_OF_AN_ENTRY = 512
@@ -29,7 +29,7 @@ class ChatMemory:
         self._entries: LRUCache[Hashable, _Entry] = LRUCache(_MOST_BYTES, getsizeof=lambda entry: entry.size)
         self._purges: object = None
 
-    def of(self, caller: Caller) -> "CallersMemory":
+    def of(self, caller: HashedCaller) -> "CallersMemory":
         return CallersMemory(self, caller)
 
     def get(self, key: Hashable) -> Any:
@@ -56,7 +56,7 @@ class CallersMemory:
     """One caller's entries. Another's are never found, so the time of a call says nothing of them."""
 
     _all: ChatMemory
-    caller: Caller
+    caller: HashedCaller
 
     def get(self, key: Hashable) -> Any:
         """What was put under `key`, or None."""

@@ -9,7 +9,7 @@ from kvgraft.errors import InvalidInput, KvgraftWarning
 from kvgraft.formats.attestation import ChatFacts
 from kvgraft.transfer.source import Progress
 from kvgraft_worker.base import prompt
-from kvgraft_worker.base.caller import Caller
+from kvgraft_worker.base.caller import HashedCaller
 from kvgraft_worker.base.engine import Engine
 from kvgraft_worker.base.prompt import ChatRenderer, Message, Prompt, Tokenizer
 from kvgraft_worker.chat import clock, dates, settings
@@ -40,7 +40,7 @@ class Chats:
         messages: Sequence[Message],
         tools: Sequence[Message] | None,
         fields: Mapping[str, Any],
-        caller: Caller,
+        caller: HashedCaller,
         progress: Progress | None,
     ) -> Chat:
         """A chat that goes on from what was rendered for `caller` before."""
@@ -61,7 +61,7 @@ class Chats:
             return self._by_renderer(self._renderer, messages, tools, fields)
         fields = settings.with_options_gathered(fields, prompt.require_tokenizer(self._tokenizer))
         offered = None if fields.get("tool_choice") == "none" else tools
-        chat = self.open(messages, offered, fields, Caller.of_request(fields), progress)
+        chat = self.open(messages, offered, fields, HashedCaller.of_request(fields), progress)
         ending = settings.ending(fields, awaits_reply=chat.awaits_reply)
         rendered = chat.prompt(ending)
         for omission in chat.left_out(reply=ending != "question"):

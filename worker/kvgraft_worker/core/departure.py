@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from kvgraft.connection.lookup import PrefixSearch
-from kvgraft.connection.verifier import Verifier
+from kvgraft.connection.verifier import TrustVerifier
 from kvgraft.errors import FingerprintMismatch, IntegrityError, InvalidInput
 from kvgraft.formats import schedule
 from kvgraft.transfer.source import ArtifactWithSource
@@ -46,7 +46,7 @@ def find(core: WorkerCore, prompt: Prompt) -> Departure | None:
 
 
 def _date_as_cause(
-    verifier: Verifier, tokenizer: Tokenizer | None, prompt: Prompt, match: ArtifactWithSource, at: int
+    verifier: TrustVerifier, tokenizer: Tokenizer | None, prompt: Prompt, match: ArtifactWithSource, at: int
 ) -> str | None:
     """Explain a departure at token `at`, if the date is its cause.
 

@@ -18,7 +18,7 @@ from kvgraft.formats import attestation, codec, manifest, schedule
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit, Source, Tag
 from kvgraft.formats.keys import KeyId
-from kvgraft.formats.manifest import Chunk, Part, StateManifest, StoredStep, Tokens
+from kvgraft.formats.manifest import Chunk, ManifestTokens, Part, StateManifest, StoredStep
 from kvgraft.formats.reference import Reference
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer.source import Progress
@@ -65,12 +65,14 @@ def _token_bytes(prompt: Prompt) -> list[Bytes]:
     return [codec.as_bytes(b"".join(map(schedule.pack_tokens, prompt)))]
 
 
-def _tokens(prompt: Prompt) -> Tokens:
+def _tokens(prompt: Prompt) -> ManifestTokens:
     chunks = tuple(map(codec.name, codec.split(_token_bytes(prompt))))
-    return Tokens(chunks, tuple(map(len, prompt)), prompt.framing, prompt.tokenizer)
+    return ManifestTokens(chunks, tuple(map(len, prompt)), prompt.framing, prompt.tokenizer)
 
 
-def _of_the_same_prompt(matches: Iterable[Match], tokens: Tokens, steps: Sequence[Step]) -> Iterator[Match]:
+def _of_the_same_prompt(
+    matches: Iterable[Match], tokens: ManifestTokens, steps: Sequence[Step]
+) -> Iterator[Match]:
     whole = takewhile(lambda match: match.steps == len(steps), matches)
     return (match for match in whole if match.resolved.artifact.state.tokens == tokens)
 

@@ -23,7 +23,7 @@ from kvgraft.formats.manifest import Chunk
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer.candidate import Candidate
 from kvgraft.transfer.source import ArtifactWithSource, ChunkSource, Progress
-from kvgraft_worker.base.caller import Caller
+from kvgraft_worker.base.caller import HashedCaller
 from kvgraft_worker.base.engine import Context, StepPart
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.core import recovery, restore_points
@@ -65,7 +65,7 @@ def graft_named(
     context: Context,
     steps: Sequence[Step],
     resolved: ArtifactWithSource,
-    caller: Caller,
+    caller: HashedCaller,
     progress: Progress | None,
 ) -> Hit:
     """Graft up to all of `steps` from an artifact. The caller asked for it, so any failure is an error."""
@@ -86,7 +86,7 @@ def graft_named(
 
 
 def _with_kept_steps(
-    runner: GraftingRunner, match: Match, steps: Sequence[Step], caller: Caller
+    runner: GraftingRunner, match: Match, steps: Sequence[Step], caller: HashedCaller
 ) -> StepsAtHand:
     """Return a match's steps, followed by those that this worker computed after them and kept."""
     artifact = match.resolved.artifact
@@ -128,7 +128,7 @@ def graft_prefix(
     context: Context,
     steps: Sequence[Step],
     prompt: Prompt,
-    caller: Caller,
+    caller: HashedCaller,
     progress: Progress | None,
 ) -> Hit:
     """Graft the longest start of a prompt that the registry or this worker's memory has.

@@ -19,7 +19,7 @@ from kvgraft.base.digest import Bytes, Digest
 from kvgraft.base.moves import Content, Move
 from kvgraft.formats.manifest import Chunk, StoredStep
 from kvgraft.formats.schedule import Step
-from kvgraft_worker.base.caller import Caller
+from kvgraft_worker.base.caller import HashedCaller
 from kvgraft_worker.base.engine import Logits
 from kvgraft_worker.base.ring import Ring
 from kvgraft_worker.base.tiers import Tier
@@ -34,7 +34,7 @@ _LEAST_PARTS_TO_PRUNE = 1024
 class StepOrigin:
     """For whom a step was computed, and after which artifact."""
 
-    caller: Caller
+    caller: HashedCaller
     base: str | None = None
 
 

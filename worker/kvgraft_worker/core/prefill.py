@@ -12,7 +12,7 @@ from kvgraft.formats.manifest import Chunk
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer.archive import Archive
 from kvgraft.transfer.source import ArtifactWithSource, Progress
-from kvgraft_worker.base.caller import NOBODY, Caller
+from kvgraft_worker.base.caller import NOBODY, HashedCaller
 from kvgraft_worker.base.engine import Context, Logits, PendingChunk
 from kvgraft_worker.base.prompt import Prompt, Tokenizer
 from kvgraft_worker.base.results import Result
@@ -30,7 +30,7 @@ _MOST_SPARE_TOKENS = 1024
 class RunOptions:
     """How a prompt is to be run."""
 
-    caller: Caller = NOBODY
+    caller: HashedCaller = NOBODY
     """Whose kept steps it uses, and adds to."""
     fresh: bool = False
     """Whether to graft nothing."""
@@ -50,7 +50,7 @@ class RunOptions:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class PrefillRequest:
     """A tokenised prompt, and where its state may come from."""
 
     prompt: Prompt
@@ -72,7 +72,7 @@ class PromptRun:
     result: Result
 
 
-def run(connection: Connection, runner: GraftingRunner, request: Request) -> PromptRun:
+def run(connection: Connection, runner: GraftingRunner, request: PrefillRequest) -> PromptRun:
     """Graft as much of a prompt as there is, and compute the rest."""
     prompt = request.prompt
     named = request.named
@@ -125,7 +125,7 @@ def _graft(
     runner: GraftingRunner,
     context: Context,
     steps: Sequence[Step],
-    request: Request,
+    request: PrefillRequest,
     *,
     has_logits: bool,
 ) -> graft.Hit:
@@ -168,7 +168,12 @@ class _Keeper:
     """
 
     def __init__(
-        self, runner: GraftingRunner, context: Context, steps: Sequence[Step], hit: graft.Hit, caller: Caller
+        self,
+        runner: GraftingRunner,
+        context: Context,
+        steps: Sequence[Step],
+        hit: graft.Hit,
+        caller: HashedCaller,
     ) -> None:
         self._runner = runner
         self._context = context

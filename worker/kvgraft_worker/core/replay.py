@@ -10,7 +10,7 @@ import numpy as np
 from kvgraft.base import limits
 from kvgraft.base.digest import Bytes, Digest
 from kvgraft.connection.connection import Connection
-from kvgraft.connection.verifier import Verifier
+from kvgraft.connection.verifier import TrustVerifier
 from kvgraft.errors import FingerprintMismatch, KvgraftError
 from kvgraft.formats import attestation, codec
 from kvgraft.formats.attestation import Attestation, Claim, Deposit, Dispute, Replay
@@ -81,7 +81,7 @@ def _compare(
     return Replay(logits=computation.logits)
 
 
-def _trusted_deposits(verifier: Verifier, resolved: ArtifactWithSource) -> list[Deposit]:
+def _trusted_deposits(verifier: TrustVerifier, resolved: ArtifactWithSource) -> list[Deposit]:
     """Return what trusted keys claimed when they deposited an artifact.
 
     A stranger could add a deposit with a wrong hash, to have a good artifact disputed.
@@ -91,7 +91,7 @@ def _trusted_deposits(verifier: Verifier, resolved: ArtifactWithSource) -> list[
 
 
 def _verdict(
-    verifier: Verifier, runner: ModelRunner, resolved: ArtifactWithSource, progress: Progress | None
+    verifier: TrustVerifier, runner: ModelRunner, resolved: ArtifactWithSource, progress: Progress | None
 ) -> Replay | Dispute:
     """Replay an artifact, and return the claim to sign. A machine with another canary may not dispute."""
     claims = _trusted_deposits(verifier, resolved)

@@ -118,5 +118,5 @@ class WorkerCore:
                 self.chats.follow_purges()
             tokens = contexts.whole_prompt(named, segments, self.tokenizer, runner.engine)
             prompt.check(tokens, runner.engine)
-            request = prefill.Request(tokens, named, self.namespace, self.tokenizer, options)
+            request = prefill.PrefillRequest(tokens, named, self.namespace, self.tokenizer, options)
             return prefill.run(connection, runner, request)

@@ -9,13 +9,13 @@ from kvgraft_worker.library.problems import Problem, as_list
 from kvgraft_worker.library.programs import tracing
 from kvgraft_worker.library.programs.sandbox import Rejected
 from kvgraft_worker.library.results import Answer
-from kvgraft_worker.library.storage.index import Entry
+from kvgraft_worker.library.storage.index import LibraryEntry
 from kvgraft_worker.library.workspace import Workspace
 
 _CALL_TOKENS = 64
 
 
-def write(attempts: Attempts, example: Entry | None, question: str, most: int) -> Problem:
+def write(attempts: Attempts, example: LibraryEntry | None, question: str, most: int) -> Problem:
     """Have the model write a program, and then its call.
 
     With no example, as a comparison needs, the model is told what to write.
@@ -34,7 +34,7 @@ def write(attempts: Attempts, example: Entry | None, question: str, most: int) -
         raise Rejected(str(error)) from None
 
 
-def adapt(space: Workspace, attempts: Attempts, example: Entry, question: str, most: int) -> Answer:
+def adapt(space: Workspace, attempts: Attempts, example: LibraryEntry, question: str, most: int) -> Answer:
     """Answer with a program that the model writes after an example.
 
     That the program runs proves nothing. Only a verifier of the caller's makes it an entry.

@@ -24,7 +24,7 @@ from kvgraft_worker.library.programs import evidence, tracing
 from kvgraft_worker.library.programs.sandbox import Inconclusive, Rejected, Sandbox
 from kvgraft_worker.library.results import CheckedAnswer, Mode
 from kvgraft_worker.library.storage import index
-from kvgraft_worker.library.storage.index import Entry
+from kvgraft_worker.library.storage.index import LibraryEntry
 
 FORMAT = 2
 UNSIGNED_FORMAT = 1
@@ -84,7 +84,7 @@ class _Receipt(Record, frozen=True, omit_defaults=True):
         return Digest.of(json.dumps(plain, sort_keys=True, separators=(",", ":")).encode())
 
 
-def _verified(entry: Entry, signed: Attestation[Verification]) -> _Verified:
+def _verified(entry: LibraryEntry, signed: Attestation[Verification]) -> _Verified:
     return _Verified(entry.question, entry.program, entry.arguments, entry.answer, signed.envelope.decode())
 
 
@@ -140,7 +140,7 @@ def of_program(
     problem: Problem,
     answer: str,
     example: str,
-    entry: Entry | None = None,
+    entry: LibraryEntry | None = None,
     verification: Attestation[Verification] | None = None,
 ) -> dict[str, Any] | None:
     """Make the receipt of an answer from a program that the model wrote, with its new entry, if any."""

@@ -18,7 +18,7 @@ DECLINED = (Rejected, TrustError, NotFound, LimitExceeded)
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class AnswerOptions:
     """How one question may be answered. `Library.ask` says what each option does."""
 
     most: int
@@ -71,7 +71,7 @@ def from_entry(space: Workspace, match: EntryMatch, question: str, started: floa
     )
 
 
-def _why_not(current: Index, options: Options) -> str:
+def _why_not(current: Index, options: AnswerOptions) -> str:
     """Say why nothing in the library answers the question."""
     same = (
         "no entry asks the same thing"
@@ -81,7 +81,7 @@ def _why_not(current: Index, options: Options) -> str:
     return same + (", and no page is near enough" if current.files and not options.verified_only else "")
 
 
-def ask(space: Workspace, question: str, options: Options) -> Answer:
+def ask(space: Workspace, question: str, options: AnswerOptions) -> Answer:
     """Answer from a matching entry, or else a page, an adapted entry or, last, the plain model."""
     started = time.perf_counter()
     attempts = Attempts(lambda: space.worker, space.store, fresh=options.fresh)

@@ -15,13 +15,13 @@ from kvgraft_worker.base.results import Generation
 from kvgraft_worker.library import prompts
 from kvgraft_worker.library.results import Answer, Citation, Mode
 from kvgraft_worker.library.storage import index, state_dates
-from kvgraft_worker.library.storage.index import Entry
-from kvgraft_worker.library.storage.store import Store
+from kvgraft_worker.library.storage.index import LibraryEntry
+from kvgraft_worker.library.storage.store import LibraryStore
 from kvgraft_worker.worker import Worker
 
 
-def _messages_and_tag(context: Entry | Citation) -> tuple[list[Message], str]:
-    if isinstance(context, Entry):
+def _messages_and_tag(context: LibraryEntry | Citation) -> tuple[list[Message], str]:
+    if isinstance(context, LibraryEntry):
         return prompts.worked(context), context.tag
     return prompts.page(context.text), index.page_tag(context.text)
 
@@ -29,7 +29,7 @@ def _messages_and_tag(context: Entry | Citation) -> tuple[list[Message], str]:
 class Attempts:
     """The model's runs for one question."""
 
-    def __init__(self, worker: Callable[[], Worker], store: Store, *, fresh: bool) -> None:
+    def __init__(self, worker: Callable[[], Worker], store: LibraryStore, *, fresh: bool) -> None:
         """Start counting. The model is loaded only if it is run."""
         self._worker = worker
         self._store = store
@@ -39,7 +39,7 @@ class Attempts:
         self._prompt = ""
 
     def run(
-        self, context: Entry | Citation | None, question: str, cue: str, most: int, **options: Any
+        self, context: LibraryEntry | Citation | None, question: str, cue: str, most: int, **options: Any
     ) -> str:
         """Ask after an entry or a page, which keeps the date that it was deposited with."""
         messages: list[Message] = []

@@ -8,12 +8,12 @@ from kvgraft.base import limits
 from kvgraft.errors import InvalidInput, NotFound
 from kvgraft_worker.library import finding, problems
 from kvgraft_worker.library.storage import index
-from kvgraft_worker.library.storage.index import Corrections, Entry, Index, NearMiss, Wording
+from kvgraft_worker.library.storage.index import Corrections, Index, LibraryEntry, NearMiss, Wording
 from kvgraft_worker.library.workspace import Workspace
 
 
 def _arguments(
-    space: Workspace, current: Index, entry: Entry, question: str, given: Sequence[Any] | None
+    space: Workspace, current: Index, entry: LibraryEntry, question: str, given: Sequence[Any] | None
 ) -> list[Any]:
     if given is None:
         found = finding.aligned(space, current, entry, entry.question, entry.values, question)

@@ -18,7 +18,7 @@ from kvgraft_worker.library.programs import verifiers
 from kvgraft_worker.library.programs.sandbox import Inconclusive, Rejected, Sandbox
 from kvgraft_worker.library.results import Outcome
 from kvgraft_worker.library.storage import index, state_dates
-from kvgraft_worker.library.storage.index import Entry, Index
+from kvgraft_worker.library.storage.index import Index, LibraryEntry
 from kvgraft_worker.library.workspace import Workspace
 from kvgraft_worker.worker import Worker
 
@@ -40,7 +40,7 @@ class EntryWriter:
         self._embedder = space.embedder(current)
         self.known = dict(current.entries) if current else {}
         self._stored = space.store.tags(space.worker.fingerprint.digest)
-        self._unsaved: dict[str, Entry] = {}
+        self._unsaved: dict[str, LibraryEntry] = {}
         self._saved_at = time.monotonic()
 
     def save(self) -> None:
@@ -49,7 +49,7 @@ class EntryWriter:
         self._unsaved = {}
         self._saved_at = time.monotonic()
 
-    def deposit(self, entry: Entry, *, renew: bool = False) -> bool:
+    def deposit(self, entry: LibraryEntry, *, renew: bool = False) -> bool:
         """Store a verified entry's state for this machine. Returns False if it was there already.
 
         With `renew`, state that has an earlier day's date is stored again.
@@ -76,7 +76,7 @@ class EntryWriter:
         if name not in self.known and len(self.known) >= index.MOST_ENTRIES:
             raise Rejected(f"the library is at its limit of {index.MOST_ENTRIES:,} entries")
         output = verifiers.verify(problem, space.sandbox, space.verifiers)
-        entry = Entry(
+        entry = LibraryEntry(
             question=problem.question,
             program=problem.program,
             arguments=json.dumps(problem.arguments, ensure_ascii=False),
@@ -210,7 +210,7 @@ def solve(
     return Outcome("unsolved", reason=reason, decode_tokens=spent)
 
 
-def check_again(space: Workspace, entry: Entry) -> Outcome:
+def check_again(space: Workspace, entry: LibraryEntry) -> Outcome:
     """Verify an entry again, with those of its verifiers that were given. Raises `Rejected` if one fails."""
     given = [verifier for verifier in space.verifiers if verifier.name in entry.verifiers]
     verifiers.verify(entry.problem, space.sandbox, given)
@@ -234,7 +234,7 @@ def recheck(space: Workspace, dry_run: bool) -> Iterator[Outcome]:
         yield outcome
 
 
-def withdraw(space: Workspace, entries: Sequence[Entry], files: Sequence[str]) -> None:
+def withdraw(space: Workspace, entries: Sequence[LibraryEntry], files: Sequence[str]) -> None:
     """Remove entries and files from the index. An entry that has been replaced meanwhile stays."""
 
     def without(old: Index | None) -> Index:
@@ -248,7 +248,7 @@ def withdraw(space: Workspace, entries: Sequence[Entry], files: Sequence[str]) -
     space.store.update(without)
 
 
-def deposit_here(space: Workspace, entries: Sequence[Entry]) -> Iterator[Outcome]:
+def deposit_here(space: Workspace, entries: Sequence[LibraryEntry]) -> Iterator[Outcome]:
     """Deposit entries for this machine. A key signs only what it saw pass, so each is verified again."""
     with adding(space) as session:
         for entry in entries:

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvgraft_worker.library.matching import alignment, answers, meaning, template, wording
 from kvgraft_worker.library.matching.alignment import Slot
-from kvgraft_worker.library.storage.index import Corrections, Entry, Index, Wording
+from kvgraft_worker.library.storage.index import Corrections, Index, LibraryEntry, Wording
 from kvgraft_worker.library.workspace import Workspace
 
 # The judge reads only this many entries, and only those with at least this cosine.
@@ -19,7 +19,7 @@ _NOT_FAR = 0.6
 class EntryMatch:
     """An entry that a question asks for, with the arguments that the question gives it."""
 
-    entry: Entry
+    entry: LibraryEntry
     arguments: list[Any]
     confidence: float | None = None
     """How sure the judge is. None if the match is proved."""
@@ -30,7 +30,7 @@ class EntryMatch:
     """The correction that says so."""
 
 
-def nearest(space: Workspace, current: Index, question: str, least_cosine: float = -1) -> list[Entry]:
+def nearest(space: Workspace, current: Index, question: str, least_cosine: float = -1) -> list[LibraryEntry]:
     """List the entries that a question is near to, nearest first."""
     entries = list(current.entries.values())
     found = space.router.nearest(current, question, space.embedder(current), "entries") if entries else []
@@ -46,7 +46,7 @@ def _without_values(question: str) -> list[str | None]:
     return [term if isinstance(term, str) else None for term in wording.terms(question)]
 
 
-def bars(miss: str, entry: Entry, question: str) -> bool:
+def bars(miss: str, entry: LibraryEntry, question: str) -> bool:
     """Tell whether a recorded near miss bars an entry from answering a question.
 
     A near miss holds for any values, unless only its values set it apart from the entry's question.
@@ -61,7 +61,7 @@ def _evidence_for(match: EntryMatch) -> tuple[bool, int]:
     return match.arguments == match.entry.values, len(match.entry.problem.examples)
 
 
-def _proved(entries: list[Entry], question: str) -> EntryMatch | None:
+def _proved(entries: list[LibraryEntry], question: str) -> EntryMatch | None:
     bound = [(e, template.arguments_for(e.question, e.values, question, e.program)) for e in entries]
     fitting = [
         EntryMatch(e, values)
@@ -72,7 +72,7 @@ def _proved(entries: list[Entry], question: str) -> EntryMatch | None:
 
 
 def aligned(
-    space: Workspace, current: Index, entry: Entry, stored: str, values: list[Any], question: str
+    space: Workspace, current: Index, entry: LibraryEntry, stored: str, values: list[Any], question: str
 ) -> list[alignment.Alignment]:
     contexts = space.embedder(current).contexts
     return alignment.alignments(stored, values, entry.program, question, contexts, may_vary=entry.is_general)
@@ -90,7 +90,7 @@ def _corrected(space: Workspace, current: Index, notes: Corrections, question: s
                 yield EntryMatch(entry, values, 1.0, slots, "a correction", known)
 
 
-def _is_reversed(entry: Entry, arguments: list[Any]) -> bool:
+def _is_reversed(entry: LibraryEntry, arguments: list[Any]) -> bool:
     """Tell whether a question gives as a new fact what the entry works out.
 
     It then probably asks for one of the entry's facts.
@@ -100,7 +100,7 @@ def _is_reversed(entry: Entry, arguments: list[Any]) -> bool:
 
 
 def _by_meaning(
-    space: Workspace, current: Index, entries: list[Entry], question: str, threshold: float
+    space: Workspace, current: Index, entries: list[LibraryEntry], question: str, threshold: float
 ) -> Iterator[EntryMatch]:
     for entry in entries:
         for found in aligned(space, current, entry, entry.question, entry.values, question):
@@ -124,7 +124,7 @@ def find(space: Workspace, question: str, threshold: float | None) -> EntryMatch
             return EntryMatch(own, own.values)
     notes = space.store.corrections()
 
-    def is_allowed(entry: Entry) -> bool:
+    def is_allowed(entry: LibraryEntry) -> bool:
         return not any(m.entry == entry.id and bars(m.question, entry, question) for m in notes.near_misses)
 
     alike = [*filter(is_allowed, table.of_the_same_shape(version, question))]
@@ -142,7 +142,7 @@ def find(space: Workspace, question: str, threshold: float | None) -> EntryMatch
     return max(found, key=lambda match: match.confidence or 0, default=None)
 
 
-def is_absurd(question: str, entry: Entry, output: str) -> bool:
+def is_absurd(question: str, entry: LibraryEntry, output: str) -> bool:
     """Tell whether the answer is a negative count, which speaks against a match by meaning."""
     is_negative = re.match(r"-\d", output) and not entry.answer.startswith("-")
     return bool(is_negative and re.search(r"\bhow many\b", question, re.IGNORECASE))

@@ -145,7 +145,7 @@ class Library:
         if threshold is not None and not (isinstance(threshold, int | float) and 0 < threshold <= 1):
             raise InvalidInput(f"the threshold must be above 0 and at most 1, not {threshold!r}")
         least = None if verified_only else threshold or meaning.THRESHOLD
-        options = answering.Options(
+        options = answering.AnswerOptions(
             max_new_tokens, least, fresh=fresh, read_out=read_out, adapt=adapt, verified_only=verified_only
         )
         return answering.ask(self.workspace, check_question(question), options)

@@ -8,7 +8,7 @@ from typing import Any
 from kvgraft_worker.base import prompt
 from kvgraft_worker.base.prompt import Message, Prompt
 from kvgraft_worker.library.problems import Problem
-from kvgraft_worker.library.storage.index import Entry
+from kvgraft_worker.library.storage.index import LibraryEntry
 from kvgraft_worker.worker import Worker
 
 ANSWER = "Answer:"
@@ -27,13 +27,13 @@ def user(text: str) -> Message:
     return {"role": "user", "content": text}
 
 
-def before_the_answer(entry: Entry) -> list[str]:
+def before_the_answer(entry: LibraryEntry) -> list[str]:
     """List the ends of a worked solution, without its answer. A longer one costs more and misleads less."""
     called = f"{CALL}{arguments(entry.values)})\n{ANSWER}"
     return [ANSWER, called, f"```python\n{entry.program}\n```\n{called}"]
 
 
-def worked(entry: Entry) -> list[Message]:
+def worked(entry: LibraryEntry) -> list[Message]:
     solution = f"{before_the_answer(entry)[-1]} {entry.answer}"
     return [user(entry.question), {"role": "assistant", "content": solution}]
 

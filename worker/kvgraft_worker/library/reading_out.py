@@ -8,14 +8,14 @@ from kvgraft_worker.library import prompts
 from kvgraft_worker.library.attempts import Attempts, call_in
 from kvgraft_worker.library.matching import answers
 from kvgraft_worker.library.programs.sandbox import Rejected
-from kvgraft_worker.library.storage.index import Entry
+from kvgraft_worker.library.storage.index import LibraryEntry
 
 _SPARE_TOKENS = 8
 
 
 def _read(
     attempts: Attempts,
-    entry: Entry,
+    entry: LibraryEntry,
     question: str,
     cues: Sequence[str],
     length: int,
@@ -30,7 +30,7 @@ def _read(
     raise Rejected(f"the model misread it as {reply.strip()!r:.60}")
 
 
-def read_out(attempts: Attempts, entry: Entry, values: list[Any], question: str) -> None:
+def read_out(attempts: Attempts, entry: LibraryEntry, values: list[Any], question: str) -> None:
     """Raise `Rejected` unless the model writes the entry's answer or, for other values, the arguments."""
     call = prompts.arguments(values)
     if values == entry.values:

@@ -17,7 +17,7 @@ from kvgraft_worker.library.storage.entry_table import EntryTable
 from kvgraft_worker.library.storage.index import EmbedderId, Index
 from kvgraft_worker.library.storage.router import Router
 from kvgraft_worker.library.storage.search_file import SearchFile
-from kvgraft_worker.library.storage.store import Store
+from kvgraft_worker.library.storage.store import LibraryStore
 from kvgraft_worker.worker import Worker
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -49,7 +49,7 @@ class Workspace:
         reranker: str | None = None,
     ) -> None:
         connection = (source.registry if isinstance(source, Worker) else source).connection
-        self.store = Store(connection, name)
+        self.store = LibraryStore(connection, name)
         self.home = connection.home
         self._load_worker = (lambda: source) if isinstance(source, Worker) else load_worker
         self.verifiers = verifiers

@@ -25,7 +25,7 @@ from kvgraft_worker.serving import requests, responses
 from kvgraft_worker.serving.bodies import Bodies, MemoryClaim
 from kvgraft_worker.serving.completion import Began, Delta, Ended, Event, ServedModel
 from kvgraft_worker.serving.errors import ApiError, ClientLeft
-from kvgraft_worker.serving.metrics import Metrics
+from kvgraft_worker.serving.metrics import ModelServerMetrics
 from kvgraft_worker.serving.request_queue import Job, RequestQueue
 from kvgraft_worker.serving.requests import ChatRequest, TextRequest
 
@@ -39,7 +39,7 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"ca
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class HttpSettings:
     """What the operator chose for the HTTP side of the server."""
 
     names: Sequence[str]
@@ -80,13 +80,15 @@ class _Asgi:
 class Endpoints:
     """The server's HTTP routes. They run on the event loop, and queue all that needs the model."""
 
-    def __init__(self, model: ServedModel, fingerprint: str, queue: RequestQueue, settings: Settings) -> None:
+    def __init__(
+        self, model: ServedModel, fingerprint: str, queue: RequestQueue, settings: HttpSettings
+    ) -> None:
         self._model = model
         self._fingerprint = fingerprint
         self._queue = queue
         self._settings = settings
         self.bodies = Bodies(settings.body_bytes, settings.body_seconds)
-        self._metrics = Metrics(queue.__len__, lambda: self.bodies.claimed)
+        self._metrics = ModelServerMetrics(queue.__len__, lambda: self.bodies.claimed)
         self._started = int(time.time())
 
     def app(self) -> Starlette:

@@ -13,7 +13,7 @@ from kvgraft.errors import InvalidInput
 from kvgraft.formats.reference import Reference
 from kvgraft.transfer.source import Progress
 from kvgraft_worker.base import prompt
-from kvgraft_worker.base.caller import Caller
+from kvgraft_worker.base.caller import HashedCaller
 from kvgraft_worker.base.engine import HasSamplingDefaults
 from kvgraft_worker.base.limited_process import LimitedProcess
 from kvgraft_worker.base.prompt import Message, Prompt, Segments
@@ -33,7 +33,7 @@ from kvgraft_worker.core.worker_core import WorkerCore
 from kvgraft_worker.serving.allowed_contexts import AllowedContexts
 from kvgraft_worker.serving.errors import CONTEXT, ApiError, ClientLeft
 from kvgraft_worker.serving.from_library import LibraryResult, ServedLibrary
-from kvgraft_worker.serving.health import Health
+from kvgraft_worker.serving.health import ModelServerHealth
 from kvgraft_worker.serving.logprobs import Scorer, TokenScores
 from kvgraft_worker.serving.requests import ChatRequest, SamplingDefaults, TextRequest
 
@@ -132,7 +132,7 @@ class ServedModel:
         engine = self._runner.engine
         model_defaults = engine.sampling_defaults() if isinstance(engine, HasSamplingDefaults) else {}
         self._defaults = SamplingDefaults.of(model_defaults)
-        self.health = Health(self._probe)
+        self.health = ModelServerHealth(self._probe)
 
     @property
     def context_length(self) -> int:
@@ -160,7 +160,7 @@ class ServedModel:
             list(generation.reply(run, engine, self._tokenizer, sampling, until=None))
 
     def complete(
-        self, request: ChatRequest | TextRequest, caller: Caller, check: Callable[[], None]
+        self, request: ChatRequest | TextRequest, caller: HashedCaller, check: Callable[[], None]
     ) -> Iterator[Event]:
         """Run a request, and yield the events of its reply.
 
@@ -184,7 +184,7 @@ class ServedModel:
         raise ApiError(503, message, None, "model_unhealthy")
 
     def _complete(
-        self, request: ChatRequest | TextRequest, caller: Caller, check: Callable[[], None]
+        self, request: ChatRequest | TextRequest, caller: HashedCaller, check: Callable[[], None]
     ) -> Iterator[Event]:
         started = time.perf_counter()
         engine = self._runner.engine
@@ -232,7 +232,7 @@ class ServedModel:
             yield Began(run.result, departure, warnings, found.facts if found else None)
             yield from self._reply(request, run, sampling, check)
 
-    def _learn(self, sent: Prompt, chat: Chat | None, caller: Caller) -> None:
+    def _learn(self, sent: Prompt, chat: Chat | None, caller: HashedCaller) -> None:
         if self._learner:
             instructions = chat.instruction_tokens(sent) if chat and not caller.person else 0
             layout = self._runner.engine.layout
@@ -263,7 +263,7 @@ class ServedModel:
             raise ApiError(400, f"{CONTEXT} must be a reference: it names an archive", CONTEXT)
         return given
 
-    def _chat(self, request: ChatRequest, caller: Caller, progress: Progress, date: str | None) -> Chat:
+    def _chat(self, request: ChatRequest, caller: HashedCaller, progress: Progress, date: str | None) -> Chat:
         template = Template(self._tokenizer)
         if request.reasoning_effort is not None and not template.reads("reasoning_effort"):
             raise ApiError(400, "this model's chat template has no reasoning_effort", "reasoning_effort")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 log = logging.getLogger("kvgraft")
 
 
-class Health:
+class ModelServerHealth:
     """Judged by a probe of the server's own, so that no bad request can make it unhealthy."""
 
     def __init__(self, probe: Callable[[], object]) -> None:

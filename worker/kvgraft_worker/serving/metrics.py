@@ -9,7 +9,7 @@ from kvgraft_worker.serving.completion import Began, Ended, Event
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 
 
-class Metrics:
+class ModelServerMetrics:
     """The model server's Prometheus series, in a `registry` of their own."""
 
     def __init__(self, queued: Callable[[], int], claimed: Callable[[], int]) -> None:

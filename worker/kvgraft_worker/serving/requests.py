@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from kvgraft.errors import InvalidInput
 from kvgraft_worker.base import caller
-from kvgraft_worker.base.caller import Caller
+from kvgraft_worker.base.caller import HashedCaller
 from kvgraft_worker.core.decoding import Sampling
 from kvgraft_worker.serving.errors import ApiError
 
@@ -83,7 +83,7 @@ def _or_else(given: T | None, default: T) -> T:
     return default if given is None else given
 
 
-class Request(Struct, forbid_unknown_fields=True, kw_only=True):
+class CompletionRequest(Struct, forbid_unknown_fields=True, kw_only=True):
     """The fields that both kinds of completion request have."""
 
     model: str | None = None
@@ -128,7 +128,7 @@ class Request(Struct, forbid_unknown_fields=True, kw_only=True):
         )
 
 
-class ChatRequest(Request, kw_only=True):
+class ChatRequest(CompletionRequest, kw_only=True):
     """The body of a request to `/v1/chat/completions`."""
 
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1, max_length=MOST_MESSAGES)]
@@ -156,7 +156,7 @@ class ChatRequest(Request, kw_only=True):
                 raise ApiError(400, "each of the tools must be a function with a name", "tools")
 
 
-class TextRequest(Request, kw_only=True):
+class TextRequest(CompletionRequest, kw_only=True):
     """The body of a request to `/v1/completions`."""
 
     prompt: str | list[Any]
@@ -172,14 +172,14 @@ class TextRequest(Request, kw_only=True):
         return given
 
 
-R = TypeVar("R", bound=Request)
+R = TypeVar("R", bound=CompletionRequest)
 
 
-def parse(body: bytes, kind: type[R]) -> tuple[R, Caller]:
+def parse(body: bytes, kind: type[R]) -> tuple[R, HashedCaller]:
     """A request, and who sent it."""
     try:
         given = msgspec.json.decode(body, type=dict[str, Any])
-        sender = Caller.of_request(given)
+        sender = HashedCaller.of_request(given)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ApiError(400, f"the body is not a JSON object: {error}") from None
     fields = {name: value for name, value in given.items() if value is not None and name not in _LABELS}

@@ -15,7 +15,7 @@ from kvgraft_worker.core.learning.learner import Learner
 from kvgraft_worker.library import Library
 from kvgraft_worker.serving import connections
 from kvgraft_worker.serving.allowed_contexts import AllowedContexts
-from kvgraft_worker.serving.app import Endpoints, Settings
+from kvgraft_worker.serving.app import Endpoints, HttpSettings
 from kvgraft_worker.serving.bodies import Bodies
 from kvgraft_worker.serving.completion import ServedModel
 from kvgraft_worker.serving.from_library import ServedLibrary
@@ -61,7 +61,7 @@ class ModelServer:
         self,
         worker: Worker,
         bound: socket.socket,
-        settings: Settings,
+        settings: HttpSettings,
         *,
         preload: Sequence[str] = (),
         allow_contexts: Sequence[str] = (),

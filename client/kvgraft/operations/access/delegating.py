@@ -45,7 +45,7 @@ class Delegations:
         self._home = connection.home
         self._namespace = connection.namespace
 
-    def _described(self, found: Attestation[attestation.Delegation]) -> Delegation:
+    def _described(self, found: Attestation[attestation.DelegationClaim]) -> Delegation:
         claim = found.claim
         notices = self._home.notices()
         is_revoked = delegation_id(found) in notices.revoked or claim.key in notices.revoked
@@ -88,7 +88,7 @@ class Delegations:
             for each in self._verifier.delegations.listed(self._namespace)
             if each.claim.key == builder
         ]
-        claim = attestation.Delegation(
+        claim = attestation.DelegationClaim(
             key=builder,
             name=check_name(name or (earlier[0].name if earlier else builder.short), "key name"),
             namespace=self._namespace,

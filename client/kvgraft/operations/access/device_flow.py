@@ -52,7 +52,7 @@ def sign_in(service: Service, name: str | None, show: ShowCode) -> Session:
     from kvgraft.base import openid
 
     offered = _choose(service, name)
-    issuer = openid.Issuer(offered.url, offered.client_id)
+    issuer = openid.IssuerClient(offered.url, offered.client_id)
     metadata = issuer.discover()
     if "device_authorization_endpoint" not in metadata:
         raise InvalidInput(f"the issuer {issuer.url} has no device flow: its admin must turn that on")
@@ -76,7 +76,7 @@ def sign_in(service: Service, name: str | None, show: ShowCode) -> Session:
 
 
 def _wait_for_tokens(
-    issuer: "openid.Issuer", token_url: str, device_code: str, *, interval: float, lifetime: float
+    issuer: "openid.IssuerClient", token_url: str, device_code: str, *, interval: float, lifetime: float
 ) -> "openid.IssuedTokens":
     """Ask the issuer every `interval` seconds, until somebody has signed in or the code has run out."""
     from kvgraft.base import openid

@@ -60,7 +60,7 @@ class StoredPrompt:
         return f"the tokenizer of {self.model or 'a model'} is missing, so name it with --model"
 
 
-class Decoder(Protocol):
+class TokenDecoder(Protocol):
     """Turns token ids into text. Each method gives a result for each tokenizer that may have made them."""
 
     def texts(self, prompt: StoredPrompt) -> list[str]:
@@ -98,12 +98,12 @@ class Reader:
             _ = self._decoder  # A model that cannot be loaded is an error before anything is done.
 
     @cached_property
-    def _decoder(self) -> Decoder:
+    def _decoder(self) -> TokenDecoder:
         """Load the decoder through an entry point, since the client does not import the worker."""
         entries = metadata.entry_points(group="kvgraft.decoders")
         if not entries:
             raise KvgraftError("the decoder of prompts is missing: install kvgraft again")
-        decoder: Decoder = next(iter(entries)).load()(self.connection, self._models)
+        decoder: TokenDecoder = next(iter(entries)).load()(self.connection, self._models)
         return decoder
 
     def texts(self, prompt: StoredPrompt) -> list[str]:

@@ -27,7 +27,7 @@ def _printable(name: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Issuer:
+class TrustedIssuer:
     """An issuer whose tokens the registry takes, with its rules and its keys."""
 
     name: str
@@ -77,13 +77,13 @@ class Issuers:
     """The issuers in a registry's file, by name. `for_people` has those at which a person can sign in."""
 
     def __init__(self, path: Path | None) -> None:
-        self.named: dict[str, Issuer] = {}
+        self.named: dict[str, TrustedIssuer] = {}
         if path:
             for name, settings in config.load(path).items():
-                self.named[name] = Issuer(name, settings, IssuerKeys(settings, Path(path).parent))
+                self.named[name] = TrustedIssuer(name, settings, IssuerKeys(settings, Path(path).parent))
         self.for_people = {name: issuer for name, issuer in self.named.items() if issuer.config.client_id}
 
-    def _named_by(self, token: str) -> Issuer:
+    def _named_by(self, token: str) -> TrustedIssuer:
         """Return the issuer that a token says it is from."""
         url = jwt.decode(token, options={"verify_signature": False}).get("iss")
         for issuer in self.named.values():
@@ -91,7 +91,7 @@ class Issuers:
                 return issuer
         raise Unauthenticated(f"the registry takes no tokens from the issuer {url!r:.200}")
 
-    def verified(self, token: str) -> tuple[Issuer, dict[str, Any]]:
+    def verified(self, token: str) -> tuple[TrustedIssuer, dict[str, Any]]:
         """Verify a token, and return its issuer and its claims."""
         if len(token) > limits.TOKEN_LENGTH:
             raise Unauthenticated("the token is not valid: it is too long")

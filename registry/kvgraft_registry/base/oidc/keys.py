@@ -59,7 +59,7 @@ class IssuerKeys:
         from kvgraft.base import openid
 
         authority = text.read_certificate(folder / config.ca_cert) if config.ca_cert else ""
-        self.server = openid.Issuer(config.url, config.client_id, authority)
+        self.server = openid.IssuerClient(config.url, config.client_id, authority)
         self._keys_url = config.keys_url
         self._token_file = TokenFile(str(folder / config.token_file)) if config.token_file else None
         self._fetching = threading.Lock()

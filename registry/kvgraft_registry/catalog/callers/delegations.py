@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from kvgraft.base import limits
 from kvgraft.formats import log_format
-from kvgraft.formats.attestation import Attestation, Delegation, delegation_id
+from kvgraft.formats.attestation import Attestation, DelegationClaim, delegation_id
 from kvgraft_registry.catalog import transparency_log
 from kvgraft_registry.catalog.database import Query, Transaction, has_rows, now
 from kvgraft_registry.catalog.schema import delegations, ended_keys
@@ -52,7 +52,7 @@ def best(db: Transaction, namespace: str) -> list[bytes]:
     return list({(row.root, row.key): row.envelope for row in worst_first}.values())
 
 
-def add(db: Transaction, actor: str, found: Attestation[Delegation]) -> None:
+def add(db: Transaction, actor: str, found: Attestation[DelegationClaim]) -> None:
     """Keep and log a delegation, unless it is known."""
     claim = found.claim
     own_id = str(delegation_id(found))

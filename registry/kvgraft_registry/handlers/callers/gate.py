@@ -5,7 +5,7 @@ from collections.abc import Callable
 from kvgraft.errors import Denied
 from kvgraft_registry.base.access import ANYONE, Caller, RateLimiter
 from kvgraft_registry.base.admission import FairQueue
-from kvgraft_registry.base.settings import Settings
+from kvgraft_registry.base.settings import RegistrySettings
 from kvgraft_registry.handlers.callers.authenticator import Authenticator
 
 
@@ -15,7 +15,7 @@ class Gate:
     Checking a token may need the database, so those checks wait in a queue of their own.
     """
 
-    def __init__(self, authenticator: Authenticator, queue: FairQueue, settings: Settings) -> None:
+    def __init__(self, authenticator: Authenticator, queue: FairQueue, settings: RegistrySettings) -> None:
         self._authenticator = authenticator
         self._queue = queue
         self._needs_token = settings.authenticate

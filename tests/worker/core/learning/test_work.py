@@ -8,7 +8,7 @@ import pytest
 
 import kvgraft
 from kvgraft.formats import schedule
-from kvgraft_worker.base.caller import Caller
+from kvgraft_worker.base.caller import HashedCaller
 from kvgraft_worker.core.learning import leases
 from kvgraft_worker.core.learning.counting import LearningPolicy
 from kvgraft_worker.core.learning.learner import Learner
@@ -20,7 +20,7 @@ def show(worker, *prompts):
     learner = Learner(worker.registry.connection, LearningPolicy(tokens=STEP), logging.getLogger("test"))
     for number, prompt in enumerate(prompts):
         learner.see(
-            worker.fingerprint, worker.core.runner.engine.layout, prompt, Caller.named(f"user {number}")
+            worker.fingerprint, worker.core.runner.engine.layout, prompt, HashedCaller.named(f"user {number}")
         )
     learner._waiting.join()
     learner.close()

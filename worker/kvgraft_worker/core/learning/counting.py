@@ -14,7 +14,7 @@ from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.schedule import Step
-from kvgraft_worker.base.caller import Caller
+from kvgraft_worker.base.caller import HashedCaller
 
 LEAST_TOKENS = 256
 LEAST_REQUESTS = 3
@@ -92,7 +92,7 @@ class PrefixCounter:
         steps: Sequence[Step],
         step_size: int,
         now: float,
-        caller: Caller,
+        caller: HashedCaller,
         instructions: Callable[[], int],
     ) -> int:
         """Take in a prompt. Returns how many of its steps are wanted.
@@ -121,11 +121,11 @@ class PrefixCounter:
         wanted = min(parting, shareable)
         return wanted if wanted in forks and forks[wanted].quiet_until <= now else 0
 
-    def keep_quiet(self, step: Step, caller: Caller, until: float) -> None:
+    def keep_quiet(self, step: Step, caller: HashedCaller, until: float) -> None:
         """Do not want the prefix that ends with `step` again for a while."""
         self._fork(step, caller).quiet_until = until
 
-    def _fork(self, step: Step, caller: Caller) -> _Fork:
+    def _fork(self, step: Step, caller: HashedCaller) -> _Fork:
         key = (step.key, bool(caller.person))
         fork = self._forks.setdefault(key, _Fork())
         self._forks.move_to_end(key)

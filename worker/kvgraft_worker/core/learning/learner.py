@@ -15,7 +15,7 @@ from kvgraft.formats import schedule
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.manifest import Part
 from kvgraft.formats.schedule import Step
-from kvgraft_worker.base.caller import NOBODY, Caller
+from kvgraft_worker.base.caller import NOBODY, HashedCaller
 from kvgraft_worker.core import graft
 from kvgraft_worker.core.learning.counting import LearningPolicy, PrefixCounter
 
@@ -34,7 +34,7 @@ class _Seen:
     fingerprint: Fingerprint
     layout: Sequence[Part]
     segments: Sequence[Sequence[int]]
-    caller: Caller
+    caller: HashedCaller
     instructions: Callable[[], int]
 
 
@@ -71,7 +71,7 @@ class Learner:
         fingerprint: Fingerprint,
         layout: Sequence[Part],
         segments: Sequence[Sequence[int]],
-        caller: Caller = NOBODY,
+        caller: HashedCaller = NOBODY,
         instructions: Callable[[], int] = lambda: 0,
     ) -> None:
         """Count a prompt, unless it is salted. It never waits: if the thread is behind, it is not counted.

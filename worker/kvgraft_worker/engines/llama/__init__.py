@@ -29,7 +29,7 @@ def _starts_as_gguf(path: Path) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class LlamaRequest:
     """A model to load, and how."""
 
     path: Path
@@ -72,7 +72,7 @@ def _require_installed() -> None:
 
 
 def load_tokenizer(model: str) -> Tokenizer:
-    path = Request.of(model, device=None, threads=None, flash=None, step=1).path
+    path = LlamaRequest.of(model, device=None, threads=None, flash=None, step=1).path
     _require_installed()
     from kvgraft_worker.engines.llama.native import Model
     from kvgraft_worker.engines.llama.tokenizer import LlamaTokenizer
@@ -80,7 +80,7 @@ def load_tokenizer(model: str) -> Tokenizer:
     return LlamaTokenizer(Model(path, on_gpu=False))
 
 
-def load(request: Request, known: Path) -> tuple[GraftingEngine, Tokenizer]:
+def load(request: LlamaRequest, known: Path) -> tuple[GraftingEngine, Tokenizer]:
     """Load a GGUF model and its tokenizer. `known` is a folder in which to remember weights' digests."""
     _require_installed()
     from kvgraft_worker.engines.llama.engine import LlamaEngine

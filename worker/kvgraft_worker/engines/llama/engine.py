@@ -16,7 +16,7 @@ from kvgraft.formats.fingerprint import Value
 from kvgraft_worker.base import digests, hardware
 from kvgraft_worker.base.engine import Origin
 from kvgraft_worker.base.ring import Ring
-from kvgraft_worker.engines.llama import Request, native
+from kvgraft_worker.engines.llama import LlamaRequest, native
 from kvgraft_worker.engines.llama.context import LlamaContext
 from kvgraft_worker.engines.llama.recurrent import HybridContext, RecurrentContext
 from kvgraft_worker.engines.llama.windowed import WindowedContext
@@ -74,7 +74,7 @@ class LlamaEngine:
     the files no longer have it.
     """
 
-    def __init__(self, request: Request, known: Path) -> None:
+    def __init__(self, request: LlamaRequest, known: Path) -> None:
         self._request = request
         self._ring = Ring(hardware.bytes_ahead())
         self._threads = request.threads or _default_threads()

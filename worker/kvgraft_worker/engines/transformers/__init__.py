@@ -11,7 +11,7 @@ from kvgraft_worker.base.prompt import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class TransformersRequest:
     """A model to load, and how."""
 
     model: str
@@ -42,7 +42,7 @@ def wrap(model: Any, tokenizer: Any, align_weights: bool) -> tuple[GraftingEngin
     return engine, None if tokenizer is None else TransformersTokenizer(tokenizer)
 
 
-def load_shape(request: Request) -> GraftingEngine:
+def load_shape(request: TransformersRequest) -> GraftingEngine:
     """The model's shape, with random weights."""
     require_installed()
     from kvgraft_worker.engines.transformers import loading
@@ -57,7 +57,7 @@ def load_tokenizer(model: str, revision: str | None) -> Tokenizer:
     return loading.load_tokenizer(model, revision)
 
 
-def load(request: Request, digests: Path) -> tuple[GraftingEngine, Tokenizer | None]:
+def load(request: TransformersRequest, digests: Path) -> tuple[GraftingEngine, Tokenizer | None]:
     """Load a model and its tokenizer. `digests` is a folder in which to remember weights' digests."""
     require_installed()
     from kvgraft_worker.engines.transformers import loading

@@ -14,7 +14,7 @@ from kvgraft.errors import InvalidInput, NotFound, UnsupportedModel
 from kvgraft_worker.base import digests, environment, hardware, hub
 from kvgraft_worker.base.engine import Origin
 from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
-from kvgraft_worker.engines.transformers import Request, hub_kernels
+from kvgraft_worker.engines.transformers import TransformersRequest, hub_kernels
 from kvgraft_worker.engines.transformers.buffers import Buffers
 from kvgraft_worker.engines.transformers.engine import TransformersEngine
 
@@ -63,7 +63,7 @@ def _identity(folder: Path) -> list[object]:
     return digests.identity(_files(folder))
 
 
-def _prepare(request: Request) -> tuple[str, str]:
+def _prepare(request: TransformersRequest) -> tuple[str, str]:
     """Applies the request's settings to this process, and returns its device and dtype."""
     if request.dtype not in (None, *_DTYPES):
         raise InvalidInput(f"the dtype must be one of {', '.join(_DTYPES)}, not {request.dtype!r}")
@@ -99,7 +99,7 @@ def random_model(config: Any, device: str, dtype: Any, attention: str | None = N
     return model.eval()
 
 
-def load_shape(request: Request) -> TransformersEngine:
+def load_shape(request: TransformersRequest) -> TransformersEngine:
     """Load a model with random weights, so that only config.json is read or downloaded."""
     device, dtype = _prepare(request)
     if request.adapter or device == "auto":
@@ -128,7 +128,7 @@ def load_tokenizer(model: str, revision: str | None) -> TransformersTokenizer:
     return TransformersTokenizer(loaded)
 
 
-def load(request: Request, known: Path) -> tuple[TransformersEngine, TransformersTokenizer]:
+def load(request: TransformersRequest, known: Path) -> tuple[TransformersEngine, TransformersTokenizer]:
     device, dtype = _prepare(request)
     buffers = Buffers()
     if request.reserve and device == "cpu":

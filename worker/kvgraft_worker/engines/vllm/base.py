@@ -18,7 +18,9 @@ class PagedConnector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self.options = settings.Options.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        self.options = settings.ConnectorOptions.parse(
+            vllm_config.kv_transfer_config.kv_connector_extra_config
+        )
         settings.require_supported_config(vllm_config)
         self.groups = groups.of(kv_cache_config)
         groups.require_whole_blocks(self.options.step, math.lcm(*(group.block_size for group in self.groups)))

@@ -68,7 +68,7 @@ def step_of(arguments: argparse.Namespace, asked: int | None) -> int:
     transfer = arguments.kv_transfer_config
     has_our_connector = transfer and transfer.kv_connector == "KvgraftConnector"
     extra = transfer.kv_connector_extra_config if has_our_connector else {}
-    step = settings.Options.parse(extra).step
+    step = settings.ConnectorOptions.parse(extra).step
     if asked not in (None, step) and "step" in extra:
         raise InvalidInput(f"the step is {asked} here, and {step} in the file's kv-transfer-config")
     return check_step(step if asked is None else asked)

@@ -15,7 +15,7 @@ _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "pt")
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class ConnectorOptions:
     """What `kv_connector_extra_config` may hold. vLLM logs it, so a token comes from the environment."""
 
     preload: tuple[str, ...] = ()

@@ -83,9 +83,11 @@ def evaluate(
         if arm == "plain":
             found = _plain(space, question, most, samples)
         elif arm == "direct":
-            found = answering.ask(space, question, answering.Options(most, meaning.THRESHOLD, adapt=adapt))
+            found = answering.ask(
+                space, question, answering.AnswerOptions(most, meaning.THRESHOLD, adapt=adapt)
+            )
         else:
-            options = answering.Options(most, threshold=None, fresh=arm == "text", read_out=True)
+            options = answering.AnswerOptions(most, threshold=None, fresh=arm == "text", read_out=True)
             found = answering.ask(space, question, options)
         return EvaluationReceipt(
             microseconds=round(1e6 * (time.perf_counter() - started)),

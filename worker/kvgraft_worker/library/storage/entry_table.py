@@ -11,9 +11,9 @@ import msgspec
 from kvgraft.base.digest import Digest
 from kvgraft_worker.library.matching import wording
 from kvgraft_worker.library.storage import index
-from kvgraft_worker.library.storage.index import Entry
+from kvgraft_worker.library.storage.index import LibraryEntry
 from kvgraft_worker.library.storage.search_file import SearchFile
-from kvgraft_worker.library.storage.store import Store
+from kvgraft_worker.library.storage.store import LibraryStore
 
 # The number in the names changes when `wording.shape` does.
 _SCHEMA = """
@@ -27,24 +27,24 @@ CREATE INDEX IF NOT EXISTS shapes_1 ON entries_1 (shape);
 class EntryTable:
     """A library's entries in SQLite, by their id and by their question's shape. They lack their vectors."""
 
-    def __init__(self, file: SearchFile, store: Store) -> None:
+    def __init__(self, file: SearchFile, store: LibraryStore) -> None:
         self._file = file
         self._store = store
 
-    def with_question(self, version: Digest, question: str) -> list[Entry]:
+    def with_question(self, version: Digest, question: str) -> list[LibraryEntry]:
         return self._select(version, "id", index.entry_id(question))
 
-    def of_the_same_shape(self, version: Digest, question: str) -> list[Entry]:
+    def of_the_same_shape(self, version: Digest, question: str) -> list[LibraryEntry]:
         """List the entries that may be this question with other values."""
         return self._select(version, "shape", wording.shape(question))
 
-    def _select(self, version: Digest, column: str, value: str | int) -> list[Entry]:
-        def search(db: sqlite3.Connection) -> list[Entry]:
+    def _select(self, version: Digest, column: str, value: str | int) -> list[LibraryEntry]:
+        def search(db: sqlite3.Connection) -> list[LibraryEntry]:
             db.executescript(_SCHEMA)
             if db.execute("SELECT digest FROM version_1").fetchone() != (version,):
                 self._fill(db)
             rows = db.execute(f"SELECT entry FROM entries_1 WHERE {column} = ? ORDER BY rowid", (value,))
-            return [msgspec.json.decode(entry, type=Entry) for (entry,) in rows]
+            return [msgspec.json.decode(entry, type=LibraryEntry) for (entry,) in rows]
 
         return self._file.use(search)
 

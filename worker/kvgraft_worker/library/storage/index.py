@@ -34,7 +34,7 @@ def entry_id(question: str) -> str:
     return Digest.of(" ".join(question.split()).encode()).hex[:12]
 
 
-class Entry(Record, frozen=True):
+class LibraryEntry(Record, frozen=True):
     """A question with a verified program, its arguments and its answer."""
 
     question: str
@@ -172,7 +172,7 @@ class Index(Record, frozen=True):
 
     format: int
     embedder: EmbedderId
-    entries: dict[str, Entry]
+    entries: dict[str, LibraryEntry]
     files: dict[str, File]
 
     def shelves(self) -> Iterator[Digest]:

@@ -6,10 +6,10 @@ from kvgraft.errors import FingerprintMismatch, NotFound, TrustError
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.chat import contexts, dates
 from kvgraft_worker.core.worker_core import WorkerCore
-from kvgraft_worker.library.storage.store import Store
+from kvgraft_worker.library.storage.store import LibraryStore
 
 
-def _stored(core: WorkerCore, store: Store, tag: str) -> Prompt | None:
+def _stored(core: WorkerCore, store: LibraryStore, tag: str) -> Prompt | None:
     """Read the tag's prompt, if the template can state a date."""
     tokenizer = core.tokenizer
     if dates.is_asked_for(tokenizer):
@@ -22,13 +22,13 @@ def _stored(core: WorkerCore, store: Store, tag: str) -> Prompt | None:
     return None
 
 
-def date_of(core: WorkerCore, store: Store, tag: str) -> str | None:
+def date_of(core: WorkerCore, store: LibraryStore, tag: str) -> str | None:
     """Return the date with which a question grafts this tag. None if any will do, or none would."""
     stored = _stored(core, store, tag)
     return stored.date if stored else None
 
 
-def is_stale(core: WorkerCore, store: Store, tag: str) -> bool:
+def is_stale(core: WorkerCore, store: LibraryStore, tag: str) -> bool:
     """Tell whether this tag would be deposited with other tokens now."""
     stored = _stored(core, store, tag)
     return stored is not None and dates.is_stale(stored, core.tokenizer, core.chats.now())

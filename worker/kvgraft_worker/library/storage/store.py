@@ -15,7 +15,7 @@ from kvgraft.formats.attestation import Attestation, Verification
 from kvgraft.formats.reference import LIBRARY_PREFIX, Reference, check_name
 from kvgraft.transfer.source import ArtifactWithSource
 from kvgraft_worker.library.storage import index
-from kvgraft_worker.library.storage.index import Corrections, Entry, Index, Origins, Shelf
+from kvgraft_worker.library.storage.index import Corrections, Index, LibraryEntry, Origins, Shelf
 
 R = TypeVar("R", Index, Corrections, Origins)
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class _TagMoved(Exception):
     """Another writer moved a tag during an attempt to read or replace what it names."""
 
 
-class Store:
+class LibraryStore:
     """Reads and writes the records and artifacts of one library, named `[namespace/]name`.
 
     It remembers the last version of each record that it parsed, by the record's tag.
@@ -244,12 +244,12 @@ class Store:
             self.reference(index.shelf_tag(digest)), index.SHELF_TYPE, content
         )
 
-    def attest(self, entry: Entry, artifact: Artifact) -> None:
+    def attest(self, entry: LibraryEntry, artifact: Artifact) -> None:
         claim = Verification(**entry.digests(), verifiers=entry.verifiers, signed_receipts=True)
         envelope = attestation.sign(self.connection.home.signing_key(), artifact.digest, claim).envelope
         self.connection.catalog.artifacts.attest(self.namespace, artifact.digest, [envelope])
 
-    def require_verified(self, entry: Entry) -> Attestation[Verification]:
+    def require_verified(self, entry: LibraryEntry) -> Attestation[Verification]:
         """Raise unless a trusted key has signed that it verified this very entry, on any machine."""
         trust = self.connection.verifier.trust(self.namespace)
         digests = entry.digests()

@@ -20,7 +20,7 @@ from kvgraft.connection.misses import MissReason
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.transfer.source import ArtifactWithSource
-from kvgraft_worker.base.caller import Caller
+from kvgraft_worker.base.caller import HashedCaller
 from kvgraft_worker.core import restore_points
 from kvgraft_worker.core.learning.counting import LearningPolicy
 from kvgraft_worker.core.learning.instructions import Instructions
@@ -29,7 +29,7 @@ from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
 from kvgraft_worker.engines.vllm import identity, patches, settings
 from kvgraft_worker.engines.vllm.base import PagedConnector
 from kvgraft_worker.engines.vllm.grafting import loader, metric_names, metrics
-from kvgraft_worker.engines.vllm.grafting.finder import Finder, Lookup, log
+from kvgraft_worker.engines.vllm.grafting.finder import Finder, RequestLookup, log
 from kvgraft_worker.engines.vllm.grafting.live_model import LiveModel
 from kvgraft_worker.engines.vllm.grafting.loader import Loader, LoadOutcome, LoadRequest
 
@@ -66,7 +66,7 @@ class _Request:
     """
 
     preemptions: int
-    lookup: Lookup | None = None
+    lookup: RequestLookup | None = None
     held: int = 0
     """The tokens that vLLM's own prefix cache has."""
     decided: bool = False
@@ -99,9 +99,9 @@ def _bypass(request: Any) -> str | None:
     return next((name for name, used in zip(metric_names.BYPASSES, uses, strict=True) if used), None)
 
 
-def _caller(request: Any) -> Caller:
+def _caller(request: Any) -> HashedCaller:
     """Return who sent a request. vLLM hands a connector its `vllm_xargs`, and not its `user`."""
-    return Caller.of_request(request.sampling_params.extra_args or {})
+    return HashedCaller.of_request(request.sampling_params.extra_args or {})
 
 
 def _instructions(model_config: Any) -> Instructions:
@@ -353,15 +353,15 @@ class KvgraftConnector(PagedConnector):
             self._warned[reason.kind] = now + _QUIET_SECONDS
             log.warning("kvgraft is computing instead of grafting: %s", reason)
 
-    def get_kv_connector_stats(self) -> metrics.Stats | None:
+    def get_kv_connector_stats(self) -> metrics.ConnectorStats | None:
         counts = +self._counts
         self._counts = Counter()
-        return metrics.Stats(dict(counts)) if counts else None
+        return metrics.ConnectorStats(dict(counts)) if counts else None
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> metrics.Stats:
-        return metrics.Stats(dict(data or {}))
+    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> metrics.ConnectorStats:
+        return metrics.ConnectorStats(dict(data or {}))
 
     @classmethod
-    def build_prom_metrics(cls, *arguments: Any) -> metrics.Metrics:
-        return metrics.Metrics(*arguments)
+    def build_prom_metrics(cls, *arguments: Any) -> metrics.ConnectorMetrics:
+        return metrics.ConnectorMetrics(*arguments)

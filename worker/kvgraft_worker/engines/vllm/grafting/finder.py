@@ -32,7 +32,7 @@ _MOST_EXPLAINED = 8
 
 
 @dataclass(slots=True)
-class Lookup:
+class RequestLookup:
     """The search for one request's prefix, among what was preloaded and in the registry."""
 
     running: TimedLookup | None
@@ -99,7 +99,7 @@ class Finder:
         # State holds no logits, so the last token must run.
         return (len(prompt) - 1) // self._step * self._step
 
-    def start(self, prompt: Sequence[int]) -> Lookup:
+    def start(self, prompt: Sequence[int]) -> RequestLookup:
         """Begin a prompt's lookup, unless what was preloaded covers it or the registry is down."""
         tokens = prompt[: self.most(prompt)]
         now = time.monotonic()
@@ -107,22 +107,22 @@ class Finder:
         matches = (graft.usable(Match.of(resolved, steps)) for resolved in self._trusted)
         preloaded = max((match for match in matches if match.steps), key=lambda m: m.steps, default=None)
         if preloaded and preloaded.steps == len(steps):
-            return Lookup(None, now, verdict=preloaded)
+            return RequestLookup(None, now, verdict=preloaded)
         breaker = self._connection.resolver.registry_breaker
         if outage := breaker.reason():
-            return Lookup(None, now, verdict=preloaded or outage, miss=outage)
+            return RequestLookup(None, now, verdict=preloaded or outage, miss=outage)
         running = self._running.get(steps[-1].key)
         if running is None or running.has_ended():
             find = partial(self._in_registry, prompt, steps)
             running = TimedLookup(find, breaker, self._deadline, self._submit)
             self._running[steps[-1].key] = running
-        return Lookup(running, now, preloaded)
+        return RequestLookup(running, now, preloaded)
 
     def _submit(self, work: Callable[[], Found]) -> Future[Found]:
         """Queue a lookup. Once the finder is closed, none ever ends."""
         return self._pool.submit(work) or Future()
 
-    def poll(self, lookup: Lookup) -> Found | None:
+    def poll(self, lookup: RequestLookup) -> Found | None:
         """Return a lookup's verdict, or None while it is still worth waiting."""
         if lookup.verdict is not None or lookup.running is None:
             return lookup.verdict

@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 from kvgraft_worker.engines.vllm.grafting.metric_names import BY_REASON, PLAIN, PREFIX
 
 
-class Stats(KVConnectorStats):
+class ConnectorStats(KVConnectorStats):
     """`data` has counts by name, or by `name:reason`."""
 
     data: dict[str, int]
@@ -17,7 +17,7 @@ class Stats(KVConnectorStats):
     def reset(self) -> None:
         self.data = {}
 
-    def aggregate(self, other: "Stats") -> "Stats":
+    def aggregate(self, other: "ConnectorStats") -> "ConnectorStats":
         self.data = dict(Counter(self.data) + Counter(other.data))
         return self
 
@@ -28,7 +28,7 @@ class Stats(KVConnectorStats):
         return not self.data
 
 
-class Metrics(KVConnectorPromMetrics):
+class ConnectorMetrics(KVConnectorPromMetrics):
     """The connector's Prometheus counters. `_series` has one for each of vLLM's engines and each count."""
 
     def __init__(self, *arguments: Any) -> None:
