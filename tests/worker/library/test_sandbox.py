@@ -22,6 +22,13 @@ def test_a_program_gets_its_arguments_and_its_prints_are_not_its_answer():
 
 
 @pytest.mark.parametrize("isolated", [True, False])
+def test_a_program_imports_the_files_that_it_is_given(isolated):
+    files = {"shop/__init__.py": "", "shop/prices.py": "from rates import TAX", "rates.py": "TAX = 20"}
+    program = "from shop.prices import TAX\ndef solve(net): return net + TAX"
+    assert Sandbox(isolated=isolated).solve(program, [100], files=files) == "120"
+
+
+@pytest.mark.parametrize("isolated", [True, False])
 def test_only_the_sandbox_hides_files_and_the_network(home, tmp_path, monkeypatch, isolated):
     monkeypatch.setenv("A_SECRET", "hunter2")
     secret = tmp_path / "secret"

@@ -1,15 +1,16 @@
-"""What runs inside the sandbox. It is passed as text, so it imports nothing of kvgraft."""
+"""What runs inside the sandbox. It is passed as text, so it imports nothing of kvgraft.
+
+Every run pays for this file's imports, so it does without `pathlib` and `typing`.
+"""
 
 import json
 import os
 import resource
-import shutil
 import sys
 from types import ModuleType
-from typing import Any
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Convert numpy's values to Python's, and fractions and the like to their printed form."""
     if isinstance(value, set | frozenset):
         return sorted(value)
@@ -25,8 +26,11 @@ def main() -> None:
         if sys.platform == "linux" or name != "RLIMIT_AS":
             resource.setrlimit(limit, (most, most))
     if job["folder"]:
+        import shutil
+
         shutil.copytree(job["folder"], ".", dirs_exist_ok=True, symlinks=True)
     for name, content in job["files"].items():
+        os.makedirs(os.path.dirname(name) or ".", exist_ok=True)  # noqa: PTH103, PTH120
         with open(name, "w", encoding="utf-8") as file:  # noqa: PTH123
             file.write(content)
     if job["command"]:

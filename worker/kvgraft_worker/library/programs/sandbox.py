@@ -101,10 +101,13 @@ class Sandbox:
             ) from None
         self._proven = True
 
-    def solve(self, program: str, arguments: Sequence[Any]) -> str:
-        """Run a program's `solve`, and return its result as text. Raises `Rejected` if it fails."""
+    def solve(self, program: str, arguments: Sequence[Any], *, files: Mapping[str, str] | None = None) -> str:
+        """Run a program's `solve`, and return its result as text. Raises `Rejected` if it fails.
+
+        `files` has texts by their relative paths. The program runs beside them, and may import them.
+        """
         try:
-            output = self._run({"solution.py": program}, arguments=arguments)
+            output = self._run({**(files or {}), "solution.py": program}, arguments=arguments)
         except Rejected:
             self.require()  # Only now, since it would take as long as the program.
             raise

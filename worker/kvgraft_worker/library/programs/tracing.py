@@ -1,9 +1,10 @@
-"""Running a program through `tracer.py` in the sandbox, and reading what that reports."""
+"""Running a program through the `tracer` package in the sandbox, and reading what that reports."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache
 from importlib import resources
 from typing import Any
 
@@ -11,6 +12,10 @@ import msgspec
 
 from kvgraft_worker.library.matching import answers
 from kvgraft_worker.library.programs.sandbox import UNREADABLE, Rejected, Sandbox, answer_of
+
+_TRACER_PACKAGE = "kvgraft_tracer"
+"""What the tracer is called in the sandbox, where it must not hide a module that a program imports."""
+_TRACER_PROGRAM = f"from {_TRACER_PACKAGE}.runs import solve"
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +34,7 @@ class Trace:
 
 
 class _Reported(msgspec.Struct):
-    """One run as `tracer.py` reports it, in JSON. `exact` is the result as a fraction, if it is one."""
+    """One run as the tracer reports it, in JSON. `exact` is the result as a fraction, if it is one."""
 
     result: Any
     exact: str | None
@@ -43,10 +48,19 @@ class _Reported(msgspec.Struct):
         return Trace(answer, self.outcomes, self.is_rounded, self.has_rounded_half, self.unfollowed)
 
 
+@cache
+def _tracer_files() -> dict[str, str]:
+    """Return the source of each of the tracer's modules, by its path in the sandbox."""
+    return {
+        f"{_TRACER_PACKAGE}/{file.name}": file.read_text("utf-8")
+        for file in resources.files(__package__).joinpath("tracer").iterdir()
+        if file.name.endswith(".py")
+    }
+
+
 def trace_each(sandbox: Sandbox, runs: Sequence[tuple[str, Sequence[Any]]]) -> list[Trace | Rejected]:
     """Trace each program on its arguments, or say why it failed. They share one run of the sandbox."""
-    tracer = resources.files(__package__).joinpath("tracer.py").read_text("utf-8")
-    output = sandbox.solve(tracer, [runs])
+    output = sandbox.solve(_TRACER_PROGRAM, [runs], files=_tracer_files())
     try:
         reports = msgspec.convert(json.loads(output), list[_Reported | str])
     except (ValueError, msgspec.ValidationError):
