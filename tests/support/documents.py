@@ -8,6 +8,8 @@ _NAMESPACES = (
     'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main" '
     f'xmlns:m="{_OFFICE}/math" xmlns:r="{_OFFICE}/relationships" xmlns:v="urn:schemas-microsoft-com:vml"'
 )
+RAISED = '<w:vertAlign w:val="superscript"/>'
+LOWERED = '<w:vertAlign w:val="subscript"/>'
 
 
 def run(words, settings=""):
@@ -37,6 +39,12 @@ def write_word(path, body, *, links=None, **parts):
             tag = {"header": "hdr", "footer": "ftr"}.get(kind, kind)
             packed.writestr(f"word/{kind}.xml", f"<w:{tag} {_NAMESPACES}>{content}</w:{tag}>")
     return Path(path)
+
+
+def drawn(*pieces, matrix="1 0 0 1"):
+    """Each piece of a line is its text, its size and how far it is raised."""
+    shown = " ".join(f"/F {size} Tf {rise} Ts ({words}) Tj" for words, size, rise in pieces)
+    return f"BT {matrix} 300 300 Tm {shown} ET"
 
 
 def write_pdf(path, content, *annotations):
