@@ -3,12 +3,16 @@
 import atexit
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from weakref import WeakSet
 
+from cachetools import LRUCache
+
+from kvgraft.base import background
 from kvgraft.base.background import Periodic
 from kvgraft.base.forking import PerProcess
 from kvgraft.catalog import Catalog
@@ -21,7 +25,11 @@ from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit
 
 _REPORT_SECONDS = 60
+_LAST_TRY_SECONDS = 1.0
+"""How long `close` waits for a registry that was failing."""
 _MOST_UNSENT_REPORTS = 1440
+_MOST_UNSENT_ARTIFACTS = 100_000
+"""For each namespace. Those that were used last are kept."""
 _LONGEST_MICROSECONDS = 3600 * 10**6
 
 _open_reporters: "WeakSet[UsageReporter]" = WeakSet()
@@ -62,14 +70,36 @@ class _NamespaceCounts:
             yield UseReport(namespace, some_requests, some_tokens)
 
 
+class _UnsentLookups:
+    """The lookups that a process answered by itself in one namespace, and has yet to report."""
+
+    def __init__(self) -> None:
+        self.counts = LookupCounts()
+        self.used_artifacts: LRUCache[str, None] = LRUCache(_MOST_UNSENT_ARTIFACTS)
+
+    def add(self, counts: LookupCounts, used_artifacts: set[str]) -> None:
+        for result, count in counts.results.items():
+            self.counts.results[result] = self.counts.results.get(result, 0) + count
+        self.counts.tokens += counts.tokens
+        self.counts.size += counts.size
+        self.used_artifacts.update(dict.fromkeys(used_artifacts))
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.used_artifacts and not self.counts.results
+
+
 @dataclass(slots=True)
 class _Pending:
     """What one process has counted and not sent. A forked child starts with none of its parent's."""
 
     counts: dict[str, _NamespaceCounts] = field(default_factory=lambda: defaultdict(_NamespaceCounts))
     unsent: deque[UseReport] = field(default_factory=lambda: deque(maxlen=_MOST_UNSENT_REPORTS))
+    unsent_lookups: dict[str, _UnsentLookups] = field(default_factory=lambda: defaultdict(_UnsentLookups))
     counting: threading.Lock = field(default_factory=threading.Lock)
+    """Guards `counts`."""
     sending: threading.Lock = field(default_factory=threading.Lock)
+    """Guards `unsent` and `unsent_lookups`."""
 
 
 class UsageReporter:
@@ -150,7 +180,10 @@ class UsageReporter:
             self._sender.start(_REPORT_SECONDS)
 
     def send(self) -> None:
-        """Report now. A report of use that may not have arrived is sent again later, under the same id."""
+        """Report now, unless the registry is failing. What is not sent waits for the next report."""
+        self._send(may_call=lambda: not self._registry_breaker.is_open)
+
+    def _send(self, may_call: Callable[[], bool]) -> None:
         pending = self._pending.get()
         with pending.sending:
             with pending.counting:
@@ -158,31 +191,56 @@ class UsageReporter:
                 pending.counts.clear()
             for namespace, counts in counted.items():
                 pending.unsent.extend(counts.reports(namespace))
+                pending.unsent_lookups[namespace].add(counts.lookups, counts.used_artifacts)
             with suppress(Unreachable, ValueError):  # gRPC raises ValueError once its channel is closed.
-                while pending.unsent and not self._registry_breaker.is_open:
+                # These go first, since retention depends on them.
+                for namespace, lookups in list(pending.unsent_lookups.items()):
+                    self._send_lookups(namespace, lookups, may_call)
+                    if lookups.is_empty:
+                        del pending.unsent_lookups[namespace]
+                # A report that may not have arrived is sent again, under the same id.
+                while pending.unsent and may_call():
                     with _ignoring_refusal():
                         self._catalog.usage.report_use(pending.unsent[0])
                     pending.unsent.popleft()
-                for namespace, counts in counted.items():
-                    self._send_lookups(namespace, counts)
-        if pending.unsent:
+        if pending.unsent or pending.unsent_lookups:
             self._sender.start(_REPORT_SECONDS)
 
-    def _send_lookups(self, namespace: str, counts: _NamespaceCounts) -> None:
-        lookups = counts.lookups
-        for artifacts in list(batches(list(counts.used_artifacts))) or [()]:
-            if (artifacts or lookups.results) and not self._registry_breaker.is_open:
-                with _ignoring_refusal():
-                    self._catalog.usage.report_lookups(namespace, lookups, artifacts)
-            lookups = LookupCounts()
+    def _send_lookups(self, namespace: str, lookups: _UnsentLookups, may_call: Callable[[], bool]) -> None:
+        """Send a namespace's lookups, and take what was sent out of `lookups`."""
+        for artifacts in list(batches(list(lookups.used_artifacts))) or [()]:
+            if lookups.is_empty or not may_call():
+                return
+            # A call that fails may have arrived. Its counts would then be added twice, so they are sent only
+            # once. To hear twice that an artifact was used does no harm.
+            counts = lookups.counts
+            lookups.counts = LookupCounts()
+            with _ignoring_refusal():
+                self._catalog.usage.report_lookups(namespace, counts, artifacts)
+            for artifact in artifacts:
+                del lookups.used_artifacts[artifact]
 
     def close(self) -> None:
         """Report what is left, and count no more."""
+        if self._is_closed:
+            return
         self._is_closed = True
         self._counts = False
         self._sender.close()
+        was_failing = self._registry_breaker.is_open
         self.send()
+        if was_failing:
+            self._try_once_more()
         _open_reporters.discard(self)
+
+    def _try_once_more(self) -> None:
+        """Report used artifacts though the breaker is open, on a thread that an exit does not wait for."""
+        unsent = list(self._pending.get().unsent_lookups.values())
+        if not any(lookups.used_artifacts for lookups in unsent):
+            return
+        with suppress(RuntimeError):  # Some versions of Python start no thread while they exit.
+            attempt = background.start(lambda: self._send(may_call=lambda: True), "usage")
+            futures.wait([attempt], _LAST_TRY_SECONDS)
 
 
 @contextmanager
