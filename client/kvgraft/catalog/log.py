@@ -58,36 +58,48 @@ def _entry(message: pb.LogEntry) -> RawEntry:
     return RawEntry(message.index, message.leaf, message.body)
 
 
+def checkpoint_from(reply: pb.GetCheckpointResponse) -> RawCheckpoint:
+    return RawCheckpoint(reply.checkpoint, reply.log_key, tuple(reply.consistency), reply.now)
+
+
+def entries_from(reply: pb.ReadLogResponse) -> list[RawEntry]:
+    return list(map(_entry, reply.entries))
+
+
+def notices_from(reply: pb.ReadNoticesResponse) -> NoticePage:
+    return NoticePage(list(map(_entry, reply.entries)), reply.index, tuple(reply.edge))
+
+
 class LogCalls(CallGroup):
     """`catalog.log`."""
 
+    @property
+    def address(self) -> str:
+        """The folder or URL of the registry whose log this is."""
+        return self._service.address
+
     def checkpoint(self, namespace: str, known_size: int = 0, *, fail_fast: bool = False) -> RawCheckpoint:
         request = pb.GetCheckpointRequest(namespace=namespace, known_size=known_size)
-        reply = self._service.call(request, pb.GetCheckpointResponse, fail_fast=fail_fast)
-        return RawCheckpoint(reply.checkpoint, reply.log_key, tuple(reply.consistency), reply.now)
+        return checkpoint_from(self._service.call(request, pb.GetCheckpointResponse, fail_fast=fail_fast))
 
     def entries(
         self, namespace: str, start: int, end: int, *, notices_only: bool = False, fail_fast: bool = False
     ) -> list[RawEntry]:
         """Return one page of entries from `start`. With `notices_only`, no other entry has its body."""
         request = pb.ReadLogRequest(namespace=namespace, start=start, end=end, notices_only=notices_only)
-        reply = self._service.call(request, pb.ReadLogResponse, fail_fast=fail_fast)
-        return list(map(_entry, reply.entries))
+        return entries_from(self._service.call(request, pb.ReadLogResponse, fail_fast=fail_fast))
 
     def notices(self, namespace: str, start: int, size: int, *, fail_fast: bool = False) -> NoticePage:
         """Return one page of the notices from `start`, in a log of this size."""
         request = pb.ReadNoticesRequest(namespace=namespace, size=size, start=start)
-        reply = self._service.call(request, pb.ReadNoticesResponse, fail_fast=fail_fast)
-        return NoticePage(list(map(_entry, reply.entries)), reply.index, tuple(reply.edge))
+        return notices_from(self._service.call(request, pb.ReadNoticesResponse, fail_fast=fail_fast))
 
     def proofs(self, namespace: str, size: int, attestations: Sequence[str]) -> Iterator[Proven]:
         """Yield a proof of inclusion for each of these attestations that a log of this size has."""
         for batch in batches(attestations):
             request = pb.ProveInclusionRequest(namespace=namespace, size=size, attestations=batch)
             for proof in self._service.call(request, pb.ProveInclusionResponse).proofs:
-                leaf = proof.entry.leaf.decode(errors="replace")
-                body = proof.entry.body.decode(errors="replace")
-                yield Proven(proof.entry.index, leaf, body, tuple(proof.hashes))
+                yield Proven.decode(proof.entry.index, proof.entry.leaf, proof.entry.body, proof.hashes)
 
     def add_dispute(self, namespace: str, envelope: bytes) -> None:
         """Log a dispute from another registry, whose artifact need not be here."""

@@ -72,7 +72,7 @@ class LogFollower:
     """
 
     def __init__(self, catalog: Catalog, home: Home, folder: Path) -> None:
-        self.reader = LogReader(catalog)
+        self.reader = LogReader(catalog.log)
         self._catalog = catalog
         self._home = home
         self._folder = folder

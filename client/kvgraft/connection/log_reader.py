@@ -17,10 +17,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Protocol
 
 from kvgraft.base.digest import Digest
-from kvgraft.catalog import Catalog
-from kvgraft.catalog.log import RawEntry
+from kvgraft.catalog.log import NoticePage, RawCheckpoint, RawEntry
 from kvgraft.config.log_state import Cursor, Position
 from kvgraft.errors import IntegrityError, InvalidInput
 from kvgraft.formats import checkpoint, log_format, merkle
@@ -33,6 +33,22 @@ _LONGEST_FIRST_WALK = 100
 _LONGEST_WALK = 5000
 
 _IF_RESTORED = "if its operator confirms a restore or a new registry, run `kvgraft audit --reset`"
+
+
+class LogSource(Protocol):
+    """Where a log is read from: `catalog.log`, which describes each call, or a registry's own database."""
+
+    @property
+    def address(self) -> str:
+        """Names the registry in errors."""
+
+    def checkpoint(self, namespace: str, known_size: int, *, fail_fast: bool) -> RawCheckpoint: ...
+
+    def entries(
+        self, namespace: str, start: int, end: int, *, notices_only: bool, fail_fast: bool
+    ) -> list[RawEntry]: ...
+
+    def notices(self, namespace: str, start: int, size: int, *, fail_fast: bool) -> NoticePage: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,17 +100,17 @@ class LogReader:
     It keeps the chain of notices where its last walk ended, so that the next walk can check its first leaf.
     """
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, source: LogSource) -> None:
+        self._source = source
         self._chain_at_size: dict[int, Digest | None] = {}
 
     def offered(self, namespace: str, known_size: int = 0, *, fail_fast: bool = False) -> Offered:
         """Ask for the log's key and checkpoint, and compare them with nothing that this home has seen."""
-        reply = self._catalog.log.checkpoint(namespace, known_size, fail_fast=fail_fast)
+        reply = self._source.checkpoint(namespace, known_size, fail_fast=fail_fast)
         try:
             log_key = KeyId(reply.log_key)
         except InvalidInput:
-            raise IntegrityError(f"the registry {self._catalog.address} gave a malformed log key") from None
+            raise IntegrityError(f"the registry {self._source.address} gave a malformed log key") from None
         head = checkpoint.verify(reply.note, log_key)
         registry_time = reply.registry_time if math.isfinite(reply.registry_time) else 0
         return Offered(log_key, head, list(reply.consistency), registry_time)
@@ -125,7 +141,7 @@ class LogReader:
         return offered
 
     def _not_the_same_log(self, problem: str) -> IntegrityError:
-        return IntegrityError(f"the log of {self._catalog.address} {problem}; {_IF_RESTORED}")
+        return IntegrityError(f"the log of {self._source.address} {problem}; {_IF_RESTORED}")
 
     def notices(
         self, namespace: str, head: Checkpoint, cursor: Cursor, *, fail_fast: bool
@@ -151,11 +167,11 @@ class LogReader:
         notices = []
         chain = log_format.NO_NOTICES
         start = 0
-        while (page := self._catalog.log.notices(namespace, start, head.size, fail_fast=fail_fast)).entries:
+        while (page := self._source.notices(namespace, start, head.size, fail_fast=fail_fast)).entries:
             for raw in page.entries:
                 # Endless list: notices are repeated, or lie past the leaf that is to vouch for them.
                 if not start <= raw.index < min(page.leaf_index, head.size):
-                    raise IntegrityError(f"the registry {self._catalog.address} lists notices out of order")
+                    raise IntegrityError(f"the registry {self._source.address} lists notices out of order")
                 notices.append(_parse(raw, namespace, notices_only=True))
                 chain = log_format.chained(chain, raw.index, raw.leaf)
                 start = raw.index + 1
@@ -163,7 +179,7 @@ class LogReader:
             return None
         # Unproven list: no leaf is left to vouch for it, or the edge is not that of the leaf's place.
         if page.leaf_index >= head.size or not merkle.fits(merkle.subtrees((0, page.leaf_index)), page.edge):
-            raise IntegrityError(f"the registry {self._catalog.address} gave a malformed place in its log")
+            raise IntegrityError(f"the registry {self._source.address} gave a malformed place in its log")
         return notices, _Walk(page.leaf_index, list(page.edge), chain, next_leaf_must_vouch=True)
 
     def walk(self, namespace: str, head: Checkpoint, start: int, edge: list[bytes]) -> Iterator[Entry]:
@@ -182,7 +198,7 @@ class LogReader:
         if start == 0:
             walk.chain = log_format.NO_NOTICES
         while walk.size < head.size:
-            page = self._catalog.log.entries(
+            page = self._source.entries(
                 namespace, walk.size, head.size, notices_only=notices_only, fail_fast=fail_fast
             )
             # Truncation: the entries end before the checkpoint.
@@ -204,13 +220,13 @@ class LogReader:
         # Hidden notice: one was left out of the list, or out of the chain that later readers will rely on.
         if walk.false_chain_at is not None:
             raise IntegrityError(
-                f"the log of {self._catalog.address} hides a revocation, retirement or dispute: those before "
+                f"the log of {self._source.address} hides a revocation, retirement or dispute: those before "
                 f"entry {walk.false_chain_at} are not the ones that it vouches for"
             )
         self._chain_at_size = {walk.size: walk.chain}
 
     def _removed(self, index: int) -> IntegrityError:
-        return IntegrityError(f"log entry {index} was removed from {self._catalog.address}")
+        return IntegrityError(f"log entry {index} was removed from {self._source.address}")
 
     def forget_chain(self) -> None:
         """Drop the chain from the last walk, since the next may be over another log."""

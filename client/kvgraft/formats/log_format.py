@@ -7,6 +7,7 @@ revocation or a dispute from those whom it concerns.
 
 import base64
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -146,6 +147,11 @@ class Proven(canonical.Record, frozen=True):
     leaf: str
     body: str
     proof: tuple[bytes, ...]
+
+    @classmethod
+    def decode(cls, index: int, leaf: bytes, body: bytes, proof: Iterable[bytes]) -> Self:
+        """Make one from an entry's stored bytes. Bytes that are not text are left for `open` to refuse."""
+        return cls(index, leaf.decode(errors="replace"), body.decode(errors="replace"), tuple(proof))
 
     def open(self, head: Checkpoint) -> Entry:
         """Return the entry, if its proof holds for this checkpoint."""

@@ -3,20 +3,15 @@
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, cast
-
-from google.protobuf.message import Message
+from typing import Any
 
 from kvgraft.base.digest import Digest
-from kvgraft.catalog import Catalog
+from kvgraft.catalog import log
 from kvgraft.config.log_state import Cursor
-from kvgraft.connection.log_reader import LogReader
+from kvgraft.connection.log_reader import LogReader, Offered
 from kvgraft.errors import IntegrityError
-from kvgraft.formats import checkpoint, log_format, merkle
-from kvgraft.formats.checkpoint import Checkpoint
-from kvgraft.formats.keys import KeyId
+from kvgraft.formats import log_format, merkle
 from kvgraft.formats.log_format import Proven
-from kvgraft.rpc.service import R, Service
 from kvgraft.trust.notices import Notices
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import browsing, transparency_log
@@ -30,35 +25,48 @@ Such a log must be read whole. So it is read once, as a client reads it once.
 """
 
 
+class _StoredLog:
+    """A `LogSource` that answers from one transaction, as the registry answers a namespace's reader."""
+
+    def __init__(self, db: Transaction) -> None:
+        self._db = db
+        self.address = transparency_log.origin(db)
+
+    def checkpoint(self, namespace: str, known_size: int, *, fail_fast: bool) -> log.RawCheckpoint:
+        request = pb.GetCheckpointRequest(namespace=namespace, known_size=known_size)
+        return log.checkpoint_from(handlers.checkpoint_in(self._db, request))
+
+    def entries(
+        self, namespace: str, start: int, end: int, *, notices_only: bool, fail_fast: bool
+    ) -> list[log.RawEntry]:
+        request = pb.ReadLogRequest(namespace=namespace, start=start, end=end, notices_only=notices_only)
+        return log.entries_from(handlers.entries_in(self._db, request, [namespace, log_format.PUBLIC]))
+
+    def notices(self, namespace: str, start: int, size: int, *, fail_fast: bool) -> log.NoticePage:
+        request = pb.ReadNoticesRequest(namespace=namespace, start=start, size=size)
+        return log.notices_from(handlers.notices_in(self._db, request))
+
+
 class CheckedLog:
-    """One namespace's view of the log. It answers a `LogReader`'s calls as the registry would."""
+    """One namespace's view of the log, proven against the checkpoint that the registry signs now."""
 
     def __init__(self, db: Transaction, namespace: str) -> None:
         self._db = db
         self._namespace = namespace
-        self.address = transparency_log.origin(db)
-
-    def call(self, request: Message, reply: type[R], *, fail_fast: bool = False) -> R:
-        if isinstance(request, pb.ReadNoticesRequest):
-            return cast(R, handlers.notices_in(self._db, request))
-        scopes = [self._namespace, log_format.PUBLIC]
-        return cast(R, handlers.entries_in(self._db, cast(pb.ReadLogRequest, request), scopes))
+        self._reader = LogReader(_StoredLog(db))
 
     @cached_property
-    def _signed_head(self) -> tuple[KeyId, Checkpoint]:
-        offered = handlers.checkpoint_in(self._db, pb.GetCheckpointRequest())
-        key = KeyId(offered.log_key)
-        return key, checkpoint.verify(offered.checkpoint, key)
+    def _offered(self) -> Offered:
+        return self._reader.offered(self._namespace)
 
     def notices(self) -> Notices:
         """Return what a new client learns here. Raises `IntegrityError` where that client would."""
-        key, head = self._signed_head
+        head = self._offered.head
         has_chain = transparency_log.last_with_chain(self._db, head.size) is not None
         if not has_chain and (head.root, self._namespace) in _unchained:
             return _unchained[head.root, self._namespace]
-        reader = LogReader(Catalog(cast(Service, self)))
-        entries, _ = reader.notices(self._namespace, head, Cursor(), fail_fast=False)
-        found = Notices.in_log(key, [entry for entry in entries if entry.body])
+        entries, _ = self._reader.notices(self._namespace, head, Cursor(), fail_fast=False)
+        found = Notices.in_log(self._offered.log_key, [entry for entry in entries if entry.body])
         if not has_chain:
             _unchained[head.root, self._namespace] = found
         return found
@@ -73,7 +81,7 @@ class CheckedLog:
     def faults(self, logged_at: Collection[tuple[Digest, int]]) -> dict[Digest, str]:
         """Return the attestations that `verify` cannot prove at their entries, each with the reason."""
         try:
-            _, head = self._signed_head
+            head = self._offered.head
         except IntegrityError as error:
             return {digest: str(error) for digest, _ in logged_at}
         numbers = [number for _, number in logged_at if number < head.size]
@@ -87,8 +95,7 @@ class CheckedLog:
                 entry = None
                 if row := rows.get(number):
                     proof = proofs.get(number) or self._proofs([row], head.size)[number]
-                    leaf, body = (data.decode(errors="replace") for data in (row.leaf, row.body))
-                    entry = Proven(number, leaf, body, proof).open(head)
+                    entry = Proven.decode(number, row.leaf, row.body, proof).open(head)
                 if not (entry and entry.body and entry.body.attestation == digest):
                     found[digest] = f"log entry {number} does not record the attestation {digest.short}"
             except IntegrityError as error:
