@@ -56,6 +56,50 @@ def test_keep_last_keeps_the_sources_newest_however_often_the_rest_comes_back(so
         assert tags(further) == ["doc:v3", "doc:v4"]
 
 
+def store_data(registry, tag, content):
+    reference = Reference.parse_tag(tag, registry.namespace)
+    registry.connection.publisher.store_data(reference, "application/json", content)
+
+
+def after_each_tag(mirror, monkeypatch, action):
+    calls = mirror.connection.catalog.tags
+    set_tag = calls.set
+
+    def set_and_act(*arguments, **options):
+        set_tag(*arguments, **options)
+        action()
+
+    monkeypatch.setattr(calls, "set", set_and_act)
+
+
+@pytest.mark.parametrize("had_stand_in", [False, True])
+def test_keep_last_during_a_librarys_first_mirroring_takes_no_page(source, mirror, monkeypatch, had_stand_in):
+    store_data(source, "library.faq:pin", b"{}")
+    if had_stand_in:
+        source.mirror(mirror)
+    for number in range(3):
+        put(source, version(number), f"library.faq:page-{number}")
+    store_data(source, "library.faq:index", b"[1]")
+    source.remove("library.faq:pin")
+
+    removed = []
+    after_each_tag(mirror, monkeypatch, lambda: removed.append(mirror.collect(keep_last=1).artifacts))
+    assert not source.mirror(mirror).problems
+    assert removed == [0] * 4 and tags(mirror) == tags(source)
+
+
+def test_a_mirrored_librarys_next_index_comes_after_its_pages(source, mirror, monkeypatch):
+    store_data(source, "library.faq:index", b"[1]")
+    source.mirror(mirror)
+    put(source, version(0), "library.faq:page-0")
+    store_data(source, "library.faq:index", b"[2]")
+
+    seen = []
+    after_each_tag(mirror, monkeypatch, lambda: seen.append(tags(mirror)))
+    source.mirror(mirror)
+    assert seen == [["library.faq:index", "library.faq:page-0"]] * 2
+
+
 def test_versions_whose_tag_has_moved_on_count_at_the_mirror_and_beyond_it(source, mirror):
     made = [put(source, version(number), "doc") for number in range(4)]
     newest = {each.digest for each in made[2:]}

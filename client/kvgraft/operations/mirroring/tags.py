@@ -7,17 +7,21 @@ tag by its hidden form.
 from kvgraft.base.digest import Digest
 from kvgraft.errors import Conflict, IntegrityError
 from kvgraft.formats.attestation import Attestation, Tag
+from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.log_format import hidden
 from kvgraft.formats.reference import Reference
 from kvgraft.operations.holdings import Holdings, TagValues
 from kvgraft.operations.mirroring.run import MirrorRun
 from kvgraft.operations.mirroring.version_order import Placement
 
+_PLAIN_DATA = Fingerprint({}).digest
+"""The fingerprint of a tag's value that is plain data."""
+
 
 def follow(run: MirrorRun, theirs: Holdings) -> None:
     """Bring each tag that differs at the destination up to date."""
     placement = _placement(run, theirs)
-    for tag in run.ours.tags | theirs.tags:
+    for tag in _in_order(run.ours, theirs):
         same_values = run.ours.tags.get(tag, {}) == _values_to_follow(run, tag, theirs)
         same_immutability = (tag in run.ours.immutable) == (tag in theirs.immutable)
         if same_values and same_immutability:
@@ -38,6 +42,24 @@ def add_untagged_versions(run: MirrorRun) -> None:
             older_than = placement.next_newer(name, digest)
             run.destination.catalog.tags.add_version(run.namespace, name, digest, older_than)
             placement.add(name, digest)
+
+
+def _in_order(ours: Holdings, theirs: Holdings) -> list[str]:
+    """List both ends' tags in the order that the source set them, but for those that must pin a name first.
+
+    Retention spares all under a name while it has a tag on plain data. Without that tag, a `gc --keep-last`
+    during the run would take the name's other tags for versions. Only one is moved, and only if the name has
+    none yet, so that a new index otherwise arrives after all that it lists.
+    """
+    on_data = [tag for tag, values in ours.tags.items() if _PLAIN_DATA in values]
+    pinned_names = {tag.partition(":")[0] for tag in on_data if _PLAIN_DATA in theirs.tags.get(tag, {})}
+    pins = []
+    for tag in on_data:
+        name = tag.partition(":")[0]
+        if name not in pinned_names:
+            pinned_names.add(name)
+            pins.append(tag)
+    return list(dict.fromkeys([*pins, *ours.tags, *theirs.tags]))
 
 
 def _placement(run: MirrorRun, theirs: Holdings) -> Placement:
