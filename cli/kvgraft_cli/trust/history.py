@@ -95,12 +95,18 @@ def audit(
                 "--read-data-subset takes a share such as 5%, and does not go with --read-data"
             )
         share = float(read_data_subset[:-1]) / 100
-    with kvgraft.connect(namespace=namespace) as registry, output.progress("Auditing") as progress:
+    with kvgraft.connect(namespace=namespace) as registry:
         if reset:
             registry.log.reset()
-        report = registry.audit(
-            must_exist=True, all_namespaces=namespace is None, read_data=share, progress=progress
-        )
+            # Said now, since the audit fails if the registry is gone.
+            output.note(
+                f"Forgot the log key, checkpoint and tag counters seen from {registry.address}. "
+                "Its revocations, retirements and disputes are kept."
+            )
+        with output.progress("Auditing") as progress:
+            report = registry.audit(
+                must_exist=True, all_namespaces=namespace is None, read_data=share, progress=progress
+            )
     if namespace and not report.artifacts:
         output.warn(f"the namespace {namespace} has no artifacts")
     facts = asdict(report) | {"findings": [asdict(f) | {"remedy": f.remedy} for f in report.findings]}

@@ -245,7 +245,10 @@ def test_a_reset_ends_the_doubt_about_a_registry_that_is_gone(grafts, history, h
     unproven = history.folder / "retired.kvg"
     with pytest.raises(kvgraft.TrustError, match=f"may be revoked.*{gone.address}"):
         resolve(unproven, None)
-    cli("audit", "--reset", KVGRAFT_REGISTRY=gone.address)
+    ran = cli("audit", "--reset", KVGRAFT_REGISTRY=gone.address)
+    forgot, failure = ran.err.splitlines()
+    assert forgot.startswith(f"Forgot the log key, checkpoint and tag counters seen from {gone.address}.")
+    assert ran.code != 0 and failure.startswith("error: ")
     with pytest.raises(kvgraft.TrustError, match="is retired"):
         resolve(unproven, None)
 
