@@ -7,8 +7,6 @@ from dataclasses import replace
 import pytest
 
 import kvgraft
-from kvgraft.formats import attestation
-from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Dispute, Replay
 from kvgraft.formats.keys import SigningKey
 from kvgraft.trust import freshness
@@ -27,10 +25,25 @@ def registry(replica, monkeypatch):
     return kvgraft.connect()
 
 
+@pytest.fixture
+def unwatched(replica, monkeypatch):
+    """A client that hears of a notice only when its next poll is due."""
+    monkeypatch.setenv("KVGRAFT_REGISTRY", replica.address)
+    monkeypatch.setenv("KVGRAFT_WATCH", "off")
+    monkeypatch.setattr(freshness, "POLL_SECONDS", 3600)
+    with kvgraft.connect() as opened:
+        yield opened
+
+
 def colleague(registry, **options):
     key = SigningKey()
     registry.keys.trust(key.id.pem(), **options)
     return key
+
+
+def dispute_from_elsewhere(made, key):
+    with kvgraft.connect(home="elsewhere") as elsewhere:
+        attest(elsewhere, made, key, Dispute(step=0, key=made.steps[0].key, tensor="state"))
 
 
 def graftable(registry, target):
@@ -154,25 +167,44 @@ def test_a_revoked_key_counts_for_nothing_and_is_remembered_offline(cli, registr
             refused(kvgraft.connect(), target, "is revoked")
 
 
-def test_a_dispute_that_comes_with_a_lookup_outlasts_that_copy(registry, monkeypatch):
-    made = put(registry, range(8))
-    claim = Dispute(step=0, key=made.steps[0].key, tensor="state")
-    unlogged = attestation.sign(colleague(registry), made.digest, claim)
-    resolver = registry.connection.resolver
-    look_up = resolver.look_up
+def test_a_strangers_dispute_comes_by_the_log_and_not_with_a_lookup(unwatched, monkeypatch):
+    made = put(unwatched, range(8))
+    stranger = SigningKey()
+    notices = unwatched.connection.home.notices
+    assert matches(unwatched, range(8)) == [(made.digest, 2)]
+    dispute_from_elsewhere(made, stranger)
+    assert matches(unwatched, range(8)) == [(made.digest, 2)]
+    assert not notices().disputes
 
-    def look_up_with_dispute(query, **options):
-        answer = look_up(query, **options)
-        if answer.found is None:
-            return answer
-        envelopes = [found.envelope for found in (*answer.found.attestations, unlogged)]
-        return replace(answer, found=Artifact.received(answer.found.data, envelopes))
+    monkeypatch.setattr(freshness, "POLL_SECONDS", 0)
+    assert matches(unwatched, range(8)) == [(made.digest, 2)]
+    assert [dispute.signer for dispute in notices().disputes] == [stranger.id]
+    unwatched.keys.trust(stranger.id.pem())
+    assert matches(unwatched, range(8)) == []
 
-    assert matches(registry, range(8)) == [(made.digest, 2)]
-    with monkeypatch.context() as patch:
-        patch.setattr(resolver, "look_up", look_up_with_dispute)
-        assert matches(registry, range(8)) == []
-    assert matches(kvgraft.connect(), range(8)) == []
+
+def test_a_dispute_that_comes_with_a_lookup_outlasts_that_copy(unwatched, monkeypatch):
+    made = put(unwatched, range(8))
+    witness = colleague(unwatched)
+    assert matches(unwatched, range(8)) == [(made.digest, 2)]
+    dispute_from_elsewhere(made, witness)
+    lookups = unwatched.connection.catalog.lookups
+    find = lookups.find
+
+    def answer_as_if_asked(**changes):
+        monkeypatch.setattr(
+            lookups, "find", lambda query, *rest, **options: find(replace(query, **changes), *rest, **options)
+        )
+
+    # A registry offers nothing that a named replayer disputes, and sends only the named keys' attestations.
+    without_dispute = {"replayers": [], "depositors": [key_of(unwatched).id]}
+    answer_as_if_asked(**without_dispute)
+    assert matches(unwatched, range(8)) == [(made.digest, 2)]
+    answer_as_if_asked(replayers=[])
+    assert matches(unwatched, range(8)) == []
+    answer_as_if_asked(**without_dispute)
+    assert matches(unwatched, range(8)) == []
+    assert [dispute.signer for dispute in unwatched.connection.home.notices().disputes] == [witness.id]
 
 
 def test_an_archive_is_judged_as_in_its_own_namespace_too(registry, home):
