@@ -20,6 +20,8 @@ def test_ls_filters(cli, registry):
     shown = ["docs:hr--pay.md", "docs:rules.txt", "library.sums:index"]
     assert listed() == listed("*") == listed("default/") == shown
     assert listed("--all") == [*shown, "library.sums:entry-1"] and len(listed("library.sums")) == 2
+    assert listed("library.*") == listed("default/lib*") == ["library.sums:index", "library.sums:entry-1"]
+    assert listed("*.sums") == ["library.sums:index"]
     assert listed("d*:hr--*") == listed("--model", "big-") == listed("--unused-since", "7d") == shown[:1]
     assert (
         listed("--fingerprint", machine("b").digest.hex[:6])

@@ -91,8 +91,8 @@ def ls(
             signed_by=key_arguments.find(registry, signed_by) if signed_by else None,
             used_since=options.moment(used_since, "--used-since") if used_since else None,
             unused_since=options.moment(unused_since, "--unused-since") if unused_since else None,
-            # Programs get every row, and whoever names a library has asked for its parts.
-            library_parts=everything or as_json or (name or "").rpartition("/")[2].startswith("library."),
+            # Programs get every row, and whoever spells out a name has asked for all that is under it.
+            library_parts=everything or as_json or _spells_out_a_name(name or ""),
         )
         found = list(rows)
     if as_json:
@@ -106,6 +106,12 @@ def ls(
     else:
         header = ("TAGS", "DIGEST", "FINGERPRINT", "MODEL", "TOKENS", "STORED", "RECLAIMABLE", "CREATED", "")
         output.say(output.table([header, *map(_row, found)]))
+
+
+def _spells_out_a_name(pattern: str) -> bool:
+    """Tell whether a pattern has at least the start of a name, and not only a namespace or a wildcard."""
+    name = pattern.rpartition("/")[2]
+    return bool(name) and not name.startswith(("*", "?", "[", ":"))
 
 
 def _row(row: kvgraft.ArtifactSummary) -> tuple[str, ...]:

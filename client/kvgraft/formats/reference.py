@@ -12,8 +12,6 @@ from kvgraft.errors import InvalidInput
 
 DEFAULT_NAMESPACE = "default"
 DEFAULT_TAG = "latest"
-LIBRARY_PREFIX = "library."
-"""Starts the name under which a library tags all that it holds."""
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]*")
 _PLAIN_PART = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.]*(-[A-Za-z0-9_.]+)*")

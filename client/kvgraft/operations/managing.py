@@ -10,7 +10,8 @@ from kvgraft.catalog.retention import Collected
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.resolver import for_fingerprint
 from kvgraft.errors import InvalidInput
-from kvgraft.formats.reference import LIBRARY_PREFIX, Reference, TagPattern
+from kvgraft.formats import library_tags
+from kvgraft.formats.reference import Reference, TagPattern
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,9 +31,7 @@ class Filter:
             raise InvalidInput(f"{self.fingerprint!r:.90} is not a digest, nor the start of one")
 
     def passes(self, row: ArtifactSummary) -> bool:
-        is_library_part = bool(row.tags) and all(
-            tag.startswith(LIBRARY_PREFIX) and not tag.endswith(":index") for tag in row.tags
-        )
+        is_library_part = bool(row.tags) and all(map(library_tags.is_part, row.tags))
         return (
             row.fingerprint.startswith("sha256:" + (self.fingerprint or "").removeprefix("sha256:"))
             and (self.model or "").casefold() in row.model.casefold()

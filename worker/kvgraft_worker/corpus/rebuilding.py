@@ -11,9 +11,10 @@ from kvgraft.errors import (
     NotFound,
     TrustError,
 )
+from kvgraft.formats import library_tags
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Deposit
-from kvgraft.formats.reference import LIBRARY_PREFIX, TagPattern
+from kvgraft.formats.reference import TagPattern
 from kvgraft.transfer.source import ArtifactWithSource, Progress, latest
 from kvgraft_worker.chat import dates
 from kvgraft_worker.core.worker_core import WorkerCore
@@ -38,9 +39,8 @@ def rebuild_tags(
     wanted = TagPattern.parse(pattern, worker.registry.namespace)
     share = Share.of(shard)
     rows = [row for row in worker.registry.artifacts(pattern) if row.kind == "state"]
-    tags = {
-        tag for row in rows for tag in row.tags if wanted.matches(tag) and not tag.startswith(LIBRARY_PREFIX)
-    }
+    matching = {tag for row in rows for tag in row.tags if wanted.matches(tag)}
+    tags = {tag for tag in matching if not library_tags.is_in_library(tag)}
     if not tags:
         raise NotFound(f"no tag outside a library matches {pattern}: see `kvgraft ls`")
     damaged = {row.digest for row in rows if row.damaged_chunks}

@@ -10,11 +10,12 @@ from typing import Any
 from kvgraft.base import canonical
 from kvgraft.base.digest import Digest
 from kvgraft.errors import KvgraftWarning
+from kvgraft.formats import library_tags
 from kvgraft_worker.base.prompt import Message
 from kvgraft_worker.base.results import Generation
 from kvgraft_worker.library import prompts
 from kvgraft_worker.library.results import Answer, Citation, Mode
-from kvgraft_worker.library.storage import index, state_dates
+from kvgraft_worker.library.storage import state_dates
 from kvgraft_worker.library.storage.index import LibraryEntry
 from kvgraft_worker.library.storage.store import LibraryStore
 from kvgraft_worker.worker import Worker
@@ -23,7 +24,7 @@ from kvgraft_worker.worker import Worker
 def _messages_and_tag(context: LibraryEntry | Citation) -> tuple[list[Message], str]:
     if isinstance(context, LibraryEntry):
         return prompts.worked(context), context.tag
-    return prompts.page(context.text), index.page_tag(context.text)
+    return prompts.page(context.text), library_tags.page_tag(context.text)
 
 
 class Attempts:

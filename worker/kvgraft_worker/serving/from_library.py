@@ -7,12 +7,13 @@ from typing import Any
 
 from kvgraft.base import text
 from kvgraft.errors import InvalidInput, KvgraftError, Unreachable
+from kvgraft.formats import library_tags
 from kvgraft_worker.base.prompt import Message
 from kvgraft_worker.core.worker_core import WorkerCore
 from kvgraft_worker.library import Library, answering, finding, problems, prompts
 from kvgraft_worker.library.matching import meaning
 from kvgraft_worker.library.pages import citing
-from kvgraft_worker.library.storage import index, state_dates
+from kvgraft_worker.library.storage import state_dates
 from kvgraft_worker.serving.errors import ApiError
 from kvgraft_worker.serving.requests import ChatRequest, TextRequest
 
@@ -154,7 +155,7 @@ class ServedLibrary:
             return _unverified(reason)
         if page := citing.cite(self._space, self._space.store.load(), question):
             facts = {"mode": "page", "verified": False, "entry": str(page), "citation": asdict(page)}
-            date = state_dates.date_of(self._core, self._space.store, index.page_tag(page.text))
+            date = state_dates.date_of(self._core, self._space.store, library_tags.page_tag(page.text))
             return LibraryResult(facts, messages=_with_page(page.text, list(request.messages)), date=date)
         return _unverified(f"{reason}, and no page answers it")
 

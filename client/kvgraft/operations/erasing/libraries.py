@@ -14,8 +14,8 @@ import msgspec
 from kvgraft.base import canonical
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, NotFound
+from kvgraft.formats import library_tags
 from kvgraft.formats.attestation import Verification
-from kvgraft.formats.reference import LIBRARY_PREFIX
 from kvgraft.operations.erasing.prompts import Reader
 from kvgraft.operations.erasing.search import Holder
 
@@ -57,10 +57,6 @@ class _Shelf(msgspec.Struct):
     pages: list[_Page]
 
 
-def _tag(kind: str, digest: Digest) -> str:
-    return f"{kind}-{digest.hex[:32]}"
-
-
 class _Library:
     """One library's index, which is read when it is first needed. It need not be trusted."""
 
@@ -72,11 +68,11 @@ class _Library:
     def uses(self, tag: str) -> bool:
         if self._index is None:
             return False
-        return not tag.startswith(("page-", "shelf-", "entry-")) or bool(self.users(tag))
+        return library_tags.kind_of(tag) is None or bool(self.users(tag))
 
     def users(self, tag: str) -> list[str]:
         """List the entries and files that use a tag, by the names that `library rm` takes."""
-        if tag.startswith("entry-"):
+        if library_tags.kind_of(tag) == "entry":
             return self._entries_under(tag)
         return self._files_by_tag.get(tag, [])
 
@@ -100,7 +96,7 @@ class _Library:
 
     @cached_property
     def _index(self) -> _Index | None:
-        digests = self._digests_by_tag.get("index")
+        digests = self._digests_by_tag.get(library_tags.INDEX)
         return self._record(digests[0], _Index) if digests else None
 
     @cached_property
@@ -113,9 +109,9 @@ class _Library:
 
     def _tags_of(self, file: _File) -> Iterator[str]:
         for digest in file.shelves:
-            yield _tag("shelf", Digest(digest))
+            yield library_tags.shelf_tag(Digest(digest))
             if shelf := self._record(digest, _Shelf):
-                yield from (_tag("page", Digest.of(page.text.encode())) for page in shelf.pages)
+                yield from (library_tags.page_tag(page.text) for page in shelf.pages)
 
     def _entries_under(self, tag: str) -> list[str]:
         verified = set()
@@ -150,7 +146,7 @@ class Libraries:
         used = []
         for whole in holder.tags:
             name, _, tag = whole.partition(":")
-            if name.startswith(LIBRARY_PREFIX) and self._library(holder.namespace, name).uses(tag):
+            if library_tags.is_in_library(whole) and self._library(holder.namespace, name).uses(tag):
                 used.append(whole)
         return used
 
@@ -165,7 +161,7 @@ class Libraries:
         here = (tag.partition(":") for holder, tag in used if holder.namespace == first.namespace)
         tags = [tag for other, _, tag in here if other == name]
         users = sorted({user for tag in tags for user in library.users(tag)})[:_MOST_NAMES_SHOWN]
-        shown = f"{first.namespace}/{name.removeprefix(LIBRARY_PREFIX)}"
+        shown = f"{first.namespace}/{library_tags.library_of(name)}"
         command = shlex.join(["kvgraft", "library", "rm", "-l", shown, "--", *(users or ["ENTRY_OR_FILE"])])
         raise InvalidInput(
             f"the library {shown} has this text in its index too: remove it there with `{command}`, "

@@ -4,10 +4,10 @@ from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Self, TypeAlias
 
-from kvgraft.formats import marks
+from kvgraft.formats import library_tags, marks
 from kvgraft.formats.log_format import hidden
 from kvgraft.formats.marks import Mark
-from kvgraft.formats.reference import LIBRARY_PREFIX, tag_of_file
+from kvgraft.formats.reference import tag_of_file
 from kvgraft.formats.schedule import TOKEN_BYTES
 from kvgraft.operations.erasing.prompts import Reader, StoredPrompt
 from kvgraft.transfer.source import Progress
@@ -215,10 +215,9 @@ class Search:
 
         Pages are read too, since an interrupted `index` leaves some that no record has.
         """
-        tags = [tag for tag in other.tags if tag.startswith(LIBRARY_PREFIX)]
-        if tags and other.kind == "data":
+        if other.kind == "data" and any(map(library_tags.is_in_library, other.tags)):
             return texts
-        if any(":page-" in tag for tag in tags):
+        if any(map(library_tags.is_page, other.tags)):
             return [" ".join(passages) for passages in self._reader.passages(other)]
         return []
 

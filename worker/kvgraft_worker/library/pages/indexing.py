@@ -11,6 +11,7 @@ import msgspec
 
 from kvgraft.base.digest import Digest
 from kvgraft.errors import Erased, InvalidInput, KvgraftWarning, LimitExceeded, NotFound
+from kvgraft.formats import library_tags
 from kvgraft.transfer.source import Progress
 from kvgraft_worker.base.limited_process import LimitedProcess
 from kvgraft_worker.library import prompts
@@ -79,7 +80,7 @@ class PageDepositor:
     def deposit(self, page: str, where: str, *, renew: bool = False) -> None:
         """Deposit a page unless it has state. With `renew`, state with an earlier day's date is redone."""
         worker = self._space.worker
-        tag = index.page_tag(page)
+        tag = library_tags.page_tag(page)
         self.report.pages += 1
         if tag in self._stored and not (renew and state_dates.is_stale(worker.core, self._space.store, tag)):
             return
@@ -128,7 +129,9 @@ def _erased_meanwhile(space: Workspace, unsaved: dict[str, File]) -> list[str]:
     """Name the files that have lost a shelf. Until the index lists one, `erase` takes it for a leftover."""
     stored = space.store.tags()
     return [
-        name for name, file in unsaved.items() if not stored.issuperset(map(index.shelf_tag, file.shelves))
+        name
+        for name, file in unsaved.items()
+        if not stored.issuperset(map(library_tags.shelf_tag, file.shelves))
     ]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from kvgraft.base import canonical
 from kvgraft.base.canonical import Record
 from kvgraft.base.digest import Digest
+from kvgraft.formats import library_tags
 from kvgraft_worker.library.problems import Problem
 
 FORMAT = 1
@@ -24,10 +25,6 @@ MOST_ENTRIES = 10_000
 MOST_CORRECTIONS = 10_000
 MOST_FILES = 100_000
 SHELF_PAGES = 128
-
-
-def _tag(kind: str, digest: Digest) -> str:
-    return f"{kind}-{digest.hex[:32]}"
 
 
 def entry_id(question: str) -> str:
@@ -76,7 +73,7 @@ class LibraryEntry(Record, frozen=True):
 
     @property
     def tag(self) -> str:
-        return _tag("entry", Digest.of(canonical.encode([self.digests(), self.verifiers])))
+        return library_tags.entry_tag(Digest.of(canonical.encode([self.digests(), self.verifiers])))
 
 
 class Page(Record, frozen=True, omit_defaults=True):
@@ -89,11 +86,6 @@ class Page(Record, frozen=True, omit_defaults=True):
     section: str = ""
 
 
-def page_tag(text: str) -> str:
-    """Name a page's tag by its text alone, so that a page which only moves is not computed again."""
-    return _tag("page", Digest.of(text.encode()))
-
-
 class Shelf(Record, frozen=True):
     """A run of one file's pages. Asking reads one shelf, however large the corpus."""
 
@@ -101,10 +93,6 @@ class Shelf(Record, frozen=True):
     library: str
     file: str
     pages: tuple[Page, ...]
-
-
-def shelf_tag(digest: Digest) -> str:
-    return _tag("shelf", digest)
 
 
 class File(Record, frozen=True):

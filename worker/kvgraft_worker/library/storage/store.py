@@ -9,10 +9,10 @@ from kvgraft.base.digest import Digest
 from kvgraft.connection import plain_data
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import Conflict, NotFound, TrustError
-from kvgraft.formats import attestation
+from kvgraft.formats import attestation, library_tags
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Attestation, Verification
-from kvgraft.formats.reference import LIBRARY_PREFIX, Reference, check_name
+from kvgraft.formats.reference import Reference, check_name
 from kvgraft.transfer.source import ArtifactWithSource
 from kvgraft_worker.library.storage import index
 from kvgraft_worker.library.storage.index import Corrections, Index, LibraryEntry, Origins, Shelf
@@ -23,7 +23,7 @@ T = TypeVar("T")
 _ATTEMPTS = 20
 _PIN_TAG = "pin"
 _RECORDS = {
-    Index: ("index", index.INDEX_TYPE),
+    Index: (library_tags.INDEX, index.INDEX_TYPE),
     Corrections: ("corrections", index.CORRECTIONS_TYPE),
     Origins: ("origins", index.ORIGINS_TYPE),
 }
@@ -44,7 +44,7 @@ class LibraryStore:
         self.connection = connection
         self.namespace = check_name(namespace or connection.namespace, "namespace")
         self.name = check_name(name, "library name")
-        self._name = check_name(LIBRARY_PREFIX + name, "library name")
+        self._name = check_name(library_tags.name_of(name), "library name")
         self._parsed: dict[str, tuple[Digest, Any]] = {}
         self._has_set_pin = False
 
@@ -98,7 +98,7 @@ class LibraryStore:
 
     def version(self) -> Digest:
         """Return the digest of the index, without reading the index."""
-        return self._required(self._if_trusted("index", lambda resolved: resolved.artifact.digest))
+        return self._required(self._if_trusted(library_tags.INDEX, lambda resolved: resolved.artifact.digest))
 
     def _required(self, found: T | None) -> T:
         if found:
@@ -150,7 +150,7 @@ class LibraryStore:
 
         Retention spares a name that tags plain data. Until a new library has its index, a stand-in does that.
         """
-        if self._has_set_pin or "index" in self._parsed or self.find():
+        if self._has_set_pin or library_tags.INDEX in self._parsed or self.find():
             return
         self.connection.publisher.store_data(self.reference(_PIN_TAG), "application/json", b"{}")
         self._has_set_pin = True
@@ -185,7 +185,7 @@ class LibraryStore:
         if pages:
             pages.difference_update(self._page_tags(new.shelves()))
         entries = {e.tag for e in old.entries.values()} - {e.tag for e in new.entries.values()}
-        self.untag([*entries, *pages, *map(index.shelf_tag, shelves)])
+        self.untag([*entries, *pages, *map(library_tags.shelf_tag, shelves)])
         if files := old.files.keys() - new.files.keys():
             self._replace(
                 Origins,
@@ -204,7 +204,7 @@ class LibraryStore:
     def _page_tags(self, shelves: Iterable[Digest]) -> Iterable[str]:
         for digest in shelves:
             with suppress(NotFound):
-                yield from (index.page_tag(page.text) for page in self.shelf(digest).pages)
+                yield from (library_tags.page_tag(page.text) for page in self.shelf(digest).pages)
 
     def untag(self, tags: Iterable[str]) -> None:
         for tag in tags:
@@ -227,7 +227,7 @@ class LibraryStore:
             self.load()  # Raises `NotFound`, with its advice.
         named = (tag.partition(":") for row in rows for tag in row.tags)
         tags = {tag for name, _, tag in named if name == self._name}
-        self.untag(sorted(tags, key=lambda tag: tag != "index"))  # The index goes first.
+        self.untag(sorted(tags, key=lambda tag: tag != library_tags.INDEX))  # The index goes first.
 
     def shelf(self, digest: Digest) -> Shelf:
         """Read a shelf. The index that names it is trusted, so its digest is all the proof that it needs."""
@@ -241,7 +241,7 @@ class LibraryStore:
         content = canonical.encode(shelf)
         digest = Digest.of(plain_data.manifest_of(index.SHELF_TYPE, content))
         return self.connection.publisher.store_data(
-            self.reference(index.shelf_tag(digest)), index.SHELF_TYPE, content
+            self.reference(library_tags.shelf_tag(digest)), index.SHELF_TYPE, content
         )
 
     def attest(self, entry: LibraryEntry, artifact: Artifact) -> None:
