@@ -1,4 +1,7 @@
-"""All that programs may rely on, a fact a line. `make promise` adds to surface.txt, and drops nothing."""
+"""All that programs may rely on, a fact a line. `make promise` adds to surface.txt, and drops nothing.
+
+The facts are read from the code, so that a test sees one go. shown.py checks that the docs show each.
+"""
 
 import ast
 import inspect
@@ -34,6 +37,8 @@ _INTERNAL = {
     "Sandbox": {"require"},
 }
 MADE_BY_USERS = {"Cache", "CommandVerifier", "Corpus", "Keys", "Library", "Problem", "Sandbox"}
+# Helm's own, which it passes to every subchart. The schema must accept it, and the chart does not read it.
+_NOT_OURS = {"chart value global"}
 _SET_AS_MADE = {
     "Artifact": ["digest"],
     "Fingerprint": ["digest"],
@@ -118,7 +123,9 @@ def _connector():
 def _variables():
     for package in ("client", "registry", "worker", "cli"):
         for path in (ROOT / package).rglob("*.py"):
-            yield from (f"variable {name}" for name in re.findall(r'"(KVGRAFT_[A-Z_]+)"', path.read_text()))
+            yield from (
+                f"variable {name}" for name in re.findall(r'"(KVGRAFT_[A-Z0-9_]+)"', path.read_text())
+            )
 
 
 def current():
@@ -131,9 +138,8 @@ def current():
     )
     served = ModelServerMetrics(int, int).registry.collect()
     lines.update(f"metric {m.name}" for m in served if m.name.startswith("kvgraft"))
-    return lines.union(
-        _values("chart value ", json.loads((ROOT / "helm/kvgraft/values.schema.json").read_text()))
-    )
+    lines.update(_values("chart value ", json.loads((ROOT / "helm/kvgraft/values.schema.json").read_text())))
+    return lines - _NOT_OURS
 
 
 def promised():

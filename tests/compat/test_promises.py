@@ -16,7 +16,7 @@ from kvgraft.formats.attestation import Deposit
 from kvgraft_registry.catalog import schema
 from kvgraft_registry.catalog.database import Database
 from kvgraft_worker import Library, Worker
-from tests.compat import surface
+from tests.compat import shown, surface
 from tests.compat.write import MISTAKE
 from tests.support import servers
 from tests.support.artifacts import put
@@ -37,6 +37,32 @@ def test_the_guard_sees_a_lost_flag_and_a_new_required_argument():
     now = surface.current()
     assert surface.broken(now, now - {"$ kvgraft ask takes --check"}) == {"$ kvgraft ask takes --check"}
     assert surface.broken(now, now | {"kvgraft.connect needs x"}) == {"kvgraft.connect needs x"}
+
+
+def test_the_docs_show_all_that_is_promised():
+    assert not shown.Docs(surface.ROOT).lacking(surface.promised()), "document these, or make them private"
+
+
+@pytest.mark.parametrize(
+    "words, fact",
+    [
+        ("KVGRAFT_WATCH", "variable KVGRAFT_WATCH"),
+        ("`watchers`", "metric kvgraft_watchers"),
+        ("`lora`", "metric vllm:kvgraft_bypasses has the reason lora"),
+        ("`preload`", "connector option preload"),
+        ("`llama.cpp`", "engine llama.cpp"),
+        ("minReplicas: 2", "chart value autoscaling.minReplicas"),
+        ("--read-data`", "$ kvgraft audit takes --read-data"),
+        ("library_parts", "kvgraft.Registry.artifacts takes library_parts"),
+        ("`tombstones", "kvgraft.Registry.tombstones"),
+        ("rpc Watch", "rpc kvgraft.v1.RegistryService.Watch"),
+        ("older_than = 4", "kvgraft.v1.registry_pb2.SetTagRequest.older_than is field 4"),
+    ],
+)
+def test_the_guard_sees_what_the_docs_stop_showing(words, fact):
+    docs = shown.Docs(surface.ROOT)
+    docs.texts = {path: text.replace(words, "") for path, text in docs.texts.items()}
+    assert fact in surface.promised() and docs.lacking([fact]) == {fact}
 
 
 @pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
