@@ -220,7 +220,7 @@ def test_a_renewed_prompt_has_the_tokens_of_each_real_template(published, regist
 
 @pytest.mark.parametrize("start", ["", "\n", "  {% if true %}\n{% endif %}"])
 def test_a_template_gets_what_strftime_gives_for_any_format(model, make_worker, start):
-    form = "%A %a %-d %d %e %B %b %-m %Y %y %j, 100%% %%Y %H:%M:%S %p %F %x"
+    form = "%A %a %-d %d %e %B %b %-m %Y %y %j, 100%% %%Y %H:%M:%S %p %F %x %%%d %%"
     template = start + "{% if strftime_now is defined %}{{ strftime_now(form) }}{% endif %}" + TEMPLATE
     moment = datetime(2031, 3, 4, 15, 6, 7)
     given = make_worker(model, tiny_tokenizer(template)).chat([ASKED], date=moment, form=form)

@@ -1,7 +1,6 @@
 """A transformers tokenizer."""
 
 import inspect
-import json
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -20,24 +19,24 @@ _lock = threading.Lock()
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 _FORMAT_CODES = [
-    f"%{flag}{letter}" for letter in "aAbBcCdDeFgGhHIjklmMpPrRsStTuUVwWxXyYzZ" for flag in ("", "-")
+    flag + letter for letter in "aAbBcCdDeFgGhHIjklmMpPrRsStTuUVwWxXyYzZ" for flag in ("", "-")
 ]
-_FORMAT_TIME = """{% macro strftime_now(format) %}
-{%- set shown = namespace(text=format.replace("%%", "\\x00")) %}
-{%- for code, value in CODES.items() %}{% set shown.text = shown.text.replace(code, value) %}{% endfor %}
-{{- shown.text.replace("\\x00", "%") }}{% endmacro %}
+# transformers' own `strftime_now` reads the local clock, and it lets no function be passed in. So a template
+# gets this macro, and a variable with the value of each code. Its text is then the same at any time, and
+# transformers compiles it once.
+_CLOCK_VARIABLE = "kvgraft_clock"
+_CLOCK_MACRO = """{% macro strftime_now(format) %}
+{%- for run in format.split("%%") %}
+  {%- if not loop.first %}%{% endif %}
+  {%- for piece in run.split("%") %}
+    {%- set code = piece[:2] if piece[:1] == "-" else piece[:1] %}
+    {%- if loop.first %}{{ piece }}
+    {%- elif code in kvgraft_clock %}{{ kvgraft_clock[code] }}{{ piece[code | length:] }}
+    {%- else %}%{{ piece }}
+    {%- endif %}
+  {%- endfor %}
+{%- endfor %}{% endmacro %}
 """
-
-
-def _with_clock(template: str, time: datetime) -> str:
-    """The template, with its `strftime_now` stopped at `time`.
-
-    transformers would read the local clock, and lets no function be passed in. So it gets a macro.
-    """
-    if "strftime_now" not in template:
-        return template
-    codes = {code: time.strftime(code) for code in _FORMAT_CODES}
-    return _FORMAT_TIME.replace("CODES", json.dumps(codes)) + template
 
 
 class TransformersTokenizer(tokenizing.GuardedTokenizer):
@@ -86,8 +85,12 @@ class TransformersTokenizer(tokenizing.GuardedTokenizer):
     ) -> str:
         if not self._tokenizer.chat_template:
             raise tokenizing.no_template()
-        tokenizing.check_options(options, self._arguments)
-        source = _with_clock(self._tokenizer.get_chat_template(tools=tools), time)
+        tokenizing.check_options(options, {*self._arguments, _CLOCK_VARIABLE})
+        source = self._tokenizer.get_chat_template(tools=tools)
+        if "strftime_now" in source:
+            source = _CLOCK_MACRO + source
+            clock = {code: time.strftime(f"%{code}") for code in _FORMAT_CODES}
+            options = {**options, _CLOCK_VARIABLE: clock}
         try:
             return str(
                 self._tokenizer.apply_chat_template(
