@@ -83,7 +83,8 @@ servers:
 
 # vLLM's own wheel has no CPU kernels, so tests use a third party's build. Its torch add-ons fail to import,
 # and `vllm serve` asks for the version of a package named vllm. A multimodal model imports torchvision even
-# for text, so its test gets a copy without the compiled operators.
+# for text, so its test gets a copy without the compiled operators. Each of vLLM's many processes would spend a
+# third of its start in looking for garbage.
 .engines/vllm/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q torch==2.13.0
@@ -92,7 +93,8 @@ servers:
 	$(@D)/bin/pip install -q --no-deps --upgrade --target $(@D)/vision torchvision==0.28.0
 	: > $(@D)/vision/torchvision/_meta_registrations.py
 	cd $(@D)/lib/*/site-packages && mkdir -p vllm-0.32.0.dist-info && \
-	  printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > vllm-0.32.0.dist-info/METADATA
+	  printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > vllm-0.32.0.dist-info/METADATA && \
+	  echo 'import gc; gc.set_threshold(200_000)' > rare_garbage_collection.pth
 	touch $@
 
 # conda-forge has a compiled llama-cpp-python. This environment has no torch.

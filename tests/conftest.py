@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import re
@@ -14,13 +15,18 @@ import kvgraft
 from kvgraft_cli import main
 from tests.support import servers
 
+pytest_plugins = ["tests.support.durations"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
-# Tests share the cores. Left to spin, idle OpenMP threads would starve the other tests.
+# Tests share the cores, and a tiny model gains nothing from threads. Those that need them ask for two.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# With torch imported, Python's default would spend a tenth of the time in looking for garbage.
+gc.set_threshold(50_000)
 os.environ.update(servers.CREDENTIALS)
 for name in [name for name in os.environ if name.startswith("KVGRAFT_")]:
     del os.environ[name]
@@ -33,6 +39,17 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("KVGRAFT_HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     return tmp_path / "home"
+
+
+@pytest.fixture
+def two_threads():
+    """For a test of exactness, since a kernel may split its sums among threads."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture
@@ -109,6 +126,10 @@ def process():
         return Ran(done.returncode, done.stdout, done.stderr)
 
     return run
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The imported libraries stay, so no later search for garbage needs to visit them.
 
 
 def pytest_addoption(parser):

@@ -66,16 +66,13 @@ def test_it_runs_once_installed_outside_the_checkout(process, document, with_mod
         [target] = Path("dist").glob("*-py3-none-any.whl")
     else:
         target = f"git+{ROOT.as_uri()}"
-    run(sys.executable, "-m", "venv", "venv")
-    run("venv/bin/pip", "install", "--no-compile", target)
+    # It borrows what it depends on. tests/deploy/test_images.py installs all that, from nothing.
+    run(sys.executable, "-m", "venv", "--without-pip", "venv")
+    run(sys.executable, "-m", "pip", "--python", "venv/bin/python", "install", "--no-deps", target)
     program = [tmp_path / "venv/bin/kvgraft"]
-    assert "torch" not in run("venv/bin/pip", "list")
-    assert process("ls", "--json", program=program).json == []
-    process("deposit", document, *with_model, program=program).refused(1, "pip install", "[torch]")
-
-    # torch is large, so the new environment borrows it. A .pth file does not follow the editable install.
     packages = next(tmp_path.glob("venv/lib/*/site-packages"))
-    (packages / "torch.pth").write_text(str(Path(pytest.__file__).parents[1]))
+    # A .pth file does not follow the editable install.
+    (packages / "borrowed.pth").write_text(str(Path(pytest.__file__).parents[1]))
     assert run("venv/bin/python", "-c", "import kvgraft_worker as w; print(w.__file__)").startswith(
         str(packages)
     )

@@ -12,7 +12,6 @@ import pytest
 import kvgraft
 from kvgraft.base import text
 from kvgraft_worker import Worker
-from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
 from tests.support.models import tiny
 from tests.support.servers import ROOT
 from tests.support.templates import ASKED, RESULT, SYSTEM, TOOLS, TURNS, calling
@@ -65,8 +64,7 @@ def chat_digests(published, registry):
     runner = Worker.from_transformers(tiny(), registry=registry).core.runner
     found = {}
     for name in published.templates:
-        tokenizer = published.tokenizer(name)
-        worker = Worker(runner, TransformersTokenizer(tokenizer), registry)
+        worker = Worker(runner, published.wrapped(name), registry)
         for number, chat in enumerate(CHATS):
             try:
                 found[f"{name}, chat {number}"] = short_digest(worker.chat(*chat).segments)

@@ -153,18 +153,23 @@ def test_an_old_dump_serves_its_store_to_its_token(old, postgres, serve, tmp_pat
         assert_whole(registry, facts(old)["shared"], url)
 
 
-def test_the_wire_contract_has_not_broken_and_a_break_would_be_seen(old, tmp_path):
-    def breaking(folder):
-        command = [servers.program("buf"), "breaking", folder, "--against", old / "protos.binpb"]
-        return subprocess.run(command, capture_output=True, text=True)
+def breaking(folder, old):
+    command = [servers.program("buf"), "breaking", folder, "--against", old / "protos.binpb"]
+    return subprocess.run(command, capture_output=True, text=True)
 
-    done = breaking(servers.ROOT / "protos")
+
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda folder: folder.name)
+def test_the_wire_contract_has_not_broken(version):
+    done = breaking(servers.ROOT / "protos", version)
     assert done.returncode == 0, done
+
+
+def test_a_break_of_the_wire_contract_would_be_seen(tmp_path):
     edited = shutil.copytree(servers.ROOT / "protos", tmp_path / "protos") / "kvgraft/v1/registry.proto"
     original = edited.read_text()
     field = "string namespace = 1;"
     for broken in ("string namespace = 99;", "uint64 namespace = 1;", "reserved 1;", 'reserved "namespace";'):
         edited.write_text(original.replace(field, broken, 1))
-        assert "namespace" in breaking("protos").stdout, broken
+        assert "namespace" in breaking("protos", VERSIONS[0]).stdout, broken
     edited.write_text(original.replace(field, 'reserved 1; reserved "namespace";', 1))
-    assert breaking("protos").returncode == 0
+    assert breaking("protos", VERSIONS[0]).returncode == 0

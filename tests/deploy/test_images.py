@@ -38,6 +38,10 @@ def test_the_registry_targets_steps_give_a_command_without_torch(tmp_path, proce
         "migrate", "--database", postgres.new_database(), "--json", program=["image/bin/kvgraft"]
     )
     assert migrated.json["to"] and list(Path("image").glob("lib/*/site-packages/kvgraft/_kernel.abi3.so"))
+    assert process("ls", "--json", program=["image/bin/kvgraft"]).json == []
+    Path("doc.txt").write_text("Rules.")
+    deposit = process("deposit", "doc.txt", "--model", "absent", program=["image/bin/kvgraft"])
+    deposit.refused(1, "pip install", "[torch]")
 
 
 def test_the_image_and_the_chart_agree_on_version_and_user():

@@ -187,31 +187,6 @@ def fresh(job):
     }[job["engine"]](job)
 
 
-def chat(job):
-    """Each request at once, through the OpenAI client."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    import openai
-
-    client = openai.OpenAI(base_url=job["url"] + "/v1", api_key="none", max_retries=0)
-    model = client.models.list().data[0].id
-
-    def ask(request):
-        options = {"max_tokens": REPLY, "temperature": 0, "logprobs": True, "top_logprobs": 5}
-        reply = client.chat.completions.create(model=model, **options | request)
-        scores = [
-            [(top.token, top.logprob) for top in at.top_logprobs] for at in reply.choices[0].logprobs.content
-        ]
-        return {
-            "text": reply.choices[0].message.content,
-            "scores": scores,
-            "tokens": reply.usage.prompt_tokens,
-        }
-
-    with ThreadPoolExecutor(len(job["requests"])) as threads:
-        return list(threads.map(ask, job["requests"]))
-
-
 def allow_async_scheduling():
     """vLLM turns it off on a CPU, where it gains nothing."""
     from vllm.platforms.cpu import CpuPlatform
@@ -235,7 +210,6 @@ if __name__ == "__main__":
         "deposit chats": deposit_chats,
         "graft": graft,
         "fresh": fresh,
-        "chat": chat,
         "train": train_vllm,
     }[given["do"]](given)
     print("\nRESULT", json.dumps(result), flush=True)

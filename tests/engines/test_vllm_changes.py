@@ -34,7 +34,7 @@ def test_nothing_is_grafted_until_the_weights_are_the_fingerprints_again(registr
 
     def drive(action, connector=None):
         given = job | {"do": action, "connector": connector}
-        return engines.drive("vllm", given, VLLM_ENABLE_V1_MULTIPROCESSING=0)
+        return engines.drive("vllm", given)
 
     drive("deposit")
     grafting = drive("train", engines.transfer_config(exact=True, step=STEP, deadline=60))
@@ -56,7 +56,7 @@ def test_a_patched_depositor_signs_under_another_fingerprint(registry, tmp_path)
     }
     for name in ("clean", "patched"):
         given = job | {"prompts": {name: [ids(3 * STEP)]}, "patched": name == "patched"}
-        engines.drive("vllm", given, VLLM_ENABLE_V1_MULTIPROCESSING=0)
+        engines.drive("vllm", given)
     [clean], [patched] = registry.inspect("clean"), registry.inspect("patched")
     assert patched.fingerprint.differences(clean.fingerprint) == ["edited"]
     assert "RotaryEmbedding.forward" in patched.fingerprint["edited"]

@@ -56,8 +56,8 @@ def test_misses_hits_and_damage_give_vllms_own_logits(
         "pinned": engines.pinned(STEP),
         "connector": engines.transfer_config(exact=True, step=STEP, deadline=60),
     }
-    if "tensor-parallel-size" not in options:  # One process starts sooner than three.
-        environment = environment | {"VLLM_ENABLE_V1_MULTIPROCESSING": 0}
+    if "tensor-parallel-size" in options:
+        environment = environment | engines.ALL_PROCESSES
     good, damaged, question = ids(5 * STEP + 40), ids(3 * STEP, 1), ids(9, 9)
     engines.drive(
         "vllm", job | {"do": "deposit", "prompts": {"good": [good], "damaged": [damaged]}}, **environment
@@ -102,7 +102,9 @@ def test_a_server_that_batches_and_has_its_own_prefix_cache(registry, tmp_path, 
     engines.drive("vllm", job | {"prompts": {"good": [good], "damaged": [damaged]}})
     flip_bit(chunk_file(registry, registry.inspect("damaged")[0].state.steps[-1].parts[-1][0]))
     config["kv-transfer-config"] = engines.transfer_config(deadline=60)
-    with engines.VllmServer(tmp_path / "vllm", config, VLLM_SERVER_DEV_MODE="1") as server:
+    with engines.VllmServer(
+        tmp_path / "vllm", config, VLLM_SERVER_DEV_MODE="1", **engines.ALL_PROCESSES
+    ) as server:
 
         def scores(prompt, **options):
             reply = server.complete(prompt, logprobs=5, **options)

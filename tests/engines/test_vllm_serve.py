@@ -3,8 +3,10 @@
 import json
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import openai
 import pytest
 
 import kvgraft
@@ -28,7 +30,24 @@ def request(subject, question="May I sell copies?"):
 
 
 def ask(server, *requests):
-    return engines.drive("vllm", {"do": "chat", "url": server.url, "requests": requests})
+    """Each request at once, through the OpenAI client."""
+    client = openai.OpenAI(base_url=server.url + "/v1", api_key="none", max_retries=0)
+    model = client.models.list().data[0].id
+
+    def send(request):
+        options = {"max_tokens": 8, "temperature": 0, "logprobs": True, "top_logprobs": 5}
+        reply = client.chat.completions.create(model=model, **options | request)
+        scores = [
+            [(top.token, top.logprob) for top in at.top_logprobs] for at in reply.choices[0].logprobs.content
+        ]
+        return {
+            "text": reply.choices[0].message.content,
+            "scores": scores,
+            "tokens": reply.usage.prompt_tokens,
+        }
+
+    with client, ThreadPoolExecutor(len(requests)) as threads:
+        return list(threads.map(send, requests))
 
 
 @pytest.fixture
@@ -59,7 +78,9 @@ def test_a_deposited_request_is_a_hit_with_a_cold_servers_reply(tmp_path, replic
         cold = ask(server, asked)
         assert server.counts() == {"misses:nothing stored": 1}
         engine = ["--engine", "vllm", "--engine-config", server.config]
-        stored = vllm("deposit", "--request", "chat.json", *engine, "-t", "agent", "--json").json
+        stored = vllm(
+            "deposit", "--request", "chat.json", *engine, "-t", "agent", "--json", **engines.ALL_PROCESSES
+        ).json
         assert ask(server, asked) == cold
         counts, whole = server.counts(), stored["tokens"] // STEP * STEP
         assert (counts["hits"], counts["grafted_tokens"]) == (1, whole) and whole >= 3 * STEP
@@ -70,7 +91,6 @@ def test_a_deposited_request_is_a_hit_with_a_cold_servers_reply(tmp_path, replic
     assert verdict["matches"] and not verdict["own_deposit"]
 
 
-@pytest.mark.long
 def test_with_batching_requests_share_a_download_and_faults_cost_only_a_recompute(tmp_path, replica, config):
     subjects = ("mill", "vault", "tower", "harbour")
     job = {"do": "deposit chats", "model": None, "options": config, "step": STEP}
@@ -80,9 +100,8 @@ def test_with_batching_requests_share_a_download_and_faults_cost_only_a_recomput
         [mill], [vault] = registry.inspect("mill"), registry.inspect("vault")
     whole = STEP * len(mill.state.steps)
     connector = engines.transfer_config(step=STEP, deadline=2, preload=["harbour", "absent"])
-    with engines.VllmServer(
-        tmp_path / "vllm", config, "--kv-transfer-config", json.dumps(connector)
-    ) as server:
+    flags = ["--kv-transfer-config", json.dumps(connector)]
+    with engines.VllmServer(tmp_path / "vllm", config, *flags, **engines.ALL_PROCESSES) as server:
         said = server.log.read_text()
         assert said.count("batches requests") == 1 and "did not preload absent" in said
         assert "4 of 5 tags" in said and "old:latest, engine is test there and vllm here" in said

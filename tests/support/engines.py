@@ -22,7 +22,10 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Each process takes several seconds to import vLLM.
 }
+ALL_PROCESSES = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+"""vLLM's default: its scheduler and each of its ranks have a process of their own."""
 _FOLDERS = {"vllm": "vllm", "llama.cpp": "llamacpp", "oldest": "oldest"}
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import transformers
 
+from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
 from tests.support.models import tiny_tokenizer
 
 WHEELS = ("trl==1.20.0", "mistral-common==1.13.1")
@@ -62,6 +63,7 @@ TURNS = [SYSTEM, ASKED, said("assistant", "Twelve."), AGAIN]
 class Published:
     def __init__(self, folder):
         self.folder = Path(folder)
+        self._wrapped = {}
         pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder, *WHEELS]
         subprocess.run(pip, check=True, capture_output=True)
         with zipfile.ZipFile(next(self.folder.glob("trl-*.whl"))) as wheel:
@@ -108,3 +110,10 @@ class Published:
         tokenizer = getattr(self, vocabulary)
         tokenizer.chat_template, tokenizer.response_template = self.templates[template], None
         return tokenizer
+
+    def wrapped(self, template, vocabulary="byte_level"):
+        """That tokenizer as a worker takes it. Each is wrapped once, since that hashes the vocabulary."""
+        tokenizer = self.tokenizer(template, vocabulary)
+        if (template, vocabulary) not in self._wrapped:
+            self._wrapped[template, vocabulary] = TransformersTokenizer(tokenizer)
+        return self._wrapped[template, vocabulary]

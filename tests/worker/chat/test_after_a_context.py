@@ -11,7 +11,6 @@ from kvgraft_worker import Worker
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.chat import contexts
 from kvgraft_worker.chat.prompts import Chat, Question
-from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
 from tests.support.models import STEP, TEMPLATE, assert_exact, tiny, tiny_tokenizer
 from tests.support.templates import AGAIN, ASKED, RESULT, SYSTEM, THOUGHT, TOOLS, calling, said
 
@@ -111,7 +110,7 @@ def outcomes(worker, messages, tools, options, kinds):
 def workers(published, registry):
     runner = Worker.from_transformers(tiny(max_position_embeddings=8192), registry=registry).core.runner
     return lambda vocabulary, names=None: (
-        (name, Worker(runner, TransformersTokenizer(published.tokenizer(name, vocabulary)), registry))
+        (name, Worker(runner, published.wrapped(name, vocabulary), registry))
         for name in names or published.templates
     )
 

@@ -18,7 +18,6 @@ from kvgraft_worker.chat import dates
 from kvgraft_worker.core.learning import renewal
 from kvgraft_worker.core.learning.counting import LearningPolicy
 from kvgraft_worker.core.learning.learner import Learner
-from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
 from tests.support.artifacts import sql
 from tests.support.dates import DATED, run_clock, stop_clock
 from tests.support.models import STEP, TEMPLATE, assert_exact, forget, tiny, tiny_tokenizer
@@ -204,7 +203,7 @@ def test_a_renewed_prompt_has_the_tokens_of_each_real_template(published, regist
     chats = [([SYSTEM], None), ([SYSTEM], TOOLS), ([ASKED], None), (TURNS[1:], TOOLS), (TURNS[:3], None)]
     renewals = 0
     for name in (name for name, source in published.templates.items() if "strftime_now" in source):
-        worker = Worker(runner, TransformersTokenizer(published.tokenizer(name, vocabulary)), registry)
+        worker = Worker(runner, published.wrapped(name, vocabulary), registry)
         for chat in chats:
             set_day("2031-12-31")
             old = worker.chat(*chat)

@@ -15,7 +15,6 @@ import kvgraft
 from kvgraft_worker import Worker
 from kvgraft_worker.chat import contexts
 from kvgraft_worker.chat.prompts import Chat, Question
-from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
 from tests.support.models import assert_exact, tiny
 from tests.support.templates import AGAIN, ASKED, RESULT, SYSTEM, THOUGHT, TOOLS, TURNS, calling, said
 
@@ -59,7 +58,7 @@ def each(published, registry, monkeypatch):
     def workers(vocabulary="byte_level"):
         for name in published.templates:
             tokenizer = published.tokenizer(name, vocabulary)
-            yield name, Worker(runner, TransformersTokenizer(tokenizer), registry), tokenizer
+            yield name, Worker(runner, published.wrapped(name, vocabulary), registry), tokenizer
 
     return workers
 

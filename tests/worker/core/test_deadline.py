@@ -7,11 +7,12 @@ import pytest
 import kvgraft
 from kvgraft.formats import schedule
 from kvgraft.transfer.source import DeadlinePassed
+from kvgraft_worker import Worker
 from kvgraft_worker.core import deadline, graft
 from kvgraft_worker.core.chunk_reader import ChunkReading
 from kvgraft_worker.core.deadline import ComputePace, Deadline
 from tests.support.artifacts import machine
-from tests.support.models import STEP, assert_exact, ids, tiny
+from tests.support.models import STEP, as_bytes, assert_exact, ids, reference, tiny
 
 STEPS = 60
 DOCUMENT, QUESTION = ids(STEPS * STEP), ids(7, seed=1)
@@ -47,18 +48,25 @@ def clock(monkeypatch):
     return clock
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3", "lfm2"])
+@pytest.fixture(scope="module", params=["llama", "gemma3", "lfm2"])
+def deposited(request, tmp_path_factory):
+    """A model, a home that has the document, and stock's logits for the prompt."""
+    model, home = tiny(request.param), tmp_path_factory.mktemp("deposited")
+    with kvgraft.connect(home=home) as registry:
+        Worker.from_transformers(model, registry=registry, step=STEP).deposit([DOCUMENT])
+    return model, home, as_bytes(reference(model, PROMPT)[0])
+
+
 @pytest.mark.parametrize("seconds_a_step", [0.1, 0.5, 1.5, 4])
 @pytest.mark.parametrize("hangs_at", [0, 20, 50, math.inf])
-def test_a_call_never_costs_more_than_one_and_a_half_misses(
-    make_worker, clock, architecture, seconds_a_step, hangs_at
-):
-    model = tiny(architecture)
-    worker = make_worker(model)
-    worker.deposit([DOCUMENT])
-    worker.core.runner.pace, clock.hangs_at = ComputePace(seconds_a_step / STEP), hangs_at
-    result = worker.prefill(PROMPT)
-    assert_exact(result, model, PROMPT, grafted=result.grafted)
+def test_a_call_never_costs_more_than_one_and_a_half_misses(deposited, clock, seconds_a_step, hangs_at):
+    model, home, logits = deposited
+    with kvgraft.connect(home=home) as registry:
+        worker = Worker.from_transformers(model, registry=registry, step=STEP)
+        worker.core.runner.pace, clock.hangs_at = ComputePace(seconds_a_step / STEP), hangs_at
+        result = worker.prefill(PROMPT)
+    assert as_bytes(result.logits) == logits
+    assert result.grafted + result.computed == len(DOCUMENT + QUESTION)
     assert clock.now + (STEPS - result.grafted // STEP) * seconds_a_step <= 1.5 * STEPS * seconds_a_step
     if seconds_a_step > 1 and hangs_at == math.inf:
         assert result.miss_reason is None

@@ -31,7 +31,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_miss_partial_hit_and_full_hit_match_stock(architecture, dtype, make_worker):
+def test_miss_partial_hit_and_full_hit_match_stock(architecture, dtype, make_worker, two_threads):
     model = tiny(architecture, dtype)
     worker, prompt = make_worker(model), [DOCUMENT, QUESTION]
     assert not worker.core.runner._verdict.stock, "the canary turned the fast paths off"
@@ -67,7 +67,7 @@ def test_any_segmentation_matches_stock(architecture, make_worker):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_fast_paths_match_stock_at_every_step_length(dtype, make_worker):
+def test_fast_paths_match_stock_at_every_step_length(dtype, make_worker, two_threads):
     model = tiny(dtype=dtype)
     worker, document = make_worker(model, step=256), ids(600)
     worker.deposit([document])
@@ -93,7 +93,7 @@ def test_a_fast_path_that_differs_is_turned_off(model, make_worker, monkeypatch)
 
 
 @pytest.mark.parametrize("route", attention.ROUTES)
-def test_each_route_past_the_copied_heads_matches_stock(route, model, make_worker, monkeypatch):
+def test_each_route_past_the_copied_heads_matches_stock(route, model, make_worker, monkeypatch, two_threads):
     monkeypatch.setattr(attention, "ROUTES", [lambda inputs: ([2 * t for t in inputs], True), route])
     worker = make_worker(model)
     worker.deposit([DOCUMENT])

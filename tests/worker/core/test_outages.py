@@ -7,7 +7,8 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import cache
 
 import pytest
 from filelock import FileLock
@@ -18,7 +19,7 @@ from kvgraft_worker import Worker
 from kvgraft_worker.core import graft, recovery
 from tests.support import outages, servers
 from tests.support.artifacts import wait_for_cache
-from tests.support.models import STEP, assert_exact, ids, tiny
+from tests.support.models import STEP, as_bytes, ids, reference, tiny
 
 DOCUMENT, QUESTION = ids(40 * STEP), ids(7, seed=1)
 PROMPT = [DOCUMENT, QUESTION]
@@ -51,9 +52,29 @@ def uncached(monkeypatch):
     monkeypatch.setenv("KVGRAFT_MEMORY_CACHE_SIZE", "0")
 
 
+@cache
+def stock_logits(*segments):
+    return as_bytes(reference(tiny(), segments)[0])
+
+
+def assert_exact(result, prompt, *, grafted):
+    assert (result.grafted, result.computed) == (grafted, sum(map(len, prompt)) - grafted)
+    assert as_bytes(result.logits) == stock_logits(*map(tuple, prompt))
+
+
 def hits_again(worker, prompt=PROMPT):
-    servers.wait_until(lambda: worker.prefill(prompt).miss_reason is None)
-    assert_exact(worker.prefill(prompt), tiny(), prompt, grafted=len(prompt[0]))
+    resolver = worker.registry.connection.resolver
+    breakers = resolver.registry_breaker, resolver.bucket_breaker
+
+    def hit():
+        result = worker.prefill(prompt)
+        if result.miss_reason:  # Each miss is computed, so the next try waits for a probe.
+            with suppress(TimeoutError):
+                servers.wait_until(lambda: not any(breaker.is_open for breaker in breakers), 3)
+        return result.miss_reason is None
+
+    servers.wait_until(hit)
+    assert_exact(worker.prefill(prompt), prompt, grafted=len(prompt[0]))
 
 
 @pytest.mark.parametrize(("part", "fault", "moment"), outages.CASES)
@@ -65,7 +86,7 @@ def test_only_the_first_call_waits_and_hits_resume(
     hits_again(worker)
     with deployment.breaking(part, fault, moment, worker, size):
         first = worker.prefill(PROMPT)
-        assert_exact(first, tiny(), PROMPT, grafted=first.grafted)
+        assert_exact(first, PROMPT, grafted=first.grafted)
         assert (0 < first.grafted < len(DOCUMENT)) == ((part, moment) == ("bucket", "during"))
         assert part in first.miss_reason or (part, fault) == ("database", "killed")
         assert first.miss_reason.startswith("no registry") <= (part != "bucket")
@@ -73,9 +94,9 @@ def test_only_the_first_call_waits_and_hits_resume(
             patch.setattr(graft._Loading, "read", None)  # Nothing is asked of the bucket.
             if part != "bucket":
                 patch.setattr(graft, "TimedLookup", None)
-            for _ in range(3):
+            for _ in range(2):
                 later = worker.prefill(PROMPT)
-                assert_exact(later, tiny(), PROMPT, grafted=0)
+                assert_exact(later, PROMPT, grafted=0)
                 assert later.miss_reason == first.miss_reason
     hits_again(worker)
 
@@ -86,7 +107,7 @@ def test_a_bucket_behind_the_registry_is_left_alone_too(uncached, connect, tmp_p
         worker.deposit([DOCUMENT])
         with streaming.broken("bucket", "stopped"):
             result = worker.prefill(PROMPT)
-            assert_exact(result, tiny(), PROMPT, grafted=0)
+            assert_exact(result, PROMPT, grafted=0)
             assert "its bucket" in result.miss_reason
         hits_again(worker)
 

@@ -23,7 +23,7 @@ CHANNELS = (
 def test_reasoning_is_read_back_on_every_template_that_shows_it(published):
     fields, count = dict.fromkeys(("reasoning_content", "thinking", "reasoning"), "Count them."), 0
     for name in published.templates:
-        tokenizer = TransformersTokenizer(published.tokenizer(name, "single_bytes"))
+        tokenizer = published.wrapped(name, "single_bytes")
         template, asked = Template(tokenizer, None, {"enable_thinking": True}), [Turn("user", "Why?")]
         prompt, whole = (
             template.render(asked),

@@ -53,7 +53,7 @@ def test_what_is_no_chat_has_no_instructions():
 def test_no_published_template_lets_a_question_or_a_reply_pass_as_instructions(published):
     leaking, blind = set(), set()
     for name in published.templates:
-        tokenizer = TransformersTokenizer(published.tokenizer(name, "sentencepiece"))
+        tokenizer = published.wrapped(name, "sentencepiece")
         instructions = Instructions(tokenizer)
         if "Thank" not in found_in(instructions, tokenizer, CHATS[0]):
             blind.add(name)

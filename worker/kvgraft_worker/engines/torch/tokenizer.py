@@ -18,9 +18,7 @@ _lock = threading.Lock()
 # SentencePiece has a token for each byte. A byte-level vocabulary spells each byte with a character.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
-_FORMAT_CODES = [
-    flag + letter for letter in "aAbBcCdDeFgGhHIjklmMpPrRsStTuUVwWxXyYzZ" for flag in ("", "-")
-]
+_FORMAT_CODES = [flag + letter for letter in "aAbBcCdDeFgGhHIjklmMpPrRsStTuUVwWxXyYzZ" for flag in ("", "-")]
 # transformers' own `strftime_now` reads the local clock, and it lets no function be passed in. So a template
 # gets this macro, and a variable with the value of each code. Its text is then the same at any time, and
 # transformers compiles it once.
