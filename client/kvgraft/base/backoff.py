@@ -21,6 +21,21 @@ def pause(failures: int) -> float:
     return longest * _jitter.uniform(0.5, 1)
 
 
+class _Retrying(tenacity.Retrying):
+    """Lets go of an error as it raises it.
+
+    tenacity would keep the error in a frame of its own traceback. That circle holds every caller's frame,
+    with the chunks in it, until Python next looks for garbage.
+    """
+
+    def iter(self, retry_state: tenacity.RetryCallState) -> Any:
+        try:
+            return super().iter(retry_state)
+        except BaseException:
+            retry_state.outcome = None
+            raise
+
+
 def retrying(*errors: type[BaseException], attempts: int | None = None, **settings: Any) -> tenacity.Retrying:
     """Make a retrier that pauses after each of these errors, and in the end raises the last one.
 
@@ -30,6 +45,7 @@ def retrying(*errors: type[BaseException], attempts: int | None = None, **settin
         "retry": tenacity.retry_if_exception_type(errors),
         "stop": tenacity.stop_never if attempts is None else tenacity.stop_after_attempt(attempts),
         "wait": lambda state: pause(state.attempt_number - 1),
-        "reraise": True,
+        # Not `reraise`, whose frame would keep the error too.
+        "retry_error_callback": lambda state: state.outcome.result(),
     }
-    return tenacity.Retrying(**defaults | settings)
+    return _Retrying(**defaults | settings)

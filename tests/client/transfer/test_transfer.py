@@ -1,5 +1,6 @@
 """Transfers through a bucket that misbehaves, and the local cache."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -161,10 +162,15 @@ def test_leases_are_renewed_while_an_upload_is_open(start):
 def test_a_transfer_holds_only_a_few_chunks(serve):
     registry = kvgraft.connect(serve("--no-auth").address)
     made = Made(range(4 * 200), key_of(registry), row=125_000)
+    registry.pull(put(registry, range(8)).digest, "small.kvg")  # What a process loads once does not count.
     tracemalloc.start()
-    registry.pull(made.publish(registry).digest, "big.kvg")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    gc.disable()  # The command seldom looks for garbage, so a chunk must not wait for that.
+    try:
+        registry.pull(made.publish(registry).digest, "big.kvg")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        gc.enable()
+        tracemalloc.stop()
     assert peak < made.artifact.size / 4
 
 
