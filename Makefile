@@ -1,18 +1,20 @@
 # Every target does its own set-up. It needs only Python 3.11 or later, and make.
 PYTHON ?= python3
 BIN := .venv/bin
+# A file stays with one process, so that its tests share their servers. The third process fills the waits.
+PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos kvgraft/v1/registry.proto
 
-.PHONY: demo test test-slow test-engines test-long bench gpu-check gpu-bundle servers lint format protos promise
+.PHONY: demo test test-slow test-engines test-long durations bench gpu-check gpu-bundle servers lint format protos promise
 
 demo: .venv/installed
 	$(BIN)/kvgraft demo
 
 test: .venv/installed servers
-	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow and not long' $(ARGS)
+	$(PYTEST) -m 'not slow and not long' $(ARGS)
 
 test-slow: .venv/installed servers
-	$(BIN)/pytest -n 2 --dist worksteal -m 'slow and not long' $(ARGS)
+	$(PYTEST) -m 'slow and not long' $(ARGS)
 
 test-engines: .venv/installed .engines/vllm/installed .engines/llamacpp/installed .engines/oldest/installed
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' tests/engines $(ARGS)
@@ -22,6 +24,10 @@ test-long: .venv/installed servers .engines/vllm/installed
 	$(BIN)/pytest -n 2 --dist worksteal -m long -o norecursedirs=__pycache__ $(ARGS)
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' --postgres pooled tests/registry tests/client $(ARGS)
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' --postgres promoted tests/registry tests/client $(ARGS)
+
+# Rewrites tests/durations.json, by which the longest files start first.
+durations: .venv/installed servers
+	$(PYTEST) -m 'not long' --record-durations
 
 # Rewrites the table, plot and JSON of docs/performance.md. ARGS can name groups of rows.
 bench: .venv/installed .servers/installed .peers/installed .engines/vllm/installed
