@@ -1,5 +1,6 @@
 """What a database's errors mean, and trying again after those that pass."""
 
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -35,9 +36,17 @@ class RolledBack(Unreachable):
 
 def until_done(work: Callable[[], T], is_wanted: Callable[[], bool] = lambda: True) -> T:
     """Run `work` again while it loses to a lock, or finds that the primary has moved."""
+    started = time.monotonic()
+    # Nearly every call succeeds at once, and a retrier would add to the cost of each lookup.
+    try:
+        return work()
+    except RolledBack as error:
+        if not is_wanted() or time.monotonic() - started > _RETRY_SECONDS:
+            raise Unreachable(str(error)) from error
+    time.sleep(backoff.pause(0))
 
     def should_stop(state: tenacity.RetryCallState) -> bool:
-        return (state.seconds_since_start or 0) > _RETRY_SECONDS or not is_wanted()
+        return time.monotonic() - started > _RETRY_SECONDS or not is_wanted()
 
     try:
         return backoff.retrying(RolledBack, stop=should_stop, wait=_pause)(work)
@@ -47,7 +56,7 @@ def until_done(work: Callable[[], T], is_wanted: Callable[[], bool] = lambda: Tr
 
 
 def _pause(state: tenacity.RetryCallState) -> float:
-    return min(backoff.pause(state.attempt_number - 1), _LONGEST_PAUSE_SECONDS)
+    return min(backoff.pause(state.attempt_number), _LONGEST_PAUSE_SECONDS)
 
 
 def code_of(error: sa.exc.DBAPIError) -> str:
