@@ -37,19 +37,19 @@ class RolledBack(Unreachable):
 def until_done(work: Callable[[], T], is_wanted: Callable[[], bool] = lambda: True) -> T:
     """Run `work` again while it loses to a lock, or finds that the primary has moved."""
     started = time.monotonic()
-    # Nearly every call succeeds at once, and a retrier would add to the cost of each lookup.
-    try:
-        return work()
-    except RolledBack as error:
-        if not is_wanted() or time.monotonic() - started > _RETRY_SECONDS:
-            raise Unreachable(str(error)) from error
-    time.sleep(backoff.pause(0))
 
-    def should_stop(state: tenacity.RetryCallState) -> bool:
+    def gives_up() -> bool:
         return time.monotonic() - started > _RETRY_SECONDS or not is_wanted()
 
     try:
-        return backoff.retrying(RolledBack, stop=should_stop, wait=_pause)(work)
+        # Nearly every call succeeds at once, and a retrier would add to the cost of each lookup.
+        try:
+            return work()
+        except RolledBack:
+            if gives_up():
+                raise
+        time.sleep(backoff.pause(0))
+        return backoff.retrying(RolledBack, stop=lambda _: gives_up(), wait=_pause)(work)
     except RolledBack as error:
         # As another class, so that an outer `until_done` does not start over.
         raise Unreachable(str(error)) from error
