@@ -89,8 +89,8 @@ servers:
 
 # vLLM's own wheel has no CPU kernels, so tests use a third party's build. Its torch add-ons fail to import,
 # and `vllm serve` asks for the version of a package named vllm. A multimodal model imports torchvision even
-# for text, so its test gets a copy without the compiled operators. Each of vLLM's many processes would spend a
-# third of its start in looking for garbage.
+# for text, so its test gets a copy without the compiled operators. vLLM's many processes start sooner
+# if they seldom look for garbage.
 .engines/vllm/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q torch==2.13.0

@@ -25,7 +25,7 @@ settings.load_profile("seeded")
 # Tests share the cores, and a tiny model gains nothing from threads. Those that need them ask for two.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-# With torch imported, Python's default would spend a tenth of the time in looking for garbage.
+# With torch imported, each search for garbage visits many objects, so searches are made rare.
 gc.set_threshold(50_000)
 os.environ.update(servers.CREDENTIALS)
 for name in [name for name in os.environ if name.startswith("KVGRAFT_")]:

@@ -94,7 +94,7 @@ def test_only_the_first_call_waits_and_hits_resume(
             patch.setattr(graft._Loading, "read", None)  # Nothing is asked of the bucket.
             if part != "bucket":
                 patch.setattr(graft, "TimedLookup", None)
-            for _ in range(2):
+            for _ in range(3):
                 later = worker.prefill(PROMPT)
                 assert_exact(later, PROMPT, grafted=0)
                 assert later.miss_reason == first.miss_reason
