@@ -38,6 +38,11 @@ def deterministic() -> bool:
     return units.switch_in(os.environ, "KVGRAFT_DETERMINISTIC", default=False)
 
 
+def instruction_set() -> str | None:
+    """Return the instruction set that portable arithmetic must use, or None for the fastest."""
+    return os.environ.get("KVGRAFT_INSTRUCTIONS", "").strip().lower() or None
+
+
 def fingerprint_fields(names: Iterable[str]) -> dict[str, str]:
     """Return a fingerprint field for each of these variables that is set. They change an engine's bits."""
     return {f"env.{name}": os.environ[name] for name in names if os.environ.get(name)}

@@ -1,0 +1,1 @@
+"""Portable arithmetic on torch's tensors: the kernels, and the operators that are built from them."""
