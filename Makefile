@@ -64,7 +64,7 @@ promise: .venv/installed
 protos: .venv-protoc/installed
 	$(PROTOC) --python_out=client --pyi_out=client
 
-.venv/installed: pyproject.toml constraints.txt $(wildcard client/native/*)
+.venv/installed: pyproject.toml constraints.txt $(wildcard client/native/* worker/*/engines/portable/native/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e '.[torch,documents,postgres,dev]'
 	touch $@
