@@ -53,13 +53,15 @@ class Worker(Depositor):
         registry: kvgraft.Registry | None = None,
         step: int = DEFAULT_STEP,
         align_weights: bool = False,
+        portable: bool = False,
     ) -> Self:
         """Work with a causal language model that the caller has loaded, with or without PEFT adapters.
 
         The caller can still change it, so each call first reads all its weights.
         `align_weights` copies its weights to aligned memory, so their file's layout cannot change the bits.
+        With `portable`, it computes the same bytes on every machine.
         """
-        engine, wrapped_tokenizer = transformers.wrap(model, tokenizer, align_weights)
+        engine, wrapped_tokenizer = transformers.wrap(model, tokenizer, align_weights, portable)
         return cls.from_engine(engine, wrapped_tokenizer, registry=registry, step=step)
 
     @classmethod
@@ -77,14 +79,16 @@ class Worker(Depositor):
         registry: kvgraft.Registry | None = None,
         step: int = DEFAULT_STEP,
         align_weights: bool = False,
+        portable: bool = False,
     ) -> Self:
         """Load a model from a hub name or a folder, as the command line does.
 
         On the CPU, `reserve` bytes of memory for state are made ready while the model loads.
+        With `portable`, it computes the same bytes on every machine.
         """
         registry = connected(registry)
         request = transformers.TransformersRequest(
-            str(model), revision, adapter, dtype, device, threads, attention, reserve, align_weights
+            str(model), revision, adapter, dtype, device, threads, attention, reserve, align_weights, portable
         )
         engine, tokenizer = transformers.load(request, registry.connection.home.weights)
         known_models.note_path(registry.connection.home, str(model))

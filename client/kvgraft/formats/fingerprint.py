@@ -11,6 +11,8 @@ from kvgraft.errors import FingerprintMismatch
 Value: TypeAlias = str | int | bool
 
 CANARY = "canary"
+ARITHMETIC = "arithmetic"
+"""The field that only a portable fingerprint has. It names the definition."""
 _FLAGS = {"llama.cpp": ("device", "threads", "step", "attention"), "vllm": ("engine", "step")}
 _DEFAULT_FLAGS = ("device", "dtype", "threads", "step", "attention")
 _PACKAGES = {"llama.cpp": "llama-cpp-python", "vllm": "vllm"}

@@ -147,6 +147,20 @@ class Context(Exporter, Grafter, Protocol):
 
 
 @runtime_checkable
+class CutsFreely(Protocol):
+    """A context in which any cut gives the same rows, so that a reply's rows can serve a later prompt."""
+
+    def export_from(self, start: int, part: int) -> Iterable[PendingChunk]:
+        """Return one part of all that has run since `start`, where the last announced step began."""
+
+    def supply(self, tokens: Sequence[int], parts: Sequence[Sequence[Bytes]], skipped: int) -> None:
+        """Take in the rows of the next tokens, which steps will then not compute.
+
+        `parts` has the chunks that `export_from` gave. Their first `skipped` rows are not wanted.
+        """
+
+
+@runtime_checkable
 class HasSamplingDefaults(Protocol):
     """An engine whose model's files say how to sample from it."""
 

@@ -99,15 +99,15 @@ def test_kernels_that_miss_a_vector_are_refused(monkeypatch):
     monkeypatch.setattr(devices, "_checked", {})
     monkeypatch.setattr(Kernels, "sums", lambda self, x, **more: honest(self, x.flip(-1), **more))
     with pytest.raises(kvgraft.KvgraftError, match="do not give portable-1's bytes for the vector 'sums'"):
-        devices.kernels_for(CPU)
+        devices.kernels_for([CPU])
 
 
 def test_an_instruction_set_can_be_chosen_and_one_that_is_not_here_is_named(monkeypatch):
     monkeypatch.setenv("KVGRAFT_INSTRUCTIONS", " Plain")
-    assert devices.kernels_for(CPU).name == "plain"
+    assert devices.kernels_for([CPU]).name == "plain"
     monkeypatch.setenv("KVGRAFT_INSTRUCTIONS", "vax")
     with pytest.raises(kvgraft.InvalidInput, match="plain on this processor, not 'vax'"):
-        devices.kernels_for(CPU)
+        devices.kernels_for([CPU])
 
 
 def test_the_references_multiply_add_rounds_once_where_float64_rounds_twice():

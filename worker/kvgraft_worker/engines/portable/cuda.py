@@ -29,7 +29,9 @@ def compiled(capability: tuple[int, int], form: str = "CUBIN") -> bytes:
     try:
         nvrtc = ctypes.CDLL(f"libnvrtc.so.{major}")  # torch has loaded it already.
     except OSError as error:
-        raise KvgraftError(f"portable arithmetic on a GPU needs the NVRTC of torch's CUDA build: {error}") from None
+        raise KvgraftError(
+            f"portable arithmetic on a GPU needs the NVRTC of torch's CUDA build: {error}"
+        ) from None
     program = c_void_p()
 
     def result(name: str) -> bytes:
@@ -42,7 +44,9 @@ def compiled(capability: tuple[int, int], form: str = "CUBIN") -> bytes:
     options = [*EXACT_OPTIONS, "--gpu-architecture=sm_{}{}".format(*capability), f"-I{SOURCE.parent}"]
     nvrtc.nvrtcCreateProgram(byref(program), SOURCE.read_bytes(), SOURCE.name.encode(), 0, None, None)
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*map(os.fsencode, options))):
+        if nvrtc.nvrtcCompileProgram(
+            program, len(options), (c_char_p * len(options))(*map(os.fsencode, options))
+        ):
             log = " ".join(result("ProgramLog").decode(errors="replace").rstrip("\0").split())
             raise KvgraftError(f"NVRTC did not compile the portable kernels: {log:.300}")
         return result(form)
@@ -102,7 +106,9 @@ class Driver:
         name, blocks = launch_of(kernel, numbers)
         parameters = (c_char_p * 1)(kernel.pack(pointers, numbers))
         shape = (blocks, 1, 1, _THREADS, 1, 1)
-        self._call_in_context("cuLaunchKernel", self._functions[name], *shape, 0, c_void_p(stream), parameters, None)
+        self._call_in_context(
+            "cuLaunchKernel", self._functions[name], *shape, 0, c_void_p(stream), parameters, None
+        )
 
 
 class Gpu:

@@ -1,5 +1,6 @@
 """What torch keeps under private names, and offers no public way to read as cheaply or as completely."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,6 +15,14 @@ def parameters_of(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | Non
 def buffers_of(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     """Return a module's own table of buffers. `buffers()` is too slow for a check at every call."""
     return module._buffers  # noqa: SLF001
+
+
+def unsaved_buffers_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return the buffers of a module's own that no checkpoint holds, and that are computed at load."""
+    unsaved = module._non_persistent_buffers_set  # noqa: SLF001
+    return {
+        name: buffer for name, buffer in buffers_of(module).items() if name in unsaved and buffer is not None
+    }
 
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:
@@ -34,3 +43,8 @@ def forward_hooks_of(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int,
 def global_forward_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
     """Return the tables of the forward hooks and pre-hooks that run for every module."""
     return every_module._global_forward_hooks, every_module._global_forward_pre_hooks  # noqa: SLF001
+
+
+def torchs_own_functions() -> AbstractContextManager[object]:
+    """Return a context manager inside which no mode takes over this thread's torch functions."""
+    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]  # noqa: SLF001

@@ -23,6 +23,7 @@ class TransformersRequest:
     attention: str | None
     reserve: int
     align_weights: bool = False
+    portable: bool = False
 
 
 def require_installed() -> None:
@@ -33,12 +34,14 @@ def require_installed() -> None:
         )
 
 
-def wrap(model: Any, tokenizer: Any, align_weights: bool) -> tuple[GraftingEngine, Tokenizer | None]:
+def wrap(
+    model: Any, tokenizer: Any, align_weights: bool, portable: bool
+) -> tuple[GraftingEngine, Tokenizer | None]:
     require_installed()
     from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
-    from kvgraft_worker.engines.transformers.engine import TransformersEngine
+    from kvgraft_worker.engines.transformers import loading
 
-    engine = TransformersEngine(model, tokenizer, align_weights=align_weights)
+    engine = loading.engine_class(portable)(model, tokenizer, align_weights=align_weights)
     return engine, None if tokenizer is None else TransformersTokenizer(tokenizer)
 
 

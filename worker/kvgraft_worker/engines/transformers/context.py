@@ -1,6 +1,6 @@
 """One prompt's state in a transformers model."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -47,14 +47,17 @@ class TransformersContext:
     def _step(self, tokens: Sequence[int], stop_after: int | None) -> torch.Tensor:
         self._start = self._end
         self._end += len(tokens)
+        return self._pass(tokens, self._start, stop_after)
+
+    def _pass(self, tokens: Sequence[int], start: int, stop_after: int | None) -> torch.Tensor:
         for group in self._groups:
-            group.before_step(self._start)
+            group.before_step(start)
         self._recorded = []
         self._cache.recorded = self._recorded
         self._cache.stop_after = stop_after
         try:
             with self._around():
-                return self._forward(tokens, self._start, self._cache)
+                return self._forward(tokens, start, self._cache)
         finally:
             self._cache.recorded = None
 
@@ -69,8 +72,10 @@ class TransformersContext:
         return TorchLogits(self._step(tokens, None))
 
     def export(self, part: int) -> Iterable[PendingChunk]:
-        group = self._groups[part]
-        step = (dict(self._recorded), self._start, self._end - self._start)
+        return self._export(self._groups[part], dict(self._recorded), self._start)
+
+    def _export(self, group: Group, recorded: Mapping[int, Pair], start: int) -> Iterable[PendingChunk]:
+        step = (recorded, start, self._end - start)
         if self._writer:
             return self._writer.export(group.state(*step))
         return ready_chunks(group.host_state(*step))

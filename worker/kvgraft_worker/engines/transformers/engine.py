@@ -23,7 +23,7 @@ from kvgraft_worker.base.engine import Origin
 from kvgraft_worker.engines.torch import configuration, internals, runtime
 from kvgraft_worker.engines.torch.device import open_device
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
-from kvgraft_worker.engines.torch.tensors import digest_of, dtype_name
+from kvgraft_worker.engines.torch.tensors import Named, digest_of, dtype_name
 from kvgraft_worker.engines.transformers import attention, guards, hub_kernels, layout, weights
 from kvgraft_worker.engines.transformers.buffers import Buffers
 from kvgraft_worker.engines.transformers.cache import RecordingCache, StalePositions, argument_name
@@ -58,6 +58,8 @@ class TransformersEngine:
     `_comparison` for its code, `_stamp` for its attributes, `_weights` for its tensors' identities, and
     `_contents` for their values.
     """
+
+    _cache_class = RecordingCache
 
     def __init__(
         self,
@@ -232,21 +234,28 @@ class TransformersEngine:
         self._remembered = None
         parameters = remembered(lambda: digest_of(found.parameters))
         fields: dict[str, Value] = {
-            "weights": str(Digest.of(parameters.raw + digest_of(found.buffers).raw)),
+            "weights": str(Digest.of(parameters.raw + digest_of(self._digested(found.buffers)).raw)),
             "dtype": dtype_name(self._base.dtype),
         }
         if found.adapters:
             fields["adapters"] = str(found.adapters)
-        if len(self._devices) > 1:
-            # By order of use, not by index: cuda:2 and cuda:3 compute what cuda:0 and cuda:1 do.
-            runs = itertools.groupby(self._devices.index(tensor.device) for _, tensor in found.parameters)
-            fields["device_map"] = " ".join(f"{device}x{len(list(run))}" for device, run in runs)
-        return fields
+        return fields | self._fields_of_placement(found.parameters)
+
+    def _digested(self, buffers: Named) -> Named:
+        """Return those of the model's buffers that count as its weights."""
+        return buffers
+
+    def _fields_of_placement(self, parameters: Named) -> dict[str, Value]:
+        if len(self._devices) < 2:
+            return {}
+        # By order of use, not by index: cuda:2 and cuda:3 compute what cuda:0 and cuda:1 do.
+        runs = itertools.groupby(self._devices.index(tensor.device) for _, tensor in parameters)
+        return {"device_map": " ".join(f"{device}x{len(list(run))}" for device, run in runs)}
 
     def _try_two_steps(self) -> tuple[RecordingCache, set[Place]]:
         """Run two steps. Return the cache after them, and the attributes that a pass itself rewrites."""
         try:
-            cache = RecordingCache(config=self._base.config)
+            cache = self._cache_class(config=self._base.config)
             layout.check_classes(cache, self._name)
             self._forward([0, 0], 0, cache)
             between = Stamp(self._modules)
@@ -285,13 +294,16 @@ class TransformersEngine:
         )
         self._last_layer = None if later or any(hasattr(m, "_hf_hook") for m in self._modules) else last
 
-    def _forward(self, tokens: Sequence[int], start: int, cache: RecordingCache) -> torch.Tensor:
+    def _arguments(self, tokens: Sequence[int], start: int, cache: RecordingCache) -> dict[str, Any]:
+        """Return the arguments of a forward pass."""
         ids = torch.tensor([tokens], device=self._base.get_input_embeddings().weight.device)
         options = {self._cache_argument: cache, **self._options}
         if self._remembering:
             options["position_ids"] = torch.arange(start, start + len(tokens), device=ids.device)[None]
-        output = self.model(input_ids=ids, use_cache=True, return_dict=True, **options)
-        logits: torch.Tensor = output.logits[0, -1]
+        return {"input_ids": ids, "use_cache": True, "return_dict": True, **options}
+
+    def _forward(self, tokens: Sequence[int], start: int, cache: RecordingCache) -> torch.Tensor:
+        logits: torch.Tensor = self.model(**self._arguments(tokens, start, cache)).logits[0, -1]
         return logits
 
     def _is_eager(self) -> bool:
@@ -301,14 +313,14 @@ class TransformersEngine:
         """
         return bool(_attention_name(self._base.config) == "eager")
 
-    def open(self, capacity: int, *, stock: bool = False) -> TransformersContext:
-        cache = RecordingCache(config=self._base.config)
+    def _empty_cache(self, capacity: int, *, in_place: bool) -> tuple[RecordingCache, list[Group]]:
+        """Make a cache, and a group for each part of it. Its rows grow `in_place` where they can."""
+        cache = self._cache_class(config=self._base.config)
         cache.argument = self._cache_argument
         cache.input_device = self._base.get_input_embeddings().weight.device
         cache.stale_positions = StalePositions(self._remembering)
         # Some models add layers in their first pass, which a graft comes before.
         cache.layers += [make() for make in self._layer_makers[len(cache.layers) :]]
-        in_place = not stock and not self._is_eager()
         groups: list[Group] = []
         for group in self._groups:
             if in_place and group.can_grow_in_place:
@@ -323,6 +335,10 @@ class TransformersEngine:
                 groups.append(Snapshots(group.specs, cache.layers, self.writer))
             else:
                 groups.append(Rows(group.specs, cache.layers, self.writer))
+        return cache, groups
+
+    def open(self, capacity: int, *, stock: bool = False) -> TransformersContext:
+        cache, groups = self._empty_cache(capacity, in_place=not stock and not self._is_eager())
         around = nullcontext if stock or self._attention is None else self._attention.installed
         return TransformersContext(
             self._forward, cache, groups, around, None if stock else self._last_layer, self.writer

@@ -44,7 +44,7 @@ class Group(ABC):
     """The layers of one kind, in one context. Without a `writer`, they are all on the CPU."""
 
     def __init__(self, specs: Sequence[Spec], layers: list[Any], writer: DeviceWriter | None) -> None:
-        self._specs = specs
+        self.specs = specs
         self._layers = layers
         self._writer = writer
         self._kept: dict[int, list[torch.Tensor]] = {}
@@ -73,7 +73,7 @@ class Group(ABC):
     def host_slot(self, part: StepPart, *, reuse: bool) -> Slot | None:
         """Return memory on the CPU to decode a part straight into."""
         rows = self._rows_in(part)
-        tensors = [torch.empty(spec.sized(rows), dtype=spec.dtype, device="cpu") for spec in self._specs]
+        tensors = [torch.empty(spec.sized(rows), dtype=spec.dtype, device="cpu") for spec in self.specs]
         return Slot(lambda _: self._kept.update({part.end: tensors}), [flat_bytes(t) for t in tensors])
 
     def device_targets(self, part: StepPart) -> list[torch.Tensor]:
@@ -82,7 +82,7 @@ class Group(ABC):
         rows = self._rows_in(part)
         self._kept[part.end] = [
             self._writer.memory(spec.device, spec.size(rows)).view(spec.dtype).view(spec.sized(rows))
-            for spec in self._specs
+            for spec in self.specs
         ]
         return self._kept[part.end]
 
@@ -92,7 +92,7 @@ class Rows(Group):
 
     def state(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[torch.Tensor]:
         tensors = []
-        for spec in self._specs:
+        for spec in self.specs:
             keys, values = recorded[spec.layer]
             tensors.append(values if spec.field == "values" else keys)
         return tensors
@@ -104,7 +104,7 @@ class Rows(Group):
             steps.appendleft(deque(self._kept.pop(end)))
             end -= steps[0][0].shape[1]
         self._kept.clear()
-        for spec in self._specs[::2]:
+        for spec in self.specs[::2]:
             # Each layer's staged rows are let go as it is filled, so the state is never held twice.
             keys, values = (torch.cat([step.popleft() for step in steps], 1)[None] for _ in range(2))
             layer = self._layers[spec.layer]
@@ -186,7 +186,7 @@ class RowsInPlace(Group):
         )
 
     def resume(self, position: int) -> None:
-        for spec in self._specs[::2]:
+        for spec in self.specs[::2]:
             self._layers[spec.layer].show(position)
 
 
@@ -200,13 +200,13 @@ class CompressedRows(Group):
         self._span = span
 
     def _rows_in(self, part: StepPart) -> int:
-        rows, rest = divmod(part.size, sum(spec.size(1) for spec in self._specs))
+        rows, rest = divmod(part.size, sum(spec.size(1) for spec in self.specs))
         if rest or part.start // self._span + rows < part.end // self._span:
             raise IntegrityError(f"step {part.step} does not hold this model's compressed rows")
         return rows
 
     def state(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[torch.Tensor]:
-        streams = [self._layers[spec.layer].compressed_states[spec.field] for spec in self._specs]
+        streams = [self._layers[spec.layer].compressed_states[spec.field] for spec in self.specs]
         if len({stream.shape[1] for stream in streams}) > 1:
             raise UnsupportedModel("this model cannot be grafted exactly: its compressed streams grow apart")
         return [stream[0, start // self._span :] for stream in streams]
@@ -214,7 +214,7 @@ class CompressedRows(Group):
     def resume(self, position: int) -> None:
         ends = sorted(end for end in self._kept if end <= position)
         firsts = [start // self._span for start in (0, *ends[:-1])]
-        for index, spec in enumerate(self._specs):
+        for index, spec in enumerate(self.specs):
             steps = [self._kept[end][index] for end in ends]
             # Each step wrote over the row that the step before left unfinished.
             finished = [
@@ -244,10 +244,10 @@ class Snapshots(Group):
     """Recurrent and convolutional state, and the tokens that are not yet compressed."""
 
     def state(self, recorded: Mapping[int, Pair], start: int, rows: int) -> list[torch.Tensor]:
-        return [snapshot_state(self._layers[spec.layer])[spec.field] for spec in self._specs]
+        return [snapshot_state(self._layers[spec.layer])[spec.field] for spec in self.specs]
 
     def resume(self, position: int) -> None:
-        for spec, tensor in zip(self._specs, self._kept[position], strict=True):
+        for spec, tensor in zip(self.specs, self._kept[position], strict=True):
             layer = self._layers[spec.layer]
             kind, _, name = spec.field.partition(".")
             if kind == "conv":

@@ -17,8 +17,13 @@ from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
 from kvgraft_worker.engines.transformers import TransformersRequest, hub_kernels
 from kvgraft_worker.engines.transformers.buffers import Buffers
 from kvgraft_worker.engines.transformers.engine import TransformersEngine
+from kvgraft_worker.engines.transformers.portable.engine import PortableEngine
 
 _DTYPES = ("float32", "bfloat16", "float16")
+
+
+def engine_class(portable: bool) -> type[TransformersEngine]:
+    return PortableEngine if portable else TransformersEngine
 
 
 def _device(asked: str | None) -> str:
@@ -67,6 +72,8 @@ def _prepare(request: TransformersRequest) -> tuple[str, str]:
     """Applies the request's settings to this process, and returns its device and dtype."""
     if request.dtype not in (None, *_DTYPES):
         raise InvalidInput(f"the dtype must be one of {', '.join(_DTYPES)}, not {request.dtype!r}")
+    if request.portable and request.attention:
+        raise InvalidInput("portable arithmetic has its own attention, so no other can be chosen")
     if request.threads is not None:
         hardware.check_threads(request.threads)
         torch.set_num_threads(request.threads)
@@ -74,7 +81,7 @@ def _prepare(request: TransformersRequest) -> tuple[str, str]:
         environment.ask_for_repeatable_cublas()
     device = _device(request.device)
     on_cuda = torch.cuda.is_available() and device.startswith(("cuda", "auto"))
-    return device, request.dtype or ("auto" if on_cuda else "float32")
+    return device, request.dtype or ("auto" if on_cuda or request.portable else "float32")
 
 
 def _auto_class(config: Any) -> Any:
@@ -110,7 +117,8 @@ def load_shape(request: TransformersRequest) -> TransformersEngine:
         if getattr(config, "quantization_config", None):
             raise InvalidInput(f"{request.model} is quantised, and random weights cannot be")
         chosen = config.dtype if dtype == "auto" else getattr(torch, dtype)
-        return TransformersEngine(random_model(config, device, chosen, request.attention), loaded_from=())
+        model = random_model(config, device, chosen, request.attention)
+        return engine_class(request.portable)(model, loaded_from=())
 
 
 def _name_and_revision(model: str, folder: Path, *, is_local: bool) -> tuple[str, str | None]:
@@ -180,7 +188,7 @@ def load(request: TransformersRequest, known: Path) -> tuple[TransformersEngine,
     # A folder's path means nothing to a colleague, and may be private.
     shown = os.fsencode(folder.resolve().name).decode(errors="replace") if local else request.model
     origin = Origin(shown, revision or "", {"adapter": request.adapter} if request.adapter else {})
-    engine = TransformersEngine(
+    engine = engine_class(request.portable)(
         model,
         tokenizer,
         origin,

@@ -1,0 +1,1 @@
+"""A transformers model in portable arithmetic."""

@@ -1,0 +1,87 @@
+"""The listed families of models, each with a tiny model and the hash that it must give.
+
+A new transformers could change a model in a way that shows only past the canary, such as at the edge of a
+window. The tiny model's windows are small, so its probe passes them. If the hash holds, the version of
+transformers does not matter, and an upgrade keeps the cache.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from kvgraft_worker.base.engine import GraftingEngine
+from kvgraft_worker.engines.portable import vectors
+
+LISTED = Path(__file__).with_name("families.json")
+_PROBE_STEPS = (45, 1, 1, 90)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Family:
+    """A model type, and what is known of it."""
+
+    model_type: str
+    tiny_config: Mapping[str, Any]
+    keys: list[str]
+    """The names in its text config when it was listed."""
+    hash: str
+
+    def tiny_model(self) -> Any:
+        """Build the tiny model, in bfloat16, with weights that come from SHAKE."""
+        config = transformers.AutoConfig.for_model(
+            self.model_type, **json.loads(json.dumps(self.tiny_config))
+        )
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        for name, weight in model.state_dict().items():
+            numbers = vectors.numbers(name, weight.numel()).view(weight.shape)
+            weight.copy_(numbers / 4 + (weight.ndim < 2 and not name.endswith("bias")))
+        return model.eval()
+
+    def values_read(self, config: Any) -> dict[str, Any]:
+        """Return the values of a config that a fingerprint holds.
+
+        A name that a later transformers adds counts only if it has not its default, with which the tiny
+        model gave its hash. The configs of the parts that read images and sound do not count.
+        """
+        text = config.get_text_config(decoder=True)
+        values = _listed_or_changed(text, self.keys)
+        if text is not config:
+            around = _listed_or_changed(config, ["model_type"])
+            values["whole"] = {name: around[name] for name in around.keys() - config.sub_configs.keys()}
+        return values
+
+
+def _listed_or_changed(config: Any, listed: list[str]) -> dict[str, Any]:
+    defaults = type(config)().to_dict()
+    return {
+        name: value
+        for name, value in config.to_dict().items()
+        if name in listed or value != defaults.get(name)
+    }
+
+
+@cache
+def listed() -> dict[str, Family]:
+    return {name: Family(name, **fields) for name, fields in json.loads(LISTED.read_text()).items()}
+
+
+def of(config: Any) -> Family | None:
+    return listed().get(config.model_type)
+
+
+def hash_of_probe(engine: GraftingEngine) -> str:
+    """Run a tiny model past its windows and past a block of keys, and hash the logits of each step."""
+    context = engine.open(sum(_PROBE_STEPS), stock=True)
+    digest = hashlib.sha256()
+    for number, length in enumerate(_PROBE_STEPS):
+        tokens = [byte % engine.vocabulary for byte in hashlib.shake_256(b"probe %d" % number).digest(length)]
+        digest.update(context.run(tokens).digest().raw)
+    return digest.hexdigest()
