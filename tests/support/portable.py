@@ -77,7 +77,7 @@ DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 
 def hostile(draw, *shape, finite=False):
-    """Ordinary numbers, subnormals, numbers whose products tie, or ordinary ones among zeros and infinities."""
+    """Ordinary numbers, subnormals, numbers whose products tie, or some zeros and infinities."""
     random = np.random.default_rng(draw(st.integers(0, 2**32)))
     kind = draw(st.sampled_from(["ordinary", "ordinary", "subnormal", "ties", "edges", "any size"]))
     values = random.standard_normal(shape)

@@ -30,7 +30,8 @@ _GEMMA3 = dict(
 _GEMMA4 = dict(
     _MIXED, head_dim=32, global_head_dim=64, num_hidden_layers=4, layer_types=_MIXED["layer_types"] * 2,
     num_kv_shared_layers=2, vocab_size_per_layer_input=320, hidden_size_per_layer_input=8,
-    final_logit_softcapping=30.0, enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=32,
+    final_logit_softcapping=30.0, enable_moe_block=True, num_experts=4, top_k_experts=2,
+    moe_intermediate_size=32,
 )  # fmt: skip
 _SIGLIP = dict(
     hidden_size=16,
@@ -49,7 +50,8 @@ TINY_CONFIGS = {
     ),
     "mistral": dict(_SIZES, head_dim=32, sliding_window=24),
     "qwen2": dict(_MIXED, use_sliding_window=True),
-    "qwen3": dict(_MIXED, head_dim=32, use_sliding_window=True, rope_parameters=dict(_SCALED, rope_type="yarn")),
+    "qwen3": dict(_MIXED, head_dim=32, use_sliding_window=True,
+        rope_parameters=dict(_SCALED, rope_type="yarn")),
     "qwen3_moe": dict(
         _SIZES, head_dim=32, use_sliding_window=True, sliding_window=24, num_experts=4, num_experts_per_tok=2,
         moe_intermediate_size=32, norm_topk_prob=True,

@@ -15,7 +15,6 @@ from kvgraft.errors import IntegrityError, LimitExceeded
 from kvgraft.formats.schedule import DEFAULT_STEP
 from kvgraft.transfer.source import Progress
 from kvgraft_worker.base import prompt
-from kvgraft_worker.base.engine import Logits
 from kvgraft_worker.base.tiers import Tier
 from kvgraft_worker.core.model_runner import GraftingRunner
 from kvgraft_worker.engines import transformers
@@ -83,7 +82,7 @@ def random_tokens(worker: Worker, count: int, seed: int = 0) -> list[int]:
 
 
 class FirstToken:
-    """Trials on one document and question. Each graft must give the logits of stepped stock transformers."""
+    """Trials on one document and question. Each graft must give the logits of a fresh computation."""
 
     def __init__(self, worker: Worker, document: Sequence[int], question: Sequence[int]) -> None:
         from kvgraft_worker.engines.transformers import baseline
@@ -92,7 +91,7 @@ class FirstToken:
         self._worker = worker
         self._document = list(document)
         self._question = list(question)
-        self._expected: dict[int, Logits] = {}
+        self._expected: dict[int, str] = {}
         self._model = engine_of(worker).model
         self._tiers: dict[tuple[int, str], Tier[Any, Any]] = defaultdict(lambda: Tier(1 << 62))
 
@@ -110,11 +109,18 @@ class FirstToken:
         started = time.perf_counter()
         cache = forward(model, self._baseline.steps([self._document], step))[2]
         seconds = time.perf_counter() - started
-        self._expected[1] = forward(model, [self._question[:1]], copy.deepcopy(cache))[0]
+        self._expected[1] = forward(model, [self._question[:1]], copy.deepcopy(cache))[0].digest().hex
         started = time.perf_counter()
         asked = self._baseline.steps([self._question], step)
-        self._expected[len(self._question)] = forward(model, asked, cache)[0]
+        self._expected[len(self._question)] = forward(model, asked, cache)[0].digest().hex
         return seconds + time.perf_counter() - started
+
+    def portable(self) -> float:
+        """Time portable arithmetic with no graft, and find the logits that its grafts are held to."""
+        for asked in (self._question[:1], self._question):
+            fresh = self._worker.prefill([self._document, asked], fresh=True)
+            self._expected[len(asked)] = fresh.logits_sha256
+        return fresh.seconds
 
     def answer(
         self, worker: Worker, *, question: int = 0, grafted: bool = True, release: bool = False
@@ -136,8 +142,8 @@ class FirstToken:
             raise IntegrityError(
                 f"{result.grafted:,} tokens were grafted, not as planned: {result.miss_reason}"
             )
-        if result.logits_sha256 != self._expected[len(asked)].digest().hex:
-            raise IntegrityError("the logits are not those of stock transformers on the same schedule")
+        if result.logits_sha256 != self._expected[len(asked)]:
+            raise IntegrityError("the logits are not those of a fresh computation")
         return seconds
 
     def keep_in(self, worker: Worker, tier: Where) -> None:
@@ -159,9 +165,9 @@ class FirstToken:
 
     def trials(self) -> dict[str, Trial]:
         worker = self._worker
+        stock = {"one pass": self.one_pass, "stepped": self.stepped}
         trials: dict[str, Trial] = {
-            "one pass": self.one_pass,
-            "stepped": self.stepped,
+            **({"portable": self.portable} if worker.fingerprint.is_portable else stock),
             "disk": lambda: self.repeated(worker, "disk"),
             "copied": lambda: self.repeated(worker, "memory", release=True),
             "memory": lambda: self.repeated(worker, "memory"),
@@ -173,7 +179,9 @@ class FirstToken:
 
 
 def fresh(seconds: Mapping[str, Sequence[float]]) -> list[float]:
-    """The faster way of stock transformers, in each round."""
+    """Return each round's time without a graft: in portable arithmetic, or stock transformers' faster way."""
+    if "portable" in seconds:
+        return list(seconds["portable"])
     return list(map(min, seconds["one pass"], seconds["stepped"]))
 
 

@@ -175,7 +175,7 @@ class Worker(Depositor):
         if on_text:
             prompt.require_tokenizer(self.core.tokenizer)
         options = RunOptions(prompt.caller_of(segments, caller), fresh, max_new_tokens, progress)
-        reply = self._reply(segments, context, options, sampling, until)
+        reply = self._reply(segments, context, options, sampling, until, is_watched=bool(on_text))
         with self.core.runner.working(), closing(reply):
             while True:
                 try:
@@ -208,7 +208,7 @@ class Worker(Depositor):
 
         def timed_from_first_piece() -> generation.Pieces:
             from_now = replace(options, started=time.perf_counter())
-            return (yield from self._reply(segments, context, from_now, sampling, until))
+            return (yield from self._reply(segments, context, from_now, sampling, until, is_watched=True))
 
         return Stream(self.core.runner, timed_from_first_piece())
 
@@ -241,11 +241,17 @@ class Worker(Depositor):
         options: RunOptions,
         sampling: decoding.Sampling,
         until: Callable[[str], bool] | None,
+        *,
+        is_watched: bool,
     ) -> generation.Pieces:
         """Yield a reply's text. Nothing runs before the first piece is asked for."""
         run = self.core.run(segments, context, options)
         engine = self.core.runner.engine
-        return (yield from generation.reply(run, engine, self.core.tokenizer, sampling, until))
+        return (
+            yield from generation.reply(
+                run, engine, self.core.tokenizer, sampling, until, is_watched=is_watched
+            )
+        )
 
     def _require_usable(self, until: Callable[[str], bool] | None, progress: Progress | None) -> None:
         require_functions(until=until, progress=progress)

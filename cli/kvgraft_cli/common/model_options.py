@@ -3,14 +3,14 @@
 import logging
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from typer import Option
 
 import kvgraft
-from kvgraft import InvalidInput
+from kvgraft import Artifact, InvalidInput
 from kvgraft_cli.common import environment, output
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ Adapter = Annotated[str | None, Option(help="A PEFT adapter's hub name or folder
 Dtype = Annotated[
     str | None,
     Option(
-        help="float32, bfloat16 or float16. Default: the model's own on CUDA, else float32.",
+        help="float32, bfloat16 or float16. Default: the model's own on CUDA or if portable, else float32.",
         rich_help_panel=_MODEL,
     ),
 ]
@@ -45,7 +45,8 @@ Device = Annotated[
     ),
 ]
 Threads = Annotated[
-    int | None, Option(min=1, help="CPU threads. They change the bits.", rich_help_panel=_MODEL)
+    int | None,
+    Option(min=1, help="CPU threads. Without --portable, they change the bits.", rich_help_panel=_MODEL),
 ]
 Attention = Annotated[
     str | None,
@@ -80,10 +81,22 @@ class ModelChoice:
             rich_help_panel=_MODEL,
         ),
     ] = False
+    portable: Annotated[
+        bool, Option("--portable", help="Compute the same bytes on every machine.", rich_help_panel=_MODEL)
+    ] = False
+
+    def to_read(self, artifacts: Sequence[Artifact]) -> Self:
+        """Return the choice for reading these artifacts: portable, if they are stored in no other form."""
+        from kvgraft_worker import is_gguf
+
+        forms = [artifact.fingerprint for artifact in artifacts]
+        if not forms or not all(form.is_portable for form in forms) or self.attention or is_gguf(self.model):
+            return self
+        return replace(self, portable=True)
 
     def settings(self) -> dict[str, Any]:
         """Return the options as keyword arguments for `Worker.from_pretrained`."""
-        names = ("revision", "adapter", "dtype", "device", "threads", "attention")
+        names = ("revision", "adapter", "dtype", "device", "threads", "attention", "portable")
         return {name: getattr(self, name) for name in names} | self._step()
 
     def _step(self) -> dict[str, Any]:
@@ -112,7 +125,8 @@ class ModelChoice:
     def _load_gguf(self, registry: kvgraft.Registry) -> "Worker":
         from kvgraft_worker import Worker
 
-        self._refuse(("revision", "adapter", "dtype", "align_weights"), "does not go with a GGUF file")
+        flags = ("revision", "adapter", "dtype", "align_weights", "portable")
+        self._refuse(flags, "does not go with a GGUF file")
         if self.attention not in (None, "flash", "standard"):
             raise InvalidInput(f"with a GGUF file, --attention is flash or standard, not {self.attention!r}")
         return Worker.from_llama_cpp(
@@ -153,11 +167,15 @@ class EngineChoice(ModelChoice):
         if not self.model and not self.engine_config:
             raise InvalidInput("name a model with --model, or KVGRAFT_MODEL")
 
+    def to_read(self, artifacts: Sequence[Artifact]) -> Self:
+        return self if self.engine == EngineName.VLLM else ModelChoice.to_read(self, artifacts)
+
     def load_depositor(self, registry: kvgraft.Registry) -> "Depositor":
         from kvgraft_worker import Worker, is_gguf
 
         if self.engine == EngineName.VLLM:
             flags = ("revision", "adapter", "dtype", "device", "threads", "attention", "align_weights")
+            self._refuse(["portable"], "goes with transformers, and not with vLLM")
             self._refuse(flags, "does not go with vLLM, which takes its settings from --engine-config")
             announce(self.model or "vLLM")
             return Worker.from_vllm(self.engine_config, model=self.model, registry=registry, step=self.step)

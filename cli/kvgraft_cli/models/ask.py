@@ -21,15 +21,15 @@ if TYPE_CHECKING:
 _SAMPLING = "Sampling"
 
 
-def _state_size(context: str, registry: kvgraft.Registry) -> int | None:
-    """Return the size of the artifact that `--context` names, or None if it names text to read."""
+def _stored(context: str, registry: kvgraft.Registry) -> list[kvgraft.Artifact]:
+    """Return the artifacts that `--context` names, or none if it names text to read."""
     if files.is_archive(context):
-        return registry.inspect(context)[0].size
+        return registry.inspect(context)
     # Unlike Path's, this answers False for a name that is too long.
     if context == documents.STANDARD_INPUT or os.path.exists(context):  # noqa: PTH110
-        return None
+        return []
     try:
-        return registry.inspect(context)[0].size
+        return registry.inspect(context)
     except (InvalidInput, NotFound) as error:
         if ":" in context:
             raise
@@ -155,11 +155,11 @@ def ask(
     if fresh and check:
         raise InvalidInput("--check compares a graft with a fresh run: leave out --fresh")
     with kvgraft.connect(namespace=namespace) as registry:
-        size = _state_size(context, registry)
-        if raw and size is not None:
+        stored = _stored(context, registry)
+        if raw and stored:
             raise InvalidInput("--raw goes with a text file: an artifact keeps the framing that it was given")
-        read = inputs.read([context], encoding) if size is None else None
-        worker = choice.load(registry, reserve=size or 0)
+        read = None if stored else inputs.read([context], encoding)
+        worker = choice.to_read(stored).load(registry, reserve=stored[0].size if stored else 0)
 
         prompt = None if read is None else _prompt(worker, read, question, raw)
         generate: Callable[..., Generation]

@@ -15,6 +15,7 @@ from kvgraft_cli.models import demo
 _LABELS = {
     "one pass": "stock, one pass",
     "stepped": "stock, stepped",
+    "portable": "fresh, portable",
     "disk": "graft from disk",
     "copied": "graft from memory, by prefill",
     "memory": "graft from memory, by generate",
@@ -74,5 +75,6 @@ def bench(
         rows.append((_LABELS[name], f"{seconds['median']:.3f} s", spread, f"{row['speedup']['median']:.1f}x"))
     state = units.spell_size(facts["size"])
     about = f"{facts['tokens']:,} tokens ({state} of state) and a question of {facts['question_tokens']}"
-    verdict = "Every graft gave the logits of stock transformers on the same schedule, byte for byte."
+    reference = "a fresh computation" if choice.portable else "stock transformers on the same schedule"
+    verdict = f"Every graft gave the logits of {reference}, byte for byte."
     output.report(as_json, facts | {"exact": True}, f"{about}\n\n{output.table(rows)}\n\n{verdict}")

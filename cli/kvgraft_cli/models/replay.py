@@ -145,7 +145,7 @@ def replay(
     with kvgraft.connect(namespace=namespace) as registry:
         signer = key_arguments.find(registry, signed_by) if signed_by else None
         if reference is not None:
-            registry.inspect(reference)  # A wrong name is found before the slow loading of a model.
+            choice = choice.to_read(registry.inspect(reference))
         replayer = _Replayer(
             registry,
             choice.load_depositor(registry),

@@ -1,6 +1,8 @@
 """The command `serve-model`."""
 
 import json
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +13,13 @@ from kvgraft.base import text, units
 from kvgraft_cli.common import model_options, options, output
 
 _LIMITS = "Limits"
+
+
+def _stored(registry: kvgraft.Registry, references: Sequence[str]) -> list[kvgraft.Artifact]:
+    """Return what these references name. The server itself reports one that it cannot get."""
+    with suppress(kvgraft.KvgraftError):
+        return [artifact for reference in references for artifact in registry.inspect(reference)]
+    return []
 
 
 @options.grouped
@@ -94,7 +103,7 @@ def serve_model(
     policy = server.LearningPolicy(learn_tokens, learn_requests) if learn else None
     with server.bind(listen, settings.api_key) as bound, kvgraft.connect(namespace=namespace) as registry:
         served = server.ModelServer(
-            choice.load(registry),
+            choice.to_read(_stored(registry, preload or ())).load(registry),
             bound,
             settings,
             preload=preload or (),

@@ -16,6 +16,8 @@ ARITHMETIC = "arithmetic"
 _FLAGS = {"llama.cpp": ("device", "threads", "step", "attention"), "vllm": ("engine", "step")}
 _DEFAULT_FLAGS = ("device", "dtype", "threads", "step", "attention")
 _PACKAGES = {"llama.cpp": "llama-cpp-python", "vllm": "vllm"}
+_OF_THE_MODEL = ("engine", ARITHMETIC, "architecture", "weights", "adapters", "edited", "step")
+_PORTABLE = "with --portable on both machines, they would compute the same bytes"
 _MOST_ROWS = 12
 _MOST_FIELDS_IN_A_LINE = 6
 _ALIGNMENT = (
@@ -43,12 +45,19 @@ class Fingerprint(Mapping[str, Value]):
     def __repr__(self) -> str:
         return f"Fingerprint({self.digest.short})"
 
+    @property
+    def is_portable(self) -> bool:
+        """Whether it is of portable arithmetic, and so the same on every machine."""
+        return ARITHMETIC in self
+
     def differences(self, other: "Fingerprint") -> list[str]:
         """Return the names of the fields that differ, those that a user can act on first."""
         names = {name for name in {*self, *other} if self.get(name) != other.get(name)}
         # These follow from other fields, and would only hide the cause.
         if "engine" in names:
             return ["engine"]
+        if ARITHMETIC in names:
+            return [ARITHMETIC]
         if "dtype" in names and self.get("engine") != "vllm":
             names.discard("weights")
             if ("adapters" in self) == ("adapters" in other):
@@ -63,14 +72,17 @@ class Fingerprint(Mapping[str, Value]):
         found = {name: str(self[name]) for name in names if name in self}
         if "device_map" in self:
             found["device"] = "auto"
+        if self.is_portable:
+            found["portable"] = ""
         return found
 
     def nearest(self, others: Iterable["Fingerprint"]) -> "Fingerprint":
         return min(others, key=self.distance)
 
-    def distance(self, other: "Fingerprint") -> tuple[bool, int]:
-        """Return a sort key: those of the same engine come first, and then those with fewer differences."""
-        return self.get("engine") != other.get("engine"), len(self.differences(other))
+    def distance(self, other: "Fingerprint") -> tuple[bool, bool, int]:
+        """Return a sort key: the same engine and arithmetic come first, and then fewer differences."""
+        other_engine = self.get("engine") != other.get("engine")
+        return other_engine, self.is_portable != other.is_portable, len(self.differences(other))
 
 
 def parse(data: bytes, what: str = "a fingerprint") -> Fingerprint:
@@ -97,6 +109,16 @@ def _may_be_alignment(theirs: Fingerprint, names: list[str]) -> bool:
     return names == [CANARY] and theirs.get("engine") == "transformers" and theirs.get("device") == "cpu"
 
 
+def _differ_only_as_machines(theirs: Fingerprint, names: list[str]) -> bool:
+    """Tell whether portable arithmetic would have given two machines one fingerprint."""
+    of_the_model = any(name in _OF_THE_MODEL or name.startswith("config.") for name in names)
+    return theirs.get("engine") == "transformers" and not (theirs.is_portable or of_the_model)
+
+
+def _other_arithmetic(theirs: Fingerprint) -> str:
+    return "--portable (portable=True in Python)" if theirs.is_portable else "without --portable"
+
+
 def summarise_mismatch(theirs: Fingerprint, mine: Fingerprint) -> str:
     """Say in one line how two fingerprints differ, as the reason for a miss."""
     names = theirs.differences(mine)
@@ -113,6 +135,10 @@ def summarise_mismatch(theirs: Fingerprint, mine: Fingerprint) -> str:
         said.append(_ALIGNMENT)
     elif "deterministic" in names and "cuda" in theirs:
         said.append(f"try {_determinism(theirs)}")
+    elif names == [ARITHMETIC]:
+        said.append(f"try {_other_arithmetic(theirs)}")
+    if _differ_only_as_machines(theirs, names):
+        said.append(_PORTABLE)
     return "; ".join(said)
 
 
@@ -126,6 +152,8 @@ def _remedies(theirs: Fingerprint, names: list[str]) -> Iterator[str]:
             yield f"{package} {theirs[name]}"
         elif name == "deterministic" and "cuda" in theirs:
             yield _determinism(theirs)
+        elif name == ARITHMETIC:
+            yield _other_arithmetic(theirs)
         elif name.startswith("env."):
             variable = name.removeprefix("env.")
             yield f"with {variable}={theirs[name]}" if name in theirs else f"with {variable} unset"
@@ -159,4 +187,6 @@ def mismatch(label: str, theirs: Fingerprint, mine: Fingerprint, otherwise: str 
         lines.append(f"Try {remedies}, or {last_resort}.")
     else:
         lines.append(f"{last_resort[0].upper()}{last_resort[1:]}.")
+    if _differ_only_as_machines(theirs, names):
+        lines.append(f"{_PORTABLE.capitalize()}.")
     return FingerprintMismatch("\n".join(lines))

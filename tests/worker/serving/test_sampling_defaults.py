@@ -98,7 +98,7 @@ def test_the_tokens_that_can_be_chosen_are_those_of_transformers():
     ):
         scores = warper(None, scores)
     sampling = Sampling(1, temperature=0.8, top_k=9, top_p=0.95, seed=0, min_p=0.3)
-    random = np.random.default_rng(0)
+    random = np.random.PCG64(0)
     counts = Counter(sampling.choose(Logits(), random, {}) for _ in range(2000))
     assert [counts[token] / 2000 for token in range(12)] == pytest.approx(
         scores.softmax(1)[0].tolist(), abs=0.04

@@ -156,8 +156,8 @@ def attend(
     sink: float | None = None,
 ) -> Array:
     """Return one head's output for one query, from just the keys that it sees. The first is at `position`."""
-    peak = np.float32([_LOWEST if sink is None else sink])
-    weight = np.float32([0 if sink is None else 1])
+    peak = np.array([_LOWEST if sink is None else sink], np.float32)
+    weight = np.array([0 if sink is None else 1], np.float32)
     total = np.zeros(values.shape[1], np.float32)
     for start in range(-(position % KEY_BLOCK), len(keys), KEY_BLOCK):
         block = slice(max(start, 0), start + KEY_BLOCK)

@@ -150,6 +150,9 @@ class Context(Exporter, Grafter, Protocol):
 class CutsFreely(Protocol):
     """A context in which any cut gives the same rows, so that a reply's rows can serve a later prompt."""
 
+    def announce(self, steps: Sequence[Sequence[int]]) -> None:
+        """Say which steps are coming, so that several can share a pass. Only the last may be `run`."""
+
     def export_from(self, start: int, part: int) -> Iterable[PendingChunk]:
         """Return one part of all that has run since `start`, where the last announced step began."""
 

@@ -1,4 +1,4 @@
-"""Decoding a reply. Its state is off the schedule, so it is never stored or reused."""
+"""Decoding a reply. The same logits and seed give the same token on every machine."""
 
 import math
 from collections import Counter
@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvgraft.errors import InvalidInput
-from kvgraft_worker.base.engine import Context, Engine, Logits, require_numbers
-from kvgraft_worker.base.prompt import Prompt
+from kvgraft_worker.base import arithmetic
+from kvgraft_worker.base.engine import Engine, Logits, require_numbers
+from kvgraft_worker.core.prefill import PromptRun
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +42,7 @@ class Sampling:
     def choose(
         self,
         logits: Logits,
-        random: np.random.Generator,
+        random: np.random.PCG64,
         said: Mapping[int, int],
         prompted: Collection[int] = (),
     ) -> int:
@@ -64,37 +65,45 @@ class Sampling:
             return int(scores.argmax())
         order = np.argsort(-scores, kind="stable")[: self.top_k or None]
         with np.errstate(over="ignore"):
-            weights = np.exp((scores[order].astype(np.float64) - scores[order[0]]) / self.temperature)
+            below_best = (scores[order].astype(np.float64) - scores[order[0]]) / self.temperature
+        weights = arithmetic.wide_exp(below_best)
         sums = np.cumsum(weights)
         sums = sums[: np.searchsorted(sums, self.top_p * sums[-1]) + 1]
         sums = sums[: np.count_nonzero(weights >= self.min_p)]
-        return int(order[np.searchsorted(sums, random.random() * sums[-1])])
+        # numpy promises to keep a bit generator's stream, but not what its other classes make of that.
+        fraction = (int(random.random_raw()) >> 11) * 2.0**-53
+        return int(order[np.searchsorted(sums, fraction * sums[-1])])
 
 
-def room(engine: Engine, prompt: Prompt, sampling: Sampling) -> int:
-    """Return the most tokens that the reply can have."""
-    return min(sampling.max_new_tokens, engine.context_length - prompt.token_count + 1)
+class Decoder:
+    """Decodes one reply after a prompt that has been run. `_run_tokens` have been through the model."""
 
+    def __init__(self, run: PromptRun, engine: Engine, sampling: Sampling) -> None:
+        self._run = run
+        self._stop = engine.stop_tokens
+        self._sampling = sampling
+        self._run_tokens: list[int] = []
+        self.most = min(sampling.max_new_tokens, engine.context_length - run.prompt.token_count + 1)
+        """The most tokens that the reply can have."""
 
-def tokens(
-    context: Context,
-    logits: Logits,
-    sampling: Sampling,
-    stop: Collection[int],
-    most: int,
-    prompted: Collection[int] = (),
-) -> Iterator[tuple[int, Logits]]:
-    """Yield each token of a reply, with the logits that it was chosen from.
+    def tokens(self) -> Iterator[tuple[int, Logits]]:
+        """Yield each token of the reply, with the logits that it was chosen from."""
+        sampling = self._sampling
+        random = np.random.PCG64(sampling.seed)
+        said = Counter[int]()
+        prompted = set(self._run.prompt.token_ids) if sampling.repetition_penalty != 1 else set()
+        logits = self._run.logits
+        for count in range(1, self.most + 1):
+            token = sampling.choose(logits, random, said, prompted)
+            if token in self._stop:
+                return
+            yield token, logits
+            said[token] += 1
+            if count < self.most:
+                logits = self._run.context.run([token])
+                self._run_tokens.append(token)
 
-    A repetition penalty needs `prompted`, the prompt's tokens.
-    """
-    random = np.random.default_rng(sampling.seed)
-    said = Counter[int]()
-    for count in range(1, most + 1):
-        token = sampling.choose(logits, random, said, prompted)
-        if token in stop:
-            return
-        yield token, logits
-        said[token] += 1
-        if count < most:
-            logits = context.run([token])
+    def keep_rows(self) -> None:
+        """Keep the reply's state for the next turn, where the engine's arithmetic allows that."""
+        if self._run.keeper:
+            self._run.keeper.keep_reply(self._run_tokens)

@@ -63,25 +63,33 @@ def reply(
     tokenizer: Tokenizer | None,
     sampling: decoding.Sampling,
     until: Callable[[str], bool] | None,
+    *,
+    is_watched: bool,
 ) -> Pieces:
-    """Decode a reply after a prompt that has been run. Yield its pieces, and return the whole."""
+    """Decode a reply after a prompt that has been run. Yield its pieces, and return the whole.
+
+    It `is_watched` if the program's own code runs at each piece.
+    """
     texts = _Texts(tokenizer, run)
     tokens = []
-    most = decoding.room(engine, run.prompt, sampling)
+    decoder = decoding.Decoder(run, engine, sampling)
     stopped = False
-    for token, _ in decoding.tokens(run.context, run.logits, sampling, engine.stop_tokens, most):
+    for token, _ in decoder.tokens():
         tokens.append(token)
         if piece := texts.add(token):
             yield piece
         if stopped := bool(until and until(texts.so_far)):
             break
+        if run.keeper and (is_watched or until):
+            run.keeper.after_programs_code()
+    decoder.keep_rows()
     if piece := texts.finish():
         yield piece
     return Generation(
         **fields_of(run.result),
         text=texts.text,
         token_ids=tokens,
-        finish_reason="stop" if stopped or len(tokens) < most else "length",
+        finish_reason="stop" if stopped or len(tokens) < decoder.most else "length",
         content=texts.content,
         reasoning=texts.apart["reasoning"],
     )

@@ -13,10 +13,13 @@ import secrets
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import cast
 
 from kvgraft.base import moves
 from kvgraft.base.digest import Bytes, Digest
 from kvgraft.base.moves import Content, Move
+from kvgraft.formats import schedule
 from kvgraft.formats.manifest import Chunk, StoredStep
 from kvgraft.formats.schedule import Step
 from kvgraft_worker.base.caller import HashedCaller
@@ -38,10 +41,21 @@ class StepOrigin:
     base: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class RepeatedReply:
+    """The kept rows of a reply, of which a prompt repeats `count`, after the first `skipped`."""
+
+    parts: list[list[Bytes]]
+    skipped: int
+    count: int
+
+
 class KeptSteps:
     """An index of the steps that this worker has computed, and the last few logits.
 
     It lists the chunks of each part of a step. The memory tier has their bytes, and may drop any of them.
+    A reply is kept as one step, with its prompt's last step before it. `_replies` has the latest reply that
+    follows each step's key, with its number of parts. `era` changes whenever everything is dropped.
     """
 
     def __init__(self, reader: ChunkReader) -> None:
@@ -57,6 +71,8 @@ class KeptSteps:
         # Nothing is hashed: a chunk's name is made up. The salt keeps any manifest from naming one.
         self._salt = secrets.token_bytes(32)
         self._parts: dict[tuple[StepOrigin, Digest, int], tuple[Chunk, ...]] = {}
+        self._replies: dict[tuple[StepOrigin, Digest], tuple[Step, int]] = {}
+        self.era = object()
         self._prune_above = _LEAST_PARTS_TO_PRUNE
         self._logits: OrderedDict[tuple[StepOrigin, Digest], Logits] = OrderedDict()
         self.memory.drop_computed()
@@ -111,9 +127,46 @@ class KeptSteps:
             self._prune()
         return True
 
+    def keep_reply(
+        self,
+        origin: StepOrigin,
+        keys: Sequence[Digest],
+        start: int,
+        tokens: Sequence[int],
+        parts: Iterable[Sequence[Sequence[Bytes]]],
+        ring: Ring,
+    ) -> None:
+        """Keep the rows of `tokens`, which begin at `start`, for a prompt that has one of these `keys`."""
+        step = Step(Digest.of(b"reply" + keys[0].raw + schedule.pack_tokens(tokens)), start, tokens, False)
+        count = 0
+        for count, contents in enumerate(parts, 1):
+            if not (
+                self.chunks(origin, step, count - 1) or self.keep(origin, step, count - 1, contents, ring)
+            ):
+                return
+        self._replies |= {(origin, key): (step, count) for key in keys}
+
+    def reply_after(
+        self, origin: StepOrigin, key: Digest, position: int, tokens: Sequence[int]
+    ) -> RepeatedReply | None:
+        """Find kept rows for the first of `tokens`, which follow the step with this key, at `position`."""
+        for each in (origin, replace(origin, base=None)):
+            if (each, key) not in self._replies:
+                continue
+            step, part_count = self._replies[each, key]
+            skipped = position - step.start
+            pairs = zip(step.tokens[skipped:], tokens, strict=False)
+            count = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            listed = [self.chunks(each, step, part) for part in range(part_count)]
+            if count and all(listed):
+                parts = [[cast(Bytes, self.memory.get(chunk)) for chunk in chunks] for chunks in listed]
+                return RepeatedReply(parts, skipped, count)
+        return None
+
     def _prune(self) -> None:
         """Stop listing the parts that the memory tier has dropped."""
         self._parts = {key: listed for key, listed in self._parts.items() if self._holds(listed)}
+        self._replies = {key: kept for key, kept in self._replies.items() if self.chunks(key[0], kept[0], 0)}
         self._prune_above = max(2 * len(self._parts), _LEAST_PARTS_TO_PRUNE)
 
     def logits(self, origin: StepOrigin, step: Step) -> Logits | None:

@@ -46,7 +46,7 @@ class ModelRunner(ABC):
         self.lock = threading.RLock()
         self._is_measured = False
         # Whoever else holds the model can edit any one weight, and only reading them all shows that.
-        self._is_shared: bool = getattr(engine, "is_shared", False)
+        self.is_shared: bool = getattr(engine, "is_shared", False)
         self.refresh()
 
     def refresh(self) -> None:
@@ -74,7 +74,7 @@ class ModelRunner(ABC):
 
         A call that is only `decoding` more of a reply grafts and keeps nothing, so a glance will do.
         """
-        careful = signing or (self._is_shared and not decoding)
+        careful = signing or (self.is_shared and not decoding)
         with self.lock, self.engine.working():
             if not self._is_measured or self.engine.changed(careful=careful):
                 self._measure(thorough=False)
@@ -93,7 +93,7 @@ class ModelRunner(ABC):
 
         Just before `signing`, a probe runs too.
         """
-        if self.engine.changed(careful=signing or self._is_shared):
+        if self.engine.changed(careful=signing or self.is_shared):
             self._measure(thorough=False)
         elif signing and not self._probe_holds(self._verdict.after):
             self._measure(thorough=True)
@@ -172,7 +172,7 @@ class GraftingRunner(ModelRunner):
     def has_changed(self) -> bool:
         """Tell whether the model has changed. One that can no longer be examined has."""
         try:
-            return self.engine.changed(careful=self._is_shared)
+            return self.engine.changed(careful=self.is_shared)
         except KvgraftError:
             return True
 

@@ -1,23 +1,22 @@
 """Running a prompt to its logits: graft what there is, compute the rest, and keep that for the next turn."""
 
 import time
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.misses import MissReason
 from kvgraft.connection.resolver import Resolver
-from kvgraft.formats.manifest import Chunk
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer.archive import Archive
 from kvgraft.transfer.source import ArtifactWithSource, Progress
 from kvgraft_worker.base.caller import NOBODY, HashedCaller
-from kvgraft_worker.base.engine import Context, Logits, PendingChunk
+from kvgraft_worker.base.engine import Context, CutsFreely, Logits
 from kvgraft_worker.base.prompt import Prompt, Tokenizer
 from kvgraft_worker.base.results import Result
 from kvgraft_worker.chat import dates
-from kvgraft_worker.core import counting, graft, restore_points
+from kvgraft_worker.core import counting, graft
+from kvgraft_worker.core.keeping import Keeper
 from kvgraft_worker.core.kept_steps import StepOrigin
 from kvgraft_worker.core.model_runner import GraftingRunner
 
@@ -70,6 +69,8 @@ class PromptRun:
     context: Context
     logits: Logits
     result: Result
+    keeper: Keeper | None
+    """It is None if no step ran."""
 
 
 def run(connection: Connection, runner: GraftingRunner, request: PrefillRequest) -> PromptRun:
@@ -88,18 +89,22 @@ def run(connection: Connection, runner: GraftingRunner, request: PrefillRequest)
 
     hit = _graft(connection.resolver, runner, context, steps, request, has_logits=logits is not None)
     rest = steps[hit.steps :]
+    grafted = rest[0].start if rest else prompt.token_count
+    keeper = None
     if rest or logits is None:
         started = time.perf_counter()
-        keeper = _Keeper(runner, context, steps, hit, options.caller)
+        keeper = Keeper(runner, context, steps, hit, options.caller)
         try:
+            supplied = keeper.supply_earlier_reply()
+            grafted += supplied
             logits = _compute(context, rest, keeper, options)
-            runner.pace.observe(rest, time.perf_counter() - started)
+            if not supplied:
+                runner.pace.observe(rest, time.perf_counter() - started)
             if logits_origin and keeper.is_on:
                 runner.kept.keep_logits(logits_origin, steps[-1], logits)
         finally:
             keeper.note_use()
 
-    grafted = rest[0].start if rest else prompt.token_count
     reason = hit.miss_reason
     if reason and reason.kind == "nothing stored" and not named:
         reason = _with_the_templates_cause(reason, prompt, steps, request.tokenizer)
@@ -117,7 +122,7 @@ def run(connection: Connection, runner: GraftingRunner, request: PrefillRequest)
         counting.result(connection.usage, namespace, runner.fingerprint, result, hit)
     if hit.source:
         hit.source.start_deferred_writes()
-    return PromptRun(prompt, context, logits, result)
+    return PromptRun(prompt, context, logits, result, keeper)
 
 
 def _graft(
@@ -159,75 +164,12 @@ def _with_the_templates_cause(
     return reason
 
 
-class _Keeper:
-    """Copies each computed step into memory while the next one runs, so that a device is not held up.
-
-    `_wanted` gives, for each step still to run, which of its parts are worth keeping. `_waiting` has the
-    parts that were exported and are not yet stored. `is_on` is false if the call keeps nothing, and
-    `_has_room` also once memory has refused a part.
-    """
-
-    def __init__(
-        self,
-        runner: GraftingRunner,
-        context: Context,
-        steps: Sequence[Step],
-        hit: graft.Hit,
-        caller: HashedCaller,
-    ) -> None:
-        self._runner = runner
-        self._context = context
-        self._steps = steps
-        self._hit = hit
-        self._origin = StepOrigin(caller, hit.artifact)
-        self._fingerprint = runner.fingerprint
-        self.is_on = hit is not graft.FRESH and runner.kept.memory.limit > 0
-        self._has_room = self.is_on
-        self._wanted = iter(restore_points.to_store(runner.engine.layout, steps)[hit.steps :])
-        self._waiting: deque[tuple[Step, int, list[PendingChunk]]] = deque()
-        self.note_use()
-
-    def note_use(self) -> None:
-        """Note the whole prompt as used, so that its last steps leave memory before its first."""
-        if not self.is_on:
-            return
-        hit = self._hit
-        kept = self._runner.kept
-        parts = range(len(self._runner.engine.layout))
-        grafted = hit.state.steps[: hit.steps] if hit.state else ()
-        chunks: list[Chunk] = [chunk for step in grafted for part in step.parts for chunk in part]
-        for step in self._steps[hit.steps :]:
-            for part in parts:
-                chunks += kept.chunks(self._origin, step, part)
-        kept.memory.use(chunks)
-
-    def stop_if_model_changed(self) -> None:
-        """Forget all kept steps, and keep no more in this call, if the model has changed."""
-        runner = self._runner
-        if self.is_on and (runner.has_changed() or runner.fingerprint != self._fingerprint):
-            self.is_on = False
-            self._has_room = False
-            runner.kept.forget()
-
-    def export(self, step: Step) -> None:
-        """Store the step before, and begin copying out the one that has just run."""
-        self.store()
-        for part, wanted in enumerate(next(self._wanted)):
-            if self._has_room and wanted and not self._runner.kept.chunks(self._origin, step, part):
-                self._waiting.append((step, part, list(self._context.export(part))))
-
-    def store(self) -> None:
-        """Wait for the exported parts, and put them in memory while there is room."""
-        while self._waiting and self._has_room:
-            step, part, pending = self._waiting.popleft()
-            contents = [content() for content in pending]
-            self._has_room = self._runner.kept.keep(self._origin, step, part, contents, self._context.ring)
-
-
-def _compute(context: Context, steps: Sequence[Step], keeper: _Keeper, options: RunOptions) -> Logits:
+def _compute(context: Context, steps: Sequence[Step], keeper: Keeper, options: RunOptions) -> Logits:
     """Run steps, keep each one, and return the last one's logits."""
     progress = options.progress
     model_may_change = bool(progress) and options.progress_may_change_model
+    if isinstance(context, CutsFreely):
+        context.announce([step.tokens for step in steps])
     for step in steps[:-1]:
         context.advance(step.tokens)
         if model_may_change:

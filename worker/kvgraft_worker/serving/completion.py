@@ -157,7 +157,7 @@ class ServedModel:
         sampling = decoding.Sampling(max_new_tokens=2, temperature=0, top_k=0, top_p=1, seed=None)
         with self._runner.working():
             run = self._core.run([[0, 0]], None, RunOptions(fresh=True, reply_tokens=2))
-            list(generation.reply(run, engine, self._tokenizer, sampling, until=None))
+            list(generation.reply(run, engine, self._tokenizer, sampling, until=None, is_watched=False))
 
     def complete(
         self, request: ChatRequest | TextRequest, caller: HashedCaller, check: Callable[[], None]
@@ -363,12 +363,11 @@ class ServedModel:
                     has_calls = not stops.stopped
             return Delta(content, reasoning, scores)
 
-        most = decoding.room(engine, run.prompt, sampling)
-        prompted = set(run.prompt.token_ids)
+        decoder = decoding.Decoder(run, engine, sampling)
+        most = decoder.most
         count = 0
         is_stopped = False
-        chosen = decoding.tokens(run.context, run.logits, sampling, engine.stop_tokens, most, prompted)
-        for token, logits in chosen:
+        for token, logits in decoder.tokens():
             count += 1
             yield delta(reading.add(token), [scorer.add(token, logits)] if scorer else [])
             # The reader holds trailing spaces back, and a stop string may end in them.
@@ -376,6 +375,7 @@ class ServedModel:
             if is_stopped:
                 break
             check()
+        decoder.keep_rows()
         last = delta(reading.finish(is_cut_short=is_stopped or count == most), [])
         yield Delta(last.content + stops.held, last.reasoning)
         calls = reading.calls if has_calls else []

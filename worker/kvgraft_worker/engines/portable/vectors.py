@@ -39,7 +39,7 @@ def digest(output: Tensor) -> str:
 
 
 def cases(kernels: Kernels, device: torch.device) -> Iterator[tuple[str, Callable[[], Tensor]]]:
-    """Yield each vector's name, and a function that computes it. Together they take every path of a kernel."""
+    """Yield each vector's name, and a function that computes it. They take every path of a kernel."""
 
     def given(label: str, *shape: int, scale: float = 1.0, dtype: torch.dtype = torch.float32) -> Tensor:
         return (numbers(label, *shape) * scale).to(dtype).to(device)

@@ -47,4 +47,4 @@ def global_forward_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
 
 def torchs_own_functions() -> AbstractContextManager[object]:
     """Return a context manager inside which no mode takes over this thread's torch functions."""
-    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]  # noqa: SLF001
+    return torch._C.DisableTorchFunction()  # noqa: SLF001

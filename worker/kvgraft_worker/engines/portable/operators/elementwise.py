@@ -26,7 +26,8 @@ def _complex_product(a: Any, b: Any) -> Tensor:
 
 @wraps_each("""
     add __add__ __radd__ sub __sub__ __rsub__ subtract mul __mul__ __rmul__ multiply
-    eq ne lt le gt ge greater greater_equal less less_equal not_equal __eq__ __ne__ __lt__ __le__ __gt__ __ge__
+    eq ne lt le gt ge greater greater_equal less less_equal not_equal
+    __eq__ __ne__ __lt__ __le__ __gt__ __ge__
 """)
 def _rounded_once(function: Any) -> Operator:
     is_product = "mul" in function.__name__

@@ -12,7 +12,7 @@ from kvgraft_worker.engines.portable.operators.casts import cast, unless_narrow
 from kvgraft_worker.engines.portable.operators.elementwise import divide, one_zero
 from kvgraft_worker.engines.portable.operators.table import Operator, stands_in_for, wraps_each
 
-Dimensions = int | Sequence[int] | None
+Dimensions = int | list[int] | tuple[int, ...] | None
 
 
 def _listed(x: Tensor, dim: Dimensions) -> list[int]:
@@ -164,6 +164,5 @@ stands_in_for("argsort")(lambda *arguments, **options: _sort(*arguments, **optio
 def _top(
     kernels: Kernels, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Any:
-    return torch.return_types.topk(
-        [each.narrow(dim, 0, k).contiguous() for each in _sort(kernels, x, dim, largest)]
-    )
+    values, indices = (each.narrow(dim, 0, k).contiguous() for each in _sort(kernels, x, dim, largest))
+    return torch.return_types.topk((values, indices))

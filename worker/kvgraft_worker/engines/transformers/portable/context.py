@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,6 +48,9 @@ class FreeCutContext(TransformersContext):
         self._window_rows: deque[tuple[range, dict[int, Pair]]] = deque()
 
     def expect(self, steps: Sequence[Sequence[int]], wanted: Sequence[Sequence[bool]]) -> None:
+        self.announce(steps)
+
+    def announce(self, steps: Sequence[Sequence[int]]) -> None:
         self._announced = deque(steps)
 
     def advance(self, tokens: Sequence[int]) -> None:
@@ -94,7 +98,7 @@ class FreeCutContext(TransformersContext):
     def _rows_of(self, layer: int, start: int) -> Pair:
         """Return a layer's keys and values from `start` to the end of the last step."""
         if layer not in self._windows:
-            whole = self._cache.layers[layer]
+            whole: Any = self._cache.layers[layer]
             return whole.keys[:, :, start : self._end], whole.values[:, :, start : self._end]
         passes = [(span, rows[layer]) for span, rows in self._window_rows if span.stop > start]
         wanted = slice(start - passes[0][0].start, self._end - passes[0][0].start)
@@ -129,6 +133,6 @@ class FreeCutContext(TransformersContext):
                 for spec, piece in zip(group.specs, pieces, strict=True)
             ]
             for spec, keys, values in zip(group.specs[::2], tensors[::2], tensors[1::2], strict=True):
-                self._cache.layers[spec.layer].update(keys, values)
+                self._cache.update(keys, values, spec.layer)
                 supplied.append((spec.layer, (keys, values)))
         self._note_rows(tokens, supplied)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cache
-from typing import Any
 
 import torch
 import transformers
@@ -38,7 +37,7 @@ class PortableEngine(TransformersEngine):
     def describe(self, *, thorough: bool = False) -> dict[str, Value]:
         if torch.get_default_dtype() is not torch.float32:
             raise UnsupportedModel(
-                f"portable arithmetic needs torch's default dtype to be float32, not {torch.get_default_dtype()}"
+                f"portable arithmetic needs a default dtype of float32 in torch, not {torch.get_default_dtype()}"
             )
         family = families.of(self._base.config) if self.checks_its_family else None
         device = self._base.get_input_embeddings().weight.device

@@ -39,7 +39,7 @@ def _copied(model: Module, stand_in: Callable[[Tensor], Tensor]) -> Any:
 
 
 class _TablesOnly(PortableMode):
-    """Lets a model initialise its stand-ins for weights too. They are on the meta device, and hold nothing."""
+    """Lets a model initialise its stand-ins for weights too. Those are on the meta device."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -71,7 +71,7 @@ def _is_near(ours: Tensor, loaded: Tensor) -> bool:
 def _compute_tables_again(twin: Module, kernels: Kernels) -> Named:
     """Give a twin its own tables. Return those that it keeps, since they do not follow from its config."""
     hollow = _copied(twin, lambda tensor: torch.empty_like(tensor, device="meta"))
-    kept = []
+    kept: list[tuple[str, Tensor]] = []
     for (module, _), (blank, owner) in zip(_with_owners(twin), _with_owners(hollow), strict=True):
         loaded = internals.unsaved_buffers_of(module)
         floats = {name: table for name, table in loaded.items() if table.is_floating_point()}

@@ -1,0 +1,121 @@
+"""Keeping what a call computes, so that the next turn of a chat need not compute it again."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from kvgraft.base.digest import Digest
+from kvgraft.formats.manifest import Chunk
+from kvgraft.formats.schedule import Step
+from kvgraft_worker.base.caller import HashedCaller
+from kvgraft_worker.base.engine import Context, CutsFreely, PendingChunk
+from kvgraft_worker.core import graft, restore_points
+from kvgraft_worker.core.kept_steps import StepOrigin
+from kvgraft_worker.core.model_runner import GraftingRunner
+
+
+class Keeper:
+    """Copies each computed step into memory while the next one runs, so that a device is not held up.
+
+    `_wanted` gives, for each step still to run, which of its parts are worth keeping. `_waiting` has the
+    parts that were exported and are not yet stored. `is_on` is false if the call keeps nothing, and
+    `_has_room` also once memory has refused a part. If `_era` has ended, an erasure or a change to the model
+    has come since the prompt ran.
+    """
+
+    def __init__(
+        self,
+        runner: GraftingRunner,
+        context: Context,
+        steps: Sequence[Step],
+        hit: graft.Hit,
+        caller: HashedCaller,
+    ) -> None:
+        self._runner = runner
+        self._context = context
+        self._steps = steps
+        self._hit = hit
+        self._origin = StepOrigin(caller, hit.artifact)
+        self._fingerprint = runner.fingerprint
+        self._era = runner.kept.era
+        self.is_on = hit is not graft.FRESH and runner.kept.memory.limit > 0
+        self._has_room = self.is_on
+        self._wanted = iter(restore_points.to_store(runner.engine.layout, steps)[hit.steps :])
+        self._waiting: deque[tuple[Step, int, list[PendingChunk]]] = deque()
+        self.note_use()
+
+    def note_use(self) -> None:
+        """Note the whole prompt as used, so that its last steps leave memory before its first."""
+        if not self.is_on:
+            return
+        hit = self._hit
+        kept = self._runner.kept
+        parts = range(len(self._runner.engine.layout))
+        grafted = hit.state.steps[: hit.steps] if hit.state else ()
+        chunks: list[Chunk] = [chunk for step in grafted for part in step.parts for chunk in part]
+        for step in self._steps[hit.steps :]:
+            for part in parts:
+                chunks += kept.chunks(self._origin, step, part)
+        kept.memory.use(chunks)
+
+    def stop_if_model_changed(self) -> None:
+        """Forget all kept steps, and keep no more in this call, if the model has changed."""
+        runner = self._runner
+        if self.is_on and (runner.has_changed() or runner.fingerprint != self._fingerprint):
+            self.is_on = False
+            self._has_room = False
+            runner.kept.forget()
+
+    def export(self, step: Step) -> None:
+        """Store the step before, and begin copying out the one that has just run."""
+        self.store()
+        for part, wanted in enumerate(next(self._wanted)):
+            if self._has_room and wanted and not self._runner.kept.chunks(self._origin, step, part):
+                self._waiting.append((step, part, list(self._context.export(part))))
+
+    def store(self) -> None:
+        """Wait for the exported parts, and put them in memory while there is room."""
+        while self._waiting and self._has_room:
+            step, part, pending = self._waiting.popleft()
+            contents = [content() for content in pending]
+            self._has_room = self._runner.kept.keep(self._origin, step, part, contents, self._context.ring)
+
+    def supply_earlier_reply(self) -> int:
+        """Give the context the rows of an earlier reply that the prompt repeats. Returns how many tokens."""
+        context = self._context
+        if not (self.is_on and isinstance(context, CutsFreely)):
+            return 0
+        rest = self._steps[self._hit.steps :]
+        # State holds no logits, so the last token runs.
+        tokens = [token for step in rest for token in step.tokens][:-1]
+        found = self._runner.kept.reply_after(
+            self._origin, self._key_before(self._hit.steps), rest[0].start, tokens
+        )
+        if found is None:
+            return 0
+        context.supply(tokens[: found.count], found.parts, found.skipped)
+        return found.count
+
+    def _key_before(self, step: int) -> Digest:
+        return self._steps[step - 1].key if step else self._fingerprint.digest
+
+    def after_programs_code(self) -> None:
+        """Note that the program has run between two tokens of the reply, and may have changed the model.
+
+        Any weight of its own model could have been edited and put back, which only reading them all shows.
+        """
+        if self._has_room and isinstance(self._context, CutsFreely):
+            self._has_room = not (self._runner.is_shared or self._runner.has_changed())
+
+    def keep_reply(self, tokens: Sequence[int]) -> None:
+        """Keep the rows of the reply's tokens that have run, if a later prompt could use them."""
+        context = self._context
+        kept = self._runner.kept
+        if not (tokens and self._has_room and isinstance(context, CutsFreely) and kept.era == self._era):
+            return
+        last = self._steps[-1]
+        parts = range(len(self._runner.engine.layout))
+        contents = ([content() for content in context.export_from(last.start, part)] for part in parts)
+        # The next prompt has this one's last step too, unless it adds the reply to the same segment.
+        keys = (self._key_before(len(self._steps) - 1), last.key)
+        kept.keep_reply(self._origin, keys, last.start, [*last.tokens, *tokens], contents, context.ring)
+        self.note_use()
