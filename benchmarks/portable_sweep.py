@@ -49,6 +49,9 @@ def on_this_machine(kind, folder):
         model = architectures.tiny_model(kind)
     except Exception:
         return "not built", ""
+    for weight in model.parameters():
+        if weight.ndim > 1 and not weight.any():  # A router of zeros ties, and stock has no rule for ties.
+            weight.data.normal_(std=0.1)
     try:
         (fingerprint, logits_hash, _), logits = outcome(model, folder, deposits=True)
     except NotPortable as error:

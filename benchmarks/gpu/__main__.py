@@ -19,11 +19,13 @@ from xml.etree import ElementTree
 import torch
 
 from benchmarks import report
-from benchmarks.gpu import exactness, shapes, speed, tuning
+from benchmarks.gpu import exactness, portable, shapes, speed, tuning
 from kvgraft.base import moves
+from tests.support.portable_hashes import FAMILIES
 from tests.support.servers import ROOT
 
 STAGES = {
+    "portable": portable.run,
     "reference": exactness.reference,
     "graft": exactness.graft,
     "speed": speed.run,
@@ -95,13 +97,15 @@ class Check:
 
 def _check(arguments):
     started, names, asked = time.monotonic(), (shapes.LLAMA, shapes.GEMMA), sum(exactness.QUESTIONS.values())
-    with tempfile.TemporaryDirectory(prefix="kvgraft-gpu-check-") as folder, ThreadPoolExecutor(3) as pool:
+    with tempfile.TemporaryDirectory(prefix="kvgraft-gpu-check-") as folder, ThreadPoolExecutor(4) as pool:
         check = Check(Path(folder), arguments.tiny, arguments.seconds)
         # What is not timed shares the GPU.
+        families = pool.submit(check.stage, "portable", "the listed families", "portable")
         tests, exact = (
             pool.submit(check.tests),
             dict(zip(names, pool.map(check.exactness, names), strict=True)),
         )
+        families = families.result()
         tests, timings = tests.result(), check.stage("speed", shapes.LLAMA, "speed")
         finished = all(stage["outcome"] == "passed" for stage in check.stages.values())
         tuned = check.stage("tuning", shapes.LLAMA, "tuning")  # With what time is left.
@@ -114,6 +118,9 @@ def _check(arguments):
         )
         for name, found in exact.items()
     ]
+    sound = sum(all(held.values()) for held in families.values())
+    name = "Portable families that give the committed hashes, and that a CPU grafts and replays"
+    rows.insert(0, report.row(name, [sound], f"of {len(FAMILIES)}", at_least=len(FAMILIES)))
     failed = any(stage["outcome"] == "failed" for stage in check.stages.values())
     return {
         "ok": finished and not failed and tests["passed"] > 0 and all(row["met"] for row in rows),
@@ -125,6 +132,7 @@ def _check(arguments):
         "seconds": round(time.monotonic() - started),
         "stages": check.stages,
         "tests": tests,
+        "portable": families,
         "exactness": exact,
         **timings,
         **tuned,

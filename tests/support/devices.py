@@ -122,14 +122,14 @@ class SimulatedDevice:
         self._fresh = []
 
 
-def simulate(monkeypatch, seed=0, **options):
+def simulate(monkeypatch, seed=0, engine_class=engine.TransformersEngine, **options):
     """Makes workers take the route of an accelerator, through the device that is returned."""
-    device, honest = SimulatedDevice(seed, **options), engine.TransformersEngine._forward
+    device, honest = SimulatedDevice(seed, **options), engine_class._forward
 
     def forward(*arguments):
         device.make_caller_wait([])  # The caller's stream runs in order.
         return honest(*arguments)
 
-    monkeypatch.setattr(engine.TransformersEngine, "_forward", forward)
+    monkeypatch.setattr(engine_class, "_forward", forward)
     monkeypatch.setattr(engine, "writer_for", lambda devices: DeviceWriter(dict.fromkeys(devices, device)))
     return device

@@ -1,5 +1,6 @@
 """Making tensors and changing their type. Activations are float32, whatever type the model asks for."""
 
+import math
 from typing import Any
 
 import torch
@@ -28,10 +29,9 @@ def cast(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     if dtype.is_floating_point and dtype.itemsize < 4:
         raise NotPortable(f"cast to {dtype}")
     if x.is_floating_point() and not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool):
-        # Processors disagree about what does not fit.
+        # Processors disagree about what does not fit, so it becomes the nearest that does, and NaN 0.
         limits = torch.iinfo(dtype)
-        if not ((x > limits.min - 1.0) & (x < limits.max + 1.0)).all():
-            raise NotPortable(f"cast of a number that does not fit in {dtype}")
+        x = x.double().nan_to_num().clamp(limits.min, math.nextafter(limits.max + 1, 0))
     return x.to(dtype)
 
 

@@ -17,7 +17,7 @@ _MOVES = """
     split split_with_sizes tensor_split chunk unbind narrow select unfold as_strided roll flip tril triu tril_
     triu_ diag diagonal diag_embed gather take_along_dim index_select masked_select meshgrid copy_ zero_
     fill_ masked_fill masked_fill_ masked_scatter index_fill index_fill_ index_copy index_copy_
-    view_as_real view_as_complex real imag requires_grad_
+    atleast_1d atleast_2d view_as_real view_as_complex real imag requires_grad_
 """
 _SIGNS_AND_WHOLE_NUMBERS = "neg __neg__ negative abs __abs__ sign floor ceil trunc round"
 _LOGIC = """

@@ -142,6 +142,12 @@ def _log_softmax(kernels: Kernels, x: Tensor, dim: int | None = None, dtype: Any
     return below - kernels.apply("log", total(kernels, kernels.apply("exp", below), dim, True))
 
 
+@stands_in_for("logsumexp")
+def _log_of_sum(kernels: Kernels, x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    weights = total(kernels, kernels.apply("exp", _below_peak(x, dim)), dim, keepdim)
+    return kernels.apply("log", weights) + widened(x).amax(dim, keepdim)
+
+
 @wraps_each("max min amax amin")
 def _extreme(function: Any) -> Operator:
     def apply(kernels: Kernels, x: Tensor, *arguments: Any, **options: Any) -> Any:

@@ -30,6 +30,16 @@ class Band:
     keys: int
     visibility: Visibility
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "Band":
+        """Keep the last queries alone, as Gemma 4 does for the layers that share another's keys."""
+        batch, heads, queries, keys = index
+        kept = range(self.queries)[queries]
+        if not (batch == heads == keys == slice(None) and kept.stop == self.queries and kept.step == 1):
+            raise NotPortable("attention with a part of a mask")
+        first = self.visibility.first_visible
+        visibility = Visibility(self.visibility.position, None if first is None else first[queries])
+        return Band(len(kept), self.keys, visibility)
+
 
 def _band(
     q_length: int, kv_length: int, q_offset: int, kv_offset: int, mask_function: Any, **others: Any

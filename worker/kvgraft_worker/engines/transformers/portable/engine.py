@@ -37,7 +37,7 @@ class PortableEngine(TransformersEngine):
     def describe(self, *, thorough: bool = False) -> dict[str, Value]:
         if torch.get_default_dtype() is not torch.float32:
             raise UnsupportedModel(
-                f"portable arithmetic needs a default dtype of float32 in torch, not {torch.get_default_dtype()}"
+                f"portable arithmetic needs torch's default dtype float32, not {torch.get_default_dtype()}"
             )
         family = families.of(self._base.config) if self.checks_its_family else None
         device = self._base.get_input_embeddings().weight.device
@@ -84,14 +84,13 @@ class PortableEngine(TransformersEngine):
         attention.register()
         self._mode = PortableMode(devices.kernels_for(self._devices))
         self._dtype = self._base.dtype
-        self._twin = Twin(self.model, self._mode.kernels)
-        self._twin.use_attention(attention.NAME)
+        self._twin = Twin(self.model, self._mode.kernels, attention.NAME)
         self._has_attention_kernel = True
         try:
             return super()._try_two_steps()
         except UnsupportedModel:
             self._has_attention_kernel = False
-            self._twin.use_attention("eager")
+            self._twin = Twin(self.model, self._mode.kernels, "eager")
         return super()._try_two_steps()
 
     def _forward(self, tokens: Sequence[int], start: int, cache: RecordingCache) -> torch.Tensor:

@@ -95,15 +95,13 @@ def _compute_tables_again(twin: Module, kernels: Kernels) -> Named:
 class Twin:
     """A model's twin. `kept_tables` are the tables that it shares with the model, for the fingerprint."""
 
-    def __init__(self, model: Module, kernels: Kernels) -> None:
+    def __init__(self, model: Module, kernels: Kernels, attention_name: str) -> None:
         self.model = _copied(model, lambda tensor: tensor).eval()
         self.kept_tables = _compute_tables_again(self.model, kernels)
         for module in self.model.modules():
             vars(module)[attention.KERNELS] = kernels
-
-    def use_attention(self, name: str) -> None:
         held = (value for module in self.model.modules() for value in vars(module).values())
         for config in {id(value): value for value in held if isinstance(value, PreTrainedConfig)}.values():
             # The public calls refuse a model that does not use the attention interface, and log that.
-            config._attn_implementation = name  # noqa: SLF001
+            config._attn_implementation = attention_name  # noqa: SLF001
             config._experts_implementation = "eager"  # noqa: SLF001
