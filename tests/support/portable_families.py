@@ -71,10 +71,14 @@ TINY_CONFIGS = {
 
 def entry(model_type, tiny_config):
     text = transformers.AutoConfig.for_model(model_type).get_text_config(decoder=True)
-    keys = sorted(name for name in text.to_dict() if any(configuration.flattened({name: 1}, "")))
-    family = families.Family(model_type, tiny_config, keys, "")
+    defaults = {
+        name: value for name, value in text.to_dict().items() if configuration.affects_computing(name)
+    }
+    family = families.Family(model_type, tiny_config, defaults, "")
     return dict(
-        tiny_config=tiny_config, keys=keys, hash=engine.hash_of_tiny_model(family, torch.device("cpu"))
+        tiny_config=tiny_config,
+        defaults=defaults,
+        hash=engine.hash_of_tiny_model(family, torch.device("cpu")),
     )
 
 

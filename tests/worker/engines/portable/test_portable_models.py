@@ -111,9 +111,23 @@ def test_an_unlisted_family_grafts_exactly_and_keeps_the_version_of_transformers
 
 def test_a_transformers_that_computes_a_family_otherwise_puts_its_version_in(registry, monkeypatch):
     listed = families.listed()["llama"]
-    other = families.Family("llama", listed.tiny_config, listed.keys, "another hash")
+    other = families.Family("llama", listed.tiny_config, listed.defaults, "another hash")
     monkeypatch.setitem(families.listed(), "llama", other)
     assert tiny_worker("llama", registry).fingerprint["engine_version"] == transformers.__version__
+
+
+def test_a_name_that_only_some_versions_know_is_harmless_only_with_its_default(registry, monkeypatch):
+    listed = families.listed()["llama"]
+    earlier = {name: value for name, value in listed.defaults.items() if name != "mlp_bias"} | {"dropped": 7}
+    monkeypatch.setitem(
+        families.listed(), "llama", families.Family("llama", listed.tiny_config, earlier, listed.hash)
+    )
+
+    def fingerprint(**changes):
+        return portable(tiny(**changes), registry).fingerprint
+
+    assert fingerprint(dropped=7) == fingerprint() and "engine_version" not in fingerprint()
+    assert "engine_version" in fingerprint(dropped=5) and "engine_version" in fingerprint(mlp_bias=True)
 
 
 def test_the_fingerprint_has_the_configs_values_but_not_how_the_model_was_loaded(registry):

@@ -27,10 +27,14 @@ def _text(value: object) -> str:
     return json.dumps(whole, default=spell, separators=(",", ":"))
 
 
+def affects_computing(name: str) -> bool:
+    return not (name in _IGNORED or name.startswith("_") or name.endswith(("dropout", "pdrop")))
+
+
 def flattened(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Value]]:
     for key, value in values.items():
         name = str(key)
-        if name in _IGNORED or name.startswith("_") or name.endswith(("dropout", "pdrop")) or value is None:
+        if not affects_computing(name) or value is None:
             continue
         if isinstance(value, Mapping):
             yield from flattened(value, f"{prefix}{name}.")

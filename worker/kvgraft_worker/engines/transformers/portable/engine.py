@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cache
+from typing import Any
 
 import torch
 import transformers
@@ -27,8 +28,8 @@ from kvgraft_worker.engines.transformers.stamp import Place
 class PortableEngine(TransformersEngine):
     """Runs a model's twin in portable arithmetic, and watches the model itself for changes.
 
-    `_family` is the model's listed family, if this transformers computes that as it should. Such a model's
-    fingerprint has no version of transformers, and its prompts may be cut anywhere.
+    `_listed_values` has the config's values if the model is of a listed family, which this transformers
+    computes as it should. Its fingerprint then has no version of transformers, and any cut may be used.
     """
 
     _cache_class = RoundingCache
@@ -39,9 +40,7 @@ class PortableEngine(TransformersEngine):
             raise UnsupportedModel(
                 f"portable arithmetic needs torch's default dtype float32, not {torch.get_default_dtype()}"
             )
-        family = families.of(self._base.config) if self.checks_its_family else None
-        device = self._base.get_input_embeddings().weight.device
-        self._family = family if family and _is_computed_as_listed(family, device) else None
+        self._listed_values = self._values_if_listed() if self.checks_its_family else None
         fields = super().describe(thorough=thorough)
         if "edited" in fields:
             self._weights = None
@@ -53,6 +52,13 @@ class PortableEngine(TransformersEngine):
             fields["tables"] = str(digest_of(self._twin.kept_tables))
         return fields
 
+    def _values_if_listed(self) -> dict[str, Any] | None:
+        family = families.of(self._base.config)
+        device = self._base.get_input_embeddings().weight.device
+        if family and _is_computed_as_listed(family, device):
+            return family.values_read(self._base.config)
+        return None
+
     def _cheap_fields(self) -> dict[str, Value]:
         config = self._base.config
         fields: dict[str, Value] = {
@@ -60,8 +66,8 @@ class PortableEngine(TransformersEngine):
             ARITHMETIC: arithmetic.NAME,
             "architecture": self._name,
         }
-        if self._family:
-            return fields | dict(configuration.flattened(self._family.values_read(config), "config."))
+        if self._listed_values:
+            return fields | dict(configuration.flattened(self._listed_values, "config."))
         every_value = configuration.flattened(config.to_dict(), "config.")
         return fields | {"engine_version": transformers.__version__, **dict(every_value)}
 
@@ -111,7 +117,7 @@ class PortableEngine(TransformersEngine):
     def open(self, capacity: int, *, stock: bool = False) -> TransformersContext:
         cache, groups = self._empty_cache(capacity, in_place=not stock)
         has_only_rows = all(group.kind in ("full", "window") for group in self._groups)
-        if self._family and self._has_attention_kernel and has_only_rows and not stock:
+        if self._listed_values and self._has_attention_kernel and has_only_rows and not stock:
             return FreeCutContext(self._forward, cache, groups, self._last_layer, self.writer)
         last_layer = None if stock else self._last_layer
         return TransformersContext(self._forward, cache, groups, nullcontext, last_layer, self.writer)

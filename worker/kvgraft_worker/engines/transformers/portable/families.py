@@ -18,6 +18,7 @@ import transformers
 
 from kvgraft_worker.base.engine import GraftingEngine
 from kvgraft_worker.engines.portable import vectors
+from kvgraft_worker.engines.torch import configuration
 
 LISTED = Path(__file__).with_name("families.json")
 _PROBE_STEPS = (45, 1, 1, 90)
@@ -29,8 +30,8 @@ class Family:
 
     model_type: str
     tiny_config: Mapping[str, Any]
-    keys: list[str]
-    """The names in its text config when it was listed."""
+    defaults: Mapping[str, Any]
+    """The names in its text config when it was listed, each with its default."""
     hash: str
 
     def tiny_model(self) -> Any:
@@ -45,27 +46,27 @@ class Family:
             weight.copy_(numbers / 4 + (weight.ndim < 2 and not name.endswith("bias")))
         return model.eval()
 
-    def values_read(self, config: Any) -> dict[str, Any]:
-        """Return the values of a config that a fingerprint holds.
+    def values_read(self, config: Any) -> dict[str, Any] | None:
+        """Return the values of a config that a fingerprint holds, the same for any version of transformers.
 
-        A name that a later transformers adds counts only if it has not its default, with which the tiny
-        model gave its hash. The configs of the parts that read images and sound do not count.
+        Versions add names, and drop them. Such a name is harmless only with its default, as the tiny model
+        has it. With another value some versions would read it and others not, so the answer is None.
+        The configs of the parts that read images and sound do not count.
         """
         text = config.get_text_config(decoder=True)
-        values = _listed_or_changed(text, self.keys)
+        known = type(text)().to_dict()
+        values = {**self.defaults, **text.to_dict()}
+        for name in known.keys() ^ self.defaults.keys():
+            default = known[name] if name in known else self.defaults[name]
+            if configuration.affects_computing(name) and values.get(name) != default:
+                return None
+            if name in known:
+                values.pop(name, None)
         if text is not config:
-            around = _listed_or_changed(config, ["model_type"])
-            values["whole"] = {name: around[name] for name in around.keys() - config.sub_configs.keys()}
+            usual = type(config)().to_dict()
+            around = {n: v for n, v in config.to_dict().items() if n not in config.sub_configs}
+            values["whole"] = {name: value for name, value in around.items() if value != usual.get(name)}
         return values
-
-
-def _listed_or_changed(config: Any, listed: list[str]) -> dict[str, Any]:
-    defaults = type(config)().to_dict()
-    return {
-        name: value
-        for name, value in config.to_dict().items()
-        if name in listed or value != defaults.get(name)
-    }
 
 
 @cache
