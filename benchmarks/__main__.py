@@ -18,6 +18,7 @@ from tests.support.servers import CREDENTIALS
 GROUPS = (
     "first_token",
     "deposit",
+    "portable",
     "transfer",
     "encryption",
     "scaling",

@@ -16,9 +16,9 @@ from tests.support.servers import ROOT, free_port, wait_until
 
 
 @contextmanager
-def llama_server(folder, model, *more):
-    """Yields a function that posts to it."""
-    write_gguf(model, transformers.AutoTokenizer.from_pretrained(workload.MODEL), folder / "model.gguf")
+def llama_server(folder, model, *more, kind="F32"):
+    """Yields a function that posts to it. `kind` is the type of its matrices."""
+    write_gguf(model, transformers.AutoTokenizer.from_pretrained(workload.MODEL), folder / "model.gguf", kind)
     port, http = free_port(), urllib3.PoolManager(timeout=600, retries=False)
     flags = [*f"--host 127.0.0.1 --port {port} -c 8192 -np 1".split(), *map(str, more)]
     flags += ["--threads", str(os.cpu_count())]  # As many as torch uses.
@@ -43,8 +43,8 @@ def llama_server(folder, model, *more):
         server.wait()
 
 
-def run(folder, rounds):
-    model, document, question = workload.load()
+def slot_trials(post, document, question):
+    """Seconds to the first token: fresh, from the slot in memory, and from the slot's file. `fresh` is first."""
 
     def answer(asked, computed):
         if post("/completion", prompt=document + asked, n_predict=1)["timings"]["prompt_n"] != computed:
@@ -63,8 +63,21 @@ def run(folder, rounds):
             lambda: (post("/slots/0?action=restore", filename="slot"), answer(question, len(question)))
         )
 
+    def held():
+        post("/completion", prompt=document + question[::-1], n_predict=1)
+        return timed(lambda: answer(question, len(question)))
+
+    return {
+        "fresh": fresh,
+        "restore": lambda: median(restore() for _ in range(3)),
+        "held": lambda: median(held() for _ in range(3)),
+    }
+
+
+def run(folder, rounds):
+    model, document, question = workload.load()
     with llama_server(folder, model, "--cache-ram", 0, "--slot-save-path", folder) as post:
-        seconds = interleave({"fresh": fresh, "restore": lambda: median(restore() for _ in range(3))}, rounds)
+        seconds = interleave(slot_trials(post, document, question), rounds)
     return [
         ratio(
             "llama-server, first token: its fresh ÷ its slot restore", seconds["fresh"], seconds["restore"]

@@ -18,12 +18,12 @@ def document() -> str:
 QUESTION = "\n\nQuestion: may I sell copies of this program? Answer:"
 
 
-def load(dtype="float32"):
+def load(dtype="float32", name=MODEL):
     """The model, and the token ids of the document and of a 14-token question."""
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     question = tokenizer(QUESTION).input_ids
     if len(question) != 14:
         raise SystemExit(f"the question has {len(question)} tokens, not 14")
