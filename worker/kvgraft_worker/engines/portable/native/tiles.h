@@ -86,8 +86,13 @@ INLINE void multiply_tile(struct tile_product *p, integer first_row, int rows, i
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < vectors; v++)
             sums[r][v] = p->resumes ? load(out + r * sums_row + v * LANES) : splat(0);
-    for (; b < end; a += a_depth, b += TILE) {
-        fetch_ahead(&upcoming, 1);
+    /* The loop has no test: with nothing to fetch ahead, it keeps asking for a line that it has. */
+    const integer lines = (upcoming.end - upcoming.next) / CACHE_LINE;
+    const integer ahead = lines <= 0 ? 0 : 2 * lines > p->depth ? CACHE_LINE / 2 : CACHE_LINE / 8;
+    if (!ahead) upcoming.next = (const char *)b;
+    _Pragma("GCC unroll 4") for (; b < end; a += a_depth, b += TILE) {
+        __builtin_prefetch(upcoming.next, 0, 2);
+        upcoming.next += ahead;
         lanes across[TILE_VECTORS];
         UNROLLED for (int v = 0; v < vectors; v++) across[v] = load(b + v * LANES);
         UNROLLED for (int r = 0; r < rows; r++) {
@@ -95,7 +100,7 @@ INLINE void multiply_tile(struct tile_product *p, integer first_row, int rows, i
             UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = fused(factor, across[v], sums[r][v]);
         }
     }
-    p->upcoming.next = upcoming.next;
+    if (ahead) p->upcoming.next = upcoming.next;
     const float *addends = p->addends;
     if (addends)
         UNROLLED for (int r = 0; r < rows; r++)
