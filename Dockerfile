@@ -2,7 +2,7 @@
 # docker build --target worker -t kvgraft-worker:0.2.0 .        also torch with CUDA, to deposit and replay
 ARG PYTHON=3.11
 
-# The full image has the C compiler for the kernel that moves and hashes chunks.
+# The full image has the C compiler for kvgraft's kernels.
 FROM python:${PYTHON}-bookworm AS wheel
 WORKDIR /source
 COPY pyproject.toml hatch_build.py README.md LICENSE constraints.txt ./

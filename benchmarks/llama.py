@@ -44,7 +44,7 @@ def llama_server(folder, model, *more, kind="F32"):
 
 
 def slot_trials(post, document, question):
-    """Seconds to the first token: fresh, from the slot in memory, and from the slot's file. `fresh` is first."""
+    """Seconds to the first token: fresh, and then from the slot's file and from the slot in memory."""
 
     def answer(asked, computed):
         if post("/completion", prompt=document + asked, n_predict=1)["timings"]["prompt_n"] != computed:

@@ -11,7 +11,7 @@ import torch
 import kvgraft
 from benchmarks import report
 from tests.compat import reference
-from tests.support import servers
+from tests.support import manual, servers
 from tests.support.artifacts import put
 from tests.support.manual import commands, examples, following, shows
 from tests.support.servers import ROOT
@@ -36,7 +36,8 @@ def follow(cli, tmp_path, model_folder):
 
 
 @pytest.mark.slow
-def test_the_readmes_first_graft_on_the_real_model(follow):
+def test_the_readmes_first_graft_gives_its_hashes_on_the_real_model(follow, monkeypatch):
+    monkeypatch.delitem(manual.VARYING, manual.HASH)
     Path("cli").symlink_to(ROOT / "cli")
     follow(commands("README.md", "## Your first graft"), real_model=True)
 

@@ -8,7 +8,7 @@ from tests.support.portable_hashes import COMMITTED, DOCUMENT, FAMILIES, tiny_wo
 
 
 def run(name, tiny):
-    """Yields, for each family so far, whether each of the three checks held. Without a GPU, a CPU stands in."""
+    """Yields, for each family so far, whether each of the three checks held. A CPU stands in for a GPU."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     held = {}
     with kvgraft.connect() as registry:

@@ -1,4 +1,4 @@
-"""NVRTC compiles the portable kernels. The oldest libraries have torch's CUDA build, which needs no GPU for it."""
+"""NVRTC compiles the portable kernels. It comes with the oldest libraries' torch, and needs no GPU."""
 
 import re
 import subprocess
@@ -9,7 +9,7 @@ from tests.support.servers import ROOT
 COMPILE = """
 import sys, types
 sys.modules["kvgraft.errors"] = types.SimpleNamespace(KvgraftError=RuntimeError)
-for name in ("kvgraft", "kvgraft_worker"):  # Without their imports, whose dependencies are not installed there.
+for name in ("kvgraft", "kvgraft_worker"):  # Their own imports are not installed there.
     sys.modules[name] = types.ModuleType(name)
 sys.modules["kvgraft_worker"].__path__ = ["worker/kvgraft_worker"]
 from kvgraft_worker.engines.portable import cuda

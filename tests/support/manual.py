@@ -26,9 +26,10 @@ def commands(page, heading="", root=ROOT):
     return [(machine, command, shown.strip()) for machine, command, shown in found]
 
 
+HASH = r"\b[0-9a-f]{64}\b"
 # What changes from one machine to the next: hashes, times, and ratios of times.
-_VARYING = {
-    r"\b[0-9a-f]{64}\b": "[0-9a-f]{64}",
+VARYING = {
+    HASH: "[0-9a-f]{64}",
     r"\b\d+\.\d+ s\b": r"\d+\.\d+ s",
     r"\b\d+\.\d+x\b": r"\d+\.\d+x",
     "…": ".*",
@@ -39,7 +40,7 @@ def shows(said, shown):
     """Whether each shown line is a whole line of the output, in order. Columns may be wider."""
 
     def pattern(line):
-        for varying, anything in _VARYING.items():
+        for varying, anything in VARYING.items():
             if found := re.search(varying, line):
                 return pattern(line[: found.start()]) + anything + pattern(line[found.end() :])
         return re.escape(line)

@@ -1,7 +1,7 @@
 """What every machine must compute: each listed family's tiny model, and SmolLM2-135M.
 
-`python -m tests.support.portable_hashes` adds to portable_hashes.json what it lacks. A hash that is there never
-changes: if one fails, then a machine computes other bytes, or users' stored state has stopped matching.
+`python -m tests.support.portable_hashes` adds to portable_hashes.json what it lacks. A hash there never
+changes: if one fails, a machine computes other bytes, or users' stored state has stopped matching.
 """
 
 import hashlib

@@ -24,27 +24,41 @@ USES = {
     "einsum": lambda: torch.einsum("bhqd,bhkd->bqhk", X, Y),
     "einsum with an ellipsis": lambda: torch.einsum("...qd,od->...oq", X, W),
     "einsum that sums nothing": lambda: torch.einsum("i,j->ij", BIAS, W[0]),
-    "depthwise conv1d": lambda: functional.conv1d(W[None], X[0, :2, :3, 0].reshape(6, 1, 1).repeat(1, 1, 3), BIAS[:6], padding=2, groups=6),
+    "depthwise conv1d": lambda: functional.conv1d(
+        W[None], X[0, :2, :3, 0].reshape(6, 1, 1).repeat(1, 1, 3), BIAS[:6], padding=2, groups=6
+    ),
     "conv1d": lambda: functional.conv1d(X[0, :1], Y[0, :, :, :2], stride=2, dilation=3),
-    "solve_triangular": lambda: torch.linalg.solve_triangular(X[..., :5].tril(), Y, upper=False, unitriangular=True),
+    "solve_triangular": lambda: torch.linalg.solve_triangular(
+        X[..., :5].tril(), Y, upper=False, unitriangular=True
+    ),
     "sum": lambda: X.sum((0, 2), keepdim=True) + X.sum() + X.sum(dim=-1)[..., None],
     "mean and var": lambda: X.mean(1) + X.var(1) + X.var(1, unbiased=False),
     "cumsum": lambda: X.cumsum(1),
-    "norms": lambda: X.norm(dim=-1) + torch.linalg.vector_norm(X, dim=-1) + functional.normalize(X, dim=-1)[..., 0],
+    "norms": lambda: (
+        X.norm(dim=-1) + torch.linalg.vector_norm(X, dim=-1) + functional.normalize(X, dim=-1)[..., 0]
+    ),
     "layer_norm": lambda: functional.layer_norm(X, (8,), BIAS, W[0]) + functional.layer_norm(X, (5, 8)),
     "rms_norm": lambda: functional.rms_norm(X, (8,), BIAS, 1e-3),
     "softmax": lambda: X.softmax(1) + X.logsumexp(2, True) + functional.log_softmax(X, dim=-1),
-    "activations": lambda: functional.gelu(X) + functional.gelu(Y, approximate="tanh") + functional.silu(X) * X.relu(),
+    "activations": lambda: (
+        functional.gelu(X) + functional.gelu(Y, approximate="tanh") + functional.silu(X) * X.relu()
+    ),
     "softplus": lambda: functional.softplus(X * 30) + functional.logsigmoid(X),
-    "powers": lambda: X**2 + X.pow(3.0) + X.abs() ** -0.5 + 500 ** X + X.abs() ** Y,
-    "division": lambda: 3 / X + X / 7 + X.reciprocal() + (ROWS / 3)[:, None] + (ROWS // 2)[:, None] + X // 0.3,
+    "powers": lambda: X**2 + X.pow(3.0) + X.abs() ** -0.5 + 500**X + X.abs() ** Y,
+    "division": lambda: (
+        3 / X + X / 7 + X.reciprocal() + (ROWS / 3)[:, None] + (ROWS // 2)[:, None] + X // 0.3
+    ),
     "alpha": lambda: torch.add(X, Y, alpha=3) + torch.sub(X, Y, alpha=2) + (2 - X),
     "in place": lambda: X.clone().mul_(Y).div_(3).clamp_(-0.1, 0.2).exp_(),
-    "complex": lambda: torch.view_as_real(torch.polar(X.abs(), Y) * torch.view_as_complex(X.view(2, 3, 5, 4, 2).repeat(1, 1, 1, 2, 1)) * 2),
-    "arange": lambda: torch.arange(0.5, 9, 0.7) + torch.arange(13, dtype=torch.float32) + torch.arange(start=2, end=15),
+    "complex": lambda: torch.view_as_real(
+        torch.polar(X.abs(), Y) * torch.view_as_complex(X.view(2, 3, 5, 4, 2).repeat(1, 1, 1, 2, 1)) * 2
+    ),
+    "arange": lambda: (
+        torch.arange(0.5, 9, 0.7) + torch.arange(13, dtype=torch.float32) + torch.arange(start=2, end=15)
+    ),
     "topk": lambda: torch.stack([each.float() for each in X.topk(3, dim=2, largest=False)]),
     "index_add": lambda: W.index_add(0, ROWS, X[0, 0]),
-}  # fmt: skip
+}
 
 
 def portably(compute):

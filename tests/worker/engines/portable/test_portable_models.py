@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import kvgraft
+from benchmarks import portable_sweep
 from kvgraft_worker import Worker
 from kvgraft_worker.base.engine import CutsFreely
 from kvgraft_worker.engines.portable import cpu
@@ -224,3 +225,10 @@ def test_stock_generate_goes_on_from_the_cache(registry):
     result = worker.prefill([DOCUMENT])
     reply = model.generate(**result.generate_arguments(), max_new_tokens=3, min_new_tokens=3, do_sample=False)
     assert reply[0, : len(DOCUMENT)].tolist() == DOCUMENT and reply.shape[1] > len(DOCUMENT) + 2
+
+
+@pytest.mark.long
+def test_every_architecture_is_portable_or_refused_by_name():
+    results = portable_sweep.run()
+    assert {kind: found for kind, found in results.items() if found[0] not in portable_sweep.SOUND} == {}
+    assert [verdict for verdict, _ in results.values()].count("portable") >= 0.7 * len(results)
