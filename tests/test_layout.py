@@ -57,3 +57,9 @@ def test_ls_imports_nothing_heavy_that_it_does_not_use(registry):
         "rich.progress",
         "torch",
     }
+
+
+def test_the_example_engine_imports_only_the_public_names():
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "examples/numpy_engine").glob("*.py")]
+    modules = {node.module for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    assert {module for module in modules if module.startswith("kvgraft")} == {"kvgraft_worker.engine_api"}

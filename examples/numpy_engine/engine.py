@@ -7,20 +7,22 @@ from functools import partial
 
 import numpy as np
 
-from kvgraft.base.digest import Bytes
-from kvgraft.formats.fingerprint import Value
-from kvgraft.formats.manifest import ROWS, Part, Tensor
-from kvgraft_worker.base.engine import (
+from kvgraft_worker.engine_api import (
+    ROWS,
     ArrayLogits,
+    Bytes,
     Context,
     Origin,
+    Part,
     PendingChunk,
+    Ring,
     Slot,
     StepPart,
+    Tensor,
+    Value,
+    processor,
     ready_chunks,
 )
-from kvgraft_worker.base.hardware import processor
-from kvgraft_worker.base.ring import Ring
 
 from .model import HEAD_SIZE, HEADS, LAYERS, POSITIONS, VOCABULARY, Cache, Model
 

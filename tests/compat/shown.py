@@ -16,7 +16,10 @@ _METRIC_PAGES = {
     "kvgraft_": "docs/monitoring.md",
 }
 _MESSAGES = "kvgraft.v1.registry_pb2"
-_CONNECTOR = "kvgraft_worker.vllm.connector"
+_PAGES_OF_MODULES = {
+    "kvgraft_worker.vllm.connector": "docs/engines.md",
+    "kvgraft_worker.engine_api": "docs/adding-an-engine.md",
+}
 _FACT = re.compile(r"(.+?)(?: (takes|needs|can do without|is a|is field|exits with|has the reason) (.+))?")
 
 
@@ -56,9 +59,10 @@ class Docs:
             return self._shows_chart_value(last_word)
         if subject.startswith("connector option "):
             return re.search(rf"(?m)^\|[^|]*`{last_word}`", self.texts["docs/engines.md"]) is not None
-        if subject.startswith(_CONNECTOR):
-            page = self.texts["docs/engines.md"]
-            return _CONNECTOR in page and _has_word(page, subject.rpartition(".")[2])
+        module, _, name = subject.rpartition(".")
+        if module in _PAGES_OF_MODULES:
+            page = self.texts[_PAGES_OF_MODULES[module]]
+            return module in page and _has_word(page, name)
         if subject.startswith("rpc "):
             return f"rpc {subject.rpartition('.')[2]}(" in self._contract
         if subject.startswith(_MESSAGES):

@@ -17,7 +17,7 @@ from kvgraft.v1 import registry_pb2
 from kvgraft_cli import main
 from kvgraft_cli.common import model_options
 from kvgraft_registry.server.metrics import RegistryMetrics
-from kvgraft_worker import library
+from kvgraft_worker import engine_api, library
 from kvgraft_worker.engines.vllm.grafting import metric_names
 from kvgraft_worker.engines.vllm.settings import ConnectorOptions
 from kvgraft_worker.serving.metrics import ModelServerMetrics
@@ -132,6 +132,7 @@ def current():
     lines = {line for m in MODULES for name in m.__all__ for line in _python(m, name)}
     lines.update(_command("$ kvgraft", typer.main.get_command(main.build_app())))
     lines.update(f"engine {engine}" for engine in model_options.EngineName)
+    lines.update(f"{engine_api.__name__}.{name}" for name in engine_api.__all__)
     lines.update(_generated(), _connector(), _variables())
     lines.update(
         f"metric {m.name}" for m in RegistryMetrics()._registry.collect() if m.name.startswith("kvgraft")

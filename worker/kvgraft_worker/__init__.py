@@ -1,4 +1,6 @@
-"""Deposit a model's state, and graft it. Only the names in `__all__`, here and in `library`, are public."""
+"""Deposit a model's state, and graft it. Only the names in `__all__` are public, as are those of
+`library` and `engine_api`.
+"""
 
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.base.results import Departure, Generation, Prefill, Replayed

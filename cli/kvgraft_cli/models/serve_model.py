@@ -83,6 +83,7 @@ def serve_model(
 ) -> None:
     """Serve a model to OpenAI clients, and graft every prefix that is stored."""
     from kvgraft_worker.library import Library
+    from kvgraft_worker.served_library import ServedLibrary
     from kvgraft_worker.serving import app, server
 
     if (verified_only or match_by_meaning or allow_system_prompt) and not library:
@@ -102,17 +103,24 @@ def serve_model(
     drain_seconds = int(units.duration(drain, "--drain").total_seconds())
     policy = server.LearningPolicy(learn_tokens, learn_requests) if learn else None
     with server.bind(listen, settings.api_key) as bound, kvgraft.connect(namespace=namespace) as registry:
+        worker = choice.to_read(_stored(registry, preload or ())).load(registry)
+        hook = None
+        if library:
+            hook = ServedLibrary(
+                Library(registry, library),
+                worker,
+                verified_only=verified_only,
+                match_by_meaning=match_by_meaning,
+                system_prompts=system_prompts,
+            )
         served = server.ModelServer(
-            choice.to_read(_stored(registry, preload or ())).load(registry),
+            worker,
             bound,
             settings,
             preload=preload or (),
             allow_contexts=allow_context or (),
             learn=policy,
-            library=Library(registry, library) if library else None,
-            verified_only=verified_only,
-            match_by_meaning=match_by_meaning,
-            system_prompts=system_prompts,
+            library=hook,
             most_waiting=max_queue,
             drain_seconds=drain_seconds,
         )

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _UNICODE = (*_WITH_BYTE_ORDER_MARK, "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 
+_TAR = "application/x-tar"
 # What to tell somebody who takes one of these for text, by the start of its media type.
 _NOT_TEXT = {
     "application/pdf": "a PDF, not text: export it as plain text first",
@@ -27,7 +28,7 @@ _NOT_TEXT = {
     "application/vnd.oasis": "an Office file, not text: export it as plain text first",
     "application/zip": "a zip or Office file, not text: export it as plain text first",
     "application/gzip": "a gzip file, not text: export it as plain text first",
-    "application/x-tar": "an archive, not text: `kvgraft publish` stores a .kvg file",
+    _TAR: "an archive, not text: `kvgraft publish` stores a .kvg file",
 }
 _SAMPLE_CHARACTERS = 65_536
 _MOST_CONTROL_SHARE = 0.05
@@ -111,6 +112,8 @@ def _require_no_other_format(data: bytes, source: str) -> None:
     """Refuse a PDF, an archive or the like, by its name."""
     # UTF-16 without a mark is not offered, since the zeros of a short header can pass for it.
     media_type = str(_detect(data, _WITH_BYTE_ORDER_MARK)["mime_type"])
+    if media_type == _TAR and b"\0" not in data:  # A tar's mark is "ustar", which also ends Spanish words.
+        return
     for start, what in _NOT_TEXT.items():
         if media_type.startswith(start):
             raise BinaryFile(f"{source} is {what}")

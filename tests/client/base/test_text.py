@@ -34,6 +34,12 @@ def test_what_is_not_text_is_called_what_it_is(data, words, encoding):
         text.decode(data, "notes", encoding)
 
 
+@pytest.mark.parametrize("encoding", [None, "utf-8"])
+def test_text_with_a_tars_mark_at_its_place_is_text(encoding):
+    manual = ("Manual del usuario. " * 13)[:250] + "Para ajustar el volumen, gire el botón.\n"
+    assert manual[257:263] == "ustar " and text.decode(manual.encode(), "manual", encoding) == manual
+
+
 def test_a_short_gzip_file_is_not_taken_for_utf_16_whatever_time_it_holds():
     for time in range(1_798_714_500, 1_798_714_800):
         with pytest.raises(text.BinaryFile, match="a gzip file"):

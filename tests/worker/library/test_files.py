@@ -78,6 +78,11 @@ def test_a_bad_entry_is_named_by_its_line_and_the_rest_go_on():
     assert [row.line for row in rows] == [2, 5, 7] and "more cells" in rows[-1].fault
 
 
+def test_a_quoted_cell_may_end_in_another_delimiter():
+    [row] = load('question;program;arguments;answer\nList;"def solve(a):\n    return a,";[1];"1,"\n')
+    assert not row.fault and row.line == 2
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [

@@ -5,6 +5,7 @@ from functools import partial
 import openai
 import pytest
 
+from kvgraft_worker.served_library import ServedLibrary
 from kvgraft_worker.serving import app, server
 from tests.support import replies
 
@@ -17,6 +18,9 @@ def serving():
         def start(worker, key=None, waiting=64, body_bytes=100_000, body_seconds=30, drain_seconds=5, **more):
             bound = stack.enter_context(server.bind("127.0.0.1:0", key))
             settings = app.HttpSettings(["tiny"], key, body_bytes, body_seconds)
+            if "library" in more:
+                rules = more.keys() & {"verified_only", "match_by_meaning", "system_prompts"}
+                more["library"] = ServedLibrary(more["library"], worker, **{n: more.pop(n) for n in rules})
             served = server.ModelServer(
                 worker, bound, settings, most_waiting=waiting, drain_seconds=drain_seconds, **more
             )

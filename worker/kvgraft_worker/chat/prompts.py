@@ -163,8 +163,7 @@ class Chat:
         self._has_moved_instructions = bool(guarded) and guarded[0].role != self.turns[0].role
         if present != self._now and self._states_the_time(present):
             self._now = present
-            self.template = self.template.at(present.time)
-            vars(self).pop("_digests", None)
+            self.set_time(present.time)
 
     def _states_the_time(self, present: clock.ChatTime) -> bool:
         """Whether the time of day changes this chat's text. The answer is remembered for the hour."""
@@ -240,9 +239,13 @@ class Chat:
         other = copy.copy(self)
         other.progress = progress
         if time != self.template.time:
-            other.template = self.template.at(time)
-            vars(other).pop("_digests", None)
+            other.set_time(time)
         return other
+
+    def set_time(self, time: datetime) -> None:
+        """Give the template another time, and forget the digests that rest on the last."""
+        self.template = self.template.at(time)
+        vars(self).pop("_digests", None)
 
     def instruction_tokens(self, prompt: Prompt) -> int:
         """How many of the first tokens of this chat's `prompt` follow from its system prompt and tools."""

@@ -166,7 +166,7 @@ def context_of(stored: Prompt, sequel: Sequel) -> list[Sequence[int]]:
     if sequel.takes == "nothing":
         raise InvalidInput(
             "no question can follow this context, since it ends where the model's reply starts or the chat "
-            "template would rewrite it: send the whole chat. If an earlier version stored it up to a tool's "
+            "template would rewrite it: send the whole chat. If it ends with a tool's "
             "result, remove its digest with `kvgraft rm`, and then deposit it again"
         )
     *earlier, last = stored.segments

@@ -75,7 +75,7 @@ class Sampling:
         return int(order[np.searchsorted(sums, fraction * sums[-1])])
 
 
-class Decoder:
+class ReplyDecoder:
     """Decodes one reply after a prompt that has been run. `_run_tokens` have been through the model."""
 
     def __init__(self, run: PromptRun, engine: Engine, sampling: Sampling) -> None:

@@ -72,7 +72,7 @@ def reply(
     """
     texts = _Texts(tokenizer, run)
     tokens = []
-    decoder = decoding.Decoder(run, engine, sampling)
+    decoder = decoding.ReplyDecoder(run, engine, sampling)
     stopped = False
     for token, _ in decoder.tokens():
         tokens.append(token)

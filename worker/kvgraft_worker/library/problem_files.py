@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,10 +133,11 @@ def _csv_records(content: str, source: str) -> list[RawProblem]:
     # The header shows the delimiter. `csv.Sniffer` would be misled by titles above it, and by programs.
     for delimiter in _DELIMITERS:
         rows = _csv_rows(content, delimiter)
-        for _, cells in rows:
-            header = list(map(field_name, cells))
-            if _is_header(header):
-                return _under_header(header, list(rows), delimiter, source)
+        header = None
+        with suppress(csv.Error):  # With a wrong delimiter, a cell's closing quote can seem to open one.
+            header = next(filter(_is_header, (list(map(field_name, cells)) for _, cells in rows)), None)
+        if header:
+            return _under_header(header, list(rows), delimiter, source)
     raise InvalidInput(
         f"{source} is not JSON, nor CSV with a header such as question,program,arguments,answer"
     )

@@ -32,8 +32,8 @@ from kvgraft_worker.core.prefill import PromptRun, RunOptions
 from kvgraft_worker.core.worker_core import WorkerCore
 from kvgraft_worker.serving.allowed_contexts import AllowedContexts
 from kvgraft_worker.serving.errors import CONTEXT, ApiError, ClientLeft
-from kvgraft_worker.serving.from_library import LibraryResult, ServedLibrary
 from kvgraft_worker.serving.health import ModelServerHealth
+from kvgraft_worker.serving.library_hook import LibraryHook, LibraryResult
 from kvgraft_worker.serving.logprobs import Scorer, TokenScores
 from kvgraft_worker.serving.requests import ChatRequest, SamplingDefaults, TextRequest
 
@@ -119,7 +119,7 @@ class ServedModel:
         core: WorkerCore,
         contexts: AllowedContexts,
         learner: Learner | None = None,
-        library: ServedLibrary | None = None,
+        library: LibraryHook | None = None,
     ) -> None:
         self._core = core
         self._runner = core.runner
@@ -363,7 +363,7 @@ class ServedModel:
                     has_calls = not stops.stopped
             return Delta(content, reasoning, scores)
 
-        decoder = decoding.Decoder(run, engine, sampling)
+        decoder = decoding.ReplyDecoder(run, engine, sampling)
         most = decoder.most
         count = 0
         is_stopped = False

@@ -12,13 +12,12 @@ from kvgraft.base import addresses, background
 from kvgraft.errors import InvalidInput, KvgraftError
 from kvgraft_worker.core.learning.counting import LearningPolicy as LearningPolicy
 from kvgraft_worker.core.learning.learner import Learner
-from kvgraft_worker.library import Library
 from kvgraft_worker.serving import connections
 from kvgraft_worker.serving.allowed_contexts import AllowedContexts
 from kvgraft_worker.serving.app import Endpoints, HttpSettings
 from kvgraft_worker.serving.bodies import Bodies
 from kvgraft_worker.serving.completion import ServedModel
-from kvgraft_worker.serving.from_library import ServedLibrary
+from kvgraft_worker.serving.library_hook import LibraryHook
 from kvgraft_worker.serving.request_queue import RequestQueue
 from kvgraft_worker.worker import Worker
 
@@ -66,25 +65,13 @@ class ModelServer:
         preload: Sequence[str] = (),
         allow_contexts: Sequence[str] = (),
         learn: LearningPolicy | None = None,
-        library: Library | None = None,
-        verified_only: bool = False,
-        match_by_meaning: bool = False,
-        system_prompts: Sequence[str] = (),
+        library: LibraryHook | None = None,
         most_waiting: int,
         drain_seconds: int,
     ) -> None:
         self._learner = Learner(worker.core.connection, learn, _log) if learn else None
         contexts = AllowedContexts(worker.registry.namespace, allow_contexts, has_key=bool(settings.api_key))
-        served_library = None
-        if library:
-            served_library = ServedLibrary(
-                library,
-                worker.core,
-                verified_only=verified_only,
-                match_by_meaning=match_by_meaning,
-                system_prompts=system_prompts,
-            )
-        self._model = ServedModel(worker.core, contexts, self._learner, served_library)
+        self._model = ServedModel(worker.core, contexts, self._learner, library)
         self._queue = RequestQueue(most_waiting)
         self._socket = bound
         for reference in preload:

@@ -116,9 +116,9 @@ class Scores:
     signer: str
     """The key that signed the receipts."""
     direct: Score | None = None
-    """As `ask` answers: an entry costs no token, and may be matched by meaning. Older receipts lack it."""
+    """As `ask` answers: an entry costs no token, and may be matched by meaning. It may be unknown."""
     unchecked: tuple[str, ...] = ()
-    """What older receipts cannot show."""
+    """What these receipts do not record, and so cannot show."""
 
 
 def sha256(value: str) -> str:

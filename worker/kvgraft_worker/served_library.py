@@ -1,37 +1,24 @@
-"""Trying a library before the model."""
+"""A library as the model server's hook, which is tried before the model."""
 
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict
 
 from kvgraft.base import text
 from kvgraft.errors import InvalidInput, KvgraftError, Unreachable
 from kvgraft.formats import library_tags
 from kvgraft_worker.base.prompt import Message
-from kvgraft_worker.core.worker_core import WorkerCore
 from kvgraft_worker.library import Library, answering, finding, problems, prompts
 from kvgraft_worker.library.matching import meaning
 from kvgraft_worker.library.pages import citing
 from kvgraft_worker.library.storage import state_dates
 from kvgraft_worker.serving.errors import ApiError
+from kvgraft_worker.serving.library_hook import LibraryResult
 from kvgraft_worker.serving.requests import ChatRequest, TextRequest
+from kvgraft_worker.worker import Worker
 
 _PAUSE_SECONDS = 30
 _INSTRUCTIONS = ("system", "developer")
-
-
-@dataclass(frozen=True, slots=True)
-class LibraryResult:
-    """What the library has for a request: an answer, a page to answer from, or neither."""
-
-    facts: dict[str, Any]
-    """For the reply's `kvgraft.library`."""
-    answer: str | None = None
-    messages: list[Message] = field(default_factory=list)
-    """To run in place of the request's, with a page before them."""
-    date: str | None = None
-    """The date that the page was deposited with."""
 
 
 def _unverified(reason: str) -> LibraryResult:
@@ -81,15 +68,15 @@ class ServedLibrary:
     def __init__(
         self,
         library: Library,
-        core: WorkerCore,
+        worker: Worker,
         *,
-        verified_only: bool,
-        match_by_meaning: bool,
-        system_prompts: Sequence[str],
+        verified_only: bool = False,
+        match_by_meaning: bool = False,
+        system_prompts: Sequence[str] = (),
     ) -> None:
         """Load what the library needs now, so that the first request does not wait for a download."""
         self._space = library.workspace
-        self._core = core
+        self._core = worker.core
         self._verified_only = verified_only
         self._match_by_meaning = match_by_meaning
         self._system_prompts = {"", *map(_comparable, system_prompts)}
