@@ -58,7 +58,7 @@ def _comparison(reply: "Generation", fresh: "Generation") -> str:
     if reply.logits_sha256 != fresh.logits_sha256:
         verdict = "The logits DIFFER."
     elif reply.grafted and reply.seconds >= fresh.seconds:
-        verdict = "The logits are byte-identical, but the graft was no sooner."
+        verdict = "The logits are byte-identical, and the graft was no sooner."
     elif reply.grafted:
         verdict = (
             f"The logits are byte-identical, and the graft was {fresh.seconds / reply.seconds:.1f}x sooner."
