@@ -58,6 +58,7 @@ USES = {
     ),
     "topk": lambda: torch.stack([each.float() for each in X.topk(3, dim=2, largest=False)]),
     "index_add": lambda: W.index_add(0, ROWS, X[0, 0]),
+    "scatter_add": lambda: W.clone().scatter_add_(1, ROWS.expand(4, 5), X[0, 0]),
 }
 
 

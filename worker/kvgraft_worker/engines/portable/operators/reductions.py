@@ -148,7 +148,7 @@ def _log_of_sum(kernels: Kernels, x: Tensor, dim: int, keepdim: bool = False) ->
     return kernels.apply("log", weights) + widened(x).amax(dim, keepdim)
 
 
-@wraps_each("max min amax amin")
+@wraps_each("max min amax amin cummax cummin")
 def _extreme(function: Any) -> Operator:
     def apply(kernels: Kernels, x: Tensor, *arguments: Any, **options: Any) -> Any:
         found = function(one_zero(unless_narrow(x)), *map(unless_narrow, arguments), **options)

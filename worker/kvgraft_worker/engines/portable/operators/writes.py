@@ -47,3 +47,13 @@ def _add_at(kernels: Kernels, x: Tensor, dim: int, index: Tensor, source: Tensor
 stands_in_for("index_add")(
     lambda kernels, x, *rest, **named: _add_at(kernels, unless_narrow(x).clone(), *rest, **named)
 )
+
+
+@stands_in_for("scatter_add_")
+def _scatter_add(kernels: Kernels, x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """Add in the row-major order of `index`."""
+    if not x.is_floating_point():
+        return x.scatter_add_(dim, index, src)
+    places = torch.arange(x.numel(), device=x.device).view(x.shape).gather(dim, index)
+    added = src[tuple(map(slice, index.shape))]
+    return x.copy_(_add_at(kernels, x.flatten(), 0, places.flatten(), added.flatten()).view(x.shape))
