@@ -13,9 +13,9 @@ from hypothesis import HealthCheck, settings
 
 import kvgraft
 from kvgraft_cli import main
-from tests.support import servers
+from tests.support import preloaded, servers
 
-pytest_plugins = ["tests.support.durations"]
+pytest_plugins = ["tests.support.durations", "tests.support.new_catalogs"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -32,6 +32,21 @@ for name in [name for name in os.environ if name.startswith("KVGRAFT_")]:
     del os.environ[name]
 # On busy cores, a sound graft can be late. The tests of outages put the default back.
 os.environ["KVGRAFT_GRAFT_DEADLINE"] = "60s"
+
+servers.Replica.interpreter = preloaded.Interpreter(
+    sys.executable,
+    [
+        "alembic.command",
+        "kvgraft_cli.main",
+        "kvgraft_cli.operating.serve",
+        "kvgraft_registry.server.grpc_server",
+        "kvgraft_registry.startup",
+        "kvgraft_registry.stores.s3",
+        "kvgraft_registry.web.server",
+        "sqlalchemy.dialects.postgresql",
+        "sqlalchemy.dialects.sqlite",
+    ],
+)
 
 
 @pytest.fixture(autouse=True)

@@ -24,6 +24,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.embedded import EmbeddedService
+from tests.support import preloaded
 
 ROOT = Path(__file__).parents[2]
 CREDENTIALS = {
@@ -97,9 +98,13 @@ class _Process:
         self.log = self.folder / "log"
         self.inside = list(inside)
 
-    def _spawn(self, command, stdout=None, **environment):
+    @property
+    def pid(self):
+        return preloaded.pid_of(self.process)
+
+    def _spawn(self, command, stdout=None, popen=subprocess.Popen, **environment):
         with self.log.open("a") as log:
-            self.process = subprocess.Popen(
+            self.process = popen(
                 [*self.inside, *map(str, command)],
                 env={**os.environ, **CREDENTIALS, **environment},
                 cwd=self.folder,
@@ -116,7 +121,7 @@ class _Process:
     @contextmanager
     def frozen(self):
         """It keeps its connections, and answers nothing."""
-        with frozen(self.process.pid):
+        with frozen(self.pid):
             yield
 
     @contextmanager
@@ -345,6 +350,9 @@ class Seaweed(_Bucket):
 class Replica(_Process):
     """`kvgraft serve`, in a process of its own."""
 
+    interpreter = None
+    """What it is forked from, in tests. Benchmarks measure an ordinary process."""
+
     def __init__(self, folder, *flags, inside=(), host="127.0.0.1", **environment):
         super().__init__(folder, inside)
         self.flags = ["--listen", f"{host}:{free_port()}", *flags]
@@ -352,8 +360,11 @@ class Replica(_Process):
         self.database = flags[flags.index("--database") + 1] if "--database" in flags else None
 
     def start(self):
-        command = [sys.executable, "-m", "kvgraft_cli", "serve", "--json", *self.flags]
-        self._spawn(command, subprocess.PIPE, **self.environment)
+        arguments = ["-m", "kvgraft_cli", "serve", "--json", *self.flags]
+        if self.interpreter and not self.inside:
+            self._spawn(arguments, subprocess.PIPE, self.interpreter.popen, **self.environment)
+        else:
+            self._spawn([sys.executable, *arguments], subprocess.PIPE, **self.environment)
         line = self.process.stdout.readline()
         if not line:
             raise RuntimeError(self.log.read_text()[-2000:])

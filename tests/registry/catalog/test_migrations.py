@@ -27,6 +27,8 @@ from tests.support.catalogs import schema_differences
 
 FIXTURES = servers.ROOT / "tests/compat/fixtures"
 
+pytestmark = pytest.mark.usefixtures("real_migrations")
+
 
 def unpack_home(fixture, folder):
     """Returns the folder of its embedded registry."""

@@ -78,7 +78,7 @@ def test_a_read_is_recorded_though_its_artifact_is_removed_before_that(serve):
 def test_workers_share_a_port_and_their_metrics_add_up(serve, cli):
     replica = serve("--no-auth", "--workers", "2", "--metrics-listen", "127.0.0.1:0", "--verbose")
     cli("serve", "--workers", "2", "--listen", replica.address[7:]).refused(1, "in use")
-    workers = [psutil.Process(replica.process.pid), *psutil.Process(replica.process.pid).children()]
+    workers = [psutil.Process(replica.pid), *psutil.Process(replica.pid).children()]
     port, clients = (
         int(replica.address.rpartition(":")[2]),
         [kvgraft.connect(replica.address) for _ in range(24)],
@@ -95,7 +95,7 @@ def test_workers_share_a_port_and_their_metrics_add_up(serve, cli):
 @pytest.mark.parametrize("victim", ["first", "second"])
 def test_workers_end_together(serve, victim):
     replica = serve("--no-auth", "--workers", "2")
-    [second] = [p for p in psutil.Process(replica.process.pid).children() if "spawn_main" in str(p.cmdline())]
+    [second] = [p for p in psutil.Process(replica.pid).children() if "spawn_main" in str(p.cmdline())]
     (replica.process if victim == "first" else second).kill()
     wait_until(lambda: not second.is_running() or second.status() == psutil.STATUS_ZOMBIE)
     assert replica.process.wait(30) == (-9 if victim == "first" else 1)
