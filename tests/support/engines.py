@@ -8,11 +8,12 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import urllib3
 
-from tests.support import servers
+from tests.support import preloaded, servers
 from tests.support.servers import ROOT
 
 ENVIRONMENT = {
@@ -57,13 +58,40 @@ def pinned(step):
     }
 
 
+@cache
+def _preloaded_vllm():
+    modules = [
+        "alembic.command",
+        "kvgraft_registry.embedded",
+        "kvgraft_worker.engines.torch.tokenizer",
+        "kvgraft_worker.engines.vllm.engine",
+        "vllm.entrypoints.launchers.cli_args",
+        "vllm.entrypoints.llm",
+        "vllm.v1.worker.cpu_worker",
+    ]
+    return preloaded.Interpreter(python("vllm"), modules, **ENVIRONMENT)
+
+
+def _start_driver(engine, job, environment, **options):
+    """Start a job's process, as a fork where that hides nothing, since vLLM is slow to import.
+
+    A graft gets an ordinary process, so that it shares no hash seed or address with the depositor.
+    """
+    arguments = [ROOT / "tests/engines/driver.py", json.dumps({"engine": engine, **job})]
+    variables = os.environ | ENVIRONMENT | {name: str(value) for name, value in environment.items()}
+    if engine == "vllm" and job["do"] != "graft" and not environment:
+        return _preloaded_vllm().popen(arguments, env=variables, **options)
+    return subprocess.Popen([python(engine), *arguments], env=variables, **options)
+
+
 def drive(engine, job, **environment):
     """Run a job of tests/engines/driver.py in a new process of the engine's environment."""
     with tempfile.TemporaryFile("w+") as said:
         # A file, and a group of its own: an engine's processes may outlive the driver and hold a pipe.
-        driver = subprocess.Popen(
-            [python(engine), ROOT / "tests/engines/driver.py", json.dumps({"engine": engine, **job})],
-            env={**os.environ, **ENVIRONMENT, **{name: str(value) for name, value in environment.items()}},
+        driver = _start_driver(
+            engine,
+            job,
+            environment,
             stdin=subprocess.DEVNULL,
             stdout=said,
             stderr=said,
@@ -81,7 +109,7 @@ def drive(engine, job, **environment):
 
 def _end_group(leader):
     with suppress(ProcessLookupError):
-        os.killpg(leader.pid, signal.SIGKILL)
+        os.killpg(preloaded.pid_of(leader), signal.SIGKILL)
     leader.wait()
 
 
