@@ -25,7 +25,7 @@ test-long: .venv/installed servers .engines/vllm/installed
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' --postgres pooled tests/registry tests/client $(ARGS)
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' --postgres promoted tests/registry tests/client $(ARGS)
 
-# Rewrites tests/durations.json, by which the longest files start first.
+# Rewrites tests/durations.json, by which the longest files start first and slow cases are marked.
 durations: .venv/installed servers
 	$(PYTEST) -m 'not long' --record-durations
 

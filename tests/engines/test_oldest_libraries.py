@@ -36,8 +36,7 @@ def test_the_gpu_check_runs_offline_from_its_bundle_and_the_workers_tests_pass_t
 
     files = [f"tests/worker/core/test_{name}.py" for name in ("exactness", "tiers", "windows")]
     files.append("tests/worker/engines/test_fingerprint.py")
-    quick = ["-m", "not slow", "-k", "not exact_at_every_length"]
-    assert " passed" in run(".gpu-check/bin/python", "-m", "pytest", "-q", *quick, *files)
+    assert " passed" in run(".gpu-check/bin/python", "-m", "pytest", "-q", "-m", "not long", *files)
 
 
 def test_the_torch_extra_works_beside_vllm():
