@@ -5,6 +5,24 @@ from contextlib import contextmanager
 
 from tests.support.servers import unavailable
 
+_DISABLED_FEATURES = [
+    # Each window would load its address bar's pages and a spare process, which no test sees.
+    "SpareRendererForSitePerProcess",
+    "WebUIOmniboxAimPopup",
+    "WebUIOmniboxFullPopup",
+    "WebUIOmniboxPopup",
+    # This list replaces Playwright's own, so it repeats those that keep a browser steady and quiet.
+    "AvoidUnnecessaryBeforeUnloadCheckSync",
+    "DestroyProfileOnBrowserClose",
+    "HttpsFirstBalancedModeAutoEnable",
+    "HttpsUpgrades",
+    "MediaRouter",
+    "NetworkTimeServiceQuerying",
+    "OptimizationHints",
+    "PaintHolding",
+    "PreconnectToSearch",
+]
+
 
 @contextmanager
 def chromium():
@@ -16,6 +34,7 @@ def chromium():
         or unavailable("Chromium is not installed")
     )
     flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    flags.append(f"--disable-features={','.join(_DISABLED_FEATURES)}")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=flags)
 
