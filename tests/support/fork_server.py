@@ -23,7 +23,8 @@ def serve(path, *modules):
     """Return a child's Python arguments, in that child. The server itself exits."""
     gc.disable()
     for module in modules:
-        import_module(module)
+        with suppress(ModuleNotFoundError):  # A GPU machine lacks the libraries of buckets and the console.
+            import_module(module)
     gc.freeze()  # A child's search for garbage would copy each page that it visits.
     gc.enable()
     with socket.socket(socket.AF_UNIX) as listener:
