@@ -18,6 +18,7 @@ from unittest import mock
 
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 
 import kvgraft
 from kvgraft_worker import Worker
@@ -31,6 +32,17 @@ DOCUMENT, QUESTION = [ids(3 * STEP + 5)], ids(7, seed=2)
 MOST_ERROR = 1e-3
 """Of the logits against stock float32's, as a share of the largest."""
 SOUND = ("portable", "refused", "not grafted", "not built")
+
+
+class TiesToTheFirst(TorchFunctionMode):
+    """Gives stock's top k the portable rule for ties. A tiny model's routers and indexers have many."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def top(x, k, dim=-1, largest=True, sorted=True):
+            ordered = x.sort(dim=dim, descending=largest, stable=True)
+            return torch.return_types.topk([each.narrow(dim, 0, k).contiguous() for each in ordered])
+
+        return (top if function in (torch.topk, torch.Tensor.topk) else function)(*args, **kwargs or {})
 
 
 def outcome(model, folder, *, deposits):
@@ -49,9 +61,6 @@ def on_this_machine(kind, folder):
         model = architectures.tiny_model(kind)
     except Exception:
         return "not built", ""
-    for weight in model.parameters():
-        if weight.ndim > 1 and not weight.any():  # A router of zeros ties, and stock has no rule for ties.
-            weight.data.normal_(std=0.1)
     try:
         (fingerprint, logits_hash, _), logits = outcome(model, folder, deposits=True)
     except NotPortable as error:
@@ -65,7 +74,8 @@ def on_this_machine(kind, folder):
     except Exception as error:
         return "crashed", repr(error)
     torch.save(model.state_dict(), Path(folder, "weights.pt"))
-    stock = reference(model, [*DOCUMENT, QUESTION])[0]
+    with TiesToTheFirst():
+        stock = reference(model, [*DOCUMENT, QUESTION])[0]
     error = float((logits - stock).abs().max() / stock.abs().max())
     if not error <= MOST_ERROR:
         return "far from stock", f"{error:.1e}"

@@ -9,6 +9,7 @@ from tests.support import engines
 from tests.support.servers import ROOT, unavailable
 
 OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+REAL_MODELS_TEST = "test_smollm2_gives_its_committed_hashes_in_half_the_bytes"
 
 
 def run(*command):
@@ -31,11 +32,13 @@ def test_the_gpu_check_runs_offline_from_its_bundle_and_the_workers_tests_pass_t
     assert found["ok"] and "torch 2.11.0, transformers 5.17.0" in found["machine"]
     assert [sum(model["equal"].values()) for model in found["exactness"].values()] == [50, 50]
     assert (
-        found["tests"]["passed"] >= 10 and len(found["rows"]) == 12 and "compiled kernel" in found["kernel"]
+        found["tests"]["passed"] >= 10 and len(found["rows"]) == 13 and "compiled kernel" in found["kernel"]
     )
+    assert [all(held.values()) for held in found["portable"].values()] == [True] * 12
 
     files = [f"tests/worker/core/test_{name}.py" for name in ("exactness", "tiers", "windows")]
     files.append("tests/worker/engines/test_fingerprint.py")
+    files.append("tests/worker/engines/portable/test_portable_models.py::" + REAL_MODELS_TEST)
     assert " passed" in run(".gpu-check/bin/python", "-m", "pytest", "-q", "-m", "not long", *files)
 
 
