@@ -52,7 +52,7 @@ def ask(
 ) -> None:
     """Answer from one entry's program, or from one grafted page. If none fits, the plain model answers."""
     how = {"verified_only": verified_only, "adapt": adapt, "read_out": read_out, "fresh": fresh}
-    with opened(which, choice, limits, checks, readers) as library:
+    with opened(which, choice, limits, checks, readers, only_reads=True) as library:
         found = library.ask(question, max_new_tokens=max_new_tokens, threshold=threshold, **how)
     output.report(as_json, asdict(found) | {"verified": found.verified}, found.answer)
     if not as_json:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -15,6 +15,9 @@ from kvgraft import InvalidInput
 from kvgraft.base import units
 from kvgraft_cli.common import model_options
 from kvgraft_worker.library import CommandVerifier, Library, Sandbox, Verifier
+
+if TYPE_CHECKING:
+    from kvgraft_worker import Worker
 
 _PROGRAMS = "Running programs"
 
@@ -98,6 +101,15 @@ def _import_verifier(path: str) -> Any:
         sys.path.remove(os.curdir)
 
 
+def _first_state(registry: kvgraft.Registry, library: str) -> list[kvgraft.Artifact]:
+    """Return each form in which a library stores the state of its oldest entry or page."""
+    namespace, slash, name = library.rpartition("/")
+    for row in registry.artifacts(f"{namespace}{slash}library.{name}"):
+        if row.kind == "state" and row.tags:
+            return registry.inspect(f"{namespace}{slash}{row.tags[0]}")
+    return []
+
+
 @contextmanager
 def opened(
     which: LibraryChoice,
@@ -105,15 +117,22 @@ def opened(
     limits: Limits | None = None,
     checks: Checks | None = None,
     readers: Readers | None = None,
+    *,
+    only_reads: bool = False,
 ) -> Iterator[Library]:
     """Open a library in the current registry. Its model is loaded only when it is needed."""
     with kvgraft.connect() as registry:
+
+        def load_worker() -> "Worker":
+            assert choice
+            return choice.to_read(_first_state(registry, which.library) if only_reads else ()).load(registry)
+
         yield Library(
             registry,
             which.library,
             verifiers=checks.verifiers() if checks else [],
             sandbox=(limits or Limits()).sandbox(),
             embedder=which.embedder,
-            load_worker=(lambda: choice.load(registry)) if choice else None,
+            load_worker=load_worker if choice else None,
             **(asdict(readers) if readers else {}),
         )

@@ -144,6 +144,12 @@ class Resolver:
         theirs = Fingerprint(nearest.artifact.state.fingerprint)
         if theirs.digest == mine.digest or any_machine:
             return nearest
+        if not mine.is_portable:
+            # A reader can match a portable form with one flag, so that is the one to tell of.
+            forms = (resolved.artifact.fingerprint for resolved in found)
+            theirs = next(
+                (form for form in forms if mine.differences(form) == [fingerprint.ARITHMETIC]), theirs
+            )
         if not trusted:
             advice = "replay it on a machine that matches"
         elif not tokenizer_fits(latest(found).artifact.state.tokens.tokenizer):

@@ -17,7 +17,7 @@ _FLAGS = {"llama.cpp": ("device", "threads", "step", "attention"), "vllm": ("eng
 _DEFAULT_FLAGS = ("device", "dtype", "threads", "step", "attention")
 _PACKAGES = {"llama.cpp": "llama-cpp-python", "vllm": "vllm"}
 _OF_THE_MODEL = ("engine", ARITHMETIC, "architecture", "weights", "adapters", "edited", "step")
-_PORTABLE = "with --portable on both machines, they would compute the same bytes"
+_PORTABLE = "with --portable on both machines, one model gives the same bytes"
 _MOST_ROWS = 12
 _MOST_FIELDS_IN_A_LINE = 6
 _ALIGNMENT = (
@@ -110,8 +110,10 @@ def _may_be_alignment(theirs: Fingerprint, names: list[str]) -> bool:
 
 
 def _differ_only_as_machines(theirs: Fingerprint, names: list[str]) -> bool:
-    """Tell whether portable arithmetic would have given two machines one fingerprint."""
-    of_the_model = any(name in _OF_THE_MODEL or name.startswith("config.") for name in names)
+    """Tell whether portable arithmetic might have given two machines one fingerprint."""
+    # Another version of transformers has other names in its configs.
+    configs_differ = "engine_version" not in names and any(name.startswith("config.") for name in names)
+    of_the_model = configs_differ or any(name in _OF_THE_MODEL for name in names)
     return theirs.get("engine") == "transformers" and not (theirs.is_portable or of_the_model)
 
 

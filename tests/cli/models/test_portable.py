@@ -36,6 +36,7 @@ def test_a_tag_with_both_forms_is_read_natively_unless_the_flag_is_given(run):
     portable = run("deposit", "--from", "notes:v1", "--portable", "--json").json
     used = [run(*ASK, "--context", "notes:v1", *flag).json["artifact"] for flag in ((), ("--portable",))]
     assert used == [native["digest"], portable["digest"]] and len(set(used)) == 2
+    assert "Try --portable" in run(*ASK, "--context", "notes:v1", "--threads", 5).err
 
 
 def test_a_mismatch_suggests_the_flag_only_where_it_would_help(run):

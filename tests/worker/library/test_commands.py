@@ -80,3 +80,12 @@ def test_an_answer_needs_no_model_and_is_checked_and_corrected(cli, model_folder
     assert cli("library", "correct", other, "--is", added["entry"], "--json").json["arguments"] == [4]
     matched = cli(*ask, other.replace("4", "5"))
     assert matched.out == "55\n" and "matched" in matched.err and "4 → 5" in matched.err
+
+
+def test_a_library_that_is_only_portable_is_asked_with_no_flag(cli, model_folder, embedder):
+    model = ["--model", model_folder, "-l", "team/notes"]
+    Path("notes.txt").write_text("The gate code is 4417.")
+    assert cli("library", "index", "notes.txt", *model, "--embedder", embedder, "--portable").code == 0
+    assert cli("library", "ask", "The gate code?", *model, "--max-new-tokens", 3, "--json").json[
+        "tokens_grafted"
+    ]

@@ -39,6 +39,7 @@ class Keeper:
         self._era = runner.kept.era
         self.is_on = hit is not graft.FRESH and runner.kept.memory.limit > 0
         self._has_room = self.is_on
+        self._keeps_reply = isinstance(context, CutsFreely)
         self._wanted = iter(restore_points.to_store(runner.engine.layout, steps)[hit.steps :])
         self._waiting: deque[tuple[Step, int, list[PendingChunk]]] = deque()
         self.note_use()
@@ -103,15 +104,16 @@ class Keeper:
 
         Any weight of its own model could have been edited and put back, which only reading them all shows.
         """
-        if self._has_room and isinstance(self._context, CutsFreely):
-            self._has_room = not (self._runner.is_shared or self._runner.has_changed())
+        if self._has_room and self._keeps_reply:
+            self._keeps_reply = not (self._runner.is_shared or self._runner.has_changed())
 
     def keep_reply(self, tokens: Sequence[int]) -> None:
         """Keep the rows of the reply's tokens that have run, if a later prompt could use them."""
         context = self._context
         kept = self._runner.kept
-        if not (tokens and self._has_room and isinstance(context, CutsFreely) and kept.era == self._era):
+        if not (tokens and self._has_room and self._keeps_reply and kept.era == self._era):
             return
+        assert isinstance(context, CutsFreely)
         last = self._steps[-1]
         parts = range(len(self._runner.engine.layout))
         contents = ([content() for content in context.export_from(last.start, part)] for part in parts)

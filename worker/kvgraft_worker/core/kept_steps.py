@@ -138,13 +138,13 @@ class KeptSteps:
     ) -> None:
         """Keep the rows of `tokens`, which begin at `start`, for a prompt that has one of these `keys`."""
         step = Step(Digest.of(b"reply" + keys[0].raw + schedule.pack_tokens(tokens)), start, tokens, False)
-        count = 0
-        for count, contents in enumerate(parts, 1):
-            if not (
-                self.chunks(origin, step, count - 1) or self.keep(origin, step, count - 1, contents, ring)
-            ):
-                return
-        self._replies |= {(origin, key): (step, count) for key in keys}
+        part_count = 0
+        for part, contents in enumerate(parts):
+            if not self.chunks(origin, step, part):
+                self.keep(origin, step, part, contents, ring)
+            part_count += 1
+        if all(self.chunks(origin, step, part) for part in range(part_count)):
+            self._replies |= {(origin, key): (step, part_count) for key in keys}
 
     def reply_after(
         self, origin: StepOrigin, key: Digest, position: int, tokens: Sequence[int]

@@ -45,9 +45,15 @@ USES = {
     ),
     "softplus": lambda: functional.softplus(X * 30) + functional.logsigmoid(X),
     "powers": lambda: X**2 + X.pow(3.0) + X.abs() ** -0.5 + 500**X + X.abs() ** Y,
-    "division": lambda: (
-        3 / X + X / 7 + X.reciprocal() + (ROWS / 3)[:, None] + (ROWS // 2)[:, None] + X // 0.3
-    ),
+    "division": lambda: 3 / X + X / 7 + X.reciprocal() + (ROWS / 3)[:, None] + (ROWS // 2)[:, None],
+    "powers of negative numbers": lambda: (X - 2) ** -1 + X**5 + (X - 2) ** -2 + X ** torch.tensor(2.0),
+    "a first power is a copy": lambda: (X**1).add_(1) - X,
+    "sums of everything": lambda: X.var(True) + X.var(False) + X.sum(dim=()),
+    "logsumexp of nothing": lambda: torch.full((2, 3), -torch.inf).logsumexp(1),
+    "outer of whole numbers": lambda: torch.outer(ROWS, ROWS),
+    "kron": lambda: torch.kron(W, W),
+    "addmm that broadcasts": lambda: torch.addmm(BIAS[:1], X[0, 0], W.T),
+    "scatter": lambda: W.scatter(1, X[0, 0].argsort(1)[:, :3], Y[0, 0]).scatter(0, ROWS[None], 2.0),
     "alpha": lambda: torch.add(X, Y, alpha=3) + torch.sub(X, Y, alpha=2) + (2 - X),
     "in place": lambda: X.clone().mul_(Y).div_(3).clamp_(-0.1, 0.2).exp_(),
     "complex": lambda: torch.view_as_real(
@@ -99,7 +105,12 @@ def test_ties_go_to_the_lowest_index_and_the_larger_of_two_zeros_is_positive():
 
 def test_a_number_that_does_not_fit_a_whole_type_becomes_the_nearest_that_does():
     extremes = torch.tensor([-torch.inf, 3e9, torch.nan, -2.9])
-    assert portably(extremes.int).tolist() == [-(2**31), 2**31 - 1, 0, -2]
+    casts = (
+        extremes.int,
+        lambda: torch.empty(4, dtype=torch.int32).copy_(extremes),
+        lambda: torch.as_tensor(extremes, dtype=torch.int32),
+    )
+    assert [portably(cast).tolist() for cast in casts] == [[-(2**31), 2**31 - 1, 0, -2]] * 3
 
 
 def test_rows_that_are_added_to_one_place_come_in_the_order_of_their_index():
@@ -118,6 +129,12 @@ def test_rows_that_are_added_to_one_place_come_in_the_order_of_their_index():
         (lambda: torch.rand(3), "rand"),
         (lambda: X.double().exp(), "arithmetic in torch.float64"),
         (lambda: X.to(torch.float8_e4m3fn), "cast to torch.float8_e4m3fn"),
+        (lambda: X // 0.1, "division of floats that rounds"),
+        (lambda: torch.linalg.norm(W, ord=1), "norm of a matrix"),
+        (lambda: X.round(decimals=2), "round with these arguments"),
+        (lambda: W.index_copy(0, ROWS, X[0, 0]), "write of different values to one place"),
+        (lambda: W.scatter(1, ROWS[None], W), "write of different values to one place"),
+        (lambda: W.clone().__setitem__(ROWS, X[0, 0]), "write of different values to one place"),
         (lambda: X % 0.3, "(remainder|__mod__) of floats"),
         (lambda: torch.mul(X, Y, out=X.clone()), "mul with these arguments"),
         (lambda: functional.dropout(X, 0.1), "dropout"),

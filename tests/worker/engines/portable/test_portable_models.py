@@ -4,6 +4,7 @@ import copy
 import json
 import subprocess
 import sys
+import threading
 
 import peft
 import pytest
@@ -16,7 +17,7 @@ from kvgraft_worker import Worker
 from kvgraft_worker.base.engine import CutsFreely
 from kvgraft_worker.engines.portable import cpu
 from kvgraft_worker.engines.transformers.portable import engine, families
-from tests.support import devices, portable_hashes
+from tests.support import architectures, devices, portable_hashes
 from tests.support.models import STEP, as_bytes, count_tokens, ids, reference, tiny
 from tests.support.portable import threads
 from tests.support.portable_hashes import COMMITTED, DOCUMENT, FAMILIES, QUESTION, outcome, tiny_worker
@@ -85,7 +86,7 @@ def test_a_devices_route_gives_them(registry, monkeypatch):
 
 
 def test_a_programs_flags_and_autocast_change_nothing_and_its_random_numbers_are_left_alone(registry):
-    engine._is_computed_as_listed.cache_clear()
+    engine._hash_here.cache_clear()
     before = torch.get_rng_state()
     torch.set_flush_denormal(True)
     try:
@@ -114,7 +115,39 @@ def test_a_transformers_that_computes_a_family_otherwise_puts_its_version_in(reg
     listed = families.listed()["llama"]
     other = families.Family("llama", listed.tiny_config, listed.defaults, "another hash")
     monkeypatch.setitem(families.listed(), "llama", other)
-    assert tiny_worker("llama", registry).fingerprint["engine_version"] == transformers.__version__
+    with pytest.warns(kvgraft.KvgraftWarning, match="tiny llama model as expected .it gives another hash"):
+        assert tiny_worker("llama", registry).fingerprint["engine_version"] == transformers.__version__
+
+
+def test_a_passing_failure_of_the_tiny_model_is_not_remembered(registry, monkeypatch):
+    engine._hash_here.cache_clear()
+    with monkeypatch.context() as patch, pytest.warns(kvgraft.KvgraftWarning, match="ZeroDivisionError"):
+        patch.setattr(families, "hash_of_probe", lambda _: 1 / 0)
+        tiny_worker("llama", registry)
+    assert tiny_worker("llama", registry).fingerprint.digest.hex == COMMITTED["llama"]["fingerprint"]
+
+
+def test_a_device_that_misses_the_hash_which_the_cpu_gives_is_refused(monkeypatch):
+    monkeypatch.setattr(engine, "_hash_here", lambda family, device: family.hash * (device.type == "cpu"))
+    with pytest.raises(kvgraft.UnsupportedModel, match="cuda:0 does not give portable-1's bytes"):
+        engine._is_computed_as_listed(families.listed()["llama"], torch.device("cuda:0"))
+
+
+def test_a_table_that_is_a_plain_attribute_is_in_the_fingerprint(registry):
+    config = architectures.tiny_config("trocr")
+    config.use_learned_position_embeddings = False
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    before = portable(model, registry).fingerprint
+    model.model.decoder.embed_positions.weights[900, 0] += 2**-20  # As another machine's sine might.
+    assert portable(model, registry).fingerprint.differences(before) == ["tables"]
+
+
+def test_a_hook_gets_its_own_module_and_torchs_own_functions_and_a_lock_is_shared(registry):
+    model, seen = families.listed()["llama"].tiny_model(), []
+    model.lock = threading.Lock()
+    model.model.norm.register_forward_hook(lambda module, given, output: seen.append((module, output.std())))
+    assert outcome(portable(model, registry)) == COMMITTED["llama"]
+    assert {module for module, _ in seen} == {model.model.norm}
 
 
 def test_a_name_that_only_some_versions_know_is_harmless_only_with_its_default(registry, monkeypatch):

@@ -13,6 +13,8 @@ from kvgraft.errors import UnsupportedModel
 from kvgraft_worker.engines.torch import checksums, internals
 
 _WATCHED = "kvgraft_watches"
+ORIGINAL = "kvgraft_original"
+"""The attribute under which a module of a portable twin holds the module that it was copied from."""
 
 
 @contextmanager
@@ -54,6 +56,10 @@ def _marks(values: object) -> tuple[list[tuple[int, int]], dict[int, bytes]]:
 
 def _watched(hook: Callable[..., Any]) -> Callable[..., Any]:
     def watch(module: torch.nn.Module, *values: Any) -> Any:
+        if ORIGINAL in vars(module):
+            # A hook only looks, so it gets the module that it knows, and torch's own functions.
+            with internals.torchs_own_functions():
+                return watch(vars(module)[ORIGINAL], *values)
         before = _marks(values)
         result = hook(module, *values)
         unchanged = result is None or _marks(result) in (before, _marks(values[-1]))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvgraft_worker.engines.portable.kernels import Kernels, NotPortable, widened
-from kvgraft_worker.engines.portable.operators.table import Operator, stands_in_for, wraps_each
+from kvgraft_worker.engines.portable.operators.table import OPERATORS, Operator, stands_in_for, wraps_each
 
 NARROW = frozenset({torch.bfloat16, torch.float16})
 _NAMED_TYPES = {
@@ -35,7 +35,7 @@ def cast(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     return x.to(dtype)
 
 
-@stands_in_for("to type_as type")
+@stands_in_for("to type_as")
 def _to(kernels: Kernels, x: Tensor, *targets: Any, **named: Any) -> Tensor:
     dtype = named.get("dtype")
     device = named.get("device")
@@ -51,6 +51,7 @@ def _to(kernels: Kernels, x: Tensor, *targets: Any, **named: Any) -> Tensor:
     return moved.clone() if named.get("copy") else moved
 
 
+stands_in_for("type")(lambda kernels, x, dtype: _to(kernels, x, dtype=dtype))
 for _name, _dtype in _NAMED_TYPES.items():
     stands_in_for(_name)(lambda kernels, x, dtype=_dtype: cast(x, dtype))
 
@@ -60,10 +61,14 @@ for _name, _dtype in _NAMED_TYPES.items():
     new_zeros new_ones new_empty new_full new_tensor new
 """)
 def _making(function: Any) -> Operator:
+    copies_its_argument = function in (torch.tensor, torch.as_tensor)
+
     def make(kernels: Kernels, *arguments: Any, **options: Any) -> Any:
         like = arguments[0] if arguments else None
         if (options.get("dtype") or getattr(like, "dtype", None)) in NARROW:
             options["dtype"] = torch.float32
+        if copies_its_argument and isinstance(like, Tensor):
+            arguments = (cast(like, options.get("dtype")), *arguments[1:])
         return function(*arguments, **options)
 
     return make
@@ -83,13 +88,15 @@ def _arange(kernels: Kernels, *bounds: Any, dtype: Any = None, device: Any = Non
     return cast(torch.arange(count, device=device).double() * step + start, dtype or torch.float32)
 
 
-@stands_in_for("embedding")
 def _embedding(
     kernels: Kernels, ids: Tensor, weight: Tensor, padding_idx: Any = None, max_norm: Any = None, **_: Any
 ) -> Tensor:
     if max_norm is not None:
         raise NotPortable("embedding with max_norm")
     return widened(torch.embedding(weight, ids))
+
+
+OPERATORS[torch.nn.functional.embedding] = _embedding  # `torch.embedding` takes them in the other order.
 
 
 @stands_in_for("dropout")

@@ -10,10 +10,17 @@ from torch import Tensor
 from kvgraft_worker.base import arithmetic
 from kvgraft_worker.engines.portable.kernels import Kernels, NotPortable, widened
 from kvgraft_worker.engines.portable.operators.casts import NARROW, unless_narrow
-from kvgraft_worker.engines.portable.operators.table import OPERATORS, Operator, stands_in_for, wraps_each
+from kvgraft_worker.engines.portable.operators.table import (
+    OPERATORS,
+    Operator,
+    stands_in_for,
+    torch_functions,
+    wraps_each,
+)
 
 _FLOAT32 = torch.float32
 _MOST_REPEATED_POWER = 4
+_PRODUCTS = set(torch_functions("mul __mul__ __rmul__ multiply"))
 
 
 def _complex_product(a: Any, b: Any) -> Tensor:
@@ -30,7 +37,7 @@ def _complex_product(a: Any, b: Any) -> Tensor:
     __eq__ __ne__ __lt__ __le__ __gt__ __ge__
 """)
 def _rounded_once(function: Any) -> Operator:
-    is_product = "mul" in function.__name__
+    is_product = function in _PRODUCTS
 
     def apply(kernels: Kernels, a: Any, b: Any, alpha: float = 1) -> Any:
         # This is most of a model's operators, so the usual case comes first.
@@ -76,14 +83,13 @@ def _are_whole(*values: Any) -> bool:
 def divide(kernels: Kernels, a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode and _are_whole(a, b):
         return torch.div(a, b, rounding_mode=rounding_mode)
+    if rounding_mode:
+        raise NotPortable("division of floats that rounds to a whole number")
     if not isinstance(a, Tensor) or not a.ndim:
         a = _beside(a, b if isinstance(b, Tensor) else a)
     if a.is_complex() or (isinstance(b, Tensor) and b.is_complex()):
         raise NotPortable("complex division")
-    quotient = torch.div(unless_narrow(a), _beside(b, a))
-    if rounding_mode:
-        return quotient.floor() if rounding_mode == "floor" else quotient.trunc()
-    return quotient
+    return torch.div(unless_narrow(a), _beside(b, a))
 
 
 stands_in_for("__rtruediv__ __rdiv__")(lambda kernels, a, b: divide(kernels, b, a))
@@ -121,6 +127,7 @@ def relu(kernels: Kernels, x: Tensor, inplace: bool = False) -> Tensor:
     return x.copy_(found) if inplace else found
 
 
+stands_in_for("round")(lambda kernels, x: x.round())
 stands_in_for("where")(lambda kernels, *arguments: torch.where(*map(unless_narrow, arguments)))
 
 
@@ -131,11 +138,15 @@ def power(kernels: Kernels, x: Any, exponent: Any) -> Tensor:
     if not isinstance(exponent, Tensor):
         if exponent in range(1, _MOST_REPEATED_POWER + 1):
             x = widened(x)
-            return math.prod([x] * (int(exponent) - 1), start=x)  # type: ignore[no-any-return]
+            return x.clone() if exponent == 1 else math.prod([x] * (int(exponent) - 1), start=x)  # type: ignore[no-any-return]
         if exponent in (0.5, -0.5):
             return kernels.apply("sqrt" if exponent > 0 else "rsqrt", x)
     like = x if isinstance(x, Tensor) else exponent
-    return kernels.apply("power", *torch.broadcast_tensors(_beside(x, like), _beside(exponent, like)))
+    x, exponent = torch.broadcast_tensors(widened(_beside(x, like)), widened(_beside(exponent, like)))
+    is_whole = exponent == exponent.floor()
+    is_odd = is_whole & (exponent * 0.5 != (exponent * 0.5).floor())
+    found = kernels.apply("power", torch.where(is_whole, x.abs(), x), exponent)
+    return torch.where(is_odd & x.signbit(), -found, found)
 
 
 stands_in_for("__rpow__")(lambda kernels, exponent, x: power(kernels, x, exponent))

@@ -15,11 +15,11 @@ _MOVES = """
     swapaxes t T mT squeeze unsqueeze squeeze_ unsqueeze_ transpose_ flatten unflatten expand expand_as
     broadcast_to broadcast_tensors repeat tile repeat_interleave cat concat concatenate stack hstack vstack
     split split_with_sizes tensor_split chunk unbind narrow select unfold as_strided roll flip tril triu tril_
-    triu_ diag diagonal diag_embed gather take_along_dim index_select masked_select meshgrid copy_ zero_
-    fill_ masked_fill masked_fill_ masked_scatter index_fill index_fill_ index_copy index_copy_
+    triu_ diag diagonal diag_embed gather take_along_dim index_select masked_select meshgrid zero_
+    fill_ masked_fill masked_fill_ masked_scatter index_fill index_fill_
     atleast_1d atleast_2d view_as_real view_as_complex real imag requires_grad_
 """
-_SIGNS_AND_WHOLE_NUMBERS = "neg __neg__ negative abs __abs__ sign floor ceil trunc round"
+_SIGNS_AND_WHOLE_NUMBERS = "neg __neg__ negative abs __abs__ sign floor ceil trunc"
 _LOGIC = """
     any all nonzero argwhere count_nonzero one_hot isfinite isnan isinf isin equal logical_and logical_or
     logical_not logical_xor bitwise_and bitwise_or bitwise_xor bitwise_not __and__ __or__ __xor__ __invert__

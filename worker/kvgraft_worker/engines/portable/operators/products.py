@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvgraft_worker.engines.portable.kernels import Kernels, NotPortable, widened
+from kvgraft_worker.engines.portable.operators.casts import unless_narrow
 from kvgraft_worker.engines.portable.operators.table import stands_in_for
 
 
@@ -35,18 +36,20 @@ def matmul(kernels: Kernels, a: Tensor, b: Tensor) -> Tensor:
 def _add_product(
     kernels: Kernels, addend: Tensor, batch1: Tensor, batch2: Tensor, beta: float = 1, alpha: float = 1
 ) -> Tensor:
-    if addend.ndim == 1 and batch2.ndim == 2 and beta == alpha == 1:
+    if batch2.ndim == 2 and addend.shape == batch2.shape[1:] and beta == alpha == 1:
         return kernels.linear(batch1, batch2.T, addend)
     product = matmul(kernels, batch1, batch2) * alpha
     return product + widened(addend) * beta if beta else product
 
 
-stands_in_for("outer")(lambda kernels, a, b: widened(a)[:, None] * widened(b))
+stands_in_for("outer")(lambda kernels, a, b: unless_narrow(a)[:, None] * unless_narrow(b))
+stands_in_for("kron")(lambda kernels, a, b: torch.kron(widened(a), widened(b)))
 
 
 def _letters(term: str, dimensions: int) -> str:
     """Spell out an einsum term's ellipsis, with digits that count from its last dimension."""
-    return term.replace("...", "9876543210"[10 - (dimensions - len(term) + 3) :])
+    unnamed = dimensions - len(term.replace("...", ""))
+    return term.replace("...", "".join(map(str, reversed(range(unnamed)))))
 
 
 @stands_in_for("einsum")

@@ -16,8 +16,9 @@ Dimensions = int | list[int] | tuple[int, ...] | None
 
 
 def _listed(x: Tensor, dim: Dimensions) -> list[int]:
-    if dim is None or not x.ndim:
+    if dim in (None, (), []) or not x.ndim:
         return list(range(x.ndim))
+    assert dim is not None
     return sorted(each % x.ndim for each in ([dim] if isinstance(dim, int) else dim))
 
 
@@ -56,6 +57,8 @@ def mean(
 def _variance(
     kernels: Kernels, x: Tensor, dim: Dimensions = None, unbiased: bool = True, keepdim: bool = False
 ) -> Tensor:
+    if isinstance(dim, bool):
+        return _variance(kernels, x, None, dim)
     centred = widened(x) - mean(kernels, x, dim, True)
     sums = total(kernels, centred * centred, dim, keepdim)
     return divide(kernels, sums, x.numel() // sums.numel() - unbiased)
@@ -83,15 +86,19 @@ def _norm(
     kernels: Kernels, x: Tensor, p: Any = None, dim: Dimensions = None, keepdim: bool = False, **named: Any
 ) -> Tensor:
     order = named.get("ord", p)
-    if order == 2 and len(_listed(x, dim)) == 2:  # For `linalg.norm` that is a singular value.
+    if order in (1, 2) and len(_listed(x, dim)) == 2:  # `linalg.norm` then means a matrix's norm.
         raise NotPortable("norm of a matrix")
+    if named.get("out") is not None:
+        raise NotPortable("norm with out")
     return _length(kernels, x, 2 if order is None else order, dim, keepdim)
 
 
 @stands_in_for("normalize")
 def _normalize(
-    kernels: Kernels, x: Tensor, p: float = 2, dim: int = 1, eps: float = 1e-12, out: None = None
+    kernels: Kernels, x: Tensor, p: float = 2, dim: int = 1, eps: float = 1e-12, out: Any = None
 ) -> Tensor:
+    if out is not None:
+        raise NotPortable("normalize with out")
     return divide(kernels, x, _length(kernels, x, p, dim, True).clamp_min(eps))
 
 
@@ -144,8 +151,9 @@ def _log_softmax(kernels: Kernels, x: Tensor, dim: int | None = None, dtype: Any
 
 @stands_in_for("logsumexp")
 def _log_of_sum(kernels: Kernels, x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
-    weights = total(kernels, kernels.apply("exp", _below_peak(x, dim)), dim, keepdim)
-    return kernels.apply("log", weights) + widened(x).amax(dim, keepdim)
+    peak = one_zero(widened(x).amax(dim, keepdim=True)).nan_to_num(posinf=0.0, neginf=0.0)
+    found = kernels.apply("log", total(kernels, kernels.apply("exp", widened(x) - peak), dim, True)) + peak
+    return found if keepdim else found.squeeze(dim)
 
 
 @wraps_each("max min amax amin cummax cummin")

@@ -8,23 +8,49 @@ from torch import Tensor
 from kvgraft_worker.engines.portable.kernels import Kernels, NotPortable
 from kvgraft_worker.engines.portable.operators.casts import cast, unless_narrow
 from kvgraft_worker.engines.portable.operators.elementwise import require_wide
-from kvgraft_worker.engines.portable.operators.table import Operator, stands_in_for, wraps_each
+from kvgraft_worker.engines.portable.operators.table import Operator, stands_in_for
+
+
+def _as_item_of(x: Tensor, value: Tensor) -> Tensor:
+    return cast(value, x.dtype).to(x.device, x.dtype)
+
+
+def _require_written(read_back: Tensor, written: Tensor) -> None:
+    """Refuse two different values for one place. On CUDA either could win."""
+    if not ((read_back == written) | written.isnan()).all():
+        raise NotPortable("write of different values to one place")
+
+
+stands_in_for("copy_")(lambda kernels, x, source, non_blocking=False: x.copy_(_as_item_of(x, source)))
 
 
 @stands_in_for("__setitem__")
 def _set(kernels: Kernels, x: Tensor, where: Any, value: Any) -> None:
-    x[where] = cast(value, x.dtype).to(x.dtype) if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        x[where] = value
+        return
+    value = _as_item_of(x, value)
+    x[where] = value
+    if any(isinstance(index, Tensor | list) for index in (where if isinstance(where, tuple) else [where])):
+        _require_written(x[where], value)
 
 
-@wraps_each("scatter scatter_")
-def _scattering(function: Any) -> Operator:
-    def scatter(kernels: Kernels, x: Tensor, *arguments: Any, **options: Any) -> Any:
-        if options.get("reduce"):
-            raise NotPortable("scatter that reduces")
-        named = {name: unless_narrow(value) for name, value in options.items()}
-        return function(x, *map(unless_narrow, arguments), **named)
+@stands_in_for("scatter_")
+def _scatter(
+    kernels: Kernels, x: Tensor, dim: int, index: Tensor, src: Any = None, value: Any = None
+) -> Tensor:
+    if not isinstance(src, Tensor):
+        return x.scatter_(dim, index, value if src is None else src)
+    src = _as_item_of(x, src[tuple(map(slice, index.shape))])
+    _require_written(x.scatter_(dim, index, src).gather(dim, index), src)
+    return x
 
-    return scatter
+
+@stands_in_for("index_copy_")
+def _copy_to(kernels: Kernels, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    source = _as_item_of(x, source)
+    _require_written(x.index_copy_(dim, index, source).index_select(dim, index), source)
+    return x
 
 
 @stands_in_for("index_add_")
@@ -44,11 +70,6 @@ def _add_at(kernels: Kernels, x: Tensor, dim: int, index: Tensor, source: Tensor
     return x
 
 
-stands_in_for("index_add")(
-    lambda kernels, x, *rest, **named: _add_at(kernels, unless_narrow(x).clone(), *rest, **named)
-)
-
-
 @stands_in_for("scatter_add_")
 def _scatter_add(kernels: Kernels, x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """Add in the row-major order of `index`."""
@@ -57,3 +78,13 @@ def _scatter_add(kernels: Kernels, x: Tensor, dim: int, index: Tensor, src: Tens
     places = torch.arange(x.numel(), device=x.device).view(x.shape).gather(dim, index)
     added = src[tuple(map(slice, index.shape))]
     return x.copy_(_add_at(kernels, x.flatten(), 0, places.flatten(), added.flatten()).view(x.shape))
+
+
+def _on_a_copy(in_place: Operator) -> Operator:
+    return lambda kernels, x, *rest, **named: in_place(kernels, unless_narrow(x).clone(), *rest, **named)
+
+
+stands_in_for("scatter")(_on_a_copy(_scatter))
+stands_in_for("scatter_add")(_on_a_copy(_scatter_add))
+stands_in_for("index_copy")(_on_a_copy(_copy_to))
+stands_in_for("index_add")(_on_a_copy(_add_at))

@@ -85,12 +85,10 @@ def _attend(
             if isinstance(others[name], Tensor) or others[name]:
                 raise NotPortable(f"attention with {name}")
         band = attention_mask
-        if not isinstance(band, Band) or (len(query), query.shape[2], key.shape[2]) != (
-            1,
-            band.queries,
-            band.keys,
-        ):
+        if not isinstance(band, Band):
             raise NotPortable("attention with a mask of the model's own")
+        if len(query) != 1 or query.shape[2] != band.queries or key.shape[2] != band.keys:
+            raise NotPortable("attention whose mask has another shape")
         kernels: Kernels = getattr(module, KERNELS)
         scale = query.shape[3] ** -0.5 if scaling is None else scaling
         output = kernels.attention(query[0], key[0], value[0], band.visibility, scale, softcap or 0.0, s_aux)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -67,16 +68,26 @@ class FreeCutContext(TransformersContext):
             self._announced.popleft()
             while self._window_rows and self._window_rows[0][0].stop <= self._end:
                 self._window_rows.popleft()
-        if missing := list(tokens[len(self._ahead) :]):
-            for later in () if needs_logits else self._announced:
-                if len(missing) + len(later) > self._most_tokens:
-                    break
-                missing += later
-            to_the_end = len(tokens) + sum(map(len, self._announced)) == len(self._ahead) + len(missing)
-            self._compute(missing, needs_logits=needs_logits or (to_the_end and bool(self._announced)))
+        missing = tokens[len(self._ahead) :]
+        if missing and needs_logits:
+            self._compute(missing, needs_logits=True)
+        elif missing:
+            later = self._steps_that_fit(self._most_tokens - len(missing))
+            has_the_last = bool(later) and len(later) == len(self._announced)
+            self._compute([*missing, *chain.from_iterable(later)], needs_logits=has_the_last)
         del self._ahead[: len(tokens)]
         self._start = self._end
         self._end += len(tokens)
+
+    def _steps_that_fit(self, room: int) -> list[Sequence[int]]:
+        """Return the next announced steps, as many as have at most `room` tokens in all."""
+        fitting = []
+        for step in self._announced:
+            room -= len(step)
+            if room < 0:
+                break
+            fitting.append(step)
+        return fitting
 
     def _compute(self, tokens: Sequence[int], *, needs_logits: bool) -> None:
         self._logits = None

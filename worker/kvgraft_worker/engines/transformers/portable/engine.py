@@ -1,5 +1,6 @@
 """A transformers model as an engine whose bits depend on its weights and its tokens alone."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cache
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from kvgraft.errors import UnsupportedModel
+from kvgraft.errors import KvgraftError, KvgraftWarning, UnsupportedModel
 from kvgraft.formats.fingerprint import ARITHMETIC, Value
 from kvgraft_worker.base import arithmetic
 from kvgraft_worker.engines.portable import cpu, devices
@@ -66,7 +67,7 @@ class PortableEngine(TransformersEngine):
             ARITHMETIC: arithmetic.NAME,
             "architecture": self._name,
         }
-        if self._listed_values:
+        if self._listed_values is not None:
             return fields | dict(configuration.flattened(self._listed_values, "config."))
         every_value = configuration.flattened(config.to_dict(), "config.")
         return fields | {"engine_version": transformers.__version__, **dict(every_value)}
@@ -117,7 +118,8 @@ class PortableEngine(TransformersEngine):
     def open(self, capacity: int, *, stock: bool = False) -> TransformersContext:
         cache, groups = self._empty_cache(capacity, in_place=not stock)
         has_only_rows = all(group.kind in ("full", "window") for group in self._groups)
-        if self._listed_values and self._has_attention_kernel and has_only_rows and not stock:
+        is_listed = self._listed_values is not None
+        if is_listed and self._has_attention_kernel and has_only_rows and not stock:
             return FreeCutContext(self._forward, cache, groups, self._last_layer, self.writer)
         last_layer = None if stock else self._last_layer
         return TransformersContext(self._forward, cache, groups, nullcontext, last_layer, self.writer)
@@ -135,9 +137,27 @@ def hash_of_tiny_model(family: families.Family, device: torch.device) -> str:
         return families.hash_of_probe(engine)
 
 
-@cache
+_hash_here = cache(hash_of_tiny_model)
+
+
 def _is_computed_as_listed(family: families.Family, device: torch.device) -> bool:
+    """Tell whether this transformers gives a family's hash. Raise if it does, and the device does not."""
     try:
-        return hash_of_tiny_model(family, device) == family.hash
-    except Exception:  # Whatever another transformers does with the tiny config, the model itself may run.
+        why_not = "" if _hash_here(family, devices.CPU) == family.hash else "it gives another hash"
+    except (KvgraftError, MemoryError):
+        raise
+    except Exception as error:  # Another transformers may not take the tiny config, and still run the model.
+        why_not = repr(error)
+    if why_not:
+        message = (
+            f"transformers {transformers.__version__} does not compute kvgraft's tiny {family.model_type} "
+            f"model as expected ({why_not:.200}), so this state is shared only with that version"
+        )
+        warnings.warn(message, KvgraftWarning, stacklevel=2)
         return False
+    if _hash_here(family, device) != family.hash:
+        raise UnsupportedModel(
+            f"{device} does not give {arithmetic.NAME}'s bytes for a tiny {family.model_type} model: use "
+            "--device cpu, and report this"
+        )
+    return True

@@ -56,16 +56,16 @@ class Family:
         text = config.get_text_config(decoder=True)
         known = type(text)().to_dict()
         values = {**self.defaults, **text.to_dict()}
-        for name in known.keys() ^ self.defaults.keys():
-            default = known[name] if name in known else self.defaults[name]
+        added = {name: known[name] for name in known.keys() - self.defaults.keys()}
+        dropped = {name: self.defaults[name] for name in self.defaults.keys() - known.keys()}
+        for name, default in (added | dropped).items():
             if configuration.affects_computing(name) and values.get(name) != default:
                 return None
-            if name in known:
-                values.pop(name, None)
+        values = {name: value for name, value in values.items() if name not in added}
         if text is not config:
             usual = type(config)().to_dict()
             around = {n: v for n, v in config.to_dict().items() if n not in config.sub_configs}
-            values["whole"] = {name: value for name, value in around.items() if value != usual.get(name)}
+            values["multimodal"] = {name: value for name, value in around.items() if value != usual.get(name)}
         return values
 
 

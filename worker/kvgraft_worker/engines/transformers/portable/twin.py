@@ -7,6 +7,8 @@ arithmetic, such as the rotary frequencies.
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -19,22 +21,26 @@ from kvgraft_worker.engines.portable.kernels import Kernels
 from kvgraft_worker.engines.portable.operators import PortableMode
 from kvgraft_worker.engines.torch import internals
 from kvgraft_worker.engines.torch.tensors import Named
-from kvgraft_worker.engines.transformers import weights
+from kvgraft_worker.engines.transformers import guards, weights
 from kvgraft_worker.engines.transformers.portable import attention
+from kvgraft_worker.engines.transformers.stamp import Stamp
 
 # How far torch's own table may lie from ours. A table of sines multiplies its frequencies' errors.
 _RELATIVE_ERROR = 1e-5
 _ERROR_OF_SINES = 1e-3
 _HOOK_TABLES = ("_hooks", "_hooks_with_kwargs", "_hooks_always_called")
+_MAY_HOLD_MODULES = (Module, PreTrainedConfig, dict, list, tuple, set, MethodType, partial)
 
 
 def _copied(model: Module, stand_in: Callable[[Tensor], Tensor]) -> Any:
-    """Copy a model's modules and configs. Each tensor is replaced by a stand-in, and hooks are shared."""
+    """Copy a model's modules and configs. Each tensor is replaced by a stand-in, and the rest is shared."""
     memo: dict[int, object] = {}
     for module in model.modules():
+        for name, value in vars(module).items():
+            if name.endswith(_HOOK_TABLES) or not isinstance(value, _MAY_HOLD_MODULES):
+                memo[id(value)] = value
         held = (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values())
         memo |= {id(tensor): stand_in(tensor) for tensor in held if isinstance(tensor, Tensor)}
-        memo |= {id(table): table for name, table in vars(module).items() if name.endswith(_HOOK_TABLES)}
     return copy.deepcopy(model, memo)
 
 
@@ -89,7 +95,8 @@ def _compute_tables_again(twin: Module, kernels: Kernels) -> Named:
                 internals.buffers_of(module)[name] = ours.to(table.device)
             else:
                 kept.append((f"{len(kept)} {name}", table))
-    return kept
+    attributes = [table for table in Stamp(list(twin.modules())).tensors if not table.is_meta]
+    return [*kept, *((f"attribute {number}", table) for number, table in enumerate(attributes))]
 
 
 class Twin:
@@ -98,8 +105,8 @@ class Twin:
     def __init__(self, model: Module, kernels: Kernels, attention_name: str) -> None:
         self.model = _copied(model, lambda tensor: tensor).eval()
         self.kept_tables = _compute_tables_again(self.model, kernels)
-        for module in self.model.modules():
-            vars(module)[attention.KERNELS] = kernels
+        for module, original in zip(self.model.modules(), model.modules(), strict=True):
+            vars(module).update({attention.KERNELS: kernels, guards.ORIGINAL: original})
         held = (value for module in self.model.modules() for value in vars(module).values())
         for config in {id(value): value for value in held if isinstance(value, PreTrainedConfig)}.values():
             # The public calls refuse a model that does not use the attention interface, and log that.
