@@ -116,8 +116,19 @@ servers:
 	touch $@
 
 # What the benchmarks compare with. Each needs an environment of its own.
-.peers/installed:
+.peers/installed: .peers/llama/bin/llama-server
 	$(PYTHON) -m venv .peers/lmcache
 	.peers/lmcache/bin/pip install -q torch==2.13.0 lmcache==0.5.7.post1
-	micromamba create -q -y -p $(CURDIR)/.peers/llama -c conda-forge 'llama.cpp=9222=cpu*'
 	touch $@
+
+# conda-forge's llama.cpp uses nothing past SSE3, so it is compiled for this processor. Its source comes with
+# its Python binding's.
+.peers/llama/bin/llama-server:
+	$(PYTHON) -m venv .peers/build
+	.peers/build/bin/pip install -q cmake ninja scikit-build-core
+	.peers/build/bin/pip download -q --no-deps --no-build-isolation --no-binary :all: -d .peers llama-cpp-python==0.3.38
+	tar -xzf .peers/llama_cpp_python-0.3.38.tar.gz -C .peers
+	export PATH=$(CURDIR)/.peers/build/bin:$$PATH && \
+	  cmake -G Ninja -S .peers/llama_cpp_python-0.3.38/vendor/llama.cpp -B .peers/llama -DCMAKE_BUILD_TYPE=Release \
+	    -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF && \
+	  cmake --build .peers/llama --target llama-server
