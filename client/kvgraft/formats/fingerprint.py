@@ -113,7 +113,7 @@ def _differ_only_as_machines(theirs: Fingerprint, names: list[str]) -> bool:
     """Tell whether portable arithmetic might have given two machines one fingerprint."""
     # Another version of transformers has other names in its configs.
     configs_differ = "engine_version" not in names and any(name.startswith("config.") for name in names)
-    of_the_model = configs_differ or any(name in _OF_THE_MODEL for name in names)
+    of_the_model = configs_differ or names == ["dtype"] or any(name in _OF_THE_MODEL for name in names)
     return theirs.get("engine") == "transformers" and not (theirs.is_portable or of_the_model)
 
 

@@ -214,7 +214,7 @@ def test_running_out_while_decoding_frees_the_cache(device, model, make_worker, 
         held.append(weakref.ref(context))
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(decoding, "tokens", fail)
+    monkeypatch.setattr(decoding.ReplyDecoder, "tokens", fail)
     with pytest.raises(kvgraft.LimitExceeded) as caught:
         make_worker(model).generate(PROMPT)
     gc.collect()
