@@ -210,8 +210,8 @@ def test_when_no_more_can_be_pinned_other_memory_is_used():
 def test_running_out_while_decoding_frees_the_cache(device, model, make_worker, monkeypatch):
     held = []
 
-    def fail(context, *arguments):
-        held.append(weakref.ref(context))
+    def fail(decoder):
+        held.append(weakref.ref(decoder._run.context))
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(decoding.ReplyDecoder, "tokens", fail)
