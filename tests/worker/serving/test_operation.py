@@ -17,7 +17,8 @@ from tests.support import servers
 from tests.support.models import tiny_tokenizer
 from tests.support.templates import ASKED, SYSTEM, said
 
-CHAT = {"model": "tiny", "messages": [SYSTEM, ASKED], "max_tokens": 12}
+# Without a seed, a reply would now and then end before its twelfth token.
+CHAT = {"model": "tiny", "messages": [SYSTEM, ASKED], "max_tokens": 12, "seed": 0}
 
 
 def raw(client, method, path, **options):
