@@ -11,16 +11,15 @@ import os
 import subprocess
 import sys
 import tempfile
-import warnings
 from collections import defaultdict
 from pathlib import Path
-from unittest import mock
 
 import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
 import kvgraft
+from benchmarks.sweep import quiet_and_offline, write_table
 from kvgraft_worker import Worker
 from kvgraft_worker.engines.portable.kernels import NotPortable
 from tests.support import architectures
@@ -55,6 +54,7 @@ def outcome(model, folder, *, deposits):
         return [str(worker.fingerprint.digest), result.logits_sha256, result.grafted], result.logits
 
 
+@quiet_and_offline()
 def on_this_machine(kind, folder):
     """Return a verdict, and either its reason or the outcome that the other machine must have."""
     try:
@@ -82,6 +82,7 @@ def on_this_machine(kind, folder):
     return "portable", [fingerprint, logits_hash, len(DOCUMENT[0])]
 
 
+@quiet_and_offline()
 def on_the_other_machine(root):
     found = {}
     for weights in Path(root).glob("*/weights.pt"):
@@ -91,20 +92,9 @@ def on_the_other_machine(root):
     Path(root, "outcomes.json").write_text(json.dumps(found))
 
 
-def quietly(work, *arguments):
-    transformers.logging.set_verbosity_error()
-    # A few architectures look for kernels on the hub. On a busy machine, a graft could miss its deadline.
-    offline = mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    patient = mock.patch.dict(os.environ, KVGRAFT_GRAFT_DEADLINE="off")
-    with warnings.catch_warnings(action="ignore"), offline, patient:
-        return work(*arguments)
-
-
 def run(kinds=()):
     with tempfile.TemporaryDirectory() as root:
-        results = {
-            kind: quietly(on_this_machine, kind, Path(root, kind)) for kind in kinds or architectures.causal()
-        }
+        results = {kind: on_this_machine(kind, Path(root, kind)) for kind in kinds or architectures.causal()}
         command = [sys.executable, "-m", "benchmarks.portable_sweep", "--other-machine", root]
         subprocess.run(command, env=os.environ | ANOTHER_MACHINE, cwd=PAGE.parents[1], check=True)
         there = json.loads(Path(root, "outcomes.json").read_text())
@@ -142,13 +132,11 @@ def main():
     parser.add_argument("--other-machine", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.other_machine:
-        return quietly(on_the_other_machine, arguments.other_machine)
+        return on_the_other_machine(arguments.other_machine)
     results = run(arguments.kinds)
     print(table(results))
     if arguments.write:
-        start, end = "<!-- benchmarks.portable_sweep rewrites from here -->", "<!-- to here -->"
-        page = PAGE.read_text()
-        PAGE.write_text(f"{page.split(start)[0]}{start}\n{table(results)}\n{end}{page.split(end)[1]}")
+        write_table(PAGE, "benchmarks.portable_sweep", table(results))
     raise SystemExit(any(verdict not in SOUND for verdict, _ in results.values()))
 
 

@@ -8,6 +8,7 @@ import os
 import tempfile
 import warnings
 from collections import defaultdict
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -69,19 +70,21 @@ def verdict(build, folder):
     return "exact", ""
 
 
-def run(kinds=()):
+@contextmanager
+def quiet_and_offline():
     transformers.logging.set_verbosity_error()
     # A few architectures look for kernels on the hub.
-    results, offline = {}, mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    offline = mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     # On a busy machine, a graft could miss its deadline.
     patient = mock.patch.dict(os.environ, KVGRAFT_GRAFT_DEADLINE="off")
+    with warnings.catch_warnings(action="ignore"), offline, patient:
+        yield
+
+
+def run(kinds=()):
+    results = {}
     for kind in kinds or architectures.causal():
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            warnings.catch_warnings(action="ignore"),
-            offline,
-            patient,
-        ):
+        with tempfile.TemporaryDirectory() as folder, quiet_and_offline():
             results[kind] = verdict(lambda kind=kind: architectures.tiny_model(kind), folder)
     return results
 
@@ -113,6 +116,13 @@ def table(results):
     return "\n".join([heading, "|---|---|---|", *rows])
 
 
+def write_table(page, writer, text):
+    """Replace the table that a page marks as this module's."""
+    start, end = f"<!-- {writer} rewrites from here -->", "<!-- to here -->"
+    old = page.read_text()
+    page.write_text(f"{old.split(start)[0]}{start}\n{text}\n{end}{old.split(end)[1]}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", help="model types; default: all")
@@ -121,9 +131,7 @@ def main():
     results = run(arguments.kinds)
     print(table(results))
     if arguments.write:
-        start, end = "<!-- benchmarks.sweep rewrites from here -->", "<!-- to here -->"
-        page = PAGE.read_text()
-        PAGE.write_text(f"{page.split(start)[0]}{start}\n{table(results)}\n{end}{page.split(end)[1]}")
+        write_table(PAGE, "benchmarks.sweep", table(results))
     raise SystemExit(any(verdict in ("inexact", "crashed") for verdict, _ in results.values()))
 
 

@@ -145,6 +145,7 @@ def replay(
     with kvgraft.connect(namespace=namespace) as registry:
         signer = key_arguments.find(registry, signed_by) if signed_by else None
         if reference is not None:
+            # This also finds a wrong name before the slow loading of a model.
             choice = choice.to_read(registry.inspect(reference))
         replayer = _Replayer(
             registry,

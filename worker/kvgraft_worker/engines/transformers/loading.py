@@ -17,13 +17,17 @@ from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
 from kvgraft_worker.engines.transformers import TransformersRequest, hub_kernels
 from kvgraft_worker.engines.transformers.buffers import Buffers
 from kvgraft_worker.engines.transformers.engine import TransformersEngine
-from kvgraft_worker.engines.transformers.portable.engine import PortableEngine
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
 def engine_class(portable: bool) -> type[TransformersEngine]:
-    return PortableEngine if portable else TransformersEngine
+    if not portable:
+        return TransformersEngine
+    # Importing it builds the table of operators, which a native worker has no use for.
+    from kvgraft_worker.engines.transformers.portable.engine import PortableEngine
+
+    return PortableEngine
 
 
 def _device(asked: str | None) -> str:

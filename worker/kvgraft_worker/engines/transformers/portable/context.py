@@ -91,11 +91,9 @@ class FreeCutContext(TransformersContext):
 
     def _compute(self, tokens: Sequence[int], *, needs_logits: bool) -> None:
         self._logits = None
+        stop_after = None if needs_logits else self._last_layer
         with suppress(StateComplete):
-            logits = self._pass(
-                tokens, self._end + len(self._ahead), None if needs_logits else self._last_layer
-            )
-            self._logits = logits
+            self._logits = self._pass(tokens, self._end + len(self._ahead), stop_after)
         self._note_rows(tokens, self._recorded)
         self._recorded = []
 
@@ -113,8 +111,10 @@ class FreeCutContext(TransformersContext):
             return whole.keys[:, :, start : self._end], whole.values[:, :, start : self._end]
         passes = [(span, rows[layer]) for span, rows in self._window_rows if span.stop > start]
         wanted = slice(start - passes[0][0].start, self._end - passes[0][0].start)
-        keys, values = (torch.cat([pair[side] for _, pair in passes], 2)[:, :, wanted] for side in (0, 1))
-        return keys, values
+        keys, values = passes[0][1]
+        if len(passes) > 1:  # Joining one pass would copy all of it for each of its steps.
+            keys, values = (torch.cat([pair[side] for _, pair in passes], 2) for side in (0, 1))
+        return keys[:, :, wanted], values[:, :, wanted]
 
     def export(self, part: int) -> Iterable[PendingChunk]:
         group = self._groups[part]

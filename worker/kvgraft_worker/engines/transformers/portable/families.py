@@ -5,6 +5,7 @@ window. The tiny model's windows are small, so its probe passes them. If the has
 transformers does not matter, and an upgrade keeps the cache.
 """
 
+import copy
 import hashlib
 import json
 from collections.abc import Mapping
@@ -36,9 +37,7 @@ class Family:
 
     def tiny_model(self) -> Any:
         """Build the tiny model, in bfloat16, with weights that come from SHAKE."""
-        config = transformers.AutoConfig.for_model(
-            self.model_type, **json.loads(json.dumps(self.tiny_config))
-        )
+        config = transformers.AutoConfig.for_model(self.model_type, **copy.deepcopy(self.tiny_config))
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         for name, weight in model.state_dict().items():
