@@ -30,7 +30,7 @@ from kvgraft.transfer import bucket
 from kvgraft_worker import Prompt
 from kvgraft_worker.base.tiers import Tier
 from kvgraft_worker.bench import interleave, timed
-from kvgraft_worker.core import graft
+from kvgraft_worker.core.restoring import Supply, restore
 from tests.support.artifacts import wait_for_cache
 from tests.support.servers import ROOT
 
@@ -127,7 +127,7 @@ def retrieval(worker, document, home, *, keep=True):
             connection.resolver, connection.namespace, runner.fingerprint, steps, opening([document])
         )
         found.append(next(iter(search)))
-        if graft.restore(runner, runner.open(len(document)), found[0], len(steps)).steps != len(steps):
+        if restore(runner, runner.open(len(document)), Supply.of(found[0]), len(steps)).steps != len(steps):
             raise AssertionError("the state was not all retrieved")
 
     seconds = _timed("retrieval", retrieve)

@@ -11,7 +11,7 @@ from benchmarks.report import ratio
 from kvgraft.connection.lookup import Match
 from kvgraft_worker import Prompt, Worker
 from kvgraft_worker.bench import FirstToken, engine_of, interleave, random_tokens, timed
-from kvgraft_worker.core import graft
+from kvgraft_worker.core.restoring import Supply
 from kvgraft_worker.engines.torch.device import open_device
 from tests.support import servers
 
@@ -26,7 +26,7 @@ def _bus(worker, first, artifact, document):
     source, target = device.host_memory(artifact.size), device.memory(artifact.size)
 
     def restore():
-        if graft.restore(runner, runner.open(len(document)), match, len(steps)).steps != len(steps):
+        if restore(runner, runner.open(len(document)), Supply.of(match), len(steps)).steps != len(steps):
             raise AssertionError("the state was not all restored")
         device.mark_caller().wait()
 

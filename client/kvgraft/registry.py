@@ -21,6 +21,7 @@ from kvgraft.operations.access.signers import Signers
 from kvgraft.operations.access.tokens import Tokens
 from kvgraft.operations.audit import AuditReport
 from kvgraft.operations.caches import Cache
+from kvgraft.operations.conversations import Conversations
 from kvgraft.operations.erasing import erasure
 from kvgraft.operations.erasing.erasure import Erasure
 from kvgraft.operations.erasing.tombstones import Tombstones
@@ -98,6 +99,11 @@ class Registry:
     def wanted(self) -> WantedPrefixes:
         """The prefixes that servers have asked to have computed."""
         return WantedPrefixes(self.connection.catalog, self.namespace)
+
+    @property
+    def conversations(self) -> Conversations:
+        """The conversations that servers have stored."""
+        return Conversations(self.connection)
 
     @property
     def tombstones(self) -> Tombstones:

@@ -1,5 +1,6 @@
 """What the SDK's operations return, for type annotations."""
 
+from kvgraft.catalog.conversations import ConversationSettings, ConversationSummary, ErasedConversations
 from kvgraft.catalog.encryption import Encryption
 from kvgraft.catalog.learning import Learning, WantedPrefix
 from kvgraft.catalog.log import Read
@@ -11,6 +12,7 @@ from kvgraft.operations.access.delegating import Delegation, Delegations
 from kvgraft.operations.access.keys import OwnKey, TrustedKey
 from kvgraft.operations.access.signers import Signer, SignerList, Signers
 from kvgraft.operations.caches import CachedArtifact, CacheUsage
+from kvgraft.operations.conversations import Conversations
 from kvgraft.operations.doctor import Check
 from kvgraft.operations.encryption import Destroyed
 from kvgraft.operations.erasing.erasure import Erasure
@@ -26,10 +28,14 @@ __all__ = [
     "CacheUsage",
     "CachedArtifact",
     "Check",
+    "ConversationSettings",
+    "ConversationSummary",
+    "Conversations",
     "Delegation",
     "Delegations",
     "Destroyed",
     "Encryption",
+    "ErasedConversations",
     "Erasure",
     "Holder",
     "Learning",

@@ -271,7 +271,7 @@ def serve(
     try:
         workers.wait_until_ready()
         workers.on_exit(stop.set)
-        server.convert_in_background()
+        server.work_in_background()
         facts = {
             "address": f"{'grpcs' if tls else 'grpc'}://{host}:{port}",
             "database": catalog.name,

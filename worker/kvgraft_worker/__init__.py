@@ -4,9 +4,10 @@
 
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.base.results import Departure, Generation, Prefill, Replayed
+from kvgraft_worker.core.conversations.store import ConversationStore
 from kvgraft_worker.core.generation import Stream
 from kvgraft_worker.corpus.folder import Corpus
-from kvgraft_worker.corpus.rebuilding import rebuild_tags
+from kvgraft_worker.corpus.rebuilding import rebuild_learned, rebuild_tags
 from kvgraft_worker.corpus.searching import Occurrence, find_text
 from kvgraft_worker.corpus.shares import CorpusOutcome
 from kvgraft_worker.depositor import Depositor
@@ -15,6 +16,7 @@ from kvgraft_worker.library import Library
 from kvgraft_worker.worker import Worker
 
 __all__ = [
+    "ConversationStore",
     "Corpus",
     "CorpusOutcome",
     "Departure",
@@ -29,5 +31,6 @@ __all__ = [
     "Worker",
     "find_text",
     "is_gguf",
+    "rebuild_learned",
     "rebuild_tags",
 ]

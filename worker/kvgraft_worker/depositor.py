@@ -10,7 +10,7 @@ import kvgraft
 from kvgraft.base import files, limits
 from kvgraft.base.digest import Digest
 from kvgraft.connection.resolver import Target
-from kvgraft.errors import InvalidInput
+from kvgraft.errors import InvalidInput, NotFound
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Source
 from kvgraft.formats.fingerprint import Fingerprint
@@ -22,6 +22,7 @@ from kvgraft_worker.base.arguments import require_functions
 from kvgraft_worker.base.prompt import ChatRenderer, Message, Prompt, Segments, Tokenizer
 from kvgraft_worker.base.results import Replayed
 from kvgraft_worker.core import replay
+from kvgraft_worker.core.conversations import replaying
 from kvgraft_worker.core.learning import leases
 from kvgraft_worker.core.learning.renewal import Renewal
 from kvgraft_worker.core.model_runner import ModelRunner
@@ -156,6 +157,7 @@ class Depositor:
     ) -> Replayed:
         """Compute an artifact again. Sign a replay if every chunk is equal, and a dispute if not.
 
+        An admin can also give the digest of a stored conversation. Of that, only a dispute is signed.
         `adopt` is the id of a key that has leaked. If the artifact is right, that key's deposit and tags
         are signed anew with this machine's key: with `before`, only those logged before then.
         """
@@ -167,5 +169,11 @@ class Depositor:
         runner = self.core.runner
         with runner.working(signing=True):
             runner.probe_before_signing()
-            resolved = connection.resolver.resolve_for(reference, runner.fingerprint, trusted=False)
+            try:
+                resolved = connection.resolver.resolve_for(reference, runner.fingerprint, trusted=False)
+            except NotFound:
+                if not self.registry.conversations.has_turn(reference):
+                    raise
+                last_turn = Reference.parse(reference, self.registry.namespace)
+                return replaying.replay(connection, runner, last_turn, progress)
             return replay.replay(connection, runner, resolved, leaked_key, cutoff, progress)

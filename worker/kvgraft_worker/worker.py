@@ -21,6 +21,7 @@ from kvgraft_worker.base.results import Departure, Generation, Prefill, fields_o
 from kvgraft_worker.chat import settings
 from kvgraft_worker.chat.prompts import Question
 from kvgraft_worker.core import decoding, departure, generation
+from kvgraft_worker.core.conversations.store import ConversationStore
 from kvgraft_worker.core.generation import Stream
 from kvgraft_worker.core.model_runner import GraftingRunner, WholeStepRunner
 from kvgraft_worker.core.prefill import RunOptions
@@ -228,6 +229,13 @@ class Worker(Depositor):
         others = {name: options.pop(name) for name in list(options) if name not in of_generate}
         asked = Question(question, settings.of_a_question(others, self.core.tokenizer))
         return self.generate(asked, context=context, **options)
+
+    def store_conversations(self) -> ConversationStore:
+        """From now on, store what each named caller's prompts compute, and go on from what others stored.
+
+        An admin must turn that on in the namespace. It lasts until the result or the registry is closed.
+        """
+        return self.core.store_conversations()
 
     def find_departure(self, segments: Segments) -> Departure | None:
         """Return where a prompt leaves the stored one after a partial hit, and otherwise None."""

@@ -11,6 +11,7 @@ import kvgraft
 from kvgraft import InvalidInput, KvgraftError
 from kvgraft.base import units
 from kvgraft.types import Erasure, Holder
+from kvgraft_cli.artifacts import conversations
 from kvgraft_cli.common import environment, options, output
 
 _MOST_LISTED = 20
@@ -97,8 +98,12 @@ def _summary(done: Erasure) -> str:
 
 def erase(
     references: Annotated[
-        list[str], Argument(metavar="REF…", help="Tags or digests.", autocompletion=options.tags)
-    ],
+        list[str] | None, Argument(metavar="REF…", help="Tags or digests.", autocompletion=options.tags)
+    ] = None,
+    caller: Annotated[
+        str | None,
+        Option(metavar="ID", help="Erase this caller's conversations instead, such as those of a `user`."),
+    ] = None,
     texts: Annotated[
         list[str] | None,
         Option("--text", help="Also erase each artifact that contains this text. Can be repeated."),
@@ -116,6 +121,12 @@ def erase(
 
     It ends with a search, and fails unless that shows the text to be gone.
     """
+    if caller is not None and not (references or texts):
+        with kvgraft.connect(namespace=namespace) as registry:
+            namespaces = registry.namespaces.list() if all_namespaces else [registry.namespace]
+        return conversations.erase(namespaces, caller, dry_run=dry_run, is_confirmed=yes, as_json=as_json)
+    if caller is not None or not references:
+        raise InvalidInput("give either the REF of a prompt to erase, or only --caller ID")
     environment.quieten_model_libraries()
     with kvgraft.connect(namespace=namespace) as registry:
         with output.progress("Searching") as progress:
@@ -130,6 +141,10 @@ def erase(
         if dry_run:
             return output.report(as_json, asdict(planned) | {"dry_run": True}, _describe_plan(planned))
         output.note(_describe_plan(planned))
+        if storing := [
+            name for name in planned.namespaces if registry.namespaces.conversations(name).enabled
+        ]:
+            output.note(f"Every conversation in {', '.join(storing)} goes too, since any may quote the text.")
         count = output.counted(len(planned.artifacts), "artifact")
         if not (yes or output.consents(f"Erase {count} for good?")):
             raise InvalidInput("nothing was erased: confirm on a terminal, or pass --yes")

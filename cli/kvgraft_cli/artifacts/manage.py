@@ -9,6 +9,7 @@ from typer import Argument, Option
 import kvgraft
 from kvgraft import InvalidInput
 from kvgraft.base import units
+from kvgraft_cli.artifacts import conversations
 from kvgraft_cli.common import key_arguments, options, output
 
 
@@ -79,11 +80,20 @@ def ls(
         str | None, Option(metavar="TIME", help="Only those not used since then.")
     ] = None,
     everything: Annotated[bool, Option("--all", "-a", help="Also a library's entries and pages.")] = False,
+    of_conversations: Annotated[
+        bool, Option("--conversations", help="List the stored conversations instead. It needs admin.")
+    ] = False,
+    caller: Annotated[str | None, Option(metavar="ID", help="List only this caller's conversations.")] = None,
     namespace: options.Namespace = None,
     as_json: options.Json = False,
 ) -> None:
-    """List artifacts."""
+    """List artifacts, or conversations."""
+    is_filtered = any((model, fingerprint, signed_by, used_since, unused_since))
     with kvgraft.connect(namespace=namespace) as registry:
+        if of_conversations or caller is not None:
+            if name or is_filtered:
+                raise InvalidInput("conversations are chosen only by --caller and --namespace")
+            return conversations.show(registry, caller, as_json)
         rows = registry.artifacts(
             name,
             model=model,
@@ -99,7 +109,6 @@ def ls(
         output.emit_json([asdict(row) for row in found])
     elif not found:
         where = name or f"the namespace {registry.namespace}"
-        is_filtered = any((model, fingerprint, signed_by, used_since, unused_since))
         output.note(
             f"No artifacts in {where} pass the filters." if is_filtered else f"No artifacts in {where}."
         )

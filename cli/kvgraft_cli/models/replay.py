@@ -116,7 +116,12 @@ class _Replayer:
 def replay(
     choice: model_options.EngineChoice,
     reference: Annotated[
-        str | None, Argument(metavar="REF", help="A tag or a digest.", autocompletion=options.tags)
+        str | None,
+        Argument(
+            metavar="REF",
+            help="A tag, or the digest of an artifact or a conversation.",
+            autocompletion=options.tags,
+        ),
     ] = None,
     pending: Annotated[
         bool, Option("--pending", help="All of this fingerprint that this key has not replayed.")
@@ -144,7 +149,7 @@ def replay(
     cutoff = options.moment(before, "--before") if before else None
     with kvgraft.connect(namespace=namespace) as registry:
         signer = key_arguments.find(registry, signed_by) if signed_by else None
-        if reference is not None:
+        if reference is not None and not registry.conversations.has_turn(reference):
             # This also finds a wrong name before the slow loading of a model.
             choice = choice.to_read(registry.inspect(reference))
         replayer = _Replayer(

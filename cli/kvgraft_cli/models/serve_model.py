@@ -55,6 +55,10 @@ def serve_model(
     ] = False,
     learn_tokens: Annotated[int, Option(help="The shortest prefix to ask for.")] = 256,
     learn_requests: Annotated[int, Option(help="How many different requests must share it.")] = 3,
+    conversations: Annotated[
+        bool,
+        Option("--conversations", help="Store each caller's conversations, so that any replica can go on."),
+    ] = False,
     library: Annotated[
         str | None, Option(metavar="NAME", help="Answer chats from this library first: [namespace/]name.")
     ] = None,
@@ -120,6 +124,7 @@ def serve_model(
             preload=preload or (),
             allow_contexts=allow_context or (),
             learn=policy,
+            conversations=conversations,
             library=hook,
             most_waiting=max_queue,
             drain_seconds=drain_seconds,

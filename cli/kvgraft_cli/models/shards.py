@@ -49,17 +49,28 @@ def run(work: Callable[..., list["CorpusOutcome"]], noun: str, as_json: bool) ->
 def rebuild(
     choice: model_options.EngineChoice,
     pattern: Annotated[
-        str, Argument(metavar="PATTERN", help="A name, or name:tag with wildcards, such as 'docs:hr--*'.")
-    ],
+        str | None,
+        Argument(metavar="PATTERN", help="A name, or name:tag with wildcards, such as 'docs:hr--*'."),
+    ] = None,
+    learned: Annotated[
+        bool, Option("--learned", help="Make the prefixes that were learned for other fingerprints.")
+    ] = False,
     shard: Annotated[str, Option(metavar="I/N", help="Only share I, from 0, of N shares.")] = "0/1",
     namespace: options.Namespace = None,
     as_json: options.Json = False,
 ) -> None:
-    """Make every matching tag for this machine. Those that are made already are skipped."""
-    from kvgraft_worker import rebuild_tags
+    """Make every matching tag, or every learned prefix, for this machine. What is made already is skipped."""
+    from kvgraft_worker import rebuild_learned, rebuild_tags
 
     share = parse(shard)
+    if learned == (pattern is not None):
+        raise InvalidInput("give either a PATTERN of tags, or --learned")
     with kvgraft.connect(namespace=namespace) as registry:
+        if pattern is None:
+            registry.require_write()
+            return run(
+                partial(rebuild_learned, choice.load_depositor(registry), shard=share), "artifact", as_json
+            )
         if not any(row.tags for row in registry.artifacts(pattern)):
             raise NotFound(f"no tag matches {pattern}: see `kvgraft ls`")
         # A pattern is no valid tag, so any name in its namespace stands for it.

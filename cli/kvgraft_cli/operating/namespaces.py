@@ -8,7 +8,7 @@ from typer import Argument, Option, Typer
 import kvgraft
 from kvgraft import InvalidInput
 from kvgraft.base import units
-from kvgraft.types import Encryption
+from kvgraft.types import ConversationSettings, Encryption
 from kvgraft_cli.common import options, output
 
 app = Typer(help="List namespaces, and change their settings.", no_args_is_help=True)
@@ -40,12 +40,31 @@ def _state(now: Encryption) -> str:
     return f"encrypted under key {now.key_version}{left}"
 
 
+def _conversation_facts(now: ConversationSettings) -> dict[str, object]:
+    return {"enabled": now.enabled, "keep_seconds": now.keep.total_seconds(), "one_user": now.one_user}
+
+
+def _conversation_state(now: ConversationSettings) -> str:
+    if not now.enabled:
+        return f"Conversations are off in {now.namespace}, and none is stored."
+    time = str(now.keep).removesuffix(", 0:00:00")
+    unnamed = "are stored as one user's" if now.one_user else "are not stored"
+    return (
+        f"Conversations are on in {now.namespace}. Each is kept for {time} after its last turn. "
+        f"Requests that name nobody {unnamed}."
+    )
+
+
 @app.command()
 def show(name: Name, as_json: options.Json = False) -> None:
-    """Say whether a namespace is encrypted, and how far its conversion has got."""
+    """Say whether a namespace is encrypted or being converted, and whether it stores conversations."""
     with kvgraft.connect(namespace=name) as registry:
         now = registry.namespaces.encryption()
-    output.report(as_json, asdict(now), f"{name} is {_state(now)}")
+        storing = registry.namespaces.conversations()
+    lines = [f"{name} is {_state(now)}"]
+    if storing.enabled:
+        lines.append(_conversation_state(storing))
+    output.report(as_json, asdict(now) | {"conversations": _conversation_facts(storing)}, "\n".join(lines))
 
 
 @app.command()
@@ -107,3 +126,26 @@ def learn(
     time = str(now.keep).removesuffix(", 0:00:00")
     kept = f"`kvgraft gc` removes a learned artifact once it is unused for {time}"
     output.report(as_json, facts, f"Learning is {'on' if now.enabled else 'off'} in {now.namespace}. {kept}.")
+
+
+@app.command()
+def conversations(
+    name: Name,
+    off: Annotated[bool, Option("--off", help="Stop storing conversations, and remove them all.")] = False,
+    keep: Annotated[
+        str | None, Option(metavar="TIME", help="How long each is kept after its last turn. At first, 1h.")
+    ] = None,
+    one_user: Annotated[
+        bool | None,
+        Option(
+            "--one-user/--many-users", help="Whether requests that name nobody are one person's, and stored."
+        ),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Let `serve-model --conversations` store each caller's conversations, so that any replica can go on."""
+    with kvgraft.connect(namespace=name) as registry:
+        now = registry.namespaces.set_conversations(
+            not off, keep=None if keep is None else units.duration(keep, "--keep"), one_user=one_user
+        )
+    output.report(as_json, {"namespace": name} | _conversation_facts(now), _conversation_state(now))

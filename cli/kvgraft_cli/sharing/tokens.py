@@ -60,6 +60,10 @@ def create(
         list[str] | None,
         Option(metavar="NAMESPACE", help="May read there, and ask for prefixes. Can be repeated."),
     ] = None,
+    converse: Annotated[
+        list[str] | None,
+        Option(metavar="NAMESPACE", help="May learn there, and store conversations. Can be repeated."),
+    ] = None,
     write: Annotated[list[str] | None, _right("write")] = None,
     admin: Annotated[list[str] | None, _right("admin")] = None,
     expires: Annotated[str, Option(help="A time such as 30d, or never.")] = "90d",
@@ -72,7 +76,13 @@ def create(
         raise InvalidInput("--expires must be above zero, or never")
     with _opened(database) as tokens:
         token = tokens.create(
-            owner, read=read or (), learn=learn or (), write=write or (), admin=admin or (), lifetime=lifetime
+            owner,
+            read=read or (),
+            learn=learn or (),
+            converse=converse or (),
+            write=write or (),
+            admin=admin or (),
+            lifetime=lifetime,
         )
     output.note(
         f"Token {token.id} for {owner} on {tokens.address}: {rights_of(token)}. Expires: {expiry_of(token)}."

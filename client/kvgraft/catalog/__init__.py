@@ -5,6 +5,7 @@ What it returns is the registry's word. Whether that is trusted is decided by it
 
 from kvgraft.catalog.artifacts import ArtifactCalls
 from kvgraft.catalog.chunks import ChunkCalls
+from kvgraft.catalog.conversations import ConversationCalls
 from kvgraft.catalog.encryption import EncryptionCalls
 from kvgraft.catalog.learning import LearningCalls
 from kvgraft.catalog.log import LogCalls
@@ -26,6 +27,7 @@ class Catalog:
         self.service = service
         self.artifacts = ArtifactCalls(service)
         self.chunks = ChunkCalls(service)
+        self.conversations = ConversationCalls(service)
         self.encryption = EncryptionCalls(service)
         self.learning = LearningCalls(service)
         self.log = LogCalls(service)

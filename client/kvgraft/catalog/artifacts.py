@@ -34,6 +34,8 @@ class ArtifactSummary:
     immutable_tags: tuple[str, ...]
     created_at: datetime
     used_at: datetime
+    learned: bool = False
+    """Whether it was made for a prefix that a server wanted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +79,7 @@ def _summary(row: pb.ArtifactSummary) -> ArtifactSummary:
         immutable_tags=tuple(row.immutable_tags),
         created_at=moment(row.created_at),
         used_at=moment(row.used_at),
+        learned=row.learned,
     )
 
 

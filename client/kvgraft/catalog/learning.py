@@ -135,6 +135,13 @@ class LearningCalls(CallGroup):
         )
         return self._service.call(request, pb.RenewWantedResponse, fail_fast=True).held
 
+    def mark_learned(self, namespace: str, key: str, artifact: str, made_after: float) -> None:
+        """Have an artifact with this step collected as a learned one is, unless it is older than a time."""
+        request = pb.FinishWantedRequest(
+            namespace=namespace, key=key, lease=new_id(), artifact=artifact, posted_at=made_after
+        )
+        self._service.call(request, pb.FinishWantedResponse)
+
     def finish(self, leased: LeasedPrefix, *, artifact: str = "", failure: str = "") -> None:
         """Clear a prefix that was deposited as `artifact`, or else return it to the queue."""
         request = pb.FinishWantedRequest(

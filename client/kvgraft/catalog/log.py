@@ -102,7 +102,7 @@ class LogCalls(CallGroup):
                 yield Proven.decode(proof.entry.index, proof.entry.leaf, proof.entry.body, proof.hashes)
 
     def add_dispute(self, namespace: str, envelope: bytes) -> None:
-        """Log a dispute from another registry, whose artifact need not be here."""
+        """Log a dispute of a turn, or one from another registry, whose artifact need not be here."""
         request = pb.LogDisputeRequest(namespace=namespace, attestation=envelope)
         self._service.call(request, pb.LogDisputeResponse)
 

@@ -18,7 +18,7 @@ class Token:
     """Empty where the registry needs no token."""
     owner: str
     grants: Mapping[str, str]
-    """`read`, `learn`, `write` or `admin`, by namespace. `*` is every namespace."""
+    """`read`, `learn`, `converse`, `write` or `admin`, by namespace. `*` is every namespace."""
     expires_at: datetime | None
     revoked: bool
     made_by: str

@@ -1,6 +1,7 @@
 """Putting the parts of an open registry together."""
 
 import os
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -43,12 +44,15 @@ class Connection:
         self.usage = UsageReporter(self.catalog, registry_breaker, counts=environment.reports_stats())
         self.resolver = Resolver(self.catalog, self.verifier, self.usage, held, registry_breaker)
         self.publisher = Publisher(self.catalog, self.verifier.tags, home)
+        self.before_close = ExitStack()
+        """Takes the callbacks of those who have something left to send."""
 
     def readable_namespaces(self) -> list[str]:
         """List the namespaces that the caller can read and that have held anything, or else its own."""
         return self.catalog.artifacts.namespaces() or [self.namespace]
 
     def close(self) -> None:
+        self.before_close.close()
         self.usage.close()
         self.resolver.close()
         self.catalog.close()

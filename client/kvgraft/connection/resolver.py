@@ -139,6 +139,10 @@ class Resolver:
         except _OtherFingerprints:
             found = self.resolve(target, check_tags=trusted)
         nearest = min(found, key=lambda resolved: mine.distance(resolved.artifact.fingerprint))
+        if any_machine and nearest.artifact.fingerprint.digest != mine.digest:
+            # Only its tokens will be used, so it is the one that `rebuild` would take.
+            fitting = [each for each in found if tokenizer_fits(each.artifact.state.tokens.tokenizer)]
+            nearest = latest(fitting or found)
         if trusted:
             nearest = self.verifier.checked(nearest)
         theirs = Fingerprint(nearest.artifact.state.fingerprint)

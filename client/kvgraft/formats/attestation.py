@@ -78,6 +78,15 @@ class Deposit(Claim, frozen=True):
     chat: ChatFacts | None = None
 
 
+class TurnClaim(Claim, frozen=True):
+    """I computed this turn's steps, after those of its parent and its base. It never counts as a deposit."""
+
+    kind = "turn"
+
+    model: str = ""
+    settings: dict[str, str] = {}
+
+
 class Replay(Claim, frozen=True):
     """I computed this artifact again from its tokens, and every chunk was equal."""
 
@@ -165,7 +174,17 @@ def _predicate_type(claim: type[Claim]) -> str:
 
 _CLAIMS: dict[str, type[Claim]] = {
     _predicate_type(claim): claim
-    for claim in (Deposit, Replay, Dispute, Verification, Evaluation, Answered, Tag, DelegationClaim)
+    for claim in (
+        Deposit,
+        TurnClaim,
+        Replay,
+        Dispute,
+        Verification,
+        Evaluation,
+        Answered,
+        Tag,
+        DelegationClaim,
+    )
 }
 
 C = TypeVar("C", bound=Claim, covariant=True)

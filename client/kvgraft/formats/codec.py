@@ -55,19 +55,20 @@ def empty(size: int) -> Bytes:
     return np.empty(size, np.uint8)
 
 
-def split(pieces: Sequence[Bytes]) -> Iterator[list[Bytes]]:
-    """Regroup the pieces of a part as the pieces of each of its chunks."""
-    if 0 < sum(map(len, pieces)) <= limits.CHUNK_BYTES:
+def split(pieces: Sequence[Bytes], size: int | None = None) -> Iterator[list[Bytes]]:
+    """Regroup the pieces of a part as the pieces of each of its chunks, or of each `size` bytes."""
+    size = size or limits.CHUNK_BYTES
+    if 0 < sum(map(len, pieces)) <= size:
         yield list(pieces)
         return
     group: list[Bytes] = []
-    room = limits.CHUNK_BYTES
+    room = size
     for piece in pieces:
         while len(piece) >= room:
             yield [*group, piece[:room]]
             piece = piece[room:]
             group = []
-            room = limits.CHUNK_BYTES
+            room = size
         if len(piece):
             group.append(piece)
             room -= len(piece)

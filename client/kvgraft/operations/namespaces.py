@@ -1,8 +1,9 @@
-"""Namespaces, their quotas, and whether they learn or are encrypted."""
+"""Namespaces, their quotas, and whether they learn, store conversations or are encrypted."""
 
 from datetime import timedelta
 
 from kvgraft.catalog import Catalog
+from kvgraft.catalog.conversations import ConversationSettings
 from kvgraft.catalog.encryption import Encryption
 from kvgraft.catalog.learning import Learning
 from kvgraft.catalog.usage import Usage
@@ -35,6 +36,29 @@ class Namespaces:
             raise InvalidInput("the time to keep what is learned must be above zero")
         self._catalog.learning.set(namespace or self._namespace, enabled, keep)
         return self.learning(namespace)
+
+    def conversations(self, namespace: str | None = None) -> ConversationSettings:
+        """Tell whether a namespace stores conversations: by default, the registry's own."""
+        return self._catalog.conversations.terms(namespace or self._namespace).settings
+
+    def set_conversations(
+        self,
+        enabled: bool,
+        namespace: str | None = None,
+        *,
+        keep: timedelta | None = None,
+        one_user: bool | None = None,
+    ) -> ConversationSettings:
+        """Turn the storing of conversations on or off, as the namespace's admin. Off removes them all.
+
+        With `one_user`, those of requests that name nobody are stored too. What is None stays as it is.
+        """
+        if type(enabled) is not bool or not (one_user is None or type(one_user) is bool):
+            raise InvalidInput("enabled and one_user are True or False")
+        if keep is not None and not (isinstance(keep, timedelta) and keep > timedelta(0)):
+            raise InvalidInput("the time to keep a conversation must be above zero")
+        self._catalog.conversations.set(namespace or self._namespace, enabled, keep, one_user)
+        return self.conversations(namespace)
 
     def encryption(self, namespace: str | None = None) -> Encryption:
         """Tell whether a namespace is encrypted, and how far its conversion has got."""

@@ -24,13 +24,15 @@ class Right(IntEnum):
     READ = 1
     LEARN = 2
     """May ask for a prefix to be computed."""
-    WRITE = 3
-    ADMIN = 4
+    CONVERSE = 3
+    """May store callers' conversations, and look them up."""
+    WRITE = 4
+    ADMIN = 5
 
     @classmethod
     def parse(cls, text: str) -> "Right":
-        if text not in ("read", "learn", "write", "admin"):
-            raise InvalidInput(f"a right is read, learn, write or admin, not {text!r:.40}")
+        if text not in [right.word for right in cls]:
+            raise InvalidInput(f"a right is read, learn, converse, write or admin, not {text!r:.40}")
         return cls[text.upper()]
 
     @property
@@ -51,6 +53,7 @@ class Queue(StrEnum):
     DOWNLOADS = "downloads"
     UPLOADS = "uploads"
     CONFIRMATIONS = "confirmations"
+    TURNS = "turns"
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +70,8 @@ class CallSpec:
     """Picks out an audit's requests. They queue as listings, apart from the short reads of a graft."""
     describes_caller: bool = False
     """It tells the caller about its own rights, so any caller who has a right may make it."""
+    is_lookup: bool = False
+    """It changes nothing and a request waits for it, though the right to read is not enough."""
     changes_artifacts: bool = False
     """It can change the answer to a lookup, so the client stops using the answers that it remembers."""
     frees_room: bool = False
@@ -131,7 +136,7 @@ _SPECS = (
         withdraws_trust=True,
     ),
     CallSpec("GetRemoved", Right.ADMIN, Queue.CHANGES),
-    CallSpec("CheckPrompt", Right.WRITE, Queue.CONFIRMATIONS),
+    CallSpec("CheckPrompt", Right.CONVERSE, Queue.CONFIRMATIONS),
     CallSpec("ListTombstones", Right.READ, Queue.LISTINGS),
     CallSpec("LiftTombstone", Right.ADMIN, Queue.CHANGES),
     # Chunks
@@ -209,6 +214,21 @@ _SPECS = (
     CallSpec("LeaseWanted", Right.WRITE, Queue.CHANGES),
     CallSpec("RenewWanted", Right.WRITE, Queue.CHANGES),
     CallSpec("FinishWanted", Right.WRITE, Queue.CHANGES),
+    # Conversations
+    CallSpec("GetConversationSettings", Right.READ, Queue.READS),
+    CallSpec("SetConversationSettings", Right.ADMIN, Queue.COLLECTIONS, _SLOW_SECONDS, frees_room=True),
+    CallSpec("StoreTurns", Right.CONVERSE, Queue.TURNS),
+    CallSpec("FindTurns", Right.CONVERSE, Queue.READS, is_lookup=True),
+    CallSpec("GetTurns", Right.ADMIN, Queue.LISTINGS),
+    CallSpec("ListConversations", Right.ADMIN, Queue.LISTINGS),
+    CallSpec(
+        "EraseConversations",
+        Right.ADMIN,
+        Queue.COLLECTIONS,
+        _SLOW_SECONDS,
+        frees_room=True,
+        withdraws_trust=True,
+    ),
 )
 
 CALLS: Mapping[str, CallSpec] = {spec.name: spec for spec in _SPECS}

@@ -25,7 +25,7 @@ _MOST_DAMAGED_COPIES = 3
 """How often a chunk may arrive damaged, while the registry says that its own copy is sound."""
 
 
-class _NoCopy(IntegrityError):
+class NoCopy(IntegrityError):
     """The registry knows that it lacks a chunk, so there is nothing to report or to try again."""
 
     def __init__(self, chunk: Chunk) -> None:
@@ -104,7 +104,7 @@ class Download(ChunkSource):
         after_damage = partial(self._report_and_retry, chunk, target, attempt)
         try:
             return _Downloaded(Move(self._unverified_content(chunk), target), after_damage)
-        except _NoCopy:
+        except NoCopy:
             raise
         except IntegrityError as error:  # It is gone, or cannot even be decrypted or decoded.
             damage = str(error)
@@ -172,7 +172,7 @@ class Download(ChunkSource):
                 self._keys = {**self._keys, **located.keys}
                 self._urls.update(located.urls)
             if chunk.digest not in self._urls:
-                raise _NoCopy(chunk)
+                raise NoCopy(chunk)
             if keep_url:
                 return self._urls[chunk.digest]
             return self._urls.pop(chunk.digest)

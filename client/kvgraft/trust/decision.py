@@ -11,6 +11,9 @@ A signature counts for rules 2 and 3 only if all of these hold:
 4. The policy lists its key, or a root that the policy lists has a delegation to that key in force.
 5. The key is not revoked. If it is retired, a log recorded the signature before the retirement.
 6. There is no doubt that every notice is known, or the key is this machine's own.
+
+A conversation is trusted only if the artifact that it starts from is, and each of its turns passes rules 1
+and 2 with a key that is not retired. A turn has no replays, so a policy that asks for them refuses it.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -34,6 +37,7 @@ from kvgraft.formats.attestation import (
 )
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.manifest import StateManifest
+from kvgraft.formats.turn import Turn
 from kvgraft.trust.notices import Disputed, Notices
 from kvgraft.trust.policy import Policy
 
@@ -185,14 +189,20 @@ class Trust:
         """Tell whether a signature counts, of a kind that needs the right to deposit."""
         return found.signer in self.depositors and self._in_force(found)
 
+    @cached_property
+    def _disputers(self) -> set[KeyId]:
+        """The keys whose disputes count.
+
+        They do even after they or their delegations have ended. Otherwise a registry could cancel a dispute
+        by revoking its key.
+        """
+        return self.policy.witnesses(self.namespace) | {found.claim.key for found in self._from_roots}
+
     def check_undisputed(self, artifact: SignedArtifact) -> None:
         """Raise if a dispute that counts reaches the artifact."""
-        # These keys count even after they or their delegations have ended. Otherwise a registry could cancel
-        # a dispute by revoking its key.
-        witnesses = self.policy.witnesses(self.namespace) | {found.claim.key for found in self._from_roots}
         for dispute in disputes_of(artifact, self.notices.disputes):
             # Poisoning: a trusted key has signed state that another could not reproduce.
-            if dispute.signer in witnesses:
+            if dispute.signer in self._disputers:
                 raise TrustError(self._describe_dispute(artifact, dispute))
 
     def _describe_dispute(self, artifact: SignedArtifact, dispute: Disputed) -> str:
@@ -262,6 +272,29 @@ class Trust:
         # Borrowed signature: an honest key is led to sign an extension of another key's wrong state.
         if key not in {found.signer for found in (*artifact.claims(Deposit), *artifact.claims(Replay))}:
             raise TrustError(f"{artifact.digest.short} was not computed by key {self.policy.describe(key)}")
+
+    @property
+    def turn_signers(self) -> set[KeyId]:
+        """The keys whose turns count. The log does not date each turn, so a retired key's never do."""
+        if self.replays:
+            return set()
+        return {key for key in self.depositors if self.notices.status(key) == "active"}
+
+    def check_turns(self, turns: Sequence[Turn]) -> None:
+        """Raise unless every turn of a conversation is trusted. Its base is checked as an artifact is."""
+        signers = self.turn_signers
+        digests = {turn.digest for turn in turns}
+        for turn in turns:
+            # A stranger's turn, or a stolen key's, would spoil all that were computed after it.
+            if turn.attestation.signer not in signers:
+                key = self.policy.describe(turn.attestation.signer)
+                raise TrustError(
+                    f"the turn {turn.digest.short} is by key {key}, whose turns do not count here"
+                )
+        for dispute in self.notices.disputes:
+            if dispute.artifact in digests and dispute.signer in self._disputers:
+                key = self.policy.describe(dispute.signer)
+                raise TrustError(f"the turn {dispute.artifact.short} is disputed by key {key}")
 
     def check_tag(self, tag: Attestation[Tag]) -> None:
         """Raise unless a tag's value is signed by a key that may deposit."""

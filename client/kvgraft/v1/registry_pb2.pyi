@@ -297,7 +297,7 @@ class ListArtifactsRequest(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., signed_by: _Optional[str] = ..., not_replayed_by: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class ArtifactSummary(_message.Message):
-    __slots__ = ("digest", "kind", "fingerprint", "model", "tokens", "size", "stored_bytes", "reclaimable_bytes", "damaged_chunks", "tags", "created_at", "used_at", "immutable_tags")
+    __slots__ = ("digest", "kind", "fingerprint", "model", "tokens", "size", "stored_bytes", "reclaimable_bytes", "damaged_chunks", "tags", "created_at", "used_at", "immutable_tags", "learned")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -311,6 +311,7 @@ class ArtifactSummary(_message.Message):
     CREATED_AT_FIELD_NUMBER: _ClassVar[int]
     USED_AT_FIELD_NUMBER: _ClassVar[int]
     IMMUTABLE_TAGS_FIELD_NUMBER: _ClassVar[int]
+    LEARNED_FIELD_NUMBER: _ClassVar[int]
     digest: str
     kind: str
     fingerprint: str
@@ -324,7 +325,8 @@ class ArtifactSummary(_message.Message):
     created_at: float
     used_at: float
     immutable_tags: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, digest: _Optional[str] = ..., kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ..., size: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., reclaimable_bytes: _Optional[int] = ..., damaged_chunks: _Optional[int] = ..., tags: _Optional[_Iterable[str]] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ..., immutable_tags: _Optional[_Iterable[str]] = ...) -> None: ...
+    learned: bool
+    def __init__(self, digest: _Optional[str] = ..., kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ..., size: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., reclaimable_bytes: _Optional[int] = ..., damaged_chunks: _Optional[int] = ..., tags: _Optional[_Iterable[str]] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ..., immutable_tags: _Optional[_Iterable[str]] = ..., learned: bool = ...) -> None: ...
 
 class ListArtifactsResponse(_message.Message):
     __slots__ = ("artifacts", "next_page_token")
@@ -1496,3 +1498,187 @@ class FinishWantedRequest(_message.Message):
 class FinishWantedResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class ConversationSettings(_message.Message):
+    __slots__ = ("enabled", "keep_seconds", "one_user", "era", "secret", "has_tombstones")
+    ENABLED_FIELD_NUMBER: _ClassVar[int]
+    KEEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ONE_USER_FIELD_NUMBER: _ClassVar[int]
+    ERA_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    HAS_TOMBSTONES_FIELD_NUMBER: _ClassVar[int]
+    enabled: bool
+    keep_seconds: float
+    one_user: bool
+    era: int
+    secret: bytes
+    has_tombstones: bool
+    def __init__(self, enabled: bool = ..., keep_seconds: _Optional[float] = ..., one_user: bool = ..., era: _Optional[int] = ..., secret: _Optional[bytes] = ..., has_tombstones: bool = ...) -> None: ...
+
+class GetConversationSettingsRequest(_message.Message):
+    __slots__ = ("namespace", "signer")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    SIGNER_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    signer: str
+    def __init__(self, namespace: _Optional[str] = ..., signer: _Optional[str] = ...) -> None: ...
+
+class GetConversationSettingsResponse(_message.Message):
+    __slots__ = ("settings",)
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    settings: ConversationSettings
+    def __init__(self, settings: _Optional[_Union[ConversationSettings, _Mapping]] = ...) -> None: ...
+
+class SetConversationSettingsRequest(_message.Message):
+    __slots__ = ("namespace", "enabled", "keep_seconds", "one_user")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    ENABLED_FIELD_NUMBER: _ClassVar[int]
+    KEEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ONE_USER_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    enabled: bool
+    keep_seconds: float
+    one_user: bool
+    def __init__(self, namespace: _Optional[str] = ..., enabled: bool = ..., keep_seconds: _Optional[float] = ..., one_user: bool = ...) -> None: ...
+
+class SetConversationSettingsResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Pack(_message.Message):
+    __slots__ = ("digest", "size", "stored")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    size: int
+    stored: bytes
+    def __init__(self, digest: _Optional[str] = ..., size: _Optional[int] = ..., stored: _Optional[bytes] = ...) -> None: ...
+
+class SignedTurn(_message.Message):
+    __slots__ = ("manifest", "attestation", "caller_names", "lost_packs")
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    ATTESTATION_FIELD_NUMBER: _ClassVar[int]
+    CALLER_NAMES_FIELD_NUMBER: _ClassVar[int]
+    LOST_PACKS_FIELD_NUMBER: _ClassVar[int]
+    manifest: bytes
+    attestation: bytes
+    caller_names: _containers.RepeatedScalarFieldContainer[str]
+    lost_packs: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, manifest: _Optional[bytes] = ..., attestation: _Optional[bytes] = ..., caller_names: _Optional[_Iterable[str]] = ..., lost_packs: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class StoreTurnsRequest(_message.Message):
+    __slots__ = ("namespace", "session", "era", "packs", "turns")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    ERA_FIELD_NUMBER: _ClassVar[int]
+    PACKS_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    session: str
+    era: int
+    packs: _containers.RepeatedCompositeFieldContainer[Pack]
+    turns: _containers.RepeatedCompositeFieldContainer[SignedTurn]
+    def __init__(self, namespace: _Optional[str] = ..., session: _Optional[str] = ..., era: _Optional[int] = ..., packs: _Optional[_Iterable[_Union[Pack, _Mapping]]] = ..., turns: _Optional[_Iterable[_Union[SignedTurn, _Mapping]]] = ...) -> None: ...
+
+class StoreTurnsResponse(_message.Message):
+    __slots__ = ("refused",)
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
+    refused: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, refused: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class FindTurnsRequest(_message.Message):
+    __slots__ = ("namespace", "steps", "signers", "held")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    SIGNERS_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    steps: _containers.RepeatedScalarFieldContainer[str]
+    signers: _containers.RepeatedScalarFieldContainer[str]
+    held: str
+    def __init__(self, namespace: _Optional[str] = ..., steps: _Optional[_Iterable[str]] = ..., signers: _Optional[_Iterable[str]] = ..., held: _Optional[str] = ...) -> None: ...
+
+class FindTurnsResponse(_message.Message):
+    __slots__ = ("turns", "has_held", "era")
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    HAS_HELD_FIELD_NUMBER: _ClassVar[int]
+    ERA_FIELD_NUMBER: _ClassVar[int]
+    turns: _containers.RepeatedCompositeFieldContainer[SignedTurn]
+    has_held: bool
+    era: int
+    def __init__(self, turns: _Optional[_Iterable[_Union[SignedTurn, _Mapping]]] = ..., has_held: bool = ..., era: _Optional[int] = ...) -> None: ...
+
+class GetTurnsRequest(_message.Message):
+    __slots__ = ("namespace", "digest")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    digest: str
+    def __init__(self, namespace: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
+
+class GetTurnsResponse(_message.Message):
+    __slots__ = ("turns",)
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    turns: _containers.RepeatedCompositeFieldContainer[SignedTurn]
+    def __init__(self, turns: _Optional[_Iterable[_Union[SignedTurn, _Mapping]]] = ...) -> None: ...
+
+class ListConversationsRequest(_message.Message):
+    __slots__ = ("namespace", "caller_name", "page_size", "page_token")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    CALLER_NAME_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    caller_name: str
+    page_size: int
+    page_token: str
+    def __init__(self, namespace: _Optional[str] = ..., caller_name: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class ConversationSummary(_message.Message):
+    __slots__ = ("digest", "caller", "fingerprint", "model", "turns", "tokens", "stored_at", "expires_at")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STORED_AT_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    caller: str
+    fingerprint: str
+    model: str
+    turns: int
+    tokens: int
+    stored_at: float
+    expires_at: float
+    def __init__(self, digest: _Optional[str] = ..., caller: _Optional[str] = ..., fingerprint: _Optional[str] = ..., model: _Optional[str] = ..., turns: _Optional[int] = ..., tokens: _Optional[int] = ..., stored_at: _Optional[float] = ..., expires_at: _Optional[float] = ...) -> None: ...
+
+class ListConversationsResponse(_message.Message):
+    __slots__ = ("conversations", "next_page_token")
+    CONVERSATIONS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    conversations: _containers.RepeatedCompositeFieldContainer[ConversationSummary]
+    next_page_token: str
+    def __init__(self, conversations: _Optional[_Iterable[_Union[ConversationSummary, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class EraseConversationsRequest(_message.Message):
+    __slots__ = ("namespace", "caller_name", "id")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    CALLER_NAME_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    caller_name: str
+    id: str
+    def __init__(self, namespace: _Optional[str] = ..., caller_name: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
+
+class EraseConversationsResponse(_message.Message):
+    __slots__ = ("conversations", "turns", "stored_bytes")
+    CONVERSATIONS_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    conversations: int
+    turns: int
+    stored_bytes: int
+    def __init__(self, conversations: _Optional[int] = ..., turns: _Optional[int] = ..., stored_bytes: _Optional[int] = ...) -> None: ...

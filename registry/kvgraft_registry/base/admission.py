@@ -54,10 +54,11 @@ LIMITS: Mapping[Queue, QueueLimits] = {
     Queue.LISTINGS: QueueLimits(slots=4, slots_per_tenant=3, places=32, max_wait_seconds=30),
     Queue.CHANGES: QueueLimits(slots=8, slots_per_tenant=6, places=64, max_wait_seconds=30),
     Queue.COLLECTIONS: QueueLimits(slots=4, slots_per_tenant=3, places=4, max_wait_seconds=2),
-    # The slots of these three also bound the chunks in memory.
+    # The slots of these four also bound the chunks in memory.
     Queue.DOWNLOADS: QueueLimits(slots=24, slots_per_tenant=18, places=64, max_wait_seconds=2),
     Queue.UPLOADS: QueueLimits(slots=12, slots_per_tenant=9, places=64, max_wait_seconds=60),
     Queue.CONFIRMATIONS: QueueLimits(slots=4, slots_per_tenant=3, places=32, max_wait_seconds=120),
+    Queue.TURNS: QueueLimits(slots=4, slots_per_tenant=3, places=16, max_wait_seconds=10),
 }
 
 

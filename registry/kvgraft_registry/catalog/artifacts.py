@@ -22,6 +22,7 @@ from kvgraft_registry.catalog.schema import (
     artifacts,
     attestations,
     daily_totals,
+    learned,
     log_entries,
     manifests,
     objects,
@@ -168,6 +169,8 @@ def list_page(db: Transaction, request: pb.ListArtifactsRequest) -> pb.ListArtif
         summaries[tag.artifact].tags.append(f"{tag.name}:{tag.tag}")
         if tag.immutable:
             summaries[tag.artifact].immutable_tags.append(f"{tag.name}:{tag.tag}")
+    for number in db.execute(sa.select(learned.c.artifact).where(learned.c.artifact.in_(numbers))).scalars():
+        summaries[number].learned = True
     return pb.ListArtifactsResponse(artifacts=summaries.values(), next_page_token=next_token)
 
 

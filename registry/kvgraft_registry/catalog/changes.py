@@ -27,6 +27,8 @@ _LISTED_COLUMNS = {"steps": steps.c.key, "openings": artifacts.c.opening}
 _TOKEN = re.compile(r"(?P<listed>steps|openings):(?P<after>sha256:[0-9a-f]{64})?")
 _PAGE_ROWS = 250_000
 
+_IS_NO_TURN = log_entries.c.event != log_format.TURNS
+
 _KEPT_SECONDS = 30
 _KEPT_BYTES = 64 * limits.MIB
 _PAGE_OVERHEAD_BYTES = 1000
@@ -39,17 +41,18 @@ def head(db: Transaction) -> tuple[int, float]:
 
 
 def between(db: Transaction, start: int, end: int) -> list[tuple[str, str]]:
-    """Return each namespace and event in a run of the log, once."""
-    query = sa.select(log_entries.c.namespace, log_entries.c.event).distinct()
+    """Return each namespace and event in a run of the log, once. Turns concern no watcher."""
+    query = sa.select(log_entries.c.namespace, log_entries.c.event).where(_IS_NO_TURN).distinct()
     rows = db.execute(query.where(log_entries.c.number.between(start, end - 1)))
     return [(row.namespace, row.event) for row in rows]
 
 
 def since(db: Transaction, namespace: str, start: int) -> tuple[bool, bool]:
-    """Return whether the log from `start` on has an entry for a namespace, and a notice for its readers."""
-    newest = sa.select(sa.func.max(log_entries.c.number)).where(log_entries.c.namespace == namespace)
-    last_entry = db.execute(newest).scalar()
-    has_changed = last_entry is not None and last_entry >= start
+    """Return whether the log from `start` on has a change to a namespace, and a notice for its readers."""
+    later = sa.select(log_entries.c.number).where(
+        log_entries.c.namespace == namespace, log_entries.c.number >= start, _IS_NO_TURN
+    )
+    has_changed = has_rows(db, later.order_by(log_entries.c.number))
     notices = sa.select(log_entries.c.number).where(
         log_entries.c.number >= start, IS_NOTICE, log_entries.c.namespace.in_([namespace, log_format.PUBLIC])
     )

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from kvgraft_registry.catalog.schema import State, artifact_chunks, immutable_tags, objects, tags
+from kvgraft_registry.catalog.schema import State, artifact_chunks, immutable_tags, objects, tags, turn_packs
 
 # A literal: a planner cannot match a parameter to the partial index.
 IS_LIVE = objects.c.state == sa.literal_column(f"'{State.LIVE}'")
@@ -11,8 +11,11 @@ IS_LIVE = objects.c.state == sa.literal_column(f"'{State.LIVE}'")
 REFERS = (artifact_chunks.c.namespace == objects.c.namespace) & (artifact_chunks.c.digest == objects.c.digest)
 """Joins an object to the artifacts that list its chunk."""
 
-IS_NEEDED = sa.exists().where(REFERS)
-"""Some artifact lists an object's chunk."""
+IS_PACK_OF = (turn_packs.c.namespace == objects.c.namespace) & (turn_packs.c.digest == objects.c.digest)
+"""Joins an object to the turn that has it as a pack."""
+
+IS_NEEDED = sa.exists().where(REFERS) | sa.exists().where(IS_PACK_OF)
+"""Some artifact or turn lists an object's chunk."""
 
 FREEZES = sa.and_(
     immutable_tags.c.namespace == tags.c.namespace,

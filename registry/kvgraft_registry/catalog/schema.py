@@ -491,3 +491,66 @@ ended_sessions = Table(
     _required("time", Double),
     Index("ended_sessions_by_time", "time"),
 )
+
+# Whether a namespace stores conversations. A batch of turns holds its row shared, and a removal alone.
+conversation_settings = Table(
+    "conversation_settings",
+    metadata,
+    _key("namespace", Text),
+    _required("enabled", Boolean),
+    _required("keep_seconds", Double),
+    _required("one_user", Boolean),
+    _required("era", BigInteger),
+    _required("secret", LargeBinary),
+    # The turns up to this number are no longer found, and wait to be removed.
+    _required("cleared_to", BigInteger),
+)
+
+# The turns of conversations. One that has no children is a conversation's last.
+turns = Table(
+    "turns",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    _required("namespace", Text),
+    _required("digest", Sha256),
+    _required("caller", Sha256),
+    _required("signer", Text),
+    Column("parent", Sha256),
+    _required("children", Integer),
+    # With all the turns before it: how many they are, and the bytes of their manifests and envelopes.
+    _required("depth", Integer),
+    _required("chain_bytes", BigInteger),
+    _required("stored_at", Double),
+    _required("manifest", LargeBinary),
+    _required("envelope", LargeBinary),
+    UniqueConstraint("namespace", "digest"),
+    Index("turns_by_age", "namespace", "children", "stored_at"),
+    Index("turns_by_caller", "namespace", "caller"),
+    Index("turns_in_order", "namespace", "id"),
+    sqlite_autoincrement=True,
+)
+
+
+def _of_turn() -> ForeignKey:
+    return ForeignKey("turns.id", ondelete="CASCADE")
+
+
+# The keyed hashes that lead to a turn: those of its steps and, if it has no parent, of its caller's names.
+turn_index = Table(
+    "turn_index",
+    metadata,
+    _key("name", Sha256),
+    _key("turn", _Id, _of_turn()),
+    Index("turn_index_by_turn", "turn"),
+    sqlite_with_rowid=False,
+)
+
+# The packs that each turn still needs. A pack is a chunk, with a row in `objects`.
+turn_packs = Table(
+    "turn_packs",
+    metadata,
+    _key("namespace", Text),
+    _key("digest", Sha256),
+    _required("turn", _Id, _of_turn()),
+    Index("turn_packs_by_turn", "turn"),
+)

@@ -17,7 +17,7 @@ ARTIFACTS = "artifacts"
 STORED_BYTES = "stored_bytes"
 """The bytes of every live chunk, which is what a quota counts."""
 NEEDED_BYTES = "needed_bytes"
-"""The bytes of the live chunks that an artifact refers to."""
+"""The bytes of the live chunks that an artifact or a turn refers to."""
 LEVELS = (ARTIFACTS, STORED_BYTES, NEEDED_BYTES)
 """A day has its change in each of these. Every other name is a sum of that day's use."""
 

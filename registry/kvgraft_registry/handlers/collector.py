@@ -31,6 +31,7 @@ from kvgraft_registry.catalog.sessions import CHUNK_PREFIX, TICKET, own_prefix
 from kvgraft_registry.catalog.usage import last_use, reads, stats
 from kvgraft_registry.handlers import chunks, erasure
 from kvgraft_registry.handlers.call import Call, bad_page_token
+from kvgraft_registry.handlers.conversations import removing
 
 _REMOVALS = 25
 # A page token names the phase to go on with, and the place in it.
@@ -170,6 +171,8 @@ class _Collection:
 
     def _chunks(self, after: str | None) -> Iterator[str]:
         dry_run = self._request.dry_run
+        if not after and not dry_run:
+            removing.expire_all(self._call)
         while not after and not dry_run and until_done(self._expire_records):
             yield ""
         while after is not None:

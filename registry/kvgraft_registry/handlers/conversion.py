@@ -4,14 +4,13 @@ A chunk gets a new object, which is read back and checked before the chunk point
 one erased. So a kill at any moment leaves at most an object for the collector.
 """
 
-import logging
 import secrets
 import threading
 from functools import partial
 from typing import Any
 
-from kvgraft.base import background, parallel
-from kvgraft.errors import IntegrityError, KvgraftError, StorageError
+from kvgraft.base import parallel
+from kvgraft.errors import IntegrityError, StorageError
 from kvgraft.formats.encryption import DataKey
 from kvgraft_registry.catalog import key_versions, reencryption, sessions
 from kvgraft_registry.catalog.database import until_done
@@ -19,13 +18,8 @@ from kvgraft_registry.catalog.removing import garbage
 from kvgraft_registry.handlers import chunks, erasure
 from kvgraft_registry.handlers.call import Call
 
-_log = logging.getLogger(__name__)
-
 _BATCH = 16
 _THREADS = 2
-_POLL_SECONDS = 2
-_BUSY_PAUSE_SECONDS = 0.01
-_FAILED_PAUSE_SECONDS = 15
 # Short, since a later rotation waits for what a killed replica had leased. A copy that outlives it is lost.
 _LEASE_SECONDS = 20
 
@@ -102,37 +96,3 @@ def step(call: Call, namespace: str) -> bool:
     """Convert a little of a namespace. Return False if there is nothing to do now."""
     with _one_at_a_time:
         return until_done(partial(_step, call, namespace))
-
-
-class Converter:
-    """A server's thread that converts every unsettled namespace, so that nobody needs to wait for that."""
-
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._loop = background.Periodic("convert", self._convert_some)
-
-    def start(self) -> None:
-        self._loop.start(_POLL_SECONDS)
-
-    def close(self) -> None:
-        self._loop.close()
-
-    def _convert_some(self) -> float:
-        """Take one step in each namespace, and return the pause before the next."""
-        try:
-            with self._call.database.quick() as db:
-                namespaces = list(key_versions.unsettled(db))
-        except KvgraftError:  # The health check reports an outage.
-            return _POLL_SECONDS
-        has_more = False
-        has_failed = False
-        for namespace in namespaces:
-            try:
-                if step(self._call, namespace):
-                    has_more = True
-            except Exception as error:
-                _log.warning("cannot convert the chunks of %s: %s", namespace, error)
-                has_failed = True
-        if has_more:
-            return _BUSY_PAUSE_SECONDS
-        return _FAILED_PAUSE_SECONDS if has_failed else _POLL_SECONDS

@@ -26,14 +26,17 @@ from kvgraft_registry.base import admission
 from kvgraft_registry.base.access import Caller
 from kvgraft_registry.base.events import Events
 from kvgraft_registry.base.settings import RegistrySettings
+from kvgraft_registry.catalog import key_versions
+from kvgraft_registry.catalog.conversations.settings import namespaces as conversing_namespaces
 from kvgraft_registry.catalog.database import Database, until_done
-from kvgraft_registry.handlers import lookups, watching
+from kvgraft_registry.handlers import conversion, lookups, watching
 from kvgraft_registry.handlers.call import Call
 from kvgraft_registry.handlers.callers.authenticator import Authenticator
 from kvgraft_registry.handlers.callers.gate import Gate
-from kvgraft_registry.handlers.conversion import Converter
+from kvgraft_registry.handlers.conversations import removing
 from kvgraft_registry.handlers.remote import CallerLeft, RemoteCaller
 from kvgraft_registry.handlers.routes import HANDLERS
+from kvgraft_registry.handlers.upkeep import Upkeep
 from kvgraft_registry.stores import Store
 
 _log = logging.getLogger(__name__)
@@ -65,7 +68,9 @@ class Dispatcher:
         self._lookup_batcher = admission.Batcher(self._queues[Queue.LOOKUPS], lookups.answer)
         self._authenticator = Authenticator(database, settings.oidc)
         self._gate = Gate(self._authenticator, self._queues[Queue.TOKENS], settings)
-        self._converter = Converter(self._local_call)
+        call = self._local_call
+        self._converter = Upkeep(call, "convert the chunks", key_versions.unsettled, conversion.step)
+        self._expirer = Upkeep(call, "expire the conversations", conversing_namespaces, removing.step)
         self.issuers = self._authenticator.issuers
         self.feed = watching.Feed(database, self._authenticator.forget)
 
@@ -73,12 +78,15 @@ class Dispatcher:
         if self._local_call.keyring:
             self._local_call.keyring.adopt(self.database)
 
-    def convert_in_background(self) -> None:
+    def work_in_background(self) -> None:
+        """Start what one process of a server does unasked: expiring conversations, and converting chunks."""
+        self._expirer.start()
         if self._local_call.keyring:
             self._converter.start()
 
     def close(self) -> None:
         self._converter.close()
+        self._expirer.close()
         self._local_call.reads.flush()
         self.database.close()
 
@@ -119,7 +127,8 @@ class Dispatcher:
         if not remote.is_waiting():  # Its deadline passed while it waited for a thread.
             raise CallerLeft
         # A token that has just been revoked must change nothing, so only a read may skip the check.
-        caller = self._gate.let_in(remote.token, remote.host, may_use_recent=spec.right is Right.READ)
+        is_read = spec.right is Right.READ or spec.is_lookup
+        caller = self._gate.let_in(remote.token, remote.host, may_use_recent=is_read)
         return self._local_call.by(caller)
 
     def _answer_remote(
@@ -131,7 +140,7 @@ class Dispatcher:
         if spec.queue is Queue.LOOKUPS:
             return self._look_up(call, spec, request, rest, remote)
         reply = self._handle_in_slot(spec.queue_for(request), call, spec, request, rest, remote)
-        if not spec.only_reads:
+        if not (spec.only_reads or spec.is_lookup):
             self._announce_change(spec)
         return reply
 

@@ -14,16 +14,18 @@ from kvgraft_registry.catalog import (
     totals,
     transparency_log,
 )
+from kvgraft_registry.catalog.conversations import turns
 from kvgraft_registry.catalog.database import Transaction, lock_catalog, until_done
 from kvgraft_registry.handlers import conversion
 from kvgraft_registry.handlers.call import Call, check_id
+from kvgraft_registry.handlers.conversations import removing
 
 _PAGE_SECONDS = 2
 _REMOVALS = 25
 
 
 class _NotEmpty(Exception):
-    """Rolls the dropping of a key back, because an artifact has been committed meanwhile."""
+    """Rolls the dropping of a key back, because an artifact or a turn has been committed meanwhile."""
 
 
 def get(call: Call, request: pb.GetEncryptionRequest) -> pb.GetEncryptionResponse:
@@ -92,7 +94,7 @@ def _drop_key(call: Call, namespace: str, change: str) -> bool:
             key_versions.setting(db, namespace, lock=True)
             size = reencryption.doom_all(db, namespace)
             lock_catalog(db)
-            if reencryption.some_artifacts(db, namespace, 1):
+            if reencryption.some_artifacts(db, namespace, 1) or turns.exist(db, namespace):
                 raise _NotEmpty
             keyring.drop_older(db, namespace, _new_key(call, db, namespace, change))
             transparency_log.append(
@@ -120,6 +122,7 @@ def destroy(call: Call, request: pb.DestroyNamespaceRequest) -> pb.DestroyNamesp
         removed = until_done(lambda: _remove_some(call, namespace))
         reply.artifacts += removed
         if not removed:
+            removing.clear(call, namespace)
             is_done = until_done(lambda: _drop_key(call, namespace, change))
     if is_done:
         call.database.scrub()

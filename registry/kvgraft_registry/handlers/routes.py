@@ -17,6 +17,7 @@ from kvgraft_registry.handlers import (
     uploads,
 )
 from kvgraft_registry.handlers.callers import delegations, signers, tokens
+from kvgraft_registry.handlers.conversations import managing, reading, storing
 from kvgraft_registry.handlers.usage import quotas, reads, stats
 
 # A handler takes a `Call` and the request, and returns the reply. That of WriteChunk also takes the stream's
@@ -83,4 +84,11 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "LeaseWanted": learning.lease,
     "RenewWanted": learning.renew,
     "FinishWanted": learning.finish,
+    "GetConversationSettings": managing.get_settings,
+    "SetConversationSettings": managing.set_settings,
+    "StoreTurns": storing.store,
+    "FindTurns": reading.find,
+    "GetTurns": reading.get,
+    "ListConversations": reading.list_page,
+    "EraseConversations": managing.erase,
 }

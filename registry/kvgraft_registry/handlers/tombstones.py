@@ -18,6 +18,7 @@ from kvgraft_registry.catalog.removing import erasure as erasure_rows
 from kvgraft_registry.catalog.removing import removed, tombstones
 from kvgraft_registry.handlers import chunks, commit, erasure
 from kvgraft_registry.handlers.call import Call, check_id
+from kvgraft_registry.handlers.conversations import removing
 
 _WHAT_MATCHED = {marks.FILES: "this file", marks.PROMPT: "this prompt"}
 
@@ -108,6 +109,8 @@ def erase(call: Call, request: pb.EraseArtifactsRequest) -> pb.EraseArtifactsRes
         return erasure.erase(call, request)
     if not request.page_token:
         _hide_removed_names(call, namespace)
+        if not request.only_waiting:  # Any conversation may quote the prompt.
+            removing.clear(call, namespace)
     reply = erasure.erase(call, request)
     if not reply.next_page_token:
         with call.database.write() as db:

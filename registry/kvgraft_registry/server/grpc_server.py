@@ -123,7 +123,7 @@ class Server:
         self._dispatcher = Dispatcher(database, store, settings, self.metrics)
         self.identify = self._dispatcher.identify
         self.issuers = self._dispatcher.issuers
-        self.convert_in_background = self._dispatcher.convert_in_background
+        self.work_in_background = self._dispatcher.work_in_background
         self.metrics.watchers.set_function(self._dispatcher.feed.__len__)
         checks = {"database": self._ask_database, "store": OwnedStore(database, store).check}
         self._health = RegistryHealth(checks, self.metrics.dependency)

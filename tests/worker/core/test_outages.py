@@ -16,7 +16,7 @@ from filelock import FileLock
 import kvgraft
 from kvgraft.trust import freshness
 from kvgraft_worker import Worker
-from kvgraft_worker.core import graft, recovery
+from kvgraft_worker.core import recovery, restoring, timed_lookup
 from tests.support import outages, servers
 from tests.support.artifacts import wait_for_cache
 from tests.support.models import STEP, as_bytes, ids, reference, tiny
@@ -91,9 +91,9 @@ def test_only_the_first_call_waits_and_hits_resume(
         assert part in first.miss_reason or (part, fault) == ("database", "killed")
         assert first.miss_reason.startswith("no registry") <= (part != "bucket")
         with monkeypatch.context() as patch:
-            patch.setattr(graft._Loading, "read", None)  # Nothing is asked of the bucket.
+            patch.setattr(restoring._Loading, "read", None)  # Nothing is asked of the bucket.
             if part != "bucket":
-                patch.setattr(graft, "TimedLookup", None)
+                patch.setattr(timed_lookup, "TimedLookup", None)
             for _ in range(3):
                 later = worker.prefill(PROMPT)
                 assert_exact(later, PROMPT, grafted=0)

@@ -7,6 +7,7 @@ from typing import Self
 
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
+from kvgraft.formats import turn
 
 FIELDS = ("cache_salt", "user", "safety_identifier", "prompt_cache_key")
 """The fields of a request that say who sent it."""
@@ -29,6 +30,8 @@ class HashedCaller:
     """A hash of each name that it gives a person. Callers that share one may be the same person."""
     is_salted: bool = False
     """Whether it has a `cache_salt`, which asks that nothing of it is shared."""
+    names: frozenset[Digest] = frozenset()
+    """A hash of each field's value. An admin can erase its conversations by any of them."""
 
     @classmethod
     def of_request(cls, fields: Mapping[str, object]) -> Self:
@@ -38,6 +41,7 @@ class HashedCaller:
             identity=_digest(given) if given else None,
             person=frozenset(_digest(str(given[name])) for name in _NAMING_A_PERSON if name in given),
             is_salted="cache_salt" in given,
+            names=frozenset(turn.name_digest(str(value)) for value in given.values()),
         )
 
     @classmethod

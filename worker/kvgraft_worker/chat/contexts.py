@@ -32,13 +32,13 @@ def resolve(
     fingerprint: Fingerprint,
     tokenizer: Tokenizer | None,
     *,
-    fresh: bool,
+    any_machine: bool,
 ) -> ArtifactWithSource | None:
-    """The context that a call names, if any. A `fresh` run needs only tokens, so any machine's will do."""
+    """The context that a call names, if any. A run that needs only its tokens takes `any_machine`'s."""
     if target is None:
         return None
     return resolver.resolve_for(
-        target, fingerprint, any_machine=fresh, tokenizer_fits=partial(suits, tokenizer)
+        target, fingerprint, any_machine=any_machine, tokenizer_fits=partial(suits, tokenizer)
     )
 
 

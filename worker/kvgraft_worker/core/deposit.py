@@ -25,9 +25,10 @@ from kvgraft.transfer.source import Progress
 from kvgraft.transfer.upload import Upload
 from kvgraft_worker.base.engine import Context, Exporter
 from kvgraft_worker.base.prompt import Prompt, Tokenizer
-from kvgraft_worker.core import graft, restore_points
+from kvgraft_worker.core import restore_points
 from kvgraft_worker.core.computation import ChunkPosition, Computation
 from kvgraft_worker.core.model_runner import GraftingRunner, ModelRunner
+from kvgraft_worker.core.restoring import Supply, restore
 
 _MANIFEST_BYTES_AN_ENTRY = 110
 """About what one chunk or one step takes in a manifest."""
@@ -130,7 +131,7 @@ def _graft_reusable(
 ) -> list[StoredStep]:
     """Graft the steps that a deposit can take from an earlier one, and return them."""
     reusable = _reusable(match, stored_parts, upload)
-    grafted = graft.restore(runner, context, match, len(reusable), signing=True)
+    grafted = restore(runner, context, Supply.of(match), len(reusable), signing=True)
     match.resolved.source.start_deferred_writes()
     return reusable[: grafted.steps]
 
@@ -152,7 +153,7 @@ def _check_size(
     )
 
 
-def _require_not_erased(
+def require_not_erased(
     catalog: Catalog,
     namespace: str,
     prompt: Prompt,
@@ -192,7 +193,7 @@ def deposit(
     chat = prompt.all_facts()
     namespace = name.namespace if name else connection.namespace
     with connection.publisher.upload(namespace, key.id) as upload:
-        _require_not_erased(connection.catalog, upload.namespace, prompt, sources, tokenizer)
+        require_not_erased(connection.catalog, upload.namespace, prompt, sources, tokenizer)
         matches = _matches_signed_by(key.id, connection.resolver, upload.namespace, runner, prompt, steps)
         match = next(matches, None)
         stored_parts = restore_points.to_store(layout, steps)
@@ -222,7 +223,7 @@ def deposit(
 
         runner.require_unchanged(fingerprint, signing=True)
         # An erasure may have come meanwhile, and the commit cannot decode the text.
-        _require_not_erased(connection.catalog, upload.namespace, prompt, sources, tokenizer)
+        require_not_erased(connection.catalog, upload.namespace, prompt, sources, tokenizer)
         upload.send_content(_token_bytes(prompt), 1)
         version = manifest.format_for(layout, stored)
         data = canonical.encode(StateManifest(version, dict(fingerprint), tokens, layout, tuple(stored)))

@@ -11,6 +11,7 @@ from kvgraft_worker.base.engine import Context, CutsFreely, PendingChunk
 from kvgraft_worker.core import graft, restore_points
 from kvgraft_worker.core.kept_steps import StepOrigin
 from kvgraft_worker.core.model_runner import GraftingRunner
+from kvgraft_worker.core.restore_points import StepsAtHand
 
 
 class Keeper:
@@ -34,7 +35,7 @@ class Keeper:
         self._context = context
         self._steps = steps
         self._hit = hit
-        self._origin = StepOrigin(caller, hit.artifact)
+        self._origin = StepOrigin(caller, hit.rests_on)
         self._fingerprint = runner.fingerprint
         self._era = runner.kept.era
         self.is_on = hit is not graft.FRESH and runner.kept.memory.limit > 0
@@ -95,6 +96,12 @@ class Keeper:
             return 0
         context.supply(tokens[: found.count], found.parts, found.skipped)
         return found.count
+
+    def at_hand(self) -> StepsAtHand:
+        """Return the prompt's steps that were grafted, and after them those that are kept."""
+        hit = self._hit
+        grafted = StepsAtHand(self._runner.engine.layout, hit.state.steps[: hit.steps] if hit.state else ())
+        return self._runner.kept.after(grafted, self._steps, self._origin)
 
     def _key_before(self, step: int) -> Digest:
         return self._steps[step - 1].key if step else self._fingerprint.digest

@@ -2,7 +2,8 @@
 
 A step that was computed after a graft is only as good as that artifact. So it is kept under the artifact's
 digest, its *base*, and is found only while a lookup still finds that artifact trusted.
-A step with no base rests on nothing but the worker's own computing.
+After a stored conversation, the base is the last turn that another process computed. A step with no base
+rests on nothing but the worker's own computing.
 
 Each step belongs to the caller whose prompt it was. Otherwise the count of tokens that were not computed
 would confirm a guess at what another caller has sent.
@@ -35,7 +36,7 @@ _LEAST_PARTS_TO_PRUNE = 1024
 
 @dataclass(frozen=True, slots=True)
 class StepOrigin:
-    """For whom a step was computed, and after which artifact."""
+    """For whom a step was computed, and after which artifact or turn."""
 
     caller: HashedCaller
     base: str | None = None
@@ -68,8 +69,6 @@ class KeptSteps:
 
     def forget(self) -> None:
         """Drop all that is kept."""
-        # Nothing is hashed: a chunk's name is made up. The salt keeps any manifest from naming one.
-        self._salt = secrets.token_bytes(32)
         self._parts: dict[tuple[StepOrigin, Digest, int], tuple[Chunk, ...]] = {}
         self._replies: dict[tuple[StepOrigin, Digest], tuple[Step, int]] = {}
         self.era = object()
@@ -112,10 +111,9 @@ class KeptSteps:
         """Copy a part's chunks into memory. Returns whether there was room."""
         self.unconfirmed = True
         chunks = []
-        for index, content in enumerate(contents):
-            place = f"{origin.caller.identity} {origin.base} {step.key} {part} {index}"
-            name = Digest.of(self._salt + place.encode())
-            chunk = Chunk(name, sum(map(len, content)))
+        for content in contents:
+            # Nothing is hashed. The name is random, so no manifest has it, and it never means other bytes.
+            chunk = Chunk(Digest.from_raw(secrets.token_bytes(32)), sum(map(len, content)))
             if not self.memory.admit_computed(chunk, ring.cost(chunk.size)):
                 return False
             kept = ring.allocate(chunk.size)

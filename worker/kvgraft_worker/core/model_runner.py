@@ -1,6 +1,7 @@
 """An engine on a schedule, with a fingerprint that is kept true."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -127,7 +128,7 @@ class GraftingRunner(ModelRunner):
 
     `reader` loads chunks and has the memory tier. `kept` has the steps that earlier calls computed. `pace`
     estimates the time to compute, from which deadlines follow. `_purges` is the home's mark of erasures, as
-    it was last seen.
+    it was last seen. `idle_since` is when its last call ended, by `time.monotonic`.
     """
 
     engine: GraftingEngine
@@ -138,6 +139,7 @@ class GraftingRunner(ModelRunner):
         self.reader = ChunkReader(tiers.memory_tier())
         self.kept = KeptSteps(self.reader)
         self._purges: object = None
+        self.idle_since = 0.0
         super().__init__(engine, step)
 
     def _measure(self, *, thorough: bool) -> None:
@@ -156,6 +158,7 @@ class GraftingRunner(ModelRunner):
                 if self.kept.unconfirmed and self.has_changed():
                     self.kept.forget()
                 self.kept.unconfirmed = False
+                self.idle_since = time.monotonic()
 
     def follow_purges(self, home: Home) -> None:
         """Drop all state in memory if there has been an erasure since the last call.

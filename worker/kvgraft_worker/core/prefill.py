@@ -16,6 +16,8 @@ from kvgraft_worker.base.prompt import Prompt, Tokenizer
 from kvgraft_worker.base.results import Result
 from kvgraft_worker.chat import dates
 from kvgraft_worker.core import counting, graft
+from kvgraft_worker.core.conversations.store import ConversationStore
+from kvgraft_worker.core.conversations.visit import Visit
 from kvgraft_worker.core.keeping import Keeper
 from kvgraft_worker.core.kept_steps import StepOrigin
 from kvgraft_worker.core.model_runner import GraftingRunner
@@ -39,6 +41,8 @@ class RunOptions:
     progress_may_change_model: bool = True
     """Whether `progress` is a program's own code, which could change the model and then change it back."""
     is_warm_up: bool = False
+    may_compute_context: bool = False
+    """Whether a named context that is stored only for other fingerprints is computed, and not refused."""
     started: float = field(default_factory=time.perf_counter)
     """When the call began, from which the time to its first token is counted."""
 
@@ -59,6 +63,14 @@ class PrefillRequest:
     """Where its prefix is looked up, if it names no artifact."""
     tokenizer: Tokenizer | None
     options: RunOptions
+    conversations: ConversationStore | None = None
+    """Where its caller's conversation is looked up, and its steps are stored."""
+    known_miss: MissReason | None = None
+    """Why the context that it names cannot be grafted, if the prompt has only that context's tokens."""
+
+    @property
+    def graftable_context(self) -> ArtifactWithSource | None:
+        return None if self.known_miss else self.named
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,15 +83,19 @@ class PromptRun:
     result: Result
     keeper: Keeper | None
     """It is None if no step ran."""
+    context_digest: str | None
+    """The artifact that it named, whether that was grafted or computed."""
 
 
 def run(connection: Connection, runner: GraftingRunner, request: PrefillRequest) -> PromptRun:
     """Graft as much of a prompt as there is, and compute the rest."""
     prompt = request.prompt
-    named = request.named
+    named = request.graftable_context
     options = request.options
     steps = runner.plan(prompt)
-    context = runner.open(prompt.token_count + min(options.reply_tokens, _MOST_SPARE_TOKENS))
+    visit = None
+    if request.conversations and options.is_counted:
+        visit = request.conversations.visit(options.caller, prompt, steps)
 
     # State holds no logits, so the last step runs. Only the logits of an artifact by itself are remembered.
     logits_origin = None
@@ -87,7 +103,7 @@ def run(connection: Connection, runner: GraftingRunner, request: PrefillRequest)
         logits_origin = StepOrigin(options.caller, named.artifact.digest)
     logits = runner.kept.logits(logits_origin, steps[-1]) if logits_origin else None
 
-    hit = _graft(connection.resolver, runner, context, steps, request, has_logits=logits is not None)
+    context, hit = _graft(connection.resolver, runner, steps, request, visit, has_logits=logits is not None)
     rest = steps[hit.steps :]
     grafted = rest[0].start if rest else prompt.token_count
     keeper = None
@@ -114,42 +130,50 @@ def run(connection: Connection, runner: GraftingRunner, request: PrefillRequest)
         grafted=grafted,
         computed=prompt.token_count - grafted,
         artifact=hit.artifact,
-        miss_reason=reason,
+        miss_reason=request.known_miss or reason,
         seconds=time.perf_counter() - options.started,
     )
     if options.is_counted and not (named and isinstance(named.source, Archive)):
         namespace = named.namespace if named else request.namespace
         counting.result(connection.usage, namespace, runner.fingerprint, result, hit)
+    if visit and keeper and keeper.is_on:
+        visit.store(hit, keeper.at_hand())
     if hit.source:
         hit.source.start_deferred_writes()
-    return PromptRun(prompt, context, logits, result, keeper)
+    context_digest = request.named.artifact.digest if request.named else None
+    return PromptRun(prompt, context, logits, result, keeper, context_digest)
 
 
 def _graft(
     resolver: Resolver,
     runner: GraftingRunner,
-    context: Context,
     steps: Sequence[Step],
     request: PrefillRequest,
+    visit: Visit | None,
     *,
     has_logits: bool,
-) -> graft.Hit:
+) -> tuple[Context, graft.Hit]:
+    """Open a context, and graft into it."""
     options = request.options
+    caller = options.caller
+    progress = options.progress
+    named = request.graftable_context
+    capacity = request.prompt.token_count + min(options.reply_tokens, _MOST_SPARE_TOKENS)
+    context = runner.open(capacity)
     if options.fresh:
-        return graft.FRESH
-    if request.named:
-        graftable = steps if has_logits else steps[:-1]
-        return graft.graft_named(runner, context, graftable, request.named, options.caller, options.progress)
-    return graft.graft_prefix(
-        resolver,
-        request.namespace,
-        runner,
-        context,
-        steps,
-        request.prompt,
-        options.caller,
-        options.progress,
-    )
+        return context, graft.FRESH
+    if named is None:
+        prompt = request.prompt
+        return context, graft.graft_prefix(
+            resolver, request.namespace, runner, context, steps, prompt, visit, caller, progress
+        )
+    if visit and named.artifact.tokens < steps[-1].start:
+        if hit := graft.graft_conversation(resolver, runner, context, steps, named, visit, caller, progress):
+            return context, hit
+        del context  # So that the next one gets its memory.
+        context = runner.open(capacity)
+    graftable = steps if has_logits else steps[:-1]
+    return context, graft.graft_named(runner, context, graftable, named, caller, progress)
 
 
 def _with_the_templates_cause(

@@ -6,20 +6,22 @@ from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from functools import partial
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 from kvgraft.base import background
 from kvgraft.connection.circuit_breaker import CircuitBreaker
 from kvgraft.connection.lookup import Match
 from kvgraft.connection.misses import MissReason
+from kvgraft.connection.resolver import Resolver
 from kvgraft.errors import InvalidInput, KvgraftError, Unreachable
 from kvgraft_worker.core import recovery
+from kvgraft_worker.core.deadline import Deadline
 
 Found: TypeAlias = Match | MissReason
-Starter: TypeAlias = Callable[[Callable[[], Found]], Future[Found]]
+T = TypeVar("T")
 
 
-class TimedLookup:
+class TimedLookup(Generic[T]):
     """One run of `find`. If the registry fails or is given up on, its breaker opens.
 
     The breaker closes once `find` answers within `seconds` again. `start` chooses the thread.
@@ -27,10 +29,10 @@ class TimedLookup:
 
     def __init__(
         self,
-        find: Callable[[], Found],
+        find: Callable[[], T],
         breaker: CircuitBreaker,
         seconds: float,
-        start: Starter = background.start,
+        start: Callable[[Callable[[], T | MissReason]], Future[T | MissReason]] = background.start,
     ) -> None:
         self._find = find
         self._breaker = breaker
@@ -39,7 +41,7 @@ class TimedLookup:
         """By `time.monotonic`."""
         self._running = start(self._run)
 
-    def _run(self) -> Found:
+    def _run(self) -> T | MissReason:
         try:
             # It may have waited for a thread behind the lookup that opened the breaker.
             return self._breaker.reason() or self._find()
@@ -60,10 +62,23 @@ class TimedLookup:
             return self._running.done()
         return bool(futures.wait([self._running], within if within < math.inf else None).done)
 
-    def result(self) -> Found:
+    def result(self) -> T | MissReason:
         return self._running.result()
 
     def give_up(self, reason: MissReason, seconds: float) -> None:
         """Stop waiting, and leave the registry alone until it answers within so many seconds."""
         is_back = partial(recovery.lookup_is_quick, self._find, seconds, after=[self._running])
         self._breaker.trip(reason, is_back)
+
+
+def until_deadline(resolver: Resolver, lookup: Callable[[], T], deadline: Deadline) -> T | MissReason:
+    """Run a lookup until the deadline. While the registry's circuit breaker is open, it is not asked."""
+    if outage := resolver.registry_breaker.reason():
+        return outage
+    running = TimedLookup(lookup, resolver.registry_breaker, deadline.allowance)
+    if running.has_ended(within=deadline.left):
+        return running.result()
+    late = f"the registry {resolver.catalog.address}, or its database, did not answer in time"
+    reason = MissReason("no registry", late)
+    running.give_up(reason, deadline.allowance)
+    return reason

@@ -7,12 +7,15 @@ from itertools import chain
 from typing import Self
 
 from kvgraft.connection.connection import Connection
+from kvgraft.connection.misses import MissReason
 from kvgraft.connection.resolver import Target
 from kvgraft.errors import InvalidInput
+from kvgraft.formats import fingerprint
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import Source
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.reference import Reference
+from kvgraft.transfer.archive import Archive
 from kvgraft.transfer.source import ArtifactWithSource, Progress
 from kvgraft_worker.base import known_models, prompt
 from kvgraft_worker.base.prompt import ChatRenderer, Prompt, Segments, Tokenizer
@@ -20,6 +23,7 @@ from kvgraft_worker.chat import contexts, dates
 from kvgraft_worker.chat.prompts import Chat, Question
 from kvgraft_worker.chat.rendering import Chats
 from kvgraft_worker.core import counting, deposit, prefill
+from kvgraft_worker.core.conversations.store import ConversationStore
 from kvgraft_worker.core.model_runner import GraftingRunner, ModelRunner, WholeStepRunner
 from kvgraft_worker.core.prefill import PromptRun, RunOptions
 
@@ -42,6 +46,8 @@ class WorkerCore:
         self.tokenizer = tokenizer
         self.namespace = connection.namespace
         """Where prefixes are looked up."""
+        self.conversations: ConversationStore | None = None
+        """Set while the conversations of one namespace are stored."""
         self.chats = Chats(tokenizer, runner.engine, renderer, connection.home)
         known_models.note_tokenizer(connection, tokenizer, runner.engine.origin.model)
 
@@ -101,22 +107,73 @@ class WorkerCore:
         self, segments: Segments | Question | Chat, context: Target | None, options: RunOptions
     ) -> PromptRun:
         """Run a prompt to its logits, after a named context if there is one. Call it in `runner.working`."""
-        runner = self.runner
+        runner = self._grafting_runner()
         connection = self.connection
-        if not isinstance(runner, GraftingRunner):
+        with counting.named_miss(connection, context if options.is_counted else None, runner.fingerprint):
+            try:
+                named, miss = self._resolve(context, options)
+            finally:
+                # Resolving reads the log, which may have told of an erasure.
+                self.follow_purges()
+            tokens = contexts.whole_prompt(named, segments, self.tokenizer, runner.engine)
+            prompt.check(tokens, runner.engine)
+            request = prefill.PrefillRequest(
+                prompt=tokens,
+                named=named,
+                namespace=self.namespace,
+                tokenizer=self.tokenizer,
+                options=options,
+                conversations=self._conversations_after(named),
+                known_miss=miss,
+            )
+            return prefill.run(connection, runner, request)
+
+    def follow_purges(self) -> None:
+        """Drop the state and the text in memory, if something has been erased. Hold the runner's lock."""
+        self._grafting_runner().follow_purges(self.connection.home)
+        self.chats.follow_purges()
+
+    def store_conversations(self) -> ConversationStore:
+        """Begin to store this namespace's conversations, unless that is being done."""
+        runner = self._grafting_runner()
+        with runner.lock:
+            if self.conversations is None or self.conversations.is_closed:
+                self.conversations = ConversationStore(
+                    self.connection, self.namespace, runner, self.tokenizer, self.follow_purges
+                )
+            return self.conversations
+
+    def _grafting_runner(self) -> GraftingRunner:
+        if not isinstance(self.runner, GraftingRunner):
             raise InvalidInput(
                 "with vLLM a worker only deposits and replays: to graft, serve with kvgraft's connector"
             )
-        with counting.named_miss(connection, context if options.is_counted else None, runner.fingerprint):
-            try:
-                named = contexts.resolve(
-                    connection.resolver, context, runner.fingerprint, self.tokenizer, fresh=options.fresh
-                )
-            finally:
-                # Resolving reads the log, which may have told of an erasure.
-                runner.follow_purges(connection.home)
-                self.chats.follow_purges()
-            tokens = contexts.whole_prompt(named, segments, self.tokenizer, runner.engine)
-            prompt.check(tokens, runner.engine)
-            request = prefill.PrefillRequest(tokens, named, self.namespace, self.tokenizer, options)
-            return prefill.run(connection, runner, request)
+        return self.runner
+
+    def _resolve(
+        self, context: Target | None, options: RunOptions
+    ) -> tuple[ArtifactWithSource | None, MissReason | None]:
+        """Return the context that a call names. If only its tokens can be used, also say why."""
+        resolver = self.connection.resolver
+        mine = self.runner.fingerprint
+        any_machine = options.fresh or options.may_compute_context
+        named = contexts.resolve(resolver, context, mine, self.tokenizer, any_machine=any_machine)
+        if named is None or options.fresh or named.artifact.fingerprint.digest == mine.digest:
+            return named, None
+        theirs = named.artifact.fingerprint
+        # Ids that name no tokenizer could mean any text to other weights.
+        if named.artifact.state.tokens.tokenizer is None and theirs.get("weights") != mine.get("weights"):
+            raise fingerprint.mismatch(named.label, theirs, mine, "deposit it again for this model")
+        difference = fingerprint.summarise_mismatch(theirs, mine)
+        return named, MissReason(
+            "another fingerprint", f"{named.label} was computed from its tokens: {difference}"
+        )
+
+    def _conversations_after(self, named: ArtifactWithSource | None) -> ConversationStore | None:
+        """Return where a prompt's conversation goes. What one namespace holds must not leak into another."""
+        store = self.conversations
+        if store is None or store.namespace != self.namespace:
+            return None
+        if named and (named.namespace != store.namespace or isinstance(named.source, Archive)):
+            return None
+        return store

@@ -57,6 +57,47 @@ def rebuild_tags(
     return shares.each(sorted(filter(share.holds, tags)), rebuild, on_outcome, progress)
 
 
+def rebuild_learned(
+    worker: Depositor,
+    /,
+    *,
+    shard: tuple[int, int] = (0, 1),
+    on_outcome: OnOutcome | None = None,
+    progress: Progress | None = None,
+) -> list[CorpusOutcome]:
+    """Deposit for this machine each trusted prefix that the namespace has learned for another fingerprint.
+
+    The new artifacts count as learned too. `shard=(i, n)` takes share `i`, from 0, of `n`.
+    """
+    share = Share.of(shard)
+    core = worker.core
+    connection = core.connection
+    namespace = connection.namespace
+    here = core.fingerprint.digest
+    rows = worker.registry.artifacts()
+    digests = [
+        row.digest for row in rows if row.learned and row.fingerprint != here and share.holds(row.digest)
+    ]
+
+    def rebuild(digest: str) -> CorpusOutcome:
+        try:
+            [resolved] = connection.resolver.resolve(digest)
+            prompt = core.renewed_prompt(resolved)
+            if held := core.find_deposit(prompt, None):
+                return shares.stored(held, digest, computed=False)
+            started = connection.catalog.log.checkpoint(namespace).registry_time
+            made = core.deposit(prompt, None)
+            connection.catalog.learning.mark_learned(
+                namespace, made.state.steps[-1].key, made.digest, started
+            )
+        except (InvalidInput, NotFound, Erased, FingerprintMismatch, IntegrityError) as error:
+            # Nobody asked for this one, and servers learn it again if it is still in use.
+            return CorpusOutcome("skipped", tag=digest, reason=str(error))
+        return shares.stored(made, digest, computed=True)
+
+    return shares.each(digests, rebuild, on_outcome, progress)
+
+
 def _up_to_date(core: WorkerCore, target: str) -> Artifact | None:
     """The tag's trusted artifact for this machine, if it has the latest prompt with today's date."""
     found = core.connection.resolver.resolve(target)

@@ -21,6 +21,7 @@ class CorpusOutcome:
     file: str | None = None
     """Its path within the folder."""
     tag: str | None = None
+    """For a learned prefix, which has none, it is the digest of the artifact that was rebuilt."""
     digest: str | None = None
     tokens: int | None = None
     reason: str | None = None

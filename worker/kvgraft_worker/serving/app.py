@@ -25,7 +25,7 @@ from kvgraft_worker.serving import requests, responses
 from kvgraft_worker.serving.bodies import Bodies, MemoryClaim
 from kvgraft_worker.serving.completion import Began, Delta, Ended, Event, ServedModel
 from kvgraft_worker.serving.errors import ApiError, ClientLeft
-from kvgraft_worker.serving.metrics import ModelServerMetrics
+from kvgraft_worker.serving.metrics import ConversationMetrics, ModelServerMetrics
 from kvgraft_worker.serving.request_queue import Job, RequestQueue
 from kvgraft_worker.serving.requests import ChatRequest, TextRequest
 
@@ -89,6 +89,8 @@ class Endpoints:
         self._settings = settings
         self.bodies = Bodies(settings.body_bytes, settings.body_seconds)
         self._metrics = ModelServerMetrics(queue.__len__, lambda: self.bodies.claimed)
+        if model.conversations:
+            self._metrics.registry.register(ConversationMetrics(model.conversations))
         self._started = int(time.time())
 
     def app(self) -> Starlette:

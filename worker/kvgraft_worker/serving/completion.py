@@ -1,5 +1,6 @@
 """Running one request on the model, as a run of events."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from kvgraft_worker.chat.replies.text import Detokenizer, StopStrings
 from kvgraft_worker.chat.replies.tool_calls import ToolCalls
 from kvgraft_worker.chat.template import Template
 from kvgraft_worker.core import decoding, generation
+from kvgraft_worker.core.conversations.store import ConversationStore
 from kvgraft_worker.core.learning.learner import Learner
 from kvgraft_worker.core.prefill import PromptRun, RunOptions
 from kvgraft_worker.core.worker_core import WorkerCore
@@ -36,6 +38,8 @@ from kvgraft_worker.serving.health import ModelServerHealth
 from kvgraft_worker.serving.library_hook import LibraryHook, LibraryResult
 from kvgraft_worker.serving.logprobs import Scorer, TokenScores
 from kvgraft_worker.serving.requests import ChatRequest, SamplingDefaults, TextRequest
+
+_log = logging.getLogger("kvgraft")
 
 _TEXT_LENGTH = 16
 """OpenAI's default for /v1/completions."""
@@ -138,18 +142,26 @@ class ServedModel:
     def context_length(self) -> int:
         return self._runner.engine.context_length
 
+    @property
+    def conversations(self) -> ConversationStore | None:
+        return self._core.conversations
+
     def close(self) -> None:
         self._helper.close()
 
     def preload(self, reference: str) -> None:
-        """Bring a context into memory, and let requests name it."""
+        """Bring a context into memory, or compute one of another fingerprint, and let requests name it."""
         if files.is_archive(reference):
             raise InvalidInput(f"--preload takes a reference: run `kvgraft publish {reference}` first")
         for _ in range(3):  # Memory takes state in on its second use, and the first call skips the last step.
             with self._runner.working():
-                run = self._core.run([], reference, RunOptions(is_warm_up=True))
+                run = self._core.run([], reference, RunOptions(is_warm_up=True, may_compute_context=True))
                 run.context.release()
-        self._contexts.add_preloaded(reference, run.result.artifact)
+            reason = run.result.miss_reason
+            if reason and reason.kind == "another fingerprint":
+                _log.warning("%s. Run `kvgraft rebuild`, or each caller's first request computes it.", reason)
+                break
+        self._contexts.add_preloaded(reference, run.context_digest)
 
     def _probe(self) -> None:
         """Run a prompt and a short reply, with nothing from the registry."""
@@ -222,6 +234,7 @@ class ServedModel:
                 sampling.max_new_tokens,
                 progress,
                 progress_may_change_model=False,
+                may_compute_context=True,
                 started=started,
             )
             run = self._core.run(segments, context, options)

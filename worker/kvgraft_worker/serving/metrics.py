@@ -1,9 +1,12 @@
 """What the model server tells Prometheus. No label holds anything that a client wrote."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
+from kvgraft_worker.core.conversations.store import ConversationStore
 from kvgraft_worker.serving.completion import Began, Ended, Event
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
@@ -53,3 +56,17 @@ class ModelServerMetrics:
                 self._misses.labels(event.result.miss_reason.kind).inc()
         elif isinstance(event, Ended):
             self._tokens.labels("generated").inc(event.tokens)
+
+
+class ConversationMetrics(Collector):
+    """The counts of a server that stores conversations."""
+
+    def __init__(self, store: ConversationStore) -> None:
+        self._store = store
+
+    def collect(self) -> Iterator[Metric]:
+        turns = CounterMetricFamily("kvgraft_model_turns", "Turns, stored or dropped.", labels=["outcome"])
+        turns.add_metric(["stored"], self._store.stored)
+        turns.add_metric(["dropped"], self._store.dropped)
+        yield turns
+        yield GaugeMetricFamily("kvgraft_model_turns_waiting", "Not yet stored.", self._store.waiting)

@@ -65,11 +65,13 @@ class ModelServer:
         preload: Sequence[str] = (),
         allow_contexts: Sequence[str] = (),
         learn: LearningPolicy | None = None,
+        conversations: bool = False,
         library: LibraryHook | None = None,
         most_waiting: int,
         drain_seconds: int,
     ) -> None:
         self._learner = Learner(worker.core.connection, learn, _log) if learn else None
+        self._conversations = worker.store_conversations() if conversations else None
         contexts = AllowedContexts(worker.registry.namespace, allow_contexts, has_key=bool(settings.api_key))
         self._model = ServedModel(worker.core, contexts, self._learner, library)
         self._queue = RequestQueue(most_waiting)
@@ -114,6 +116,8 @@ class ModelServer:
         background.start(serve_http, "http")
         self._queue.work(self._model.health.check_if_failing)
         self._model.close()
+        if self._conversations:
+            self._conversations.close()
         if self._learner:
             self._learner.close()
 

@@ -42,6 +42,7 @@ class Tokens:
         *,
         read: Iterable[str] = (),
         learn: Iterable[str] = (),
+        converse: Iterable[str] = (),
         write: Iterable[str] = (),
         admin: Iterable[str] = (),
         lifetime: timedelta | None = timedelta(days=90),
@@ -49,7 +50,7 @@ class Tokens:
         """Make a token with rights in these namespaces. With a `lifetime` of None, it never expires."""
         if lifetime is not None and not (isinstance(lifetime, timedelta) and lifetime > timedelta(0)):
             raise InvalidInput("a token's lifetime must be a timedelta above zero, or None")
-        rights = {"read": read, "learn": learn, "write": write, "admin": admin}
+        rights = {"read": read, "learn": learn, "converse": converse, "write": write, "admin": admin}
         grants = {name: right for right, names in rights.items() for name in one_or_more(names or ())}
         return self._catalog.tokens.create(owner, grants, lifetime.total_seconds() if lifetime else 0)
 

@@ -80,12 +80,16 @@ def doom(database: Database, keys: Collection[str]) -> list[ObjectRow]:
         return doom_locked(db, db.execute(free).scalars().all())
 
 
-def doom_locked(db: Transaction, keys: Collection[str]) -> list[ObjectRow]:
-    """Doom those that nothing needs or leases, among objects that the caller has locked, and return them."""
+def doom_locked(db: Transaction, keys: Collection[str], *, is_counted: bool = True) -> list[ObjectRow]:
+    """Doom those that nothing needs or leases, among objects that the caller has locked, and return them.
+
+    Unless it `is_counted` here, the caller must change the day's totals.
+    """
     query = sa.select(objects).where(objects.c.key.in_(keys), IS_UNNEEDED, _HAS_NO_LEASE)
     rows = fetch_all(db, ObjectRow, query)
     db.execute(sa.update(objects).where(objects.c.key.in_([row.key for row in rows])).values(DOOMED))
-    totals.subtract_unneeded(db, (row for row in rows if row.state == State.LIVE))
+    if is_counted:
+        totals.subtract_unneeded(db, (row for row in rows if row.state == State.LIVE))
     return rows
 
 

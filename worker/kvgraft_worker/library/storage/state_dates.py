@@ -15,7 +15,7 @@ def _stored(core: WorkerCore, store: LibraryStore, tag: str) -> Prompt | None:
     if dates.is_asked_for(tokenizer):
         with suppress(NotFound, TrustError, FingerprintMismatch):
             stored = contexts.resolve(
-                core.connection.resolver, store.target(tag), core.fingerprint, tokenizer, fresh=False
+                core.connection.resolver, store.target(tag), core.fingerprint, tokenizer, any_machine=False
             )
             assert stored
             return contexts.prompt_of(stored, tokenizer)

@@ -35,7 +35,7 @@ _MOST_EXPLAINED = 8
 class RequestLookup:
     """The search for one request's prefix, among what was preloaded and in the registry."""
 
-    running: TimedLookup | None
+    running: TimedLookup[Found] | None
     """None if the registry was not asked."""
     started: float
     preloaded: Match | None = None
@@ -47,7 +47,7 @@ class RequestLookup:
     """Why the registry had nothing, even if `preloaded` stood in."""
 
 
-def _result_of(running: TimedLookup) -> Found:
+def _result_of(running: TimedLookup[Found]) -> Found:
     """Return a lookup's result. Whatever went wrong in it must cost only a recompute."""
     try:
         return running.result()
@@ -70,7 +70,7 @@ class Finder:
         self._deadline = deadline
         self._step = int(server_fingerprint["step"])
         self._pool = Pool(_THREADS, "lookup")
-        self._running: WeakValueDictionary[str, TimedLookup] = WeakValueDictionary()
+        self._running: WeakValueDictionary[str, TimedLookup[Found]] = WeakValueDictionary()
         """By each prompt's last step, so that equal prompts share a lookup."""
         self._preloaded: list[ArtifactWithSource] = []
         self._trusted: list[ArtifactWithSource] = []

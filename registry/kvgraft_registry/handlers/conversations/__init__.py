@@ -1,0 +1,1 @@
+"""The calls about stored conversations, and their expiry."""

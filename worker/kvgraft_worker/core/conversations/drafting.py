@@ -1,0 +1,189 @@
+"""Deciding what a turn must hold, and packing it.
+
+A turn holds what its prompt's graft would need, and the conversation lacks. Usually that is its new steps.
+After a pack was lost, it is also those that have been computed again.
+
+Windows and recurrent state are kept only for the prompt's last two steps. The next turn starts after one of
+those, and so does the same prompt again.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from kvgraft.base import canonical
+from kvgraft.base.digest import Bytes, Digest
+from kvgraft.catalog.conversations import StoringTerms
+from kvgraft.formats import attestation, codec, schedule, turn
+from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.attestation import TurnClaim
+from kvgraft.formats.keys import SigningKey
+from kvgraft.formats.manifest import Chunk, Part, StoredStep
+from kvgraft.formats.turn import Bundle, Turn, TurnManifest
+from kvgraft.transfer.packs import TurnUpload
+from kvgraft_worker.base.prompt import Prompt
+from kvgraft_worker.base.tiers import Tier
+from kvgraft_worker.core import restore_points
+from kvgraft_worker.core.conversations.finder import CallersPrompt
+from kvgraft_worker.core.conversations.known import KnownTurn, StoredParts
+from kvgraft_worker.core.restore_points import StepsAtHand
+
+_Place: TypeAlias = tuple[int, int]
+"""A step's number in the prompt, and a part."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ComputedPrompt:
+    """A prompt that has been run, while it waits to be stored. Its state stays in the memory tier."""
+
+    terms: StoringTerms
+    sent: CallersPrompt
+    prompt: Prompt
+    at_hand: StepsAtHand
+    """Its steps, by the names that their chunks had in memory."""
+    rests_on: str | None
+    """The turn or artifact that it was computed after. Its own turn must name that, or follow it."""
+    artifact: Artifact | None
+    last: KnownTurn | None
+    """The last turn of the conversation that it found."""
+    was_looked_up: bool
+    memory_era: object
+
+    @property
+    def caller(self) -> Digest:
+        return self.sent.keyed_caller(self.terms)
+
+
+def _is_in_every_step(part: Part) -> bool:
+    return part.mode == "append" and not part.window
+
+
+def _needed(state: StepsAtHand) -> set[_Place]:
+    """Return the parts with which the model can go on after either of a prompt's last two steps."""
+    count = len(state.steps)
+    parts = [*restore_points.needed(state, count), *restore_points.needed(state, count - 1)]
+    return {(part.step, part.part) for part in parts}
+
+
+class Draft:
+    """A turn that is not yet packed or signed. `contents` has the chunks of each part that it will hold."""
+
+    def __init__(
+        self, computed: ComputedPrompt, parent: KnownTurn | None, memory: Tier[Chunk, Bytes]
+    ) -> None:
+        self._computed = computed
+        self._parent = parent
+        self._steps = computed.sent.steps
+        self._layout = computed.sent.layout
+        self._base = parent.base if parent else computed.artifact
+        self._stored = StoredParts(parent, self._base)
+        self._needed = _needed(computed.at_hand) if computed.at_hand.steps else set()
+        self.contents: dict[_Place, list[Bytes]] = {}
+        for number, part in sorted(self._needed):
+            if self._stored.chunks(self._steps[number].key, part):
+                continue
+            chunks = computed.at_hand.steps[number].parts[part]
+            held = [content for chunk in chunks if (content := memory.get(chunk)) is not None]
+            if chunks and len(held) == len(chunks):
+                self.contents[number, part] = held
+            elif _is_in_every_step(self._layout[part]):  # No later step is of any use without it.
+                self.contents = {place: held for place, held in self.contents.items() if place[0] < number}
+                break
+
+    def pack(self, upload: TurnUpload, key: SigningKey, claim: TurnClaim) -> KnownTurn:
+        """Add its packs to an upload, and return it signed."""
+        computed = self._computed
+        first = min(self.contents)[0]
+        steps = self._steps[first : max(self.contents)[0] + 1]
+        names = iter(codec.names([[chunk] for chunks in self.contents.values() for chunk in chunks]))
+        chunks = {place: tuple(next(names) for _ in held) for place, held in self.contents.items()}
+        kept_as: dict[Chunk, Chunk] = {}
+        for (number, part), named in chunks.items():
+            kept_as.update(zip(named, computed.at_hand.steps[number].parts[part], strict=True))
+
+        tokens = codec.as_bytes(b"".join(schedule.pack_tokens(step.tokens) for step in steps))
+        bundles = []
+        for order, places in enumerate(self._bundled()):
+            pieces = [] if order else [tokens]
+            pieces += [content for place in places for content in self.contents[place]]
+            width = self._layout[places[0][1]].width if places else schedule.TOKEN_BYTES
+            holds = tuple((number - first, part) for number, part in places)
+            bundles.append(Bundle(holds, upload.add_bundle(pieces, width)))
+
+        parts = range(len(self._layout))
+        manifest = TurnManifest(
+            format=turn.FORMAT,
+            kind="turn",
+            caller=computed.caller,
+            fingerprint=computed.sent.fingerprint,
+            base=self._base.digest if self._base else None,
+            parent=self._parent.turn.digest if self._parent else None,
+            after=self._steps[first - 1].key if first else computed.sent.fingerprint,
+            start=steps[0].start,
+            steps=tuple(
+                StoredStep(
+                    step.key, len(step.tokens), tuple(chunks.get((number, part), ()) for part in parts)
+                )
+                for number, step in enumerate(steps, first)
+            ),
+            bundles=tuple(bundles),
+            releases=self._releases() if max(self.contents)[0] == len(self._steps) - 1 else (),
+        )
+        data = canonical.encode(manifest)
+        signed = Turn(data, attestation.sign(key, Digest.of(data), claim).envelope)
+        return KnownTurn(signed, self._parent, self._base, kept_as)
+
+    def _bundled(self) -> list[list[_Place]]:
+        """Group the parts into bundles. What a later turn may release is apart, in one for each step."""
+        doubtful = len(self._steps) - 1 if self._may_end_otherwise() else None
+        lasting = []
+        apart = defaultdict(list)
+        for number, part in self.contents:
+            is_dense = _is_in_every_step(self._layout[part])
+            if is_dense and number != doubtful:
+                lasting.append((number, part))
+            else:
+                # A window's rows are needed for longer than a snapshot, and a step's own rows longest.
+                apart[number, is_dense, self._layout[part].window].append((number, part))
+        return [lasting, *apart.values()]
+
+    def _may_end_otherwise(self) -> bool:
+        """Tell whether the next prompt may well lack this one's last step.
+
+        A raw text grows within that step. Some chat templates rewrite it, as they did in the turn before.
+        """
+        if self._computed.prompt.framing != "chat":
+            return True
+        keys = {step.key for step in self._steps}
+        return self._parent is not None and self._parent.turn.manifest.steps[-1].key not in keys
+
+    def _releases(self) -> tuple[Digest, ...]:
+        """List the packs that this branch has outgrown: old windows and snapshots, and a replaced step."""
+        if self._parent is None:
+            return ()
+        numbers = {step.key: number for number, step in enumerate(self._steps)}
+        superseded = self._parent.turn.manifest.steps[-1].key
+        outgrown: set[Bundle] = set()
+        in_use: set[Bundle] = set()
+        for known, part in self._stored.packed.values():
+            if part.bundle is known.turn.manifest.bundles[0]:
+                continue
+            if _is_outgrown(part.key, part.part, numbers, self._needed, superseded):
+                outgrown.add(part.bundle)
+            else:
+                in_use.add(part.bundle)
+        return tuple(sorted(pack.digest for bundle in outgrown - in_use for pack in bundle.packs))
+
+
+def _is_outgrown(
+    key: Digest, part: int, numbers: Mapping[Digest, int], needed: Set[_Place], superseded: Digest
+) -> bool:
+    if key in numbers:
+        return (numbers[key], part) not in needed
+    return key == superseded  # Any other step is of another branch.
+
+
+def parent_for(computed: ComputedPrompt, candidates: Sequence[KnownTurn | None]) -> KnownTurn | None:
+    """Return the first of some turns that a prompt's turn may follow."""
+    return next((each for each in candidates if each and each.includes(computed.rests_on)), None)
