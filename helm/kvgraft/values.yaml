@@ -17,7 +17,7 @@ processes: 1
 resources:
   requests: {cpu: 500m, memory: 512Mi}
   limits: {memory: 2Gi}
-# How long a stopping replica still takes calls, while the Service and ingress learn of it.
+# How long a stopping replica or model server still takes calls, while the Service and ingress learn of it.
 drainSeconds: 5
 # More flags for `kvgraft serve`, such as [--s3-sse, AES256], and more variables.
 extraArgs: []
@@ -63,6 +63,7 @@ persistence:
 
 credentials:
   # A Secret with admin-token, gc-token, audit-token, worker-token, depositor.pem and replayer.pem.
+  # With `servers.enabled`, also server-token, server-api-key and server.pem.
   # Without one they are generated once, and kept. `helm template` cannot keep them, so GitOps needs this.
   existingSecret: ""
 
@@ -135,7 +136,7 @@ autoscaling:
   maxReplicas: 8
   targetCPUUtilizationPercentage: 70
 
-# Made only when there can be more than one replica.
+# One for the registry and one for `servers`. Each is made only when there can be more than one replica.
 podDisruptionBudget:
   enabled: true
   maxUnavailable: 1
@@ -185,7 +186,7 @@ audit:
   # A small claim on which the job remembers the log's last checkpoint, so that it notices a rollback.
   existingClaim: ""
 
-# For `deposit`, `replay` and `work`. They must match each other, and the machines that graft.
+# For `deposit`, `replay`, `work` and `servers`. They must match each other, and the machines that graft.
 workers:
   image:
     repository: kvgraft-worker  # The Dockerfile's `worker` target.
@@ -221,6 +222,28 @@ work:
     minReplicas: 1
     maxReplicas: 4
     prefixesPerWorker: 4
+
+# Replicas of `kvgraft serve-model`, for OpenAI clients. They share one API key and one signing key.
+servers:
+  enabled: false
+  replicas: 2
+  # Store each caller's turns, so that any replica can go on. An admin must also run the commands that Helm prints.
+  conversations: false
+  # Ask `work` for the prefixes that requests share.
+  learn: false
+  args: []  # After `workers.args`, such as [--served-name, chat, --preload, "handbook:v1"].
+  # How long a stopping server may take to finish its requests, in s, m or h.
+  drain: 5m
+  # How long a server may take to download and load the model before it is restarted.
+  startupSeconds: 1800
+  # The Deployment's. By default a new server starts before an old one stops, unless there are several with GPUs.
+  strategy: {}
+  podAnnotations: {}
+  # Plain HTTP. /health and /metrics need no API key.
+  service:
+    type: ClusterIP
+    port: 8000
+    annotations: {}
 
 # Deposits each file of a folder as NAME:PATH.
 deposit:

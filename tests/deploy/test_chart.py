@@ -10,6 +10,7 @@ import ssl
 import subprocess
 import sys
 import threading
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,6 +30,7 @@ from tests.support.pods import Pod, Service
 pytestmark = pytest.mark.slow
 
 EXAMPLES = {path.name.removesuffix("-values.yaml"): path for path in sorted(CHART.glob("ci/*-values.yaml"))}
+WITH_SERVERS = "servers.enabled=true,workers.model=m"
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +41,14 @@ def cluster(tmp_path_factory):
 
 def helm(*arguments):
     return subprocess.run([servers.program("helm"), *map(str, arguments)], capture_output=True, text=True)
+
+
+def render(*flags):
+    """Return the chart's objects, by kind and name."""
+    done = helm("template", "kvgraft", CHART, *flags)
+    assert done.returncode == 0, done.stderr
+    objects = filter(None, yaml.safe_load_all(done.stdout))
+    return {(found["kind"], found["metadata"]["name"]): found for found in objects}
 
 
 def install(namespace, *flags, migrate=None):
@@ -66,12 +76,14 @@ def test_each_example_installs_and_upgrades_and_keeps_its_secrets(cluster, examp
     namespace = cluster.namespace(f"example-{example}")
     install(namespace, "-f", EXAMPLES[example])
     before = secrets(namespace)
-    assert len({*before.values()}) == len(before) == (0 if example == "gitops" else 10)
+    assert len({*before.values()}) == len(before) == (0 if example == "gitops" else 13)
     # The level is enforced on pods, so each kind of pod must really come to be.
     jobs = [job["metadata"]["name"] for job in namespace.get("cronjobs")]
     for job in jobs:
         namespace.kubectl("create", "job", f"{job}-now", f"--from=cronjob/{job}")
-    kinds = {"registry", "gc", "audit"} | ({"deposit", "replay", "work"} if example == "fleet" else set())
+    kinds = {"registry", "gc", "audit"}
+    if example == "fleet":
+        kinds |= {"deposit", "replay", "work", "servers"}
     servers.wait_until(lambda: all(map(namespace.pods, kinds)))
 
     install(namespace, "-f", EXAMPLES[example])
@@ -107,6 +119,10 @@ def test_the_cluster_does_refuse_a_pod_that_may_be_root(cluster):
         ("replica=2", "replica"),
         ("s3.url=bucket", "s3/url"),
         ("replay.enabled=true", "workers.model"),
+        ("servers.enabled=true", "servers need workers.model"),
+        ("servers.drain=300", "servers/drain"),
+        (f"{WITH_SERVERS},servers.args={{--drain=1h}}", "set servers.drain"),
+        (f"{WITH_SERVERS},workers.args={{--engine,vllm}}", "serve-model does not take --engine"),
         ("encryption.masterKeys={first}", "encryption.existingSecret"),
         ("oidc.serviceAccounts.grants.chat.docs=read", "chat"),
         ("gateway.enabled=true", "gateway.host and gateway.parentRefs"),
@@ -121,8 +137,7 @@ def test_values_that_cannot_work_are_refused_by_name(values, words):
 def test_a_gateway_is_given_a_route_and_an_authority_that_fits_the_certificate():
     flags = "--set=gateway.enabled=true,gateway.host=kv.example.com,gateway.parentRefs[0].name=public"
     flags += ",web.enabled=true,web.host=console.example.com"
-    objects = list(filter(None, yaml.safe_load_all(helm("template", "kvgraft", CHART, flags).stdout)))
-    made = {(found["kind"], found["metadata"]["name"]): found for found in objects}
+    made = render(flags)
     [backend] = made["GRPCRoute", "kvgraft"]["spec"]["rules"][0]["backendRefs"]
     assert backend["port"] == made["Service", backend["name"]]["spec"]["ports"][0]["port"]
     [backend] = made["HTTPRoute", "kvgraft-web"]["spec"]["rules"][0]["backendRefs"]
@@ -144,6 +159,58 @@ def test_a_worker_that_is_given_a_gpu_does_not_settle_for_the_cpu(gpus, cli, mod
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     ran = cli("fingerprint", "--model", model_folder, **variables)
     assert (ran.code, "torch finds no GPU" in ran.err) == ((2, True) if gpus else (0, False))
+
+
+def test_a_secret_of_your_own_needs_the_servers_entries_only_if_there_are_servers():
+    def named(*flags):
+        made = json.dumps([*render("-f", EXAMPLES["gitops"], *flags).values()])
+        return {*re.findall(r"server(?:-token|-api-key|\.pem)", made)}
+
+    assert named() == set()
+    assert named("--set=servers=null") == set()  # As with --reuse-values, from a chart that had none.
+    assert named("--set", WITH_SERVERS) == {"server-token", "server-api-key", "server.pem"}
+
+
+def test_the_servers_get_the_least_right_that_they_need_and_the_registry_restarts_to_read_it():
+    replicas = []
+    for learn, conversations, right in (
+        (False, False, "read"),
+        (True, False, "learn"),
+        (True, True, "converse"),
+    ):
+        made = render(f"--set={WITH_SERVERS},servers.learn={learn},servers.conversations={conversations}")
+        tokens = tomllib.loads(made["ConfigMap", "kvgraft-tokens"]["data"]["tokens.toml"])["tokens"]
+        assert tokens["server"]["grants"] == {"default": right}
+        [container] = made["Deployment", "kvgraft-servers"]["spec"]["template"]["spec"]["containers"]
+        assert ("--learn" in container["args"]) == learn
+        assert ("--conversations" in container["args"]) == conversations
+        replica = made["Deployment", "kvgraft"]["spec"]["template"]
+        assert replica not in replicas
+        replicas.append(replica)
+
+
+@pytest.mark.parametrize(
+    ("replicas", "gpus", "drain", "drain_seconds", "surge"),
+    [(1, 1, "90s", 90, 1), (2, 0, "5m", 300, 1), (2, 1, "1h", 3600, 0)],
+)
+def test_a_rollout_keeps_a_server_and_waits_for_its_drain(replicas, gpus, drain, drain_seconds, surge):
+    values = f"servers.replicas={replicas},workers.gpus={gpus},servers.drain={drain}"
+    made = render(f"--set={WITH_SERVERS},{values},monitoring.serviceMonitor.enabled=true")
+    deployment = made["Deployment", "kvgraft-servers"]["spec"]
+    assert deployment["strategy"]["rollingUpdate"] == {"maxSurge": surge, "maxUnavailable": 1 - surge}
+    assert (("PodDisruptionBudget", "kvgraft-servers") in made) == (replicas > 1)
+    pod = deployment["template"]["spec"]
+    [container] = pod["containers"]
+    assert f"--drain {drain}" in " ".join(container["args"])
+    pause_seconds = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert 10 < pod["terminationGracePeriodSeconds"] - pause_seconds - drain_seconds < 60
+
+    service = made["Service", "kvgraft-servers"]
+    assert service["spec"]["selector"].items() <= deployment["template"]["metadata"]["labels"].items()
+    assert service["spec"]["ports"][0]["targetPort"] == container["ports"][0]["name"]
+    monitor = made["ServiceMonitor", "kvgraft-servers"]["spec"]
+    assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    assert monitor["endpoints"][0]["port"] == service["spec"]["ports"][0]["name"]
 
 
 def follow_the_notes(notes, namespace, address):
@@ -183,13 +250,87 @@ def test_the_default_values_give_a_registry_that_keeps_its_data_and_can_have_a_c
             assert registry.verify("doc")[0].digest == made.digest
 
 
+def test_one_server_goes_on_from_anothers_turn_and_nobody_else_trusts_their_key(
+    cluster, tmp_path, model_folder, cli
+):
+    namespace = cluster.namespace("serving")
+    model = ["--model", model_folder, "--device", "cpu", "--threads", "1"]
+    values = {
+        "replicas": 1,
+        "database": {"existingSecret": ""},
+        "s3": {"url": "", "endpoint": "", "existingSecret": ""},
+        "drainSeconds": 3,
+        "workers": {"model": f"/models/{Path(model_folder).name}", "args": model[2:]},
+    }
+    Path("values.json").write_text(json.dumps(values))
+    notes = install(namespace, "-f", EXAMPLES["fleet"], "-f", Path("values.json").absolute())
+    credentials = secrets(namespace)
+    servers.wait_until(lambda: namespace.pods("registry") and len(namespace.pods("servers")) == 2)
+    claims = {"kvgraft": tmp_path, "models": Path(model_folder).parent}
+    rules = " ".join(["Be on time."] * 30)
+
+    def chat(address, messages, user="ada", key=credentials["server-api-key"]):
+        return urllib3.request(
+            "POST",
+            f"http://{address}/v1/chat/completions",
+            json={"messages": messages, "user": user, "max_tokens": 4, "temperature": 0},
+            headers={"Authorization": f"Bearer {key.decode()}", "Connection": "close"},
+            timeout=60,
+            retries=False,
+        )
+
+    def cached(reply):
+        assert reply.status == 200, reply.data
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    with Service() as registry_service, Service(8000) as service:
+        registry_service.add(Pod(namespace, namespace.pods("registry")[0], tmp_path, claims))
+        follow_the_notes(notes, namespace, registry_service.address)
+        inside = {"kvgraft.serving.svc:7443": registry_service.address}
+        service.add(*(Pod(namespace, found, tmp_path, claims, inside) for found in namespace.pods("servers")))
+        first, second = (f"127.0.0.1:{pod.ports[8000]}" for pod in service.pods)
+
+        Path("rules.txt").write_text(rules)
+        Path("depositor.pem").write_bytes(credentials["depositor.pem"])
+        deposited = cli("deposit", "rules.txt", *model, "--json", KVGRAFT_SIGNING_KEY="depositor.pem").json
+        messages = [{"role": "system", "content": rules}, {"role": "user", "content": "Why? " * 20}]
+        assert chat(first, messages, key=b"wrong").status == 401
+        opening = chat(first, messages)
+        assert cached(opening) == deposited["tokens"]
+
+        stored = b'kvgraft_model_turns_total{outcome="stored"} 1'
+        servers.wait_until(lambda: stored in urllib3.request("GET", f"http://{first}/metrics").data)
+        messages += [{"role": "assistant", "content": "It is polite."}, {"role": "user", "content": "When?"}]
+        assert cached(chat(second, messages)) >= opening.json()["usage"]["prompt_tokens"] > cached(opening)
+        assert cached(chat(second, messages, user="bob")) == deposited["tokens"]
+
+        with ThreadPoolExecutor(1) as thread:
+            stopping = thread.submit(service.pods[0].stop)
+            while not stopping.done():
+                assert cached(chat(service.address, messages)) > deposited["tokens"]
+        assert stopping.result() == 0
+
+        # A reader who trusts every signer, and the admin's key as a root, still does not trust the servers.
+        assert cli("key", "sync", "--yes").code == 0
+        Path("admin.pem").write_text(cli("key", "export").out)
+        assert cli("key", "trust", "admin.pem", "--root").code == 0
+        with kvgraft.connect() as registry:
+            [delegation] = registry.delegations.list()
+            assert delegation.status == "active" and not delegation.trusted
+            assert delegation.key not in {each.key for each in registry.keys.list()}
+        assert "Nothing is wrong" in cli("audit").out
+
+
 def test_pods_sign_in_as_service_accounts_through_an_outage_and_a_new_key(cluster, tmp_path):
     namespace = cluster.namespace("accounts")
     namespace.secret("master", first=os.urandom(32).hex())
     namespace.kubectl("create", "serviceaccount", "chat")
     accounts = {"enabled": True, "issuer": control_plane.ISSUER, "keysUrl": f"{cluster.url}/openid/v1/jwks"}
+    grants = {"docs": "admin", "chats": "converse"}
     values = {
-        "oidc": {"serviceAccounts": accounts | {"grants": {"accounts:chat": {"docs": "admin"}}}},
+        "oidc": {"serviceAccounts": accounts | {"grants": {"accounts:chat": grants}}},
+        "workers": {"model": "m"},
+        "servers": {"enabled": True, "conversations": True},
         "encryption": {"existingSecret": "master", "masterKeys": ["first"]},
     }
     Path("values.json").write_text(json.dumps(values))
@@ -214,6 +355,10 @@ def test_pods_sign_in_as_service_accounts_through_an_outage_and_a_new_key(cluste
             assert "secretKeyRef" not in json.dumps(found)
             inside = {"kvgraft.accounts.svc:7443": service.address}
             assert words in Pod(namespace, found, tmp_path, (), inside).run()
+        server = servers.wait_until(lambda: namespace.pods("servers"))[0]
+        assert "server-token" not in json.dumps([server, replica])
+        with connect(namespace.token(server["spec"]["serviceAccountName"], "kvgraft")) as registry:
+            assert registry.tokens.current().grants == {"default": "converse"}
         for token, error in (
             (namespace.token("chat"), kvgraft.Unauthenticated),
             (namespace.token("default", "kvgraft"), kvgraft.Denied),

@@ -9,6 +9,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import socketserver
 import subprocess
@@ -19,6 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import grpc
+import urllib3
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support import servers
@@ -32,6 +34,7 @@ class Pod:
         self._namespace, self._pod, self._spec = namespace, pod, pod["spec"]
         self._folder = Path(tempfile.mkdtemp(dir=folder))
         self.log = self._folder / "log"
+        self.is_terminating = False
         self.ports = {
             p["containerPort"]: servers.free_port() for p in self._spec["containers"][0].get("ports", ())
         }
@@ -73,13 +76,17 @@ class Pod:
             return self._pod["metadata"][table][key]
         return variable["value"]
 
+    def _with_local_addresses(self, text):
+        for name, local in self._addresses.items():
+            text = text.replace(name, local)
+        return text
+
     def _start(self, container):
         variables = {}
         for source in container.get("envFrom", ()):
             variables |= self._data("secret", source["secretRef"]["name"])
         variables |= {variable["name"]: self._value(variable) for variable in container["env"]}
-        for name, local in self._addresses.items():
-            variables = {key: value.replace(name, local) for key, value in variables.items()}
+        variables = {key: self._with_local_addresses(value) for key, value in variables.items()}
         user = self._spec["securityContext"]
         if not shutil.which("bwrap"):
             servers.unavailable("bubblewrap is not installed")
@@ -100,7 +107,7 @@ class Pod:
         box += [word for path in _IMAGE for word in ("--ro-bind-try", path, path)]
         box += ["--remount-ro", "/"] * container["securityContext"]["readOnlyRootFilesystem"]
         words = [
-            re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], w)
+            re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], self._with_local_addresses(w))
             for w in container["command"] + container["args"]
         ]
         image = {
@@ -140,8 +147,26 @@ class Pod:
         if self.process.poll() is None:
             os.kill(json.loads((self._folder / "status").read_text().splitlines()[0])["child-pid"], number)
 
+    def stop(self):
+        """Leave the Service, run the preStop hook, send SIGTERM, and return the exit code."""
+        self.is_terminating = True
+        subprocess.run(self._spec["containers"][0]["lifecycle"]["preStop"]["exec"]["command"], check=True)
+        self.signal(signal.SIGTERM)
+        return self.process.wait(self._spec["terminationGracePeriodSeconds"])
+
     def passes(self, probe):
-        asked = self._spec["containers"][0][probe]["grpc"]
+        check = self._spec["containers"][0][probe]
+        if "httpGet" in check:
+            return self._answers_http(check["httpGet"])
+        return self._answers_grpc(check["grpc"])
+
+    def _answers_http(self, asked):
+        url = f"http://127.0.0.1:{self.ports[asked['port']]}{asked['path']}"
+        with suppress(urllib3.exceptions.HTTPError):
+            return urllib3.request("GET", url, timeout=4, retries=False).status == 200
+        return False
+
+    def _answers_grpc(self, asked):
         with (
             suppress(grpc.RpcError),
             grpc.insecure_channel(f"127.0.0.1:{self.ports[asked['port']]}") as channel,
@@ -163,7 +188,7 @@ class _Forward(socketserver.BaseRequestHandler):
     def handle(self):
         self.server.turn += 1
         ready = self.server.ready
-        port = ready[self.server.turn % len(ready)].ports[7443]
+        port = ready[self.server.turn % len(ready)].ports[self.server.target_port]
         with socket.create_connection(("127.0.0.1", port)) as upstream:
             for end in (upstream, self.request):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -176,8 +201,9 @@ class Service(socketserver.ThreadingTCPServer):
 
     daemon_threads = True
 
-    def __init__(self):
+    def __init__(self, target_port=7443):
         super().__init__(("127.0.0.1", 0), _Forward)
+        self.target_port = target_port
         self.address = f"localhost:{self.server_address[1]}"
         self.pods, self.ready, self.turn, self._closed = [], [], 0, threading.Event()
         for work in (self.serve_forever, self._probe):
@@ -185,14 +211,16 @@ class Service(socketserver.ThreadingTCPServer):
 
     def _probe(self):
         while not self._closed.wait(1):
-            self.ready = [
-                pod for pod in self.pods if pod.process.poll() is None and pod.passes("readinessProbe")
-            ]
+            running = [pod for pod in self.pods if pod.process.poll() is None and not pod.is_terminating]
+            self.ready = [pod for pod in running if pod.passes("readinessProbe")]
 
-    def add(self, pod):
-        self.pods.append(pod.start())
-        servers.wait_until(lambda: pod in self.ready or pod.process.poll() is not None)
-        assert pod.passes("startupProbe") and pod.passes("livenessProbe"), pod.log.read_text()
+    def add(self, *pods):
+        """Start pods, and wait until all are ready."""
+        for pod in pods:
+            self.pods.append(pod.start())
+        for pod in pods:
+            servers.wait_until(lambda pod=pod: pod in self.ready or pod.process.poll() is not None)
+            assert pod.passes("startupProbe") and pod.passes("livenessProbe"), pod.log.read_text()
 
     def handle_error(self, *_):
         pass  # No pod is ready.

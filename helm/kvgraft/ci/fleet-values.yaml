@@ -1,5 +1,5 @@
 # Two replicas, a corpus that GPU workers deposit in two shards, and a second key that replays it.
-# More workers deposit what servers want.
+# Two model servers share their conversations, and more workers deposit what they want.
 # The claim `corpus` holds the files, and `models` a model's folder. `audit` is a small empty one.
 image: {repository: example.com/kvgraft-registry}
 replicas: 2
@@ -15,4 +15,5 @@ workers:
 deposit: {enabled: true, name: handbook, existingClaim: corpus, shards: 2, parallelism: 2}
 replay: {enabled: true}
 work: {enabled: true, autoscaling: {enabled: true}}
+servers: {enabled: true, replicas: 2, conversations: true, learn: true}
 audit: {args: [--read-data], existingClaim: audit}

@@ -1,3 +1,23 @@
+{{/* The least right that the model servers need, or nothing if there are none. */}}
+{{- define "kvgraft.serverRight" -}}
+{{- with .Values.servers }}
+{{- if not .enabled }}
+{{- else if .conversations }}converse
+{{- else if .learn }}learn
+{{- else }}read
+{{- end }}
+{{- end }}
+{{- end -}}
+
+{{/* The accounts of the chart's own pods, as a JSON list. */}}
+{{- define "kvgraft.accounts" -}}
+{{- $accounts := list "gc" "audit" "worker" }}
+{{- if include "kvgraft.serverRight" . }}
+{{- $accounts = append $accounts "server" }}
+{{- end }}
+{{- toJson $accounts -}}
+{{- end -}}
+
 {{/* The file for `serve --oidc`, or nothing. */}}
 {{- define "kvgraft.issuers" -}}
 {{- with .Values.oidc.issuers }}
@@ -10,6 +30,9 @@
     (print $own "-gc") (dict "*" "admin")
     (print $own "-audit") (dict "*" "read")
     (print $own "-worker") (dict $.Values.workers.namespace "write") }}
+{{- with include "kvgraft.serverRight" $ }}
+{{- $_ := set $jobs (print $own "-server") (dict $.Values.workers.namespace .) }}
+{{- end }}
 [issuers.kubernetes]
 url = {{ toJson .issuer }}
 audience = {{ toJson .audience }}
@@ -34,7 +57,8 @@ grants.{{ toJson $namespace }} = {{ toJson $right }}
 
 {{/* The stored tokens that the registry declares, as a JSON list. */}}
 {{- define "kvgraft.storedTokens" -}}
-{{- .Values.oidc.serviceAccounts.enabled | ternary (list "admin") (list "admin" "gc" "audit" "worker") | toJson -}}
+{{- $accounts := include "kvgraft.accounts" . | fromJsonArray }}
+{{- .Values.oidc.serviceAccounts.enabled | ternary (list "admin") (prepend $accounts "admin") | toJson -}}
 {{- end -}}
 
 {{/* For `serve --master-key`, or nothing. */}}

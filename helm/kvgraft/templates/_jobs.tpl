@@ -1,25 +1,29 @@
 {{/*
 The pod of a job that is a client of the registry. Takes `root`, `name`, `account` and `args`, and as they apply
 `key` (which makes it a worker), `before` (a command to run first), `home` (a claim), `corpus` and `lasting`.
+`annotations` replaces the jobs' own. `podFields`, `containerFields` and `env` add to the pod and its main container.
 */}}
 {{- define "kvgraft.clientPod" -}}
 {{- $workers := .key | empty | ternary dict .root.Values.workers -}}
 metadata:
   labels:
     {{- include "kvgraft.podLabels" . | nindent 4 }}
-  annotations: {{ toJson .root.Values.jobAnnotations }}
+  annotations: {{ hasKey . "annotations" | ternary .annotations .root.Values.jobAnnotations | toJson }}
 spec:
   restartPolicy: {{ .lasting | empty | ternary "Never" "Always" }}
   {{- include "kvgraft.pod" (dict "root" .root "placement" $workers) | nindent 2 }}
   {{- if .root.Values.oidc.serviceAccounts.enabled }}
   serviceAccountName: {{ printf "%s-%s" (include "kvgraft.name" .root) .account | quote }}
   {{- end }}
+  {{- with .podFields }}
+  {{- . | nindent 2 }}
+  {{- end }}
   {{- if .before }}
   initContainers:
     - name: prepare
       args: {{ toJson .before }}
       resources: {{ toJson .root.Values.jobResources }}
-      {{- include "kvgraft.clientContainer" . | nindent 6 }}
+      {{- include "kvgraft.clientContainer" (omit . "env") | nindent 6 }}
   {{- end }}
   containers:
     - name: {{ .name }}
@@ -29,6 +33,9 @@ spec:
       {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" $workers.gpus)) }}
       {{- end }}
       resources: {{ toJson $resources }}
+      {{- with .containerFields }}
+      {{- . | nindent 6 }}
+      {{- end }}
       {{- include "kvgraft.clientContainer" . | nindent 6 }}
   volumes:
     - {name: scratch, emptyDir: {}}
@@ -89,6 +96,9 @@ env:
   {{- end }}
   {{- with $workers.model }}
   - {name: KVGRAFT_MODEL, value: {{ quote . }}}
+  {{- end }}
+  {{- range .env }}
+  - {{ toJson . }}
   {{- end }}
   {{- range $workers.env }}
   - {{ toJson . }}

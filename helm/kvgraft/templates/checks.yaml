@@ -15,6 +15,31 @@
 {{- fail "work.autoscaling.minReplicas is above work.autoscaling.maxReplicas" }}
 {{- end }}
 {{- end }}
+{{- if include "kvgraft.serverRight" . }}
+{{- if not .Values.workers.model }}
+{{- fail "servers need workers.model" }}
+{{- end }}
+{{- range .Values.workers.args }}
+{{- if regexMatch "^--(engine|engine-config|config)(=|$)" . }}
+{{- fail (printf "servers get workers.args too, and serve-model does not take %s" .) }}
+{{- end }}
+{{- end }}
+{{- /* The chart derives the token's right, the pod's grace and the Service from these. */}}
+{{- $values := dict
+    "--conversations" "servers.conversations"
+    "--learn" "servers.learn"
+    "--drain" "servers.drain"
+    "--listen" "servers.service.port"
+    "--namespace" "workers.namespace"
+    "-n" "workers.namespace"
+    "--api-key" "server-api-key in the credentials' Secret" }}
+{{- range .Values.servers.args }}
+{{- $flag := splitList "=" . | first }}
+{{- with get $values $flag }}
+{{- fail (printf "servers.args cannot have %s: set %s" $flag .) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- if and .Values.deposit.enabled (not .Values.deposit.existingClaim) }}
 {{- fail "deposit needs deposit.existingClaim, the claim that holds the corpus" }}
 {{- end }}

@@ -12,6 +12,18 @@ spec:
       {{- include "kvgraft.release" $ | nindent 6 }}
       app.kubernetes.io/component: metrics
   endpoints: [{port: metrics, interval: {{ .interval }}}]
+{{- if include "kvgraft.serverRight" $ }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  {{- include "kvgraft.metadata" (dict "root" $ "suffix" "servers" "labels" .labels) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "kvgraft.serverSelector" $ | nindent 6 }}
+  endpoints: [{port: http, interval: {{ .interval }}}]
+{{- end }}
 {{- end }}
 {{- end }}
 {{- with .Values.monitoring.rules }}

@@ -7,7 +7,7 @@ data:
   issuers.toml: {{ include "kvgraft.issuers" . | toJson }}
 {{- end }}
 {{- if .Values.oidc.serviceAccounts.enabled }}
-{{- range list "gc" "audit" "worker" }}
+{{- range include "kvgraft.accounts" . | fromJsonArray }}
 ---
 apiVersion: v1
 kind: ServiceAccount

@@ -24,6 +24,9 @@ spec:
       labels:
         {{- include "kvgraft.podLabels" (dict "root" . "name" "registry") | nindent 8 }}
       {{- $restartFor := dict "kvgraft/worker-namespace" .Values.workers.namespace }}
+      {{- with include "kvgraft.serverRight" . }}
+      {{- $_ := set $restartFor "kvgraft/server-right" . }}
+      {{- end }}
       {{- with $issuers }}
       {{- $_ := set $restartFor "kvgraft/issuers" (sha256sum .) }}
       {{- end }}

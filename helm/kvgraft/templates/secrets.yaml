@@ -7,11 +7,12 @@ kind: Secret
 metadata:
   {{- include "kvgraft.metadata" (dict "root" . "suffix" "credentials" "annotations" $keep) | nindent 2 }}
 data:
-  {{- range $key := list "admin-token" "gc-token" "audit-token" "worker-token" }}
+  {{- range $key := list "admin-token" "gc-token" "audit-token" "worker-token" "server-token" }}
   {{- $new := printf "kvg1_%s_%s" (randBytes 32 | sha256sum | trunc 12) (randBytes 32 | sha256sum) }}
   {{ $key }}: {{ get $held $key | default (b64enc $new) }}
   {{- end }}
-  {{- range $key := list "depositor.pem" "replayer.pem" }}
+  server-api-key: {{ get $held "server-api-key" | default (randBytes 32 | sha256sum | b64enc) }}
+  {{- range $key := list "depositor.pem" "replayer.pem" "server.pem" }}
   {{ $key }}: {{ get $held $key | default (genPrivateKey "ed25519" | b64enc) }}
   {{- end }}
 {{- end }}

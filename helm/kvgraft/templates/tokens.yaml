@@ -12,4 +12,7 @@ data:
     gc = { file = "gc-token", grants = { "*" = "admin" } }
     audit = { file = "audit-token", grants = { "*" = "read" } }
     worker = { file = "worker-token", grants = { {{ quote .Values.workers.namespace }} = "write" } }
+    {{- with include "kvgraft.serverRight" . }}
+    server = { file = "server-token", grants = { {{ quote $.Values.workers.namespace }} = {{ quote . }} } }
+    {{- end }}
     {{- end }}
