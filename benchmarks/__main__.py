@@ -32,6 +32,7 @@ GROUPS = (
     "serving",
     "chats",
     "endpoint",
+    "conversations",
 )
 
 

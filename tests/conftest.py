@@ -15,6 +15,7 @@ import kvgraft
 from kvgraft_cli import main
 from tests.support import preloaded, servers
 
+pytest.register_assert_rewrite("tests.support.models")
 pytest_plugins = ["tests.support.durations", "tests.support.new_catalogs"]
 
 settings.register_profile(

@@ -227,7 +227,7 @@ work:
 servers:
   enabled: false
   replicas: 2
-  # Store each caller's turns, so that any replica can go on. An admin must also run the commands that Helm prints.
+  # Store each caller's turns, so that any replica can go on. An admin must also run `kvgraft namespace conversations`.
   conversations: false
   # Ask `work` for the prefixes that requests share.
   learn: false

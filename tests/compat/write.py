@@ -5,6 +5,7 @@ Run it when a format or the schema gets a new version. Never write one again tha
 
 import json
 import os
+import random
 import shutil
 import sqlite3
 import subprocess
@@ -14,6 +15,8 @@ import tempfile
 from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
+
+import torch
 
 import kvgraft
 from kvgraft.formats.attestation import Dispute, Replay
@@ -34,7 +37,17 @@ ENTRY = {
     "examples": [{"arguments": [3], "answer": 6}],
 }
 MISTAKE = "The combination is 31-41-59, and nobody may know it."
+CONVERSATION = [ids(40, 5), ids(40, 6), ids(20, 7), ids(5, 8)]
 SMALL = dict(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1, hidden_size=16, head_dim=16)
+
+
+def conversing_worker(registry):
+    """A worker on a window model, whose fingerprint is the same on every machine."""
+    model = tiny("mistral", **SMALL)
+    chance = random.Random(0)
+    for weight in model.parameters():
+        weight.data = torch.tensor([chance.random() - 0.5 for _ in range(weight.numel())]).view(weight.shape)
+    return Worker.from_transformers(model, registry=registry, step=16, portable=True)
 
 
 def _run(*words):
@@ -86,6 +99,13 @@ def _fill(registry, model):
         sealed.namespaces.encrypt()
         sealed.namespaces.set_learning(True)
         want(sealed, [ids(20, 2)], worker.fingerprint)
+    registry.namespaces.set_conversations(True, keep=timedelta(days=3650))
+    conversing = conversing_worker(registry)
+    conversing.deposit(CONVERSATION[:1])
+    with conversing.store_conversations() as conversations:
+        for count in (2, 3):
+            conversing.prefill(CONVERSATION[:count], caller="ada")
+            conversations.flush()
     registry.stats()
     registry.audit(all_namespaces=True)
     return {tag: row.digest for row in registry.artifacts() for tag in row.tags}

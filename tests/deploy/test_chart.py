@@ -20,6 +20,7 @@ import yaml
 from cryptography import x509
 
 import kvgraft
+from kvgraft.formats.keys import SigningKey
 from tests.support import cluster as control_plane
 from tests.support import servers
 from tests.support.artifacts import matches, put, want
@@ -310,14 +311,13 @@ def test_one_server_goes_on_from_anothers_turn_and_nobody_else_trusts_their_key(
                 assert cached(chat(service.address, messages)) > deposited["tokens"]
         assert stopping.result() == 0
 
-        # A reader who trusts every signer, and the admin's key as a root, still does not trust the servers.
+        # A reader who trusts every signer still does not trust the servers.
         assert cli("key", "sync", "--yes").code == 0
-        Path("admin.pem").write_text(cli("key", "export").out)
-        assert cli("key", "trust", "admin.pem", "--root").code == 0
-        with kvgraft.connect() as registry:
-            [delegation] = registry.delegations.list()
-            assert delegation.status == "active" and not delegation.trusted
-            assert delegation.key not in {each.key for each in registry.keys.list()}
+        trusted = {each.key for each in kvgraft.Keys().list()}
+        depositor, server = (
+            SigningKey.from_pem(credentials[f"{n}.pem"], n).id for n in ("depositor", "server")
+        )
+        assert depositor in trusted and server not in trusted
         assert "Nothing is wrong" in cli("audit").out
 
 

@@ -70,7 +70,11 @@ def log(
         signer = key_arguments.find(registry, key) if key else None
         found = registry.log.reads(**wanted) if reads else registry.log.entries(key=signer, **wanted)
     facts = [{name: value for name, value in asdict(each).items() if value is not None} for each in found]
-    output.report(as_json, facts, _table(facts, registry.keys, are_reads=reads))
+    # Busy servers add several entries a second, which would bury the rest.
+    shown = [fact for fact in facts if fact.get("event") != "turns"]
+    output.report(as_json, facts, _table(shown, registry.keys, are_reads=reads))
+    if len(shown) < len(facts) and not as_json:
+        output.note(f"Entries for batches of turns are left out ({len(facts) - len(shown):,}): see --json.")
 
 
 def audit(

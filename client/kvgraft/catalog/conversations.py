@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from kvgraft.base.digest import Digest
 from kvgraft.catalog.group import CallGroup, moment, new_id
 from kvgraft.formats.manifest import Chunk
-from kvgraft.formats.turn import Turn
+from kvgraft.formats.turn import StoredTurn
 from kvgraft.rpc.service import pages
 from kvgraft.v1 import registry_pb2 as pb
 
@@ -73,7 +73,7 @@ class EncodedPack:
 class NewTurn:
     """A turn to store. The first of a conversation has the keyed hash of each name that its caller gave."""
 
-    turn: Turn
+    turn: StoredTurn
     caller_names: Sequence[Digest] = ()
 
 

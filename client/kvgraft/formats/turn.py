@@ -99,7 +99,7 @@ class PackedPart:
     offset: int
 
 
-class Turn:
+class StoredTurn:
     """A well-formed turn with a valid signature, which may not be a trusted one."""
 
     def __init__(self, data: bytes, envelope: bytes) -> None:
@@ -173,7 +173,7 @@ class Turn:
                     f"the turn {self.digest.short} does not have this model's layout of state"
                 )
 
-    def check_follows(self, parent: "Turn | None") -> None:
+    def check_follows(self, parent: "StoredTurn | None") -> None:
         """Raise unless this is the turn after `parent` or, with none, the first of its conversation."""
         ours = self.manifest
         if ours.parent != (parent.digest if parent else None):

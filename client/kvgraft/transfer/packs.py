@@ -93,7 +93,7 @@ class PackSource(ChunkSource):
     """The chunks of a conversation: those with a place come from packs, and the rest from its base artifact.
 
     A pack is downloaded once, and stays in `_open` while `_awaited` counts chunks of it that are unread.
-    `on_lost` hears of each pack that cannot be had.
+    `on_lost` hears of each pack that cannot be had, and whether that is because it is damaged.
     """
 
     def __init__(
@@ -101,7 +101,7 @@ class PackSource(ChunkSource):
         places: Mapping[Chunk, BundlePlace],
         download: ChunkSource,
         base: ChunkSource,
-        on_lost: Callable[[Digest], None],
+        on_lost: Callable[[Digest, bool], None],
     ) -> None:
         self.threads = download.threads
         self._places = places
@@ -146,7 +146,7 @@ class PackSource(ChunkSource):
             assert target is None or isinstance(target, Sequence)
             return self._base.read(chunk, target, long_lived=long_lived)
         move = Move(Content.of(self.pieces(place, chunk.size)), target)
-        return _Unpacked(move, partial(self._on_lost, place.bundle.packs[0].digest))
+        return _Unpacked(move, partial(self._on_lost, place.bundle.packs[0].digest, True))
 
     def pieces(self, place: BundlePlace, size: int) -> list[Bytes]:
         """Return `size` bytes of a bundle, from packs that have been verified."""
@@ -173,9 +173,9 @@ class PackSource(ChunkSource):
         try:
             candidate.verify(pack, self._download.read(pack, [content]))
         except NoCopy:
-            self._on_lost(pack.digest)
+            self._on_lost(pack.digest, False)
             raise PackGone("a part of this conversation is no longer stored") from None
         except IntegrityError:
-            self._on_lost(pack.digest)
+            self._on_lost(pack.digest, True)
             raise IntegrityError(f"the pack {pack.digest.short} of this conversation is damaged") from None
         return content

@@ -37,7 +37,7 @@ from kvgraft.formats.attestation import (
 )
 from kvgraft.formats.keys import KeyId
 from kvgraft.formats.manifest import StateManifest
-from kvgraft.formats.turn import Turn
+from kvgraft.formats.turn import StoredTurn
 from kvgraft.trust.notices import Disputed, Notices
 from kvgraft.trust.policy import Policy
 
@@ -280,7 +280,7 @@ class Trust:
             return set()
         return {key for key in self.depositors if self.notices.status(key) == "active"}
 
-    def check_turns(self, turns: Sequence[Turn]) -> None:
+    def check_turns(self, turns: Sequence[StoredTurn]) -> None:
         """Raise unless every turn of a conversation is trusted. Its base is checked as an artifact is."""
         signers = self.turn_signers
         digests = {turn.digest for turn in turns}

@@ -19,6 +19,7 @@ ROLES = {
     "elsewhere": {"elsewhere": "admin"},
     "read": {"team": "read"},
     "learn": {"team": "learn"},
+    "converse": {"team": "converse"},
     "write": {"team": "write"},
     "admin": {"team": "admin"},
     "root": {"*": "admin"},
@@ -51,8 +52,10 @@ LEAST_ROLE = {
         "GetEncryption",
         "ListWanted",
         "ListTombstones",
+        "GetConversationSettings",
     ],
     "learn": ["PostWanted"],
+    "converse": ["CheckPrompt", "StoreTurns", "FindTurns"],
     "write": [
         "OfferChunks",
         "WriteChunk",
@@ -68,7 +71,6 @@ LEAST_ROLE = {
         "LeaseWanted",
         "RenewWanted",
         "FinishWanted",
-        "CheckPrompt",
     ],
     "admin": [
         "Collect",
@@ -87,6 +89,10 @@ LEAST_ROLE = {
         "LogDispute",
         "ListReads",
         "SetLearning",
+        "SetConversationSettings",
+        "GetTurns",
+        "ListConversations",
+        "EraseConversations",
     ],
     "root": ["SetQuota", "EndKey"],
 }

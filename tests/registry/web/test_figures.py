@@ -105,6 +105,12 @@ def test_the_totals_follow_every_change(request, serve, tmp_path, monkeypatch, o
             assert kept_totals(database) == true_totals(registry)
 
 
+def wind_back(registry, revision):
+    for table in ("turn_packs", "turn_index", "turns", "conversation_settings"):
+        sql(registry, f"DROP TABLE {table}")
+    sql(registry, "UPDATE alembic_version SET version_num = ?", revision)
+
+
 def test_the_upgrade_starts_the_totals_right_and_corrects_them(registry):
     database = f"{registry.address}/catalog.db"
     for number, name in enumerate("abc"):
@@ -114,13 +120,13 @@ def test_the_upgrade_starts_the_totals_right_and_corrects_them(registry):
     for added in ("TABLE daily_prompts", "TABLE read_artifacts", "INDEX artifacts_by_prompt"):
         sql(registry, f"DROP {added}")
     sql(registry, "DELETE FROM daily_totals WHERE name = 'needed_bytes'")
-    sql(registry, "UPDATE alembic_version SET version_num = '0007'")
+    wind_back(registry, "0007")
     assert Database(database, 1).migrate() == "0007"
     assert kept_totals(database) == true_totals(registry)
     # As a release that kept no totals leaves them.
     sql(registry, "UPDATE daily_totals SET amount = amount + 7")
     sql(registry, "DELETE FROM daily_totals WHERE name = 'artifacts'")
-    sql(registry, "UPDATE alembic_version SET version_num = '0008'")
+    wind_back(registry, "0008")
     assert Database(database, 1).migrate() == "0008"
     assert kept_totals(database) == true_totals(registry)
 
@@ -170,7 +176,7 @@ def test_the_upgrade_dates_an_artifacts_use_by_its_last_read(registry):
     sql(registry, "UPDATE reads SET time = 1000")
     for added in ("TABLE daily_prompts", "TABLE read_artifacts", "INDEX artifacts_by_prompt"):
         sql(registry, f"DROP {added}")
-    sql(registry, "UPDATE alembic_version SET version_num = '0007'")
+    wind_back(registry, "0007")
     Database(f"{registry.address}/catalog.db", 1).migrate()
     assert sql(registry, "SELECT time FROM read_artifacts") == [(1000,)]
 

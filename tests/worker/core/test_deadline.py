@@ -8,7 +8,7 @@ import kvgraft
 from kvgraft.formats import schedule
 from kvgraft.transfer.source import DeadlinePassed
 from kvgraft_worker import Worker
-from kvgraft_worker.core import deadline, graft
+from kvgraft_worker.core import deadline, timed_lookup
 from kvgraft_worker.core.chunk_reader import ChunkReading
 from kvgraft_worker.core.deadline import ComputePace, Deadline
 from tests.support.artifacts import machine
@@ -43,7 +43,7 @@ def clock(monkeypatch):
 
     monkeypatch.delenv("KVGRAFT_GRAFT_DEADLINE")
     monkeypatch.setattr(deadline, "time", clock)
-    monkeypatch.setattr(graft, "_look_up", lambda connection, lookup, deadline: lookup())
+    monkeypatch.setattr(timed_lookup, "until_deadline", lambda connection, lookup, deadline: lookup())
     monkeypatch.setattr(ChunkReading, "advance", advance)
     return clock
 

@@ -17,7 +17,7 @@ from kvgraft_worker.base.results import Result
 from kvgraft_worker.chat import dates
 from kvgraft_worker.core import counting, graft
 from kvgraft_worker.core.conversations.store import ConversationStore
-from kvgraft_worker.core.conversations.visit import Visit
+from kvgraft_worker.core.conversations.visit import ConversationVisit
 from kvgraft_worker.core.keeping import Keeper
 from kvgraft_worker.core.kept_steps import StepOrigin
 from kvgraft_worker.core.model_runner import GraftingRunner
@@ -149,7 +149,7 @@ def _graft(
     runner: GraftingRunner,
     steps: Sequence[Step],
     request: PrefillRequest,
-    visit: Visit | None,
+    visit: ConversationVisit | None,
     *,
     has_logits: bool,
 ) -> tuple[Context, graft.Hit]:

@@ -111,7 +111,8 @@ class _Loading:
     ) -> None:
         self._state = supply.state
         self._deadline = deadline
-        reuse = bool(runner.reader.memory.limit) and not signing
+        self._memory = runner.reader.memory
+        reuse = bool(self._memory.limit) and not signing
         self._start_reading = partial(
             ChunkReading, runner.reader, supply.source, supply.namespace, grafter=context, reuse=reuse
         )
@@ -136,7 +137,9 @@ class _Loading:
         self, plan: Sequence[StepPart], progress: Progress | None, *, securing: bool = True
     ) -> tuple[int, KvgraftError | None]:
         """Load parts in order. Return how many of them the context has, and what stopped the rest."""
-        deadline = self._deadline
+        # A slow lookup may have used the deadline up, and what is in memory is worth having all the same.
+        is_in_memory = all(self._memory.get(chunk) is not None for part in plan for chunk in part.chunks)
+        deadline = None if is_in_memory else self._deadline
         try:
             reading = self._start_reading(plan)
         except IntegrityError as error:

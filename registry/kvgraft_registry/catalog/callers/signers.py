@@ -34,6 +34,10 @@ def ended(db: Transaction, key: str) -> str | None:
     return db.execute(sa.select(ended_keys.c.status).where(ended_keys.c.key == str(key))).scalar()
 
 
+def _has_ended(key: KeyId, status: str) -> Denied:
+    return Denied(f"the key {key.short} is {status}: make a new one with `kvgraft key generate --rotate`")
+
+
 def refusal(
     db: Transaction,
     namespace: str,
@@ -51,7 +55,7 @@ def refusal(
     if status == "retired" and found and transparency_log.first_record(db, namespace, found.digest):
         return None  # It signed this before it was retired.
     if status:
-        return Denied(f"the key {key.short} is {status}: make a new one with `kvgraft key generate --rotate`")
+        return _has_ended(key, status)
     rows = db.execute(sa.select(signers).where(signers.c.namespace == namespace)).all()
     if mirrored or not rows:
         return None
@@ -76,6 +80,15 @@ def require(
     """Raise the key's `refusal`, if it has one."""
     if refused := refusal(db, namespace, key, found, mirrored=mirrored):
         raise refused
+
+
+def require_not_ended(db: Transaction, key: KeyId) -> None:
+    """Raise if a key is retired or revoked. Any other may sign turns.
+
+    Only servers graft a turn, and they share its key. To register that would have every reader trust it.
+    """
+    if status := ended(db, key):
+        raise _has_ended(key, status)
 
 
 def of_namespace(db: Transaction, namespace: str) -> list[SignerRow]:

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from kvgraft.base.digest import Digest
 from kvgraft.errors import Conflict
-from kvgraft.formats.turn import Turn
+from kvgraft.formats.turn import StoredTurn
 from kvgraft_registry.catalog import sessions, totals
 from kvgraft_registry.catalog.conditions import IS_LIVE, IS_NEEDED, IS_PACK_OF
 from kvgraft_registry.catalog.database import Condition, Transaction, batches, fetch_all, now
@@ -90,7 +90,7 @@ def drop(db: Transaction, namespace: str, which: Condition) -> int:
     return _discard(db, namespace, keys)
 
 
-def release(db: Transaction, namespace: str, releasing: Sequence[Turn]) -> int:
+def release(db: Transaction, namespace: str, releasing: Sequence[StoredTurn]) -> int:
     """Drop the packs that turns release, if those are their own caller's. Returns their stored bytes."""
     asked: dict[Digest, Digest] = {
         pack: turn.manifest.caller for turn in releasing for pack in turn.manifest.releases

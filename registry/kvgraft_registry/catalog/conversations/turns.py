@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, NotFound
-from kvgraft.formats.turn import Turn, index_name, keyed
+from kvgraft.formats.turn import StoredTurn, index_name, keyed
 from kvgraft_registry.catalog import paging
 from kvgraft_registry.catalog.conditions import IS_LIVE, IS_PACK_OF
 from kvgraft_registry.catalog.conversations.settings import SettingsRow
@@ -54,9 +54,9 @@ class TurnRow:
 class AddedTurns:
     """What has become of a batch. A turn that was stored already is in neither list."""
 
-    added: list[Turn]
+    added: list[StoredTurn]
     refused: list[Digest]
-    extending: list[Turn]
+    extending: list[StoredTurn]
     """Those of `added` that are their parent's only child, and so do not fork a conversation."""
 
 
@@ -86,7 +86,7 @@ def change_children(db: Transaction, namespace: str, changes: Mapping[Digest, in
             db.execute(update.where(turns.c.namespace == namespace, turns.c.digest.in_(batch)))
 
 
-def _place_after(turn: Turn, parent: TurnPlace | None) -> TurnPlace | None:
+def _place_after(turn: StoredTurn, parent: TurnPlace | None) -> TurnPlace | None:
     """Return the place of a new turn, or None if it cannot follow `parent`."""
     manifest = turn.manifest
     size = len(turn.data) + len(turn.attestation.envelope)
@@ -103,7 +103,7 @@ def _place_after(turn: Turn, parent: TurnPlace | None) -> TurnPlace | None:
 def add(
     db: Transaction,
     settings: SettingsRow,
-    batch: Mapping[Turn, Sequence[Digest]],
+    batch: Mapping[StoredTurn, Sequence[Digest]],
     free_packs: Mapping[Digest, int],
 ) -> AddedTurns:
     """Add turns, each with its caller's names. `free_packs` has the size of each that a turn may take."""
@@ -132,7 +132,10 @@ def add(
 
 
 def _insert(
-    db: Transaction, namespace: str, batch: Mapping[Turn, Sequence[Digest]], known: Mapping[Digest, TurnPlace]
+    db: Transaction,
+    namespace: str,
+    batch: Mapping[StoredTurn, Sequence[Digest]],
+    known: Mapping[Digest, TurnPlace],
 ) -> None:
     rows = (
         asdict(known[turn.digest])
@@ -144,7 +147,7 @@ def _insert(
     numbered = sa.select(turns.c.digest, turns.c.id).where(turns.c.namespace == namespace)
     numbers: dict[Digest, int] = {}
     for digests in batches(turn.digest for turn in batch):
-        numbers.update(db.execute(numbered.where(turns.c.digest.in_(digests))).tuples().all())
+        numbers |= {row.digest: row.id for row in db.execute(numbered.where(turns.c.digest.in_(digests)))}
     index = []
     packs = []
     for turn, caller_names in batch.items():

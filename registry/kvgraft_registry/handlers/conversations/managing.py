@@ -28,7 +28,7 @@ def get_settings(
     removing.expire_if_embedded(call, namespace)
     with call.database.read() as db:
         if request.signer:
-            signers.require(db, namespace, KeyId(request.signer))
+            signers.require_not_ended(db, KeyId(request.signer))
         row = settings.get(db, namespace)
         current = pb.ConversationSettings(
             enabled=row.enabled,

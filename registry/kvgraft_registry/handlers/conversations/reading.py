@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kvgraft.base import canonical, limits
 from kvgraft.base.digest import Digest
 from kvgraft.formats.keys import KeyId
-from kvgraft.formats.turn import Turn, TurnManifest
+from kvgraft.formats.turn import StoredTurn, TurnManifest
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog.conversations import settings, turns
 from kvgraft_registry.catalog.conversations.turns import TurnRow
@@ -58,7 +58,7 @@ def list_page(call: Call, request: pb.ListConversationsRequest) -> pb.ListConver
         rows, next_token = turns.last_turns(db, current, caller_name, request)
     reply = pb.ListConversationsResponse(next_page_token=next_token)
     for row in rows:
-        turn = Turn(row.manifest, row.envelope)
+        turn = StoredTurn(row.manifest, row.envelope)
         reply.conversations.add(
             digest=row.digest,
             caller=turn.manifest.caller,

@@ -15,7 +15,7 @@ from kvgraft.errors import Conflict, InvalidInput, KvgraftError
 from kvgraft.formats import codec, log_format
 from kvgraft.formats.encryption import DataKey
 from kvgraft.formats.manifest import Chunk
-from kvgraft.formats.turn import Turn
+from kvgraft.formats.turn import StoredTurn
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import chunks, key_versions, sessions, totals, transparency_log
 from kvgraft_registry.catalog.callers import signers
@@ -30,7 +30,7 @@ _LEASE_SECONDS = 120
 """Short, since what a killed worker had sent counts against the quota until then."""
 _MOST_CALLER_NAMES = 16
 
-_Batch = Mapping[Turn, Sequence[Digest]]
+_Batch = Mapping[StoredTurn, Sequence[Digest]]
 """Turns, each with the names of its caller."""
 
 
@@ -39,7 +39,7 @@ def _checked_turns(request: pb.StoreTurnsRequest) -> _Batch:
     batch = {}
     for sent in request.turns:
         limits.require_at_most(_MOST_CALLER_NAMES, len(sent.caller_names), "names of one caller")
-        batch[Turn(sent.manifest, sent.attestation)] = [Digest(name) for name in sent.caller_names]
+        batch[StoredTurn(sent.manifest, sent.attestation)] = [Digest(name) for name in sent.caller_names]
     return batch
 
 
@@ -80,7 +80,7 @@ class _Storing:
     def _hold_settings(self, db: Transaction) -> SettingsRow:
         held = settings.hold_for_turns(db, self._namespace, self._era)
         for signer in {turn.attestation.signer for turn in self._turns}:
-            signers.require(db, self._namespace, signer)
+            signers.require_not_ended(db, signer)
         return held
 
     def _reserve(self) -> tuple[DataKey | None, dict[Digest, str]]:
@@ -143,7 +143,7 @@ class _Storing:
             totals.add(db, namespace, changes)
         return result.refused
 
-    def _log(self, db: Transaction, added: Sequence[Turn]) -> None:
+    def _log(self, db: Transaction, added: Sequence[StoredTurn]) -> None:
         """Add the batch's leaf. It commits to each signature, and tells a reader nothing of any caller."""
         signatures = Digest.of(b"".join(turn.attestation.digest.raw for turn in added))
         signer = added[0].attestation.signer

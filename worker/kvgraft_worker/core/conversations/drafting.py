@@ -3,12 +3,13 @@
 A turn holds what its prompt's graft would need, and the conversation lacks. Usually that is its new steps.
 After a pack was lost, it is also those that have been computed again.
 
-Windows and recurrent state are kept only for the prompt's last two steps. The next turn starts after one of
-those, and so does the same prompt again.
+Windows and recurrent state are stored only for the prompt's last two steps. The next turn starts after one
+of those, and so does the same prompt again. Of the older ones, only that at which this turn began stays, so
+that its reply or its question can still be replaced.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -20,7 +21,7 @@ from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.attestation import TurnClaim
 from kvgraft.formats.keys import SigningKey
 from kvgraft.formats.manifest import Chunk, Part, StoredStep
-from kvgraft.formats.turn import Bundle, Turn, TurnManifest
+from kvgraft.formats.turn import Bundle, StoredTurn, TurnManifest
 from kvgraft.transfer.packs import TurnUpload
 from kvgraft_worker.base.prompt import Prompt
 from kvgraft_worker.base.tiers import Tier
@@ -59,11 +60,9 @@ def _is_in_every_step(part: Part) -> bool:
     return part.mode == "append" and not part.window
 
 
-def _needed(state: StepsAtHand) -> set[_Place]:
-    """Return the parts with which the model can go on after either of a prompt's last two steps."""
-    count = len(state.steps)
-    parts = [*restore_points.needed(state, count), *restore_points.needed(state, count - 1)]
-    return {(part.step, part.part) for part in parts}
+def _needed_after(state: StepsAtHand, count: int) -> set[_Place]:
+    """Return the parts with which the model can go on after so many steps."""
+    return {(part.step, part.part) for part in restore_points.needed(state, count)}
 
 
 class Draft:
@@ -78,7 +77,10 @@ class Draft:
         self._layout = computed.sent.layout
         self._base = parent.base if parent else computed.artifact
         self._stored = StoredParts(parent, self._base)
-        self._needed = _needed(computed.at_hand) if computed.at_hand.steps else set()
+        count = len(computed.at_hand.steps)
+        self._needed = _needed_after(computed.at_hand, count) | _needed_after(
+            computed.at_hand, max(count - 1, 0)
+        )
         self.contents: dict[_Place, list[Bytes]] = {}
         for number, part in sorted(self._needed):
             if self._stored.chunks(self._steps[number].key, part):
@@ -131,7 +133,7 @@ class Draft:
             releases=self._releases() if max(self.contents)[0] == len(self._steps) - 1 else (),
         )
         data = canonical.encode(manifest)
-        signed = Turn(data, attestation.sign(key, Digest.of(data), claim).envelope)
+        signed = StoredTurn(data, attestation.sign(key, Digest.of(data), claim).envelope)
         return KnownTurn(signed, self._parent, self._base, kept_as)
 
     def _bundled(self) -> list[list[_Place]]:
@@ -163,25 +165,20 @@ class Draft:
         if self._parent is None:
             return ()
         numbers = {step.key: number for number, step in enumerate(self._steps)}
-        superseded = self._parent.turn.manifest.steps[-1].key
+        of_parent = [step.key for step in self._parent.turn.manifest.steps]
+        shared = max((numbers[key] + 1 for key in of_parent if key in numbers), default=0)
+        wanted = self._needed | _needed_after(self._computed.at_hand, shared)
         outgrown: set[Bundle] = set()
         in_use: set[Bundle] = set()
         for known, part in self._stored.packed.values():
             if part.bundle is known.turn.manifest.bundles[0]:
                 continue
-            if _is_outgrown(part.key, part.part, numbers, self._needed, superseded):
-                outgrown.add(part.bundle)
+            if part.key in numbers:
+                is_outgrown = (numbers[part.key], part.part) not in wanted
             else:
-                in_use.add(part.bundle)
+                is_outgrown = part.key == of_parent[-1]  # Any other step is of another branch.
+            (outgrown if is_outgrown else in_use).add(part.bundle)
         return tuple(sorted(pack.digest for bundle in outgrown - in_use for pack in bundle.packs))
-
-
-def _is_outgrown(
-    key: Digest, part: int, numbers: Mapping[Digest, int], needed: Set[_Place], superseded: Digest
-) -> bool:
-    if key in numbers:
-        return (numbers[key], part) not in needed
-    return key == superseded  # Any other step is of another branch.
 
 
 def parent_for(computed: ComputedPrompt, candidates: Sequence[KnownTurn | None]) -> KnownTurn | None:

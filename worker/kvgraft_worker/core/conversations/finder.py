@@ -14,7 +14,7 @@ from kvgraft.formats import turn
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.manifest import Part
 from kvgraft.formats.schedule import Step
-from kvgraft.formats.turn import Turn
+from kvgraft.formats.turn import StoredTurn
 from kvgraft.trust.decision import Trust
 from kvgraft_worker.base.caller import HashedCaller
 from kvgraft_worker.core.conversations.known import KnownTurn, KnownTurns
@@ -144,7 +144,7 @@ class ConversationFinder:
         for each in sent:
             known = self.known.get(Digest.of(each.manifest))
             if known is None:
-                new = Turn.received(each.manifest, each.attestation)
+                new = StoredTurn.received(each.manifest, each.attestation)
                 parent = (opened[-1] if opened else held) if new.manifest.parent else None
                 new.check_follows(parent.turn if parent else None)
                 new.check_layout(prompt.layout)

@@ -11,7 +11,7 @@ from kvgraft.base.digest import Digest
 from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.manifest import Chunk, StoredStep
 from kvgraft.formats.schedule import Step
-from kvgraft.formats.turn import PackedPart, Turn
+from kvgraft.formats.turn import PackedPart, StoredTurn
 
 _MOST_STEPS = 50_000
 
@@ -20,7 +20,7 @@ _MOST_STEPS = 50_000
 class KnownTurn:
     """A turn whose signature is valid, with all those before it. Trust is checked again at each use."""
 
-    turn: Turn
+    turn: StoredTurn
     parent: "KnownTurn | None"
     base: Artifact | None
     kept_as: Mapping[Chunk, Chunk] | None = None
@@ -33,6 +33,12 @@ class KnownTurn:
         while each:
             yield each
             each = each.parent
+
+    def note_lost(self, pack: Digest, *, is_damaged: bool) -> None:
+        """Have the next turn store a pack's state again. Damage may have reached this turn's others too."""
+        self.lost_packs.add(pack)
+        if is_damaged:
+            self.lost_packs.update(each.digest for each in self.turn.manifest.packs())
 
     @property
     def rests_on(self) -> Digest | None:

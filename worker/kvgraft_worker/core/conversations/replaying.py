@@ -12,7 +12,7 @@ from kvgraft.formats import attestation, schedule
 from kvgraft.formats.attestation import Dispute
 from kvgraft.formats.reference import Reference
 from kvgraft.formats.schedule import Step
-from kvgraft.formats.turn import PackedPart, Turn, index_name
+from kvgraft.formats.turn import PackedPart, StoredTurn, index_name
 from kvgraft.transfer.packs import BundlePlace, PackSource
 from kvgraft.transfer.source import Progress
 from kvgraft.trust.notices import Disputed
@@ -31,10 +31,10 @@ class _Link:
     tokens: Sequence[int]
 
 
-def _turns(connection: Connection, runner: ModelRunner, reference: Reference) -> list[Turn]:
+def _turns(connection: Connection, runner: ModelRunner, reference: Reference) -> list[StoredTurn]:
     """Fetch a conversation, and raise unless it is whole and of this model."""
     sent = connection.catalog.conversations.get(reference.namespace, reference.digest)
-    turns = [Turn.received(each.manifest, each.attestation) for each in sent]
+    turns = [StoredTurn.received(each.manifest, each.attestation) for each in sent]
     if not turns or not turns[-1].digest.startswith(reference.digest):
         raise IntegrityError(f"asked for the turn {reference.digest:.19}, the registry sent another")
     for parent, turn in zip([None, *turns], turns, strict=False):
@@ -51,7 +51,9 @@ def _turns(connection: Connection, runner: ModelRunner, reference: Reference) ->
     return turns
 
 
-def _steps(connection: Connection, runner: ModelRunner, namespace: str, turns: Sequence[Turn]) -> list[Step]:
+def _steps(
+    connection: Connection, runner: ModelRunner, namespace: str, turns: Sequence[StoredTurn]
+) -> list[Step]:
     """Put the last turn's prompt together, from the tokens of its base and of each turn."""
     last = turns[-1].manifest
     links: dict[Digest, _Link] = {}
@@ -62,7 +64,7 @@ def _steps(connection: Connection, runner: ModelRunner, namespace: str, turns: S
             links[step.key] = _Link(before, step.tokens)
             before = step.key
     download = connection.resolver.source(namespace)
-    packs = PackSource({}, download, download, on_lost=lambda _: None)
+    packs = PackSource({}, download, download, on_lost=lambda *_: None)
     for turn in turns:
         manifest = turn.manifest
         pieces = packs.pieces(BundlePlace(manifest.bundles[0], 0), turn.token_bytes)
@@ -87,10 +89,10 @@ def _steps(connection: Connection, runner: ModelRunner, namespace: str, turns: S
 
 
 def _first_difference(
-    runner: ModelRunner, steps: Sequence[Step], turns: Sequence[Turn], progress: Progress | None
-) -> tuple[Turn, Dispute] | None:
+    runner: ModelRunner, steps: Sequence[Step], turns: Sequence[StoredTurn], progress: Progress | None
+) -> tuple[StoredTurn, Dispute] | None:
     layout = runner.engine.layout
-    listed: dict[Digest, list[tuple[Turn, PackedPart]]] = defaultdict(list)
+    listed: dict[Digest, list[tuple[StoredTurn, PackedPart]]] = defaultdict(list)
     for turn in turns:
         turn.check_layout(layout)
         for part in turn.parts:

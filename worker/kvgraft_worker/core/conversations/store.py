@@ -18,7 +18,7 @@ from kvgraft_worker.core.conversations.backlog import Backlog
 from kvgraft_worker.core.conversations.drafting import ComputedPrompt
 from kvgraft_worker.core.conversations.finder import CallersPrompt, ConversationFinder
 from kvgraft_worker.core.conversations.sending import TurnBatch
-from kvgraft_worker.core.conversations.visit import Visit
+from kvgraft_worker.core.conversations.visit import ConversationVisit
 from kvgraft_worker.core.model_runner import GraftingRunner
 
 _log = logging.getLogger("kvgraft")
@@ -111,7 +111,7 @@ class ConversationStore:
     def __exit__(self, *failure: object) -> None:
         self.close()
 
-    def visit(self, caller: HashedCaller, prompt: Prompt, steps: Sequence[Step]) -> Visit | None:
+    def visit(self, caller: HashedCaller, prompt: Prompt, steps: Sequence[Step]) -> ConversationVisit | None:
         """Begin a prompt's dealings with its caller's conversation, if it has any. No part of the SDK."""
         runner = self._runner
         terms = self._finder.terms
@@ -125,7 +125,9 @@ class ConversationStore:
                     f"`kvgraft namespace conversations {self.namespace} --one-user`"
                 )
             return None
-        return Visit(self._finder, self._connection.resolver, runner, terms, sent, prompt, self._add)
+        return ConversationVisit(
+            self._finder, self._connection.resolver, runner, terms, sent, prompt, self._add
+        )
 
     def _add(self, computed: ComputedPrompt) -> None:
         self._backlog.add(computed)

@@ -26,7 +26,7 @@ _SHARE_OF_THE_DEADLINE = 1 / 16
 _SHARE_OF_COMPUTING = 0.1
 
 
-class Visit:
+class ConversationVisit:
     """A prompt that is being run, and the conversation that it goes on from.
 
     `_last` is that conversation's last turn. `_outage` says why the registry was not heard, in which case
@@ -108,7 +108,7 @@ class Visit:
             places,
             download=self._resolver.source(namespace),  # Never through the local cache, which outlives them.
             base=self._resolver.source(namespace, "graft"),
-            on_lost=lambda pack: owners[pack].lost_packs.add(pack),
+            on_lost=lambda pack, is_damaged: owners[pack].note_lost(pack, is_damaged=is_damaged),
         )
         state = StepsAtHand(self._sent.layout, _renamed(steps, in_memory))
         return Supply(state, source, namespace, "this conversation", last.base, last.rests_on, self._outage)
