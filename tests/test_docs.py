@@ -64,6 +64,13 @@ def test_the_chats_page(capsys):
     assert names["departure"].stored and "the prompt has" in capsys.readouterr().out
 
 
+def test_the_conversations_page(capsys):
+    *_, names = examples("docs/conversations.md")
+    tokens = names["worker"].chat(names["messages"]).token_count
+    assert capsys.readouterr().out == f"1 0 0\n[{tokens}]\n"
+    assert list(names["worker"].registry.conversations.list()) == []
+
+
 def test_the_tutorial(follow):
     threads = torch.get_num_threads()
     for step in commands("docs/tutorial.md"):

@@ -32,6 +32,26 @@ def test_the_environment_has_no_torch():
     )
 
 
+CONVERSING = """
+import kvgraft
+from kvgraft_worker import Worker
+kvgraft.connect().namespaces.set_conversations(True)
+segments = [list(range(4, 90))]
+for turn in range(3):
+    segments = [*segments, list(range(turn + 10, 40))]
+    with kvgraft.connect() as registry:
+        worker = Worker.from_llama_cpp({file!r}, registry=registry, step=64, threads=1)
+        worker.store_conversations()
+        result = worker.prefill(segments, caller="ada")
+        assert result.logits_sha256 == worker.prefill(segments, fresh=True).logits_sha256
+        print(result.grafted, end=" ")
+"""
+
+
+def test_a_conversation_goes_on_in_another_worker(gguf_file):
+    assert script(CONVERSING.format(file=str(gguf_file("Q8_0")))) == "0 116 145"
+
+
 def test_a_gguf_file_is_deposited_asked_and_replayed(llama, gguf_file):
     model = ["--model", gguf_file("Q8_0"), "--step", 64, "--threads", 2]
     stored = llama("deposit", "doc.txt", *model, "-t", "doc", "--json").json
