@@ -66,8 +66,8 @@ class ModelRunner(ABC):
     def _run_canary(self) -> dict[str, Value]:
         """Run the canary, set `_verdict`, and return the fields that it adds to the fingerprint."""
 
-    def _probe_holds(self, probe: canary.Probe) -> bool:
-        return probe.still_holds(self.engine, self.open(probe.tokens))
+    def _probe_holds(self, probe: canary.Probe, capacity: int = 0) -> bool:
+        return probe.still_holds(self.engine, self.open(max(probe.tokens, capacity)))
 
     @contextmanager
     def working(self, *, signing: bool = False, decoding: bool = False) -> Iterator[None]:
@@ -89,14 +89,16 @@ class ModelRunner(ABC):
         if not self._probe_holds(self._verdict.before):
             self._measure(thorough=True)
 
-    def require_unchanged(self, computed_for: Fingerprint, *, signing: bool = False) -> None:
+    def require_unchanged(
+        self, computed_for: Fingerprint, *, signing: bool = False, capacity: int = 0
+    ) -> None:
         """Raise if the model no longer has the fingerprint that some steps were computed for.
 
-        Just before `signing`, a probe runs too.
+        Just before `signing`, a probe runs too, in a context with room for at least `capacity` tokens.
         """
         if self.engine.changed(careful=signing or self.is_shared):
             self._measure(thorough=False)
-        elif signing and not self._probe_holds(self._verdict.after):
+        elif signing and not self._probe_holds(self._verdict.after, capacity):
             self._measure(thorough=True)
             raise _model_changed_error("a probe")
         if self.fingerprint != computed_for:
@@ -128,7 +130,8 @@ class GraftingRunner(ModelRunner):
 
     `reader` loads chunks and has the memory tier. `kept` has the steps that earlier calls computed. `pace`
     estimates the time to compute, from which deadlines follow. `_purges` is the home's mark of erasures, as
-    it was last seen. `idle_since` is when its last call ended, by `time.monotonic`.
+    it was last seen. `idle_since` is when its last call ended, by `time.monotonic`, and `last_capacity` is
+    the size of the last context that it opened.
     """
 
     engine: GraftingEngine
@@ -140,6 +143,7 @@ class GraftingRunner(ModelRunner):
         self.kept = KeptSteps(self.reader)
         self._purges: object = None
         self.idle_since = 0.0
+        self.last_capacity = 0
         super().__init__(engine, step)
 
     def _measure(self, *, thorough: bool) -> None:
@@ -185,6 +189,7 @@ class GraftingRunner(ModelRunner):
         return {CANARY: str(self._verdict.canary)}
 
     def open(self, capacity: int) -> Context:
+        self.last_capacity = capacity
         return self.engine.open(min(capacity, self.engine.context_length), stock=self._verdict.stock)
 
 

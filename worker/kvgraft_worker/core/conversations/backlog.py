@@ -47,7 +47,7 @@ class Backlog:
             while len(self) > 1 and (len(self) > _MOST_PROMPTS or self._tokens > _MOST_TOKENS):
                 self._drop((self._confirmed or self._unconfirmed).popleft())
         if self._runner.is_shared:
-            self._confirm()
+            self._confirm(capacity=0)
 
     def take(self) -> ComputedPrompt | None:
         """Remove and return the oldest prompt that may be signed."""
@@ -83,14 +83,15 @@ class Backlog:
         """Wait for the model, and probe it."""
         if self._unconfirmed:
             with self._runner.working():
-                self._confirm()
+                # The engine keeps one buffer for the next prompt, which a small one would replace.
+                self._confirm(self._runner.last_capacity)
 
-    def _confirm(self) -> None:
+    def _confirm(self, capacity: int) -> None:
         runner = self._runner
         started = time.monotonic()
         is_unchanged = False
         with suppress(KvgraftError):
-            runner.require_unchanged(runner.fingerprint, signing=True)
+            runner.require_unchanged(runner.fingerprint, signing=True, capacity=capacity)
             is_unchanged = True
         self._probed_at = time.monotonic()
         self._probe_seconds = self._probed_at - started
