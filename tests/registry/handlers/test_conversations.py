@@ -33,7 +33,7 @@ def packs_of(made):
 
 
 def stored_bytes(registry):
-    """What the quota counts, which the running totals must agree with."""
+    """What the quota counts, which must be just what turns need."""
     counted = registry.quotas.get().stored_bytes
     assert sum(row.stored_bytes for row in registry.stats()) == counted
     return counted

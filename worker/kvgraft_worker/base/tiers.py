@@ -80,14 +80,18 @@ class Tier(Generic[K, V]):
                 else:
                     self._last_used[key] = self._clock
             self._touch(sizes)
-            while len(self._last_used) > _MOST_REMEMBERED:
-                self._last_used.popitem(last=False)
+            self._forget_oldest_uses()
 
     def note_use_elsewhere(self, keys: Iterable[K]) -> None:
         """Note that another process has just used these, so that they are kept from their first use here."""
         with self._lock:
             self._clock += 1
             self._last_used.update((key, self._clock) for key in keys if key not in self._places)
+            self._forget_oldest_uses()
+
+    def _forget_oldest_uses(self) -> None:
+        while len(self._last_used) > _MOST_REMEMBERED:
+            self._last_used.popitem(last=False)
 
     def use(self, keys: Iterable[K]) -> None:
         """Note a use of these, first step first. What is computed next displaces none of them."""

@@ -4,25 +4,32 @@ import sqlalchemy as sa
 
 from kvgraft.errors import QuotaExceeded
 from kvgraft.v1 import registry_pb2 as pb
-from kvgraft_registry.catalog import transparency_log
+from kvgraft_registry.catalog import totals, transparency_log
 from kvgraft_registry.catalog.database import Transaction, now, upsert
-from kvgraft_registry.catalog.schema import State, leases, objects, quotas, sessions, wanted
+from kvgraft_registry.catalog.schema import State, daily_totals, leases, objects, quotas, sessions, wanted
 
 
 def _stored(db: Transaction, namespace: str) -> int:
-    """Return the bytes that count: live chunks, uploads that are under way, and wanted prefixes."""
+    """Return the bytes that count: live chunks, uploads that are under way, and wanted prefixes.
+
+    Each upload asks, so the live ones come from the running totals, and no other object is read.
+    """
     time = now(db)
-    is_leased = sa.exists().where(
-        leases.c.key == objects.c.key, leases.c.session == sessions.c.id, sessions.c.expires_at > time
+    live = sa.select(sa.func.sum(daily_totals.c.amount)).where(
+        daily_totals.c.namespace == namespace, daily_totals.c.name == totals.STORED_BYTES
     )
     # An abandoned upload must not block its own retry.
-    is_under_way = (objects.c.state == State.PENDING.value) & is_leased
-    is_counted = (objects.c.state == State.LIVE.value) | is_under_way
-    chunks = sa.select(sa.func.sum(objects.c.stored_size)).where(objects.c.namespace == namespace, is_counted)
+    leased = sa.select(leases.c.key).join(sessions)
+    leased = leased.where(sessions.c.namespace == namespace, sessions.c.expires_at > time)
+    under_way = sa.select(sa.func.sum(objects.c.stored_size)).where(
+        objects.c.key.in_(leased), objects.c.state == State.PENDING.value
+    )
     prefixes = sa.select(sa.func.sum(wanted.c.size)).where(
         wanted.c.namespace == namespace, wanted.c.expires_at > time
     )
-    return int(db.execute(chunks).scalar() or 0) + int(db.execute(prefixes).scalar() or 0)
+    # In one statement, so that an upload which becomes live meanwhile is counted once.
+    sums = db.execute(sa.select(*(query.scalar_subquery() for query in (live, under_way, prefixes)))).one()
+    return sum(int(each or 0) for each in sums)
 
 
 def _select_quota(namespace: str) -> sa.Select[int]:
