@@ -112,8 +112,8 @@ def _connector():
     """Read and not imported, since that needs vLLM. tests/engines starts real servers with this path."""
     source = (ROOT / "worker/kvgraft_worker/vllm/connector.py").read_text()
     for statement in ast.parse(source).body:
-        if isinstance(statement, ast.ImportFrom):
-            yield from (f"kvgraft_worker.vllm.connector.{name.name}" for name in statement.names)
+        if isinstance(statement, ast.Assign) and statement.targets[0].id == "__all__":
+            yield from (f"kvgraft_worker.vllm.connector.{name}" for name in ast.literal_eval(statement.value))
     yield from (f"connector option {name}" for name in inspect.signature(ConnectorOptions).parameters)
     yield from (f"metric {metric_names.PREFIX}{name}" for name in metric_names.PLAIN)
     for name, (_, reasons) in metric_names.BY_REASON.items():

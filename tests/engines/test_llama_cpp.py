@@ -32,6 +32,19 @@ def test_the_environment_has_no_torch():
     )
 
 
+def test_another_release_of_the_bindings_is_refused_by_its_version():
+    Path("model.gguf").write_bytes(b"GGUF")
+    code = """
+import kvgraft, kvgraft_worker, llama_cpp
+llama_cpp.__version__ = "0.3.38"
+try:
+    kvgraft_worker.Worker.from_llama_cpp("model.gguf")
+except kvgraft.UnsupportedModel as error:
+    print(error)
+"""
+    assert "and this is 0.3.38" in script(code)
+
+
 CONVERSING = """
 import kvgraft
 from kvgraft_worker import Worker

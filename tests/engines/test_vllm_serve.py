@@ -15,6 +15,7 @@ from tests.support.artifacts import chunk_file, flip_bit, put
 from tests.support.servers import wait_until
 
 STEP = 128
+PARTNER = {"PYTHONPATH": str(Path(__file__).parent)}
 TOOLS = [
     {"type": "function", "function": {"name": "now", "parameters": {"type": "object", "properties": {}}}}
 ]
@@ -70,10 +71,12 @@ def vllm(process):
 
 
 def test_a_deposited_request_is_a_hit_with_a_cold_servers_reply(tmp_path, replica, config, vllm):
-    config |= engines.pinned(STEP) | {"kv-transfer-config": engines.transfer_config(exact=True, step=STEP)}
+    by_its_path = {"kv_connector_module_path": "kvgraft_worker.vllm.connector"}
+    connector = beside_a_partner(engines.transfer_config(exact=True, step=STEP) | by_its_path)
+    config |= engines.pinned(STEP) | {"kv-transfer-config": connector}
     config["no-enable-prefix-caching"] = not config.pop("enable-prefix-caching")  # vLLM ignores a false flag.
     Path("chat.json").write_text(json.dumps(request("mill")))
-    with engines.VllmServer(tmp_path / "vllm", config) as server, kvgraft.connect() as registry:
+    with engines.VllmServer(tmp_path / "vllm", config, **PARTNER) as server, kvgraft.connect() as registry:
         asked = request("mill", "Another question than the deposited one?")
         cold = ask(server, asked)
         assert server.counts() == {"misses:nothing stored": 1}
@@ -91,7 +94,24 @@ def test_a_deposited_request_is_a_hit_with_a_cold_servers_reply(tmp_path, replic
     assert verdict["matches"] and not verdict["own_deposit"]
 
 
-def test_with_batching_requests_share_a_download_and_faults_cost_only_a_recompute(tmp_path, replica, config):
+def beside_a_partner(ours):
+    partner = {
+        "kv_connector": "PartnerConnector",
+        "kv_connector_module_path": "partner",
+        "kv_role": "kv_both",
+    }
+    return {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"connectors": [ours, partner]},
+    }
+
+
+@pytest.mark.parametrize("place", ["alone", pytest.param("beside a partner", marks=pytest.mark.long)])
+def test_with_batching_requests_share_a_download_and_faults_cost_only_a_recompute(
+    tmp_path, replica, config, place
+):
     subjects = ("mill", "vault", "tower", "harbour")
     job = {"do": "deposit chats", "model": None, "options": config, "step": STEP}
     engines.drive("vllm", job | {"requests": {subject: request(subject) for subject in subjects}})
@@ -100,8 +120,11 @@ def test_with_batching_requests_share_a_download_and_faults_cost_only_a_recomput
         [mill], [vault] = registry.inspect("mill"), registry.inspect("vault")
     whole = STEP * len(mill.state.steps)
     connector = engines.transfer_config(step=STEP, deadline=2, preload=["harbour", "absent"])
-    flags = ["--kv-transfer-config", json.dumps(connector)]
-    with engines.VllmServer(tmp_path / "vllm", config, *flags, **engines.ALL_PROCESSES) as server:
+    flags = [
+        "--kv-transfer-config",
+        json.dumps(connector if place == "alone" else beside_a_partner(connector)),
+    ]
+    with engines.VllmServer(tmp_path / "vllm", config, *flags, **engines.ALL_PROCESSES, **PARTNER) as server:
         said = server.log.read_text()
         assert said.count("batches requests") == 1 and "did not preload absent" in said
         assert "4 of 5 tags" in said and "old:latest, engine is test there and vllm here" in said

@@ -7,18 +7,18 @@ from unittest import mock
 
 import torch
 from vllm import SamplingParams
-from vllm.config import AttentionConfig, KernelConfig
+from vllm.config import AttentionConfig, KernelConfig, KVTransferConfig
 from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.request import Request
 
-from kvgraft.errors import UnsupportedModel
+from kvgraft.errors import KvgraftError, UnsupportedModel
 from kvgraft_worker.engines.torch import runtime
 from kvgraft_worker.engines.torch.device import open_device
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
-from kvgraft_worker.engines.vllm import gpu_kernels, groups, pages, settings
+from kvgraft_worker.engines.vllm import gpu_kernels, groups, pages, settings, version
 from kvgraft_worker.engines.vllm.grafting.connector import _bypass
 
 BLOCKS, CPU = 6, torch.device("cpu")
@@ -169,6 +169,35 @@ def check_requests_whose_state_is_not_that_of_their_tokens_pass_by():
     assert reason(mm_features=[object()]) == "multimodal"
     assert reason(None, prompt_embeds=torch.zeros(2, 4)) == "prompt_embeds"
     assert reason(sampling={"prompt_logprobs": 1}) == "skip_prefix_cache"
+
+
+def _refusal(action, *arguments):
+    try:
+        action(*arguments)
+    except KvgraftError as error:
+        return str(error)
+    return None
+
+
+def check_another_release_is_refused_by_its_version():
+    for release, refused in (("0.32.1rc1.dev4+cu130", False), ("0.36.0", True), ("0.320.0", True)):
+        with mock.patch("vllm.__version__", release):
+            refusal = _refusal(version.require_supported)
+        assert f"this is {release}" in refusal if refused else refusal is None
+
+
+def check_a_place_in_a_multi_connector():
+    def refusal(count, **more):
+        ours = {"kv_connector": "KvgraftConnector", "kv_load_failure_policy": "recompute"}
+        inner = {"connectors": [ours] * count}
+        whole = KVTransferConfig(
+            kv_connector="MultiConnector", kv_role="kv_both", kv_connector_extra_config=inner, **more
+        )
+        return _refusal(settings.require_a_usable_place, whole)
+
+    assert refusal(1, kv_load_failure_policy="recompute") is None
+    assert "on the MultiConnector itself" in refusal(1)
+    assert "a server can run one" in refusal(2, kv_load_failure_policy="recompute")
 
 
 if __name__ == "__main__":

@@ -42,9 +42,7 @@ def python(engine):
 def transfer_config(**options):
     return {
         "kv_connector": "KvgraftConnector",
-        "kv_connector_module_path": "kvgraft_worker.vllm.connector",
         "kv_role": "kv_consumer",
-        "kv_load_failure_policy": "recompute",
         "kv_connector_extra_config": options,
     }
 

@@ -182,13 +182,10 @@ class VllmWorker:
     def reload_weights(self, weights):
         self.model.load_state_dict(weights)
 
-    def shake_hands(self, **options):
-        return LiveModel(patches.calling_worker(), **options)
-
 
 def test_weights_count_as_changed_until_they_are_the_first_ones_again():
     worker = VllmWorker()
-    live, first = worker.shake_hands(is_quantised=False), copy.deepcopy(worker.model.state_dict())
+    live, first = LiveModel(worker, is_quantised=False), copy.deepcopy(worker.model.state_dict())
     assert live.change() is None
     worker.model[1].weight.data[3, 5] += 1
     assert live.known_change() is None
@@ -214,12 +211,12 @@ PATCHES = {
 @pytest.mark.parametrize("patch", PATCHES)
 def test_a_patch_is_in_the_fingerprint_and_a_later_one_stops_grafts(monkeypatch, patch):
     worker = VllmWorker()
-    earlier = worker.shake_hands(is_quantised=False)
+    earlier = LiveModel(worker, is_quantised=False)
     assert patches.fields(worker.model) == {}
     PATCHES[patch](worker.model, monkeypatch)
     assert "edited" in patches.fields(worker.model)
     assert "code has changed" in earlier.change()
-    assert worker.shake_hands(is_quantised=False).change() is None
+    assert LiveModel(worker, is_quantised=False).change() is None
 
 
 @pytest.mark.parametrize("hidden", ["quantised", "packed"])
@@ -227,7 +224,7 @@ def test_weights_that_cannot_be_read_count_as_changed_once_they_are_replaced(hid
     worker = VllmWorker()
     if hidden == "packed":
         worker.model[0].cpu_linear = lambda x: x
-    live = worker.shake_hands(is_quantised=hidden == "quantised")
+    live = LiveModel(worker, is_quantised=hidden == "quantised")
     assert live.change() is None
     if hidden == "packed":
         worker.model[0].cpu_linear = lambda x: x

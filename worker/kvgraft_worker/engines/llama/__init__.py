@@ -13,6 +13,8 @@ from kvgraft_worker.base.engine import GraftingEngine
 from kvgraft_worker.base.prompt import Tokenizer
 
 _MAGIC = b"GGUF"
+# Another release of llama-cpp-python ignores a renamed setting, and the fingerprint would be false.
+_BINDINGS = "0.3.16"
 
 
 def is_gguf(model: str) -> bool:
@@ -41,6 +43,7 @@ class LlamaRequest:
     @classmethod
     def of(cls, model: Any, device: str | None, threads: int | None, flash: bool | None, step: int) -> Self:
         if hasattr(model, "context_params"):
+            _require_installed()
             given = model.context_params
             if model.lora_path or model.kv_overrides or given.rope_freq_base or given.rope_freq_scale:
                 raise UnsupportedModel(
@@ -68,6 +71,13 @@ def _require_installed() -> None:
     if not find_spec("llama_cpp"):
         raise KvgraftError(
             "a GGUF model needs llama-cpp-python: in a clone of kvgraft, run pip install '.[llamacpp]'"
+        )
+    import llama_cpp
+
+    if llama_cpp.__version__ != _BINDINGS:
+        raise UnsupportedModel(
+            f"kvgraft works with llama-cpp-python {_BINDINGS}, and this is {llama_cpp.__version__}: "
+            "in a clone of kvgraft, run pip install '.[llamacpp]'"
         )
 
 

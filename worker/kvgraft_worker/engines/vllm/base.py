@@ -32,8 +32,10 @@ class PagedConnector(KVConnectorBase_V1, SupportsHMA):
         self.writer = DeviceWriter({device: open_device(device)}, budget=0)
         self.rank: int = get_tensor_model_parallel_rank()
 
-    def describe(self) -> identity.Rank:
-        return identity.describe(self._vllm_config, self.pages, self.rank, get_tp_group().device_communicator)
+    def describe(self, worker: Any) -> identity.Rank:
+        """Describe this rank, given vLLM's worker in its process."""
+        communicator = get_tp_group().device_communicator
+        return identity.describe(self._vllm_config, worker, self.pages, self.rank, communicator)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         return False, None

@@ -84,7 +84,7 @@ class Extension:
 
     def kvgraft_describe(self) -> bytes:
         try:
-            return canonical.encode(get_kv_transfer_group().describe())
+            return canonical.encode(get_kv_transfer_group().describe(self))
         except KvgraftError as error:
             return canonical.encode(str(error))
 

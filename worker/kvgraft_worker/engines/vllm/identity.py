@@ -80,7 +80,7 @@ def _recurrent_fields(config: Any) -> dict[str, Value]:
     }
 
 
-def describe(config: Any, pages: Sequence[Pages], rank: int, communicator: Any) -> Rank:
+def describe(config: Any, worker: Any, pages: Sequence[Pages], rank: int, communicator: Any) -> Rank:
     import vllm
 
     model = config.model_config
@@ -109,7 +109,7 @@ def describe(config: Any, pages: Sequence[Pages], rank: int, communicator: Any) 
         **dict(configuration.flattened(model.hf_config.to_dict(), "config.")),
         **{f"class.{name}": target for name, target in model.model_class_overrides.items()},
         **environment.fingerprint_fields(_VARIABLES),
-        **patches.fields(patches.calling_worker().get_model()),
+        **patches.fields(worker.get_model()),
     }
     if len(groups) > 1 or not groups[0].keeps_every_block:
         fields["cache_groups"] = ", ".join(map(str, groups))

@@ -17,7 +17,7 @@ from kvgraft.base import text
 from kvgraft.errors import InvalidInput, KvgraftError, UnsupportedModel
 from kvgraft.formats.schedule import check_step
 from kvgraft_worker.base import environment, hub
-from kvgraft_worker.engines.vllm import groups, settings
+from kvgraft_worker.engines.vllm import groups, settings, version
 
 _EXPORT = "kvgraft_worker.engines.vllm.export"
 
@@ -42,6 +42,7 @@ def parse(config: str | os.PathLike[str] | None, model: str | None) -> argparse.
         raise InvalidInput("vLLM needs a model: give --model, or `model:` in the file for --engine-config")
     # vLLM logs to standard output, where results go.
     environment.quieten_vllm()
+    version.require_supported()
     from vllm.entrypoints.launchers.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -65,9 +66,7 @@ def step_of(arguments: argparse.Namespace, asked: int | None) -> int:
 
     The file's connector may have a step of its own, and would find nothing of another.
     """
-    transfer = arguments.kv_transfer_config
-    has_our_connector = transfer and transfer.kv_connector == "KvgraftConnector"
-    extra = transfer.kv_connector_extra_config if has_our_connector else {}
+    extra = settings.given_options(arguments.kv_transfer_config)
     step = settings.ConnectorOptions.parse(extra).step
     if asked not in (None, step) and "step" in extra:
         raise InvalidInput(f"the step is {asked} here, and {step} in the file's kv-transfer-config")

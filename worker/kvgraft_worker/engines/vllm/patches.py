@@ -3,16 +3,13 @@
 vLLM compiles and wraps its own code in many ways. So whose a function is goes only by where it was written.
 """
 
-import inspect
 import sys
 from collections.abc import Iterator
 from functools import cache
 from importlib import metadata
-from typing import Any
 
 import torch
 
-from kvgraft.errors import UnsupportedModel
 from kvgraft.formats.fingerprint import Value
 from kvgraft_worker.engines.torch import internals
 from kvgraft_worker.engines.torch.stock import libraries
@@ -22,22 +19,12 @@ from kvgraft_worker.engines.torch.stock.description import Description, names_by
 _CHOSEN = "_forward_method"
 
 
-def calling_worker() -> Any:
-    """vLLM's worker, which is calling the connector. vLLM gives a connector no other way to the model."""
-    frame = inspect.currentframe()
-    while frame:
-        caller = frame.f_locals.get("self")
-        if hasattr(caller, "get_model") and hasattr(caller, "reload_weights"):
-            return caller
-        frame = frame.f_back
-    raise UnsupportedModel("kvgraft cannot find this vLLM's model, and so could not tell if it changes")
-
-
 @cache
 def _plugins() -> set[str]:
-    """The packages that vLLM runs in each of its processes."""
+    """The other packages that vLLM runs in each of its processes."""
     found = (metadata.entry_points(group=f"vllm.{kind}_plugins") for kind in ("general", "platform"))
-    return {entry.module.partition(".")[0] for entries in found for entry in entries} - {"vllm"}
+    packages = {entry.module.partition(".")[0] for entries in found for entry in entries}
+    return packages - {"vllm", "kvgraft_worker"}
 
 
 def _is_a_patch(value: object) -> bool:

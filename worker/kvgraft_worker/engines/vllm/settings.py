@@ -11,6 +11,7 @@ from kvgraft.formats.schedule import DEFAULT_STEP, check_step
 from kvgraft_worker.base import environment
 from kvgraft_worker.core.learning import counting
 
+CONNECTOR = "KvgraftConnector"
 _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "pt")
 
 
@@ -83,11 +84,22 @@ def require_supported_config(config: Any) -> None:
         raise UnsupportedModel(f"kvgraft does not support {unsupported} in vLLM")
 
 
-def require_recompute(config: Any) -> None:
-    if config.kv_transfer_config.kv_load_failure_policy != "recompute":
+def given_options(transfer: Any) -> Mapping[str, Any]:
+    """Return our connector's options in a `--kv-transfer-config`, which may be a `MultiConnector`'s."""
+    entries = [vars(transfer), *transfer.kv_connector_extra_config.get("connectors", ())] if transfer else []
+    ours = [entry for entry in entries if entry.get("kv_connector") == CONNECTOR]
+    if len(ours) > 1:
+        raise InvalidInput(f"the kv-transfer-config has {len(ours)} of {CONNECTOR}, and a server can run one")
+    return ours[0].get("kv_connector_extra_config", {}) if ours else {}
+
+
+def require_a_usable_place(transfer: Any) -> None:
+    """Check the whole `--kv-transfer-config`. A connector in a `MultiConnector` is given only its part."""
+    given_options(transfer)
+    if transfer.kv_connector != CONNECTOR and transfer.kv_load_failure_policy != "recompute":
         raise InvalidInput(
-            'kvgraft needs "kv_load_failure_policy": "recompute" in --kv-transfer-config, so that a registry '
-            "that is slow or down costs a recompute and never fails a request"
+            f'kvgraft needs "kv_load_failure_policy": "recompute" on the {transfer.kv_connector} itself, so '
+            "that a registry that is slow or down costs a recompute and never fails a request"
         )
 
 

@@ -26,9 +26,9 @@ from kvgraft_worker.core.learning.counting import LearningPolicy
 from kvgraft_worker.core.learning.instructions import Instructions
 from kvgraft_worker.core.learning.learner import Learner
 from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
-from kvgraft_worker.engines.vllm import identity, patches, settings
+from kvgraft_worker.engines.vllm import identity, settings
 from kvgraft_worker.engines.vllm.base import PagedConnector
-from kvgraft_worker.engines.vllm.grafting import loader, metric_names, metrics
+from kvgraft_worker.engines.vllm.grafting import loader, metric_names, metrics, ranks
 from kvgraft_worker.engines.vllm.grafting.finder import Finder, RequestLookup, log
 from kvgraft_worker.engines.vllm.grafting.live_model import LiveModel
 from kvgraft_worker.engines.vllm.grafting.loader import Loader, LoadOutcome, LoadRequest
@@ -121,7 +121,8 @@ class KvgraftConnector(PagedConnector):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        settings.require_recompute(vllm_config)
+        # A registry that is slow or down must never fail a request. vLLM reads this after it has made us.
+        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
         self._unpinned = " ".join(settings.inexact(vllm_config, self.options.step))
         if self.options.exact and self._unpinned:
             raise InvalidInput(f"kvgraft's exact needs a pinned schedule: start vLLM with {self._unpinned}")
@@ -150,15 +151,14 @@ class KvgraftConnector(PagedConnector):
 
     def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
         super().register_kv_caches(kv_caches)
-        ranks = self._vllm_config.parallel_config.world_size_across_dp
-        self._loader = Loader(self._registry.connection, self.rank, ranks, self.pages, self.writer)
+        rank_count = self._vllm_config.parallel_config.world_size_across_dp
+        self._loader = Loader(self._registry.connection, self.rank, rank_count, self.pages, self.writer)
         self._closing.append(self._loader)
 
-    def get_handshake_metadata(self) -> identity.Rank:
-        if self._model is None:
-            is_quantised = bool(self._vllm_config.model_config.quantization)
-            self._model = LiveModel(patches.calling_worker(), is_quantised=is_quantised)
-        return self.describe()
+    def describe(self, worker: Any) -> identity.Rank:
+        settings.require_a_usable_place(worker.vllm_config.kv_transfer_config)
+        self._model = LiveModel(worker, is_quantised=bool(self._vllm_config.model_config.quantization))
+        return super().describe(worker)
 
     def start_load_kv(self, forward_context: Any, **more: Any) -> None:
         given = self._get_connector_metadata()
@@ -200,10 +200,11 @@ class KvgraftConnector(PagedConnector):
 
     # In the scheduler.
 
-    def set_xfer_handshake_metadata(self, metadata: Mapping[int, identity.Rank]) -> None:
-        ranks = [metadata[number] for number in sorted(metadata)]
-        fingerprint = Fingerprint(identity.combined(ranks) | {"step": self.options.step})
-        layout = [part for rank in ranks for part in rank.parts]
+    def set_xfer_handshake_metadata(self, metadata: object) -> None:
+        """Start finding prefixes. vLLM calls this once its ranks are ready."""
+        described = ranks.describe_all()
+        fingerprint = Fingerprint(identity.combined(described) | {"step": self.options.step})
+        layout = [part for rank in described for part in rank.parts]
         connection = self._registry.connection
         self._finder = Finder(connection, fingerprint, layout, self.options.deadline)
         self._closing.append(self._finder)
