@@ -26,7 +26,7 @@ class MadeTurns:
         self.refresh()
 
     def refresh(self):
-        self.terms = self.catalog.conversations.terms(self.namespace)
+        self.terms = self.catalog.conversations.terms(self.namespace, self.key.id)
 
     def upload(self):
         return TurnUpload(self.catalog, self.namespace, self.terms.era)

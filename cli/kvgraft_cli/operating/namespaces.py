@@ -94,7 +94,10 @@ def destroy(
     """Drop an encrypted namespace's key, and lose all that it holds. This cannot be undone."""
     with kvgraft.connect(namespace=name) as registry:
         lost = registry.namespaces.destroy(name, dry_run=True)
-        what = f"{output.counted(lost.artifacts, 'artifact')} ({units.spell_size(lost.stored_bytes)})"
+        what = output.counted(lost.artifacts, "artifact")
+        if registry.namespaces.conversations(name).enabled:
+            what += " and all its conversations"
+        what += f" ({units.spell_size(lost.stored_bytes)})"
         some = f": {output.first_few(lost.tags, 10)}" if lost.tags else ""
         said = f"{name} would lose {what} and {output.counted(len(lost.tags), 'tag')}{some}"
         if not dry_run:

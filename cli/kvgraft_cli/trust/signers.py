@@ -87,7 +87,7 @@ def revoke(
     dry_run: Annotated[bool, Option("--dry-run", help="Only list what it has signed.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """End a key that has leaked. Its deposits, tags and replays no longer count. This cannot be undone."""
+    """End a key that has leaked. Nothing that it signed counts any more. This cannot be undone."""
     with kvgraft.connect() as registry:
         found = key_arguments.find(registry, key)
         if not dry_run:

@@ -33,7 +33,7 @@ class StoringTerms:
     """It grows with each change of the settings, and with each erasure."""
     has_tombstones: bool
     secret: bytes = field(repr=False)
-    """The key with which callers are hashed. Empty for a token that may not converse."""
+    """The key with which callers are hashed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +96,10 @@ class FoundTurns:
     era: int
 
 
+def _settings(namespace: str, sent: pb.ConversationSettings) -> ConversationSettings:
+    return ConversationSettings(namespace, sent.enabled, timedelta(seconds=sent.keep_seconds), sent.one_user)
+
+
 def _sent(turns: Sequence[pb.SignedTurn]) -> list[SentTurn]:
     return [SentTurn(turn.manifest, turn.attestation, turn.lost_packs[:]) for turn in turns]
 
@@ -103,13 +107,15 @@ def _sent(turns: Sequence[pb.SignedTurn]) -> list[SentTurn]:
 class ConversationCalls(CallGroup):
     """`catalog.conversations`."""
 
-    def terms(self, namespace: str, signer: str = "", *, fail_fast: bool = False) -> StoringTerms:
-        """Return a namespace's settings. With a `signer`, raise unless that key and token may store turns."""
-        request = pb.GetConversationSettingsRequest(namespace=namespace, signer=signer)
-        sent = self._service.call(request, pb.GetConversationSettingsResponse, fail_fast=fail_fast).settings
-        keep = timedelta(seconds=sent.keep_seconds)
-        settings = ConversationSettings(namespace, sent.enabled, keep, sent.one_user)
-        return StoringTerms(settings, sent.era, sent.has_tombstones, sent.secret)
+    def settings(self, namespace: str) -> ConversationSettings:
+        request = pb.GetConversationSettingsRequest(namespace=namespace)
+        return _settings(namespace, self._service.call(request, pb.GetConversationSettingsResponse).settings)
+
+    def terms(self, namespace: str, signer: str, *, fail_fast: bool = False) -> StoringTerms:
+        """Return the terms for storing turns, or raise unless this key and token may store them."""
+        request = pb.GetStoringTermsRequest(namespace=namespace, signer=signer)
+        sent = self._service.call(request, pb.GetStoringTermsResponse, fail_fast=fail_fast)
+        return StoringTerms(_settings(namespace, sent.settings), sent.era, sent.has_tombstones, sent.secret)
 
     def set(self, namespace: str, enabled: bool, keep: timedelta | None, one_user: bool | None) -> None:
         """Turn the storing of conversations on or off. What is None stays as it is."""

@@ -39,7 +39,7 @@ class Namespaces:
 
     def conversations(self, namespace: str | None = None) -> ConversationSettings:
         """Tell whether a namespace stores conversations: by default, the registry's own."""
-        return self._catalog.conversations.terms(namespace or self._namespace).settings
+        return self._catalog.conversations.settings(namespace or self._namespace)
 
     def set_conversations(
         self,

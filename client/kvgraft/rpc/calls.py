@@ -217,6 +217,7 @@ _SPECS = (
     # Conversations
     CallSpec("GetConversationSettings", Right.READ, Queue.READS),
     CallSpec("SetConversationSettings", Right.ADMIN, Queue.COLLECTIONS, _SLOW_SECONDS, frees_room=True),
+    CallSpec("GetStoringTerms", Right.CONVERSE, Queue.READS),
     CallSpec("StoreTurns", Right.CONVERSE, Queue.TURNS),
     CallSpec("FindTurns", Right.CONVERSE, Queue.READS, is_lookup=True),
     CallSpec("GetTurns", Right.ADMIN, Queue.LISTINGS),

@@ -1500,22 +1500,28 @@ class FinishWantedResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ConversationSettings(_message.Message):
-    __slots__ = ("enabled", "keep_seconds", "one_user", "era", "secret", "has_tombstones")
+    __slots__ = ("enabled", "keep_seconds", "one_user")
     ENABLED_FIELD_NUMBER: _ClassVar[int]
     KEEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ONE_USER_FIELD_NUMBER: _ClassVar[int]
-    ERA_FIELD_NUMBER: _ClassVar[int]
-    SECRET_FIELD_NUMBER: _ClassVar[int]
-    HAS_TOMBSTONES_FIELD_NUMBER: _ClassVar[int]
     enabled: bool
     keep_seconds: float
     one_user: bool
-    era: int
-    secret: bytes
-    has_tombstones: bool
-    def __init__(self, enabled: bool = ..., keep_seconds: _Optional[float] = ..., one_user: bool = ..., era: _Optional[int] = ..., secret: _Optional[bytes] = ..., has_tombstones: bool = ...) -> None: ...
+    def __init__(self, enabled: bool = ..., keep_seconds: _Optional[float] = ..., one_user: bool = ...) -> None: ...
 
 class GetConversationSettingsRequest(_message.Message):
+    __slots__ = ("namespace",)
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    namespace: str
+    def __init__(self, namespace: _Optional[str] = ...) -> None: ...
+
+class GetConversationSettingsResponse(_message.Message):
+    __slots__ = ("settings",)
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    settings: ConversationSettings
+    def __init__(self, settings: _Optional[_Union[ConversationSettings, _Mapping]] = ...) -> None: ...
+
+class GetStoringTermsRequest(_message.Message):
     __slots__ = ("namespace", "signer")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     SIGNER_FIELD_NUMBER: _ClassVar[int]
@@ -1523,11 +1529,17 @@ class GetConversationSettingsRequest(_message.Message):
     signer: str
     def __init__(self, namespace: _Optional[str] = ..., signer: _Optional[str] = ...) -> None: ...
 
-class GetConversationSettingsResponse(_message.Message):
-    __slots__ = ("settings",)
+class GetStoringTermsResponse(_message.Message):
+    __slots__ = ("settings", "era", "secret", "has_tombstones")
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    ERA_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    HAS_TOMBSTONES_FIELD_NUMBER: _ClassVar[int]
     settings: ConversationSettings
-    def __init__(self, settings: _Optional[_Union[ConversationSettings, _Mapping]] = ...) -> None: ...
+    era: int
+    secret: bytes
+    has_tombstones: bool
+    def __init__(self, settings: _Optional[_Union[ConversationSettings, _Mapping]] = ..., era: _Optional[int] = ..., secret: _Optional[bytes] = ..., has_tombstones: bool = ...) -> None: ...
 
 class SetConversationSettingsRequest(_message.Message):
     __slots__ = ("namespace", "enabled", "keep_seconds", "one_user")

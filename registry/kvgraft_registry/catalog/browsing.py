@@ -385,10 +385,12 @@ def _newest_of(rows: Collection[LogRow]) -> list[LogRow]:
 
 
 def log_page(db: Transaction, scopes: Collection[str], before: int) -> list[LogRow]:
-    """Return a page of some namespaces' entries, the newest first."""
+    """Return a page of some namespaces' entries, the newest first. Those for turns would bury the rest."""
     rows = []
     for scope in scopes:
-        rows += _newest_entries(db, before, log_entries.c.namespace == scope)
+        rows += _newest_entries(
+            db, before, log_entries.c.namespace == scope, log_entries.c.event != log_format.TURNS
+        )
     return _newest_of(rows)
 
 

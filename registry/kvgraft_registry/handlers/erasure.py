@@ -31,10 +31,10 @@ def _bury(call: Call, request: pb.EraseArtifactsRequest, digest: Digest) -> None
         erasure.bury(db, call.caller.label, request.namespace, digest, request.id)
 
 
-def destroy_some(call: Call, namespace: str) -> DestroyedObjects | None:
+def destroy_some(call: Call, namespace: str, *, only_doomed: bool = False) -> DestroyedObjects | None:
     """Destroy a batch of the objects that erasures have listed. Return None if none was waiting."""
     with call.database.write() as db:
-        keys = erasure.pending(db, namespace)
+        keys = erasure.pending(db, namespace, only_doomed=only_doomed)
         if not keys:
             return None
         doomed, size = erasure.doom(db, keys)

@@ -85,6 +85,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "RenewWanted": learning.renew,
     "FinishWanted": learning.finish,
     "GetConversationSettings": managing.get_settings,
+    "GetStoringTerms": managing.get_terms,
     "SetConversationSettings": managing.set_settings,
     "StoreTurns": storing.store,
     "FindTurns": reading.find,

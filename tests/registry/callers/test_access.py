@@ -55,7 +55,7 @@ LEAST_ROLE = {
         "GetConversationSettings",
     ],
     "learn": ["PostWanted"],
-    "converse": ["CheckPrompt", "StoreTurns", "FindTurns"],
+    "converse": ["CheckPrompt", "GetStoringTerms", "StoreTurns", "FindTurns"],
     "write": [
         "OfferChunks",
         "WriteChunk",

@@ -1,12 +1,15 @@
 """Turns in each kind of registry: batches, lookups, rights, expiry and what is left after a failure."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
 
+import psycopg
 import pytest
 
 import kvgraft
+from kvgraft.base import background
 from kvgraft.base.background import Cancellation
 from kvgraft.catalog.conversations import NewTurn
 from kvgraft.formats import codec
@@ -133,6 +136,22 @@ def test_expiry_takes_only_what_no_live_turn_follows(registry):
     assert sql(registry, "SELECT count(*) FROM objects") == [(3,)]
 
 
+def test_an_erasure_takes_the_packs_that_reencryption_moves_meanwhile(postgres, serve):
+    url = postgres.new_database()
+    with (
+        kvgraft.connect(serve("--no-auth", "--database", url).address) as registry,
+        psycopg.connect(url) as db,
+    ):
+        registry.namespaces.set_conversations(True)
+        MadeTurns(registry).chain("ada", 3)
+        db.execute("UPDATE objects SET key = key || '.k1'")
+        erasing = background.start(lambda: registry.conversations.erase("ada"), "erasing")
+        wait_until(lambda: db.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchall())
+        db.commit()
+        assert erasing.result().turns == 3
+        assert db.execute("SELECT count(*) FROM objects").fetchone() == (0,) and stored_bytes(registry) == 0
+
+
 def test_an_erasure_or_a_change_of_settings_refuses_the_turns_from_before(any_registry, turns):
     chain = turns.chain("ada", 2)
     kept = turns.chain("bo", 1)
@@ -178,7 +197,7 @@ def test_what_a_killed_worker_had_sent_goes_without_gc(registry, monkeypatch):
         upload.add_bundle([codec.as_bytes(b"some state")], 1)
     assert registry.collect().chunks == 0 and registry.quotas.get().stored_bytes > 0
     sql(registry, "UPDATE sessions SET expires_at = 0")
-    registry.namespaces.conversations()
+    assert list(registry.conversations.list()) == []
     assert sql(registry, "SELECT * FROM objects") == []
     assert sql(registry, "SELECT sum(amount) FROM daily_totals WHERE name = 'stored_bytes'") == [(0,)]
 
@@ -194,10 +213,13 @@ def test_each_call_needs_its_right(grpc_sqlite):
         turns = MadeTurns(server)
         chain = turns.chain("ada", 2)
         assert turns.found(chain) == digests(chain) and admin.conversations.has_turn(chain[0].digest[:15])
-        of_reader = MadeTurns(reader)
-        assert reader.namespaces.conversations().enabled and of_reader.terms.secret == b""
+        of_reader = copy.copy(turns)
+        of_reader.catalog = reader.connection.catalog
+        assert reader.namespaces.conversations().enabled
         assert not server.conversations.has_turn(chain[0].digest)
+        purges = reader.connection.home.purges()
         for refused in (
+            of_reader.refresh,
             lambda: of_reader.find(chain),
             lambda: of_reader.store("ada"),
             lambda: put(server, range(8)),
@@ -207,6 +229,7 @@ def test_each_call_needs_its_right(grpc_sqlite):
         ):
             with pytest.raises(kvgraft.Denied, match="lacks the"):
                 refused()
+        assert reader.connection.home.purges() == purges, "a reader that may not converse keeps its caches"
 
 
 def test_no_turn_is_found_from_another_namespace_or_stored_by_a_revoked_key(any_registry, turns):

@@ -113,6 +113,8 @@ class Prompt:
     facts: ChatFacts = field(default_factory=ChatFacts, repr=False, compare=False)
     """What is known of a chat, and its tokens do not show."""
     deferred_sequel: DeferredSequel | None = field(default=None, repr=False, compare=False)
+    question_starts: Sequence[int] = field(default=(), repr=False, compare=False)
+    """For a chat that was rendered here, the number of tokens before each of the user's messages."""
 
     @property
     def date(self) -> str | None:

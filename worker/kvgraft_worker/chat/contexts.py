@@ -7,7 +7,6 @@ import msgspec
 from kvgraft.base.digest import Digest
 from kvgraft.connection.resolver import Resolver, Target
 from kvgraft.errors import FingerprintMismatch, InvalidInput
-from kvgraft.formats.attestation import ChatFacts
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.transfer.source import ArtifactWithSource
 from kvgraft_worker.base import prompt
@@ -85,8 +84,7 @@ def followed_by(
             "and put the context's messages first"
         )
     if isinstance(segments, Chat):
-        whole = Prompt([segment for segment in segments.after(start) if segment], "chat", start.tokenizer)
-        return whole.with_facts(ChatFacts(start.facts.date))
+        return segments.after(start)
     if isinstance(segments, Question):
         if segments.fields:
             raise InvalidInput("this context is raw text, so no chat template runs: leave out its options")

@@ -6,8 +6,8 @@ a question that would change the last tokens of its context, as a blank line can
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import pairwise
-from typing import Protocol
+from itertools import accumulate, pairwise
+from typing import NamedTuple, Protocol
 
 NEARBY = 64
 """So many characters on each side of a cut decide whether a token spans it."""
@@ -17,6 +17,13 @@ class Encoder(Protocol):
     """The part of a tokenizer that cutting needs."""
 
     def encode_rendered(self, text: str, *, joined: bool = False) -> list[int]: ...
+
+
+class Segmented(NamedTuple):
+    """Some segments, and how many of their tokens come before each question."""
+
+    segments: list[list[int]]
+    question_starts: list[int]
 
 
 def _before(text: str, at: int, start: int = 0) -> str:
@@ -41,7 +48,7 @@ def stable_end(
 
 def segments(
     tokenizer: Encoder, text: str, questions: Collection[int], others: Collection[int], *, start: int = 0
-) -> list[list[int]]:
+) -> Segmented:
     """The tokens from `start` on, which is where a question starts too.
 
     `questions` and `others` are places in the text. One of the others is dropped if a token spans it.
@@ -68,7 +75,11 @@ def segments(
         )
     ]
     assert start in dict(found)
-    return [segment for at, segment in found if segment and at >= start]
+    kept = [(at, segment) for at, segment in found if segment and at >= start]
+    counts = accumulate((len(segment) for _, segment in kept), initial=0)
+    asking = set(questions)
+    question_starts = [count for (at, _), count in zip(kept, counts, strict=False) if at in asking]
+    return Segmented([segment for _, segment in kept], question_starts)
 
 
 def _cut(

@@ -269,13 +269,14 @@ class Chat:
         questions, others, rewritten = self._cuts(text, ending)
         end = self._context_end(text, len(text)) if ending == "question" else len(text)
         cuts = ([at for at in places if at < end] for places in (questions, others))
-        segments = cutting.segments(self._encoder, text[:end], *cuts)
+        segments, question_starts = cutting.segments(self._encoder, text[:end], *cuts)
         return Prompt(
             segments,
             "chat",
             _digest(self._tokenizer, text[end:]),
             _REWRITTEN if rewritten else None,
             facts=ChatFacts(str(self._now) if self._states_the_date(text, ending) else ""),
+            question_starts=question_starts,
         )
 
     def _states_the_date(self, text: str, ending: Ending) -> bool:
@@ -287,8 +288,8 @@ class Chat:
             return False
         return text != _text(self.template.at(dates.other_than(self.template.time)), self.turns, ending)
 
-    def after(self, stored: Prompt) -> list[Sequence[int]]:
-        """The segments of a stored chat and then of this one, up to the start of the reply."""
+    def after(self, stored: Prompt) -> Prompt:
+        """A stored chat and then this one, up to the start of the reply."""
         time = clock.parse(stored.date, "the context's date") if stored.date else self.template.time
         sequel = stored.all_facts().sequel or sequels.guess(
             self.template.at(time), stored, opening_after(self._tokenizer, stored.tokenizer) or ""
@@ -303,9 +304,16 @@ class Chat:
             raise InvalidInput(
                 "a stored context ends where a question starts, so a user's message comes first"
             )
-        return [*context, *self._at(time, progress=self.progress).segments_after(context, sequel)]
+        segments, question_starts = self._at(time, progress=self.progress).segments_after(context, sequel)
+        return Prompt(
+            [segment for segment in (*context, *segments) if segment],
+            "chat",
+            stored.tokenizer,
+            facts=ChatFacts(stored.facts.date),
+            question_starts=[context.token_count + count for count in (0, *question_starts)],
+        )
 
-    def segments_after(self, context: Prompt, sequel: Sequel) -> list[list[int]]:
+    def segments_after(self, context: Prompt, sequel: Sequel) -> cutting.Segmented:
         tokenizer = self._tokenizer
         tail = tokenizer.decode(
             [t for s in context for t in s[-cutting.NEARBY :]][-cutting.NEARBY :], markers=True

@@ -15,6 +15,7 @@ from kvgraft.errors import IncompleteErasure, InvalidInput, KvgraftWarning, NotF
 from kvgraft.formats import marks
 from kvgraft.formats.marks import Mark
 from kvgraft.formats.reference import Reference, one_or_more
+from kvgraft.operations.conversations import Conversations
 from kvgraft.operations.erasing import naming, tombstones
 from kvgraft.operations.erasing.libraries import Libraries
 from kvgraft.operations.erasing.prompts import Reader
@@ -63,6 +64,10 @@ def _resolve(
     versions: dict[tuple[str, str], str] = {}
     for reference in references:
         last, earlier = naming.resolve(reference, history[reference.namespace])
+        if not last and Conversations(connection).has_turn(str(reference)):
+            raise InvalidInput(
+                f"{reference} is a conversation, and those are erased by their caller: use --caller"
+            )
         if not last:
             raise NotFound(f"there is no {reference} in {connection.catalog.address}, and there never was")
         places += [(reference.namespace, digest) for digest in last]

@@ -13,7 +13,7 @@ from kvgraft.errors import Conflict
 from kvgraft.formats.turn import StoredTurn
 from kvgraft_registry.catalog import sessions, totals
 from kvgraft_registry.catalog.conditions import IS_LIVE, IS_NEEDED, IS_PACK_OF
-from kvgraft_registry.catalog.database import Condition, Transaction, batches, fetch_all, now
+from kvgraft_registry.catalog.database import Condition, Query, Transaction, batches, fetch_all, now
 from kvgraft_registry.catalog.records import ObjectRow
 from kvgraft_registry.catalog.removing import erasure, garbage
 from kvgraft_registry.catalog.schema import State, leases, objects, turn_packs, turns
@@ -42,18 +42,23 @@ def make_live(db: Transaction, stored_sizes: Mapping[str, int]) -> None:
             raise Conflict("another call is storing the same packs") from None
 
 
+def _locking(query: Query) -> Query:
+    """Have a query lock the objects that it finds. Until then, re-encryption can give one another key."""
+    return query.order_by(objects.c.digest).with_for_update(of=objects)
+
+
 def unclaimed(db: Transaction, session: str) -> list[ObjectRow]:
-    """Return the objects that a session has uploaded, and that nothing needs."""
+    """Lock and return the objects that a session has uploaded, and that nothing needs."""
     query = sa.select(objects).join(leases, leases.c.key == objects.c.key)
-    return fetch_all(db, ObjectRow, query.where(leases.c.session == session, ~(IS_LIVE & IS_NEEDED)))
+    return fetch_all(
+        db, ObjectRow, _locking(query.where(leases.c.session == session, ~(IS_LIVE & IS_NEEDED)))
+    )
 
 
 def _discard(db: Transaction, namespace: str, keys: Collection[str]) -> int:
-    """Doom those of some objects that nothing needs, to be destroyed. Returns their stored bytes."""
+    """Doom those of some locked objects that nothing needs, to be destroyed. Returns their stored bytes."""
     size = 0
     for batch in batches(keys):
-        lock = sa.select(objects.c.key).where(objects.c.key.in_(batch)).order_by(objects.c.digest)
-        db.execute(lock.with_for_update()).all()
         doomed = garbage.doom_locked(db, batch, is_counted=False)
         size += sum(row.stored_size for row in doomed if row.state == State.LIVE)
         erasure.add(db, namespace, [row.key for row in doomed])
@@ -85,7 +90,7 @@ def lapsed_sessions(db: Transaction, namespace: str) -> Sequence[str]:
 def drop(db: Transaction, namespace: str, which: Condition) -> int:
     """Take packs from their turns, and discard them. Returns their stored bytes, for the caller to count."""
     query = sa.select(objects.c.key).join(turn_packs, IS_PACK_OF).where(which)
-    keys = db.execute(query).scalars().all()
+    keys = db.execute(_locking(query)).scalars().all()
     db.execute(sa.delete(turn_packs).where(which))
     return _discard(db, namespace, keys)
 

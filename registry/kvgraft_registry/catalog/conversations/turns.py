@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass
 
 import sqlalchemy as sa
 
-from kvgraft.base import limits
+from kvgraft.base import canonical, limits
 from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput, NotFound
-from kvgraft.formats.turn import StoredTurn, index_name, keyed
+from kvgraft.formats.turn import StoredTurn, TurnManifest, index_name, keyed
 from kvgraft_registry.catalog import paging
 from kvgraft_registry.catalog.conditions import IS_LIVE, IS_PACK_OF
 from kvgraft_registry.catalog.conversations.settings import SettingsRow
@@ -162,17 +162,32 @@ def _insert(
 def deepest(
     db: Transaction, settings: SettingsRow, steps: Sequence[Digest], signers: Collection[str]
 ) -> Digest | None:
-    """Return the newest of the turns that have the latest of these steps."""
+    """Return the newest of the turns that have the latest of these steps.
+
+    A turn whose time is up counts only with its last step. Otherwise prompts that merely open as it does
+    would keep the rest of it stored for ever.
+    """
+    has_time_left = turns.c.stored_at >= now(db) - settings.keep_seconds
     query = (
-        sa.select(turn_index.c.name, turns.c.id, turns.c.digest)
+        sa.select(turn_index.c.name, turns.c.id, turns.c.digest, has_time_left.label("has_time_left"))
         .join_from(turn_index, turns)
         .where(_is_visible(settings), turns.c.signer.in_(signers))
     )
     for batch in batches(reversed(steps)):
         order = {name: at for at, name in enumerate(batch)}
-        if rows := db.execute(query.where(turn_index.c.name.in_(batch))).all():
-            return Digest(min(rows, key=lambda row: (order[row.name], -row.id)).digest)
+        rows = db.execute(query.where(turn_index.c.name.in_(batch))).all()
+        for row in sorted(rows, key=lambda row: (order[row.name], -row.id)):
+            if row.has_time_left or row.name == _name_of_last_step(db, row.id):
+                return Digest(row.digest)
     return None
+
+
+def _name_of_last_step(db: Transaction, number: int) -> Digest | None:
+    data = db.execute(sa.select(turns.c.manifest).where(turns.c.id == number)).scalar()
+    if data is None:  # It has just been removed.
+        return None
+    manifest = canonical.decode(data, TurnManifest, "a stored turn")
+    return index_name(manifest.caller, manifest.steps[-1].key)
 
 
 def chain(db: Transaction, namespace: str, last: Digest, held: Digest | None = None) -> list[TurnRow]:

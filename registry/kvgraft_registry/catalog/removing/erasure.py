@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from kvgraft.base.digest import Digest
 from kvgraft.formats import log_format
 from kvgraft_registry.catalog import artifacts, tags, transparency_log
-from kvgraft_registry.catalog.conditions import REFERS
+from kvgraft_registry.catalog.conditions import IS_LIVE, REFERS
 from kvgraft_registry.catalog.database import Transaction, batches, dialect_insert, upsert
 from kvgraft_registry.catalog.records import ArtifactRow
 from kvgraft_registry.catalog.removing import garbage, removed
@@ -77,11 +77,16 @@ def add_unneeded(db: Transaction, namespace: str, after: str) -> str | None:
     return end_of_window
 
 
-def pending(db: Transaction, namespace: str) -> Sequence[str]:
-    """Return the keys of some objects that are to be destroyed, and that no upload holds."""
+def pending(db: Transaction, namespace: str, *, only_doomed: bool = False) -> Sequence[str]:
+    """Return the keys of some objects that are to be destroyed, and that no upload holds.
+
+    `only_doomed` leaves an erased artifact's objects to its erasure, which reports how many they were.
+    """
     query = sa.select(erasing.c.key).where(
         erasing.c.namespace == namespace, garbage.unleased_now(db, erasing.c.key)
     )
+    if only_doomed:
+        query = query.where(~sa.exists().where(objects.c.key == erasing.c.key, IS_LIVE))
     return db.execute(query.order_by(erasing.c.key).limit(garbage.BATCH)).scalars().all()
 
 

@@ -6,7 +6,6 @@ from kvgraft.base.digest import Digest
 from kvgraft.errors import InvalidInput
 from kvgraft.formats import log_format
 from kvgraft.formats.keys import KeyId
-from kvgraft.rpc.calls import Right
 from kvgraft.v1 import registry_pb2 as pb
 from kvgraft_registry.catalog import transparency_log
 from kvgraft_registry.catalog.callers import signers
@@ -19,26 +18,29 @@ from kvgraft_registry.handlers.conversations import removing
 _LONGEST_KEEP_DAYS = 3650
 
 
+def _as_sent(row: settings.SettingsRow) -> pb.ConversationSettings:
+    return pb.ConversationSettings(enabled=row.enabled, keep_seconds=row.keep_seconds, one_user=row.one_user)
+
+
 def get_settings(
     call: Call, request: pb.GetConversationSettingsRequest
 ) -> pb.GetConversationSettingsResponse:
+    with call.database.read() as db:
+        return pb.GetConversationSettingsResponse(settings=_as_sent(settings.get(db, request.namespace)))
+
+
+def get_terms(call: Call, request: pb.GetStoringTermsRequest) -> pb.GetStoringTermsResponse:
     namespace = request.namespace
-    if request.signer:
-        call.caller.require(Right.CONVERSE, namespace)
     removing.expire_if_embedded(call, namespace)
     with call.database.read() as db:
-        if request.signer:
-            signers.require_not_ended(db, KeyId(request.signer))
+        signers.require_not_ended(db, KeyId(request.signer))
         row = settings.get(db, namespace)
-        current = pb.ConversationSettings(
-            enabled=row.enabled,
-            keep_seconds=row.keep_seconds,
-            one_user=row.one_user,
+        return pb.GetStoringTermsResponse(
+            settings=_as_sent(row),
             era=row.era,
-            secret=row.secret if call.caller.can(Right.CONVERSE, namespace) else b"",
+            secret=row.secret,
             has_tombstones=settings.has_tombstones(db, namespace),
         )
-    return pb.GetConversationSettingsResponse(settings=current)
 
 
 def set_settings(

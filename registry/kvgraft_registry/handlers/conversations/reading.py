@@ -34,11 +34,11 @@ def find(call: Call, request: pb.FindTurnsRequest) -> pb.FindTurnsResponse:
     with call.database.read() as db:
         current = settings.get(db, request.namespace)
         reply = pb.FindTurnsResponse(era=current.era)
+        last = turns.deepest(db, current, steps, signers)
         if held:
-            reply.has_held = bool(turns.places(db, current, [held]))
+            reply.has_held = bool(last and turns.places(db, current, [held]))
             if not reply.has_held:
                 return reply
-        last = turns.deepest(db, current, steps, signers)
         if last and last != held:
             reply.turns.extend(_signed(db, turns.chain(db, request.namespace, last, held)))
     return reply

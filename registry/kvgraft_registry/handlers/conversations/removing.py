@@ -36,7 +36,7 @@ def _remove_rows(call: Call, namespace: str) -> bool:
         time = min(now(db), store_time)  # As in a collection, both clocks must agree.
         is_due = removal.is_due(db, current, time)
         lapsed = packs.lapsed_sessions(db, namespace)
-        has_work = bool(is_due or lapsed or pending(db, namespace))
+        has_work = bool(is_due or lapsed or pending(db, namespace, only_doomed=True))
     while is_due:
         is_due = until_done(partial(_remove_some_turns, call, namespace, time))
     for session in lapsed:
@@ -44,21 +44,24 @@ def _remove_rows(call: Call, namespace: str) -> bool:
     return has_work
 
 
+def _destroy_some_packs(call: Call, namespace: str) -> bool:
+    """Return whether the batch was full. If not, all that waited has gone, though more may come."""
+    destroyed = until_done(partial(erasure.destroy_some, call, namespace, only_doomed=True))
+    return destroyed is not None and destroyed.objects == garbage.BATCH
+
+
 def step(call: Call, namespace: str) -> bool:
     """Remove what a namespace no longer keeps, and destroy a batch of packs. Return whether more wait.
 
     The rows go first, so that nothing is found past its time while the store is away.
     """
-    if not _remove_rows(call, namespace):
-        return False
-    destroyed = until_done(partial(erasure.destroy_some, call, namespace))
-    return destroyed is not None and destroyed.objects == garbage.BATCH
+    return _remove_rows(call, namespace) and _destroy_some_packs(call, namespace)
 
 
 def expire(call: Call, namespace: str) -> None:
     """Remove all that a namespace no longer keeps, and destroy its packs."""
     if _remove_rows(call, namespace):
-        while until_done(partial(erasure.destroy_some, call, namespace)):
+        while _destroy_some_packs(call, namespace):
             pass
 
 

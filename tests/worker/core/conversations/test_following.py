@@ -7,12 +7,18 @@ from kvgraft.formats import turn
 from kvgraft.transfer import packs
 from kvgraft_worker import Worker
 from tests.support import portable
-from tests.support.artifacts import flip_bit
+from tests.support.artifacts import flip_bit, sql
 from tests.support.conversations import growing, length, run_turn
 from tests.support.models import STEP, TEMPLATE, assert_exact, count_tokens, ids, tiny, tiny_tokenizer
 from tests.support.servers import wait_until
 
 THINKING = TEMPLATE.replace("<|start|>assistant\n{% endif %}", "<|start|>assistant\n<think>{% endif %}")
+# As Qwen3's does, it shows reasoning only in the replies that follow the last question.
+FORGETTING = TEMPLATE.replace(
+    "{{ m.content }}",
+    "{% if m.role == 'assistant' and 'user' not in messages[loop.index:] | map(attribute='role') %}"
+    "<think>{% endif %}{{ m.content }}",
+)
 
 
 def state_bytes(worker, segments):
@@ -106,6 +112,68 @@ def test_a_fork_behind_the_restore_points_is_computed_once_and_then_follows_too(
     assert_exact(run_turn(fleet.replica(model), edited), model, edited, grafted=0)
     longer = [*edited, ids(9, 3), ids(4, 4)]
     assert_exact(run_turn(fleet.replica(model), longer), model, longer, grafted=length(edited))
+
+
+def test_a_callers_next_chat_shares_the_system_prompt_and_does_not_keep_the_first_question(fleet, model):
+    def ask(question):
+        worker = fleet.replica(model, tiny_tokenizer())
+        rules = {"role": "system", "content": "Be brief, and kind. " * 3}
+        prompt = worker.chat([rules, {"role": "user", "content": question}])
+        return run_turn(worker, prompt), prompt
+
+    ask("What is my diagnosis?")
+    [first] = fleet.conversations()
+    sql(fleet.admin, "UPDATE turns SET stored_at = stored_at - 3000")
+    result, prompt = ask("Who wrote Hamlet?")
+    assert_exact(result, model, prompt, grafted=len(prompt.segments[0]))
+    assert len(fleet.conversations()) == 2
+    sql(fleet.admin, "UPDATE turns SET stored_at = stored_at - 1000")
+    assert len(fleet.conversations()) == 1 and not fleet.admin.conversations.has_turn(first.digest)
+    assert ask("Who wrote Faust?")[0].grafted == len(prompt.segments[0])
+
+
+def test_prompts_that_only_open_as_an_old_turn_does_do_not_keep_it_from_expiring(fleet, model):
+    def age(seconds):
+        sql(fleet.admin, f"UPDATE turns SET stored_at = stored_at - {seconds}")
+
+    worker = fleet.replica(model)
+    first, second, third, fourth = ([ids(2 * STEP), ids(5, seed)] for seed in (1, 2, 3, 4))
+    run_turn(worker, first)
+    [oldest] = fleet.conversations()
+    age(3000)
+    assert run_turn(fleet.replica(model), second).grafted == 2 * STEP
+    age(3000)
+    assert run_turn(fleet.replica(model), [*second, ids(3)]).grafted == length(second)
+    age(3000)
+    run_turn(worker, third)
+    age(3000)
+    assert [each.turns for each in fleet.conversations()] == [1]
+    assert not fleet.admin.conversations.has_turn(oldest.digest)
+    assert_exact(run_turn(fleet.replica(model), fourth), model, fourth, grafted=2 * STEP)
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "lfm2"])
+def test_the_last_question_is_still_grafted_when_a_template_rewrites_a_loop_of_tools(fleet, architecture):
+    model = tiny(architecture, max_position_embeddings=1024)
+    tokenizer = tiny_tokenizer(FORGETTING)
+    call = {"id": "1", "type": "function", "function": {"name": "now", "arguments": "{}"}}
+    loop = [
+        {"role": "assistant", "content": "Let me see.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "It is noon."},
+    ]
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "What is the time? " * 3},
+    ]
+    asked = fleet.replica(model, tokenizer).chat(messages)
+    for count in range(4):
+        worker = fleet.replica(model, tokenizer)
+        run_turn(worker, worker.chat(messages + loop * count))
+    ending = [{"role": "assistant", "content": "Noon."}, {"role": "user", "content": "And the day?"}]
+    prompt = worker.chat(messages + loop * 3 + ending)
+    result = run_turn(fleet.replica(model, tokenizer), prompt)
+    assert_exact(result, model, prompt, grafted=result.grafted)
+    assert asked.token_count - STEP <= result.grafted <= asked.token_count
 
 
 def test_turns_that_come_before_the_last_is_stored_go_in_one_batch(fleet, model):

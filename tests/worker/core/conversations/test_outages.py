@@ -80,6 +80,17 @@ def test_the_queue_drops_its_oldest_prompts_and_holds_no_state(fleet, model, mon
     assert [len(fleet.conversations(f"user {number}")) for number in (0, 4, 5, 7)] == [0, 0, 0, 1]
 
 
+def test_a_turn_that_did_not_fit_in_memory_is_counted_and_no_other_warning_hides_that(
+    fleet, model, monkeypatch, caplog
+):
+    monkeypatch.setenv("KVGRAFT_MEMORY_CACHE_SIZE", "100KB")
+    worker = fleet.replica(model)
+    run_turn(worker, PROMPTS[0], caller=None)
+    run_turn(worker, [ids(400)])
+    assert worker.store_conversations().dropped == 1
+    assert "names no caller" in caplog.text and "did not stay in memory" in caplog.text
+
+
 def test_a_slow_registry_is_not_waited_for_when_computing_is_sooner(fleet, model, monkeypatch):
     monkeypatch.delenv("KVGRAFT_GRAFT_DEADLINE")
     worker = fleet.replica(model)

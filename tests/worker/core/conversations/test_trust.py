@@ -84,7 +84,7 @@ def test_no_turn_is_grafted_once_the_key_of_its_artifact_is_revoked(fleet, model
     for worker in replicas:
         with worker.store_conversations()._sending:
             result = worker.prefill([document, *THIRD], caller="ada")
-            worker.store_conversations()._backlog.drop_before(1 << 30)
+            worker.store_conversations()._backlog.drop_stale(None)
         assert_exact(result, model, [document, *THIRD], grafted=0)
         assert result.miss_reason.kind == "untrusted"
 
@@ -140,6 +140,14 @@ def test_a_conversation_replays_with_its_artifact_and_after_a_fork(fleet, archit
     assert [each.matches for each in verdicts] == [True, True]
     with pytest.raises(kvgraft.FingerprintMismatch, match="replay it on a machine that matches"):
         Worker.from_transformers(tiny(seed=1), registry=fleet.admin, step=STEP).replay(verdicts[0].digest)
+
+
+def test_a_conversation_replays_though_its_first_steps_lie_behind_every_window(fleet):
+    model = tiny("mistral")
+    for segments in ([ids(100), ids(7)], [ids(100), ids(7), ids(90, 1), ids(5, 2)]):
+        run_turn(fleet.replica(model), segments)
+    [stored] = fleet.conversations()
+    assert Worker.from_transformers(model, registry=fleet.admin, step=STEP).replay(stored.digest).matches
 
 
 def test_a_replay_disputes_a_wrong_turn_and_no_later_one_is_grafted(fleet, model):
@@ -210,8 +218,10 @@ def test_erasing_a_caller_takes_all_its_conversations_from_the_store_and_from_id
     run_turn(other, SECOND)
     assert len(fleet.conversations("ada")) == 4
 
+    with pytest.raises(kvgraft.InvalidInput, match="erased by their caller"):
+        fleet.admin.erase(fleet.conversations()[0].digest)
     erased = fleet.admin.conversations.erase("ada")
-    assert (erased.conversations, erased.turns) == (4, 5)
+    assert (erased.conversations, erased.turns) == (4, 8)
     assert set(fleet.objects()) == of_bo and len(fleet.conversations()) == 1
     wait_until(lambda: other.core.runner.reader.memory.size == 0, 30)
     assert worker.prefill(prompts[0]).grafted == worker.prefill(THIRD, caller="ada").grafted == 0
@@ -235,11 +245,30 @@ def test_erasing_a_prompt_takes_the_conversations_and_keeps_out_any_that_quotes_
     worker.deposit([secret], "mistake")
     quoting = worker.chat([{"role": "user", "content": f"Is it true? {secret}"}])
     run_turn(worker, quoting)
-    fleet.admin.erase("mistake", models=[worker])
+    objects = len(fleet.objects())
+    of_artifact = len(set(fleet.admin.inspect("mistake")[0].chunks))
+    assert of_artifact <= fleet.admin.erase("mistake", models=[worker]).chunks <= objects
     assert fleet.conversations() == [] and fleet.objects() == []
     assert run_turn(worker, quoting).grafted == 0 and fleet.conversations() == []
+    assert worker.store_conversations().dropped == 1
     run_turn(worker, FIRST)
     assert len(fleet.conversations()) == 1
+
+
+def test_a_worker_whose_key_has_ended_keeps_its_memory_and_still_follows_an_erasure(tmp_path, serve, model):
+    with Fleet(tmp_path, serve("--no-auth").address) as fleet:
+        worker = fleet.replica(model)
+        store = worker.store_conversations()
+        run_turn(worker, FIRST)
+        with store._sending:
+            worker.prefill(FIRST, caller="bo")
+            fleet.admin.signers.retire(fleet.key)
+        wait_until(lambda: store._finder.terms is None and not store.waiting, 30)
+        with pytest.raises(kvgraft.Denied, match="retired"):
+            store.flush()
+        assert worker.prefill(SECOND, caller="ada").grafted == length(FIRST)
+        fleet.admin.conversations.erase("ada")
+        wait_until(lambda: worker.core.runner.reader.memory.size == 0, 30)
 
 
 def test_turns_are_encrypted_where_the_namespace_is_and_go_with_its_key(tmp_path, model, monkeypatch):

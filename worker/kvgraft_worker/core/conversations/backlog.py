@@ -6,6 +6,7 @@ from collections import deque
 from contextlib import suppress
 
 from kvgraft.base import background
+from kvgraft.catalog.conversations import StoringTerms
 from kvgraft.errors import KvgraftError
 from kvgraft_worker.core.conversations.drafting import ComputedPrompt
 from kvgraft_worker.core.model_runner import GraftingRunner
@@ -58,11 +59,16 @@ class Backlog:
             self._tokens -= computed.prompt.token_count
             return computed
 
-    def drop_before(self, era: int) -> None:
-        """Drop the prompts that ran before an erasure, or a change of the namespace's settings."""
+    def drop_stale(self, terms: StoringTerms | None) -> None:
+        """Drop the prompts that ran on earlier terms than these, or before the memory was last emptied."""
+
+        def is_stale(computed: ComputedPrompt) -> bool:
+            was_forgotten = computed.memory_era is not self._runner.kept.era
+            return terms is None or computed.terms.era < terms.era or was_forgotten
+
         with self._lock:
             for queue in (self._confirmed, self._unconfirmed):
-                for computed in [each for each in queue if each.terms.era < era]:
+                for computed in list(filter(is_stale, queue)):
                     queue.remove(computed)
                     self._drop(computed)
 

@@ -5,12 +5,14 @@ After a pack was lost, it is also those that have been computed again.
 
 Windows and recurrent state are stored only for the prompt's last two steps. The next turn starts after one
 of those, and so does the same prompt again. Of the older ones, only that at which this turn began stays, so
-that its reply or its question can still be replaced.
+that its reply or its question can still be replaced. During a loop of tool calls, those for the last question
+stay too, since some templates rewrite all that followed it once the next question comes.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import TypeAlias
 
 from kvgraft.base import canonical
@@ -36,7 +38,7 @@ _Place: TypeAlias = tuple[int, int]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ComputedPrompt:
-    """A prompt that has been run, while it waits to be stored. Its state stays in the memory tier."""
+    """A prompt that has been run, while it waits to be stored. Only the memory tier has its state."""
 
     terms: StoringTerms
     sent: CallersPrompt
@@ -54,6 +56,23 @@ class ComputedPrompt:
     @property
     def caller(self) -> Digest:
         return self.sent.keyed_caller(self.terms)
+
+    def steps_in(self, tokens: int) -> int:
+        """Count the steps at hand that lie within its first tokens."""
+        return sum(1 for step in self.sent.steps[: len(self.at_hand.steps)] if step.end <= tokens)
+
+    @property
+    def end_of_last_question(self) -> int:
+        """The tokens up to the end of a chat's last question, or else all of them."""
+        ends = list(accumulate(map(len, self.prompt)))
+        start = max(self.prompt.question_starts, default=ends[-1])
+        return next((end for end in ends if end > start), ends[-1])
+
+    def instructions(self) -> "ComputedPrompt":
+        """Return the part of a chat that comes before its first question. It may have no steps."""
+        count = self.steps_in(min(self.prompt.question_starts, default=0))
+        sent = replace(self.sent, steps=self.sent.steps[:count])
+        return replace(self, sent=sent, at_hand=replace(self.at_hand, steps=self.at_hand.steps[:count]))
 
 
 def _is_in_every_step(part: Part) -> bool:
@@ -78,9 +97,9 @@ class Draft:
         self._base = parent.base if parent else computed.artifact
         self._stored = StoredParts(parent, self._base)
         count = len(computed.at_hand.steps)
-        self._needed = _needed_after(computed.at_hand, count) | _needed_after(
-            computed.at_hand, max(count - 1, 0)
-        )
+        ends = {count, computed.steps_in(computed.end_of_last_question)}
+        points = ends | {end - 1 for end in ends if end}
+        self._needed = {place for point in points for place in _needed_after(computed.at_hand, point)}
         self.contents: dict[_Place, list[Bytes]] = {}
         for number, part in sorted(self._needed):
             if self._stored.chunks(self._steps[number].key, part):
@@ -93,10 +112,20 @@ class Draft:
                 self.contents = {place: held for place, held in self.contents.items() if place[0] < number}
                 break
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the conversation will have all that it takes to go on after the prompt."""
+        count = len(self._computed.at_hand.steps)
+        lacking = _needed_after(self._computed.at_hand, count) - self.contents.keys()
+        is_stored = (self._stored.chunks(self._steps[number].key, part) for number, part in lacking)
+        return count == len(self._steps) and all(is_stored)
+
     def pack(self, upload: TurnUpload, key: SigningKey, claim: TurnClaim) -> KnownTurn:
         """Add its packs to an upload, and return it signed."""
         computed = self._computed
-        first = min(self.contents)[0]
+        # A replay needs the tokens of every step, even of one that lies behind each layer's window.
+        unlisted = (number for number, step in enumerate(self._steps) if step.key not in self._stored.keys)
+        first = min(min(self.contents)[0], next(unlisted, len(self._steps)))
         steps = self._steps[first : max(self.contents)[0] + 1]
         names = iter(codec.names([[chunk] for chunks in self.contents.values() for chunk in chunks]))
         chunks = {place: tuple(next(names) for _ in held) for place, held in self.contents.items()}

@@ -9,9 +9,10 @@ from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.catalog.conversations import FoundTurns, SentTurn, StoringTerms
 from kvgraft.connection.connection import Connection
-from kvgraft.errors import IntegrityError, NotFound, TrustError
+from kvgraft.errors import Denied, IntegrityError, NotFound, TrustError
 from kvgraft.formats import turn
 from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.keys import KeyId
 from kvgraft.formats.manifest import Part
 from kvgraft.formats.schedule import Step
 from kvgraft.formats.turn import StoredTurn
@@ -50,8 +51,8 @@ class FoundConversation:
 class ConversationFinder:
     """Looks up the conversations of one namespace.
 
-    `terms` are the namespace's, once the registry has been heard. New ones are taken only after the log has
-    been read, so that memory is emptied of what an erasure took before anything more is stored.
+    `terms` are the namespace's, while the registry lets this worker store turns. New ones are taken only
+    after the log has been read, so that memory is emptied of what an erasure took before more is stored.
     """
 
     def __init__(self, connection: Connection, namespace: str) -> None:
@@ -70,12 +71,28 @@ class ConversationFinder:
         """Ask for the terms again, or raise if this token or key may not store turns."""
         connection = self._connection
         key = connection.home.signing_key().id
-        terms = connection.catalog.conversations.terms(self.namespace, key, fail_fast=True)
+        try:
+            terms = connection.catalog.conversations.terms(self.namespace, key, fail_fast=True)
+        except Denied:
+            self.terms = None
+            connection.verifier.log.sync(self.namespace, fail_fast=True)  # Erasures must still be heard of.
+            raise
         if self.terms is None or self.terms.era != terms.era:
             connection.verifier.log.sync(self.namespace, fail_fast=True)
             self.known.clear()
+        if self.terms is None:
+            self._require_own_turns_trusted(key)
         self.terms = terms
         return terms
+
+    def _require_own_turns_trusted(self, key: KeyId) -> None:
+        trust = self._connection.verifier.trust(self.namespace, offline=True)
+        if trust.replays:
+            raise TrustError(f"the policy asks for replays in {self.namespace}, and a conversation has none")
+        if key not in trust.turn_signers:
+            raise TrustError(
+                f"this machine would not graft its own conversations, signed by {trust.refusal(key)}"
+            )
 
     def find(self, terms: StoringTerms, prompt: CallersPrompt, offered: Artifact | None) -> FoundConversation:
         """Ask the registry. `offered` is an artifact that has just been found trusted."""

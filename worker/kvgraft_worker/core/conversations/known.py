@@ -59,8 +59,11 @@ class StoredParts:
     def __init__(self, last: KnownTurn | None, base: Artifact | None) -> None:
         self._of_base = {step.key: step.parts for step in base.state.steps} if base else {}
         self.packed: dict[tuple[Digest, int], tuple[KnownTurn, PackedPart]] = {}
+        self.keys = set(self._of_base)
+        """Of all the steps whose tokens it has."""
         released: set[str] = set()
         for known in last.and_earlier() if last else ():
+            self.keys.update(step.key for step in known.turn.manifest.steps)
             for part in known.turn.parts:
                 packs = [pack.digest for pack in part.bundle.packs]
                 if released.isdisjoint(packs) and known.lost_packs.isdisjoint(packs):

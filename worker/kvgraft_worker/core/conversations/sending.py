@@ -20,10 +20,12 @@ from kvgraft_worker.core.model_runner import GraftingRunner
 
 @dataclass(frozen=True, slots=True)
 class Sent:
-    """How many turns of a batch were stored, and how many were refused."""
+    """What became of a batch's turns, and how many of its prompts had an erased text or had left memory."""
 
     stored: int
     refused: int
+    erased: int
+    out_of_memory: int
 
 
 class TurnBatch:
@@ -50,6 +52,8 @@ class TurnBatch:
         self._upload = TurnUpload(connection.catalog, finder.namespace, terms.era)
         self._uncommitted = KnownTurns()
         self._turns: dict[KnownTurn, ComputedPrompt] = {}
+        self._erased = 0
+        self._out_of_memory = 0
 
     @property
     def size(self) -> int:
@@ -64,13 +68,29 @@ class TurnBatch:
         seen.sort(key=lambda found: -found[1])
         parent = drafting.parent_for(computed, [*(last for last, _ in seen), computed.last])
         draft = Draft(computed, parent, self._memory)
-        if not draft.contents or self._is_erased(computed):
+        if not draft.is_whole:
+            self._out_of_memory += 1
+        if not draft.contents:
             return
+        if self._is_erased(computed):
+            self._erased += 1
+            return
+        if parent is None:
+            # The caller's next chat will follow these. It must not keep this one's question from expiring.
+            instructions = computed.instructions()
+            opening = Draft(instructions, None, self._memory)
+            if opening.contents:
+                draft = Draft(computed, self._pack(opening, instructions), self._memory)
+        if draft.contents:
+            self._pack(draft, computed)
+
+    def _pack(self, draft: Draft, computed: ComputedPrompt) -> KnownTurn:
         known = draft.pack(self._upload, self._key, self._claim)
         assert known.includes(computed.rests_on), "a turn must name all that it was computed after"
         self._turns[known] = computed
         self._uncommitted.add(known)
         self._finder.known.expect(known)
+        return known
 
     def _both_known(self) -> Sequence[KnownTurns]:
         return self._uncommitted, self._finder.known
@@ -86,16 +106,14 @@ class TurnBatch:
         return False
 
     def commit(self) -> Sent:
-        if not self._turns:
-            return Sent(0, 0)
         new = []
         for known, computed in self._turns.items():
             names = () if known.parent else computed.sent.caller.names
             new.append(NewTurn(known.turn, [turn.keyed(self._terms.secret, name) for name in names]))
-        refused = set(self._upload.commit(new))
+        refused = set(self._upload.commit(new) if new else ())
         for known, computed in self._turns.items():
             if known.turn.digest in refused:
                 self._finder.known.forget(computed.caller, computed.sent.steps)
             else:
                 self._finder.known.add(known)
-        return Sent(len(new) - len(refused), len(refused))
+        return Sent(len(new) - len(refused), len(refused), self._erased, self._out_of_memory)

@@ -10,14 +10,14 @@ from typing import Self
 from kvgraft.base import background, limits
 from kvgraft.catalog.conversations import StoringTerms
 from kvgraft.connection.connection import Connection
-from kvgraft.errors import Conflict, InvalidInput, KvgraftError, TrustError, Unreachable
+from kvgraft.errors import Conflict, InvalidInput, KvgraftError, Unreachable
 from kvgraft.formats.schedule import Step
 from kvgraft_worker.base.caller import HashedCaller
 from kvgraft_worker.base.prompt import Prompt, Tokenizer
 from kvgraft_worker.core.conversations.backlog import Backlog
 from kvgraft_worker.core.conversations.drafting import ComputedPrompt
 from kvgraft_worker.core.conversations.finder import CallersPrompt, ConversationFinder
-from kvgraft_worker.core.conversations.sending import TurnBatch
+from kvgraft_worker.core.conversations.sending import Sent, TurnBatch
 from kvgraft_worker.core.conversations.visit import ConversationVisit
 from kvgraft_worker.core.model_runner import GraftingRunner
 
@@ -61,7 +61,7 @@ class ConversationStore:
         self._failures = 0
         self._paused_until = 0.0
         self._terms_due_at = 0.0
-        self._quiet_until = 0.0
+        self._quiet_until: dict[object, float] = {}
         self._require_usable()
         runner.kept.forget()  # No probe has vouched for what was computed before.
         self._loop.start()
@@ -121,8 +121,9 @@ class ConversationStore:
         if not sent.is_stored_under(terms):
             if terms.settings.enabled:
                 self._warn(
+                    "no caller",
                     "a request names no caller: set its `user`, or have an admin run "
-                    f"`kvgraft namespace conversations {self.namespace} --one-user`"
+                    f"`kvgraft namespace conversations {self.namespace} --one-user`",
                 )
             return None
         return ConversationVisit(
@@ -142,16 +143,7 @@ class ConversationStore:
         try:
             self._current_terms()
         except Unreachable as error:
-            self._warn(str(error))
-            return
-        trust = self._connection.verifier.trust(self.namespace, offline=True)
-        key = self._connection.home.signing_key().id
-        if trust.replays:
-            raise TrustError(f"the policy asks for replays in {self.namespace}, and a conversation has none")
-        if key not in trust.turn_signers:
-            raise TrustError(
-                f"this machine would not graft its own conversations, signed by {trust.refusal(key)}"
-            )
+            self._warn(Unreachable, str(error))
 
     def _current_terms(self) -> StoringTerms:
         terms = self._finder.terms
@@ -160,22 +152,26 @@ class ConversationStore:
             self._terms_due_at = time.monotonic() + _TERMS_SECONDS
             if not terms.settings.enabled:
                 self._warn(
-                    f"they are off until an admin runs `kvgraft namespace conversations {self.namespace}`"
+                    "off",
+                    f"they are off until an admin runs `kvgraft namespace conversations {self.namespace}`",
                 )
-        self._backlog.drop_before(terms.era)
+        self._backlog.drop_stale(terms)
         return terms
 
     def _do_round(self) -> float:
         if (pause := self._paused_until - time.monotonic()) > 0:
             return pause
         try:
-            terms = self._current_terms()
-            self._purge_if_idle()
+            try:
+                terms = self._current_terms()
+            finally:
+                self._purge_if_idle()
+                self._backlog.drop_stale(self._finder.terms)
             self._backlog.confirm_if_due()
             with self._sending:
                 self._send_confirmed(terms)
         except Exception as error:  # Whatever it is, the worker goes on.
-            self._warn(str(error) if isinstance(error, KvgraftError) else repr(error))
+            self._warn(type(error), str(error) if isinstance(error, KvgraftError) else repr(error))
             pause = min(_BUSY_PAUSE_SECONDS * 8 * 2**self._failures, _LONGEST_FAILED_PAUSE_SECONDS)
             self._failures = min(self._failures + 1, 10)
             self._paused_until = time.monotonic() + pause
@@ -214,13 +210,23 @@ class ConversationStore:
                 self._terms_due_at = 0  # They have changed, or else the namespace's key has.
                 terms = self._current_terms()
             else:
-                self._stored += sent.stored
-                self._given_up += sent.refused
-                if sent.stored:
-                    self._failures = 0
+                self._count(sent)
 
-    def _warn(self, why: str) -> None:
+    def _count(self, sent: Sent) -> None:
+        self._stored += sent.stored
+        self._given_up += sent.refused + sent.erased + sent.out_of_memory
+        if sent.stored:
+            self._failures = 0
+        if sent.erased:
+            self._warn("erased", "it has a prompt that was erased")
+        if sent.out_of_memory:
+            self._warn(
+                "memory", "its state did not stay in memory for long enough: raise KVGRAFT_MEMORY_CACHE_SIZE"
+            )
+
+    def _warn(self, kind: object, why: str) -> None:
+        """Log a reason, unless one of its kind was logged lately."""
         now = time.monotonic()
-        if now >= self._quiet_until and not self.is_closed:
-            self._quiet_until = now + _QUIET_SECONDS
+        if now >= self._quiet_until.get(kind, now) and not self.is_closed:
+            self._quiet_until[kind] = now + _QUIET_SECONDS
             _log.warning("kvgraft is not storing a conversation: %s", why)
