@@ -23,21 +23,21 @@ from tests.support.conversations import Fleet, run_turn
 from tests.support.models import STEP, ids, tiny
 from tests.support.turns import MadeTurns
 
-REQUESTS, REPLY_TOKENS = 8, 16
+REQUESTS, REPLY_TOKENS = 16, 16
 TURN_BYTES, BATCH, WRITERS, SECONDS = 16_384, 32, 4, 5
 
 _serial = itertools.count()
 
 
-def _misses(server):
+def _misses(server, requests):
     """Send new callers' chats of about 400 tokens, each as the last ends. Return first token and rate."""
     client = openai.OpenAI(base_url=server.url, api_key="none")
     words = workload.document().split()
     firsts = []
     started = time.perf_counter()
-    for number in itertools.islice(_serial, REQUESTS):
+    for number in itertools.islice(_serial, requests):
         messages = [
-            {"role": "user", "content": " ".join(random.Random(number % REQUESTS).sample(words, 280))}
+            {"role": "user", "content": " ".join(random.Random(number % requests).sample(words, 280))}
         ]
         asked = time.perf_counter()
         chunks = client.chat.completions.create(
@@ -52,8 +52,8 @@ def _misses(server):
         next(chunks)
         firsts.append(time.perf_counter() - asked)
         list(chunks)
-    rate = REQUESTS / (time.perf_counter() - started)
-    time.sleep(1)  # What is still to be stored must not slow the other server.
+    rate = requests / (time.perf_counter() - started)
+    time.sleep(3)  # What is still to be stored must not slow the other server.
     return statistics.median(firsts), rate
 
 
@@ -82,10 +82,15 @@ def _serving(folder, rounds):
             ", with the bucket stopped": partial(deployment.broken, "bucket", "stopped"),
             ", with the namespace full": full,
         }
+        both = (("on", on), ("off", off))
         rows = []
         for state, broken in states.items():
+            count = rounds if state else 3 * rounds  # Storing costs about as much as the machine drifts.
             with broken():
-                found = interleave({"on": partial(_misses, on), "off": partial(_misses, off)}, rounds)
+                arms = {
+                    name: partial(_misses, server, REQUESTS // (2 if state else 1)) for name, server in both
+                }
+                found = interleave(arms, count)
             (first_on, rate_on), (first_off, rate_off) = (
                 zip(*found[name], strict=True) for name in ("on", "off")
             )
@@ -93,7 +98,7 @@ def _serving(folder, rounds):
             rows.append(ratio(f"Requests a second {name}", rate_on, rate_off, "requests/s", at_least=0.95))
             if not state:
                 rows.append(ratio(f"First token {name}", first_on, first_off, at_most=1.05))
-                if (stored := len(list(admin.conversations.list()))) != REQUESTS * rounds:
+                if (stored := len(list(admin.conversations.list()))) != REQUESTS * count:
                     raise AssertionError(f"{stored} conversations were stored")
     return rows
 

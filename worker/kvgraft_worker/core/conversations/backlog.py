@@ -40,6 +40,11 @@ class Backlog:
     def __len__(self) -> int:
         return len(self._unconfirmed) + len(self._confirmed)
 
+    @property
+    def lull(self) -> float:
+        """The seconds for which the model must have been idle before a probe."""
+        return min(max(self._probe_seconds, _SHORTEST_LULL_SECONDS), _LONGEST_LULL_SECONDS)
+
     def add(self, computed: ComputedPrompt) -> None:
         """Queue a prompt. It is called while the runner is working."""
         with self._lock:
@@ -78,8 +83,7 @@ class Backlog:
             return
         now = time.monotonic()
         if now - self._probed_at < self._probe_seconds / _BUSY_SHARE:
-            lull = min(max(self._probe_seconds, _SHORTEST_LULL_SECONDS), _LONGEST_LULL_SECONDS)
-            if now - self._runner.idle_since < lull or not self._runner.lock.acquire(blocking=False):
+            if now - self._runner.idle_since < self.lull or not self._runner.lock.acquire(blocking=False):
                 return
             self._runner.lock.release()
         # On a thread that then ends: torch gives each a pool, and a lasting one would slow the model's.

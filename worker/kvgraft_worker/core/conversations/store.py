@@ -25,9 +25,9 @@ _log = logging.getLogger("kvgraft")
 
 _BATCH_TURNS = 128
 _BATCH_BYTES = 64 * limits.MIB
-_BUSY_PAUSE_SECONDS = 0.02
 _TERMS_SECONDS = 2
 """How often the namespace's terms are asked for, and so how soon an idle worker hears of an erasure."""
+_FIRST_FAILED_PAUSE_SECONDS = 0.16
 _LONGEST_FAILED_PAUSE_SECONDS = 8
 _QUIET_SECONDS = 600
 _CLOSING_SECONDS = 10
@@ -172,12 +172,12 @@ class ConversationStore:
                 self._send_confirmed(terms)
         except Exception as error:  # Whatever it is, the worker goes on.
             self._warn(type(error), str(error) if isinstance(error, KvgraftError) else repr(error))
-            pause = min(_BUSY_PAUSE_SECONDS * 8 * 2**self._failures, _LONGEST_FAILED_PAUSE_SECONDS)
+            pause = min(_FIRST_FAILED_PAUSE_SECONDS * 2**self._failures, _LONGEST_FAILED_PAUSE_SECONDS)
             self._failures = min(self._failures + 1, 10)
             self._paused_until = time.monotonic() + pause
             self._terms_due_at = 0  # Asking for them is the cheapest way to see that the registry is back.
             return pause
-        return _BUSY_PAUSE_SECONDS if self._backlog else _TERMS_SECONDS
+        return self._backlog.lull if self._backlog else _TERMS_SECONDS
 
     def _purge_if_idle(self) -> None:
         """Empty the memory after an erasure. A worker that is busy does that itself, before its next call."""
