@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -148,6 +149,7 @@ def main():
     parser.add_argument("--requests", type=int, help="only so many of each trace")
     arguments = parser.parse_args()
     os.environ.update(servers.CREDENTIALS)
+    warnings.simplefilter("ignore", DeprecationWarning)  # The openai package deprecates its completions.
     traces = {
         "Conversations": conversation_trace(arguments.data / "conversation-trace.jsonl"),
         "Coding agents": agent_trace(arguments.data / "agent-trace.jsonl"),
