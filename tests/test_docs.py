@@ -67,7 +67,7 @@ def test_the_chats_page(capsys):
 def test_the_conversations_page(capsys):
     *_, names = examples("docs/conversations.md")
     tokens = names["worker"].chat(names["messages"]).token_count
-    assert capsys.readouterr().out == f"1 0 0\n[{tokens}]\n"
+    assert capsys.readouterr().out == f"2 0 0\n[{tokens}]\n"
     assert list(names["worker"].registry.conversations.list()) == []
 
 

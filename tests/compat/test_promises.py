@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import tarfile
+import time
 from pathlib import Path
 
 import pytest
@@ -17,9 +18,9 @@ from kvgraft_registry.catalog import schema
 from kvgraft_registry.catalog.database import Database
 from kvgraft_worker import Library, Worker
 from tests.compat import shown, surface
-from tests.compat.write import MISTAKE
+from tests.compat.write import CONVERSATION, MISTAKE, conversing_worker
 from tests.support import servers
-from tests.support.artifacts import put
+from tests.support.artifacts import put, sql
 from tests.support.catalogs import schema_differences
 from tests.support.models import tiny, tiny_tokenizer
 
@@ -134,6 +135,20 @@ def test_an_old_receipt_date_and_count_of_tokens_still_hold(old, cli):
         [stats] = registry.stats()
     assert (deposit.claim.chat.date, deposit.claim.chat.date_is_pinned) == ("2026-03-31", True)
     assert 0 < stats.tokens_from_registry < stats.prompt_tokens
+
+
+@pytest.mark.parametrize("old", [VERSIONS[0].with_name("v3-conversations")], indirect=True)
+def test_an_old_conversation_still_grafts_and_replays(old, cli):
+    cli("logout")
+    with kvgraft.connect() as registry:
+        sql(registry, f"UPDATE turns SET stored_at = {time.time()}")
+        worker = conversing_worker(registry)
+        [stored] = registry.conversations.list("ada")
+        assert worker.replay(stored.digest).matches
+        worker.store_conversations()
+        result = worker.prefill(CONVERSATION, caller="ada")
+        assert result.grafted == 100
+        assert result.logits_sha256 == worker.prefill(CONVERSATION, fresh=True).logits_sha256
 
 
 def test_an_old_archive_verifies_and_publishes(old):
