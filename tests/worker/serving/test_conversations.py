@@ -35,7 +35,7 @@ def test_a_chat_goes_on_at_another_replica_for_just_the_same_identifying_fields(
         caller = {"user": "ada", "cache_salt": "pepper"}
         opening = ask(first, [RULES, ASKED], **caller)
         metrics = str(first.base_url.join("/metrics"))
-        stored = b'kvgraft_model_turns_total{outcome="stored"} 1'
+        stored = b'kvgraft_model_turns_total{outcome="stored"} 2'  # The system prompt has its own.
         servers.wait_until(lambda: stored in urllib3.request("GET", metrics).data)
         later = [RULES, ASKED, said("assistant", "Soon."), said("user", "Why?")]
         for other in ({"user": "ada"}, {"user": "bo", "cache_salt": "pepper"}, {}):
