@@ -44,7 +44,8 @@ def stored_bytes(registry):
 
 def test_a_batch_adds_one_leaf_and_a_lookup_returns_only_what_the_client_lacks(any_registry, turns):
     chain = turns.chain("ada", 30)
-    assert [entry.event for entry in any_registry.log.entries()] == ["conversations", "turns"]
+    own = [entry.event for entry in any_registry.log.entries() if entry.namespace == any_registry.namespace]
+    assert own == ["conversations", "turns"]
     assert turns.found(chain) == digests(chain)
     assert turns.found(chain[:12]) == digests(chain[:12])
     assert turns.found(chain[27:], held=chain[27]) == digests(chain[28:])
