@@ -11,7 +11,7 @@ from benchmarks.report import ratio
 from kvgraft.connection.lookup import Match
 from kvgraft_worker import Prompt, Worker
 from kvgraft_worker.bench import FirstToken, engine_of, interleave, random_tokens, timed
-from kvgraft_worker.core.restoring import Supply
+from kvgraft_worker.core.restoring import Supply, restore
 from kvgraft_worker.engines.torch.device import open_device
 from tests.support import servers
 
@@ -25,7 +25,7 @@ def _bus(worker, first, artifact, document):
     match = Match.of(worker.registry.connection.resolver.resolve(artifact.digest)[0], steps)
     source, target = device.host_memory(artifact.size), device.memory(artifact.size)
 
-    def restore():
+    def load():
         if restore(runner, runner.open(len(document)), Supply.of(match), len(steps)).steps != len(steps):
             raise AssertionError("the state was not all restored")
         device.mark_caller().wait()
@@ -33,7 +33,7 @@ def _bus(worker, first, artifact, document):
     def ours():
         first.keep_in(worker, "memory")
         with runner.working():
-            return timed(restore)
+            return timed(load)
 
     return {"ours": ours, "bare": lambda: timed(lambda: device.upload(target, source, []).wait())}
 
