@@ -34,6 +34,7 @@ from kvgraft.errors import (
 from kvgraft.formats import codec
 from kvgraft.formats.manifest import Chunk
 from kvgraft.operations.access.signers import Signers
+from kvgraft.rpc.calls import Right
 from kvgraft.rpc.opening import open_for
 from kvgraft.transfer import bucket
 from kvgraft.transfer.cache import size_limit
@@ -111,7 +112,7 @@ def _token(connection: Connection, token: Token) -> Check:
         return _failed("token", error, f"Set KVGRAFT_NAMESPACE to one of {', '.join(sorted(token.grants))}.")
     if not token.id:
         return Check("token", "ok", "this registry needs none")
-    right = next(word for word in ("admin", "write", "converse", "learn", "read") if word in held)
+    right = next(right.word for right in reversed(Right) if right.word in held)
     detail = f"{token.owner} has the {right} right in {namespace}"
     is_from_an_issuer = ":" in token.id  # Such a token is renewed by itself.
     ends_soon = token.expires_at is not None and token.expires_at.timestamp() < time.time() + _SOON_SECONDS

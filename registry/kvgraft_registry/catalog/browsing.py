@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from kvgraft.base import limits
 from kvgraft.base.digest import Digest
 from kvgraft.formats import log_format
-from kvgraft_registry.catalog.conditions import IS_IMMUTABLE, IS_LIVE, REFERS
+from kvgraft_registry.catalog.conditions import IS_IMMUTABLE, IS_LIVE, IS_NO_TURN, REFERS
 from kvgraft_registry.catalog.database import (
     Condition,
     Query,
@@ -388,9 +388,7 @@ def log_page(db: Transaction, scopes: Collection[str], before: int) -> list[LogR
     """Return a page of some namespaces' entries, the newest first. Those for turns would bury the rest."""
     rows = []
     for scope in scopes:
-        rows += _newest_entries(
-            db, before, log_entries.c.namespace == scope, log_entries.c.event != log_format.TURNS
-        )
+        rows += _newest_entries(db, before, log_entries.c.namespace == scope, IS_NO_TURN)
     return _newest_of(rows)
 
 

@@ -16,6 +16,7 @@ from kvgraft.errors import InvalidInput
 from kvgraft.formats import log_format
 from kvgraft.formats.manifest import KEY_START_BYTES
 from kvgraft.v1 import registry_pb2 as pb
+from kvgraft_registry.catalog.conditions import IS_NO_TURN
 from kvgraft_registry.catalog.database import Database, Query, Transaction, clock, has_rows
 from kvgraft_registry.catalog.schema import IS_NOTICE, artifacts, log_entries, steps
 
@@ -26,8 +27,6 @@ _MOST_ADDED_STEPS = 250_000
 _LISTED_COLUMNS = {"steps": steps.c.key, "openings": artifacts.c.opening}
 _TOKEN = re.compile(r"(?P<listed>steps|openings):(?P<after>sha256:[0-9a-f]{64})?")
 _PAGE_ROWS = 250_000
-
-_IS_NO_TURN = log_entries.c.event != log_format.TURNS
 
 _KEPT_SECONDS = 30
 _KEPT_BYTES = 64 * limits.MIB
@@ -42,7 +41,7 @@ def head(db: Transaction) -> tuple[int, float]:
 
 def between(db: Transaction, start: int, end: int) -> list[tuple[str, str]]:
     """Return each namespace and event in a run of the log, once. Turns concern no watcher."""
-    query = sa.select(log_entries.c.namespace, log_entries.c.event).where(_IS_NO_TURN).distinct()
+    query = sa.select(log_entries.c.namespace, log_entries.c.event).where(IS_NO_TURN).distinct()
     rows = db.execute(query.where(log_entries.c.number.between(start, end - 1)))
     return [(row.namespace, row.event) for row in rows]
 
@@ -50,7 +49,7 @@ def between(db: Transaction, start: int, end: int) -> list[tuple[str, str]]:
 def since(db: Transaction, namespace: str, start: int) -> tuple[bool, bool]:
     """Return whether the log from `start` on has a change to a namespace, and a notice for its readers."""
     later = sa.select(log_entries.c.number).where(
-        log_entries.c.namespace == namespace, log_entries.c.number >= start, _IS_NO_TURN
+        log_entries.c.namespace == namespace, log_entries.c.number >= start, IS_NO_TURN
     )
     has_changed = has_rows(db, later.order_by(log_entries.c.number))
     notices = sa.select(log_entries.c.number).where(

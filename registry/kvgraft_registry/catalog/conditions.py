@@ -2,7 +2,16 @@
 
 import sqlalchemy as sa
 
-from kvgraft_registry.catalog.schema import State, artifact_chunks, immutable_tags, objects, tags, turn_packs
+from kvgraft.formats import log_format
+from kvgraft_registry.catalog.schema import (
+    State,
+    artifact_chunks,
+    immutable_tags,
+    log_entries,
+    objects,
+    tags,
+    turn_packs,
+)
 
 # A literal: a planner cannot match a parameter to the partial index.
 IS_LIVE = objects.c.state == sa.literal_column(f"'{State.LIVE}'")
@@ -26,3 +35,6 @@ FREEZES = sa.and_(
 
 IS_IMMUTABLE = sa.exists().where(FREEZES)
 """A tag may be neither moved nor removed."""
+
+IS_NO_TURN = log_entries.c.event != log_format.TURNS
+"""An entry of the log is not for a batch of turns."""
