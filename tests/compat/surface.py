@@ -19,7 +19,7 @@ from kvgraft_cli.common import model_options
 from kvgraft_registry.server.metrics import RegistryMetrics
 from kvgraft_worker import engine_api, library
 from kvgraft_worker.engines.vllm.grafting import metric_names
-from kvgraft_worker.engines.vllm.settings import ConnectorOptions
+from kvgraft_worker.engines.vllm.options import ConnectorOptions
 from kvgraft_worker.serving.metrics import ModelServerMetrics
 
 MODULES = (kvgraft, kvgraft.types, kvgraft_worker, library)

@@ -18,7 +18,7 @@ from kvgraft.errors import KvgraftError, UnsupportedModel
 from kvgraft_worker.engines.torch import runtime
 from kvgraft_worker.engines.torch.device import open_device
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
-from kvgraft_worker.engines.vllm import gpu_kernels, groups, pages, settings, version
+from kvgraft_worker.engines.vllm import gpu_kernels, groups, options, pages, settings, version
 from kvgraft_worker.engines.vllm.grafting.connector import _bypass
 
 BLOCKS, CPU = 6, torch.device("cpu")
@@ -193,7 +193,7 @@ def check_a_place_in_a_multi_connector():
         whole = KVTransferConfig(
             kv_connector="MultiConnector", kv_role="kv_both", kv_connector_extra_config=inner, **more
         )
-        return _refusal(settings.require_a_usable_place, whole)
+        return _refusal(options.require_a_usable_place, whole)
 
     assert refusal(1, kv_load_failure_policy="recompute") is None
     assert "on the MultiConnector itself" in refusal(1)

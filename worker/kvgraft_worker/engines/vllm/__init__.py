@@ -15,12 +15,12 @@ def start(
     if not find_spec("vllm"):
         raise KvgraftError("this needs vLLM: in a clone of kvgraft, run pip install '.[vllm]'")
     from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
-    from kvgraft_worker.engines.vllm import launch
+    from kvgraft_worker.engines.vllm import config_file, launch
     from kvgraft_worker.engines.vllm.engine import VllmEngine
     from kvgraft_worker.engines.vllm.rendering import Renderer
 
-    arguments = launch.parse(config, model)
-    step = launch.step_of(arguments, step)
+    arguments = config_file.parse(config, model)
+    step = config_file.step_of(arguments, step)
     llm = launch.start(arguments, step)
     native = None if arguments.skip_tokenizer_init else llm.get_tokenizer()
     tokenizer = TransformersTokenizer(native) if hasattr(native, "added_tokens_decoder") else None

@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from kvgraft_worker.engines.torch.device import open_device
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
-from kvgraft_worker.engines.vllm import groups, identity, pages, settings
+from kvgraft_worker.engines.vllm import groups, identity, options, pages, settings
 
 
 class PagedConnector(KVConnectorBase_V1, SupportsHMA):
@@ -18,7 +18,7 @@ class PagedConnector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self.options = settings.ConnectorOptions.parse(
+        self.options = options.ConnectorOptions.parse(
             vllm_config.kv_transfer_config.kv_connector_extra_config
         )
         settings.require_supported_config(vllm_config)

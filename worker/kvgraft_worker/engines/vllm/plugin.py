@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from kvgraft_worker.engines.vllm.settings import CONNECTOR
+from kvgraft_worker.engines.vllm.options import CONNECTOR
 
 
 @cache

@@ -1,62 +1,12 @@
-"""The connector's options, and what it demands of vLLM's configuration."""
+"""What the connector and the depositor demand of vLLM's configuration."""
 
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any
 
-from kvgraft.base import units
-from kvgraft.errors import InvalidInput, UnsupportedModel
-from kvgraft.formats.schedule import DEFAULT_STEP, check_step
+from kvgraft.errors import UnsupportedModel
 from kvgraft_worker.base import environment
-from kvgraft_worker.core.learning import counting
 
-CONNECTOR = "KvgraftConnector"
 _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "pt")
-
-
-@dataclass(frozen=True, slots=True)
-class ConnectorOptions:
-    """What `kv_connector_extra_config` may hold. vLLM logs it, so a token comes from the environment."""
-
-    preload: tuple[str, ...] = ()
-    deadline: float = 5
-    exact: bool = False
-    step: int = DEFAULT_STEP
-    registry: str | None = None
-    namespace: str | None = None
-    learn: bool = False
-    learn_tokens: int = counting.LEAST_TOKENS
-    learn_requests: int = counting.LEAST_REQUESTS
-
-    @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
-        known = [field.name for field in fields(cls)]
-        if unknown := sorted(given.keys() - {*known}):
-            raise InvalidInput(f"kvgraft has no option {unknown[0]!r:.60}: it has {', '.join(known)}")
-        values = dict(given)
-        if isinstance(values.get("deadline"), str):
-            values["deadline"] = units.duration(values["deadline"], "kvgraft's deadline").total_seconds()
-        preload = values.get("preload") or []
-        values["preload"] = tuple(preload) if isinstance(preload, list | tuple) else (preload,)
-        options = cls(**values)
-        check_step(options.step)
-        if type(options.deadline) not in (int, float) or not 0 < options.deadline < math.inf:
-            raise InvalidInput(
-                f"kvgraft's deadline is a number of seconds above zero, not {options.deadline!r:.60}"
-            )
-        for name in ("exact", "learn"):
-            if type(value := getattr(options, name)) is not bool:
-                raise InvalidInput(f"kvgraft's option {name} is true or false, not {value!r:.60}")
-        counting.LearningPolicy(options.learn_tokens, options.learn_requests)
-        if not all(
-            isinstance(text, str)
-            for text in (*options.preload, options.registry or "", options.namespace or "")
-        ):
-            raise InvalidInput(
-                "kvgraft's preload is a list of references, and its registry and namespace are text"
-            )
-        return options
 
 
 def _unsupported(config: Any) -> Iterator[str]:
@@ -82,25 +32,6 @@ def _unsupported(config: Any) -> Iterator[str]:
 def require_supported_config(config: Any) -> None:
     if unsupported := ", ".join(_unsupported(config)):
         raise UnsupportedModel(f"kvgraft does not support {unsupported} in vLLM")
-
-
-def given_options(transfer: Any) -> Mapping[str, Any]:
-    """Return our connector's options in a `--kv-transfer-config`, which may be a `MultiConnector`'s."""
-    entries = [vars(transfer), *transfer.kv_connector_extra_config.get("connectors", ())] if transfer else []
-    ours = [entry for entry in entries if entry.get("kv_connector") == CONNECTOR]
-    if len(ours) > 1:
-        raise InvalidInput(f"the kv-transfer-config has {len(ours)} of {CONNECTOR}, and a server can run one")
-    return ours[0].get("kv_connector_extra_config", {}) if ours else {}
-
-
-def require_a_usable_place(transfer: Any) -> None:
-    """Check the whole `--kv-transfer-config`. A connector in a `MultiConnector` is given only its part."""
-    given_options(transfer)
-    if transfer.kv_connector != CONNECTOR and transfer.kv_load_failure_policy != "recompute":
-        raise InvalidInput(
-            f'kvgraft needs "kv_load_failure_policy": "recompute" on the {transfer.kv_connector} itself, so '
-            "that a registry that is slow or down costs a recompute and never fails a request"
-        )
 
 
 def unpinned(config: Any, step: int) -> list[str]:

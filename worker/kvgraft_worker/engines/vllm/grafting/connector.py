@@ -26,7 +26,7 @@ from kvgraft_worker.core.learning.counting import LearningPolicy
 from kvgraft_worker.core.learning.instructions import Instructions
 from kvgraft_worker.core.learning.learner import Learner
 from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
-from kvgraft_worker.engines.vllm import identity, settings
+from kvgraft_worker.engines.vllm import identity, options, settings
 from kvgraft_worker.engines.vllm.base import PagedConnector
 from kvgraft_worker.engines.vllm.grafting import loader, metric_names, metrics, ranks
 from kvgraft_worker.engines.vllm.grafting.finder import Finder, RequestLookup, log
@@ -156,7 +156,7 @@ class KvgraftConnector(PagedConnector):
         self._closing.append(self._loader)
 
     def describe(self, worker: Any) -> identity.Rank:
-        settings.require_a_usable_place(worker.vllm_config.kv_transfer_config)
+        options.require_a_usable_place(worker.vllm_config.kv_transfer_config)
         self._model = LiveModel(worker, is_quantised=bool(self._vllm_config.model_config.quantization))
         return super().describe(worker)
 

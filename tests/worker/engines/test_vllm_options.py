@@ -1,7 +1,7 @@
 import pytest
 
 import kvgraft
-from kvgraft_worker.engines.vllm.settings import ConnectorOptions
+from kvgraft_worker.engines.vllm.options import ConnectorOptions
 
 
 def test_options_as_people_write_them():
