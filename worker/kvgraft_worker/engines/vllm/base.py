@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from vllm.distributed import get_tensor_model_parallel_rank, get_tp_group
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 
 from kvgraft_worker.engines.torch.device import open_device
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
-from kvgraft_worker.engines.vllm import groups, identity, options, pages, settings
+from kvgraft_worker.engines.vllm import draft_layers, groups, identity, options, pages, settings
 
 
 class PagedConnector(KVConnectorBase_V1, SupportsHMA):
@@ -26,14 +26,19 @@ class PagedConnector(KVConnectorBase_V1, SupportsHMA):
         groups.require_whole_blocks(self.options.step, math.lcm(*(group.block_size for group in self.groups)))
 
     def register_kv_caches(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
-        self.pages = pages.of_groups(kv_caches, self._kv_cache_config)
+        self._caches = dict(kv_caches)
+        tensor_parallel = get_tp_group()
+        self.rank: int = (
+            get_pp_group().rank_in_group * tensor_parallel.world_size + tensor_parallel.rank_in_group
+        )
+
+    def describe(self, worker: Any) -> identity.Rank:
+        """Get this rank ready and describe it, given vLLM's worker in its process."""
+        drafts = draft_layers.names(self._vllm_config, worker)
+        self.pages = pages.of_groups(self._caches, self._kv_cache_config, drafts)
         device = self.pages[0].device
         # vLLM has taken the device's memory, and its own prefix cache keeps what is hot there.
         self.writer = DeviceWriter({device: open_device(device)}, budget=0)
-        self.rank: int = get_tensor_model_parallel_rank()
-
-    def describe(self, worker: Any) -> identity.Rank:
-        """Describe this rank, given vLLM's worker in its process."""
         communicator = get_tp_group().device_communicator
         return identity.describe(self._vllm_config, worker, self.pages, self.rank, communicator)
 

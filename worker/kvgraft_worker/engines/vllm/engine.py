@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,13 @@ from kvgraft_worker.engines.vllm import identity
 class VllmExporter:
     """vLLM cuts the steps itself, so the whole prompt runs first, and its steps are read afterwards."""
 
-    def __init__(self, llm: Any, ranks: int, groups: int, vocabulary: int) -> None:
+    def __init__(self, llm: Any, ranks: Sequence[identity.Rank], vocabulary: int) -> None:
         self._llm = llm
-        self._ranks = ranks
-        self._groups = groups
+        self._ranks = range(len(ranks))
+        self._places = [
+            (number, group) for number, rank in enumerate(ranks) for group in range(len(rank.parts))
+        ]
+        """The rank of each part, and which of that rank's groups it is."""
         self._vocabulary = vocabulary
         self._step = -1
 
@@ -29,8 +33,8 @@ class VllmExporter:
         from vllm import SamplingParams
 
         by_rank = [
-            [list(parts[rank * self._groups :][: self._groups]) for parts in wanted]
-            for rank in range(self._ranks)
+            [list(compress(parts, (owner == rank for owner, _ in self._places))) for parts in wanted]
+            for rank in self._ranks
         ]
         self._llm.collective_rpc("kvgraft_expect", args=(by_rank,))
         prompt = {"prompt_token_ids": [token for step in steps for token in step]}
@@ -48,7 +52,7 @@ class VllmExporter:
         return ArrayLogits(self._logits)
 
     def export(self, part: int) -> list[PendingChunk]:
-        rank, group = divmod(part, self._groups)
+        rank, group = self._places[part]
         content = self._llm.collective_rpc("kvgraft_read", args=(rank, self._step, group))[rank]
         if content is None:
             raise UnsupportedModel(f"vLLM did not run step {self._step} of this model as one forward pass")
@@ -74,7 +78,7 @@ class VllmEngine:
         name = config.model_config.model
         # A folder's path means nothing to a colleague, and may be private.
         self.origin = Origin(
-            Path(name).resolve().name if Path(name).is_dir() else name, identity.revision(config)
+            Path(name).resolve().name if Path(name).is_dir() else name, identity.revision(config.model_config)
         )
         self.vocabulary: int = config.model_config.get_vocab_size()
         self.context_length: int = config.model_config.max_model_len - 1  # A request must have room to reply.
@@ -89,4 +93,4 @@ class VllmEngine:
         return identity.combined(self._ranks)
 
     def open(self, capacity: int) -> VllmExporter:
-        return VllmExporter(self.llm, len(self._ranks), len(self._ranks[0].parts), self.vocabulary)
+        return VllmExporter(self.llm, self._ranks, self.vocabulary)

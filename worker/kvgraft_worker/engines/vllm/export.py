@@ -15,11 +15,11 @@ from kvgraft_worker.engines.vllm.groups import NO_BLOCK
 
 @dataclass
 class Scheduled(KVConnectorMetadata):
-    """One forward pass, and its blocks in each group. It has none if no request ran."""
+    """One forward pass, and its request's block tables. It has none if no request ran."""
 
     start: int = 0
     end: int = 0
-    blocks: Sequence[tuple[int, ...]] = ()
+    tables: Sequence[Sequence[int]] = ()
 
 
 class ExportConnector(PagedConnector):
@@ -45,10 +45,9 @@ class ExportConnector(PagedConnector):
         for request, count in scheduler_output.num_scheduled_tokens.items():
             start = self._end
             self._end += count
-            tables = zip(
-                self.groups, scheduler_output.kv_connector_block_state.get_block_ids(request), strict=True
+            return Scheduled(
+                start, self._end, scheduler_output.kv_connector_block_state.get_block_ids(request)
             )
-            return Scheduled(start, self._end, [group.blocks_of(t, start, self._end) for group, t in tables])
         return Scheduled()
 
     # On each rank.
@@ -67,8 +66,9 @@ class ExportConnector(PagedConnector):
         number = ran.start // step
         if (ran.start, ran.end) != (number * step, (number + 1) * step) or number >= len(self._wanted):
             return
-        for index, (pages, blocks) in enumerate(zip(self.pages, ran.blocks, strict=True)):
-            if self._wanted[number][index] and NO_BLOCK not in blocks:
+        for index, pages in enumerate(self.pages):
+            blocks = pages.group.blocks_of(ran.tables, ran.start, ran.end)
+            if self._wanted[number][index] and (pages.group.is_draft or NO_BLOCK not in blocks):
                 self._held[number, index] = (
                     blocks if pages.group.keeps_every_block else pages.read(blocks, self.writer)
                 )

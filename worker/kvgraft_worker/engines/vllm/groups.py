@@ -28,19 +28,29 @@ class CacheGroup:
     window: int | None
     block_size: int
     """A step must be a multiple of it."""
+    table: int = 0
+    """Which of a request's block tables it uses."""
+    is_draft: bool = False
+    """Whether these are draft layers, whose rows are stored one step late: see `draft_layers.py`."""
 
     @property
     def keeps_every_block(self) -> bool:
         return self.mode == "append" and self.window is None
 
-    def blocks_of(self, table: Sequence[int], start: int, end: int) -> tuple[int, ...]:
-        """Return the blocks of the step from `start` to `end`.
+    def blocks_of(self, tables: Sequence[Sequence[int]], start: int, end: int) -> tuple[int, ...]:
+        """Return the blocks that are stored as the step from `start` to `end`, given a request's tables.
 
-        A recurrent layer has only the state after the last step that the table covers.
+        A recurrent layer's block has that step's state only while the request has got just that far.
         """
+        table = tables[self.table]
+        size = self.block_size
         if self.mode == "snapshot":
-            return (table[-1],)
-        return tuple(table[start // self.block_size : end // self.block_size])
+            return (table[0 if size == 1 else end // size - 1],)
+        if not self.is_draft:
+            return tuple(table[start // size : end // size])
+        if not start:
+            return (NO_BLOCK,) * (end // size)
+        return tuple(table[(2 * start - end) // size : start // size])
 
     def __str__(self) -> str:
         if self.mode == "snapshot":
@@ -68,7 +78,8 @@ def _trouble(spec: Any) -> str | None:
     return next((name for name, found in troubles.items() if found), None)
 
 
-def _group(group: Any) -> CacheGroup:
+def of_one(group: Any, table: int) -> CacheGroup:
+    """Return what one of vLLM's groups is, or raise if its cache cannot be stored."""
     specs = list(getattr(group.kv_cache_spec, "kv_cache_specs", {0: group.kv_cache_spec}).values())
     kept_apart = (
         "partly kept outside the device" if group.host_resident or not group.enable_kv_transfer else None
@@ -78,14 +89,14 @@ def _group(group: Any) -> CacheGroup:
     spec = specs[0]
     if type(spec).__name__ == "MambaSpec":
         # With its prefix cache on, vLLM files recurrent state at the ends of blocks.
-        return CacheGroup("snapshot", None, 1 if spec.mamba_cache_mode == "none" else spec.block_size)
+        return CacheGroup("snapshot", None, 1 if spec.mamba_cache_mode == "none" else spec.block_size, table)
     window = _WINDOWS[type(spec).__name__]
-    return CacheGroup("append", getattr(spec, window) if window else None, spec.block_size)
+    return CacheGroup("append", getattr(spec, window) if window else None, spec.block_size, table)
 
 
 def of(cache: Any) -> list[CacheGroup]:
     """Return the groups of a cache, which is vLLM's `KVCacheConfig`."""
-    return [_group(group) for group in cache.kv_cache_groups]
+    return [of_one(group, table) for table, group in enumerate(cache.kv_cache_groups) if group.layer_names]
 
 
 def require_whole_blocks(step: int, block_size: int) -> None:

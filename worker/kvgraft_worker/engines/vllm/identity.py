@@ -15,6 +15,7 @@ from kvgraft_worker.base import digests, environment, hub
 from kvgraft_worker.engines.torch import configuration, runtime
 from kvgraft_worker.engines.torch.tensors import dtype_name
 from kvgraft_worker.engines.vllm import gpu_kernels, patches
+from kvgraft_worker.engines.vllm.groups import CacheGroup
 from kvgraft_worker.engines.vllm.pages import Pages, parts
 
 _VARIABLES = ("VLLM_BATCH_INVARIANT", "VLLM_CPU_SGL_KERNEL", "VLLM_FLOAT32_MATMUL_PRECISION")
@@ -30,21 +31,24 @@ class Rank:
 
     fields: dict[str, Value]
     parts: tuple[Part, ...]
-    """One for each cache group."""
+    groups: tuple[CacheGroup, ...]
+    """One for each part."""
+    leader: int
+    """The first rank whose cache is the same as this one's. That is usually this one."""
 
 
-def revision(config: Any) -> str:
-    return getattr(config.model_config.hf_config, "_commit_hash", None) or ""
+def revision(model: Any) -> str:
+    return getattr(model.hf_config, "_commit_hash", None) or ""
 
 
-def _checkpoint(config: Any) -> list[Path]:
-    """The files that vLLM has just loaded."""
-    name = config.model_config.model
+def _checkpoint(config: Any, model: Any) -> list[Path]:
+    """The files that vLLM has just loaded for a model, which is the server's or its draft's."""
+    name = model.model
     folder = Path(name)
     if not folder.is_dir():
         from huggingface_hub import constants, hf_hub_download
 
-        wanted = revision(config) or config.model_config.revision
+        wanted = revision(model) or model.revision
         with hub.as_storage_error(f"model {name}"):
             cache = config.load_config.download_dir or constants.HF_HUB_CACHE
             known = hf_hub_download(name, "config.json", revision=wanted, local_files_only=True)
@@ -77,7 +81,33 @@ def _recurrent_fields(config: Any) -> dict[str, Value]:
         "convolution_layout": str(get_conv_state_layout()),
         "recurrent_dtype": str(config.cache_config.mamba_ssm_cache_dtype),
         "recurrent_backend": str(config.mamba_config.backend),
+        # The convolution's state has room for the tokens that may be taken back.
+        **({"speculative_tokens": config.num_speculative_tokens} if config.speculative_config else {}),
     }
+
+
+def _draft_fields(config: Any) -> dict[str, Value]:
+    speculation = config.speculative_config
+    draft = speculation.draft_model_config
+    return {
+        "draft.method": str(speculation.method),
+        "draft.weights": str(digests.of_files(_checkpoint(config, draft), Home().weights)),
+        "draft.quantization": str(draft.quantization or "none"),
+        "draft.tensor_parallel": speculation.draft_tensor_parallel_size,
+        **dict(configuration.flattened(draft.hf_config.to_dict(), "config.draft.")),
+    }
+
+
+def _leader(config: Any, pages: Sequence[Pages], rank: int) -> int:
+    """With latent attention, or with one head for keys and values, tensor parallelism repeats the cache."""
+    models = [config.model_config]
+    if pages[-1].group.is_draft:
+        models.append(config.speculative_config.draft_model_config)
+    has_one_head = all(model.use_mla or model.get_total_num_kv_heads() == 1 for model in models)
+    # Layers of several kinds may differ in their heads.
+    is_repeated = has_one_head and all(each.group.keeps_every_block for each in pages)
+    ranks: int = config.parallel_config.tensor_parallel_size
+    return rank // ranks * ranks if is_repeated else rank
 
 
 def describe(config: Any, worker: Any, pages: Sequence[Pages], rank: int, communicator: Any) -> Rank:
@@ -87,13 +117,13 @@ def describe(config: Any, worker: Any, pages: Sequence[Pages], rank: int, commun
     parallel = config.parallel_config
     layers = config.compilation_config.static_forward_context
     names = [name for each in pages for name in each.names]
-    groups = [each.group for each in pages]
+    groups = [each.group for each in pages if not each.group.is_draft]
     fields: dict[str, Value] = {
         "engine": "vllm",
         "engine_version": vllm.__version__,
         "architecture": model.architecture,
         "implementation": "transformers" if model.using_transformers_backend() else "vllm",
-        "weights": str(digests.of_files(_checkpoint(config), Home().weights)),
+        "weights": str(digests.of_files(_checkpoint(config, model), Home().weights)),
         "dtype": dtype_name(model.dtype),
         "quantization": str(model.quantization or "none"),
         "quantization_config": str(model.quantization_config or "none"),
@@ -115,12 +145,14 @@ def describe(config: Any, worker: Any, pages: Sequence[Pages], rank: int, commun
         fields["cache_groups"] = ", ".join(map(str, groups))
     if any(group.mode == "snapshot" for group in groups):
         fields |= _recurrent_fields(config)
+    if pages[-1].group.is_draft:
+        fields |= _draft_fields(config)
     for section, options in _KERNELS.items():
         fields |= {name: str(getattr(getattr(config, section), name, None)) for name in options}
     # These kinds of RoPE take their frequencies from the longest prompt that the server allows.
     if any(value in ("dynamic", "longrope") for name, value in fields.items() if name.endswith("rope_type")):
         fields["max_model_len"] = model.max_model_len
-    return Rank(fields, parts(pages, rank))
+    return Rank(fields, parts(pages, rank), tuple(each.group for each in pages), _leader(config, pages, rank))
 
 
 def combined(ranks: Sequence[Rank]) -> dict[str, Value]:

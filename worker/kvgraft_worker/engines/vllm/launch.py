@@ -49,7 +49,6 @@ def start(arguments: argparse.Namespace, step: int) -> Any:
         "compilation_config": CompilationConfig(),
         "enable_prefix_caching": False,
         "kv_offloading_size": None,
-        "speculative_config": None,
         "data_parallel_size": 1,
         "data_parallel_size_local": None,
         "max_logprobs": -1,

@@ -1,6 +1,7 @@
 """One group's paged cache on one rank. Blocks are copied whole, whatever a kernel's order within them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +13,11 @@ from kvgraft.base.digest import Bytes
 from kvgraft.base.moves import Content, Move
 from kvgraft.errors import UnsupportedModel
 from kvgraft.formats.manifest import ITEM_SIZES, ROWS, Part, Tensor
+from kvgraft_worker.base.engine import PendingChunk
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter, Region
 from kvgraft_worker.engines.torch.tensors import dtype_name
 from kvgraft_worker.engines.vllm import groups
-from kvgraft_worker.engines.vllm.groups import CacheGroup
+from kvgraft_worker.engines.vllm.groups import NO_BLOCK, CacheGroup
 
 # Indexing is not implemented for every float type, and must not touch a NaN's bits.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -33,7 +35,7 @@ class Pages:
         # A layer that shares another's cache stores nothing.
         distinct = {cache.data_ptr(): name for name, cache in sorted(caches.items(), reverse=True)}
         self.names = sorted(distinct.values())
-        self._dtypes = [dtype_name(caches[name].dtype) for name in self.names]
+        self.dtypes = [dtype_name(caches[name].dtype) for name in self.names]
         # A kernel may cut each of the scheduler's blocks into several of its own.
         self._layers = [
             caches[name].view(_INTEGERS[caches[name].itemsize]).unflatten(0, (blocks, -1))
@@ -46,7 +48,7 @@ class Pages:
 
     def require_sizes(self, sizes: Mapping[str, int]) -> None:
         """Refuse a cache whose views hold less than vLLM says a block has, since state would be left out."""
-        for name, layer, dtype in zip(self.names, self._layers, self._dtypes, strict=True):
+        for name, layer, dtype in zip(self.names, self._layers, self.dtypes, strict=True):
             in_rows = self.group.mode == "snapshot" or not layer[0].numel() % self.group.block_size
             if layer[0].nbytes != sizes[name] or not in_rows or dtype not in ITEM_SIZES:
                 raise UnsupportedModel(f"kvgraft does not support this cache in vLLM: packed {dtype}")
@@ -57,13 +59,41 @@ class Pages:
 
         tensors = (
             Tensor(name, dtype, shape(layer[0].numel()))
-            for name, dtype, layer in zip(self.names, self._dtypes, self._layers, strict=True)
+            for name, dtype, layer in zip(self.names, self.dtypes, self._layers, strict=True)
         )
         return Part(rank, label, self.group.mode, self.group.window, tuple(tensors))
 
+    def _index(self, blocks: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(blocks, device="cpu").to(self.device, non_blocking=True)
+
+    def copy_of(self, blocks: Sequence[int]) -> list[torch.Tensor]:
+        """Copy some blocks of each layer, on the device. Leading ones that are `NO_BLOCK` come as zeros."""
+        index = self._index(blocks)
+        copies = [layer.index_select(0, index) for layer in self._layers]
+        if absent := blocks.count(NO_BLOCK):
+            for copy in copies:
+                copy[:absent] = 0
+        return copies
+
+    def read_later(self, blocks: Sequence[int], writer: DeviceWriter) -> list[PendingChunk]:
+        """Start copying blocks to the host. They may change as soon as this returns."""
+        return list(writer.export(self.copy_of(blocks)))
+
     def read(self, blocks: Sequence[int], writer: DeviceWriter) -> bytes:
-        chunks = list(writer.export([layer[list(blocks)] for layer in self._layers]))
-        return b"".join(piece.data for pending in chunks for piece in pending())
+        return b"".join(piece.data for pending in self.read_later(blocks, writer) for piece in pending())
+
+    def clear(self, blocks: Sequence[int]) -> None:
+        index = self._index(blocks)
+        for layer in self._layers:
+            layer.index_fill_(0, index, 0)
+
+    def broadcast(self, blocks: Sequence[int], ranks: Any) -> None:
+        """Give all of vLLM's group of `ranks` the first one's blocks. Each must call this, in one order."""
+        index = self._index(blocks)
+        for layer in self._layers:
+            content = layer.index_select(0, index).contiguous()
+            ranks.broadcast(content.view(torch.uint8), src=0)
+            layer[index] = content
 
     @cached_property
     def _host_blocks(self) -> list[Bytes]:
@@ -85,7 +115,7 @@ class Pages:
         """Return the region of a step's blocks, less the first `skip`, which are in use or not needed."""
 
         def split(flat: torch.Tensor) -> None:
-            index = torch.tensor(blocks[skip:], device="cpu").to(self.device, non_blocking=True)
+            index = self._index(blocks[skip:])
             for layer in self._layers:
                 size = layer[0].nbytes * len(blocks)
                 given = flat[:size].view(layer.dtype).view(len(blocks), *layer.shape[1:])
@@ -95,23 +125,32 @@ class Pages:
         return Region(self.device, len(blocks) * self._block_bytes, split)
 
 
-def of_groups(caches: Mapping[str, torch.Tensor], config: Any) -> list[Pages]:
-    """Return the pages of each group in `config`, which is vLLM's `KVCacheConfig`.
+def of_groups(caches: Mapping[str, torch.Tensor], config: Any, drafts: Set[str] = frozenset()) -> list[Pages]:
+    """Return the pages of each group in `config`, which is vLLM's `KVCacheConfig`, that this rank has.
 
-    Groups overlay one memory, and a block is one group's at a time.
+    Groups overlay one memory, and a block is one group's at a time. The layers named in `drafts` come last.
     """
     owners = {name for tensor in config.kv_cache_tensors for name in tensor.layers}
     found = []
-    for native, group in zip(config.kv_cache_groups, groups.of(config), strict=True):
+    for group in groups.of(config):
+        native = config.kv_cache_groups[group.table]
+        owned = {name for name in native.layer_names if name in owners}
+        if owned & drafts and not group.keeps_every_block:
+            raise UnsupportedModel(f"kvgraft does not support draft layers in vLLM whose cache is {group}")
         # A stored layout names, of the layers that share a cache, the first by name.
         alone = len(config.kv_cache_groups) == 1 and not hasattr(native.kv_cache_spec, "kv_cache_specs")
-        names = list(caches) if alone else [name for name in native.layer_names if name in owners]
-        found.append(Pages({name: caches[name] for name in names}, group, config.num_blocks))
-        found[-1].require_sizes(
-            {name: groups.layer_spec(native, name).real_page_size_bytes for name in names}
-        )
-    return found
+        of_the_model = (set(caches) if alone else owned) - drafts
+        for names, kind in ((of_the_model, group), (owned & drafts, replace(group, is_draft=True))):
+            if names:
+                found.append(Pages({name: caches[name] for name in names}, kind, config.num_blocks))
+                sizes = {name: groups.layer_spec(native, name).real_page_size_bytes for name in names}
+                found[-1].require_sizes(sizes)
+    return sorted(found, key=lambda pages: pages.group.is_draft)
 
 
 def parts(pages: Sequence[Pages], rank: int) -> tuple[Part, ...]:
-    return tuple(each.part(rank, f"blocks {n}" if n else "blocks") for n, each in enumerate(pages))
+    def label(group: CacheGroup) -> str:
+        kind = "draft" if group.is_draft else "blocks"
+        return f"{kind} {group.table}" if group.table else kind
+
+    return tuple(each.part(rank, label(each.group)) for each in pages)

@@ -12,11 +12,12 @@ _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "pt")
 def _unsupported(config: Any) -> Iterator[str]:
     model = config.model_config
     parallel = config.parallel_config
+    speculation = config.speculative_config
     features = {
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
         > 1,
-        "speculative decoding": config.speculative_config is not None,
+        "extract_hidden_states": bool(speculation and speculation.uses_extract_hidden_states()),
         "weight updates while serving": getattr(config, "weight_transfer_config", None) is not None,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
         "pooling models": model.runner_type != "generate",

@@ -3,7 +3,6 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -149,16 +148,14 @@ class KvgraftConnector(PagedConnector):
 
     # On each rank.
 
-    def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
-        super().register_kv_caches(kv_caches)
+    def describe(self, worker: Any) -> identity.Rank:
+        described = super().describe(worker)
         rank_count = self._vllm_config.parallel_config.world_size_across_dp
         self._loader = Loader(self._registry.connection, self.rank, rank_count, self.pages, self.writer)
         self._closing.append(self._loader)
-
-    def describe(self, worker: Any) -> identity.Rank:
         options.require_a_usable_place(worker.vllm_config.kv_transfer_config)
         self._model = LiveModel(worker, is_quantised=bool(self._vllm_config.model_config.quantization))
-        return super().describe(worker)
+        return described
 
     def start_load_kv(self, forward_context: Any, **more: Any) -> None:
         given = self._get_connector_metadata()

@@ -53,10 +53,10 @@ def plan(
     step_size = steps[0].tokens
     for number in range(held // step_size, len(steps)):
         start = number * step_size
-        for index, (group, table) in enumerate(zip(groups, tables, strict=True)):
+        for index, group in enumerate(groups):
             if group.mode == "snapshot" and number < len(steps) - 1:
                 continue
-            blocks = group.blocks_of(table, start, start + step_size)
+            blocks = group.blocks_of(tables, start, start + step_size)
             skip = blocks.count(NO_BLOCK)
             if group.mode == "append":
                 skip = max(skip, (held - start) // group.block_size)
