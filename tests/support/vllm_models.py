@@ -2,6 +2,7 @@
 
 import json
 
+import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
@@ -72,4 +73,16 @@ def save(family, folder):
     else:
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def save_eagle(folder, seed=1):
+    """An EAGLE draft for the `llama` family: one layer, fed by a projection of an embedding and a state."""
+    draft = tiny("llama", seed=seed, num_hidden_layers=1, **_LONG)
+    width = draft.config.hidden_size
+    weights = draft.model.state_dict() | {"fc.weight": torch.randn(width, 2 * width) * 0.1}
+    del weights["layers.0.input_layernorm.weight"], weights["norm.weight"]
+    draft.config.architectures = ["LlamaForCausalLM"]
+    draft.config.save_pretrained(folder)
+    save_file(weights, folder / "model.safetensors")
     return str(folder)
