@@ -13,7 +13,7 @@ from kvgraft.base import text
 from kvgraft.errors import InvalidInput
 from kvgraft.formats.schedule import check_step
 from kvgraft_worker.base import environment
-from kvgraft_worker.engines.vllm import options, version
+from kvgraft_worker.engines.vllm import moved, options, version
 
 
 def _read(config: str | os.PathLike[str]) -> dict[str, Any]:
@@ -37,10 +37,9 @@ def parse(config: str | os.PathLike[str] | None, model: str | None) -> argparse.
     # vLLM logs to standard output, where results go.
     environment.quieten_vllm()
     version.require_supported()
-    from vllm.entrypoints.launchers.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    parser = make_arg_parser(FlexibleArgumentParser())
+    parser = moved.cli_args().make_arg_parser(FlexibleArgumentParser())
     said = io.StringIO()
     with tempfile.TemporaryDirectory() as folder, redirect_stderr(said):
         clean = Path(folder, "vllm.yaml")

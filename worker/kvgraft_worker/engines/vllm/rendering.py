@@ -10,33 +10,60 @@ from typing import Any
 from kvgraft.base import background
 from kvgraft.errors import InvalidInput
 from kvgraft_worker.base.prompt import Message
+from kvgraft_worker.engines.vllm import moved, version
 
 # They have no token in common, so their renderings part where a question starts.
 _QUESTIONS = ("A", "7", "\u5b57")
+
+
+def _template_settings(model_config: Any, arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return a server's chat template and its defaults, under vLLM's names for them."""
+    from vllm.renderers.chat_utils import load_chat_template
+
+    resolve_defaults = moved.cli_args().resolve_default_chat_template_kwargs
+    if version.series() >= (0, 35):
+        defaults = resolve_defaults(arguments, tokenizer_mode=model_config.tokenizer_mode)
+    else:
+        defaults = resolve_defaults(arguments)
+    settings = {
+        "chat_template": load_chat_template(arguments.chat_template),
+        "chat_template_content_format": arguments.chat_template_content_format,
+        "trust_request_chat_template": arguments.trust_request_chat_template,
+        "default_chat_template_kwargs": defaults,
+    }
+    if version.series() >= (0, 33):
+        settings["reasoning_effort_map"] = arguments.reasoning_effort_map
+    return settings
+
+
+def _online_renderer(llm: Any, arguments: argparse.Namespace) -> Any:
+    from vllm.renderers.online_renderer import OnlineRenderer
+
+    build = partial(
+        OnlineRenderer,
+        llm.model_config,
+        llm.renderer,
+        request_logger=None,
+        enable_auto_tools=arguments.enable_auto_tool_choice,
+        exclude_tools_when_tool_choice_none=arguments.exclude_tools_when_tool_choice_none,
+        tool_parser=arguments.tool_call_parser,
+        tool_strict_level=arguments.tool_strict_level,
+        reasoning_parser=llm.llm_engine.vllm_config.structured_outputs_config.reasoning_parser,
+    )
+    template = _template_settings(llm.model_config, arguments)
+    if version.series() < (0, 36):
+        return build(**template)
+    from vllm.renderers.chat_utils import ChatTemplateConfig
+
+    llm.renderer.set_chat_template_config(ChatTemplateConfig(**template))
+    return build()
 
 
 class Renderer:
     """A `ChatRenderer` that runs vLLM's own, with the arguments that its server would have."""
 
     def __init__(self, llm: Any, arguments: argparse.Namespace) -> None:
-        from vllm.entrypoints.launchers.cli_args import resolve_default_chat_template_kwargs
-        from vllm.renderers.chat_utils import load_chat_template
-        from vllm.renderers.online_renderer import OnlineRenderer
-
-        self._renderer = OnlineRenderer(
-            llm.model_config,
-            llm.renderer,
-            request_logger=None,
-            chat_template=load_chat_template(arguments.chat_template),
-            chat_template_content_format=arguments.chat_template_content_format,
-            trust_request_chat_template=arguments.trust_request_chat_template,
-            enable_auto_tools=arguments.enable_auto_tool_choice,
-            exclude_tools_when_tool_choice_none=arguments.exclude_tools_when_tool_choice_none,
-            tool_parser=arguments.tool_call_parser,
-            tool_strict_level=arguments.tool_strict_level,
-            reasoning_parser=llm.llm_engine.vllm_config.structured_outputs_config.reasoning_parser,
-            default_chat_template_kwargs=resolve_default_chat_template_kwargs(arguments),
-        )
+        self._renderer = _online_renderer(llm, arguments)
 
     def _render(self, body: Mapping[str, Any]) -> list[int]:
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
