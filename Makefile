@@ -20,7 +20,7 @@ test-engines: .venv/installed .engines/vllm/installed .engines/llamacpp/installe
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' tests/engines $(ARGS)
 
 # What does not fit in CI. Run it before a release.
-test-long: .venv/installed servers .engines/vllm/installed
+test-long: .venv/installed servers .engines/vllm/installed .engines/llamacpp-newest/installed
 	$(BIN)/pytest -n 2 --dist worksteal -m long -o norecursedirs=__pycache__ $(ARGS)
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' --postgres pooled tests/registry tests/client $(ARGS)
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not long' --postgres promoted tests/registry tests/client $(ARGS)
@@ -107,6 +107,12 @@ servers:
 .engines/llamacpp/installed: pyproject.toml
 	micromamba create -q -y -p $(CURDIR)/$(@D) -c conda-forge python=3.11 pip llama-cpp-python=0.3.16 'llama.cpp=*=cpu*'
 	$(@D)/bin/pip install -q -e '.[llamacpp]'
+	touch $@
+
+# The newest supported llama-cpp-python comes only as source, and compiling it takes too long for CI.
+.engines/llamacpp-newest/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(@D)/bin/pip install -q llama-cpp-python==0.3.38 -e '.[llamacpp]'
 	touch $@
 
 # The oldest supported libraries, and nothing of kvgraft's: what `make gpu-check` finds on a GPU machine.

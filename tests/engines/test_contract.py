@@ -4,21 +4,26 @@ import msgspec
 import pytest
 
 from kvgraft.formats import codec
-from tests.support import engines
+from tests.support import engines, llama_releases
 from tests.support.artifacts import chunk_file, flip_bit, key_of, signed
 from tests.support.models import ids
 
 STEP = 128
 VLLM = {"kv-cache-memory-bytes": 1 << 26, "max-model-len": 1024}
-CASES = {
-    "numpy": ("numpy", None, {}),
-    "transformers": ("transformers", None, {}),
+LLAMA_CASES = {
     "llama.cpp-f16": ("llama.cpp", "F16", {"threads": 2, "flash_attention": False}),
     "llama.cpp-f16-flash": ("llama.cpp", "F16", {"threads": 2, "flash_attention": True}),
     "llama.cpp-q8": ("llama.cpp", "Q8_0", {"threads": 1, "flash_attention": False}),
     "llama.cpp-q4-flash": ("llama.cpp", "Q4_0", {"threads": 2, "flash_attention": True}),
-    "vllm-float32": pytest.param("vllm", None, VLLM | {"dtype": "float32"}, marks=pytest.mark.long),
-    "vllm-bfloat16-2-ranks": ("vllm", None, VLLM | {"dtype": "bfloat16", "tensor-parallel-size": 2}),
+}
+# Each starts with its release of llama-cpp-python, if it needs one.
+CASES = {
+    "numpy": (None, "numpy", None, {}),
+    "transformers": (None, "transformers", None, {}),
+    **{name: (llama_releases.OLDEST, *case) for name, case in LLAMA_CASES.items()},
+    **{f"{name}-newest": llama_releases.on_newest(*case) for name, case in LLAMA_CASES.items()},
+    "vllm-float32": pytest.param(None, "vllm", None, VLLM | {"dtype": "float32"}, marks=pytest.mark.long),
+    "vllm-bfloat16-2-ranks": (None, "vllm", None, VLLM | {"dtype": "bfloat16", "tensor-parallel-size": 2}),
 }
 
 
@@ -41,10 +46,16 @@ def zero_the_state(registry, name):
     registry.remove(resolved.artifact.digest)
 
 
-@pytest.mark.parametrize(("engine", "kind", "options"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize(
+    ("llama_release", "engine", "kind", "options"), CASES.values(), ids=CASES, indirect=["llama_release"]
+)
 def test_a_miss_a_partial_hit_and_a_hit_equal_the_engines_own_run(
-    registry, model_folder, gguf_file, engine, kind, options
+    registry, model_folder, gguf_file, monkeypatch, llama_release, engine, kind, options
 ):
+    if llama_release == llama_releases.NEWEST and options["flash_attention"]:
+        # A unified cache, as kvgraft's is, has a flash kernel of its own, and `llama_cpp.Llama` offers no
+        # such cache. The families' tests compare that kernel with llama.cpp's own run.
+        monkeypatch.setenv("LLAMA_KV_ROWS_DISABLE", "1")
     job = {"model": gguf_file(kind) if kind else model_folder, "options": options, "step": STEP}
     job |= {
         "pinned": engines.pinned(STEP),
@@ -57,6 +68,8 @@ def test_a_miss_a_partial_hit_and_a_hit_equal_the_engines_own_run(
     digests = engines.drive(engine, job | {"do": "deposit", "prompts": {n: [t] for n, t in stored.items()}})
     [good], [damaged] = registry.verify("good"), registry.inspect("damaged")
     assert good.digest == digests["good"] and good.fingerprint["engine"] == engine
+    if llama_release:
+        assert good.fingerprint["engine_version"] == llama_release
     assert [part.rank for part in good.state.parts] == [*range(options.get("tensor-parallel-size", 1))]
     zero_the_state(registry, "zeroed")
     flip_bit(chunk_file(registry, damaged.state.steps[1].parts[-1][0]))

@@ -9,7 +9,9 @@ import pytest
 
 from tests.support import engines, servers
 from tests.support.embedders import tiny_embedder
+from tests.support.llama_releases import NEWEST, on_newest
 
+pytestmark = pytest.mark.usefixtures("llama_release")
 TEXT = "Café rules <|end|> <call>\n\n  1. Be naïve, but on time.\n  2. Nobody is unable to sell copies.\n" * 5
 
 
@@ -34,15 +36,66 @@ def test_the_environment_has_no_torch():
 
 def test_another_release_of_the_bindings_is_refused_by_its_version():
     Path("model.gguf").write_bytes(b"GGUF")
-    code = """
+    versions = ["0.3.15", "0.3.37", "0.3.39", "0.4.16", "0.3.38rc1"]
+    code = f"""
 import kvgraft, kvgraft_worker, llama_cpp
-llama_cpp.__version__ = "0.3.38"
+for llama_cpp.__version__ in {versions}:
+    try:
+        kvgraft_worker.Worker.from_llama_cpp("model.gguf")
+    except kvgraft.UnsupportedModel as error:
+        print(error)
+"""
+    for version, refusal in zip(versions, script(code).splitlines(), strict=True):
+        assert f"0.3.16 to 0.3.36 and 0.3.38, and this is {version}:" in refusal
+
+
+def test_a_setting_that_the_bindings_lack_is_refused(gguf_file):
+    code = f"""
+import ctypes, kvgraft, kvgraft_worker, llama_cpp
+
+class Renamed(ctypes.Structure):
+    _fields_ = [field for field in llama_cpp.llama_context_params._fields_ if "flash_attn" not in field[0]]
+
+llama_cpp.llama_context_default_params = Renamed
 try:
-    kvgraft_worker.Worker.from_llama_cpp("model.gguf")
+    kvgraft_worker.Worker.from_llama_cpp({gguf_file()!r}).prefill([[5, 6]])
 except kvgraft.UnsupportedModel as error:
     print(error)
 """
-    assert "and this is 0.3.38" in script(code)
+    assert "has no field flash_attn" in script(code)
+
+
+def test_a_llamas_kind_of_attention_is_both_used_and_declared(gguf_file):
+    code = f"""
+import llama_cpp
+from kvgraft_worker import Worker
+for flash in (False, True):
+    llama = llama_cpp.Llama({gguf_file("F16")!r}, n_threads=1, flash_attn=flash, verbose=False)
+    worker = Worker.from_llama_cpp(llama)
+    print(worker.fingerprint["attention"], worker.prefill([list(range(4, 90))]).logits_sha256)
+"""
+    standard, standard_logits, flash, flash_logits = script(code).split()
+    assert (standard, flash) == ("standard", "flash")
+    assert standard_logits != flash_logits
+
+
+def test_a_variable_is_in_the_fingerprint_only_if_the_release_reads_it(gguf_file, llama_release, monkeypatch):
+    monkeypatch.setenv("GGML_CPU_DISABLE_FUSION", "1")
+    monkeypatch.setenv("LLAMA_KV_ROWS_DISABLE", "")
+    code = f"""
+import json
+from kvgraft_worker import Worker
+print(json.dumps(dict(Worker.from_llama_cpp({gguf_file()!r}).fingerprint)))
+"""
+    variables = {name: value for name, value in json.loads(script(code)).items() if name.startswith("env.")}
+    read = {"env.GGML_CPU_DISABLE_FUSION": "1", "env.LLAMA_KV_ROWS_DISABLE": ""}
+    assert variables == (read if llama_release == NEWEST else {})
+
+
+@pytest.mark.parametrize("llama_release", [on_newest()], indirect=True)
+def test_random_routing_is_refused(llama, gguf_file, monkeypatch):
+    monkeypatch.setenv("LLAMA_MOE_RANDOM_ROUTING", "1")
+    llama("deposit", "doc.txt", "--model", gguf_file()).refused(2, "LLAMA_MOE_RANDOM_ROUTING", "unset it")
 
 
 CONVERSING = """

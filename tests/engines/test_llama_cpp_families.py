@@ -8,21 +8,29 @@ import pytest
 from tests.support import engines
 from tests.support.artifacts import chunk_file, flip_bit
 from tests.support.gguf_files import write_family
+from tests.support.llama_releases import OLDEST, on_both, on_newest
 from tests.support.models import VOCABULARY, ids, tiny_tokenizer
 
 STEP = 32
-WINDOWED = ("gemma2", "gemma3")
+WINDOWED = ("gemma2", "gemma3", "gemma4")
+EACH_KIND_OF_CACHE = [
+    *on_both("gemma3"),
+    *on_both("mamba"),
+    *on_both("lfm2"),
+    on_newest("gemma4"),
+    on_newest("qwen35"),
+]
 PRELUDE = """
 import hashlib, json, sys, warnings
 import kvgraft, llama_cpp, numpy as np
 from kvgraft_worker import Worker
 
 job = json.load(sys.stdin)
-step, found = job["step"], {}
+step, threads, found = job["step"], job["threads"], {}
 warnings.simplefilter("ignore", kvgraft.KvgraftWarning)
 
 def new_worker():
-    return Worker.from_llama_cpp(job["model"], threads=1, flash_attention=job["flash"], step=step)
+    return Worker.from_llama_cpp(job["model"], threads=threads, flash_attention=job["flash"], step=step)
 
 def decode(ctx, tokens):
     array = (llama_cpp.llama_token * len(tokens))(*tokens)
@@ -40,13 +48,17 @@ def greedy(run, logits, count=8):
 def fresh(prompt, count=8):
     "It uses no kvgraft code."
     llama = llama_cpp.Llama(
-        job["model"], n_ctx=sum(map(len, prompt)) + 1024, n_batch=step, n_ubatch=step, n_threads=1,
-        n_threads_batch=1, flash_attn=job["flash"], verbose=False,
+        job["model"], n_ctx=sum(map(len, prompt)) + 1024, n_batch=step, n_ubatch=step, n_threads=threads,
+        n_threads_batch=threads, flash_attn=job["flash"], verbose=False,
     )
+    ctx = llama.ctx
+    if job.get("unified"):
+        llama.context_params.kv_unified = True
+        ctx = llama_cpp.llama_init_from_model(llama.model, llama.context_params)
     for segment in prompt:
         for at in range(0, len(segment), step):
-            logits = decode(llama.ctx, segment[at : at + step])
-    return greedy(lambda tokens: decode(llama.ctx, tokens), logits, count)
+            logits = decode(ctx, segment[at : at + step])
+    return greedy(lambda tokens: decode(ctx, tokens), logits, count)
 
 def compare(worker, prompt):
     result = worker.prefill(prompt)
@@ -56,7 +68,7 @@ def compare(worker, prompt):
 
 
 @pytest.fixture
-def family_file(tmp_path):
+def family_file(tmp_path, llama_release):
     def write(family, kind="F32", **options):
         return write_family(
             family, tiny_tokenizer(), tmp_path / f"{family}.gguf", VOCABULARY, kind, **options
@@ -65,9 +77,9 @@ def family_file(tmp_path):
     return write
 
 
-def run(code, model, flash=False, step=STEP, **more):
+def run(code, model, flash=False, step=STEP, threads=1, **more):
     """What the code puts in `found`, in llama.cpp's environment."""
-    job = {"model": model, "flash": flash, "step": step, "vocabulary": VOCABULARY, **more}
+    job = {"model": model, "flash": flash, "step": step, "threads": threads, "vocabulary": VOCABULARY, **more}
     done = subprocess.run(
         [engines.python("llama.cpp"), "-c", f"{PRELUDE}{code}\nprint(json.dumps(found))"],
         input=json.dumps(job),
@@ -90,14 +102,19 @@ found = {name: compare(worker, prompt) for name, prompt in job["prompts"].items(
 
 
 @pytest.mark.parametrize(
-    ("family", "kind", "flash"),
+    ("llama_release", "family", "kind", "flash"),
     [
-        ("gemma3", "F16", False),
-        ("mamba", "F32", False),
-        ("lfm2", "Q8_0", False),
-        ("gemma2", "Q8_0", True),
-        ("falcon-h1", "F16", True),
+        *on_both("gemma3", "F16", False),
+        *on_both("mamba", "F32", False),
+        *on_both("lfm2", "Q8_0", False),
+        *on_both("gemma2", "Q8_0", True),
+        *on_both("falcon-h1", "F16", True),
+        on_newest("gemma4", "F16", False),
+        on_newest("gemma4", "Q8_0", True),
+        on_newest("qwen35", "F16", False),
+        on_newest("qwen35", "Q8_0", True),
     ],
+    indirect=["llama_release"],
 )
 def test_every_kind_of_hit_equals_llama_cpps_own_run(registry, family_file, family, kind, flash):
     model, question = family_file(family, kind), ids(5, 9)
@@ -129,7 +146,21 @@ def test_every_kind_of_hit_equals_llama_cpps_own_run(registry, family_file, fami
     assert found == {name: [grafted, True] for name, (_, grafted) in cases.items()}
 
 
-@pytest.mark.parametrize("family", ["gemma3", "mamba", "lfm2"])
+@pytest.mark.parametrize(
+    ("llama_release", "family"), [on_newest("gemma4"), on_newest("qwen35")], indirect=["llama_release"]
+)
+@pytest.mark.parametrize("flash", [False, True])
+def test_long_steps_on_two_threads_equal_llama_cpps_own_run_with_a_unified_cache(family_file, family, flash):
+    """A step spans several windows. From 512 cells on, the flash kernel depends on the kind of cache."""
+    settings = {"model": family_file(family, "F16"), "flash": flash, "step": 128, "threads": 2}
+    documents = {str(length): ids(length, length) for length in (24, 25, 255, 512, 1000)}
+    run(DEPOSIT, documents=documents, **settings)
+    prompts = {name: [tokens, [5]] for name, tokens in documents.items()}
+    found = run(GRAFT, prompts=prompts, unified=True, **settings)
+    assert found == {name: [len(tokens), True] for name, tokens in documents.items()}
+
+
+@pytest.mark.parametrize(("llama_release", "family"), EACH_KIND_OF_CACHE, indirect=["llama_release"])
 def test_a_reply_outgrows_its_cache_and_a_longer_deposit_shares_steps(family_file, family):
     code = """
 worker, tokens = new_worker(), job["tokens"]
@@ -148,7 +179,7 @@ found["grafted"] = compare(new_worker(), [tokens, [5]])
     assert found == {"grown": True, "cells": 512, "replayed": True, "grafted": [300, True]}
 
 
-@pytest.mark.parametrize("family", ["gemma3", "mamba", "lfm2"])
+@pytest.mark.parametrize(("llama_release", "family"), EACH_KIND_OF_CACHE, indirect=["llama_release"])
 def test_state_of_another_position_or_size_is_refused_and_leaves_no_trace(family_file, family):
     code = """
 from kvgraft_worker.base.engine import StepPart
@@ -186,22 +217,27 @@ if runner.engine.layout[-1].mode == "snapshot":
     context.resume(0)
     found.append(context.run(steps[0]).digest().hex == fresh(steps[:1], 0)[0])
 """
-    checks = {"gemma3": 5, "mamba": 6, "lfm2": 11}[family]
+    checks = {"gemma3": 5, "mamba": 6, "lfm2": 11, "gemma4": 5, "qwen35": 11}[family]
     assert run(code, family_file(family), tokens=ids(3 * STEP)) == [True] * checks
 
 
 @pytest.mark.parametrize(
-    ("metadata", "cause"),
+    ("llama_release", "family", "metadata", "cause"),
     [
-        ({"attention.causal": False}, "is not a causal language model"),
-        ({"ssm.state_size": 16}, "has both recurrent layers and sliding-window attention"),
+        *on_both("gemma3", {"attention.causal": False}, "is not a causal language model"),
+        *on_both("gemma3", {"attention.indexer.top_k": 8}, "has sparse attention with an indexer"),
+        (OLDEST, "gemma3", {"ssm.state_size": 16}, "has both recurrent layers and sliding-window attention"),
+        on_newest(
+            "lfm2", {"attention.sliding_window": 24}, "has both recurrent layers and sliding-window attention"
+        ),
     ],
+    indirect=["llama_release"],
 )
-def test_a_model_that_cannot_be_exact_is_refused_with_the_cause(family_file, metadata, cause):
+def test_a_model_that_cannot_be_exact_is_refused_with_the_cause(family_file, family, metadata, cause):
     code = """
 try:
     new_worker()
 except kvgraft.UnsupportedModel as error:
     found = str(error)
 """
-    assert cause in run(code, family_file("gemma3", metadata=metadata))
+    assert cause in run(code, family_file(family, metadata=metadata))

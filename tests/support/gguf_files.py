@@ -99,6 +99,36 @@ _MAMBA2 = _NORM | {
     "ssm_norm.weight": (_INNER, 1),
     "ssm_out.weight": (_INNER, _WIDTH),
 }
+_GATED_DELTA_NET = _NORM | {
+    "attn_qkv.weight": (_WIDTH, _INNER + 2 * _STATE),
+    "attn_gate.weight": (_WIDTH, _INNER),
+    "ssm_conv1d.weight": (4, _INNER + 2 * _STATE),
+    "ssm_dt.bias": (_RANK,),
+    "ssm_a": (_RANK,),
+    "ssm_alpha.weight": (_WIDTH, _RANK),
+    "ssm_beta.weight": (_WIDTH, _RANK),
+    "ssm_norm.weight": (_STATE,),
+    "ssm_out.weight": (_INNER, _WIDTH),
+}
+_GATED_ATTENTION = _ATTENTION | _HEAD_NORMS | _weights((_WIDTH, 2 * _WIDTH), "attn_q")
+_QWEN35_FEED_FORWARD = _MATRICES | _weights(_VECTOR, "post_attention_norm")
+# Gemma 4 has wider heads in its layers of full attention, and gives each layer an embedding of its own.
+_GEMMA4_IS_WINDOWED, _LAYER_EMBEDDING = [True, True, False, True, False], 32
+_GEMMA4_WINDOWED = (
+    _GEMMA
+    | _HEAD_NORMS
+    | {
+        "inp_gate.weight": (_WIDTH, _LAYER_EMBEDDING),
+        "proj.weight": (_LAYER_EMBEDDING, _WIDTH),
+        "post_norm.weight": _VECTOR,
+    }
+)
+_GEMMA4_FULL = _GEMMA4_WINDOWED | {
+    "attn_q.weight": (_WIDTH, 2 * _WIDTH),
+    "attn_output.weight": (2 * _WIDTH, _WIDTH),
+    **_weights((_WIDTH, 2 * _HEAD), "attn_k attn_v"),
+    **_weights((2 * _HEAD,), "attn_q_norm attn_k_norm"),
+}
 _SSM = {
     "ssm.conv_kernel": 4,
     "ssm.inner_size": _INNER,
@@ -107,17 +137,47 @@ _SSM = {
 }
 _SSM2 = _SSM | {"ssm.group_count": 1}
 _WINDOW = {"attention.sliding_window": 24}
+_GEMMA4 = _WINDOW | {
+    "attention.sliding_window_pattern": _GEMMA4_IS_WINDOWED,
+    "attention.shared_kv_layers": 2,  # The last two layers read the cells of the two before them.
+    "attention.key_length": 2 * _HEAD,
+    "attention.value_length": 2 * _HEAD,
+    "attention.key_length_swa": _HEAD,
+    "attention.value_length_swa": _HEAD,
+    "rope.dimension_count": 2 * _HEAD,
+    "rope.dimension_count_swa": _HEAD,
+    "embedding_length_per_layer_input": _LAYER_EMBEDDING,
+}
 FAMILIES = {
     "gemma2": (_WINDOW, [_GEMMA] * 2),
     "gemma3": (_WINDOW, [_GEMMA | _HEAD_NORMS] * 6),  # Every sixth layer has full attention.
+    "gemma4": (_GEMMA4, [_GEMMA4_WINDOWED if windowed else _GEMMA4_FULL for windowed in _GEMMA4_IS_WINDOWED]),
     "mamba": (_SSM, [_MAMBA] * 2),
     "lfm2": (
         {"shortconv.l_cache": 3},
         [layer | _FEED_FORWARD for layer in (_SHORT_CONVOLUTION, _ATTENTION | _HEAD_NORMS) * 2],
     ),
     "falcon-h1": (_SSM2, [_MAMBA2 | _ATTENTION | _MATRICES | {"ffn_norm": _VECTOR}] * 2),
+    "qwen35": (
+        _SSM2 | {"rope.dimension_sections": [6, 5, 5, 0], "full_attention_interval": 2},
+        [layer | _QWEN35_FEED_FORWARD for layer in (_GATED_DELTA_NET, _GATED_ATTENTION) * 2],
+    ),
 }
 """For each of llama.cpp's architectures, its own metadata and the tensors of each layer."""
+
+
+def _shapes_outside_layers(family, vocabulary):
+    shapes = _weights((_WIDTH, vocabulary), "token_embd")
+    shapes |= _weights(_VECTOR, "token_embd_norm" if family == "lfm2" else "output_norm")
+    if family == "gemma4":
+        all_layers = _LAYER_EMBEDDING * len(_GEMMA4_IS_WINDOWED)
+        shapes |= {
+            "per_layer_token_embd.weight": (all_layers, vocabulary),
+            "per_layer_model_proj.weight": (_WIDTH, all_layers),
+            "per_layer_proj_norm.weight": (_LAYER_EMBEDDING,),
+            "rope_freqs.weight": (_HEAD,),
+        }
+    return shapes
 
 
 def write_family(family, tokenizer, path, vocabulary, kind="F32", metadata=None):
@@ -128,19 +188,19 @@ def write_family(family, tokenizer, path, vocabulary, kind="F32", metadata=None)
     writer.add_block_count(len(layers))
     writer.add_feed_forward_length(_WIDTH)
     writer.add_head_count(_HEADS)
-    writer.add_head_count_kv([int("attn_k.weight" in layer) for layer in layers])
+    # llama.cpp sizes all of Qwen3.5's attention by the first layer's count, though that layer is recurrent.
+    writer.add_head_count_kv(1 if family == "qwen35" else [int("attn_k.weight" in layer) for layer in layers])
     writer.add_layer_norm_rms_eps(1e-5)
+    add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
     for key, value in (own | (metadata or {})).items():
-        add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}[type(value)]
-        add(f"{family}.{key}", value)
+        add[type(value)](f"{family}.{key}", value)
     _add_tokenizer(writer, tokenizer, vocabulary)
-    shapes = _weights((_WIDTH, vocabulary), "token_embd")
-    shapes |= _weights(_VECTOR, "token_embd_norm" if family == "lfm2" else "output_norm")
+    shapes = _shapes_outside_layers(family, vocabulary)
     shapes |= {f"blk.{n}.{name}": shape for n, layer in enumerate(layers) for name, shape in layer.items()}
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
         weight = random.standard_normal(shape[::-1], np.float32) / np.float32(np.sqrt(shape[0]))
-        if "norm" in name:
+        if "norm" in name or "rope_freqs" in name:
             weight += 1
         elif name.endswith("ssm_a"):  # A slow decay, so that early tokens still count.
             weight = -np.abs(weight) / 50

@@ -1,4 +1,4 @@
-"""The llama.cpp engine. Only this file of it can be imported without llama-cpp-python."""
+"""The llama.cpp engine. Only this file and `releases` can be imported without llama-cpp-python."""
 
 import os
 from dataclasses import dataclass
@@ -11,10 +11,9 @@ from kvgraft.errors import InvalidInput, KvgraftError, NotFound, UnsupportedMode
 from kvgraft_worker.base import hardware
 from kvgraft_worker.base.engine import GraftingEngine
 from kvgraft_worker.base.prompt import Tokenizer
+from kvgraft_worker.engines.llama import releases
 
 _MAGIC = b"GGUF"
-# Another release of llama-cpp-python ignores a renamed setting, and the fingerprint would be false.
-_BINDINGS = "0.3.16"
 
 
 def is_gguf(model: str) -> bool:
@@ -44,6 +43,8 @@ class LlamaRequest:
     def of(cls, model: Any, device: str | None, threads: int | None, flash: bool | None, step: int) -> Self:
         if hasattr(model, "context_params"):
             _require_installed()
+            from kvgraft_worker.engines.llama.native import uses_flash_attention
+
             given = model.context_params
             if model.lora_path or model.kv_overrides or given.rope_freq_base or given.rope_freq_scale:
                 raise UnsupportedModel(
@@ -51,7 +52,7 @@ class LlamaRequest:
                 )
             device = device or (None if model.model_params.n_gpu_layers else "cpu")
             threads = threads or model.n_threads
-            flash = given.flash_attn if flash is None else flash
+            flash = uses_flash_attention(given) if flash is None else flash
             model = model.model_path
         if not isinstance(model, str | os.PathLike):
             raise InvalidInput(f"expected a GGUF file or a llama_cpp.Llama, not a {type(model).__name__}")
@@ -74,11 +75,7 @@ def _require_installed() -> None:
         )
     import llama_cpp
 
-    if llama_cpp.__version__ != _BINDINGS:
-        raise UnsupportedModel(
-            f"kvgraft works with llama-cpp-python {_BINDINGS}, and this is {llama_cpp.__version__}: "
-            "in a clone of kvgraft, run pip install '.[llamacpp]'"
-        )
+    releases.supported(llama_cpp.__version__)
 
 
 def load_tokenizer(model: str) -> Tokenizer:

@@ -61,7 +61,7 @@ class LlamaContext:
             self._grow(self._end + max(count, self._end // 2))
         batch = llama_cpp.llama_batch_init(count, 0, 1)
         try:
-            batch.n_tokens = count
+            native.set_fields(batch, n_tokens=count)
             for at, token in enumerate(tokens):
                 batch.token[at] = token
                 batch.pos[at] = self._end + at
@@ -112,15 +112,19 @@ class LlamaContext:
         if self._load_passage(content) != len(content):
             raise KvgraftError(f"llama.cpp did not take back its own state: {native.cause()}")
 
-    def _read(self, start: int, end: int) -> Bytes:
+    def _save_passage(self) -> Bytes:
+        """Return the second sequence's state."""
+        content = np.empty(self._passage_size(), np.uint8)
         ctx = self._session.ctx
-        with self._passage():
-            llama_cpp.llama_memory_seq_cp(self._session.memory, PROMPT, PASSAGE, start, end)
-            content = np.empty(self._passage_size(), np.uint8)
-            written = llama_cpp.llama_state_seq_get_data(ctx, _pointer(content), len(content), PASSAGE)
+        written = llama_cpp.llama_state_seq_get_data(ctx, _pointer(content), len(content), PASSAGE)
         if not written or written != len(content):
             raise KvgraftError(f"llama.cpp did not give a step's state: {native.cause()}")
         return content
+
+    def _read(self, start: int, end: int) -> Bytes:
+        with self._passage():
+            llama_cpp.llama_memory_seq_cp(self._session.memory, PROMPT, PASSAGE, start, end)
+            return self._save_passage()
 
     def _content(self, part: Part, start: int, end: int) -> Bytes:
         """Return what is stored of a part, for the tokens from `start` to `end`, which are the last."""
@@ -128,14 +132,23 @@ class LlamaContext:
 
     def _take(self, part: Part, content: Bytes, start: int, end: int) -> None:
         """Take in what `_content` gave."""
+        if self._take_cells(content, start, end) != len(content):
+            raise misplaced(start)
+
+    def _take_cells(self, content: Bytes, start: int, end: int) -> int:
+        """Add the state at the front of `content` to the prompt, and return its size.
+
+        Return 0, and add nothing, unless it has the cells from `start` to `end`.
+        """
         memory = self._session.memory
         with self._passage():
             read = self._load_passage(content)
             first = llama_cpp.llama_memory_seq_pos_min(memory, PASSAGE)
             last = llama_cpp.llama_memory_seq_pos_max(memory, PASSAGE)
-            if (read, first, last) != (len(content), start, end - 1):
-                raise misplaced(start)
+            if not read or (first, last) != (start, end - 1):
+                return 0
             llama_cpp.llama_memory_seq_cp(memory, PASSAGE, PROMPT, -1, -1)
+        return read
 
     def export(self, part: int) -> list[PendingChunk]:
         return ready_chunks([self._content(self.layout[part], self._start, self._end)])

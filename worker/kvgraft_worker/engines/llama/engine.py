@@ -13,7 +13,7 @@ import psutil
 from kvgraft.base import files
 from kvgraft.errors import InvalidInput, UnsupportedModel
 from kvgraft.formats.fingerprint import Value
-from kvgraft_worker.base import digests, hardware
+from kvgraft_worker.base import digests, environment, hardware
 from kvgraft_worker.base.engine import Origin
 from kvgraft_worker.base.ring import Ring
 from kvgraft_worker.engines.llama import LlamaRequest, native
@@ -23,6 +23,9 @@ from kvgraft_worker.engines.llama.windowed import WindowedContext
 
 _SPLIT = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
 _RECURRENT = re.compile(r"\.(ssm|shortconv|wkv)\.")
+# Sparse attention picks its tokens with an indexer, whose cache llama.cpp lays out in ways of its own.
+_INDEXER = re.compile(r"\.attention\.indexer\.")
+_RANDOM_ROUTING = "LLAMA_MOE_RANDOM_ROUTING"
 _SAMPLING = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -47,6 +50,27 @@ def _default_threads() -> int:
     return min(psutil.cpu_count(logical=False) or usable, usable)
 
 
+def _variable_fields() -> dict[str, str]:
+    """Return a fingerprint field for each variable that is set and chooses llama.cpp's kernels."""
+    pattern = re.compile("|".join(native.RELEASE.arithmetic_variables))
+    names = environment.names_matching(pattern)
+    # llama.cpp takes an empty value as a setting too.
+    return {f"env.{name}": "" for name in names} | environment.fingerprint_fields(names)
+
+
+def _refuse_random_routing() -> None:
+    values = environment.fingerprint_fields([_RANDOM_ROUTING]).values()
+    if native.RELEASE.can_route_at_random and any(value != "0" for value in values):
+        raise InvalidInput(f"{_RANDOM_ROUTING} makes llama.cpp choose experts at random: unset it")
+
+
+def _is_hybrid(model: native.Model) -> bool:
+    """Tell whether a model that is not purely recurrent has recurrent layers."""
+    if native.RELEASE.reports_hybrids:
+        return bool(llama_cpp.llama_model_is_hybrid(model.pointer))
+    return any(map(_RECURRENT.search, model.metadata))
+
+
 def _context_type(model: native.Model, name: str) -> type[LlamaContext]:
     """Choose the context class for the kind of cache that llama.cpp gives the model."""
     windowed = llama_cpp.llama_model_n_swa(model.pointer)
@@ -56,9 +80,11 @@ def _context_type(model: native.Model, name: str) -> type[LlamaContext]:
         or model.metadata.get(f"{name}.attention.causal") == "false"
     ):
         cause = "is not a causal language model"
+    elif any(map(_INDEXER.search, model.metadata)):
+        cause = "has sparse attention with an indexer"
     elif llama_cpp.llama_model_is_recurrent(model.pointer):
         return RecurrentContext
-    elif not any(map(_RECURRENT.search, model.metadata)):
+    elif not _is_hybrid(model):
         return WindowedContext if windowed else LlamaContext
     elif windowed:
         cause = "has both recurrent layers and sliding-window attention"
@@ -75,7 +101,9 @@ class LlamaEngine:
     """
 
     def __init__(self, request: LlamaRequest, known: Path) -> None:
+        _refuse_random_routing()
         self._request = request
+        self._variable_fields = _variable_fields()
         self._ring = Ring(hardware.bytes_ahead())
         self._threads = request.threads or _default_threads()
         can_offload = llama_cpp.llama_supports_gpu_offload()
@@ -139,6 +167,7 @@ class LlamaEngine:
             "cpu_vendor": vendor,
             "cpu_instructions": f"{platform.machine()} {extensions}".strip(),
             "threads": self._threads,
+            **self._variable_fields,
         }
         if self._on_gpu:
             fields["gpu"] = "; ".join(native.gpus())
@@ -150,19 +179,23 @@ class LlamaEngine:
         # When attention spans a cache to its very end, its view is contiguous, and llama.cpp takes another
         # kernel. So the last cells are never used, and the bits do not depend on the cache's size.
         usable = -(-cells // _PADDING) * _PADDING
-        parameters.n_ctx = usable + _PADDING
-        parameters.n_batch = self._request.step
-        parameters.n_ubatch = self._request.step
-        parameters.n_threads = self._threads
-        parameters.n_threads_batch = self._threads
-        parameters.n_seq_max = self._context_type.sequences
-        parameters.kv_unified = True
-        parameters.defrag_thold = -1
-        # A smaller cache for a window is a ring, and reading a state does not put its cells where they were.
-        parameters.swa_full = True
-        parameters.flash_attn = self._request.flash_attention
-        parameters.offload_kqv = self._on_gpu
-        parameters.op_offload = self._on_gpu
+        native.set_fields(
+            parameters,
+            n_ctx=usable + _PADDING,
+            n_batch=self._request.step,
+            n_ubatch=self._request.step,
+            n_threads=self._threads,
+            n_threads_batch=self._threads,
+            n_seq_max=self._context_type.sequences,
+            kv_unified=True,
+            # A smaller cache for a window is a ring, and reading a state does not put cells where they were.
+            swa_full=True,
+            offload_kqv=self._on_gpu,
+            op_offload=self._on_gpu,
+        )
+        native.set_flash_attention(parameters, enabled=self._request.flash_attention)
+        if native.RELEASE.defragments:
+            native.set_fields(parameters, defrag_thold=-1)
         return native.LlamaSession(self.model, parameters, usable)
 
     def drop_kept_state(self) -> None:

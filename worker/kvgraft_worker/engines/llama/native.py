@@ -12,10 +12,11 @@ from typing import Any
 
 import llama_cpp
 
-from kvgraft.errors import InvalidInput, KvgraftError
+from kvgraft.errors import InvalidInput, KvgraftError, UnsupportedModel
+from kvgraft_worker.engines.llama import releases
 
+RELEASE = releases.supported(llama_cpp.__version__)
 _ERROR_LEVEL = 4
-_GPU_DEVICE = 1
 _errors: deque[str] = deque(maxlen=4)
 
 
@@ -37,6 +38,38 @@ def cause() -> str:
 
 def forget_errors() -> None:
     _errors.clear()
+
+
+def set_fields(structure: ctypes.Structure, **values: object) -> None:
+    """Set fields of one of llama.cpp's structures, and refuse a field that it lacks.
+
+    Plain assignment accepts any name. llama.cpp would then keep its default, under a fingerprint that names
+    our setting.
+    """
+    fields = {name for name, *_ in structure._fields_}
+    for name, value in values.items():
+        if name not in fields:
+            raise UnsupportedModel(
+                f"{type(structure).__name__} has no field {name} in this build of llama-cpp-python "
+                f"{llama_cpp.__version__}: reinstall that package from PyPI"
+            )
+        setattr(structure, name, value)
+
+
+def set_flash_attention(parameters: ctypes.Structure, *, enabled: bool) -> None:
+    """Turn flash attention on or off in a context's parameters, so that llama.cpp does not choose."""
+    if not RELEASE.has_flash_attention_type:
+        set_fields(parameters, flash_attn=enabled)
+    elif enabled:
+        set_fields(parameters, flash_attn_type=llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED)
+    else:
+        set_fields(parameters, flash_attn_type=llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED)
+
+
+def uses_flash_attention(parameters: ctypes.Structure) -> bool:
+    if RELEASE.has_flash_attention_type:
+        return bool(parameters.flash_attn_type == llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED)
+    return bool(parameters.flash_attn)
 
 
 def _text(read: Callable[[Any, int], int]) -> str:
@@ -65,7 +98,8 @@ def gpus() -> list[str]:
         kind = _function("ggml_backend_dev_type", ctypes.c_int, ctypes.c_void_p)
         describe = _function("ggml_backend_dev_description", ctypes.c_char_p, ctypes.c_void_p)
         devices = map(device, range(_function("ggml_backend_dev_count", ctypes.c_size_t)()))
-        return [describe(found).decode(errors="replace") for found in devices if kind(found) == _GPU_DEVICE]
+        graphics = (found for found in devices if kind(found) in RELEASE.gpu_kinds)
+        return [describe(found).decode(errors="replace") for found in graphics]
     return []
 
 
@@ -76,7 +110,7 @@ class Model:
         llama_cpp.llama_log_set(_listener, None)
         llama_cpp.llama_backend_init()
         parameters = llama_cpp.llama_model_default_params()
-        parameters.n_gpu_layers = 0x7FFFFFFF if on_gpu else 0
+        set_fields(parameters, n_gpu_layers=0x7FFFFFFF if on_gpu else 0)
         _errors.clear()
         self.pointer = llama_cpp.llama_model_load_from_file(os.fsencode(path), parameters)
         if not self.pointer:
@@ -104,3 +138,6 @@ class LlamaSession:
         weakref.finalize(self, llama_cpp.llama_free, self.ctx)
         self.capacity = capacity
         self.memory = llama_cpp.llama_get_memory(self.ctx)
+        if not self.memory:
+            architecture = model.metadata["general.architecture"]
+            raise UnsupportedModel(f"{architecture} cannot be grafted: llama.cpp keeps no cache for it")

@@ -1,7 +1,8 @@
 """One prompt's state, for a model with recurrent layers, alone or beside attention.
 
-llama.cpp serialises such a sequence as its attention cells, if the model has any, and then its recurrent
-state. They are stored as two parts, because a graft needs the cells of every step but only one snapshot.
+llama.cpp serialises such a sequence as a preamble in some releases, its attention cells if the model has
+any, and then its recurrent state. The last two are stored as two parts, each with the preamble, because a
+graft needs the cells of every step but only one snapshot.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,32 +18,53 @@ from kvgraft_worker.engines.llama import native
 from kvgraft_worker.engines.llama.context import CELLS, PASSAGE, PROMPT, LlamaContext, misplaced
 
 _SNAPSHOT = Part(0, "recurrent", "snapshot", None, ())
+_STATE_MAGIC = 0xAF143CD8
+_WORD = np.dtype(np.uint32)
 
 
 def _header(words: Sequence[int]) -> bytes:
-    return np.array(words, np.int32).tobytes()
+    return np.array(words, _WORD).tobytes()
 
 
-def _cells_header(start: int, end: int) -> bytes:
-    """Return how llama.cpp's state starts for the cells from `start` to `end`.
-
-    That is one stream, the number of its cells, and for each the position and its one sequence.
-    """
-    return _header([1, end - start, *(word for at in range(start, end) for word in (at, 1, PASSAGE))])
+_PREAMBLE = _header([_STATE_MAGIC, PASSAGE]) if native.RELEASE.has_state_preamble else b""
 
 
-_NO_CELLS = _cells_header(0, 0)
+def _cells_header(count: int) -> bytes:
+    """Return how llama.cpp's state starts if it has `count` attention cells, which are in one stream."""
+    return _PREAMBLE + _header([1, count])
+
+
+_NO_CELLS = _cells_header(0)
 
 
 def _starts_with(content: Bytes, header: bytes) -> bool:
     return content[: len(header)].tobytes() == header
 
 
+def _lists_cells(content: Bytes, start: int, end: int) -> bool:
+    """Tell whether a state's attention cells are those from `start` to `end`.
+
+    After the header, each cell has its position, the number of its sequences, more words if the model has
+    multimodal RoPE, and its one sequence.
+    """
+    count = end - start
+    header = _cells_header(count)
+    if not _starts_with(content, header):
+        return False
+    expected = [[position, 1, PASSAGE] for position in range(start, end)]
+    for words_per_cell in {3, 3 + native.RELEASE.multimodal_cell_words}:
+        size = count * words_per_cell * _WORD.itemsize
+        listed = content[len(header) :][:size]
+        if len(listed) == size and listed.view(_WORD).reshape(count, -1)[:, [0, 1, -1]].tolist() == expected:
+            return True
+    return False
+
+
 class RecurrentContext(LlamaContext):
     """The context of a model that has only recurrent layers, so that a step's state is one snapshot."""
 
     layout: tuple[Part, ...] = (_SNAPSHOT,)
-    _before_snapshot = b""
+    _before_snapshot = _PREAMBLE
 
     def __init__(
         self, open_session: Callable[[int], native.LlamaSession], capacity: int, ring: Ring, *, stock: bool
@@ -55,7 +77,7 @@ class RecurrentContext(LlamaContext):
         return self._read(0, 0)  # The range selects attention cells. The recurrent state always comes.
 
     def _take(self, part: Part, content: Bytes, start: int, end: int) -> None:
-        # One state, at the last token. llama.cpp would crash on a snapshot that lists none.
+        # One state, at the last token. llama.cpp would accept a snapshot that lists none, or crash on it.
         header = self._before_snapshot + _header([1, end - 1])
         with self._passage():
             if not _starts_with(content, header) or self._load_passage(content) != len(content):
@@ -96,14 +118,23 @@ class HybridContext(RecurrentContext):
         if part is _SNAPSHOT:
             super()._take(part, content, start, end)
             return
-        if not _starts_with(content, _cells_header(start, end)):
+        if not _lists_cells(content, start, end):
             raise misplaced(start)
         with self._passage():
-            empty = self._passage_size() - len(_NO_CELLS)
-            # llama.cpp reads the cells, reports that no recurrent state follows, and keeps them. A state
-            # after each step would cost many times its cells. Their size shows that all were read.
-            self._load_passage(content)
-            native.forget_errors()
-            if self._passage_size() - empty != len(content):
+            if not self._load_cells(content):
                 raise misplaced(start)
             llama_cpp.llama_memory_seq_cp(self._session.memory, PASSAGE, PROMPT, -1, -1)
+
+    def _load_cells(self, cells: Bytes) -> bool:
+        """Load attention cells alone into the empty second sequence, and tell whether all were read.
+
+        llama.cpp expects a recurrent state after them, but one for each step would cost many times its cells.
+        """
+        no_recurrent_state = self._save_passage()[len(_NO_CELLS) :]
+        if native.RELEASE.reads_empty_recurrent_state:
+            state = np.concatenate([cells, no_recurrent_state])
+            return self._load_passage(state) == len(state)
+        # This llama.cpp reports that no recurrent state follows, and keeps the cells.
+        self._load_passage(cells)
+        native.forget_errors()
+        return self._passage_size() == len(cells) + len(no_recurrent_state)
