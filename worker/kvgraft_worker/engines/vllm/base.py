@@ -10,7 +10,16 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from kvgraft_worker.engines.torch.device import open_device
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
-from kvgraft_worker.engines.vllm import draft_layers, groups, identity, options, pages, settings
+from kvgraft_worker.engines.vllm import (
+    cpu_warm_up,
+    draft_layers,
+    flashinfer_reduce,
+    groups,
+    identity,
+    options,
+    pages,
+    settings,
+)
 
 
 class PagedConnector(KVConnectorBase_V1, SupportsHMA):
@@ -34,12 +43,15 @@ class PagedConnector(KVConnectorBase_V1, SupportsHMA):
 
     def describe(self, worker: Any) -> identity.Rank:
         """Get this rank ready and describe it, given vLLM's worker in its process."""
+        cpu_warm_up.finish(self._vllm_config, worker)
         drafts = draft_layers.names(self._vllm_config, worker)
         self.pages = pages.of_groups(self._caches, self._kv_cache_config, drafts)
         device = self.pages[0].device
         # vLLM has taken the device's memory, and its own prefix cache keeps what is hot there.
         self.writer = DeviceWriter({device: open_device(device)}, budget=0)
         communicator = get_tp_group().device_communicator
+        if self.options.exact:
+            flashinfer_reduce.keep_off(communicator)
         return identity.describe(self._vllm_config, worker, self.pages, self.rank, communicator)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:

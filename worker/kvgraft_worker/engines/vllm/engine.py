@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import compress
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,7 +12,7 @@ from kvgraft.errors import UnsupportedModel
 from kvgraft.formats import codec
 from kvgraft.formats.fingerprint import Value
 from kvgraft_worker.base.engine import ArrayLogits, Origin, PendingChunk, ready_chunks
-from kvgraft_worker.engines.vllm import identity
+from kvgraft_worker.engines.vllm import checkpoint, identity
 
 
 class VllmExporter:
@@ -75,13 +74,14 @@ class VllmEngine:
                 raise UnsupportedModel(rank)
             self._ranks.append(rank)
         self.layout = tuple(part for rank in self._ranks for part in rank.parts)
-        name = config.model_config.model
-        # A folder's path means nothing to a colleague, and may be private.
-        self.origin = Origin(
-            Path(name).resolve().name if Path(name).is_dir() else name, identity.revision(config.model_config)
-        )
-        self.vocabulary: int = config.model_config.get_vocab_size()
-        self.context_length: int = config.model_config.max_model_len - 1  # A request must have room to reply.
+        model = config.model_config
+        self.origin = Origin(checkpoint.public_name(model), checkpoint.revision(model))
+        self.vocabulary: int = model.get_vocab_size()
+        self.context_length: int = model.max_model_len - 1  # A request must have room to reply.
+        # The last rank is in the stage that drafts.
+        if longest_draft := llm.collective_rpc("kvgraft_longest_draft")[-1]:
+            self.context_length = min(self.context_length, longest_draft)
+            self.context_limit = "the context of vLLM's draft model"
 
     def working(self) -> AbstractContextManager[None]:
         return nullcontext()

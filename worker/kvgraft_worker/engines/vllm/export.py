@@ -9,6 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadat
 
 from kvgraft.base import canonical
 from kvgraft.errors import KvgraftError
+from kvgraft_worker.engines.vllm import data_parallel, draft_layers
 from kvgraft_worker.engines.vllm.base import PagedConnector
 from kvgraft_worker.engines.vllm.groups import NO_BLOCK
 
@@ -82,11 +83,22 @@ class ExportConnector(PagedConnector):
 class Extension:
     """vLLM adds these methods to each rank's worker."""
 
+    vllm_config: Any
+
     def kvgraft_describe(self) -> bytes:
         try:
             return canonical.encode(get_kv_transfer_group().describe(self))
         except KvgraftError as error:
             return canonical.encode(str(error))
+
+    def kvgraft_can_exchange_rows(self) -> bool:
+        return data_parallel.can_exchange_rows()
+
+    def kvgraft_zero_dummy_batches(self) -> None:
+        data_parallel.zero_dummy_batches(self.vllm_config)
+
+    def kvgraft_longest_draft(self) -> int | None:
+        return draft_layers.longest_prompt(self.vllm_config, self)
 
     def kvgraft_expect(self, wanted: Sequence[Sequence[Sequence[bool]]]) -> None:
         connector = get_kv_transfer_group()

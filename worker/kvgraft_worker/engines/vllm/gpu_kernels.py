@@ -9,6 +9,7 @@ import torch
 
 from kvgraft.formats.fingerprint import Value
 from kvgraft_worker.base import environment
+from kvgraft_worker.engines.vllm import flashinfer_reduce
 
 _VARIABLES = re.compile(
     r"VLLM_(?!.*(WARMUP|CACHE_DIR)).*(GEMM|MOE|MARLIN|AITER|ALLREDUCE|QUICK_REDUCE|FLASHINFER|OINK).*"
@@ -22,12 +23,11 @@ _OPTIONS = {
 }  # fmt: skip
 _ADDITIONAL_OPTIONS = ("gdn_prefill_backend", "kda_prefill_backend")
 # The attributes of vLLM's communicator. Each sums the ranks' shares in an order of its own.
+# FlashInfer's are left out, since no deposit uses them.
 _ALL_REDUCES = {
     "ca_comm": "custom",
     "qr_comm": "quick",
     "symm_mem_comm": "symmetric-memory",
-    "fi_ar_comm": "flashinfer",
-    "fi_pcie_ipc_ar_comm": "flashinfer-pcie",
     "aiter_ar_comm": "aiter",
     "pynccl_comm": "nccl",
 }
@@ -80,4 +80,6 @@ def fields(config: Any, device: torch.device, communicator: Any) -> dict[str, Va
         "all_reduce": " ".join(_all_reduces(communicator)) or "none",
         **dict(_chosen_operators(config)),
         **environment.fingerprint_fields(variables),
+        # As they are for the depositor.
+        **{f"env.{name}": flashinfer_reduce.OFF for name in flashinfer_reduce.switches_on(config)},
     }

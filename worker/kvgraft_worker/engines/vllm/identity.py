@@ -1,20 +1,15 @@
 """A vLLM server's fingerprint. Each rank describes itself, in the process that holds its device."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from kvgraft.base import files
-from kvgraft.config.home import Home
-from kvgraft.errors import UnsupportedModel
 from kvgraft.formats.fingerprint import Value
 from kvgraft.formats.manifest import Part
-from kvgraft_worker.base import digests, environment, hub
+from kvgraft_worker.base import environment
 from kvgraft_worker.engines.torch import configuration, runtime
 from kvgraft_worker.engines.torch.tensors import dtype_name
-from kvgraft_worker.engines.vllm import gpu_kernels, patches
+from kvgraft_worker.engines.vllm import checkpoint, data_parallel, draft_layers, gpu_kernels, patches
 from kvgraft_worker.engines.vllm.groups import CacheGroup
 from kvgraft_worker.engines.vllm.pages import Pages, parts
 
@@ -35,38 +30,6 @@ class Rank:
     """One for each part."""
     leader: int
     """The first rank whose cache is the same as this one's. That is usually this one."""
-
-
-def revision(model: Any) -> str:
-    return getattr(model.hf_config, "_commit_hash", None) or ""
-
-
-def _checkpoint(config: Any, model: Any) -> list[Path]:
-    """The files that vLLM has just loaded for a model, which is the server's or its draft's."""
-    name = model.model
-    folder = Path(name)
-    if not folder.is_dir():
-        from huggingface_hub import constants, hf_hub_download
-
-        wanted = revision(model) or model.revision
-        with hub.as_storage_error(f"model {name}"):
-            cache = config.load_config.download_dir or constants.HF_HUB_CACHE
-            known = hf_hub_download(name, "config.json", revision=wanted, local_files_only=True)
-            folder = Path(cache, *Path(known).parts[-4:-1])
-    # vLLM prefers Mistral's own format wherever it finds it.
-    if config.load_config.load_format == "auto":
-        consolidated = sorted(folder.glob("consolidated*.safetensors"))
-        if consolidated:
-            return consolidated
-    patterns = ("*.pt",) if config.load_config.load_format == "pt" else ("*.safetensors", "*.bin")
-    for pattern in patterns:
-        index = files.read(folder / "model.safetensors.index.json") if pattern == "*.safetensors" else None
-        # A folder may hold the same weights again, for another library.
-        listed = {folder / file for file in json.loads(index)["weight_map"].values()} if index else None
-        found = [p for p in sorted(listed or folder.glob(pattern)) if p.name != "training_args.bin"]
-        if found:
-            return found
-    raise UnsupportedModel(f"kvgraft finds no safetensors or PyTorch checkpoint of {name} to hash")
 
 
 def _recurrent_fields(config: Any) -> dict[str, Value]:
@@ -91,10 +54,28 @@ def _draft_fields(config: Any) -> dict[str, Value]:
     draft = speculation.draft_model_config
     return {
         "draft.method": str(speculation.method),
-        "draft.weights": str(digests.of_files(_checkpoint(config, draft), Home().weights)),
+        "draft.weights": str(checkpoint.digest(draft_layers.load_config(config), draft)),
         "draft.quantization": str(draft.quantization or "none"),
         "draft.tensor_parallel": speculation.draft_tensor_parallel_size,
+        # These decide which rows a draft's pass has beside the step's own.
+        "draft.extra_slots": draft_layers.extra_slots(config),
+        "draft.lookahead": config.num_prefill_lookahead_tokens,
+        "draft.kv_dtype": str(speculation.kv_cache_dtype or "same"),
+        "draft.moe_backend": str(speculation.moe_backend or "same"),
         **dict(configuration.flattened(draft.hf_config.to_dict(), "config.draft.")),
+    }
+
+
+def _pipeline_fields(config: Any) -> dict[str, Value]:
+    """Return the stages, and how many layers each has. `VLLM_PP_LAYER_PARTITION` can change that."""
+    from vllm.distributed.utils import get_pp_indices
+
+    stages = config.parallel_config.pipeline_parallel_size
+    layers = config.model_config.get_total_num_hidden_layers()
+    spans = (get_pp_indices(layers, stage, stages) for stage in range(stages))
+    return {
+        "pipeline_parallel": stages,
+        "pipeline_layers": ",".join(str(end - start) for start, end in spans),
     }
 
 
@@ -123,7 +104,7 @@ def describe(config: Any, worker: Any, pages: Sequence[Pages], rank: int, commun
         "engine_version": vllm.__version__,
         "architecture": model.architecture,
         "implementation": "transformers" if model.using_transformers_backend() else "vllm",
-        "weights": str(digests.of_files(_checkpoint(config, model), Home().weights)),
+        "weights": str(checkpoint.digest(config.load_config, model)),
         "dtype": dtype_name(model.dtype),
         "quantization": str(model.quantization or "none"),
         "quantization_config": str(model.quantization_config or "none"),
@@ -134,6 +115,7 @@ def describe(config: Any, worker: Any, pages: Sequence[Pages], rank: int, commun
         "attention": " ".join(sorted({layers[name].get_attn_backend().get_name() for name in names})),
         "tensor_parallel": parallel.tensor_parallel_size,
         "expert_parallel": bool(parallel.enable_expert_parallel),
+        **data_parallel.fields(config),
         **runtime.fields([pages[0].device]),
         **gpu_kernels.fields(config, pages[0].device, communicator),
         **dict(configuration.flattened(model.hf_config.to_dict(), "config.")),
@@ -141,6 +123,8 @@ def describe(config: Any, worker: Any, pages: Sequence[Pages], rank: int, commun
         **environment.fingerprint_fields(_VARIABLES),
         **patches.fields(worker.get_model()),
     }
+    if parallel.pipeline_parallel_size > 1:
+        fields |= _pipeline_fields(config)
     if len(groups) > 1 or not groups[0].keeps_every_block:
         fields["cache_groups"] = ", ".join(map(str, groups))
     if any(group.mode == "snapshot" for group in groups):

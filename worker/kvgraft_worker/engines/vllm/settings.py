@@ -5,8 +5,7 @@ from typing import Any
 
 from kvgraft.errors import UnsupportedModel
 from kvgraft_worker.base import environment
-
-_FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "pt")
+from kvgraft_worker.engines.vllm import checkpoint, draft_layers, flashinfer_reduce
 
 
 def _unsupported(config: Any) -> Iterator[str]:
@@ -14,20 +13,21 @@ def _unsupported(config: Any) -> Iterator[str]:
     parallel = config.parallel_config
     speculation = config.speculative_config
     features = {
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
         > 1,
-        "extract_hidden_states": bool(speculation and speculation.uses_extract_hidden_states()),
+        "extract_hidden_states": bool(speculation and speculation.method == "extract_hidden_states"),
         "weight updates while serving": getattr(config, "weight_transfer_config", None) is not None,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
         "pooling models": model.runner_type != "generate",
         "encoder-decoder models": model.is_encoder_decoder,
-        f"--load-format {config.load_config.load_format}": config.load_config.load_format not in _FROM_FILES,
         "a quantization_config_file": isinstance(model.hf_overrides, dict)
         and "quantization_config_file" in model.hf_overrides,
-        "weights in object storage": bool(model.model_weights),
     }
-    return (name for name, used in features.items() if used)
+    yield from (name for name, used in features.items() if used)
+    yield from checkpoint.unhashable(config.load_config, model)
+    if draft_layers.are_used(config):
+        troubles = checkpoint.unhashable(draft_layers.load_config(config), speculation.draft_model_config)
+        yield from (f"a draft model with {trouble}" for trouble in troubles)
 
 
 def require_supported_config(config: Any) -> None:
@@ -35,23 +35,25 @@ def require_supported_config(config: Any) -> None:
         raise UnsupportedModel(f"kvgraft does not support {unsupported} in vLLM")
 
 
-def unpinned(config: Any, step: int) -> list[str]:
+def unpinned(config: Any, step: int, replicas: int = 1) -> list[str]:
     """The flags that would make vLLM cut every prompt as a deposit does."""
     scheduler = config.scheduler_config
-    budgets = {scheduler.max_num_batched_tokens, getattr(scheduler, "max_num_scheduled_tokens", None) or step}
+    batched = step + draft_layers.extra_slots(config)
+    scheduled = getattr(scheduler, "max_num_scheduled_tokens", None) or step
     wanted = {
-        f"--max-num-batched-tokens {step}": budgets == {step},
+        f"--max-num-batched-tokens {batched}": scheduler.max_num_batched_tokens == batched
+        and step <= scheduled <= batched,
         "--max-num-seqs 1": scheduler.max_num_seqs == 1,
         "--no-enable-prefix-caching": not config.cache_config.enable_prefix_caching,
         "--enable-chunked-prefill": scheduler.enable_chunked_prefill,
         "--long-prefill-token-threshold 0": not 0 < scheduler.long_prefill_token_threshold < step,
-        "--data-parallel-size 1": config.parallel_config.data_parallel_size == 1,
+        f"--data-parallel-size {replicas}": config.parallel_config.data_parallel_size == replicas,
     }
     return [flag for flag, pinned in wanted.items() if not pinned]
 
 
 def inexact(config: Any, step: int) -> list[str]:
-    """The flags that would make a server's logits those of a deposit's own run."""
+    """The flags and environment variables that would make a server's logits those of a deposit's own run."""
     eager = config.model_config.enforce_eager
     device = config.device_config.device_type
     custom_ops = config.compilation_config.custom_ops
@@ -67,4 +69,5 @@ def inexact(config: Any, step: int) -> list[str]:
     if device == "cuda" and environment.batch_invariant():
         # Cuts and batches then change nothing. But the prefix cache also holds what decoding wrote.
         flags = [flag for flag in flags if flag in ("--no-enable-prefix-caching", "--data-parallel-size 1")]
-    return flags + [flag for flag, given in kernels.items() if not given]
+    flags += [flag for flag, given in kernels.items() if not given]
+    return flags + [f"{name}={flashinfer_reduce.OFF}" for name in flashinfer_reduce.switches_on(config)]
