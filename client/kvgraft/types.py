@@ -12,7 +12,7 @@ from kvgraft.operations.access.delegating import Delegation, Delegations
 from kvgraft.operations.access.keys import OwnKey, TrustedKey
 from kvgraft.operations.access.signers import Signer, SignerList, Signers
 from kvgraft.operations.caches import CachedArtifact, CacheUsage
-from kvgraft.operations.conversations import Conversations
+from kvgraft.operations.conversations import ConversationFacts, Conversations
 from kvgraft.operations.doctor import Check
 from kvgraft.operations.encryption import Destroyed
 from kvgraft.operations.erasing.erasure import Erasure
@@ -28,6 +28,7 @@ __all__ = [
     "CacheUsage",
     "CachedArtifact",
     "Check",
+    "ConversationFacts",
     "ConversationSettings",
     "ConversationSummary",
     "Conversations",

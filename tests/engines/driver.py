@@ -99,6 +99,9 @@ def fresh_vllm(job, **more):
     llm = _start_vllm(job, **more)
     if os.environ.get("ASYNC"):
         assert type(llm.llm_engine.engine_core.engine_core.scheduler).__name__ == "AsyncScheduler"
+    if more and (prompt := job.get("check_with")):  # It is computed until the self-check has passed.
+        assert not _ask_vllm(llm, prompt)["grafted"]
+        assert any(_ask_vllm(llm, prompt)["grafted"] for _ in range(100))
     found = {name: _ask_vllm(llm, prompt) for name, prompt in job["prompts"].items()}
     llm.llm_engine.engine_core.shutdown()
     return found
@@ -122,6 +125,12 @@ def train_vllm(job):
         found.append(_ask_vllm(llm, job["prompt"])["logits"])
     llm.llm_engine.engine_core.shutdown()
     return found
+
+
+def plant_faults(job):
+    import vllm_faults
+
+    return vllm_faults.main(job)
 
 
 def _decoded(job, start, ends):
@@ -201,7 +210,7 @@ def allow_async_scheduling():
 
 
 if __name__ == "__main__":
-    sys.path.append(str(Path(__file__).parents[2] / "examples"))  # No package installs them.
+    sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("examples", "tests/engines")]
     given = json.loads(sys.argv[1])
     if os.environ.get("ASYNC"):
         allow_async_scheduling()
@@ -211,5 +220,6 @@ if __name__ == "__main__":
         "graft": graft,
         "fresh": fresh,
         "train": train_vllm,
+        "plant faults": plant_faults,
     }[given["do"]](given)
     print("\nRESULT", json.dumps(result), flush=True)

@@ -24,6 +24,9 @@ MIXED = ["append 200", "append None"]
 CASES = [
     case("llama", ["append None"]),
     case("llama", ["append None"], name="-fp8", kv_cache_dtype="fp8", dtype="bfloat16"),
+    case("llama", ["append None"] * 2, name="-2-stages", pipeline_parallel_size=2),
+    case("gemma3", MIXED * 2, name="-2-stages", pipeline_parallel_size=2),
+    case("llama-one-head", ["append None"] * 2, tensor_parallel_size=2),
     case("qwen3", ["append None"]),
     case("qwen3-moe", ["append None"], dtype="bfloat16"),
     case("mistral", ["append 200"]),
@@ -54,9 +57,9 @@ def test_misses_hits_and_damage_give_vllms_own_logits(
         "step": STEP,
         "replay": ["good"],
         "pinned": engines.pinned(STEP),
-        "connector": engines.transfer_config(exact=True, step=STEP, deadline=60),
+        "connector": engines.transfer_config(exact=True, self_check=True, step=STEP, deadline=60),
     }
-    if "tensor-parallel-size" in options:
+    if options.keys() & {"tensor-parallel-size", "pipeline-parallel-size"}:
         environment = environment | engines.ALL_PROCESSES
     good, damaged, question = ids(5 * STEP + 40), ids(3 * STEP, 1), ids(9, 9)
     engines.drive(
@@ -77,9 +80,10 @@ def test_misses_hits_and_damage_give_vllms_own_logits(
         "past the window": (good + question, 5 * STEP),
         "again": (good + ids(400, 5), 5 * STEP),
         # Where it keeps part of a load, vLLM counts all that it was promised.
-        "damaged": (damaged + question, 3 * STEP * (len(parts) == 1 and plain)),
+        "damaged": (damaged + question, 3 * STEP * plain),
     }
     job["prompts"] = {name: [prompt] for name, (prompt, _) in cases.items()}
+    job["check_with"] = [good + question]
     grafted, fresh = (
         engines.drive("vllm", job | {"do": action}, **environment) for action in ("graft", "fresh")
     )
@@ -101,7 +105,7 @@ def test_a_server_that_batches_and_has_its_own_prefix_cache(registry, tmp_path, 
     job = {"do": "deposit", "model": None, "options": config, "step": STEP}
     engines.drive("vllm", job | {"prompts": {"good": [good], "damaged": [damaged]}})
     flip_bit(chunk_file(registry, registry.inspect("damaged")[0].state.steps[-1].parts[-1][0]))
-    config["kv-transfer-config"] = engines.transfer_config(deadline=60)
+    config["kv-transfer-config"] = engines.transfer_config(deadline=60, self_check=True)
     with engines.VllmServer(
         tmp_path / "vllm", config, VLLM_SERVER_DEV_MODE="1", **engines.ALL_PROCESSES
     ) as server:
@@ -111,16 +115,19 @@ def test_a_server_that_batches_and_has_its_own_prefix_cache(registry, tmp_path, 
             return sorted(reply["choices"][0]["logprobs"]["top_logprobs"][0].values())
 
         def compare(*prompts):
-            """Against the same server, where a salt passes both caches by. Returns the new counts."""
+            """Against the same server, where both caches are passed by. Returns the new counts."""
             before = Counter(server.counts())
             with ThreadPoolExecutor(len(prompts)) as threads:
                 replies = list(threads.map(scores, prompts))
             counts = Counter(server.counts()) - before
             for prompt, reply in zip(prompts, replies, strict=True):
-                cold = scores(prompt, cache_salt=secrets.token_hex())
+                cold = scores(prompt, cache_salt=secrets.token_hex(), prompt_logprobs=0)
                 assert reply == pytest.approx(cold, abs=1e-3 if family == "gemma4" else 0.05)
             return counts
 
+        assert compare(good + ids(40, 2))["bypasses:self_check"] == 1
+        servers.wait_until(lambda: server.complete([5]) and server.counts()["checks:passed"])
+        servers.wait_until(lambda: server.post("/reset_prefix_cache").get("success", True))
         assert not compare(good[: 2 * STEP] + ids(20, 2))["hits"]
         # One token, since a tiny recurrent layer would soon forget wrong state.
         counts = compare(*(good + ids(1, seed) for seed in range(4)), ids(500, 3))

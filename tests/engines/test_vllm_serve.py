@@ -12,10 +12,10 @@ import pytest
 import kvgraft
 from tests.support import engines
 from tests.support.artifacts import chunk_file, flip_bit, put
+from tests.support.engines import PARTNER, beside_a_partner
 from tests.support.servers import wait_until
 
 STEP = 128
-PARTNER = {"PYTHONPATH": str(Path(__file__).parent)}
 TOOLS = [
     {"type": "function", "function": {"name": "now", "parameters": {"type": "object", "properties": {}}}}
 ]
@@ -94,20 +94,6 @@ def test_a_deposited_request_is_a_hit_with_a_cold_servers_reply(tmp_path, replic
     assert verdict["matches"] and not verdict["own_deposit"]
 
 
-def beside_a_partner(ours):
-    partner = {
-        "kv_connector": "PartnerConnector",
-        "kv_connector_module_path": "partner",
-        "kv_role": "kv_both",
-    }
-    return {
-        "kv_connector": "MultiConnector",
-        "kv_role": "kv_both",
-        "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": {"connectors": [ours, partner]},
-    }
-
-
 @pytest.mark.parametrize("place", ["alone", pytest.param("beside a partner", marks=pytest.mark.long)])
 def test_with_batching_requests_share_a_download_and_faults_cost_only_a_recompute(
     tmp_path, replica, config, place
@@ -130,7 +116,7 @@ def test_with_batching_requests_share_a_download_and_faults_cost_only_a_recomput
         assert "4 of 5 tags" in said and "old:latest, engine is test there and vllm here" in said
 
         def compare(*requests):
-            """Against the same server, where a salt passes both caches by. Returns the new counts."""
+            """Against the same server, where both caches are passed by. Returns the new counts."""
             before, started = server.counts(), time.monotonic()
             replies = ask(server, *requests)
             counts = {
@@ -138,11 +124,14 @@ def test_with_batching_requests_share_a_download_and_faults_cost_only_a_recomput
             }
             salted = ask(
                 server,
-                *(r | {"extra_body": {"cache_salt": f"{started}-{n}"}} for n, r in enumerate(requests)),
+                *(
+                    r | {"extra_body": {"cache_salt": f"{started}-{n}", "prompt_logprobs": 0}}
+                    for n, r in enumerate(requests)
+                ),
             )
-            assert server.counts()["bypasses:cache_salt"] == before.get("bypasses:cache_salt", 0) + len(
-                requests
-            )
+            assert server.counts()["bypasses:skip_prefix_cache"] == before.get(
+                "bypasses:skip_prefix_cache", 0
+            ) + len(requests)
             for reply, cold in zip(replies, salted, strict=True):
                 ours, theirs = ([score for _, score in r["scores"][0]] for r in (reply, cold))
                 assert ours == pytest.approx(theirs, abs=1e-3)
@@ -207,7 +196,7 @@ def test_exact_refuses_an_unpinned_server_and_gives_the_flags(tmp_path, config):
 @pytest.mark.parametrize(
     ("more", "words"),
     [
-        ({"pipeline-parallel-size": 2}, "pipeline parallelism"),
+        ({"load-format": "dummy"}, "--load-format dummy"),
         ({"tensor-paralel-size": 2}, "tensor-paralel-size"),
     ],
 )

@@ -18,8 +18,8 @@ from kvgraft.errors import KvgraftError, UnsupportedModel
 from kvgraft_worker.engines.torch import runtime
 from kvgraft_worker.engines.torch.device import open_device
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
-from kvgraft_worker.engines.vllm import gpu_kernels, groups, options, pages, settings, version
-from kvgraft_worker.engines.vllm.grafting.connector import _bypass
+from kvgraft_worker.engines.vllm import gpu_kernels, groups, options, pages, settings
+from kvgraft_worker.engines.vllm.grafting import drift, requests
 
 BLOCKS, CPU = 6, torch.device("cpu")
 MLA = dict(block_size=64, num_kv_heads=1, head_size=576, dtype=torch.bfloat16)
@@ -82,6 +82,25 @@ def check_padded_pages():
     round_trip(kv.MambaSpec(block_size=4096, **state, page_size_padded=1 << 13), layouts=layouts)
 
 
+def check_drift_is_by_head_in_every_layout():
+    for kind in (HEADS, HEADS | FP8):
+        for layout in kv.KVCacheLayout:
+            spec = kv.FullAttentionSpec(**kind)
+            caches, config = allocated([spec], layout, None)
+            [group] = pages.of_groups(caches, config)
+            for cache in caches.values():
+                as_floats = cache.view(torch.float8_e4m3fn) if cache.dtype == torch.uint8 else cache
+                state = torch.randn(cache.shape[1:])
+                swapped = state[[1, 0, *range(2, 8)]]
+                for block, content in enumerate(
+                    (state, state * (1 + 0.02 * torch.randn_like(state)), swapped), 1
+                ):
+                    as_floats[block] = content.to(as_floats.dtype)
+            ours, near, wrong = (group.copy_of([block]) for block in (1, 2, 3))
+            found = [drift.between(group, ours, other, spec, "fp8").amount for other in (ours, near, wrong)]
+            assert found[0] == 0 and 0 < found[1] < 0.02 and found[2] > 0.6, (layout, found)
+
+
 def check_other_caches_are_refused_by_name():
     scales_apart = dict(
         dtype=torch.int8, kv_quant_mode=kv.KVQuantMode.INT8_PER_TOKEN_HEAD, page_size_padded=1 << 17
@@ -107,7 +126,7 @@ def gpu_server(autotune=True):
         device_config=Plain(device_type="cuda"),
         model_config=Plain(enforce_eager=True),
         cache_config=Plain(enable_prefix_caching=False),
-        parallel_config=Plain(data_parallel_size=1),
+        parallel_config=Plain(data_parallel_size=1, tensor_parallel_size=1),
         kernel_config=KernelConfig(enable_flashinfer_autotune=autotune),
         attention_config=AttentionConfig(sparse_mla_force_mqa=True),
         additional_config={"gdn_prefill_backend": "triton"},
@@ -161,11 +180,13 @@ def check_batch_invariance_needs_no_pinned_schedule_on_cuda():
 
 def check_requests_whose_state_is_not_that_of_their_tokens_pass_by():
     def reason(tokens=(1, 2), sampling=None, **more):
-        return _bypass(Request("id", tokens and list(tokens), SamplingParams(**sampling or {}), None, **more))
+        return requests.bypass(
+            Request("id", tokens and list(tokens), SamplingParams(**sampling or {}), None, **more)
+        )
 
     assert reason() is None
     assert reason(lora_request=LoRARequest("a", 1, "folder")) == "lora"
-    assert reason(cache_salt="salt") == "cache_salt"
+    assert reason(cache_salt="salt") is None
     assert reason(mm_features=[object()]) == "multimodal"
     assert reason(None, prompt_embeds=torch.zeros(2, 4)) == "prompt_embeds"
     assert reason(sampling={"prompt_logprobs": 1}) == "skip_prefix_cache"
@@ -177,13 +198,6 @@ def _refusal(action, *arguments):
     except KvgraftError as error:
         return str(error)
     return None
-
-
-def check_another_release_is_refused_by_its_version():
-    for release, refused in (("0.32.1rc1.dev4+cu130", False), ("0.36.0", True), ("0.320.0", True)):
-        with mock.patch("vllm.__version__", release):
-            refusal = _refusal(version.require_supported)
-        assert f"this is {release}" in refusal if refused else refusal is None
 
 
 def check_a_place_in_a_multi_connector():

@@ -27,6 +27,8 @@ ENVIRONMENT = {
 }
 ALL_PROCESSES = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
 """vLLM's default: its scheduler and each of its ranks have a process of their own."""
+PARTNER = {"PYTHONPATH": str(ROOT / "tests/engines")}
+"""Lets vLLM import the connector that `beside_a_partner` names."""
 _FOLDERS = {"vllm": "vllm", "llama.cpp": "llamacpp", "oldest": "oldest"}
 
 
@@ -40,10 +42,25 @@ def python(engine):
 
 
 def transfer_config(**options):
+    """Unless a test asks otherwise, the first stored prefix that it meets is grafted, however slowly."""
     return {
         "kv_connector": "KvgraftConnector",
         "kv_role": "kv_consumer",
-        "kv_connector_extra_config": options,
+        "kv_connector_extra_config": {"decline_slow_loads": False, "self_check": False} | options,
+    }
+
+
+def beside_a_partner(ours):
+    partner = {
+        "kv_connector": "PartnerConnector",
+        "kv_connector_module_path": "partner",
+        "kv_role": "kv_both",
+    }
+    return {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"connectors": [ours, partner]},
     }
 
 
@@ -101,7 +118,7 @@ def drive(engine, job, **environment):
         said.seek(0)
         text = said.read()
     found = re.search(r"(?m)^RESULT (.*)$", text)
-    assert found and driver.returncode == 0, text[-8000:]
+    assert found and driver.returncode == 0, text.partition("nanobind: leaked")[0][-8000:]
     return json.loads(found[1])
 
 
@@ -147,6 +164,7 @@ class VllmServer(servers._Process):
     def post(self, path, **body):
         reply = self._http.request("POST", self.url + path, json=body, timeout=600)
         assert reply.status == 200, reply.data
+        return reply.json() if reply.data.startswith(b"{") else {}
 
     def complete(self, prompt, **options):
         body = {"prompt": prompt, "max_tokens": 1, "temperature": 0} | options

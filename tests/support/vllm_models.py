@@ -18,6 +18,7 @@ _MIXED = dict(
 _EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
 FAMILIES = {
     "llama": ("llama", {}),
+    "llama-one-head": ("llama", dict(num_key_value_heads=1)),
     "qwen3": ("qwen3", {}),
     "qwen3-moe": ("qwen3_moe", dict(head_dim=32, **_EXPERTS)),
     "mistral": ("mistral", dict(sliding_window=200)),

@@ -7,6 +7,7 @@ from typing import Any
 import kvgraft
 from kvgraft.base import units
 from kvgraft.types import Provenance
+from kvgraft_cli.artifacts import conversations
 from kvgraft_cli.artifacts.manage import brief, several
 from kvgraft_cli.common import options, output
 
@@ -65,7 +66,7 @@ def _inspected(found: Provenance) -> tuple[dict[str, Any], str]:
         segments = output.counted(len(found.segments), "segment")
         rows += [
             ("prompt", f"{output.counted(artifact.tokens, 'token')} in {segments}, {found.framing}"),
-            ("state", size),
+            ("state", f"exact; {size}"),
             ("to match", found.to_match),
             ("fingerprint", artifact.fingerprint.digest),
         ]
@@ -84,6 +85,8 @@ def inspect(
 ) -> None:
     """Show what an artifact is, and what a machine needs to match it. No state is downloaded."""
     with kvgraft.connect() as registry:
+        if registry.conversations.has_turn(target):
+            return conversations.describe(registry, target, verify=False, as_json=as_json)
         shown = [_inspected(found) for found in registry.provenance(target, fingerprint=fingerprint)]
     output.report(as_json, several([facts for facts, _ in shown]), "\n\n".join(text for _, text in shown))
 
@@ -108,7 +111,10 @@ def verify(
     target: options.RefOrArchive, fingerprint: options.OneFingerprint = "", as_json: options.Json = False
 ) -> None:
     """Check an artifact's signatures, trust, log inclusion and every chunk, without a model."""
-    with kvgraft.connect() as registry, output.progress("Verifying") as progress:
-        found = registry.provenance(target, fingerprint=fingerprint, verify=True, progress=progress)
+    with kvgraft.connect() as registry:
+        if registry.conversations.has_turn(target):
+            return conversations.describe(registry, target, verify=True, as_json=as_json)
+        with output.progress("Verifying") as progress:
+            found = registry.provenance(target, fingerprint=fingerprint, verify=True, progress=progress)
     shown = [_verified(each) for each in found]
     output.report(as_json, several([facts for facts, _ in shown]), "\n".join(text for _, text in shown))

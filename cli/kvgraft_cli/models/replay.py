@@ -149,7 +149,9 @@ def replay(
     cutoff = options.moment(before, "--before") if before else None
     with kvgraft.connect(namespace=namespace) as registry:
         signer = key_arguments.find(registry, signed_by) if signed_by else None
-        if reference is not None and not registry.conversations.has_turn(reference):
+        if reference is not None and registry.conversations.has_turn(reference):
+            registry.conversations.require_exact(reference)
+        elif reference is not None:
             # This also finds a wrong name before the slow loading of a model.
             choice = choice.to_read(registry.inspect(reference))
         replayer = _Replayer(

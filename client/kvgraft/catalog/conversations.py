@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from typing import Literal
 
 from kvgraft.base.digest import Digest
 from kvgraft.catalog.group import CallGroup, moment, new_id
@@ -50,6 +51,8 @@ class ConversationSummary:
     tokens: int
     stored_at: datetime
     expires_at: datetime
+    state: Literal["exact", "served"]
+    """Served state is what a batching server computed. It is never replayed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +168,7 @@ class ConversationCalls(CallGroup):
                     tokens=row.tokens,
                     stored_at=moment(row.stored_at),
                     expires_at=moment(row.expires_at),
+                    state="served" if row.served else "exact",
                 )
 
     def erase(self, namespace: str, caller_name: Digest) -> ErasedConversations:

@@ -78,6 +78,19 @@ class Deposit(Claim, frozen=True):
     chat: ChatFacts | None = None
 
 
+class Served(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where state came from that a batching server computed. Its bytes depend on the batch."""
+
+    machine: Digest
+    """The server's whole fingerprint, of which the turn's own leaves out the hardware."""
+    hardware: str = ""
+    """For people to read."""
+    grafted_keys: tuple[KeyId, ...] = ()
+    """The signers of the served state that it was computed after."""
+    grafted_artifacts: tuple[Digest, ...] = ()
+    """The artifacts that it was computed after."""
+
+
 class TurnClaim(Claim, frozen=True):
     """I computed this turn's steps, after those of its parent and its base. It never counts as a deposit."""
 
@@ -85,6 +98,12 @@ class TurnClaim(Claim, frozen=True):
 
     model: str = ""
     settings: dict[str, str] = {}
+    served: Served | None = None
+    """None if the state is exact."""
+
+    @property
+    def state(self) -> Literal["exact", "served"]:
+        return "served" if self.served else "exact"
 
 
 class Replay(Claim, frozen=True):

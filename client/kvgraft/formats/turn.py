@@ -128,6 +128,13 @@ class StoredTurn:
         """How much of the first bundle is tokens."""
         return self.manifest.token_count * schedule.TOKEN_BYTES
 
+    @property
+    def artifacts(self) -> set[Digest]:
+        """The artifacts that it was computed after. It is no more to be trusted than they are."""
+        served = self.attestation.claim.served
+        base = self.manifest.base
+        return {*(served.grafted_artifacts if served else ()), *([base] if base else ())}
+
     @cached_property
     def parts(self) -> list[PackedPart]:
         """All that it holds, in the order of its bundles."""
@@ -172,6 +179,14 @@ class StoredTurn:
                 raise IntegrityError(
                     f"the turn {self.digest.short} does not have this model's layout of state"
                 )
+
+    def require_exact(self) -> None:
+        """Raise if no machine could compute its bytes again."""
+        if self.attestation.claim.served:
+            raise InvalidInput(
+                f"{self.digest.short} is served state, which cannot be replayed: its bytes depend on the "
+                "batch that its server was running"
+            )
 
     def check_follows(self, parent: "StoredTurn | None") -> None:
         """Raise unless this is the turn after `parent` or, with none, the first of its conversation."""

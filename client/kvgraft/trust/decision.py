@@ -291,6 +291,13 @@ class Trust:
                 raise TrustError(
                     f"the turn {turn.digest.short} is by key {key}, whose turns do not count here"
                 )
+            served = turn.attestation.claim.served
+            # Laundering: a trusted server stores again what it had grafted from such a key.
+            if served and (others := set(served.grafted_keys) - signers):
+                key = self.policy.describe(min(others))
+                raise TrustError(
+                    f"the turn {turn.digest.short} follows state by key {key}, whose turns do not count here"
+                )
         for dispute in self.notices.disputes:
             if dispute.artifact in digests and dispute.signer in self._disputers:
                 key = self.policy.describe(dispute.signer)

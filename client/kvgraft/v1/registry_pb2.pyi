@@ -1648,7 +1648,7 @@ class ListConversationsRequest(_message.Message):
     def __init__(self, namespace: _Optional[str] = ..., caller_name: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
 
 class ConversationSummary(_message.Message):
-    __slots__ = ("digest", "caller", "fingerprint", "model", "turns", "tokens", "stored_at", "expires_at")
+    __slots__ = ("digest", "caller", "fingerprint", "model", "turns", "tokens", "stored_at", "expires_at", "served")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     CALLER_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -1657,6 +1657,7 @@ class ConversationSummary(_message.Message):
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     STORED_AT_FIELD_NUMBER: _ClassVar[int]
     EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
+    SERVED_FIELD_NUMBER: _ClassVar[int]
     digest: str
     caller: str
     fingerprint: str
@@ -1665,7 +1666,8 @@ class ConversationSummary(_message.Message):
     tokens: int
     stored_at: float
     expires_at: float
-    def __init__(self, digest: _Optional[str] = ..., caller: _Optional[str] = ..., fingerprint: _Optional[str] = ..., model: _Optional[str] = ..., turns: _Optional[int] = ..., tokens: _Optional[int] = ..., stored_at: _Optional[float] = ..., expires_at: _Optional[float] = ...) -> None: ...
+    served: bool
+    def __init__(self, digest: _Optional[str] = ..., caller: _Optional[str] = ..., fingerprint: _Optional[str] = ..., model: _Optional[str] = ..., turns: _Optional[int] = ..., tokens: _Optional[int] = ..., stored_at: _Optional[float] = ..., expires_at: _Optional[float] = ..., served: bool = ...) -> None: ...
 
 class ListConversationsResponse(_message.Message):
     __slots__ = ("conversations", "next_page_token")

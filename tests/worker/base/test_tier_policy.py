@@ -79,7 +79,7 @@ def test_threads_follow_the_cores_that_a_container_allows(groups, files, cores):
 
 def test_the_memory_tier_follows_the_memory_that_a_container_allows(groups, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 400 << 30}))
-    assert (tiers.memory_tier().limit, tiers.memory_tier(processes=4).limit) == (100 << 30, 25 << 30)
+    assert tiers.memory_tier().limit == 100 << 30
     groups({"pod/box/memory.max": "max", "pod/memory.max": str(64 << 30)})
     assert 32 << 30 < hardware.free_memory() < 64 << 30 and tiers.memory_tier().limit < 16 << 30
 

@@ -12,13 +12,15 @@ import kvgraft
 from kvgraft.connection.lookup import Match
 from kvgraft.formats.manifest import StoredStep
 from kvgraft.transfer.download import Download
-from kvgraft_worker.base import hardware
+from kvgraft_worker.base import hardware, tiers
+from kvgraft_worker.core.chunk_reader import ChunkReader
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
 from kvgraft_worker.engines.vllm import patches
-from kvgraft_worker.engines.vllm.grafting import loader
+from kvgraft_worker.engines.vllm.grafting import loader, planning
 from kvgraft_worker.engines.vllm.grafting.finder import Finder
 from kvgraft_worker.engines.vllm.grafting.live_model import LiveModel
-from kvgraft_worker.engines.vllm.grafting.loader import Loader, LoadRequest, StepLoad
+from kvgraft_worker.engines.vllm.grafting.loader import Loader
+from kvgraft_worker.engines.vllm.grafting.messages import LoadRequest, StepLoad
 from kvgraft_worker.engines.vllm.groups import CacheGroup
 from kvgraft_worker.engines.vllm.pages import Pages
 from tests.support import servers
@@ -45,12 +47,13 @@ class Rank:
         self.pages = Pages({"a": self.layers[0], "b": self.layers[1]}, CacheGroup("append", None, 2), 200)
         self.pages.in_host_memory = in_host_memory
         self.writer = DeviceWriter({self.pages.device: SimulatedDevice()}, budget=0)
-        self.loader = Loader(registry.connection, 0, 1, [self.pages], self.writer)
+        reader = ChunkReader(tiers.memory_tier(from_first_use=True), serving=True)
+        self.loader = Loader(registry.connection, reader, [self.pages], self.writer)
 
     def start(self, name, made, first_block, seconds=60, skip=0):
-        blocks = [(first_block + 2 * n + 1, first_block + 2 * n) for n in range(len(made.steps))]
+        blocks = [(first_block + 2 * n + 2, first_block + 2 * n + 1) for n in range(len(made.steps))]
         skips = [skip] + [0] * len(blocks)
-        steps = map(StepLoad, (step.parts for step in made.manifest.steps), blocks, skips)
+        steps = map(StepLoad, (step.parts[0] for step in made.manifest.steps), blocks, skips)
         self.loader.start(LoadRequest(name, "default", tuple(steps), seconds))
         return blocks
 
@@ -71,7 +74,7 @@ def test_requests_share_downloads_and_blocks_that_vllm_has_are_left_alone(
     first, second = rank.start("first", made, 0), rank.start("second", made, 100, skip=1)
     assert [rank.next_outcome().reason for _ in range(2)] == [None, None]
     assert rank.holds(made, first) == [True] * 20 and rank.holds(made, second) == [False] + [True] * 19
-    assert not rank.layers[:, 101].any() and rank.layers[:, 100].equal(rank.layers[:, 0])
+    assert not rank.layers[:, 102].any() and rank.layers[:, 101].equal(rank.layers[:, 1])
     assert rank.loader.fetched() == 20 * 64
 
 
@@ -96,7 +99,7 @@ def test_a_late_load_writes_no_block_after_it_is_given_up_and_serves_the_next(sh
         outcome = rank.next_outcome()
         rank.start("meanwhile", made, 50)
         meanwhile = rank.next_outcome()  # With a minute to spare, it does not wait for the bucket again.
-        assert (meanwhile.reason, meanwhile.unwritten) == (outcome.reason, (57, 56))
+        assert (meanwhile.reason, meanwhile.unwritten) == (outcome.reason, (58, 57))
     finally:
         go.set()
     assert (outcome.reason.kind, outcome.unwritten) == ("deadline", blocks[3])
@@ -234,26 +237,31 @@ def test_weights_that_cannot_be_read_count_as_changed_once_they_are_replaced(hid
 
 
 def test_a_load_is_planned_from_the_blocks_that_vllm_set_aside():
-    groups = [CacheGroup("append", None, 2), CacheGroup("append", 6, 2), CacheGroup("snapshot", None, 1)]
-    steps = [
-        StoredStep(None, 4, tuple(f"step {n} rank {r} group {g}" for r in range(2) for g in range(3)))
-        for n in range(3)
+    groups = [
+        CacheGroup("append", None, 2),
+        CacheGroup("append", 6, 2, table=1),
+        CacheGroup("snapshot", None, 4, table=2),
+        CacheGroup("append", None, 2, is_draft=True),
     ]
-    tables = [[1, 2, 3, 4, 5, 6], [0, 0, 0, 7, 8, 9], [0, 0, 10]]
+    steps = [StoredStep(None, 4, tuple(f"step {n} group {g}" for g in range(4))) for n in range(4)]
+    tables = [[1, 2, 3, 4, 5, 6], [0, 0, 0, 7, 8, 9], [0, 0, 10, 11]]
     planned = [
-        (load.chunks[1], load.blocks[load.skip :]) for load in loader.plan(steps, groups, tables, held=2)
+        (load.chunks, load.blocks[load.skip :]) for load in planning.plan(steps, 3, groups, tables, held=2)
     ]
     assert planned == [
-        ("step 0 rank 1 group 0", (2,)),
-        ("step 1 rank 1 group 0", (3, 4)),
-        ("step 1 rank 1 group 1", (7,)),
-        ("step 2 rank 1 group 0", (5, 6)),
-        ("step 2 rank 1 group 1", (8, 9)),
-        ("step 2 rank 1 group 2", (10,)),
+        ("step 0 group 0", (2,)),
+        ("step 1 group 3", (2,)),
+        ("step 1 group 0", (3, 4)),
+        ("step 1 group 1", (7,)),
+        ("step 2 group 3", (3, 4)),
+        ("step 2 group 0", (5, 6)),
+        ("step 2 group 1", (8, 9)),
+        ("step 2 group 2", (10,)),
+        ("step 3 group 3", (5, 6)),
     ]
 
 
 def test_a_block_that_the_artifact_has_nothing_for_fails_the_load(shared):
     rank = Rank(shared)
-    rank.loader.start(LoadRequest("request", "default", (StepLoad(((),), (1, 2), 0),), 60))
+    rank.loader.start(LoadRequest("request", "default", (StepLoad((), (1, 2), 0),), 60))
     assert rank.next_outcome().unwritten == (1, 2)

@@ -180,9 +180,9 @@ class Tier(Generic[K, V]):
             self._computed_size = 0
 
 
-def memory_tier(*, processes: int = 1, from_first_use: bool = False) -> Tier[Chunk, Bytes]:
-    """Make the tier in host memory. By default it gets a quarter of what is free, shared by `processes`."""
+def memory_tier(*, from_first_use: bool = False) -> Tier[Chunk, Bytes]:
+    """Make the tier in host memory. By default it gets a quarter of what is free."""
     limit = environment.memory_cache_size()
     if limit is None:
-        limit = hardware.free_memory() // 4 // processes
+        limit = hardware.free_memory() // 4
     return Tier(limit, from_first_use=from_first_use)

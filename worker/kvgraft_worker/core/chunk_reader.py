@@ -167,6 +167,11 @@ class ChunkReading:
     def ended(self) -> bool:
         return self.error is not None or self.delivered == len(self._plan)
 
+    @property
+    def seconds_left(self) -> float:
+        """The time that is left to wait. It is below zero once the deadline has passed."""
+        return self._seconds_left
+
     def allow(self, seconds: float) -> None:
         """Set the time that is left to wait."""
         self._seconds_left = seconds

@@ -64,6 +64,7 @@ def list_page(call: Call, request: pb.ListConversationsRequest) -> pb.ListConver
             caller=turn.manifest.caller,
             fingerprint=turn.manifest.fingerprint,
             model=turn.attestation.claim.model,
+            served=turn.attestation.claim.served is not None,
             turns=row.depth,
             tokens=turn.manifest.start + turn.manifest.token_count,
             stored_at=row.stored_at,

@@ -52,6 +52,9 @@ class ComputedPrompt:
     """The last turn of the conversation that it found."""
     was_looked_up: bool
     memory_era: object
+    claim: TurnClaim
+    starts_anew: bool = False
+    """Whether it must follow no stored turn."""
 
     @property
     def caller(self) -> Digest:
@@ -120,7 +123,7 @@ class Draft:
         is_stored = (self._stored.chunks(self._steps[number].key, part) for number, part in lacking)
         return count == len(self._steps) and all(is_stored)
 
-    def pack(self, upload: TurnUpload, key: SigningKey, claim: TurnClaim) -> KnownTurn:
+    def pack(self, upload: TurnUpload, key: SigningKey) -> KnownTurn:
         """Add its packs to an upload, and return it signed."""
         computed = self._computed
         # A replay needs the tokens of every step, even of one that lies behind each layer's window.
@@ -162,7 +165,7 @@ class Draft:
             releases=self._releases() if max(self.contents)[0] == len(self._steps) - 1 else (),
         )
         data = canonical.encode(manifest)
-        signed = StoredTurn(data, attestation.sign(key, Digest.of(data), claim).envelope)
+        signed = StoredTurn(data, attestation.sign(key, Digest.of(data), computed.claim).envelope)
         return KnownTurn(signed, self._parent, self._base, kept_as)
 
     def _bundled(self) -> list[list[_Place]]:

@@ -46,6 +46,8 @@ class FoundConversation:
 
     terms: StoringTerms
     last: KnownTurn | None = None
+    was_refused: bool = False
+    """Whether there is one that is damaged, or not trusted."""
 
 
 class ConversationFinder:
@@ -114,10 +116,11 @@ class ConversationFinder:
             last = arrived[-1] if arrived else held
             if last:
                 trust.check_turns([each.turn for each in last.and_earlier()])
-                self._trusted_base(last.turn.manifest.base, offered)
+                for digest in last.artifacts():
+                    self._trusted_base(digest, offered)
         except (IntegrityError, NotFound):  # The prompt is computed, and so starts a conversation anew.
             self.known.forget(caller, prompt.steps)
-            return FoundConversation(terms)
+            return FoundConversation(terms, was_refused=True)
         for each in arrived:
             self.known.add(each)
         return FoundConversation(terms, last)
@@ -127,7 +130,7 @@ class ConversationFinder:
     ) -> KnownTurn | None:
         """Return a conversation that was seen before, if it can be trusted without the registry."""
         last, _ = self.known.deepest(prompt.keyed_caller(terms), prompt.steps)
-        if last is None or last.turn.manifest.base not in (None, offered and offered.digest):
+        if last is None or last.artifacts() - {offered and offered.digest}:
             return None
         trust = self._connection.verifier.trust(self.namespace, offline=True)
         if trust.policy.longest_offline() is not None:

@@ -46,6 +46,9 @@ class KnownTurn:
         foreign = (each.turn.digest for each in self.and_earlier() if each.kept_as is None)
         return next(foreign, self.turn.manifest.base)
 
+    def artifacts(self) -> set[Digest]:
+        return {digest for each in self.and_earlier() for digest in each.turn.artifacts}
+
     def includes(self, digest: str | None) -> bool:
         """Tell whether to trust this turn is also to trust the turn or artifact with a digest."""
         if digest is None or digest == self.turn.manifest.base:

@@ -13,6 +13,7 @@ from kvgraft.formats.attestation import Dispute
 from kvgraft.formats.reference import Reference
 from kvgraft.formats.schedule import Step
 from kvgraft.formats.turn import PackedPart, StoredTurn, index_name
+from kvgraft.operations import conversations
 from kvgraft.transfer.packs import BundlePlace, PackSource
 from kvgraft.transfer.source import Progress
 from kvgraft.trust.notices import Disputed
@@ -33,13 +34,9 @@ class _Link:
 
 def _turns(connection: Connection, runner: ModelRunner, reference: Reference) -> list[StoredTurn]:
     """Fetch a conversation, and raise unless it is whole and of this model."""
-    sent = connection.catalog.conversations.get(reference.namespace, reference.digest)
-    turns = [StoredTurn.received(each.manifest, each.attestation) for each in sent]
-    if not turns or not turns[-1].digest.startswith(reference.digest):
-        raise IntegrityError(f"asked for the turn {reference.digest:.19}, the registry sent another")
-    for parent, turn in zip([None, *turns], turns, strict=False):
-        turn.check_follows(parent)
+    turns, _ = conversations.fetch(connection, reference)
     last = turns[-1]
+    last.require_exact()
     if last.manifest.fingerprint != runner.fingerprint.digest:
         claim = last.attestation.claim
         flags = ", ".join(f"{name} {value}" for name, value in claim.settings.items())

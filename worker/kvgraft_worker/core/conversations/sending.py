@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kvgraft.base.digest import Bytes
 from kvgraft.catalog.conversations import NewTurn, StoringTerms
 from kvgraft.connection.connection import Connection
 from kvgraft.errors import Erased
 from kvgraft.formats import turn
-from kvgraft.formats.attestation import TurnClaim
+from kvgraft.formats.manifest import Chunk
 from kvgraft.transfer.packs import TurnUpload
 from kvgraft_worker.base.prompt import Tokenizer
+from kvgraft_worker.base.tiers import Tier
 from kvgraft_worker.core import deposit
 from kvgraft_worker.core.conversations import drafting
 from kvgraft_worker.core.conversations.drafting import ComputedPrompt, Draft
 from kvgraft_worker.core.conversations.finder import ConversationFinder
 from kvgraft_worker.core.conversations.known import KnownTurn, KnownTurns
-from kvgraft_worker.core.model_runner import GraftingRunner
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,16 +40,15 @@ class TurnBatch:
         connection: Connection,
         finder: ConversationFinder,
         terms: StoringTerms,
-        runner: GraftingRunner,
+        memory: Tier[Chunk, Bytes],
         tokenizer: Tokenizer | None,
     ) -> None:
         self._connection = connection
         self._finder = finder
         self._terms = terms
-        self._memory = runner.reader.memory
+        self._memory = memory
         self._tokenizer = tokenizer
         self._key = connection.home.signing_key()
-        self._claim = TurnClaim(model=runner.engine.origin.model, settings=runner.settings())
         self._upload = TurnUpload(connection.catalog, finder.namespace, terms.era)
         self._uncommitted = KnownTurns()
         self._turns: dict[KnownTurn, ComputedPrompt] = {}
@@ -66,7 +66,8 @@ class TurnBatch:
             self._finder.find(self._terms, computed.sent, None)
         seen = [known.deepest(computed.caller, computed.sent.steps) for known in self._both_known()]
         seen.sort(key=lambda found: -found[1])
-        parent = drafting.parent_for(computed, [*(last for last, _ in seen), computed.last])
+        candidates = [] if computed.starts_anew else [*(last for last, _ in seen), computed.last]
+        parent = drafting.parent_for(computed, candidates)
         draft = Draft(computed, parent, self._memory)
         if not draft.is_whole:
             self._out_of_memory += 1
@@ -85,7 +86,7 @@ class TurnBatch:
             self._pack(draft, computed)
 
     def _pack(self, draft: Draft, computed: ComputedPrompt) -> KnownTurn:
-        known = draft.pack(self._upload, self._key, self._claim)
+        known = draft.pack(self._upload, self._key)
         assert known.includes(computed.rests_on), "a turn must name all that it was computed after"
         self._turns[known] = computed
         self._uncommitted.add(known)

@@ -8,6 +8,7 @@ from kvgraft.catalog.conversations import StoringTerms
 from kvgraft.connection.misses import MissReason
 from kvgraft.connection.resolver import Resolver
 from kvgraft.formats.artifact import Artifact
+from kvgraft.formats.attestation import TurnClaim
 from kvgraft.formats.manifest import Chunk, StoredStep
 from kvgraft.transfer.packs import BundlePlace, PackSource
 from kvgraft_worker.base.prompt import Prompt
@@ -127,6 +128,7 @@ class ConversationVisit:
             last=self._last,
             was_looked_up=self._was_looked_up,
             memory_era=self._runner.kept.era,
+            claim=TurnClaim(model=self._runner.engine.origin.model, settings=self._runner.settings()),
         )
         self._on_computed(computed)
 

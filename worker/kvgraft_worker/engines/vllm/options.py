@@ -20,6 +20,9 @@ class ConnectorOptions:
     preload: tuple[str, ...] = ()
     deadline: float = 5
     exact: bool = False
+    conversations: bool = False
+    self_check: bool = True
+    decline_slow_loads: bool = True
     step: int = DEFAULT_STEP
     registry: str | None = None
     namespace: str | None = None
@@ -43,9 +46,14 @@ class ConnectorOptions:
             raise InvalidInput(
                 f"kvgraft's deadline is a number of seconds above zero, not {options.deadline!r:.60}"
             )
-        for name in ("exact", "learn"):
+        for name in ("exact", "conversations", "self_check", "decline_slow_loads", "learn"):
             if type(value := getattr(options, name)) is not bool:
                 raise InvalidInput(f"kvgraft's option {name} is true or false, not {value!r:.60}")
+        if options.exact and options.conversations:
+            raise InvalidInput(
+                "kvgraft's options exact and conversations exclude each other: a conversation in vLLM is "
+                "served state, and an exact server reads only exact state"
+            )
         counting.LearningPolicy(options.learn_tokens, options.learn_requests)
         if not all(
             isinstance(text, str)

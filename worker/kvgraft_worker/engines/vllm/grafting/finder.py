@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from kvgraft.base import files
@@ -18,7 +19,7 @@ from kvgraft.connection.misses import MissReason
 from kvgraft.errors import IntegrityError, InvalidInput, KvgraftError
 from kvgraft.formats import fingerprint, schedule
 from kvgraft.formats.fingerprint import Fingerprint
-from kvgraft.formats.manifest import Part
+from kvgraft.formats.manifest import Chunk, Part
 from kvgraft.formats.schedule import Step
 from kvgraft.transfer.source import ArtifactWithSource
 from kvgraft_worker.core import graft
@@ -29,6 +30,9 @@ log = logging.getLogger("vllm.kvgraft")
 _THREADS = 4
 _TRUST_SECONDS = 2
 _MOST_EXPLAINED = 8
+_QUIET_SECONDS = 60
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -38,6 +42,7 @@ class RequestLookup:
     running: TimedLookup[Found] | None
     """None if the registry was not asked."""
     started: float
+    steps: Sequence[Step]
     preloaded: Match | None = None
     """The best of what was preloaded."""
     seconds: float = 0
@@ -46,8 +51,29 @@ class RequestLookup:
     miss: MissReason | None = None
     """Why the registry had nothing, even if `preloaded` stood in."""
 
+    @property
+    def match(self) -> Match | None:
+        """All the steps that the artifact shares with the prompt, even past its last restore point."""
+        return Match.of(self.verdict.resolved, self.steps) if isinstance(self.verdict, Match) else None
 
-def _result_of(running: TimedLookup[Found]) -> Found:
+
+class Warnings:
+    """Logs each kind of trouble at most once a minute."""
+
+    def __init__(self) -> None:
+        self._quiet_until: dict[str, float] = {}
+
+    def say(self, kind: str, text: str) -> None:
+        now = time.monotonic()
+        if now >= self._quiet_until.get(kind, now):
+            self._quiet_until[kind] = now + _QUIET_SECONDS
+            log.warning("%s", text)
+
+    def of_miss(self, reason: MissReason) -> None:
+        self.say(reason.kind, f"kvgraft is computing instead of grafting: {reason}")
+
+
+def _result_of(running: TimedLookup[T]) -> T | MissReason:
     """Return a lookup's result. Whatever went wrong in it must cost only a recompute."""
     try:
         return running.result()
@@ -107,18 +133,37 @@ class Finder:
         matches = (graft.usable(Match.of(resolved, steps)) for resolved in self._trusted)
         preloaded = max((match for match in matches if match.steps), key=lambda m: m.steps, default=None)
         if preloaded and preloaded.steps == len(steps):
-            return RequestLookup(None, now, verdict=preloaded)
-        breaker = self._connection.resolver.registry_breaker
-        if outage := breaker.reason():
-            return RequestLookup(None, now, verdict=preloaded or outage, miss=outage)
+            return RequestLookup(None, now, steps, verdict=preloaded)
+        if outage := self.outage():
+            return RequestLookup(None, now, steps, verdict=preloaded or outage, miss=outage)
         running = self._running.get(steps[-1].key)
         if running is None or running.has_ended():
-            find = partial(self._in_registry, prompt, steps)
-            running = TimedLookup(find, breaker, self._deadline, self._submit)
+            running = self.run(partial(self._in_registry, prompt, steps))
             self._running[steps[-1].key] = running
-        return RequestLookup(running, now, preloaded)
+        return RequestLookup(running, now, steps, preloaded)
 
-    def _submit(self, work: Callable[[], Found]) -> Future[Found]:
+    def outage(self) -> MissReason | None:
+        """Return why the registry is not being asked, if it is not."""
+        return self._connection.resolver.registry_breaker.reason()
+
+    def run(self, find: Callable[[], T]) -> TimedLookup[T]:
+        """Start any lookup on this finder's threads."""
+        return TimedLookup(find, self._connection.resolver.registry_breaker, self._deadline, self._submit)
+
+    def result_within(
+        self, running: TimedLookup[T], started: float, patience: float | None = None
+    ) -> T | MissReason | None:
+        """Return a lookup's result, or None while it is still worth waiting."""
+        patience = patience or self._deadline
+        if running.has_ended():
+            return _result_of(running)
+        if time.monotonic() <= started + patience:
+            return None
+        late = MissReason("deadline", f"the registry has not been answering within {self._deadline:g} s")
+        running.give_up(late, patience)
+        return late
+
+    def _submit(self, work: Callable[[], T]) -> Future[T]:
         """Queue a lookup. Once the finder is closed, none ever ends."""
         return self._pool.submit(work) or Future()
 
@@ -129,12 +174,8 @@ class Finder:
         preloaded = lookup.preloaded
         # What was preloaded keeps half the deadline to be loaded in.
         patience = self._deadline / 2 if preloaded else self._deadline
-        if lookup.running.has_ended():
-            found = _result_of(lookup.running)
-        elif time.monotonic() > lookup.started + patience:
-            found = MissReason("deadline", f"the registry has not been answering within {self._deadline:g} s")
-            lookup.running.give_up(found, patience)
-        else:
+        found = self.result_within(lookup.running, lookup.started, patience)
+        if found is None:
             return None
         if isinstance(found, MissReason):
             lookup.miss = found
@@ -186,8 +227,8 @@ class Finder:
         if resolved.artifact.state.parts != self._layout:
             raise IntegrityError(f"{resolved.label} does not have this server's layout of state")
 
-    def preload(self, references: Sequence[str]) -> None:
-        """Pull artifacts into the local cache, and only warn on failure, since a server must still start."""
+    def preload(self, references: Sequence[str]) -> list[Chunk]:
+        """Pull artifacts into the local cache, and return their chunks. A failure must not stop a server."""
         for reference in references:
             try:
                 if files.is_archive(reference):
@@ -204,6 +245,7 @@ class Finder:
         self._trusted = list(self._preloaded)
         if self._preloaded:
             self._trust_checker.start(_TRUST_SECONDS)
+        return [chunk for resolved in self._preloaded for chunk in resolved.artifact.chunks]
 
     def report(self) -> None:
         """Log how many tags match this server, so that an upgrade does not silently empty the cache."""

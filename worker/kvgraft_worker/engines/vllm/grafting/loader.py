@@ -17,85 +17,21 @@ from kvgraft.base import background
 from kvgraft.connection.connection import Connection
 from kvgraft.connection.misses import MissReason
 from kvgraft.errors import IntegrityError, KvgraftError, Unreachable
-from kvgraft.formats.manifest import Chunk, StoredStep
-from kvgraft_worker.base import tiers
+from kvgraft.formats.manifest import Chunk
+from kvgraft.transfer.packs import PackGone, PackSource
+from kvgraft.transfer.source import ChunkSource
 from kvgraft_worker.base.engine import Slot, StepPart
 from kvgraft_worker.core import recovery
 from kvgraft_worker.core.chunk_reader import ChunkReader, ChunkReading
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter, Region
-from kvgraft_worker.engines.vllm.groups import NO_BLOCK, CacheGroup
+from kvgraft_worker.engines.vllm.grafting.messages import LoadOutcome, LoadRequest, StepLoad
+from kvgraft_worker.engines.vllm.grafting.offer import PackedAt
 from kvgraft_worker.engines.vllm.pages import Pages
 
 _WRITING_SECONDS = 0.02
 """How long one poll goes on writing. Every other request waits for it."""
 _RESTING_SECONDS = 0.01
 _SHORTEST_PROBE_SECONDS = 1
-
-
-@dataclass(frozen=True, slots=True)
-class StepLoad:
-    """The blocks of one cache group that one step fills, and the chunks that fill them."""
-
-    chunks: tuple[tuple[Chunk, ...], ...]
-    """For each rank."""
-    blocks: tuple[int, ...]
-    skip: int
-    """The leading blocks that vLLM has already, or that are behind the window."""
-    group: int = 0
-    number: int = 0
-    """Which of the prompt's steps it is."""
-
-
-def plan(
-    steps: Sequence[StoredStep], groups: Sequence[CacheGroup], tables: Sequence[Sequence[int]], held: int
-) -> Iterator[StepLoad]:
-    """Plan a load of every block that vLLM has set aside for these steps, after the tokens that it `held`."""
-    step_size = steps[0].tokens
-    for number in range(held // step_size, len(steps)):
-        start = number * step_size
-        for index, group in enumerate(groups):
-            if group.mode == "snapshot" and number < len(steps) - 1:
-                continue
-            blocks = group.blocks_of(tables, start, start + step_size)
-            skip = blocks.count(NO_BLOCK)
-            if group.mode == "append":
-                skip = max(skip, (held - start) // group.block_size)
-            if skip < len(blocks):
-                chunks_by_rank = steps[number].parts[index :: len(groups)]
-                yield StepLoad(chunks_by_rank, blocks, skip, index, number)
-
-
-@dataclass(frozen=True, slots=True)
-class LoadRequest:
-    """What the scheduler asks every rank to load for one request, and how long to wait for it.
-
-    The scheduler has checked signature, fingerprint and step keys. What is left is each chunk's digest.
-    """
-
-    request: str
-    namespace: str
-    steps: tuple[StepLoad, ...]
-    seconds: float
-
-
-@dataclass(frozen=True, slots=True)
-class LoadOutcome:
-    """How a load ended on one rank."""
-
-    request: str
-    size: int
-    """The bytes that were written."""
-    blocks: tuple[int, ...]
-    """All that were to be written."""
-    unwritten: tuple[int, ...]
-    reason: MissReason | None
-    """Why some were not written."""
-    fetched_steps: frozenset[int] = frozenset()
-    """The numbers of the steps that were not in this rank's memory."""
-
-    def given_up(self, reason: MissReason) -> "LoadOutcome":
-        """Return this outcome for a load of which nothing may be used, however much was written."""
-        return replace(self, unwritten=self.blocks, reason=reason)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -145,18 +81,16 @@ class Loader:
     """
 
     def __init__(
-        self, connection: Connection, rank: int, ranks: int, pages: Sequence[Pages], writer: DeviceWriter
+        self, connection: Connection, reader: ChunkReader, pages: Sequence[Pages], writer: DeviceWriter
     ) -> None:
         self._connection = connection
-        self._rank = rank
         self._pages = pages
         self._writer = writer
-        self._reader = ChunkReader(tiers.memory_tier(processes=ranks, from_first_use=True), serving=True)
+        self._reader = reader
         self._loads: list[_RunningLoad] = []
         self._ended: deque[_EndedLoad] = deque()
-
-    def close(self) -> None:
-        self._reader.close()
+        self.in_memory: Callable[[Chunk, PackedAt], Chunk | None] = lambda chunk, at: None
+        """Gives the name under which the memory tier has a conversation's chunk, if this rank stored it."""
 
     def purge(self) -> None:
         """Drop the state that this rank keeps, after an erasure."""
@@ -167,8 +101,9 @@ class Loader:
 
     def start(self, load: LoadRequest) -> None:
         """Start reading a load's chunks. If that fails, `poll` yields an outcome that says why."""
+        names = {chunk: kept for chunk, at in load.packed.items() if (kept := self.in_memory(chunk, at))}
         plan = [
-            StepPart(step=place, part=step.group, start=0, rows=0, chunks=step.chunks[self._rank])
+            StepPart(place, step.group, start=0, rows=0, chunks=tuple(names.get(c, c) for c in step.chunks))
             for place, step in enumerate(load.steps)
         ]
         if not all(part.chunks for part in plan):
@@ -178,7 +113,7 @@ class Loader:
         grafter = _BlockGrafter(self._writer, self._pages, load.steps)
         resolver = self._connection.resolver
         try:
-            source = resolver.source(load.namespace, "graft")
+            source = self._source(load)
             outage = resolver.bucket_breaker.reason()
             if outage:  # What this machine holds still loads.
                 plan = list(takewhile(partial(self._reader.has_near, source), plan))
@@ -188,6 +123,14 @@ class Loader:
             return
         cut_short_by = outage if len(plan) < len(load.steps) else None
         self._loads.append(_RunningLoad(load, reading, cut_short_by))
+
+    def _source(self, load: LoadRequest) -> ChunkSource:
+        resolver = self._connection.resolver
+        if not load.packed:
+            return resolver.source(load.namespace, "graft")
+        download = resolver.source(load.namespace)  # Never through the local cache, which outlives a turn.
+        places = {chunk: at.place for chunk, at in load.packed.items()}
+        return PackSource(places, download, base=download, on_lost=lambda pack, is_damaged: None)
 
     def refuse(self, load: LoadRequest, reason: MissReason) -> None:
         """End a load with nothing written."""
@@ -232,12 +175,23 @@ class Loader:
         self._loads.remove(running)
         reading.close()
         reason = running.cut_short_by
-        if reading.error:
+        if isinstance(reading.error, PackGone):
+            reason = MissReason("nothing stored", str(reading.error))
+        elif reading.error:
             reason = MissReason.of(reading.error)
             if isinstance(reading.error, Unreachable):
-                self._trip_breaker(load, load.steps[reading.delivered].chunks[self._rank], reason)
+                self._trip_breaker(load, load.steps[reading.delivered].chunks, reason)
         fetched = frozenset(load.steps[place].number for place in reading.fetched_parts)
-        outcome = replace(self._outcome(load, reading.delivered, reason), fetched_steps=fetched)
+        # The part that came too late counts too, or a link that delivered nothing would have no rate.
+        awaited = reading.fetched_parts | (
+            {reading.delivered} if reason and reason.kind == "deadline" else set()
+        )
+        outcome = replace(
+            self._outcome(load, reading.delivered, reason),
+            fetched_steps=fetched,
+            fetched_size=sum(chunk.size for place in awaited for chunk in load.steps[place].chunks),
+            waited=load.seconds - reading.seconds_left,
+        )
         self._ended.append(_EndedLoad(outcome, self._writer.finish_later()))
 
     def _trip_breaker(self, load: LoadRequest, late: Sequence[Chunk], reason: MissReason) -> None:
@@ -246,16 +200,14 @@ class Loader:
         seconds = max(load.seconds, _SHORTEST_PROBE_SECONDS)
 
         def probe() -> bool:
-            return recovery.transfer_keeps_up(
-                resolver.source(load.namespace, "graft"), late, seconds, worth=0
-            )
+            return recovery.transfer_keeps_up(self._source(load), late, seconds, worth=0)
 
         resolver.bucket_breaker.trip(reason, probe)
 
     def _outcome(self, load: LoadRequest, steps_written: int, reason: MissReason | None) -> LoadOutcome:
-        size = sum(chunk.size for step in load.steps[:steps_written] for chunk in step.chunks[self._rank])
+        size = sum(chunk.size for step in load.steps[:steps_written] for chunk in step.chunks)
         unwritten = _blocks_to_write(load.steps[steps_written:])
-        return LoadOutcome(load.request, size, _blocks_to_write(load.steps), unwritten, reason)
+        return LoadOutcome(load.name, size, _blocks_to_write(load.steps), unwritten, reason)
 
 
 def _blocks_to_write(steps: Sequence[StepLoad]) -> tuple[int, ...]:

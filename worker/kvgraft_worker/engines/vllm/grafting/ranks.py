@@ -14,12 +14,15 @@ from kvgraft_worker.engines.vllm import identity
 from kvgraft_worker.engines.vllm.base import PagedConnector
 
 
-def describe_all() -> list[identity.Rank]:
-    described = dict(_calling_engine().model_executor.collective_rpc(_describe_one))
-    return [described[number] for number in sorted(described)]
+def prepare_all(engine: Any) -> list[identity.Rank]:
+    """Have each rank describe itself, and then start its half of the connector."""
+    by_number = dict(engine.model_executor.collective_rpc(_describe_one))
+    described = [by_number[number] for number in sorted(by_number)]
+    engine.model_executor.collective_rpc(_prepare_one, args=(described,))
+    return described
 
 
-def _calling_engine() -> Any:
+def calling_engine() -> Any:
     """vLLM's engine, which is calling the connector. vLLM gives a connector no other way to it."""
     frame = inspect.currentframe()
     while frame:
@@ -30,9 +33,18 @@ def _calling_engine() -> Any:
     raise UnsupportedModel("kvgraft cannot find this vLLM's ranks, and so cannot tell which model they hold")
 
 
-def _describe_one(wrapper: Any) -> tuple[int, identity.Rank]:
-    """Runs on a rank, where vLLM passes its wrapper around the worker."""
+def _own_connector() -> Any:
     outermost = get_kv_transfer_group()
     connectors = getattr(outermost, "sub_connectors", [outermost])
     [ours] = (each for each in connectors if isinstance(each, PagedConnector))
+    return ours
+
+
+def _describe_one(wrapper: Any) -> tuple[int, identity.Rank]:
+    """Runs on a rank, where vLLM passes its wrapper around the worker."""
+    ours = _own_connector()
     return ours.rank, ours.describe(wrapper.worker)
+
+
+def _prepare_one(wrapper: Any, described: list[identity.Rank]) -> None:
+    _own_connector().prepare(wrapper.worker, described)
