@@ -120,6 +120,8 @@ def train_vllm(job):
             llm.apply_model(lambda model, weights=weights: model.load_weights(weights))
         else:
             llm.collective_rpc(lambda rank, weights=weights: rank.get_model().load_weights(weights))
+        if update.get("wake"):
+            llm.wake_up(["kv_cache"])
         if update["reset"]:
             llm.reset_prefix_cache(reset_connector=True)
         found.append(_ask_vllm(llm, job["prompt"])["logits"])
@@ -127,10 +129,10 @@ def train_vllm(job):
     return found
 
 
-def plant_faults(job):
+def with_faults(job):
     import vllm_faults
 
-    return vllm_faults.main(job)
+    return vllm_faults.run(job)
 
 
 def _decoded(job, start, ends):
@@ -220,6 +222,6 @@ if __name__ == "__main__":
         "graft": graft,
         "fresh": fresh,
         "train": train_vllm,
-        "plant faults": plant_faults,
+        **dict.fromkeys(("store served", "plant faults", "measure drift"), with_faults),
     }[given["do"]](given)
     print("\nRESULT", json.dumps(result), flush=True)

@@ -1,6 +1,8 @@
 """vLLM tells its connector nothing of a trainer's new weights, or of a patch."""
 
-from tests.support import engines, vllm_models
+import pytest
+
+from tests.support import engines, vllm_models, vllm_releases
 from tests.support.models import ids
 
 STEP = 256
@@ -11,16 +13,23 @@ def update(weight, scale, through, reset=False):
     return {"weight": weight, "scale": scale, "through": through, "reset": reset}
 
 
-def test_nothing_is_grafted_until_the_weights_are_the_fingerprints_again(registry, tmp_path):
+def training_job(tmp_path, updates):
     document = ids(2 * STEP)
-    job = {
+    return {
         "model": vllm_models.save("llama", tmp_path / "model"),
         "options": {"kv-cache-memory-bytes": 1 << 26, "max-model-len": 2048, "dtype": "float32"},
         "step": STEP,
         "pinned": engines.pinned(STEP),
         "prompts": {"document": [document]},
         "prompt": [document, ids(9, 9)],
-        "updates": [
+        "updates": updates,
+    }
+
+
+def test_nothing_is_grafted_until_the_weights_are_the_fingerprints_again(registry, tmp_path):
+    job = training_job(
+        tmp_path,
+        [
             update(NORM, 1, "apply_model"),
             update(NORM, 2, "apply_model"),
             update(NORM, 3, "apply_model", reset=True),
@@ -30,7 +39,8 @@ def test_nothing_is_grafted_until_the_weights_are_the_fingerprints_again(registr
             update(EMBEDDINGS, 1, "apply_model"),
             update(NORM, 1, "apply_model", reset=True),
         ],
-    }
+    )
+    [document] = job["prompts"]["document"]
 
     def drive(action, connector=None):
         given = job | {"do": action, "connector": connector}
@@ -45,6 +55,21 @@ def test_nothing_is_grafted_until_the_weights_are_the_fingerprints_again(registr
     assert (used.hits, used.tokens_grafted) == (3, 3 * len(document))
     assert used.prompt_tokens == len(job["updates"]) * (len(document) + 9)
     assert (used.tokens_from_registry, used.tokens_from_memory) == (len(document), 2 * len(document))
+
+
+@pytest.mark.long
+def test_waking_up_does_not_make_new_weights_the_fingerprints(registry, tmp_path, monkeypatch):
+    """From 0.33, vLLM repeats its handshake with the connector when it wakes."""
+    vllm_releases.use("0.33.0", monkeypatch)
+    job = training_job(
+        tmp_path, [update(NORM, 1, "apply_model"), update(NORM, 2, "apply_model") | {"wake": True}]
+    )
+    engines.drive("vllm", job | {"do": "deposit"})
+    engines.drive(
+        "vllm",
+        job | {"do": "train", "connector": engines.transfer_config(exact=True, step=STEP, deadline=60)},
+    )
+    assert [used.hits for used in registry.stats()] == [1]
 
 
 def test_a_patched_depositor_signs_under_another_fingerprint(registry, tmp_path):

@@ -13,8 +13,6 @@ from tests.support.models import ids, tiny
 from tests.support.servers import wait_until
 from tests.support.vllm_chats import STEP, Chats, wait_for_stored
 
-ANOTHER_MACHINE = {"OMP_NUM_THREADS": "2", "ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41"}
-
 
 @pytest.fixture
 def replica(serve, monkeypatch):
@@ -47,7 +45,10 @@ def test_a_conversation_goes_on_from_server_to_server_for_its_caller_alone(
     config = vllm_chats.config(model_folder)
     with_ngrams = config | {"speculative-config": {"method": "ngram", "num_speculative_tokens": 3}}
     chat = ids(7 * STEP)
-    servers = Chats(tmp_path / "first", config), Chats(tmp_path / "second", with_ngrams, **ANOTHER_MACHINE)
+    servers = (
+        Chats(tmp_path / "first", config),
+        Chats(tmp_path / "second", with_ngrams, **engines.ANOTHER_MACHINE),
+    )
     with started(*servers) as (first, second):
         first.reply(chat[: 3 * STEP + 9], "ada")
         wait_for_stored(admin, "ada", 3 * STEP)

@@ -127,6 +127,7 @@ def gpu_server(autotune=True):
         model_config=Plain(enforce_eager=True),
         cache_config=Plain(enable_prefix_caching=False),
         parallel_config=Plain(data_parallel_size=1, tensor_parallel_size=1),
+        speculative_config=None,
         kernel_config=KernelConfig(enable_flashinfer_autotune=autotune),
         attention_config=AttentionConfig(sparse_mla_force_mqa=True),
         additional_config={"gdn_prefill_backend": "triton"},
@@ -161,7 +162,7 @@ def check_a_gpus_fingerprint():
             "gdn_prefill_backend": "triton",
             "flashinfer_autotune": True,
             "moe_kernels": "Fp8MoEMethod:DeepGemmExperts",
-            "all_reduce": "flashinfer nccl",
+            "all_reduce": "nccl",
             "env.VLLM_USE_DEEP_GEMM": "0",
             "env.NCCL_ALGO": "Ring",
         }.items()

@@ -9,6 +9,7 @@ import torch
 from vllm import LLM, SamplingParams
 
 from kvgraft_worker.engines.vllm.grafting import planning
+from kvgraft_worker.engines.vllm.grafting.self_check import SelfCheck
 from kvgraft_worker.engines.vllm.pages import Pages
 
 
@@ -104,21 +105,42 @@ def plant_after_a_pass(server, prompt):
             return grafted + [server.ask(prompt)["grafted"] for _ in range(3)]
 
 
-def main(job):
-    server = Server(job)
+def store(server, job):
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
     server.ask(job["served"], "ada")
-    store = server.core.model_executor.collective_rpc(lambda _: _rank_store())[0]
-    while not store.stored:
+    while not get_kv_transfer_group()._rank._store.stored:
         time.sleep(0.05)
-    found = {"served": plant_each(server, job["served"], "ada")}
-    if deposited := job.get("deposited"):
-        found["exact"] = plant_each(server, deposited, None)
-        found["later"] = plant_after_a_pass(server, deposited)
-    server.llm.llm_engine.engine_core.shutdown()
+
+
+def plant(server, job):
+    store(server, job)
+    return {
+        "served": plant_each(server, job["served"], "ada"),
+        "exact": plant_each(server, job["deposited"], None),
+        "later": plant_after_a_pass(server, job["deposited"]),
+    }
+
+
+def measure(server, job):
+    """Return the drift of each stored step but the first, and that of the second under each fault."""
+    step = server.half._step
+    found = {}
+    for name, planted in FAULTS.items():
+        found[name] = []
+        for number in range(1, len(job["served"]) // step if name == "none" else 2):
+            server.restart_checks()
+            with planted(), mock.patch.object(SelfCheck, "_soonest", lambda self, steps: steps[-1]):
+                server.ask(job["served"][: (number + 1) * step + 1], "ada")
+            found[name] += server.drifts
     return found
 
 
-def _rank_store():
-    from vllm.distributed.kv_transfer import get_kv_transfer_group
+JOBS = {"store served": store, "plant faults": plant, "measure drift": measure}
 
-    return get_kv_transfer_group()._rank._store
+
+def run(job):
+    server = Server(job)
+    found = JOBS[job["do"]](server, job)
+    server.llm.llm_engine.engine_core.shutdown()
+    return found

@@ -27,6 +27,12 @@ ENVIRONMENT = {
 }
 ALL_PROCESSES = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
 """vLLM's default: its scheduler and each of its ranks have a process of their own."""
+ANOTHER_MACHINE = {
+    "OMP_NUM_THREADS": "2",
+    "ATEN_CPU_CAPABILITY": "default",
+    "ONEDNN_MAX_CPU_ISA": "SSE41",
+    "TORCHDYNAMO_DISABLE": "1",  # torch cannot compile for that capability.
+}
 PARTNER = {"PYTHONPATH": str(ROOT / "tests/engines")}
 """Lets vLLM import the connector that `beside_a_partner` names."""
 _FOLDERS = {"vllm": "vllm", "llama.cpp": "llamacpp", "oldest": "oldest"}
@@ -41,13 +47,17 @@ def python(engine):
     return str(path)
 
 
-def transfer_config(**options):
-    """Unless a test asks otherwise, the first stored prefix that it meets is grafted, however slowly."""
+def default_transfer_config(**options):
     return {
         "kv_connector": "KvgraftConnector",
         "kv_role": "kv_consumer",
-        "kv_connector_extra_config": {"decline_slow_loads": False, "self_check": False} | options,
+        "kv_connector_extra_config": options,
     }
+
+
+def transfer_config(**options):
+    """Unless a test asks otherwise, the first stored prefix that it meets is grafted, however slowly."""
+    return default_transfer_config(**{"decline_slow_loads": False, "self_check": False} | options)
 
 
 def beside_a_partner(ours):
@@ -80,7 +90,7 @@ def _preloaded_vllm():
         "kvgraft_registry.embedded",
         "kvgraft_worker.engines.torch.tokenizer",
         "kvgraft_worker.engines.vllm.engine",
-        "vllm.entrypoints.launchers.cli_args",
+        "vllm.entrypoints.launchers.api_server.entry",
         "vllm.entrypoints.llm",
         "vllm.v1.worker.cpu_worker",
     ]

@@ -31,7 +31,7 @@ class MadeTurns:
     def upload(self):
         return TurnUpload(self.catalog, self.namespace, self.terms.era)
 
-    def make(self, upload, name, parent=None, **changes):
+    def make(self, upload, name, parent=None, served=None, **changes):
         after = parent.manifest.steps[-1].key if parent else FINGERPRINT
         tokens = [self._random.randrange(1 << 20) for _ in range(4)]
         [step] = schedule.plan(after, [tokens], 4)
@@ -52,7 +52,7 @@ class MadeTurns:
         )
         data = canonical.encode(TurnManifest(**fields | changes))
         signed = StoredTurn(
-            data, attestation.sign(self.key, Digest.of(data), TurnClaim(model="made")).envelope
+            data, attestation.sign(self.key, Digest.of(data), TurnClaim(model="made", served=served)).envelope
         )
         return NewTurn(signed, () if parent else [turn.keyed(self.terms.secret, turn.name_digest(name))])
 

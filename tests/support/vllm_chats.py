@@ -32,9 +32,8 @@ class Chats(engines.VllmServer):
     """A server whose prefix cache a test can empty."""
 
     def __init__(self, folder, config, *flags, **environment):
-        super().__init__(
-            folder, config, *flags, VLLM_SERVER_DEV_MODE="1", TORCHDYNAMO_DISABLE="1", **environment
-        )
+        own = {"VLLM_SERVER_DEV_MODE": "1", "TORCHDYNAMO_DISABLE": "1"}
+        super().__init__(folder, config, *flags, **own | environment)
 
     def reply(self, prompt, caller=None, **options):
         """Return the greedy reply, the scores of its first token, and the count of cached tokens."""

@@ -15,6 +15,8 @@ def test_options_as_people_write_them():
     [
         ({"exat": True}, "no option 'exat'"),
         ({"exact": "false"}, "true or false"),
+        ({"conversations": "yes"}, "true or false"),
+        ({"exact": True, "conversations": True}, "exclude each other"),
         ({"deadline": 0}, "above zero"),
         ({"deadline": "soon"}, "a time such as"),
         ({"preload": [3]}, "list of references"),

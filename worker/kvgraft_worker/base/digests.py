@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from io import BufferedReader
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock
 
@@ -14,7 +15,9 @@ from kvgraft.base import canonical, files, parallel
 from kvgraft.base.digest import Digest
 from kvgraft.errors import KvgraftError
 
-_LOCK_SECONDS = 600
+T = TypeVar("T")
+
+_LOCK_SECONDS = 1800
 
 
 def identity(paths: Iterable[Path]) -> list[object]:
@@ -90,8 +93,13 @@ def of_files(paths: Sequence[Path], folder: Path) -> Digest:
         with files.as_storage_error(f"read {path}"):
             return remembered(folder, ["file.v1", identity([path])], compute)
 
+    return of_each(of_file, paths, folder, parallel.cores())
+
+
+def of_each(hash_one: Callable[[T], Digest], items: Sequence[T], folder: Path, threads: int) -> Digest:
+    """Combine the digests of a checkpoint's pieces. Processes that remember them in `folder` take turns."""
     with ExitStack() as stack:
         with suppress(KvgraftError):  # Without the lock, each process hashes them itself.
             files.make_folder(folder)
             stack.enter_context(files.holding(FileLock(folder / ".lock", mode=0o600), _LOCK_SECONDS))
-        return _combined(list(parallel.ordered(of_file, paths, parallel.cores())))
+        return _combined(list(parallel.ordered(hash_one, items, threads)))

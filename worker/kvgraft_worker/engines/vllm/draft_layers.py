@@ -10,7 +10,10 @@ from typing import Any
 from kvgraft.errors import UnsupportedModel
 
 # Any other method must name its layers, so that one which is new to kvgraft is stored or refused.
-_WITHOUT_A_CACHE = ("ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator", "custom_class")
+_WITHOUT_A_CACHE = (
+    "ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator", "custom_class",
+    "single_forward", "double_forward",
+)  # fmt: skip
 
 
 def are_used(config: Any) -> bool:

@@ -4,18 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from kvgraft.errors import InvalidInput, UnsupportedModel
+from kvgraft.errors import InvalidInput
+from kvgraft_worker.engines.vllm import cache_specs
 
 NO_BLOCK = 0
 """What a block table holds where a window has moved on."""
 
-# By exact class: a subclass keeps its state in another way.
-_WINDOWS = {
-    "FullAttentionSpec": None,
-    "MLAAttentionSpec": None,
-    "SlidingWindowSpec": "sliding_window",
-    "ChunkedLocalAttentionSpec": "attention_chunk_size",
-}
 _SELF_CONTAINED = ("NONE", "FP8_PER_TENSOR")
 """Other kinds of quantisation may keep their scales in a page's padding."""
 
@@ -58,17 +52,7 @@ class CacheGroup:
         return f"{f'window {self.window}' if self.window else 'full'}/{self.block_size}"
 
 
-def layer_spec(group: Any, layer: str) -> Any:
-    """Return vLLM's spec of one layer. Within a group, layers may differ in their heads."""
-    return getattr(group.kv_cache_spec, "kv_cache_specs", {}).get(layer, group.kv_cache_spec)
-
-
 def _trouble(spec: Any) -> str | None:
-    kind = type(spec).__name__
-    if kind == "MambaSpec":
-        return None
-    if kind not in _WINDOWS:
-        return f"a {kind}"
     quantisation = spec.kv_quant_mode.name
     troubles = {
         "not causal": getattr(spec, "non_causal", False),
@@ -80,18 +64,15 @@ def _trouble(spec: Any) -> str | None:
 
 def of_one(group: Any, table: int) -> CacheGroup:
     """Return what one of vLLM's groups is, or raise if its cache cannot be stored."""
-    specs = list(getattr(group.kv_cache_spec, "kv_cache_specs", {0: group.kv_cache_spec}).values())
-    kept_apart = (
-        "partly kept outside the device" if group.host_resident or not group.enable_kv_transfer else None
-    )
-    if trouble := next(filter(None, map(_trouble, specs)), kept_apart):
-        raise UnsupportedModel(f"kvgraft does not support this model in vLLM: its cache is {trouble}")
-    spec = specs[0]
-    if type(spec).__name__ == "MambaSpec":
-        # With its prefix cache on, vLLM files recurrent state at the ends of blocks.
-        return CacheGroup("snapshot", None, 1 if spec.mamba_cache_mode == "none" else spec.block_size, table)
-    window = _WINDOWS[type(spec).__name__]
-    return CacheGroup("append", getattr(spec, window) if window else None, spec.block_size, table)
+    kind = cache_specs.kind_of(group)
+    if group.host_resident or not group.enable_kv_transfer:
+        raise cache_specs.unsupported("partly kept outside the device")
+    if isinstance(kind, cache_specs.Recurrent):
+        return CacheGroup("snapshot", None, kind.block_size if kind.is_filed_by_block else 1, table)
+    for spec in cache_specs.of_layers(group):
+        if trouble := _trouble(spec):
+            raise cache_specs.unsupported(trouble)
+    return CacheGroup("append", kind.window, kind.block_size, table)
 
 
 def of(cache: Any) -> list[CacheGroup]:

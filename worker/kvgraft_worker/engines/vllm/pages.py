@@ -16,7 +16,7 @@ from kvgraft.formats.manifest import ITEM_SIZES, ROWS, Part, Tensor
 from kvgraft_worker.base.engine import PendingChunk
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter, Region
 from kvgraft_worker.engines.torch.tensors import dtype_name
-from kvgraft_worker.engines.vllm import groups
+from kvgraft_worker.engines.vllm import cache_specs, groups
 from kvgraft_worker.engines.vllm.groups import NO_BLOCK, CacheGroup
 
 # Indexing is not implemented for every float type, and must not touch a NaN's bits.
@@ -138,12 +138,12 @@ def of_groups(caches: Mapping[str, torch.Tensor], config: Any, drafts: Set[str] 
         if owned & drafts and not group.keeps_every_block:
             raise UnsupportedModel(f"kvgraft does not support draft layers in vLLM whose cache is {group}")
         # A stored layout names, of the layers that share a cache, the first by name.
-        alone = len(config.kv_cache_groups) == 1 and not hasattr(native.kv_cache_spec, "kv_cache_specs")
+        alone = len(config.kv_cache_groups) == 1 and cache_specs.has_one_spec(native)
         of_the_model = (set(caches) if alone else owned) - drafts
         for names, kind in ((of_the_model, group), (owned & drafts, replace(group, is_draft=True))):
             if names:
                 found.append(Pages({name: caches[name] for name in names}, kind, config.num_blocks))
-                sizes = {name: groups.layer_spec(native, name).real_page_size_bytes for name in names}
+                sizes = {name: cache_specs.of_layer(native, name).real_page_size_bytes for name in names}
                 found[-1].require_sizes(sizes)
     return sorted(found, key=lambda pages: pages.group.is_draft)
 

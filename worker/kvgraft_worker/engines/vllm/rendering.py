@@ -71,7 +71,9 @@ class Renderer:
         try:
             request = ChatCompletionRequest.model_validate(body)
             if request.cache_salt:
-                raise ValueError("one with a cache_salt is never grafted")
+                raise ValueError(
+                    "a cache_salt asks that it is not shared, and a deposit is: leave the salt out"
+                )
             # On a thread of its own, since a notebook's has an event loop already.
             render = partial(asyncio.run, self._renderer.render_chat(request))
             rendered = background.start(render, "render").result()

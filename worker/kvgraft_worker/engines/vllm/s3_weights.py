@@ -7,7 +7,7 @@ no digest. It only tells whether an object is one that this machine has hashed a
 import hashlib
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from fnmatch import fnmatchcase
@@ -16,17 +16,14 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from filelock import FileLock
 
-from kvgraft.base import files, parallel
 from kvgraft.base.digest import Digest
-from kvgraft.errors import KvgraftError, StorageError, UnsupportedModel
+from kvgraft.errors import StorageError, UnsupportedModel
 from kvgraft_worker.base import digests
 
 _SCHEME = "s3://"
 _CONNECTIONS = 8
 _READ_BYTES = 8 << 20
-_LOCK_SECONDS = 1800
 _TIMESTAMP_RESOLUTION_SECONDS = 1
 
 
@@ -89,17 +86,11 @@ def digest(url: str, pattern: str, folder: Path, *, nested: bool) -> Digest:
     from botocore.exceptions import BotoCoreError, ClientError
 
     try:
-        with ExitStack() as stack:
-            # Like vLLM's, it takes its endpoint and credentials from the usual AWS settings.
-            client = stack.enter_context(closing(boto3.Session().client("s3")))
+        # Like vLLM's, it takes its endpoint and credentials from the usual AWS settings.
+        with closing(boto3.Session().client("s3")) as client:
             objects = sorted(_loaded_objects(client, url, pattern, nested))
-            with suppress(KvgraftError):  # Without the lock, each process hashes them itself.
-                files.make_folder(folder)
-                lock = FileLock(folder / ".objects.lock", mode=0o600)
-                stack.enter_context(files.holding(lock, _LOCK_SECONDS))
-            found = list(parallel.ordered(partial(_of_object, client, folder), objects, _CONNECTIONS))
+            if not objects:
+                raise UnsupportedModel(f"kvgraft finds no {pattern} in {url} to hash")
+            return digests.of_each(partial(_of_object, client, folder), objects, folder, _CONNECTIONS)
     except (BotoCoreError, ClientError) as error:
         raise StorageError(f"cannot read the weights in {url} to hash them: {error!s:.300}") from error
-    if not found:
-        raise UnsupportedModel(f"kvgraft finds no {pattern} in {url} to hash")
-    return found[0] if len(found) == 1 else Digest.of(b"".join(each.raw for each in found))

@@ -35,6 +35,22 @@ def require_supported_config(config: Any) -> None:
         raise UnsupportedModel(f"kvgraft does not support {unsupported} in vLLM")
 
 
+def require_storable(config: Any, worker: Any) -> None:
+    """Refuse a server whose blocks may not be the state of their own tokens after the earlier ones."""
+    # vLLM turns it off for a model whose tokens also see later ones.
+    if not config.scheduler_config.enable_chunked_prefill:
+        raise UnsupportedModel("kvgraft's conversations need vLLM's chunked prefill")
+    longest = draft_layers.longest_prompt(config, worker)
+    if (
+        longest is not None
+        and (room := longest + config.num_speculative_tokens + 1) < config.model_config.max_model_len
+    ):
+        raise UnsupportedModel(
+            f"vLLM leaves the draft's cache unwritten past {room:,} tokens: "
+            f"for kvgraft's conversations, start it with --max-model-len {room}"
+        )
+
+
 def unpinned(config: Any, step: int, replicas: int = 1) -> list[str]:
     """The flags that would make vLLM cut every prompt as a deposit does."""
     scheduler = config.scheduler_config

@@ -19,9 +19,9 @@ from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft_worker.base.prompt import Tokenizer
 from kvgraft_worker.core.learning.instructions import Instructions
 from kvgraft_worker.engines.torch.tokenizer import TransformersTokenizer
-from kvgraft_worker.engines.vllm import checkpoint, groups, identity, options, settings
+from kvgraft_worker.engines.vllm import cache_specs, checkpoint, identity, options, settings
 from kvgraft_worker.engines.vllm.base import PagedConnector
-from kvgraft_worker.engines.vllm.grafting import drift, metrics, planning, ranks
+from kvgraft_worker.engines.vllm.grafting import drift, metrics, planning, ranks, requests
 from kvgraft_worker.engines.vllm.grafting.finder import log
 from kvgraft_worker.engines.vllm.grafting.live_model import LiveModel
 from kvgraft_worker.engines.vllm.grafting.messages import Drift, Orders, Reports
@@ -102,8 +102,10 @@ class KvgraftConnector(PagedConnector):
             connection, self.rank, described, self.pages, self.writer, model, self._compare, get_tp_group()
         )
         self._halves.append(self._rank)
+        self._keeps_a_partial_load = planning.keeps_a_partial_load(planning.tables_of(described))
         exact, served = self._fingerprints(described)
         if served:
+            settings.require_storable(config, worker)
             self._rank.store(
                 Origin(checkpoint.public_name(config.model_config), exact, served), self._tokenizer()
             )
@@ -113,7 +115,7 @@ class KvgraftConnector(PagedConnector):
     def _compare(
         self, pages: Pages, computed: Sequence[torch.Tensor], loaded: Sequence[torch.Tensor]
     ) -> Drift:
-        spec = groups.layer_spec(self._kv_cache_config.kv_cache_groups[pages.group.table], pages.names[0])
+        spec = cache_specs.of_layer(self._kv_cache_config.kv_cache_groups[pages.group.table], pages.names[0])
         return drift.between(pages, computed, loaded, spec, str(self._vllm_config.cache_config.cache_dtype))
 
     def start_load_kv(self, forward_context: Any, **more: Any) -> None:
@@ -126,7 +128,7 @@ class KvgraftConnector(PagedConnector):
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         ended = self._rank.poll()
         results = KVConnectorTransferResults(finished_recving={outcome.name for outcome in ended})
-        if planning.keeps_a_partial_load(self.groups):
+        if self._keeps_a_partial_load:
             self._unwritten.update(block for outcome in ended for block in outcome.unwritten)
         else:
             results.failed_recving = {outcome.name for outcome in ended if outcome.unwritten}
@@ -145,6 +147,9 @@ class KvgraftConnector(PagedConnector):
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: object) -> None:
         """Start finding prefixes. vLLM calls this once its ranks are ready."""
+        # It calls this again after a sleep. Describing the ranks then would take new weights for the files'.
+        if self._halves:
+            return
         engine = ranks.calling_engine()
         described = ranks.prepare_all(engine)
         exact, served = self._fingerprints(described)
@@ -167,7 +172,6 @@ class KvgraftConnector(PagedConnector):
             exact,
             served,
             described,
-            self.groups,
             engine.scheduler,
             instructions,
         )
@@ -177,12 +181,16 @@ class KvgraftConnector(PagedConnector):
         more = self._scheduler.more_tokens(request, num_computed_tokens)
         return more, bool(more)
 
+    def may_load_async(self, request: Any) -> bool:
+        """Let a load start while the running batch is full, if vLLM has a limit of its own for loads."""
+        return requests.bypass(request) in (None, "lora") and request.num_prompt_tokens > self.options.step
+
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request, blocks.get_block_ids(), num_external_tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
         """Name every group as loaded. vLLM would zero any other's blocks, perhaps after they were written."""
-        return tuple(group.table for group in self.groups)
+        return tuple(range(len(self._kv_cache_config.kv_cache_groups)))
 
     def build_connector_meta(self, scheduler_output: Any) -> SentOrders:
         return SentOrders(self._scheduler.take_orders(scheduler_output))

@@ -1,10 +1,18 @@
 """Which chunks go to which of vLLM's blocks."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from kvgraft.formats.manifest import StoredStep
 from kvgraft_worker.engines.vllm.grafting.messages import StepLoad
 from kvgraft_worker.engines.vllm.groups import NO_BLOCK, CacheGroup
+from kvgraft_worker.engines.vllm.identity import Rank
+
+
+def tables_of(ranks: Sequence[Rank]) -> list[CacheGroup]:
+    """Return a group for each of a request's block tables. A stage of a pipeline may have only some."""
+    by_table = {group.table: replace(group, is_draft=False) for rank in ranks for group in rank.groups}
+    return [by_table[table] for table in sorted(by_table)]
 
 
 def keeps_a_partial_load(groups: Sequence[CacheGroup]) -> bool:

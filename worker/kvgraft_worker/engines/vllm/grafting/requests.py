@@ -3,6 +3,7 @@
 from typing import Any
 
 from kvgraft_worker.base.caller import HashedCaller
+from kvgraft_worker.engines.vllm import moved
 
 
 def bypass(request: Any) -> str | None:
@@ -10,7 +11,7 @@ def bypass(request: Any) -> str | None:
     uses = {
         "multimodal": request.mm_features,
         "prompt_embeds": request.prompt_embeds is not None,
-        "skip_prefix_cache": request.skip_reading_prefix_cache,
+        "skip_prefix_cache": moved.refuses_cached_state(request),
         "lora": request.lora_request,  # Last, since it alone does not rule out a conversation.
     }
     return next((name for name, used in uses.items() if used), None)

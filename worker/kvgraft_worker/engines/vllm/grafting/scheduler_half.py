@@ -28,7 +28,6 @@ from kvgraft_worker.engines.vllm.grafting.rates import Rates
 from kvgraft_worker.engines.vllm.grafting.self_check import Check, Clearance, SelfCheck
 from kvgraft_worker.engines.vllm.grafting.served.conversing import Conversing, Visit
 from kvgraft_worker.engines.vllm.grafting.tally import Grafted, Tally
-from kvgraft_worker.engines.vllm.groups import CacheGroup
 from kvgraft_worker.engines.vllm.identity import Rank
 from kvgraft_worker.engines.vllm.options import ConnectorOptions
 
@@ -85,7 +84,6 @@ class SchedulerHalf:
         fingerprint: Fingerprint,
         served: Fingerprint | None,
         ranks: Sequence[Rank],
-        groups: Sequence[CacheGroup],
         scheduler: Any,
         instructions: Instructions,
     ) -> None:
@@ -94,7 +92,7 @@ class SchedulerHalf:
         self._step = options.step
         self._fingerprint = fingerprint
         self._ranks = ranks
-        self._groups = groups
+        groups = planning.tables_of(ranks)
         self._layout = [part for rank in ranks for part in rank.parts]
         self._pool = scheduler.kv_cache_manager.block_pool
         self._instructions = instructions

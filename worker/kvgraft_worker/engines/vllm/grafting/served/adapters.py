@@ -20,6 +20,8 @@ def _folder(path: str) -> Path:
 
 def digest_of(request: Any) -> Digest | None:
     """Hash the files that a `LoRARequest` names, or return None if they cannot be read."""
+    if getattr(request, "_lora_tensors", None) is not None:  # A trainer's adapter, which is in no file.
+        return None
     folder = _folder(request.lora_path)
     paths = sorted([*folder.glob("adapter_*"), *folder.glob("new_embeddings*")])
     try:
