@@ -122,9 +122,19 @@ servers:
 	touch $@
 
 # What the benchmarks compare with. Each needs an environment of its own.
-.peers/installed: .peers/llama/bin/llama-server
+.peers/installed: .peers/llama/bin/llama-server .peers/lmcache-vllm/installed
 	$(PYTHON) -m venv .peers/lmcache
 	.peers/lmcache/bin/pip install -q torch==2.13.0 lmcache==0.5.7.post1
+	touch $@
+
+# LMCache on top of the tests' vLLM, which stays as it is: the older packages that LMCache asks for go here.
+# The other pins follow from LMCache's own, and spare pip a long search.
+.peers/lmcache-vllm/installed: | .engines/vllm/installed
+	$(PYTHON) -m venv $(@D)
+	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.engines/vllm/lib/*/site-packages)')" \
+	  > "$$(echo $(@D)/lib/*/site-packages)/vllm.pth"
+	$(@D)/bin/pip install -q --only-binary :all: --no-warn-conflicts lmcache==0.5.7.post1 google-api-core==2.30.3 \
+	  opentelemetry-sdk==1.40.0 opentelemetry-exporter-otlp==1.40.0 grpcio-status==1.78.0 setuptools==78.1.1
 	touch $@
 
 # conda-forge's llama.cpp uses nothing past SSE3, so it is compiled for this processor. Its source comes with
