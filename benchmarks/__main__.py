@@ -30,6 +30,7 @@ GROUPS = (
     "memory",
     "llama",
     "serving",
+    "vllm_throughput",
     "chats",
     "endpoint",
     "conversations",

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import random
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -37,14 +36,6 @@ def _longest_gap(server, other_request):
         reply.close()
     other.result()
     return max(later - earlier for earlier, later in itertools.pairwise(times[4:]))
-
-
-def _misses_a_second(server):
-    prompts = [random.Random(next(_serial)).choices(range(1000, 40_000), k=400) for _ in range(16)]
-    with ThreadPoolExecutor(8) as threads:
-        return len(prompts) / timed(
-            lambda: list(threads.map(partial(server.complete, max_tokens=16, ignore_eos=True), prompts))
-        )
 
 
 def _require_grafts(server, calls, whole, fetches):
@@ -88,8 +79,6 @@ def run(folder, rounds):
             )
             _require_grafts(remote, 1 + 4 * rounds, whole, 1 + 4 * rounds)
             _require_grafts(memory, 1 + 3 * rounds, whole, 1)
-            missing = {"cold": partial(_misses_a_second, cold), "remote": partial(_misses_a_second, remote)}
-            rates = interleave(missing, 3 * rounds)
     name, own_cache = "`vllm serve`", "a hit in vLLM's own cache"
     return [
         ratio(f"{name}, first token: cold ÷ a hit from gRPC and MinIO", seconds["cold"], seconds["remote"]),
@@ -103,12 +92,5 @@ def run(folder, rounds):
             gaps["remote"],
             gaps["own"],
             at_most=2,
-        ),
-        ratio(
-            f"{name}, throughput on misses: with the connector ÷ without",
-            rates["remote"],
-            rates["cold"],
-            "requests/s",
-            at_least=0.98,
         ),
     ]

@@ -54,23 +54,30 @@ def _tokens(block_ids, per_block):
     return [4 + byte for digest in digests for byte in digest]
 
 
-def conversation_trace(path):
+def conversation_trace(path, scale=SCALE):
     """All its requests share their first block. Those that share the second too are one conversation."""
     requests = []
     for row in map(json.loads, path.read_text().splitlines()):
-        tokens = _tokens(row["hash_ids"], 512 // SCALE)[: math.ceil(row["input_length"] / SCALE)]
+        tokens = _tokens(row["hash_ids"], 512 // scale)[: math.ceil(row["input_length"] / scale)]
         requests.append(Request(row["timestamp"] / 1000, str(row["hash_ids"][:2]), tokens))
     return requests
 
 
-def agent_trace(path):
+def agent_trace(path, scale=SCALE):
     """Each run is a caller, and has ids of its own. All the runs start together."""
     requests = []
     for run in map(json.loads, path.read_text().splitlines()):
         for row in run["requests"]:
             block_ids = [(run["id"], each) for each in row["hash_ids"]]
-            requests.append(Request(row["t"], run["id"], _tokens(block_ids, run["block_size"] // SCALE)))
+            requests.append(Request(row["t"], run["id"], _tokens(block_ids, run["block_size"] // scale)))
     return sorted(requests, key=lambda request: request.seconds)
+
+
+def both(data, scale=SCALE):
+    return {
+        "Conversations": conversation_trace(data / "conversation-trace.jsonl", scale),
+        "Coding agents": agent_trace(data / "agent-trace.jsonl", scale),
+    }
 
 
 def ideal(requests):
@@ -150,15 +157,11 @@ def main():
     arguments = parser.parse_args()
     os.environ.update(servers.CREDENTIALS)
     warnings.simplefilter("ignore", DeprecationWarning)  # The openai package deprecates its completions.
-    traces = {
-        "Conversations": conversation_trace(arguments.data / "conversation-trace.jsonl"),
-        "Coding agents": agent_trace(arguments.data / "agent-trace.jsonl"),
-    }
     with tempfile.TemporaryDirectory() as scratch:
         model = f"{scratch}/model"
         tiny(num_hidden_layers=1, max_position_embeddings=4096).save_pretrained(model)
         tiny_tokenizer().save_pretrained(model)
-        for name, whole in traces.items():
+        for name, whole in both(arguments.data).items():
             requests = whole[: arguments.requests]
             total = sum(len(request.tokens) for request in requests)
             best = ideal(requests)

@@ -130,7 +130,7 @@ def case(family, name="", *, ranks=1, step=STEP, **options):
         case("llama4"),
         case("mistral", "-short-passes", max_num_batched_tokens=100, max_num_seqs=4),
         case("qwen3-next", step=256, dtype="bfloat16", enable_prefix_caching=True),
-        case("lfm2", "-no-prefix-cache", dtype="bfloat16", no_enable_prefix_caching=True),
+        case("qwen3-next", "-no-prefix-cache", dtype="bfloat16", no_enable_prefix_caching=True),
         case("llama", "-2-ranks", ranks=2, tensor_parallel_size=2),
         case("llama", "-2-stages", ranks=2, pipeline_parallel_size=2),
         case("llama-one-head", "-2-ranks", tensor_parallel_size=2),
