@@ -43,7 +43,9 @@ def main():
             job["connector"] = engines.default_transfer_config(conversations=True, deadline=60)
             engines.drive("vllm", job | {"do": "store served"})
             job["options"] = options | {"max-num-batched-tokens": 100, "max-num-seqs": 4}
-            found = engines.drive("vllm", job | {"do": "measure drift"}, **engines.ANOTHER_MACHINE)
+            # Without AVX2, oneDNN takes minutes for each step in 16 bits.
+            machine = engines.ANOTHER_MACHINE | ({} if dtype == "float32" else {"ONEDNN_MAX_CPU_ISA": "AVX2"})
+            found = engines.drive("vllm", job | {"do": "measure drift"}, **machine)
         sound = found.pop("none")
         faults = ", ".join(f"{name} {min(drifts):.2f}" for name, drifts in found.items())
         print(

@@ -152,8 +152,8 @@ def main():
                 cached = sum(result.cached for result in results)
                 first_token = statistics.median(result.seconds for result in results)
                 print(
-                    f"  {arm}: {cached / total:.1%}, or {cached / max(best, 1):.3f} of the ideal; first token in "
-                    f"{1000 * first_token:.0f} ms; {len(results) / seconds:.1f} requests a second",
+                    f"  {arm}: {cached / total:.1%}, or {cached / max(best, 1):.3f} of the ideal; "
+                    f"first token in {1000 * first_token:.0f} ms; {len(results) / seconds:.1f} requests a second",
                     flush=True,
                 )
                 if counts:

@@ -1,4 +1,7 @@
-"""A connector to run beside kvgraft's. It has no state, and needs vLLM's handshake, as NIXL's does."""
+"""A connector to run beside kvgraft's. It needs vLLM's handshake, as NIXL's does.
+
+It has no state. For a request with `partner_claims` in its `vllm_xargs`, it says it loaded so many tokens.
+"""
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
@@ -11,7 +14,8 @@ class PartnerConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         assert metadata == {0: "the partner's"}, metadata
 
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
-        return 0, False
+        claimed = (request.sampling_params.extra_args or {}).get("partner_claims", 0)
+        return max(claimed - num_computed_tokens, 0), False
 
     def build_connector_meta(self, scheduler_output):
         return base.KVConnectorMetadata()

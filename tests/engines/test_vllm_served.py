@@ -1,5 +1,6 @@
 """Served state between real `vllm serve` processes that batch."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -98,7 +99,8 @@ def test_a_conversation_goes_on_from_server_to_server_for_its_caller_alone(
         assert first.cached(chat[: 6 * STEP + 5], "ada") == 6 * STEP
 
         admin.conversations.erase("ada")
-        wait_until(lambda: first.reply([5]) and first.reply(chat[: 2 * STEP + 1])[2] == 0)
+        time.sleep(5)  # No pass runs meanwhile, and yet the first request must find vLLM's own cache empty.
+        assert first.reply(chat[: 2 * STEP + 1])[2] == 0
         assert second.cached(chat[: 2 * STEP + 1], "ada") == 0
         assert not any("checks:failed" in server.counts() for server in servers)
 
@@ -277,3 +279,23 @@ def test_a_slow_link_is_waited_for_once_and_then_declined(tmp_path, admin, repli
                     second.cached(chat, caller)
             counts = second.counts()
             assert (counts["misses:deadline"], counts["bypasses:slow_link"]) == (1, 2)
+
+
+@pytest.mark.long
+def test_a_partners_state_is_never_signed_and_a_pause_does_not_wait_for_a_prompt(
+    tmp_path, admin, model_folder
+):
+    config = vllm_chats.config(model_folder, max_num_batched_tokens=8, max_num_seqs=4)
+    config["kv-transfer-config"] = engines.beside_a_partner(config["kv-transfer-config"])
+    chat = ids(3 * STEP + 1)
+    with Chats(tmp_path / "vllm", config, **engines.PARTNER) as server, ThreadPoolExecutor() as threads:
+        assert server.reply(chat, vllm_xargs={"user": "ada", "partner_claims": 2 * STEP})[2] == 2 * STEP
+        assert server.reply(chat, "ada")[2] == 3 * STEP  # From vLLM's own cache.
+
+        replies = [threads.submit(server.reply, ids(7 * STEP, seed), "bo") for seed in range(1, 7)]
+        replies[0].result()
+        threads.submit(server.post, "/pause?mode=keep&clear_cache=false").result(30)
+        assert not all(reply.done() for reply in replies)
+        server.post("/resume")
+        wait_for_stored(admin, "bo", 7 * STEP, count=6)
+        assert list(admin.conversations.list("ada")) == []

@@ -65,6 +65,7 @@ def test_an_unfinished_check_clears_nothing_and_one_of_a_first_step_only_those(s
     standing.end(Check(H100, 0), SOUND)
     assert standing.clear(offer(H100), 1, 0) == Clearance(1)
     assert standing.clear(offer(H100, H100), 2, 0) == Clearance(0, Check(H100, 1))
+    assert standing.clear(offer(H100, H200), 2, 0) == Clearance(0, Check(H200, 1))
 
 
 def test_one_graft_in_a_hundred_computes_its_last_step(standing):
@@ -187,17 +188,15 @@ def run_pass(watch, request, tables, start=0, count=0):
     return orders
 
 
-def watched(groups, wanted, start=0):
+def watched(groups, wanted):
     pool, request = Pool(), Plain(request_id="r", num_preemptions=0, is_finished=lambda: False)
     watch = BlockWatch(pool, groups, STEP, ranks=2)
-    watch.watch("turn", request, wanted, start)
+    watch.watch("turn", request, wanted, is_check=False)
     return pool, request, watch
 
 
 def test_blocks_are_held_until_every_rank_has_copied_them_and_a_long_prefix_takes_several_passes():
-    pool, request, watch = watched(
-        [CacheGroup("append", None, 2)], [(number, 0) for number in range(300)], 1200
-    )
+    pool, request, watch = watched([CacheGroup("append", None, 2)], [(number, 0) for number in range(300)])
     tables = [range(1, 1000)]
     assert run_pass(watch, request, tables, 1200, 1).copies == [] and len(pool.held) == 600
     first, second = run_pass(watch, request, tables), run_pass(watch, request, tables)
@@ -209,9 +208,20 @@ def test_blocks_are_held_until_every_rank_has_copied_them_and_a_long_prefix_take
     assert not (pool.held or watch.is_busy)
 
 
+def test_a_reset_of_running_requests_finds_no_block_held():
+    pool, request, watch = watched([CacheGroup("append", None, 2)], [(number, 0) for number in range(300)])
+    scheduler = Plain(reset_prefix_cache=lambda running=False, connector=False: not pool.held)
+    watch.yield_to_resets(scheduler)
+    run_pass(watch, request, [range(1, 1000)], 1200, 1)
+    sent = run_pass(watch, request, [])
+    assert not scheduler.reset_prefix_cache() and scheduler.reset_prefix_cache(True, False)
+    watch.note_copied([sent.serial] * 2)
+    assert run_pass(watch, request, []).endings == [Ending("turn", False)] and not watch.is_busy
+
+
 def test_windows_and_recurrent_state_are_copied_only_while_they_are_whole():
     groups = [CacheGroup("append", 3, 2), CacheGroup("snapshot", None, 1, table=1)]
-    _, request, watch = watched(groups, [(number, table) for number in range(3) for table in range(2)], 4)
+    _, request, watch = watched(groups, [(number, table) for number in range(3) for table in range(2)])
     passes = [(4, 3, [0, 2, 3, 4]), (7, 1, [0, 0, 0, 4]), (8, 5, [0, 0, 0, 4, 5, 6, 7]), (13, 1, [])]
     orders = [run_pass(watch, request, [window, [9]], start, count) for start, count, window in passes]
     assert [(copy.number, copy.blocks) for each in orders for copy in each.copies] == [
@@ -221,10 +231,14 @@ def test_windows_and_recurrent_state_are_copied_only_while_they_are_whole():
     assert [[copy.number for copy in each.snapshots] for each in orders] == [[], [1], [], []]
 
 
-@pytest.mark.parametrize("trouble", ["preempted", "aborted", "another connector's load"])
+@pytest.mark.parametrize("trouble", ["preempted", "aborted", "cancelled"])
 def test_a_watch_ends_when_its_request_will_not_compute_the_steps(trouble):
     pool, request, watch = watched([CacheGroup("append", None, 2)], [(0, 0), (1, 0)])
+    assert not watch.is_busy  # A pause waits until nothing is.
     request.num_preemptions += trouble == "preempted"
     request.is_finished = lambda: trouble == "aborted"
-    run_pass(watch, request, [range(1, 9)], 4 * (trouble == "another connector's load"), 8)
+    if trouble == "cancelled":
+        watch.cancel(request)
+    assert watch.is_busy
+    run_pass(watch, request, [range(1, 9)], 0, 8)
     assert run_pass(watch, request, []).endings == [Ending("turn", False)] and not pool.held

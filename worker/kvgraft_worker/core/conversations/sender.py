@@ -17,8 +17,6 @@ from kvgraft_worker.core.conversations.finder import ConversationFinder
 from kvgraft_worker.core.conversations.sending import Sent, TurnBatch
 from kvgraft_worker.core.kept_steps import KeptSteps
 
-_log = logging.getLogger("kvgraft")
-
 _BATCH_TURNS = 128
 _BATCH_BYTES = 64 * limits.MIB
 _TERMS_SECONDS = 2
@@ -31,6 +29,8 @@ _CLOSING_SECONDS = 10
 
 class TurnSender(ABC):
     """Stores the prompts of its `_backlog` that have been confirmed. A subclass adds and confirms them."""
+
+    _log = logging.getLogger("kvgraft")
 
     def __init__(
         self, connection: Connection, namespace: str, kept: KeptSteps, tokenizer: Tokenizer | None
@@ -197,4 +197,4 @@ class TurnSender(ABC):
         now = time.monotonic()
         if now >= self._quiet_until.get(kind, now) and not self.is_closed:
             self._quiet_until[kind] = now + _QUIET_SECONDS
-            _log.warning("kvgraft is not storing a conversation: %s", why)
+            self._log.warning("kvgraft is not storing a conversation: %s", why)

@@ -22,8 +22,13 @@ class _Watch:
     request: Any
     preemptions: int
     wanted: deque[tuple[int, int]]
-    furthest_start: int | None
-    """Its first pass may start no later, or another connector has supplied its state."""
+    is_check: bool
+    is_cancelled: bool = False
+
+    @property
+    def is_broken_off(self) -> bool:
+        request = self.request
+        return bool(self.is_cancelled or request.is_finished() or request.num_preemptions != self.preemptions)
 
 
 class BlockWatch:
@@ -46,15 +51,36 @@ class BlockWatch:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._watches or self.holds_blocks)
+        """Whether it needs a pass. A watch that waits for its request does not, or no pause would end."""
+        return self.holds_blocks or any(watch.is_broken_off for watch in self._watches.values())
 
     @property
     def holds_blocks(self) -> bool:
         return bool(self._ready or self._sent)
 
-    def watch(self, name: str, request: Any, wanted: Collection[tuple[int, int]], start: int) -> None:
-        """Watch a request that has `start` tokens, or will once its load has ended."""
-        self._watches[name] = _Watch(request, request.num_preemptions, deque(sorted(wanted)), start)
+    def watch(self, name: str, request: Any, wanted: Collection[tuple[int, int]], *, is_check: bool) -> None:
+        self._watches[name] = _Watch(request, request.num_preemptions, deque(sorted(wanted)), is_check)
+
+    def cancel(self, request: Any) -> None:
+        for watch in self._watches.values():
+            watch.is_cancelled |= watch.request is request
+
+    def yield_to_resets(self, scheduler: Any) -> None:
+        """Give up all blocks before vLLM preempts every request to reset its cache, or it would raise."""
+        reset = scheduler.reset_prefix_cache
+
+        def releasing(reset_running_requests: bool = False, *more: Any, **options: Any) -> Any:
+            if reset_running_requests:
+                # What has been sent is copied before any later pass can write to it.
+                self._free([copy for copies in self._sent.values() for copy in copies])
+                self._sent = {serial: [] for serial in self._sent}
+                self._free([item for item in self._ready if isinstance(item, StepBlocks)])
+                self._ready = deque(
+                    Ending(item.name, False) for item in self._ready if isinstance(item, Ending)
+                )
+            return reset(reset_running_requests, *more, **options)
+
+        scheduler.reset_prefix_cache = releasing
 
     def cut_passes(self, scheduler: Any, will_want: Callable[[Any], Collection[int]]) -> None:
         """Have passes end where recurrent state is wanted, since it exists only at the end of one.
@@ -79,8 +105,11 @@ class BlockWatch:
         self._heard.update(serials)
         for serial in {serial for serial in serials if self._heard[serial] == self._ranks}:
             del self._heard[serial]
-            for copy in reversed(self._sent.pop(serial)):
-                self._pool.free_blocks(reversed(self._native(copy)))
+            self._free(self._sent.pop(serial))
+
+    def _free(self, copies: Sequence[StepBlocks]) -> None:
+        """Last first, as vLLM frees a request's, so that its cache keeps the start of a prompt longest."""
+        self._pool.free_blocks(reversed([block for copy in copies for block in self._native(copy)]))
 
     def _native(self, copy: StepBlocks) -> list[Any]:
         return [self._pool.blocks[block] for block in copy.blocks if block != NO_BLOCK]
@@ -108,20 +137,19 @@ class BlockWatch:
     def _advance(self, name: str, watch: _Watch, orders: Orders, scheduled: Any) -> bool | None:
         """Take the steps that end within this pass. Once a watch is over, return whether it saw them all."""
         request = watch.request
-        if request.is_finished() or request.num_preemptions != watch.preemptions:
+        if watch.is_broken_off:
             return False
         count = scheduled.num_scheduled_tokens.get(request.request_id)
         if not count:
             return None
         start = request.num_computed_tokens
-        if watch.furthest_start is not None and start > watch.furthest_start:
-            return False
-        watch.furthest_start = None
         tables = scheduled.kv_connector_block_state.get_block_ids(request.request_id)
         while watch.wanted and (end := (watch.wanted[0][0] + 1) * self._step) <= start + count:
             number, table = watch.wanted.popleft()
             group = self._groups[table]
-            copy = StepBlocks(name, number, table, group.blocks_of(tables, end - self._step, end))
+            copy = StepBlocks(
+                name, number, table, group.blocks_of(tables, end - self._step, end), watch.is_check
+            )
             if group.mode == "snapshot":
                 if end == start + count:
                     orders.snapshots.append(copy)

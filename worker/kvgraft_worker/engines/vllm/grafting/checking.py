@@ -1,9 +1,9 @@
 """The scheduler's running of self-checks: the step is computed, loaded into spare blocks, and compared."""
 
+import secrets
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any
 
 from kvgraft_worker.engines.vllm.grafting import planning
@@ -20,9 +20,6 @@ from kvgraft_worker.engines.vllm.grafting.offer import Offer
 from kvgraft_worker.engines.vllm.grafting.self_check import Check, SelfCheck
 from kvgraft_worker.engines.vllm.groups import NO_BLOCK, CacheGroup
 from kvgraft_worker.engines.vllm.identity import Rank
-
-PREFIX = "kvgraft check "
-"""How the name of a check starts."""
 
 
 @dataclass(slots=True)
@@ -60,24 +57,20 @@ class Checker:
         self._counts = counts
         self._on_failure = on_failure
         self._running: dict[str, _Running] = {}
-        self._numbers = count()
 
     @property
-    def is_busy(self) -> bool:
-        return bool(self._running)
-
-    @property
-    def holds_blocks(self) -> bool:
+    def is_loading(self) -> bool:
         return any(running.spare for running in self._running.values())
 
-    def begin(
-        self, check: Check, offer: Offer, request: Any, start: int, adapter: NamedAdapter | None
-    ) -> None:
-        """Have a request that starts from `start` tokens show its own state for the step."""
-        name = f"{PREFIX}{next(self._numbers)}"
+    def runs(self, name: str) -> bool:
+        return name in self._running
+
+    def begin(self, check: Check, offer: Offer, request: Any, adapter: NamedAdapter | None) -> None:
+        """Have a request show its own state for the step."""
+        name = secrets.token_hex(16)  # Loads go by name, and clients can name their requests.
         self.standing.begin(check)
         self._running[name] = _Running(check, offer, adapter)
-        self._watch.watch(name, request, [(check.step, group.table) for group in self._groups], start)
+        self._watch.watch(name, request, [(check.step, group.table) for group in self._groups], is_check=True)
 
     def fill(self, orders: Orders) -> None:
         """Order the load of each step that the ranks now have their own copy of."""

@@ -177,6 +177,9 @@ class KvgraftConnector(PagedConnector):
         )
         self._halves.append(self._scheduler)
 
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.follow_erasures()  # Before an idle engine first uses its own cache again.
+
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         more = self._scheduler.more_tokens(request, num_computed_tokens)
         return more, bool(more)

@@ -1,7 +1,7 @@
 """How far two copies of a step's blocks are from each other.
 
-The drift of a head is the mean of |a - b| ÷ (|a| + |b|) over its items. It is 0 for equal items and about 0.7
-for unrelated ones. Each item counts alike, so a few large keys cannot hide wrong values.
+The drift of a head in a block is the mean of |a - b| ÷ (|a| + |b|) over its items. It is 0 for equal items
+and about 0.7 for unrelated ones. Each item counts alike, so a few large keys cannot hide wrong values.
 """
 
 import math
@@ -20,7 +20,7 @@ _HEADS = 2
 def _attention_heads(copy: torch.Tensor, dtype: str, cache_dtype: str) -> torch.Tensor:
     if dtype == "uint8":  # vLLM keeps 8-bit floats as plain bytes.
         dtype = "float8_e5m2" if "e5m2" in cache_dtype else "float8_e4m3fn"
-    return copy.movedim(_HEADS, 0).flatten(1).contiguous().view(getattr(torch, dtype))
+    return copy.movedim(_HEADS, 1).flatten(2).flatten(0, 1).contiguous().view(getattr(torch, dtype))
 
 
 def _recurrent_heads(copy: torch.Tensor, spec: Any) -> Iterator[torch.Tensor]:

@@ -18,15 +18,18 @@ class Lineage:
 
     keys: frozenset[KeyId] = frozenset()
     artifacts: frozenset[Digest] = frozenset()
+    is_foreign: bool = False
+    """Whether another connector supplied some of it. Nothing vouches for that, so it is never signed."""
 
     def __bool__(self) -> bool:
-        return bool(self.keys or self.artifacts)
+        return bool(self.keys or self.artifacts or self.is_foreign)
 
     @classmethod
     def union(cls, lineages: Iterable[Self]) -> Self:
         distinct = set(lineages)
         keys = frozenset(key for each in distinct for key in each.keys)
-        return cls(keys, frozenset(digest for each in distinct for digest in each.artifacts))
+        artifacts = frozenset(digest for each in distinct for digest in each.artifacts)
+        return cls(keys, artifacts, any(each.is_foreign for each in distinct))
 
 
 class BlockLineages:

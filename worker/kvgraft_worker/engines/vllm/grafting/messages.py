@@ -91,6 +91,7 @@ class StepBlocks:
     number: int
     table: int
     blocks: tuple[int, ...]
+    is_check: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,8 +124,10 @@ class Orders:
 
     idle: bool = False
     """Whether no forward pass goes with them."""
+    is_drained: bool = False
+    """Whether, what is more, no request is waiting for kvgraft."""
     purge: bool = False
-    """Whether to drop all state in memory, because it has been erased or may be wrong."""
+    """Whether to drop all state in memory and on its way, because it has been erased or may be wrong."""
     turns: list[TurnOrder] = field(default_factory=list)
     copies: list[StepBlocks] = field(default_factory=list)
     """From earlier passes. The scheduler holds them until it hears `serial` back."""

@@ -15,7 +15,6 @@ from kvgraft_worker.base.prompt import Tokenizer
 from kvgraft_worker.core.chunk_reader import ChunkReader
 from kvgraft_worker.core.kept_steps import KeptSteps
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
-from kvgraft_worker.engines.vllm.grafting import checking
 from kvgraft_worker.engines.vllm.grafting.finder import Warnings, log
 from kvgraft_worker.engines.vllm.grafting.live_model import LiveModel
 from kvgraft_worker.engines.vllm.grafting.loader import Loader
@@ -37,6 +36,7 @@ from kvgraft_worker.engines.vllm.pages import Pages
 _BUSY_SHARE = 0.01
 """The share of a busy server's time that goes to probing the model for the sake of storing."""
 _OTHER_ADAPTER = MissReason("another fingerprint", "a LoRA adapter's files have changed since vLLM loaded it")
+_PURGED = MissReason("nothing stored", "state was erased or found wrong during the load")
 
 Comparison = Callable[[Pages, Sequence[torch.Tensor], Sequence[torch.Tensor]], Drift]
 
@@ -79,6 +79,7 @@ class RankHalf:
         self._loads: dict[str, LoadRequest] = {}
         self._unshared: dict[str, LoadOutcome] = {}
         self._ended: list[LoadOutcome] = []
+        self._purged_loads: set[str] = set()
         self._computed: dict[str, dict[int, list[torch.Tensor]]] = {}
         self._reports = Reports()
         self._warnings = Warnings()
@@ -114,6 +115,7 @@ class RankHalf:
             self._divide_memory()
         if orders.purge:
             self._loader.purge()
+            self._purged_loads = {*self._loads, *(by_rank[0].name for by_rank in orders.loads)}
             if store:
                 store.forget()
         for turn in orders.turns:
@@ -133,7 +135,7 @@ class RankHalf:
         for name, leader in orders.shares:
             if leader == self._leader:
                 self._broadcast(name)
-        if store and store.awaits_probe and (orders.idle or time.monotonic() >= self._next_probe):
+        if store and store.awaits_probe and (orders.is_drained or time.monotonic() >= self._next_probe):
             self._probe()
         if orders.idle:
             self._loader.rest()
@@ -145,7 +147,7 @@ class RankHalf:
     def copy(self, copies: Sequence[StepBlocks]) -> None:
         for found in copies:
             try:
-                if found.name.startswith(checking.PREFIX):
+                if found.is_check:
                     own = {
                         n: each.copy_of(found.blocks)
                         for n, each in enumerate(self._pages)
@@ -154,9 +156,9 @@ class RankHalf:
                     self._computed.setdefault(found.name, {}).update(own)
                 elif self._store:
                     self._store.copy(found)
-            except torch.OutOfMemoryError:
+            except Exception as error:  # Whatever it is, such as a lack of memory, the server goes on.
                 self._warnings.say(
-                    "copy", "kvgraft has no room on the device to copy a step, and goes without it"
+                    "copy", f"kvgraft could not copy a step, and goes without it: {error!r:.300}"
                 )
 
     def _start(self, load: LoadRequest, change: MissReason | None) -> None:
@@ -188,7 +190,12 @@ class RankHalf:
     def _probe(self) -> MissReason | None:
         """Read the model, for what has been loaded and for what waits to be signed."""
         started = time.monotonic()
-        change = self._model.change()
+        try:
+            change = self._model.change()
+        except Exception as error:  # Such as a lack of memory. What waits to be signed goes on waiting.
+            return MissReason(
+                "another fingerprint", f"the weights could not be read to compare: {error!r:.300}"
+            )
         self._next_probe = started + (time.monotonic() - started) / _BUSY_SHARE
         if change:
             self._warnings.of_miss(change)
@@ -210,8 +217,10 @@ class RankHalf:
         # As late as can be, since the weights may also change while a load is under way.
         if ended and (change := self._probe()):
             ended = [outcome.given_up(change) for outcome in ended]
+        ended = [each.given_up(_PURGED) if each.name in self._purged_loads else each for each in ended]
         of_requests = []
         for outcome in ended:
+            self._purged_loads.discard(outcome.name)
             load = self._loads.pop(outcome.name)
             if load.is_check:
                 self._reports.outcomes.append(replace(outcome, drift=self._drift(load, outcome)))

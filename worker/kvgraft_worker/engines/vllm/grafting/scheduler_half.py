@@ -12,10 +12,11 @@ from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft_worker.core.learning.counting import LearningPolicy
 from kvgraft_worker.core.learning.instructions import Instructions
 from kvgraft_worker.core.learning.learner import Learner
-from kvgraft_worker.engines.vllm.grafting import checking, planning, requests, self_check
+from kvgraft_worker.engines.vllm.grafting import planning, requests, self_check
 from kvgraft_worker.engines.vllm.grafting.block_watch import BlockWatch
 from kvgraft_worker.engines.vllm.grafting.checking import Checker
 from kvgraft_worker.engines.vllm.grafting.finder import Finder, RequestLookup, log
+from kvgraft_worker.engines.vllm.grafting.lineage import Lineage
 from kvgraft_worker.engines.vllm.grafting.messages import (
     LoadOutcome,
     LoadRequest,
@@ -55,11 +56,25 @@ class _Request:
     visit: Visit | None = None
     held: int = 0
     """The tokens that vLLM's own prefix cache has."""
+    loaded: int = 0
+    """Those that kvgraft has been asked to load after them."""
+    purges: int = 0
+    """How many purges there had been by then."""
     choice: _Choice = field(default_factory=_Choice)
     is_settled: bool = False
     """Whether vLLM has given it blocks, or it has no use for kvgraft."""
     is_counted: bool = False
     """Whether its prompt's tokens are in the statistics, or will be when its load ends."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Allocation:
+    """The blocks that vLLM has given a request in this pass."""
+
+    known: _Request
+    tables: Sequence[Sequence[int]]
+    grafted: Lineage
+    is_first: bool
 
 
 @dataclass(slots=True)
@@ -124,7 +139,13 @@ class SchedulerHalf:
         self._requests: dict[str, _Request] = {}
         self._loading: dict[str, _Loading] = {}
         self._computing: dict[Any, tuple[int, float]] = {}
+        self._allocations: list[_Allocation] = []
         self._orders = Orders()
+        self._purges = 0
+        self._is_awaited = False
+        """Whether a request has had to wait for a lookup in this pass."""
+        self._has_partner = hasattr(scheduler.connector, "sub_connectors")
+        self._watch.yield_to_resets(scheduler)
         if any(group.mode == "snapshot" for group in groups) and (served or options.self_check):
             self._watch.cut_passes(scheduler, self._snapshots_wanted)
         self._finder.report()
@@ -139,12 +160,12 @@ class SchedulerHalf:
     def has_work(self) -> bool:
         """Whether the ranks need more passes, even with no request."""
         awaits_probe = bool(self._conversing and self._conversing.awaits_probe)
-        return self._watch.is_busy or self._checker.is_busy or awaits_probe or self._orders.purge
+        return self._watch.is_busy or self._checker.is_loading or awaits_probe or self._orders.purge
 
     @property
     def holds_blocks(self) -> bool:
         """Whether it will soon give blocks back to vLLM."""
-        return self._watch.holds_blocks or self._checker.holds_blocks
+        return self._watch.holds_blocks
 
     def _meet(self, request: Any) -> _Request:
         known = _Request(request, request.num_preemptions, is_counted=request.num_preemptions > 0)
@@ -172,6 +193,7 @@ class SchedulerHalf:
         if known is None or known.preemptions != request.num_preemptions:
             known = self._meet(request)
         known.held = held
+        known.loaded = 0
         if known.is_settled:
             return 0
         known.choice = _Choice()
@@ -182,6 +204,7 @@ class SchedulerHalf:
             known.lookup = known.lookup or self._finder.start(request.prompt_token_ids)
         has_visited = not (self._conversing and known.visit) or self._conversing.poll(known.visit)
         if (known.lookup and self._finder.poll(known.lookup) is None) or not has_visited:
+            self._is_awaited = True
             return None
         match = known.lookup.match if known.lookup else None
         offers = [Offer.of_artifact(match, self._ranks)] if match else []
@@ -242,9 +265,13 @@ class SchedulerHalf:
         known.is_settled = True
         offer = known.choice.offer
         clearance = known.choice.clearance
-        if self._conversing:
-            self._conversing.note_blocks(request, tables, known.held, offer if loaded else None)
+        grafted = offer.lineage if loaded and offer else Lineage()
+        self._allocations.append(_Allocation(known, tables, grafted, is_first=not was_settled))
+        if known.loaded and known.purges != self._purges:  # vLLM has just cached a load from before a purge.
+            self._pool.evict_blocks({block for table in tables for block in table if block})
         if loaded and offer:
+            known.loaded = loaded
+            known.purges = self._purges
             self._load(
                 request.request_id, known, offer, tables, Grafted(offer, known.held, loaded, prompt_tokens)
             )
@@ -255,10 +282,22 @@ class SchedulerHalf:
         if not loaded:
             self._count_no_graft(known)
         if offer and clearance.check:
-            self._checker.begin(clearance.check, offer, request, known.held + loaded, self._adapter(known))
-        if self._conversing and known.visit:
-            known.visit.is_spoilt |= bool(clearance.refusal and offer is known.visit.offer)
-            self._conversing.begin_turn(known.visit, known.held + loaded)
+            self._checker.begin(clearance.check, offer, request, self._adapter(known))
+        if known.visit and clearance.refusal and offer is known.visit.offer:
+            known.visit.is_spoilt = True
+
+    def _follow_allocation(self, allocation: _Allocation) -> None:
+        """Only once a request is scheduled does it show whether another connector has supplied state."""
+        known = allocation.known
+        request = known.request
+        grafted = allocation.grafted
+        if self._has_partner and request.num_computed_tokens > known.held + known.loaded:
+            grafted = Lineage(is_foreign=True)
+            self._watch.cancel(request)
+        if self._conversing and not request.is_finished():
+            self._conversing.note_blocks(request, allocation.tables, known.held, grafted)
+            if known.visit and allocation.is_first:
+                self._conversing.begin_turn(known.visit)
 
     def _count_no_graft(self, known: _Request) -> None:
         miss = (
@@ -288,14 +327,20 @@ class SchedulerHalf:
         self._loading[name] = _Loading(grafted, loads)
         self._checker.standing.note_graft(offer, count)
 
+    def follow_erasures(self) -> None:
+        if self._finder.was_purged():
+            self._purge(prefix_cache=self._conversing is not None)
+
     def take_orders(self, scheduled: Any) -> Orders:
+        self.follow_erasures()
         orders = self._orders
         self._orders = Orders()
         orders.idle = not scheduled.total_num_scheduled_tokens
-        if self._finder.was_purged():
-            orders.purge = True
-            if self._conversing:
-                self._empty_prefix_cache()
+        orders.is_drained = orders.idle and not (self._is_awaited or self._loading)
+        self._is_awaited = False
+        for allocation in self._allocations:
+            self._follow_allocation(allocation)
+        self._allocations.clear()
         self._time_prompts(scheduled)
         if self._conversing:
             self._conversing.before_pass(orders, scheduled)
@@ -323,7 +368,7 @@ class SchedulerHalf:
         for outcome in reports.outcomes:
             if outcome.fetched_size:
                 self._rates.note_fetched(outcome.fetched_size, outcome.waited)
-            if outcome.name.startswith(checking.PREFIX):
+            if self._checker.runs(outcome.name):
                 damaged = self._checker.hear(outcome)
                 if damaged and outcome.reason:
                     self._note_damage(damaged)
@@ -350,15 +395,17 @@ class SchedulerHalf:
 
     def _on_failed_check(self, check: Check, was_relied_on: bool) -> None:
         if was_relied_on:
-            self._empty_prefix_cache()
-            self._orders.purge = True
+            self._purge(prefix_cache=True)
         # A twin's state can only differ if the reading or the writing of blocks is wrong, here as there.
         if self._conversing and check.maker in (Maker(), Maker(self._fingerprint.digest)):
             self._conversing.stop_storing()
-            self._orders.purge = True
+            self._purge(prefix_cache=False)
 
-    def _empty_prefix_cache(self) -> None:
-        self._pool.evict_blocks(set(range(1, len(self._pool.blocks))))
+    def _purge(self, *, prefix_cache: bool) -> None:
+        self._orders.purge = True
+        if prefix_cache:
+            self._purges += 1
+            self._pool.evict_blocks(set(range(1, len(self._pool.blocks))))
 
     def take_counts(self) -> Counter[str]:
         counts = +self._tally.counts

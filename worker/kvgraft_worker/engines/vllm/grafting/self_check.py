@@ -13,7 +13,7 @@ from kvgraft_worker.engines.vllm.grafting.messages import Drift
 from kvgraft_worker.engines.vllm.grafting.offer import Maker, Offer
 
 TOLERANCE = 0.25
-"""docs/engines.md has the measurements on either side of it."""
+"""docs/self-check.md has the measurements on either side of it."""
 _SAMPLE_EVERY = 100
 
 
@@ -66,7 +66,11 @@ class SelfCheck:
             is_free = maker not in self._under_way
             return [number for number in supplied[maker] if is_free and held <= number * size < count * size]
 
-        unchecked = [maker for maker in supplied if not self._covers(maker, count)]
+        unchecked = [
+            maker
+            for maker in supplied
+            if not self._covers(maker, [n for n in supplied[maker] if n < count] or supplied[maker])
+        ]
         if unchecked:
             checks = (
                 Check(maker, self._soonest(steps)) for maker in unchecked if (steps := computable(maker))
@@ -77,8 +81,8 @@ class SelfCheck:
                 return Clearance(offer.nearest(count - 1), Check(maker, count - 1))
         return Clearance(count)
 
-    def _covers(self, maker: Maker, count: int) -> bool:
-        return self._passed.get(maker) == "all" or (maker in self._passed and count == 1)
+    def _covers(self, maker: Maker, steps: list[int]) -> bool:
+        return self._passed.get(maker) == "all" or (maker in self._passed and steps == [0])
 
     def _soonest(self, steps: list[int]) -> int:
         """Windows and recurrent state are stored only near the end. Otherwise one pass can settle it."""

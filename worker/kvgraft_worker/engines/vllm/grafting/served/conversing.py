@@ -160,10 +160,8 @@ class Conversing:
         if damaged.last_turn:
             self._damaged[damaged.last_turn] = None
 
-    def note_blocks(
-        self, request: Any, tables: Sequence[Sequence[int]], held: int, loaded: Offer | None
-    ) -> None:
-        """Note the blocks that vLLM has given a request, after it had `held` tokens."""
+    def note_blocks(self, request: Any, tables: Sequence[Sequence[int]], held: int, loaded: Lineage) -> None:
+        """Note the blocks that vLLM has given a request, after it had `held` tokens, and what is `loaded`."""
         shared: list[int] = []
         new: list[int] = []
         for group in self._groups:
@@ -172,10 +170,12 @@ class Conversing:
             shared += tables[group.table][:cut]
             new += tables[group.table][cut:]
         inherited = self._lineages.of(shared)
-        lineages = [inherited, *([loaded.lineage] if loaded else [])]
+        lineage = Lineage.union([inherited, loaded])
         if earlier := self._running.get(request.request_id):  # vLLM says this again once a load has ended.
-            lineages.append(earlier.lineage)
-        blocks = _Blocks(Lineage.union(lineages), shared if inherited else [])
+            lineage = Lineage.union([lineage, earlier.lineage])
+            if lineage != earlier.lineage:
+                self._watch.cancel(request)
+        blocks = _Blocks(lineage, shared if inherited else [])
         self._running[request.request_id] = blocks
         self._lineages.note_filled(new, blocks.lineage)
 
@@ -194,12 +194,12 @@ class Conversing:
                 start = steps - 1 - math.ceil(((group.window or 2) - 1) / self._step)
             yield from ((number, group.table) for number in range(max(start, 0), steps))
 
-    def begin_turn(self, visit: Visit, start: int) -> None:
-        """Have the ranks store what a request adds. It starts from `start` tokens."""
+    def begin_turn(self, visit: Visit) -> None:
+        """Have the ranks store what a request adds."""
         request = visit.request
         blocks = self._running[request.request_id]
         adapter = self.adapter(visit)
-        if not self._is_storing or (request.lora_request and not adapter):
+        if not self._is_storing or blocks.lineage.is_foreign or (request.lora_request and not adapter):
             return
         if visit.found and visit.found.was_refused and blocks.held:
             # vLLM's own cache may have the very state that is no longer trusted.
@@ -223,10 +223,10 @@ class Conversing:
                 name, visit.terms.era, visit.caller, packed, adapter, blocks.lineage, stored, visit.is_spoilt
             )
         )
-        self._watch.watch(name, request, list(self._wanted(first, steps)), start)
+        self._watch.watch(name, request, list(self._wanted(first, steps)), is_check=False)
 
     def before_pass(self, orders: Orders, scheduled: Any) -> None:
-        orders.turns = self._turns
+        orders.turns = [] if orders.purge else self._turns
         self._turns = []
         running = scheduled.scheduled_cached_reqs
         for name, tables in zip(running.req_ids, running.new_block_ids, strict=True):
@@ -236,7 +236,7 @@ class Conversing:
                 )
 
     def note_ordered(self, orders: Orders) -> None:
-        self.awaits_probe = not orders.idle and (self.awaits_probe or bool(orders.endings))
+        self.awaits_probe = not orders.is_drained and (self.awaits_probe or bool(orders.endings))
 
     def finished(self, request: Any) -> None:
         self._running.pop(request.request_id, None)

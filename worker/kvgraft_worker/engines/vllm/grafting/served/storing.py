@@ -25,6 +25,7 @@ from kvgraft_worker.core.restore_points import StepsAtHand
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
 from kvgraft_worker.engines.torch.tensors import flat_bytes
 from kvgraft_worker.engines.vllm import pages
+from kvgraft_worker.engines.vllm.grafting.finder import log
 from kvgraft_worker.engines.vllm.grafting.messages import StepBlocks, TurnOrder
 from kvgraft_worker.engines.vllm.grafting.offer import PackedAt
 from kvgraft_worker.engines.vllm.grafting.served import fingerprints
@@ -62,6 +63,8 @@ class ServedStore(TurnSender):
     The one thread of `_keeper` moves each copy into the memory tier, and then queues its prompt. So what it
     is given happens in order. The two counts of bytes each have one thread that writes them.
     """
+
+    _log = log
 
     def __init__(
         self,
