@@ -151,11 +151,9 @@ def main():
                 results, seconds, counts = replay(requests, Path(scratch, f"{name[:3]}-{arm}"), model, arm)
                 cached = sum(result.cached for result in results)
                 first_token = statistics.median(result.seconds for result in results)
-                print(
-                    f"  {arm}: {cached / total:.1%}, or {cached / max(best, 1):.3f} of the ideal; "
-                    f"first token in {1000 * first_token:.0f} ms; {len(results) / seconds:.1f} requests a second",
-                    flush=True,
-                )
+                share = f"{cached / total:.1%}, or {cached / max(best, 1):.3f} of the ideal"
+                speed = f"first token in {1000 * first_token:.0f} ms; {len(results) / seconds:.1f} requests/s"
+                print(f"  {arm}: {share}; {speed}", flush=True)
                 if counts:
                     print(f"    {dict(counts)}", flush=True)
 

@@ -84,9 +84,15 @@ def test_misses_hits_and_damage_give_vllms_own_logits(
     }
     job["prompts"] = {name: [prompt] for name, (prompt, _) in cases.items()}
     job["check_with"] = [good + question]
-    grafted, fresh = (
-        engines.drive("vllm", job | {"do": action}, **environment) for action in ("graft", "fresh")
-    )
+    grafted = engines.drive("vllm", job | {"do": "graft"}, **environment)
+    baseline = {"do": "fresh"}
+    if "pipeline-parallel-size" in options:  # Eager vLLM runs no stages on a CPU without kvgraft's warm-up.
+        baseline = {
+            "do": "graft",
+            "check_with": None,
+            "connector": engines.transfer_config(namespace="empty"),
+        }
+    fresh = engines.drive("vllm", job | baseline, **environment)
     assert {name: grafted[name].pop("grafted") for name in cases} == {n: c for n, (_, c) in cases.items()}
     assert not any(fresh[name].pop("grafted") for name in cases)
     assert (
@@ -137,8 +143,8 @@ def test_a_server_that_batches_and_has_its_own_prefix_cache(registry, tmp_path, 
         assert (counts["misses:damaged"], counts["grafted_tokens"]) == (1, 0)
 
         server.post("/collective_rpc", method="reload_weights")
-        server.post("/reset_prefix_cache")
         for seed in (5, 6):
+            server.post("/reset_prefix_cache")
             counts = compare(good + ids(9, seed))
             assert counts == {"misses:another fingerprint": 1}
         assert "restart vLLM to graft again" in server.log.read_text()
