@@ -23,7 +23,7 @@ TOKENS = 1281
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=workload.MODEL)
-    parser.add_argument("--dtypes", nargs="+", default=["float32", "float16", "bfloat16"])
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     arguments = parser.parse_args()
     prompt = transformers.AutoTokenizer.from_pretrained(arguments.model)(workload.document()).input_ids[
         :TOKENS

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 import kvgraft
-from tests.support import engines, vllm_chats, vllm_models
+from tests.support import engines, vllm_chats, vllm_models, vllm_releases
 from tests.support.artifacts import flip_bit
 from tests.support.link import Link
 from tests.support.models import ids, tiny
@@ -299,3 +299,15 @@ def test_a_partners_state_is_never_signed_and_a_pause_does_not_wait_for_a_prompt
         server.post("/resume")
         wait_for_stored(admin, "bo", 7 * STEP, count=6)
         assert list(admin.conversations.list("ada")) == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("release", vllm_releases.RELEASES)
+def test_each_later_release_stores_checks_and_grafts_in_short_passes(tmp_path, admin, monkeypatch, release):
+    vllm_releases.use(release, monkeypatch)
+    model = vllm_models.save("gemma3", tmp_path / "model")
+    config = vllm_chats.config(model, max_num_batched_tokens=100, max_num_seqs=4)
+    config["kv-transfer-config"] = engines.beside_a_partner(config["kv-transfer-config"])
+    with Chats(tmp_path / "vllm", config, **engines.PARTNER) as server:
+        assert server._get("/version").json()["version"] == release
+        goes_on(admin, server, server)

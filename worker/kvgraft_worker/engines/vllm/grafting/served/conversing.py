@@ -86,6 +86,8 @@ class Conversing:
         self._adapters = Adapters()
         self._lineages = BlockLineages()
         self._running: dict[str, _Blocks] = {}
+        self._just_noted: set[str] = set()
+        """The requests that got blocks in this pass. For one that resumes, vLLM calls all of them new."""
         self._damaged: LRUCache[Digest, None] = LRUCache(_MOST_DAMAGED)
         self._turns: list[TurnOrder] = []
         self._numbers = count()
@@ -177,6 +179,7 @@ class Conversing:
                 self._watch.cancel(request)
         blocks = _Blocks(lineage, shared if inherited else [])
         self._running[request.request_id] = blocks
+        self._just_noted.add(request.request_id)
         self._lineages.note_filled(new, blocks.lineage)
 
     def snapshots(self, visit: Visit) -> range:
@@ -230,10 +233,11 @@ class Conversing:
         self._turns = []
         running = scheduled.scheduled_cached_reqs
         for name, tables in zip(running.req_ids, running.new_block_ids, strict=True):
-            if tables and name in self._running and name not in running.resumed_req_ids:
+            if tables and name in self._running and name not in self._just_noted:
                 self._lineages.note_filled(
                     (block for table in tables for block in table), self._running[name].lineage
                 )
+        self._just_noted.clear()
 
     def note_ordered(self, orders: Orders) -> None:
         self.awaits_probe = not orders.is_drained and (self.awaits_probe or bool(orders.endings))
