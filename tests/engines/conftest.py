@@ -20,3 +20,10 @@ def gguf_file(tmp_path):
         )
 
     return write
+
+
+@pytest.fixture
+def replica(serve, monkeypatch):
+    started = serve("--no-auth")
+    monkeypatch.setenv("KVGRAFT_REGISTRY", started.address)
+    return started

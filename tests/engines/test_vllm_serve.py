@@ -58,13 +58,6 @@ def config(model_folder):
 
 
 @pytest.fixture
-def replica(serve, monkeypatch):
-    started = serve("--no-auth")
-    monkeypatch.setenv("KVGRAFT_REGISTRY", started.address)
-    return started
-
-
-@pytest.fixture
 def vllm(process):
     program = (engines.python("vllm"), "-m", "kvgraft_cli")
     return lambda *arguments, **more: process(*arguments, program=program, **engines.ENVIRONMENT | more)

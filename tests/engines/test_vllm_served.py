@@ -16,13 +16,6 @@ from tests.support.vllm_chats import STEP, Chats, wait_for_stored
 
 
 @pytest.fixture
-def replica(serve, monkeypatch):
-    started = serve("--no-auth")
-    monkeypatch.setenv("KVGRAFT_REGISTRY", started.address)
-    return started
-
-
-@pytest.fixture
 def admin(replica):
     with kvgraft.connect() as registry:
         registry.namespaces.set_conversations(True)

@@ -77,7 +77,7 @@ class Server:
 
     @contextmanager
     def unchecked(self):
-        with mock.patch.object(self.half, "_options", replace(self.half._options, self_check=False)):
+        with mock.patch.object(self.half, "_chooser", replace(self.half._chooser, standing=None)):
             yield
 
 

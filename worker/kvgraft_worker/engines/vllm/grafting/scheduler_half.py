@@ -15,6 +15,7 @@ from kvgraft_worker.core.learning.learner import Learner
 from kvgraft_worker.engines.vllm.grafting import planning, requests, self_check
 from kvgraft_worker.engines.vllm.grafting.block_watch import BlockWatch
 from kvgraft_worker.engines.vllm.grafting.checking import Checker
+from kvgraft_worker.engines.vllm.grafting.choosing import Choice, Chooser
 from kvgraft_worker.engines.vllm.grafting.finder import Finder, RequestLookup, log
 from kvgraft_worker.engines.vllm.grafting.lineage import Lineage
 from kvgraft_worker.engines.vllm.grafting.messages import (
@@ -26,20 +27,11 @@ from kvgraft_worker.engines.vllm.grafting.messages import (
 )
 from kvgraft_worker.engines.vllm.grafting.offer import Maker, Offer
 from kvgraft_worker.engines.vllm.grafting.rates import Rates
-from kvgraft_worker.engines.vllm.grafting.self_check import Check, Clearance, SelfCheck
+from kvgraft_worker.engines.vllm.grafting.self_check import Check, SelfCheck
 from kvgraft_worker.engines.vllm.grafting.served.conversing import Conversing, Visit
 from kvgraft_worker.engines.vllm.grafting.tally import Grafted, Tally
 from kvgraft_worker.engines.vllm.identity import Rank
 from kvgraft_worker.engines.vllm.options import ConnectorOptions
-
-
-@dataclass(frozen=True, slots=True)
-class _Choice:
-    """What a request will do if vLLM schedules it now."""
-
-    offer: Offer | None = None
-    clearance: Clearance = field(default_factory=Clearance)
-    bypass: str | None = None
 
 
 @dataclass(slots=True)
@@ -60,7 +52,7 @@ class _Request:
     """Those that kvgraft has been asked to load after them."""
     purges: int = 0
     """How many purges there had been by then."""
-    choice: _Choice = field(default_factory=_Choice)
+    choice: Choice = field(default_factory=Choice)
     is_settled: bool = False
     """Whether vLLM has given it blocks, or it has no use for kvgraft."""
     is_counted: bool = False
@@ -118,6 +110,11 @@ class SchedulerHalf:
         standing = SelfCheck(
             0 if options.exact else self_check.TOLERANCE,
             has_sparse_parts=not all(group.keeps_every_block for group in groups),
+        )
+        self._chooser = Chooser(
+            self._step,
+            standing if options.self_check else None,
+            self._rates if options.decline_slow_loads else None,
         )
         self._checker = Checker(
             standing,
@@ -196,7 +193,7 @@ class SchedulerHalf:
         known.loaded = 0
         if known.is_settled:
             return 0
-        known.choice = _Choice()
+        known.choice = Choice()
         most = self._finder.most(request.prompt_token_ids)
         if most <= held:
             return 0
@@ -210,38 +207,8 @@ class SchedulerHalf:
         offers = [Offer.of_artifact(match, self._ranks)] if match else []
         if known.visit and known.visit.offer:
             offers.append(known.visit.offer)
-        known.choice = self._choose(offers, most // self._step, held)
+        known.choice = self._chooser.choose(offers, most // self._step, held)
         return max(known.choice.clearance.steps * self._step - held, 0)
-
-    def _choose(self, offers: Sequence[Offer], most: int, held: int) -> _Choice:
-        """Take the offer that reaches furthest. If the self-check has refused it, take the next."""
-        reaches = sorted(((offer.nearest(most), offer) for offer in offers), key=lambda reach: -reach[0])
-        refused = _Choice()
-        for count, offer in reaches:
-            if count * self._step <= held:
-                break
-            clearance = (
-                self._checker.standing.clear(offer, count, held)
-                if self._options.self_check
-                else Clearance(count)
-            )
-            if clearance.refusal:
-                refused = _Choice(offer, clearance)
-            elif clearance.steps * self._step <= held:
-                return _Choice(offer, clearance, "self_check")
-            elif self._options.decline_slow_loads and not self._is_worth_loading(
-                offer, clearance.steps, held
-            ):
-                return _Choice(offer, bypass="slow_link")
-            else:
-                return _Choice(offer, clearance)
-        return refused
-
-    def _is_worth_loading(self, offer: Offer, count: int, held: int) -> bool:
-        seconds = max(
-            self._rates.seconds_to_load(chunks) for chunks in offer.needed(count, held // self._step)
-        )
-        return self._rates.is_worth_loading(seconds, count * self._step - held)
 
     def _snapshots_wanted(self, request: Any) -> list[int]:
         known = self._requests.get(request.request_id)
