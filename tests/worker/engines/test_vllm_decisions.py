@@ -15,8 +15,8 @@ from kvgraft_worker.engines.vllm.grafting.block_watch import BlockWatch
 from kvgraft_worker.engines.vllm.grafting.lineage import BlockLineages, Lineage
 from kvgraft_worker.engines.vllm.grafting.memory_share import MemoryShare
 from kvgraft_worker.engines.vllm.grafting.messages import Drift, Ending, Orders
-from kvgraft_worker.engines.vllm.grafting.offer import Maker, Offer
-from kvgraft_worker.engines.vllm.grafting.self_check import Check, Clearance, SelfCheck
+from kvgraft_worker.engines.vllm.grafting.offer import Maker, StateOffer
+from kvgraft_worker.engines.vllm.grafting.self_check import Clearance, SelfCheck, StepCheck
 from kvgraft_worker.engines.vllm.grafting.served import fingerprints
 from kvgraft_worker.engines.vllm.grafting.served.adapters import Adapters
 from kvgraft_worker.engines.vllm.groups import CacheGroup
@@ -33,7 +33,7 @@ def chunk(number, size=1):
 def offer(*makers, has_drafts=False):
     steps = [StoredStep(None, STEP, ((chunk(number),),)) for number in range(len(makers))]
     state = StepsAtHand([Part(0, "blocks", "append", None, ())], steps)
-    return Offer("default", [state], has_drafts, [frozenset([maker]) for maker in makers], Lineage())
+    return StateOffer("default", [state], has_drafts, [frozenset([maker]) for maker in makers], Lineage())
 
 
 @pytest.fixture
@@ -43,38 +43,38 @@ def standing():
 
 def test_each_maker_is_checked_once_on_a_step_that_is_neither_the_first_nor_held(standing):
     mixed = offer(H100, H100, H100, H200)
-    assert standing.clear(mixed, 4, 0) == Clearance(0, Check(H100, 1))
-    assert standing.clear(mixed, 4, 5) == Clearance(0, Check(H100, 2))
-    standing.begin(Check(H100, 1))
+    assert standing.clear(mixed, 4, 0) == Clearance(0, StepCheck(H100, 1))
+    assert standing.clear(mixed, 4, 5) == Clearance(0, StepCheck(H100, 2))
+    standing.begin(StepCheck(H100, 1))
     assert standing.clear(mixed, 3, 0) == Clearance(0)
-    assert standing.clear(mixed, 4, 0) == Clearance(0, Check(H200, 3))
-    assert standing.end(Check(H100, 1), SOUND) is None
+    assert standing.clear(mixed, 4, 0) == Clearance(0, StepCheck(H200, 3))
+    assert standing.end(StepCheck(H100, 1), SOUND) is None
     assert standing.clear(mixed, 3, 0) == Clearance(3)
     # Its draft rows come with the step after the graft's last.
     assert standing.clear(offer(H100, H100, H100, H200, has_drafts=True), 3, 0) == Clearance(0)
 
-    assert "H200" in standing.end(Check(H200, 3), WRONG)
+    assert "H200" in standing.end(StepCheck(H200, 3), WRONG)
     assert "layer 7" in standing.clear(mixed, 4, 0).refusal
     assert standing.clear(mixed, 3, 0) == Clearance(3)
 
 
 def test_an_unfinished_check_clears_nothing_and_one_of_a_first_step_only_those(standing):
-    standing.begin(Check(H100, 0))
-    standing.end(Check(H100, 0), None)
-    assert standing.clear(offer(H100), 1, 0) == Clearance(0, Check(H100, 0))
-    standing.end(Check(H100, 0), SOUND)
+    standing.begin(StepCheck(H100, 0))
+    standing.end(StepCheck(H100, 0), None)
+    assert standing.clear(offer(H100), 1, 0) == Clearance(0, StepCheck(H100, 0))
+    standing.end(StepCheck(H100, 0), SOUND)
     assert standing.clear(offer(H100), 1, 0) == Clearance(1)
-    assert standing.clear(offer(H100, H100), 2, 0) == Clearance(0, Check(H100, 1))
-    assert standing.clear(offer(H100, H200), 2, 0) == Clearance(0, Check(H200, 1))
+    assert standing.clear(offer(H100, H100), 2, 0) == Clearance(0, StepCheck(H100, 1))
+    assert standing.clear(offer(H100, H200), 2, 0) == Clearance(0, StepCheck(H200, 1))
 
 
 def test_one_graft_in_a_hundred_computes_its_last_step(standing):
     three = offer(H100, H100, H100)
-    standing.end(Check(H100, 1), SOUND)
+    standing.end(StepCheck(H100, 1), SOUND)
     for _ in range(100):
         assert standing.clear(three, 3, 0) == Clearance(3)
         standing.note_graft(three, 3)
-    assert standing.clear(three, 3, 0) == Clearance(2, Check(H100, 2))
+    assert standing.clear(three, 3, 0) == Clearance(2, StepCheck(H100, 2))
 
 
 def test_a_load_is_declined_only_while_the_link_is_slower_than_computing(monkeypatch):

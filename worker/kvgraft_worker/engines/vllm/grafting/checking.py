@@ -16,8 +16,8 @@ from kvgraft_worker.engines.vllm.grafting.messages import (
     NamedAdapter,
     Orders,
 )
-from kvgraft_worker.engines.vllm.grafting.offer import Offer
-from kvgraft_worker.engines.vllm.grafting.self_check import Check, SelfCheck
+from kvgraft_worker.engines.vllm.grafting.offer import StateOffer
+from kvgraft_worker.engines.vllm.grafting.self_check import SelfCheck, StepCheck
 from kvgraft_worker.engines.vllm.groups import NO_BLOCK, CacheGroup
 from kvgraft_worker.engines.vllm.identity import Rank
 
@@ -26,8 +26,8 @@ from kvgraft_worker.engines.vllm.identity import Rank
 class _Running:
     """A check that has begun."""
 
-    check: Check
-    offer: Offer
+    check: StepCheck
+    offer: StateOffer
     adapter: NamedAdapter | None
     spare: list[Any] = field(default_factory=list)
     """The blocks that it has taken from vLLM's pool."""
@@ -46,7 +46,7 @@ class Checker:
         ranks: Sequence[Rank],
         seconds: float,
         counts: Counter[str],
-        on_failure: Callable[[Check, bool], None],
+        on_failure: Callable[[StepCheck, bool], None],
     ) -> None:
         self.standing = standing
         self._watch = watch
@@ -65,7 +65,7 @@ class Checker:
     def runs(self, name: str) -> bool:
         return name in self._running
 
-    def begin(self, check: Check, offer: Offer, request: Any, adapter: NamedAdapter | None) -> None:
+    def begin(self, check: StepCheck, offer: StateOffer, request: Any, adapter: NamedAdapter | None) -> None:
         """Have a request show its own state for the step."""
         name = secrets.token_hex(16)  # Loads go by name, and clients can name their requests.
         self.standing.begin(check)
@@ -116,7 +116,7 @@ class Checker:
             )
         return tuple(loads)
 
-    def hear(self, outcome: LoadOutcome) -> Offer | None:
+    def hear(self, outcome: LoadOutcome) -> StateOffer | None:
         """Note one rank's outcome. Returns the check's offer if that is damaged."""
         running = self._running[outcome.name]
         running.outcomes.append(outcome)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvgraft_worker.engines.vllm.grafting.offer import Offer
+from kvgraft_worker.engines.vllm.grafting.offer import StateOffer
 from kvgraft_worker.engines.vllm.grafting.rates import Rates
 from kvgraft_worker.engines.vllm.grafting.self_check import Clearance, SelfCheck
 
@@ -12,7 +12,7 @@ from kvgraft_worker.engines.vllm.grafting.self_check import Clearance, SelfCheck
 class Choice:
     """What a request will do if vLLM schedules it now."""
 
-    offer: Offer | None = None
+    offer: StateOffer | None = None
     clearance: Clearance = field(default_factory=Clearance)
     bypass: str | None = None
 
@@ -25,7 +25,7 @@ class Chooser:
     standing: SelfCheck | None
     rates: Rates | None
 
-    def choose(self, offers: Sequence[Offer], most: int, held: int) -> Choice:
+    def choose(self, offers: Sequence[StateOffer], most: int, held: int) -> Choice:
         """Take the offer that reaches furthest, up to `most` steps. If that is refused, take the next."""
         reaches = sorted(((offer.nearest(most), offer) for offer in offers), key=lambda reach: -reach[0])
         refused = Choice()
@@ -43,7 +43,7 @@ class Chooser:
                 return Choice(offer, clearance)
         return refused
 
-    def _is_worth_loading(self, offer: Offer, count: int, held: int) -> bool:
+    def _is_worth_loading(self, offer: StateOffer, count: int, held: int) -> bool:
         if self.rates is None:
             return True
         seconds = max(map(self.rates.seconds_to_load, offer.needed(count, held // self.step)))

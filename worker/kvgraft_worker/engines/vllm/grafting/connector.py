@@ -28,7 +28,7 @@ from kvgraft_worker.engines.vllm.grafting.messages import Drift, Orders, Reports
 from kvgraft_worker.engines.vllm.grafting.rank_half import RankHalf
 from kvgraft_worker.engines.vllm.grafting.scheduler_half import SchedulerHalf
 from kvgraft_worker.engines.vllm.grafting.served import fingerprints
-from kvgraft_worker.engines.vllm.grafting.served.storing import Origin
+from kvgraft_worker.engines.vllm.grafting.served.storing import StoringServer
 from kvgraft_worker.engines.vllm.pages import Pages
 
 
@@ -107,7 +107,7 @@ class KvgraftConnector(PagedConnector):
         if served:
             settings.require_storable(config, worker)
             self._rank.store(
-                Origin(checkpoint.public_name(config.model_config), exact, served), self._tokenizer()
+                StoringServer(checkpoint.public_name(config.model_config), exact, served), self._tokenizer()
             )
             if config.lora_config:
                 self._rank.adapters.watch(worker.model_runner.lora_manager)

@@ -39,7 +39,7 @@ class PackedAt:
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class StateOffer:
     """The stored steps with which a prompt starts."""
 
     namespace: str

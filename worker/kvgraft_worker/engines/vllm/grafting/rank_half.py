@@ -29,7 +29,7 @@ from kvgraft_worker.engines.vllm.grafting.messages import (
     StepBlocks,
 )
 from kvgraft_worker.engines.vllm.grafting.served.adapters import Adapters
-from kvgraft_worker.engines.vllm.grafting.served.storing import Origin, ServedStore
+from kvgraft_worker.engines.vllm.grafting.served.storing import ServedStore, StoringServer
 from kvgraft_worker.engines.vllm.identity import Rank
 from kvgraft_worker.engines.vllm.pages import Pages
 
@@ -86,7 +86,7 @@ class RankHalf:
         self._next_probe = 0.0
         self._reported = Counter[str]()
 
-    def store(self, origin: Origin, tokenizer: Tokenizer | None) -> None:
+    def store(self, origin: StoringServer, tokenizer: Tokenizer | None) -> None:
         """Begin to store served state."""
         if self._number == self._leader:
             kept = KeptSteps(self._reader)

@@ -25,11 +25,11 @@ from kvgraft_worker.engines.vllm.grafting.messages import (
     Orders,
     Reports,
 )
-from kvgraft_worker.engines.vllm.grafting.offer import Maker, Offer
+from kvgraft_worker.engines.vllm.grafting.offer import Maker, StateOffer
 from kvgraft_worker.engines.vllm.grafting.rates import Rates
-from kvgraft_worker.engines.vllm.grafting.self_check import Check, SelfCheck
-from kvgraft_worker.engines.vllm.grafting.served.conversing import Conversing, Visit
-from kvgraft_worker.engines.vllm.grafting.tally import Grafted, Tally
+from kvgraft_worker.engines.vllm.grafting.self_check import SelfCheck, StepCheck
+from kvgraft_worker.engines.vllm.grafting.served.conversing import Conversing, ServedVisit
+from kvgraft_worker.engines.vllm.grafting.tally import OrderedGraft, Tally
 from kvgraft_worker.engines.vllm.identity import Rank
 from kvgraft_worker.engines.vllm.options import ConnectorOptions
 
@@ -45,7 +45,7 @@ class _Request:
     preemptions: int
     takes_artifacts: bool = False
     lookup: RequestLookup | None = None
-    visit: Visit | None = None
+    visit: ServedVisit | None = None
     held: int = 0
     """The tokens that vLLM's own prefix cache has."""
     loaded: int = 0
@@ -73,7 +73,7 @@ class _Allocation:
 class _Loading:
     """A load that the ranks have been asked for, and what they have said of it."""
 
-    grafted: Grafted
+    grafted: OrderedGraft
     loads: Sequence[LoadRequest]
     outcomes: list[LoadOutcome] = field(default_factory=list)
 
@@ -204,7 +204,7 @@ class SchedulerHalf:
             self._is_awaited = True
             return None
         match = known.lookup.match if known.lookup else None
-        offers = [Offer.of_artifact(match, self._ranks)] if match else []
+        offers = [StateOffer.of_artifact(match, self._ranks)] if match else []
         if known.visit and known.visit.offer:
             offers.append(known.visit.offer)
         known.choice = self._chooser.choose(offers, most // self._step, held)
@@ -240,7 +240,11 @@ class SchedulerHalf:
             known.loaded = loaded
             known.purges = self._purges
             self._load(
-                request.request_id, known, offer, tables, Grafted(offer, known.held, loaded, prompt_tokens)
+                request.request_id,
+                known,
+                offer,
+                tables,
+                OrderedGraft(offer, known.held, loaded, prompt_tokens),
             )
         elif prompt_tokens:
             self._tally.count_computed(prompt_tokens, known.held)
@@ -278,7 +282,12 @@ class SchedulerHalf:
             self._tally.miss(miss)
 
     def _load(
-        self, name: str, known: _Request, offer: Offer, tables: Sequence[Sequence[int]], grafted: Grafted
+        self,
+        name: str,
+        known: _Request,
+        offer: StateOffer,
+        tables: Sequence[Sequence[int]],
+        grafted: OrderedGraft,
     ) -> None:
         count = known.choice.clearance.steps
         looked = [each.seconds for each in (known.lookup, known.visit) if each]
@@ -356,11 +365,11 @@ class SchedulerHalf:
         elif reason.kind == "damaged":
             self._note_damage(loading.grafted.offer)
 
-    def _note_damage(self, offer: Offer) -> None:
+    def _note_damage(self, offer: StateOffer) -> None:
         if self._conversing:
             self._conversing.note_damage(offer)
 
-    def _on_failed_check(self, check: Check, was_relied_on: bool) -> None:
+    def _on_failed_check(self, check: StepCheck, was_relied_on: bool) -> None:
         if was_relied_on:
             self._purge(prefix_cache=True)
         # A twin's state can only differ if the reading or the writing of blocks is wrong, here as there.

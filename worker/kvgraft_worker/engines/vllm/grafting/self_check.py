@@ -10,7 +10,7 @@ from typing import Literal
 
 from kvgraft.connection.misses import MissReason
 from kvgraft_worker.engines.vllm.grafting.messages import Drift
-from kvgraft_worker.engines.vllm.grafting.offer import Maker, Offer
+from kvgraft_worker.engines.vllm.grafting.offer import Maker, StateOffer
 
 TOLERANCE = 0.25
 """docs/self-check.md has the measurements on either side of it."""
@@ -18,7 +18,7 @@ _SAMPLE_EVERY = 100
 
 
 @dataclass(frozen=True, slots=True)
-class Check:
+class StepCheck:
     """A stored step that a request is to compute."""
 
     maker: Maker
@@ -30,7 +30,7 @@ class Clearance:
     """How many of an offer's steps a request may graft."""
 
     steps: int = 0
-    check: Check | None = None
+    check: StepCheck | None = None
     refusal: MissReason | None = None
 
 
@@ -52,7 +52,7 @@ class SelfCheck:
     def has_passed(self, maker: Maker) -> bool:
         return maker in self._passed
 
-    def clear(self, offer: Offer, count: int, held: int) -> Clearance:
+    def clear(self, offer: StateOffer, count: int, held: int) -> Clearance:
         """Decide on a graft of `count` steps, after `held` tokens. This changes nothing."""
         size = offer.by_rank[0].steps[0].tokens
         supplied: dict[Maker, list[int]] = {}
@@ -73,12 +73,12 @@ class SelfCheck:
         ]
         if unchecked:
             checks = (
-                Check(maker, self._soonest(steps)) for maker in unchecked if (steps := computable(maker))
+                StepCheck(maker, self._soonest(steps)) for maker in unchecked if (steps := computable(maker))
             )
             return Clearance(0, next(checks, None))
         for maker in offer.makers[count - 1]:
             if self._grafts[maker] >= _SAMPLE_EVERY and count - 1 in computable(maker):
-                return Clearance(offer.nearest(count - 1), Check(maker, count - 1))
+                return Clearance(offer.nearest(count - 1), StepCheck(maker, count - 1))
         return Clearance(count)
 
     def _covers(self, maker: Maker, steps: list[int]) -> bool:
@@ -89,13 +89,13 @@ class SelfCheck:
         later = [number for number in steps if number] or steps
         return later[-1 if self._has_sparse_parts else 0]
 
-    def note_graft(self, offer: Offer, count: int) -> None:
+    def note_graft(self, offer: StateOffer, count: int) -> None:
         self._grafts.update(offer.makers[count - 1])
 
-    def begin(self, check: Check) -> None:
+    def begin(self, check: StepCheck) -> None:
         self._under_way.add(check.maker)
 
-    def end(self, check: Check, drift: Drift | None) -> MissReason | None:
+    def end(self, check: StepCheck, drift: Drift | None) -> MissReason | None:
         """Record a check, which has no `drift` if it could not compare. Returns why it failed, if it did."""
         maker = check.maker
         self._under_way.discard(maker)

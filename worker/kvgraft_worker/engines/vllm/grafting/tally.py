@@ -12,17 +12,17 @@ from kvgraft_worker.core import restore_points
 from kvgraft_worker.engines.vllm.grafting import planning
 from kvgraft_worker.engines.vllm.grafting.finder import Warnings
 from kvgraft_worker.engines.vllm.grafting.messages import LoadOutcome
-from kvgraft_worker.engines.vllm.grafting.offer import Offer
+from kvgraft_worker.engines.vllm.grafting.offer import StateOffer
 from kvgraft_worker.engines.vllm.groups import CacheGroup
 
 _ORDINARY = ("nothing stored", "another fingerprint")
 
 
 @dataclass(frozen=True, slots=True)
-class Grafted:
+class OrderedGraft:
     """A load of so many `tokens`, after those that vLLM `held`."""
 
-    offer: Offer
+    offer: StateOffer
     held: int
     tokens: int
     prompt_tokens: int
@@ -60,7 +60,7 @@ class Tally:
         )
 
     def count_load(
-        self, load: Grafted, steps: Set[int], outcomes: Sequence[LoadOutcome]
+        self, load: OrderedGraft, steps: Set[int], outcomes: Sequence[LoadOutcome]
     ) -> MissReason | None:
         """Count a load of these steps that has ended on every rank. Returns what cut it short."""
         worst = max(outcomes, key=lambda outcome: len(set(outcome.unwritten)))

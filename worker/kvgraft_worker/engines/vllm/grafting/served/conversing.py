@@ -22,7 +22,7 @@ from kvgraft_worker.engines.vllm.grafting.block_watch import BlockWatch
 from kvgraft_worker.engines.vllm.grafting.finder import Finder, Warnings, log
 from kvgraft_worker.engines.vllm.grafting.lineage import BlockLineages, Lineage
 from kvgraft_worker.engines.vllm.grafting.messages import NamedAdapter, Orders, TurnOrder
-from kvgraft_worker.engines.vllm.grafting.offer import Offer
+from kvgraft_worker.engines.vllm.grafting.offer import StateOffer
 from kvgraft_worker.engines.vllm.grafting.served.adapters import Adapters
 from kvgraft_worker.engines.vllm.grafting.served.finding import FoundServed, ServedFinder
 from kvgraft_worker.engines.vllm.groups import CacheGroup
@@ -33,7 +33,7 @@ _NOTHING = MissReason("nothing stored", "this caller has no conversation that st
 
 
 @dataclass(slots=True)
-class Visit:
+class ServedVisit:
     """One request's dealings with its caller's conversation."""
 
     request: Any
@@ -49,7 +49,7 @@ class Visit:
     """Whether the conversation that was found must not be added to."""
 
     @property
-    def offer(self) -> Offer | None:
+    def offer(self) -> StateOffer | None:
         return self.found.offer if self.found and not self.is_spoilt else None
 
 
@@ -106,7 +106,7 @@ class Conversing:
             )
         self._is_storing = False
 
-    def visit(self, request: Any) -> Visit | None:
+    def visit(self, request: Any) -> ServedVisit | None:
         """Return None for a request that can have no conversation."""
         terms = self._finder.terms
         caller = requests.caller(request)
@@ -120,21 +120,21 @@ class Conversing:
                 f"`kvgraft namespace conversations {self._namespace} --one-user`",
             )
             return None
-        return Visit(request, caller, terms)
+        return ServedVisit(request, caller, terms)
 
-    def adapter(self, visit: Visit) -> NamedAdapter | None:
+    def adapter(self, visit: ServedVisit) -> NamedAdapter | None:
         lora = visit.request.lora_request
         digest = lora and self._adapters.last_read(lora.lora_name)
         return NamedAdapter(lora.lora_name, digest) if digest else None
 
-    def _find(self, visit: Visit) -> FoundServed:
+    def _find(self, visit: ServedVisit) -> FoundServed:
         lora = visit.request.lora_request
         digest = self._adapters.read(lora) if lora else None
         if lora and not digest:
             return FoundServed()
         return self._finder.find(visit.terms, visit.caller, visit.request.prompt_token_ids, digest)
 
-    def poll(self, visit: Visit) -> bool:
+    def poll(self, visit: ServedVisit) -> bool:
         """Begin the lookup if need be, and tell whether it is over."""
         if visit.found or visit.miss:
             return True
@@ -157,7 +157,7 @@ class Conversing:
         visit.is_spoilt = found.was_refused or not turns.isdisjoint(self._damaged)
         return True
 
-    def note_damage(self, damaged: Offer) -> None:
+    def note_damage(self, damaged: StateOffer) -> None:
         """Have the caller's next request store the conversation anew."""
         if damaged.last_turn:
             self._damaged[damaged.last_turn] = None
@@ -182,7 +182,7 @@ class Conversing:
         self._just_noted.add(request.request_id)
         self._lineages.note_filled(new, blocks.lineage)
 
-    def snapshots(self, visit: Visit) -> range:
+    def snapshots(self, visit: ServedVisit) -> range:
         """Return the steps after which a request's recurrent state is stored."""
         steps = visit.request.num_prompt_tokens // self._step
         stored = len(visit.offer.makers) if visit.offer else 0
@@ -197,7 +197,7 @@ class Conversing:
                 start = steps - 1 - math.ceil(((group.window or 2) - 1) / self._step)
             yield from ((number, group.table) for number in range(max(start, 0), steps))
 
-    def begin_turn(self, visit: Visit) -> None:
+    def begin_turn(self, visit: ServedVisit) -> None:
         """Have the ranks store what a request adds."""
         request = visit.request
         blocks = self._running[request.request_id]

@@ -20,7 +20,7 @@ from kvgraft_worker.core.conversations.known import KnownTurn, StoredParts
 from kvgraft_worker.core.restore_points import StepsAtHand
 from kvgraft_worker.engines.vllm.grafting import offer
 from kvgraft_worker.engines.vllm.grafting.lineage import Lineage
-from kvgraft_worker.engines.vllm.grafting.offer import Maker, Offer, PackedAt
+from kvgraft_worker.engines.vllm.grafting.offer import Maker, PackedAt, StateOffer
 from kvgraft_worker.engines.vllm.grafting.served import fingerprints
 from kvgraft_worker.engines.vllm.identity import Rank
 
@@ -31,7 +31,7 @@ _TERMS_SECONDS = 2
 class FoundServed:
     """The result of a lookup."""
 
-    offer: Offer | None = None
+    offer: StateOffer | None = None
     was_refused: bool = False
     """Whether there is a conversation that is damaged, or not trusted."""
 
@@ -128,7 +128,7 @@ class ServedFinder:
             lasts.append(found.last)
         count = min(map(len, steps.values()))
         return FoundServed(
-            Offer(
+            StateOffer(
                 namespace=self._finder.namespace,
                 by_rank=[StepsAtHand(rank.parts, steps[rank.leader][:count]) for rank in self._ranks],
                 has_drafts=offer.has_drafts(self._ranks),

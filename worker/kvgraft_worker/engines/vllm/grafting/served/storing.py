@@ -36,7 +36,7 @@ _ROUND_SECONDS = 2
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class StoringServer:
     """The server whose state is stored."""
 
     model: str
@@ -69,7 +69,7 @@ class ServedStore(TurnSender):
     def __init__(
         self,
         connection: Connection,
-        origin: Origin,
+        origin: StoringServer,
         rank: int,
         groups: Sequence[Pages],
         writer: DeviceWriter,
