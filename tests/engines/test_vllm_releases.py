@@ -1,11 +1,13 @@
 """The releases of vLLM that kvgraft accepts, and a real run of each that has no CPU build."""
 
 import json
+import os
 import re
 import sys
 import tomllib
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from packaging.requirements import Requirement
@@ -47,7 +49,8 @@ def test_another_release_is_refused_by_its_version_before_any_of_its_modules_is_
     words = re.escape(f"vLLM 0.32 to 0.36, and this is {release}:")
     with pytest.raises(UnsupportedModel, match=words):
         version.require_supported()
-    with pytest.raises(UnsupportedModel, match=words):
+    # Parsing quietens vLLM, which would last into the servers of other tests.
+    with mock.patch.dict(os.environ), pytest.raises(UnsupportedModel, match=words):
         config_file.parse(None, "model")
 
 
