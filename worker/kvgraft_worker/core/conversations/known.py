@@ -12,6 +12,7 @@ from kvgraft.formats.artifact import Artifact
 from kvgraft.formats.manifest import Chunk, StoredStep
 from kvgraft.formats.schedule import Step
 from kvgraft.formats.turn import PackedPart, StoredTurn
+from kvgraft.transfer.packs import BundlePlace
 
 _MOST_STEPS = 50_000
 
@@ -77,6 +78,14 @@ class StoredParts:
         if found := self.packed.get((key, part)):
             return found[1].chunks
         return self._of_base[key][part] if key in self._of_base else ()
+
+    def places(self) -> Iterator[tuple[KnownTurn, Chunk, BundlePlace]]:
+        """Yield each chunk that is in a pack, with the turn that holds it and where it begins."""
+        for known, part in self.packed.values():
+            offset = part.offset
+            for chunk in part.chunks:
+                yield known, chunk, BundlePlace(part.bundle, offset)
+                offset += chunk.size
 
     def of_steps(self, steps: Sequence[Step], part_count: int) -> list[StoredStep]:
         """List a prompt's steps. A part that is not stored has no chunks."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from kvgraft.base.digest import Digest
 from kvgraft.catalog.conversations import StoringTerms
 from kvgraft.connection.misses import MissReason
 from kvgraft.connection.resolver import Resolver
@@ -90,18 +89,14 @@ class ConversationVisit:
         steps = stored.of_steps(self._sent.steps, len(self._sent.layout))
         in_memory: dict[Chunk, Chunk] = {}
         places: dict[Chunk, BundlePlace] = {}
-        owners: dict[Digest, KnownTurn] = {}
+        owners = {pack.digest: known for known, part in stored.packed.values() for pack in part.bundle.packs}
         memory = self._runner.reader.memory
-        for known, part in stored.packed.values():
-            owners.update((pack.digest, known) for pack in part.bundle.packs)
-            offset = part.offset
-            for chunk in part.chunks:
-                kept = known.kept_as and known.kept_as[chunk]
-                if kept and memory.get(kept) is not None:
-                    in_memory[chunk] = kept
-                else:
-                    places[chunk] = BundlePlace(part.bundle, offset)
-                offset += chunk.size
+        for known, chunk, place in stored.places():
+            kept = known.kept_as and known.kept_as[chunk]
+            if kept and memory.get(kept) is not None:
+                in_memory[chunk] = kept
+            else:
+                places[chunk] = place
         # The next turn needs them again, and must not fail for a registry that is down by then.
         memory.note_use_elsewhere(places)
         namespace = self._finder.namespace

@@ -31,8 +31,8 @@ class PagedConnector(KVConnectorBase_V1, SupportsHMA):
             vllm_config.kv_transfer_config.kv_connector_extra_config
         )
         settings.require_supported_config(vllm_config)
-        self.groups = groups.of(kv_cache_config)
-        groups.require_whole_blocks(self.options.step, math.lcm(*(group.block_size for group in self.groups)))
+        block_sizes = (group.block_size for group in groups.of(kv_cache_config))
+        groups.require_whole_blocks(self.options.step, math.lcm(*block_sizes))
 
     def register_kv_caches(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
         self._caches = dict(kv_caches)

@@ -31,6 +31,11 @@ class CacheGroup:
     def keeps_every_block(self) -> bool:
         return self.mode == "append" and self.window is None
 
+    @property
+    def has_one_block(self) -> bool:
+        """Whether a request has a single block, which each pass overwrites."""
+        return self.mode == "snapshot" and self.block_size == 1
+
     def blocks_of(self, tables: Sequence[Sequence[int]], start: int, end: int) -> tuple[int, ...]:
         """Return the blocks that are stored as the step from `start` to `end`, given a request's tables.
 
@@ -39,7 +44,7 @@ class CacheGroup:
         table = tables[self.table]
         size = self.block_size
         if self.mode == "snapshot":
-            return (table[0 if size == 1 else end // size - 1],)
+            return (table[0 if self.has_one_block else end // size - 1],)
         if not self.is_draft:
             return tuple(table[start // size : end // size])
         if not start:
@@ -62,7 +67,7 @@ def _trouble(spec: Any) -> str | None:
     return next((name for name, found in troubles.items() if found), None)
 
 
-def of_one(group: Any, table: int) -> CacheGroup:
+def _group(group: Any, table: int) -> CacheGroup:
     """Return what one of vLLM's groups is, or raise if its cache cannot be stored."""
     kind = cache_specs.kind_of(group)
     if group.host_resident or not group.enable_kv_transfer:
@@ -77,7 +82,7 @@ def of_one(group: Any, table: int) -> CacheGroup:
 
 def of(cache: Any) -> list[CacheGroup]:
     """Return the groups of a cache, which is vLLM's `KVCacheConfig`."""
-    return [of_one(group, table) for table, group in enumerate(cache.kv_cache_groups) if group.layer_names]
+    return [_group(group, table) for table, group in enumerate(cache.kv_cache_groups) if group.layer_names]
 
 
 def require_whole_blocks(step: int, block_size: int) -> None:

@@ -93,8 +93,7 @@ class Checker:
                 return None
             spare = self._pool.get_new_blocks(needed)
             running.spare += spare
-            is_lone = group.mode == "snapshot" and group.block_size == 1
-            before = 0 if is_lone else (start + size) // group.block_size - needed
+            before = 0 if group.has_one_block else (start + size) // group.block_size - needed
             tables[group.table] = [NO_BLOCK] * before + [block.block_id for block in spare]
         return tables
 

@@ -5,7 +5,7 @@ So no block is ever written after its load has been given up.
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass, replace
 from functools import partial
@@ -206,9 +206,9 @@ class Loader:
 
     def _outcome(self, load: LoadRequest, steps_written: int, reason: MissReason | None) -> LoadOutcome:
         size = sum(chunk.size for step in load.steps[:steps_written] for chunk in step.chunks)
-        unwritten = _blocks_to_write(load.steps[steps_written:])
-        return LoadOutcome(load.name, size, _blocks_to_write(load.steps), unwritten, reason)
+        unwritten = blocks_to_write(load.steps[steps_written:])
+        return LoadOutcome(load.name, size, blocks_to_write(load.steps), unwritten, reason)
 
 
-def _blocks_to_write(steps: Sequence[StepLoad]) -> tuple[int, ...]:
+def blocks_to_write(steps: Iterable[StepLoad]) -> tuple[int, ...]:
     return tuple(block for step in steps for block in step.blocks[step.skip :])

@@ -17,7 +17,7 @@ from kvgraft_worker.core.kept_steps import KeptSteps
 from kvgraft_worker.engines.torch.device_writer import DeviceWriter
 from kvgraft_worker.engines.vllm.grafting.finder import Warnings, log
 from kvgraft_worker.engines.vllm.grafting.live_model import LiveModel
-from kvgraft_worker.engines.vllm.grafting.loader import Loader
+from kvgraft_worker.engines.vllm.grafting.loader import Loader, blocks_to_write
 from kvgraft_worker.engines.vllm.grafting.memory_share import MemoryShare
 from kvgraft_worker.engines.vllm.grafting.messages import (
     Drift,
@@ -179,13 +179,10 @@ class RankHalf:
     def _broadcast(self, name: str) -> None:
         steps = self._loads[name].steps
         for index, pages in enumerate(self._pages):
-            if blocks := [
-                block for step in steps if step.group == index for block in step.blocks[step.skip :]
-            ]:
+            if blocks := blocks_to_write(step for step in steps if step.group == index):
                 pages.broadcast(blocks, self._peers)
         # Only the leader knows which blocks are unwritten, and vLLM takes any rank's word for that.
-        written = tuple(block for step in steps for block in step.blocks[step.skip :])
-        self._ended.append(self._unshared.pop(name, LoadOutcome(name, 0, written, (), None)))
+        self._ended.append(self._unshared.pop(name, LoadOutcome(name, 0, blocks_to_write(steps), (), None)))
 
     def _probe(self) -> MissReason | None:
         """Read the model, for what has been loaded and for what waits to be signed."""

@@ -167,8 +167,7 @@ class Conversing:
         shared: list[int] = []
         new: list[int] = []
         for group in self._groups:
-            is_lone = group.mode == "snapshot" and group.block_size == 1
-            cut = 0 if is_lone else held // group.block_size
+            cut = 0 if group.has_one_block else held // group.block_size
             shared += tables[group.table][:cut]
             new += tables[group.table][cut:]
         inherited = self._lineages.of(shared)

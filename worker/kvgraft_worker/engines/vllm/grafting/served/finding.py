@@ -13,7 +13,6 @@ from kvgraft.errors import KvgraftError, Unreachable
 from kvgraft.formats import schedule
 from kvgraft.formats.fingerprint import Fingerprint
 from kvgraft.formats.manifest import Chunk, StoredStep
-from kvgraft.transfer.packs import BundlePlace
 from kvgraft_worker.base.caller import HashedCaller
 from kvgraft_worker.core.conversations.finder import CallersPrompt, ConversationFinder
 from kvgraft_worker.core.conversations.known import KnownTurn, StoredParts
@@ -119,12 +118,9 @@ class ServedFinder:
                 return FoundServed(was_refused=found.was_refused)
             stored = StoredParts(found.last, None)
             steps[leader] = _unbroken(stored, prompt, self._ranks[leader])
-            for known, part in stored.packed.values():
-                offset = part.offset
-                for chunk in part.chunks:
-                    packed[chunk] = PackedAt(known.turn.digest, BundlePlace(part.bundle, offset))
-                    makers[chunk] = _maker(known)
-                    offset += chunk.size
+            for known, chunk, place in stored.places():
+                packed[chunk] = PackedAt(known.turn.digest, place)
+                makers[chunk] = _maker(known)
             lasts.append(found.last)
         count = min(map(len, steps.values()))
         return FoundServed(
